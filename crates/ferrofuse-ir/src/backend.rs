@@ -1,0 +1,192 @@
+//! What a device must do to run kernels.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use crate::{DType, Kernel};
+
+/// The result of a back end's method.
+pub type Result<T, E = BackendError> = std::result::Result<T, E>;
+
+/// One in-order queue of work on one device.
+///
+/// Writes, copies, launches and replays return before they have run, take effect in the order of the calls, and keep
+/// the memory that they use alive until they are done. A failure that happens later comes out of [`Backend::wait`].
+/// Any thread may call any method. Buffer pooling and memory counters are the caller's job.
+pub trait Backend: Send + Sync {
+    /// What the device is and what it can do.
+    fn capabilities(&self) -> &Capabilities;
+
+    /// The bytes that could be allocated now, if the device can tell.
+    fn free_bytes(&self) -> Option<u64>;
+
+    /// Memory with unspecified contents, aligned to [`Binding::ALIGNMENT`]. The size is a multiple of that.
+    fn allocate(&self, bytes: usize) -> Result<Memory>;
+
+    /// Read-only memory that is `host` itself, if the device can use it where it lies. It is aligned to its elements.
+    fn adopt(&self, _host: &HostBytes) -> Option<Memory> {
+        None
+    }
+
+    /// Queues a copy from the host. The caller may reuse `bytes` at once.
+    fn write(&self, to: &Binding, bytes: &[u8]) -> Result<()>;
+
+    /// Waits for `after` and copies to the host, if possible without waiting for later work. `from` may start anywhere.
+    fn read(&self, from: &Binding, after: &Fence, into: &mut [u8]) -> Result<()>;
+
+    /// Queues a copy between two ranges that do not overlap.
+    fn copy(&self, from: &Binding, to: &Binding, bytes: usize) -> Result<()>;
+
+    /// One program for each kernel. They come together so that they can be compiled in parallel.
+    fn compile(&self, kernels: &[&Kernel]) -> Result<Vec<Program>>;
+
+    /// Queues one run of a program.
+    fn launch(&self, launch: &Launch) -> Result<()>;
+
+    /// Prepares a sequence of launches to be queued as one, any number of times. It runs nothing.
+    fn record(&self, launches: Vec<Launch>) -> Result<Recording> {
+        Ok(Recording(Handle::new(launches)))
+    }
+
+    /// Queues the launches of a recording.
+    fn replay(&self, recording: &Recording) -> Result<()> {
+        recording.0.get::<Vec<Launch>>()?.iter().try_for_each(|launch| self.launch(launch))
+    }
+
+    /// Marks the work queued so far, and makes sure that it gets started.
+    fn fence(&self) -> Result<Fence>;
+
+    /// Blocks until the work before a fence of this queue is done.
+    fn wait(&self, fence: &Fence) -> Result<()>;
+
+    /// Another queue on the same device. The two can use each other's memory and programs.
+    fn stream(&self) -> Result<Arc<dyn Backend>>;
+
+    /// Makes later work on this queue wait for a fence of `other`, another queue on the same device.
+    fn follow(&self, other: &dyn Backend, fence: &Fence) -> Result<()> {
+        other.wait(fence)
+    }
+
+    /// How many kernels this device has compiled from source. Those found in a cache do not count.
+    fn compilations(&self) -> u64 {
+        0
+    }
+}
+
+/// The facts about a device that the compiler plans by.
+#[derive(Clone, Debug)]
+pub struct Capabilities {
+    /// The hardware and the code path in use, for people.
+    pub description: String,
+    /// The element types that kernels can use.
+    pub dtypes: Vec<DType>,
+    /// The device's whole memory, if known.
+    pub memory_bytes: Option<u64>,
+    /// The largest single allocation.
+    pub max_allocation: usize,
+    /// The most bound parameters of a map or a matvec; at least 6.
+    pub max_params: usize,
+    /// The most rows of a [`Matvec`](crate::Matvec); 0 if the back end takes none.
+    pub matvec_rows: usize,
+    /// The most elements that the prologue of a matvec may produce.
+    pub prologue_elements: usize,
+}
+
+/// Why a back end could not do something. Each message names the cause and, where there is one, the remedy.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BackendError {
+    /// An allocation failed. The device still works.
+    #[error("out of memory while allocating {0} bytes")]
+    OutOfMemory(usize),
+    /// The machine has no such device.
+    #[error("{0}")]
+    Absent(String),
+    /// The device is there, but something that it needs is missing.
+    #[error("{0}")]
+    Unusable(String),
+    /// The device cannot run this kernel. It still works.
+    #[error("{0}")]
+    Unsupported(String),
+    /// The device or its driver failed.
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// A shared object whose type only its back end knows.
+#[derive(Clone, Debug)]
+pub struct Handle(Arc<dyn Any + Send + Sync>);
+
+impl Handle {
+    /// Wraps a back end's object.
+    pub fn new(object: impl Any + Send + Sync) -> Handle {
+        Handle(Arc::new(object))
+    }
+
+    /// The object, or an error if another back end made it.
+    pub fn get<T: Any>(&self) -> Result<&T> {
+        self.0.downcast_ref().ok_or_else(|| BackendError::Failed("an object of another back end was passed".into()))
+    }
+}
+
+/// Bytes on the host that stay as they are while anyone holds them, such as part of a mapped file.
+pub type HostBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// An allocation, freed when its last clone is dropped.
+#[derive(Clone, Debug)]
+pub struct Memory {
+    /// The back end's object.
+    pub handle: Handle,
+    /// The size.
+    pub bytes: usize,
+}
+
+/// A place in an allocation.
+#[derive(Clone, Debug)]
+pub struct Binding {
+    /// The allocation.
+    pub memory: Memory,
+    /// Bytes from its start: a multiple of [`Binding::ALIGNMENT`], except in [`Backend::read`].
+    pub offset: usize,
+}
+
+impl Binding {
+    /// The alignment of allocations and bindings. What a parameter or a copy leaves of its last such unit is padding,
+    /// which a back end may read or overwrite, except in adopted memory.
+    pub const ALIGNMENT: usize = 256;
+}
+
+impl From<Memory> for Binding {
+    fn from(memory: Memory) -> Binding {
+        Binding { memory, offset: 0 }
+    }
+}
+
+/// A compiled kernel.
+#[derive(Clone, Debug)]
+pub struct Program {
+    /// The back end's object.
+    pub handle: Handle,
+    /// The bytes of scratch memory that each launch needs.
+    pub workspace: usize,
+    /// The generated code, for people.
+    pub source: Option<Arc<str>>,
+}
+
+/// A program and the memory that it runs on. Several bindings may lie in one allocation.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// What to run.
+    pub program: Program,
+    /// One for each of [`Kernel::bound_params`].
+    pub bindings: Vec<Binding>,
+    /// Scratch memory with unspecified contents, if the program asked for any.
+    pub workspace: Option<Binding>,
+}
+
+/// Launches that are ready to be replayed.
+#[derive(Clone, Debug)]
+pub struct Recording(pub Handle);
+
+/// A point in a queue.
+#[derive(Clone, Debug)]
+pub struct Fence(pub Handle);

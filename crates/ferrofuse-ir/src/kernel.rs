@@ -1,0 +1,166 @@
+//! A kernel: the unit of work that a back end compiles and launches.
+
+use crate::{Attention, Body, DType, DeltaRule, Matmul, Matvec, Scan, Scatter, Sort, Tensor};
+
+/// An anchor and the parameters that it reads and writes.
+///
+/// A kernel holds concrete sizes, offsets and scalars. A code generator keeps offsets, [`Expr::Arg`](crate::Expr::Arg)s
+/// and the sizes that follow a sequence's length out of its source, and caches by that source, so kernels that differ
+/// only in those share their machine code.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    /// The flat buffers that the anchor names. Local ones come last.
+    pub params: Vec<Param>,
+    /// The work.
+    pub anchor: Anchor,
+}
+
+/// The index of a [`Param`] in its kernel.
+pub type ParamId = usize;
+
+/// A flat buffer of elements. One that is written overlaps no other parameter of the launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Param {
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The number of elements.
+    pub len: usize,
+    /// Whether it exists only inside the kernel, between the stages of a [`Matvec`], and so has no binding.
+    pub local: bool,
+}
+
+/// The kinds of kernel.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Anchor {
+    /// Element-wise work, with or without row reductions.
+    Map(Body),
+    /// A batched matrix product.
+    Matmul(Box<Matmul>),
+    /// Products of a few rows, with a prologue and epilogues.
+    Matvec(Box<Matvec>),
+    /// Scaled dot-product attention.
+    Attention(Box<Attention>),
+    /// The gated delta rule.
+    DeltaRule(Box<DeltaRule>),
+    /// A running combination.
+    Scan(Box<Scan>),
+    /// The sorted order of rows.
+    Sort(Box<Sort>),
+    /// Indexed updates that may collide.
+    Scatter(Box<Scatter>),
+}
+
+impl Param {
+    /// A parameter that a launch binds to memory.
+    pub fn bound(dtype: DType, len: usize) -> Param {
+        Param { dtype, len, local: false }
+    }
+
+    /// The bytes of its elements.
+    pub fn bytes(&self) -> usize {
+        self.len * self.dtype.size()
+    }
+}
+
+impl Kernel {
+    /// The parameters that a launch binds.
+    pub fn bound_params(&self) -> &[Param] {
+        &self.params[..self.params.iter().take_while(|param| !param.local).count()]
+    }
+}
+
+impl Anchor {
+    /// A word for the kind of kernel.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Anchor::Map(body) if body.row_axes > 0 => "reduce",
+            Anchor::Map(_) => "map",
+            Anchor::Matmul(_) => "matmul",
+            Anchor::Matvec(_) => "matvec",
+            Anchor::Attention(_) => "attention",
+            Anchor::DeltaRule(_) => "delta_rule",
+            Anchor::Scan(_) => "scan",
+            Anchor::Sort(_) => "sort",
+            Anchor::Scatter(_) => "scatter",
+        }
+    }
+
+    /// The bodies, in the order in which they run.
+    pub fn bodies(&self) -> Vec<&Body> {
+        match self {
+            Anchor::Map(body) => vec![body],
+            Anchor::Matvec(matvec) => matvec.prologue.iter().chain(&matvec.epilogues).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// The strided inputs, outside any body.
+    pub fn tensors(&self) -> Vec<&Tensor> {
+        match self {
+            Anchor::Map(_) => Vec::new(),
+            Anchor::Matmul(op) => [&op.lhs, &op.rhs].into_iter().chain(&op.choice).collect(),
+            Anchor::Matvec(op) => [&op.input].into_iter().chain(op.weights.iter().map(|w| &w.matrix)).collect(),
+            Anchor::Attention(op) => {
+                [&op.q, &op.k, &op.v].into_iter().chain(&op.page_table).chain(&op.lengths).chain(&op.mask).collect()
+            }
+            Anchor::DeltaRule(op) => vec![&op.q, &op.k, &op.v, &op.g, &op.beta],
+            Anchor::Scan(op) => vec![&op.input],
+            Anchor::Sort(op) => vec![&op.input],
+            Anchor::Scatter(op) => vec![&op.indices, &op.updates],
+        }
+    }
+
+    /// The parameters that are read through a tensor or a load, with repeats.
+    pub fn reads(&self) -> Vec<ParamId> {
+        let loads = self.bodies().into_iter().flat_map(Body::loads).map(|access| access.param);
+        self.tensors().into_iter().map(|tensor| tensor.param).chain(loads).collect()
+    }
+
+    /// The parameters that are written or updated in place, with repeats.
+    pub fn writes(&self) -> Vec<ParamId> {
+        let mut writes = match self {
+            Anchor::Map(_) => Vec::new(),
+            Anchor::Matmul(op) => vec![op.out],
+            Anchor::Matvec(op) => op.weights.iter().map(|weight| weight.result).collect(),
+            Anchor::Attention(op) => vec![op.out],
+            Anchor::DeltaRule(op) => vec![op.out, op.state],
+            Anchor::Scan(op) => vec![op.out],
+            Anchor::Sort(op) => vec![op.order],
+            Anchor::Scatter(op) => vec![op.target],
+        };
+        writes.extend(self.bodies().into_iter().flat_map(|body| &body.stores).map(|store| store.to.param));
+        writes
+    }
+
+    /// Replaces every mention of a parameter.
+    pub fn map_params(&mut self, mut map: impl FnMut(ParamId) -> ParamId) {
+        fn of_body(body: &mut Body) -> impl Iterator<Item = &mut ParamId> {
+            body.accesses_mut().map(|access| &mut access.param)
+        }
+        let mentions: Vec<&mut ParamId> = match self {
+            Anchor::Map(body) => of_body(body).collect(),
+            Anchor::Matmul(op) => {
+                let tensors = [&mut op.lhs, &mut op.rhs].into_iter().chain(&mut op.choice);
+                tensors.map(|tensor| &mut tensor.param).chain([&mut op.out]).collect()
+            }
+            Anchor::Matvec(op) => {
+                let weights = op.weights.iter_mut().flat_map(|weight| [&mut weight.matrix.param, &mut weight.result]);
+                let bodies = op.prologue.iter_mut().chain(&mut op.epilogues).flat_map(of_body);
+                [&mut op.input.param].into_iter().chain(weights).chain(bodies).collect()
+            }
+            Anchor::Attention(op) => {
+                let optional = op.page_table.iter_mut().chain(&mut op.lengths).chain(&mut op.mask);
+                let tensors = [&mut op.q, &mut op.k, &mut op.v].into_iter().chain(optional);
+                tensors.map(|tensor| &mut tensor.param).chain([&mut op.out]).collect()
+            }
+            Anchor::DeltaRule(op) => {
+                let tensors = [&mut op.q, &mut op.k, &mut op.v, &mut op.g, &mut op.beta].into_iter();
+                tensors.map(|tensor| &mut tensor.param).chain([&mut op.state, &mut op.out]).collect()
+            }
+            Anchor::Scan(op) => vec![&mut op.input.param, &mut op.out],
+            Anchor::Sort(op) => vec![&mut op.input.param, &mut op.order],
+            Anchor::Scatter(op) => vec![&mut op.indices.param, &mut op.updates.param, &mut op.target],
+        };
+        mentions.into_iter().for_each(|param| *param = map(*param));
+    }
+}

@@ -1,0 +1,26 @@
+//! The kernel IR and the back-end interface of ferrofuse.
+//!
+//! The compiler in `ferrofuse` turns a lazy graph into [`Kernel`]s; a [`Backend`] compiles and runs them. This crate
+//! is the contract between the two. Programs use it through `ferrofuse`, which re-exports what is meant for them.
+
+#![forbid(unsafe_code)]
+
+mod anchor;
+mod backend;
+mod body;
+mod dtype;
+mod kernel;
+mod layout;
+mod ops;
+mod scalar;
+
+pub use anchor::{Attention, DeltaRule, Matmul, Matvec, Scan, Scatter, Sort, Tensor, Weight};
+pub use backend::{
+    Backend, BackendError, Binding, Capabilities, Fence, Handle, HostBytes, Launch, Memory, Program, Recording, Result,
+};
+pub use body::{Access, Affine, Body, Expr, Indirect, Instr, Store, Value};
+pub use dtype::{DType, Kind};
+pub use kernel::{Anchor, Kernel, Param, ParamId};
+pub use layout::{Dims, Layout, Strides};
+pub use ops::{BinaryOp, ReduceOp, UnaryOp};
+pub use scalar::Scalar;

@@ -1,0 +1,1 @@
+//! Language models on ferrofuse: checkpoints, generation and chat.

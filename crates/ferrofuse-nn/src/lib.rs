@@ -1,0 +1,1 @@
+//! Modules, losses and optimizers for ferrofuse.

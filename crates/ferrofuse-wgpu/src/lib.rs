@@ -1,0 +1,1 @@
+//! The Metal, Vulkan and DirectX back end of ferrofuse.

@@ -1,0 +1,1 @@
+//! Lazy arrays with a fusing compiler, for the CPU, CUDA, Metal and Vulkan.
