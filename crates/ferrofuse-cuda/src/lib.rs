@@ -1,1 +1,4 @@
 //! The CUDA back end of ferrofuse.
+
+mod kernels;
+mod plan;
