@@ -18,7 +18,8 @@ pub struct Tensor {
 /// A batched matrix product.
 ///
 /// The matrices of each operand are row-major or column-major: one of the last two strides is 1, and the other is at
-/// least the size of that unit-stride axis. Batch strides are arbitrary, and 0 where an operand is broadcast.
+/// least the size of that unit-stride axis, even where a size is 1. Batch strides are arbitrary, and 0 where an operand
+/// is broadcast.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Matmul {
     /// `[batch.., m, k]`.
@@ -39,7 +40,8 @@ pub struct Matmul {
 /// those points load.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Matvec {
-    /// Fills `input`, which is then local and contiguous, and stores nothing else. It may reduce.
+    /// Fills `input`, which is then local and contiguous, and stores nothing else. It may reduce. It loads no local
+    /// parameter, and its stores have no indirect part.
     pub prologue: Option<Body>,
     /// `[rows, depth]`, with a last stride of 1.
     pub input: Tensor,
@@ -49,7 +51,7 @@ pub struct Matvec {
     ///
     /// Each has from one to [`Matvec::MAX_COLUMNS`] loads from the results. Such a load has no indirect part and its
     /// first stride is the result's width, so its offset and other axes choose a column. Together the loads take no
-    /// column twice.
+    /// column twice. An epilogue loads no other local parameter and stores to none.
     pub epilogues: Vec<Body>,
 }
 
@@ -81,6 +83,7 @@ pub struct Attention {
     /// `I32 [batch]`: the keys of each sequence, clamped to `0..=capacity`. Without it, all of them.
     pub lengths: Option<Tensor>,
     /// `[batch, heads, queries, capacity]`: `Bool`, true where a key is seen, or the operands' type, added to the score.
+    /// Minus infinity hides a key as false does.
     pub mask: Option<Tensor>,
     /// Whether a query sees only keys up to its own position.
     pub causal: bool,

@@ -6,13 +6,17 @@
 #![forbid(unsafe_code)]
 
 mod anchor;
+mod apply;
 mod backend;
 mod body;
 mod dtype;
+mod interpret;
 mod kernel;
 mod layout;
 mod ops;
+mod print;
 mod scalar;
+mod verify;
 
 pub use anchor::{Attention, DeltaRule, Matmul, Matvec, Scan, Scatter, Sort, Tensor, Weight};
 pub use backend::{
@@ -20,7 +24,9 @@ pub use backend::{
 };
 pub use body::{Access, Affine, Body, Expr, Indirect, Instr, Store, Value};
 pub use dtype::{DType, Kind};
+pub use interpret::Interpreter;
 pub use kernel::{Anchor, Kernel, Param, ParamId};
 pub use layout::{Dims, Layout, Strides};
 pub use ops::{BinaryOp, ReduceOp, UnaryOp};
 pub use scalar::Scalar;
+pub use verify::VerifyError;
