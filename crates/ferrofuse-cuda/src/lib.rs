@@ -1,4 +1,32 @@
 //! The CUDA back end of ferrofuse.
+//!
+//! It builds without a toolkit: the driver, NVRTC and cuBLASLt are found and loaded when a card is first asked for.
+//! `kernels` turns a kernel into a `plan` with no device at hand, `runtime` compiles and runs plans, and `native` holds
+//! the bindings to NVIDIA's libraries.
 
 mod kernels;
+mod native;
+#[cfg(test)]
+mod offline;
 mod plan;
+mod runtime;
+
+use std::sync::Arc;
+
+use ferrofuse_ir::{Backend, Result};
+
+use native::Installation;
+use runtime::{Card, Queue};
+
+/// The name of each card.
+///
+/// The error is `Absent` when there is no driver or no card, and `Unusable`, with the remedy, when a card is there but
+/// a library is not.
+pub fn devices() -> Result<Vec<String>> {
+    Ok(Installation::get()?.cards.clone())
+}
+
+/// A new queue on the card with this position in [`devices`].
+pub fn open(index: usize) -> Result<Arc<dyn Backend>> {
+    Ok(Arc::new(Queue::new(Card::get(index)?)?))
+}

@@ -27,6 +27,34 @@ pub struct Plan {
 pub enum Step {
     /// A kernel of our own.
     Dispatch(Dispatch),
+    /// A product by cuBLASLt.
+    Gemm(Gemm),
+}
+
+/// A batch of products of column-major matrices.
+#[derive(Debug)]
+pub struct Gemm {
+    /// The type of all three operands.
+    pub dtype: DType,
+    /// The number of products.
+    pub batch: usize,
+    /// The left factor, the right factor and the result.
+    pub operands: [Operand; 3],
+}
+
+/// The matrices of one side of a [`Gemm`].
+#[derive(Debug)]
+pub struct Operand {
+    /// The first element.
+    pub place: Place,
+    /// The rows and columns as they are stored.
+    pub stored: [usize; 2],
+    /// Whether the product takes the transpose of what is stored.
+    pub transposed: bool,
+    /// Elements from one column to the next.
+    pub pitch: i64,
+    /// Elements from one matrix to the next.
+    pub batch_stride: i64,
 }
 
 /// A launch of a kernel of our own. On the sm_90a path it may start before the launch ahead of it has ended: see
@@ -67,6 +95,8 @@ pub enum Arg {
     Bits(u64),
     /// A `const __grid_constant__ TensorMap`.
     TensorMap(Box<TensorMap>),
+    /// A struct of pointers and scalars, each aligned to eight bytes.
+    Struct(Vec<Arg>),
 }
 
 /// A tiled tensor map for the bulk copy engine, encoded at launch. Reads outside the tensor give zeros.
@@ -86,6 +116,30 @@ pub struct TensorMap {
     pub swizzle: u32,
 }
 
+impl Target {
+    /// A card that has the least shared memory of those that take this code path.
+    pub fn typical(arch: u32) -> Target {
+        let (multiprocessors, kibibytes) = match arch {
+            90.. => (132, 227),
+            80.. => (82, 99),
+            _ => (40, 64),
+        };
+        Target { arch, multiprocessors, shared_bytes: kibibytes << 10 }
+    }
+}
+
+impl Operand {
+    /// The largest power of two, up to a binding's alignment, that divides the address of every column.
+    pub fn alignment(&self, dtype: DType) -> u32 {
+        let start = match self.place {
+            Place::Param(_, offset) => offset,
+            Place::Workspace(_) | Place::Counters => 0,
+        };
+        let steps = (self.pitch | self.batch_stride) * dtype.size() as i64;
+        1 << (start | steps | Binding::ALIGNMENT as i64).trailing_zeros()
+    }
+}
+
 impl Plan {
     /// The number of 32-bit words at [`Place::Counters`].
     pub const COUNTERS: usize = 1 << 14;
@@ -93,6 +147,14 @@ impl Plan {
     /// Appends a launch.
     pub fn dispatch(&mut self, dispatch: Dispatch) {
         self.steps.push(Step::Dispatch(dispatch));
+    }
+
+    /// The source of each of our own launches.
+    pub fn sources(&self) -> impl Iterator<Item = &str> {
+        self.steps.iter().filter_map(|step| match step {
+            Step::Dispatch(dispatch) => Some(dispatch.source.as_str()),
+            Step::Gemm(_) => None,
+        })
     }
 
     /// Sets aside a part of the workspace, aligned like a binding.

@@ -1,6 +1,6 @@
 //! Plans the launches of [`DeltaRule`].
 
-use ferrofuse_ir::{DeltaRule, BackendError, Param, Result};
+use ferrofuse_ir::{BackendError, DeltaRule, Param, Result};
 
 use crate::plan::{Plan, Target};
 

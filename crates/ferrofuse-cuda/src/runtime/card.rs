@@ -1,0 +1,145 @@
+//! One card: what it can do, and the programs that all of its queues share.
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+use ferrofuse_ir::{BackendError, Capabilities, DType, Kernel, Program, Result};
+use parking_lot::Mutex;
+
+use super::cache::Recent;
+use super::compiler::{self, Compiler};
+use super::context::Context;
+use super::program::Prepared;
+use crate::kernels;
+use crate::native::cublas::Cublas;
+use crate::native::{Installation, driver, install_command};
+use crate::plan::Target;
+
+const PROGRAMS_KEPT: usize = 4096;
+
+/// The first driver whose graphs can hold launches that start early.
+const EARLY_START_VERSION: u32 = 12030;
+
+/// A card that is open for the rest of the process.
+pub struct Card {
+    pub context: &'static Context,
+    pub capabilities: Capabilities,
+    pub target: Target,
+    pub compiler: Compiler,
+    /// Whether a kernel may start before the one ahead of it has ended.
+    pub starts_early: bool,
+    installation: &'static Installation,
+    cublas: OnceLock<Result<Cublas>>,
+    programs: Mutex<Recent<Kernel, Program>>,
+}
+
+impl Card {
+    pub fn get(index: usize) -> Result<&'static Card> {
+        static OPEN: Mutex<BTreeMap<usize, &'static Card>> = Mutex::new(BTreeMap::new());
+        let mut open = OPEN.lock();
+        if let Some(card) = open.get(&index) {
+            return Ok(card);
+        }
+        let card = Box::leak(Box::new(Card::open(Installation::get()?, index)?));
+        open.insert(index, card);
+        Ok(card)
+    }
+
+    fn open(installation: &'static Installation, index: usize) -> Result<Card> {
+        let Installation { driver, cards, nvrtc, .. } = installation;
+        let absent = || BackendError::Absent(format!("there is no CUDA card {index}; the last is {}", cards.len() - 1));
+        let name = cards.get(index).ok_or_else(absent)?;
+        let device = driver.device(index as i32)?;
+        let attribute = |attribute| driver.attribute(device, attribute);
+        let capability = (10 * attribute(driver::CAPABILITY_MAJOR)? + attribute(driver::CAPABILITY_MINOR)?) as u32;
+        let forced = std::env::var("FERROFUSE_CUDA_ARCH").ok().filter(|name| !name.is_empty());
+        let arch = code_path(capability, forced.as_deref())?;
+        let mut target = Target::typical(arch);
+        target.multiprocessors = attribute(driver::MULTIPROCESSOR_COUNT)?;
+        if forced.is_none() {
+            target.shared_bytes = attribute(driver::MAX_SHARED_BYTES)?;
+        }
+        let context = Context::retain(driver, device)?;
+        let (_, memory) = context.memory()?;
+        let capabilities = Capabilities {
+            description: format!("{name} (sm_{arch} kernels, NVRTC {})", nvrtc.version),
+            dtypes: DType::ALL.to_vec(),
+            memory_bytes: Some(memory as u64),
+            max_allocation: memory,
+            max_params: kernels::MAX_PARAMS,
+            matvec_rows: kernels::MATVEC_ROWS,
+            prologue_elements: kernels::PROLOGUE_ELEMENTS,
+        };
+        Ok(Card {
+            context,
+            capabilities,
+            target,
+            compiler: Compiler::new(context, nvrtc, compiler::options(capability, arch)),
+            starts_early: arch >= 90 && driver.version >= EARLY_START_VERSION,
+            installation,
+            cublas: OnceLock::new(),
+            programs: Mutex::new(Recent::new(PROGRAMS_KEPT)),
+        })
+    }
+
+    /// cuBLASLt, loaded on first use.
+    pub fn cublas(&self) -> Result<&Cublas> {
+        let Installation { driver, cublas: path, .. } = self.installation;
+        let unusable = |why| {
+            let (path, remedy) = (path.display(), install_command(driver.version / 1000));
+            BackendError::Unusable(format!("cuBLASLt at {path} does not load ({why}); install it with `{remedy}`"))
+        };
+        self.context.enter()?;
+        self.cublas.get_or_init(|| Cublas::load(path).map_err(unusable)).as_ref().map_err(Clone::clone)
+    }
+
+    pub fn compile(&self, kernels: &[&Kernel]) -> Result<Vec<Program>> {
+        let mut programs: Vec<_> = kernels.iter().map(|&kernel| self.programs.lock().get(kernel)).collect();
+        let missing = programs.iter_mut().zip(kernels).filter(|(program, _)| program.is_none());
+        let prepared = missing.map(|(slot, &kernel)| Ok((slot, kernel, Prepared::new(self, kernel)?)));
+        let prepared = prepared.collect::<Result<Vec<_>>>()?;
+        let modules = self.compiler.modules(prepared.iter().flat_map(|(_, _, prepared)| prepared.sources()))?;
+        let modules: Vec<Vec<_>> =
+            prepared.iter().map(|(_, _, each)| each.sources().map(|text| modules[text].clone()).collect()).collect();
+        for ((slot, kernel, prepared), modules) in prepared.into_iter().zip(modules) {
+            let program = prepared.link(self, modules)?;
+            self.programs.lock().insert(kernel.clone(), program.clone());
+            *slot = Some(program);
+        }
+        Ok(programs.into_iter().flatten().collect())
+    }
+}
+
+/// The code path for a compute capability, or the older one that `FERROFUSE_CUDA_ARCH` names.
+fn code_path(capability: u32, forced: Option<&str>) -> Result<u32> {
+    let unusable = |why| Err(BackendError::Unusable(why));
+    let best = match capability {
+        90 => 90,
+        80.. => 80,
+        75.. => 75,
+        _ => return unusable(format!("the card is sm_{capability}, and the CUDA back end needs sm_75 or later")),
+    };
+    match forced {
+        None => Ok(best),
+        Some("sm_75") => Ok(75),
+        Some("sm_80") if best >= 80 => Ok(80),
+        Some("sm_90" | "sm_90a") if best == 90 => Ok(90),
+        Some(name) => unusable(format!(
+            "FERROFUSE_CUDA_ARCH is {name}; it takes sm_75, sm_80 or sm_90a, and this card runs up to sm_{best}"
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::code_path;
+
+    #[test]
+    fn a_card_takes_its_best_path_or_an_older_one() {
+        let paths = [70, 75, 86, 90, 120].map(|capability| code_path(capability, None).ok());
+        assert_eq!(paths, [None, Some(75), Some(80), Some(90), Some(80)]);
+        assert_eq!(code_path(90, Some("sm_75")), Ok(75));
+        assert!(code_path(75, Some("sm_80")).is_err());
+        assert!(code_path(90, Some("hopper")).unwrap_err().to_string().contains("FERROFUSE_CUDA_ARCH is hopper"));
+    }
+}

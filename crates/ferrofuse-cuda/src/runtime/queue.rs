@@ -1,0 +1,154 @@
+//! The [`Backend`]: one stream of a card.
+
+use std::sync::Arc;
+
+use ferrofuse_ir::{
+    Backend, BackendError, Binding, Capabilities, Fence, Handle, Kernel, Launch, Memory, Program, Recording, Result,
+};
+use parking_lot::Mutex;
+
+use super::Card;
+use super::context::{Allocation, Owned};
+use super::program::{Lane, Linked, address};
+use super::upload::Staging;
+use crate::native::cublas;
+use crate::native::driver::call;
+use crate::plan::Plan;
+
+/// An in-order queue of work on a card.
+pub struct Queue {
+    card: &'static Card,
+    stream: Owned,
+    /// Where reads run, so that they need not wait for later work.
+    side_stream: Owned,
+    /// Locked while launches are queued, so that those of two threads do not interleave.
+    scratch: Mutex<Scratch>,
+    staging: Mutex<Staging>,
+}
+
+/// The memory that all launches of a queue share.
+#[derive(Clone)]
+struct Scratch {
+    counters: Arc<Allocation>,
+    library: Option<Arc<Allocation>>,
+}
+
+/// A graph, and everything that it refers to.
+struct Graph {
+    instance: Owned,
+    _held: (Vec<Launch>, Scratch),
+}
+
+impl Queue {
+    pub fn new(card: &'static Card) -> Result<Queue> {
+        let (context, bytes) = (card.context, Plan::COUNTERS * size_of::<u32>());
+        let (driver, stream, counters) = (context.enter()?, context.stream()?, context.allocate(bytes)?);
+        // SAFETY: the allocation has this size.
+        unsafe { call!(driver, fill(counters.address, 0, bytes, stream.object)) }?;
+        let scratch = Mutex::new(Scratch { counters: Arc::new(counters), library: None });
+        Ok(Queue { card, stream, side_stream: context.stream()?, scratch, staging: Mutex::default() })
+    }
+
+    /// Makes the scratch memory ready for these launches.
+    fn lane(&self, scratch: &mut Scratch, launches: &[Launch]) -> Result<Lane> {
+        for launch in launches {
+            if scratch.library.is_none() && launch.program.handle.get::<Linked>()?.uses_library() {
+                scratch.library = Some(Arc::new(self.card.context.allocate(cublas::WORKSPACE_BYTES)?));
+            }
+        }
+        let library_workspace = scratch.library.as_ref().map_or(0, |memory| memory.address);
+        Ok(Lane { stream: self.stream.object, counters: scratch.counters.address, library_workspace })
+    }
+
+    fn run(&self, launch: &Launch, lane: &Lane) -> Result<()> {
+        launch.program.handle.get::<Linked>()?.run(self.card, launch, lane)
+    }
+}
+
+impl Backend for Queue {
+    fn capabilities(&self) -> &Capabilities {
+        &self.card.capabilities
+    }
+
+    fn free_bytes(&self) -> Option<u64> {
+        self.card.context.memory().ok().map(|(free, _)| free as u64)
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Memory> {
+        if bytes > self.card.capabilities.max_allocation {
+            return Err(BackendError::OutOfMemory(bytes));
+        }
+        Ok(Memory { handle: Handle::new(self.card.context.allocate(bytes)?), bytes })
+    }
+
+    fn write(&self, to: &Binding, bytes: &[u8]) -> Result<()> {
+        let to = address(to, bytes.len())?;
+        // SAFETY: `address` checked the room.
+        unsafe { self.staging.lock().upload(self.card.context, &self.stream, to, bytes) }
+    }
+
+    fn read(&self, from: &Binding, after: &Fence, into: &mut [u8]) -> Result<()> {
+        let (from, side) = (address(from, into.len())?, self.side_stream.object);
+        self.wait(after)?;
+        let driver = self.card.context.enter()?;
+        // SAFETY: both ranges have this length, and the copy ends before `into` is given back.
+        unsafe {
+            call!(driver, download(into.as_mut_ptr(), from, into.len(), side))?;
+            call!(driver, wait_for_stream(side))
+        }
+    }
+
+    fn copy(&self, from: &Binding, to: &Binding, bytes: usize) -> Result<()> {
+        let (driver, from, to) = (self.card.context.enter()?, address(from, bytes)?, address(to, bytes)?);
+        // SAFETY: `address` checked both ranges.
+        unsafe { call!(driver, copy(to, from, bytes, self.stream.object)) }
+    }
+
+    fn compile(&self, kernels: &[&Kernel]) -> Result<Vec<Program>> {
+        self.card.compile(kernels)
+    }
+
+    fn launch(&self, launch: &Launch) -> Result<()> {
+        let mut scratch = self.scratch.lock();
+        self.run(launch, &self.lane(&mut scratch, std::slice::from_ref(launch))?)
+    }
+
+    fn record(&self, launches: Vec<Launch>) -> Result<Recording> {
+        let mut scratch = self.scratch.lock();
+        let lane = self.lane(&mut scratch, &launches)?;
+        let instance = self.card.context.capture(|stream| {
+            let lane = Lane { stream, ..lane };
+            launches.iter().try_for_each(|launch| self.run(launch, &lane))
+        })?;
+        Ok(Recording(Handle::new(Graph { instance, _held: (launches, scratch.clone()) })))
+    }
+
+    fn replay(&self, recording: &Recording) -> Result<()> {
+        let (driver, graph) = (self.card.context.enter()?, recording.0.get::<Graph>()?);
+        let _scratch = self.scratch.lock();
+        // SAFETY: the graph holds the memory and the code that it uses.
+        unsafe { call!(driver, launch_graph(graph.instance.object, self.stream.object)) }
+    }
+
+    fn fence(&self) -> Result<Fence> {
+        Ok(Fence(Handle::new(self.card.context.mark(&self.stream)?)))
+    }
+
+    fn wait(&self, fence: &Fence) -> Result<()> {
+        self.card.context.wait(fence.0.get()?)
+    }
+
+    fn stream(&self) -> Result<Arc<dyn Backend>> {
+        Ok(Arc::new(Queue::new(self.card)?))
+    }
+
+    fn follow(&self, _other: &dyn Backend, fence: &Fence) -> Result<()> {
+        let (driver, event) = (self.card.context.enter()?, fence.0.get::<Owned>()?);
+        // SAFETY: the stream and the event are alive.
+        unsafe { call!(driver, follow_event(self.stream.object, event.object, 0)) }
+    }
+
+    fn compilations(&self) -> u64 {
+        self.card.compiler.compilations()
+    }
+}

@@ -1,0 +1,72 @@
+//! Copies from the host that return before they have run.
+
+use std::collections::VecDeque;
+use std::thread;
+
+use ferrofuse_ir::Result;
+
+use super::context::{Context, Owned};
+use crate::native::driver::{Address, call};
+
+/// The driver puts a copy of up to this size into the queue itself, and does not wait.
+const INLINE_BYTES: usize = 64 << 10;
+const BUFFER_BYTES: usize = 16 << 20;
+const BUFFERS: usize = 3;
+/// What one thread copies into a buffer. A single core is slower than the bus, above all from a mapped file.
+const SHARE_BYTES: usize = 4 << 20;
+
+/// Pinned buffers that large copies pass through in turn, each with the event that marks its last use.
+#[derive(Default)]
+pub struct Staging(VecDeque<(Owned, Owned)>);
+
+impl Staging {
+    /// Queues a copy. The caller may reuse `bytes` at once.
+    ///
+    /// # Safety
+    /// `to` has room for the bytes.
+    pub unsafe fn upload(
+        &mut self,
+        context: &'static Context,
+        stream: &Owned,
+        to: Address,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let driver = context.enter()?;
+        if bytes.len() <= INLINE_BYTES {
+            // SAFETY: the driver has read ordinary host memory by the time that it returns.
+            return unsafe { call!(driver, upload(to, bytes.as_ptr(), bytes.len(), stream.object)) };
+        }
+        for (piece, to) in bytes.chunks(BUFFER_BYTES).zip((to..).step_by(BUFFER_BYTES)) {
+            let buffer = self.idle_buffer(context)?;
+            // SAFETY: the buffer is at least this long, and nothing else uses it until its event has passed.
+            unsafe {
+                let staged = std::slice::from_raw_parts_mut(buffer.object.bytes(), piece.len());
+                copy_in_parallel(piece, staged);
+                call!(driver, upload(to, staged.as_ptr(), staged.len(), stream.object))?;
+            }
+            self.0.push_back((buffer, context.mark(stream)?));
+        }
+        Ok(())
+    }
+
+    fn idle_buffer(&mut self, context: &'static Context) -> Result<Owned> {
+        let full = self.0.len() == BUFFERS;
+        match self.0.pop_front_if(|_| full) {
+            Some((buffer, last_use)) => context.wait(&last_use).map(|()| buffer),
+            None => context.pinned(BUFFER_BYTES),
+        }
+    }
+}
+
+fn copy_in_parallel(from: &[u8], to: &mut [u8]) {
+    thread::scope(|scope| {
+        let mut shares = from.chunks(SHARE_BYTES).zip(to.chunks_mut(SHARE_BYTES));
+        let own = shares.next();
+        for (from, to) in shares {
+            scope.spawn(|| to.copy_from_slice(from));
+        }
+        if let Some((from, to)) = own {
+            to.copy_from_slice(from);
+        }
+    });
+}
