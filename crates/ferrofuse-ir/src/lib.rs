@@ -9,6 +9,8 @@ mod anchor;
 mod apply;
 mod backend;
 mod body;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod dtype;
 mod interpret;
 mod kernel;

@@ -1,0 +1,3 @@
+//! Tests of the IR's semantics, verifier, interpreter and conformance suite.
+
+mod suite;
