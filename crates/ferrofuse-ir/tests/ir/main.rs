@@ -1,3 +1,6 @@
 //! Tests of the IR's semantics, verifier, interpreter and conformance suite.
 
+mod interpreter;
+mod scalars;
 mod suite;
+mod verifier;
