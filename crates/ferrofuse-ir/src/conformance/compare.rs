@@ -9,10 +9,10 @@ use crate::{Anchor, BinaryOp, Body, DType, Expr, Kernel, ParamId, ReduceOp, Scal
 
 /// The relative error that a result computed in `dtype` may have, where it need not be exact.
 ///
-/// Integers, moves, casts, comparisons, rounding, `+ - * / %`, square roots and scatters are exact. The error of another
-/// function is relative to its result. That of a sine, a cosine, a sum, or anything computed from an inexact value is
-/// relative to the largest result nearby, since terms may cancel. All NaNs count as equal, and so do both zeros and all
-/// numbers below the normal range of `f32`.
+/// Integers, moves, casts, comparisons, rounding, `+ - * / %`, square roots and scatters are exact. The error of
+/// another function is relative to its result. That of a sine, a cosine, a sum, or anything computed from an inexact
+/// value is relative to the largest result nearby, since terms may cancel. All NaNs count as equal, and so do both
+/// zeros and all numbers below the normal range of `f32`.
 pub fn tolerance(dtype: DType) -> f64 {
     match dtype {
         DType::BF16 => 1.6e-2,
