@@ -31,6 +31,10 @@ pub trait Backend: Send + Sync {
     /// Queues a copy from the host. The caller may reuse `bytes` at once.
     fn write(&self, to: &Binding, bytes: &[u8]) -> Result<()>;
 
+    /// A hint that the host may read these bytes as they are at the next fence. On some devices only this lets such a
+    /// read return without waiting for later work. `from` may start anywhere, and a large range is ignored.
+    fn expect_read(&self, _from: &Binding, _bytes: usize) {}
+
     /// Waits for `after` and copies to the host, if possible without waiting for later work. `from` may start anywhere.
     fn read(&self, from: &Binding, after: &Fence, into: &mut [u8]) -> Result<()>;
 
