@@ -11,6 +11,7 @@ mod backend;
 mod body;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+mod delta_scratch;
 mod dtype;
 mod interpret;
 mod kernel;
@@ -25,6 +26,7 @@ pub use backend::{
     Backend, BackendError, Binding, Capabilities, Fence, Handle, HostBytes, Launch, Memory, Program, Recording, Result,
 };
 pub use body::{Access, Affine, Body, Expr, Indirect, Instr, Store, Value};
+pub use delta_scratch::{DeltaRuleSizes, ScratchBuffer, ScratchError, ScratchPlan, ScratchRole};
 pub use dtype::{DType, Kind};
 pub use interpret::Interpreter;
 pub use kernel::{Anchor, Kernel, Param, ParamId};

@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta_rule;
+mod sequence;
 
 use ferrofuse_ir::{Anchor, BackendError, Kernel, Result};
 

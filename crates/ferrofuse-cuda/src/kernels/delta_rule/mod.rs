@@ -1,9 +1,111 @@
-//! Plans the launches of [`DeltaRule`].
+//! Plans the launches of [`DeltaRule`]: in chunks on the tensor cores where that pays, and else a token at a time.
 
-use ferrofuse_ir::{BackendError, DeltaRule, Param, Result};
+#[cfg(test)]
+mod tests;
 
-use crate::plan::{Plan, Target};
+use ferrofuse_ir::{BackendError, DType, DeltaRule, DeltaRuleSizes, Param, Result};
 
-pub fn plan(_op: &DeltaRule, _params: &[Param], _target: &Target) -> Result<Plan> {
-    Err(BackendError::Unsupported("CUDA has no delta_rule kernel".into()))
+use super::sequence::{self, FRAGMENTS, staged_bytes, view, tune};
+use crate::plan::{Arg, Dispatch, Place, Plan, Target};
+
+const CHUNK: usize = DeltaRuleSizes::CHUNK_SIZE;
+
+/// From this length on, two launches over a padded chunk take less time than the token loop.
+const FEWEST_CHUNKED_TOKENS: usize = 32;
+
+/// A delta rule and its sizes.
+struct Problem<'a> {
+    op: &'a DeltaRule,
+    sizes: DeltaRuleSizes,
+}
+
+pub fn plan(op: &DeltaRule, params: &[Param], target: &Target) -> Result<Plan> {
+    let ([batch, tokens, key_heads, key_size], [_, _, value_heads, value_size]) = (op.q.dims(), op.v.dims());
+    sequence::check_counts("the delta rule", &[("values", batch * tokens * value_heads)])?;
+    let dtype = params[op.q.param].dtype;
+    let sizes = DeltaRuleSizes::new(batch, tokens).heads(key_heads, value_heads).head_sizes(key_size, value_size);
+    let problem = Problem { op, sizes: sizes.dtype(dtype) };
+
+    let tuned = tokens >= tune("fewest", FEWEST_CHUNKED_TOKENS) && sequence::suits_tensor_cores([&op.q, &op.k, &op.v], 1, dtype, target);
+    let mut plan = Plan::default();
+    match tuned.then(|| problem.scan(target)).flatten() {
+        Some(scan) => {
+            let scratch = problem.sizes.scratch_plan().map_err(|error| BackendError::Unsupported(error.to_string()))?;
+            let scratch = Arg::Struct(scratch.buffers.iter().map(|buffer| plan.scratch(buffer.bytes).into()).collect());
+            for (step, mut dispatch) in [problem.prepare(), scan].into_iter().enumerate() {
+                dispatch.args.push(scratch.clone());
+                if tune("only", step) == step {
+                    plan.dispatch(dispatch);
+                }
+            }
+        }
+        None => plan.dispatch(problem.recurrent()),
+    }
+    Ok(plan)
+}
+
+impl Problem<'_> {
+    /// The value heads of all sequences.
+    fn heads(&self) -> usize {
+        self.sizes.batch * self.sizes.value_heads
+    }
+
+    fn recurrent(&self) -> Dispatch {
+        let (warps, column_lanes) = (tune("rwarps", 4), tune("lanes", 2));
+        let columns = if self.sizes.value_size.is_multiple_of(4) { 4 } else { 1 };
+        let slices = self.sizes.value_size.div_ceil(warps * column_lanes * columns);
+        let constants = [
+            ("WARPS", warps),
+            ("COLUMN_LANES", column_lanes),
+            ("COLUMNS", columns),
+            ("SLICES", slices),
+            ("ONE_TOKEN", (self.sizes.length == 1).into()),
+        ];
+        let source = self.source(&constants, &[include_str!("recurrent.cu")]);
+        self.dispatch("delta_rule_recurrent", source, self.heads() * slices, warps)
+    }
+
+    fn prepare(&self) -> Dispatch {
+        let source = self.source(&[], &[FRAGMENTS, include_str!("chunks.cu"), include_str!("prepare.cu")]);
+        self.dispatch("delta_rule_prepare", source, self.heads() * self.sizes.length.div_ceil(CHUNK), 2)
+    }
+
+    /// The launch of `scan.cu`, if a chunk fits in shared memory.
+    fn scan(&self, target: &Target) -> Option<Dispatch> {
+        let (warps, copying_warps) = (tune("swarps", 4), 4);
+        let (key_width, slice) = (self.sizes.key_size.next_multiple_of(16), 16 * warps);
+        let matrices = [key_width, key_width, slice, CHUNK, CHUNK].map(|width| staged_bytes(CHUNK, width));
+        let stage_bytes = matrices.iter().sum::<usize>() + 2 * CHUNK * DType::F32.size();
+        let stages = (1..=tune("sstages", 3)).rev().find(|stages| stages * stage_bytes <= target.shared_bytes)?;
+        let (shared_bytes, slices) = (stages * stage_bytes, self.sizes.value_size.div_ceil(slice));
+        let constants = [
+            ("WARPS", warps),
+            ("SLICES", slices),
+            ("STAGES", stages),
+            ("KEY_WIDTH", key_width),
+            ("SHARED_BYTES", shared_bytes),
+        ];
+        let source = self.source(&constants, &[FRAGMENTS, include_str!("chunks.cu"), include_str!("scan.cu")]);
+        let dispatch = self.dispatch("delta_rule_scan", source, self.heads() * slices, warps + copying_warps);
+        Some(Dispatch { shared_bytes, ..dispatch })
+    }
+
+    /// The text of a kernel that is made of `problem.cu` and these files.
+    fn source(&self, constants: &[(&str, usize)], files: &[&str]) -> String {
+        let DeltaRuleSizes { key_heads, value_heads, key_size, value_size, dtype, .. } = self.sizes;
+        let common =
+            [("KEY_HEADS", key_heads), ("VALUE_HEADS", value_heads), ("KEY_SIZE", key_size), ("VALUE_SIZE", value_size)];
+        sequence::source(dtype, &[&common, constants].concat(), &[&[include_str!("problem.cu")], files].concat())
+    }
+
+    /// A launch whose first argument is the `Problem` of `problem.cu`.
+    fn dispatch(&self, entry: &'static str, source: String, blocks: usize, warps: usize) -> Dispatch {
+        let (op, dtype) = (self.op, self.sizes.dtype);
+        let inputs = [(&op.q, dtype), (&op.k, dtype), (&op.v, dtype), (&op.g, DType::F32), (&op.beta, DType::F32)];
+        let mut fields: Vec<_> = inputs.into_iter().flat_map(|(tensor, dtype)| view::<3>(Some(tensor), dtype)).collect();
+        fields.extend([op.state, op.out].map(|param| Arg::from(Place::Param(param, 0))));
+        fields.push(Arg::int(self.sizes.length));
+        let args = vec![Arg::Struct(fields)];
+        Dispatch { source, entry, grid: [blocks, 1, 1], threads: 32 * warps, shared_bytes: 0, args }
+    }
 }

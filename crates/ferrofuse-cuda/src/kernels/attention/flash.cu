@@ -1,0 +1,97 @@
+// The running softmax of the kernels for many queries, in which a warp has 16 queries of one head as tiles of D.
+//
+// A block takes ROWS queries, and their keys in tiles of KEYS from the last to the first. The scale is positive.
+
+// The queries of a block.
+struct Assignment {
+    i32 sequence, head, first, length;
+    Range keys;
+    // The tiles that hold those keys; at least one.
+    i32 last_tile, tiles;
+
+    // Within a sequence the last queries, which see the most keys, come first.
+    DEVICE Assignment(const Problem& p, u32 number) {
+        u32 sets = divide_up(p.queries, ROWS);
+        head = number % HEADS;
+        first = (sets - 1 - number / HEADS % sets) * ROWS;
+        sequence = number / HEADS / sets;
+        length = p.length(sequence);
+        keys = p.seen(length, first, first + ROWS - 1);
+        last_tile = max(keys.end - 1, 0) / KEYS;
+        tiles = max(last_tile - keys.first / KEYS + 1, 1);
+    }
+    DEVICE i32 kv_head() const { return (u32)head / GROUP; }
+    DEVICE i32 tile_start(i32 turn) const { return (last_tile - turn) * KEYS; }
+};
+
+// A lane has the top and a share of the total of rows g and g + 8.
+struct Softmax {
+    i32 first_query;
+    // The keys that all 16 queries see.
+    Range common;
+    f32 tops[2] = {-INFINITY, -INFINITY}, totals[2] = {}, fades[2];
+
+    DEVICE Softmax(const Problem& p, const Assignment& work, i32 first_row)
+        : first_query(work.first + first_row), common(p.seen(work.length, first_query + 15, first_query)) {}
+
+    // An added mask needs scaled products. Otherwise the scale waits, to be part of the exponent's one fmaf.
+    DEVICE void hide(const Problem& p, const Assignment& work, i32 start, Tile (&scores)[KEYS / 8]) const {
+        if (!MASK_IS_BOOL && !MASK_IS_ADDED && common.covers(start, KEYS)) return;
+        UNROLL for (int half = 0; half < 2; half++) {
+            Query query(p, work.sequence, work.head, first_query + 8 * half + fragment_row(), work.length);
+            UNROLL for (int i = 0; i < KEYS / 4; i++) {
+                f32& score = scores[i / 2][2 * half + i % 2];
+                i32 key = start + fragment_column() + i / 2 * 8 + i % 2;
+                score = query.masked(p, key, MASK_IS_ADDED ? score * p.scale : score);
+            }
+        }
+    }
+
+    // Turns the products with a tile of keys into weights. The sums so far must then fade.
+    DEVICE void weigh(const Problem& p, const Assignment& work, i32 start, Tile (&scores)[KEYS / 8]) {
+        hide(p, work, start, scores);
+        f32 rate = MASK_IS_ADDED ? LOG2_E : p.scale * LOG2_E;
+        UNROLL for (int half = 0; half < 2; half++) {
+            f32 highs[2] = {tops[half], tops[half]};
+            UNROLL for (int i = 0; i < KEYS / 4; i++) highs[i % 2] = fmaxf(highs[i % 2], scores[i / 2][2 * half + i % 2]);
+            f32 top = lanes_max<4>(fmaxf(highs[0], highs[1]));
+#ifdef LAZY
+            if ((top - tops[half]) * rate <= LAZY) top = tops[half];
+#endif
+            f32 base = top == -INFINITY ? 0.f : top;
+            fades[half] = power_of_two((tops[half] - base) * rate);
+            tops[half] = top;
+            f32 shift = -base * rate, total = totals[half] * fades[half];
+            UNROLL for (int i = 0; i < KEYS / 4; i++) {
+                f32& score = scores[i / 2][2 * half + i % 2];
+                score = power_of_two(MASK_IS_ADDED ? (score - base) * rate : fmaf(score, rate, shift));
+                total += score;
+            }
+            totals[half] = total;
+        }
+    }
+
+    template <int N> DEVICE void fade(Tile (&sums)[N]) const {
+#ifndef ALWAYS_FADE
+        if (__all_sync(ALL_LANES, fades[0] == 1.f && fades[1] == 1.f)) return;
+#endif
+        UNROLL for (int i = 0; i < 4 * N; i++) sums[i / 4][i % 4] *= fades[i % 4 / 2];
+    }
+
+    template <int N> DEVICE void write(const Problem& p, const Assignment& work, const Tile (&sums)[N]) const {
+        UNROLL for (int half = 0; half < 2; half++) {
+            f32 factor = normaliser(lanes_sum<4>(totals[half]));
+            i32 query = first_query + 8 * half + fragment_row();
+            T* to = p.out_row(work.sequence, query, work.head);
+            UNROLL for (int tile = 0; tile < N; tile += 4) {
+                Words w;
+                UNROLL for (int i = 0; i < 4; i++) {
+                    w.at[i] = narrow2<T>(sums[tile + i][2 * half] * factor, sums[tile + i][2 * half + 1] * factor);
+                }
+                w = gather_row(w);
+                int column = 8 * tile + 4 * fragment_column();
+                if (query < p.queries && column < VALUE_SIZE) *(Words*)(to + column) = w;
+            }
+        }
+    }
+};

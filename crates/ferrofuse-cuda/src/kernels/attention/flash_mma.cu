@@ -1,0 +1,78 @@
+// Attention for many queries of a half type, on the tensor cores of sm_75 and later.
+//
+// The values of a tile arrive while its keys are multiplied, and the next keys while its values are. Sixteen keys in a
+// row lie in one page. KEY_WIDTH and VALUE_WIDTH are multiples of 32.
+
+constexpr int THREADS = ROWS / 16 * 32;
+// The threads that copy each run of 16 keys.
+constexpr int COPIERS = THREADS / (KEYS / 16);
+
+struct Shared {
+    Staged<ROWS, KEY_WIDTH> q;
+    Staged<KEYS, KEY_WIDTH> k;
+    Staged<KEYS, VALUE_WIDTH> v;
+};
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+// The run of a tile that this thread helps to copy.
+struct Run {
+    i32 start;
+    Slot slot;
+
+    DEVICE static int row() { return threadIdx.x / COPIERS * 16; }
+
+    DEVICE Run(const Problem& p, const Assignment& work, i32 turn)
+        : start(work.tile_start(min(turn, work.tiles - 1)) + row()), slot(p.slot(work.sequence, start)) {}
+
+    template <int SIZE, int WIDTH>
+    DEVICE void copy(Staged<KEYS, WIDTH>& to, const View<T>& cache, const Assignment& work) const {
+        const T* from = cache.at(slot.page, work.kv_head(), slot.index);
+        i32 first = work.keys.first - start, end = work.keys.end - start;
+        copy_rows<16, SIZE, COPIERS>(to, row(), from, cache.strides[2], first, end, threadIdx.x % COPIERS);
+        commit_copies();
+    }
+};
+
+DEVICE void await_tile() {
+    await_copies<0>();
+    __syncthreads();
+}
+
+KERNEL(THREADS) attention_flash_mma(const Problem p) {
+    Shared& shared = shared_as<Shared>();
+    await_inputs();
+    Assignment work(p, blockIdx.x);
+    int first_row = 16 * warp_index();
+
+    const T* q = p.q.at(work.sequence, work.head, work.first);
+    copy_rows<ROWS, KEY_SIZE, THREADS>(shared.q, 0, q, p.q.strides[2], 0, p.queries - work.first, threadIdx.x);
+    Run run(p, work, 0);
+    run.copy<KEY_SIZE>(shared.k, p.k, work);
+
+    Softmax softmax(p, work, first_row);
+    Tile sums[VALUE_WIDTH / 8] = {};
+    for (i32 turn = 0; turn < work.tiles; turn++) {
+        await_tile();
+        run.copy<VALUE_SIZE>(shared.v, p.v, work);
+        run = Run(p, work, turn + 1);
+        Tile scores[KEYS / 8] = {};
+        UNROLL for (int column = 0; column < KEY_WIDTH; column += 16) {
+            Words queries = shared.q.a(first_row, column);
+            UNROLL for (int key = 0; key < KEYS; key += 16) {
+                mma_block(scores + key / 8, queries, shared.k.b_transposed(key, column));
+            }
+        }
+
+        await_tile();
+        if (turn + 1 < work.tiles) run.copy<KEY_SIZE>(shared.k, p.k, work);
+        softmax.weigh(p, work, work.tile_start(turn), scores);
+        softmax.fade(sums);
+        UNROLL for (int key = 0; key < KEYS; key += 16) {
+            Words weights = as_operand(scores + key / 8);
+            UNROLL for (int column = 0; column < VALUE_WIDTH; column += 16) {
+                mma_block(sums + column / 8, weights, shared.v.b(key, column));
+            }
+        }
+    }
+    softmax.write(p, work, sums);
+}

@@ -1,0 +1,92 @@
+// The arguments of every attention kernel, and which keys a query sees.
+//
+// The source fixes T, HEADS, KV_HEADS, KEY_SIZE and VALUE_SIZE; whether there are PAGES, LENGTHS, a CAUSAL limit and a
+// WINDOW; MASK_IS_BOOL or MASK_IS_ADDED; and PAGE_SIZE, which is 0 where it may follow a sequence's length.
+
+constexpr int GROUP = HEADS / KV_HEADS;
+
+#if MASK_IS_BOOL
+typedef u8 MaskElement;
+#else
+typedef T MaskElement;
+#endif
+
+// The keys first..end.
+struct Range {
+    i32 first, end;
+
+    DEVICE bool has(i32 key) const { return key >= first && key < end; }
+    DEVICE bool covers(i32 start, i32 count) const { return start >= first && start + count <= end; }
+};
+
+// Where a key lies in the cache.
+struct Slot {
+    i32 page, index;
+};
+
+// Each field takes eight bytes.
+struct Problem {
+    View<T> q, k, v;
+    View<MaskElement> mask;
+    i64 mask_key_stride;
+    const i32* table;
+    i64 table_strides[2];
+    const i32* lengths;
+    i64 length_stride;
+    T* out;
+    alignas(8) i32 batch, queries, pages, pages_each, page_size, capacity, window;
+    alignas(8) f32 scale;
+
+    // The length and the page table are read past the L1 cache, so a look at them before await_inputs leaves no trace.
+    DEVICE i32 length(i32 sequence) const {
+        return LENGTHS ? clamp(*(const volatile i32*)(lengths + sequence * length_stride), 0, capacity) : capacity;
+    }
+
+    // The page is one that exists, whatever the key.
+    DEVICE Slot slot(i32 sequence, u32 key) const {
+        if (!PAGES) return {sequence, (i32)key};
+        u32 size = PAGE_SIZE ? PAGE_SIZE : page_size;
+        i32 number = min(key / size, pages_each - 1);
+        i32 page = *(const volatile i32*)(table + sequence * table_strides[0] + number * table_strides[1]);
+        return {clamp(page, 0, pages - 1), (i32)(key - number * size)};
+    }
+
+    // The keys that any of the queries low..=high can see, the mask aside. Queries past the last count as the last.
+    DEVICE Range seen(i32 length, i32 low, i32 high) const {
+        i32 start = length - queries;
+        i32 first = WINDOW ? max(start + min(low, queries - 1) - window + 1, 0) : 0;
+        return {first, CAUSAL ? clamp(start + high + 1, 0, length) : length};
+    }
+
+    DEVICE T* out_row(i32 sequence, i32 query, i32 head) const {
+        return out + ((sequence * (i64)queries + query) * HEADS + head) * VALUE_SIZE;
+    }
+};
+
+// One query of one head.
+struct Query {
+    Range keys;
+    const MaskElement* mask;
+
+    DEVICE Query(const Problem& p, i32 sequence, i32 head, i32 query, i32 length)
+        : keys(p.seen(length, query, query)), mask(p.mask.at(sequence, head, min(query, p.queries - 1))) {}
+
+    // A score after the mask; minus infinity for a key that is not seen, even if the score is NaN.
+    DEVICE f32 masked(const Problem& p, i32 key, f32 score) const {
+        if (!keys.has(key)) return -INFINITY;
+#if MASK_IS_BOOL
+        return mask[key * p.mask_key_stride] ? score : -INFINITY;
+#elif MASK_IS_ADDED
+        f32 bias = widen(mask[key * p.mask_key_stride]);
+        return bias == -INFINITY ? bias : score + bias;
+#else
+        return score;
+#endif
+    }
+};
+
+// The weight of a score beside the largest so far: 0 for minus infinity, also when that is the largest.
+DEVICE f32 weight_of(f32 score, f32 top) { return power_of_two((score - (top == -INFINITY ? 0.f : top)) * LOG2_E); }
+
+// What normalises a row whose weights add up to `total`. A query that saw no key gets zeros.
+DEVICE f32 normaliser(f32 total) { return total == 0.f ? 0.f : __fdividef(1.f, total); }

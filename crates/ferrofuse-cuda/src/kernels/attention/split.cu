@@ -1,0 +1,105 @@
+// Shares the keys of a few queries among blocks, and merges the blocks' results in a fixed order.
+//
+// The queries that use one key head are numbered `query * GROUP + head in the group`, and a block takes ROWS of them.
+// The grid's x counts these sets of rows, then key heads, then sequences. Its y counts the most blocks that can share
+// one set; the length decides how many do, each with SPLIT_KEYS keys or more. VALUE_WIDTH is VALUE_SIZE, padded.
+
+// The softmax over some of the keys, before it is normalised.
+struct Partial {
+    Pack<f32, 4> sums[ROWS][VALUE_WIDTH / 4];
+    // The largest score, and the sum of the weights.
+    float2 scales[ROWS];
+};
+
+// The rows of this block.
+struct Rows {
+    i32 sequence, kv_head, first, count;
+
+    DEVICE Rows(const Problem& p) {
+        u32 sets = divide_up(p.queries * GROUP, ROWS), owner = blockIdx.x / sets;
+        sequence = owner / KV_HEADS;
+        kv_head = owner % KV_HEADS;
+        first = blockIdx.x % sets * ROWS;
+        count = min(p.queries * GROUP - first, ROWS);
+    }
+    DEVICE i32 query(u32 row) const { return (first + row) / GROUP; }
+    DEVICE i32 head(u32 row) const { return kv_head * GROUP + (first + row) % GROUP; }
+    DEVICE const T* q(const Problem& p, i32 row) const { return p.q.at(sequence, head(row), query(row)); }
+    DEVICE Range keys(const Problem& p, i32 length) const { return p.seen(length, query(0), query(count - 1)); }
+    DEVICE Query at(const Problem& p, i32 row, i32 length) const {
+        return Query(p, sequence, head(row), query(row), length);
+    }
+};
+
+DEVICE i32 blocks_sharing(Range keys) { return clamp(divide_up(keys.end - keys.first, SPLIT_KEYS), 1, gridDim.y); }
+
+// Four neighbouring columns of a row.
+struct Piece {
+    f32 top = -INFINITY, total = 0.f;
+    Pack<f32, 4> sums = {};
+};
+
+// Merges a piece of `count` partial results, of which BATCH are loaded at once.
+template <int BATCH> DEVICE Piece merge(const Partial* parts, i32 count, i32 row, i32 piece) {
+    Piece merged;
+    for (i32 start = 0; start < count; start += BATCH) {
+        float2 scales[BATCH];
+        Pack<f32, 4> sums[BATCH];
+        f32 top = merged.top;
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            const Partial& part = parts[min(start + i, count - 1)];
+            scales[i] = part.scales[row];
+            sums[i] = part.sums[row][piece];
+            top = fmaxf(top, scales[i].x);
+        }
+        f32 fade = weight_of(merged.top, top);
+        merged.top = top;
+        merged.total *= fade;
+        UNROLL for (int j = 0; j < 4; j++) merged.sums.at[j] *= fade;
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            f32 weight = start + i < count ? weight_of(scales[i].x, top) : 0.f;
+            merged.total = fmaf(weight, scales[i].y, merged.total);
+            UNROLL for (int j = 0; j < 4; j++) merged.sums.at[j] = fmaf(weight, sums[i].at[j], merged.sums.at[j]);
+        }
+    }
+    return merged;
+}
+
+DEVICE void write_piece(const Problem& p, const Rows& rows, i32 row, i32 piece, Piece merged) {
+    T* to = p.out_row(rows.sequence, rows.query(row), rows.head(row)) + 4 * piece;
+    f32 factor = normaliser(merged.total);
+    Pack<T, 4> values;
+    UNROLL for (int j = 0; j < 4; j++) values.at[j] = narrow<T>(merged.sums.at[j] * factor);
+    if (VALUE_SIZE % 4 == 0) {
+        store(to, values);
+    } else {
+        UNROLL for (int j = 0; j < 4; j++) {
+            if (4 * piece + j < VALUE_SIZE) to[j] = values.at[j];
+        }
+    }
+}
+
+// Merges the block's PARTS results. Where `blocks` share the rows, each leaves its own in `scratch`, and the one that
+// ends last merges them all.
+template <int PARTS>
+DEVICE void finish(const Problem& p, const Rows& rows, const Partial* parts, i32 blocks, Partial* scratch, u32* counters) {
+    constexpr u32 PIECES = divide_up(VALUE_SIZE, 4);
+    Partial* siblings = scratch + blockIdx.x * gridDim.y;
+    __syncthreads();
+    for (u32 item = threadIdx.x; item < rows.count * PIECES; item += blockDim.x) {
+        i32 row = item / PIECES, piece = item % PIECES;
+        Piece merged = merge<PARTS>(parts, PARTS, row, piece);
+        if (blocks == 1) {
+            write_piece(p, rows, row, piece, merged);
+        } else {
+            siblings[blockIdx.y].sums[row][piece] = merged.sums;
+            if (piece == 0) siblings[blockIdx.y].scales[row] = {merged.top, merged.total};
+        }
+    }
+    if (blocks == 1 || !arrives_last(counters + blockIdx.x, blocks)) return;
+    for (u32 item = threadIdx.x; item < rows.count * PIECES; item += blockDim.x) {
+        i32 row = item / PIECES, piece = item % PIECES;
+        write_piece(p, rows, row, piece, blocks <= 4 ? merge<4>(siblings, blocks, row, piece)
+                                                     : merge<16>(siblings, blocks, row, piece));
+    }
+}

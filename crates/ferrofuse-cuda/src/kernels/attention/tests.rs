@@ -1,0 +1,157 @@
+//! Cases that reach the corners of each attention kernel, beyond those of the conformance suite.
+
+use ferrofuse_ir::DType::{self, BF16, F16, F32};
+use ferrofuse_ir::conformance::cases::{AttentionShape, Mask};
+use ferrofuse_ir::conformance::{Case, check};
+use ferrofuse_ir::{Anchor, Attention, Scalar};
+
+use crate::kernels::plan;
+use crate::offline;
+use crate::plan::{Plan, Step, Target};
+
+fn plain(size: usize, queries: usize, keys: usize) -> AttentionShape {
+    AttentionShape { sizes: [size; 2], ..AttentionShape::plain(BF16, queries, keys) }
+}
+
+fn paged(size: usize, queries: usize, page_size: usize, lengths: &[i32]) -> AttentionShape {
+    AttentionShape { sizes: [size; 2], ..AttentionShape::paged(BF16, queries, page_size, lengths) }
+}
+
+fn with_type(dtype: DType, shape: AttentionShape) -> AttentionShape {
+    AttentionShape { dtype, ..shape }
+}
+
+fn changed(shape: AttentionShape, change: fn(&mut Attention)) -> Case {
+    let mut case = shape.case();
+    if let Anchor::Attention(op) = &mut case.kernel.anchor {
+        change(op);
+    }
+    case
+}
+
+fn general() -> Vec<Case> {
+    let shapes = [
+        with_type(F32, paged(256, 1, 64, &[5000, 0, 65])),
+        with_type(F32, AttentionShape { window: Some(70), ..paged(40, 21, 5, &[300]) }),
+        paged(64, 3, 8, &[200, 9]),
+    ];
+    let reversed = changed(plain(64, 90, 90), |op| op.scale = Scalar::from_f64(F32, -0.125));
+    shapes.iter().map(AttentionShape::case).chain([reversed]).collect()
+}
+
+fn decode() -> Vec<Case> {
+    let lengths: Vec<i32> = (0..64).map(|sequence| 9 * sequence).collect();
+    let shapes = [
+        AttentionShape { heads: [9, 3], ..paged(64, 1, 64, &[129, 256, 257, 513, 1500]) },
+        AttentionShape { heads: [8, 2], ..paged(128, 1, 64, &[9001]) },
+        AttentionShape { heads: [4, 1], ..paged(256, 1, 64, &[20_000, 255]) },
+        AttentionShape { heads: [8, 4], ..paged(64, 1, 16, &lengths) },
+        with_type(F16, AttentionShape { heads: [20, 1], ..paged(128, 1, 48, &[700]) }),
+        with_type(F16, AttentionShape { window: Some(600), ..paged(256, 5, 32, &[2000, 3]) }),
+        AttentionShape { sizes: [40, 72], mask: Some(Mask::Additive), ..plain(64, 7, 1111) },
+    ];
+    shapes.iter().map(AttentionShape::case).collect()
+}
+
+fn flash_mma() -> Vec<Case> {
+    let shapes = [
+        AttentionShape { mask: Some(Mask::Bool), ..paged(128, 130, 16, &[200, 77]) },
+        with_type(F16, AttentionShape { mask: Some(Mask::Additive), ..plain(256, 70, 100) }),
+        with_type(F16, AttentionShape { sizes: [72, 40], window: Some(50), ..paged(64, 100, 48, &[290]) }),
+    ];
+    let broadcast = changed(plain(64, 90, 90), |op| op.k.layout.strides[1] = 0);
+    shapes.iter().map(AttentionShape::case).chain([broadcast]).collect()
+}
+
+fn flash_wgmma() -> Vec<Case> {
+    let of_size = |size| {
+        [
+            AttentionShape { heads: [2, 1], ..plain(size, 400, 640) },
+            AttentionShape { heads: [2, 1], ..paged(size, 200, 64, &[777, 0, 90]) },
+        ]
+    };
+    let shapes = [
+        // More assignments than a card has multiprocessors.
+        AttentionShape { heads: [36, 4], ..paged(64, 130, 64, &[130, 300, 5, 129, 256]) },
+        with_type(F16, AttentionShape { window: Some(200), token_major: Some(8), ..paged(128, 260, 16, &[900]) }),
+        with_type(F16, AttentionShape { causal: false, ..paged(256, 70, 96, &[200]) }),
+    ];
+    let shapes = [64, 128, 256].into_iter().flat_map(of_size).chain(shapes);
+    shapes.map(|shape| shape.case()).collect()
+}
+
+fn kernels() -> [(&'static str, Vec<Case>); 4] {
+    [
+        ("attention_general", general()),
+        ("attention_decode", decode()),
+        ("attention_flash_mma", flash_mma()),
+        ("attention_flash_wgmma", flash_wgmma()),
+    ]
+}
+
+fn planned(case: &Case, arch: u32) -> Plan {
+    plan(&case.kernel, &Target::typical(arch)).unwrap()
+}
+
+#[test]
+fn each_case_gets_one_launch_of_its_kernel() {
+    for (entry, cases) in kernels() {
+        for case in cases {
+            let plan = planned(&case, 90);
+            assert!(matches!(&plan.steps[..], [Step::Dispatch(only)] if only.entry == entry), "{}", case.name);
+        }
+    }
+}
+
+#[test]
+fn lengths_and_batch_sizes_stay_out_of_the_source() {
+    let pairs = [
+        (paged(128, 1, 64, &[10]), paged(128, 1, 64, &[40_000, 5, 77])),
+        (paged(128, 100, 64, &[100]), paged(128, 2048, 64, &[5000, 2048])),
+        (plain(64, 128, 128), plain(64, 1000, 1234)),
+        (with_type(F32, plain(64, 1, 5)), with_type(F32, plain(64, 300, 999))),
+    ];
+    for (first, second) in pairs {
+        for arch in [75, 80, 90] {
+            let plans = [&first, &second].map(|shape| planned(&shape.case(), arch));
+            assert!(plans[0].sources().eq(plans[1].sources()), "{first:?} on sm_{arch}");
+        }
+    }
+}
+
+#[test]
+fn prefill_needs_no_workspace() {
+    let shape = AttentionShape { heads: [16, 2], ..plain(256, 256, 4096) };
+    assert_eq!([80, 90].map(|arch| planned(&shape.case(), arch).workspace), [0, 0]);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn compiles_with_nvrtc() {
+    let numbered = |(entry, cases): (&'static str, Vec<Case>)| {
+        cases.into_iter().enumerate().map(move |(number, case)| (format!("{entry} {number}"), case.kernel))
+    };
+    let kernels: Vec<_> = kernels().into_iter().flat_map(numbered).collect();
+    [90, 80, 75].into_iter().for_each(|arch| offline::compile(&kernels, arch));
+}
+
+macro_rules! on_the_card {
+    ($($test:ident: $cases:ident,)*) => {$(
+        #[test]
+        #[ignore = "needs a CUDA device"]
+        fn $test() {
+            check(&*crate::open(0).unwrap(), &$cases());
+        }
+    )*};
+}
+
+fn suite() -> Vec<Case> { ferrofuse_ir::conformance::cases::attention(crate::open(0).unwrap().capabilities()) }
+fn suite_delta() -> Vec<Case> { ferrofuse_ir::conformance::cases::delta_rule(crate::open(0).unwrap().capabilities()) }
+on_the_card! {
+    tmp_attention_suite: suite,
+    tmp_delta_suite: suite_delta,
+    general_matches_the_interpreter: general,
+    decode_matches_the_interpreter: decode,
+    flash_mma_matches_the_interpreter: flash_mma,
+    flash_wgmma_matches_the_interpreter: flash_wgmma,
+}

@@ -1,0 +1,138 @@
+// The instructions that sm_90a adds: barriers in shared memory, the bulk copy engine and products by four warps.
+//
+// Operands in shared memory lie in slabs: rows of 64 halves (128 bytes), one after another from an address that is a
+// multiple of 1024, with the 16-byte pieces of each row swizzled. A wider matrix is several slabs.
+
+constexpr int SLAB = 64;
+constexpr int WARPGROUP = 128;
+
+// A barrier that goes through phases. One ends when the arrivals, and the bytes that were announced, have all come.
+struct Barrier {
+    u64 state;
+
+    DEVICE void init(u32 arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    }
+    DEVICE void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+    DEVICE void arrive_and_announce(u32 bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                     : "memory");
+    }
+    // Waits for the end of a phase, which must be the current one or the one before. Phase -1 is over from the start.
+    DEVICE void wait(u32 phase) {
+#ifdef BOUNDED
+        for (i64 start = clock64();;) {
+            u32 over;
+            asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }" : "=r"(over) : "r"(shared_address(this)), "r"(phase & 1) : "memory");
+            if (over) return;
+            if (clock64() - start > 200000000) __trap();
+        }
+#endif
+        asm volatile("{ .reg .pred over;\n"
+                     "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+                     "@!over bra again; }" ::"r"(shared_address(this)), "r"(phase & 1)
+                     : "memory");
+    }
+};
+
+// Orders this thread's writes to shared memory before later work of the copy engine and the tensor cores.
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Starts to copy the tile at a position, innermost axis first. Its bytes count at `done`.
+DEVICE void copy_tile(void* to, const TensorMap& map, int4 at, Barrier& done) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2,%3,%4,%5}], [%6];" ::"r"(shared_address(to)), "l"(&map),
+                 "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&done))
+                 : "memory");
+}
+
+// DEPTH buffers that a copying warp fills and other warps drain, in turn. Uses are numbered from 0.
+template <int DEPTH> struct Ring {
+    Barrier full[DEPTH], empty[DEPTH];
+
+    DEVICE void init(u32 draining_warps) {
+        for (int stage = 0; stage < DEPTH; stage++) {
+            full[stage].init(1);
+            empty[stage].init(draining_warps);
+        }
+    }
+    // Waits until the buffer is free, and gives the barrier at which copies of `bytes` must count.
+    DEVICE Barrier& begin_fill(u32 use, u32 bytes) {
+        empty[use % DEPTH].wait(use / DEPTH - 1);
+        if (lane_index() == 0) full[use % DEPTH].arrive_and_announce(bytes);
+        __syncwarp();
+        return full[use % DEPTH];
+    }
+    DEVICE void await(u32 use) { full[use % DEPTH].wait(use / DEPTH); }
+    DEVICE void release(u32 use) {
+        if (lane_index() == 0) empty[use % DEPTH].arrive();
+    }
+};
+
+// A warpgroup gives registers back, or waits for more.
+template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// Describes an operand to the tensor cores: where it starts, the bytes from one slab to the next, 1024 bytes from eight
+// rows to the next eight, and the 128-byte swizzle. Addresses count in units of 16 bytes.
+struct Operand {
+    u32 low;
+
+    DEVICE Operand(u32 bits) : low(bits) {}
+    DEVICE Operand(const T* start, u32 slab_bytes) : low((shared_address(start) & 0x3ffff) / 16 | slab_bytes / 16 << 16) {}
+    DEVICE Operand operator+(int elements) const { return Operand(low + elements / 8); }
+    DEVICE u64 bits() const { return 1ull << 62 | u64(1024 / 16) << 32 | low; }
+};
+
+// Products run in the background, in groups. Their registers must not be touched between the two ends.
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void await_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving work on these registers across the neighbouring begin or wait.
+template <int N> DEVICE void pin(Tile (&d)[N]) {
+    UNROLL for (int i = 0; i < 4 * N; i++) asm volatile("" : "+f"(d[i / 4][i % 4])::"memory");
+}
+template <int N> DEVICE void pin(Words (&a)[N]) {
+    UNROLL for (int i = 0; i < 4 * N; i++) asm volatile("" : "+r"(a[i / 4].at[i % 4])::"memory");
+}
+
+#define TILES_1(d) "+f"((d)[0][0]), "+f"((d)[0][1]), "+f"((d)[0][2]), "+f"((d)[0][3])
+#define TILES_4(d) TILES_1(d), TILES_1(d + 1), TILES_1(d + 2), TILES_1(d + 3)
+#define TILES_8(d) TILES_4(d), TILES_4(d + 4)
+#define TILES_16(d) TILES_8(d), TILES_8(d + 8)
+#define SLOTS_32                                             \
+    "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+    "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define SLOTS_64                                                                \
+    SLOTS_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+             "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define WGMMA(width) "wgmma.mma_async.sync.aligned.m64n" #width "k16" OPERAND_TYPES
+
+// d = a bᵀ, plus d if KEEP, for 64 x 16 of `a` and WIDTH x 16 of `b`. Each warp gets 16 rows, as tiles of D.
+template <int WIDTH> DEVICE void wgmma_transposed(Tile* d, Operand a, Operand b, bool keep) {
+    if constexpr (WIDTH == 64) {
+        asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %34, 0;\n"
+                     WGMMA(64) " {" SLOTS_32 "}, %32, %33, keep, 1, 1, 0, 0; }"
+                     : TILES_8(d) : "l"(a.bits()), "l"(b.bits()), "r"((u32)keep));
+    } else {
+        asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %66, 0;\n"
+                     WGMMA(128) " {" SLOTS_64 "}, %64, %65, keep, 1, 1, 0, 0; }"
+                     : TILES_16(d) : "l"(a.bits()), "l"(b.bits()), "r"((u32)keep));
+    }
+}
+
+// d += a b, for each warp's own A and 16 x WIDTH of `b`.
+template <int WIDTH> DEVICE void wgmma(Tile* d, const Words& a, Operand b) {
+    if constexpr (WIDTH == 64) {
+        asm volatile(WGMMA(64) " {" SLOTS_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
+                     : TILES_8(d) : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b.bits()));
+    } else {
+        asm volatile(WGMMA(128) " {" SLOTS_64 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;"
+                     : TILES_16(d) : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b.bits()));
+    }
+}
