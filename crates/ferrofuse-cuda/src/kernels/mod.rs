@@ -1,10 +1,14 @@
 //! Turns each kind of kernel into a [`Plan`].
 
 mod attention;
+mod body;
 mod delta_rule;
 mod sequence;
+mod lines;
+mod matmul;
+mod matvec;
 
-use ferrofuse_ir::{Anchor, BackendError, Kernel, Result};
+use ferrofuse_ir::{Anchor, Kernel, Result};
 
 use crate::plan::{Plan, Target};
 
@@ -22,14 +26,28 @@ pub const PROLOGUE_ELEMENTS: usize = 1 << 22;
 
 /// The launches for a kernel that cuBLASLt turned down.
 pub fn plan_without_library(kernel: &Kernel, target: &Target) -> Result<Plan> {
-    plan(kernel, target)
+    match &kernel.anchor {
+        Anchor::Matmul(op) => Ok(matmul::plan_without_library(op, &kernel.params)),
+        _ => plan(kernel, target),
+    }
 }
 
 /// The launches that run `kernel` on `target`.
 pub fn plan(kernel: &Kernel, target: &Target) -> Result<Plan> {
-    match &kernel.anchor {
-        Anchor::Attention(op) => attention::plan(op, &kernel.params, target),
-        Anchor::DeltaRule(op) => delta_rule::plan(op, &kernel.params, target),
-        other => Err(BackendError::Unsupported(format!("CUDA has no {} kernel", other.name()))),
-    }
+    kernel.verify()?;
+    let params = &kernel.params;
+    Ok(match &kernel.anchor {
+        Anchor::Map(body) => {
+            let mut plan = Plan::default();
+            body::append(&mut plan, body, params, target);
+            plan
+        }
+        Anchor::Matmul(op) => matmul::plan(op, params, target),
+        Anchor::Matvec(op) => matvec::plan(op, params, target)?,
+        Anchor::Attention(op) => attention::plan(op, params, target)?,
+        Anchor::DeltaRule(op) => delta_rule::plan(op, params, target)?,
+        Anchor::Scan(op) => lines::scan(op, params, target),
+        Anchor::Sort(op) => lines::sort(op, params),
+        Anchor::Scatter(op) => lines::scatter(op, params),
+    })
 }

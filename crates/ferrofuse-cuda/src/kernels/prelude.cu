@@ -57,7 +57,10 @@ template <> DEVICE f16 narrow<f16>(f32 x) {
 template <> DEVICE bf16 narrow<bf16>(f32 x) {
     bf16 half;
 #if ARCH >= 80
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half.bits) : "f"(x));
+    // The conversion of a pair runs at several times the rate of that of a single value.
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f));
+    half.bits = pair >> 16;
 #else
     u32 bits = __float_as_uint(x);
     half.bits = x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;

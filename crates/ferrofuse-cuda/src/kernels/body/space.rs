@@ -1,0 +1,117 @@
+//! A body's index space, put in the order of memory and reduced to the fewest axes.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use ferrofuse_ir::{Access, Body, Expr, Param, Store, Value};
+
+/// A body whose axes fall in two groups: those that number the rows, and those of a row. One that does not reduce is a
+/// single row.
+pub struct Space {
+    pub body: Body,
+    /// The number of axes in the first group.
+    pub outer: usize,
+    pub reduces: bool,
+    /// For each value, the axes that it varies along.
+    pub varying: Vec<u64>,
+}
+
+impl Space {
+    pub fn new(body: &Body, params: &[Param]) -> Space {
+        let reduces = body.row_axes > 0;
+        let guide = if reduces { heaviest(body, params, body.loads()) } else { body.stores.first().map(|s| &s.to) };
+        Space::arranged(body, if reduces { body.dims.len() - body.row_axes } else { 0 }, guide)
+    }
+
+    /// The space whose first group is the first `outer` axes, each group ordered as `guide` lies in memory.
+    pub fn arranged(body: &Body, outer: usize, guide: Option<&Access>) -> Space {
+        let mut axes: Vec<usize> = (0..body.dims.len()).filter(|&axis| body.dims[axis] > 1).collect();
+        let step = |axis: usize| guide.map(|access| access.at.strides[axis].unsigned_abs().wrapping_sub(1));
+        axes.sort_by_key(|&axis| (axis >= outer, Reverse(step(axis))));
+
+        let mut body = body.clone();
+        let dims = body.dims.clone();
+        // Each merged axis is its size and the innermost of the axes that it is made of.
+        let mut merged: Vec<(usize, usize)> = Vec::new();
+        for axis in axes {
+            let mut continues = |last: usize| {
+                let in_step = body.affines_mut().all(|at| at.strides[last] == at.strides[axis] * dims[axis] as i64);
+                in_step && (last < outer) == (axis < outer)
+            };
+            match merged.last_mut() {
+                Some((size, last)) if continues(*last) => (*size, *last) = (*size * dims[axis], axis),
+                _ => merged.push((dims[axis], axis)),
+            }
+        }
+        body.affines_mut().for_each(|at| at.strides = merged.iter().map(|&(_, axis)| at.strides[axis]).collect());
+        body.dims = merged.iter().map(|&(size, _)| size).collect();
+        let (outer, reduces) = (merged.iter().filter(|&&(_, axis)| axis < outer).count(), body.row_axes > 0);
+        body.row_axes = merged.len() - outer;
+        Space { varying: body.varying_axes(), body, outer, reduces }
+    }
+
+    pub fn outer_axes(&self) -> Range<usize> {
+        0..self.outer
+    }
+
+    pub fn row_axes(&self) -> Range<usize> {
+        self.outer..self.body.dims.len()
+    }
+
+    /// The number of points along a group of axes.
+    pub fn count(&self, axes: Range<usize>) -> usize {
+        self.body.dims[axes].iter().product()
+    }
+
+    pub fn accesses(&self) -> impl Iterator<Item = &Access> {
+        self.body.loads().chain(self.body.stores.iter().map(|store| &store.to))
+    }
+
+    pub fn values(&self) -> impl DoubleEndedIterator<Item = Value> + use<> {
+        (0..self.body.instrs.len() as u32).map(Value)
+    }
+
+    pub fn expr(&self, value: Value) -> &Expr {
+        &self.body.instrs[value.index()].expr
+    }
+
+    /// Whether a value is a load that waits for no other value.
+    pub fn is_plain_load(&self, value: Value) -> bool {
+        matches!(self.expr(value), Expr::Load(access) if access.indirect.is_empty())
+    }
+
+    pub fn varies_in_row(&self, value: Value) -> bool {
+        self.varying[value.index()] & self.body.row_mask() != 0
+    }
+
+    pub fn writes_once_a_row(&self, store: &Store) -> bool {
+        !self.varies_in_row(store.value) && store.to.axes(&self.varying) & self.body.row_mask() == 0
+    }
+
+    /// Whether one thread overwrites an element that all threads of its row may load.
+    pub fn overwrites_shared_load(&self) -> bool {
+        let is_loaded = |store: &Store| self.body.loads().any(|load| load.param == store.to.param);
+        self.body.stores.iter().any(|store| self.writes_once_a_row(store) && is_loaded(store))
+    }
+
+    /// The C type that holds every index and every distance within an access.
+    pub fn index_type(&self) -> &'static str {
+        let reach = |access: &Access| {
+            let direct = self.body.dims.iter().copied().zip(access.at.strides.iter().copied());
+            let axes = direct.chain(access.indirect.iter().map(|part| (part.extent, part.stride)));
+            axes.map(|(size, stride)| size as u128 * u128::from(stride.unsigned_abs().max(1))).sum::<u128>()
+        };
+        let small = self.body.size() <= 1 << 30 && self.accesses().all(|access| reach(access) < 1 << 31);
+        if small { "i32" } else { "i64" }
+    }
+}
+
+/// The first of the accesses that touch the most bytes.
+pub fn heaviest<'a>(body: &Body, params: &[Param], accesses: impl Iterator<Item = &'a Access>) -> Option<&'a Access> {
+    let varying = body.varying_axes();
+    accesses.min_by_key(|access| {
+        let axes = access.axes(&varying);
+        let sizes = body.dims.iter().enumerate().filter(|(axis, _)| axes >> axis & 1 == 1);
+        Reverse(sizes.map(|(_, size)| size).product::<usize>().saturating_mul(params[access.param].dtype.size()))
+    })
+}

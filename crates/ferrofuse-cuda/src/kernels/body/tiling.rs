@@ -1,0 +1,125 @@
+//! Chooses how the points of a body are dealt out to threads and blocks.
+
+use ferrofuse_ir::Param;
+
+use super::space::{Space, heaviest};
+use super::tune;
+use crate::plan::Target;
+
+const THREADS: usize = 256;
+const LARGEST_TEAM: usize = 512;
+/// The most elements of one value that a thread keeps in registers, and the most items that they come in.
+const HELD_ELEMENTS: usize = 32;
+const HELD_ITEMS: usize = 16;
+/// Up to this many points, latency counts and bandwidth does not, so each thread takes as few as it can.
+const SMALL_POINTS: usize = 8192;
+/// The most instructions that a body is unrolled to, which bounds the time to compile it.
+const UNROLLED_INSTRUCTIONS: usize = 1024;
+
+/// A team of threads takes a row in chunks. Of each chunk a thread takes `items` vectors.
+pub struct Tiling {
+    pub threads: usize,
+    /// The threads of a team.
+    pub team: usize,
+    /// The distance between them; above 1, neighbouring threads take neighbouring rows.
+    pub spread: usize,
+    pub items: usize,
+    pub vector: Vector,
+    /// The number of rows and their length, one of them counted in vectors.
+    pub rows: usize,
+    pub length: usize,
+    /// Whether a team takes one chunk, and so keeps its values in registers from one reduction to the next.
+    pub held: bool,
+    /// The blocks that cover the rows or, without a reduction, the chunks.
+    pub blocks: usize,
+    /// The blocks that share each row. With several, each round of reductions is a launch.
+    pub parts: usize,
+}
+
+/// Neighbouring points along one axis that a thread takes together.
+#[derive(Clone, Copy)]
+pub struct Vector {
+    pub axis: usize,
+    pub width: usize,
+}
+
+impl Vector {
+    pub const SINGLE: Vector = Vector { axis: 0, width: 1 };
+
+    /// Fills 16 bytes of the heaviest access, if the axis divides into such vectors.
+    fn widest(space: &Space, params: &[Param], axis: usize) -> Vector {
+        let heaviest = heaviest(&space.body, params, space.accesses());
+        let fitting = heaviest.map_or(1, |access| 16 / params[access.param].dtype.size());
+        let size = space.body.dims.get(axis).copied().unwrap_or(1);
+        Vector { axis, width: 1 << fitting.min(unrolling(space)).ilog2().min(size.trailing_zeros()) }
+    }
+}
+
+impl Tiling {
+    /// For a launch of its own.
+    pub fn for_grid(space: &Space, params: &[Param], target: &Target) -> Tiling {
+        let across = runs_across_rows(space, params);
+        let axis = if across { space.outer - 1 } else { space.body.dims.len().saturating_sub(1) };
+        let small = space.body.size() <= SMALL_POINTS;
+        let vector = if small { Vector::SINGLE } else { Vector::widest(space, params, axis) };
+        let elements = if small { 1 } else { tune("ELEMENTS", 16).min(unrolling(space)) };
+        let mut tiling = Tiling::new(space, vector, tune("MAP_THREADS", THREADS), (elements / vector.width).clamp(1, 4));
+        if across {
+            tiling.spread = (space.body.dims[axis] / vector.width).next_power_of_two().min(32);
+        }
+        tiling.fit(space, if across { tiling.threads / tiling.spread } else { LARGEST_TEAM });
+        if !tiling.held && !space.overwrites_shared_load() {
+            tiling.parts = (8 * target.multiprocessors / tiling.blocks).clamp(1, tiling.chunks());
+        }
+        tiling
+    }
+
+    /// For the `threads` threads of one block, which take the blocks of this tiling in turn.
+    pub fn for_block(space: &Space, params: &[Param], threads: usize) -> Tiling {
+        let vector = Vector::widest(space, params, space.body.dims.len().saturating_sub(1));
+        let items = (space.body.size() / vector.width).div_ceil(threads);
+        let most = (HELD_ELEMENTS.min(unrolling(space)) / vector.width).clamp(1, HELD_ITEMS);
+        let mut tiling = Tiling::new(space, vector, threads, items.min(most));
+        tiling.fit(space, threads);
+        tiling
+    }
+
+    pub fn chunks(&self) -> usize {
+        self.length.div_ceil(self.team * self.items)
+    }
+
+    fn new(space: &Space, vector: Vector, threads: usize, items: usize) -> Tiling {
+        let [rows, length] = [space.outer_axes(), space.row_axes()]
+            .map(|axes| space.count(axes.clone()) / if axes.contains(&vector.axis) { vector.width } else { 1 });
+        Tiling { threads, team: threads, spread: 1, items, vector, rows, length, held: true, blocks: 1, parts: 1 }
+    }
+
+    /// Gives a row the smallest team whose threads take about the items that were asked for.
+    fn fit(&mut self, space: &Space, largest_team: usize) {
+        if !space.reduces {
+            self.blocks = self.chunks();
+            return;
+        }
+        let team = self.length.div_ceil(self.items + self.items / 2).next_power_of_two().min(largest_team);
+        let items = self.length.div_ceil(team);
+        self.held = items <= (HELD_ELEMENTS.min(unrolling(space)) / self.vector.width).clamp(1, HELD_ITEMS);
+        if self.held {
+            (self.team, self.items, self.threads) = (team, items, self.threads.max(team));
+        } else {
+            self.team = self.threads / self.spread;
+        }
+        self.blocks = self.rows.div_ceil(self.threads / self.team);
+    }
+}
+
+/// How many copies of the body one thread may run side by side.
+fn unrolling(space: &Space) -> usize {
+    (UNROLLED_INSTRUCTIONS / space.body.instrs.len().max(1)).max(1)
+}
+
+/// Whether neighbours in memory belong to neighbouring rows, as in a sum over columns.
+fn runs_across_rows(space: &Space, params: &[Param]) -> bool {
+    let (Some(outer), Some(inner)) = (space.outer_axes().last(), space.row_axes().last()) else { return false };
+    let load = heaviest(&space.body, params, space.body.loads());
+    load.is_some_and(|load| load.at.strides[outer].abs() == 1 && load.at.strides[inner].abs() != 1)
+}

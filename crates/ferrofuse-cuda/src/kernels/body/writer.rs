@@ -1,0 +1,245 @@
+//! Writes a body's instructions and stores as lines of CUDA C++.
+//!
+//! A value is an array with an axis for a thread's items if it varies along the row, and one for the elements of a
+//! vector if it varies along that. The point's coordinate along axis `n` is `cn`.
+
+use std::ops::Range;
+
+use ferrofuse_ir::{Access, Affine, DType, Expr, Scalar, Store, Value};
+
+use super::tiling::Vector;
+use super::{Arguments, Space};
+use crate::plan::Arg;
+
+/// The text of one function so far.
+pub struct Writer<'a, 'p> {
+    pub space: &'a Space,
+    pub arguments: &'a mut Arguments<'p>,
+    /// The C type of indices.
+    pub index: &'static str,
+    /// Which values are in scope.
+    pub written: Vec<bool>,
+    items: usize,
+    vector: Vector,
+    depth: usize,
+    text: String,
+}
+
+impl<'a, 'p> Writer<'a, 'p> {
+    /// For threads that take one point each.
+    pub fn pointwise(space: &'a Space, arguments: &'a mut Arguments<'p>) -> Self {
+        Writer::new(space, arguments, 1, Vector::SINGLE)
+    }
+
+    pub(super) fn new(space: &'a Space, arguments: &'a mut Arguments<'p>, items: usize, vector: Vector) -> Self {
+        let (index, written) = (space.index_type(), vec![false; space.body.instrs.len()]);
+        Writer { space, arguments, index, written, items, vector, depth: 0, text: String::new() }
+    }
+
+    pub fn line(&mut self, line: impl AsRef<str>) {
+        self.text.extend([&"    ".repeat(self.depth), line.as_ref(), "\n"]);
+    }
+
+    /// Writes `head { .. }`. The values that are written inside go out of scope after it.
+    pub fn block(&mut self, head: impl AsRef<str>, inside: impl FnOnce(&mut Self)) {
+        let written = self.written.clone();
+        self.line(format!("{} {{", head.as_ref()));
+        self.depth += 1;
+        inside(self);
+        self.depth -= 1;
+        self.line("}");
+        self.written = written;
+    }
+
+    pub fn finish(self) -> String {
+        self.text
+    }
+
+    /// An argument of the index type.
+    pub fn size(&mut self, value: usize) -> String {
+        self.arguments.int(self.index, value)
+    }
+
+    /// Declares the coordinates along a group of axes, from a position that counts vectors in row-major order.
+    pub fn coordinates(&mut self, axes: Range<usize>, position: &str) {
+        if axes.is_empty() {
+            return;
+        }
+        let (index, items) = (self.index, if axes.start < self.space.outer { 1 } else { self.items });
+        let mut steps = String::new();
+        for axis in axes.clone().rev() {
+            self.line(format!("{index} c{axis}[{items}];"));
+            let width = if axis == self.vector.axis { self.vector.width } else { 1 };
+            let size = self.space.body.dims[axis] / width;
+            let coordinate = if axis == axes.start {
+                "rest".to_owned()
+            } else {
+                format!("peel(rest, {}, {})", self.size(size), self.arguments.add("u64", Arg::Bits(reciprocal(size))))
+            };
+            steps += &format!(" c{axis}[i] = {coordinate} * {width};");
+        }
+        self.line(format!("EACH({items}, 1) {{ {index} rest = {position};{steps} }}"));
+    }
+
+    /// The items and the elements of something that varies along `axes`.
+    pub fn shape(&self, axes: u64) -> [usize; 2] {
+        let items = if axes & self.space.body.row_mask() != 0 { self.items } else { 1 };
+        [items, if axes >> self.vector.axis & 1 == 1 { self.vector.width } else { 1 }]
+    }
+
+    /// The expression for element `e` of item `i` of a value.
+    pub fn name(&self, value: Value) -> String {
+        self.subscripted(value, ["i", "e"].map(String::from))
+    }
+
+    fn subscripted(&self, value: Value, subscripts: [String; 2]) -> String {
+        let sizes = self.shape(self.space.varying[value.index()]).into_iter().zip(subscripts);
+        sizes.filter(|&(size, _)| size > 1).fold(format!("v{}", value.0), |name, (_, at)| format!("{name}[{at}]"))
+    }
+
+    /// Declares a value and sets each of its elements.
+    pub fn define(&mut self, value: Value, expression: &str) {
+        let [items, elements] = self.shape(self.space.varying[value.index()]);
+        let (declaration, name) = (self.declare(value), self.name(value));
+        match items * elements {
+            1 => self.line(format!("{declaration} = {expression};")),
+            _ => self.line(format!("{declaration}; EACH({items}, {elements}) {name} = {expression};")),
+        }
+    }
+
+    fn declare(&mut self, value: Value) -> String {
+        self.written[value.index()] = true;
+        let sizes = self.shape(self.space.varying[value.index()]).map(|size| size.to_string());
+        format!("{} {}", self.space.body.dtype(value), self.subscripted(value, sizes))
+    }
+
+    /// Writes these values and those that they use, unless they are in scope; plain loads first, so that they overlap.
+    /// Any reduction among them must be in scope.
+    pub fn values(&mut self, wanted: impl IntoIterator<Item = Value>) {
+        let space = self.space;
+        let mut needed = vec![false; self.written.len()];
+        wanted.into_iter().for_each(|value| needed[value.index()] = true);
+        for value in space.values().rev() {
+            needed[value.index()] &= !self.written[value.index()];
+            if needed[value.index()] {
+                space.expr(value).operands().iter().for_each(|operand| needed[operand.index()] = true);
+            }
+        }
+        let mut order: Vec<_> = space.values().filter(|value| needed[value.index()]).collect();
+        order.sort_by_key(|&value| !space.is_plain_load(value));
+        order.into_iter().for_each(|value| self.value(value));
+    }
+
+    fn value(&mut self, value: Value) {
+        let (space, dtype) = (self.space, self.space.body.dtype(value));
+        let expression = match *space.expr(value) {
+            Expr::Const(scalar) => constant(scalar),
+            Expr::Arg(scalar) => self.arguments.add(dtype.name(), Arg::Bits(scalar.bits())),
+            Expr::Index(ref at) => {
+                let wrapping = if dtype == DType::I32 { "u32" } else { "u64" };
+                let offset = self.arguments.int(wrapping, at.offset);
+                format!("({dtype})({offset} + {})", self.sum(at, wrapping))
+            }
+            Expr::Load(ref access) => return self.load(value, access),
+            Expr::Unary(op, x) => format!("{op:?}::of({})", self.name(x)),
+            Expr::Binary(op, a, b) => format!("{op:?}::of({}, {})", self.name(a), self.name(b)),
+            Expr::Select(condition, a, b) => format!("{} ? {} : {}", self.name(condition), self.name(a), self.name(b)),
+            Expr::Cast(x) => format!("cast<{dtype}>({})", self.name(x)),
+            Expr::Bitcast(x) => format!("bitcast<{dtype}>({})", self.name(x)),
+            Expr::Reduce(..) => unreachable!("a reduction is written before its uses"),
+        };
+        self.define(value, &expression);
+    }
+
+    fn load(&mut self, value: Value, access: &Access) {
+        let address = self.address(access);
+        if !self.moves_whole_vectors(access) {
+            return self.define(value, &format!("*({address})"));
+        }
+        let [items, _] = self.shape(self.space.varying[value.index()]);
+        let (declaration, name) = (self.declare(value), self.name(value));
+        self.line(format!("{declaration}; EACH({items}, 1) load_all({}, {address});", name.trim_end_matches("[e]")));
+    }
+
+    /// Writes a store, whose values are in scope, for the items where `live` holds.
+    pub fn store(&mut self, store: &Store, live: &str) {
+        let Store { to, value } = store;
+        let mut condition = live.to_owned();
+        for part in &to.indirect {
+            condition += &format!(" && inside({}, {})", self.name(part.index), self.size(part.extent));
+        }
+        let [items, width] = self.shape(to.axes(&self.space.varying) | self.space.varying[value.index()]);
+        let (address, name, dtype) = (self.address(to), self.name(*value), self.space.body.dtype(*value));
+        if self.moves_whole_vectors(to) {
+            self.block(format!("EACH({items}, 1) if ({condition})"), |writer| {
+                writer.line(format!("{dtype} vector[{width}];"));
+                writer.line(format!("UNROLL for (int e = 0; e < {width}; e++) vector[e] = {name};"));
+                writer.line(format!("store_all({address}, vector);"));
+            });
+        } else {
+            self.line(format!("EACH({items}, {width}) if ({condition}) *({address}) = {name};"));
+        }
+    }
+
+    fn address(&mut self, access: &Access) -> String {
+        let mut distance = self.sum(&access.at, self.index);
+        for part in &access.indirect {
+            let (extent, stride) = (self.size(part.extent), self.arguments.int(self.index, part.stride));
+            distance += &format!(" + clamped({}, {extent}) * {stride}", self.name(part.index));
+        }
+        format!("{} + ({distance})", self.arguments.pointer(access.param, access.at.offset))
+    }
+
+    /// An affine function of the point without its offset, computed in `c_type`.
+    pub fn sum(&mut self, at: &Affine, c_type: &str) -> String {
+        let mut terms = Vec::new();
+        for (axis, &stride) in at.strides.iter().enumerate().filter(|&(_, &stride)| stride != 0) {
+            let item = if axis < self.space.outer { "0" } else { "i" };
+            let element = if axis == self.vector.axis && self.vector.width > 1 { " + e" } else { "" };
+            let coordinate = format!("({c_type})(c{axis}[{item}]{element})");
+            terms.push(match stride {
+                1 => coordinate,
+                _ => format!("{coordinate} * {}", self.arguments.int(c_type, stride)),
+            });
+        }
+        if terms.is_empty() { "0".into() } else { terms.join(" + ") }
+    }
+
+    /// Whether the elements of each vector lie side by side, aligned for wide accesses.
+    fn moves_whole_vectors(&self, access: &Access) -> bool {
+        let Vector { axis, width } = self.vector;
+        let unit = width.min(16 / self.arguments.params[access.param].dtype.size()) as i64;
+        let fits = |(other, &stride): (usize, &i64)| if other == axis { stride == 1 } else { stride % unit == 0 };
+        let steady = |index: Value| self.space.varying[index.index()] >> axis & 1 == 0;
+        width > 1
+            && access.at.offset % unit == 0
+            && access.at.strides.iter().enumerate().all(fits)
+            && access.indirect.iter().all(|part| part.stride % unit == 0 && steady(part.index))
+    }
+}
+
+/// A scalar as an expression with exactly its bits.
+pub fn constant(scalar: Scalar) -> String {
+    format!("bitcast<{}>({:#x}ull /* {scalar:?} */)", scalar.dtype(), scalar.bits())
+}
+
+/// The multiplier and the shift with which `peel` divides numbers below 2³¹ by `size`.
+fn reciprocal(size: usize) -> u64 {
+    let (size, shift) = (size as u128, size.next_power_of_two().ilog2());
+    let multiplier = (((1 << shift) - size) << 32) / size + 1;
+    u64::from(shift) << 32 | multiplier as u64
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_reciprocal_divides_exactly() {
+        for size in [1, 2, 3, 7, 72, 576, 4096, 50_257, (1 << 30) - 1, 1 << 30] {
+            let reciprocal = super::reciprocal(size as usize);
+            for whole in [0, 1, size - 1, size, size + 1, 1_000_000_007, (1 << 31) - 1u64] {
+                let high = (whole * (reciprocal & 0xffff_ffff)) >> 32;
+                assert_eq!((high + whole) >> (reciprocal >> 32), whole / size, "{whole} / {size}");
+            }
+        }
+    }
+}

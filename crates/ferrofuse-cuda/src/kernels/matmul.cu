@@ -1,0 +1,83 @@
+// Batched products of matrices of T with any strides, for what cuBLASLt does not take.
+
+struct Product {
+    const T *lhs, *rhs;
+    T* out;
+    // Null, or which of `choices` matrices each product takes. Then the right strides of the batch are the choice's.
+    const i32* choice;
+    i64 choices, choice_step;
+    i64 m, n, k, lhs_steps[2], rhs_steps[2];
+    // The size, the left stride and the right stride of each batch axis, the innermost first.
+    i64 batch[BATCH_AXES][3];
+};
+
+struct Matrices {
+    const T *lhs, *rhs;
+    T* out;
+};
+
+DEVICE Matrices matrices(const Product& p, i64 index) {
+    T* out = p.out + index * p.m * p.n;
+    i64 left = 0, right = 0;
+    UNROLL for (int axis = 0; axis < BATCH_AXES; axis++) {
+        left += index % p.batch[axis][0] * p.batch[axis][1];
+        right += index % p.batch[axis][0] * p.batch[axis][2];
+        index /= p.batch[axis][0];
+    }
+    if (p.choice) right = max(min((i64)p.choice[right], p.choices - 1), 0ll) * p.choice_step;
+    return {p.lhs + left, p.rhs + right, out};
+}
+
+constexpr int THREADS = 256, SIDE = 64, SLICE = 16;
+
+// Copies SLICE steps along k of SIDE rows or columns, with neighbouring threads on neighbouring elements.
+DEVICE void load_slice(f32 (&to)[SLICE][SIDE + 4], const T* from, i64 lines, i64 line_step, i64 depth, i64 depth_step) {
+    UNROLL for (int n = 0; n < SIDE * SLICE / THREADS; n++) {
+        const int item = n * THREADS + threadIdx.x;
+        const int line = depth_step == 1 ? item / SLICE : item % SIDE, at = depth_step == 1 ? item % SLICE : item / SIDE;
+        to[at][line] = line < lines && at < depth ? widen(from[line * line_step + at * depth_step]) : 0.0f;
+    }
+}
+
+// A block takes a square of the result, and a thread 4 × 4 of that.
+KERNEL(THREADS) multiply_squares(const __grid_constant__ Product p) {
+    __shared__ __align__(16) f32 left[SLICE][SIDE + 4], right[SLICE][SIDE + 4];
+    await_inputs();
+    const i64 across = (p.n + SIDE - 1) / SIDE, down = (p.m + SIDE - 1) / SIDE;
+    const i64 top = blockIdx.x / across % down * SIDE, start = blockIdx.x % across * SIDE;
+    const Matrices at = matrices(p, blockIdx.x / (across * down));
+    const int row = threadIdx.x / 16 * 4, column = threadIdx.x % 16 * 4;
+    const T *lhs = at.lhs + top * p.lhs_steps[0], *rhs = at.rhs + start * p.rhs_steps[1];
+    f32 sums[4][4] = {};
+    for (i64 k = 0; k < p.k; k += SLICE) {
+        load_slice(left, lhs + k * p.lhs_steps[1], p.m - top, p.lhs_steps[0], p.k - k, p.lhs_steps[1]);
+        load_slice(right, rhs + k * p.rhs_steps[0], p.n - start, p.rhs_steps[1], p.k - k, p.rhs_steps[0]);
+        __syncthreads();
+        UNROLL for (int step = 0; step < SLICE; step++) {
+            const Pack<f32, 4> a = load<4>(&left[step][row]), b = load<4>(&right[step][column]);
+            UNROLL for (int n = 0; n < 16; n++) sums[n / 4][n % 4] = fmaf(a.at[n / 4], b.at[n % 4], sums[n / 4][n % 4]);
+        }
+        __syncthreads();
+    }
+    UNROLL for (int n = 0; n < 16; n++) {
+        const i64 y = top + row + n / 4, x = start + column + n % 4;
+        if (y < p.m && x < p.n) at.out[y * p.n + x] = narrow<T>(sums[n / 4][n % 4]);
+    }
+}
+
+// A warp takes one element of the result. Both factors have unit strides along k, and are aligned for VECTOR elements.
+KERNEL(THREADS) multiply_thin(const __grid_constant__ Product p) {
+    await_inputs();
+    const i64 across = (p.n + THREADS / 32 - 1) / (THREADS / 32), row = blockIdx.x % p.m;
+    const i64 column = blockIdx.x / p.m % across * (THREADS / 32) + threadIdx.x / 32;
+    if (column >= p.n) return;
+    const Matrices at = matrices(p, blockIdx.x / (p.m * across));
+    const T *lhs = at.lhs + row * p.lhs_steps[0], *rhs = at.rhs + column * p.rhs_steps[1];
+    f32 sum = 0;
+    _Pragma("unroll 4") for (i64 k = threadIdx.x % 32 * VECTOR; k < p.k; k += 32 * VECTOR) {
+        const Pack<T, VECTOR> a = load<VECTOR>(lhs + k), b = load<VECTOR>(rhs + k);
+        UNROLL for (int n = 0; n < VECTOR; n++) sum = fmaf(widen(a.at[n]), widen(b.at[n]), sum);
+    }
+    sum = lanes_sum(sum);
+    if (threadIdx.x % 32 == 0) at.out[row * p.n + column] = narrow<T>(sum);
+}

@@ -1,0 +1,106 @@
+// A matvec of up to ROWS rows a block, on the ordinary arithmetic units.
+//
+// THREADS threads run the prologue and then the products; FINISHERS more run the epilogue, so that its own loads are
+// done by the time the products are. A team of LANES threads takes one task at a time: one segment of one slot, in
+// ROUNDS steps of LOADS vectors a thread.
+
+constexpr int TEAMS = THREADS / LANES, VECTORS = DEPTH / VECTOR;
+
+struct Batch {
+    Weights weights[LOADS];
+};
+
+// What a thread does in one step.
+struct Step {
+    int slot, segment, first_vector;
+    bool live;
+
+    DEVICE Step(u32 step, int slots) {
+        const u32 task = step / ROUNDS * TEAMS + threadIdx.x / LANES;
+        slot = task / SEGMENTS;
+        segment = task % SEGMENTS;
+        first_vector = (segment * ROUNDS + step % ROUNDS) * LOADS * LANES + threadIdx.x % LANES;
+        live = slot < slots;
+    }
+
+    DEVICE bool has(int load) const {
+        return live && (SEGMENTS * ROUNDS * LOADS * LANES == VECTORS || first_vector + load * LANES < VECTORS);
+    }
+
+    DEVICE int element(int load) const { return first_vector * VECTOR + load * LANES * VECTOR; }
+};
+
+// Adds the products of a vector of weights and as many inputs to two running sums.
+template <class T> DEVICE void accumulate(float2& sums, Weights weights, Weights inputs) {
+    if constexpr (is_half<T> && VECTOR > 1) {
+        typedef Pack<u32, VECTOR * sizeof(T) / 4> Pairs;
+        const Pairs w = bitcast<Pairs>(weights), x = bitcast<Pairs>(inputs);
+        EACH(VECTOR / 2, 1) {
+            const float2 left = widen2<T>(w.at[i]), right = widen2<T>(x.at[i]);
+            sums = {fmaf(left.x, right.x, sums.x), fmaf(left.y, right.y, sums.y)};
+        }
+    } else {
+        const auto w = bitcast<Pack<T, VECTOR>>(weights), x = bitcast<Pack<T, VECTOR>>(inputs);
+        EACH(VECTOR, 1) sums.x = fmaf(widen(w.at[i]), widen(x.at[i]), sums.x);
+    }
+}
+
+DEVICE const T* input_row(const Args& a, int row) {
+#if SHARED_INPUT
+    return shared_input() + min(row, a.rows - 1) * DEPTH;
+#else
+    return a.input + min(blockIdx.y * ROWS + row, a.rows - 1) * a.input_pitch;
+#endif
+}
+
+DEVICE void multiply(const Args& a, const T** sources, int slots, f32* sums) {
+    float2 running[ROWS] = {};
+    const auto fetch = [&](Batch& batch, int index) {
+        const Step step(index, slots);
+        const T* source = sources[min(step.slot, slots - 1)];
+        EACH(LOADS, 1) if (step.has(i)) batch.weights[i] = stream(source + step.element(i));
+    };
+    const auto begin = [&] {
+#if SHARED_INPUT
+        run_whole_body(a);
+        sync_first<THREADS>();
+#endif
+    };
+    const auto use = [&](const Batch& batch, int index) {
+        const Step step(index, slots);
+        EACH(LOADS, ROWS) if (step.has(i)) {
+            accumulate<T>(running[e], batch.weights[i], *(const Weights*)(input_row(a, e) + step.element(i)));
+        }
+        if (index % ROUNDS < ROUNDS - 1) return;
+        EACH(1, ROWS) {
+            const f32 sum = lanes_sum<LANES>(running[e].x + running[e].y);
+            if (step.live && threadIdx.x % LANES == 0) sums[(step.segment * ROWS + e) * slots + step.slot] = sum;
+            running[e] = {};
+        }
+    };
+    pipeline<Batch>((slots * SEGMENTS + TEAMS - 1) / TEAMS * ROUNDS, fetch, begin, use);
+}
+
+KERNEL(THREADS + FINISHERS, RESIDENT) matvec(const __grid_constant__ Args a) {
+    __shared__ const T* sources[SLOTS];
+    f32* sums = (f32*)(shared_memory + INPUT_BYTES);
+    if (TUNE_RELEASE == 0) release_next();
+    const int slots = find_sources(a, sources, 0, [&](int slot, const T* source) {
+        const i64 bytes = min(a.prefetch_bytes - (i64)slot * DEPTH * (i64)sizeof(T), DEPTH * (i64)sizeof(T));
+        if (bytes > 0) prefetch(source, bytes);
+    });
+#if SHARED_INPUT
+    if (blockIdx.x == 0 && threadIdx.x == THREADS) prefetch_body(a);
+#endif
+    await_inputs();
+    if (TUNE_RELEASE == 1) release_next();
+    if (threadIdx.x < THREADS) {
+        multiply(a, sources, slots, sums);
+        if (TUNE_RELEASE == 2) release_next();
+        asm volatile("barrier.arrive 2, %0;" ::"n"(THREADS + FINISHERS) : "memory");
+    } else {
+        if (TUNE_RELEASE == 2) release_next();
+        const auto wait = [] { asm volatile("barrier.sync 2, %0;" ::"n"(THREADS + FINISHERS) : "memory"); };
+        finish(a, sums, slots, threadIdx.x - THREADS, FINISHERS, wait);
+    }
+}

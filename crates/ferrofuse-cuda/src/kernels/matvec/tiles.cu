@@ -1,0 +1,53 @@
+// A matvec of up to ROWS rows of a half type, on tensor cores.
+//
+// Each warp is one segment: it takes every SEGMENTS-th run of 32 elements of all rows and slots, straight from memory
+// into fragments. A thread's eight neighbours stand for other positions of the run than the instruction thinks, but for
+// the same ones in both factors, which leaves the sums as they are.
+
+constexpr int TILES = SLOTS / 8, GROUPS = ROWS / 8, ROW_TILES = (GROUPS + 1) / 2, STRIDE = 32 * SEGMENTS;
+
+struct Batch {
+    uint4 weights[TILES], inputs[GROUPS];
+};
+
+DEVICE void multiply_tile(f32 (&sums)[4], uint4 upper, uint4 lower, uint4 weights) {
+    mma<T>(sums, {upper.x, lower.x, upper.y, lower.y}, weights.x, weights.y);
+    mma<T>(sums, {upper.z, lower.z, upper.w, lower.w}, weights.z, weights.w);
+}
+
+KERNEL(THREADS, RESIDENT) matvec(const __grid_constant__ Args a) {
+    __shared__ const T* sources[SLOTS];
+    if (TUNE_RELEASE == 0) release_next();
+    find_sources(a, sources, SLOTS, [&](int, const T* source) {
+        if (a.prefetch_bytes > 0) prefetch(source, min(a.prefetch_bytes / SLOTS, DEPTH * (i64)sizeof(T)));
+    });
+    const int segment = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
+    const int start = 32 * segment + 8 * quarter;
+    const T *weights[TILES], *inputs[GROUPS];
+    EACH(TILES, 1) weights[i] = sources[8 * i + line] + start;
+    EACH(GROUPS, 1) inputs[i] = a.input + min(blockIdx.y * ROWS + 8 * i + line, a.rows - 1) * a.input_pitch + start;
+    await_inputs();
+    if (TUNE_RELEASE == 1) release_next();
+
+    f32 running[ROW_TILES][TILES][4] = {};
+    const auto fetch = [&](Batch& batch, int step) {
+        batch = {};
+        if (start + step * STRIDE >= DEPTH) return;
+        EACH(TILES, 1) batch.weights[i] = stream(weights[i] + step * STRIDE);
+        EACH(GROUPS, 1) batch.inputs[i] = *(const uint4*)(inputs[i] + step * STRIDE);
+    };
+    const auto use = [&](const Batch& batch, int) {
+        EACH(ROW_TILES, TILES) {
+            multiply_tile(running[i][e], batch.inputs[2 * i], batch.inputs[min(2 * i + 1, GROUPS - 1)], batch.weights[e]);
+        }
+    };
+    pipeline<Batch>((DEPTH + STRIDE - 1) / STRIDE, fetch, [] {}, use);
+    if (TUNE_RELEASE == 2) release_next();
+
+    f32* sums = (f32*)shared_memory;
+    EACH(GROUPS, TILES) {
+        const f32* pair = running[i / 2][e] + i % 2 * 2;
+        *(float2*)&sums[(segment * ROWS + 8 * i + line) * PITCH + 8 * e + 2 * quarter] = {pair[0], pair[1]};
+    }
+    finish(a, sums, PITCH, threadIdx.x, THREADS, [] { __syncthreads(); });
+}
