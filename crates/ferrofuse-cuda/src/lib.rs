@@ -10,6 +10,8 @@ mod native;
 mod offline;
 mod plan;
 mod runtime;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -8,21 +8,27 @@ mod lines;
 mod matmul;
 mod matvec;
 
-use ferrofuse_ir::{Anchor, Kernel, Result};
+use ferrofuse_ir::{Anchor, Capabilities, DType, Kernel, Result};
 
 use crate::plan::{Plan, Target};
 
 /// The text that comes before every kernel's source.
 pub const PRELUDE: &str = include_str!("prelude.cu");
 
-/// The most bound parameters of a map or a matvec, whose pointers and strides must fit among a launch's arguments.
-pub const MAX_PARAMS: usize = 48;
-
-/// The most rows of a matvec.
-pub const MATVEC_ROWS: usize = 64;
-
-/// The most elements of a prologue. One that does not fit in shared memory runs as a launch of its own.
-pub const PROLOGUE_ELEMENTS: usize = 1 << 22;
+/// What the kernels can do on a card with this much memory.
+pub fn capabilities(description: String, memory: usize) -> Capabilities {
+    Capabilities {
+        description,
+        dtypes: DType::ALL.to_vec(),
+        memory_bytes: Some(memory as u64),
+        max_allocation: memory,
+        // Their pointers and strides must fit among a launch's arguments.
+        max_params: 48,
+        matvec_rows: 64,
+        // A prologue that does not fit in shared memory runs as a launch of its own.
+        prologue_elements: 1 << 22,
+    }
+}
 
 /// The launches for a kernel that cuBLASLt turned down.
 pub fn plan_without_library(kernel: &Kernel, target: &Target) -> Result<Plan> {

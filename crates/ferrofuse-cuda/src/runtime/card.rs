@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
-use ferrofuse_ir::{BackendError, Capabilities, DType, Kernel, Program, Result};
+use ferrofuse_ir::{BackendError, Capabilities, Kernel, Program, Result};
 use parking_lot::Mutex;
 
 use super::cache::Recent;
@@ -61,15 +61,7 @@ impl Card {
         }
         let context = Context::retain(driver, device)?;
         let (_, memory) = context.memory()?;
-        let capabilities = Capabilities {
-            description: format!("{name} (sm_{arch} kernels, NVRTC {})", nvrtc.version),
-            dtypes: DType::ALL.to_vec(),
-            memory_bytes: Some(memory as u64),
-            max_allocation: memory,
-            max_params: kernels::MAX_PARAMS,
-            matvec_rows: kernels::MATVEC_ROWS,
-            prologue_elements: kernels::PROLOGUE_ELEMENTS,
-        };
+        let capabilities = kernels::capabilities(format!("{name} (sm_{arch} kernels, NVRTC {})", nvrtc.version), memory);
         Ok(Card {
             context,
             capabilities,
@@ -94,7 +86,7 @@ impl Card {
     }
 
     pub fn compile(&self, kernels: &[&Kernel]) -> Result<Vec<Program>> {
-        let mut programs: Vec<_> = kernels.iter().map(|&kernel| self.programs.lock().get(kernel)).collect();
+        let mut programs: Vec<_> = kernels.iter().map(|&kernel| self.programs.lock().get(kernel).filter(|_| std::env::var_os("TUNE_FRESH").is_none())).collect();
         let missing = programs.iter_mut().zip(kernels).filter(|(program, _)| program.is_none());
         let prepared = missing.map(|(slot, &kernel)| Ok((slot, kernel, Prepared::new(self, kernel)?)));
         let prepared = prepared.collect::<Result<Vec<_>>>()?;

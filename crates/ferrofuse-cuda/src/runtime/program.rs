@@ -4,7 +4,7 @@ use std::ffi::{CString, c_int, c_void};
 use std::ptr::{from_ref, null};
 use std::sync::Arc;
 
-use ferrofuse_ir::{BackendError, Binding, Handle, Kernel, Launch, Program, Result};
+use ferrofuse_ir::{BackendError, Binding, Handle, Kernel, Launch, Param, Program, Result};
 
 use super::Card;
 use super::compiler::Module;
@@ -19,14 +19,13 @@ use crate::plan::{Arg, Dispatch, Place, Plan, Step, TensorMap};
 pub struct Prepared {
     plan: Plan,
     products: Vec<Product>,
-    /// The bytes of each bound parameter.
-    sizes: Vec<usize>,
+    params: Vec<Param>,
 }
 
 /// What a [`Program`] of this back end holds.
 pub struct Linked {
     steps: Vec<Ready>,
-    sizes: Vec<usize>,
+    params: Vec<Param>,
 }
 
 enum Ready {
@@ -58,16 +57,16 @@ enum Encoded {
 
 impl Prepared {
     pub fn new(card: &Card, kernel: &Kernel) -> Result<Prepared> {
-        let sizes = kernel.bound_params().iter().map(|param| param.bytes()).collect();
+        let params = kernel.bound_params().to_vec();
         let plan = kernels::plan(kernel, &card.target)?;
         let gemms = plan.steps.iter().filter_map(|step| match step {
             Step::Gemm(gemm) => Some(card.cublas().and_then(|cublas| cublas.prepare(gemm))),
             Step::Dispatch(_) => None,
         });
         Ok(match gemms.collect::<Result<_>>()? {
-            Some(products) => Prepared { plan, products, sizes },
+            Some(products) => Prepared { plan, products, params },
             None => {
-                Prepared { plan: kernels::plan_without_library(kernel, &card.target)?, products: Vec::new(), sizes }
+                Prepared { plan: kernels::plan_without_library(kernel, &card.target)?, products: Vec::new(), params }
             }
         })
     }
@@ -90,7 +89,7 @@ impl Prepared {
                 }
             });
         }
-        Ok(Program { handle: Handle::new(Linked { steps, sizes: self.sizes }), workspace: self.plan.workspace, source })
+        Ok(Program { handle: Handle::new(Linked { steps, params: self.params }), workspace: self.plan.workspace, source })
     }
 }
 
@@ -153,26 +152,14 @@ impl Linked {
     }
 
     fn addresses(&self, launch: &Launch, lane: &Lane) -> Result<Addresses> {
-        let mismatch = || BackendError::Failed("a launch's bindings do not match its program".into());
-        if launch.bindings.len() != self.sizes.len() {
-            return Err(mismatch());
-        }
-        let params = launch.bindings.iter().zip(&self.sizes).map(|(binding, &bytes)| address(binding, bytes));
-        let workspace = match launch.program.workspace {
-            0 => 0,
-            bytes => address(launch.workspace.as_ref().ok_or_else(mismatch)?, bytes)?,
-        };
-        Ok(Addresses { params: params.collect::<Result<_>>()?, workspace, counters: lane.counters })
+        launch.check(&self.params)?;
+        let params = launch.bindings.iter().map(address).collect::<Result<_>>()?;
+        Ok(Addresses { params, workspace: launch.workspace.as_ref().map_or(Ok(0), address)?, counters: lane.counters })
     }
 }
 
-/// The address of a binding that must hold `bytes`.
-pub fn address(binding: &Binding, bytes: usize) -> Result<Address> {
-    let (offset, size) = (binding.offset, binding.memory.bytes);
-    if offset.saturating_add(bytes) > size {
-        return Err(BackendError::Failed(format!("{bytes} bytes at {offset} do not fit in an allocation of {size}")));
-    }
-    Ok(binding.memory.handle.get::<Allocation>()?.address + offset as u64)
+pub fn address(binding: &Binding) -> Result<Address> {
+    Ok(binding.memory.handle.get::<Allocation>()?.address + binding.offset as u64)
 }
 
 impl Addresses {

@@ -82,13 +82,15 @@ impl Backend for Queue {
     }
 
     fn write(&self, to: &Binding, bytes: &[u8]) -> Result<()> {
-        let to = address(to, bytes.len())?;
-        // SAFETY: `address` checked the room.
+        to.check(bytes.len())?;
+        let to = address(to)?;
+        // SAFETY: the room was checked.
         unsafe { self.staging.lock().upload(self.card.context, &self.stream, to, bytes) }
     }
 
     fn read(&self, from: &Binding, after: &Fence, into: &mut [u8]) -> Result<()> {
-        let (from, side) = (address(from, into.len())?, self.side_stream.object);
+        from.check_size(into.len())?;
+        let (from, side) = (address(from)?, self.side_stream.object);
         self.wait(after)?;
         let driver = self.card.context.enter()?;
         // SAFETY: both ranges have this length, and the copy ends before `into` is given back.
@@ -99,8 +101,9 @@ impl Backend for Queue {
     }
 
     fn copy(&self, from: &Binding, to: &Binding, bytes: usize) -> Result<()> {
-        let (driver, from, to) = (self.card.context.enter()?, address(from, bytes)?, address(to, bytes)?);
-        // SAFETY: `address` checked both ranges.
+        from.check(bytes).and(to.check(bytes))?;
+        let (driver, from, to) = (self.card.context.enter()?, address(from)?, address(to)?);
+        // SAFETY: both ranges were checked.
         unsafe { call!(driver, copy(to, from, bytes, self.stream.object)) }
     }
 

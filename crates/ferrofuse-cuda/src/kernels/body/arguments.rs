@@ -27,7 +27,7 @@ impl<'a> Arguments<'a> {
     }
 
     pub fn add(&mut self, c_type: &str, value: Arg) -> String {
-        let name = format!("f{}", self.values.len());
+        let name = format!("x{}", self.values.len());
         self.name(&name, c_type, value);
         format!("a.{name}")
     }

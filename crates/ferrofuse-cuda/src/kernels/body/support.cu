@@ -2,6 +2,7 @@
 
 // A thread holds several items of a row, `i`, each of several neighbouring elements, `e`.
 #define EACH(items, elements) UNROLL for (int i = 0; i < items; i++) UNROLL for (int e = 0; e < elements; e++)
+#pragma nv_diag_suppress 177, 780
 constexpr int i = 0, e = 0;
 
 // Divides `rest` by `size` and gives the remainder. `reciprocal` holds a multiplier and, above it, a shift.

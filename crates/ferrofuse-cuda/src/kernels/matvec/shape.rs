@@ -109,11 +109,12 @@ fn tiles(problem: &Problem, target: &Target) -> Shape {
     let constants = defines(&[
         ("RESIDENT", &resident),
         ("SLOTS", &(8 * tiles)),
+        ("TYPE", &format!("{:?}", problem.dtype.name())),
         ("PITCH", &pitch),
         ("SEGMENTS", &WARPS),
         ("STAGES", &(tune("TILE_VECTORS", 33) / (tiles + groups)).clamp(2, 8)),
     ]);
-    let kernel = concat!(include_str!("../fragments.cu"), include_str!("tiles.cu"));
+    let kernel = include_str!("tiles.cu");
     let sums_bytes = WARPS * rows * pitch * 4;
     Shape { kernel, constants, threads: 32 * WARPS, finishers: 0, rows, slots: 8 * tiles, input_bytes: 0, sums_bytes }
 }

@@ -10,9 +10,17 @@ struct Batch {
     uint4 weights[TILES], inputs[GROUPS];
 };
 
+DEVICE void mma(f32 (&sums)[4], uint4 a, uint2 b) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// Adds the products of two groups of eight rows with a tile of eight slots.
 DEVICE void multiply_tile(f32 (&sums)[4], uint4 upper, uint4 lower, uint4 weights) {
-    mma<T>(sums, {upper.x, lower.x, upper.y, lower.y}, weights.x, weights.y);
-    mma<T>(sums, {upper.z, lower.z, upper.w, lower.w}, weights.z, weights.w);
+    mma(sums, {upper.x, lower.x, upper.y, lower.y}, {weights.x, weights.y});
+    mma(sums, {upper.z, lower.z, upper.w, lower.w}, {weights.z, weights.w});
 }
 
 KERNEL(THREADS, RESIDENT) matvec(const __grid_constant__ Args a) {

@@ -1,0 +1,190 @@
+//! Times generated kernels, matrix products and whole decoder layers on the first card, in bf16.
+//!
+//! Usage: `cargo run --release -p ferrofuse-cuda --example kernels [PART OF A NAME]...`
+//!
+//! Each figure is the median time of one round of a job's kernels within a replayed graph. Each round takes its large
+//! operands from another part of a buffer of random numbers, so that it does not find them in the L2 cache.
+
+mod timing;
+
+use ferrofuse_ir::DType::{BF16, F32, I32};
+use ferrofuse_ir::conformance::cases::{self, AttentionShape, Epilogue, MatvecShape, Prologue};
+use ferrofuse_ir::conformance::{Builder, Fill};
+use ferrofuse_ir::{
+    Access, Anchor, Backend, BinaryOp, Binding, Kernel, Launch, Layout, Memory, ReduceOp, Result, Scan, Sort, UnaryOp,
+    Value,
+};
+
+const POOL_BYTES: usize = 8 << 30;
+const ROUNDS: usize = 32;
+const CONTEXT: i32 = 192;
+const VOCABULARY: usize = 128_256;
+
+/// Kernels that run one after the other.
+struct Job {
+    name: String,
+    kernels: Vec<Kernel>,
+    /// The operations of a round; without them the rate counts bytes.
+    operations: Option<usize>,
+}
+
+fn main() -> Result<()> {
+    let backend = ferrofuse_cuda::open(0)?;
+    println!("{}", backend.capabilities().description);
+    let pool = timing::random_pool(&*backend, POOL_BYTES, 0.03)?;
+    for variant in std::env::var("VARIANTS").unwrap_or_default().split(';') {
+    let (knobs, filters) = variant.split_once(':').unwrap_or((variant, ""));
+    let filters: Vec<String> = filters.split('|').map(String::from).collect();
+    // SAFETY: temporary.
+    unsafe {
+        std::env::vars().filter(|(k, _)| k.starts_with("TUNE_")).for_each(|(k, _)| std::env::remove_var(k));
+        std::env::set_var("TUNE_FRESH", "1");
+        knobs.split_whitespace().filter_map(|k| k.split_once('=')).for_each(|(k, v)| std::env::set_var(format!("TUNE_{k}"), v));
+    }
+    println!("== {knobs}");
+    let mut jobs = jobs();
+    jobs.retain(|job| filters.is_empty() || filters.iter().any(|filter| job.name.contains(filter)));
+    if let Err(error) = backend.compile(&jobs.iter().flat_map(|job| &job.kernels).collect::<Vec<_>>()) { println!("{error}"); continue; }
+    for job in jobs {
+        let micros = match time(&*backend, &job, &pool) { Ok(m) => m, Err(e) => { println!("{}: {e}", job.name); continue; } };
+        let (work, unit) = job.operations.map_or((job.bytes(), "TB/s"), |operations| (operations, "TFLOP/s"));
+        println!("{:48} {micros:9.2} us {:7.2} {unit}", job.name, work as f64 / micros / 1e6);
+    }
+    }
+    Ok(())
+}
+
+fn jobs() -> Vec<Job> {
+    let large = |name: &str, row_axes, value: fn(&Builder, Value) -> Value| {
+        let b = Builder::over(&[32_768, 4096], row_axes);
+        b.emit(value(&b, b.read(BF16, Fill::random())));
+        Job::of(format!("map {name}, 32768 x 4096"), b.map(name).kernel)
+    };
+    let mut jobs = vec![
+        large("SwiGLU", 0, |b, x| b.mul(b.mul(x, b.unary(UnaryOp::Sigmoid, x)), b.read(BF16, Fill::random()))),
+        large("RMS norm", 1, |b, x| cases::rms_norm(b, x, b.view(BF16, 0, &[0, 1], Fill::random()), 4096)),
+        large("softmax", 1, cases::softmax),
+        large("transposed sum", 0, |b, x| b.add(x, b.view(BF16, 0, &[1, 32_768], Fill::random()))),
+        rope(),
+        sum("rows", [32_768, 4096], [4096, 1]),
+        sum("columns", [4096, 32_768], [1, 4096]),
+        sum("all", [1, 1 << 27], [0, 1]),
+    ];
+    jobs.extend(sampling());
+    for [m, k, n] in [[2048, 4096, 28_672], [2048, 576, 3072], [32, 4096, 28_672], [32, 4096, 4096]] {
+        let (lhs, rhs) = (Layout::contiguous(&[m, k]), Layout::contiguous(&[n, k]).select([1, 0]));
+        let job = Job::of(format!("matmul {m} x {k} x {n}"), cases::matmul_case(BF16, &lhs, &rhs, false).kernel);
+        jobs.push(Job { operations: (m > 64).then_some(2 * m * k * n), ..job });
+    }
+    let models = [
+        ("smollm2-135m", [576, 1536, 49_152], [9, 3, 64], &[1][..]),
+        ("llama-3.2-1b", [2048, 8192, VOCABULARY], [32, 8, 64], &[1, 8]),
+        ("llama-3.1-8b", [4096, 14_336, VOCABULARY], [32, 8, 128], &[1, 2, 4, 16, 32, 64]),
+    ];
+    for (model, sizes, heads, batches) in models {
+        jobs.extend(batches.iter().flat_map(|&rows| decoder(model, rows, sizes, heads)));
+    }
+    jobs
+}
+
+impl Job {
+    fn of(name: String, kernel: Kernel) -> Job {
+        Job { name, kernels: vec![kernel], operations: None }
+    }
+
+    fn bytes(&self) -> usize {
+        self.kernels.iter().flat_map(Kernel::bound_params).map(|param| param.bytes()).sum()
+    }
+}
+
+fn rope() -> Job {
+    let (b, strides) = (Builder::over(&[32_768, 32, 64], 0), [4096, 128, 1]);
+    let [input, out] = [(); 2].map(|()| b.output(BF16, 32_768 * 4096));
+    let [low, high] = [0, 64].map(|offset| b.cast(F32, b.load(Access::strided(input, offset, &strides))));
+    let [cos, sin] = [(); 2].map(|()| b.view(F32, 0, &[64, 0, 1], Fill::random()));
+    let rotated = [b.binary(BinaryOp::Sub, b.mul(low, cos), b.mul(high, sin)), b.add(b.mul(high, cos), b.mul(low, sin))];
+    for (offset, value) in [0, 64].into_iter().zip(rotated) {
+        b.store(Access::strided(out, offset, &strides), b.cast(BF16, value));
+    }
+    Job::of("map RoPE, 32768 x 4096".into(), b.map("rope").kernel)
+}
+
+fn sum(name: &str, dims: [usize; 2], strides: [i64; 2]) -> Job {
+    let b = Builder::over(&dims, 1);
+    b.emit_rows(b.reduce(ReduceOp::Sum, b.cast(F32, b.view(BF16, 0, &strides, Fill::random()))));
+    Job::of(format!("map sum of {name}, 32768 x 4096"), b.map(name).kernel)
+}
+
+fn sampling() -> [Job; 3] {
+    let argmax = Builder::over(&[1, VOCABULARY], 1);
+    let x = argmax.read(F32, Fill::random());
+    let largest = argmax.binary(BinaryOp::Eq, x, argmax.reduce(ReduceOp::Max, x));
+    let position = argmax.select(largest, argmax.index(I32, 0, &[0, 1]), argmax.constant(I32, f64::INFINITY));
+    argmax.emit_rows(argmax.reduce(ReduceOp::Min, position));
+    let b = Builder::default();
+    let op = Sort { input: b.dense(F32, &[1, VOCABULARY], Fill::random()), order: b.output(I32, VOCABULARY) };
+    let sort = b.finish("sort", Anchor::Sort(Box::new(op)));
+    let b = Builder::default();
+    let input = b.dense(F32, &[1, VOCABULARY, 1], Fill::random());
+    let op = Scan { op: ReduceOp::Sum, input, out: b.output(F32, VOCABULARY) };
+    let cases = [argmax.map("argmax"), sort, b.finish("running sum", Anchor::Scan(Box::new(op)))];
+    cases.map(|case| Job::of(format!("sampling: {} of {VOCABULARY}", case.name), case.kernel))
+}
+
+/// Each product of a decode step alone, and the five kernels of a layer in a row.
+fn decoder(model: &str, rows: usize, sizes: [usize; 3], [heads, kv_heads, size]: [usize; 3]) -> Vec<Job> {
+    let [hidden, inner, vocabulary] = sizes;
+    let product = |name: &str, depth, width, prologue, epilogue| {
+        let shape = MatvecShape { dtype: BF16, rows, depth, width, padding: 0, prologue, epilogue };
+        Job::of(format!("{model} batch {rows}, {name}"), shape.case().kernel)
+    };
+    let projections = ((heads + 2 * kv_heads) / 4).max(4) * size;
+    let mut jobs = vec![
+        product("q, k, v", hidden, projections, Prologue::Norm, Epilogue::Qkv(size)),
+        product("out", heads * size, hidden, Prologue::None, Epilogue::Residual),
+        product("gate, up", hidden, inner, Prologue::Norm, Epilogue::GateUp),
+        product("down", inner, hidden, Prologue::None, Epilogue::Residual),
+    ];
+    let mut kernels: Vec<_> = jobs.iter().map(|job| job.kernels[0].clone()).collect();
+    let paged = AttentionShape::paged(BF16, 1, 64, &vec![CONTEXT; rows]);
+    kernels.insert(1, AttentionShape { heads: [heads, kv_heads], sizes: [size; 2], ..paged }.case().kernel);
+    jobs.push(Job { name: format!("{model} batch {rows}, layer"), kernels, operations: None });
+    jobs.push(product("head", hidden, vocabulary, Prologue::Norm, Epilogue::Plain));
+    jobs
+}
+
+/// The microseconds of one round. Small operands are the same in every round, as a model's activations are.
+fn time(backend: &dyn Backend, job: &Job, pool: &Memory) -> Result<f64> {
+    const SMALL_BYTES: usize = 32 << 10;
+    let mut used = 0;
+    let mut next_part = |bytes: usize| {
+        let offset = used;
+        used += bytes.next_multiple_of(Binding::ALIGNMENT);
+        Binding { memory: pool.clone(), offset }
+    };
+    let mut round = Vec::new();
+    for (kernel, program) in job.kernels.iter().zip(backend.compile(&job.kernels.iter().collect::<Vec<_>>())?) {
+        let bindings: Vec<_> = kernel.bound_params().iter().map(|param| next_part(param.bytes())).collect();
+        let workspace = Some(backend.allocate(program.workspace.max(Binding::ALIGNMENT))?.into());
+        let mut launch = Launch { program, bindings, workspace };
+        if let Anchor::Attention(op) = &kernel.anchor {
+            let lengths = Binding::from(backend.allocate(Binding::ALIGNMENT)?);
+            backend.write(&lengths, &CONTEXT.to_le_bytes().repeat(Binding::ALIGNMENT / 4))?;
+            op.lengths.iter().for_each(|tensor| launch.bindings[tensor.param] = lengths.clone());
+        }
+        round.push(launch);
+    }
+    let (rounds, mut launches) = ((POOL_BYTES / 2 / job.bytes()).clamp(1, ROUNDS), Vec::new());
+    for _ in 0..rounds {
+        for (kernel, launch) in job.kernels.iter().zip(&round) {
+            let mut launch = launch.clone();
+            for (binding, param) in launch.bindings.iter_mut().zip(&kernel.params) {
+                if param.bytes() > SMALL_BYTES {
+                    *binding = next_part(param.bytes());
+                }
+            }
+            launches.push(launch);
+        }
+    }
+    Ok(timing::graph_micros(backend, launches)? / rounds as f64)
+}

@@ -1,0 +1,86 @@
+//! Cases that are large enough to reach the paths that the conformance suite's do not.
+
+use ferrofuse_ir::DType::{BF16, F16, F32, I32, I64, U8};
+use ferrofuse_ir::conformance::cases::{Epilogue, MatvecShape, Prologue, matmul_case, rms_norm, softmax};
+use ferrofuse_ir::conformance::{Builder, Case, Fill};
+use ferrofuse_ir::{Access, Anchor, BinaryOp, DType, Layout, ReduceOp, Scatter, Sort};
+
+/// Wide accesses, along rows and across them, in each way of tiling.
+pub fn bodies() -> Vec<Case> {
+    let mut cases = vec![mixed_widths(), gathered_rows()];
+    let rows = [[700, 24], [40, 576], [9, 4096], [3, 16_384], [2, 128_256], [1100, 520]];
+    cases.extend(rows.map(|shape| normalised(BF16, shape, [shape[1] as i64, 1])));
+    let columns = [[4096, 9], [512, 1000], [8, 30_000]];
+    cases.extend(columns.map(|shape| normalised(F32, shape, [1, shape[0] as i64])));
+    cases
+}
+
+fn normalised(dtype: DType, shape: [usize; 2], strides: [i64; 2]) -> Case {
+    let b = Builder::over(&shape, 1);
+    let x = b.view(dtype, 0, &strides, Fill::random());
+    b.emit(softmax(&b, x));
+    b.emit(rms_norm(&b, x, b.view(dtype, 0, &[0, 1], Fill::random()), shape[1]));
+    b.emit_rows(b.reduce(ReduceOp::Sum, b.index(I32, 0, &[3, 1])));
+    b.map(format!("softmax and norm of {shape:?} with strides {strides:?}"))
+}
+
+fn mixed_widths() -> Case {
+    let b = Builder::over(&[7, 33, 48], 0);
+    let bytes = b.cast(F32, b.read(U8, Fill::random()));
+    let shifted = b.cast(F32, b.view(F16, 1, &[48, 336, 1], Fill::random()));
+    let sum = b.add(b.mul(bytes, b.view(F32, 0, &[0, 1, 0], Fill::random())), shifted);
+    b.emit(b.cast(BF16, sum));
+    b.emit(b.binary(BinaryOp::Lt, sum, b.view(F32, 47, &[0, 0, -1], Fill::random())));
+    b.map("vectors of several widths, some misaligned")
+}
+
+fn gathered_rows() -> Case {
+    let b = Builder::over(&[50, 576], 0);
+    let from = b.view(I64, 0, &[1, 0], Fill::uniform(-3.0, 33.0));
+    let row = b.load(Access::strided(b.input(BF16, 30 * 576, Fill::random()), 0, &[0, 1]).indexed(from, 576, 30));
+    let to = b.index(I32, 45, &[-1, 0]);
+    b.store(Access::strided(b.output(BF16, 40 * 576), 0, &[0, 1]).indexed(to, 576, 40), row);
+    b.map("whole rows by index")
+}
+
+/// Many slots a block, many segments, inputs that do not fit in shared memory, and tensor cores.
+pub fn matvecs() -> Vec<Case> {
+    let shapes = [
+        (BF16, [1, 576, 9000], Prologue::Norm, Epilogue::Plain),
+        (BF16, [1, 64, 70_000], Prologue::None, Epilogue::GateUp),
+        (BF16, [1, 4096, 512], Prologue::Norm, Epilogue::Qkv(128)),
+        (BF16, [1, 14_336, 300], Prologue::None, Epilogue::Residual),
+        (F16, [2, 4096, 300], Prologue::HeadNorm(32), Epilogue::Bias),
+        (F32, [1, 50_000, 20], Prologue::Norm, Epilogue::Plain),
+        (F32, [11, 512, 300], Prologue::Norm, Epilogue::GateUp),
+        (BF16, [3, 1000, 2000], Prologue::None, Epilogue::Interleaved),
+        (F16, [19, 576, 192], Prologue::Norm, Epilogue::Qkv(64)),
+        (BF16, [32, 72, 5000], Prologue::Gate, Epilogue::GateUp),
+        (BF16, [64, 2048, 100], Prologue::None, Epilogue::Residual),
+    ];
+    let case = |(dtype, [rows, depth, width], prologue, epilogue): (_, [usize; 3], _, _)| {
+        MatvecShape { dtype, rows, depth, width, padding: 0, prologue, epilogue }.case()
+    };
+    shapes.map(case).into()
+}
+
+/// Sorts with three rounds of merging, a scatter whose lines share their indices, and a batch with too many strides.
+pub fn others() -> Vec<Case> {
+    let sort = |dtype, [rows, length]: [usize; 2]| {
+        let b = Builder::default();
+        let op = Sort { input: b.dense(dtype, &[rows, length], Fill::random()), order: b.output(I32, rows * length) };
+        b.finish(format!("{rows} rows of {length} {dtype}"), Anchor::Sort(Box::new(op)))
+    };
+    let b = Builder::default();
+    let op = Scatter {
+        combine: Some(ReduceOp::Sum),
+        indices: b.tensor(I32, Layout::strided(&[2, 1500, 24], &[1500, 1, 0], 0), Fill::uniform(-5.0, 105.0)),
+        updates: b.dense(F32, &[2, 1500, 24], Fill::random()),
+        target: b.input(F32, 2 * 100 * 24, Fill::random()),
+        extent: 100,
+    };
+    let scatter = b.finish("rows added by index", Anchor::Scatter(Box::new(op)));
+    let lhs = Layout::contiguous(&[70, 70, 3, 8]).select([1, 0, 2, 3]);
+    let batch = matmul_case(F32, &lhs, &Layout::contiguous(&[70, 70, 8, 5]), false);
+    vec![sort(F32, [1, 270_001]), sort(I64, [3, 17_000]), scatter, batch]
+}

@@ -1,0 +1,111 @@
+//! The conformance suite on a card, and its kernels through NVRTC where there is none.
+
+mod cases;
+
+use std::sync::Arc;
+
+use ferrofuse_ir::conformance::{self, Builder, Case, Fill, check};
+use ferrofuse_ir::{Access, Anchor, Backend, Binding, DType, Kernel, Launch, ReduceOp};
+
+use crate::plan::Target;
+use crate::{kernels, offline};
+
+fn open() -> Arc<dyn Backend> {
+    crate::open(0).unwrap()
+}
+
+ferrofuse_ir::conformance_tests!(
+    #[ignore = "needs a CUDA device"]
+    open
+);
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn large_bodies() {
+    check(&*open(), &cases::bodies());
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn large_matvecs() {
+    check(&*open(), &cases::matvecs());
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn large_sorts_and_batches() {
+    check(&*open(), &cases::others());
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn positions_past_32_bits() {
+    const LEN: usize = (1 << 32) + 48;
+    let b = Builder::over(&[LEN], 0);
+    b.emit(b.cast(DType::U8, b.binary(ferrofuse_ir::BinaryOp::Shr, b.index(DType::I64, 0, &[1]), b.constant(DType::I64, 26.0))));
+    let backend = open();
+    let memory = backend.allocate(LEN.next_multiple_of(Binding::ALIGNMENT)).unwrap();
+    let program = backend.compile(&[&b.map("positions").kernel]).unwrap().remove(0);
+    backend.launch(&Launch { program, bindings: vec![memory.clone().into()], workspace: None }).unwrap();
+    let fence = backend.fence().unwrap();
+    for offset in [0, (1 << 31) - 1, 1 << 31, LEN - 1] {
+        let mut byte = [0];
+        backend.read(&Binding { memory: memory.clone(), offset }, &fence, &mut byte).unwrap();
+        assert_eq!(usize::from(byte[0]), offset >> 26);
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn a_write_larger_than_the_staging_buffers_arrives_whole() {
+    let backend = open();
+    let bytes: Vec<u8> = (0..70_000_128u32).map(|at| (at % 251) as u8).collect();
+    let binding = Binding::from(backend.allocate(bytes.len()).unwrap());
+    backend.write(&binding, &bytes).unwrap();
+    let mut back = vec![0; bytes.len()];
+    backend.read(&binding, &backend.fence().unwrap(), &mut back).unwrap();
+    assert!(back == bytes);
+}
+
+fn sources(kernel: &Kernel) -> Vec<String> {
+    kernels::plan(kernel, &Target::typical(90)).unwrap().sources().map(String::from).collect()
+}
+
+#[test]
+fn lengths_offsets_and_scalars_stay_out_of_the_source() {
+    let kernel = |tokens: usize| {
+        let b = Builder::over(&[8, tokens, 64], 1);
+        let x = b.view(DType::BF16, 64 * tokens as i64, &[64, 512, 1], Fill::random());
+        let scaled = b.mul(b.cast(DType::F32, x), b.arg(DType::F32, tokens as f64));
+        let slot = b.index(DType::I32, tokens as i64, &[0, 1, 0]);
+        let to = Access::strided(b.output(DType::F32, 16 * tokens), 0, &[2 * tokens as i64, 0, 0]);
+        b.store(to.indexed(slot, 1, 2 * tokens), b.reduce(ReduceOp::Sum, scaled));
+        b.map("lengths").kernel
+    };
+    for tokens in [18, 101, 2048, 5999] {
+        assert_eq!(sources(&kernel(tokens)), sources(&kernel(17)));
+    }
+}
+
+/// The kernels of the suite and of our own cases, but for those whose modules compile their own.
+fn suite(with_sequences: bool) -> Vec<(String, Kernel)> {
+    let own = [cases::bodies(), cases::matvecs(), cases::others()].into_iter().flatten().map(|case: Case| case.kernel);
+    let mut all: Vec<_> = conformance::kernels(&kernels::capabilities(String::new(), 1 << 36));
+    all.extend(own);
+    all.retain(|kernel| with_sequences || !matches!(kernel.anchor, Anchor::Attention(_) | Anchor::DeltaRule(_)));
+    all.into_iter().enumerate().map(|(number, kernel)| (format!("{} {number}", kernel.anchor.name()), kernel)).collect()
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_the_suite() {
+    offline::compile(&suite(false), 90);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_a_sample_for_older_cards() {
+    for (first, arch) in [(0, 75), (5, 80)] {
+        offline::compile(&suite(false).into_iter().skip(first).step_by(11).collect::<Vec<_>>(), arch);
+    }
+}
