@@ -33,23 +33,35 @@ fn main() -> Result<()> {
     println!("{}", backend.capabilities().description);
     let pool = timing::random_pool(&*backend, POOL_BYTES, 0.03)?;
     for variant in std::env::var("VARIANTS").unwrap_or_default().split(';') {
-    let (knobs, filters) = variant.split_once(':').unwrap_or((variant, ""));
-    let filters: Vec<String> = filters.split('|').map(String::from).collect();
-    // SAFETY: temporary.
-    unsafe {
-        std::env::vars().filter(|(k, _)| k.starts_with("TUNE_")).for_each(|(k, _)| std::env::remove_var(k));
-        std::env::set_var("TUNE_FRESH", "1");
-        knobs.split_whitespace().filter_map(|k| k.split_once('=')).for_each(|(k, v)| std::env::set_var(format!("TUNE_{k}"), v));
-    }
-    println!("== {knobs}");
-    let mut jobs = jobs();
-    jobs.retain(|job| filters.is_empty() || filters.iter().any(|filter| job.name.contains(filter)));
-    if let Err(error) = backend.compile(&jobs.iter().flat_map(|job| &job.kernels).collect::<Vec<_>>()) { println!("{error}"); continue; }
-    for job in jobs {
-        let micros = match time(&*backend, &job, &pool) { Ok(m) => m, Err(e) => { println!("{}: {e}", job.name); continue; } };
-        let (work, unit) = job.operations.map_or((job.bytes(), "TB/s"), |operations| (operations, "TFLOP/s"));
-        println!("{:48} {micros:9.2} us {:7.2} {unit}", job.name, work as f64 / micros / 1e6);
-    }
+        let (knobs, filters) = variant.split_once(':').unwrap_or((variant, ""));
+        let filters: Vec<String> = filters.split('|').map(String::from).collect();
+        // SAFETY: temporary.
+        unsafe {
+            std::env::vars().filter(|(k, _)| k.starts_with("TUNE_")).for_each(|(k, _)| std::env::remove_var(k));
+            std::env::set_var("TUNE_FRESH", "1");
+            knobs
+                .split_whitespace()
+                .filter_map(|k| k.split_once('='))
+                .for_each(|(k, v)| std::env::set_var(format!("TUNE_{k}"), v));
+        }
+        println!("== {knobs}");
+        let mut jobs = jobs();
+        jobs.retain(|job| filters.is_empty() || filters.iter().any(|filter| job.name.contains(filter)));
+        if let Err(error) = backend.compile(&jobs.iter().flat_map(|job| &job.kernels).collect::<Vec<_>>()) {
+            println!("{error}");
+            continue;
+        }
+        for job in jobs {
+            let micros = match time(&*backend, &job, &pool) {
+                Ok(m) => m,
+                Err(e) => {
+                    println!("{}: {e}", job.name);
+                    continue;
+                }
+            };
+            let (work, unit) = job.operations.map_or((job.bytes(), "TB/s"), |operations| (operations, "TFLOP/s"));
+            println!("{:48} {micros:9.2} us {:7.2} {unit}", job.name, work as f64 / micros / 1e6);
+        }
     }
     Ok(())
 }
@@ -102,7 +114,8 @@ fn rope() -> Job {
     let [input, out] = [(); 2].map(|()| b.output(BF16, 32_768 * 4096));
     let [low, high] = [0, 64].map(|offset| b.cast(F32, b.load(Access::strided(input, offset, &strides))));
     let [cos, sin] = [(); 2].map(|()| b.view(F32, 0, &[64, 0, 1], Fill::random()));
-    let rotated = [b.binary(BinaryOp::Sub, b.mul(low, cos), b.mul(high, sin)), b.add(b.mul(high, cos), b.mul(low, sin))];
+    let rotated =
+        [b.binary(BinaryOp::Sub, b.mul(low, cos), b.mul(high, sin)), b.add(b.mul(high, cos), b.mul(low, sin))];
     for (offset, value) in [0, 64].into_iter().zip(rotated) {
         b.store(Access::strided(out, offset, &strides), b.cast(BF16, value));
     }

@@ -34,16 +34,24 @@ fn main() -> Result<()> {
     let compile_only = std::env::var("COMPILE").is_ok();
     let pool = if compile_only { backend.allocate(256)? } else { random_pool(&*backend)? };
     for variant in std::env::var("VARIANTS").unwrap_or_default().split(' ') {
-    // SAFETY: temporary.
-    unsafe { std::env::set_var("ATTN", variant) };
-    println!("== {variant}");
-    let jobs: Vec<_> = jobs().into_iter().filter(|job| filters.is_empty() || filters.iter().any(|f| job.name.contains(f))).collect();
-    if let Err(error) = backend.compile(&jobs.iter().map(|job| &job.kernel).collect::<Vec<_>>()) { println!("{error}"); continue; }
-    if compile_only { continue; }
-    for job in jobs {
-        let micros = time(&*backend, &job, &pool)?;
-        println!("{:58} {micros:9.2} us {:8.2} {}", job.name, job.work / micros, job.unit);
-    }
+        // SAFETY: temporary.
+        unsafe { std::env::set_var("ATTN", variant) };
+        println!("== {variant}");
+        let jobs: Vec<_> = jobs()
+            .into_iter()
+            .filter(|job| filters.is_empty() || filters.iter().any(|f| job.name.contains(f)))
+            .collect();
+        if let Err(error) = backend.compile(&jobs.iter().map(|job| &job.kernel).collect::<Vec<_>>()) {
+            println!("{error}");
+            continue;
+        }
+        if compile_only {
+            continue;
+        }
+        for job in jobs {
+            let micros = time(&*backend, &job, &pool)?;
+            println!("{:58} {micros:9.2} us {:8.2} {}", job.name, job.work / micros, job.unit);
+        }
     }
     Ok(())
 }
@@ -53,12 +61,16 @@ fn jobs() -> Vec<Job> {
     for (heads, size) in [([9, 3], 64), ([32, 8], 64), ([32, 8], 128), ([8, 2], 256)] {
         jobs.extend([128, 256, 512, 2048, 32768].map(|context| decode(heads, size, 1, context)));
     }
-    jobs.extend([(8, 256), (32, 256), (64, 256), (32, 2048)].map(|(batch, context)| decode([32, 8], 128, batch, context)));
+    jobs.extend(
+        [(8, 256), (32, 256), (64, 256), (32, 2048)].map(|(batch, context)| decode([32, 8], 128, batch, context)),
+    );
     for (heads, size) in [([32, 8], 64), ([32, 8], 128), ([16, 4], 256)] {
         jobs.extend([prefill(heads, size, 8192, None), prefill(heads, size, 2048, Some(64))]);
     }
     jobs.extend([prefill([9, 3], 64, 2048, Some(64)), prefill([8, 2], 256, 2048, Some(64))]);
-    for (heads, batch, tokens) in [(16, 1, 1), (32, 1, 1), (32, 32, 1), (16, 1, 32), (16, 1, 2048), (32, 1, 2048), (32, 1, 8192)] {
+    for (heads, batch, tokens) in
+        [(16, 1, 1), (32, 1, 1), (32, 32, 1), (16, 1, 32), (16, 1, 2048), (32, 1, 2048), (32, 1, 8192)]
+    {
         jobs.push(delta_rule(heads, batch, tokens));
     }
     jobs
@@ -159,7 +171,8 @@ fn launches(backend: &dyn Backend, job: &Job, pool: &Memory) -> Result<Vec<Launc
     };
     let count = (POOL_BYTES / 2 / sizes.iter().sum::<usize>()).clamp(1, 1024);
     let launch = |_| {
-        let bindings = fixed.iter().zip(&sizes).map(|(fixed, &bytes)| fixed.clone().unwrap_or_else(|| next_part(bytes)));
+        let bindings =
+            fixed.iter().zip(&sizes).map(|(fixed, &bytes)| fixed.clone().unwrap_or_else(|| next_part(bytes)));
         Launch { program: program.clone(), bindings: bindings.collect(), workspace: workspace.clone() }
     };
     Ok((0..count).map(launch).collect())

@@ -54,7 +54,11 @@ impl<'a> Product<'a> {
                     inner.size *= size;
                 }
                 // Matrices that follow each other and meet the same right factor are one taller matrix.
-                None if right == 0 && left == lhs_steps[0] * m as i64 && lhs_steps[1] == 1 && left >= (m * k) as i64 => {
+                None if right == 0
+                    && left == lhs_steps[0] * m as i64
+                    && lhs_steps[1] == 1
+                    && left >= (m * k) as i64 =>
+                {
                     m *= size;
                 }
                 _ => batch.push(Axis { size, left, right }),
@@ -132,7 +136,8 @@ impl<'a> Product<'a> {
     /// The widest load along k that every line of both factors is aligned for.
     fn vector(&self) -> usize {
         let starts = |tensor: &Tensor, from_end: usize| {
-            let others = tensor.layout.axes().rev().enumerate().filter(|&(axis, (size, _))| axis != from_end && size > 1);
+            let others =
+                tensor.layout.axes().rev().enumerate().filter(|&(axis, (size, _))| axis != from_end && size > 1);
             others.fold(tensor.layout.offset, |bits, (_, (_, stride))| bits | stride)
         };
         let bits = starts(&self.op.lhs, 0) | starts(&self.op.rhs, 1) | (self.k | (16 / self.dtype.size())) as i64;

@@ -3,10 +3,10 @@
 mod attention;
 mod body;
 mod delta_rule;
-mod sequence;
 mod lines;
 mod matmul;
 mod matvec;
+mod sequence;
 
 use ferrofuse_ir::{Anchor, Capabilities, DType, Kernel, Result};
 

@@ -26,7 +26,11 @@ pub fn source(dtype: DType, constants: &[(&str, usize)], files: &[&str]) -> Stri
     let constants = constants.iter().map(|(name, value)| (*name, value as &dyn Display));
     let all: Vec<_> = [("T", &dtype as &dyn Display)].into_iter().chain(constants).collect();
     let extra = std::env::var("ATTN").unwrap_or_default();
-    let extra: String = extra.split(',').filter_map(|d| d.strip_prefix('+')).map(|d| format!("#define {}\n", d.replace('=', " "))).collect();
+    let extra: String = extra
+        .split(',')
+        .filter_map(|d| d.strip_prefix('+'))
+        .map(|d| format!("#define {}\n", d.replace('=', " ")))
+        .collect();
     defines(&all) + &extra + SEQUENCE + &files.concat()
 }
 
@@ -40,12 +44,14 @@ pub fn view<const AXES: usize>(tensor: Option<&Tensor>, dtype: DType) -> impl It
 /// Whether the tensor cores can take these operands: a type that they know, in rows of whole, aligned pieces, with
 /// a step from one token to the next that `rows_after` can take.
 pub fn suits_tensor_cores(operands: [&Tensor; 3], token_axis: usize, dtype: DType, target: &Target) -> bool {
-    let near = |tensor: &Tensor| tensor.layout.shape[token_axis] == 1 || tensor.layout.strides[token_axis].abs() < 1 << 30;
+    let near =
+        |tensor: &Tensor| tensor.layout.shape[token_axis] == 1 || tensor.layout.strides[token_axis].abs() < 1 << 30;
     let aligned = |tensor: &Tensor| {
         let steps = tensor.layout.axes().take(3).filter(|&(size, _)| size > 1).map(|(_, stride)| stride);
         steps.chain([tensor.layout.offset, tensor.layout.shape[3] as i64]).all(|count| count % PIECE as i64 == 0)
     };
-    (dtype == DType::F16 || dtype == DType::BF16 && target.arch >= 80) && operands.into_iter().all(|x| aligned(x) && near(x))
+    (dtype == DType::F16 || dtype == DType::BF16 && target.arch >= 80)
+        && operands.into_iter().all(|x| aligned(x) && near(x))
 }
 
 /// The bytes of a `Staged` matrix.

@@ -61,7 +61,8 @@ impl Card {
         }
         let context = Context::retain(driver, device)?;
         let (_, memory) = context.memory()?;
-        let capabilities = kernels::capabilities(format!("{name} (sm_{arch} kernels, NVRTC {})", nvrtc.version), memory);
+        let capabilities =
+            kernels::capabilities(format!("{name} (sm_{arch} kernels, NVRTC {})", nvrtc.version), memory);
         Ok(Card {
             context,
             capabilities,
@@ -86,7 +87,10 @@ impl Card {
     }
 
     pub fn compile(&self, kernels: &[&Kernel]) -> Result<Vec<Program>> {
-        let mut programs: Vec<_> = kernels.iter().map(|&kernel| self.programs.lock().get(kernel).filter(|_| std::env::var_os("TUNE_FRESH").is_none())).collect();
+        let mut programs: Vec<_> = kernels
+            .iter()
+            .map(|&kernel| self.programs.lock().get(kernel).filter(|_| std::env::var_os("TUNE_FRESH").is_none()))
+            .collect();
         let missing = programs.iter_mut().zip(kernels).filter(|(program, _)| program.is_none());
         let prepared = missing.map(|(slot, &kernel)| Ok((slot, kernel, Prepared::new(self, kernel)?)));
         let prepared = prepared.collect::<Result<Vec<_>>>()?;

@@ -89,7 +89,11 @@ impl Prepared {
                 }
             });
         }
-        Ok(Program { handle: Handle::new(Linked { steps, params: self.params }), workspace: self.plan.workspace, source })
+        Ok(Program {
+            handle: Handle::new(Linked { steps, params: self.params }),
+            workspace: self.plan.workspace,
+            source,
+        })
     }
 }
 

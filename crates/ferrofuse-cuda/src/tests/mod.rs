@@ -42,7 +42,10 @@ fn large_sorts_and_batches() {
 fn positions_past_32_bits() {
     const LEN: usize = (1 << 32) + 48;
     let b = Builder::over(&[LEN], 0);
-    b.emit(b.cast(DType::U8, b.binary(ferrofuse_ir::BinaryOp::Shr, b.index(DType::I64, 0, &[1]), b.constant(DType::I64, 26.0))));
+    b.emit(b.cast(
+        DType::U8,
+        b.binary(ferrofuse_ir::BinaryOp::Shr, b.index(DType::I64, 0, &[1]), b.constant(DType::I64, 26.0)),
+    ));
     let backend = open();
     let memory = backend.allocate(LEN.next_multiple_of(Binding::ALIGNMENT)).unwrap();
     let program = backend.compile(&[&b.map("positions").kernel]).unwrap().remove(0);

@@ -7,7 +7,7 @@ mod tests;
 
 use ferrofuse_ir::{Attention, DType, Param, Result};
 
-use super::sequence::{self, view, tune};
+use super::sequence::{self, tune, view};
 use crate::plan::{Arg, Place, Plan, Target};
 
 /// Up to this many queries for a key head, reading the cache takes longer than multiplying it.
@@ -32,7 +32,8 @@ struct Problem<'a> {
 
 pub fn plan(op: &Attention, params: &[Param], target: &Target) -> Result<Plan> {
     let problem = Problem::new(op, params, target)?;
-    let tuned = sequence::suits_tensor_cores([&op.q, &op.k, &op.v], 2, problem.dtype, target) && problem.run(RUN) == RUN;
+    let tuned =
+        sequence::suits_tensor_cores([&op.q, &op.k, &op.v], 2, problem.dtype, target) && problem.run(RUN) == RUN;
     let plan = match tuned {
         true if problem.rows_per_key_head() <= tune("decode_rows", MOST_DECODE_ROWS) => Some(split::decode(&problem)),
         true => flash::plan(&problem),
@@ -105,7 +106,8 @@ impl<'a> Problem<'a> {
         let window = op.window.unwrap_or(0).min(op.capacity());
         let pages = op.k.layout.shape[0];
         let sizes = [self.batch, self.queries, pages, self.pages_each(), self.page_size(), op.capacity(), window];
-        let mut fields: Vec<_> = [&op.q, &op.k, &op.v].into_iter().flat_map(|x| view::<3>(Some(x), self.dtype)).collect();
+        let mut fields: Vec<_> =
+            [&op.q, &op.k, &op.v].into_iter().flat_map(|x| view::<3>(Some(x), self.dtype)).collect();
         fields.extend(view::<4>(op.mask.as_ref(), self.mask_dtype.unwrap_or(self.dtype)));
         fields.extend(view::<2>(op.page_table.as_ref(), DType::I32));
         fields.extend(view::<1>(op.lengths.as_ref(), DType::I32));

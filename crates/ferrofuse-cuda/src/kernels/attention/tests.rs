@@ -145,8 +145,12 @@ macro_rules! on_the_card {
     )*};
 }
 
-fn suite() -> Vec<Case> { ferrofuse_ir::conformance::cases::attention(crate::open(0).unwrap().capabilities()) }
-fn suite_delta() -> Vec<Case> { ferrofuse_ir::conformance::cases::delta_rule(crate::open(0).unwrap().capabilities()) }
+fn suite() -> Vec<Case> {
+    ferrofuse_ir::conformance::cases::attention(crate::open(0).unwrap().capabilities())
+}
+fn suite_delta() -> Vec<Case> {
+    ferrofuse_ir::conformance::cases::delta_rule(crate::open(0).unwrap().capabilities())
+}
 on_the_card! {
     tmp_attention_suite: suite,
     tmp_delta_suite: suite_delta,

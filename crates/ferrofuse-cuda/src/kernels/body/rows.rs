@@ -79,7 +79,11 @@ fn write_looped(writer: &mut Writer, tiling: &Tiling, plan: &mut Plan) {
             });
             due.iter().for_each(|reduction| reduction.join_team(writer));
         };
-        if split { write_split_round(writer, tiling, plan, &due, pass) } else { pass(writer) }
+        if split {
+            write_split_round(writer, tiling, plan, &due, pass)
+        } else {
+            pass(writer)
+        }
         round += 1;
     }
     if space.body.stores.iter().any(|store| !space.writes_once_a_row(store)) {
@@ -135,7 +139,8 @@ fn enter_chunk(writer: &mut Writer, tiling: &Tiling, chunk: &str) {
 fn write_stores(writer: &mut Writer, once: bool) {
     let space = writer.space;
     let stores: Vec<&Store> = space.body.stores.iter().filter(|store| space.writes_once_a_row(store) == once).collect();
-    let used = space.body.stores.iter().flat_map(|store| store.to.indirect.iter().map(|p| p.index).chain([store.value]));
+    let used =
+        space.body.stores.iter().flat_map(|store| store.to.indirect.iter().map(|p| p.index).chain([store.value]));
     writer.values(used.filter(|&value| !(once && space.varies_in_row(value))));
     if once && space.overwrites_shared_load() {
         writer.line("team.sync();");

@@ -63,7 +63,8 @@ impl Tiling {
         let small = space.body.size() <= SMALL_POINTS;
         let vector = if small { Vector::SINGLE } else { Vector::widest(space, params, axis) };
         let elements = if small { 1 } else { tune("ELEMENTS", 16).min(unrolling(space)) };
-        let mut tiling = Tiling::new(space, vector, tune("MAP_THREADS", THREADS), (elements / vector.width).clamp(1, 4));
+        let mut tiling =
+            Tiling::new(space, vector, tune("MAP_THREADS", THREADS), (elements / vector.width).clamp(1, 4));
         if across {
             tiling.spread = (space.body.dims[axis] / vector.width).next_power_of_two().min(32);
         }

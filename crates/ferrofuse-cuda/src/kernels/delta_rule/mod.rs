@@ -5,7 +5,7 @@ mod tests;
 
 use ferrofuse_ir::{BackendError, DType, DeltaRule, DeltaRuleSizes, Param, Result};
 
-use super::sequence::{self, FRAGMENTS, staged_bytes, view, tune};
+use super::sequence::{self, FRAGMENTS, staged_bytes, tune, view};
 use crate::plan::{Arg, Dispatch, Place, Plan, Target};
 
 const CHUNK: usize = DeltaRuleSizes::CHUNK_SIZE;
@@ -26,7 +26,8 @@ pub fn plan(op: &DeltaRule, params: &[Param], target: &Target) -> Result<Plan> {
     let sizes = DeltaRuleSizes::new(batch, tokens).heads(key_heads, value_heads).head_sizes(key_size, value_size);
     let problem = Problem { op, sizes: sizes.dtype(dtype) };
 
-    let tuned = tokens >= tune("fewest", FEWEST_CHUNKED_TOKENS) && sequence::suits_tensor_cores([&op.q, &op.k, &op.v], 1, dtype, target);
+    let tuned = tokens >= tune("fewest", FEWEST_CHUNKED_TOKENS)
+        && sequence::suits_tensor_cores([&op.q, &op.k, &op.v], 1, dtype, target);
     let mut plan = Plan::default();
     match tuned.then(|| problem.scan(target)).flatten() {
         Some(scan) => {
@@ -93,8 +94,12 @@ impl Problem<'_> {
     /// The text of a kernel that is made of `problem.cu` and these files.
     fn source(&self, constants: &[(&str, usize)], files: &[&str]) -> String {
         let DeltaRuleSizes { key_heads, value_heads, key_size, value_size, dtype, .. } = self.sizes;
-        let common =
-            [("KEY_HEADS", key_heads), ("VALUE_HEADS", value_heads), ("KEY_SIZE", key_size), ("VALUE_SIZE", value_size)];
+        let common = [
+            ("KEY_HEADS", key_heads),
+            ("VALUE_HEADS", value_heads),
+            ("KEY_SIZE", key_size),
+            ("VALUE_SIZE", value_size),
+        ];
         sequence::source(dtype, &[&common, constants].concat(), &[&[include_str!("problem.cu")], files].concat())
     }
 
@@ -102,7 +107,8 @@ impl Problem<'_> {
     fn dispatch(&self, entry: &'static str, source: String, blocks: usize, warps: usize) -> Dispatch {
         let (op, dtype) = (self.op, self.sizes.dtype);
         let inputs = [(&op.q, dtype), (&op.k, dtype), (&op.v, dtype), (&op.g, DType::F32), (&op.beta, DType::F32)];
-        let mut fields: Vec<_> = inputs.into_iter().flat_map(|(tensor, dtype)| view::<3>(Some(tensor), dtype)).collect();
+        let mut fields: Vec<_> =
+            inputs.into_iter().flat_map(|(tensor, dtype)| view::<3>(Some(tensor), dtype)).collect();
         fields.extend([op.state, op.out].map(|param| Arg::from(Place::Param(param, 0))));
         fields.push(Arg::int(self.sizes.length));
         let args = vec![Arg::Struct(fields)];

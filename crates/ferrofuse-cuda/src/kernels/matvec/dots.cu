@@ -23,11 +23,11 @@ struct Step {
         live = slot < slots;
     }
 
+    // Whether a load lies inside the row, which most do in every step.
     DEVICE bool has(int load) const {
-        return live && (SEGMENTS * ROUNDS * LOADS * LANES == VECTORS || first_vector + load * LANES < VECTORS);
+        const bool always = ((SEGMENTS * ROUNDS - 1) * LOADS + load + 1) * LANES <= VECTORS;
+        return always || first_vector + load * LANES < VECTORS;
     }
-
-    DEVICE int element(int load) const { return first_vector * VECTOR + load * LANES * VECTOR; }
 };
 
 // Adds the products of a vector of weights and as many inputs to two running sums.
@@ -47,7 +47,7 @@ template <class T> DEVICE void accumulate(float2& sums, Weights weights, Weights
 
 DEVICE const T* input_row(const Args& a, int row) {
 #if SHARED_INPUT
-    return shared_input() + min(row, a.rows - 1) * DEPTH;
+    return shared_input() + (row == 0 ? 0 : min(row, a.rows - 1) * DEPTH);
 #else
     return a.input + min(blockIdx.y * ROWS + row, a.rows - 1) * a.input_pitch;
 #endif
@@ -57,8 +57,9 @@ DEVICE void multiply(const Args& a, const T** sources, int slots, f32* sums) {
     float2 running[ROWS] = {};
     const auto fetch = [&](Batch& batch, int index) {
         const Step step(index, slots);
-        const T* source = sources[min(step.slot, slots - 1)];
-        EACH(LOADS, 1) if (step.has(i)) batch.weights[i] = stream(source + step.element(i));
+        if (!step.live) return;
+        const T* source = sources[step.slot] + step.first_vector * VECTOR;
+        EACH(LOADS, 1) batch.weights[i] = step.has(i) ? stream(source + i * LANES * VECTOR) : Weights{};
     };
     const auto begin = [&] {
 #if SHARED_INPUT
@@ -68,8 +69,9 @@ DEVICE void multiply(const Args& a, const T** sources, int slots, f32* sums) {
     };
     const auto use = [&](const Batch& batch, int index) {
         const Step step(index, slots);
-        EACH(LOADS, ROWS) if (step.has(i)) {
-            accumulate<T>(running[e], batch.weights[i], *(const Weights*)(input_row(a, e) + step.element(i)));
+        EACH(ROWS, LOADS) {
+            const Weights* inputs = (const Weights*)input_row(a, i) + step.first_vector;
+            accumulate<T>(running[i], batch.weights[e], step.has(e) ? inputs[e * LANES] : Weights{});
         }
         if (index % ROUNDS < ROUNDS - 1) return;
         EACH(1, ROWS) {

@@ -41,7 +41,9 @@ impl<'a> Epilogue<'a> {
         writer.block(format!("template <> struct Epilogue<{number}>"), |writer| {
             writer.line("const Args& a;");
             writer.line(format!("static constexpr int COLUMNS = {};", self.columns()));
-            for (name, count) in [("points", self.points()), ("share", self.share(slots)), ("blocks", self.blocks(slots))] {
+            for (name, count) in
+                [("points", self.points()), ("share", self.share(slots)), ("blocks", self.blocks(slots))]
+            {
                 let count = writer.arguments.int("i32", count);
                 writer.line(format!("DEVICE int {name}() const {{ return {count}; }}"));
             }

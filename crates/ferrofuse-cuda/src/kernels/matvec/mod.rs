@@ -61,7 +61,8 @@ pub fn plan(op: &Matvec, params: &[Param], target: &Target) -> Result<Plan> {
         ("TUNE_POLICY", &tune("POLICY", 1)),
     ]);
     let element = format!("typedef {dtype} T;\n");
-    let generated = [body::SUPPORT, &constants, &shape.constants, &element, DECLARATIONS, &declaration, &functions].concat();
+    let generated =
+        [body::SUPPORT, &constants, &shape.constants, &element, DECLARATIONS, &declaration, &functions].concat();
     plan.dispatch(Dispatch {
         source: [&generated, include_str!("share.cu"), shape.kernel].concat(),
         entry: "matvec",

@@ -61,11 +61,12 @@ DEVICE Weights stream(const T* from) {
 // Runs `steps` steps, each fetched STAGES steps before it is used. `begin` runs while the first are on their way.
 template <class Batch, class Fetch, class Begin, class Use>
 DEVICE void pipeline(int steps, Fetch fetch, Begin begin, Use use) {
-    Batch ring[STAGES];
+    Batch ring[STAGES] = {};
     UNROLL for (int stage = 0; stage < STAGES; stage++) fetch(ring[stage], stage);
     begin();
     _Pragma("unroll 1") for (int step = 0; step < steps; step += STAGES) {
         UNROLL for (int stage = 0; stage < STAGES; stage++) {
+            if (stage > 0 && step + stage >= steps) return;
             use(ring[stage], step + stage);
             fetch(ring[stage], step + stage + STAGES);
         }
