@@ -1,0 +1,165 @@
+//! The [`Backend`] of an open adapter.
+
+mod gpu;
+mod pipelines;
+mod program;
+mod queue;
+
+use std::sync::Arc;
+
+use ferrofuse_ir::{
+    Backend, BackendError, Binding, Capabilities, Fence, Handle, Kernel, Launch, Memory, Program, Recording, Result,
+};
+use wgpu::BufferUsages;
+
+use self::gpu::Gpu;
+use self::pipelines::Pipelines;
+use self::program::{Compiled, Stage, bind};
+use self::queue::{Dispatch, Mark, Queue, Span};
+use crate::metal::metal_source;
+use crate::plan::{Plan, unheld_type};
+use crate::settings::{Settings, wants_metal_source};
+use crate::target::Target;
+
+/// An open adapter. wgpu gives a device one queue, so clones and streams all share it.
+#[derive(Clone)]
+pub(crate) struct Device {
+    queue: Arc<Queue>,
+    pipelines: Arc<Pipelines>,
+    target: Target,
+    capabilities: Capabilities,
+    check_metal: bool,
+    show_metal: bool,
+}
+
+impl Device {
+    pub fn open(adapter: &wgpu::Adapter, name: &str, settings: &Settings) -> Result<Device> {
+        let target = Target::of(adapter, settings);
+        Ok(Device {
+            queue: Arc::new(Queue::new(Gpu::open(adapter, name, target.features)?, target.work)),
+            pipelines: Arc::default(),
+            capabilities: target.capabilities(name),
+            target,
+            check_metal: settings.check_metal,
+            show_metal: wants_metal_source(),
+        })
+    }
+
+    fn gpu(&self) -> &Gpu {
+        &self.queue.gpu
+    }
+
+    /// A kernel's plan, and its source for people: Metal if that was asked for, and else WGSL.
+    fn plan(&self, kernel: &Kernel) -> Result<(Plan, Arc<str>)> {
+        kernel.verify()?;
+        let plan = Plan::new(kernel, &self.target)?;
+        // Metal has no f64, so a kernel that uses it stays WGSL.
+        let translates = (self.check_metal || self.show_metal) && unheld_type(kernel, &Target::apple()).is_none();
+        let metal = translates.then(|| metal_source(kernel)).transpose()?;
+        let source =
+            metal.filter(|_| self.show_metal).map_or_else(|| plan.listing(|step| Ok(step.code.clone())), Ok)?;
+        Ok((plan, source.into()))
+    }
+}
+
+fn span(binding: &Binding, bytes: usize) -> Result<Span> {
+    binding.check_size(bytes)?;
+    let buffer = binding.memory.handle.get::<wgpu::Buffer>()?.clone();
+    Ok(Span { buffer, offset: binding.offset as u64, bytes: bytes as u64 })
+}
+
+fn aligned_span(binding: &Binding, bytes: usize) -> Result<Span> {
+    binding.check(bytes)?;
+    span(binding, bytes)
+}
+
+impl Backend for Device {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn free_bytes(&self) -> Option<u64> {
+        None
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Memory> {
+        if bytes > self.target.buffer_bytes {
+            return Err(BackendError::OutOfMemory(bytes));
+        }
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let buffer = self.gpu().buffer(bytes.max(1).next_multiple_of(Binding::ALIGNMENT), usage)?;
+        Ok(Memory { handle: Handle::new(buffer), bytes })
+    }
+
+    fn write(&self, to: &Binding, bytes: &[u8]) -> Result<()> {
+        self.queue.write(&aligned_span(to, bytes.len())?, bytes)
+    }
+
+    fn expect_read(&self, from: &Binding, bytes: usize) {
+        if let Ok(span) = span(from, bytes) {
+            self.queue.expect_read(&span);
+        }
+    }
+
+    fn read(&self, from: &Binding, after: &Fence, into: &mut [u8]) -> Result<()> {
+        self.queue.read(&span(from, into.len())?, after.0.get()?, into)
+    }
+
+    fn copy(&self, from: &Binding, to: &Binding, bytes: usize) -> Result<()> {
+        self.queue.copy(&aligned_span(from, bytes)?, &aligned_span(to, bytes)?)
+    }
+
+    fn compile(&self, kernels: &[&Kernel]) -> Result<Vec<Program>> {
+        let plans = kernels.iter().map(|kernel| self.plan(kernel)).collect::<Result<Vec<_>>>()?;
+        let steps: Vec<_> = plans.iter().flat_map(|(plan, _)| &plan.steps).collect();
+        let pipelines = self.pipelines.get(self.gpu(), &steps)?;
+
+        let mut bytes = Vec::new();
+        let stage = |(step, pipeline)| Stage::new(step, pipeline, &self.target, &mut bytes);
+        let mut stages = steps.into_iter().zip(pipelines).map(stage).collect::<Vec<_>>().into_iter();
+        let buffer = self.gpu().buffer(bytes.len(), BufferUsages::UNIFORM | BufferUsages::COPY_DST)?;
+        self.queue.write(&Span { buffer: buffer.clone(), offset: 0, bytes: bytes.len() as u64 }, &bytes)?;
+
+        let program = |(kernel, (plan, source)): (&&Kernel, (Plan, Arc<str>))| {
+            let stages = stages.by_ref().take(plan.steps.len()).collect();
+            let compiled = Compiled { params: kernel.bound_params().to_vec(), stages, arguments: buffer.clone() };
+            Program { handle: Handle::new(compiled), workspace: plan.workspace, source: Some(source) }
+        };
+        Ok(kernels.iter().zip(plans).map(program).collect())
+    }
+
+    fn launch(&self, launch: &Launch) -> Result<()> {
+        let bindings = launch.bindings.iter().chain(&launch.workspace);
+        let buffers = bindings.map(|binding| binding.memory.handle.get().cloned()).collect::<Result<_>>()?;
+        self.queue.dispatch(&bind(self.gpu(), launch)?, Some(buffers))
+    }
+
+    fn record(&self, launches: Vec<Launch>) -> Result<Recording> {
+        let dispatches = launches.iter().map(|launch| bind(self.gpu(), launch)).collect::<Result<Vec<_>>>()?;
+        Ok(Recording(Handle::new(dispatches.concat())))
+    }
+
+    fn replay(&self, recording: &Recording) -> Result<()> {
+        self.queue.dispatch(recording.0.get::<Vec<Dispatch>>()?, None)
+    }
+
+    fn fence(&self) -> Result<Fence> {
+        Ok(Fence(Handle::new(self.queue.mark()?)))
+    }
+
+    fn wait(&self, fence: &Fence) -> Result<()> {
+        self.gpu().wait(fence.0.get::<Mark>()?.submission)
+    }
+
+    fn stream(&self) -> Result<Arc<dyn Backend>> {
+        Ok(Arc::new(self.clone()))
+    }
+
+    fn follow(&self, _other: &dyn Backend, _fence: &Fence) -> Result<()> {
+        Ok(())
+    }
+
+    fn compilations(&self) -> u64 {
+        self.pipelines.compilations()
+    }
+}

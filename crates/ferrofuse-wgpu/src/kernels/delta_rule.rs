@@ -1,0 +1,53 @@
+//! The gated delta rule.
+
+use ferrofuse_ir::{DeltaRule, Layout, Tensor};
+
+use super::team_for;
+use crate::plan::{Grid, Misfit, Operand, Planner, Role, Tile};
+use crate::shader::{Combine, narrowed};
+
+/// The threads of a workgroup. Small ones spread the few teams of one sequence over a large GPU.
+const THREADS: usize = 64;
+
+/// The tokens of one dispatch, which takes them one after the other.
+const MOST_TOKENS: usize = 2048;
+
+/// The common axes are the batch, the key heads, the value heads that share one, and the tokens.
+pub(crate) fn plan(planner: &mut Planner, op: &DeltaRule) -> Result<(), Misfit> {
+    let ([batch, tokens, key_heads, key_size], [_, _, value_heads, value_size]) = (op.q.dims(), op.v.dims());
+    let members = value_heads / key_heads;
+    let operand = |name, role, tensor: &Tensor| {
+        let [b, t, h] = tensor.strides();
+        let (key_head, member) = if role == Role::Read8 { (h, 0) } else { (h * members as i64, h) };
+        let common = [(batch, b), (key_heads, key_head), (members, member), (tokens, t)];
+        Operand::new(name, role, tensor, common.into_iter().chain(tensor.layout.axes().skip(3)))
+    };
+    let out = Tensor { param: op.out, layout: Layout::contiguous(&op.v.layout.shape) };
+    let mut state =
+        Tensor { param: op.state, layout: Layout::contiguous(&[batch, 1, value_heads, key_size, value_size]) };
+    state.layout.strides[1] = 0;
+    let operands = [
+        operand("state", Role::Update, &state),
+        operand("out", Role::Write, &out),
+        operand("q", Role::Read8, &op.q),
+        operand("k", Role::Read8, &op.k),
+        operand("v", Role::Read, &op.v),
+        operand("g", Role::Read, &op.g),
+        operand("beta", Role::Read, &op.beta),
+    ];
+    planner.in_pieces(&Tile::new(4, operands), 3, MOST_TOKENS, &plan_tile)
+}
+
+fn plan_tile(planner: &mut Planner, tile: &Tile) -> Result<(), Misfit> {
+    let [batch, heads, members, tokens, key_size, value_size] = tile.dims();
+    let (team, teams) = (team_for(key_size, 8), batch * heads * members * value_size.div_ceil(4));
+    let mut shader = tile.shader(planner);
+    shader.constants(&[("TEAM", team), ("KEY_SIZE", key_size), ("VALUE_SIZE", value_size)]);
+    shader.sizes(&[("teams", teams), ("heads", heads), ("members", members), ("tokens", tokens)]);
+    shader.function("rounded(x: f32) -> f32", &narrowed(planner.dtype(tile.operands[1].tensor.param), "x"));
+    shader.team_function("team_sum", Combine::Sums, 1..team);
+    let grid =
+        Grid { groups: teams.div_ceil(THREADS / team), threads: THREADS, work: 512 * tokens, trips: 16 * tokens };
+    planner.push(shader.finish(include_str!("delta_rule.wgsl"), grid)?);
+    Ok(())
+}

@@ -1,0 +1,70 @@
+// A tiled matrix product by cooperative matrices. Each of 4 by 2 subgroups keeps 2 by 4 matrices of sums.
+//
+// A slab lies in workgroup memory with each line contiguous.
+alias Left = coop_mat$shape<$element, A>;
+alias Right = coop_mat$shape<$element, B>;
+alias Sums = coop_mat$shape<f32, C>;
+
+const EDGE = SIDE / 8u;
+const RUNS = SIDE * SLAB / 8u / THREADS;
+// Lines start 16 bytes further apart than they need to, which spreads them over the banks.
+const PITCH = SLAB + EDGE / 2u;
+var<workgroup> slabs: array<$element, 2u * SIDE * PITCH>;
+var<workgroup> patches: array<f32, 8u * EDGE * EDGE>;
+
+fn keep_run(slab: u32, index: u32, is_deep: bool, run: Eight) {
+    let start = run_start(index, is_deep);
+    let at = (slab * SIDE + start.x) * PITCH + start.y;
+    for (var offset = 0u; offset < 8u; offset++) {
+        slabs[at + offset * select(PITCH, 1u, is_deep)] = $element(run[offset / 4u][offset % 4u]);
+    }
+}
+
+fn runs_of(square: Square, step: u32, thread: u32) -> array<Eight, 2u * RUNS> {
+    var runs: array<Eight, 2u * RUNS>;
+    for (var index = 0u; index < RUNS; index++) {
+        runs[2u * index] = lhs_run(square, step, index * THREADS + thread);
+        runs[2u * index + 1u] = rhs_run(square, step, index * THREADS + thread);
+    }
+    return runs;
+}
+
+// Stores the subgroup's patch of sums, which it has just written.
+fn put_patch(square: Square, row: u32, column: u32, thread: u32) {
+    workgroupBarrier();
+    for (var index = thread % 32u; index < EDGE * EDGE; index += 32u) {
+        put(square, row + index / EDGE, column + index % EDGE, patches[thread / 32u * EDGE * EDGE + index]);
+    }
+    workgroupBarrier();
+}
+
+fn run(group: u32, thread: u32) {
+    let square = square_of(group);
+    let row = thread / 64u * 2u * EDGE;
+    let column = thread / 32u % 2u * 4u * EDGE;
+    $declare
+    var next = runs_of(square, 0u, thread);
+    for (var first = 0u; first < args.depth; first += SLAB) {
+        for (var index = 0u; index < RUNS; index++) {
+            keep_run(0u, index * THREADS + thread, LHS_DEEP, next[2u * index]);
+            keep_run(1u, index * THREADS + thread, RHS_DEEP, next[2u * index + 1u]);
+        }
+        workgroupBarrier();
+        if first + SLAB < args.depth {
+            next = runs_of(square, first + SLAB, thread);
+        }
+        for (var step = 0u; step < SLAB; step += EDGE) {
+            let left = row * PITCH + step;
+            let right = (SIDE + column) * PITCH + step;
+            let left0 = coopLoadT<Left>(&slabs[left], PITCH);
+            let left1 = coopLoadT<Left>(&slabs[left + EDGE * PITCH], PITCH);
+            let right0 = coopLoad<Right>(&slabs[right], PITCH);
+            let right1 = coopLoad<Right>(&slabs[right + EDGE * PITCH], PITCH);
+            let right2 = coopLoad<Right>(&slabs[right + 2u * EDGE * PITCH], PITCH);
+            let right3 = coopLoad<Right>(&slabs[right + 3u * EDGE * PITCH], PITCH);
+            $multiply
+        }
+        workgroupBarrier();
+    }
+    $store
+}

@@ -1,0 +1,132 @@
+//! Products of a few rows with weight matrices, fused with their prologue and epilogues.
+
+use ferrofuse_ir::{Access, Anchor, Body, Expr, Matmul, Matvec, Store, Tensor, Weight};
+
+use super::{map, matmul, team_for};
+use crate::plan::{Grid, Misfit, Planner, Step, is_aligned};
+use crate::shader::{BodyCode, Combine, Shader, Use, fill};
+use crate::target::{MATVEC_ROWS, THREADS};
+
+/// The elements of a weight row that one thread multiplies.
+const DEPTH_EACH: usize = 64;
+
+/// The groups beyond which each takes more points instead, so that the prologue is not repeated too often.
+const MOST_GROUPS: usize = 2048;
+
+pub(crate) fn plan(planner: &mut Planner, op: &Matvec) -> Result<(), Misfit> {
+    let [rows, depth] = op.input.dims();
+    let kept = if op.prologue.is_some() { rows * depth } else { 0 };
+    let fused = (rows <= MATVEC_ROWS && kept <= planner.target.prologue_elements()).then(|| step(planner, op));
+    match fused {
+        Some(Ok(step)) => planner.push(step),
+        _ => planner.scope(|planner| unfused(planner, op))?,
+    }
+    Ok(())
+}
+
+/// `out = input · matrixᵀ` as one shader, for operands whose last stride is 1.
+pub(super) fn plain(planner: &mut Planner, input: Tensor, matrix: Tensor, out: Tensor) -> Result<(), Misfit> {
+    let Tensor { param: result, layout } = planner.local(planner.dtype(out.param), &out.layout.shape);
+    let mut epilogue = Body { dims: layout.shape.clone(), ..Body::default() };
+    let value = epilogue.push(planner.dtype(result), Expr::Load(Access::direct(result, layout)));
+    epilogue.stores.push(Store { to: Access::direct(out.param, out.layout), value });
+    let op = Matvec { prologue: None, input, weights: vec![Weight { matrix, result }], epilogues: vec![epilogue] };
+    planner.push(step(planner, &op)?);
+    Ok(())
+}
+
+/// The stages one after the other, with temporaries for the local parameters. Each can then be cut up by itself.
+fn unfused(planner: &mut Planner, op: &Matvec) -> Result<(), Misfit> {
+    let ([rows, depth], dtype) = (op.input.dims(), planner.dtype(op.input.param));
+    let input = op.prologue.as_ref().map(|_| (op.input.param, depth));
+    let results = op.weights.iter().map(|weight| (weight.result, weight.matrix.layout.shape[0]));
+    let mut spill = |(local, width)| (local, planner.temporary(dtype, &[rows, width]).param);
+    let spilled: Vec<_> = input.into_iter().chain(results).map(&mut spill).collect();
+
+    let mut anchor = Anchor::Matvec(Box::new(op.clone()));
+    anchor.map_params(|param| spilled.iter().find(|(local, _)| *local == param).map_or(param, |&(_, kept)| kept));
+    let Anchor::Matvec(op) = anchor else { return Err(Misfit::Bindings) };
+    op.prologue.iter().try_for_each(|body| planner.map(body))?;
+    for Weight { matrix, result } in &op.weights {
+        let rhs = Tensor { param: matrix.param, layout: matrix.layout.select([1, 0]) };
+        matmul::plan(planner, &Matmul { lhs: op.input.clone(), rhs, choice: None, out: *result })?;
+    }
+    op.epilogues.iter().try_for_each(|body| planner.map(body))
+}
+
+fn step(planner: &Planner, op: &Matvec) -> Result<Step, Misfit> {
+    let [rows, depth] = op.input.dims();
+    let team = team_for(depth, DEPTH_EACH).max(MATVEC_ROWS);
+    let (steps, teams) = (depth.div_ceil(8 * team), THREADS / team);
+    let points = |epilogue: &Body| epilogue.size() / rows;
+    let rounds = op.epilogues.iter().map(points).sum::<usize>().div_ceil(teams * MOST_GROUPS);
+
+    let mut shader = Shader::new(planner);
+    shader.constants(&[("ROWS", rows), ("DEPTH", depth), ("TEAM", team), ("STEPS", steps), ("ROUNDS", rounds)]);
+    shader.team_function("team_sum", Combine::Sums, 1..team);
+    let prologue_trips = declare_input(&mut shader, op);
+
+    let mut kernel = String::from("fn run(group: u32, thread: u32) {\n");
+    kernel += if op.prologue.is_some() { "prologue(thread);\n" } else { "" };
+    let mut groups = 0;
+    for (number, epilogue) in op.epilogues.iter().enumerate() {
+        shader.constants(&[(&format!("POINTS_{number}"), points(epilogue))]);
+        declare_share(&mut shader, op, number);
+        let end = groups + points(epilogue).div_ceil(teams * rounds);
+        kernel += &format!("if group < {end}u {{ share_{number}(group - {groups}u, thread); return; }}\n");
+        groups = end;
+    }
+    let epilogue_trips = op.epilogues.iter().map(BodyCode::inner_trips).sum::<usize>();
+    let trips = prologue_trips + rounds * ((steps + 1) * (rows + 1) + epilogue_trips);
+    shader.finish(&(kernel + "}\n"), Grid { groups, threads: THREADS, work: 64 * trips, trips })
+}
+
+/// The name of a matrix's view, and the expression for where its row number `row` starts.
+fn matrix_row(shader: &mut Shader, matrix: &Tensor, row: &str) -> (String, String) {
+    let Tensor { param, layout } = matrix;
+    let (view, name) = shader.shared_view(*param, layout.span(), Use::Load8 { aligned: is_aligned(layout) });
+    (name, format!("{} + ({row}) * {}", shader.offset(view, layout.offset), shader.word(layout.strides[0])))
+}
+
+/// Declares `input(row, at, valid)` and any prologue, and gives the loop iterations of a thread in that.
+fn declare_input(shader: &mut Shader, op: &Matvec) -> usize {
+    let Some(prologue) = &op.prologue else {
+        let (view, start) = matrix_row(shader, &op.input, "row");
+        shader.function("input(row: u32, at: u32, valid: u32) -> Eight", &format!("load8_{view}({start} + at, valid)"));
+        return 0;
+    };
+    let (rows, length) = map::shape(prologue);
+    let team = team_for(length, 1).min((THREADS / rows.next_power_of_two()).max(8));
+    let rounds = rows.div_ceil(THREADS / team);
+    shader.constants(&[("PROLOGUE_ROUNDS", rounds)]);
+    shader.declare(include_str!("prologue.wgsl"));
+    rounds * (1 + map::declare_rows(shader, prologue, team, true))
+}
+
+/// Declares `share_NUMBER(group, thread)`, which runs a group of that epilogue.
+fn declare_share(shader: &mut Shader, op: &Matvec, number: usize) {
+    let epilogue = &op.epilogues[number];
+    let (mut starts, mut weights, mut products) = (vec!["0u".to_owned(); 4], Vec::new(), vec!["0.0".to_owned(); 4]);
+    for load in epilogue.loads() {
+        let Some(weight) = op.weights.iter().find(|weight| weight.result == load.param) else { continue };
+        let mut columns = load.at.over(&epilogue.dims);
+        columns.strides[0] = 0;
+        let (index, column) = (weights.len(), shader.word(columns.offset) + &shader.terms(columns.axes()));
+        let (view, start) = matrix_row(shader, &weight.matrix, &column);
+        starts[index] = start;
+        weights.push(format!("load8_{view}(starts[{index}] + at, valid)"));
+        products[index] = format!("dot_eight(weights[{index}], x)");
+    }
+    let code = BodyCode::new(shader, epilogue, true);
+    shader.declare(&fill(
+        include_str!("matvec.wgsl"),
+        &[
+            ("n", &number.to_string()),
+            ("weights", &weights.join(", ")),
+            ("products", &products.join(", ")),
+            ("starts", &starts.join(", ")),
+            ("coordinates", &code.coordinates("point", 1..epilogue.dims.len())),
+            ("epilogue", &code.point()),
+        ],
+    ));
+}

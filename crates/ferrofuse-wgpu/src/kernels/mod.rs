@@ -1,0 +1,20 @@
+//! The shader of each anchor. A module plans its anchor, and the `.wgsl` files beside it hold the kernels.
+
+pub(crate) mod attention;
+pub(crate) mod delta_rule;
+pub(crate) mod map;
+pub(crate) mod matmul;
+pub(crate) mod matvec;
+pub(crate) mod scan;
+pub(crate) mod scatter;
+pub(crate) mod sort;
+
+use crate::target::THREADS;
+
+/// The threads that a large GPU needs to be kept busy.
+const BUSY_THREADS: usize = 1 << 15;
+
+/// The threads, a power of two within a workgroup, that share `length` elements at about `each` for a thread.
+fn team_for(length: usize, each: usize) -> usize {
+    length.div_ceil(each).next_power_of_two().min(THREADS)
+}

@@ -1,0 +1,31 @@
+//! Running sums, products, minima and maxima.
+
+use ferrofuse_ir::Scan;
+
+use super::{BUSY_THREADS, team_for};
+use crate::plan::{Grid, Misfit, Operand, Planner, Role, Tile};
+use crate::shader::{literal, operation, register};
+
+/// The common axes are the outer and the inner one.
+pub(crate) fn plan(planner: &mut Planner, op: &Scan) -> Result<(), Misfit> {
+    let (order, dtype) = ([0, 2, 1], planner.dtype(op.out));
+    let input = Operand::new("input", Role::Read, &op.input, op.input.layout.select(order).axes());
+    let out = Operand::packed("out", Role::Write, op.out, &op.input.layout.shape, &order);
+    planner.tiled(&Tile::new(2, [input, out]), &|planner, tile| {
+        let [outer, inner, length] = tile.dims();
+        let lines = outer * inner;
+        let team = if inner > 1 && lines >= BUSY_THREADS { 1 } else { team_for(length, 16) };
+        let mut shader = tile.shader(planner);
+        shader.constants(&[("TEAM", team)]);
+        shader.sizes(&[("lines", lines), ("inner", inner), ("length", length)]);
+        shader.declare(&format!("alias Element = {};\n", register(dtype)));
+        shader.function("identity() -> Element", &literal(op.op.identity(dtype)));
+        shader.function(
+            "combine(a: Element, b: Element) -> Element",
+            &format!("{}(a, b)", operation(op.op.binary(), dtype)),
+        );
+        let grid = Grid::of_teams(lines, team, 2 * length.div_ceil(team) + team);
+        planner.push(shader.finish(include_str!("scan.wgsl"), grid)?);
+        Ok(())
+    })
+}

@@ -1,0 +1,47 @@
+//! The stable order of rows.
+
+use ferrofuse_ir::{DType, Sort, Tensor};
+
+use crate::plan::{Grid, Misfit, Operand, Planner, Role, Tile};
+use crate::shader::{MAX_ELEMENTS, register};
+
+/// The sorted runs that one pass joins.
+const WAYS: usize = 8;
+
+/// The common axis is that of the rows.
+pub(crate) fn plan(planner: &mut Planner, op: &Sort) -> Result<(), Misfit> {
+    let input = Operand { name: "input", role: Role::Read, tensor: op.input.clone() };
+    let order = Operand::packed("order", Role::Write, op.order, &op.input.layout.shape, &[0, 1]);
+    planner.tiled(&Tile::new(1, [input, order]), &plan_tile)
+}
+
+/// The passes write to the result and to a temporary in turn, so that the last one writes to the result.
+fn plan_tile(planner: &mut Planner, tile: &Tile) -> Result<(), Misfit> {
+    let [rows, length] = tile.dims();
+    if rows * length > MAX_ELEMENTS {
+        return Err(Misfit::Bindings);
+    }
+    let passes = (length - 1).checked_ilog(WAYS).map_or(1, |last| last + 1);
+    let orders = [tile.operands[1].tensor.clone(), planner.temporary(DType::I32, &[rows, length])];
+    (0..passes).try_for_each(|pass| {
+        let [to, from] = [1, 0].map(|later| &orders[(passes - pass + later) as usize % 2]);
+        merge(planner, &tile.operands[0], (pass > 0).then_some(from), to, WAYS.pow(pass))
+    })
+}
+
+/// One pass, over sorted runs of length `run` in the order `from`, or in the input's own order.
+fn merge(planner: &mut Planner, input: &Operand, from: Option<&Tensor>, to: &Tensor, run: usize) -> Result<(), Misfit> {
+    let ([rows, length], element) = (to.dims(), register(planner.dtype(input.tensor.param)));
+    let order = Operand { name: "order", role: Role::Write, tensor: to.clone() };
+    let before = from.map(|from| Operand { name: "before", role: Role::Read, tensor: from.clone() });
+    let mut shader = Tile::new(1, [input.clone(), order].into_iter().chain(before)).shader(planner);
+    shader.constants(&[("WAYS", WAYS)]);
+    shader.sizes(&[("rows", rows), ("length", length), ("run", run)]);
+    shader.declare(&format!("alias Element = {element};\n"));
+    shader.function("precedes(a: Element, b: Element) -> bool", &format!("precedes_{element}(a, b)"));
+    let position = if from.is_some() { "u32(load_before(before_at(row, index)))" } else { "index" };
+    shader.function("position(row: u32, index: u32) -> u32", position);
+    let grid = Grid::of_teams(rows * length, 1, 2 * WAYS * (run.ilog2() as usize + 2));
+    planner.push(shader.finish(include_str!("sort.wgsl"), grid)?);
+    Ok(())
+}

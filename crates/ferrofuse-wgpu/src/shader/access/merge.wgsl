@@ -1,0 +1,3 @@
+// Replaces part of a word whose other parts belong to other threads.
+atomicAnd(&$word, others);
+atomicOr(&$word, bits << shift);

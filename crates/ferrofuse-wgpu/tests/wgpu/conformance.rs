@@ -1,0 +1,14 @@
+//! The conformance suite, on the adapter as `FERROFUSE_WGPU` leaves it.
+
+use std::sync::Arc;
+
+use ferrofuse_ir::Backend;
+
+fn open() -> Arc<dyn Backend> {
+    crate::open("")
+}
+
+ferrofuse_ir::conformance_tests!(
+    #[ignore = "needs a Metal, Vulkan or DirectX 12 adapter"]
+    open
+);

@@ -1,0 +1,13 @@
+//! Tests of the wgpu back end. Those that need an adapter are ignored; run them with `--ignored`.
+
+mod conformance;
+mod metal;
+
+use std::sync::Arc;
+
+use ferrofuse_ir::Backend;
+
+/// The best adapter, with these settings.
+fn open(settings: &str) -> Arc<dyn Backend> {
+    ferrofuse_wgpu::open_with(0, settings).unwrap_or_else(|error| panic!("{error}"))
+}
