@@ -79,7 +79,7 @@ impl Compiler {
 pub fn options(capability: u32, arch: u32) -> Vec<String> {
     let suffix = if arch == 90 { "a" } else { "" };
     let machine = format!("--gpu-architecture=sm_{capability}{suffix}");
-    vec![machine, format!("-DARCH={arch}"), "--std=c++17".into(), "--fmad=false".into()]
+    vec![machine, format!("-DARCH={arch}"), "--std=c++17".into(), "--fmad=false".into(), "-default-device".into()]
 }
 
 /// The result of `work` for each item, computed on all cores.

@@ -7,7 +7,7 @@ use ferrofuse_ir::{Access, Anchor, BinaryOp, DType, Layout, ReduceOp, Scatter, S
 
 /// Wide accesses, along rows and across them, in each way of tiling.
 pub fn bodies() -> Vec<Case> {
-    let mut cases = vec![mixed_widths(), gathered_rows()];
+    let mut cases = vec![mixed_widths(), transposed(), gathered_rows()];
     let rows = [[700, 24], [40, 576], [9, 4096], [3, 16_384], [2, 128_256], [1100, 520]];
     cases.extend(rows.map(|shape| normalised(BF16, shape, [shape[1] as i64, 1])));
     let columns = [[4096, 9], [512, 1000], [8, 30_000]];
@@ -32,6 +32,13 @@ fn mixed_widths() -> Case {
     b.emit(b.cast(BF16, sum));
     b.emit(b.binary(BinaryOp::Lt, sum, b.view(F32, 47, &[0, 0, -1], Fill::random())));
     b.map("vectors of several widths, some misaligned")
+}
+
+fn transposed() -> Case {
+    let b = Builder::over(&[96, 3, 64], 0);
+    b.emit(b.add(b.view(BF16, 0, &[1, 6144, 96], Fill::random()), b.read(BF16, Fill::random())));
+    b.emit(b.index(I32, 5, &[1000, -7, 1]));
+    b.map("a transposition in squares")
 }
 
 fn gathered_rows() -> Case {

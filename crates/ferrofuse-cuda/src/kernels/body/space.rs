@@ -5,6 +5,9 @@ use std::ops::Range;
 
 use ferrofuse_ir::{Access, Body, Expr, Param, Store, Value};
 
+/// The side of the squares in which a transposition is done.
+const SQUARE: usize = 32;
+
 /// A body whose axes fall in two groups: those that number the rows, and those of a row. One that does not reduce is a
 /// single row.
 pub struct Space {
@@ -18,9 +21,36 @@ pub struct Space {
 
 impl Space {
     pub fn new(body: &Body, params: &[Param]) -> Space {
-        let reduces = body.row_axes > 0;
-        let guide = if reduces { heaviest(body, params, body.loads()) } else { body.stores.first().map(|s| &s.to) };
-        Space::arranged(body, if reduces { body.dims.len() - body.row_axes } else { 0 }, guide)
+        if body.row_axes > 0 {
+            return Space::arranged(body, body.dims.len() - body.row_axes, heaviest(body, params, body.loads()));
+        }
+        let mut space = Space::arranged(body, 0, body.stores.first().map(|store| &store.to));
+        if let Some(axis) = space.transposed_axis() {
+            space.cut_into_squares(axis);
+        }
+        space
+    }
+
+    /// An axis along which a load's elements are neighbours, while along the last axis they lie far apart.
+    fn transposed_axis(&self) -> Option<usize> {
+        let (last, dims) = (self.row_axes().last()?, &self.body.dims);
+        let mut far = self.body.loads().filter(|load| load.at.strides[last].unsigned_abs() >= SQUARE as u64);
+        let axis = far.find_map(|load| load.at.strides.iter().position(|stride| stride.abs() == 1))?;
+        (dims[axis].is_multiple_of(SQUARE) && dims[last].is_multiple_of(SQUARE)).then_some(axis)
+    }
+
+    /// Goes through `axis` and the last axis square by square, so that a block uses all of each cache line it loads.
+    fn cut_into_squares(&mut self, axis: usize) {
+        for axis in [axis, self.body.dims.len() - 1] {
+            self.body.dims[axis] /= SQUARE;
+            self.body.dims.push(SQUARE);
+            self.body.row_axes += 1;
+            for at in self.body.affines_mut() {
+                at.strides.push(at.strides[axis]);
+                at.strides[axis] *= SQUARE as i64;
+            }
+        }
+        self.varying = self.body.varying_axes();
     }
 
     /// The space whose first group is the first `outer` axes, each group ordered as `guide` lies in memory.
