@@ -1,0 +1,84 @@
+//! Describes the primitives that have tuned kernels as anchors. They read views where they lie if they can.
+
+use ferrofuse_ir::{Anchor, Attention, DeltaRule, Layout, Matmul, Scan, Scatter, Sort, Tensor};
+
+use super::flow::{Flow, Id};
+use super::step::Step;
+use crate::graph::Op;
+
+/// The step that computes vertex `id`. Whatever it reads must be stored, which for a view means a copy.
+pub(super) fn step(flow: &Flow, id: Id, op: &Op) -> Step {
+    let inputs = &flow[id].inputs;
+    let strided = |index: usize| operand(flow, inputs[index], Some);
+    let rows = |index: usize| operand(flow, inputs[index], as_rows);
+    let matrices = |index: usize| operand(flow, inputs[index], as_matrices);
+    let mut inherits = None;
+    let anchor = match *op {
+        Op::Matmul => {
+            let choice = (inputs.len() > 2).then(|| strided(2));
+            Anchor::Matmul(Box::new(Matmul { lhs: matrices(0), rhs: matrices(1), choice, out: id }))
+        }
+        Op::Attention(options) => {
+            let mut optional = (3..inputs.len()).map(strided);
+            let mut next_if = |present: bool| present.then(|| optional.next()).flatten();
+            Anchor::Attention(Box::new(Attention {
+                q: rows(0),
+                k: rows(1),
+                v: rows(2),
+                page_table: next_if(options.has_page_table),
+                lengths: next_if(options.has_lengths),
+                mask: next_if(options.has_mask),
+                causal: options.causal,
+                window: options.window,
+                scale: options.scale,
+                out: id,
+            }))
+        }
+        Op::DeltaRule => {
+            let (out, state) = (id + 1, id + 2);
+            inherits = Some((flow.whole(inputs[5]), state));
+            let (q, k, v, g, beta) = (rows(0), rows(1), rows(2), strided(3), strided(4));
+            Anchor::DeltaRule(Box::new(DeltaRule { q, k, v, g, beta, state, out }))
+        }
+        Op::Scan(op) => Anchor::Scan(Box::new(Scan { op, input: strided(0), out: id })),
+        Op::ArgSort => Anchor::Sort(Box::new(Sort { input: strided(0), order: id })),
+        Op::Scatter(combine) => {
+            inherits = Some((flow.whole(inputs[0]), id));
+            let (indices, updates, extent) = (strided(1), strided(2), flow[id].shape[1]);
+            Anchor::Scatter(Box::new(Scatter { combine, indices, updates, target: id, extent }))
+        }
+        _ => unreachable!("{op:?} is run by the evaluator or fused into a body"),
+    };
+    Step::new(anchor, inherits)
+}
+
+/// A vertex where it lies, if `accept` takes that layout, and else in row-major memory of its own.
+fn operand(flow: &Flow, id: Id, accept: fn(Layout) -> Option<Layout>) -> Tensor {
+    match accept(flow.layout(id)) {
+        Some(layout) => Tensor { param: flow.base(id), layout },
+        None => Tensor { param: id, layout: Layout::contiguous(&flow[id].shape) },
+    }
+}
+
+/// The layout with a last stride of 1, if it can have that.
+fn as_rows(mut layout: Layout) -> Option<Layout> {
+    let last = layout.shape.len() - 1;
+    let fits = layout.shape[last] == 1 || layout.strides[last] == 1;
+    layout.strides[last] = 1;
+    fits.then_some(layout)
+}
+
+/// The layout as row-major or column-major matrices, if it is one of them.
+fn as_matrices(layout: Layout) -> Option<Layout> {
+    let last = layout.shape.len() - 1;
+    [(last - 1, last), (last, last - 1)].into_iter().find_map(|(major, minor)| {
+        let (mut layout, length) = (layout.clone(), layout.shape[minor] as i64);
+        if length == 1 {
+            layout.strides[minor] = 1;
+        }
+        if layout.shape[major] == 1 {
+            layout.strides[major] = length;
+        }
+        (layout.strides[minor] == 1 && layout.strides[major] >= length).then_some(layout)
+    })
+}

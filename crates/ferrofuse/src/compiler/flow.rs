@@ -1,0 +1,175 @@
+//! The compiler's copy of a graph, in which equal nodes are one and views are strides.
+
+use std::fmt;
+use std::hash::BuildHasher;
+use std::ops::Index;
+
+use ferrofuse_ir::{Dims, Layout};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use smallvec::{SmallVec, smallvec};
+
+use crate::DType;
+use crate::graph::{Node, Op};
+
+/// The place of a vertex in its [`Flow`], and so the name of its value.
+pub(crate) type Id = usize;
+
+/// Vertices, each after its inputs.
+#[derive(Default)]
+pub(crate) struct Flow {
+    vertices: Vec<Vertex>,
+    by_hash: FxHashMap<u64, Id>,
+}
+
+#[derive(PartialEq, Hash)]
+pub(crate) struct Vertex {
+    pub kind: Kind,
+    pub inputs: SmallVec<[Id; 3]>,
+    pub shape: Dims,
+    pub dtype: DType,
+}
+
+#[derive(PartialEq, Hash)]
+pub(crate) enum Kind {
+    /// A buffer that exists before the first kernel.
+    Input,
+    /// Picks from the row-major elements of the input, which is a view itself only if no strides could replace both.
+    View(Box<Layout>),
+    /// Any primitive but a view. One with several results is followed directly by an [`Op::Output`] for each.
+    Op(Op),
+}
+
+impl Vertex {
+    pub fn size(&self) -> usize {
+        self.shape.iter().product()
+    }
+}
+
+impl Flow {
+    /// Adds a buffer of `len` elements.
+    pub fn input(&mut self, len: usize, dtype: DType) -> Id {
+        self.push(Vertex { kind: Kind::Input, inputs: SmallVec::new(), shape: smallvec![len], dtype })
+    }
+
+    /// The elements of `base` that `layout` picks.
+    pub fn view(&mut self, base: Id, layout: Layout) -> Id {
+        if layout.shape == self[base].shape && layout.is_contiguous() {
+            return base;
+        }
+        let (shape, dtype) = (layout.shape.clone(), self[base].dtype);
+        self.find_or_push(Vertex { kind: Kind::View(Box::new(layout)), inputs: smallvec![base], shape, dtype })
+    }
+
+    /// A vertex with the elements of `id` and, if it is stored, memory of its own.
+    pub fn copy(&mut self, id: Id) -> Id {
+        let (shape, dtype) = (self[id].shape.clone(), self[id].dtype);
+        self.push(Vertex { kind: Kind::Op(Op::Copy), inputs: smallvec![id], shape, dtype })
+    }
+
+    /// Adds a node that applies `op` to `inputs`. A `distinct` one is not merged with an equal one before it.
+    pub fn add(&mut self, node: &Node, op: &Op, inputs: SmallVec<[Id; 3]>, distinct: bool) -> Id {
+        if let Some((base, layout)) = self.as_view(op, &inputs, &node.shape) {
+            return self.view(base, layout);
+        }
+        if let Op::Output(index) = op {
+            return inputs[0] + 1 + index;
+        }
+        let vertex = Vertex { kind: Kind::Op(op.clone()), inputs, shape: node.shape.clone(), dtype: node.dtype };
+        let Some(results) = node.results.get() else {
+            return if distinct { self.push(vertex) } else { self.find_or_push(vertex) };
+        };
+        let id = self.push(vertex);
+        for (index, result) in results.iter().enumerate() {
+            let kind = Kind::Op(Op::Output(index));
+            self.push(Vertex { kind, inputs: smallvec![id], shape: result.shape.clone(), dtype: result.dtype });
+        }
+        id
+    }
+
+    fn as_view(&self, op: &Op, inputs: &[Id], shape: &[usize]) -> Option<(Id, Layout)> {
+        let &[input] = inputs else { return None };
+        let layout = match op {
+            Op::Transpose(order) => self.layout(input).select(order.iter().copied()),
+            Op::Slice(window) => window.within(&self.layout(input), shape),
+            Op::Broadcast => broadcast(&self.layout(input), shape),
+            Op::Reshape => match self.layout(input).reshape(shape) {
+                Some(layout) => layout,
+                None => return Some((input, Layout::contiguous(shape))),
+            },
+            _ => return None,
+        };
+        Some((self.base(input), layout))
+    }
+
+    /// The vertex that a view picks from, or any other vertex itself.
+    pub fn base(&self, id: Id) -> Id {
+        if matches!(self[id].kind, Kind::View(_)) { self[id].inputs[0] } else { id }
+    }
+
+    /// Where the elements of a vertex lie in its [`Flow::base`].
+    pub fn layout(&self, id: Id) -> Layout {
+        match &self[id].kind {
+            Kind::View(layout) => (**layout).clone(),
+            _ => Layout::contiguous(&self[id].shape),
+        }
+    }
+
+    /// The base of a vertex that is all of it in order, and else the vertex itself.
+    pub fn whole(&self, id: Id) -> Id {
+        let base = self.base(id);
+        if self.size(base) == self.size(id) && self.layout(id).is_contiguous() { base } else { id }
+    }
+
+    pub fn size(&self, id: Id) -> usize {
+        self[id].size()
+    }
+
+    pub fn is_input(&self, id: Id) -> bool {
+        self[id].kind == Kind::Input
+    }
+
+    pub(super) fn vertices(&self) -> &[Vertex] {
+        &self.vertices
+    }
+
+    fn push(&mut self, vertex: Vertex) -> Id {
+        self.vertices.push(vertex);
+        self.vertices.len() - 1
+    }
+
+    fn find_or_push(&mut self, vertex: Vertex) -> Id {
+        let next = self.vertices.len();
+        let known = *self.by_hash.entry(FxBuildHasher.hash_one(&vertex)).or_insert(next);
+        if known < next && self[known] == vertex { known } else { self.push(vertex) }
+    }
+}
+
+fn broadcast(layout: &Layout, shape: &[usize]) -> Layout {
+    let added = std::iter::repeat_n(0, shape.len() - layout.shape.len());
+    let kept = layout.axes().map(|(size, stride)| if size == 1 { 0 } else { stride });
+    Layout { shape: Dims::from_slice(shape), strides: added.chain(kept).collect(), offset: layout.offset }
+}
+
+impl Index<Id> for Flow {
+    type Output = Vertex;
+
+    fn index(&self, id: Id) -> &Vertex {
+        &self.vertices[id]
+    }
+}
+
+impl fmt::Display for Flow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (id, Vertex { kind, inputs, shape, dtype }) in self.vertices.iter().enumerate() {
+            write!(f, "  %{id}: {dtype}{shape:?} = ")?;
+            match kind {
+                Kind::Input => write!(f, "Input")?,
+                Kind::View(layout) => write!(f, "View({:?} + {})", layout.strides, layout.offset)?,
+                Kind::Op(op) => write!(f, "{op:?}")?,
+            }
+            inputs.iter().try_for_each(|input| write!(f, " %{input}"))?;
+            writeln!(f)?;
+        }
+        Ok(())
+    }
+}

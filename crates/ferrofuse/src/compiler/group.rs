@@ -1,0 +1,132 @@
+//! The vertices that one fused kernel computes, and the body that they become.
+
+use ferrofuse_ir::{Access, Anchor, Body, Expr, Indirect, Store, Value};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::flow::{Flow, Id, Kind};
+use super::space::{MapId, Space};
+use super::step::Step;
+use super::tidy::tidy;
+use crate::graph::Op;
+
+/// The place of a [`Use`] in its group.
+pub(super) type UseId = usize;
+
+/// A kernel that grows backward from what it stores. It runs where its first vertex stands in the flow.
+pub(super) struct Group {
+    pub position: Id,
+    pub space: Space,
+    pub stores: Vec<(Place, UseId)>,
+    /// The value that the first store changes in part.
+    pub inherits: Option<Id>,
+    /// The most parameters that the kernel can come to have if nothing more is fused into it.
+    pub params: usize,
+    uses: Vec<Use>,
+    known: FxHashMap<(Id, MapId), UseId>,
+    /// How each use gets its value, users first.
+    sources: Vec<(UseId, Source)>,
+}
+
+/// An element of a vertex that each point needs.
+#[derive(Clone, Copy)]
+pub(super) struct Use {
+    pub vertex: Id,
+    pub map: MapId,
+}
+
+/// How a use gets its value.
+pub(super) enum Source {
+    Load(Place),
+    /// The vertex's own op, on these operands.
+    Compute(SmallVec<[UseId; 3]>),
+}
+
+/// An [`Access`] in terms of a group's maps and uses.
+pub(super) struct Place {
+    pub value: Id,
+    pub map: MapId,
+    /// Each index, with its stride and extent.
+    pub indirect: Vec<(UseId, i64, usize)>,
+}
+
+impl Place {
+    pub fn direct(value: Id, map: MapId) -> Place {
+        Place { value, map, indirect: Vec::new() }
+    }
+}
+
+impl Group {
+    pub fn new(position: Id, size: usize) -> Group {
+        let (stores, uses, known, sources) = Default::default();
+        Group { position, space: Space::new(size), stores, inherits: None, params: 1, uses, known, sources }
+    }
+
+    pub fn len(&self) -> usize {
+        self.uses.len()
+    }
+
+    pub fn get(&self, id: UseId) -> Use {
+        self.uses[id]
+    }
+
+    /// The use of a vertex through a map, and whether it is new.
+    pub fn add_use(&mut self, vertex: Id, map: MapId) -> (UseId, bool) {
+        let next = self.uses.len();
+        let id = *self.known.entry((vertex, map)).or_insert(next);
+        if id == next {
+            self.uses.push(Use { vertex, map });
+        }
+        (id, id == next)
+    }
+
+    pub fn settle(&mut self, id: UseId, source: Source) {
+        self.sources.push((id, source));
+    }
+
+    /// The finished kernel. Every use must have been settled.
+    pub fn into_step(self, flow: &Flow) -> Step {
+        let mut body = Body { dims: self.space.dims.clone(), row_axes: self.space.row_axes, ..Body::default() };
+        body.instrs.reserve(self.uses.len());
+        let mut values = vec![Value(0); self.uses.len()];
+        for (id, source) in self.sources.iter().rev() {
+            let Use { vertex, map } = self.uses[*id];
+            let vertex = &flow[vertex];
+            values[*id] = match (source, &vertex.kind) {
+                (Source::Load(place), _) => body.push(vertex.dtype, Expr::Load(self.access(place, &values))),
+                (Source::Compute(_), Kind::Op(Op::Iota)) => {
+                    body.push(vertex.dtype, Expr::Index(self.space.map(map).clone()))
+                }
+                (Source::Compute(operands), kind) => {
+                    let operand = |index: usize| values[operands[index]];
+                    expression(kind, operand).map_or_else(|| operand(0), |expr| body.push(vertex.dtype, expr))
+                }
+            };
+        }
+        let store = |(place, id): &(Place, UseId)| Store { to: self.access(place, &values), value: values[*id] };
+        body.stores = self.stores.iter().map(store).collect();
+        Step::new(Anchor::Map(tidy(body)), self.inherits.map(|old| (old, self.position)))
+    }
+
+    fn access(&self, place: &Place, values: &[Value]) -> Access {
+        let indirect =
+            place.indirect.iter().map(|&(id, stride, extent)| Indirect { index: values[id], stride, extent });
+        Access { param: place.value, at: self.space.map(place.map).clone(), indirect: indirect.collect() }
+    }
+}
+
+/// What a vertex computes from its operands, or `None` if it passes the first one on, as views and copies do.
+fn expression(kind: &Kind, operand: impl Fn(usize) -> Value) -> Option<Expr> {
+    let Kind::Op(op) = kind else { return None };
+    Some(match *op {
+        Op::Constant(value) => Expr::Arg(value),
+        Op::Literal(value) => Expr::Const(value),
+        Op::Unary(op) => Expr::Unary(op, operand(0)),
+        Op::Binary(op) => Expr::Binary(op, operand(0), operand(1)),
+        Op::Select => Expr::Select(operand(0), operand(1), operand(2)),
+        Op::Cast => Expr::Cast(operand(0)),
+        Op::Bitcast => Expr::Bitcast(operand(0)),
+        Op::Reduce(op, _) => Expr::Reduce(op, operand(0)),
+        _ => return None,
+    })
+}

@@ -1,0 +1,32 @@
+//! Turns a graph into kernels over planned memory. It needs a device's [`Capabilities`], but no device.
+//!
+//! 1. [`flow`] merges equal nodes and reduces chains of views to strides.
+//! 2. [`fuse`] gathers element-wise work and reductions into bodies, around the other anchors.
+//! 3. [`matvec`] folds the bodies before and after a product of few rows into it.
+//! 4. [`slots`] decides which values share memory, and [`arena`] packs the temporary ones.
+
+mod anchors;
+mod arena;
+mod flow;
+mod fuse;
+mod group;
+mod matvec;
+mod slots;
+mod space;
+mod step;
+mod tidy;
+
+use ferrofuse_ir::Capabilities;
+
+pub(crate) use arena::{Arenas, Lifetime};
+pub(crate) use flow::{Flow, Id};
+pub(crate) use slots::{Ownership, Plan};
+pub(crate) use step::Schedule;
+
+/// The steps that compute `wanted`, each of which ends up in memory or as a view of something that is.
+pub(crate) fn schedule(flow: &Flow, wanted: &[Id], device: &Capabilities) -> Schedule {
+    let pinned: Vec<Id> = wanted.iter().map(|&id| flow.base(id)).collect();
+    let mut schedule = fuse::fuse(flow, &pinned, device);
+    matvec::fuse_products(&mut schedule, &pinned, device);
+    schedule
+}

@@ -1,0 +1,72 @@
+//! Kernels before memory is planned: each names values, and writes each of its values once.
+
+use ferrofuse_ir::{Access, Anchor, Body, Expr, Layout, Param, Store};
+use smallvec::SmallVec;
+
+use super::Id;
+
+/// Steps in an order in which they can run.
+pub(crate) struct Schedule {
+    pub(super) steps: Vec<Step>,
+    /// One for each vertex, then any that passes have added. A value that never reaches memory is `local`.
+    pub(super) values: Vec<Param>,
+}
+
+/// An anchor whose parameters are the [`Id`]s of values.
+pub(super) struct Step {
+    pub anchor: Anchor,
+    /// Pairs of an old value and a new one that starts out as it, which the anchor then changes in part.
+    pub inherits: SmallVec<[(Id, Id); 1]>,
+    /// What the anchor reads or inherits, in rising order.
+    pub reads: Vec<Id>,
+    /// What the anchor writes, in rising order.
+    pub writes: Vec<Id>,
+}
+
+impl Schedule {
+    /// Whether a value is in memory once its step has run.
+    pub fn is_stored(&self, id: Id) -> bool {
+        !self.values[id].local
+    }
+
+    /// The number of values.
+    pub fn value_count(&self) -> usize {
+        self.values.len()
+    }
+
+    /// Adds a value of the type and length of `like`.
+    pub(super) fn add_value(&mut self, like: Id, local: bool) -> Id {
+        self.values.push(Param { local, ..self.values[like] });
+        self.values.len() - 1
+    }
+}
+
+impl Step {
+    pub fn new(anchor: Anchor, inherits: impl IntoIterator<Item = (Id, Id)>) -> Step {
+        let inherits: SmallVec<_> = inherits.into_iter().collect();
+        let (mut reads, mut writes) = (anchor.reads(), anchor.writes());
+        reads.extend(inherits.iter().map(|&(old, _)| old));
+        for ids in [&mut reads, &mut writes] {
+            ids.sort_unstable();
+            ids.dedup();
+        }
+        Step { anchor, inherits, reads, writes }
+    }
+
+    /// The body of a step that is one.
+    pub fn body(&self) -> Option<&Body> {
+        match &self.anchor {
+            Anchor::Map(body) => Some(body),
+            _ => None,
+        }
+    }
+}
+
+/// A body that copies a value whole, as an array of `shape`.
+pub(super) fn copy_body(from: Id, to: Id, shape: &[usize], values: &[Param]) -> Body {
+    let layout = Layout::contiguous(shape);
+    let mut body = Body { dims: layout.shape.clone(), ..Body::default() };
+    let value = body.push(values[from].dtype, Expr::Load(Access::direct(from, layout.clone())));
+    body.stores.push(Store { to: Access::direct(to, layout), value });
+    body
+}

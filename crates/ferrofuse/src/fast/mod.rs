@@ -1,0 +1,12 @@
+//! The building blocks of language models, in forms that fuse well or have tuned kernels.
+
+mod attention;
+mod delta_rule;
+mod norm;
+mod rope;
+
+pub use attention::{AttentionOptions, scaled_dot_product_attention};
+pub use delta_rule::gated_delta_rule;
+pub use ferrofuse_ir::{DeltaRuleSizes, ScratchBuffer, ScratchError, ScratchPlan, ScratchRole};
+pub use norm::rms_norm;
+pub use rope::{RopeOptions, rope};

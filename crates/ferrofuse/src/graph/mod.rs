@@ -1,0 +1,11 @@
+//! The lazy graph: what each array is made from, until it has a value.
+
+mod node;
+mod op;
+mod trace;
+mod walk;
+
+pub(crate) use node::{Inputs, Node, Recipe};
+pub(crate) use op::{AttentionOptions, Op, Shared};
+pub(crate) use trace::Trace;
+pub(crate) use walk::{GraphLock, Visit};

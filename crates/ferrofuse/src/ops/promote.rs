@@ -1,0 +1,132 @@
+//! The operands of element-wise ops, and the type that they are brought to.
+
+use std::borrow::Cow;
+
+use ferrofuse_ir::{Dims, Kind, Scalar};
+use half::{bf16, f16};
+
+use crate::error::ensure;
+use crate::graph::Op;
+use crate::{Array, DType, Result, shape};
+
+/// An array, a reference to one, or a Rust scalar. A scalar takes the type of the array beside it if it is of the same
+/// kind or a lower one, so it never widens an array.
+pub trait Operand {
+    #[doc(hidden)]
+    fn term(&self) -> Term<'_>;
+}
+
+/// An operand, whatever its Rust type was.
+#[derive(Clone, Copy)]
+pub enum Term<'a> {
+    Array(&'a Array),
+    Bool(bool),
+    Integer(i128),
+    Float(f64),
+}
+
+impl Operand for Array {
+    fn term(&self) -> Term<'_> {
+        Term::Array(self)
+    }
+}
+
+impl<T: Operand> Operand for &T {
+    fn term(&self) -> Term<'_> {
+        (**self).term()
+    }
+}
+
+macro_rules! scalars {
+    ($($($type:ty),+ => |$value:ident| $term:expr;)+) => {$($(
+        impl Operand for $type {
+            fn term(&self) -> Term<'_> {
+                let $value = *self;
+                $term
+            }
+        }
+    )+)+};
+}
+
+scalars! {
+    bool => |value| Term::Bool(value);
+    u8, u16, u32, u64, usize, i8, i16, i32, i64, isize => |value| Term::Integer(value as i128);
+    f16, bf16, f32 => |value| Term::Float(value.into());
+    f64 => |value| Term::Float(value);
+}
+
+/// The type of a result whose operands are arrays of the types `a` and `b`.
+///
+/// | operands | result |
+/// | --- | --- |
+/// | of one kind | the wider; `f16` with `bf16` gives `f32` |
+/// | `bool` with any other | the other |
+/// | an integer with a float | the float |
+/// | unsigned with signed | the narrowest signed type that holds both; with `u64`, `f64` |
+///
+/// ```
+/// # use ferrofuse::{DType, promote_types};
+/// assert_eq!(promote_types(DType::U8, DType::I8), DType::I16);
+/// assert_eq!(promote_types(DType::I64, DType::BF16), DType::BF16);
+/// ```
+pub fn promote_types(a: DType, b: DType) -> DType {
+    let (low, high) = if (a.kind(), a.size()) <= (b.kind(), b.size()) { (a, b) } else { (b, a) };
+    match (low.kind(), high.kind()) {
+        (Kind::Float, Kind::Float) if low != high && high.is_half() => DType::F32,
+        (Kind::Unsigned, Kind::Signed) if low.size() >= high.size() => match low.size() {
+            1 => DType::I16,
+            2 => DType::I32,
+            4 => DType::I64,
+            _ => DType::F64,
+        },
+        _ => high,
+    }
+}
+
+/// The type itself if it is a float, and else `f32`.
+pub(crate) fn as_float(dtype: DType) -> DType {
+    if dtype.is_float() { dtype } else { DType::F32 }
+}
+
+/// The type that a composed op computes in before it rounds once: `f32` for the half types.
+pub(crate) fn working_type(dtype: DType) -> DType {
+    if dtype.is_half() { DType::F32 } else { dtype }
+}
+
+impl<'a> Term<'a> {
+    pub(crate) fn array(self) -> Option<&'a Array> {
+        if let Term::Array(array) = self { Some(array) } else { None }
+    }
+
+    /// The type that several terms promote to.
+    pub(crate) fn common_type(terms: &[Term]) -> DType {
+        let arrays = terms.iter().filter_map(|term| term.array());
+        let dtype = arrays.map(Array::dtype).reduce(promote_types).unwrap_or(DType::Bool);
+        terms.iter().fold(dtype, |dtype, term| match term {
+            Term::Integer(_) if dtype == DType::Bool => DType::I32,
+            Term::Float(_) => as_float(dtype),
+            _ => dtype,
+        })
+    }
+
+    /// The shape that several terms broadcast to.
+    pub(crate) fn common_shape(terms: &[Term]) -> Result<Dims> {
+        shape::broadcast(terms.iter().filter_map(|term| term.array()).map(Array::shape))
+    }
+
+    /// The term as an array of this shape and type.
+    pub(crate) fn spread(self, shape: &[usize], dtype: DType) -> Result<Cow<'a, Array>> {
+        let value = match self {
+            Term::Array(array) if array.dtype() == dtype && array.shape() == shape => return Ok(Cow::Borrowed(array)),
+            Term::Array(array) => return Ok(Cow::Owned(array.cast(dtype)?.spread(shape)?)),
+            Term::Bool(value) => Scalar::from_i128(dtype, value.into()),
+            Term::Float(value) => Scalar::from_f64(dtype, value),
+            Term::Integer(value) => {
+                let scalar = Scalar::from_i128(dtype, value);
+                ensure!(!dtype.is_integer() || scalar.to_i128() == value, Value, "{value} does not fit in {dtype}");
+                scalar
+            }
+        };
+        Array::primitive(Op::Constant(value), &[], shape, dtype).map(Cow::Owned)
+    }
+}

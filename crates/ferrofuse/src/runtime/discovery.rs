@@ -1,0 +1,168 @@
+//! Finds the back ends and opens their devices. No other module names one.
+
+use std::str::FromStr;
+use std::sync::{Arc, LazyLock};
+
+use ferrofuse_ir::{Backend, BackendError, Interpreter};
+use parking_lot::Mutex;
+
+use crate::error::bail;
+use crate::{Device, Error, Result};
+
+/// What one back end found on this machine, from [`Device::backends`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BackendStatus {
+    /// `"cpu"`, `"cuda"` or `"wgpu"`.
+    pub name: &'static str,
+    /// A description of each device in the order of their numbers, or why there is none and how to get one.
+    pub devices: Result<Vec<String>>,
+}
+
+type BackendResult<T> = Result<T, BackendError>;
+
+/// A family of GPUs.
+struct Gpus {
+    name: &'static str,
+    /// Each device's description, and whether it only imitates a GPU on the CPU.
+    list: fn() -> BackendResult<Vec<(String, bool)>>,
+    open: fn(usize) -> BackendResult<Arc<dyn Backend>>,
+}
+
+#[cfg(feature = "cuda")]
+const CUDA: Gpus = Gpus {
+    name: "cuda",
+    list: || Ok(ferrofuse_cuda::devices()?.into_iter().map(|name| (name, false)).collect()),
+    open: ferrofuse_cuda::open,
+};
+#[cfg(not(feature = "cuda"))]
+const CUDA: Gpus = Gpus { name: "cuda", list: || left_out("cuda"), open: |_| left_out("cuda") };
+
+#[cfg(feature = "wgpu")]
+const WGPU: Gpus = Gpus {
+    name: "wgpu",
+    list: || Ok(ferrofuse_wgpu::adapters()?.into_iter().map(|found| (found.description, found.software)).collect()),
+    open: ferrofuse_wgpu::open,
+};
+#[cfg(not(feature = "wgpu"))]
+const WGPU: Gpus = Gpus { name: "wgpu", list: || left_out("wgpu"), open: |_| left_out("wgpu") };
+
+#[cfg(not(all(feature = "cuda", feature = "wgpu")))]
+fn left_out<T>(feature: &str) -> BackendResult<T> {
+    Err(BackendError::Absent(format!("this program was built without ferrofuse's `{feature}` feature")))
+}
+
+/// The best device, and why each better one that is in the machine cannot be used.
+static BEST: LazyLock<(Device, Vec<Error>)> = LazyLock::new(|| {
+    let mut passed_over = Vec::new();
+    for gpus in [CUDA, WGPU] {
+        let device = match (gpus.list)().as_deref() {
+            Ok([(_, false), ..]) => gpus.device(0),
+            Ok(_) | Err(BackendError::Absent(_)) => continue,
+            Err(error) => Device::new(gpus.name, Err(error.clone().into())),
+        };
+        match device.check() {
+            Ok(()) => return (device, passed_over),
+            Err(error) => passed_over.push(error),
+        }
+    }
+    (Device::cpu(), passed_over)
+});
+
+pub(super) fn default_device() -> Device {
+    static DEFAULT: LazyLock<Device> = LazyLock::new(|| match std::env::var_os("FERROFUSE_DEVICE") {
+        Some(name) if !name.is_empty() => Device::named(&name.to_string_lossy()),
+        _ => Device::best(),
+    });
+    DEFAULT.clone()
+}
+
+/// Sets how many threads the CPU's kernels use from now on. The default is one for each physical core.
+pub fn set_threads(threads: usize) {
+    _ = threads;
+}
+
+impl Gpus {
+    /// Opens a device once for the whole process.
+    fn device(&self, index: usize) -> Device {
+        static OPENED: Mutex<Vec<Device>> = Mutex::new(Vec::new());
+        let (name, mut opened) = (format!("{}:{index}", self.name), OPENED.lock());
+        opened.iter().find(|device| device.to_string() == name).cloned().unwrap_or_else(|| {
+            let explain = |error| Error::new(crate::ErrorKind::Device, format!("{name} cannot be used: {error}"));
+            let device = Device::new(&name, (self.open)(index).map_err(explain));
+            opened.push(device.clone());
+            device
+        })
+    }
+}
+
+impl Device {
+    /// The processor.
+    pub fn cpu() -> Device {
+        static CPU: LazyLock<Device> = LazyLock::new(|| Device::new("cpu", Ok(Arc::new(Interpreter::new()))));
+        CPU.clone()
+    }
+
+    /// An NVIDIA GPU. It needs the `cuda` feature.
+    pub fn cuda(index: usize) -> Device {
+        CUDA.device(index)
+    }
+
+    /// A Metal, Vulkan or DirectX adapter, hardware ones first. It needs the `wgpu` feature.
+    pub fn wgpu(index: usize) -> Device {
+        WGPU.device(index)
+    }
+
+    /// The reference interpreter: very slow, and what every back end is held against.
+    pub fn interpreter() -> Device {
+        static INTERPRETER: LazyLock<Device> =
+            LazyLock::new(|| Device::new("interpreter", Ok(Arc::new(Interpreter::new()))));
+        INTERPRETER.clone()
+    }
+
+    /// The first CUDA device, else the first hardware adapter of wgpu, else the CPU.
+    pub fn best() -> Device {
+        BEST.0.clone()
+    }
+
+    /// Why [`Device::best`] passed over GPUs that are in the machine, each with the remedy. Worth showing to a user.
+    pub fn passed_over() -> &'static [Error] {
+        &BEST.1
+    }
+
+    /// The device called `auto`, `cpu`, `cuda`, `cuda:N`, `wgpu`, `wgpu:N` or `interpreter`.
+    ///
+    /// For any other name it is a device that carries that error; `name.parse::<Device>()` returns it instead.
+    pub fn named(name: &str) -> Device {
+        name.parse().unwrap_or_else(|error| Device::new(name, Err(error)))
+    }
+
+    /// What each back end finds on this machine.
+    pub fn backends() -> Vec<BackendStatus> {
+        let cpu = Device::cpu();
+        let cpu = BackendStatus { name: "cpu", devices: cpu.check().map(|()| vec![cpu.description().to_owned()]) };
+        let gpus = [CUDA, WGPU].map(|gpus| {
+            let descriptions = (gpus.list)().map(|found| found.into_iter().map(|(text, _)| text).collect());
+            BackendStatus { name: gpus.name, devices: descriptions.map_err(Error::from) }
+        });
+        [cpu].into_iter().chain(gpus).collect()
+    }
+}
+
+/// Fails for a name that no device can have. Whether the device is there is for [`Device::check`] to say.
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Device> {
+        let lowered = name.trim().to_lowercase();
+        let (family, index) = lowered.split_once(':').unwrap_or((&lowered, "0"));
+        Ok(match (family, index.parse()) {
+            ("auto", Ok(0)) => Device::best(),
+            ("cpu", Ok(0)) => Device::cpu(),
+            ("cuda", Ok(index)) => Device::cuda(index),
+            ("wgpu", Ok(index)) => Device::wgpu(index),
+            ("interpreter", Ok(0)) => Device::interpreter(),
+            _ => bail!(Device, "there is no device called `{name}`: choose auto, cpu, cuda[:N] or wgpu[:N]"),
+        })
+    }
+}

@@ -1,0 +1,139 @@
+//! Gives arrays their values: splits a graph at the nodes that no kernel computes, and runs the parts in order.
+
+use std::sync::{Arc, Weak};
+
+use ferrofuse_ir::Layout;
+
+use super::queue::Storage;
+use super::region;
+use crate::error::bail;
+use crate::graph::{GraphLock, Node, Op, Recipe, Visit};
+use crate::{Array, Arrays, Result};
+
+/// Computes arrays and waits for them. It takes an array or any tree of them, such as `&[&a, &b]` or a module.
+///
+/// Arrays that are evaluated together share their work. If it fails for lack of memory, they stay as they were.
+///
+/// ```
+/// # use ferrofuse::{Array, DType, eval};
+/// let x = Array::ones(&[1024], DType::F32).exp();
+/// let (sum, max) = (x.sum(..), x.max(..));
+/// eval(&[&sum, &max])?;
+/// # Ok::<(), ferrofuse::Error>(())
+/// ```
+pub fn eval(arrays: &(impl Arrays + ?Sized)) -> Result<()> {
+    let arrays = arrays.arrays();
+    GraphLock::take().submit(&arrays)?;
+    for array in arrays {
+        if let Some(storage) = array.0.storage() {
+            array.device().queue()?.backend.wait(&storage.fence)?;
+        }
+    }
+    Ok(())
+}
+
+/// Starts to compute arrays, and returns before the work is done. Later ops can use them at once.
+///
+/// ```
+/// # use ferrofuse::{Array, DType, async_eval};
+/// let x = Array::ones(&[1024], DType::F32).sum(..);
+/// async_eval(&x)?;
+/// // The host is free for other work here.
+/// assert_eq!(x.item::<f32>()?, 1024.0);
+/// # Ok::<(), ferrofuse::Error>(())
+/// ```
+pub fn async_eval(arrays: &(impl Arrays + ?Sized)) -> Result<()> {
+    GraphLock::take().submit(&arrays.arrays())
+}
+
+/// The row-major contents of an array that is not empty.
+pub(crate) fn read<T: bytemuck::Pod>(array: &Array) -> Result<Vec<T>> {
+    let storage = GraphLock::take().stored_as(array, |storage| storage.layout.is_contiguous())?;
+    array.device().queue()?.download(&storage, array.dtype())
+}
+
+/// Whether the evaluator itself runs an op, once its inputs have values.
+fn is_barrier(op: &Op) -> bool {
+    matches!(op, Op::Host(_) | Op::Transfer | Op::Call(_) | Op::Placeholder)
+}
+
+impl GraphLock {
+    /// Queues the work that gives each array, unless it is empty, its storage.
+    pub(super) fn submit(&self, arrays: &[&Array]) -> Result<()> {
+        arrays.iter().try_for_each(|array| array.check())?;
+        let roots = unevaluated(arrays);
+        let Some(first) = roots.first() else { return Ok(()) };
+        let (visits, places) = self.walk_unevaluated(&roots);
+        let barriers = visits.iter().filter(|visit| visit.op.as_ref().is_some_and(is_barrier));
+        let barriers: Vec<Weak<Node>> = barriers.map(|visit| Arc::downgrade(&visit.array.0)).collect();
+        if barriers.is_empty() && roots.iter().all(|root| root.device() == first.device()) {
+            return region::run(&visits, &places);
+        }
+        if visits.iter().any(|visit| visit.op == Some(Op::Placeholder)) {
+            bail!(Transform, "an array that depends on an argument of `compile` or `vmap` has no value to read");
+        }
+        // The list would keep alive every buffer that the parts could otherwise free or overwrite.
+        drop(visits);
+        barriers.iter().filter_map(Weak::upgrade).try_for_each(|node| self.pass_barrier(&node))?;
+        self.run_regions(&roots)
+    }
+
+    /// The storage of an array if `accept` takes it, and else that of a row-major copy.
+    pub(super) fn stored_as(&self, array: &Array, accept: impl Fn(&Storage) -> bool) -> Result<Storage> {
+        self.submit(&[array])?;
+        if let Some(storage) = array.0.storage().filter(accept) {
+            return Ok(storage);
+        }
+        let copy = array.device().scope(|| Array::primitive(Op::Copy, &[array], array.shape(), array.dtype()))?;
+        self.submit(&[&copy])?;
+        Ok(copy.0.storage().expect("a submitted array has storage"))
+    }
+
+    fn walk_unevaluated(&self, roots: &[&Array]) -> (Vec<Visit>, Vec<usize>) {
+        self.walk(roots, |_, state| state.storage.is_none())
+    }
+
+    /// Computes arrays that depend on no barrier, device by device.
+    fn run_regions(&self, arrays: &[&Array]) -> Result<()> {
+        let mut roots = unevaluated(arrays);
+        while let Some(&first) = roots.first() {
+            let (here, elsewhere): (Vec<&Array>, _) = roots.iter().partition(|root| root.device() == first.device());
+            let (visits, places) = self.walk_unevaluated(&here);
+            region::run(&visits, &places)?;
+            roots = elsewhere;
+        }
+        Ok(())
+    }
+
+    fn pass_barrier(&self, node: &Node) -> Result<()> {
+        let recipe = {
+            let state = node.state.lock();
+            state.recipe.clone().filter(|_| state.storage.is_none())
+        };
+        let Some(Recipe { op, inputs }) = recipe else { return Ok(()) };
+        self.run_regions(&inputs.iter().collect::<Vec<_>>())?;
+        let queue = node.device.queue()?;
+        match op {
+            Op::Host(bytes) => node.fill(queue.adopt(&bytes.0, &node.shape, node.dtype)?),
+            Op::Call(function) => function.run(self, node, &inputs)?,
+            _ => node.fill(self.transfer(&inputs[0], node)?),
+        }
+        Ok(())
+    }
+
+    fn transfer(&self, source: &Array, target: &Node) -> Result<Storage> {
+        let (from, to) = (source.device().queue()?, target.device.queue()?);
+        if source.device().same_hardware(&target.device) {
+            let storage = self.stored_as(source, |_| true)?;
+            storage.buffer.share();
+            to.backend.follow(&*from.backend, &storage.fence)?;
+            return Ok(Storage { fence: to.backend.fence()?, ..storage });
+        }
+        let storage = self.stored_as(source, |storage| Layout::is_contiguous(&storage.layout))?;
+        to.upload(&from.download::<u8>(&storage, source.dtype())?, source.shape())
+    }
+}
+
+fn unevaluated<'a>(arrays: &[&'a Array]) -> Vec<&'a Array> {
+    arrays.iter().copied().filter(|array| array.size() > 0 && array.0.state.lock().storage.is_none()).collect()
+}

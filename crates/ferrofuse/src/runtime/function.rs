@@ -1,0 +1,184 @@
+//! A traced function: its graph, and the plan that is made from that at the first call.
+
+use std::sync::Arc;
+
+use ferrofuse_ir::Layout;
+use parking_lot::Mutex;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::executable::Executable;
+use super::queue::Storage;
+use super::region::Inputs;
+use super::replay::{Replay, Role};
+use crate::compiler::{self, Flow, Id, Ownership};
+use crate::error::ensure;
+use crate::graph::{GraphLock, Node, Op, Trace, Visit};
+use crate::{Array, Device, Result};
+
+/// The graph from some placeholders to some results, all on one device.
+pub(crate) struct Function {
+    pub device: Device,
+    /// The placeholders that the graph reads or replaces, by their numbers. A call passes an array for each.
+    pub arguments: Vec<usize>,
+    /// Those without an op are captured arrays.
+    visits: Vec<Visit>,
+    /// Each argument's placeholder.
+    placeholders: Vec<Array>,
+    /// The visit of each result, and the argument whose memory it takes over, if any.
+    results: Vec<(usize, Option<usize>)>,
+    prepared: Mutex<Option<Prepared>>,
+}
+
+struct Prepared {
+    replay: Replay,
+    captured: Inputs,
+    /// Where each result lies in its buffer.
+    layouts: Vec<Layout>,
+}
+
+/// A function as a plan, whose inputs are the arguments and then the captured buffers.
+struct Lowered {
+    executable: Executable,
+    captured: Inputs,
+    layouts: Vec<Layout>,
+}
+
+impl Function {
+    /// Takes the graph of `results`, each with the number of the placeholder that it replaces, if any.
+    ///
+    /// What was made before `trace` began, or came from outside the device, is captured as a constant.
+    pub fn new(trace: &Trace, placeholders: &[Array], results: &[(&Array, Option<usize>)]) -> Result<Function> {
+        let roots: Vec<&Array> = results.iter().map(|&(array, _)| array).collect();
+        let (visits, places) = GraphLock::take().walk(&roots, |node, state| {
+            let op = state.recipe.as_ref().filter(|_| state.storage.is_none()).map(|recipe| &recipe.op);
+            let computed = !matches!(op, None | Some(Op::Host(_) | Op::Transfer | Op::Output(_)));
+            !trace.began_after(node) && (node.trace().is_some() || computed)
+        });
+        let device = roots[0].device().clone();
+        for Visit { array, op, .. } in &visits {
+            let stays = *array.device() == device && *op != Some(Op::Transfer);
+            ensure!(stays, Transform, "a compiled function must keep all of its work on one stream of {device}");
+        }
+        let read: FxHashSet<u64> = visits.iter().map(|visit| visit.array.0.id).collect();
+        let replaced: FxHashSet<usize> = results.iter().filter_map(|&(_, replaces)| replaces).collect();
+        let used = |&number: &usize| read.contains(&placeholders[number].0.id) || replaced.contains(&number);
+        let arguments: Vec<usize> = (0..placeholders.len()).filter(used).collect();
+        let argument = |number: usize| arguments.partition_point(|&earlier| earlier < number);
+        let results = places.into_iter().zip(results).map(|(at, (_, replaces))| (at, replaces.map(argument))).collect();
+        let placeholders = arguments.iter().map(|&number| placeholders[number].clone()).collect();
+        Ok(Function { device, arguments, visits, placeholders, results, prepared: Mutex::new(None) })
+    }
+
+    /// The arrays that the function uses besides its arguments.
+    pub fn captured(&self) -> impl Iterator<Item = &Array> {
+        self.visits.iter().filter(|visit| visit.op.is_none()).map(|visit| &visit.array)
+    }
+
+    /// Arrays with the shapes and types of the results.
+    pub fn results(&self) -> impl Iterator<Item = &Array> {
+        self.results.iter().map(|&(at, _)| &self.visits[at].array)
+    }
+
+    /// The bytes that a call allocates: its temporaries and the results that replace no argument.
+    pub fn bytes_needed(&self) -> Result<usize> {
+        let Lowered { executable, .. } = self.lower()?;
+        Ok(executable.fresh.iter().fold(executable.arenas.total(), |total, &bytes| total.saturating_add(bytes)))
+    }
+
+    /// Runs `call`, whose `arguments` have storage, and fills in its results.
+    ///
+    /// The caller holds one more reference to each argument than the call's recipe does.
+    pub(super) fn run(&self, lock: &GraphLock, call: &Node, arguments: &[Array]) -> Result<()> {
+        let queue = self.device.queue()?;
+        let mut prepared = self.prepared.lock();
+        let Prepared { replay, captured, layouts } = match &mut *prepared {
+            Some(prepared) => prepared,
+            None => prepared.insert(self.prepare(lock)?),
+        };
+        let mut buffers = Vec::with_capacity(arguments.len() + captured.buffers.len());
+        for (index, argument) in arguments.iter().enumerate() {
+            let updated = replay.role(index) == Role::Updated;
+            // Besides the node's own, the storage that is offered holds a reference to the buffer.
+            let expendable = |storage: &Storage| {
+                Arc::strong_count(&argument.0) == 2
+                    && Arc::strong_count(&storage.buffer) == 2
+                    && storage.buffer.is_private()
+            };
+            let usable =
+                |storage: &Storage| storage.fills_buffer(argument.dtype()) && (!updated || expendable(storage));
+            buffers.push(lock.stored_as(argument, usable)?.buffer);
+        }
+        buffers.extend(captured.buffers.iter().cloned());
+        let results = replay.run(queue, buffers)?;
+        for (buffer, _) in results.iter().zip(&self.results).filter(|(_, (_, replaces))| replaces.is_none()) {
+            queue.backend.expect_read(&buffer.at(0), buffer.bytes);
+        }
+        let fence = queue.backend.fence()?;
+        for ((result, buffer), layout) in call.results.get().into_iter().flatten().zip(results).zip(&*layouts) {
+            if let Some(node) = result.node.upgrade() {
+                node.fill(Storage { buffer, layout: layout.clone(), fence: fence.clone() });
+            }
+        }
+        Ok(())
+    }
+
+    fn prepare(&self, lock: &GraphLock) -> Result<Prepared> {
+        lock.submit(&self.captured().collect::<Vec<_>>())?;
+        let Lowered { executable, captured, layouts } = self.lower()?;
+        let mut roles = vec![Role::Read; self.arguments.len() + captured.buffers.len()];
+        self.results.iter().filter_map(|&(_, replaces)| replaces).for_each(|argument| roles[argument] = Role::Updated);
+        Ok(Prepared { replay: Replay::new(self.device.queue()?, executable, roles), captured, layouts })
+    }
+
+    /// Captured arrays that have no value yet are taken to be row-major, which is good enough to count bytes.
+    fn lower(&self) -> Result<Lowered> {
+        let (mut flow, mut captured) = (Flow::default(), Inputs::default());
+        let mut inputs: Vec<Id> = Vec::new();
+        let mut new_input = |flow: &mut Flow, like: &Array| {
+            inputs.push(flow.input(like.size(), like.dtype()));
+            flow.view(inputs[inputs.len() - 1], Layout::contiguous(like.shape()))
+        };
+        let placeholders: FxHashMap<u64, Id> =
+            self.placeholders.iter().map(|array| (array.0.id, new_input(&mut flow, array))).collect();
+        let mut ids: Vec<Id> = Vec::with_capacity(self.visits.len());
+        for Visit { array, op, inputs: operands } in &self.visits {
+            ids.push(match (op, array.0.storage()) {
+                (Some(Op::Placeholder), _) => placeholders[&array.0.id],
+                (Some(op), _) => flow.add(&array.0, op, operands.iter().map(|&at| ids[at]).collect(), false),
+                (None, Some(storage)) => captured.add(&mut flow, storage, array.dtype()),
+                (None, None) => new_input(&mut flow, array),
+            });
+        }
+
+        let results = self.separate_results(&mut flow, &ids);
+        let updates = self.results.iter().zip(&results).filter_map(|(&(_, replaces), &id)| Some((replaces?, id)));
+        let updates: Vec<(Id, Id)> = updates.map(|(argument, id)| (inputs[argument], flow.base(id))).collect();
+        let replaced: FxHashSet<Id> = updates.iter().map(|&(old, _)| old).collect();
+        let ownership = Ownership {
+            inputs: inputs.iter().chain(&captured.ids).map(|id| (*id, replaced.contains(id))).collect(),
+            kept: results.iter().map(|&id| flow.base(id)).collect(),
+            updates,
+        };
+        let queue = self.device.queue()?;
+        let schedule = compiler::schedule(&flow, &results, queue.capabilities());
+        let executable = Executable::new(queue, &flow, schedule, &ownership)?;
+        Ok(Lowered { executable, captured, layouts: results.iter().map(|&id| flow.layout(id)).collect() })
+    }
+
+    /// A vertex for each result that is the whole of a value which is no input and no other result.
+    ///
+    /// A caller who holds one result then never stands in the way of updating another in place.
+    fn separate_results(&self, flow: &mut Flow, ids: &[Id]) -> Vec<Id> {
+        let mut results: Vec<Id> = self.results.iter().map(|&(at, _)| ids[at]).collect();
+        let mut order: Vec<usize> = (0..results.len()).collect();
+        order.sort_by_key(|&index| self.results[index].1.is_none());
+        let mut claimed = FxHashSet::default();
+        for index in order {
+            let base = flow.base(results[index]);
+            if flow.whole(results[index]) != base || flow.is_input(base) || !claimed.insert(base) {
+                results[index] = flow.copy(results[index]);
+            }
+        }
+        results
+    }
+}

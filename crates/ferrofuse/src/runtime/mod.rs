@@ -1,0 +1,21 @@
+//! Devices, their memory, and the evaluator that runs graphs on them.
+
+mod debug;
+mod device;
+mod discovery;
+mod eval;
+mod executable;
+mod function;
+mod pool;
+mod queue;
+mod region;
+mod replay;
+
+pub use device::{Counters, Device};
+pub use discovery::{BackendStatus, set_threads};
+pub use eval::{async_eval, eval};
+pub use pool::MemoryUsage;
+
+pub(crate) use eval::read;
+pub(crate) use function::Function;
+pub(crate) use queue::Storage;

@@ -1,0 +1,5 @@
+//! Functions from functions: each runs one on stand-ins for its arguments and works with the graph that results.
+
+mod compile;
+
+pub use compile::{Compiled, CompiledStateful, compile, compile_stateful};

@@ -1,0 +1,135 @@
+//! How many kernels plain array code becomes, and that it stays right.
+
+use ferrofuse::fast::{AttentionOptions, scaled_dot_product_attention};
+use ferrofuse::{Array, DType, compile_stateful, concatenate, eval, s, shape};
+
+use crate::support::{assert_close, floats, launches, noise, noisy, on_own_stream};
+
+fn written_out_norm(x: &Array, weight: &Array) -> Array {
+    x * (x.square().mean_keepdims(-1) + 1e-6).rsqrt() * weight
+}
+
+#[test]
+fn a_written_out_norm_and_softmax_are_one_kernel_each() {
+    on_own_stream(|_| {
+        let (x, weight) = (noisy(&[5, 300], 1), noisy(&[300], 2));
+        let normal = written_out_norm(&x, &weight);
+        let powers = (&x - x.max_keepdims(-1)).exp();
+        let softmax = &powers / powers.sum_keepdims(-1);
+        assert_eq!((launches(&normal), launches(&softmax)), (1, 1));
+
+        let (mut want_normal, mut want_softmax) = (Vec::new(), Vec::new());
+        for row in noise(1500, 1).chunks(300) {
+            let scale = (row.iter().map(|x| x * x).sum::<f32>() / 300.0 + 1e-6).sqrt();
+            want_normal.extend(row.iter().zip(noise(300, 2)).map(|(x, w)| x / scale * w));
+            want_softmax.extend(row.iter().map(|x| 300.0 * x.exp() / row.iter().map(|x| x.exp()).sum::<f32>()));
+        }
+        assert_close(&floats(&normal), &want_normal, 1e-5);
+        assert_close(&floats(&(softmax * 300)), &want_softmax, 1e-5);
+    });
+}
+
+#[test]
+fn results_that_feed_each_other_share_a_kernel() {
+    on_own_stream(|_| {
+        let sum = noisy(&[40, 64], 1) + noisy(&[40, 64], 2);
+        let normal = written_out_norm(&sum, &noisy(&[64], 3));
+        assert_eq!(launches(&(&sum, &normal)), 1);
+        let want: Vec<f32> = noise(2560, 1).iter().zip(noise(2560, 2)).map(|(a, b)| a + b).collect();
+        assert_eq!(floats(&sum), want);
+    });
+}
+
+#[test]
+fn an_expression_over_many_arrays_is_split_at_the_limit() {
+    let arrays: Vec<Array> = (0..64).map(|value| Array::from_slice(&[value; 7], &[7])).collect();
+    let chain = arrays.iter().fold(Array::zeros(&[7], DType::I32), |sum, array| sum + array);
+    let mut level = arrays;
+    while level.len() > 1 {
+        level = level.chunks(2).map(|pair| &pair[0] + &pair[1]).collect();
+    }
+    assert_eq!(chain.to_vec::<i32>().unwrap(), [2016; 7]);
+    assert_eq!(level[0].to_vec::<i32>().unwrap(), [2016; 7]);
+}
+
+const WIDTH: usize = 64;
+const HEAD: usize = 16;
+
+/// A transformer layer from public ops alone, with its norm and rotation written out.
+struct Layer([Array; 9]);
+
+impl Layer {
+    fn new(seed: u64) -> Layer {
+        let shapes: [&[usize]; 9] = [
+            &[WIDTH],
+            &[64, WIDTH],
+            &[32, WIDTH],
+            &[32, WIDTH],
+            &[WIDTH, 64],
+            &[WIDTH],
+            &[96, WIDTH],
+            &[96, WIDTH],
+            &[WIDTH, 96],
+        ];
+        let weights = std::array::from_fn(|index| noisy(shapes[index], seed + index as u64) * 0.3);
+        eval(&weights).unwrap();
+        Layer(weights)
+    }
+
+    /// `after` sees each intermediate result, and can evaluate it to keep it from being fused.
+    fn forward(&self, x: &Array, position: &Array, cache: &mut (Array, Array), after: fn(Array) -> Array) -> Array {
+        let [norm, q, k, v, out, mlp_norm, gate, up, down] = &self.0;
+        let batch = x.dim(0);
+        let linear = |x: &Array, weight: &Array| after(x.matmul(&weight.t()));
+        let heads = |x: Array| x.reshape(shape![batch, -1, 1, HEAD]);
+        let angle = position.reshape(&[-1, 1, 1, 1]) * (Array::arange(HEAD / 2) * -0.5).exp();
+        let rotate = |x: Array| {
+            let (low, high) = (x.slice(s![.., .., .., ..HEAD / 2]), x.slice(s![.., .., .., HEAD / 2..]));
+            let (cos, sin) = (angle.cos(), angle.sin());
+            after(concatenate(&[&low * &cos - &high * &sin, &high * &cos + &low * &sin], -1))
+        };
+        let normal = after(written_out_norm(x, norm));
+        let slot = position.reshape(&[-1, 1, 1, 1]);
+        cache.0 = cache.0.put(2, &[&slot], &rotate(heads(linear(&normal, k))));
+        cache.1 = cache.1.put(2, &[&slot], &heads(linear(&normal, v)));
+        let seen = AttentionOptions::new().lengths(&(position + 1));
+        let mixed = scaled_dot_product_attention(&rotate(heads(linear(&normal, q))), &cache.0, &cache.1, &seen);
+        let x = after(x + linear(&mixed.reshape(shape![batch, -1]), out));
+        let normal = after(written_out_norm(&x, mlp_norm));
+        let gate = linear(&normal, gate);
+        &x + linear(&after(&gate * gate.sigmoid() * linear(&normal, up)), down)
+    }
+}
+
+fn evaluated(array: Array) -> Array {
+    eval(&array).unwrap();
+    array
+}
+
+/// The kernels of one compiled step of a model, whose results must equal those of running it op by op.
+fn kernels_of_a_step(layers: usize, batch: usize) -> u64 {
+    let layers: Vec<Layer> = (0..layers).map(|index| Layer::new(10 * index as u64)).collect();
+    let run = |caches: &mut Vec<(Array, Array)>, (x, position): &(Array, Array), after| {
+        layers.iter().zip(caches).fold(x.clone(), |x, (layer, cache)| layer.forward(&x, position, cache, after))
+    };
+    let step = compile_stateful(|caches: &mut Vec<_>, input: &_| run(caches, input, |array| array));
+    let empty = || evaluated(Array::zeros(&[batch, 2, 8, HEAD], DType::F32));
+    let [mut fused, mut plain] = [(); 2].map(|()| layers.iter().map(|_| (empty(), empty())).collect::<Vec<_>>());
+    let mut count = 0;
+    for position in 0..6 {
+        let input = (noisy(&[batch, WIDTH], position as u64), Array::from_slice(&vec![position; batch], &[batch]));
+        let got = step.call(&mut fused, &input);
+        count = launches(&got);
+        assert_close(&floats(&got), &floats(&run(&mut plain, &input, evaluated)), 2e-5);
+    }
+    count
+}
+
+#[test]
+fn a_decode_step_takes_five_kernels_a_layer() {
+    on_own_stream(|_| {
+        for batch in [1, 2] {
+            assert_eq!(kernels_of_a_step(4, batch) - kernels_of_a_step(3, batch), 5, "with a batch of {batch}");
+        }
+    });
+}
