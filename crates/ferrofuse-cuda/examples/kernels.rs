@@ -91,7 +91,7 @@ fn jobs() -> Vec<Job> {
     let models = [
         ("smollm2-135m", [576, 1536, 49_152], [9, 3, 64], &[1][..]),
         ("llama-3.2-1b", [2048, 8192, VOCABULARY], [32, 8, 64], &[1, 8]),
-        ("llama-3.1-8b", [4096, 14_336, VOCABULARY], [32, 8, 128], &[1, 2, 4, 16, 32, 64]),
+        ("llama-3.1-8b", [4096, 14_336, VOCABULARY], [32, 8, 128], &[1, 2, 8, 32]),
     ];
     for (model, sizes, heads, batches) in models {
         jobs.extend(batches.iter().flat_map(|&rows| decoder(model, rows, sizes, heads)));

@@ -76,7 +76,7 @@ pub fn sort(op: &Sort, params: &[Param]) -> Plan {
 /// Appends the launches that write the order of each line to `order`.
 fn append_sort(plan: &mut Plan, lines: Lines, order: Place) {
     const LARGEST_TILE: usize = 1024;
-    const FAN: usize = 16;
+    const FAN: usize = 4;
     let (length, entries) = (lines.length(), lines.count() * lines.length());
     let tile = length.next_power_of_two().clamp(8, LARGEST_TILE);
     let threads = tile.max(THREADS);

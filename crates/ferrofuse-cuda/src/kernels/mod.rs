@@ -24,7 +24,7 @@ pub fn capabilities(description: String, memory: usize) -> Capabilities {
         max_allocation: memory,
         // Their pointers and strides must fit among a launch's arguments.
         max_params: 48,
-        matvec_rows: 64,
+        matvec_rows: 32,
         // A prologue that does not fit in shared memory runs as a launch of its own.
         prologue_elements: 1 << 22,
     }

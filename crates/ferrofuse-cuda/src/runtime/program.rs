@@ -115,10 +115,6 @@ fn link(card: &Card, mut dispatch: Dispatch, module: Arc<Module>) -> Result<Read
         *allowed = dispatch.shared_bytes;
     }
     drop(allowances);
-    if let Ok(percent) = std::env::var("TUNE_CARVE") {
-        // SAFETY: the function is alive.
-        unsafe { call!(driver, set_function_attribute(function, 9, percent.parse().unwrap_or(-1))) }?;
-    }
     dispatch.source = String::new();
     Ok(Ready::Dispatch { dispatch, function, _module: module })
 }

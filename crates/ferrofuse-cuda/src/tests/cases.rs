@@ -57,13 +57,13 @@ pub fn matvecs() -> Vec<Case> {
         (BF16, [1, 64, 70_000], Prologue::None, Epilogue::GateUp),
         (BF16, [1, 4096, 512], Prologue::Norm, Epilogue::Qkv(128)),
         (BF16, [1, 14_336, 300], Prologue::None, Epilogue::Residual),
-        (F16, [2, 4096, 300], Prologue::HeadNorm(32), Epilogue::Bias),
+        (F16, [1, 4096, 300], Prologue::HeadNorm(32), Epilogue::Bias),
         (F32, [1, 50_000, 20], Prologue::Norm, Epilogue::Plain),
         (F32, [11, 512, 300], Prologue::Norm, Epilogue::GateUp),
         (BF16, [3, 1000, 2000], Prologue::None, Epilogue::Interleaved),
         (F16, [19, 576, 192], Prologue::Norm, Epilogue::Qkv(64)),
         (BF16, [32, 72, 5000], Prologue::Gate, Epilogue::GateUp),
-        (BF16, [64, 2048, 100], Prologue::None, Epilogue::Residual),
+        (BF16, [40, 2048, 100], Prologue::None, Epilogue::Residual),
     ];
     let case = |(dtype, [rows, depth, width], prologue, epilogue): (_, [usize; 3], _, _)| {
         MatvecShape { dtype, rows, depth, width, padding: 0, prologue, epilogue }.case()
@@ -71,7 +71,7 @@ pub fn matvecs() -> Vec<Case> {
     shapes.map(case).into()
 }
 
-/// Sorts with three rounds of merging, a scatter whose lines share their indices, and a batch with too many strides.
+/// Sorts with several rounds of merging, a scatter whose lines share their indices, and a batch with too many strides.
 pub fn others() -> Vec<Case> {
     let sort = |dtype, [rows, length]: [usize; 2]| {
         let b = Builder::default();

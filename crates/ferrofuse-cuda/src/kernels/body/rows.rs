@@ -17,11 +17,13 @@ struct Reduction {
     round: usize,
 }
 
-/// The source of `run_body`. Rows that are split over blocks take their scratch memory from `plan`.
+/// The source of `run_body`, which calls `meanwhile` once its first loads are on their way. Rows that
+/// are split over blocks take their scratch memory from `plan`.
 pub fn function(space: &Space, tiling: &Tiling, arguments: &mut Arguments, plan: &mut Plan) -> String {
     let mut writer = Writer::new(space, arguments, tiling.items, tiling.vector);
     let index = writer.index;
-    writer.block(format!("DEVICE void run_body(const Args& a, {index} block, int stage)"), |writer| {
+    let head = format!("template <class F> DEVICE void run_body(const Args& a, {index} block, int stage, F meanwhile)");
+    writer.block(head, |writer| {
         let Tiling { threads, team, spread, rows, .. } = *tiling;
         let rows = if space.reduces { format!("block, {}", writer.size(rows)) } else { "0, 1".into() };
         writer.line(format!("const Team<{index}, {threads}, {team}, {spread}> team({rows});"));
@@ -46,6 +48,7 @@ fn write_held(writer: &mut Writer, tiling: &Tiling) {
     let space = writer.space;
     enter_chunk(writer, tiling, if space.reduces { "0" } else { "block" });
     writer.values(space.values().filter(|&value| space.is_plain_load(value)));
+    writer.line("meanwhile();");
     for reduction in reductions(space) {
         writer.values([reduction.operand]);
         writer.define(reduction.value, &reduction.identity);
@@ -63,6 +66,7 @@ fn write_looped(writer: &mut Writer, tiling: &Tiling, plan: &mut Plan) {
     let (first, step) = if split { ("blockIdx.y", "gridDim.y") } else { ("0", "1") };
     let chunks = writer.size(tiling.chunks());
     let each_chunk = format!("for ({} chunk = {first}; chunk < {chunks}; chunk += {step})", writer.index);
+    writer.line("meanwhile();");
     let mut round = 0;
     loop {
         writer.values(space.values().filter(|&value| rounds[value.index()] == round && !space.varies_in_row(value)));

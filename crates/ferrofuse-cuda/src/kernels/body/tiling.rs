@@ -3,11 +3,12 @@
 use ferrofuse_ir::Param;
 
 use super::space::{Space, heaviest};
-use super::tune;
 use crate::plan::Target;
 
 const THREADS: usize = 256;
 const LARGEST_TEAM: usize = 512;
+/// The elements that a thread takes where nothing speaks for more or fewer.
+const USUAL_ELEMENTS: usize = 16;
 /// The most elements of one value that a thread keeps in registers, and the most items that they come in.
 const HELD_ELEMENTS: usize = 32;
 const HELD_ITEMS: usize = 16;
@@ -62,9 +63,8 @@ impl Tiling {
         let axis = if across { space.outer - 1 } else { space.body.dims.len().saturating_sub(1) };
         let small = space.body.size() <= SMALL_POINTS;
         let vector = if small { Vector::SINGLE } else { Vector::widest(space, params, axis) };
-        let elements = if small { 1 } else { tune("ELEMENTS", 16).min(unrolling(space)) };
-        let mut tiling =
-            Tiling::new(space, vector, tune("MAP_THREADS", THREADS), (elements / vector.width).clamp(1, 4));
+        let elements = if small { 1 } else { USUAL_ELEMENTS.min(unrolling(space)) };
+        let mut tiling = Tiling::new(space, vector, THREADS, (elements / vector.width).clamp(1, 4));
         if across {
             tiling.spread = (space.body.dims[axis] / vector.width).next_power_of_two().min(32);
         }

@@ -61,10 +61,16 @@ DEVICE void multiply(const Args& a, const T** sources, int slots, f32* sums) {
         const T* source = sources[step.slot] + step.first_vector * VECTOR;
         EACH(LOADS, 1) batch.weights[i] = step.has(i) ? stream(source + i * LANES * VECTOR) : Weights{};
     };
-    const auto begin = [&] {
-#if SHARED_INPUT
-        run_whole_body(a);
+    const auto begin = [&](auto fetch_first) {
+#if SHARED_INPUT && TUNE_ORDER
+        run_whole_body(a, fetch_first);
         sync_first<THREADS>();
+#elif SHARED_INPUT
+        fetch_first();
+        run_whole_body(a, [] {});
+        sync_first<THREADS>();
+#else
+        fetch_first();
 #endif
     };
     const auto use = [&](const Batch& batch, int index) {

@@ -8,7 +8,7 @@ use ferrofuse_ir::{Access, BackendError, Body, Expr, Layout, Matvec, Param, Resu
 use super::body::{self, Arguments, Local, tune};
 use crate::plan::{Arg, Dispatch, Place, Plan, Target, defines};
 use epilogue::Epilogue;
-use shape::{Problem, Shape};
+use shape::{Problem, Shape, THREADS};
 
 /// What generated code needs declared before it.
 const DECLARATIONS: &str = "extern __shared__ __align__(16) u8 shared_memory[];
@@ -29,7 +29,7 @@ pub fn plan(op: &Matvec, params: &[Param], target: &Target) -> Result<Plan> {
     let (mut plan, mut arguments) = (Plan::default(), Arguments::new(&params, Local::Shared));
     let mut functions = String::new();
     if shape.input_bytes > 0 {
-        functions += &body::within_block(&prologue, shape.threads, &mut arguments);
+        functions += &body::within_block(&prologue, THREADS, &mut arguments);
     } else {
         let (place, pitch) = if op.prologue.is_none() && shape::alignment(&op.input) >= vector {
             (Place::of(&op.input, dtype), op.input.layout.strides[0])
@@ -43,7 +43,7 @@ pub fn plan(op: &Matvec, params: &[Param], target: &Target) -> Result<Plan> {
     }
     let blocks = problem.blocks(shape.slots);
     arguments.name("rows", "i32", Arg::int(rows));
-    arguments.name("prefetch_bytes", "i64", Arg::int((tune("PREFETCH", 64) << 10) * target.multiprocessors / blocks));
+    arguments.name("prefetch_bytes", "i64", Arg::int((tune("PREFETCH", 32) << 10) * target.multiprocessors / blocks));
     for (number, epilogue) in epilogues.iter().enumerate() {
         functions += &epilogue.source(number, shape.slots, &mut arguments);
     }
@@ -54,11 +54,12 @@ pub fn plan(op: &Matvec, params: &[Param], target: &Target) -> Result<Plan> {
         ("VECTOR", &vector),
         ("VECTOR_BYTES", &(vector * dtype.size())),
         ("EPILOGUES", &epilogues.len()),
-        ("THREADS", &shape.threads),
+        ("THREADS", &THREADS),
         ("ROWS", &shape.rows),
         ("INPUT_BYTES", &shape.input_bytes),
-        ("TUNE_RELEASE", &tune("RELEASE", 1)),
-        ("TUNE_POLICY", &tune("POLICY", 1)),
+        ("TUNE_EARLY", &tune("EARLY", 1)),
+        ("TUNE_ORDER", &tune("ORDER", 1)),
+        ("TUNE_RELEASE", &tune("RELEASE", 2)),
     ]);
     let element = format!("typedef {dtype} T;\n");
     let generated =
@@ -67,7 +68,7 @@ pub fn plan(op: &Matvec, params: &[Param], target: &Target) -> Result<Plan> {
         source: [&generated, include_str!("share.cu"), shape.kernel].concat(),
         entry: "matvec",
         grid: [blocks, rows.div_ceil(shape.rows), 1],
-        threads: shape.threads + shape.finishers,
+        threads: THREADS + shape.finishers,
         shared_bytes: shape.input_bytes + shape.sums_bytes,
         args: vec![values],
     });

@@ -1,10 +1,16 @@
 //! Chooses a matvec's kernel, and how its columns and its depth are dealt out to blocks and threads.
+//!
+//! A wave of blocks is as many as the multiprocessors can hold. With room to spare, blocks that start early would crowd
+//! onto the multiprocessors that came free first, and each of those draws no more than its share of the bandwidth.
 
 use ferrofuse_ir::{DType, Matvec, Param, Tensor};
 
 use super::epilogue::Epilogue;
 use crate::kernels::body::tune;
 use crate::plan::{Target, defines};
+
+/// The threads of a block that multiply.
+pub const THREADS: usize = 256;
 
 /// The sizes that the choice goes by.
 pub struct Problem<'a> {
@@ -21,8 +27,7 @@ pub struct Shape {
     pub kernel: &'static str,
     /// The definitions that only this kernel needs.
     pub constants: String,
-    /// The threads that multiply, and those that only run the epilogue.
-    pub threads: usize,
+    /// Further threads that only run the epilogue.
     pub finishers: usize,
     /// The rows and the columns of a block.
     pub rows: usize,
@@ -59,64 +64,65 @@ impl<'a> Problem<'a> {
 impl Shape {
     pub fn choose(problem: &Problem, target: &Target) -> Shape {
         let tensor_cores = target.arch >= 80 && problem.dtype.is_half() && problem.vector == 8;
-        if tensor_cores && problem.rows > tune("DOT_ROWS", 2) { tiles(problem, target) } else { dots(problem, target) }
+        if tensor_cores && problem.rows > 1 { tiles(problem, target) } else { dots(problem, target) }
     }
 }
 
 /// The shape for `dots.cu`.
 fn dots(problem: &Problem, target: &Target) -> Shape {
+    const FINISHERS: usize = 32;
+    const MOST_SLOTS: usize = 256;
     const MOST_SEGMENTS: usize = 16;
     const MOST_SUMS: usize = 2048;
-    let (threads, finishers, most_slots) = (tune("THREADS", 256), tune("FINISHERS", 32), tune("SLOTS", 256));
     let (rows, vectors) = (problem.rows.next_power_of_two().min(4), problem.depth / problem.vector);
-    let wave = tune("WAVE", 2) * target.multiprocessors;
-    let many_short = vectors < 128 && problem.columns() >= wave * threads / 16;
+    let many_short = vectors < 128 && problem.columns() >= 48 * target.multiprocessors;
     let lanes = vectors.next_power_of_two().min(if many_short { 16 } else { 32 });
-    let most_loads = tune("LOADS", 4);
-    let steps = vectors.div_ceil(lanes * if vectors <= lanes * (most_loads + 2) { most_loads + 2 } else { most_loads });
+    let steps = vectors.div_ceil(lanes * if rows == 1 { tune("LOADS", 8) } else { 4 });
     let rounds = steps.div_ceil(MOST_SEGMENTS);
     let segments = steps.div_ceil(rounds);
     let loads = vectors.div_ceil(lanes * rounds * segments);
 
-    let most = most_slots.min(MOST_SUMS / (segments * rows));
-    let slots = problem.slots(wave, most).max(threads / lanes / segments).min(most);
+    let resident = if loads > 4 && lanes == 32 || rows > 1 { 2 } else { 3 };
+    let most = MOST_SLOTS.min(MOST_SUMS / (segments * rows));
+    let slots = problem.slots(resident * target.multiprocessors, most).max(THREADS / lanes / segments).min(most);
     let input_bytes = (problem.rows * problem.depth * problem.dtype.size()).next_multiple_of(16);
     let shared_input = problem.rows <= rows && input_bytes <= target.shared_bytes / 3;
     let constants = defines(&[
-        ("FINISHERS", &finishers),
-        ("RESIDENT", &if rows > 1 || target.arch < 80 { 2 } else { tune("RESIDENT", 3) }),
-        ("SLOTS", &most_slots),
+        ("FINISHERS", &FINISHERS),
+        ("RESIDENT", &resident),
+        ("SLOTS", &MOST_SLOTS),
         ("LANES", &lanes),
         ("LOADS", &loads),
         ("ROUNDS", &rounds),
         ("SEGMENTS", &segments),
-        ("STAGES", &tune("STAGES", 2)),
+        ("STAGES", &2),
         ("SHARED_INPUT", &u8::from(shared_input)),
+        ("LOAD_HINT", &"\"\""),
     ]);
     let (input_bytes, sums_bytes) = (if shared_input { input_bytes } else { 0 }, segments * rows * slots * 4);
-    Shape { kernel: include_str!("dots.cu"), constants, threads, finishers, rows, slots, input_bytes, sums_bytes }
+    Shape { kernel: include_str!("dots.cu"), constants, finishers: FINISHERS, rows, slots, input_bytes, sums_bytes }
 }
 
 /// The shape for `tiles.cu`.
 fn tiles(problem: &Problem, target: &Target) -> Shape {
-    const WARPS: usize = 8;
-    let rows = problem.rows.next_power_of_two().clamp(8, 64);
-    let resident = tune("TILE_RESIDENT", 1);
-    let slots = problem.slots(resident * target.multiprocessors, (2048 / rows).min(tune("TILE_SLOTS", 64)));
-    let (tiles, groups) = (slots.div_ceil(8), rows / 8);
+    const MOST_SLOTS: usize = 64;
+    /// The 16-byte vectors that a thread has on their way.
+    const VECTORS_AHEAD: usize = 33;
+    let (rows, segments) = (problem.rows.next_power_of_two().clamp(8, 32), THREADS / 32);
+    let (tiles, groups) = (problem.slots(target.multiprocessors, MOST_SLOTS).div_ceil(8), rows / 8);
     // Rows of sums that are an odd number of tiles apart fall in different banks.
-    let pitch = 8 * (tiles | 1);
+    let (slots, pitch) = (8 * tiles, 8 * (tiles | 1));
     let constants = defines(&[
-        ("RESIDENT", &resident),
-        ("SLOTS", &(8 * tiles)),
         ("TYPE", &format!("{:?}", problem.dtype.name())),
+        ("SLOTS", &slots),
         ("PITCH", &pitch),
-        ("SEGMENTS", &WARPS),
-        ("STAGES", &(tune("TILE_VECTORS", 33) / (tiles + groups)).clamp(2, 8)),
+        ("SEGMENTS", &segments),
+        ("STAGES", &(VECTORS_AHEAD / (tiles + groups)).min(8)),
+        // A warp takes only 64 bytes of each row at a time, and memory is fastest in longer runs.
+        ("LOAD_HINT", &"\".L2::256B\""),
     ]);
-    let kernel = include_str!("tiles.cu");
-    let sums_bytes = WARPS * rows * pitch * 4;
-    Shape { kernel, constants, threads: 32 * WARPS, finishers: 0, rows, slots: 8 * tiles, input_bytes: 0, sums_bytes }
+    let sums_bytes = segments * rows * pitch * 4;
+    Shape { kernel: include_str!("tiles.cu"), constants, finishers: 0, rows, slots, input_bytes: 0, sums_bytes }
 }
 
 /// The largest power of two that divides the start and the length of each row of a matrix, in elements.

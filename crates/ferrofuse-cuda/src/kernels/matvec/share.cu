@@ -31,39 +31,30 @@ template <class Ahead> DEVICE int find_sources(const Args& a, const T** sources,
 
 typedef Word<sizeof(T) * VECTOR>::Type Weights;
 
-// Loads weights, which are used once: they pass L1 by, and are the first to leave L2.
+// Loads weights, which are used once and so pass L1 by.
 DEVICE Weights stream(const T* from) {
 #if ARCH >= 80 && VECTOR_BYTES == 16
     uint4 words;
-#if TUNE_POLICY == 1
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+    asm volatile("ld.global.L1::no_allocate" LOAD_HINT ".v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                 : "l"(from), "l"(policy));
-#elif TUNE_POLICY == 2
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                 : "l"(from), "l"(policy));
-#else
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                 : "l"(from));
-#endif
+                 : "l"(from)
+                 : "memory");
     return words;
 #else
     return __ldcs((const Weights*)from);
 #endif
 }
 
-// Runs `steps` steps, each fetched STAGES steps before it is used. `begin` runs while the first are on their way.
+// Runs `steps` steps, each fetched STAGES steps before it is used. `begin` gets a function that fetches the first.
 template <class Batch, class Fetch, class Begin, class Use>
 DEVICE void pipeline(int steps, Fetch fetch, Begin begin, Use use) {
     Batch ring[STAGES] = {};
-    UNROLL for (int stage = 0; stage < STAGES; stage++) fetch(ring[stage], stage);
-    begin();
+    begin([&] {
+        // Keeps the assembler from moving the prologue's loads behind the weights.
+        __syncwarp();
+        UNROLL for (int stage = 0; stage < TUNE_EARLY; stage++) fetch(ring[stage], stage);
+    });
+    UNROLL for (int stage = TUNE_EARLY; stage < STAGES; stage++) fetch(ring[stage], stage);
     _Pragma("unroll 1") for (int step = 0; step < steps; step += STAGES) {
         UNROLL for (int stage = 0; stage < STAGES; stage++) {
             if (stage > 0 && step + stage >= steps) return;

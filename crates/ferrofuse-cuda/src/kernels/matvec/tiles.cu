@@ -23,7 +23,7 @@ DEVICE void multiply_tile(f32 (&sums)[4], uint4 upper, uint4 lower, uint4 weight
     mma(sums, {upper.z, lower.z, upper.w, lower.w}, {weights.z, weights.w});
 }
 
-KERNEL(THREADS, RESIDENT) matvec(const __grid_constant__ Args a) {
+KERNEL(THREADS, 1) matvec(const __grid_constant__ Args a) {
     __shared__ const T* sources[SLOTS];
     if (TUNE_RELEASE == 0) release_next();
     find_sources(a, sources, SLOTS, [&](int, const T* source) {
@@ -49,7 +49,7 @@ KERNEL(THREADS, RESIDENT) matvec(const __grid_constant__ Args a) {
             multiply_tile(running[i][e], batch.inputs[2 * i], batch.inputs[min(2 * i + 1, GROUPS - 1)], batch.weights[e]);
         }
     };
-    pipeline<Batch>((DEPTH + STRIDE - 1) / STRIDE, fetch, [] {}, use);
+    pipeline<Batch>((DEPTH + STRIDE - 1) / STRIDE, fetch, [](auto fetch_first) { fetch_first(); }, use);
     if (TUNE_RELEASE == 2) release_next();
 
     f32* sums = (f32*)shared_memory;
