@@ -71,6 +71,9 @@ impl Flow {
         if let Some((base, layout)) = self.as_view(op, &inputs, &node.shape) {
             return self.view(base, layout);
         }
+        if let (Op::Mark(_), Some(&marked)) = (op, inputs.last()) {
+            return marked;
+        }
         if let Op::Output(index) = op {
             return inputs[0] + 1 + index;
         }

@@ -1,10 +1,12 @@
 //! The lazy graph: what each array is made from, until it has a value.
 
+mod mark;
 mod node;
 mod op;
 mod trace;
 mod walk;
 
+pub(crate) use mark::Mark;
 pub(crate) use node::{Inputs, Node, Recipe};
 pub(crate) use op::{AttentionOptions, Op, Shared};
 pub(crate) use trace::Trace;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use ferrofuse_ir::{BinaryOp, Dims, ReduceOp, Scalar, UnaryOp};
 
+use super::Mark;
 use crate::runtime::Function;
 use crate::slice::Window;
 
@@ -74,6 +75,8 @@ pub(crate) enum Op {
     /// `[q, k, v, g, beta, state]` to `[out, state]`, as [`ferrofuse_ir::DeltaRule`] defines it.
     DeltaRule,
 
+    /// The last input, with a note for the transforms. The inputs before it are scheduled first, but not read.
+    Mark(Mark),
     /// One result of the input, a node with several.
     Output(usize),
     /// The input on the node's device.
