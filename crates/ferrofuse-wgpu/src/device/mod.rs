@@ -163,3 +163,39 @@ impl Backend for Device {
         self.pipelines.compilations()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use ferrofuse_ir::DType;
+    use ferrofuse_ir::conformance::{Builder, Fill};
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs an adapter"]
+    fn a_lost_device_gives_errors_and_no_panic() {
+        let (device, b) = (crate::adapter::open_device(0, "").unwrap(), Builder::over(&[64], 0));
+        b.emit(b.read(DType::F32, Fill::random()));
+        let kernel = b.map("").kernel;
+        let bindings: Vec<Binding> = (0..2).map(|_| device.allocate(256).unwrap().into()).collect();
+        let launch = Launch { program: device.compile(&[&kernel]).unwrap().remove(0), bindings, workspace: None };
+        let recording = device.record(vec![launch.clone()]).unwrap();
+        device.replay(&recording).unwrap();
+        let fence = device.fence().unwrap();
+
+        device.gpu().device.destroy();
+        let outcomes = [
+            device.read(&launch.bindings[1], &fence, &mut [0; 4]),
+            device.wait(&fence),
+            device.launch(&launch),
+            device.replay(&recording),
+            device.write(&launch.bindings[0], &[0; 4]),
+            device.allocate(256).map(drop),
+            device.compile(&[&kernel]).map(drop),
+            device.fence().map(drop),
+        ];
+        for outcome in outcomes {
+            assert!(matches!(&outcome, Err(BackendError::Failed(text)) if text.contains("was lost")), "{outcome:?}");
+        }
+    }
+}

@@ -10,6 +10,9 @@ use crate::target::{MATVEC_ROWS, THREADS, Target};
 /// Up to this many rows or columns, most of a square would be padding.
 const THIN: usize = 4;
 
+/// The greatest depth that one workgroup sums by itself.
+const MOST_DEPTH: i64 = 1 << 18;
+
 /// The squares that are enough to fill a large GPU.
 const MANY_SQUARES: usize = 128;
 
@@ -54,17 +57,18 @@ fn plan_tile(planner: &mut Planner, tile: &Tile) -> Result<(), Misfit> {
     let product = Product { rank, batch: lhs.layout.shape[..rank].iter().product(), rows, columns, depth, deep };
 
     let is_single = product.batch == 1 && tile.find("choice").is_none();
-    if is_single && rows <= MATVEC_ROWS && deep == [true; 2] && depth <= 1 << 18 {
+    // Only a reduction can be cut along the depth.
+    let is_too_deep = depth as i64 > planner.binding_elements(lhs.param).min(MOST_DEPTH);
+    if is_single && rows <= MATVEC_ROWS && deep == [true; 2] && !is_too_deep {
         let pick =
             |tensor: &Tensor, axes: [usize; 2]| Tensor { param: tensor.param, layout: tensor.layout.select(axes) };
         let (input, matrix) = (pick(lhs, [rank, rank + 2]), pick(rhs, [rank + 1, rank + 3]));
         return matvec::plain(planner, input, matrix, pick(out, [rank, rank + 1]));
     }
-    if rows.min(columns) <= THIN || depth == 1 {
+    if rows.min(columns) <= THIN || depth == 1 || is_too_deep {
         return planner.map(&as_reduction(planner.dtype(out.param), tile));
     }
     match in_squares(planner, tile, &product) {
-        // A reduction can be cut along the depth too.
         Err(Misfit::Trips) => planner.map(&as_reduction(planner.dtype(out.param), tile)),
         outcome => outcome,
     }

@@ -9,6 +9,6 @@ fn open() -> Arc<dyn Backend> {
 }
 
 ferrofuse_ir::conformance_tests!(
-    #[ignore = "needs a Metal, Vulkan or DirectX 12 adapter"]
+    #[ignore = "needs an adapter"]
     open
 );

@@ -1,7 +1,11 @@
 //! Tests of the wgpu back end. Those that need an adapter are ignored; run them with `--ignored`.
 
+mod accuracy;
 mod conformance;
+mod features;
+mod limits;
 mod metal;
+mod queue;
 
 use std::sync::Arc;
 

@@ -1,0 +1,105 @@
+//! Times the kernels of a language model on the best adapter, at the sizes of Llama 3.2 1B and Qwen3.5 0.8B.
+//!
+//! Usage: `cargo run --release -p ferrofuse-wgpu --example dispatches [PART OF A NAME]...`
+//!
+//! Each figure is the median time of a kernel within a replayed recording. The copies of a kernel there have memory
+//! of their own, so that none finds its weights in a cache. The host's share is the time that `replay` itself takes.
+
+use std::time::Instant;
+
+use ferrofuse_ir::DType::{BF16, F16, F32};
+use ferrofuse_ir::conformance::cases::{self, AttentionShape, DeltaRuleShape, Epilogue, MatvecShape, Prologue};
+use ferrofuse_ir::conformance::{Builder, Case, Fill};
+use ferrofuse_ir::{Anchor, Backend, Binding, DType, Kernel, Launch, Layout, Program, ReduceOp, Result};
+
+/// The memory that the copies of one kernel take together.
+const JOB_BYTES: usize = 512 << 20;
+
+fn main() -> Result<()> {
+    let backend = ferrofuse_wgpu::open(0)?;
+    println!("{}", backend.capabilities().description);
+    let wanted: Vec<String> = std::env::args().skip(1).collect();
+    let mut jobs = jobs();
+    jobs.retain(|(name, _)| wanted.is_empty() || wanted.iter().any(|part| name.contains(part)));
+    let programs = backend.compile(&jobs.iter().map(|(_, case)| &case.kernel).collect::<Vec<_>>())?;
+    for ((name, case), program) in jobs.iter().zip(&programs) {
+        let (micros, host) = time(&*backend, &case.kernel, program)?;
+        let (amount, unit) = match &case.kernel.anchor {
+            Anchor::Matmul(op) => (2 * op.lhs.layout.size() * op.rhs.layout.shape[1], "TFLOP/s"),
+            _ => (bytes(&case.kernel), "TB/s"),
+        };
+        println!("{name:32} {micros:9.1} µs {:7.2} {unit:8} host {host:5.1} µs", amount as f64 / micros / 1e6);
+    }
+    Ok(())
+}
+
+fn jobs() -> Vec<(&'static str, Case)> {
+    let matvec = |depth, width, prologue, epilogue| {
+        MatvecShape { dtype: BF16, rows: 1, depth, width, padding: 0, prologue, epilogue }.case()
+    };
+    let attention = |queries, keys, heads, size| {
+        AttentionShape { heads, sizes: [size; 2], ..AttentionShape::plain(BF16, queries, keys) }.case()
+    };
+    let delta_rule = |tokens| DeltaRuleShape { heads: [16, 16], ..DeltaRuleShape::new(BF16, tokens) }.case();
+    let linear = |dtype: DType| {
+        let weight = Layout::contiguous(&[8192, 2048]).select([1, 0]);
+        cases::matmul_case(dtype, &Layout::contiguous(&[2048, 2048]), &weight, false)
+    };
+    vec![
+        ("decode: an empty kernel", rows([1, 1], |b, x| b.emit_rows(b.reduce(ReduceOp::Sum, x)))),
+        ("decode: matvec q, k, v", matvec(2048, 768, Prologue::Norm, Epilogue::Qkv(64))),
+        ("decode: matvec out", matvec(2048, 2048, Prologue::None, Epilogue::Residual)),
+        ("decode: matvec gate, up", matvec(2048, 8192, Prologue::Norm, Epilogue::GateUp)),
+        ("decode: matvec down", matvec(8192, 2048, Prologue::None, Epilogue::Residual)),
+        ("decode: matvec head", matvec(2048, 128_256, Prologue::Norm, Epilogue::Plain)),
+        ("decode: matvec small gate, up", matvec(1024, 3584, Prologue::Norm, Epilogue::GateUp)),
+        ("decode: matvec small down", matvec(3584, 1024, Prologue::None, Epilogue::Residual)),
+        ("decode: attention, size 64", attention(1, 640, [32, 8], 64)),
+        ("decode: attention, size 256", attention(1, 640, [8, 2], 256)),
+        ("decode: attention, 8,192 keys", attention(1, 8192, [32, 8], 64)),
+        ("decode: delta rule", delta_rule(1)),
+        ("decode: top logit", rows([1, 128_256], |b, x| b.emit_rows(b.reduce(ReduceOp::Max, x)))),
+        ("prefill: matmul bf16", linear(BF16)),
+        ("prefill: matmul f16", linear(F16)),
+        ("prefill: matmul f32", linear(F32)),
+        ("prefill: attention, size 64", attention(2048, 2048, [32, 8], 64)),
+        ("prefill: attention, size 256", attention(2048, 2048, [8, 2], 256)),
+        ("prefill: delta rule", delta_rule(2048)),
+        ("prefill: softmax", rows([8192, 4096], |b, x| b.emit(b.cast(BF16, cases::softmax(b, x))))),
+        ("prefill: square", rows([1 << 25], |b, x| b.emit(b.cast(BF16, b.mul(x, x))))),
+    ]
+}
+
+/// A body over a bf16 array, with rows along its second axis if it has one.
+fn rows<const N: usize>(dims: [usize; N], write: fn(&Builder, ferrofuse_ir::Value)) -> Case {
+    let b = Builder::over(&dims, N - 1);
+    write(&b, b.cast(F32, b.read(BF16, Fill::random())));
+    b.map("")
+}
+
+fn bytes(kernel: &Kernel) -> usize {
+    kernel.bound_params().iter().map(|param| param.bytes()).sum()
+}
+
+/// The microseconds of one launch: in all, and on the host.
+fn time(backend: &dyn Backend, kernel: &Kernel, program: &Program) -> Result<(f64, f64)> {
+    let allocate = |bytes: usize| backend.allocate(bytes.next_multiple_of(Binding::ALIGNMENT)).map(Binding::from);
+    let launch = |_| {
+        let bindings = kernel.bound_params().iter().map(|param| allocate(param.bytes())).collect::<Result<_>>()?;
+        Ok(Launch { program: program.clone(), bindings, workspace: Some(allocate(program.workspace)?) })
+    };
+    let copies = (JOB_BYTES / bytes(kernel)).clamp(2, 64);
+    let recording = backend.record((0..copies).map(launch).collect::<Result<_>>()?)?;
+
+    const REPLAYS: usize = 4;
+    let sample = |_| {
+        let start = Instant::now();
+        (0..REPLAYS).try_for_each(|_| backend.replay(&recording))?;
+        let host = start.elapsed();
+        backend.wait(&backend.fence()?)?;
+        Ok([start.elapsed(), host].map(|time| time.as_secs_f64() * 1e6 / (REPLAYS * copies) as f64))
+    };
+    let mut samples = (0..3).map(sample).collect::<Result<Vec<_>>>()?;
+    samples.sort_by(|a, b| a[0].total_cmp(&b[0]));
+    Ok(samples[1].into())
+}
