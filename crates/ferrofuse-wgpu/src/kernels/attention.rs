@@ -62,6 +62,8 @@ fn plan_tile(planner: &mut Planner, op: &Attention, tile: &Tile) -> Result<(), M
     let reach = op.window.filter(|_| op.causal).map_or(usize::MAX, |window| window.saturating_add(queries));
     let trips = op.capacity().min(reach).div_ceil(4 * streams);
     let parts = if trips > 2 * LEAST_TRIPS { (trips / LEAST_TRIPS).min(MANY_GROUPS / blocks) } else { 1 };
+    let part_bytes = batch * heads * queries * members * (value_size + 2) * size_of::<f32>();
+    let parts = parts.min(planner.target.binding_bytes / part_bytes);
     let inner_trips = 5 + slots;
     let parts = parts.max((trips * inner_trips).div_ceil(planner.target.trips() / 2));
 
