@@ -50,9 +50,10 @@ template <class Batch, class Fetch, class Begin, class Use>
 DEVICE void pipeline(int steps, Fetch fetch, Begin begin, Use use) {
     Batch ring[STAGES] = {};
     begin([&] {
-        // Keeps the assembler from moving the prologue's loads behind the weights.
+        // The two barriers keep the assembler from moving these loads before the prologue's own, or after its sums.
         __syncwarp();
         UNROLL for (int stage = 0; stage < TUNE_EARLY; stage++) fetch(ring[stage], stage);
+        __syncwarp();
     });
     UNROLL for (int stage = TUNE_EARLY; stage < STAGES; stage++) fetch(ring[stage], stage);
     _Pragma("unroll 1") for (int step = 0; step < steps; step += STAGES) {
