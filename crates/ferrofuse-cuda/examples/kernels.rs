@@ -9,10 +9,10 @@ mod timing;
 
 use ferrofuse_ir::DType::{BF16, F32, I32};
 use ferrofuse_ir::conformance::cases::{self, AttentionShape, Epilogue, MatvecShape, Prologue};
-use ferrofuse_ir::conformance::{Builder, Fill};
+use ferrofuse_ir::conformance::{Builder, Fill, Rng};
 use ferrofuse_ir::{
-    Access, Anchor, Backend, BinaryOp, Binding, Kernel, Launch, Layout, Memory, ReduceOp, Result, Scan, Sort, UnaryOp,
-    Value,
+    Access, Anchor, Backend, BinaryOp, Binding, Kernel, Launch, Layout, Memory, ReduceOp, Result, Scan, Sort, Tensor,
+    UnaryOp, Value,
 };
 
 const POOL_BYTES: usize = 8 << 30;
@@ -87,6 +87,12 @@ fn jobs() -> Vec<Job> {
         let (lhs, rhs) = (Layout::contiguous(&[m, k]), Layout::contiguous(&[n, k]).select([1, 0]));
         let job = Job::of(format!("matmul {m} x {k} x {n}"), cases::matmul_case(BF16, &lhs, &rhs, false).kernel);
         jobs.push(Job { operations: (m > 64).then_some(2 * m * k * n), ..job });
+    }
+    for tokens in [1, 32, 2048] {
+        let (lhs, rhs) = (Layout::strided(&[tokens, 8, 1, 2048], &[2048, 0, 2048, 1], 0), [128, 768, 2048]);
+        let case = cases::matmul_case(BF16, &lhs, &Layout::contiguous(&rhs).select([0, 2, 1]), true);
+        let job = Job::of(format!("8 of 128 experts, {tokens} x 2048 x 768"), case.kernel);
+        jobs.push(Job { operations: Some(2 * tokens * 8 * 2048 * 768), ..job });
     }
     let models = [
         ("smollm2-135m", [576, 1536, 49_152], [9, 3, 64], &[1][..]),
@@ -166,9 +172,21 @@ fn decoder(model: &str, rows: usize, sizes: [usize; 3], [heads, kv_heads, size]:
     jobs
 }
 
+/// The word at each position.
+type Words = fn(usize) -> i32;
+
+/// The operand that must not hold random bits, if there is one.
+fn given_words(kernel: &Kernel) -> Option<(&Tensor, Words)> {
+    match &kernel.anchor {
+        Anchor::Attention(op) => Some((op.lengths.as_ref()?, |_| CONTEXT)),
+        Anchor::Matmul(op) => Some((op.choice.as_ref()?, |at| (Rng(at as u64).bits() % 128) as i32)),
+        _ => None,
+    }
+}
+
 /// The microseconds of one round. Small operands are the same in every round, as a model's activations are.
 fn time(backend: &dyn Backend, job: &Job, pool: &Memory) -> Result<f64> {
-    const SMALL_BYTES: usize = 32 << 10;
+    const SMALL_BYTES: usize = 64 << 10;
     let mut used = 0;
     let mut next_part = |bytes: usize| {
         let offset = used;
@@ -180,10 +198,11 @@ fn time(backend: &dyn Backend, job: &Job, pool: &Memory) -> Result<f64> {
         let bindings: Vec<_> = kernel.bound_params().iter().map(|param| next_part(param.bytes())).collect();
         let workspace = Some(backend.allocate(program.workspace.max(Binding::ALIGNMENT))?.into());
         let mut launch = Launch { program, bindings, workspace };
-        if let Anchor::Attention(op) = &kernel.anchor {
-            let lengths = Binding::from(backend.allocate(Binding::ALIGNMENT)?);
-            backend.write(&lengths, &CONTEXT.to_le_bytes().repeat(Binding::ALIGNMENT / 4))?;
-            op.lengths.iter().for_each(|tensor| launch.bindings[tensor.param] = lengths.clone());
+        if let Some((tensor, word)) = given_words(kernel) {
+            let bytes: Vec<u8> = (0..tensor.layout.size()).flat_map(|at| word(at).to_le_bytes()).collect();
+            let binding = Binding::from(backend.allocate(bytes.len().next_multiple_of(Binding::ALIGNMENT))?);
+            backend.write(&binding, &bytes)?;
+            launch.bindings[tensor.param] = binding;
         }
         round.push(launch);
     }

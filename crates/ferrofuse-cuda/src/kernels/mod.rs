@@ -33,7 +33,7 @@ pub fn capabilities(description: String, memory: usize) -> Capabilities {
 /// The launches for a kernel that cuBLASLt turned down.
 pub fn plan_without_library(kernel: &Kernel, target: &Target) -> Result<Plan> {
     match &kernel.anchor {
-        Anchor::Matmul(op) => Ok(matmul::plan_without_library(op, &kernel.params)),
+        Anchor::Matmul(op) => Ok(matmul::plan_without_library(op, &kernel.params, target)),
         _ => plan(kernel, target),
     }
 }

@@ -71,7 +71,8 @@ pub fn matvecs() -> Vec<Case> {
     shapes.map(case).into()
 }
 
-/// Sorts with several rounds of merging, a scatter whose lines share their indices, and a batch with too many strides.
+/// Sorts with several rounds of merging, a scatter whose lines share their indices, a batch with too many strides,
+/// and many rows that choose among few matrices.
 pub fn others() -> Vec<Case> {
     let sort = |dtype, [rows, length]: [usize; 2]| {
         let b = Builder::default();
@@ -89,5 +90,10 @@ pub fn others() -> Vec<Case> {
     let scatter = b.finish("rows added by index", Anchor::Scatter(Box::new(op)));
     let lhs = Layout::contiguous(&[70, 70, 3, 8]).select([1, 0, 2, 3]);
     let batch = matmul_case(F32, &lhs, &Layout::contiguous(&[70, 70, 8, 5]), false);
-    vec![sort(F32, [1, 270_001]), sort(I64, [3, 17_000]), scatter, batch]
+    let chosen = |dtype, lhs: Layout, [choices, k, n]: [usize; 3]| {
+        matmul_case(dtype, &lhs, &Layout::contiguous(&[choices, n, k]).select([0, 2, 1]), true)
+    };
+    let experts = chosen(BF16, Layout::strided(&[70, 4, 1, 328], &[328, 0, 328, 1], 0), [6, 328, 150]);
+    let tall = chosen(F16, Layout::contiguous(&[5, 37, 40]), [3, 40, 33]);
+    vec![sort(F32, [1, 270_001]), sort(I64, [3, 17_000]), scatter, batch, experts, tall]
 }

@@ -1,32 +1,4 @@
-// Batched products of matrices of T with any strides, for what cuBLASLt does not take.
-
-struct Product {
-    const T *lhs, *rhs;
-    T* out;
-    // Null, or which of `choices` matrices each product takes. Then the right strides of the batch are the choice's.
-    const i32* choice;
-    i64 choices, choice_step;
-    i64 m, n, k, lhs_steps[2], rhs_steps[2];
-    // The size, the left stride and the right stride of each batch axis, the innermost first.
-    i64 batch[BATCH_AXES][3];
-};
-
-struct Matrices {
-    const T *lhs, *rhs;
-    T* out;
-};
-
-DEVICE Matrices matrices(const Product& p, i64 index) {
-    T* out = p.out + index * p.m * p.n;
-    i64 left = 0, right = 0;
-    UNROLL for (int axis = 0; axis < BATCH_AXES; axis++) {
-        left += index % p.batch[axis][0] * p.batch[axis][1];
-        right += index % p.batch[axis][0] * p.batch[axis][2];
-        index /= p.batch[axis][0];
-    }
-    if (p.choice) right = max(min((i64)p.choice[right], p.choices - 1), 0ll) * p.choice_step;
-    return {p.lhs + left, p.rhs + right, out};
-}
+// Products on the ordinary arithmetic units, for what neither cuBLASLt nor the grouped kernel takes.
 
 constexpr int THREADS = 256, SIDE = 64, SLICE = 16;
 
@@ -68,6 +40,7 @@ KERNEL(THREADS) multiply_squares(const __grid_constant__ Product p) {
 // A warp takes one element of the result. Both factors have unit strides along k, and are aligned for VECTOR elements.
 KERNEL(THREADS) multiply_thin(const __grid_constant__ Product p) {
     await_inputs();
+    release_next();
     const i64 across = (p.n + THREADS / 32 - 1) / (THREADS / 32), row = blockIdx.x % p.m;
     const i64 column = blockIdx.x / p.m % across * (THREADS / 32) + threadIdx.x / 32;
     if (column >= p.n) return;

@@ -1,8 +1,10 @@
 //! Plans a [`Matmul`]: as calls of cuBLASLt where it takes the operands, and else as a launch of our own.
 
+mod own;
+
 use ferrofuse_ir::{DType, Matmul, Param, Tensor};
 
-use crate::plan::{Arg, Dispatch, Gemm, Operand, Place, Plan, Step, Target, defines};
+use crate::plan::{Gemm, Operand, Place, Plan, Step, Target};
 
 /// The most calls of cuBLASLt for a batch that one stride does not describe.
 const MOST_CALLS: usize = 64;
@@ -35,11 +37,14 @@ const SINGLE: Axis = Axis { size: 1, left: 0, right: 0 };
 pub fn plan(op: &Matmul, params: &[Param], target: &Target) -> Plan {
     let product = Product::new(op, params);
     let known_type = product.dtype != DType::BF16 || target.arch >= 80;
-    (known_type && op.choice.is_none()).then(|| product.by_library()).flatten().unwrap_or_else(|| product.by_kernel())
+    (known_type && op.choice.is_none())
+        .then(|| product.by_library())
+        .flatten()
+        .unwrap_or_else(|| product.by_kernel(target))
 }
 
-pub fn plan_without_library(op: &Matmul, params: &[Param]) -> Plan {
-    Product::new(op, params).by_kernel()
+pub fn plan_without_library(op: &Matmul, params: &[Param], target: &Target) -> Plan {
+    Product::new(op, params).by_kernel(target)
 }
 
 impl<'a> Product<'a> {
@@ -106,42 +111,6 @@ impl<'a> Product<'a> {
             Step::Gemm(Gemm { dtype, batch: inner.size, operands })
         };
         Some(Plan { steps: starts.into_iter().map(gemm).collect(), workspace: 0 })
-    }
-
-    fn by_kernel(&self) -> Plan {
-        let Product { op, dtype, m, n, k, lhs_steps, rhs_steps, .. } = *self;
-        let choice = match &op.choice {
-            Some(choice) => Place::of(choice, DType::I32).into(),
-            None => Arg::NULL,
-        };
-        let mut fields = vec![Place::of(&op.lhs, dtype).into(), Place::of(&op.rhs, dtype).into()];
-        fields.extend([Place::Param(op.out, 0).into(), choice]);
-        fields.extend([Arg::int(op.rhs.layout.shape[0]), Arg::int(op.rhs.layout.strides[0])]);
-        fields.extend([m, n, k].map(Arg::int).into_iter().chain(lhs_steps.into_iter().chain(rhs_steps).map(Arg::int)));
-        fields.extend(self.batch.iter().flat_map(|axis| [axis.size as i64, axis.left, axis.right].map(Arg::int)));
-
-        let (entry, blocks, vector) = if m <= 8 && lhs_steps[1] == 1 && rhs_steps[0] == 1 {
-            ("multiply_thin", m * n.div_ceil(8), self.vector())
-        } else {
-            ("multiply_squares", m.div_ceil(64) * n.div_ceil(64), 1)
-        };
-        let constants = defines(&[("BATCH_AXES", &self.batch.len()), ("VECTOR", &vector)]);
-        let source = format!("{constants}typedef {dtype} T;\n{}", include_str!("matmul.cu"));
-        let (grid, args) = ([blocks * self.count(), 1, 1], vec![Arg::Struct(fields)]);
-        let mut plan = Plan::default();
-        plan.dispatch(Dispatch { source, entry, grid, threads: 256, shared_bytes: 0, args });
-        plan
-    }
-
-    /// The widest load along k that every line of both factors is aligned for.
-    fn vector(&self) -> usize {
-        let starts = |tensor: &Tensor, from_end: usize| {
-            let others =
-                tensor.layout.axes().rev().enumerate().filter(|&(axis, (size, _))| axis != from_end && size > 1);
-            others.fold(tensor.layout.offset, |bits, (_, (_, stride))| bits | stride)
-        };
-        let bits = starts(&self.op.lhs, 0) | starts(&self.op.rhs, 1) | (self.k | (16 / self.dtype.size())) as i64;
-        1 << bits.trailing_zeros()
     }
 }
 
