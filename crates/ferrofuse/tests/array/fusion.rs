@@ -3,7 +3,7 @@
 use ferrofuse::fast::{AttentionOptions, scaled_dot_product_attention};
 use ferrofuse::{Array, DType, compile_stateful, concatenate, eval, s, shape};
 
-use crate::support::{assert_close, floats, launches, noise, noisy, on_own_stream};
+use crate::support::{assert_close, evaluated, floats, launches, noise, noisy, on_own_stream};
 
 fn written_out_norm(x: &Array, weight: &Array) -> Array {
     x * (x.square().mean_keepdims(-1) + 1e-6).rsqrt() * weight
@@ -99,11 +99,6 @@ impl Layer {
         let gate = linear(&normal, gate);
         &x + linear(&after(&gate * gate.sigmoid() * linear(&normal, up)), down)
     }
-}
-
-fn evaluated(array: Array) -> Array {
-    eval(&array).unwrap();
-    array
 }
 
 /// The kernels of one compiled step of a model, whose results must equal those of running it op by op.

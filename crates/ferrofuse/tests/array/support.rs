@@ -48,3 +48,19 @@ pub fn launches(arrays: &impl Arrays) -> u64 {
     eval(arrays).unwrap();
     Device::current().counters().launches - before
 }
+
+/// How far the active bytes of the current stream rise while `work` runs.
+pub fn added_peak(work: impl FnOnce()) -> usize {
+    let device = Device::current();
+    device.reset_peak();
+    let before = device.memory().active;
+    work();
+    device.memory().peak - before
+}
+
+/// The array, with its value.
+#[track_caller]
+pub fn evaluated(array: Array) -> Array {
+    eval(&array).unwrap();
+    array
+}
