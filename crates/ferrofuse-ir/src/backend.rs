@@ -94,6 +94,8 @@ pub struct Capabilities {
     pub matvec_rows: usize,
     /// The most elements that the prologue of a matvec may produce.
     pub prologue_elements: usize,
+    /// Whether one wide [`Matmul`](crate::Matmul) beats several narrow ones by enough to move weights side by side.
+    pub merges_products: bool,
 }
 
 /// Why a back end could not do something. Each message names the cause and, where there is one, the remedy.

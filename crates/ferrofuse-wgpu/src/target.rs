@@ -121,6 +121,7 @@ impl Target {
             max_params: self.buffers - 2,
             matvec_rows: MATVEC_ROWS,
             prologue_elements: self.prologue_elements(),
+            merges_products: false,
         }
     }
 

@@ -27,6 +27,7 @@ pub fn capabilities(description: String, memory: usize) -> Capabilities {
         matvec_rows: 32,
         // A prologue that does not fit in shared memory runs as a launch of its own.
         prologue_elements: 1 << 22,
+        merges_products: true,
     }
 }
 

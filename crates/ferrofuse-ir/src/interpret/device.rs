@@ -31,6 +31,7 @@ impl Interpreter {
             max_params: 16,
             matvec_rows: 8,
             prologue_elements: 1 << 15,
+            merges_products: true,
         };
         Interpreter { capabilities }
     }

@@ -8,6 +8,7 @@ use ferrofuse_ir::{Dims, Layout};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::{SmallVec, smallvec};
 
+use super::space::compose;
 use crate::DType;
 use crate::graph::{Node, Op};
 
@@ -21,7 +22,7 @@ pub(crate) struct Flow {
     by_hash: FxHashMap<u64, Id>,
 }
 
-#[derive(PartialEq, Hash)]
+#[derive(Clone, PartialEq, Hash)]
 pub(crate) struct Vertex {
     pub kind: Kind,
     pub inputs: SmallVec<[Id; 3]>,
@@ -29,7 +30,7 @@ pub(crate) struct Vertex {
     pub dtype: DType,
 }
 
-#[derive(PartialEq, Hash)]
+#[derive(Clone, PartialEq, Hash)]
 pub(crate) enum Kind {
     /// A buffer that exists before the first kernel.
     Input,
@@ -58,6 +59,14 @@ impl Flow {
         }
         let (shape, dtype) = (layout.shape.clone(), self[base].dtype);
         self.find_or_push(Vertex { kind: Kind::View(Box::new(layout)), inputs: smallvec![base], shape, dtype })
+    }
+
+    /// [`Flow::view`] of a vertex that may be a view itself.
+    pub(super) fn view_through(&mut self, id: Id, layout: &Layout) -> Id {
+        match compose(&layout.shape, &layout.clone().into(), &self.layout(id).merged()) {
+            Some(composed) => self.view(self.base(id), composed.over(&layout.shape)),
+            None => self.view(id, layout.clone()),
+        }
     }
 
     /// A vertex with the elements of `id` and, if it is stored, memory of its own.
@@ -135,7 +144,7 @@ impl Flow {
         &self.vertices
     }
 
-    fn push(&mut self, vertex: Vertex) -> Id {
+    pub(super) fn push(&mut self, vertex: Vertex) -> Id {
         self.vertices.push(vertex);
         self.vertices.len() - 1
     }

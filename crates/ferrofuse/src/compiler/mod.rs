@@ -1,6 +1,7 @@
 //! Turns a graph into kernels over planned memory. It needs a device's [`Capabilities`], but no device.
 //!
-//! 1. [`flow`] merges equal nodes and reduces chains of views to strides.
+//! 1. [`flow`] merges equal nodes and reduces chains of views to strides. In a compiled function, [`siblings`] then
+//!    merges large products that share an input.
 //! 2. [`fuse`] gathers element-wise work and reductions into bodies, around the other anchors.
 //! 3. [`matvec`] folds the bodies before and after a product of few rows into it.
 //! 4. [`slots`] decides which values share memory, and [`arena`] packs the temporary ones.
@@ -11,6 +12,7 @@ mod flow;
 mod fuse;
 mod group;
 mod matvec;
+mod siblings;
 mod slots;
 mod space;
 mod step;
@@ -20,6 +22,7 @@ use ferrofuse_ir::Capabilities;
 
 pub(crate) use arena::{Arenas, Lifetime};
 pub(crate) use flow::{Flow, Id};
+pub(crate) use siblings::{merge_products, sibling_weights};
 pub(crate) use slots::{Ownership, Plan};
 pub(crate) use step::Schedule;
 

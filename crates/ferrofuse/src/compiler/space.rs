@@ -139,7 +139,7 @@ pub(super) fn split_axis<'a>(
 }
 
 /// Writes `flat` as one digit for each axis of `layout`. That is affine as long as no digit carries into the next.
-fn compose(dims: &[usize], flat: &Affine, layout: &Layout) -> Option<Affine> {
+pub(super) fn compose(dims: &[usize], flat: &Affine, layout: &Layout) -> Option<Affine> {
     let mut composed = Affine { offset: layout.offset, strides: Strides::from_elem(0, dims.len()) };
     let mut place = 1;
     for (size, stride) in layout.axes().rev() {

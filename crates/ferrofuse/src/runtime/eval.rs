@@ -125,7 +125,7 @@ impl GraphLock {
         let (from, to) = (source.device().queue()?, target.device.queue()?);
         if source.device().same_hardware(&target.device) {
             let storage = self.stored_as(source, |_| true)?;
-            storage.buffer.share();
+            storage.buffer.retire();
             to.backend.follow(&*from.backend, &storage.fence)?;
             return Ok(Storage { fence: to.backend.fence()?, ..storage });
         }

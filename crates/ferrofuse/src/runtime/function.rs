@@ -4,13 +4,12 @@ use std::sync::Arc;
 
 use ferrofuse_ir::Layout;
 use parking_lot::Mutex;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
-use super::executable::Executable;
+use super::lower::{Lowered, join};
 use super::queue::Storage;
 use super::region::Inputs;
 use super::replay::{Replay, Role};
-use crate::compiler::{self, Flow, Id, Ownership};
 use crate::error::ensure;
 use crate::graph::{GraphLock, Node, Op, Trace, Visit};
 use crate::{Array, Device, Result};
@@ -21,11 +20,11 @@ pub(crate) struct Function {
     /// The placeholders that the graph reads or replaces, by their numbers. A call passes an array for each.
     pub arguments: Vec<usize>,
     /// Those without an op are captured arrays.
-    visits: Vec<Visit>,
+    pub(super) visits: Vec<Visit>,
     /// Each argument's placeholder.
-    placeholders: Vec<Array>,
+    pub(super) placeholders: Vec<Array>,
     /// The visit of each result, and the argument whose memory it takes over, if any.
-    results: Vec<(usize, Option<usize>)>,
+    pub(super) results: Vec<(usize, Option<usize>)>,
     prepared: Mutex<Option<Prepared>>,
 }
 
@@ -33,13 +32,6 @@ struct Prepared {
     replay: Replay,
     captured: Inputs,
     /// Where each result lies in its buffer.
-    layouts: Vec<Layout>,
-}
-
-/// A function as a plan, whose inputs are the arguments and then the captured buffers.
-struct Lowered {
-    executable: Executable,
-    captured: Inputs,
     layouts: Vec<Layout>,
 }
 
@@ -81,8 +73,10 @@ impl Function {
 
     /// The bytes that a call allocates: its temporaries and the results that replace no argument.
     pub fn bytes_needed(&self) -> Result<usize> {
-        let Lowered { executable, .. } = self.lower()?;
-        Ok(executable.fresh.iter().fold(executable.arenas.total(), |total, &bytes| total.saturating_add(bytes)))
+        let joins = self.weights_to_join()?;
+        let Lowered { executable, .. } = self.lower(&joins)?;
+        let running = executable.fresh.iter().fold(executable.arenas.total(), |sum, &bytes| sum.saturating_add(bytes));
+        Ok(joins.iter().map(|weights| weights.iter().map(|weight| weight.nbytes()).sum()).fold(running, usize::max))
     }
 
     /// Runs `call`, whose `arguments` have storage, and fills in its results.
@@ -124,61 +118,10 @@ impl Function {
 
     fn prepare(&self, lock: &GraphLock) -> Result<Prepared> {
         lock.submit(&self.captured().collect::<Vec<_>>())?;
-        let Lowered { executable, captured, layouts } = self.lower()?;
+        self.weights_to_join()?.iter().try_for_each(|weights| join(self.device.queue()?, weights))?;
+        let Lowered { executable, captured, layouts } = self.lower(&[])?;
         let mut roles = vec![Role::Read; self.arguments.len() + captured.buffers.len()];
         self.results.iter().filter_map(|&(_, replaces)| replaces).for_each(|argument| roles[argument] = Role::Updated);
         Ok(Prepared { replay: Replay::new(self.device.queue()?, executable, roles), captured, layouts })
-    }
-
-    /// Captured arrays that have no value yet are taken to be row-major, which is good enough to count bytes.
-    fn lower(&self) -> Result<Lowered> {
-        let (mut flow, mut captured) = (Flow::default(), Inputs::default());
-        let mut inputs: Vec<Id> = Vec::new();
-        let mut new_input = |flow: &mut Flow, like: &Array| {
-            inputs.push(flow.input(like.size(), like.dtype()));
-            flow.view(inputs[inputs.len() - 1], Layout::contiguous(like.shape()))
-        };
-        let placeholders: FxHashMap<u64, Id> =
-            self.placeholders.iter().map(|array| (array.0.id, new_input(&mut flow, array))).collect();
-        let mut ids: Vec<Id> = Vec::with_capacity(self.visits.len());
-        for Visit { array, op, inputs: operands } in &self.visits {
-            ids.push(match (op, array.0.storage()) {
-                (Some(Op::Placeholder), _) => placeholders[&array.0.id],
-                (Some(op), _) => flow.add(&array.0, op, operands.iter().map(|&at| ids[at]).collect(), false),
-                (None, Some(storage)) => captured.add(&mut flow, storage, array.dtype()),
-                (None, None) => new_input(&mut flow, array),
-            });
-        }
-
-        let results = self.separate_results(&mut flow, &ids);
-        let updates = self.results.iter().zip(&results).filter_map(|(&(_, replaces), &id)| Some((replaces?, id)));
-        let updates: Vec<(Id, Id)> = updates.map(|(argument, id)| (inputs[argument], flow.base(id))).collect();
-        let replaced: FxHashSet<Id> = updates.iter().map(|&(old, _)| old).collect();
-        let ownership = Ownership {
-            inputs: inputs.iter().chain(&captured.ids).map(|id| (*id, replaced.contains(id))).collect(),
-            kept: results.iter().map(|&id| flow.base(id)).collect(),
-            updates,
-        };
-        let queue = self.device.queue()?;
-        let schedule = compiler::schedule(&flow, &results, queue.capabilities());
-        let executable = Executable::new(queue, &flow, schedule, &ownership)?;
-        Ok(Lowered { executable, captured, layouts: results.iter().map(|&id| flow.layout(id)).collect() })
-    }
-
-    /// A vertex for each result that is the whole of a value which is no input and no other result.
-    ///
-    /// A caller who holds one result then never stands in the way of updating another in place.
-    fn separate_results(&self, flow: &mut Flow, ids: &[Id]) -> Vec<Id> {
-        let mut results: Vec<Id> = self.results.iter().map(|&(at, _)| ids[at]).collect();
-        let mut order: Vec<usize> = (0..results.len()).collect();
-        order.sort_by_key(|&index| self.results[index].1.is_none());
-        let mut claimed = FxHashSet::default();
-        for index in order {
-            let base = flow.base(results[index]);
-            if flow.whole(results[index]) != base || flow.is_input(base) || !claimed.insert(base) {
-                results[index] = flow.copy(results[index]);
-            }
-        }
-        results
     }
 }

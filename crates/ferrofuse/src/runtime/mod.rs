@@ -6,6 +6,7 @@ mod discovery;
 mod eval;
 mod executable;
 mod function;
+mod lower;
 mod pool;
 mod queue;
 mod region;

@@ -192,8 +192,8 @@ impl Buffer {
         self.private.load(Ordering::Relaxed)
     }
 
-    /// Lets another queue read the buffer. From now on it is neither overwritten nor reused.
-    pub(super) fn share(&self) {
+    /// From now on the buffer is neither overwritten nor reused, so other queues may read it.
+    pub(super) fn retire(&self) {
         self.private.store(false, Ordering::Relaxed);
     }
 

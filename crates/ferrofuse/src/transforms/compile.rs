@@ -19,6 +19,9 @@ const MAX_TRACES: usize = 64;
 /// Later calls replay that plan, on CUDA as one graph launch. What `f` captures is constant, and so is anything in its
 /// argument that is not an array. `f` cannot read the values of its argument. A call is lazy, like any op.
 ///
+/// On a device that gains by it, captured weights that multiply one input are moved side by side at the first call,
+/// so that one product serves them all. They keep their values and are never held twice.
+///
 /// ```
 /// # use ferrofuse::{Array, compile};
 /// let step = compile(|(x, y): &(Array, Array)| (x * y + 1.0).sum(..));
@@ -33,7 +36,8 @@ pub fn compile<F: Fn(&I) -> O, I: Tree + Clone, O: Tree + Clone>(f: F) -> Compil
 /// Compiles a function that also changes some state, such as a cache, parameters or an optimizer.
 ///
 /// An array of the state that keeps its shape and type is updated in place, unless somebody else holds it. Otherwise
-/// this is [`compile`]. Only the state's arrays change from call to call.
+/// this is [`compile`]. Only the state's arrays change from call to call. If a call fails, its result carries the
+/// error and the state stays as it was; without a result, the state carries it.
 ///
 /// ```
 /// # use ferrofuse::{Array, DType, compile_stateful};
@@ -137,6 +141,14 @@ enum Source {
 
 impl<O: Tree + Clone> Traces<O> {
     fn call<S: Tree + Clone, I: Tree + Clone>(&self, f: impl Fn(&mut S, &I) -> O, state: &mut S, input: &I) -> O {
+        if let Some(failed) = input.arrays().into_iter().find(|array| array.check().is_err()) {
+            let mut new_state = state.clone();
+            let output = f(&mut new_state, input).map_arrays(|_| failed.clone());
+            if output.arrays().is_empty() {
+                *state = new_state;
+            }
+            return output;
+        }
         let Some(traced) = self.find(&f, state, input) else { return f(state, input) };
         let mut arrays = traced.apply(&(&*state, input).arrays()).into_iter();
         let mut replace = |array: &mut Array| *array = arrays.next().expect("a source for each array");

@@ -19,7 +19,8 @@ fn a_scope_holds_for_its_thread_and_ends_with_it() {
 
 #[test]
 fn a_missing_device_is_an_error_that_its_arrays_carry() {
-    for (device, name) in [(Device::cuda(99), "cuda:99"), (Device::wgpu(99), "wgpu:99"), (Device::named("tpu"), "tpu")] {
+    for (device, name) in [(Device::cuda(99), "cuda:99"), (Device::wgpu(99), "wgpu:99"), (Device::named("tpu"), "tpu")]
+    {
         let made = device.scope(|| [Array::ones(&[2], DType::F32), Array::from_slice(&[1], &[1])]);
         for array in made.into_iter().chain([Array::scalar(1).to(&device)]) {
             let error = eval(&array.exp()).unwrap_err();

@@ -1,6 +1,6 @@
 //! Buffers that nobody else holds are written in place, and that never shows.
 
-use ferrofuse::{Array, DType, async_eval, concatenate, eval, r#where, s};
+use ferrofuse::{Array, DType, async_eval, concatenate, eval, s, r#where};
 
 use crate::support::{added_peak, evaluated, floats, noisy, on_own_stream};
 
@@ -157,7 +157,8 @@ fn ops_that_read_other_elements_do_not_run_in_place() {
 
     let size = 150;
     let pattern = |i: usize, j: usize| (i * 7 + j * 3).is_multiple_of(4) || j < 9;
-    let cells = |f: &dyn Fn(usize, usize) -> bool| (0..size * size).map(|at| f(at / size, at % size)).collect::<Vec<_>>();
+    let cells =
+        |f: &dyn Fn(usize, usize) -> bool| (0..size * size).map(|at| f(at / size, at % size)).collect::<Vec<_>>();
     let mask = Array::from_slice(&cells(&pattern), &[size, size]);
     let symmetric = mask.t() & mask;
     assert!(symmetric.to_vec::<bool>().unwrap() == cells(&|i, j| pattern(i, j) && pattern(j, i)));

@@ -13,7 +13,10 @@ fn the_first_error_wins_and_names_its_call() {
     for error in [eval(&later).unwrap_err(), later.item::<f32>().unwrap_err(), later.check().unwrap_err()] {
         let text = error.to_string();
         assert!(text.starts_with("matmul(f32[2, 3], f32[2, 3]) at "), "{text}");
-        assert!(text.contains(&format!("errors.rs:{line}:")) && text.ends_with("the inner sizes 3 and 2 differ"), "{text}");
+        assert!(
+            text.contains(&format!("errors.rs:{line}:")) && text.ends_with("the inner sizes 3 and 2 differ"),
+            "{text}"
+        );
     }
     assert_eq!((bad.dim(0), bad.ndim()), (0, 0));
 }

@@ -1,7 +1,7 @@
 //! How many kernels plain array code becomes, and that it stays right.
 
 use ferrofuse::fast::{AttentionOptions, scaled_dot_product_attention};
-use ferrofuse::{Array, DType, compile_stateful, concatenate, eval, s, shape};
+use ferrofuse::{Array, DType, Device, compile, compile_stateful, concatenate, eval, s, shape};
 
 use crate::support::{assert_close, evaluated, floats, launches, noise, noisy, on_own_stream};
 
@@ -126,5 +126,28 @@ fn a_decode_step_takes_five_kernels_a_layer() {
         for batch in [1, 2] {
             assert_eq!(kernels_of_a_step(4, batch) - kernels_of_a_step(3, batch), 5, "with a batch of {batch}");
         }
+    });
+}
+
+/// On the interpreter, which merges products as CUDA does, whatever device the other tests use.
+#[test]
+fn large_products_of_one_input_become_one_without_holding_weights_twice() {
+    let stream = Device::interpreter().new_stream();
+    stream.scope(|| {
+        let weights = [(16, 1), (8, 2), (24, 3)].map(|(width, seed)| noisy(&[width, 32], seed));
+        let project = |x: &Array| {
+            let [q, k, v] = weights.each_ref().map(|weight| x.matmul(&weight.t()).reshape(&[40, -1, 4]).swapaxes(0, 1));
+            q.sum(0) * k.sum(0) + v.max(0)
+        };
+        let x = noisy(&[40, 32], 4);
+        let plain = project(&x);
+        let (apart, before) = (launches(&plain), stream.memory().active);
+        let compiled = compile(project);
+        let planned = compiled.memory(&x).unwrap();
+        let merged = compiled.call(&x);
+        assert_eq!(launches(&merged), apart - 2);
+        assert_eq!(floats(&merged), floats(&plain));
+        assert_eq!((stream.memory().active - before).div_ceil(256), planned.div_ceil(256));
+        assert_eq!(floats(&weights[1]), noise(8 * 32, 2));
     });
 }
