@@ -3,14 +3,14 @@
 
 constexpr i32 NO_ROW = -1;
 
-// One block fills `members`, [tiles][HEIGHT], with the rows of each matrix in turn, padded to whole tiles.
+// One block fills `members`, [tiles][ROWS], with the rows of each matrix in turn, padded to whole tiles.
 KERNEL(1024) group_rows(const __grid_constant__ Product p, i32 rows, i32 tiles, i32* members) {
     i32* places = &shared_as<i32>();
     const auto chosen = [&](u32 row) { return matrices(p, row / (u32)p.m).chosen; };
     for (int group = threadIdx.x; group < p.choices; group += blockDim.x) places[group] = 0;
     await_inputs();
     release_next();
-    for (int place = threadIdx.x; place < tiles * HEIGHT; place += blockDim.x) members[place] = NO_ROW;
+    for (int place = threadIdx.x; place < tiles * ROWS; place += blockDim.x) members[place] = NO_ROW;
     __syncthreads();
     for (int row = threadIdx.x; row < rows; row += blockDim.x) atomicAdd(&places[chosen(row)], 1);
     __syncthreads();
@@ -18,7 +18,7 @@ KERNEL(1024) group_rows(const __grid_constant__ Product p, i32 rows, i32 tiles, 
         for (int group = 0, start = 0; group < p.choices; group++) {
             const int count = places[group];
             places[group] = start;
-            start += divide_up(count, HEIGHT) * HEIGHT;
+            start += divide_up(count, ROWS) * ROWS;
         }
     }
     __syncthreads();
@@ -28,45 +28,45 @@ KERNEL(1024) group_rows(const __grid_constant__ Product p, i32 rows, i32 tiles, 
 constexpr int THREADS = 256, PIECES = SLICE / 8, ROWS_AT_ONCE = THREADS / PIECES;
 
 // SLICE steps along k of a tile's rows, and below them of its columns.
-typedef Staged<HEIGHT + WIDTH, SLICE> Slice;
+typedef Staged<ROWS + COLUMNS, SLICE> Slice;
 
 // Adds a slice to a warp's 32 x 32 sums.
 DEVICE void multiply_slice(Tile (&sums)[2][4], const Slice& slice, int top, int left) {
     UNROLL for (int k = 0; k < SLICE; k += 16) {
         const Words rows[2] = {slice.a(top, k), slice.a(top + 16, k)};
         UNROLL for (int across = 0; across < 2; across++) {
-            const Words columns = slice.b_transposed(HEIGHT + left + 16 * across, k);
+            const Words columns = slice.b_transposed(ROWS + left + 16 * across, k);
             UNROLL for (int down = 0; down < 2; down++) mma_block(&sums[down][2 * across], rows[down], columns);
         }
     }
 }
 
-// A block takes WIDTH columns of one tile.
+// A block takes COLUMNS columns of one tile.
 KERNEL(THREADS) multiply_groups(const __grid_constant__ Product p, i32, i32, const i32* members) {
     Slice* slices = &shared_as<Slice>();
-    const u32 across = (p.n + WIDTH - 1) / WIDTH, m = p.m;
-    const i64 first_column = (i64)(blockIdx.x % across) * WIDTH;
+    const u32 across = (p.n + COLUMNS - 1) / COLUMNS, m = p.m;
+    const i64 first_column = (i64)(blockIdx.x % across) * COLUMNS;
     await_inputs();
     release_next();
-    members += blockIdx.x / across * HEIGHT;
+    members += blockIdx.x / across * ROWS;
     if (members[0] == NO_ROW) return;
 
     // The lines that this thread copies a piece of. Those that do not exist repeat one that does.
     const int line = threadIdx.x / PIECES, piece = threadIdx.x % PIECES * 8;
-    const T *sources[(HEIGHT + WIDTH) / ROWS_AT_ONCE], *matrix = matrices(p, members[0] / m).rhs;
-    UNROLL for (int n = 0; n < (HEIGHT + WIDTH) / ROWS_AT_ONCE; n++) {
+    const T *sources[(ROWS + COLUMNS) / ROWS_AT_ONCE], *matrix = matrices(p, members[0] / m).rhs;
+    UNROLL for (int n = 0; n < (ROWS + COLUMNS) / ROWS_AT_ONCE; n++) {
         const int at = n * ROWS_AT_ONCE + line;
-        if (n < HEIGHT / ROWS_AT_ONCE) {
+        if (n < ROWS / ROWS_AT_ONCE) {
             const u32 row = members[members[at] == NO_ROW ? 0 : at];
             sources[n] = matrices(p, row / m).lhs + row % m * p.lhs_steps[0];
         } else {
-            sources[n] = matrix + min(first_column + at - HEIGHT, p.n - 1) * p.rhs_steps[1];
+            sources[n] = matrix + min(first_column + at - ROWS, p.n - 1) * p.rhs_steps[1];
         }
     }
     const int steps = (p.k + SLICE - 1) / SLICE;
     const auto fetch = [&](int step) {
         const i64 k = (i64)step * SLICE + piece;
-        UNROLL for (int n = 0; n < (HEIGHT + WIDTH) / ROWS_AT_ONCE; n++) {
+        UNROLL for (int n = 0; n < (ROWS + COLUMNS) / ROWS_AT_ONCE; n++) {
             T* to = &slices[step % STAGES].at[n * ROWS_AT_ONCE + line][piece];
             if (step < steps) copy_async(to, sources[n] + min(k, p.k - 8), k < p.k);
         }

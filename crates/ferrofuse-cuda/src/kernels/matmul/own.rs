@@ -37,22 +37,22 @@ impl Product<'_> {
     }
 
     fn grouped(&self) -> Plan {
-        const HEIGHT: usize = 64;
-        const WIDTH: usize = 128;
+        const ROWS: usize = 64;
+        const COLUMNS: usize = 128;
         const SLICE: usize = 64;
         const STAGES: usize = 3;
         let (rows, groups) = (self.count() * self.m, self.op.rhs.layout.shape[0]);
-        let constants = [("HEIGHT", HEIGHT), ("WIDTH", WIDTH), ("SLICE", SLICE), ("STAGES", STAGES)];
+        let constants = [("ROWS", ROWS), ("COLUMNS", COLUMNS), ("SLICE", SLICE), ("STAGES", STAGES)];
         let source = self.source(&constants, &[FRAGMENTS, include_str!("grouped.cu")]);
-        let (mut plan, tiles) = (Plan::default(), rows / HEIGHT + groups);
-        let args = vec![self.arg(), Arg::int(rows), Arg::int(tiles), plan.scratch(4 * tiles * HEIGHT).into()];
+        let (mut plan, tiles) = (Plan::default(), rows / ROWS + groups);
+        let args = vec![self.arg(), Arg::int(rows), Arg::int(tiles), plan.scratch(4 * tiles * ROWS).into()];
         let launches = [
             ("group_rows", 1, 1024, 4 * groups),
             (
                 "multiply_groups",
-                tiles * self.n.div_ceil(WIDTH),
+                tiles * self.n.div_ceil(COLUMNS),
                 THREADS,
-                STAGES * sequence::staged_bytes(HEIGHT + WIDTH, SLICE),
+                STAGES * sequence::staged_bytes(ROWS + COLUMNS, SLICE),
             ),
         ];
         for (entry, blocks, threads, shared_bytes) in launches {
