@@ -2,8 +2,9 @@
 //!
 //! Usage: `cargo run --release -p ferrofuse-wgpu --example dispatches [PART OF A NAME]...`
 //!
-//! Each figure is the median time of a kernel within a replayed recording. The copies of a kernel there have memory
-//! of their own, so that none finds its weights in a cache. The host's share is the time that `replay` itself takes.
+//! Each figure is the median time of a kernel within a replayed recording. The copies of a kernel there have inputs
+//! of their own, so that none finds its weights in a cache, and share their outputs, so that each waits for the one
+//! before. The host's share is the time that `replay` itself takes.
 
 use std::time::Instant;
 
@@ -84,14 +85,18 @@ fn bytes(kernel: &Kernel) -> usize {
 /// The microseconds of one launch: in all, and on the host.
 fn time(backend: &dyn Backend, kernel: &Kernel, program: &Program) -> Result<(f64, f64)> {
     let allocate = |bytes: usize| backend.allocate(bytes.next_multiple_of(Binding::ALIGNMENT)).map(Binding::from);
+    let params = kernel.bound_params();
+    let bindings = || params.iter().map(|param| allocate(param.bytes())).collect::<Result<Vec<_>>>();
+    let (shared, workspace, written) = (bindings()?, Some(allocate(program.workspace)?), kernel.anchor.writes());
     let launch = |_| {
-        let bindings = kernel.bound_params().iter().map(|param| allocate(param.bytes())).collect::<Result<_>>()?;
-        Ok(Launch { program: program.clone(), bindings, workspace: Some(allocate(program.workspace)?) })
+        let mut bindings = bindings()?;
+        written.iter().filter(|&&id| id < params.len()).for_each(|&id| bindings[id] = shared[id].clone());
+        Ok(Launch { program: program.clone(), bindings, workspace: workspace.clone() })
     };
     let copies = (JOB_BYTES / bytes(kernel)).clamp(2, 64);
     let recording = backend.record((0..copies).map(launch).collect::<Result<_>>()?)?;
 
-    const REPLAYS: usize = 4;
+    const REPLAYS: usize = 8;
     let sample = |_| {
         let start = Instant::now();
         (0..REPLAYS).try_for_each(|_| backend.replay(&recording))?;

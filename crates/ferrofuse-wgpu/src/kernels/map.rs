@@ -57,5 +57,9 @@ pub(crate) fn step(planner: &Planner, body: &Body) -> Result<Step, Misfit> {
     let (code, axes) = (BodyCode::new(&mut shader, body, false), 0..body.dims.len());
     let point = code.coordinates("point", axes.clone()) + &code.point();
     let kernel = fill(include_str!("map.wgsl"), &[("count", &code.count(axes)), ("code", &point)]);
-    shader.finish(&kernel, Grid::of_teams(body.size(), 1, body.instrs.len() / 8 + BodyCode::inner_trips(body)))
+    // A GPU starts workgroups more slowly than it streams the few bytes that one point each would give them.
+    let each = if body.size() >= 16 * BUSY_THREADS { LEAST_EACH } else { 1 };
+    shader.constants(&[("EACH", each)]);
+    let trips = each * (1 + body.instrs.len() / 8 + BodyCode::inner_trips(body));
+    shader.finish(&kernel, Grid::of_teams(body.size().div_ceil(each), 1, trips))
 }

@@ -4,7 +4,7 @@ use ferrofuse_ir::Scan;
 
 use super::{BUSY_THREADS, team_for};
 use crate::plan::{Grid, Misfit, Operand, Planner, Role, Tile};
-use crate::shader::{literal, operation, register};
+use crate::shader::{fill, literal, operation, register};
 
 /// The common axes are the outer and the inner one.
 pub(crate) fn plan(planner: &mut Planner, op: &Scan) -> Result<(), Misfit> {
@@ -18,14 +18,13 @@ pub(crate) fn plan(planner: &mut Planner, op: &Scan) -> Result<(), Misfit> {
         let mut shader = tile.shader(planner);
         shader.constants(&[("TEAM", team)]);
         shader.sizes(&[("lines", lines), ("inner", inner), ("length", length)]);
-        shader.declare(&format!("alias Element = {};\n", register(dtype)));
-        shader.function("identity() -> Element", &literal(op.op.identity(dtype)));
-        shader.function(
-            "combine(a: Element, b: Element) -> Element",
-            &format!("{}(a, b)", operation(op.op.binary(), dtype)),
-        );
+        let (element, combine) = (register(dtype), operation(op.op.binary(), dtype));
+        shader.function(&format!("identity() -> {element}"), &literal(op.op.identity(dtype)));
+        shader.function(&format!("combine(a: {element}, b: {element}) -> {element}"), &format!("{combine}(a, b)"));
+        let bits = if dtype.size() == 8 { "u64" } else { "u32" };
+        let kernel = fill(include_str!("scan.wgsl"), &[("element", element.name()), ("bits", bits)]);
         let grid = Grid::of_teams(lines, team, 2 * length.div_ceil(team) + team);
-        planner.push(shader.finish(include_str!("scan.wgsl"), grid)?);
+        planner.push(shader.finish(&kernel, grid)?);
         Ok(())
     })
 }

@@ -1,6 +1,6 @@
 // A running combination. Each thread of a team totals a stretch of a line, and then runs through it again from the
-// total of the stretches before it.
-var<workgroup> totals: array<Element, THREADS>;
+// total of the stretches before it. The totals are kept as bits, since not every driver keeps bools right.
+var<workgroup> totals: array<$bits, THREADS>;
 
 fn run(group: u32, thread: u32) {
     let line = (group * THREADS + thread) / TEAM;
@@ -16,10 +16,10 @@ fn run(group: u32, thread: u32) {
         for (var index = first; index < end; index++) {
             total = combine(total, load_input(input_at(outer, inner, index)));
         }
-        totals[thread] = total;
+        totals[thread] = encode_$element(total);
         workgroupBarrier();
         for (var before = thread - thread % TEAM; before < thread; before++) {
-            running = combine(running, totals[before]);
+            running = combine(running, decode_$element(totals[before]));
         }
     }
     for (var index = first; index < end; index++) {

@@ -27,8 +27,14 @@ impl Shader<'_> {
     pub fn team_function(&mut self, name: &str, combine: Combine, distances: Range<usize>) {
         let (kind, scratch, lanes) = match combine {
             Combine::Sums => ("vec4<f32>", "scratch_sums".into(), self.target.lanes),
+            // No subgroup shuffles bools, and NVIDIA's driver loses those that threads write to workgroup memory.
+            Combine::Elements(op, DType::Bool) => {
+                self.team_function(&format!("{name}_words"), Combine::Elements(op, DType::U32), distances);
+                let signature = format!("{name}(thread: u32, own: bool) -> bool");
+                return self.function(&signature, &format!("{name}_words(thread, u32(own)) != 0u"));
+            }
             Combine::Elements(_, dtype) => {
-                // Not every subgroup can shuffle 64-bit values, and none shuffles bools.
+                // Not every subgroup can shuffle 64-bit values.
                 let kind = register(dtype);
                 (kind.name(), format!("scratch_{kind}"), if kind.size() == 4 { self.target.lanes } else { 1 })
             }

@@ -56,25 +56,33 @@ fn add_$T(a: $T, b: $T) -> $T { return exact_$T(a + b); }
 fn sub_$T(a: $T, b: $T) -> $T { return exact_$T(a - b); }
 fn mul_$T(a: $T, b: $T) -> $T { return exact_$T(a * b); }
 
-// A GPU multiplies by an approximate reciprocal, which vanishes for a huge divisor. One correction rounds it right.
+// A GPU's f32 division and root are a few units off, and one correction rounds them right. It works on numbers near 1,
+// since elsewhere a reciprocal or a residual may vanish.
+const CORRECTS_$T = APPROXIMATE_DIVISION && MANTISSA_$T == 23u;
+
+// The sign and the mantissa of a normal float, between 1 and 2.
+fn near_one_$T(x: $T) -> $T { return decode_$T((encode_$T(x) & ~INFINITY_$T) | encode_$T($T(1))); }
+
 fn div_$T(a: $T, b: $T) -> $T {
-    if !APPROXIMATE_DIVISION {
+    if !CORRECTS_$T || !is_normal_$T(a) || !is_normal_$T(b) {
         return exact_$T(a / b);
     }
-    let shrink = select($T(1), $T(0.0625), exponent_$T(b) > BIAS_$T - i32(MANTISSA_$T) - 4);
-    let dividend = mul_$T(a, shrink);
-    let divisor = mul_$T(b, shrink);
-    let rough = exact_$T(dividend / divisor);
-    let corrected = add_$T(rough, exact_$T(exact_$T(fma(-rough, divisor, dividend)) / divisor));
-    return select(rough, corrected, is_normal_$T(rough) && is_normal_$T(corrected));
+    let reciprocal = exact_$T($T(1) / near_one_$T(b));
+    let rough = mul_$T(near_one_$T(a), reciprocal);
+    let residual = exact_$T(fma(-rough, near_one_$T(b), near_one_$T(a)));
+    return scale_$T(exact_$T(fma(residual, reciprocal, rough)), exponent_$T(a) - exponent_$T(b));
 }
 
 fn sqrt_$T(x: $T) -> $T {
-    var root = exact_$T(sqrt(x));
-    if APPROXIMATE_DIVISION && is_normal_$T(root) {
-        root = add_$T(root, exact_$T(exact_$T(fma(-root, root, x)) / (root + root)));
+    if !CORRECTS_$T || !is_normal_$T(x) || has_sign_$T(x) {
+        let root = select(exact_$T(sqrt(x)), nan_$T(), has_sign_$T(x));
+        return select(root, x, is_zero_$T(x) || encode_$T(x) == INFINITY_$T);
     }
-    return select(select(root, nan_$T(), has_sign_$T(x)), x, is_zero_$T(x) || encode_$T(x) == INFINITY_$T);
+    let twos = exponent_$T(x) + i32(MANTISSA_$T);
+    let square = mul_$T(near_one_$T(x), two_to_$T(twos & 1));
+    let rough = exact_$T(sqrt(square));
+    let residual = exact_$T(fma(-rough, rough, square));
+    return mul_$T(exact_$T(fma(residual, $T(0.5) / rough, rough)), two_to_$T(twos >> 1u));
 }
 
 fn rsqrt_$T(x: $T) -> $T { return div_$T(exact_$T($T(1)), sqrt_$T(x)); }

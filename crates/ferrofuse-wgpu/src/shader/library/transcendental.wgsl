@@ -29,26 +29,39 @@ fn pair_product_$T(a: $T, b: $T) -> vec2<$T> {
     return vec2(product, add_$T(lost, p.y * q.y));
 }
 
-// Writes the exponential of a pair as `2^z · (1 + x + y)`.
-fn exp_parts_$T(power: vec2<$T>) -> vec3<$T> {
-    let head = max_$T(min_$T(power.x, EXP_LIMIT_$T), -EXP_LIMIT_$T);
-    let tail = select($T(0), power.y, encode_$T(head) == encode_$T(power.x));
-    let twos = round(head * $T(1.44269504088896340736));
-    let rest = pair_sum_$T(sub_$T(head, twos * LN2_HEAD_$T), sub_$T(tail, twos * LN2_TAIL_$T));
+// The whole number nearest to `x / ln 2`, and `(e^r - 1 - r) / r²` for the `r` that this leaves.
+fn twos_in_$T(x: $T) -> $T { return round(x * $T(1.44269504088896340736)); }
+fn exp_series_$T(r: $T) -> $T {
     var series = $T(1);
     for (var k = EXP_TERMS_$T; k > 2u; k--) {
-        series = $T(1) + series * rest.x * ($T(1) / $T(k));
+        series = $T(1) + series * r * ($T(1) / $T(k));
     }
-    return vec3(rest.x, exact_$T(rest.y + rest.x * (rest.y + $T(0.5) * rest.x * series)), twos);
+    return $T(0.5) * series;
 }
 
+// Writes the exponential as `2^y · (1 + x)`. The argument is no NaN.
+fn exp_parts_$T(power: $T) -> vec2<$T> {
+    let held = clamp(power, -EXP_LIMIT_$T, EXP_LIMIT_$T);
+    let twos = twos_in_$T(held);
+    let rest = sub_$T(sub_$T(held, twos * LN2_HEAD_$T), twos * LN2_TAIL_$T);
+    return vec2(exact_$T(rest + rest * rest * exp_series_$T(rest)), twos);
+}
+
+fn exp_$T(x: $T) -> $T {
+    let parts = exp_parts_$T(x);
+    return select(scale_$T(add_$T($T(1), parts.x), i32(parts.y)), x, is_nan_$T(x));
+}
+
+// This rounds only once, so that a power that the type holds comes out exactly.
 fn exp_of_pair_$T(power: vec2<$T>) -> $T {
-    let parts = exp_parts_$T(power);
-    let sum = pair_sum_$T(exact_$T($T(1)), parts.x);
-    return scale_$T(add_$T(sum.x, add_$T(sum.y, parts.y)), i32(parts.z));
+    let head = clamp(power.x, -EXP_LIMIT_$T, EXP_LIMIT_$T);
+    let tail = select($T(0), power.y, encode_$T(head) == encode_$T(power.x));
+    let twos = twos_in_$T(head);
+    let rest = pair_sum_$T(sub_$T(head, twos * LN2_HEAD_$T), sub_$T(tail, twos * LN2_TAIL_$T));
+    let small = exact_$T(rest.y + rest.x * (rest.y + rest.x * exp_series_$T(rest.x)));
+    let sum = pair_sum_$T(exact_$T($T(1)), rest.x);
+    return scale_$T(add_$T(sum.x, add_$T(sum.y, small)), i32(twos));
 }
-
-fn exp_$T(x: $T) -> $T { return select(exp_of_pair_$T(vec2(x, $T(0))), x, is_nan_$T(x)); }
 
 // Whether `x²` vanishes beside `x`.
 fn is_tiny_$T(x: $T) -> bool { return magnitude_$T(x) < encode_$T(two_to_$T(-60)); }
@@ -60,9 +73,9 @@ fn expm1_$T(x: $T) -> $T {
     if lt_$T($T(50), x) {
         return exp_$T(x);
     }
-    let parts = exp_parts_$T(vec2(max_$T(x, $T(-50)), $T(0)));
-    let power = two_to_$T(i32(parts.z));
-    return add_$T(add_$T(sub_$T(power, $T(1)), power * parts.x), power * parts.y);
+    let parts = exp_parts_$T(max(x, $T(-50)));
+    let power = two_to_$T(i32(parts.y));
+    return add_$T(sub_$T(power, $T(1)), power * parts.x);
 }
 
 fn tanh_$T(x: $T) -> $T {
@@ -79,7 +92,7 @@ fn sigmoid_$T(x: $T) -> $T {
 fn log_pair_$T(x: $T) -> vec2<$T> {
     // The mantissa as a float is normal even where `x` is not.
     let whole = $T(mantissa_$T(x));
-    let from_one = decode_$T((mantissa_$T(whole) & ~INFINITY_$T) | encode_$T($T(1)));
+    let from_one = near_one_$T(whole);
     let is_high = from_one > $T(1.4142135);
     let m = select(from_one, from_one * $T(0.5), is_high);
     let twos = $T(exponent_$T(x) + exponent_$T(whole) + i32(MANTISSA_$T) + i32(is_high));
