@@ -23,6 +23,7 @@ mod element;
 mod error;
 pub mod fast;
 mod graph;
+pub mod io;
 mod ops;
 mod runtime;
 mod shape;

@@ -1,0 +1,82 @@
+//! What all formats share: errors that say where, whole writes, and lists of named arrays.
+
+use std::borrow::Borrow;
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use crate::error::ensure;
+use crate::{Array, DType, Error, ErrorKind, Result, shape};
+
+/// An error of the system, or of a decoder that found damaged data.
+pub(super) fn io_error(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => Error::new(ErrorKind::Format, "the file is cut short"),
+        io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput => Error::new(ErrorKind::Format, error.to_string()),
+        _ => Error::new(ErrorKind::Io, error.to_string()),
+    }
+}
+
+/// The same error, said of a file or of a part of one.
+pub(super) fn within(place: impl Display, error: &Error) -> Error {
+    Error::new(error.kind(), format!("{place}: {}", error.message()))
+}
+
+/// Opens a file and gives it to `decode` with its length.
+pub(super) fn read<T>(path: &Path, decode: impl FnOnce(File, u64) -> Result<T>) -> Result<T> {
+    let attempt = || {
+        let metadata = fs::metadata(path).map_err(io_error)?;
+        ensure!(metadata.is_file(), Io, "it is not a file");
+        decode(File::open(path).map_err(io_error)?, metadata.len())
+    };
+    attempt().map_err(|error| within(format_args!("cannot read {}", path.display()), &error))
+}
+
+/// Lets `encode` fill a new file, which then takes the place of the one at `path`, or of the one that it links to.
+pub(super) fn write(path: &Path, encode: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
+    let fill = |file: &File| {
+        let mut out = BufWriter::new(file);
+        encode(&mut out)?;
+        out.flush().map_err(io_error)
+    };
+    let attempt = || match fs::metadata(path) {
+        // A pipe or a device cannot be replaced.
+        Ok(old) if !old.is_file() => fill(&File::create(path).map_err(io_error)?),
+        Ok(old) => replace(&fs::canonicalize(path).map_err(io_error)?, Some(old.permissions()), fill),
+        Err(_) => replace(path, None, fill),
+    };
+    attempt().map_err(|error| within(format_args!("cannot write {}", path.display()), &error))
+}
+
+fn replace(path: &Path, permissions: Option<fs::Permissions>, fill: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    // Unlike a temporary file of the usual kind, this gets the permissions of any new file.
+    let new = tempfile::Builder::new().make_in(folder, |path| File::create_new(path)).map_err(io_error)?;
+    if let Some(permissions) = permissions {
+        new.as_file().set_permissions(permissions).map_err(io_error)?;
+    }
+    fill(new.as_file())?;
+    new.as_file().sync_all().map_err(io_error)?;
+    new.persist(path).map(drop).map_err(|failure| io_error(failure.error))
+}
+
+/// Arrays by name, checked for failed ones and for names that repeat.
+pub(super) fn by_name(
+    arrays: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Array>)>,
+) -> Result<BTreeMap<String, Array>> {
+    let mut named = BTreeMap::new();
+    for (name, array) in arrays {
+        let (name, array) = (name.as_ref(), array.borrow());
+        array.check()?;
+        ensure!(named.insert(name.to_owned(), array.clone()).is_none(), Value, "two arrays are named `{name}`");
+    }
+    Ok(named)
+}
+
+/// The bytes of an array that a header describes.
+pub(super) fn data_bytes(shape: &[usize], dtype: DType) -> Result<usize> {
+    shape::check_size(shape, dtype).map_err(|error| Error::new(ErrorKind::Format, error.message()))?;
+    Ok(shape.iter().product::<usize>() * dtype.size())
+}

@@ -1,0 +1,15 @@
+//! Arrays in NumPy's `.npy` and `.npz` files, and in safetensors.
+//!
+//! A file is replaced only once its new contents are whole, so a failed write loses nothing. Errors name the file and,
+//! where there is one, the array.
+
+mod file;
+mod mapping;
+mod npy;
+mod npy_header;
+mod safetensors;
+
+pub use npy::{load_npy, save_npy};
+pub use safetensors::{
+    load_safetensors, load_safetensors_with_metadata, save_safetensors, save_safetensors_with_metadata,
+};
