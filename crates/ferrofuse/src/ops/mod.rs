@@ -15,4 +15,4 @@ pub use promote::{Operand, promote_types};
 pub use rearrange::concatenate;
 
 pub(crate) use linalg::is_tuned;
-pub(crate) use promote::{as_float, working_type};
+pub(crate) use promote::{Term, as_float, working_type};

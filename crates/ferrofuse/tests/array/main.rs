@@ -7,4 +7,5 @@ mod errors;
 mod fusion;
 mod laziness;
 mod programs;
+mod rope;
 mod support;
