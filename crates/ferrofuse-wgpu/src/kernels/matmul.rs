@@ -149,7 +149,7 @@ fn with_matrices(edge: usize) -> String {
         &[
             ("shape", &format!("{edge}x{edge}")),
             ("element", if edge == 8 { "f32" } else { "f16" }),
-            ("declare", &each("var sums$i$j = Sums();\n")),
+            ("declare", &each("var sums$i$j = coopLoadT<Sums>(&patches[0], EDGE);\n")),
             ("multiply", &each("sums$i$j = coopMultiplyAdd(left$i, right$j, sums$i$j);\n")),
             ("store", &each(store)),
         ],

@@ -42,6 +42,9 @@ fn run(group: u32, thread: u32) {
     let square = square_of(group);
     let row = thread / 64u * 2u * EDGE;
     let column = thread / 32u % 2u * 4u * EDGE;
+    // The sums start from zeros in memory, since Metal does not say what a matrix holds by default.
+    patches[thread] = 0.0;
+    workgroupBarrier();
     $declare
     var next = runs_of(square, 0u, thread);
     for (var first = 0u; first < args.depth; first += SLAB) {

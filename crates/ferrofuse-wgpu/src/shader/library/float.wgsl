@@ -65,7 +65,7 @@ fn near_one_$T(x: $T) -> $T { return decode_$T((encode_$T(x) & ~INFINITY_$T) | e
 
 fn div_$T(a: $T, b: $T) -> $T {
     if !CORRECTS_$T || !is_normal_$T(a) || !is_normal_$T(b) {
-        return exact_$T(a / b);
+        return exact_$T(a / select(b, near_one_$T(b), CORRECTS_$T && is_normal_$T(b) && !is_finite_$T(a)));
     }
     let reciprocal = exact_$T($T(1) / near_one_$T(b));
     let rough = mul_$T(near_one_$T(a), reciprocal);
