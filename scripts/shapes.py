@@ -1,0 +1,134 @@
+"""The architectures of well-known public models, and tiny relatives of them, as Hugging Face configs.
+
+As a command it writes FOLDER/config.json, which is all that `ferrofuse bench --random-weights` needs.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+Config = dict[str, Any]
+
+
+def decoder(model_type: str, *, width: int, layers: int, heads: tuple[int, int, int], mlp: int, **rest: Any) -> Config:
+    """A config; `heads` is the number of query heads, the number of key heads and their size."""
+    return {
+        "model_type": model_type,
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads[0],
+        "num_key_value_heads": heads[1],
+        "head_dim": heads[2],
+        "intermediate_size": mlp,
+        "tie_word_embeddings": False,
+        "rms_norm_eps": 1e-6,
+        **rest,
+    }
+
+
+def llama3_scaling(factor: float, trained: int = 8192) -> Config:
+    return {
+        "rope_type": "llama3",
+        "factor": factor,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": trained,
+    }
+
+
+def hybrid(*, theta: float, sections: list[int], heads: tuple[int, int], sizes: tuple[int, int]) -> Config:
+    """What Qwen3.5 adds to a decoder; `heads` and `sizes` are the delta rule's, for keys and for values."""
+    return {
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": theta,
+            "partial_rotary_factor": 0.25,
+            "mrope_interleaved": True,
+            "mrope_section": sections,
+        },
+        "full_attention_interval": 4,
+        "linear_conv_kernel_dim": 4,
+        "linear_num_key_heads": heads[0],
+        "linear_num_value_heads": heads[1],
+        "linear_key_head_dim": sizes[0],
+        "linear_value_head_dim": sizes[1],
+        "max_position_embeddings": 262144,
+    }
+
+
+def qwen3_5(value_heads: int, **sizes: Any) -> Config:
+    extras = hybrid(theta=1e7, sections=[11, 11, 10], heads=(16, value_heads), sizes=(128, 128))
+    return decoder("qwen3_5_text", vocab_size=248320, **sizes) | extras
+
+
+def tiny(model_type: str, layers: int = 2, **rest: Any) -> Config:
+    return decoder(model_type, width=64, layers=layers, heads=(4, 2, 32), mlp=128, vocab_size=256, **rest)
+
+
+TIED = {"tie_word_embeddings": True}
+SMOLLM2 = {"vocab_size": 49152, "rope_theta": 1e5, "rms_norm_eps": 1e-5, "max_position_embeddings": 8192}
+LLAMA3 = {"vocab_size": 128256, "rope_theta": 5e5, "rms_norm_eps": 1e-5, "max_position_embeddings": 131072}
+QWEN3 = {"vocab_size": 151936, "rope_theta": 1e6, "max_position_embeddings": 40960}
+TINY_ROPE = {"rope_theta": 1e4, "max_position_embeddings": 4096}
+TINY_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+TINY_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+# The delta rule's key and value heads differ in number, because equal numbers would hide a wrong order.
+TINY_HYBRID = TIED | hybrid(theta=1e4, sections=[2, 1, 1], heads=(2, 4), sizes=(32, 16))
+TINY_VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "patch_size": 2,
+    "num_position_embeddings": 4,
+}
+
+SHAPES: dict[str, Config] = {
+    "smollm2-135m": decoder("llama", width=576, layers=30, heads=(9, 3, 64), mlp=1536) | SMOLLM2 | TIED,
+    "llama-3.2-1b": decoder("llama", width=2048, layers=16, heads=(32, 8, 64), mlp=8192, **LLAMA3, **TIED)
+    | {"rope_scaling": llama3_scaling(32.0)},
+    "llama-3.1-8b": decoder("llama", width=4096, layers=32, heads=(32, 8, 128), mlp=14336, **LLAMA3)
+    | {"rope_scaling": llama3_scaling(8.0)},
+    "qwen3-0.6b": decoder("qwen3", width=1024, layers=28, heads=(16, 8, 128), mlp=3072) | QWEN3 | TIED,
+    "qwen3-8b": decoder("qwen3", width=4096, layers=36, heads=(32, 8, 128), mlp=12288) | QWEN3,
+    "qwen3.5-0.8b": qwen3_5(16, width=1024, layers=24, heads=(8, 2, 256), mlp=3584) | TIED,
+    "qwen3.5-4b": qwen3_5(32, width=2560, layers=32, heads=(16, 4, 256), mlp=9216) | TIED,
+    "qwen3.5-9b": qwen3_5(32, width=4096, layers=32, heads=(16, 4, 256), mlp=12288),
+    "tiny-llama": tiny("llama", rope_scaling=llama3_scaling(8.0, trained=64)) | TINY_ROPE | TIED,
+    "tiny-mistral": tiny("mistral", sliding_window=48) | TINY_ROPE,
+    "tiny-qwen2": tiny("qwen2") | TINY_ROPE,
+    "tiny-qwen3": tiny("qwen3", rope_scaling=TINY_YARN) | TINY_ROPE,
+    "tiny-qwen3-moe": tiny("qwen3_moe", norm_topk_prob=True) | TINY_ROPE | TINY_EXPERTS,
+    # Published Qwen3.5 checkpoints nest the text model beside a vision tower.
+    "tiny-qwen3.5": {
+        "model_type": "qwen3_5",
+        "text_config": tiny("qwen3_5_text", layers=4) | TINY_HYBRID,
+        "vision_config": TINY_VISION,
+        **TIED,
+    },
+    "tiny-qwen3.5-moe": tiny("qwen3_5_moe_text", layers=4, shared_expert_intermediate_size=32)
+    | TINY_HYBRID
+    | TINY_EXPERTS,
+}
+
+
+def shape(name: str, changes: Config | None = None) -> Config:
+    """A copy of a config, with some fields of its text model changed."""
+    config: Config = json.loads(json.dumps(SHAPES[name]))
+    config.get("text_config", config).update(changes or {})
+    return config
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    (args.folder / "config.json").write_text(json.dumps(shape(args.name) | {"dtype": "bfloat16"}, indent=2))
+
+
+if __name__ == "__main__":
+    main()
