@@ -47,7 +47,8 @@ fn tree(input: &Input, bound: &Tokens) -> Tokens {
         Role::Setting => Some(quote!(::std::hash::Hash::hash(&::std::format!("{:?}", #binding), &mut state);)),
         Role::Skip => None,
     });
-    let variant = input.is_enum().then(|| quote!(::std::hash::Hash::hash(&::std::mem::discriminant(self), &mut state);));
+    let variant =
+        input.is_enum().then(|| quote!(::std::hash::Hash::hash(&::std::mem::discriminant(self), &mut state);));
 
     let arrays = input.implement(&quote!(::ferrofuse::Arrays), bound);
     let tree = input.implement(&quote!(::ferrofuse::Tree), bound);

@@ -1,1 +1,39 @@
-//! Modules, losses and optimizers for ferrofuse.
+//! Modules for ferrofuse: layers whose parameters are found by a derive and named as in PyTorch.
+//!
+//! ```
+//! use ferrofuse::{Array, DType};
+//! use ferrofuse_nn::{Linear, Module, RmsNorm};
+//!
+//! #[derive(Module)]
+//! struct Block {
+//!     norm: RmsNorm,
+//!     layers: Vec<Linear>,
+//! }
+//!
+//! impl Block {
+//!     fn forward(&self, x: &Array) -> Array {
+//!         self.layers.iter().fold(self.norm.forward(x), |x, layer| layer.forward(&x).tanh())
+//!     }
+//! }
+//!
+//! let block = Block { norm: RmsNorm::new(4, 1e-6, DType::F32), layers: vec![Linear::zeros(4, 2, true, DType::F32)] };
+//! let names: Vec<String> = block.parameters().into_iter().map(|(name, _)| name).collect();
+//! assert_eq!(names, ["norm.weight", "layers.0.weight", "layers.0.bias"]);
+//! assert_eq!(block.forward(&Array::ones(&[3, 4], DType::F32)).shape(), [3, 2]);
+//! ```
+
+#![forbid(unsafe_code)]
+
+// The derive names this crate, also when it is used here.
+extern crate self as ferrofuse_nn;
+
+mod embedding;
+mod linear;
+mod module;
+mod norm;
+
+pub use embedding::Embedding;
+pub use ferrofuse_derive::Module;
+pub use linear::Linear;
+pub use module::Module;
+pub use norm::RmsNorm;

@@ -34,6 +34,7 @@ mod tree;
 pub use array::Array;
 pub use element::Element;
 pub use error::{Error, ErrorKind, Result};
+pub use ferrofuse_derive::Tree;
 pub use ferrofuse_ir::{DType, HostBytes};
 pub use half::{bf16, f16};
 pub use ops::*;

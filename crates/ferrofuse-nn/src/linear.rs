@@ -1,0 +1,51 @@
+//! The affine layer.
+
+use ferrofuse::{Array, DType};
+
+use crate::Module;
+
+/// `x · weightᵀ + bias`, with a weight of shape `[outputs, inputs]`.
+///
+/// A *stack* holds several such weights, `[count, outputs, inputs]`, and lets each row choose among them.
+#[derive(Clone, Debug, Module)]
+pub struct Linear {
+    weight: Array,
+    bias: Option<Array>,
+}
+
+impl Linear {
+    /// A layer with these parameters.
+    pub fn new(weight: Array, bias: Option<Array>) -> Linear {
+        Linear { weight, bias }
+    }
+
+    /// A layer to load parameters into. Its zeros take no memory unless they are evaluated.
+    pub fn zeros(inputs: usize, outputs: usize, bias: bool, dtype: DType) -> Linear {
+        Linear::new(Array::zeros(&[outputs, inputs], dtype), bias.then(|| Array::zeros(&[outputs], dtype)))
+    }
+
+    /// A stack of `count` layers without bias, to load parameters into.
+    pub fn zero_stack(count: usize, inputs: usize, outputs: usize, dtype: DType) -> Linear {
+        Linear::new(Array::zeros(&[count, outputs, inputs], dtype), None)
+    }
+
+    /// From `[.., inputs]` to `[.., outputs]`.
+    #[track_caller]
+    pub fn forward(&self, x: &Array) -> Array {
+        self.add_bias(x.matmul(&self.weight.t()))
+    }
+
+    /// For a stack: from `[batch.., rows, inputs]` to `[batch.., rows, outputs]`, by the layers in `choices`, `[batch..]`.
+    #[track_caller]
+    pub fn forward_chosen(&self, x: &Array, choices: &Array) -> Array {
+        self.add_bias(x.gather_matmul(&self.weight.swapaxes(-1, -2), choices))
+    }
+
+    #[track_caller]
+    fn add_bias(&self, product: Array) -> Array {
+        match &self.bias {
+            Some(bias) => product + bias,
+            None => product,
+        }
+    }
+}

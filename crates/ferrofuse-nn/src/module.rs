@@ -1,0 +1,100 @@
+//! The trait that gives each part of a model a name.
+
+use std::any::Any;
+
+use ferrofuse::{Array, Tree};
+
+/// A tree of arrays whose parts have names. Get it with `#[derive(Module)]`.
+///
+/// A parameter's name is the path of fields and list positions that leads to it, such as `layers.0.mlp.weight`. An
+/// [`Array`] is itself a module, with no children.
+pub trait Module: Tree + Any {
+    /// Calls `f` with each direct child and its name. A child whose name is empty adds nothing to the path.
+    fn children<'a>(&'a self, f: &mut dyn FnMut(&str, &'a dyn Module));
+
+    /// As [`Module::children`], to change them.
+    fn children_mut(&mut self, f: &mut dyn FnMut(&str, &mut dyn Module));
+
+    /// Every parameter with its name, in the order of the fields.
+    fn parameters(&self) -> Vec<(String, &Array)>
+    where
+        Self: Sized,
+    {
+        self.find()
+    }
+
+    /// Every part of type `T` with its name, such as each [`Linear`](crate::Linear).
+    fn find<T: Module>(&self) -> Vec<(String, &T)>
+    where
+        Self: Sized,
+    {
+        let mut found = Vec::new();
+        walk(self, "", &mut |name, part| found.extend(part.downcast_ref().map(|part| (name.to_owned(), part))));
+        found
+    }
+
+    /// Calls `f` with every part of type `T` and its name, until it fails. With `T = Array` it sets parameters.
+    fn try_update<T: Module, E>(&mut self, mut f: impl FnMut(&str, &mut T) -> Result<(), E>) -> Result<(), E>
+    where
+        Self: Sized,
+    {
+        let mut outcome = Ok(());
+        walk_mut(self, "", &mut |name, part| {
+            if let (Ok(()), Some(part)) = (&outcome, part.downcast_mut()) {
+                outcome = f(name, part);
+            }
+        });
+        outcome
+    }
+}
+
+fn walk<'a>(module: &'a dyn Module, path: &str, f: &mut dyn FnMut(&str, &'a dyn Any)) {
+    f(path, module);
+    module.children(&mut |name, child| walk(child, &join(path, name), f));
+}
+
+fn walk_mut(module: &mut dyn Module, path: &str, f: &mut dyn FnMut(&str, &mut dyn Any)) {
+    f(path, &mut *module);
+    module.children_mut(&mut |name, child| walk_mut(child, &join(path, name), f));
+}
+
+fn join(path: &str, name: &str) -> String {
+    let dot = if path.is_empty() || name.is_empty() { "" } else { "." };
+    [path, dot, name].concat()
+}
+
+impl Module for Array {
+    fn children<'a>(&'a self, _: &mut dyn FnMut(&str, &'a dyn Module)) {}
+
+    fn children_mut(&mut self, _: &mut dyn FnMut(&str, &mut dyn Module)) {}
+}
+
+impl<T: Module> Module for Option<T> {
+    fn children<'a>(&'a self, f: &mut dyn FnMut(&str, &'a dyn Module)) {
+        self.iter().for_each(|inner| f("", inner));
+    }
+
+    fn children_mut(&mut self, f: &mut dyn FnMut(&str, &mut dyn Module)) {
+        self.iter_mut().for_each(|inner| f("", inner));
+    }
+}
+
+impl<T: Module> Module for Box<T> {
+    fn children<'a>(&'a self, f: &mut dyn FnMut(&str, &'a dyn Module)) {
+        f("", &**self);
+    }
+
+    fn children_mut(&mut self, f: &mut dyn FnMut(&str, &mut dyn Module)) {
+        f("", &mut **self);
+    }
+}
+
+impl<T: Module> Module for Vec<T> {
+    fn children<'a>(&'a self, f: &mut dyn FnMut(&str, &'a dyn Module)) {
+        self.iter().enumerate().for_each(|(position, item)| f(&position.to_string(), item));
+    }
+
+    fn children_mut(&mut self, f: &mut dyn FnMut(&str, &mut dyn Module)) {
+        self.iter_mut().enumerate().for_each(|(position, item)| f(&position.to_string(), item));
+    }
+}

@@ -1,0 +1,4 @@
+//! Tests of the modules.
+
+mod layers;
+mod module;
