@@ -1,1 +1,40 @@
 //! Language models on ferrofuse: checkpoints, generation and chat.
+//!
+//! A [`Generator`] goes from a conversation to a streamed reply. Below it, a [`Session`] runs a [`Model`] on tokens,
+//! and below that a [`Decoder`], a [`Cache`] and a [`Sampler`] are plain array code for a loop of your own.
+//!
+//! ```no_run
+//! use ferrofuse_lm::{ChatOptions, Generator, LoadOptions, Message};
+//!
+//! let mut generator = Generator::load("SmolLM2-135M-Instruct", &LoadOptions::default())?;
+//! let prompt = generator.chat_prompt(&[Message::user("Why is the sky blue?")], &ChatOptions::default())?;
+//! for piece in generator.generate(&prompt, &generator.default_options())? {
+//!     print!("{}", piece?);
+//! }
+//! # Ok::<(), ferrofuse_lm::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod cache;
+mod checkpoint;
+mod error;
+mod generator;
+mod memory;
+mod model;
+mod models;
+mod noise;
+mod sampling;
+mod session;
+mod text;
+
+pub use cache::{Batch, Cache, CacheSize};
+pub use checkpoint::shard_names;
+pub use error::{Error, Result};
+pub use generator::{FinishReason, GenerateOptions, Generator, Reply};
+pub use memory::MemoryPlan;
+pub use model::{LoadOptions, Model};
+pub use models::Decoder;
+pub use sampling::{Sampler, Sampling};
+pub use session::Session;
+pub use text::{ChatOptions, ChatTemplate, Message, TextStream, Tokenizer};

@@ -1,0 +1,123 @@
+//! A model's configuration, read field by field so that each error names its field.
+
+use std::path::Path;
+
+use ferrofuse::DType;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::files::{self, Object};
+use crate::{Error, Result};
+
+/// No real model comes near this size, and the product of two such sizes cannot overflow.
+const MAX_SIZE: usize = 1 << 28;
+
+/// The fields of a `config.json`, or of an object in one. A field that is `null` counts as absent.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Config(Object);
+
+impl From<Object> for Config {
+    fn from(fields: Object) -> Config {
+        Config(fields)
+    }
+}
+
+impl Config {
+    /// Reads a folder's `config.json`. The fields of a nested `text_config` take the place of the outer ones.
+    pub fn load(folder: &Path) -> Result<Config> {
+        let path = folder.join("config.json");
+        let outer = Config(files::read_object(&path)?.ok_or_else(|| files::missing(&path))?);
+        let tied = outer.0.get("tie_word_embeddings").filter(|tied| !tied.is_null()).cloned();
+        let mut config = outer.with_nested("text_config")?;
+        // The head belongs to the outer model, so there the outer field decides.
+        config.0.extend(tied.map(|tied| ("tie_word_embeddings".to_owned(), tied)));
+        Ok(config)
+    }
+
+    /// These fields, overlaid with those of the object in `field`, if there is one.
+    pub fn with_nested(&self, field: &str) -> Result<Config> {
+        let nested = self.optional::<Object>(field)?.unwrap_or_default();
+        let mut fields = self.0.clone();
+        fields.extend(nested.into_iter().filter(|(_, value)| !value.is_null()));
+        Ok(Config(fields))
+    }
+
+    /// A field that may be absent.
+    pub fn optional<T: DeserializeOwned>(&self, field: &str) -> Result<Option<T>> {
+        let value = self.0.get(field).filter(|value| !value.is_null());
+        let parse = |value| T::deserialize(whole_numbers(value));
+        value.map(parse).transpose().map_err(|error| Error::config(field, format!("has an {error}")))
+    }
+
+    /// A field that must be there.
+    pub fn required<T: DeserializeOwned>(&self, field: &str) -> Result<T> {
+        self.optional(field)?.ok_or_else(|| Error::config(field, "is missing"))
+    }
+
+    /// A switch that is off unless it is given.
+    pub fn flag(&self, field: &str) -> Result<bool> {
+        Ok(self.optional(field)?.unwrap_or(false))
+    }
+
+    /// A size that may be absent.
+    pub fn optional_size(&self, field: &str) -> Result<Option<usize>> {
+        match self.optional(field)? {
+            Some(size) if !(1..=MAX_SIZE).contains(&size) => {
+                Err(Error::config(field, format!("is {size}, but must be from 1 to {MAX_SIZE}")))
+            }
+            size => Ok(size),
+        }
+    }
+
+    /// A size that must be there.
+    pub fn size(&self, field: &str) -> Result<usize> {
+        self.optional_size(field)?.ok_or_else(|| Error::config(field, "is missing"))
+    }
+
+    /// A size that must divide the one in the field `whole`.
+    pub fn divisor(&self, field: &str, whole: &str) -> Result<usize> {
+        let (part, total) = (self.size(field)?, self.size(whole)?);
+        if !total.is_multiple_of(part) {
+            return Err(Error::config(field, format!("is {part}, which does not divide `{whole}` ({total})")));
+        }
+        Ok(part)
+    }
+
+    /// A finite number above zero, that may be absent.
+    pub fn positive(&self, field: &str) -> Result<Option<f32>> {
+        match self.optional::<f32>(field)? {
+            Some(value) if !(value.is_finite() && value > 0.0) => {
+                Err(Error::config(field, format!("is {value}, but must be finite and above 0")))
+            }
+            value => Ok(value),
+        }
+    }
+
+    /// The token ids in a field that holds one or a list. Negative ids stand for none.
+    pub fn token_ids(&self, field: &str) -> Result<Vec<u32>> {
+        let ids: Vec<i64> = match self.0.get(field) {
+            Some(Value::Array(_)) => self.required(field)?,
+            _ => self.optional(field)?.into_iter().collect(),
+        };
+        Ok(ids.into_iter().filter_map(|id| id.try_into().ok()).collect())
+    }
+
+    /// The float type that the weights are said to have.
+    pub fn dtype(&self) -> Result<Option<DType>> {
+        let name: Option<String> = self.optional("dtype")?.or(self.optional("torch_dtype")?);
+        Ok(match name.as_deref() {
+            Some("bfloat16") => Some(DType::BF16),
+            Some("float16") => Some(DType::F16),
+            Some("float32") => Some(DType::F32),
+            _ => None,
+        })
+    }
+}
+
+/// Turns `64.0` into `64`: JSON makes no difference between them, and some writers give the first.
+fn whole_numbers(value: &Value) -> Value {
+    match value.as_f64() {
+        Some(number) if value.is_f64() && number.fract() == 0.0 && number.abs() < 1e15 => Value::from(number as i64),
+        _ => value.clone(),
+    }
+}

@@ -1,0 +1,11 @@
+//! Reads a Hugging Face checkpoint: its config and its weights.
+
+mod config;
+pub(crate) mod files;
+mod rope;
+mod tensors;
+
+pub(crate) use config::Config;
+pub(crate) use rope::read_rope;
+pub(crate) use tensors::Tensors;
+pub use tensors::shard_names;

@@ -1,0 +1,95 @@
+//! What can go wrong in loading and running a model.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+/// The result of this crate's functions.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a model could not be loaded or run. Each message names the cause and, where there is one, the remedy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A file is missing, unreadable or malformed.
+    #[error("{}: {problem}", path.display())]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// A field of the model's configuration is missing or makes no sense.
+    #[error("the model's config: `{field}` {problem}")]
+    Config {
+        /// The field's name.
+        field: String,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// A weight is missing, or is not what the configuration calls for.
+    #[error("the tensor `{name}` {problem}")]
+    Tensor {
+        /// The tensor's name.
+        name: String,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// The model uses something that is not implemented.
+    #[error("{0}")]
+    Unsupported(String),
+    /// The chat template is missing, or could not render the conversation.
+    #[error("the chat template: {0}")]
+    Template(String),
+    /// The tokenizer failed on a text or on tokens.
+    #[error("the tokenizer: {0}")]
+    Tokenizer(String),
+    /// A prompt or an option is not valid.
+    #[error("{0}")]
+    Invalid(String),
+    /// A sequence is longer than the context.
+    #[error("{tokens} tokens do not fit in the context of {context}; shorten the prompt or raise the context")]
+    ContextFull {
+        /// The length of the sequence.
+        tokens: usize,
+        /// The most tokens that a sequence may have.
+        context: usize,
+    },
+    /// The run needs more memory than the device has.
+    #[error("this run needs {} of memory and the device has {} free; {}", size(*needed), size(*free), remedy(*fits))]
+    TooLarge {
+        /// The bytes that the run needs.
+        needed: u64,
+        /// The bytes that the device can give.
+        free: u64,
+        /// The longest context that would fit, if any does.
+        fits: Option<usize>,
+    },
+    /// An array operation or the device failed.
+    #[error(transparent)]
+    Array(#[from] ferrofuse::Error),
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, problem: impl Display) -> Error {
+        Error::File { path: path.to_owned(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn config(field: &str, problem: impl Display) -> Error {
+        Error::Config { field: field.to_owned(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn tensor(name: &str, problem: impl Display) -> Error {
+        Error::Tensor { name: name.to_owned(), problem: problem.to_string() }
+    }
+}
+
+fn size(bytes: u64) -> String {
+    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
+}
+
+fn remedy(fits: Option<usize>) -> String {
+    match fits {
+        Some(context) => format!("a context of {context} tokens would fit"),
+        None => "use a smaller or quantised model, or another device".to_owned(),
+    }
+}

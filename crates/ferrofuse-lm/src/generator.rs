@@ -1,0 +1,164 @@
+//! From a prompt to a streamed reply: a model with its tokenizer, its chat template and its generation defaults.
+
+use std::path::Path;
+
+use crate::checkpoint::{Config, files};
+use crate::{ChatOptions, ChatTemplate, LoadOptions, Message, Model, Result, Sampling, Session, TextStream, Tokenizer};
+
+/// How a reply is made and when it ends.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct GenerateOptions {
+    /// How each token is chosen.
+    pub sampling: Sampling,
+    /// The most tokens of the reply; by default as many as the context holds.
+    pub max_tokens: Option<usize>,
+    /// The reply ends with any of these tokens.
+    pub end_tokens: Vec<u32>,
+    /// The reply ends before any of these texts.
+    pub stop: Vec<String>,
+}
+
+/// Why a reply ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// At an end token or a stop string.
+    Stop,
+    /// At the token limit or the end of the context.
+    Length,
+}
+
+/// Generates text, one reply at a time.
+pub struct Generator {
+    session: Session,
+    tokenizer: Tokenizer,
+    template: ChatTemplate,
+    defaults: GenerateOptions,
+}
+
+impl Generator {
+    /// Loads the checkpoint in a folder.
+    pub fn load(folder: impl AsRef<Path>, options: &LoadOptions) -> Result<Generator> {
+        let folder = folder.as_ref();
+        let (model, tokenizer) = std::thread::scope(|scope| {
+            let tokenizer = scope.spawn(|| Tokenizer::load(folder));
+            (Model::load(folder, options), tokenizer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        });
+        let (model, tokenizer, template) = (model?, tokenizer?, ChatTemplate::load(folder)?);
+        let mut defaults = read_defaults(folder)?;
+        defaults.end_tokens.extend(template.special_token("eos_token").and_then(|token| tokenizer.token_id(token)));
+        Ok(Generator { session: Session::new(&model, 1), tokenizer, template, defaults })
+    }
+
+    /// The model.
+    pub fn model(&self) -> &Model {
+        self.session.model()
+    }
+
+    /// The model's tokenizer.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// The model's chat template.
+    pub fn template(&self) -> &ChatTemplate {
+        &self.template
+    }
+
+    /// The sampling that the model's makers chose, and every end token that any of its files names.
+    pub fn default_options(&self) -> GenerateOptions {
+        self.defaults.clone()
+    }
+
+    /// The tokens of a conversation.
+    pub fn chat_prompt(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
+        self.tokenizer.encode_verbatim(&self.template.render(messages, options)?)
+    }
+
+    /// Starts the reply to a prompt.
+    pub fn generate(&mut self, prompt: &[u32], options: &GenerateOptions) -> Result<Reply<'_>> {
+        let room = self.model().context().saturating_sub(prompt.len());
+        let max_tokens = options.max_tokens.map_or(room, |limit| limit.min(room));
+        self.session.start(&[prompt], std::slice::from_ref(&options.sampling), max_tokens)?;
+        Ok(Reply {
+            text: TextStream::new(&self.tokenizer, &options.stop).continuing(prompt)?,
+            session: &mut self.session,
+            end_tokens: options.end_tokens.clone(),
+            tokens: Vec::new(),
+            finish_reason: None,
+            failed: false,
+        })
+    }
+}
+
+/// A reply as it is generated: an iterator over pieces of text, none of them empty.
+pub struct Reply<'a> {
+    session: &'a mut Session,
+    text: TextStream,
+    end_tokens: Vec<u32>,
+    tokens: Vec<u32>,
+    finish_reason: Option<FinishReason>,
+    failed: bool,
+}
+
+impl Reply<'_> {
+    /// The tokens so far, with the end token or those of the stop string.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// Why the reply ended, once it has.
+    pub fn finish_reason(&self) -> Option<FinishReason> {
+        self.finish_reason
+    }
+
+    /// Takes one more token, and returns the text that it brings.
+    fn advance(&mut self) -> Result<String> {
+        let Some(&[token]) = self.session.next_tokens()?.as_deref() else { return self.finish(FinishReason::Length) };
+        self.tokens.push(token);
+        if self.end_tokens.contains(&token) {
+            return self.finish(FinishReason::Stop);
+        }
+        let piece = self.text.push(token)?;
+        self.finish_reason = self.text.stopped().then_some(FinishReason::Stop);
+        Ok(piece)
+    }
+
+    fn finish(&mut self, reason: FinishReason) -> Result<String> {
+        let rest = self.text.finish()?;
+        self.finish_reason = Some(if self.text.stopped() { FinishReason::Stop } else { reason });
+        Ok(rest)
+    }
+}
+
+impl Iterator for Reply<'_> {
+    type Item = Result<String>;
+
+    fn next(&mut self) -> Option<Result<String>> {
+        while self.finish_reason.is_none() && !self.failed {
+            let piece = self.advance();
+            self.failed = piece.is_err();
+            if !piece.as_ref().is_ok_and(String::is_empty) {
+                return Some(piece);
+            }
+        }
+        None
+    }
+}
+
+fn read_defaults(folder: &Path) -> Result<GenerateOptions> {
+    let config = Config::from(files::read_object(&folder.join("generation_config.json"))?.unwrap_or_default());
+    let plain = Sampling::default();
+    let sampling = Sampling {
+        repetition_penalty: config.optional("repetition_penalty")?.unwrap_or(plain.repetition_penalty),
+        temperature: if config.flag("do_sample")? { config.optional("temperature")?.unwrap_or(1.0) } else { 0.0 },
+        top_k: config.optional::<i64>("top_k")?.and_then(|count| count.try_into().ok()).unwrap_or(plain.top_k),
+        top_p: config.optional("top_p")?.unwrap_or(plain.top_p),
+        min_p: config.optional("min_p")?.unwrap_or(plain.min_p),
+        seed: None,
+    };
+    let end_tokens = [config.token_ids("eos_token_id")?, Config::load(folder)?.token_ids("eos_token_id")?].concat();
+    Ok(GenerateOptions { sampling, end_tokens, ..GenerateOptions::default() })
+}

@@ -1,0 +1,70 @@
+//! The memory that a run needs, known before anything is allocated.
+
+use ferrofuse::Arrays;
+
+use crate::{Error, Model, Result, session};
+
+/// The most bytes that a run holds on its device at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryPlan {
+    /// The parameters.
+    pub weight_bytes: u64,
+    /// Keys, values and recurrent state, at the full context.
+    pub cache_bytes: u64,
+    /// The values inside a pass.
+    pub scratch_bytes: u64,
+}
+
+impl MemoryPlan {
+    pub(crate) fn new(model: &Model, batch: usize, context: usize) -> Result<MemoryPlan> {
+        Ok(MemoryPlan {
+            weight_bytes: model.weight_bytes(),
+            cache_bytes: session::cache_bytes(model, batch, context),
+            scratch_bytes: session::scratch_bytes(model, batch, context)?,
+        })
+    }
+
+    /// The sum of the three parts.
+    pub fn total_bytes(&self) -> u64 {
+        self.weight_bytes.saturating_add(self.cache_bytes).saturating_add(self.scratch_bytes)
+    }
+}
+
+/// The bytes of some arrays. One too large to exist counts as the largest number.
+pub(crate) fn bytes(arrays: &impl Arrays) -> u64 {
+    let each = arrays.arrays().into_iter().map(|array| array.check().map_or(u64::MAX, |()| array.nbytes() as u64));
+    each.fold(0, u64::saturating_add)
+}
+
+/// The model's context if it fits on the device. If not, the longest that does, but only if it `may_shrink`.
+pub(crate) fn fitting_context(model: &Model, batch: usize, may_shrink: bool) -> Result<usize> {
+    let Some(free) = model.device().available_memory().or(model.device().total_memory()) else {
+        return Ok(model.context());
+    };
+    let held = |context| model.weight_bytes().saturating_add(session::cache_bytes(model, batch, context));
+    // Scratch is only known by compiling the passes, which a run with ample room need not wait for.
+    if held(model.context()) <= free / 4 {
+        return Ok(model.context());
+    }
+    let longest =
+        |scratch: u64| longest_context(model.context(), |context| held(context).saturating_add(scratch) <= free);
+    let scratch = longest(0).map_or(Ok(0), |context| session::scratch_bytes(model, batch, context))?;
+    match longest(scratch) {
+        Some(context) if context == model.context() || may_shrink => Ok(context),
+        fits => {
+            let needed = held(if may_shrink { 1 } else { model.context() }).saturating_add(scratch);
+            Err(Error::TooLarge { needed, free, fits })
+        }
+    }
+}
+
+/// The longest context up to `limit` that fits, by bisection.
+fn longest_context(limit: usize, fits: impl Fn(usize) -> bool) -> Option<usize> {
+    let (mut good, mut bad) = (0, limit + 1);
+    while bad - good > 1 {
+        let middle = good.midpoint(bad);
+        if fits(middle) { good = middle } else { bad = middle }
+    }
+    (good > 0).then_some(good)
+}

@@ -1,0 +1,106 @@
+//! Gated DeltaNet: a short causal convolution and then the gated delta rule, whose state does not grow with the text.
+
+use ferrofuse::{Array, DType, s, shape};
+use ferrofuse_nn::{Linear, Module, RmsNorm};
+
+use super::{Sizes, silu};
+use crate::Result;
+use crate::cache::{LayerShape, Past};
+use crate::checkpoint::Config;
+
+const UNIT_LENGTH_EPS: f32 = 1e-6;
+
+#[derive(Clone, Module)]
+pub(super) struct DeltaNet {
+    in_proj_qkv: Linear,
+    in_proj_z: Linear,
+    in_proj_b: Linear,
+    in_proj_a: Linear,
+    /// `[channels, 1, taps]`.
+    #[module(name = "conv1d.weight")]
+    filters: Array,
+    #[module(name = "A_log")]
+    log_decay_rate: Array,
+    dt_bias: Array,
+    norm: RmsNorm,
+    out_proj: Linear,
+    #[module(setting)]
+    heads: Heads,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Heads {
+    keys: usize,
+    key_size: usize,
+    values: usize,
+    value_size: usize,
+}
+
+impl DeltaNet {
+    pub fn new(config: &Config, sizes: &Sizes) -> Result<DeltaNet> {
+        let heads = Heads {
+            keys: config.divisor("linear_num_key_heads", "linear_num_value_heads")?,
+            key_size: config.size("linear_key_head_dim")?,
+            values: config.size("linear_num_value_heads")?,
+            value_size: config.size("linear_value_head_dim")?,
+        };
+        let value_width = heads.values * heads.value_size;
+        let channels = 2 * heads.keys * heads.key_size + value_width;
+        Ok(DeltaNet {
+            in_proj_qkv: sizes.linear(sizes.width, channels),
+            in_proj_z: sizes.linear(sizes.width, value_width),
+            in_proj_b: sizes.linear(sizes.width, heads.values),
+            in_proj_a: sizes.linear(sizes.width, heads.values),
+            filters: Array::zeros(&[channels, 1, config.size("linear_conv_kernel_dim")?], sizes.dtype),
+            log_decay_rate: Array::zeros(&[heads.values], DType::F32),
+            dt_bias: Array::zeros(&[heads.values], DType::F32),
+            // The definition divides the queries by the root of the key size. The output is linear in them and goes
+            // straight into this norm, so a larger epsilon does the same.
+            norm: RmsNorm::new(heads.value_size, sizes.eps * heads.key_size as f32, sizes.dtype),
+            out_proj: sizes.linear(value_width, sizes.width),
+            heads,
+        })
+    }
+
+    pub fn forward(&self, x: &Array, past: &mut Past) -> Array {
+        let Heads { keys, key_size, value_size, .. } = self.heads;
+        let (batch, tokens, key_width) = (x.dim(0), x.dim(1), keys * key_size);
+        let split = |x: Array, size: usize| x.reshape(shape![batch, tokens, -1, size]);
+
+        let mixed = silu(&self.convolve(&self.in_proj_qkv.forward(x), past));
+        let unit = unit_length(&split(mixed.slice(s![.., .., ..2 * key_width]), key_size));
+        let (q, k) = (unit.slice(s![.., .., ..keys]), unit.slice(s![.., .., keys..]));
+        let v = split(mixed.slice(s![.., .., 2 * key_width..]), value_size);
+
+        let beta = self.in_proj_b.forward(x).astype(DType::F32).sigmoid();
+        let step = softplus(&(self.in_proj_a.forward(x).astype(DType::F32) + &self.dt_bias));
+        let log_decay = -self.log_decay_rate.exp() * step;
+        let out = past.delta_rule(&q, &k, &v, &log_decay, &beta);
+
+        let gated = self.norm.forward(&out) * silu(&split(self.in_proj_z.forward(x), value_size));
+        self.out_proj.forward(&gated.reshape(shape![batch, tokens, -1]))
+    }
+
+    pub fn cache_shape(&self) -> LayerShape {
+        let Heads { key_size, values, value_size, .. } = self.heads;
+        let (rows, channels) = (self.filters.dim(2) - 1, self.filters.dim(0));
+        LayerShape::Recurrent { rows, channels, state: [values, key_size, value_size] }
+    }
+
+    /// Each channel's filter over its token and the few before it.
+    fn convolve(&self, x: &Array, past: &mut Past) -> Array {
+        let inputs = past.delayed(x, self.filters.dim(2) - 1);
+        let term = |tap: usize| inputs[tap].astype(DType::F32) * self.filters.slice(s![.., 0, tap]);
+        (1..inputs.len()).fold(term(0), |sum, tap| sum + term(tap)).astype(x.dtype())
+    }
+}
+
+/// The last axis scaled to length 1.
+fn unit_length(x: &Array) -> Array {
+    let wide = x.astype(DType::F32);
+    ((wide.square().sum_keepdims(-1) + UNIT_LENGTH_EPS).rsqrt() * wide).astype(x.dtype())
+}
+
+fn softplus(x: &Array) -> Array {
+    x.maximum(0.0) + (-x.abs()).exp().log1p()
+}

@@ -1,0 +1,114 @@
+//! The model families. Llama's file holds the decoder that all of them share; each other file says how it differs.
+
+mod delta_net;
+mod experts;
+mod llama;
+mod mistral;
+mod qwen2;
+mod qwen3;
+mod qwen3_5;
+mod sizes;
+
+use ferrofuse::{Array, DType};
+use ferrofuse_nn::Module;
+
+use self::delta_net::DeltaNet;
+use self::experts::MixtureOfExperts;
+pub use self::llama::Decoder;
+use self::llama::{Attention, Mlp};
+use self::sizes::Sizes;
+use crate::cache::{LayerShape, Past};
+use crate::checkpoint::Config;
+use crate::{Error, Result};
+
+type Build = fn(&Config, &Sizes) -> Result<Decoder>;
+
+/// Each `model_type`, and what builds it.
+const FAMILIES: &[(&str, Build)] = &[
+    ("llama", llama::build),
+    ("mistral", mistral::build),
+    ("qwen2", qwen2::build),
+    ("qwen3", qwen3::build),
+    ("qwen3_moe", qwen3::build_with_experts),
+    ("qwen3_5", qwen3_5::build),
+    ("qwen3_5_moe", qwen3_5::build_with_experts),
+];
+
+/// A kind of model that is supported.
+pub(crate) struct Family(Build);
+
+impl Family {
+    /// The family that a config names.
+    pub fn of(config: &Config) -> Result<Family> {
+        if config.optional::<serde_json::Value>("quantization_config")?.is_some() {
+            return Err(Error::config("quantization_config", "describes a quantisation that is not supported"));
+        }
+        let model_type: String = config.required("model_type")?;
+        let found = FAMILIES.iter().find(|(name, _)| *name == model_type.trim_end_matches("_text"));
+        found.map(|&(_, build)| Family(build)).ok_or_else(|| {
+            let names = FAMILIES.iter().map(|&(name, _)| name).collect::<Vec<_>>().join(", ");
+            Error::Unsupported(format!("the model type `{model_type}` is not supported; these are: {names}"))
+        })
+    }
+
+    /// The network that a config describes. Its parameters have their shapes and types, and take no memory yet.
+    pub fn build(&self, config: &Config, dtype: DType) -> Result<Decoder> {
+        (self.0)(config, &Sizes::read(config, dtype)?)
+    }
+}
+
+/// The half of a block that lets tokens see each other.
+#[derive(Clone, Module)]
+enum Mixer {
+    Attention { self_attn: Attention },
+    DeltaNet { linear_attn: DeltaNet },
+}
+
+/// The half of a block that works on each token alone.
+#[derive(Clone, Module)]
+enum FeedForward {
+    Dense(Mlp),
+    Sparse(MixtureOfExperts),
+}
+
+impl Mixer {
+    fn forward(&self, x: &Array, past: &mut Past) -> Array {
+        match self {
+            Mixer::Attention { self_attn } => self_attn.forward(x, past),
+            Mixer::DeltaNet { linear_attn } => linear_attn.forward(x, past),
+        }
+    }
+
+    fn cache_shape(&self) -> LayerShape {
+        match self {
+            Mixer::Attention { self_attn } => self_attn.cache_shape(),
+            Mixer::DeltaNet { linear_attn } => linear_attn.cache_shape(),
+        }
+    }
+}
+
+impl FeedForward {
+    fn forward(&self, x: &Array) -> Array {
+        match self {
+            FeedForward::Dense(mlp) => mlp.forward(x),
+            FeedForward::Sparse(experts) => experts.forward(x),
+        }
+    }
+}
+
+impl From<Attention> for Mixer {
+    fn from(self_attn: Attention) -> Mixer {
+        Mixer::Attention { self_attn }
+    }
+}
+
+impl From<Mlp> for FeedForward {
+    fn from(mlp: Mlp) -> FeedForward {
+        FeedForward::Dense(mlp)
+    }
+}
+
+fn silu(x: &Array) -> Array {
+    let wide = x.astype(DType::F32);
+    (wide.sigmoid() * wide).astype(x.dtype())
+}

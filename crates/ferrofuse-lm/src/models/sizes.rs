@@ -1,0 +1,84 @@
+//! The part of a config that every family shares.
+
+use ferrofuse::DType;
+use ferrofuse::fast::RopeOptions;
+use ferrofuse_nn::{Linear, RmsNorm};
+
+use crate::checkpoint::{Config, read_rope};
+use crate::{Error, Result};
+
+const MAX_LAYERS: usize = 1024;
+const DEFAULT_EPS: f32 = 1e-6;
+
+#[derive(Clone, Debug)]
+pub(super) struct Sizes {
+    pub vocabulary: usize,
+    pub width: usize,
+    pub layers: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub rope: RopeOptions,
+    pub eps: f32,
+    pub zero_centered_norms: bool,
+    /// Whether the embedding is also the head.
+    pub tied: bool,
+    pub dtype: DType,
+}
+
+impl Sizes {
+    pub fn read(config: &Config, dtype: DType) -> Result<Sizes> {
+        let activation: Option<String> = config.optional("hidden_act")?;
+        if let Some(other) = activation.filter(|name| name != "silu" && name != "swish") {
+            return Err(Error::config("hidden_act", format!("is `{other}`, and only `silu` is supported")));
+        }
+        let (width, layers) = (config.size("hidden_size")?, config.size("num_hidden_layers")?);
+        if layers > MAX_LAYERS {
+            return Err(Error::config("num_hidden_layers", format!("is {layers}, but can be at most {MAX_LAYERS}")));
+        }
+        let heads = config.size("num_attention_heads")?;
+        let kv_heads = match config.optional_size("num_key_value_heads")? {
+            Some(_) => config.divisor("num_key_value_heads", "num_attention_heads")?,
+            None => heads,
+        };
+        let head_size = match config.optional_size("head_dim")? {
+            Some(size) => size,
+            None => width / config.divisor("num_attention_heads", "hidden_size")?,
+        };
+        Ok(Sizes {
+            vocabulary: config.size("vocab_size")?,
+            width,
+            layers,
+            heads,
+            kv_heads,
+            head_size,
+            rope: read_rope(config, head_size)?,
+            eps: config.positive("rms_norm_eps")?.unwrap_or(DEFAULT_EPS),
+            zero_centered_norms: false,
+            tied: config.flag("tie_word_embeddings")?,
+            dtype,
+        })
+    }
+
+    /// A linear layer without bias.
+    pub fn linear(&self, inputs: usize, outputs: usize) -> Linear {
+        Linear::zeros(inputs, outputs, false, self.dtype)
+    }
+
+    /// A norm of the model's kind.
+    pub fn norm(&self, width: usize) -> RmsNorm {
+        let new = if self.zero_centered_norms { RmsNorm::zero_centered } else { RmsNorm::new };
+        new(width, self.eps, self.dtype)
+    }
+}
+
+/// Whether `layer_types` makes a layer `special` rather than `full_attention`; `None` if the config has no such list.
+pub(super) fn layer_type(config: &Config, layer: usize, special: &str) -> Result<Option<bool>> {
+    let Some(types) = config.optional::<Vec<String>>("layer_types")? else { return Ok(None) };
+    match types.get(layer).map(String::as_str) {
+        Some("full_attention") => Ok(Some(false)),
+        Some(kind) if kind == special => Ok(Some(true)),
+        Some(kind) => Err(Error::config("layer_types", format!("holds `{kind}`, which this family does not have"))),
+        None => Err(Error::config("layer_types", "has fewer entries than there are layers")),
+    }
+}

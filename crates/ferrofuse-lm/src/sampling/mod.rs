@@ -1,0 +1,183 @@
+//! Chooses the next token from logits, on the device.
+
+mod cutoff;
+
+use std::hash::{BuildHasher, RandomState};
+
+use ferrofuse::{Array, DType, Element, Tree, concatenate, s, shape, r#where};
+
+use crate::{Error, Result, noise};
+
+/// The tokens of a group. A draw picks a group and then one of its tokens, which takes few random numbers.
+const GROUP: usize = 256;
+
+/// How one sequence's tokens are chosen. The filters apply in the order of the fields, as in transformers.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// Above 1, makes the tokens that the sequence already holds less likely.
+    pub repetition_penalty: f32,
+    /// Divides the logits. At 0, the default, the likeliest token is always taken.
+    pub temperature: f32,
+    /// Keeps this many of the likeliest tokens; 0 keeps all.
+    pub top_k: usize,
+    /// Keeps the fewest likeliest tokens whose probabilities add up to this.
+    pub top_p: f32,
+    /// Keeps the tokens that are at least this fraction as likely as the likeliest.
+    pub min_p: f32,
+    /// Makes the draws repeatable.
+    pub seed: Option<u64>,
+}
+
+impl Default for Sampling {
+    fn default() -> Sampling {
+        Sampling { repetition_penalty: 1.0, temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: None }
+    }
+}
+
+impl Sampling {
+    /// Names the first setting that is out of its range.
+    pub fn check(&self) -> Result<()> {
+        let ranges = [
+            ("the repetition penalty", self.repetition_penalty, f32::MIN_POSITIVE..=f32::MAX, "above 0"),
+            ("the temperature", self.temperature, 0.0..=f32::MAX, "0 or more"),
+            ("top-p", self.top_p, 0.0..=1.0, "from 0 to 1"),
+            ("min-p", self.min_p, 0.0..=1.0, "from 0 to 1"),
+        ];
+        match ranges.into_iter().find(|(_, value, range, _)| !range.contains(value)) {
+            Some((name, value, _, wanted)) => Err(Error::Invalid(format!("{name} is {value}, but must be {wanted}"))),
+            None => Ok(()),
+        }
+    }
+
+    fn is_greedy(&self) -> bool {
+        self.temperature == 0.0 || self.top_k == 1
+    }
+}
+
+/// The sampling of a batch, as arrays: in a compiled step other values need no new trace.
+///
+/// A stage that no sequence uses is left out, and costs nothing. A draw depends on the sequence's seed and length
+/// alone, not on the rest of the batch. The default is greedy, for a batch of any size.
+#[derive(Clone, Default, Tree)]
+pub struct Sampler {
+    penalty: Option<Penalty>,
+    draw: Option<Draw>,
+}
+
+#[derive(Clone, Tree)]
+struct Penalty {
+    factor: Array,
+    /// `[batch, vocabulary]`: whether each token has occurred.
+    seen: Array,
+}
+
+/// Each setting is `[batch, 1]`.
+#[derive(Clone, Tree)]
+struct Draw {
+    /// The two halves of the seed.
+    seed: [Array; 2],
+    temperature: Array,
+    top_k: Option<Array>,
+    top_p: Option<Array>,
+    min_p: Array,
+    is_greedy: Option<Array>,
+}
+
+impl Sampler {
+    /// A sampler on the current device, with settings for each row of the batch.
+    pub fn new(rows: &[Sampling], vocabulary: usize) -> Result<Sampler> {
+        rows.iter().try_for_each(Sampling::check)?;
+        let penalty = rows.iter().any(|row| row.repetition_penalty != 1.0).then(|| Penalty {
+            factor: column(rows, |row| row.repetition_penalty),
+            seen: Array::zeros(&[rows.len(), vocabulary], DType::Bool),
+        });
+        Ok(Sampler { penalty, draw: (!rows.iter().all(Sampling::is_greedy)).then(|| Draw::new(rows)) })
+    }
+
+    /// Notes the tokens `[batch, tokens]` of a pass, for the repetition penalty. Ids past the vocabulary are ignored.
+    pub fn observe(&mut self, tokens: &Array) {
+        if let Some(Penalty { seen, .. }) = &mut self.penalty {
+            *seen = seen.put(1, &[tokens], &tokens.greater_equal(0));
+        }
+    }
+
+    /// One token for each row of `logits`, `[batch, vocabulary]`, as `I32 [batch, 1]`.
+    ///
+    /// `lengths`, `[batch]`, counts the random draws. Where `allowed` is false, a token is never chosen.
+    pub fn sample(&self, logits: &Array, lengths: &Array, allowed: Option<&Array>) -> Array {
+        let mut logits = logits.astype(DType::F32);
+        if let Some(Penalty { factor, seen }) = &self.penalty {
+            logits = r#where(seen, r#where(&logits.less(0.0), &logits * factor, &logits / factor), &logits);
+        }
+        if let Some(allowed) = allowed {
+            logits = r#where(allowed, &logits, f32::NEG_INFINITY);
+        }
+        match &self.draw {
+            None => likeliest(&logits),
+            Some(draw @ Draw { is_greedy: None, .. }) => draw.token(&logits, lengths),
+            Some(draw @ Draw { is_greedy: Some(is_greedy), .. }) => {
+                r#where(is_greedy, likeliest(&logits), draw.token(&logits, lengths))
+            }
+        }
+    }
+}
+
+impl Draw {
+    fn new(rows: &[Sampling]) -> Draw {
+        let seeds: Vec<u64> =
+            rows.iter().map(|row| row.seed.unwrap_or_else(|| RandomState::new().hash_one(0))).collect();
+        // A row without a filter sets it a goal that is never reached.
+        let goals = |goal: fn(&Sampling) -> Option<f32>| {
+            rows.iter().any(|row| goal(row).is_some()).then(|| column(rows, |row| goal(row).unwrap_or(f32::INFINITY)))
+        };
+        Draw {
+            seed: [0, 32].map(|shift| column(&seeds, |seed| (seed >> shift) as u32)),
+            temperature: column(rows, |row| row.temperature.max(f32::MIN_POSITIVE)),
+            top_k: goals(|row| (row.top_k > 0).then_some(row.top_k as f32)),
+            top_p: goals(|row| (row.top_p < 1.0).then_some(row.top_p)),
+            min_p: column(rows, |row| row.min_p),
+            is_greedy: rows.iter().any(Sampling::is_greedy).then(|| column(rows, Sampling::is_greedy)),
+        }
+    }
+
+    fn token(&self, logits: &Array, lengths: &Array) -> Array {
+        let weights = self.weights(logits);
+        let (batch, groups) = (weights.dim(0), weights.dim(1).div_ceil(GROUP));
+        let padding = logits.device().scope(|| Array::zeros(&[batch, groups * GROUP - weights.dim(1)], DType::F32));
+        let grouped = concatenate(&[&weights, &padding], 1).reshape(&[batch, groups, GROUP]);
+
+        // Of weights divided by exponential noise, each is the largest with a chance in proportion to it.
+        let uniform = noise::uniform(&[&self.seed[0], &lengths.expand_dims(1), &self.seed[1]], groups + GROUP);
+        let noise = 1e-20 - (-uniform).log1p();
+        let group = likeliest(&(grouped.sum(-1) / noise.slice(s![.., ..groups])));
+        let members = grouped.take_along_axis(&group.expand_dims(2), 1).reshape(shape![batch, GROUP]);
+        group * GROUP as i32 + likeliest(&(members / noise.slice(s![.., groups..])))
+    }
+
+    /// Each token's probability over that of the likeliest, and 0 for those that a filter removes.
+    fn weights(&self, logits: &Array) -> Array {
+        let highest = logits.max_keepdims(-1);
+        let mut weights = ((logits - &highest) / &self.temperature).exp();
+        let spread = (highest - logits.min_keepdims(-1)) / &self.temperature;
+        if let Some(count) = &self.top_k {
+            weights = at_least(&weights, &cutoff::by_count(&weights, &spread, count));
+        }
+        if let Some(share) = &self.top_p {
+            weights = at_least(&weights, &cutoff::by_share(&weights, &spread, share));
+        }
+        at_least(&weights, &self.min_p)
+    }
+}
+
+fn column<Row, T: Element>(rows: &[Row], setting: impl Fn(&Row) -> T) -> Array {
+    Array::from_slice(&rows.iter().map(setting).collect::<Vec<_>>(), &[rows.len(), 1])
+}
+
+fn likeliest(scores: &Array) -> Array {
+    scores.argmax(-1).astype(DType::I32).expand_dims(1)
+}
+
+fn at_least(weights: &Array, floor: &Array) -> Array {
+    r#where(&weights.greater_equal(floor), weights, 0.0)
+}

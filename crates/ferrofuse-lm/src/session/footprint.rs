@@ -1,0 +1,39 @@
+//! The memory that a session takes, worked out from arrays that are never evaluated.
+
+use ferrofuse::Arrays;
+
+use super::layout::Layout;
+use super::step::{Chunk, State, Steps};
+use crate::{Cache, Model, Result, Sampler, Sampling, memory};
+
+/// A bound on what a device adds to an array by rounding its size up.
+const ROUNDING: u64 = 256;
+/// A small input or result may be held twice while the host runs ahead, and once more by the compiled step.
+const COPIES: u64 = 3;
+
+/// The bytes of the cache when `batch` sequences have `context` tokens each.
+pub(crate) fn cache_bytes(model: &Model, batch: usize, context: usize) -> u64 {
+    memory::bytes(&Cache::new(model, Layout::new(model, batch).cache_size(context)))
+}
+
+/// The most bytes that such a run needs besides the weights and the cache, with any sampling.
+pub(crate) fn scratch_bytes(model: &Model, batch: usize, context: usize) -> Result<u64> {
+    model.device().scope(|| {
+        let layout = Layout::new(model, batch);
+        let mut state = State::new(model, layout, context);
+        let every_stage =
+            Sampling { repetition_penalty: 2.0, temperature: 1.0, top_k: 2, top_p: 0.5, ..Sampling::default() };
+        state.sampler = Sampler::new(&vec![every_stage; batch], model.vocabulary())?;
+        let longest_pass = Some(Chunk::new(&vec![&[][..]; batch], layout.rounded(layout.chunk.min(context))));
+
+        // The steps share their scratch. It is given up while the cache grows, which holds one array twice.
+        let steps = Steps::new(model);
+        let in_steps = steps.sample.memory(&state, &longest_pass)?.max(steps.sample.memory(&state, &None)?);
+        let grows = Layout::capacity(1, context) < context;
+        let in_growth = if grows { state.cache.largest_pool_bytes() } else { 0 };
+
+        let small = memory::bytes(&(&state.page_table, &state.sampler)) + COPIES * memory::bytes(&longest_pass);
+        let arrays = (model.decoder(), &state).arrays().len() as u64;
+        Ok(in_steps.max(in_growth) as u64 + small + arrays * ROUNDING)
+    })
+}

@@ -1,0 +1,10 @@
+//! Between text and tokens: the tokenizer, chat templates, and streaming with stop strings.
+
+mod python_json;
+mod stream;
+mod template;
+mod tokenizer;
+
+pub use stream::TextStream;
+pub use template::{ChatOptions, ChatTemplate, Message};
+pub use tokenizer::Tokenizer;

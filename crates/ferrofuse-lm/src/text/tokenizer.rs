@@ -1,0 +1,47 @@
+//! A model's tokenizer.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::checkpoint::files;
+use crate::{Error, Result};
+
+/// Turns text into token ids and back. Clones share their tables.
+#[derive(Clone)]
+pub struct Tokenizer(Arc<tokenizers::Tokenizer>);
+
+impl Tokenizer {
+    /// Reads the `tokenizer.json` in a folder.
+    pub fn load(folder: impl AsRef<Path>) -> Result<Tokenizer> {
+        let path = folder.as_ref().join("tokenizer.json");
+        let json = files::read_text(&path)?.ok_or_else(|| files::missing(&path))?;
+        let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| Error::file(&path, error))?;
+        // Some files carry the settings of a training run, which would silently cut or pad a prompt.
+        inner.with_padding(None).with_truncation(None).map_err(failure)?;
+        Ok(Tokenizer(Arc::new(inner)))
+    }
+
+    /// The tokens of a plain text, with those that the model expects around one, such as a start token.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.0.encode_fast(text, true).map_err(failure)?.get_ids().to_vec())
+    }
+
+    /// The tokens of a text and no others. A rendered chat template already holds its special tokens.
+    pub fn encode_verbatim(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.0.encode_fast(text, false).map_err(failure)?.get_ids().to_vec())
+    }
+
+    /// The text of some tokens, without the special ones.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.0.decode(tokens, true).map_err(failure)
+    }
+
+    /// The id of the token that is spelled `token`.
+    pub fn token_id(&self, token: &str) -> Option<u32> {
+        self.0.token_to_id(token)
+    }
+}
+
+fn failure(error: tokenizers::Error) -> Error {
+    Error::Tokenizer(error.to_string())
+}

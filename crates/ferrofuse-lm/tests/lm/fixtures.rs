@@ -1,0 +1,78 @@
+//! Finds, loads and edits the tiny models.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use ferrofuse::{DType, io};
+use ferrofuse_lm::{Generator, LoadOptions, Model};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub fn folder(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+pub fn in_f32() -> LoadOptions {
+    let mut options = LoadOptions::default();
+    options.dtype = Some(DType::F32);
+    options
+}
+
+pub fn model(name: &str) -> Model {
+    Model::load(folder(name), &in_f32()).unwrap()
+}
+
+pub fn generator(folder: impl AsRef<Path>) -> Generator {
+    Generator::load(folder, &in_f32()).unwrap()
+}
+
+/// Some tokens, and transformers' logits after each.
+pub fn reference(name: &str) -> (Vec<u32>, Vec<f32>) {
+    let tensors = io::load_safetensors(folder(name).join("expected.safetensors")).unwrap();
+    (tensors["tokens"].to_vec().unwrap(), tensors["logits"].to_vec().unwrap())
+}
+
+/// One of the things that transformers makes of the chat model.
+pub fn expected<T: DeserializeOwned>(key: &str) -> T {
+    T::deserialize(&read_json(&folder("chat/expected.json"))[key]).unwrap()
+}
+
+/// A fixture that a test may change.
+pub fn copy(name: &str) -> TempDir {
+    let copy = TempDir::new().unwrap();
+    for file in fs::read_dir(folder(name)).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
+    }
+    copy
+}
+
+pub fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+/// Sets some fields of a JSON file, which need not exist.
+pub fn edit(folder: &TempDir, file: &str, fields: Value) {
+    let path = folder.path().join(file);
+    let mut json = if path.exists() { read_json(&path) } else { serde_json::json!({}) };
+    json.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    fs::write(path, json.to_string()).unwrap();
+}
+
+pub fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(actual.len(), expected.len());
+    let error: f32 = actual.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    (error / expected.iter().map(|x| x * x).sum::<f32>()).sqrt()
+}
+
+#[track_caller]
+pub fn assert_close(actual: &[f32], expected: &[f32]) {
+    let error = relative_error(actual, expected);
+    assert!(error < 1e-4, "the relative error is {error:e}");
+}
+
+#[track_caller]
+pub fn assert_fails<T>(outcome: ferrofuse_lm::Result<T>, mention: &str) {
+    let message = outcome.err().expect("an error").to_string();
+    assert!(message.contains(mention), "{message:?} does not mention {mention:?}");
+}

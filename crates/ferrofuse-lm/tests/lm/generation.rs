@@ -1,0 +1,108 @@
+//! Replies equal transformers', and end where they should.
+
+use ferrofuse_lm::{ChatOptions, FinishReason, GenerateOptions, Generator, Message, Sampling, Session};
+use serde_json::json;
+
+use crate::fixtures::{self, assert_fails, copy, edit, expected, folder, generator, in_f32};
+
+fn reply(generator: &mut Generator, change: impl FnOnce(&mut GenerateOptions)) -> (String, Vec<u32>, FinishReason) {
+    let mut options = generator.default_options();
+    options.max_tokens = Some(expected::<Vec<u32>>("reply").len());
+    change(&mut options);
+    let mut reply = generator.generate(&expected::<Vec<u32>>("prompt"), &options).unwrap();
+    let text = reply.by_ref().map(Result::unwrap).collect();
+    (text, reply.tokens().to_vec(), reply.finish_reason().unwrap())
+}
+
+fn run(session: &mut Session, prompts: &[&[u32]], sampling: &[Sampling]) -> Vec<Vec<u32>> {
+    session.start(prompts, sampling, 12).unwrap();
+    let steps: Vec<_> = std::iter::from_fn(|| session.next_tokens().unwrap()).collect();
+    (0..prompts.len()).map(|row| steps.iter().map(|step| step[row]).collect()).collect()
+}
+
+#[test]
+fn a_greedy_reply_equals_transformers() {
+    let mut generator = generator(folder("chat"));
+    let question = Message::user(expected::<String>("question"));
+    assert_eq!(generator.chat_prompt(&[question], &ChatOptions::default()).unwrap(), expected::<Vec<u32>>("prompt"));
+    for _ in 0..2 {
+        assert_eq!(reply(&mut generator, |_| ()), (expected("text"), expected("reply"), FinishReason::Length));
+    }
+}
+
+#[test]
+fn the_generation_config_gives_the_defaults() {
+    let folder = copy("chat");
+    edit(&folder, "generation_config.json", json!({"repetition_penalty": 1.8, "temperature": 0.6}));
+    assert_eq!(reply(&mut generator(&folder), |_| ()).1, expected::<Vec<u32>>("penalised_reply"));
+
+    edit(&folder, "generation_config.json", json!({"do_sample": true, "top_k": 20, "top_p": 0.9}));
+    let Sampling { temperature, top_k, top_p, .. } = generator(&folder).default_options().sampling;
+    assert_eq!((temperature, top_k, top_p), (0.6, 20, 0.9));
+}
+
+#[test]
+fn an_end_token_from_any_file_stops_the_reply() {
+    let tokens: Vec<u32> = expected("reply");
+    let end = tokens[3];
+    let through_end = &tokens[..=tokens.iter().position(|&token| token == end).unwrap()];
+    let vocabulary = fixtures::read_json(&folder("chat/tokenizer.json"))["model"]["vocab"].clone();
+    let (spelling, _) = vocabulary.as_object().unwrap().iter().find(|(_, id)| **id == end).unwrap();
+    let edits = [
+        ("config.json", json!({"eos_token_id": end})),
+        ("generation_config.json", json!({"eos_token_id": [2, end]})),
+        ("tokenizer_config.json", json!({"eos_token": {"content": spelling}})),
+    ];
+    for (file, fields) in edits {
+        let folder = copy("chat");
+        edit(&folder, file, fields);
+        let (_, tokens, reason) = reply(&mut generator(&folder), |_| ());
+        assert_eq!((&tokens[..], reason), (through_end, FinishReason::Stop), "{file}");
+    }
+}
+
+#[test]
+fn a_stop_string_ends_the_reply() {
+    let whole: String = expected("text");
+    let stop: String = whole.chars().skip(5).take(3).collect();
+    let (text, _, reason) = reply(&mut generator(folder("chat")), |options| options.stop = vec![stop.clone()]);
+    assert_eq!((&text[..], reason), (&whole[..whole.find(&stop).unwrap()], FinishReason::Stop));
+}
+
+#[test]
+fn the_context_limits_the_prompt_and_the_reply() {
+    let mut options = in_f32();
+    let context = expected::<Vec<u32>>("prompt").len() + 5;
+    options.context = Some(context);
+    let mut generator = Generator::load(folder("chat"), &options).unwrap();
+    let (_, tokens, reason) = reply(&mut generator, |_| ());
+    assert_eq!((&tokens[..], reason), (&expected::<Vec<u32>>("reply")[..5], FinishReason::Length));
+
+    let options = generator.default_options();
+    assert_fails(generator.generate(&vec![5; context + 1], &options), &format!("the context of {context}"));
+    assert_fails(generator.generate(&[], &options), "the prompt is empty");
+    assert_fails(generator.generate(&[9999], &options), "9999 is outside the vocabulary");
+}
+
+#[test]
+fn a_batch_gives_each_sequence_what_it_gets_alone() {
+    let mut varied = Sampling::default();
+    (varied.temperature, varied.top_k, varied.top_p, varied.seed) = (1.5, 9, 0.9, Some(7));
+    let sampling = [Sampling::default(), varied];
+    for name in ["llama", "qwen3.5"] {
+        let (model, (tokens, _)) = (fixtures::model(name), fixtures::reference(name));
+        let prompts = [&tokens[..], &tokens[20..23]];
+        let mut single = Session::new(&model, 1);
+        let alone = [0, 1].map(|row| run(&mut single, &prompts[row..=row], &sampling[row..=row]).remove(0));
+        assert_eq!(run(&mut Session::new(&model, 2), &prompts, &sampling), alone);
+    }
+}
+
+#[test]
+fn decoding_goes_on_unchanged_when_the_cache_grows() {
+    let (model, prompt) = (fixtures::model("llama"), (0..506).map(|index| index * index % 37).collect::<Vec<u32>>());
+    let mut roomy = Session::new(&model, 1);
+    roomy.reserve(1024).unwrap();
+    let greedy = [Sampling::default()];
+    assert_eq!(run(&mut Session::new(&model, 1), &[&prompt], &greedy), run(&mut roomy, &[&prompt], &greedy));
+}

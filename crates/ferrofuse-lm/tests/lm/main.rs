@@ -1,0 +1,8 @@
+//! Tests on tiny models, whose expected values `scripts/make_fixtures.py` takes from transformers.
+
+mod checkpoints;
+mod fixtures;
+mod generation;
+mod models;
+mod sampling;
+mod text;
