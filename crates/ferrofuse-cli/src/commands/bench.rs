@@ -1,0 +1,133 @@
+//! `ferrofuse bench`: times prefill and decode by the wall clock, through the code that `generate` runs.
+
+use std::num::NonZeroU32;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use ferrofuse_lm::{Model, Sampling, Session};
+use indicatif::HumanBytes;
+use serde::Serialize;
+
+use super::sampling::SamplingArgs;
+use crate::hub::Needs;
+use crate::options::ModelArgs;
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The length of each prompt
+    #[arg(long, value_name = "N", default_value = "512")]
+    prompt_tokens: NonZeroU32,
+    /// The decode steps after the first token
+    #[arg(long, value_name = "N", default_value = "128")]
+    new_tokens: NonZeroU32,
+    /// How many sequences run together
+    #[arg(long, value_name = "N", default_value = "1")]
+    batch: NonZeroU32,
+    /// How many timed runs the medians are taken over
+    #[arg(long, value_name = "N", default_value = "3")]
+    runs: NonZeroU32,
+    /// Make up the weights, so that a config.json is enough
+    #[arg(long)]
+    random_weights: bool,
+    #[command(flatten, next_help_heading = "Sampling options (greedy by default)")]
+    sampling: SamplingArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+/// Rates count the tokens of all sequences together.
+#[derive(Serialize)]
+struct Report {
+    device: String,
+    dtype: &'static str,
+    prefill_tok_s: f64,
+    decode_tok_s: f64,
+    first_token_ms: f64,
+    kernels_per_token: u64,
+    weight_bytes: u64,
+    peak_bytes: u64,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let [prompt, steps, batch] = [args.prompt_tokens, args.new_tokens, args.batch].map(|count| count.get() as usize);
+    let (folder, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Weights })?;
+    let context = *load.context.get_or_insert(prompt + steps);
+    ensure!(prompt + steps <= context, "{prompt} prompt and {steps} new tokens do not fit in --context {context}");
+    (load.batch, load.random_weights) = (batch, args.random_weights);
+    let model = Model::load(folder, &load)?;
+
+    let mut sampling = Sampling::default();
+    args.sampling.apply(&mut sampling);
+    let mut workload = Workload::new(&model, batch, prompt, sampling)?;
+    // The first steps compile.
+    workload.time(steps.min(3))?;
+    let runs = (0..args.runs.get()).map(|_| workload.time(steps)).collect::<Result<Vec<_>>>()?;
+    let (prefill, decode) = (median(runs.iter().map(|run| run.prefill)), median(runs.iter().map(|run| run.decode)));
+    let report = Report {
+        device: model.device().to_string(),
+        dtype: model.dtype().name(),
+        prefill_tok_s: (batch * prompt) as f64 / prefill,
+        decode_tok_s: (batch * steps) as f64 / decode,
+        first_token_ms: prefill * 1e3,
+        kernels_per_token: runs[0].decode_kernels / steps as u64,
+        weight_bytes: model.weight_bytes(),
+        peak_bytes: model.device().memory().peak as u64,
+    };
+    if args.model.json { output::json(&report) } else { print(&report) }
+}
+
+struct Run {
+    /// Until the host has the first token.
+    prefill: Duration,
+    /// From then until it has the last.
+    decode: Duration,
+    decode_kernels: u64,
+}
+
+struct Workload {
+    session: Session,
+    prompts: Vec<Vec<u32>>,
+    sampling: Vec<Sampling>,
+}
+
+impl Workload {
+    fn new(model: &Model, batch: usize, length: usize, sampling: Sampling) -> Result<Workload> {
+        let mut session = Session::new(model, batch);
+        session.reserve(model.context())?;
+        // A large prime step scatters the tokens over the vocabulary.
+        let token = |index: usize| (index * 7919 % model.vocabulary()) as u32;
+        let prompts = (0..batch).map(|row| (row * length..(row + 1) * length).map(token).collect()).collect();
+        Ok(Workload { session, prompts, sampling: vec![sampling; batch] })
+    }
+
+    fn time(&mut self, steps: usize) -> Result<Run> {
+        let device = self.session.model().device().clone();
+        let prompts: Vec<&[u32]> = self.prompts.iter().map(Vec::as_slice).collect();
+        let start = Instant::now();
+        self.session.start(&prompts, &self.sampling, 1 + steps)?;
+        self.session.next_tokens()?;
+        let (prefill, launched) = (start.elapsed(), device.counters().launches);
+        while self.session.next_tokens()?.is_some() {}
+        Ok(Run { prefill, decode: start.elapsed() - prefill, decode_kernels: device.counters().launches - launched })
+    }
+}
+
+/// In seconds.
+fn median(times: impl Iterator<Item = Duration>) -> f64 {
+    let mut times: Vec<Duration> = times.collect();
+    times.sort();
+    (times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0
+}
+
+fn print(report: &Report) -> Result<()> {
+    output::table(&[
+        ("device", format!("{}, {}", report.device, report.dtype)),
+        ("prefill", format!("{:.1} tokens/s", report.prefill_tok_s)),
+        ("decode", format!("{:.1} tokens/s", report.decode_tok_s)),
+        ("first token", format!("{:.1} ms", report.first_token_ms)),
+        ("kernels a token", report.kernels_per_token.to_string()),
+        ("weights", HumanBytes(report.weight_bytes).to_string()),
+        ("peak memory", HumanBytes(report.peak_bytes).to_string()),
+    ])
+}

@@ -1,0 +1,84 @@
+//! `ferrofuse generate`: streams a reply.
+
+use std::io::IsTerminal;
+
+use anyhow::{Context, Result};
+use clap::builder::NonEmptyStringValueParser;
+use clap::error::ErrorKind;
+use ferrofuse_lm::{ChatOptions, FinishReason, Generator, Message};
+use serde_json::json;
+
+use super::sampling::SamplingArgs;
+use crate::hub::Needs;
+use crate::options::ModelArgs;
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to reply to [default: standard input]
+    #[arg(long, short, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// Instructions that come before the prompt
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// Continue the prompt as it is, without the chat template
+    #[arg(long, conflicts_with_all = ["system", "no_think"])]
+    raw: bool,
+    /// Ask a reasoning model to answer at once
+    #[arg(long)]
+    no_think: bool,
+    /// The most tokens of the reply [default: until the model ends it or the context is full]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// End the reply before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
+    stop: Vec<String>,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let text = args.prompt.clone().map_or_else(read_prompt, Ok)?;
+    let (folder, load) = args.model.prepare(Needs::Text)?;
+    let mut generator = Generator::load(folder, &load)?;
+    let prompt = if args.raw { generator.tokenizer().encode(&text)? } else { chat_prompt(&generator, &args, text)? };
+
+    let mut options = generator.default_options();
+    args.sampling.apply(&mut options.sampling);
+    (options.max_tokens, options.stop) = (args.max_tokens, args.stop);
+    let context = generator.model().context();
+    let mut reply = generator.generate(&prompt, &options)?;
+    if args.model.json {
+        let text = reply.by_ref().collect::<Result<String, _>>()?;
+        let (tokens, reason) = (reply.tokens(), reply.finish_reason());
+        output::json(&json!({"text": text, "tokens": tokens, "prompt_tokens": prompt.len(), "finish_reason": reason}))?;
+    } else {
+        reply.try_for_each(|piece| output::text(&piece?))?;
+        output::text("\n")?;
+    }
+    if reply.finish_reason() == Some(FinishReason::Length) && args.max_tokens != Some(reply.tokens().len()) {
+        eprintln!("warning: the reply was cut off at the end of the context, {context} tokens; see --context");
+    }
+    Ok(())
+}
+
+fn read_prompt() -> Result<String> {
+    if std::io::stdin().is_terminal() {
+        clap::Error::raw(ErrorKind::MissingRequiredArgument, "give --prompt TEXT, or pipe the prompt in\n").exit();
+    }
+    let text = std::io::read_to_string(std::io::stdin()).context("cannot read the prompt from standard input")?;
+    // The byte-order mark and the last line end come from the editor or the shell, not from the writer.
+    let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
+    Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text).to_owned())
+}
+
+fn chat_prompt(generator: &Generator, args: &Args, text: String) -> Result<Vec<u32>> {
+    let messages: Vec<Message> = args.system.iter().map(Message::system).chain([Message::user(text)]).collect();
+    let mut options = ChatOptions::default();
+    if args.no_think {
+        options.variables.insert("enable_thinking".to_owned(), false.into());
+    }
+    Ok(generator.chat_prompt(&messages, &options)?)
+}

@@ -1,0 +1,39 @@
+//! Writes results to standard output.
+
+use std::fmt;
+use std::io::{ErrorKind, Write};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+/// Whoever read standard output has stopped, as `head` does. That ends the command, but is no failure.
+#[derive(Debug)]
+pub struct Closed;
+
+impl fmt::Display for Closed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("standard output is closed")
+    }
+}
+
+impl std::error::Error for Closed {}
+
+/// Writes text at once.
+pub fn text(text: &str) -> Result<()> {
+    let mut out = std::io::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(Closed.into()),
+        outcome => outcome.context("cannot write to standard output"),
+    }
+}
+
+/// Writes a value as one line of JSON.
+pub fn json(value: &impl Serialize) -> Result<()> {
+    text(&(serde_json::to_string(value)? + "\n"))
+}
+
+/// Writes labels and values in two columns.
+pub fn table(rows: &[(impl AsRef<str>, String)]) -> Result<()> {
+    let width = rows.iter().map(|(label, _)| label.as_ref().len()).max().unwrap_or(0);
+    rows.iter().try_for_each(|(label, value)| text(&format!("{:width$}  {value}\n", label.as_ref())))
+}

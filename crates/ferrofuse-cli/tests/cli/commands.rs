@@ -1,0 +1,110 @@
+//! Each command's results, errors and exit status.
+
+use std::io::{Read, Write};
+use std::process::Stdio;
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::run::{ask, assert_fails, ferrofuse, fixture, json, read_json, text};
+
+#[test]
+fn generate_prints_the_reply_as_text_or_json() {
+    let expected = read_json("chat/expected.json");
+    assert_eq!(text(&mut ask("chat")), format!("{}\n", expected["text"].as_str().unwrap()));
+    let report = json!({
+        "text": expected["text"],
+        "tokens": expected["reply"],
+        "prompt_tokens": expected["prompt"].as_array().unwrap().len(),
+        "finish_reason": "length",
+    });
+    assert_eq!(json(&mut ask("chat")), report);
+}
+
+#[test]
+fn the_prompt_may_come_on_standard_input() {
+    let (input, mut writer) = std::io::pipe().unwrap();
+    writer.write_all(b"abc\r\n").unwrap();
+    drop(writer);
+    let raw = || ferrofuse("generate chat --raw --max-tokens 4");
+    let piped = json(raw().stdin(input));
+    assert_eq!(piped["prompt_tokens"], 4);
+    assert_eq!(piped, json(raw().args(["--prompt", "abc"])));
+}
+
+#[test]
+fn a_seed_repeats_a_sampled_reply() {
+    let sampled = |seed| json(ask("chat").args(["--top-p", "0.95", "--seed", seed]))["tokens"].clone();
+    assert_eq!(sampled("1"), sampled("1"));
+    assert_ne!(sampled("1"), sampled("2"));
+}
+
+#[test]
+fn logits_writes_an_npy_file() {
+    let reference = ferrofuse::io::load_safetensors(fixture("llama/expected.safetensors")).unwrap();
+    let tokens: Vec<String> = reference["tokens"].to_vec::<u32>().unwrap().iter().map(u32::to_string).collect();
+    let expected = reference["logits"].to_vec::<f32>().unwrap();
+    let folder = TempDir::new().unwrap();
+    let out = folder.path().join("logits.npy");
+    text(ferrofuse(&format!("logits llama --dtype f32 --passes 2,1,40 --tokens {} --out", tokens.join(","))).arg(&out));
+
+    let bytes = std::fs::read(out).unwrap();
+    let (header, data) = bytes.split_at(bytes.len() - 4 * expected.len());
+    assert!(String::from_utf8_lossy(header).contains("(70, 37"));
+    let actual = data.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
+    assert!(actual.zip(expected).all(|(actual, expected)| (actual - expected).abs() < 1e-3));
+}
+
+#[test]
+fn the_plan_covers_what_a_bench_uses_and_little_more() {
+    let folder = TempDir::new().unwrap();
+    for name in ["llama", "qwen3.5"] {
+        std::fs::copy(fixture(name).join("config.json"), folder.path().join("config.json")).unwrap();
+        for context in [512, 4096] {
+            let plan = json(ferrofuse(&format!("plan --context {context}")).arg(folder.path()));
+            let bench = format!("bench --random-weights --runs 1 --new-tokens 8 --prompt-tokens {}", context - 8);
+            let bench = json(ferrofuse(&bench).arg(folder.path()));
+            assert_eq!(plan["weight_bytes"], bench["weight_bytes"]);
+            let ratio = plan["total_bytes"].as_f64().unwrap() / bench["peak_bytes"].as_f64().unwrap();
+            assert!((1.0..=1.15).contains(&ratio), "{name} at {context}: {plan} {bench}");
+            for key in ["prefill_tok_s", "decode_tok_s", "first_token_ms", "kernels_per_token"] {
+                assert!(bench[key].as_f64().unwrap() > 0.0, "{bench}");
+            }
+        }
+    }
+}
+
+#[test]
+fn devices_lists_the_cpu() {
+    assert!(text(&mut ferrofuse("devices")).contains("cpu"));
+}
+
+#[test]
+fn wrong_usage_has_status_2() {
+    for flag in
+        ["--top-p=1.5", "--temperature=-1", "--device=tpu", "--dtype=f8", "--context=0", "--threads=0", "--loud"]
+    {
+        assert_fails(ask("chat").arg(flag), 2, flag.split('=').next().unwrap());
+    }
+}
+
+#[test]
+fn any_other_error_is_one_message_with_status_1() {
+    assert_fails(ask("chat").arg("--context=8"), 1, "do not fit in the context of 8");
+    assert_fails(ask("chat").arg("--device=cuda:99"), 1, "cuda");
+    assert_fails(&mut ask("./nowhere"), 1, "there is no folder ./nowhere");
+    assert_fails(&mut ask("llama"), 1, "tokenizer.json");
+    assert_fails(&mut ask("."), 1, "config.json");
+    assert_fails(&mut ferrofuse("bench llama --context 1000000000 --batch 64"), 1, "tokens would fit");
+    assert_fails(&mut ferrofuse("logits llama --tokens 1,2 --passes 3 --out none.npy"), 1, "only 2 were given");
+}
+
+#[test]
+fn a_closed_pipe_ends_it_quietly() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut child = ask("chat").stdout(writer).stderr(Stdio::piped()).spawn().unwrap();
+    let mut message = String::new();
+    child.stderr.take().unwrap().read_to_string(&mut message).unwrap();
+    assert_eq!((child.wait().unwrap().code(), &message[..]), (Some(0), ""));
+}
