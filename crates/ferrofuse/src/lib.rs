@@ -25,6 +25,7 @@ pub mod fast;
 mod graph;
 pub mod io;
 mod ops;
+pub mod random;
 mod runtime;
 mod shape;
 mod slice;

@@ -42,11 +42,32 @@ impl Array {
         Array::primitive(Op::Literal(Scalar::from_i128(dtype, value.into())), &[], shape, dtype)
     }
 
-    /// Each element's index along one axis, as `i32` if that holds them all and else as `i64`.
+    /// Each element's row-major position, as `i32` if that holds their count and else as `i64`.
+    pub(crate) fn positions(shape: &[usize]) -> Result<Array> {
+        let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
+        Array::primitive(Op::Iota, &[], shape, if count <= i32::MAX as usize { DType::I32 } else { DType::I64 })
+    }
+
+    /// Each element's index along one axis, of the type that [`Array::positions`] gives that axis.
     pub(crate) fn indices_along(shape: &[usize], axis: usize) -> Result<Array> {
-        let dtype = if shape[axis] <= i32::MAX as usize { DType::I32 } else { DType::I64 };
         let mut column = vec![1; shape.len() - axis];
         column[0] = shape[axis];
-        Array::primitive(Op::Iota, &[], &column, dtype)?.spread(shape)
+        Array::positions(&column)?.spread(shape)
+    }
+}
+
+/// A vector: `Array::from([1.0f32, 2.0])`.
+impl<T: Element, const N: usize> From<[T; N]> for Array {
+    #[track_caller]
+    fn from(values: [T; N]) -> Array {
+        Array::from_slice(&values, &[N])
+    }
+}
+
+/// A matrix from its rows: `Array::from([[1, 2], [3, 4]])`.
+impl<T: Element, const M: usize, const N: usize> From<[[T; N]; M]> for Array {
+    #[track_caller]
+    fn from(rows: [[T; N]; M]) -> Array {
+        Array::from_slice(rows.as_flattened(), &[M, N])
     }
 }

@@ -1,9 +1,8 @@
 //! Functions of each element, with broadcasting and promotion.
 
 use ferrofuse_ir::{BinaryOp, UnaryOp};
-use smallvec::SmallVec;
 
-use super::promote::{Operand, Term, as_float};
+use super::promote::{Operand, Term, arrays_among, as_float, literal, working_type};
 use crate::error::ensure;
 use crate::graph::Op;
 use crate::{Array, DType, Result};
@@ -12,21 +11,17 @@ use crate::{Array, DType, Result};
 #[track_caller]
 pub fn r#where(condition: &Array, a: impl Operand, b: impl Operand) -> Array {
     let terms = [condition.term(), a.term(), b.term()];
-    Array::op("where", &arrays(&terms), || {
+    Array::op("where", &arrays_among(&terms), || {
         let (shape, dtype) = (Term::common_shape(&terms)?, Term::common_type(&terms[1..]));
         let (a, b) = (terms[1].spread(&shape, dtype)?, terms[2].spread(&shape, dtype)?);
         Array::primitive(Op::Select, &[&*terms[0].spread(&shape, DType::Bool)?, &a, &b], &shape, dtype)
     })
 }
 
-fn arrays<'a>(terms: &[Term<'a>]) -> SmallVec<[&'a Array; 3]> {
-    terms.iter().filter_map(|term| term.array()).collect()
-}
-
 /// Applies `op` in the type that `adjust` makes of the operands' common one.
 #[track_caller]
 pub(super) fn binary(name: &'static str, op: BinaryOp, terms: [Term; 2], adjust: fn(DType) -> DType) -> Array {
-    Array::op(name, &arrays(&terms), || {
+    Array::op(name, &arrays_among(&terms), || {
         let (shape, dtype) = (Term::common_shape(&terms)?, adjust(Term::common_type(&terms)));
         ensure!(op.accepts(dtype), DType, "it is not defined for {dtype}");
         let (a, b) = (terms[0].spread(&shape, dtype)?, terms[1].spread(&shape, dtype)?);
@@ -101,6 +96,26 @@ impl Array {
     #[track_caller]
     pub fn square(&self) -> Array {
         Array::op("square", &[self], || Ok(self * self))
+    }
+
+    /// Each element brought into `low..=high`.
+    #[track_caller]
+    pub fn clip(&self, low: impl Operand, high: impl Operand) -> Array {
+        Array::op("clip", &arrays_among(&[self.term(), low.term(), high.term()]), || Ok(self.maximum(&low).minimum(&high)))
+    }
+
+    /// `ln(eᵃ + eᵇ)`, without overflow.
+    #[track_caller]
+    pub fn logaddexp(&self, other: impl Operand) -> Array {
+        let terms = [self.term(), other.term()];
+        Array::op("logaddexp", &arrays_among(&terms), || {
+            let (shape, dtype) = (Term::common_shape(&terms)?, as_float(Term::common_type(&terms)));
+            let (a, b) = (terms[0].spread(&shape, working_type(dtype))?, terms[1].spread(&shape, working_type(dtype))?);
+            let first = a.greater(&*b);
+            let (high, low) = (r#where(&first, &*a, &*b), r#where(&first, &*b, &*a));
+            let tied = a.equal(&*b) & a.abs().equal(literal(f64::INFINITY));
+            (&high + r#where(&tied, literal(0), low - &high).exp().log1p()).cast(dtype)
+        })
     }
 
     float_functions! {

@@ -88,6 +88,11 @@ impl Array {
         })
     }
 
+    /// [`Op::Gather`] along one axis, with positions that need no conversion or broadcast.
+    pub(super) fn gather_along(&self, positions: &Array, axis: usize) -> Result<Array> {
+        Array::primitive(Op::Gather(Dims::from_slice(&[axis])), &[self, positions], positions.shape(), self.dtype())
+    }
+
     /// These integers as the `i32` or `i64` positions that primitives take along an axis of size `extent`.
     pub(crate) fn as_indices(&self, extent: usize) -> Result<Array> {
         ensure!(self.dtype().is_integer(), DType, "indices must be integers, not {}", self.dtype());

@@ -72,5 +72,5 @@ fn product(lhs: &Array, rhs: &Array) -> Result<Array> {
     if is_tuned(dtype) && lhs.dim(-1) > 0 {
         return Array::primitive(Op::Matmul, &[lhs, rhs], &shape, dtype);
     }
-    (lhs.expand_dims(-1) * rhs.expand_dims(-3)).reduce(ReduceOp::Sum, &[rank - 1])?.reshaped(&shape)
+    (lhs.expand_dims(-1) * rhs.expand_dims(-3)).reduce(ReduceOp::Sum, &[rank - 1])?.reshaped(&shape)?.cast(dtype)
 }

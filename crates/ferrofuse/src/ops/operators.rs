@@ -5,7 +5,7 @@ use std::ops;
 use ferrofuse_ir::{BinaryOp, UnaryOp};
 
 use super::elementwise::{binary, same};
-use super::promote::{Operand, as_float};
+use super::promote::{Literal, Operand, as_float};
 use crate::Array;
 
 /// On the left there is one float and one integer type, so that a literal there needs no suffix.
@@ -17,6 +17,8 @@ macro_rules! binary_operators {
         binary_operators!(@one $trait::$method, $name, $op, $adjust: [] f64, &Array);
         binary_operators!(@one $trait::$method, $name, $op, $adjust: [] i32, Array);
         binary_operators!(@one $trait::$method, $name, $op, $adjust: [] i32, &Array);
+        binary_operators!(@one $trait::$method, $name, $op, $adjust: [] Literal, Array);
+        binary_operators!(@one $trait::$method, $name, $op, $adjust: [] Literal, &Array);
 
         impl<T: Operand> ops::$assign<T> for Array {
             #[track_caller]

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use ferrofuse_ir::{Dims, Kind, Scalar};
 use half::{bf16, f16};
+use smallvec::SmallVec;
 
 use crate::error::ensure;
 use crate::graph::Op;
@@ -23,6 +24,24 @@ pub enum Term<'a> {
     Bool(bool),
     Integer(i128),
     Float(f64),
+    /// See [`literal`].
+    Literal(f64),
+}
+
+/// A number in the formula of a composed op. See [`literal`].
+#[derive(Clone, Copy)]
+pub(crate) struct Literal(f64);
+
+/// An operand that never varies between calls, so that kernels may hold it in their code. It takes the type of the
+/// array beside it, whatever that is.
+pub(crate) fn literal(value: impl Into<f64>) -> Literal {
+    Literal(value.into())
+}
+
+impl Operand for Literal {
+    fn term(&self) -> Term<'_> {
+        Term::Literal(self.0)
+    }
 }
 
 impl Operand for Array {
@@ -93,6 +112,11 @@ pub(crate) fn working_type(dtype: DType) -> DType {
     if dtype.is_half() { DType::F32 } else { dtype }
 }
 
+/// The terms that are arrays.
+pub(crate) fn arrays_among<'a>(terms: &[Term<'a>]) -> SmallVec<[&'a Array; 3]> {
+    terms.iter().filter_map(|term| term.array()).collect()
+}
+
 impl<'a> Term<'a> {
     pub(crate) fn array(self) -> Option<&'a Array> {
         if let Term::Array(array) = self { Some(array) } else { None }
@@ -119,6 +143,10 @@ impl<'a> Term<'a> {
         let value = match self {
             Term::Array(array) if array.dtype() == dtype && array.shape() == shape => return Ok(Cow::Borrowed(array)),
             Term::Array(array) => return Ok(Cow::Owned(array.cast(dtype)?.spread(shape)?)),
+            Term::Literal(value) => {
+                return Array::primitive(Op::Literal(Scalar::from_f64(dtype, value)), &[], shape, dtype)
+                    .map(Cow::Owned);
+            }
             Term::Bool(value) => Scalar::from_i128(dtype, value.into()),
             Term::Float(value) => Scalar::from_f64(dtype, value),
             Term::Integer(value) => {

@@ -1,16 +1,15 @@
 //! Ops that change an array's shape or the order of its elements. Most are views, which copy nothing.
 
-use std::borrow::Borrow;
-
 use ferrofuse_ir::Dims;
 
-use super::promote::promote_types;
+use super::example;
 use crate::error::{bail, ensure};
 use crate::graph::Op;
-use crate::{Array, Axes, Integer, Result, Shape, Slice, shape, r#where};
+use crate::{Array, Axes, Integer, Result, Shape, Slice, shape};
 
 impl Array {
     /// The same elements in another shape. One size may be -1, and is then worked out.
+    #[doc = example!("assert_eq!(Array::arange(6).reshape(&[2, -1]).shape(), [2, 3]);")]
     #[track_caller]
     pub fn reshape(&self, shape: impl Shape) -> Array {
         Array::op("reshape", &[self], || {
@@ -38,6 +37,10 @@ impl Array {
     }
 
     /// The axes in another order: axis `i` of the result is axis `order[i]` of the array.
+    #[doc = example!(
+        "let x = Array::zeros(&[2, 3, 4], DType::F32);",
+        "assert_eq!(x.transpose([2, 0, 1]).shape(), [4, 2, 3]);",
+    )]
     #[track_caller]
     pub fn transpose(&self, order: impl Axes) -> Array {
         Array::op("transpose", &[self], || {
@@ -49,6 +52,10 @@ impl Array {
     }
 
     /// The array with two axes exchanged.
+    #[doc = example!(
+        "let x = Array::zeros(&[2, 3, 4], DType::F32);",
+        "assert_eq!(x.swapaxes(-1, -2).shape(), [2, 4, 3]);",
+    )]
     #[track_caller]
     pub fn swapaxes(&self, a: impl Integer, b: impl Integer) -> Array {
         Array::op("swapaxes", &[self], || {
@@ -59,22 +66,91 @@ impl Array {
     }
 
     /// The array with its axes in reverse order, as NumPy's `.T`.
+    #[doc = example!("assert_eq!(Array::from([[1, 2], [3, 4]]).t().to_vec::<i32>()?, [1, 3, 2, 4]);")]
     #[track_caller]
     pub fn t(&self) -> Array {
         Array::op("t", &[self], || Ok(self.transpose((0..self.ndim()).rev().collect::<Vec<_>>())))
     }
 
-    /// The array with a new axis of size 1 at this place.
+    /// The array with one axis moved to another place. The others keep their order.
+    #[doc = example!(
+        "let x = Array::zeros(&[2, 3, 4], DType::F32);",
+        "assert_eq!(x.moveaxis(0, -1).shape(), [3, 4, 2]);",
+    )]
     #[track_caller]
-    pub fn expand_dims(&self, axis: impl Integer) -> Array {
+    pub fn moveaxis(&self, from: impl Integer, to: impl Integer) -> Array {
+        Array::op("moveaxis", &[self], || {
+            let mut order: Vec<usize> = (0..self.ndim()).collect();
+            let moved = order.remove(shape::axis(from, self.ndim())?);
+            order.insert(shape::axis(to, self.ndim())?, moved);
+            Ok(self.transpose(order))
+        })
+    }
+
+    /// The elements along one axis, in row-major order.
+    #[doc = example!("assert_eq!(Array::zeros(&[2, 3, 4], DType::F32).flatten().shape(), [24]);")]
+    #[track_caller]
+    pub fn flatten(&self) -> Array {
+        Array::op("flatten", &[self], || self.reshaped(&[self.size()]))
+    }
+
+    /// The array with the axes from `first` to `last`, both included, merged into one.
+    #[doc = example!("assert_eq!(Array::zeros(&[2, 3, 4], DType::F32).flatten_axes(1, -1).shape(), [2, 12]);")]
+    #[track_caller]
+    pub fn flatten_axes(&self, first: impl Integer, last: impl Integer) -> Array {
+        Array::op("flatten_axes", &[self], || {
+            let (first, last) = (shape::axis(first, self.ndim())?, shape::axis(last, self.ndim())?);
+            ensure!(first <= last, Index, "axis {first} comes after axis {last}");
+            let merged = self.shape()[first..=last].iter().product();
+            self.reshaped(&[&self.shape()[..first], &[merged], &self.shape()[last + 1..]].concat())
+        })
+    }
+
+    /// The array with new axes of size 1 at these places of the result.
+    #[doc = example!("assert_eq!(Array::arange(3).expand_dims([0, -1]).shape(), [1, 3, 1]);")]
+    #[track_caller]
+    pub fn expand_dims(&self, axes: impl Axes) -> Array {
         Array::op("expand_dims", &[self], || {
+            let Some(added) = axes.listed() else { bail!(Index, "the new axes must be named") };
+            let mut places = shape::axes(axes, self.ndim() + added.len())?;
+            places.sort_unstable();
             let mut shape = Dims::from_slice(self.shape());
-            shape.insert(shape::axis(axis, self.ndim() + 1)?, 1);
+            places.into_iter().for_each(|place| shape.insert(place, 1));
             self.reshaped(&shape)
         })
     }
 
+    /// The array without these axes, which must have size 1. With `..`, without all axes of size 1.
+    #[doc = example!(
+        "let x = Array::zeros(&[1, 3, 1], DType::F32);",
+        "assert_eq!((x.squeeze(0).shape(), x.squeeze(..).shape()), (&[3, 1][..], &[3][..]));",
+    )]
+    #[track_caller]
+    pub fn squeeze(&self, axes: impl Axes) -> Array {
+        Array::op("squeeze", &[self], || {
+            let named = axes.listed().is_some();
+            let mut axes = shape::axes(axes, self.ndim())?;
+            if named && let Some(&axis) = axes.iter().find(|&&axis| self.dim(axis) != 1) {
+                bail!(Shape, "axis {axis} has size {}, not 1", self.dim(axis));
+            }
+            axes.retain(|axis| self.dim(*axis) == 1);
+            self.reshaped(&self.shape_without(&axes))
+        })
+    }
+
+    /// The elements in reverse order along the axes.
+    #[doc = example!("assert_eq!(Array::arange(3).flip(0).to_vec::<i32>()?, [2, 1, 0]);")]
+    #[track_caller]
+    pub fn flip(&self, axes: impl Axes) -> Array {
+        Array::op("flip", &[self], || {
+            let mut slices = vec![Slice::from(..); self.ndim()];
+            shape::axes(axes, self.ndim())?.into_iter().for_each(|axis| slices[axis] = Slice::from(..).step(-1));
+            Ok(self.slice(&slices))
+        })
+    }
+
     /// The array repeated along its axes of size 1 and along new leading ones.
+    #[doc = example!("assert_eq!(Array::arange(2).broadcast_to(&[2, 2]).to_vec::<i32>()?, [0, 1, 0, 1]);")]
     #[track_caller]
     pub fn broadcast_to(&self, shape: impl Shape) -> Array {
         Array::op("broadcast_to", &[self], || self.spread(&shape::sizes(shape)?))
@@ -91,46 +167,9 @@ impl Array {
     }
 
     /// The array in row-major memory of its own, which lets go of a larger array that it is a view of.
+    #[doc = example!("assert_eq!(Array::arange(1000).slice(s![..2]).copy().to_vec::<i32>()?, [0, 1]);")]
     #[track_caller]
     pub fn copy(&self) -> Array {
         Array::op("copy", &[self], || Array::primitive(Op::Copy, &[self], self.shape(), self.dtype()))
     }
-}
-
-/// Joins arrays along an axis that they have. Their other sizes must be equal.
-#[track_caller]
-pub fn concatenate(arrays: &[impl Borrow<Array>], axis: impl Integer) -> Array {
-    let arrays: Vec<&Array> = arrays.iter().map(Borrow::borrow).collect();
-    Array::op("concatenate", &arrays, || {
-        let Some(first) = arrays.first() else { bail!(Value, "there are no arrays to join") };
-        let (axis, rank) = (shape::axis(axis, first.ndim())?, first.ndim());
-        let fits =
-            |array: &&Array| array.ndim() == rank && (0..rank).all(|a| a == axis || array.dim(a) == first.dim(a));
-        ensure!(arrays.iter().all(fits), Shape, "the sizes differ besides axis {axis}");
-        let mut shape = Dims::from_slice(first.shape());
-        shape[axis] = arrays.iter().fold(0usize, |total, array| total.saturating_add(array.dim(axis)));
-        if let [a, b] = arrays[..]
-            && a.shape() == b.shape()
-            && rank < shape::MAX_RANK
-        {
-            return join_halves(a, b, axis)?.reshaped(&shape);
-        }
-        let dtype = arrays.iter().map(|array| array.dtype()).fold(first.dtype(), promote_types);
-        let (mut joined, mut start) = (Array::literal(0, &shape, dtype)?, 0);
-        let mut slices = vec![Slice::from(..); axis + 1];
-        for array in &arrays {
-            slices[axis] = Slice::from(start..start + array.dim(axis));
-            joined = joined.slice_update(&slices, array);
-            start += array.dim(axis);
-        }
-        Ok(joined)
-    })
-}
-
-/// Two arrays of one shape side by side along a new axis. As a choice by index, this fuses like element-wise work.
-fn join_halves(a: &Array, b: &Array, axis: usize) -> Result<Array> {
-    let (a, b) = (a.expand_dims(axis), b.expand_dims(axis));
-    let mut shape = Dims::from_slice(a.shape());
-    shape[axis] = 2;
-    Ok(r#where(&Array::indices_along(&shape, axis)?, b, a))
 }

@@ -1,93 +1,161 @@
-//! Reductions and running combinations along axes.
+//! Reductions along axes, and the normalisations that are made of them.
 
 use ferrofuse_ir::{Dims, ReduceOp};
 
-use super::promote::{as_float, working_type};
+use super::helpers::example;
+use super::promote::{as_float, literal, working_type};
 use crate::error::ensure;
 use crate::graph::Op;
-use crate::{Array, Axes, DType, Integer, Result, shape, r#where};
+use crate::{Array, Axes, DType, Result, shape, r#where};
 
+/// The settings of [`Array::var_with`] and [`Array::std_with`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+#[must_use]
+pub struct VarOptions {
+    ddof: usize,
+    keepdims: bool,
+}
+
+impl VarOptions {
+    /// Divides by the count, and drops the reduced axes.
+    pub fn new() -> VarOptions {
+        VarOptions::default()
+    }
+
+    /// Divides by the count minus `ddof`. With 1, that is the unbiased variance of a sample.
+    pub fn ddof(self, ddof: usize) -> VarOptions {
+        VarOptions { ddof, ..self }
+    }
+
+    /// Whether each reduced axis stays, at size 1.
+    pub fn keepdims(self, keepdims: bool) -> VarOptions {
+        VarOptions { keepdims, ..self }
+    }
+}
+
+/// Each entry ends with an example: a matrix, and the type and values of the results for its rows.
 macro_rules! reductions {
-    ($($(#[$doc:meta])* $name:ident, $keepdims:ident => |$x:ident, $axes:ident| $body:expr;)+) => {$(
+    ($(
+        $(#[$doc:meta])* $name:ident, $keepdims:ident => $reduce:expr, $input:literal gives $type:ident $result:literal;
+    )+) => {$(
         $(#[$doc])*
+        #[doc = example!(
+            concat!("let x = Array::from(", $input, ");"),
+            concat!("assert_eq!(x.", stringify!($name), "(-1).to_vec::<", stringify!($type), ">()?, ", $result, ");"),
+        )]
         #[track_caller]
         pub fn $name(&self, axes: impl Axes) -> Array {
-            self.reduction(stringify!($name), &axes, false, |$x, $axes| $body)
+            self.reduction(stringify!($name), &axes, false, &$reduce)
         }
 
         #[doc = concat!("[`Array::", stringify!($name), "`], with each reduced axis kept at size 1.")]
+        #[doc = example!(
+            "let x = Array::ones(&[2, 3, 4], DType::F32);",
+            concat!("assert_eq!(x.", stringify!($keepdims), "([0, 2]).shape(), [1, 3, 1]);"),
+        )]
         #[track_caller]
         pub fn $keepdims(&self, axes: impl Axes) -> Array {
-            self.reduction(stringify!($keepdims), &axes, true, |$x, $axes| $body)
+            self.reduction(stringify!($keepdims), &axes, true, &$reduce)
         }
     )+};
 }
 
 impl Array {
     reductions! {
-        /// The sum. Half types add up in `f32`, and bools are counted as `i32`.
-        sum, sum_keepdims => |x, axes| x.reduce(ReduceOp::Sum, axes);
-        /// The largest element; NaN if any is.
-        max, max_keepdims => |x, axes| x.reduce(ReduceOp::Max, axes);
-        /// The smallest element; NaN if any is.
-        min, min_keepdims => |x, axes| x.reduce(ReduceOp::Min, axes);
-        /// The mean.
-        mean, mean_keepdims => |x, axes| {
-            let (dtype, count) = (as_float(x.dtype()), axes.iter().map(|&axis| x.dim(axis)).product::<usize>());
-            (x.cast(working_type(dtype))?.reduce(ReduceOp::Sum, axes)? / count).cast(dtype)
-        };
+        /// The sum. Half types add up in `f32`. Bools and integers of under 32 bits give 32-bit integers.
+        sum, sum_keepdims => |x, axes| x.reduce(ReduceOp::Sum, axes),
+            "[[1, 2], [3, 4]]" gives i32 "[3, 7]";
+        /// The product, of the type that [`Array::sum`] gives.
+        prod, prod_keepdims => |x, axes| x.reduce(ReduceOp::Prod, axes),
+            "[[1, 2], [3, 4]]" gives i32 "[2, 12]";
+        /// The largest element; NaN if any is. The axes must not be empty.
+        max, max_keepdims => |x, axes| x.reduce(ReduceOp::Max, axes),
+            "[[1, 2], [4, 3]]" gives i32 "[2, 4]";
+        /// The smallest element; NaN if any is. The axes must not be empty.
+        min, min_keepdims => |x, axes| x.reduce(ReduceOp::Min, axes),
+            "[[1, 2], [4, 3]]" gives i32 "[1, 3]";
+        /// Whether any element is true or not zero.
+        any, any_keepdims => |x, axes| x.cast(DType::Bool)?.reduce(ReduceOp::Max, axes),
+            "[[0, 2], [0, 0]]" gives bool "[true, false]";
+        /// Whether every element is true or not zero.
+        all, all_keepdims => |x, axes| x.cast(DType::Bool)?.reduce(ReduceOp::Min, axes),
+            "[[0, 2], [3, 4]]" gives bool "[false, true]";
+        /// The mean, as a float.
+        mean, mean_keepdims => |x, axes| x.in_working_float(|x| mean(x, axes, 0)),
+            "[[1, 2], [3, 5]]" gives f32 "[1.5, 4.0]";
+        /// The variance: the mean squared distance from the mean. See also [`Array::var_with`].
+        var, var_keepdims => |x, axes| x.in_working_float(|x| variance(x, axes, 0)),
+            "[[1, 5], [3, 3]]" gives f32 "[4.0, 0.0]";
+        /// The standard deviation: the square root of [`Array::var`].
+        std, std_keepdims => |x, axes| x.in_working_float(|x| Ok(variance(x, axes, 0)?.sqrt())),
+            "[[1, 5], [3, 3]]" gives f32 "[2.0, 0.0]";
+        /// `ln(sum(eˣ))`, without overflow.
+        logsumexp, logsumexp_keepdims => |x, axes| x.in_working_float(|x| logsumexp(x, axes)),
+            "[[1000.0f32, 0.0], [5.0, f32::NEG_INFINITY]]" gives f32 "[1000.0, 5.0]";
+        /// The index of the first largest element, or of the first NaN. Several axes count as one, in row-major order.
+        /// It is an `i32`, or an `i64` among 2³¹ or more elements.
+        argmax, argmax_keepdims => |x, axes| first_extreme(x, ReduceOp::Max, axes),
+            "[[1, 2], [4, 4]]" gives i32 "[1, 0]";
+        /// The index of the first smallest element, or of the first NaN, counted as in [`Array::argmax`].
+        argmin, argmin_keepdims => |x, axes| first_extreme(x, ReduceOp::Min, axes),
+            "[[2, 1], [4, 4]]" gives i32 "[1, 0]";
     }
 
-    /// The index of the first largest element along an axis, or of the first NaN, as `i32`.
+    /// [`Array::var`] with settings.
+    #[doc = example!("assert_eq!(Array::from([1, 5]).var_with(.., VarOptions::new().ddof(1)).item::<f32>()?, 8.0);")]
     #[track_caller]
-    pub fn argmax(&self, axis: impl Integer) -> Array {
-        self.reduction("argmax", &axis, false, |x, axes| {
-            let found = x.equal(x.reduce(ReduceOp::Max, axes)?) | x.not_equal(x);
-            r#where(&found, Array::indices_along(x.shape(), axes[0])?, x.dim(axes[0])).reduce(ReduceOp::Min, axes)
-        })
+    pub fn var_with(&self, axes: impl Axes, options: VarOptions) -> Array {
+        let reduce = |x: &Array, axes: &[usize]| x.in_working_float(|x| variance(x, axes, options.ddof));
+        self.reduction("var_with", &axes, options.keepdims, &reduce)
+    }
+
+    /// [`Array::std`] with settings.
+    #[doc = example!("assert_eq!(Array::from([1, 3, 5]).std_with(0, VarOptions::new().ddof(1)).item::<f32>()?, 2.0);")]
+    #[track_caller]
+    pub fn std_with(&self, axes: impl Axes, options: VarOptions) -> Array {
+        let reduce = |x: &Array, axes: &[usize]| x.in_working_float(|x| Ok(variance(x, axes, options.ddof)?.sqrt()));
+        self.reduction("std_with", &axes, options.keepdims, &reduce)
     }
 
     /// `eˣ` scaled to sum to 1 along the axes.
+    #[doc = example!("assert_eq!(Array::from([900.0f32, 900.0]).softmax(-1).to_vec::<f32>()?, [0.5, 0.5]);")]
     #[track_caller]
     pub fn softmax(&self, axes: impl Axes) -> Array {
-        self.reduction("softmax", &axes, true, |x, axes| {
-            let dtype = as_float(x.dtype());
-            if x.size() == 0 {
-                return x.cast(dtype);
-            }
-            let x = x.cast(working_type(dtype))?;
-            let powers = (&x - x.reduce(ReduceOp::Max, axes)?).exp();
-            (&powers * (1.0 / powers.reduce(ReduceOp::Sum, axes)?)).cast(dtype)
+        self.reduction("softmax", &axes, true, &|x, axes| {
+            x.in_working_float(|x| {
+                let powers = (x - peak(x, axes)?).exp();
+                Ok(&powers * (literal(1) / powers.reduce(ReduceOp::Sum, axes)?))
+            })
         })
     }
 
-    /// The running sum along an axis.
+    /// The logarithm of [`Array::softmax`], accurate where that is tiny.
+    #[doc = example!("assert_eq!(Array::from([0.0f32, 900.0]).log_softmax(-1).to_vec::<f32>()?, [-900.0, 0.0]);")]
     #[track_caller]
-    pub fn cumsum(&self, axis: impl Integer) -> Array {
-        Array::op("cumsum", &[self], || self.scan(ReduceOp::Sum, shape::axis(axis, self.ndim())?))
-    }
-
-    /// The running product along an axis.
-    #[track_caller]
-    pub fn cumprod(&self, axis: impl Integer) -> Array {
-        Array::op("cumprod", &[self], || self.scan(ReduceOp::Prod, shape::axis(axis, self.ndim())?))
+    pub fn log_softmax(&self, axes: impl Axes) -> Array {
+        self.reduction("log_softmax", &axes, true, &|x, axes| {
+            x.in_working_float(|x| {
+                let shifted = x - peak(x, axes)?;
+                Ok(&shifted - shifted.exp().reduce(ReduceOp::Sum, axes)?.log())
+            })
+        })
     }
 
     /// Runs `reduce`, which keeps the axes, and then drops them unless `keep` is set.
     #[track_caller]
-    fn reduction(
-        &self,
-        name: &'static str,
-        axes: &dyn Axes,
-        keep: bool,
-        reduce: fn(&Array, &[usize]) -> Result<Array>,
-    ) -> Array {
+    fn reduction(&self, name: &'static str, axes: &dyn Axes, keep: bool, reduce: &Reduction<'_>) -> Array {
         Array::op(name, &[self], || {
             let axes = shape::listed_axes(axes, self.ndim())?;
             let reduced = reduce(self, &axes)?;
-            let others = (0..self.ndim()).filter(|axis| !axes.contains(axis)).map(|axis| self.dim(axis));
-            if keep { Ok(reduced) } else { reduced.reshaped(&others.collect::<Dims>()) }
+            if keep { Ok(reduced) } else { reduced.reshaped(&self.shape_without(&axes)) }
         })
+    }
+
+    /// Runs `formula` on the elements as floats of at least 32 bits, and rounds its result once.
+    pub(super) fn in_working_float(&self, formula: impl FnOnce(&Array) -> Result<Array>) -> Result<Array> {
+        let dtype = as_float(self.dtype());
+        formula(&self.cast(working_type(dtype))?)?.cast(dtype)
     }
 
     /// Combines the elements along `axes`, which keep size 1.
@@ -96,9 +164,9 @@ impl Array {
         let dtype = combined_type(op, self.dtype());
         let mut shape = Dims::from_slice(self.shape());
         axes.iter().for_each(|&axis| shape[axis] = 1);
-        if axes.iter().any(|&axis| self.dim(axis) == 0) {
+        if count(self, axes) == 0 {
             let defined = matches!(op, ReduceOp::Sum | ReduceOp::Prod) || dtype == DType::Bool;
-            ensure!(defined, Shape, "an empty axis has no smallest or largest element");
+            ensure!(defined, Shape, "{NO_EXTREME}");
             return Array::primitive(Op::Literal(op.identity(dtype)), &[], &shape, dtype);
         }
         let long: Dims = (0..self.ndim()).filter(|&axis| shape[axis] != self.dim(axis)).collect();
@@ -108,20 +176,52 @@ impl Array {
         let wide = self.cast(working_type(dtype))?;
         Array::primitive(Op::Reduce(op, long), &[&wide], &shape, wide.dtype())?.cast(dtype)
     }
+}
 
-    pub(crate) fn scan(&self, op: ReduceOp, axis: usize) -> Result<Array> {
-        let dtype = combined_type(op, self.dtype());
-        let wide = self.cast(working_type(dtype))?.reshaped(&self.around(axis))?;
-        Array::primitive(Op::Scan(op), &[&wide], wide.shape(), wide.dtype())?.reshaped(self.shape())?.cast(dtype)
-    }
+type Reduction<'a> = dyn Fn(&Array, &[usize]) -> Result<Array> + 'a;
 
-    /// The shape as three axes: all before `axis`, `axis` itself, and all after it.
-    pub(crate) fn around(&self, axis: usize) -> [usize; 3] {
-        let shape = self.shape();
-        [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()]
+const NO_EXTREME: &str = "an empty axis has no smallest or largest element";
+
+/// The type of many values of `dtype` combined.
+pub(super) fn combined_type(op: ReduceOp, dtype: DType) -> DType {
+    match (op, dtype) {
+        (ReduceOp::Sum | ReduceOp::Prod, DType::Bool | DType::I8 | DType::I16) => DType::I32,
+        (ReduceOp::Sum | ReduceOp::Prod, DType::U8 | DType::U16) => DType::U32,
+        _ => dtype,
     }
 }
 
-fn combined_type(op: ReduceOp, dtype: DType) -> DType {
-    if dtype == DType::Bool && matches!(op, ReduceOp::Sum | ReduceOp::Prod) { DType::I32 } else { dtype }
+/// The elements behind each result.
+fn count(x: &Array, axes: &[usize]) -> usize {
+    axes.iter().map(|&axis| x.dim(axis)).product()
+}
+
+/// The sum over the count minus `ddof`.
+fn mean(x: &Array, axes: &[usize], ddof: usize) -> Result<Array> {
+    Ok(x.reduce(ReduceOp::Sum, axes)? / literal(count(x, axes).saturating_sub(ddof) as f64))
+}
+
+fn variance(x: &Array, axes: &[usize], ddof: usize) -> Result<Array> {
+    mean(&(x - mean(x, axes, 0)?).square(), axes, ddof)
+}
+
+/// The largest element, for a shift that keeps exponentials in range. It cancels out, so it has no derivative.
+fn peak(x: &Array, axes: &[usize]) -> Result<Array> {
+    x.reduce(if count(x, axes) == 0 { ReduceOp::Sum } else { ReduceOp::Max }, axes)
+}
+
+fn logsumexp(x: &Array, axes: &[usize]) -> Result<Array> {
+    let peak = peak(x, axes)?;
+    let shift = r#where(&peak.abs().less(literal(f64::INFINITY)), &peak, literal(0));
+    Ok((x - &shift).exp().reduce(ReduceOp::Sum, axes)?.log() + shift)
+}
+
+fn first_extreme(x: &Array, op: ReduceOp, axes: &[usize]) -> Result<Array> {
+    ensure!(count(x, axes) > 0, Shape, "{NO_EXTREME}");
+    let searched: Dims = (0..x.ndim()).map(|axis| if axes.contains(&axis) { x.dim(axis) } else { 1 }).collect();
+    let mut found = x.equal(x.reduce(op, axes)?);
+    if x.dtype().is_float() {
+        found |= x.not_equal(x);
+    }
+    r#where(&found, Array::positions(&searched)?, literal(f64::INFINITY)).reduce(ReduceOp::Min, axes)
 }

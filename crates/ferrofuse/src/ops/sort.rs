@@ -1,17 +1,20 @@
 //! Sorting.
 
+use super::helpers::{along, example};
+use super::promote::literal;
 use crate::error::ensure;
 use crate::graph::Op;
 use crate::{Array, DType, Integer, shape};
 
 impl Array {
     /// The `i32` indices that put an axis in ascending order. Equal elements keep their order, and NaNs come last.
+    #[doc = example!("assert_eq!(Array::from([30, 10, 20]).argsort(-1).to_vec::<i32>()?, [1, 2, 0]);")]
     #[track_caller]
     pub fn argsort(&self, axis: impl Integer) -> Array {
         Array::op("argsort", &[self], || {
             let axis = shape::axis(axis, self.ndim())?;
             ensure!(self.dim(axis) <= i32::MAX as usize, Size, "an axis of 2³¹ or more elements cannot be sorted");
-            let last = self.swapaxes(axis, -1);
+            let last = self.swapaxes(axis, -1).checked()?;
             let rows = last.reshaped(&last.around(self.ndim() - 1)[..2])?;
             let order = Array::primitive(Op::ArgSort, &[&rows], rows.shape(), DType::I32)?;
             Ok(order.reshaped(last.shape())?.swapaxes(axis, -1))
@@ -19,8 +22,33 @@ impl Array {
     }
 
     /// The elements in ascending order along an axis, with NaNs last.
+    #[doc = example!("assert_eq!(Array::from([30, 10, 20]).sort(-1).to_vec::<i32>()?, [10, 20, 30]);")]
     #[track_caller]
     pub fn sort(&self, axis: impl Integer) -> Array {
-        Array::op("sort", &[self], || Ok(self.take_along_axis(&self.argsort(axis), axis)))
+        Array::op("sort", &[self], || self.gather_along(&self.argsort(axis), shape::axis(axis, self.ndim())?))
+    }
+
+    /// The `k` largest elements along an axis, from the largest down, and their `i32` indices.
+    ///
+    /// Of equal elements the first comes first, and NaNs count as the largest.
+    #[doc = example!(
+        "let (values, indices) = Array::from([20, 10, 30]).topk(2, -1);",
+        "assert_eq!((values.to_vec::<i32>()?, indices.to_vec::<i32>()?), (vec![30, 20], vec![2, 0]));",
+    )]
+    #[track_caller]
+    pub fn topk(&self, k: usize, axis: impl Integer) -> (Array, Array) {
+        let results = Array::ops("topk", &[self], || {
+            let axis = shape::axis(axis, self.ndim())?;
+            ensure!(k <= self.dim(axis), Value, "axis {axis} has fewer than {k} elements");
+            let indices = if k == 1 {
+                self.argmax_keepdims(axis)
+            } else {
+                // Sorting the reversed axis and reading that backwards keeps equal elements in order.
+                let from_back = self.flip(axis).argsort(axis).flip(axis).slice(&along(axis, ..k));
+                literal(self.dim(axis) as f64 - 1.0) - from_back
+            };
+            Ok([self.gather_along(&indices, axis)?, indices])
+        });
+        results.into()
     }
 }

@@ -1,0 +1,46 @@
+//! What the ops share: small steps on shapes, and the frame of their examples.
+
+use ferrofuse_ir::Dims;
+
+use crate::{Array, Result, Slice};
+
+/// Lines of code as a tested example in an op's docs, with the crate's names in scope and `?` allowed.
+macro_rules! example {
+    ($($line:expr),+ $(,)?) => {
+        concat!("\n```\n# use ferrofuse::*;\n", $($line, "\n",)+ "# Ok::<(), Error>(())\n```")
+    };
+}
+
+pub(crate) use example;
+
+impl Array {
+    /// The array unless it has failed. An op needs this before it looks at the shape or type of an intermediate array.
+    pub(crate) fn checked(self) -> Result<Array> {
+        self.check().map(|()| self)
+    }
+
+    /// The shape as three axes: all before `axis`, `axis` itself, and all after it.
+    pub(crate) fn around(&self, axis: usize) -> [usize; 3] {
+        let shape = self.shape();
+        [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()]
+    }
+
+    /// The shape with another size along one axis.
+    pub(super) fn shape_with(&self, axis: usize, size: usize) -> Dims {
+        let mut shape = Dims::from_slice(self.shape());
+        shape[axis] = size;
+        shape
+    }
+
+    /// The shape without some axes.
+    pub(super) fn shape_without(&self, axes: &[usize]) -> Dims {
+        (0..self.ndim()).filter(|axis| !axes.contains(axis)).map(|axis| self.dim(axis)).collect()
+    }
+}
+
+/// The slices that take `part` of one axis and all of the others.
+pub(super) fn along(axis: usize, part: impl Into<Slice>) -> Vec<Slice> {
+    let mut slices = vec![Slice::from(..); axis];
+    slices.push(part.into());
+    slices
+}
