@@ -101,7 +101,9 @@ impl Array {
     /// Each element brought into `low..=high`.
     #[track_caller]
     pub fn clip(&self, low: impl Operand, high: impl Operand) -> Array {
-        Array::op("clip", &arrays_among(&[self.term(), low.term(), high.term()]), || Ok(self.maximum(&low).minimum(&high)))
+        Array::op("clip", &arrays_among(&[self.term(), low.term(), high.term()]), || {
+            Ok(self.maximum(&low).minimum(&high))
+        })
     }
 
     /// `ln(eᵃ + eᵇ)`, without overflow.
@@ -137,6 +139,8 @@ impl Array {
         sigmoid => Sigmoid;
         /// `ln(1 + x)`, accurate near 0.
         log1p => Log1p;
+        /// The error function.
+        erf => Erf;
     }
 
     binary_functions! {

@@ -207,7 +207,8 @@ fn variance(x: &Array, axes: &[usize], ddof: usize) -> Result<Array> {
 
 /// The largest element, for a shift that keeps exponentials in range. It cancels out, so it has no derivative.
 fn peak(x: &Array, axes: &[usize]) -> Result<Array> {
-    x.reduce(if count(x, axes) == 0 { ReduceOp::Sum } else { ReduceOp::Max }, axes)
+    let op = if count(x, axes) == 0 { ReduceOp::Sum } else { ReduceOp::Max };
+    Ok(x.reduce(op, axes)?.stop_gradient())
 }
 
 fn logsumexp(x: &Array, axes: &[usize]) -> Result<Array> {

@@ -72,7 +72,11 @@ pub fn bernoulli(key: &Array, shape: impl Shape, probability: impl Operand) -> A
 pub fn categorical(key: &Array, logits: &Array, axis: impl Integer) -> Array {
     Array::op("random::categorical", &[key, logits], || {
         let (batch, axis) = (Keys::new(key)?.batch(), shape::axis(axis, logits.ndim())?);
-        ensure!(batch.len() <= axis, Shape, "the logits need an axis before axis {axis} for each batch axis of the keys");
+        ensure!(
+            batch.len() <= axis,
+            Shape,
+            "the logits need an axis before axis {axis} for each batch axis of the keys"
+        );
         let dtype = working_type(as_float(logits.dtype()));
         Ok((logits.cast(dtype)? + gumbel(key, &logits.shape()[batch.len()..], dtype)).argmax(axis))
     })

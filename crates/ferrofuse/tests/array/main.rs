@@ -7,5 +7,6 @@ mod errors;
 mod fusion;
 mod laziness;
 mod programs;
+mod random;
 mod rope;
 mod support;
