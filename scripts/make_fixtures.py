@@ -4,6 +4,7 @@ With --smollm2 it also records the replies of HuggingFaceTB/SmolLM2-135M-Instruc
 """
 
 import argparse
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -37,6 +38,18 @@ MODELS: dict[str, Config] = {
     "qwen3.5": HYBRID,
     "qwen3.5-moe": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 9},
 }
+# Rotations for the Llama model. Its 70 tokens pass the 24 at which dynamic NTK and LongRoPE switch.
+TRAINED = {"original_max_position_embeddings": 24}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+SCALINGS: list[Config] = [
+    {"rope_type": "default"},
+    {"rope_type": "linear", "factor": 2.5},
+    {"rope_type": "proportional", "factor": 2.0, "partial_rotary_factor": 0.7},
+    {"rope_type": "dynamic", "factor": 3.0},
+    YARN | {"beta_fast": 16, "beta_slow": 0.1, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.5},
+    YARN | {"attention_factor": 0.8},
+    {"rope_type": "longrope", "factor": 4.0, "short_factor": [1, 1.5, 2], "long_factor": [2, 3, 7]} | TRAINED,
+]
 
 PROMPTS = [
     "Why is the sky blue?",
@@ -72,6 +85,21 @@ def write_model(name: str, changes: Config) -> None:
     tokens = random_tokens(model, TOKENS)
     expected = {"tokens": np.array(tokens, dtype=np.uint32), "logits": logits(model, tokens)}
     save_file(expected, save(model, name) / "expected.safetensors")
+
+
+def write_scalings() -> None:
+    """The Llama model's logits under each rotation, at the end of a pass before the switch and of one after it."""
+    folder = FIXTURES / "llama"
+    tokens = torch.tensor([load_file(folder / "expected.safetensors")["tokens"].tolist()])
+    cases = []
+    for scaling in SCALINGS:
+        fields = {"rope_parameters": scaling | {"rope_theta": 1e4}, "max_position_embeddings": 24}
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **copy.deepcopy(fields))
+        first = model(tokens[:, :20])
+        second = model(tokens[:, 20:], past_key_values=first.past_key_values)
+        rows = torch.cat([first.logits[0, -1], second.logits[0, -1]]).tolist()
+        cases.append({"config": fields, "logits": [round(value, 6) for value in rows]})
+    write_json(FIXTURES / "scalings.json", cases)
 
 
 def tiny_tokenizer() -> Any:
@@ -142,6 +170,7 @@ def main() -> None:
     args = parser.parse_args()
     for name, changes in MODELS.items():
         write_model(name, changes)
+    write_scalings()
     write_chat_model()
     if args.smollm2:
         write_smollm2_replies()

@@ -18,7 +18,7 @@ pub(crate) enum LayerShape {
     /// A key and a value for each token and head. With a window, only the latest are read.
     Paged { heads: usize, head_size: usize, window: Option<usize> },
     /// For each sequence, a convolution's last input rows and the delta rule's state.
-    Recurrent { rows: usize, channels: usize, state: [usize; 3] },
+    Recurrent { taps: usize, channels: usize, state: [usize; 3] },
 }
 
 /// How much a [`Cache`] holds.
@@ -75,8 +75,8 @@ pub struct Cache {
 enum Layer {
     /// Each `[pages, heads, page_size, head_size]`.
     Paged { keys: Array, values: Array },
-    /// Each row is `[slots, 1, channels]`, oldest first. The state is `[slots, heads, key_size, value_size]`.
-    Recurrent { rows: Vec<Array>, state: Array },
+    /// `[slots, taps, channels]`, where position `p` has row `p % taps`, and `[slots, heads, key_size, value_size]`.
+    Recurrent { ring: Array, state: Array },
 }
 
 impl Cache {
@@ -87,8 +87,8 @@ impl Cache {
                 let pages = || Array::zeros(&[size.pages, heads, size.page_size, head_size], model.dtype());
                 Layer::Paged { keys: pages(), values: pages() }
             }
-            LayerShape::Recurrent { rows, channels, state: [heads, keys, values] } => Layer::Recurrent {
-                rows: (0..rows).map(|_| Array::zeros(&[size.slots, 1, channels], model.dtype())).collect(),
+            LayerShape::Recurrent { taps, channels, state: [heads, keys, values] } => Layer::Recurrent {
+                ring: Array::zeros(&[size.slots, taps, channels], model.dtype()),
                 state: Array::zeros(&[size.slots, heads, keys, values], DType::F32),
             },
         };
@@ -123,8 +123,8 @@ impl Cache {
     /// Empties recurrent slots, which a new sequence needs. Pages need no clearing.
     pub fn clear_slots(&mut self, cleared: Range<usize>) {
         for layer in &mut self.layers {
-            let Layer::Recurrent { rows, state } = layer else { continue };
-            for slots in rows.iter_mut().chain([state]) {
+            let Layer::Recurrent { ring, state } = layer else { continue };
+            for slots in [ring, state] {
                 *slots = slots.slice_update(s![cleared.clone()], 0);
             }
         }

@@ -52,13 +52,31 @@ impl Placement {
         };
     }
 
+    /// The rows of a ring that come before `x` and then those of `x`, and the ring with the last of them.
+    fn through_ring(&self, ring: &Array, x: &Array) -> (Array, Array) {
+        let (tokens, taps) = (x.dim(1), ring.dim(1));
+        let lengths = self.batch.lengths.reshape(&[-1, 1, 1]);
+        let rows_before = |end: &Array, count: usize| (end - count + indices(x, count).expand_dims(1)) % taps;
+        if tokens == 1 && self.batch.counts.is_none() {
+            // A decode step writes one row, and moves none.
+            let ring = ring.put(1, &[&rows_before(&lengths, 1)], x);
+            return (ring.take_along_axis(&rows_before(&lengths, taps), 1), ring);
+        }
+        let start =
+            self.batch.counts.as_ref().map_or(&lengths - tokens, |counts| &lengths - counts.reshape(&[-1, 1, 1]));
+        let earlier = ring.take_along_axis(&rows_before(&start, taps - 1), 1);
+        let rows = self.close_gap(concatenate(&[&earlier, x], 1), taps - 1);
+        let updated = ring.put(1, &[&rows_before(&lengths, taps - 1)], &rows.slice(s![.., tokens..]));
+        (rows, updated)
+    }
+
     /// Moves the first `earlier` rows across the padding after them, so that they stand just before the real tokens.
     fn close_gap(&self, rows: Array, earlier: usize) -> Array {
         let Some(counts) = &self.batch.counts else { return rows };
         let padding = (rows.dim(1) - earlier) as i32 - counts.expand_dims(1);
         let own = indices(&rows, rows.dim(1));
         let shifted = (&own - padding).maximum(0);
-        rows.take_along_axis(&r#where(&shifted.less(earlier as i32), &shifted, &own).expand_dims(2), 1)
+        rows.take_along_axis(&r#where(&shifted.less(earlier), &shifted, &own).expand_dims(2), 1)
     }
 
     /// `[batch, tokens, heads]`, with zeros for padding.
@@ -101,20 +119,14 @@ impl<'a> Past<'a> {
         fast::scaled_dot_product_attention(q, keys, values, &options)
     }
 
-    /// A convolution's inputs: `x`, `[batch, tokens, channels]`, delayed by `earlier` tokens, by one less, and so on to 0.
-    pub fn delayed(&mut self, x: &Array, earlier: usize) -> Vec<Array> {
-        let tokens = x.dim(1);
-        let windows = |joined: Array| (0..=earlier).map(|start| joined.slice(s![.., start..start + tokens])).collect();
-        let Some((placement, Layer::Recurrent { rows, .. })) = &mut self.cached else {
-            return windows(concatenate(&[&zeros(x, &[x.dim(0), earlier, x.dim(2)], x.dtype()), x], 1));
+    /// `[batch, taps - 1 + tokens, channels]`: a convolution's input `x`, after the rows that came before it.
+    pub fn with_earlier_rows(&mut self, x: &Array, taps: usize) -> Array {
+        let Some((placement, Layer::Recurrent { ring, .. })) = &mut self.cached else {
+            return concatenate(&[&zeros(x, &[x.dim(0), taps - 1, x.dim(2)], x.dtype()), x], 1);
         };
-        let mut inputs: Vec<Array> = rows.iter().map(|row| placement.load(row)).chain([x.clone()]).collect();
-        // In a decode step the rows are the delayed inputs already.
-        if tokens > 1 || placement.is_real.is_some() {
-            inputs = windows(placement.close_gap(concatenate(&inputs, 1), earlier));
-        }
-        rows.iter_mut().zip(&inputs[1..]).for_each(|(row, input)| placement.store(row, input.slice(s![.., -1..])));
-        inputs
+        let (rows, updated) = placement.through_ring(&placement.load(ring), x);
+        placement.store(ring, updated);
+        rows
     }
 
     /// The gated delta rule, from the state that the earlier tokens left.

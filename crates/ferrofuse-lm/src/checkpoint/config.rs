@@ -34,12 +34,23 @@ impl Config {
         Ok(config)
     }
 
-    /// These fields, overlaid with those of the object in `field`, if there is one.
+    /// The object in `field`, which is empty if there is none.
+    pub fn nested(&self, field: &str) -> Result<Config> {
+        Ok(Config(self.optional(field)?.unwrap_or_default()))
+    }
+
+    /// These fields, overlaid with those of the object in `field`.
     pub fn with_nested(&self, field: &str) -> Result<Config> {
-        let nested = self.optional::<Object>(field)?.unwrap_or_default();
         let mut fields = self.0.clone();
-        fields.extend(nested.into_iter().filter(|(_, value)| !value.is_null()));
+        fields.extend(self.nested(field)?.0.into_iter().filter(|(_, value)| !value.is_null()));
         Ok(Config(fields))
+    }
+
+    /// These fields, and a family's default for one that is left out. A `null` stays.
+    pub fn with_default(&self, field: &str, value: impl Into<Value>) -> Config {
+        let mut fields = self.0.clone();
+        fields.entry(field).or_insert(value.into());
+        Config(fields)
     }
 
     /// A field that may be absent.

@@ -83,15 +83,16 @@ impl DeltaNet {
 
     pub fn cache_shape(&self) -> LayerShape {
         let Heads { key_size, values, value_size, .. } = self.heads;
-        let (rows, channels) = (self.filters.dim(2) - 1, self.filters.dim(0));
-        LayerShape::Recurrent { rows, channels, state: [values, key_size, value_size] }
+        let (channels, taps) = (self.filters.dim(0), self.filters.dim(2));
+        LayerShape::Recurrent { taps, channels, state: [values, key_size, value_size] }
     }
 
     /// Each channel's filter over its token and the few before it.
     fn convolve(&self, x: &Array, past: &mut Past) -> Array {
-        let inputs = past.delayed(x, self.filters.dim(2) - 1);
-        let term = |tap: usize| inputs[tap].astype(DType::F32) * self.filters.slice(s![.., 0, tap]);
-        (1..inputs.len()).fold(term(0), |sum, tap| sum + term(tap)).astype(x.dtype())
+        let (tokens, taps) = (x.dim(1), self.filters.dim(2));
+        let rows = past.with_earlier_rows(x, taps);
+        let term = |tap| rows.slice(s![.., tap..tap + tokens]).astype(DType::F32) * self.filters.slice(s![.., 0, tap]);
+        (1..taps).fold(term(0), |sum, tap| sum + term(tap)).astype(x.dtype())
     }
 }
 

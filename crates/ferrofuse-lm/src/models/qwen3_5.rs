@@ -6,9 +6,10 @@ use super::llama::Block;
 use super::sizes::layer_type;
 use super::{Attention, Decoder, DeltaNet, FeedForward, Mixer, MixtureOfExperts, Sizes, qwen3};
 use crate::Result;
-use crate::checkpoint::Config;
+use crate::checkpoint::{Config, read_rope};
 
 const DEFAULT_ATTENTION_INTERVAL: usize = 4;
+const DEFAULT_ROTATED_SHARE: f64 = 0.25;
 
 pub(super) fn build(config: &Config, sizes: &Sizes) -> Result<Decoder> {
     hybrid(config, sizes, qwen3::mlp(config, sizes)?.into())
@@ -21,7 +22,8 @@ pub(super) fn build_with_experts(config: &Config, sizes: &Sizes) -> Result<Decod
 }
 
 fn hybrid(config: &Config, sizes: &Sizes, mlp: FeedForward) -> Result<Decoder> {
-    let sizes = &Sizes { zero_centered_norms: true, ..sizes.clone() };
+    let rope = read_rope(&config.with_default("partial_rotary_factor", DEFAULT_ROTATED_SHARE), sizes.head_size)?;
+    let sizes = &Sizes { rope, zero_centered_norms: true, ..sizes.clone() };
     let interval = config.optional_size("full_attention_interval")?.unwrap_or(DEFAULT_ATTENTION_INTERVAL);
     Decoder::new(sizes, |layer| {
         let is_recurrent = layer_type(config, layer, "linear_attention")?;

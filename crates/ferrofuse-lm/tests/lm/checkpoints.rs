@@ -128,8 +128,10 @@ fn every_spelling_of_the_rope_scaling_is_read() {
         let mut scaling = parameters.as_object().unwrap().clone();
         let (kind, theta) = (scaling.remove("rope_type").unwrap(), scaling.remove("rope_theta"));
         scaling.insert(key.to_owned(), kind);
-        let fields = json!({"rope_parameters": null, "rope_scaling": scaling, "rope_theta": theta});
-        assert_is("llama", load_with("llama", fields));
+        for overridden in [json!(null), json!({"rope_type": "default"})] {
+            let fields = json!({"rope_parameters": overridden, "rope_scaling": scaling, "rope_theta": theta});
+            assert_is("llama", load_with("llama", fields));
+        }
     }
     assert_fails(load_with("llama", json!({"rope_parameters": {"rope_type": "spiral"}})), "spiral");
 }

@@ -67,6 +67,21 @@ fn qwen3_5_with_experts() {
 }
 
 #[test]
+fn every_rope_scaling() {
+    let (tokens, _) = reference("llama");
+    for case in fixtures::read_json(&fixtures::folder("scalings.json")).as_array().unwrap() {
+        let (folder, mut options) = (fixtures::copy("llama"), fixtures::in_f32());
+        fixtures::edit(&folder, "config.json", case["config"].clone());
+        options.context = Some(tokens.len());
+        let mut session = Session::new(&Model::load(&folder, &options).unwrap(), 1);
+        let last_row = |pass| session.logits(&[pass]).unwrap().slice(s![0, -1]).to_vec::<f32>().unwrap();
+        let expected: Vec<f32> = serde_json::from_value(case["logits"].clone()).unwrap();
+        let error = fixtures::relative_error(&[&tokens[..20], &tokens[20..]].map(last_row).concat(), &expected);
+        assert!(error < 1e-4, "{} is off by {error:e}", case["config"]);
+    }
+}
+
+#[test]
 fn half_precision_stays_near_f32() {
     for (dtype, tolerance) in [(DType::BF16, 3e-2), (DType::F16, 4e-3)] {
         let mut options = LoadOptions::default();
