@@ -2,33 +2,72 @@
 
 use ferrofuse_ir::DeltaRule;
 
+use super::{common_float, rules};
 use crate::error::{bail, ensure};
 use crate::graph::Op;
-use crate::ops::is_tuned;
-use crate::{Array, DType, promote_types};
+use crate::ops::{is_tuned, working_type};
+use crate::{Array, Result};
 
 /// For each token in turn: `S ← eᵍ S`, `S ← S + k (β (v - Sᵀk))ᵀ`, `o = Sᵀq`. Returns the outputs and the last state.
 ///
-/// `q` and `k` are `[batch, tokens, key_heads, key_size]`, `v` and the outputs `[batch, tokens, value_heads,
-/// value_size]`, `g` and `beta` `[batch, tokens, value_heads]`, and the `f32` state `[batch, value_heads, key_size,
-/// value_size]`. The state is updated in place if nothing else holds it.
+/// | array | shape |
+/// | --- | --- |
+/// | `q`, `k` | `[batch, tokens, key_heads, key_size]` |
+/// | `v`, the outputs | `[batch, tokens, value_heads, value_size]` |
+/// | `g`, at most 0, and `beta` | `[batch, tokens, value_heads]` |
+/// | `state` | `[batch, value_heads, key_size, value_size]` |
+///
+/// Value head `h` uses key head `h / (value_heads / key_heads)`. The state is `f32`, or `f64` for `f64` inputs, and is
+/// updated in place if nothing else holds it. Sizes over 256 and `f64` run as ordinary ops, more slowly.
+///
+/// ```
+/// use ferrofuse::fast::gated_delta_rule;
+/// use ferrofuse::{Array, DType};
+///
+/// // One token stores a value under a key, and reads it back with the same key.
+/// let key = Array::from_slice(&[0.0f32, 1.0], &[1, 1, 1, 2]);
+/// let value = Array::from_slice(&[3.0f32, 4.0], &[1, 1, 1, 2]);
+/// let (g, beta) = (Array::zeros(&[1, 1, 1], DType::F32), Array::ones(&[1, 1, 1], DType::F32));
+/// let (out, state) = gated_delta_rule(&key, &key, &value, &g, &beta, &Array::zeros(&[1, 1, 2, 2], DType::F32));
+/// assert_eq!(out.to_vec::<f32>()?, [3.0, 4.0]);
+/// assert_eq!(state.to_vec::<f32>()?, [0.0, 0.0, 3.0, 4.0]);
+/// # Ok::<(), ferrofuse::Error>(())
+/// ```
 #[track_caller]
 pub fn gated_delta_rule(q: &Array, k: &Array, v: &Array, g: &Array, beta: &Array, state: &Array) -> (Array, Array) {
     let [out, state] = Array::ops("gated_delta_rule", &[q, k, v, g, beta, state], || {
-        let (&[batch, tokens, key_heads, key_size], &[.., value_heads, value_size]) = (q.shape(), v.shape()) else {
-            bail!(Shape, "q, k and v must be [batch, tokens, heads, size]")
-        };
-        let (gates, states) = ([batch, tokens, value_heads], [batch, value_heads, key_size, value_size]);
-        let fits =
-            k.shape() == q.shape() && v.shape().starts_with(&gates) && g.shape() == gates && beta.shape() == gates;
-        ensure!(fits && state.shape() == states && value_heads.is_multiple_of(key_heads), Shape, "the shapes differ");
-        let dtype = promote_types(promote_types(q.dtype(), k.dtype()), v.dtype());
-        ensure!(is_tuned(dtype) && key_size.max(value_size) <= DeltaRule::MAX_HEAD_SIZE, DType, "no kernel for this");
+        check_shapes([q, k, v, g, beta, state])?;
+        let dtype = common_float([q, k, v]);
         let [q, k, v] = [q, k, v].map(|x| x.astype(dtype));
-        let [g, beta, state] = [g, beta, state].map(|x| x.astype(DType::F32));
-        let results = [(v.shape(), dtype), (state.shape(), DType::F32)];
+        let [g, beta, state] = [g, beta, state].map(|x| x.astype(working_type(dtype)));
+        if q.size() == 0 || v.size() == 0 {
+            return Ok([Array::zeros(v.shape(), dtype), state]);
+        }
+        if !is_tuned(dtype) || q.dim(3).max(v.dim(3)) > DeltaRule::MAX_HEAD_SIZE {
+            return rules::delta_rule_decomposed(&[q, k, v, g, beta, state]);
+        }
+        let results = [(v.shape(), dtype), (state.shape(), state.dtype())];
         let results = Array::primitives(Op::DeltaRule, &[&q, &k, &v, &g, &beta, &state], &results)?;
         Ok([results[0].clone(), results[1].clone()])
     });
     (out, state)
+}
+
+fn check_shapes([q, k, v, g, beta, state]: [&Array; 6]) -> Result<()> {
+    let (&[batch, tokens, key_heads, key_size], &[_, _, value_heads, value_size]) = (q.shape(), v.shape()) else {
+        bail!(Shape, "q, k and v must be [batch, tokens, heads, size]")
+    };
+    let expected: [(&str, &Array, &[usize]); 5] = [
+        ("k", k, q.shape()),
+        ("v", v, &[batch, tokens, value_heads, value_size]),
+        ("g", g, &[batch, tokens, value_heads]),
+        ("beta", beta, &[batch, tokens, value_heads]),
+        ("the state", state, &[batch, value_heads, key_size, value_size]),
+    ];
+    for (name, array, shape) in expected {
+        ensure!(array.shape() == shape, Shape, "{name} must be {shape:?}, not {:?}", array.shape());
+    }
+    let grouped = value_heads.is_multiple_of(key_heads);
+    ensure!(grouped, Shape, "{value_heads} value heads are no multiple of {key_heads} key heads");
+    Ok(())
 }

@@ -1,24 +1,65 @@
 //! Normalisation along the last axis.
 
-use crate::Array;
 use crate::error::ensure;
 use crate::ops::{as_float, working_type};
+use crate::{Array, Result};
 
 /// `x / √(mean(x²) + eps) · weight` along the last axis, computed in `f32` or wider and rounded to the type of `x` once.
 ///
 /// `weight` has the size of that axis, or is `None`.
+///
+/// ```
+/// use ferrofuse::{Array, fast};
+///
+/// let x = Array::from_slice(&[2.0f32, -2.0], &[1, 2]);
+/// assert_eq!(fast::rms_norm(&x, &Array::full(&[2], 3.0f32), 0.0).to_vec::<f32>()?, [3.0, -3.0]);
+/// # Ok::<(), ferrofuse::Error>(())
+/// ```
 #[track_caller]
 pub fn rms_norm<'a>(x: &Array, weight: impl Into<Option<&'a Array>>, eps: f32) -> Array {
     let weight = weight.into();
-    Array::op("rms_norm", &[x].into_iter().chain(weight).collect::<Vec<_>>(), || {
-        ensure!(
-            weight.is_none_or(|w| w.shape() == [x.dim(-1)]),
-            Shape,
-            "the weight must have the size of the last axis"
-        );
-        let dtype = as_float(x.dtype());
-        let x = x.cast(working_type(dtype))?;
-        let normal = &x * (x.square().mean_keepdims(-1) + eps).rsqrt();
-        weight.map_or(normal.clone(), |weight| normal * weight).cast(dtype)
+    Array::op("rms_norm", &[x].into_iter().chain(weight).collect::<Vec<_>>(), || normalize(x, weight, None, eps, |x| x))
+}
+
+/// `(x - mean(x)) / √(var(x) + eps) · weight + bias` along the last axis, computed as [`rms_norm`] is.
+///
+/// `weight` and `bias` each have the size of that axis, or are `None`.
+///
+/// ```
+/// use ferrofuse::{Array, fast};
+///
+/// let x = Array::from_slice(&[1.0f32, 5.0], &[1, 2]);
+/// assert_eq!(fast::layer_norm(&x, None, &Array::full(&[2], 10.0f32), 0.0).to_vec::<f32>()?, [9.0, 11.0]);
+/// # Ok::<(), ferrofuse::Error>(())
+/// ```
+#[track_caller]
+pub fn layer_norm<'a>(
+    x: &Array,
+    weight: impl Into<Option<&'a Array>>,
+    bias: impl Into<Option<&'a Array>>,
+    eps: f32,
+) -> Array {
+    let (weight, bias) = (weight.into(), bias.into());
+    Array::op("layer_norm", &[x].into_iter().chain(weight).chain(bias).collect::<Vec<_>>(), || {
+        normalize(x, weight, bias, eps, |x| &x - x.mean_keepdims(-1))
     })
+}
+
+fn normalize(
+    x: &Array,
+    weight: Option<&Array>,
+    bias: Option<&Array>,
+    eps: f32,
+    center: fn(Array) -> Array,
+) -> Result<Array> {
+    ensure!(x.ndim() > 0, Shape, "x needs at least one axis");
+    ensure!(eps >= 0.0, Value, "eps must be at least 0, not {eps}");
+    let (size, dtype) = (x.dim(-1), as_float(x.dtype()));
+    for (name, array) in [("weight", weight), ("bias", bias)] {
+        ensure!(array.is_none_or(|a| a.shape() == [size]), Shape, "the {name} must be [{size}], as the last axis is");
+    }
+    let x = center(x.cast(working_type(dtype))?);
+    let normal = &x * (x.square().mean_keepdims(-1) + eps).rsqrt();
+    let scaled = weight.iter().fold(normal, |normal, weight| normal * weight);
+    bias.iter().fold(scaled, |scaled, bias| scaled + bias).cast(dtype)
 }

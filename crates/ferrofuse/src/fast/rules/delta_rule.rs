@@ -1,0 +1,96 @@
+//! The gated delta rule and its gradient in the chunked form, by segments of tokens so that memory stays bounded.
+
+use super::chunks::{Chunks, indices, scan};
+use super::{select, transposed};
+use crate::fast::gated_delta_rule;
+use crate::{Array, Result, concatenate, s, r#where};
+
+/// The tokens whose chunks are worked on together.
+const SEGMENT: usize = 1024;
+
+/// What [`Op::DeltaRule`](crate::graph::Op) gives, for any float type and head size.
+pub(crate) fn delta_rule_decomposed(inputs: &[Array]) -> Result<[Array; 2]> {
+    let (mut parts, mut state) = (Vec::<Array>::new(), inputs[5].clone());
+    for start in (0..inputs[0].dim(1)).step_by(SEGMENT) {
+        let part = segment(inputs, start, &state, &Vec::from_iter(parts.last().cloned()));
+        let Chunks { grid, q, from_start, scores, states, written, last_state, .. } = Chunks::new(&part);
+        parts.push(grid.join(&((from_start * q).matmul(&states) + scores.matmul(&written)), &part[2]));
+        state = last_state;
+    }
+    let out = concatenate(&parts, 1);
+    out.check().and(state.check()).map(|()| [out, state])
+}
+
+/// The gradients of the `needed` inputs, from those of the outputs and of the last state.
+pub(crate) fn delta_rule_vjp(inputs: &[Array], cotangents: [&Array; 2], needed: &[bool]) -> Result<Vec<Option<Array>>> {
+    let mut states = vec![inputs[5].clone()];
+    for end in (SEGMENT..inputs[0].dim(1)).step_by(SEGMENT) {
+        let [q, k, v, g, beta, state] = segment(inputs, end - SEGMENT, &states[states.len() - 1], &[]);
+        states.push(gated_delta_rule(&q, &k, &v, &g, &beta, &state).1);
+    }
+    let mut gradients: Vec<Array> = inputs[..5].iter().map(|x| Array::zeros(x.shape(), x.dtype())).collect();
+    gradients.push(cotangents[1].clone());
+    for (number, state) in states.iter().enumerate().rev() {
+        let part = segment(inputs, number * SEGMENT, state, &gradients);
+        let tokens = s![.., number * SEGMENT..number * SEGMENT + part[0].dim(1)];
+        let (parts, dstate) = segment_vjp(&part, &cotangents[0].slice(tokens), &gradients[5]);
+        let placed = gradients.iter().zip(parts).map(|(whole, part)| whole.slice_update(tokens, part));
+        gradients = placed.chain([dstate]).collect();
+    }
+    select(gradients.into_iter().map(Some), needed)
+}
+
+/// The inputs of the segment that begins at token `start` with `state`. Work on them waits for `earlier`.
+fn segment(inputs: &[Array], start: usize, state: &Array, earlier: &[Array]) -> [Array; 6] {
+    let tokens = s![.., start..inputs[0].dim(1).min(start + SEGMENT)];
+    std::array::from_fn(|input| if input < 5 { inputs[input].slice(tokens).depends(earlier) } else { state.clone() })
+}
+
+/// The gradients of a segment's `q`, `k`, `v`, `g` and `beta`, and that of its first state.
+fn segment_vjp(inputs: &[Array], dout: &Array, dlast_state: &Array) -> ([Array; 5], Array) {
+    let chunks = Chunks::new(inputs);
+    let Chunks { grid, q, k, v, beta, from_start, between, to_end, overlaps, scores, states, written, .. } = &chunks;
+    let dout = grid.cut(dout);
+
+    // From the last chunk to the first, the gradient of the state that each one leaves.
+    let dwritten_here = transposed(scores).matmul(&dout);
+    let offsets = transposed(&(from_start * q)).matmul(&dout) - transposed(&chunks.erased).matmul(&dwritten_here);
+    let backward = |chunks: &Array| chunks.slice(s![..;-1]);
+    let (dnext, dstate) = scan(dlast_state, &backward(&transposed(&chunks.transition)), &backward(&offsets));
+    let dnext = backward(&dnext);
+
+    // With `V' = T R`, the errors are `R = β (V - a K S)`.
+    let derrors = transposed(&chunks.inverse).matmul(&(dwritten_here + (to_end * k).matmul(&dnext)));
+    let dlower = grid.strictly_lower(-derrors.matmul(&transposed(written)));
+    let dscores = dout.matmul(&transposed(written));
+    let [dreading, drecalling] = [&dout, &derrors].map(|x| x.matmul(&transposed(states)));
+    let dkeys_at_end = written.matmul(&transposed(&dnext));
+
+    let (dqk, dkk) = (&dscores * between, &dlower * between * beta);
+    let dq = from_start * &dreading + dqk.matmul(k);
+    let dk_in_chunk = transposed(&dqk).matmul(q) + (&dkk + transposed(&dkk)).matmul(k);
+    let dk = dk_in_chunk - beta * from_start * &drecalling + to_end * &dkeys_at_end;
+    let recalled = from_start * row_dots(&drecalling, k);
+    let dbeta = row_dots(&derrors, v) - &recalled + row_dots(&dlower, overlaps);
+
+    // Each token's `g` gets the gradients of the logarithms of all decays whose span covers it.
+    let is_last = indices(grid.size).0.equal(grid.size - 1);
+    let dto_end = r#where(&is_last, transposed(&(to_end * row_dots(&dkeys_at_end, k))), 0.0);
+    let dacross = r#where(&is_last, &chunks.across * (&dnext * states).sum_keepdims([-2, -1]), 0.0);
+    let dbetween = dscores * scores + dlower * beta * overlaps + dto_end;
+    let dfrom_start = from_start * row_dots(&dreading, q) - beta * recalled + dacross;
+    let dg = grid.strictly_lower(sum_from_below(&dbetween)).sum_keepdims(-1) + sum_from_below(&dfrom_start);
+
+    let gradients = [dq, dk, beta * derrors, dg, dbeta];
+    (std::array::from_fn(|input| grid.join(&gradients[input], &inputs[input])), dstate)
+}
+
+fn row_dots(a: &Array, b: &Array) -> Array {
+    (a * b).sum_keepdims(-1)
+}
+
+/// The sum of each row of a chunk's matrix and all later rows.
+fn sum_from_below(matrices: &Array) -> Array {
+    let upside_down = s![.., .., .., ..;-1];
+    matrices.slice(upside_down).cumsum(-2).slice(upside_down)
+}
