@@ -5,12 +5,12 @@ use std::hash::BuildHasher;
 use std::ops::Index;
 
 use ferrofuse_ir::{Dims, Layout};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use smallvec::{SmallVec, smallvec};
 
 use super::space::compose;
 use crate::DType;
-use crate::graph::{Node, Op};
+use crate::graph::{Mark, Node, Op};
 
 /// The place of a vertex in its [`Flow`], and so the name of its value.
 pub(crate) type Id = usize;
@@ -20,6 +20,8 @@ pub(crate) type Id = usize;
 pub(crate) struct Flow {
     vertices: Vec<Vertex>,
     by_hash: FxHashMap<u64, Id>,
+    /// The views that stem from a [`Mark::Apart`].
+    apart: FxHashSet<Id>,
 }
 
 #[derive(Clone, PartialEq, Hash)]
@@ -69,6 +71,14 @@ impl Flow {
         }
     }
 
+    /// A view that equals no other vertex, so that nothing made from it is merged with earlier work.
+    fn view_apart(&mut self, base: Id, layout: Layout) -> Id {
+        let (shape, dtype) = (layout.shape.clone(), self[base].dtype);
+        let id = self.push(Vertex { kind: Kind::View(Box::new(layout)), inputs: smallvec![base], shape, dtype });
+        self.apart.insert(id);
+        id
+    }
+
     /// A vertex with the elements of `id` and, if it is stored, memory of its own.
     pub fn copy(&mut self, id: Id) -> Id {
         let (shape, dtype) = (self[id].shape.clone(), self[id].dtype);
@@ -78,10 +88,10 @@ impl Flow {
     /// Adds a node that applies `op` to `inputs`. A `distinct` one is not merged with an equal one before it.
     pub fn add(&mut self, node: &Node, op: &Op, inputs: SmallVec<[Id; 3]>, distinct: bool) -> Id {
         if let Some((base, layout)) = self.as_view(op, &inputs, &node.shape) {
-            return self.view(base, layout);
+            return if self.apart.contains(&inputs[0]) { self.view_apart(base, layout) } else { self.view(base, layout) };
         }
-        if let (Op::Mark(_), Some(&marked)) = (op, inputs.last()) {
-            return marked;
+        if let (Op::Mark(mark), Some(&marked)) = (op, inputs.last()) {
+            return if *mark == Mark::Apart { self.view_apart(self.base(marked), self.layout(marked)) } else { marked };
         }
         if let Op::Output(index) = op {
             return inputs[0] + 1 + index;

@@ -6,8 +6,8 @@ mod op;
 mod trace;
 mod walk;
 
-pub(crate) use mark::Mark;
+pub(crate) use mark::{Mark, Pullback};
 pub(crate) use node::{Inputs, Node, Recipe};
 pub(crate) use op::{AttentionOptions, Op, Shared};
-pub(crate) use trace::Trace;
+pub(crate) use trace::{Trace, TraceGuard};
 pub(crate) use walk::{GraphLock, Visit};

@@ -1,0 +1,215 @@
+//! How each primitive works on a whole batch, whose axis comes first.
+
+use std::sync::Arc;
+
+use ferrofuse_ir::{Dims, ReduceOp};
+use smallvec::smallvec;
+
+use super::tape::{Values, remake};
+use super::vmap::Batch;
+use crate::error::bail;
+use crate::graph::{Mark, Op, Pullback, Shared};
+use crate::slice::Window;
+use crate::{Array, DType, Result};
+
+/// What stands for an array of one example: that of each example, or one that they all share.
+#[derive(Clone)]
+pub(super) struct Value {
+    pub array: Array,
+    pub mapped: bool,
+}
+
+impl From<Array> for Value {
+    fn from(array: Array) -> Value {
+        Value { array, mapped: false }
+    }
+}
+
+impl Value {
+    /// The shape for one example.
+    fn shape(&self) -> &[usize] {
+        &self.array.shape()[usize::from(self.mapped)..]
+    }
+
+    /// The array of each example, repeated if they share it.
+    pub fn for_each(&self, size: usize) -> Result<Array> {
+        self.array.device().scope(|| self.array.spread(&[&[size], self.shape()].concat()))
+    }
+
+    /// The arrays of the examples, joined along their own first axis.
+    fn folded(&self, size: usize) -> Result<Array> {
+        self.for_each(size)?.reshaped(&folded_shape(size, self.shape()))
+    }
+}
+
+fn folded_shape(size: usize, shape: &[usize]) -> Vec<usize> {
+    [&[size * shape[0]], &shape[1..]].concat()
+}
+
+/// The array with one axis in another place.
+pub(super) fn moved(array: &Array, from: usize, to: usize) -> Result<Array> {
+    let mut order: Dims = (0..array.ndim()).filter(|&axis| axis != from).collect();
+    order.insert(to, from);
+    let moved = if from == to { array.clone() } else { array.transpose(&order[..]) };
+    moved.check().map(|()| moved)
+}
+
+/// What `old`, which applies `op`, becomes for a batch of `size` examples with these inputs.
+pub(super) fn rule(size: usize, old: &Array, op: &Op, inputs: &[Value]) -> Result<Values<Value>> {
+    let shared = match op {
+        Op::Mark(Mark::Plain | Mark::Apart) => !inputs[inputs.len() - 1].mapped,
+        _ => inputs.iter().all(|input| !input.mapped),
+    };
+    let node = Node { size, old, inputs };
+    let arrays = if shared { remake(old, op.clone(), &node.as_they_are(), <[usize]>::to_vec) } else { node.mapped(op) };
+    Ok(arrays?.into_iter().map(|array| Value { array, mapped: !shared }).collect())
+}
+
+/// A node whose value differs between the examples.
+struct Node<'a> {
+    size: usize,
+    old: &'a Array,
+    inputs: &'a [Value],
+}
+
+impl Node<'_> {
+    fn mapped(&self, op: &Op) -> Result<Values<Array>> {
+        let shifted = |axes: &Dims| axes.iter().map(|axis| axis + 1).collect::<Dims>();
+        match op {
+            Op::Copy | Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast | Op::Bitcast => self.leading(op.clone()),
+            Op::Reshape | Op::Transfer => self.leading(op.clone()),
+            Op::Transpose(order) => self.leading(Op::Transpose([0].into_iter().chain(shifted(order)).collect())),
+            Op::Broadcast => self.broadcast(),
+            Op::Slice(window) => self.leading(Op::Slice(widened(window))),
+            Op::SliceUpdate(window) => self.leading(Op::SliceUpdate(widened(window))),
+            Op::Reduce(op, axes) => self.leading(Op::Reduce(*op, shifted(axes))),
+            Op::Gather(axes) if !self.inputs[0].mapped => self.gather_from_shared(axes),
+            Op::Gather(axes) => self.leading(Op::Gather(shifted(axes))),
+            Op::Put(axes) => self.leading(Op::Put(shifted(axes))),
+            Op::Matmul => self.matmul(),
+            Op::Attention(options) if options.has_page_table => self.paged_attention(op),
+            Op::Scan(_) | Op::ArgSort | Op::Scatter(_) | Op::Attention(_) | Op::DeltaRule => {
+                self.folding(op, &self.each_input(Value::folded)?)
+            }
+            Op::Mark(mark) => self.mark(mark),
+            _ => bail!(Transform, "{op:?} cannot be mapped"),
+        }
+    }
+
+    fn as_they_are(&self) -> Vec<Array> {
+        self.inputs.iter().map(|input| input.array.clone()).collect()
+    }
+
+    fn each_input(&self, convert: fn(&Value, usize) -> Result<Array>) -> Result<Vec<Array>> {
+        self.inputs.iter().map(|input| convert(input, self.size)).collect()
+    }
+
+    fn with_batch(&self, shape: &[usize]) -> Vec<usize> {
+        [&[self.size], shape].concat()
+    }
+
+    fn remade(&self, op: Op, inputs: &[Array]) -> Result<Values<Array>> {
+        remake(self.old, op, inputs, |shape| self.with_batch(shape))
+    }
+
+    /// For a primitive that takes any number of leading axes.
+    fn leading(&self, op: Op) -> Result<Values<Array>> {
+        self.remade(op, &self.each_input(Value::for_each)?)
+    }
+
+    /// For a primitive whose first axis is a batch already, with the examples joined along it in `inputs`.
+    fn folding(&self, op: &Op, inputs: &[Array]) -> Result<Values<Array>> {
+        let unfold = |x: Array| x.reshaped(&[&[self.size, x.dim(0) / self.size], &x.shape()[1..]].concat());
+        remake(self.old, op.clone(), inputs, |shape| folded_shape(self.size, shape))?.into_iter().map(unfold).collect()
+    }
+
+    fn broadcast(&self) -> Result<Values<Array>> {
+        let input = &self.inputs[0];
+        let padded = [&[self.size], &vec![1; self.old.ndim() - input.shape().len()][..], input.shape()].concat();
+        self.remade(Op::Broadcast, &[input.array.reshaped(&padded)?])
+    }
+
+    /// One longer look-up, so that its gradient is one table and not one for each example.
+    fn gather_from_shared(&self, axes: &Dims) -> Result<Values<Array>> {
+        let (axis, mut shape) = (axes[0], self.old.shape().to_vec());
+        let apart = [&shape[..axis], &[self.size], &shape[axis..]].concat();
+        shape[axis] *= self.size;
+        let mut inputs = vec![self.inputs[0].array.clone()];
+        for indices in &self.inputs[1..] {
+            inputs.push(moved(&indices.for_each(self.size)?, 0, axis)?.reshaped(&shape)?);
+        }
+        let gathered = remake(self.old, Op::Gather(axes.clone()), &inputs, |_| shape.clone())?;
+        Ok(smallvec![moved(&gathered[0].reshaped(&apart)?, axis, 0)?])
+    }
+
+    fn matmul(&self) -> Result<Values<Array>> {
+        match self.inputs {
+            [lhs, rhs] if !rhs.mapped && self.old.ndim() == 2 => {
+                self.folding(&Op::Matmul, &[lhs.folded(self.size)?, rhs.array.clone()])
+            }
+            [lhs, matrices, choice] => {
+                let (pool, choice) = match matrices.mapped {
+                    true => (matrices.folded(self.size)?, self.among_all(choice, matrices.shape()[0])?),
+                    false => (matrices.array.clone(), choice.for_each(self.size)?),
+                };
+                self.remade(Op::Matmul, &[lhs.for_each(self.size)?, pool, choice])
+            }
+            _ => self.leading(Op::Matmul),
+        }
+    }
+
+    fn paged_attention(&self, op: &Op) -> Result<Values<Array>> {
+        let (mut inputs, (k, v, table)) = (self.as_they_are(), (&self.inputs[1], &self.inputs[2], &self.inputs[3]));
+        let own_pages = k.mapped || v.mapped;
+        for (index, input) in self.inputs.iter().enumerate().filter(|&(index, _)| own_pages || !matches!(index, 1 | 2)) {
+            inputs[index] = input.folded(self.size)?;
+        }
+        if own_pages {
+            inputs[3] = self.among_all(table, k.shape()[0])?.reshaped(inputs[3].shape())?;
+        }
+        self.folding(op, &inputs)
+    }
+
+    /// Indices among `count` things of one example, as indices among the things of all examples.
+    fn among_all(&self, indices: &Value, count: usize) -> Result<Array> {
+        let indices = indices.for_each(self.size)?;
+        (indices.maximum(0).minimum(count - 1) + Array::indices_along(indices.shape(), 0)? * count).cast(DType::I32)
+    }
+
+    fn mark(&self, mark: &Mark) -> Result<Values<Array>> {
+        let (mut inputs, last) = (self.as_they_are(), self.inputs.len() - 1);
+        let Mark::Call { results, pullback } = mark else {
+            inputs[last] = self.inputs[last].for_each(self.size)?;
+            return self.remade(Op::Mark(mark.clone()), &inputs);
+        };
+        let arguments = last - results;
+        for (input, result) in inputs[arguments..last].iter_mut().zip(&self.inputs[arguments..]) {
+            *input = result.for_each(self.size)?;
+        }
+        let mapped = self.inputs[..arguments].iter().map(|argument| argument.mapped).collect();
+        let pullback = pullback.clone().map(|pullback| mapped_pullback(pullback, mapped));
+        remake(self.old, Op::Mark(Mark::Call { results: *results, pullback }), &inputs, <[usize]>::to_vec)
+    }
+}
+
+/// The window with all of a new first axis.
+fn widened(window: &Window) -> Box<Window> {
+    let mut window = Box::new(window.clone());
+    window.starts.insert(0, 0);
+    window.steps.insert(0, 1);
+    window
+}
+
+/// A custom derivative for each example of a batch, summed for the arguments that are not `mapped`.
+fn mapped_pullback(pullback: Shared<Pullback>, mapped: Vec<bool>) -> Shared<Pullback> {
+    Shared(Arc::new(move |arguments: &[Array], cotangents: &[Array], results: &[Array]| {
+        let all = arguments.iter().chain(cotangents).chain(results).zip(mapped.iter().chain(std::iter::repeat(&true)));
+        let batch = Batch::new(all.map(|(array, &mapped)| Value { array: array.clone(), mapped }).collect())?;
+        let stand_ins = batch.stand_ins();
+        let (one, rest) = stand_ins.split_at(arguments.len());
+        let pulled = batch.finish(&pullback(one, &rest[..results.len()], &rest[results.len()..])?)?;
+        let summed = |each: Array, like: &Array| each.reduce(ReduceOp::Sum, &[0])?.cast(like.dtype())?.reshaped(like.shape());
+        let finish = |((each, like), &mapped)| if mapped { Ok(each) } else { summed(each, like) };
+        pulled.into_iter().zip(arguments).zip(&mapped).map(finish).collect()
+    }))
+}

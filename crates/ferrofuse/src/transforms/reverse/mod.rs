@@ -1,0 +1,230 @@
+//! The backward pass: carries cotangents from results to sources, by one rule for each primitive.
+//!
+//! Rules are written in ops, so what they build fuses and can be transformed again.
+
+mod elementwise;
+mod index;
+mod matmul;
+mod reduce;
+mod windows;
+
+use ferrofuse_ir::{Dims, ReduceOp, UnaryOp};
+use rustc_hash::FxHashMap;
+
+use self::windows::{Cleared, Patches};
+use super::checkpoint::recompute;
+use super::grad::or_zeros;
+use super::tape::Tape;
+use crate::error::bail;
+use crate::fast::rules;
+use crate::graph::{Mark, Op, Pullback, Visit};
+use crate::{Array, Result};
+
+/// The cotangent of each source, given `seeds`: results with their cotangents. `None` stands for zeros.
+pub(super) fn pull_back(sources: &[Array], seeds: Vec<(Array, Array)>) -> Result<Vec<Option<Array>>> {
+    let (results, cotangents): (Vec<Array>, Vec<Array>) = seeds.into_iter().unzip();
+    let tape = Tape::new(sources, &results);
+    let mut pass = Pass::new(&tape);
+    for (&at, cotangent) in tape.results.iter().zip(cotangents) {
+        pass.add(at, cotangent)?;
+    }
+    for at in tape.program_order().into_iter().rev() {
+        if let (true, Visit { array, op: Some(op), .. }) = (pass.active[at], &tape.visits[at]) {
+            array.device().scope(|| pass.step(Site { tape: &tape, at }, op))?;
+        }
+    }
+    tape.sources.iter().map(|place| place.map_or(Ok(None), |at| pass.take(at))).collect()
+}
+
+/// A node of a tape, as a rule sees it.
+#[derive(Clone, Copy)]
+struct Site<'a> {
+    tape: &'a Tape,
+    at: usize,
+}
+
+impl<'a> Site<'a> {
+    fn array(self) -> &'a Array {
+        &self.tape.visits[self.at].array
+    }
+
+    fn op(self) -> Option<&'a Op> {
+        self.tape.visits[self.at].op.as_ref()
+    }
+
+    fn places(self) -> &'a [usize] {
+        &self.tape.visits[self.at].inputs
+    }
+
+    fn operand(self, index: usize) -> Site<'a> {
+        Site { at: self.places()[index], ..self }
+    }
+
+    fn input(self, index: usize) -> &'a Array {
+        self.operand(index).array()
+    }
+
+    fn inputs(self) -> Vec<Array> {
+        (0..self.places().len()).map(|index| self.input(index).clone()).collect()
+    }
+}
+
+struct Pass<'a> {
+    tape: &'a Tape,
+    /// Whether a gradient can pass from each node to a source.
+    active: Vec<bool>,
+    /// What has arrived at each node so far, besides its patches.
+    sums: Vec<Option<Array>>,
+    patches: FxHashMap<usize, Patches>,
+    cleared: Cleared,
+    /// For a node with several results, the cotangent of each.
+    several: FxHashMap<usize, Vec<Option<Array>>>,
+}
+
+/// The inputs that a gradient of a node passes to.
+fn differentiable<'a>(Visit { array, op, inputs }: &'a Visit) -> &'a [usize] {
+    match op {
+        Some(Op::Mark(Mark::Call { .. })) => inputs,
+        _ if array.0.results.get().is_some() => inputs,
+        _ if !array.dtype().is_float() => &[],
+        Some(Op::Mark(Mark::StopGradient) | Op::Unary(UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Round)) => &[],
+        Some(Op::Mark(Mark::Plain | Mark::Apart)) => &inputs[inputs.len() - 1..],
+        _ => inputs,
+    }
+}
+
+fn accumulate(sum: &mut Option<Array>, term: Array) -> Result<()> {
+    sum.insert(sum.as_ref().map_or_else(|| term.clone(), |sum| sum + &term)).check()
+}
+
+impl<'a> Pass<'a> {
+    fn new(tape: &'a Tape) -> Pass<'a> {
+        let mut active = vec![false; tape.visits.len()];
+        tape.sources.iter().flatten().for_each(|&at| active[at] = tape.visits[at].array.dtype().is_float());
+        for (at, visit) in tape.visits.iter().enumerate().filter(|(_, visit)| visit.op.is_some()) {
+            active[at] = differentiable(visit).iter().any(|&input| active[input]);
+        }
+        let (patches, cleared, several) = Default::default();
+        Pass { tape, sums: vec![None; active.len()], active, patches, cleared, several }
+    }
+
+    fn add(&mut self, at: usize, cotangent: Array) -> Result<()> {
+        cotangent.check()?;
+        if !self.active[at] {
+            return Ok(());
+        }
+        let array = &self.tape.visits[at].array;
+        debug_assert_eq!((array.shape(), array.dtype()), (cotangent.shape(), cotangent.dtype()));
+        accumulate(&mut self.sums[at], cotangent.transfer(array.device())?)
+    }
+
+    /// The whole cotangent of a node, once all of its users have had their turn.
+    fn take(&mut self, at: usize) -> Result<Option<Array>> {
+        if let Some(patches) = self.patches.remove(&at) {
+            self.add(at, patches.canvas)?;
+        }
+        Ok(self.sums[at].take())
+    }
+
+    /// Hands the cotangent of a node on to its inputs.
+    fn step(&mut self, site: Site, op: &Op) -> Result<()> {
+        if let Some(cotangents) = self.several.remove(&site.at) {
+            return self.step_as_whole(site, op, cotangents);
+        }
+        let Some(g) = self.take(site.at)? else { return Ok(()) };
+        let places = site.places();
+        match op {
+            Op::Output(index) | Op::Mark(Mark::Result(index)) => {
+                let slots = self.several.entry(places[0]).or_default();
+                slots.resize(slots.len().max(index + 1), None);
+                accumulate(&mut slots[*index], g)
+            }
+            Op::Mark(_) => self.add(places[places.len() - 1], g),
+            Op::Slice(window) => self.slice(site, window, g),
+            Op::SliceUpdate(window) => self.slice_update(site, window, g),
+            Op::Attention(_) => self.step_as_whole(site, op, vec![Some(g)]),
+            _ => (0..places.len()).try_for_each(|index| {
+                if !self.active[places[index]] {
+                    return Ok(());
+                }
+                let (target, cotangent) = match op {
+                    Op::Matmul => matmul::cotangent(site, index, &g)?,
+                    _ => (site.operand(index), cotangent(site, op, index, &g)?),
+                };
+                self.add(target.at, cotangent)
+            }),
+        }
+    }
+
+    /// Applies a rule that gives the cotangents of all inputs at once.
+    fn step_as_whole(&mut self, site: Site, op: &Op, mut cotangents: Vec<Option<Array>>) -> Result<()> {
+        let inputs = site.inputs();
+        let needed: Vec<bool> = site.places().iter().map(|&at| self.active[at]).collect();
+        let pulled = match (op, &cotangents[..]) {
+            (Op::Attention(options), [Some(g)]) => rules::attention_vjp(*options, &inputs, site.array(), g, &needed)?,
+            (Op::DeltaRule, _) => {
+                cotangents.resize(2, None);
+                let whole = or_zeros(cotangents, &[inputs[2].clone(), inputs[5].clone()])?;
+                rules::delta_rule_vjp(&inputs, [&whole[0], &whole[1]], &needed)?
+            }
+            (Op::Mark(Mark::Call { results, pullback }), _) => {
+                cotangents.resize(*results, None);
+                let (arguments, results) = inputs[..inputs.len() - 1].split_at(inputs.len() - 1 - results);
+                match pullback {
+                    Some(pullback) => custom(site.array(), &**pullback, arguments, results, cotangents)?,
+                    None => recompute(arguments, &needed[..arguments.len()], results, &cotangents)?,
+                }
+            }
+            _ => bail!(Transform, "a kernel of your own has no derivative: give it one with `custom_vjp`"),
+        };
+        site.places().iter().zip(pulled).try_for_each(|(&at, g)| g.map_or(Ok(()), |g| self.add(at, g)))
+    }
+}
+
+/// The cotangents of a custom call's arguments and then of its results, which lead on to what its function captured.
+fn custom(
+    call: &Array,
+    pullback: &Pullback,
+    arguments: &[Array],
+    results: &[Array],
+    cotangents: Vec<Option<Array>>,
+) -> Result<Vec<Option<Array>>> {
+    let pulled = pullback(arguments, &or_zeros(cotangents.clone(), results)?, &call.results_of_call(results)?)?;
+    Ok(pulled.into_iter().map(Some).chain(cotangents).collect())
+}
+
+/// The cotangent of one input of a node whose own is `g`.
+fn cotangent(site: Site, op: &Op, index: usize, g: &Array) -> Result<Array> {
+    let x = site.input(index);
+    match op {
+        Op::Copy | Op::Transfer => Ok(g.clone()),
+        Op::Cast => g.cast(x.dtype()),
+        Op::Bitcast if x.dtype() == g.dtype() => Ok(g.clone()),
+        Op::Bitcast => bail!(Transform, "a bitcast from {} to {} has no derivative", x.dtype(), g.dtype()),
+        Op::Unary(op) => elementwise::unary(*op, x, site.array(), g),
+        Op::Binary(op) => elementwise::binary(*op, site, index, g),
+        Op::Select => elementwise::select(site.input(0), index, g),
+        Op::Reshape => g.reshaped(x.shape()),
+        Op::Transpose(order) => Ok(g.transpose(&inverse(order)[..])),
+        Op::Broadcast => g.reduce(ReduceOp::Sum, &repeated_axes(x.shape(), g.shape()))?.reshaped(x.shape()),
+        Op::Reduce(op, axes) => reduce::reduction(*op, axes, x, site.array(), g),
+        Op::Scan(op) => reduce::scan(*op, x, site.array(), g),
+        Op::Gather(axes) => index::gather(axes, x, &site.inputs()[1..], g),
+        Op::Put(axes) => index::put(axes, site, index, g),
+        Op::Scatter(combine) => index::scatter(*combine, site, index, g),
+        _ => bail!(Transform, "{op:?} has no derivative"),
+    }
+}
+
+/// The order of axes that undoes `order`.
+fn inverse(order: &[usize]) -> Dims {
+    let mut inverse = Dims::from_elem(0, order.len());
+    order.iter().enumerate().for_each(|(to, &from)| inverse[from] = to);
+    inverse
+}
+
+/// The axes of `to` along which broadcasting repeats an array of the shape `from`.
+fn repeated_axes(from: &[usize], to: &[usize]) -> Dims {
+    let added = to.len() - from.len();
+    (0..to.len()).filter(|&axis| to[axis] != axis.checked_sub(added).map_or(1, |axis| from[axis])).collect()
+}

@@ -1,0 +1,84 @@
+//! Derivatives of slices and their updates.
+//!
+//! Splitting an array into `n` parts or joining `n` parts costs one pass over it in the gradient too, not `n`: windows
+//! that cannot overlap share one array.
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::{Pass, Site};
+use crate::graph::Op;
+use crate::slice::Window;
+use crate::transforms::tape::zeros_for;
+use crate::{Array, Result};
+
+/// Zeros with the cotangents of some slices written into them.
+pub(super) struct Patches {
+    pub canvas: Array,
+    bounds: Bounds,
+}
+
+/// For a cotangent in which windows were set to zero, by its node: the one before that, and where they lie.
+pub(super) type Cleared = FxHashMap<u64, (Array, Bounds)>;
+
+/// The lowest and the highest position along each axis.
+pub(super) struct Bounds(SmallVec<[(i64, i64); 4]>);
+
+impl Bounds {
+    fn of(window: &Window, sizes: &[usize]) -> Bounds {
+        let along = |((&start, step), &size): ((&usize, &i64), &usize)| {
+            let (first, last) = (start as i64, start as i64 + step * (size as i64 - 1));
+            (first.min(last), first.max(last))
+        };
+        Bounds(window.starts.iter().zip(&window.steps).zip(sizes).map(along).collect())
+    }
+
+    fn misses(&self, other: &Bounds) -> bool {
+        self.0.iter().zip(&other.0).any(|(a, b)| a.1 < b.0 || b.1 < a.0)
+    }
+
+    fn with(&self, other: &Bounds) -> Bounds {
+        Bounds(self.0.iter().zip(&other.0).map(|(a, b)| (a.0.min(b.0), a.1.max(b.1))).collect())
+    }
+}
+
+fn read(whole: &Array, window: &Window, sizes: &[usize]) -> Result<Array> {
+    Array::primitive(Op::Slice(Box::new(window.clone())), &[whole], sizes, whole.dtype())
+}
+
+fn write(whole: &Array, window: &Window, part: &Array) -> Result<Array> {
+    Array::primitive(Op::SliceUpdate(Box::new(window.clone())), &[whole, part], whole.shape(), whole.dtype())
+}
+
+impl Pass<'_> {
+    pub(super) fn slice(&mut self, site: Site, window: &Window, g: Array) -> Result<()> {
+        let (at, whole) = (site.places()[0], site.input(0));
+        if g.shape() == whole.shape() {
+            // A window of everything can only reverse axes, and so undoes itself.
+            return self.add(at, read(&g, window, g.shape())?);
+        }
+        let own = Bounds::of(window, g.shape());
+        let (canvas, bounds) = match self.patches.remove(&at) {
+            Some(Patches { canvas, bounds }) if bounds.misses(&own) => (canvas, bounds.with(&own)),
+            overlapping => {
+                overlapping.map_or(Ok(()), |patches| self.add(at, patches.canvas))?;
+                (zeros_for(whole)?, own)
+            }
+        };
+        self.patches.insert(at, Patches { canvas: write(&canvas, window, &g)?, bounds });
+        Ok(())
+    }
+
+    pub(super) fn slice_update(&mut self, site: Site, window: &Window, g: Array) -> Result<()> {
+        let update = site.input(1);
+        let own = Bounds::of(window, update.shape());
+        let (original, bounds) = match self.cleared.remove(&g.0.id) {
+            Some((original, bounds)) if bounds.misses(&own) => (original, bounds.with(&own)),
+            _ => (g.clone(), own),
+        };
+        self.add(site.places()[1], read(&original, window, update.shape())?)?;
+        let rest = write(&g, window, &zeros_for(update)?)?;
+        self.cleared.insert(rest.0.id, (original, bounds));
+        self.add(site.places()[0], rest)
+    }
+}

@@ -1,0 +1,116 @@
+//! Turns a function of one example into a function of a batch.
+
+use super::batch::{self, Value};
+use super::tape::Tape;
+use super::{Caller, leaves, refill};
+use crate::error::{bail, ensure};
+use crate::graph::{Inputs, Mark, Op, Recipe, Trace, TraceGuard};
+use crate::{Array, Result, Tree, shape};
+
+/// The function `f` applied to each slice along the first axis of its arrays, with the results stacked.
+///
+/// `f` runs once, on stand-ins whose values it cannot read, and each of its ops becomes one op on the whole batch.
+/// What it captures is the same for all slices.
+///
+/// ```
+/// # use ferrofuse::{Array, vmap};
+/// let rows = Array::from_slice(&[1.0f32, 2.0, 3.0, 4.0], &[2, 2]);
+/// assert_eq!(vmap(|row: &Array| row.matmul(row))(&rows).to_vec::<f32>()?, [5.0, 25.0]);
+/// # Ok::<(), ferrofuse::Error>(())
+/// ```
+#[track_caller]
+pub fn vmap<I: Tree + Clone, O: Tree>(f: impl Fn(&I) -> O) -> impl Fn(&I) -> O {
+    vmap_axes(f, &[Some(0)], &[0])
+}
+
+/// [`vmap`] along chosen axes.
+///
+/// `in_axes` names the mapped axis of each array of the argument, or `None` for an array that all slices share.
+/// `out_axes` says where that axis goes in each array of the result. A list of one entry applies to every array.
+///
+/// ```
+/// # use ferrofuse::{Array, vmap_axes};
+/// let (matrix, scale) = (Array::from_slice(&[1.0f32, 2.0, 3.0, 4.0], &[2, 2]), Array::scalar(10.0f32));
+/// let by_column = vmap_axes(|(column, scale): &(Array, Array)| column.sum(..) * scale, &[Some(1), None], &[0]);
+/// assert_eq!(by_column(&(matrix, scale)).to_vec::<f32>()?, [40.0, 60.0]);
+/// # Ok::<(), ferrofuse::Error>(())
+/// ```
+#[track_caller]
+pub fn vmap_axes<F: Fn(&I) -> O, I: Tree + Clone, O: Tree>(
+    f: F,
+    in_axes: &[Option<i32>],
+    out_axes: &[i32],
+) -> impl Fn(&I) -> O + use<F, I, O> {
+    let (caller, in_axes, out_axes) = (Caller::of("vmap"), in_axes.to_vec(), out_axes.to_vec());
+    move |input| {
+        let batch = leaves(input).and_then(|arrays| Batch::new(mapped_first(&arrays, &in_axes)?));
+        let batch = batch.map_err(|error| caller.blame(error));
+        let output = f(&refill(input.clone(), batch.as_ref().map(Batch::stand_ins).map_err(Clone::clone)));
+        let results = batch.and_then(|batch| mapped_moved(&batch.finish(&leaves(&output)?)?, &out_axes));
+        refill(output, results.map_err(|error| caller.blame(error)))
+    }
+}
+
+/// A run of a function on one example of a batch.
+pub(super) struct Batch {
+    size: usize,
+    /// Each argument, and what the function gets for it.
+    arguments: Vec<(Value, Array)>,
+    _trace: TraceGuard,
+}
+
+impl Batch {
+    pub fn new(arguments: Vec<Value>) -> Result<Batch> {
+        let mut sizes = arguments.iter().filter(|value| value.mapped).map(|value| value.array.dim(0));
+        let Some(size) = sizes.next() else { bail!(Transform, "no array is mapped") };
+        if let Some(other) = sizes.find(|&other| other != size) {
+            bail!(Shape, "the mapped axes have the different sizes {size} and {other}");
+        }
+        let trace = Trace::begin();
+        let stand_in = |Value { array, mapped }: &Value| {
+            let recipe = Recipe { op: Op::Placeholder, inputs: Inputs::new() };
+            match mapped {
+                true => Array::assemble(recipe, &array.shape()[1..], array.dtype(), array.device().clone(), Some(&trace.0)),
+                false => Ok(array.clone()),
+            }
+        };
+        let arguments = arguments.into_iter().map(|value| stand_in(&value).map(|x| (value, x))).collect::<Result<_>>()?;
+        Ok(Batch { size, arguments, _trace: trace })
+    }
+
+    pub fn stand_ins(&self) -> Vec<Array> {
+        self.arguments.iter().map(|(_, stand_in)| stand_in.clone()).collect()
+    }
+
+    /// What the function made of the stand-ins, for the whole batch along a new first axis.
+    pub fn finish(self, results: &[Array]) -> Result<Vec<Array>> {
+        if self.size == 0 {
+            let empty = |x: &Array| x.device().scope(|| Array::literal(0, &[&[0], x.shape()].concat(), x.dtype()));
+            return results.iter().map(empty).collect();
+        }
+        let (values, sources): (Vec<Value>, Vec<Array>) = self.arguments.into_iter().filter(|(x, _)| x.mapped).unzip();
+        let rule = |old: &Array, op: &Op, inputs: &[Value]| batch::rule(self.size, old, op, inputs);
+        Tape::new(&sources, results).rewrite(values, rule)?.iter().map(|value| value.for_each(self.size)).collect()
+    }
+}
+
+/// One entry of `list` for each of `count` arrays.
+fn for_each_array<T: Copy>(list: &[T], count: usize) -> Result<impl Iterator<Item = T>> {
+    ensure!(list.len() == 1 || list.len() == count, Value, "{} axes are given for {count} arrays", list.len());
+    Ok(list.iter().copied().cycle())
+}
+
+/// The arguments with their mapped axes in front, each as a node of its own.
+fn mapped_first(arrays: &[Array], axes: &[Option<i32>]) -> Result<Vec<Value>> {
+    let value = |(array, axis): (&Array, Option<i32>)| {
+        let Some(axis) = axis else { return Ok(Value::from(array.clone())) };
+        let array = batch::moved(array, shape::axis(axis, array.ndim())?, 0)?.marked(Mark::Plain, &[], None);
+        Ok(Value { array, mapped: true })
+    };
+    arrays.iter().zip(for_each_array(axes, arrays.len())?).map(value).collect()
+}
+
+fn mapped_moved(results: &[Array], axes: &[i32]) -> Result<Vec<Array>> {
+    let place = |(result, axis): (&Array, i32)| batch::moved(result, 0, shape::axis(axis, result.ndim())?);
+    results.iter().zip(for_each_array(axes, results.len())?).map(place).collect()
+}
