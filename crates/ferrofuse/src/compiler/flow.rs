@@ -88,7 +88,11 @@ impl Flow {
     /// Adds a node that applies `op` to `inputs`. A `distinct` one is not merged with an equal one before it.
     pub fn add(&mut self, node: &Node, op: &Op, inputs: SmallVec<[Id; 3]>, distinct: bool) -> Id {
         if let Some((base, layout)) = self.as_view(op, &inputs, &node.shape) {
-            return if self.apart.contains(&inputs[0]) { self.view_apart(base, layout) } else { self.view(base, layout) };
+            return if self.apart.contains(&inputs[0]) {
+                self.view_apart(base, layout)
+            } else {
+                self.view(base, layout)
+            };
         }
         if let (Op::Mark(mark), Some(&marked)) = (op, inputs.last()) {
             return if *mark == Mark::Apart { self.view_apart(self.base(marked), self.layout(marked)) } else { marked };

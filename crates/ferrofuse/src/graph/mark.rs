@@ -34,9 +34,14 @@ impl Array {
     }
 
     /// The `results`, of which there is at least one, as those of a [`Mark::Call`].
-    pub(crate) fn call(arguments: &[Array], results: &[Array], pullback: Option<Shared<Pullback>>) -> Result<Vec<Array>> {
+    pub(crate) fn call(
+        arguments: &[Array],
+        results: &[Array],
+        pullback: Option<Shared<Pullback>>,
+    ) -> Result<Vec<Array>> {
         results[0].device().scope(|| {
-            let (mark, literal) = (Mark::Call { results: results.len(), pullback }, Array::literal(0, &[], DType::Bool)?);
+            let (mark, literal) =
+                (Mark::Call { results: results.len(), pullback }, Array::literal(0, &[], DType::Bool)?);
             let inputs: Vec<&Array> = arguments.iter().chain(results).chain([&literal]).collect();
             Array::primitive(Op::Mark(mark), &inputs, &[], DType::Bool)?.results_of_call(results)
         })

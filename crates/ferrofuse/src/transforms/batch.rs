@@ -161,7 +161,8 @@ impl Node<'_> {
     fn paged_attention(&self, op: &Op) -> Result<Values<Array>> {
         let (mut inputs, (k, v, table)) = (self.as_they_are(), (&self.inputs[1], &self.inputs[2], &self.inputs[3]));
         let own_pages = k.mapped || v.mapped;
-        for (index, input) in self.inputs.iter().enumerate().filter(|&(index, _)| own_pages || !matches!(index, 1 | 2)) {
+        for (index, input) in self.inputs.iter().enumerate().filter(|&(index, _)| own_pages || !matches!(index, 1 | 2))
+        {
             inputs[index] = input.folded(self.size)?;
         }
         if own_pages {
@@ -208,7 +209,8 @@ fn mapped_pullback(pullback: Shared<Pullback>, mapped: Vec<bool>) -> Shared<Pull
         let stand_ins = batch.stand_ins();
         let (one, rest) = stand_ins.split_at(arguments.len());
         let pulled = batch.finish(&pullback(one, &rest[..results.len()], &rest[results.len()..])?)?;
-        let summed = |each: Array, like: &Array| each.reduce(ReduceOp::Sum, &[0])?.cast(like.dtype())?.reshaped(like.shape());
+        let summed =
+            |each: Array, like: &Array| each.reduce(ReduceOp::Sum, &[0])?.cast(like.dtype())?.reshaped(like.shape());
         let finish = |((each, like), &mapped)| if mapped { Ok(each) } else { summed(each, like) };
         pulled.into_iter().zip(arguments).zip(&mapped).map(finish).collect()
     }))

@@ -42,7 +42,8 @@ where
             let pulled = leaves(&pullback(&input, &like_output(cotangents), &like_output(results)))?;
             matching(arguments, pulled, "cotangent").map_err(|error| caller.blame(error))
         };
-        let results = leaves(input).and_then(|input| Array::call(&input, &leaves(&output)?, Some(Shared(Arc::new(flat)))));
+        let results =
+            leaves(input).and_then(|input| Array::call(&input, &leaves(&output)?, Some(Shared(Arc::new(flat)))));
         refill(output, results.map_err(|error| caller.blame(error)))
     }
 }

@@ -70,11 +70,14 @@ impl Batch {
         let stand_in = |Value { array, mapped }: &Value| {
             let recipe = Recipe { op: Op::Placeholder, inputs: Inputs::new() };
             match mapped {
-                true => Array::assemble(recipe, &array.shape()[1..], array.dtype(), array.device().clone(), Some(&trace.0)),
+                true => {
+                    Array::assemble(recipe, &array.shape()[1..], array.dtype(), array.device().clone(), Some(&trace.0))
+                }
                 false => Ok(array.clone()),
             }
         };
-        let arguments = arguments.into_iter().map(|value| stand_in(&value).map(|x| (value, x))).collect::<Result<_>>()?;
+        let arguments =
+            arguments.into_iter().map(|value| stand_in(&value).map(|x| (value, x))).collect::<Result<_>>()?;
         Ok(Batch { size, arguments, _trace: trace })
     }
 

@@ -13,7 +13,8 @@ use crate::{Array, DType, Result, r#where};
 pub(super) fn gather(axes: &[usize], source: &Array, indices: &[Array], g: &Array) -> Result<Array> {
     let extent: usize = axes.iter().map(|&axis| source.dim(axis)).product();
     let index_type = if extent <= i32::MAX as usize { DType::I32 } else { DType::I64 };
-    let clamped = |at: usize| before_broadcast(&indices[at]).maximum(0).minimum(source.dim(axes[at]) - 1).astype(index_type);
+    let clamped =
+        |at: usize| before_broadcast(&indices[at]).maximum(0).minimum(source.dim(axes[at]) - 1).astype(index_type);
     let position = (1..axes.len()).fold(clamped(0), |position, at| position * source.dim(axes[at]) + clamped(at));
 
     let first = axes.iter().copied().min().unwrap_or(0);

@@ -64,7 +64,9 @@ fn of_chosen_matrices(lhs: &Array, matrices: &Array, choice: &Array, g: &Array) 
     if choices * rows <= width {
         let is_chosen = Array::indices_along(&[choices, 1, 1], 0)?.equal(choice);
         let routed = r#where(&is_chosen, lhs.reshaped(&[count, rows * depth])?, 0);
-        return Ok(turned(&routed.reshaped(&[choices, count * rows, depth])?).matmul(&g.reshaped(&[count * rows, width])?));
+        return Ok(
+            turned(&routed.reshaped(&[choices, count * rows, depth])?).matmul(&g.reshaped(&[count * rows, width])?)
+        );
     }
     let each = turned(lhs).matmul(g).reshaped(&[1, count, depth * width])?;
     let zeros = Array::literal(0, &[1, choices, depth * width], g.dtype())?;

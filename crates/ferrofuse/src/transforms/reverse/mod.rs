@@ -161,7 +161,7 @@ impl<'a> Pass<'a> {
         let inputs = site.inputs();
         let needed: Vec<bool> = site.places().iter().map(|&at| self.active[at]).collect();
         let pulled = match (op, &cotangents[..]) {
-            (Op::Attention(options), [Some(g)]) => rules::attention_vjp(*options, &inputs, site.array(), g, &needed)?,
+            (Op::Attention(options), [Some(g)]) => rules::attention_vjp(options, &inputs, g, &needed)?,
             (Op::DeltaRule, _) => {
                 cotangents.resize(2, None);
                 let whole = or_zeros(cotangents, &[inputs[2].clone(), inputs[5].clone()])?;

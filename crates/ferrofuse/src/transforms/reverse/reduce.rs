@@ -5,7 +5,7 @@ use ferrofuse_ir::{Dims, ReduceOp};
 use super::index::scatter_into;
 use super::inverse;
 use crate::transforms::tape::zeros_for;
-use crate::{Array, Result, r#where, s};
+use crate::{Array, Result, s, r#where};
 
 /// The cotangent of `x`, which reduces to `y`. Elements that tie for a minimum or maximum share evenly.
 pub(super) fn reduction(op: ReduceOp, axes: &[usize], x: &Array, y: &Array, g: &Array) -> Result<Array> {
