@@ -79,7 +79,7 @@ pub(super) fn default_device() -> Device {
 
 /// Sets how many threads the CPU's kernels use from now on. The default is one for each physical core.
 pub fn set_threads(threads: usize) {
-    _ = threads;
+    ferrofuse_cpu::set_threads(threads);
 }
 
 impl Gpus {
@@ -99,7 +99,7 @@ impl Gpus {
 impl Device {
     /// The processor.
     pub fn cpu() -> Device {
-        static CPU: LazyLock<Device> = LazyLock::new(|| Device::new("cpu", Ok(Arc::new(Interpreter::new()))));
+        static CPU: LazyLock<Device> = LazyLock::new(|| Device::new("cpu", ferrofuse_cpu::open().map_err(Error::from)));
         CPU.clone()
     }
 

@@ -1,0 +1,147 @@
+//! How the index space of a body is cut into blocks.
+//!
+//! The lanes of a block run along a row where that reads memory in order, and else across neighbouring rows. The shape
+//! of the body alone decides, so the order of a sum never depends on the number of threads.
+
+use std::ops::Range;
+
+use ferrofuse_ir::Body;
+use smallvec::SmallVec;
+
+use super::machine::{CHUNK, Frame};
+
+/// The most points in a block.
+const BLOCK: usize = 1024;
+/// A row up to this long is one block if that saves computing values again after a reduction.
+const WHOLE_ROW: usize = 16 << 10;
+/// A block with this many points does not take in a further axis.
+const FULL_ENOUGH: usize = 256;
+/// Rows shorter than this are better run side by side.
+const SHORT_ROW: usize = 32;
+/// Rows are split into segments of at least this many points until there are [`ENOUGH_TASKS`].
+const SEGMENT: usize = 32 << 10;
+const ENOUGH_TASKS: usize = 32;
+
+pub(super) struct Space {
+    pub rank: usize,
+    /// The axes that a block spans, with its size along each. The first may be covered only in part.
+    pub lane_axes: SmallVec<[(usize, usize); 4]>,
+    /// The most points in a block.
+    pub width: usize,
+    /// Whether each lane belongs to a row of its own.
+    pub across: bool,
+    /// The loops that number the rows, and those within a row.
+    pub outer: Nest,
+    pub inner: Nest,
+    /// How many tasks share a row.
+    pub segments: usize,
+}
+
+/// Loops that step from block to block, innermost first.
+pub(super) struct Nest {
+    loops: SmallVec<[Loop; 2]>,
+    pub count: usize,
+}
+
+struct Loop {
+    axis: usize,
+    size: usize,
+    step: usize,
+    count: usize,
+    /// The lanes for each unit of the step, if blocks span this axis; else 0.
+    lanes: usize,
+}
+
+impl Space {
+    pub fn new(body: &Body) -> Space {
+        let rank = body.dims.len();
+        let (outer_axes, row_axes) = (0..rank - body.row_axes, rank - body.row_axes..rank);
+        let across = runs_across(body);
+        let row: usize = body.split_dims().1.iter().product();
+        let most = if !across && row <= WHOLE_ROW && wants_whole_rows(body) { row.max(BLOCK) } else { BLOCK };
+        let lane_axes = span(&body.dims, if across { outer_axes.clone() } else { row_axes.clone() }, most, across);
+        let width = lane_axes.iter().map(|&(_, size)| size).product();
+        let (outer, inner) =
+            (Nest::new(&body.dims, outer_axes, &lane_axes), Nest::new(&body.dims, row_axes, &lane_axes));
+        let segments = (inner.count.saturating_mul(width) / SEGMENT).clamp(1, ENOUGH_TASKS.div_ceil(outer.count));
+        Space { rank, lane_axes, width, across, outer, inner, segments }
+    }
+
+    /// The axes that a block spans, one bit each.
+    pub fn lane_mask(&self) -> u64 {
+        self.lane_axes.iter().map(|&(axis, _)| 1 << axis).sum()
+    }
+
+    /// Moves a frame to the first block of the rows with this number.
+    pub fn enter(&self, block: usize, frame: &mut Frame) {
+        self.outer.seek(block, frame);
+        self.inner.seek(0, frame);
+    }
+}
+
+/// Whether neighbouring rows make better lanes than the points of one row.
+fn runs_across(body: &Body) -> bool {
+    let (outer, row) = body.split_dims();
+    let last = |dims: &[usize]| dims.iter().rposition(|&size| size > 1);
+    let (Some(outer_axis), Some(row_axis)) = (last(outer), last(row)) else { return last(row).is_none() };
+    let (rows, length) = (outer.iter().product::<usize>(), row.iter().product::<usize>());
+    if length < SHORT_ROW || rows < CHUNK / 2 {
+        return rows > length;
+    }
+    let strided = |axis: usize| body.loads().filter(|load| load.at.strides[axis].unsigned_abs() > 1).count();
+    strided(outer_axis) < strided(outer.len() + row_axis)
+}
+
+/// Whether a body passes over its rows more than once, and is short enough for registers of a whole row.
+fn wants_whole_rows(body: &Body) -> bool {
+    let mut reductions = body.instrs.iter().filter(|instr| matches!(instr.expr, ferrofuse_ir::Expr::Reduce(..)));
+    let stores_rows = body.stores.iter().any(|store| store.to.at.axes() & body.row_mask() != 0);
+    body.instrs.len() <= 256 && (stores_rows || reductions.nth(1).is_some())
+}
+
+/// The trailing ones of `axes` that a block of up to `most` points spans.
+fn span(dims: &[usize], axes: Range<usize>, most: usize, may_stop: bool) -> SmallVec<[(usize, usize); 4]> {
+    let (mut spanned, mut width) = (SmallVec::new(), 1);
+    for axis in axes.rev().filter(|&axis| dims[axis] > 1) {
+        let (size, room) = (dims[axis], most / width);
+        if room < 2 || (may_stop && width >= FULL_ENOUGH) {
+            break;
+        }
+        let even = size.div_ceil(size.div_ceil(room));
+        let taken = if width == 1 { even.next_multiple_of(CHUNK).min(size) } else { even };
+        spanned.insert(0, (axis, taken));
+        width *= taken;
+        if taken < size {
+            break;
+        }
+    }
+    spanned
+}
+
+impl Nest {
+    fn new(dims: &[usize], axes: Range<usize>, lane_axes: &[(usize, usize)]) -> Nest {
+        let mut loops = SmallVec::<[Loop; 2]>::new();
+        for axis in axes.rev().filter(|&axis| dims[axis] > 1) {
+            let (step, lanes) = match lane_axes.iter().position(|&(spanned, _)| spanned == axis) {
+                None => (1, 0),
+                Some(0) => (lane_axes[0].1, lane_axes[1..].iter().map(|&(_, size)| size).product()),
+                Some(_) => continue,
+            };
+            loops.push(Loop { axis, size: dims[axis], step, count: dims[axis].div_ceil(step), lanes });
+        }
+        Nest { count: loops.iter().map(|each| each.count).product(), loops }
+    }
+
+    /// Moves a frame to the block with this number.
+    #[inline]
+    pub fn seek(&self, mut block: usize, frame: &mut Frame) {
+        for each in &self.loops {
+            let along;
+            (block, along) = if block < each.count { (0, block) } else { (block / each.count, block % each.count) };
+            frame.point[each.axis] = (along * each.step) as i64;
+            if each.lanes > 0 {
+                frame.lanes = each.lanes * each.step.min(each.size - along * each.step);
+            }
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Products of a few rows, which run at the speed at which memory delivers the weights.
+
+use ferrofuse_ir::{Matvec, Param};
+use smallvec::SmallVec;
+
+use crate::InstructionSet;
+use crate::body::Bytecode;
+use crate::memory::{Address, Scratch};
+use crate::pool::{self, Cost};
+use crate::product::{Dots, Products};
+use crate::program::Routine;
+use crate::simd::{CACHE_LINE, MAX_LANES};
+use crate::view::View;
+
+/// With more rows than this, the tiles of a matrix product are quicker.
+pub(crate) const MAX_ROWS: usize = 8;
+/// About how many bytes of a matrix make one task.
+const TASK_BYTES: usize = 128 << 10;
+
+pub(crate) struct Plan {
+    op: Matvec,
+    products: &'static Products,
+    prologue: Option<Bytecode>,
+    epilogues: Vec<Bytecode>,
+    /// The bytes of each local parameter, in whole cache lines.
+    locals: Vec<usize>,
+}
+
+/// Some rows, as words, that multiply the lines of a matrix.
+pub(crate) struct Rows {
+    products: &'static Products,
+    words: Scratch,
+    count: usize,
+    length: usize,
+}
+
+impl Rows {
+    /// Each of `rows` must hold `length` elements.
+    pub unsafe fn new(
+        products: &'static Products,
+        rows: impl ExactSizeIterator<Item = Address>,
+        length: usize,
+    ) -> Rows {
+        let (count, stride) = (rows.len(), products.padded_words(length));
+        let words = Scratch::new(count * stride * size_of::<f32>());
+        for (i, row) in rows.enumerate() {
+            // SAFETY: the caller's promise, and the scratch memory has room.
+            unsafe { (products.to_words)(row, length, words.start().at((i * stride) as i64)) };
+        }
+        Rows { products, words, count, length }
+    }
+
+    /// Writes each row's products with `lines` lines of a matrix, `matrix_stride` elements apart, to `sums`.
+    pub unsafe fn dots(&self, matrix: Address, matrix_stride: i64, lines: usize, sums: *mut f32, sums_stride: usize) {
+        let Rows { products, count: rows, length, .. } = *self;
+        let (input, input_stride) = (self.words.start().at(0), products.padded_words(length));
+        let dots = Dots { input, input_stride, rows, matrix, matrix_stride, lines, length, sums, sums_stride };
+        // SAFETY: the caller vouches for the matrix and the sums.
+        unsafe { (products.dots)(&dots) }
+    }
+
+    /// The same, rounded to elements. `out` gives the address of each row's results.
+    pub unsafe fn multiply(&self, matrix: Address, stride: i64, lines: usize, out: impl Fn(usize) -> Address) {
+        let padded = lines.next_multiple_of(MAX_LANES);
+        let (_scratch, [sums]) = Scratch::with_parts([self.count * padded]);
+        // SAFETY: the caller vouches for the matrix and the results, and the scratch memory has room.
+        unsafe {
+            self.dots(matrix, stride, lines, sums, padded);
+            (0..self.count).for_each(|row| (self.products.narrow)(sums.add(row * padded), lines, out(row)));
+        }
+    }
+}
+
+/// How many lines of `length` elements make one task.
+pub(crate) fn lines_per_task(products: &Products, length: usize) -> usize {
+    (TASK_BYTES / (length * products.size)).clamp(1, 1024).next_multiple_of(MAX_LANES)
+}
+
+impl Plan {
+    pub fn new(op: &Matvec, params: &[Param], set: InstructionSet) -> Plan {
+        let locals = params.iter().filter(|param| param.local);
+        Plan {
+            op: Matvec { prologue: None, input: op.input.clone(), weights: op.weights.clone(), epilogues: Vec::new() },
+            products: Products::new(set, params[op.input.param].dtype),
+            prologue: op.prologue.as_ref().map(|body| Bytecode::new(body, set)),
+            epilogues: op.epilogues.iter().map(|body| Bytecode::new(body, set)).collect(),
+            locals: locals.map(|param| param.bytes().next_multiple_of(CACHE_LINE)).collect(),
+        }
+    }
+
+    fn product_cost(&self) -> Cost {
+        let elements = self.op.weights.iter().map(|weight| weight.matrix.layout.size()).sum();
+        self.products.cost(elements, self.op.input.layout.shape[0])
+    }
+
+    unsafe fn multiply(&self, params: &[Address]) {
+        let Plan { op, products, .. } = self;
+        let input = View::<2>::new(&op.input, params, products.size);
+        let [count, length] = input.dims;
+        // SAFETY: the input has these rows.
+        let rows = unsafe { Rows::new(products, (0..count).map(|row| input.at([row, 0])), length) };
+        let each = lines_per_task(products, length);
+        let tasks_of = |weight: &ferrofuse_ir::Weight| weight.matrix.layout.shape[0].div_ceil(each);
+        pool::for_each(op.weights.iter().map(tasks_of).sum(), self.product_cost(), &|mut task| {
+            for weight in &op.weights {
+                if let Some(later) = task.checked_sub(tasks_of(weight)) {
+                    task = later;
+                    continue;
+                }
+                let matrix = View::<2>::new(&weight.matrix, params, products.size);
+                let (first, width) = (task * each, matrix.dims[0]);
+                let out = |row: usize| params[weight.result].element((row * width + first) as i64, products.size);
+                // SAFETY: these lines lie in the matrix, and their results belong to this task.
+                return unsafe {
+                    rows.multiply(matrix.at([first, 0]), matrix.strides[0], each.min(width - first), out)
+                };
+            }
+        });
+    }
+}
+
+impl Routine for Plan {
+    fn cost(&self) -> Cost {
+        self.prologue.iter().chain(&self.epilogues).map(Bytecode::cost).fold(self.product_cost(), Cost::saturating_add)
+    }
+
+    unsafe fn run(&self, bound: &[Address]) {
+        let locals = Scratch::new(self.locals.iter().sum());
+        let mut params = SmallVec::<[Address; 16]>::from_slice(bound);
+        let mut next = locals.start();
+        for &bytes in &self.locals {
+            params.push(next);
+            next = next.element(1, bytes);
+        }
+        // SAFETY: the caller vouches for the bound parameters, and the local ones follow them.
+        unsafe {
+            self.prologue.iter().for_each(|body| body.run(&params));
+            self.multiply(&params);
+            self.epilogues.iter().for_each(|body| body.run(&params));
+        }
+    }
+}

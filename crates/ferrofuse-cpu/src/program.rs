@@ -1,0 +1,80 @@
+//! Compiled kernels, and calls of them on memory that has been checked.
+
+use std::sync::Arc;
+
+use ferrofuse_ir::{Anchor, BackendError, Kernel, Launch, Memory, Param, ParamId, Result};
+use smallvec::SmallVec;
+
+use crate::memory::{Address, resolve};
+use crate::pool::Cost;
+use crate::{InstructionSet, attention, body, delta_rule, matmul, matvec, scan, scatter, sort};
+
+/// The code for one anchor.
+pub(crate) trait Routine: Send + Sync {
+    fn cost(&self) -> Cost;
+
+    /// Does the work of a verified kernel.
+    ///
+    /// # Safety
+    ///
+    /// `params` holds the address of each of the kernel's bound parameters, and nothing else uses those that it writes.
+    unsafe fn run(&self, params: &[Address]);
+}
+
+/// The object behind a [`Program`](ferrofuse_ir::Program).
+pub(crate) struct Compiled {
+    routine: Box<dyn Routine>,
+    /// The bound parameters, and the numbers of those that are written.
+    params: SmallVec<[Param; 4]>,
+    writes: Vec<ParamId>,
+}
+
+impl Compiled {
+    pub fn new(kernel: &Kernel, set: InstructionSet) -> Result<Compiled> {
+        kernel.verify()?;
+        let params = &kernel.params[..];
+        let routine: Box<dyn Routine> = match &kernel.anchor {
+            Anchor::Map(body) => Box::new(body::Bytecode::new(body, set)),
+            Anchor::Matmul(op) => Box::new(matmul::Plan::new(op, params, set)),
+            Anchor::Matvec(op) => Box::new(matvec::Plan::new(op, params, set)),
+            Anchor::Attention(op) => Box::new(attention::Plan::new(op, params, set)),
+            Anchor::DeltaRule(op) => Box::new(delta_rule::Plan::new(op, params, set)),
+            Anchor::Scan(op) => Box::new(scan::Plan::new(op, params)),
+            Anchor::Sort(op) => Box::new(sort::Plan::new(op, params)),
+            Anchor::Scatter(op) => Box::new(scatter::Plan::new(op, params)),
+        };
+        Ok(Compiled { routine, params: kernel.bound_params().into(), writes: kernel.anchor.writes() })
+    }
+}
+
+/// A launch that is ready to run.
+pub(crate) struct Call {
+    compiled: Arc<Compiled>,
+    params: SmallVec<[Address; 4]>,
+    _held: SmallVec<[Memory; 4]>,
+}
+
+impl Call {
+    pub fn new(launch: &Launch) -> Result<Call> {
+        let compiled = Arc::clone(launch.program.handle.get::<Arc<Compiled>>()?);
+        launch.check(&compiled.params)?;
+        let mut params = SmallVec::new();
+        for (id, (binding, param)) in launch.bindings.iter().zip(&compiled.params).enumerate() {
+            let address = resolve(binding, param.bytes(), compiled.writes.contains(&id))?;
+            if !address.0.addr().is_multiple_of(param.dtype.size()) {
+                return Err(BackendError::Failed(format!("a binding is not aligned for {}", param.dtype)));
+            }
+            params.push(address);
+        }
+        Ok(Call { compiled, params, _held: launch.bindings.iter().map(|binding| binding.memory.clone()).collect() })
+    }
+
+    pub fn cost(&self) -> Cost {
+        self.compiled.routine.cost()
+    }
+
+    pub fn run(&self) {
+        // SAFETY: `new` checked each parameter and holds its memory, and a queue runs one call at a time.
+        unsafe { self.compiled.routine.run(&self.params) }
+    }
+}

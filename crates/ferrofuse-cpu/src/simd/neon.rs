@@ -1,0 +1,66 @@
+//! Vectors for 64-bit Arm processors, which all have NEON.
+
+use std::arch::aarch64::*;
+
+use super::Vector;
+
+/// Four lanes.
+#[derive(Clone, Copy)]
+pub(crate) struct Neon(float32x4_t);
+
+operators!([] Neon: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
+operators!([] Neon: BitAnd bitand and, BitOr bitor or, BitXor bitxor xor);
+
+intrinsics! {
+    fn integers(lanes: float32x4_t) -> uint32x4_t = vreinterpretq_u32_f32(lanes);
+    fn floats(lanes: uint32x4_t) -> float32x4_t = vreinterpretq_f32_u32(lanes);
+    fn and(a: float32x4_t, b: float32x4_t) -> float32x4_t = floats(vandq_u32(integers(a), integers(b)));
+    fn or(a: float32x4_t, b: float32x4_t) -> float32x4_t = floats(vorrq_u32(integers(a), integers(b)));
+    fn xor(a: float32x4_t, b: float32x4_t) -> float32x4_t = floats(veorq_u32(integers(a), integers(b)));
+}
+
+impl Vector for Neon {
+    const LANES: usize = 4;
+    const REGISTERS: usize = 32;
+    type Mask = uint32x4_t;
+
+    #[inline(always)]
+    fn enter<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    intrinsics! {
+        unsafe fn load(from: *const f32) -> Self = Self(from.cast::<float32x4_t>().read_unaligned());
+        unsafe fn load_bf16(from: *const u16) -> Self = Self(floats(vshll_n_u16::<16>(vld1_u16(from))));
+        unsafe fn load_f16(from: *const u16) -> Self = Self(vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))));
+        unsafe fn store(self, to: *mut f32) = vst1q_f32(to, self.0);
+        unsafe fn store_upper(self, to: *mut u16) = vst1_u16(to, vshrn_n_u32::<16>(integers(self.0)));
+        unsafe fn store_f16(self, to: *mut u16) = vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(self.0)));
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> Self = Self(vdupq_n_f32(value));
+        fn mul_add(self, factor: Self, addend: Self) -> Self = Self(vfmaq_f32(addend.0, self.0, factor.0));
+        fn sqrt(self) -> Self = Self(vsqrtq_f32(self.0));
+        fn floor(self) -> Self = Self(vrndmq_f32(self.0));
+        fn ceil(self) -> Self = Self(vrndpq_f32(self.0));
+        fn round(self) -> Self = Self(vrndnq_f32(self.0));
+        fn round_f16(self) -> Self = Self(vcvt_f32_f16(vcvt_f16_f32(self.0)));
+        fn at_least(self, bound: Self) -> Self = Self(vmaxq_f32(self.0, bound.0));
+        fn at_most(self, bound: Self) -> Self = Self(vminq_f32(self.0, bound.0));
+
+        fn eq(self, other: Self) -> uint32x4_t = vceqq_f32(self.0, other.0);
+        fn lt(self, other: Self) -> uint32x4_t = vcltq_f32(self.0, other.0);
+        fn le(self, other: Self) -> uint32x4_t = vcleq_f32(self.0, other.0);
+        fn select(mask: uint32x4_t, yes: Self, no: Self) -> Self = Self(vbslq_f32(mask, yes.0, no.0));
+        fn all(mask: uint32x4_t) -> bool = vminvq_u32(mask) != 0;
+
+        fn add_bits(self, other: Self) -> Self = Self(floats(vaddq_u32(integers(self.0), integers(other.0))));
+        fn shift_left(self, count: i32) -> Self = Self(floats(vshlq_u32(integers(self.0), vdupq_n_s32(count))));
+        fn shift_right(self, count: i32) -> Self = Self(floats(vshlq_u32(integers(self.0), vdupq_n_s32(-count))));
+        fn convert_bits(self) -> Self = Self(vcvtq_f32_s32(vreinterpretq_s32_f32(self.0)));
+
+        fn zip(self, other: Self) -> [Self; 2] = [Self(vzip1q_f32(self.0, other.0)), Self(vzip2q_f32(self.0, other.0))];
+        fn fold_to_four(self) -> [f32; 4] = std::mem::transmute::<float32x4_t, [f32; 4]>(self.0);
+    }
+}

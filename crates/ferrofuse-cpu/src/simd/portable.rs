@@ -1,0 +1,140 @@
+//! Vectors in plain Rust, for any processor.
+
+use std::array::from_fn;
+
+use half::f16;
+
+use super::Vector;
+
+/// Four lanes.
+#[derive(Clone, Copy)]
+pub(crate) struct Portable([f32; 4]);
+
+/// Defines methods whose result is one expression of the lane `$i`.
+macro_rules! each_lane {
+    ($i:ident; $(fn $name:ident($($args:tt)*) = $lane:expr;)+) => {$(
+        #[inline]
+        fn $name($($args)*) -> Self {
+            Self(from_fn(|$i| $lane))
+        }
+    )+};
+}
+
+macro_rules! lane_operators {
+    ($($name:ident $method:ident $lane:expr;)+) => {$(
+        impl std::ops::$name for Portable {
+            type Output = Self;
+            each_lane! { i; fn $method(self, other: Self) = $lane(self.0[i], other.0[i]); }
+        }
+    )+};
+}
+
+lane_operators! {
+    Add add f32::add;
+    Sub sub f32::sub;
+    Mul mul f32::mul;
+    Div div f32::div;
+    BitAnd bitand |a: f32, b: f32| f32::from_bits(a.to_bits() & b.to_bits());
+    BitOr bitor |a: f32, b: f32| f32::from_bits(a.to_bits() | b.to_bits());
+    BitXor bitxor |a: f32, b: f32| f32::from_bits(a.to_bits() ^ b.to_bits());
+}
+
+impl Vector for Portable {
+    const LANES: usize = 4;
+    const REGISTERS: usize = 16;
+    const FUSED: bool = false;
+    type Mask = [bool; 4];
+
+    #[inline(always)]
+    fn enter<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    #[inline]
+    unsafe fn load(from: *const f32) -> Self {
+        // SAFETY: the caller vouches for the pointer.
+        Self(unsafe { from.cast::<[f32; 4]>().read_unaligned() })
+    }
+
+    #[inline]
+    unsafe fn load_bf16(from: *const u16) -> Self {
+        // SAFETY: the caller vouches for the pointer.
+        Self(unsafe { from.cast::<[u16; 4]>().read() }.map(|bits| f32::from_bits(u32::from(bits) << 16)))
+    }
+
+    #[inline(never)]
+    unsafe fn load_f16(from: *const u16) -> Self {
+        // SAFETY: the caller vouches for the pointer.
+        Self(unsafe { from.cast::<[f16; 4]>().read() }.map(f16::to_f32))
+    }
+
+    #[inline]
+    unsafe fn store(self, to: *mut f32) {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { to.cast::<[f32; 4]>().write(self.0) }
+    }
+
+    #[inline]
+    unsafe fn store_upper(self, to: *mut u16) {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { to.cast::<[u16; 4]>().write(self.0.map(|lane| (lane.to_bits() >> 16) as u16)) }
+    }
+
+    #[inline(never)]
+    unsafe fn store_f16(self, to: *mut u16) {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { to.cast::<[f16; 4]>().write(self.0.map(f16::from_f32)) }
+    }
+
+    #[inline]
+    fn splat(value: f32) -> Self {
+        Self([value; 4])
+    }
+
+    each_lane! { i;
+        fn mul_add(self, factor: Self, addend: Self) = self.0[i] * factor.0[i] + addend.0[i];
+        fn sqrt(self) = self.0[i].sqrt();
+        fn floor(self) = self.0[i].floor();
+        fn ceil(self) = self.0[i].ceil();
+        fn round(self) = self.0[i].round_ties_even();
+        fn round_f16(self) = f16::from_f32(self.0[i]).to_f32();
+        fn at_least(self, bound: Self) = if bound.0[i] > self.0[i] { bound.0[i] } else { self.0[i] };
+        fn at_most(self, bound: Self) = if bound.0[i] < self.0[i] { bound.0[i] } else { self.0[i] };
+        fn select(mask: [bool; 4], yes: Self, no: Self) = if mask[i] { yes.0[i] } else { no.0[i] };
+        fn add_bits(self, other: Self) = f32::from_bits(self.0[i].to_bits().wrapping_add(other.0[i].to_bits()));
+        fn shift_left(self, count: i32) = f32::from_bits(self.0[i].to_bits() << count);
+        fn shift_right(self, count: i32) = f32::from_bits(self.0[i].to_bits() >> count);
+        fn convert_bits(self) = self.0[i].to_bits() as i32 as f32;
+    }
+
+    #[inline]
+    fn eq(self, other: Self) -> [bool; 4] {
+        from_fn(|i| self.0[i] == other.0[i])
+    }
+
+    #[inline]
+    fn lt(self, other: Self) -> [bool; 4] {
+        from_fn(|i| self.0[i] < other.0[i])
+    }
+
+    #[inline]
+    fn le(self, other: Self) -> [bool; 4] {
+        from_fn(|i| self.0[i] <= other.0[i])
+    }
+
+    #[inline]
+    fn all(mask: [bool; 4]) -> bool {
+        mask == [true; 4]
+    }
+
+    #[inline]
+    fn zip(self, other: Self) -> [Self; 2] {
+        let (a, b) = (self.0, other.0);
+        [Self([a[0], b[0], a[1], b[1]]), Self([a[2], b[2], a[3], b[3]])]
+    }
+
+    #[inline]
+    fn fold_to_four(self) -> [f32; 4] {
+        self.0
+    }
+}

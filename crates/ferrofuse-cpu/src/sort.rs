@@ -1,0 +1,74 @@
+//! The sorted order of rows. Each element becomes an integer key with its position in the low bits.
+
+use ferrofuse_ir::{DType, Kind, Param, Scalar, Sort};
+
+use crate::memory::Address;
+use crate::pool::{self, Cost};
+use crate::program::Routine;
+use crate::view::View;
+
+pub(crate) struct Plan {
+    op: Sort,
+    dtype: DType,
+    /// The bits of infinity, for a float type.
+    infinity: u64,
+}
+
+impl Plan {
+    pub fn new(op: &Sort, params: &[Param]) -> Plan {
+        let dtype = params[op.input.param].dtype;
+        Plan { op: op.clone(), dtype, infinity: Scalar::from_f64(dtype, f64::INFINITY).bits() }
+    }
+
+    /// An integer of the element's size that sorts as the element does.
+    #[inline(always)]
+    unsafe fn key(&self, element: Address) -> u64 {
+        // SAFETY: the caller vouches for an element of this type.
+        let bits = unsafe {
+            match self.dtype.size() {
+                1 => u64::from(*element.at::<u8>(0)),
+                2 => u64::from(*element.at::<u16>(0)),
+                4 => u64::from(*element.at::<u32>(0)),
+                _ => *element.at(0),
+            }
+        };
+        let sign = 1 << (8 * self.dtype.size() - 1);
+        let magnitude = bits & !sign;
+        match self.dtype.kind() {
+            Kind::Bool | Kind::Unsigned => bits,
+            Kind::Signed => bits ^ sign,
+            Kind::Float if magnitude > self.infinity => sign | (sign - 1),
+            Kind::Float if bits & sign == 0 => sign + magnitude,
+            Kind::Float => sign - magnitude,
+        }
+    }
+}
+
+impl Routine for Plan {
+    fn cost(&self) -> Cost {
+        self.op.input.layout.size().saturating_mul(12)
+    }
+
+    unsafe fn run(&self, params: &[Address]) {
+        let input = View::<2>::new(&self.op.input, params, self.dtype.size());
+        let [rows, length] = input.dims;
+        pool::for_each(rows, self.cost(), &|row| {
+            // SAFETY: the row lies in the input.
+            let keys = (0..length).map(|i| (unsafe { self.key(input.at([row, i])) }, i as u32));
+            // SAFETY: this row of the result belongs to this task.
+            let order =
+                unsafe { std::slice::from_raw_parts_mut(params[self.op.order].at((row * length) as i64), length) };
+            if self.dtype.size() == 8 {
+                write_order(keys, |(_, position)| position, order);
+            } else {
+                write_order(keys.map(|(key, position)| key << 32 | u64::from(position)), |key| key as u32, order);
+            }
+        });
+    }
+}
+
+fn write_order<K: Ord>(keys: impl Iterator<Item = K>, position: impl Fn(K) -> u32, order: &mut [u32]) {
+    let mut keys: Vec<K> = keys.collect();
+    keys.sort_unstable();
+    order.iter_mut().zip(keys).for_each(|(place, key)| *place = position(key));
+}
