@@ -32,36 +32,13 @@ fn main() -> Result<()> {
     let backend = ferrofuse_cuda::open(0)?;
     println!("{}", backend.capabilities().description);
     let pool = timing::random_pool(&*backend, POOL_BYTES, 0.03)?;
-    for variant in std::env::var("VARIANTS").unwrap_or_default().split(';') {
-        let (knobs, filters) = variant.split_once(':').unwrap_or((variant, ""));
-        let filters: Vec<String> = filters.split('|').map(String::from).collect();
-        // SAFETY: temporary.
-        unsafe {
-            std::env::vars().filter(|(k, _)| k.starts_with("TUNE_")).for_each(|(k, _)| std::env::remove_var(k));
-            std::env::set_var("TUNE_FRESH", "1");
-            knobs
-                .split_whitespace()
-                .filter_map(|k| k.split_once('='))
-                .for_each(|(k, v)| std::env::set_var(format!("TUNE_{k}"), v));
-        }
-        println!("== {knobs}");
-        let mut jobs = jobs();
-        jobs.retain(|job| filters.is_empty() || filters.iter().any(|filter| job.name.contains(filter)));
-        if let Err(error) = backend.compile(&jobs.iter().flat_map(|job| &job.kernels).collect::<Vec<_>>()) {
-            println!("{error}");
-            continue;
-        }
-        for job in jobs {
-            let micros = match time(&*backend, &job, &pool) {
-                Ok(m) => m,
-                Err(e) => {
-                    println!("{}: {e}", job.name);
-                    continue;
-                }
-            };
-            let (work, unit) = job.operations.map_or((job.bytes(), "TB/s"), |operations| (operations, "TFLOP/s"));
-            println!("{:48} {micros:9.2} us {:7.2} {unit}", job.name, work as f64 / micros / 1e6);
-        }
+    let (filters, mut jobs) = (std::env::args().skip(1).collect::<Vec<_>>(), jobs());
+    jobs.retain(|job| filters.is_empty() || filters.iter().any(|filter| job.name.contains(filter)));
+    backend.compile(&jobs.iter().flat_map(|job| &job.kernels).collect::<Vec<_>>())?;
+    for job in jobs {
+        let micros = time(&*backend, &job, &pool)?;
+        let (work, unit) = job.operations.map_or((job.bytes(), "TB/s"), |operations| (operations, "TFLOP/s"));
+        println!("{:48} {micros:9.2} us {:7.2} {unit}", job.name, work as f64 / micros / 1e6);
     }
     Ok(())
 }
@@ -78,6 +55,7 @@ fn jobs() -> Vec<Job> {
         large("softmax", 1, cases::softmax),
         large("transposed sum", 0, |b, x| b.add(x, b.view(BF16, 0, &[1, 32_768], Fill::random()))),
         rope(),
+        convolution(),
         sum("rows", [32_768, 4096], [4096, 1]),
         sum("columns", [4096, 32_768], [1, 4096]),
         sum("all", [1, 1 << 27], [0, 1]),
@@ -126,6 +104,17 @@ fn rope() -> Job {
         b.store(Access::strided(out, offset, &strides), b.cast(BF16, value));
     }
     Job::of("map RoPE, 32768 x 4096".into(), b.map("rope").kernel)
+}
+
+/// Four taps along the tokens, whose weights lie together for each channel.
+fn convolution() -> Job {
+    let b = Builder::over(&[32_768, 4096], 0);
+    let [input, weights] = [32_771 * 4096, 4096 * 4].map(|len| b.input(BF16, len, Fill::random()));
+    let factor = |param, offset, strides: [i64; 2]| b.cast(F32, b.load(Access::strided(param, offset, &strides)));
+    let [p, q, r, s] =
+        [0, 1, 2, 3].map(|tap| b.mul(factor(input, tap * 4096, [4096, 1]), factor(weights, tap, [0, 4])));
+    b.emit(b.cast(BF16, b.add(b.add(p, q), b.add(r, s))));
+    Job::of("map convolution, 32768 x 4096".into(), b.map("convolution").kernel)
 }
 
 fn sum(name: &str, dims: [usize; 2], strides: [i64; 2]) -> Job {

@@ -87,10 +87,7 @@ impl Card {
     }
 
     pub fn compile(&self, kernels: &[&Kernel]) -> Result<Vec<Program>> {
-        let mut programs: Vec<_> = kernels
-            .iter()
-            .map(|&kernel| self.programs.lock().get(kernel).filter(|_| std::env::var_os("TUNE_FRESH").is_none()))
-            .collect();
+        let mut programs: Vec<_> = kernels.iter().map(|&kernel| self.programs.lock().get(kernel)).collect();
         let missing = programs.iter_mut().zip(kernels).filter(|(program, _)| program.is_none());
         let prepared = missing.map(|(slot, &kernel)| Ok((slot, kernel, Prepared::new(self, kernel)?)));
         let prepared = prepared.collect::<Result<Vec<_>>>()?;

@@ -7,7 +7,7 @@ use ferrofuse_ir::{Access, Anchor, BinaryOp, DType, Layout, ReduceOp, Scatter, S
 
 /// Wide accesses, along rows and across them, in each way of tiling.
 pub fn bodies() -> Vec<Case> {
-    let mut cases = vec![mixed_widths(), transposed(), gathered_rows()];
+    let mut cases = vec![mixed_widths(), transposed(), interleaved(), gathered_rows()];
     let rows = [[700, 24], [40, 576], [9, 4096], [3, 16_384], [2, 128_256], [1100, 520]];
     cases.extend(rows.map(|shape| normalised(BF16, shape, [shape[1] as i64, 1])));
     let columns = [[4096, 9], [512, 1000], [8, 30_000]];
@@ -39,6 +39,15 @@ fn transposed() -> Case {
     b.emit(b.add(b.view(BF16, 0, &[1, 6144, 96], Fill::random()), b.read(BF16, Fill::random())));
     b.emit(b.index(I32, 5, &[1000, -7, 1]));
     b.map("a transposition in squares")
+}
+
+fn interleaved() -> Case {
+    let b = Builder::over(&[41, 256], 0);
+    let (taps, pairs) = (b.input(BF16, 256 * 4, Fill::random()), b.input(F32, 41 * 512 + 1, Fill::random()));
+    [3, 0, 1].into_iter().for_each(|tap| b.emit(b.load(Access::strided(taps, tap, &[0, 4]))));
+    [1, 2].into_iter().for_each(|first| b.emit(b.load(Access::strided(pairs, first, &[512, 2]))));
+    b.emit(b.view(U8, 1, &[512, 2], Fill::random()));
+    b.map("every second and every fourth element")
 }
 
 fn gathered_rows() -> Case {

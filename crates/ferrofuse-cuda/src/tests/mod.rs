@@ -5,7 +5,7 @@ mod cases;
 use std::sync::Arc;
 
 use ferrofuse_ir::conformance::{self, Builder, Case, Fill, check};
-use ferrofuse_ir::{Access, Anchor, Backend, Binding, DType, Kernel, Launch, ReduceOp};
+use ferrofuse_ir::{Access, Anchor, Backend, BinaryOp, Binding, DType, Kernel, Launch, ReduceOp};
 
 use crate::plan::Target;
 use crate::{kernels, offline};
@@ -42,10 +42,7 @@ fn large_sorts_and_batches() {
 fn positions_past_32_bits() {
     const LEN: usize = (1 << 32) + 48;
     let b = Builder::over(&[LEN], 0);
-    b.emit(b.cast(
-        DType::U8,
-        b.binary(ferrofuse_ir::BinaryOp::Shr, b.index(DType::I64, 0, &[1]), b.constant(DType::I64, 26.0)),
-    ));
+    b.emit(b.cast(DType::U8, b.binary(BinaryOp::Shr, b.index(DType::I64, 0, &[1]), b.constant(DType::I64, 26.0))));
     let backend = open();
     let memory = backend.allocate(LEN.next_multiple_of(Binding::ALIGNMENT)).unwrap();
     let program = backend.compile(&[&b.map("positions").kernel]).unwrap().remove(0);
@@ -91,24 +88,24 @@ fn lengths_offsets_and_scalars_stay_out_of_the_source() {
 }
 
 /// The kernels of the suite and of our own cases, but for those whose modules compile their own.
-fn suite(with_sequences: bool) -> Vec<(String, Kernel)> {
+fn suite() -> Vec<(String, Kernel)> {
     let own = [cases::bodies(), cases::matvecs(), cases::others()].into_iter().flatten().map(|case: Case| case.kernel);
     let mut all: Vec<_> = conformance::kernels(&kernels::capabilities(String::new(), 1 << 36));
     all.extend(own);
-    all.retain(|kernel| with_sequences || !matches!(kernel.anchor, Anchor::Attention(_) | Anchor::DeltaRule(_)));
+    all.retain(|kernel| !matches!(kernel.anchor, Anchor::Attention(_) | Anchor::DeltaRule(_)));
     all.into_iter().enumerate().map(|(number, kernel)| (format!("{} {number}", kernel.anchor.name()), kernel)).collect()
 }
 
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_the_suite() {
-    offline::compile(&suite(false), 90);
+    offline::compile(&suite(), 90);
 }
 
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_a_sample_for_older_cards() {
     for (first, arch) in [(0, 75), (5, 80)] {
-        offline::compile(&suite(false).into_iter().skip(first).step_by(11).collect::<Vec<_>>(), arch);
+        offline::compile(&suite().into_iter().skip(first).step_by(11).collect::<Vec<_>>(), arch);
     }
 }

@@ -60,8 +60,3 @@ pub fn within_block(body: &Body, threads: usize, arguments: &mut Arguments) -> S
          DEVICE void prefetch_body(const Args& a) {{\n{prefetches}}}\n"
     )
 }
-
-/// A temporary tuning knob.
-pub fn tune(name: &str, default: usize) -> usize {
-    std::env::var(format!("TUNE_{name}")).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
-}

@@ -19,6 +19,8 @@ pub struct Writer<'a, 'p> {
     pub index: &'static str,
     /// Which values are in scope.
     pub written: Vec<bool>,
+    /// The windows that are in scope, each with the value that it is named after.
+    windows: Vec<(Access, Value)>,
     items: usize,
     vector: Vector,
     depth: usize,
@@ -33,7 +35,7 @@ impl<'a, 'p> Writer<'a, 'p> {
 
     pub(super) fn new(space: &'a Space, arguments: &'a mut Arguments<'p>, items: usize, vector: Vector) -> Self {
         let (index, written) = (space.index_type(), vec![false; space.body.instrs.len()]);
-        Writer { space, arguments, index, written, items, vector, depth: 0, text: String::new() }
+        Writer { space, arguments, index, written, windows: Vec::new(), items, vector, depth: 0, text: String::new() }
     }
 
     pub fn line(&mut self, line: impl AsRef<str>) {
@@ -42,13 +44,13 @@ impl<'a, 'p> Writer<'a, 'p> {
 
     /// Writes `head { .. }`. The values that are written inside go out of scope after it.
     pub fn block(&mut self, head: impl AsRef<str>, inside: impl FnOnce(&mut Self)) {
-        let written = self.written.clone();
+        let scope = (self.written.clone(), self.windows.clone());
         self.line(format!("{} {{", head.as_ref()));
         self.depth += 1;
         inside(self);
         self.depth -= 1;
         self.line("}");
-        self.written = written;
+        (self.written, self.windows) = scope;
     }
 
     pub fn finish(self) -> String {
@@ -152,13 +154,33 @@ impl<'a, 'p> Writer<'a, 'p> {
     }
 
     fn load(&mut self, value: Value, access: &Access) {
-        let address = self.address(access);
-        if !self.moves_whole_vectors(access) {
-            return self.define(value, &format!("*({address})"));
+        let [items, width] = self.shape(self.space.varying[value.index()]);
+        if self.is_aligned(access, 1) {
+            let (address, declaration, name) = (self.address(access), self.declare(value), self.name(value));
+            let vector = name.trim_end_matches("[e]");
+            return self.line(format!("{declaration}; EACH({items}, 1) load_all({vector}, {address});"));
         }
-        let [items, _] = self.shape(self.space.varying[value.index()]);
-        let (declaration, name) = (self.declare(value), self.name(value));
-        self.line(format!("{declaration}; EACH({items}, 1) load_all({}, {address});", name.trim_end_matches("[e]")));
+        let Some((window, step)) = self.window(access) else {
+            let address = self.address(access);
+            return self.define(value, &format!("*({address})"));
+        };
+        let known = self.windows.iter().find(|(known, _)| *known == window).map(|&(_, owner)| owner);
+        let (name, first) = (format!("w{}", known.unwrap_or(value).0), access.at.offset - window.at.offset);
+        if known.is_none() {
+            let (address, dtype, length) = (self.address(&window), self.space.body.dtype(value), width * step);
+            self.line(format!("{dtype} {name}[{items}][{length}]; EACH({items}, 1) load_all({name}[i], {address});"));
+            self.windows.push((window, value));
+        }
+        self.define(value, &format!("{name}[i][{step} * e + {first}]"));
+    }
+
+    /// For a load of every second or fourth element: the aligned run that holds its vector, and that step. Loading
+    /// such a run whole is much cheaper than picking from it, and interleaved loads share it.
+    fn window(&self, access: &Access) -> Option<(Access, usize)> {
+        let step = *access.at.strides.get(self.vector.axis)?;
+        let mut window = access.clone();
+        window.at.offset -= matches!(step, 2 | 4).then(|| access.at.offset % step)?;
+        self.is_aligned(&window, step).then_some((window, step as usize))
     }
 
     /// Writes a store, whose values are in scope, for the items where `live` holds.
@@ -170,7 +192,7 @@ impl<'a, 'p> Writer<'a, 'p> {
         }
         let [items, width] = self.shape(to.axes(&self.space.varying) | self.space.varying[value.index()]);
         let (address, name, dtype) = (self.address(to), self.name(*value), self.space.body.dtype(*value));
-        if self.moves_whole_vectors(to) {
+        if self.is_aligned(to, 1) {
             self.block(format!("EACH({items}, 1) if ({condition})"), |writer| {
                 writer.line(format!("{dtype} vector[{width}];"));
                 writer.line(format!("UNROLL for (int e = 0; e < {width}; e++) vector[e] = {name};"));
@@ -205,11 +227,11 @@ impl<'a, 'p> Writer<'a, 'p> {
         if terms.is_empty() { "0".into() } else { terms.join(" + ") }
     }
 
-    /// Whether the elements of each vector lie side by side, aligned for wide accesses.
-    fn moves_whole_vectors(&self, access: &Access) -> bool {
+    /// Whether the elements of each vector lie `step` apart, in a run that is aligned for wide accesses.
+    fn is_aligned(&self, access: &Access, step: i64) -> bool {
         let Vector { axis, width } = self.vector;
-        let unit = width.min(16 / self.arguments.params[access.param].dtype.size()) as i64;
-        let fits = |(other, &stride): (usize, &i64)| if other == axis { stride == 1 } else { stride % unit == 0 };
+        let unit = (width * step as usize).min(16 / self.arguments.params[access.param].dtype.size()) as i64;
+        let fits = |(other, &stride): (usize, &i64)| if other == axis { stride == step } else { stride % unit == 0 };
         let steady = |index: Value| self.space.varying[index.index()] >> axis & 1 == 0;
         width > 1
             && access.at.offset % unit == 0

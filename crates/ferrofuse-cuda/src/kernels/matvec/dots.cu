@@ -62,12 +62,8 @@ DEVICE void multiply(const Args& a, const T** sources, int slots, f32* sums) {
         EACH(LOADS, 1) batch.weights[i] = step.has(i) ? stream(source + i * LANES * VECTOR) : Weights{};
     };
     const auto begin = [&](auto fetch_first) {
-#if SHARED_INPUT && TUNE_ORDER
+#if SHARED_INPUT
         run_whole_body(a, fetch_first);
-        sync_first<THREADS>();
-#elif SHARED_INPUT
-        fetch_first();
-        run_whole_body(a, [] {});
         sync_first<THREADS>();
 #else
         fetch_first();
@@ -92,7 +88,6 @@ DEVICE void multiply(const Args& a, const T** sources, int slots, f32* sums) {
 KERNEL(THREADS + FINISHERS, RESIDENT) matvec(const __grid_constant__ Args a) {
     __shared__ const T* sources[SLOTS];
     f32* sums = (f32*)(shared_memory + INPUT_BYTES);
-    if (TUNE_RELEASE == 0) release_next();
     const int slots = find_sources(a, sources, 0, [&](int slot, const T* source) {
         const i64 bytes = min(a.prefetch_bytes - (i64)slot * DEPTH * (i64)sizeof(T), DEPTH * (i64)sizeof(T));
         if (bytes > 0) prefetch(source, bytes);
@@ -101,13 +96,12 @@ KERNEL(THREADS + FINISHERS, RESIDENT) matvec(const __grid_constant__ Args a) {
     if (blockIdx.x == 0 && threadIdx.x == THREADS) prefetch_body(a);
 #endif
     await_inputs();
-    if (TUNE_RELEASE == 1) release_next();
     if (threadIdx.x < THREADS) {
         multiply(a, sources, slots, sums);
-        if (TUNE_RELEASE == 2) release_next();
+        release_next();
         asm volatile("barrier.arrive 2, %0;" ::"n"(THREADS + FINISHERS) : "memory");
     } else {
-        if (TUNE_RELEASE == 2) release_next();
+        release_next();
         const auto wait = [] { asm volatile("barrier.sync 2, %0;" ::"n"(THREADS + FINISHERS) : "memory"); };
         finish(a, sums, slots, threadIdx.x - THREADS, FINISHERS, wait);
     }

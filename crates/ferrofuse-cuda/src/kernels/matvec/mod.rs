@@ -5,10 +5,13 @@ mod shape;
 
 use ferrofuse_ir::{Access, BackendError, Body, Expr, Layout, Matvec, Param, Result, Store};
 
-use super::body::{self, Arguments, Local, tune};
+use super::body::{self, Arguments, Local};
 use crate::plan::{Arg, Dispatch, Place, Plan, Target, defines};
 use epilogue::Epilogue;
 use shape::{Problem, Shape, THREADS};
+
+/// The weights that each multiprocessor asks for while it waits for its inputs. More only delays those inputs.
+const PREFETCH_BYTES: usize = 32 << 10;
 
 /// What generated code needs declared before it.
 const DECLARATIONS: &str = "extern __shared__ __align__(16) u8 shared_memory[];
@@ -43,7 +46,7 @@ pub fn plan(op: &Matvec, params: &[Param], target: &Target) -> Result<Plan> {
     }
     let blocks = problem.blocks(shape.slots);
     arguments.name("rows", "i32", Arg::int(rows));
-    arguments.name("prefetch_bytes", "i64", Arg::int((tune("PREFETCH", 32) << 10) * target.multiprocessors / blocks));
+    arguments.name("prefetch_bytes", "i64", Arg::int(PREFETCH_BYTES * target.multiprocessors / blocks));
     for (number, epilogue) in epilogues.iter().enumerate() {
         functions += &epilogue.source(number, shape.slots, &mut arguments);
     }
@@ -57,9 +60,6 @@ pub fn plan(op: &Matvec, params: &[Param], target: &Target) -> Result<Plan> {
         ("THREADS", &THREADS),
         ("ROWS", &shape.rows),
         ("INPUT_BYTES", &shape.input_bytes),
-        ("TUNE_EARLY", &tune("EARLY", 1)),
-        ("TUNE_ORDER", &tune("ORDER", 1)),
-        ("TUNE_RELEASE", &tune("RELEASE", 2)),
     ]);
     let element = format!("typedef {dtype} T;\n");
     let generated =

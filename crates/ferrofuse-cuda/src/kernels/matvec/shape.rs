@@ -6,7 +6,6 @@
 use ferrofuse_ir::{DType, Matvec, Param, Tensor};
 
 use super::epilogue::Epilogue;
-use crate::kernels::body::tune;
 use crate::plan::{Target, defines};
 
 /// The threads of a block that multiply.
@@ -77,7 +76,7 @@ fn dots(problem: &Problem, target: &Target) -> Shape {
     let (rows, vectors) = (problem.rows.next_power_of_two().min(4), problem.depth / problem.vector);
     let many_short = vectors < 128 && problem.columns() >= 48 * target.multiprocessors;
     let lanes = vectors.next_power_of_two().min(if many_short { 16 } else { 32 });
-    let steps = vectors.div_ceil(lanes * if rows == 1 { tune("LOADS", 8) } else { 4 });
+    let steps = vectors.div_ceil(lanes * if rows == 1 { 8 } else { 4 });
     let rounds = steps.div_ceil(MOST_SEGMENTS);
     let segments = steps.div_ceil(rounds);
     let loads = vectors.div_ceil(lanes * rounds * segments);

@@ -52,10 +52,10 @@ DEVICE void pipeline(int steps, Fetch fetch, Begin begin, Use use) {
     begin([&] {
         // The two barriers keep the assembler from moving these loads before the prologue's own, or after its sums.
         __syncwarp();
-        UNROLL for (int stage = 0; stage < TUNE_EARLY; stage++) fetch(ring[stage], stage);
+        fetch(ring[0], 0);
         __syncwarp();
     });
-    UNROLL for (int stage = TUNE_EARLY; stage < STAGES; stage++) fetch(ring[stage], stage);
+    UNROLL for (int stage = 1; stage < STAGES; stage++) fetch(ring[stage], stage);
     _Pragma("unroll 1") for (int step = 0; step < steps; step += STAGES) {
         UNROLL for (int stage = 0; stage < STAGES; stage++) {
             if (stage > 0 && step + stage >= steps) return;

@@ -25,9 +25,8 @@ DEVICE void multiply_tile(f32 (&sums)[4], uint4 upper, uint4 lower, uint4 weight
 
 KERNEL(THREADS, 1) matvec(const __grid_constant__ Args a) {
     __shared__ const T* sources[SLOTS];
-    if (TUNE_RELEASE == 0) release_next();
     find_sources(a, sources, SLOTS, [&](int, const T* source) {
-        if (a.prefetch_bytes > 0) prefetch(source, min(a.prefetch_bytes / SLOTS, DEPTH * (i64)sizeof(T)));
+        if (a.prefetch_bytes >= SLOTS) prefetch(source, min(a.prefetch_bytes / SLOTS, DEPTH * (i64)sizeof(T)));
     });
     const int segment = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
     const int start = 32 * segment + 8 * quarter;
@@ -35,7 +34,6 @@ KERNEL(THREADS, 1) matvec(const __grid_constant__ Args a) {
     EACH(TILES, 1) weights[i] = sources[8 * i + line] + start;
     EACH(GROUPS, 1) inputs[i] = a.input + min(blockIdx.y * ROWS + 8 * i + line, a.rows - 1) * a.input_pitch + start;
     await_inputs();
-    if (TUNE_RELEASE == 1) release_next();
 
     f32 running[ROW_TILES][TILES][4] = {};
     const auto fetch = [&](Batch& batch, int step) {
@@ -50,7 +48,7 @@ KERNEL(THREADS, 1) matvec(const __grid_constant__ Args a) {
         }
     };
     pipeline<Batch>((DEPTH + STRIDE - 1) / STRIDE, fetch, [](auto fetch_first) { fetch_first(); }, use);
-    if (TUNE_RELEASE == 2) release_next();
+    release_next();
 
     f32* sums = (f32*)shared_memory;
     EACH(GROUPS, TILES) {
