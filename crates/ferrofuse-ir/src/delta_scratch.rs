@@ -98,7 +98,16 @@ impl DeltaRuleSizes {
     /// `batch` sequences of `length` tokens in `BF16`, with one head whose keys and values have the size 128.
     pub fn new(batch: usize, length: usize) -> DeltaRuleSizes {
         let (chunk_size, dtype) = (Self::CHUNK_SIZE, DType::BF16);
-        DeltaRuleSizes { batch, length, key_heads: 1, value_heads: 1, key_size: 128, value_size: 128, chunk_size, dtype }
+        DeltaRuleSizes {
+            batch,
+            length,
+            key_heads: 1,
+            value_heads: 1,
+            key_size: 128,
+            value_size: 128,
+            chunk_size,
+            dtype,
+        }
     }
 
     /// The same with these numbers of heads.

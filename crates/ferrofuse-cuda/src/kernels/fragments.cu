@@ -120,12 +120,12 @@ template <int PENDING> DEVICE void await_copies() {
 // comes from `from + r * stride` if it is in first..end; other rows, and the columns past SIZE, become zeros.
 template <int COUNT, int SIZE, int COPIERS, int HEIGHT, int WIDTH>
 DEVICE void copy_rows(Staged<HEIGHT, WIDTH>& to, int top, const T* from, i64 stride, int first, int end, u32 copier) {
-    constexpr u32 PIECES = WIDTH / 8;
-    UNROLL for (u32 pass = 0; pass < divide_up(COUNT * PIECES, COPIERS); pass++) {
+    constexpr u32 PER_ROW = WIDTH / 8;
+    UNROLL for (u32 pass = 0; pass < divide_up(COUNT * PER_ROW, COPIERS); pass++) {
         u32 piece = pass * COPIERS + copier;
-        int row = COPIERS % PIECES == 0 ? pass * (COPIERS / PIECES) + copier / PIECES : piece / PIECES;
-        int column = (COPIERS % PIECES == 0 ? copier : piece) % PIECES * 8;
-        if (COUNT * PIECES % COPIERS != 0 && row >= COUNT) break;
+        int row = COPIERS % PER_ROW == 0 ? pass * (COPIERS / PER_ROW) + copier / PER_ROW : piece / PER_ROW;
+        int column = (COPIERS % PER_ROW == 0 ? copier : piece) % PER_ROW * 8;
+        if (COUNT * PER_ROW % COPIERS != 0 && row >= COUNT) break;
         bool wanted = row >= first && row < end && column < SIZE;
         copy_async(&to.at[top + row][column], rows_after(from + column, row, stride), wanted);
     }

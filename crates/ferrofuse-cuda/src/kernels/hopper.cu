@@ -22,14 +22,6 @@ struct Barrier {
     }
     // Waits for the end of a phase, which must be the current one or the one before. Phase -1 is over from the start.
     DEVICE void wait(u32 phase) {
-#ifdef BOUNDED
-        for (i64 start = clock64();;) {
-            u32 over;
-            asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }" : "=r"(over) : "r"(shared_address(this)), "r"(phase & 1) : "memory");
-            if (over) return;
-            if (clock64() - start > 200000000) __trap();
-        }
-#endif
         asm volatile("{ .reg .pred over;\n"
                      "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
                      "@!over bra again; }" ::"r"(shared_address(this)), "r"(phase & 1)
@@ -72,8 +64,12 @@ template <int DEPTH> struct Ring {
 };
 
 // A warpgroup gives registers back, or waits for more.
-template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void shrink_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT> DEVICE void grow_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 
 // Describes an operand to the tensor cores: where it starts, the bytes from one slab to the next, 1024 bytes from eight
 // rows to the next eight, and the 128-byte swizzle. Addresses count in units of 16 bytes.
@@ -81,7 +77,8 @@ struct Operand {
     u32 low;
 
     DEVICE Operand(u32 bits) : low(bits) {}
-    DEVICE Operand(const T* start, u32 slab_bytes) : low((shared_address(start) & 0x3ffff) / 16 | slab_bytes / 16 << 16) {}
+    DEVICE Operand(const T* start, u32 slab_bytes)
+        : low((shared_address(start) & 0x3ffff) / 16 | slab_bytes / 16 << 16) {}
     DEVICE Operand operator+(int elements) const { return Operand(low + elements / 8); }
     DEVICE u64 bits() const { return 1ull << 62 | u64(1024 / 16) << 32 | low; }
 };
@@ -113,7 +110,7 @@ template <int N> DEVICE void pin(Words (&a)[N]) {
              "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define WGMMA(width) "wgmma.mma_async.sync.aligned.m64n" #width "k16" OPERAND_TYPES
 
-// d = a bᵀ, plus d if KEEP, for 64 x 16 of `a` and WIDTH x 16 of `b`. Each warp gets 16 rows, as tiles of D.
+// d = a bᵀ, plus d if `keep`, for 64 x 16 of `a` and WIDTH x 16 of `b`. Each warp gets 16 rows, as tiles of D.
 template <int WIDTH> DEVICE void wgmma_transposed(Tile* d, Operand a, Operand b, bool keep) {
     if constexpr (WIDTH == 64) {
         asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %34, 0;\n"

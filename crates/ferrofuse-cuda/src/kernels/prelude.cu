@@ -110,9 +110,10 @@ DEVICE bool arrives_last(u32* counter, u32 blocks) {
     __syncthreads();
     bool last = false;
     if (threadIdx.x == 0) {
-        __threadfence();
-        last = atomicInc(counter, blocks - 1) == blocks - 1;
-        __threadfence();
+        u32 before;
+        asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                     : "=r"(before) : "l"(counter), "r"(blocks - 1) : "memory");
+        last = before == blocks - 1;
     }
     return __syncthreads_or(last);
 }

@@ -12,26 +12,17 @@ const SEQUENCE: &str = include_str!("sequence.cu");
 /// Device code for those that use tensor cores.
 pub const FRAGMENTS: &str = include_str!("fragments.cu");
 
+/// Device code for those that use what sm_90a adds. It comes after [`FRAGMENTS`].
+pub const HOPPER: &str = include_str!("hopper.cu");
+
 /// The elements of a half type in the widest access.
 pub const PIECE: usize = 8;
-
-pub fn tune(name: &str, default: usize) -> usize {
-    let all = std::env::var("ATTN").unwrap_or_default();
-    let found = all.split(',').filter_map(|pair| pair.split_once('=')).find(|pair| pair.0 == name);
-    found.map_or(default, |pair| pair.1.parse().unwrap())
-}
 
 /// The text of a kernel: its element type, its constants and its files.
 pub fn source(dtype: DType, constants: &[(&str, usize)], files: &[&str]) -> String {
     let constants = constants.iter().map(|(name, value)| (*name, value as &dyn Display));
     let all: Vec<_> = [("T", &dtype as &dyn Display)].into_iter().chain(constants).collect();
-    let extra = std::env::var("ATTN").unwrap_or_default();
-    let extra: String = extra
-        .split(',')
-        .filter_map(|d| d.strip_prefix('+'))
-        .map(|d| format!("#define {}\n", d.replace('=', " ")))
-        .collect();
-    defines(&all) + &extra + SEQUENCE + &files.concat()
+    defines(&all) + SEQUENCE + &files.concat()
 }
 
 /// A tensor's address and the strides of its first `AXES` axes. With three, that is a `View`.

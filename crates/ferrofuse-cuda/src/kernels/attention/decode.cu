@@ -1,6 +1,6 @@
 // Attention for up to 16 rows of a half type, at the speed of memory.
 //
-// Each of a block's WARPS takes its own steps of STEP_KEYS keys, which lie in one page, straight from memory into the
+// Each of a block's WARPS takes its own steps of 16 keys, which lie in one page, straight from memory into the
 // operands of the tensor cores. The order of a sum is free, so every load is 16 neighbouring bytes:
 //
 //     scores = Q Kᵀ    lane (g, t) loads columns 8t..8t + 8 of each 32, of key g; Q is laid out to match
@@ -8,17 +8,20 @@
 //
 // KEY_WIDTH is a multiple of 32 and VALUE_WIDTH of 64.
 
-constexpr int RUNS = STEP_KEYS / 16, HALVES = divide_up(ROWS, 8);
+constexpr int STEP_KEYS = 16, HALVES = divide_up(ROWS, 8);
 constexpr int KEY_LOADS = KEY_WIDTH / 32, VALUE_LOADS = VALUE_WIDTH / 64;
 
 struct Shared {
     Words q[2 * KEY_LOADS][32];
     Partial results[WARPS];
+#if CLUSTER > 1
+    Inbox inbox;
+#endif
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-typedef Words Keys[2 * RUNS][KEY_LOADS];
-typedef Words Values[RUNS][4][VALUE_LOADS];
+typedef Words Keys[2][KEY_LOADS];
+typedef Words Values[4][VALUE_LOADS];
 
 // Eight elements that are read once. Padding repeats the row's last columns.
 template <int SIZE, int WIDTH> DEVICE Words stream(const T* row, int column) {
@@ -34,15 +37,25 @@ struct Step {
     i32 start;
     Slot slot;
 
-    DEVICE Step(const Problem& p, const Rows& rows, i32 start) : start(start), slot(p.slot(rows.sequence, start)) {}
+    DEVICE Step next(const Problem& p, const Rows& rows, Range keys, i32 blocks) const {
+        i32 later = start + blocks * ROUND_KEYS;
+        return {later, later < keys.end ? p.slot(rows.sequence, later) : slot};
+    }
 
     DEVICE const T* row(const View<T>& cache, const Rows& rows, Range keys, int key) const {
         int nearest = min(WINDOW ? max(key, keys.first - start) : key, keys.end - 1 - start);
         return rows_after(cache.at(slot.page, rows.kv_head, slot.index), nearest, cache.strides[2]);
     }
 
+    DEVICE void prefetch(const Problem& p, const Rows& rows, Range keys) const {
+        int key = lane_index() % STEP_KEYS;
+        bool values = lane_index() >= STEP_KEYS;
+        const T* from = values ? row(p.v, rows, keys, key) : row(p.k, rows, keys, key);
+        for (int column = 0; column < (values ? VALUE_SIZE : KEY_SIZE); column += 64) prefetch_line(from + column);
+    }
+
     DEVICE void load_keys(const Problem& p, const Rows& rows, Range keys, Keys& k) const {
-        UNROLL for (int tile = 0; tile < 2 * RUNS; tile++) {
+        UNROLL for (int tile = 0; tile < 2; tile++) {
             const T* from = row(p.k, rows, keys, 8 * tile + fragment_row());
             UNROLL for (int i = 0; i < KEY_LOADS; i++) {
                 k[tile][i] = stream<KEY_SIZE, KEY_WIDTH>(from, 32 * i + 4 * fragment_column());
@@ -51,52 +64,78 @@ struct Step {
     }
 
     DEVICE void load_values(const Problem& p, const Rows& rows, Range keys, Values& v) const {
-        UNROLL for (int n = 0; n < 4 * RUNS; n++) {
+        UNROLL for (int n = 0; n < 4; n++) {
             const T* from = row(p.v, rows, keys, n / 2 * 8 + n % 2 + fragment_column());
             UNROLL for (int i = 0; i < VALUE_LOADS; i++) {
-                v[n / 4][n % 4][i] = stream<VALUE_SIZE, VALUE_WIDTH>(from, 64 * i + 8 * fragment_row());
+                v[n][i] = stream<VALUE_SIZE, VALUE_WIDTH>(from, 64 * i + 8 * fragment_row());
             }
         }
     }
 };
 
-// The first step of this warp. Without a window it does not wait for the length.
-DEVICE Step first_step(const Problem& p, const Rows& rows, Range keys) {
-    return Step(p, rows, (keys.first / STEP_KEYS + blockIdx.y * WARPS + warp_index()) * STEP_KEYS);
-}
+// Where a warp starts, by the length and the page table as they are now.
+struct Start {
+    i32 length;
+    Range keys;
+    i32 blocks;
+    Step step;
 
-// Brings the first step into the L2 cache while the kernel before still runs. A stale length only spoils the guess.
-DEVICE void prefetch_first_step(const Problem& p, const Rows& rows) {
-    Range keys = rows.keys(p, p.length(rows.sequence));
-    Step step = first_step(p, rows, keys);
-    if (step.start >= keys.end) return;
-    UNROLL for (int run = 0; run < RUNS; run++) {
-        int key = 16 * run + lane_index() % 16;
-        bool values = lane_index() >= 16;
-        const T* from = values ? step.row(p.v, rows, keys, key) : step.row(p.k, rows, keys, key);
-        for (int column = 0; column < (values ? VALUE_SIZE : KEY_SIZE); column += 64) prefetch_line(from + column);
+    // Without a window, the look at the page table does not wait for the length.
+    DEVICE Start(const Problem& p, const Rows& rows, Sharing sharing)
+        : length(p.length(rows.sequence)), keys(rows.keys(p, length)), blocks(sharing.blocks(keys)) {
+        i32 start = (keys.first / STEP_KEYS + blockIdx.y * WARPS + warp_index()) * STEP_KEYS;
+        step = {start, p.slot(rows.sequence, start)};
     }
-}
+    DEVICE bool has_work() const { return blockIdx.y < blocks && step.start < keys.end; }
+    DEVICE bool operator==(const Start& other) const {
+        return length == other.length && step.slot.page == other.step.slot.page;
+    }
+};
 
-// Lays the queries out as the A of each product, padded with zeros.
-DEVICE void stage_queries(const Problem& p, const Rows& rows, Shared& shared) {
-    UNROLL for (int pass = 0; pass < divide_up(KEY_LOADS, WARPS); pass++) {
-        int i = pass * WARPS + warp_index(), column = 32 * i + 4 * fragment_column();
-        if (i >= KEY_LOADS) break;
-        Words q[2] = {};
-        UNROLL for (int half = 0; half < HALVES; half++) {
-            int row = 8 * half + fragment_row();
-            if (row < rows.count && column < KEY_SIZE) q[half] = *(const Words*)(rows.q(p, row) + column);
+// Loads the first step by a guess that was made before await_inputs, and again if the guess turns out wrong. That takes
+// the length and the page table off the path to the first product.
+DEVICE Start load_first_step(const Problem& p, const Rows& rows, Sharing sharing, Start guess, Keys& k, Values& v) {
+    while (true) {
+        if (guess.has_work()) {
+            guess.step.load_keys(p, rows, guess.keys, k);
+            guess.step.load_values(p, rows, guess.keys, v);
         }
-        shared.q[2 * i][lane_index()] = {q[0].at[0], q[1].at[0], q[0].at[1], q[1].at[1]};
-        shared.q[2 * i + 1][lane_index()] = {q[0].at[2], q[1].at[2], q[0].at[3], q[1].at[3]};
+        if (ARCH < 90) return guess;
+        Start truth(p, rows, sharing);
+        if (truth == guess) return guess;
+        guess = truth;
     }
 }
 
-DEVICE void multiply_keys(const Shared& shared, const Keys& k, Tile (&scores)[2 * RUNS]) {
+// This thread's part of the queries on their way to shared memory, where they are the A of each product.
+struct Queries {
+    static constexpr int PASSES = divide_up(KEY_LOADS, WARPS);
+    Words words[PASSES][2] = {};
+
+    DEVICE Queries(const Problem& p, const Rows& rows) {
+        UNROLL for (int i = 0; i < PASSES * HALVES; i++) {
+            int row = i % HALVES * 8 + fragment_row();
+            int column = 32 * (i / HALVES * WARPS + warp_index()) + 4 * fragment_column();
+            if (row >= rows.count || column >= KEY_SIZE) continue;
+            words[i / HALVES][i % HALVES] = stream<KEY_SIZE, KEY_SIZE>(rows.q(p, row), column);
+        }
+    }
+
+    DEVICE void stage(Shared& shared) const {
+        UNROLL for (int pass = 0; pass < PASSES; pass++) {
+            int i = pass * WARPS + warp_index();
+            if (i >= KEY_LOADS) break;
+            const u32 *upper = words[pass][0].at, *lower = words[pass][1].at;
+            shared.q[2 * i][lane_index()] = {upper[0], lower[0], upper[1], lower[1]};
+            shared.q[2 * i + 1][lane_index()] = {upper[2], lower[2], upper[3], lower[3]};
+        }
+    }
+};
+
+DEVICE void multiply_keys(const Shared& shared, const Keys& k, Tile (&scores)[2]) {
     UNROLL for (int i = 0; i < 2 * KEY_LOADS; i++) {
         Words q = shared.q[i][lane_index()];
-        UNROLL for (int tile = 0; tile < 2 * RUNS; tile++) {
+        UNROLL for (int tile = 0; tile < 2; tile++) {
             mma(scores[tile], q, k[tile][i / 2].at[i % 2 * 2], k[tile][i / 2].at[i % 2 * 2 + 1]);
         }
     }
@@ -107,15 +146,15 @@ DEVICE void multiply_keys(const Shared& shared, const Keys& k, Tile (&scores)[2 
 struct Running {
     f32 top = -INFINITY, total = 0.f;
     Tile sums[VALUE_LOADS][4] = {};
-    u32 weights[2 * RUNS];
+    u32 weights[2];
 
-    DEVICE void weigh(const f32 (&scores)[4 * RUNS]) {
+    DEVICE void weigh(const f32 (&scores)[4]) {
         f32 before = top;
-        UNROLL for (int i = 0; i < 4 * RUNS; i++) top = fmaxf(top, scores[i]);
+        UNROLL for (int i = 0; i < 4; i++) top = fmaxf(top, scores[i]);
         top = lanes_max<4>(top);
         f32 fade = weight_of(before, top);
         total *= fade;
-        UNROLL for (int tile = 0; tile < 2 * RUNS; tile++) {
+        UNROLL for (int tile = 0; tile < 2; tile++) {
             f32 even = weight_of(scores[2 * tile], top), odd = weight_of(scores[2 * tile + 1], top);
             total += even + odd;
             weights[tile] = narrow2<T>(even, odd);
@@ -127,15 +166,14 @@ struct Running {
     }
 
     DEVICE void add_values(const Values& v) {
-        UNROLL for (int run = 0; run < RUNS; run++) {
-            UNROLL for (int tile = 0; tile < 4 * VALUE_LOADS; tile++) {
-                int i = tile / 4, j = tile % 4;
-                Words a;
-                UNROLL for (int n = 0; n < 4; n++) {
-                    a.at[n] = __byte_perm(v[run][n & 2][i].at[j], v[run][n | 1][i].at[j], n % 2 ? 0x7632 : 0x5410);
-                }
-                mma(sums[i][j], a, weights[2 * run], weights[2 * run + 1]);
+        constexpr u32 LOW_HALVES = 0x5410, HIGH_HALVES = 0x7632;
+        UNROLL for (int tile = 0; tile < 4 * VALUE_LOADS; tile++) {
+            int i = tile / 4, j = tile % 4;
+            Words a;
+            UNROLL for (int n = 0; n < 4; n++) {
+                a.at[n] = __byte_perm(v[n & 2][i].at[j], v[n | 1][i].at[j], n % 2 ? HIGH_HALVES : LOW_HALVES);
             }
+            mma(sums[i][j], a, weights[0], weights[1]);
         }
     }
 
@@ -155,40 +193,19 @@ struct Running {
     }
 };
 
-KERNEL(32 * WARPS, RESIDENT) attention_decode(const Problem p, Partial* scratch, u32* counters) {
-    Shared& shared = shared_as<Shared>();
-    Rows rows(p);
-    release_next();
-#ifndef NO_PREFETCH
-    if (ARCH >= 90) prefetch_first_step(p, rows);
-#endif
-    await_inputs();
-    i32 length = p.length(rows.sequence);
-    Range keys = rows.keys(p, length);
-    Step step = first_step(p, rows, keys);
-    stage_queries(p, rows, shared);
-    i32 blocks = blocks_sharing(keys);
-    if (blockIdx.y >= blocks) return;
-
-    Keys k;
-    Values v;
-    if (step.start < keys.end) {
-        step.load_keys(p, rows, keys, k);
-        step.load_values(p, rows, keys, v);
-    }
-    __syncthreads();
-
-    // Each operand's next load starts as soon as its registers are free.
+// Takes this warp's steps, of which the first is in `k` and `v`. Each is reloaded as soon as it has been used.
+DEVICE void take_steps(const Problem& p, const Rows& rows, Start start, Keys& k, Values& v, Shared& shared) {
+    Range keys = start.keys;
     Running running[HALVES];
-    while (step.start < keys.end) {
-        Step next(p, rows, step.start + blocks * WARPS * STEP_KEYS);
-        Tile products[2 * RUNS] = {};
+    for (Step step = start.step, next; step.start < keys.end; step = next) {
+        next = step.next(p, rows, keys, start.blocks);
+        Tile products[2] = {};
         multiply_keys(shared, k, products);
         if (next.start < keys.end) next.load_keys(p, rows, keys, k);
         UNROLL for (int half = 0; half < HALVES; half++) {
-            Query query = rows.at(p, 8 * half + fragment_row(), length);
-            f32 scores[4 * RUNS];
-            UNROLL for (int i = 0; i < 4 * RUNS; i++) {
+            Query query = rows.at(p, 8 * half + fragment_row(), start.length);
+            f32 scores[4];
+            UNROLL for (int i = 0; i < 4; i++) {
                 i32 key = step.start + i / 2 * 8 + fragment_column() + i % 2;
                 scores[i] = query.masked(p, key, products[i / 2][2 * half + i % 2] * p.scale);
             }
@@ -196,9 +213,42 @@ KERNEL(32 * WARPS, RESIDENT) attention_decode(const Problem p, Partial* scratch,
             running[half].add_values(v);
         }
         if (next.start < keys.end) next.load_values(p, rows, keys, v);
-        step = next;
     }
-
     UNROLL for (int half = 0; half < HALVES; half++) running[half].write(shared.results[warp_index()], 8 * half);
-    finish<WARPS>(p, rows, shared.results, blocks, scratch, counters);
+}
+
+#if CLUSTER > 1
+#define IN_CLUSTERS __cluster_dims__(1, CLUSTER, 1)
+#else
+#define IN_CLUSTERS
+#endif
+
+KERNEL(32 * WARPS, RESIDENT) IN_CLUSTERS attention_decode(const Problem p, const Sharing sharing) {
+    Shared& shared = shared_as<Shared>();
+    Rows rows(p);
+    // The kernel before may yet change the length and the page table, but whatever they hold leads to keys in bounds.
+    Start guess(p, rows, sharing);
+    if (ARCH >= 90 && guess.has_work()) guess.step.prefetch(p, rows, guess.keys);
+#if CLUSTER > 1
+    shared.inbox.open();
+#endif
+    await_inputs();
+    // A decoder layer measures faster with this after the wait than before it.
+    release_next();
+
+    Queries queries(p, rows);
+    Keys k;
+    Values v;
+    Start start = load_first_step(p, rows, sharing, guess, k, v);
+    if (blockIdx.y >= start.blocks) return;
+    queries.stage(shared);
+    __syncthreads();
+    take_steps(p, rows, start, k, v, shared);
+    __syncthreads();
+    Member own{(i32)blockIdx.y, start.blocks};
+#if CLUSTER > 1
+    finish_in_clusters<WARPS>(p, rows, shared.results, sharing, own, shared.inbox);
+#else
+    finish<WARPS>(p, rows, shared.results, WARPS, sharing, own);
+#endif
 }

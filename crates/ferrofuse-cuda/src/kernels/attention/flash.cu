@@ -53,11 +53,10 @@ struct Softmax {
         f32 rate = MASK_IS_ADDED ? LOG2_E : p.scale * LOG2_E;
         UNROLL for (int half = 0; half < 2; half++) {
             f32 highs[2] = {tops[half], tops[half]};
-            UNROLL for (int i = 0; i < KEYS / 4; i++) highs[i % 2] = fmaxf(highs[i % 2], scores[i / 2][2 * half + i % 2]);
+            UNROLL for (int i = 0; i < KEYS / 4; i++) {
+                highs[i % 2] = fmaxf(highs[i % 2], scores[i / 2][2 * half + i % 2]);
+            }
             f32 top = lanes_max<4>(fmaxf(highs[0], highs[1]));
-#ifdef LAZY
-            if ((top - tops[half]) * rate <= LAZY) top = tops[half];
-#endif
             f32 base = top == -INFINITY ? 0.f : top;
             fades[half] = power_of_two((tops[half] - base) * rate);
             tops[half] = top;
@@ -72,9 +71,7 @@ struct Softmax {
     }
 
     template <int N> DEVICE void fade(Tile (&sums)[N]) const {
-#ifndef ALWAYS_FADE
         if (__all_sync(ALL_LANES, fades[0] == 1.f && fades[1] == 1.f)) return;
-#endif
         UNROLL for (int i = 0; i < 4 * N; i++) sums[i / 4][i % 4] *= fades[i % 4 / 2];
     }
 

@@ -3,7 +3,7 @@
 use ferrofuse_ir::Tensor;
 
 use super::Problem;
-use crate::kernels::sequence::{FRAGMENTS, staged_bytes, tune};
+use crate::kernels::sequence::{FRAGMENTS, HOPPER, staged_bytes};
 use crate::plan::{Arg, Dispatch, Place, Plan, TensorMap};
 
 const FLASH: &str = include_str!("flash.cu");
@@ -30,7 +30,7 @@ fn mma(problem: &Problem) -> Option<Dispatch> {
     let [key_width, value_width] = [problem.key_size, problem.value_size].map(|size| size.next_multiple_of(32));
     let bytes = |rows, keys| staged_bytes(rows + keys, key_width) + staged_bytes(keys, value_width);
     let keys = if key_width.max(value_width) <= 128 { 64 } else { 32 };
-    let rows = [tune("mma_rows", 64), 32].into_iter().find(|&rows| bytes(rows, keys) <= problem.target.shared_bytes)?;
+    let rows = [64, 32].into_iter().find(|&rows| bytes(rows, keys) <= problem.target.shared_bytes)?;
     let shared_bytes = bytes(rows, keys);
     let constants = [
         ("ROWS", rows),
@@ -52,22 +52,22 @@ fn mma(problem: &Problem) -> Option<Dispatch> {
 fn wgmma(problem: &Problem) -> Option<Dispatch> {
     let (op, size) = (problem.op, problem.key_size);
     let usual_size = size == problem.value_size && matches!(size, 64 | 128 | 256);
-    if problem.target.arch < 90 || !usual_size || op.mask.is_some() || tune("wgmma", 1) == 0 {
+    if problem.target.arch < 90 || !usual_size || op.mask.is_some() {
         return None;
     }
-    let (workers, stages) = (tune("workers", 2), tune("stages", 2));
-    let (rows, keys) = (64 * workers, tune("keys", if size <= 128 { 128 } else { 64 }));
+    let (workers, stages) = (2, 2);
+    let (rows, keys) = (64 * workers, if size <= 128 { 128 } else { 64 });
     let barriers = 2 * (1 + 2 * stages);
     let shared_bytes = 2 * size * (rows + 2 * stages * keys) + 8 * barriers;
     let run = problem.run(keys);
     let map = |tensor, height| tensor_map(problem, tensor, height);
     let constants = [("ROWS", rows), ("KEYS", keys), ("BOX", run), ("STAGES", stages), ("SHARED_BYTES", shared_bytes)];
-    let files = [FRAGMENTS, include_str!("../hopper.cu"), FLASH, include_str!("flash_wgmma.cu")];
+    let files = [FRAGMENTS, HOPPER, FLASH, include_str!("flash_wgmma.cu")];
     Some(Dispatch {
         args: vec![problem.argument(), map(&op.q, rows)?, map(&op.k, run)?, map(&op.v, run)?],
         source: problem.source(&constants, &files),
         entry: "attention_flash_wgmma",
-        grid: [assignments(problem, rows).min(tune("blocks", problem.target.multiprocessors)), 1, 1],
+        grid: [assignments(problem, rows).min(problem.target.multiprocessors), 1, 1],
         threads: 128 * (workers + 1),
         shared_bytes,
     })

@@ -40,6 +40,7 @@ DEVICE void await_tile() {
 
 KERNEL(THREADS) attention_flash_mma(const Problem p) {
     Shared& shared = shared_as<Shared>();
+    release_next();
     await_inputs();
     Assignment work(p, blockIdx.x);
     int first_row = 16 * warp_index();

@@ -1,11 +1,12 @@
 // Attention for many queries of a half type, on sm_90a. Keys and values have the same size: 64, 128 or 256.
 //
 // A block stays on its multiprocessor and takes one assignment after another. One warp feeds shared memory through the
-// copy engine, in boxes of BOX keys that each lie in one page. Each other warpgroup has 64 queries. It starts the
+// copy engine, in boxes of BOX keys that each lie in one page. Two warpgroups have 64 queries each. Each starts the
 // product with the next keys and the one with the last values together, and weighs the scores while the second runs.
 // The warpgroups take turns to start their products, so that one's softmax falls within another's products.
 
-constexpr int WORKERS = ROWS / 64, SLABS = KEY_SIZE / SLAB;
+constexpr int WORKERS = 2, SLABS = KEY_SIZE / SLAB;
+static_assert(ROWS == 64 * WORKERS);
 // The numbers of each warpgroup's two barriers.
 constexpr int TURN_BARRIER = 1, CLEAR_BARRIER = TURN_BARRIER + WORKERS;
 
@@ -46,14 +47,8 @@ DEVICE void feed(const Problem& p, const TensorMap& q, const TensorMap& k, const
         int slab = lane_index();
         if (slab < SLABS) copy_tile(shared.q[slab], q, {slab * SLAB, work.first, work.head, work.sequence}, done);
 
-        for (i32 turn = 1; turn <= work.tiles; turn++) {
+        _Pragma("unroll 1") for (i32 turn = 1; turn <= work.tiles; turn++) {
             Slot next = p.slot(work.sequence, work.tile_start(min(turn, work.tiles - 1)) + box);
-#ifdef LATE_V
-            if (turn < work.tiles) copy_boxes(shared.k, shared.k_ring, use + 1, k, next, work.kv_head());
-            copy_boxes(shared.v, shared.v_ring, use++, v, slot, work.kv_head());
-            slot = next;
-            continue;
-#endif
             copy_boxes(shared.v, shared.v_ring, use++, v, slot, work.kv_head());
             slot = next;
             if (turn < work.tiles) copy_boxes(shared.k, shared.k_ring, use, k, slot, work.kv_head());
@@ -66,23 +61,16 @@ struct Worker {
     Shared& shared;
     int index;
 
-    DEVICE void await_turn() const {
-#ifndef NO_TURNS
-        barrier_wait(TURN_BARRIER + index, 2 * WARPGROUP);
-#endif
-    }
-    DEVICE void pass_turn() const {
-#ifndef NO_TURNS
-        barrier_pass(TURN_BARRIER + (index + 1) % WORKERS, 2 * WARPGROUP);
-#endif
-    }
+    DEVICE void await_turn() const { barrier_wait(TURN_BARRIER + index, WORKERS * WARPGROUP); }
+    DEVICE void pass_turn() const { barrier_pass(TURN_BARRIER + 1 - index, WORKERS * WARPGROUP); }
 
     DEVICE void start_scores(Tile (&scores)[KEYS / 8], u32 use) const {
         Operand q(shared.q[0][64 * index], 16), k(shared.k[use % STAGES][0][0], 16);
         begin_products();
         UNROLL for (int column = 0; column < KEY_SIZE; column += 16) {
             int slab = column / SLAB, within = column % SLAB;
-            wgmma_transposed<KEYS>(scores, q + (slab * ROWS * SLAB + within), k + (slab * KEYS * SLAB + within), column);
+            Operand queries = q + (slab * ROWS * SLAB + within), keys = k + (slab * KEYS * SLAB + within);
+            wgmma_transposed<KEYS>(scores, queries, keys, column > 0);
         }
         commit_products();
     }
@@ -125,11 +113,7 @@ struct Worker {
             softmax.weigh(p, work, work.tile_start(turn), scores);
             pin(scores);
             // This wait is a branch, which also keeps the compiler from moving the next one ahead of the softmax.
-#ifdef LATE_V
-            if (turn + 1 < work.tiles) shared.k_ring.await(use + turn + 1);
-#else
             await_values(work.keys, work.tile_start(turn), use + turn);
-#endif
         };
         auto round_weights = [&] {
             UNROLL for (int i = 0; i < KEYS / 16; i++) weights[i] = as_operand(scores + 2 * i);
@@ -150,34 +134,18 @@ struct Worker {
         round_weights();
 
         for (i32 turn = 1; turn < work.tiles; turn++) {
-#ifndef LATE_V
             shared.k_ring.await(use + turn);
-#endif
             await_turn();
             start_scores(scores, use + turn);
-#ifdef EARLY_FADE
-            softmax.fade(sums);
-#endif
-#ifdef LATE_V
-            await_values(work.keys, work.tile_start(turn - 1), use + turn - 1);
-#endif
             start_sums(sums, weights, use + turn - 1);
             pass_turn();
             await_products<1>();
             weigh(turn);
             end_sums(turn - 1);
             round_weights();
-#ifndef EARLY_FADE
             softmax.fade(sums);
-#endif
         }
 
-#ifdef EARLY_FADE
-        softmax.fade(sums);
-#endif
-#ifdef LATE_V
-        await_values(work.keys, work.tile_start(work.tiles - 1), use + work.tiles - 1);
-#endif
         start_sums(sums, weights, use + work.tiles - 1);
         end_sums(work.tiles - 1);
         softmax.write(p, work, sums);
@@ -195,15 +163,16 @@ KERNEL((WORKERS + 1) * WARPGROUP, 1) attention_flash_wgmma(const Problem p, cons
         publish_shared();
     }
     __syncthreads();
+    release_next();
     await_inputs();
 
     // Through a shuffle, so that the compiler knows that a warp agrees on it.
     int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
     if (warpgroup == 0) {
-        shrink_registers<WORKERS == 2 ? 40 : 32>();
+        shrink_registers<56>();
         if (warp_index() == 0) feed(p, q, k, v, shared);
     } else {
-        grow_registers<WORKERS == 2 ? 232 : 160>();
+        grow_registers<224>();
         Worker worker{shared, warpgroup - 1};
         if (worker.index == WORKERS - 1) worker.pass_turn();
         u32 use = 0;

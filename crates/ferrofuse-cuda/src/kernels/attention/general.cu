@@ -3,7 +3,7 @@
 // A block takes 32 keys at a time through shared memory. Each warp has a few rows: for the scores a lane is a key, and
 // for the sum of values it is every 32nd column. KEY_WIDTH and VALUE_WIDTH are multiples of 32.
 
-constexpr int WARPS = 4, KEYS = 32, WARP_ROWS = ROWS / WARPS, LANE_COLUMNS = VALUE_WIDTH / 32;
+constexpr int KEYS = ROUND_KEYS, WARP_ROWS = ROWS / WARPS, LANE_COLUMNS = VALUE_WIDTH / 32;
 
 struct Shared {
     alignas(16) f32 q[ROWS][KEY_WIDTH];
@@ -55,14 +55,14 @@ DEVICE void add_values(const Shared& shared, const f32 (&weights)[WARP_ROWS], f3
     }
 }
 
-KERNEL(32 * WARPS) attention_general(const Problem p, Partial* scratch, u32* counters) {
+KERNEL(32 * WARPS, RESIDENT) attention_general(const Problem p, const Sharing sharing) {
     Shared& shared = shared_as<Shared>();
     Rows rows(p);
     release_next();
     await_inputs();
     i32 length = p.length(rows.sequence);
     Range keys = rows.keys(p, length);
-    i32 blocks = blocks_sharing(keys);
+    i32 blocks = sharing.blocks(keys);
     if (blockIdx.y >= blocks) return;
 
     int first_row = warp_index() * WARP_ROWS;
@@ -97,5 +97,6 @@ KERNEL(32 * WARPS) attention_general(const Problem p, Partial* scratch, u32* cou
         f32 total = lanes_sum(totals[r]);
         if (lane_index() == 0) shared.result.scales[first_row + r] = {tops[r], total};
     }
-    finish<1>(p, rows, &shared.result, blocks, scratch, counters);
+    __syncthreads();
+    finish<1>(p, rows, &shared.result, 1, sharing, {(i32)blockIdx.y, blocks});
 }

@@ -7,7 +7,7 @@ mod tests;
 
 use ferrofuse_ir::{Attention, DType, Param, Result};
 
-use super::sequence::{self, tune, view};
+use super::sequence::{self, view};
 use crate::plan::{Arg, Place, Plan, Target};
 
 /// Up to this many queries for a key head, reading the cache takes longer than multiplying it.
@@ -35,7 +35,7 @@ pub fn plan(op: &Attention, params: &[Param], target: &Target) -> Result<Plan> {
     let tuned =
         sequence::suits_tensor_cores([&op.q, &op.k, &op.v], 2, problem.dtype, target) && problem.run(RUN) == RUN;
     let plan = match tuned {
-        true if problem.rows_per_key_head() <= tune("decode_rows", MOST_DECODE_ROWS) => Some(split::decode(&problem)),
+        true if problem.rows_per_key_head() <= MOST_DECODE_ROWS => Some(split::decode(&problem)),
         true => flash::plan(&problem),
         false => None,
     };
@@ -67,7 +67,7 @@ impl<'a> Problem<'a> {
         self.op.capacity() / self.page_size()
     }
 
-    /// The page size, if it is a cache's setting. Any other may follow a sequence's length, and stays out of the source.
+    /// The page size, if it is a cache's setting. Any other may follow a length, and stays out of the source.
     fn fixed_page_size(&self) -> Option<usize> {
         let size = self.page_size();
         (self.op.page_table.is_some() && size.is_power_of_two() && (RUN..=256).contains(&size)).then_some(size)

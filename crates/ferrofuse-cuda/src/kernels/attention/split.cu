@@ -2,7 +2,10 @@
 //
 // The queries that use one key head are numbered `query * GROUP + head in the group`, and a block takes ROWS of them.
 // The grid's x counts these sets of rows, then key heads, then sequences. Its y counts the most blocks that can share
-// one set; the length decides how many do, each with SPLIT_KEYS keys or more. VALUE_WIDTH is VALUE_SIZE, padded.
+// one set, and the length decides how many do. A block takes ROUND_KEYS keys at a time. VALUE_WIDTH is VALUE_SIZE,
+// padded.
+
+constexpr u32 PIECES = divide_up(VALUE_SIZE, 4);
 
 // The softmax over some of the keys, before it is normalised.
 struct Partial {
@@ -31,7 +34,26 @@ struct Rows {
     }
 };
 
-DEVICE i32 blocks_sharing(Range keys) { return clamp(divide_up(keys.end - keys.first, SPLIT_KEYS), 1, gridDim.y); }
+// What blocks need to share rows. Each field takes eight bytes.
+struct Sharing {
+    Partial* scratch;
+    u32* counters;
+    // The blocks for each set of rows that together fill the card.
+    alignas(8) i32 enough;
+
+    // How many blocks share these keys. Going past one cluster, through global memory, must save more than a few
+    // rounds. Going past enough is for a long sequence, which would else hold up a batch of short ones.
+    DEVICE i32 blocks(Range keys) const {
+        i32 rounds = divide_up(keys.end - keys.first, ROUND_KEYS);
+        i32 most = clamp(divide_up(rounds, MANY_ROUNDS), enough, gridDim.y);
+        return clamp(rounds, 1, rounds <= CLUSTER * FEW_ROUNDS ? CLUSTER : most);
+    }
+};
+
+// The place of a block, or of a cluster, among those that share its rows.
+struct Member {
+    i32 index, count;
+};
 
 // Four neighbouring columns of a row.
 struct Piece {
@@ -79,27 +101,24 @@ DEVICE void write_piece(const Problem& p, const Rows& rows, i32 row, i32 piece, 
     }
 }
 
-// Merges the block's PARTS results. Where `blocks` share the rows, each leaves its own in `scratch`, and the one that
-// ends last merges them all.
-template <int PARTS>
-DEVICE void finish(const Problem& p, const Rows& rows, const Partial* parts, i32 blocks, Partial* scratch, u32* counters) {
-    constexpr u32 PIECES = divide_up(VALUE_SIZE, 4);
-    Partial* siblings = scratch + blockIdx.x * gridDim.y;
-    __syncthreads();
-    for (u32 item = threadIdx.x; item < rows.count * PIECES; item += blockDim.x) {
-        i32 row = item / PIECES, piece = item % PIECES;
-        Piece merged = merge<PARTS>(parts, PARTS, row, piece);
-        if (blocks == 1) {
-            write_piece(p, rows, row, piece, merged);
-        } else {
-            siblings[blockIdx.y].sums[row][piece] = merged.sums;
-            if (piece == 0) siblings[blockIdx.y].scales[row] = {merged.top, merged.total};
-        }
-    }
-    if (blocks == 1 || !arrives_last(counters + blockIdx.x, blocks)) return;
-    for (u32 item = threadIdx.x; item < rows.count * PIECES; item += blockDim.x) {
-        i32 row = item / PIECES, piece = item % PIECES;
-        write_piece(p, rows, row, piece, blocks <= 4 ? merge<4>(siblings, blocks, row, piece)
-                                                     : merge<16>(siblings, blocks, row, piece));
-    }
+// Shares the pieces of all rows among the block's threads.
+template <class Visit> DEVICE void each_piece(const Rows& rows, Visit visit) {
+    for (u32 item = threadIdx.x; item < rows.count * PIECES; item += blockDim.x) visit(item / PIECES, item % PIECES);
+}
+
+// Merges `count` results in shared memory, which are at most MOST. Where blocks share the rows, each leaves its own in
+// the scratch memory, and the one that ends last merges them all.
+template <int MOST>
+DEVICE void finish(const Problem& p, const Rows& rows, const Partial* parts, i32 count, Sharing sharing, Member own) {
+    Partial* siblings = sharing.scratch + blockIdx.x * (gridDim.y / CLUSTER);
+    each_piece(rows, [&](i32 row, i32 piece) {
+        Piece merged = merge<MOST>(parts, count, row, piece);
+        if (own.count == 1) return write_piece(p, rows, row, piece, merged);
+        siblings[own.index].sums[row][piece] = merged.sums;
+        if (piece == 0) siblings[own.index].scales[row] = {merged.top, merged.total};
+    });
+    if (own.count == 1 || !arrives_last(sharing.counters + blockIdx.x, own.count)) return;
+    each_piece(rows, [&](i32 row, i32 piece) {
+        write_piece(p, rows, row, piece, merge<8>(siblings, own.count, row, piece));
+    });
 }

@@ -2,8 +2,8 @@
 
 use ferrofuse_ir::DType::{self, BF16, F16, F32};
 use ferrofuse_ir::conformance::cases::{AttentionShape, Mask};
-use ferrofuse_ir::conformance::{Case, check};
-use ferrofuse_ir::{Anchor, Attention, Scalar};
+use ferrofuse_ir::conformance::{Builder, Case, Fill, check, reference};
+use ferrofuse_ir::{Anchor, Attention, Binding, Kernel, Launch, Result, Scalar};
 
 use crate::kernels::plan;
 use crate::offline;
@@ -40,12 +40,12 @@ fn general() -> Vec<Case> {
 }
 
 fn decode() -> Vec<Case> {
-    let lengths: Vec<i32> = (0..64).map(|sequence| 9 * sequence).collect();
+    let lengths: Vec<i32> = (0..63).map(|sequence| 9 * sequence).chain([4500]).collect();
     let shapes = [
         AttentionShape { heads: [9, 3], ..paged(64, 1, 64, &[129, 256, 257, 513, 1500]) },
         AttentionShape { heads: [8, 2], ..paged(128, 1, 64, &[9001]) },
         AttentionShape { heads: [4, 1], ..paged(256, 1, 64, &[20_000, 255]) },
-        AttentionShape { heads: [8, 4], ..paged(64, 1, 16, &lengths) },
+        AttentionShape { heads: [8, 4], ..paged(16, 1, 16, &lengths) },
         with_type(F16, AttentionShape { heads: [20, 1], ..paged(128, 1, 48, &[700]) }),
         with_type(F16, AttentionShape { window: Some(600), ..paged(256, 5, 32, &[2000, 3]) }),
         AttentionShape { sizes: [40, 72], mask: Some(Mask::Additive), ..plain(64, 7, 1111) },
@@ -135,6 +135,47 @@ fn compiles_with_nvrtc() {
     [90, 80, 75].into_iter().for_each(|arch| offline::compile(&kernels, arch));
 }
 
+/// The decode kernel looks at the lengths and the page table before the kernel that writes them has ended.
+#[test]
+#[ignore = "needs a CUDA device"]
+fn decode_sees_what_the_kernel_before_wrote() -> Result<()> {
+    let card = crate::open(0)?;
+    let upload = |elements: &Vec<Scalar>| -> Result<Binding> {
+        let bytes: Vec<u8> =
+            elements.iter().flat_map(|x| x.bits().to_le_bytes().into_iter().take(x.dtype().size())).collect();
+        let binding = card.allocate(bytes.len().next_multiple_of(Binding::ALIGNMENT))?.into();
+        card.write(&binding, &bytes).map(|()| binding)
+    };
+    let launch = |kernel: &Kernel, bindings: Vec<Binding>| -> Result<Launch> {
+        let program = card.compile(&[kernel])?.remove(0);
+        let workspace = Some(card.allocate(program.workspace.max(1).next_multiple_of(Binding::ALIGNMENT))?.into());
+        Ok(Launch { program, bindings, workspace })
+    };
+    let case = paged(64, 1, 64, &[3000, 70, 500]).case();
+    let Anchor::Attention(op) = &case.kernel.anchor else { unreachable!() };
+    let contents = reference(&case)?;
+    let attend = launch(&case.kernel, contents.iter().map(upload).collect::<Result<_>>()?)?;
+    let output = || -> Result<Vec<u8>> {
+        let mut bytes = vec![0; case.kernel.params[op.out].bytes()];
+        card.read(&attend.bindings[op.out], &card.fence()?, &mut bytes).map(|()| bytes)
+    };
+    card.launch(&attend)?;
+    let settled = output()?;
+
+    for param in op.lengths.iter().chain(&op.page_table).map(|tensor| tensor.param) {
+        let builder = Builder::over(&[contents[param].len()], 0);
+        builder.emit(builder.read(DType::I32, Fill::random()));
+        let copy = builder.map("copy").kernel;
+        let set = |to: &Vec<Scalar>| launch(&copy, vec![upload(to)?, attend.bindings[param].clone()]);
+        for stale in [0.0, 1e6] {
+            let spoil = set(&vec![Scalar::from_f64(DType::I32, stale); contents[param].len()])?;
+            card.replay(&card.record(vec![spoil, attend.clone(), set(&contents[param])?, attend.clone()])?)?;
+            assert!(output()? == settled, "parameter {param} was {stale} before");
+        }
+    }
+    Ok(())
+}
+
 macro_rules! on_the_card {
     ($($test:ident: $cases:ident,)*) => {$(
         #[test]
@@ -145,15 +186,7 @@ macro_rules! on_the_card {
     )*};
 }
 
-fn suite() -> Vec<Case> {
-    ferrofuse_ir::conformance::cases::attention(crate::open(0).unwrap().capabilities())
-}
-fn suite_delta() -> Vec<Case> {
-    ferrofuse_ir::conformance::cases::delta_rule(crate::open(0).unwrap().capabilities())
-}
 on_the_card! {
-    tmp_attention_suite: suite,
-    tmp_delta_suite: suite_delta,
     general_matches_the_interpreter: general,
     decode_matches_the_interpreter: decode,
     flash_mma_matches_the_interpreter: flash_mma,

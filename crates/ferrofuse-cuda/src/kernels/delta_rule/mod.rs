@@ -5,13 +5,13 @@ mod tests;
 
 use ferrofuse_ir::{BackendError, DType, DeltaRule, DeltaRuleSizes, Param, Result};
 
-use super::sequence::{self, FRAGMENTS, staged_bytes, tune, view};
+use super::sequence::{self, FRAGMENTS, staged_bytes, view};
 use crate::plan::{Arg, Dispatch, Place, Plan, Target};
 
 const CHUNK: usize = DeltaRuleSizes::CHUNK_SIZE;
 
 /// From this length on, two launches over a padded chunk take less time than the token loop.
-const FEWEST_CHUNKED_TOKENS: usize = 32;
+const FEWEST_CHUNKED_TOKENS: usize = 16;
 
 /// A delta rule and its sizes.
 struct Problem<'a> {
@@ -26,18 +26,16 @@ pub fn plan(op: &DeltaRule, params: &[Param], target: &Target) -> Result<Plan> {
     let sizes = DeltaRuleSizes::new(batch, tokens).heads(key_heads, value_heads).head_sizes(key_size, value_size);
     let problem = Problem { op, sizes: sizes.dtype(dtype) };
 
-    let tuned = tokens >= tune("fewest", FEWEST_CHUNKED_TOKENS)
-        && sequence::suits_tensor_cores([&op.q, &op.k, &op.v], 1, dtype, target);
+    let tuned =
+        tokens >= FEWEST_CHUNKED_TOKENS && sequence::suits_tensor_cores([&op.q, &op.k, &op.v], 1, dtype, target);
     let mut plan = Plan::default();
-    match tuned.then(|| problem.scan(target)).flatten() {
+    match tuned.then(|| problem.scan(2, target).or_else(|| problem.scan(1, target))).flatten() {
         Some(scan) => {
             let scratch = problem.sizes.scratch_plan().map_err(|error| BackendError::Unsupported(error.to_string()))?;
             let scratch = Arg::Struct(scratch.buffers.iter().map(|buffer| plan.scratch(buffer.bytes).into()).collect());
-            for (step, mut dispatch) in [problem.prepare(), scan].into_iter().enumerate() {
+            for mut dispatch in [problem.prepare(), scan] {
                 dispatch.args.push(scratch.clone());
-                if tune("only", step) == step {
-                    plan.dispatch(dispatch);
-                }
+                plan.dispatch(dispatch);
             }
         }
         None => plan.dispatch(problem.recurrent()),
@@ -52,16 +50,12 @@ impl Problem<'_> {
     }
 
     fn recurrent(&self) -> Dispatch {
-        let (warps, column_lanes) = (tune("rwarps", 4), tune("lanes", 2));
+        // More warps shorten the loads of a lone token, but lengthen each token's sum over the block.
+        let one_token = self.sizes.length == 1;
+        let (warps, column_lanes) = (if one_token { 8 } else { 4 }, 8);
         let columns = if self.sizes.value_size.is_multiple_of(4) { 4 } else { 1 };
-        let slices = self.sizes.value_size.div_ceil(warps * column_lanes * columns);
-        let constants = [
-            ("WARPS", warps),
-            ("COLUMN_LANES", column_lanes),
-            ("COLUMNS", columns),
-            ("SLICES", slices),
-            ("ONE_TOKEN", (self.sizes.length == 1).into()),
-        ];
+        let slices = self.sizes.value_size.div_ceil(column_lanes * columns);
+        let constants = [("WARPS", warps), ("COLUMNS", columns), ("SLICES", slices), ("ONE_TOKEN", one_token.into())];
         let source = self.source(&constants, &[include_str!("recurrent.cu")]);
         self.dispatch("delta_rule_recurrent", source, self.heads() * slices, warps)
     }
@@ -71,23 +65,24 @@ impl Problem<'_> {
         self.dispatch("delta_rule_prepare", source, self.heads() * self.sizes.length.div_ceil(CHUNK), 2)
     }
 
-    /// The launch of `scan.cu`, if a chunk fits in shared memory.
-    fn scan(&self, target: &Target) -> Option<Dispatch> {
-        let (warps, copying_warps) = (tune("swarps", 4), 4);
-        let (key_width, slice) = (self.sizes.key_size.next_multiple_of(16), 16 * warps);
+    /// The launch of `scan.cu` with this many pairs of warps in a block, if a chunk fits in shared memory.
+    fn scan(&self, pairs: usize, target: &Target) -> Option<Dispatch> {
+        let (key_width, slice, copying_warps) = (self.sizes.key_size.next_multiple_of(16), 16 * pairs, 4);
         let matrices = [key_width, key_width, slice, CHUNK, CHUNK].map(|width| staged_bytes(CHUNK, width));
         let stage_bytes = matrices.iter().sum::<usize>() + 2 * CHUNK * DType::F32.size();
-        let stages = (1..=tune("sstages", 3)).rev().find(|stages| stages * stage_bytes <= target.shared_bytes)?;
-        let (shared_bytes, slices) = (stages * stage_bytes, self.sizes.value_size.div_ceil(slice));
+        let handover_bytes = slice * (key_width + 2 * CHUNK) * self.sizes.dtype.size();
+        let bytes = |stages: usize| stages * stage_bytes + handover_bytes;
+        let stages = (1..=3).rev().find(|&stages| bytes(stages) <= target.shared_bytes)?;
+        let (shared_bytes, slices) = (bytes(stages), self.sizes.value_size.div_ceil(slice));
         let constants = [
-            ("WARPS", warps),
+            ("PAIRS", pairs),
             ("SLICES", slices),
             ("STAGES", stages),
             ("KEY_WIDTH", key_width),
             ("SHARED_BYTES", shared_bytes),
         ];
         let source = self.source(&constants, &[FRAGMENTS, include_str!("chunks.cu"), include_str!("scan.cu")]);
-        let dispatch = self.dispatch("delta_rule_scan", source, self.heads() * slices, warps + copying_warps);
+        let dispatch = self.dispatch("delta_rule_scan", source, self.heads() * slices, 2 * pairs + copying_warps);
         Some(Dispatch { shared_bytes, ..dispatch })
     }
 

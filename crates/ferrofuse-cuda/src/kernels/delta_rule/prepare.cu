@@ -93,15 +93,13 @@ DEVICE void invert(const Shared& shared, Triangle& inverse) {
 }
 
 // The grid counts value heads, then chunks, then sequences.
-#ifndef PB
-#define PB 6
-#endif
-KERNEL(CHUNK, PB) delta_rule_prepare(const Problem p, const Scratch scratch) {
+KERNEL(CHUNK, 4) delta_rule_prepare(const Problem p, const Scratch scratch) {
     __shared__ Shared shared;
     u32 chunks = divide_up(p.tokens, CHUNK), chunk = blockIdx.x / VALUE_HEADS % chunks;
     Head head{blockIdx.x / VALUE_HEADS / chunks * VALUE_HEADS + blockIdx.x % VALUE_HEADS};
     i64 index = scratch_index(p, head, chunk);
     i32 start = chunk * CHUNK, token = start + threadIdx.x;
+    release_next();
     await_inputs();
 
     f32 g = token < p.tokens ? head.g(p, token) * LOG2_E : 0.f;

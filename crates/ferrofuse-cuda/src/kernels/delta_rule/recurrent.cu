@@ -1,22 +1,24 @@
 // The gated delta rule a token at a time, in f32 arithmetic, for any type and size.
 //
-// The columns of a state never meet, so each warp keeps a few in registers and needs no other warp. COLUMN_LANES lanes
-// lie side by side, with COLUMNS neighbours each; the rows are dealt out among the rest. A head takes SLICES blocks.
+// The columns of a state never meet, so a head takes SLICES blocks that each keep a few in registers. Eight lanes lie
+// side by side, with COLUMNS neighbours each, which makes a whole cache line; the rows are dealt out among the rest of
+// the block's WARPS. With u = β (v - eᵍ Sᵀk), the output is eᵍ Sᵀq + (k · q) u, so a token needs one block-wide sum.
 
-constexpr int ROW_LANES = 32 / COLUMN_LANES, LANE_ROWS = divide_up(KEY_SIZE, ROW_LANES);
+constexpr int COLUMN_LANES = 8, ROW_THREADS = 32 * WARPS / COLUMN_LANES, OWN_ROWS = divide_up(KEY_SIZE, ROW_THREADS);
 
 typedef Pack<f32, COLUMNS> Columns;
+typedef Columns State[OWN_ROWS];
 
-DEVICE int row_of(int i) { return i * ROW_LANES + lane_index() / COLUMN_LANES; }
-DEVICE bool has_row(int i) { return KEY_SIZE % ROW_LANES == 0 || row_of(i) < KEY_SIZE; }
+DEVICE int row_of(int i) { return i * ROW_THREADS + threadIdx.x / COLUMN_LANES; }
+DEVICE bool has_row(int i) { return KEY_SIZE % ROW_THREADS == 0 || row_of(i) < KEY_SIZE; }
 
-// What a lane needs of one token.
+// What a thread needs of one token.
 struct Token {
-    T q[LANE_ROWS], k[LANE_ROWS], v[COLUMNS];
+    T q[OWN_ROWS], k[OWN_ROWS], v[COLUMNS];
     f32 g, beta;
 
     DEVICE Token(const Problem& p, Head head, i32 token, int column) : g(head.g(p, token)), beta(head.beta(p, token)) {
-        UNROLL for (int i = 0; i < LANE_ROWS; i++) {
+        UNROLL for (int i = 0; i < OWN_ROWS; i++) {
             k[i] = has_row(i) ? head.k(p, token)[row_of(i)] : T{};
             q[i] = has_row(i) ? head.q(p, token)[row_of(i)] : T{};
         }
@@ -24,60 +26,94 @@ struct Token {
     }
 };
 
-// Sᵀx, in every lane that has those columns.
-DEVICE Columns project(const Columns (&state)[LANE_ROWS], const T (&x)[LANE_ROWS]) {
-    Columns sums = {};
+// Sᵀk, Sᵀq and k · q, over some of the rows.
+struct Sums {
+    Columns with_key, with_query;
+    f32 overlap;
+};
+
+DEVICE f32 sum_over_warp(f32 x) {
+    UNROLL for (int step = COLUMN_LANES; step < 32; step *= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
+    return x;
+}
+
+DEVICE Sums warp_sums(const State& state, const Token& token) {
+    Sums sums = {};
+    UNROLL for (int i = 0; i < OWN_ROWS; i++) {
+        f32 k = widen(token.k[i]), q = widen(token.q[i]);
+        sums.overlap = fmaf(k, q, sums.overlap);
+        UNROLL for (int j = 0; j < COLUMNS; j++) {
+            sums.with_key.at[j] = fmaf(state[i].at[j], k, sums.with_key.at[j]);
+            sums.with_query.at[j] = fmaf(state[i].at[j], q, sums.with_query.at[j]);
+        }
+    }
+    sums.overlap = sum_over_warp(sums.overlap);
     UNROLL for (int j = 0; j < COLUMNS; j++) {
-        UNROLL for (int i = 0; i < LANE_ROWS; i++) sums.at[j] = fmaf(state[i].at[j], widen(x[i]), sums.at[j]);
-        UNROLL for (int step = COLUMN_LANES; step < 32; step *= 2) {
-            sums.at[j] += __shfl_xor_sync(ALL_LANES, sums.at[j], step);
+        sums.with_key.at[j] = sum_over_warp(sums.with_key.at[j]);
+        sums.with_query.at[j] = sum_over_warp(sums.with_query.at[j]);
+    }
+    return sums;
+}
+
+// Tokens use two buffers in turn, so each needs only one barrier.
+DEVICE Sums block_sums(Sums own, i32 token) {
+    __shared__ Sums exchange[2][WARPS][COLUMN_LANES];
+    if (lane_index() < COLUMN_LANES) exchange[token % 2][warp_index()][lane_index()] = own;
+    __syncthreads();
+    Sums sums = {};
+    UNROLL for (int warp = 0; warp < WARPS; warp++) {
+        Sums part = exchange[token % 2][warp][threadIdx.x % COLUMN_LANES];
+        sums.overlap += part.overlap;
+        UNROLL for (int j = 0; j < COLUMNS; j++) {
+            sums.with_key.at[j] += part.with_key.at[j];
+            sums.with_query.at[j] += part.with_query.at[j];
         }
     }
     return sums;
 }
 
-DEVICE void absorb(Columns (&state)[LANE_ROWS], const Token& token) {
+// Updates the state, and gives the token's output.
+DEVICE Pack<T, COLUMNS> absorb(State& state, const Token& token, const Sums& sums) {
     f32 decay = expf(token.g);
-    Columns recalled = project(state, token.k);
+    Pack<T, COLUMNS> out;
     UNROLL for (int j = 0; j < COLUMNS; j++) {
-        f32 update = token.beta * fmaf(-decay, recalled.at[j], widen(token.v[j]));
-        UNROLL for (int i = 0; i < LANE_ROWS; i++) {
+        f32 update = token.beta * fmaf(-decay, sums.with_key.at[j], widen(token.v[j]));
+        out.at[j] = narrow<T>(fmaf(sums.overlap, update, decay * sums.with_query.at[j]));
+        UNROLL for (int i = 0; i < OWN_ROWS; i++) {
             state[i].at[j] = fmaf(widen(token.k[i]), update, decay * state[i].at[j]);
         }
     }
+    return out;
 }
 
-KERNEL(32 * WARPS) delta_rule_recurrent(const Problem p) {
+KERNEL(32 * WARPS, 1) delta_rule_recurrent(const Problem p) {
     Head head{blockIdx.x / SLICES};
-    int wanted = ((blockIdx.x % SLICES * WARPS + warp_index()) * COLUMN_LANES + lane_index() % COLUMN_LANES) * COLUMNS;
+    int wanted = (blockIdx.x % SLICES * COLUMN_LANES + threadIdx.x % COLUMN_LANES) * COLUMNS;
     // Lanes past the last column repeat it, and store nothing.
     int column = min(wanted, VALUE_SIZE - COLUMNS);
     f32* stored = head.state(p) + column;
 
     release_next();
-#ifndef NO_PREFETCH
-    UNROLL for (int i = 0; i < LANE_ROWS; i++) {
+    UNROLL for (int i = 0; i < OWN_ROWS; i++) {
         if (ARCH >= 90 && has_row(i) && column % 32 == 0) prefetch_line(stored + row_of(i) * VALUE_SIZE);
     }
-#endif
     await_inputs();
-    Columns state[LANE_ROWS] = {};
-    UNROLL for (int i = 0; i < LANE_ROWS; i++) {
+    State state = {};
+    UNROLL for (int i = 0; i < OWN_ROWS; i++) {
         if (has_row(i)) state[i] = load<COLUMNS>(stored + row_of(i) * VALUE_SIZE);
     }
-
     Token next(p, head, 0, column);
+    // Without this the compiler puts loads off until their use, and their latencies add up.
+    __syncwarp();
+
     for (i32 at = 0; at < (ONE_TOKEN ? 1 : p.tokens); at++) {
         Token token = next;
         if (!ONE_TOKEN && at + 1 < p.tokens) next = Token(p, head, at + 1, column);
-        absorb(state, token);
-        Columns sums = project(state, token.q);
-        Pack<T, COLUMNS> out;
-        UNROLL for (int j = 0; j < COLUMNS; j++) out.at[j] = narrow<T>(sums.at[j]);
+        Pack<T, COLUMNS> out = absorb(state, token, block_sums(warp_sums(state, token), at));
         if (wanted == column && row_of(0) == 0) store(head.out(p, at) + column, out);
     }
 
-    UNROLL for (int i = 0; i < LANE_ROWS; i++) {
+    UNROLL for (int i = 0; i < OWN_ROWS; i++) {
         if (wanted == column && has_row(i)) store(stored + row_of(i) * VALUE_SIZE, state[i]);
     }
 }

@@ -1,10 +1,11 @@
 // Carries the state through the chunks, and writes the output.
 //
-// Every product is transposed, so that a warp keeps 16 columns of the state as tiles of D, each result is the A of the
-// next product, and no warp needs another. A block has WARPS of them, and a head takes SLICES blocks. Four more warps
-// copy the chunks to come into STAGES buffers. KEY_WIDTH is KEY_SIZE, padded to a multiple of 16.
+// Every product is transposed, so that 16 columns of the state are the rows of a warp's tiles, and each result is the A
+// of the next product. Such columns take a pair of warps: a carrier keeps the state, which is all that one chunk needs
+// of the one before, and a reader turns it into output. A block has PAIRS of them, and a head takes SLICES blocks. Four
+// more warps copy the chunks to come into STAGES buffers. KEY_WIDTH is KEY_SIZE, padded to a multiple of 16.
 
-constexpr int COPIERS = 128, THREADS = 32 * WARPS + COPIERS, SLICE = 16 * WARPS;
+constexpr int COPIERS = 128, THREADS = COPIERS + 64 * PAIRS, SLICE = 16 * PAIRS;
 
 struct Stage {
     Staged<CHUNK, KEY_WIDTH> q, k;
@@ -12,14 +13,45 @@ struct Stage {
     Staged<CHUNK, CHUNK> inverse, scores;
     Decays decays;
 };
-typedef Stage Shared[STAGES];
-static_assert(sizeof(Shared) == SHARED_BYTES);
 
 // Both are transposed: 16 columns of the state, and those columns of a value for each token.
 typedef Tile State[KEY_WIDTH / 8];
 typedef Tile Tokens[CHUNK / 8];
 
-DEVICE void meet() { barrier_wait(0, THREADS); }
+// An A in two parts: its rounded elements, and what the rounding took away.
+struct Precise {
+    Words rounded, rest;
+};
+
+// What a carrier hands to its reader, for each lane.
+struct Handover {
+    Words state[KEY_WIDTH / 16][32];
+    Words rounded_updates[BLOCKS][32], rest_of_updates[BLOCKS][32];
+};
+
+struct Shared {
+    Stage stages[STAGES];
+    Handover handovers[PAIRS];
+};
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+// The warps of a pair, and their columns.
+struct Pair {
+    Head head;
+    int index, first_column;
+
+    // The two meet once in each chunk: the updates are there, and the old state has been read.
+    DEVICE void meet() const { barrier_wait(1 + index, 64); }
+};
+
+// All warps meet when a chunk has arrived, which also frees the buffer of the one before. A lone buffer cannot be
+// filled until they have met again.
+DEVICE void begin_chunk() { barrier_wait(0, THREADS); }
+DEVICE void end_chunk() {
+    if (STAGES == 1) barrier_wait(0, THREADS);
+}
+
+DEVICE bool has_column(int column) { return VALUE_SIZE % SLICE == 0 || column < VALUE_SIZE; }
 
 DEVICE void copy_chunk(const Problem& p, const Scratch& scratch, Head head, int first_column, i32 chunk, Stage& stage) {
     u32 copier = threadIdx.x % COPIERS;
@@ -28,7 +60,7 @@ DEVICE void copy_chunk(const Problem& p, const Scratch& scratch, Head head, int 
     copy_rows<CHUNK, KEY_SIZE, COPIERS>(stage.k, 0, head.k(p, start), p.k.strides[1], 0, count, copier);
     copy_rows<CHUNK, KEY_SIZE, COPIERS>(stage.q, 0, head.q(p, start), p.q.strides[1], 0, count, copier);
     // A thread copies the same columns of each row.
-    bool within = first_column + copier % (SLICE / 8) * 8 < VALUE_SIZE;
+    bool within = has_column(first_column + copier % (SLICE / 8) * 8);
     const T* v = head.v(p, start) + first_column;
     copy_rows<CHUNK, SLICE, COPIERS>(stage.v, 0, v, p.v.strides[1], 0, within ? count : 0, copier);
     UNROLL for (int block = 0; block < BLOCKS; block++) {
@@ -37,29 +69,30 @@ DEVICE void copy_chunk(const Problem& p, const Scratch& scratch, Head head, int 
         copy_async(&stage.inverse.at[row][column], &scratch.inverse[index][row][column]);
         copy_async(&stage.scores.at[row][column], &scratch.scores[index][row][column]);
     }
-    if (copier < sizeof(Decays) / 16) copy_async((Words*)&stage.decays + copier, (Words*)&scratch.decays[index] + copier);
+    if (copier < sizeof(Decays) / sizeof(Words)) {
+        copy_async((Words*)&stage.decays + copier, (Words*)&scratch.decays[index] + copier);
+    }
 }
 
-// All warps meet when a chunk has arrived, which also frees the buffer of the one before.
-DEVICE void feed(const Problem& p, const Scratch& scratch, Head head, int first_column, Shared& stages) {
+DEVICE void feed(const Problem& p, const Scratch& scratch, Head head, int first_column, Shared& shared) {
     constexpr int AHEAD = STAGES > 1 ? STAGES - 2 : 0;
     i32 chunks = divide_up(p.tokens, CHUNK);
     for (i32 chunk = 0; chunk < chunks + AHEAD; chunk++) {
-        if (chunk < chunks) copy_chunk(p, scratch, head, first_column, chunk, stages[chunk % STAGES]);
+        if (chunk < chunks) copy_chunk(p, scratch, head, first_column, chunk, shared.stages[chunk % STAGES]);
         commit_copies();
         if (chunk < AHEAD) continue;
         await_copies<AHEAD>();
-        meet();
-        if (STAGES == 1) meet();
+        begin_chunk();
+        end_chunk();
     }
 }
 
 // Calls `visit` with each element of the state, in registers and in memory.
 template <class Visit> DEVICE void each_element(State& state, f32* stored, int first_column, Visit visit) {
-    UNROLL for (int i = 0; i < KEY_WIDTH / 2; i++) {
-        int row = i / 4 * 8 + fragment_column() + i % 2, column = first_column + fragment_row() + i % 4 / 2 * 8;
-        bool within = i / 4 * 8 < KEY_SIZE && (VALUE_SIZE % SLICE == 0 || column < VALUE_SIZE);
-        if (within) visit(state[i / 4][i % 4], stored[row * VALUE_SIZE + column]);
+    f32* own = stored + (fragment_column() * VALUE_SIZE + first_column + fragment_row());
+    UNROLL for (int i = 0; i < KEY_SIZE / 2; i++) {
+        int row = i / 4 * 8 + i % 2, column = i % 4 / 2 * 8;
+        if (has_column(first_column + column)) visit(state[i / 4][i % 4], own[row * VALUE_SIZE + column]);
     }
 }
 
@@ -70,32 +103,47 @@ DEVICE void scale_tokens(Tokens& x, const f32* factors) {
     }
 }
 
-// sums += triangle x.
-DEVICE void add_triangular(Tokens& sums, const Staged<CHUNK, CHUNK>& triangle, const Tokens& x) {
-    UNROLL for (int j = 0; j < BLOCKS; j++) {
-        Words a = as_operand(x + 2 * j);
-        UNROLL for (int i = j; i < BLOCKS; i++) mma_block(sums + 2 * i, a, triangle.b_transposed(16 * i, 16 * j));
+DEVICE Precise as_precise_operand(const Tile* x) {
+    Precise a{as_operand(x)};
+    UNROLL for (int i = 0; i < 4; i++) {
+        const f32* pair = &x[i / 2][i % 2 * 2];
+        float2 kept = widen2<T>(a.rounded.at[i]);
+        a.rest.at[i] = narrow2<T>(pair[0] - kept.x, pair[1] - kept.y);
+    }
+    return a;
+}
+
+// Adds the product of 16 columns of a triangle with their tokens. The terms largely cancel, so the tokens are precise.
+DEVICE void add_triangular(Tokens& sums, const Staged<CHUNK, CHUNK>& triangle, int block, Precise x) {
+    UNROLL for (int i = 0; i < BLOCKS; i++) {
+        if (i < block) continue;
+        Words b = triangle.b_transposed(16 * i, 16 * block);
+        mma_block(sums + 2 * i, x.rounded, b);
+        mma_block(sums + 2 * i, x.rest, b);
     }
 }
 
-// Leaves V - e^G K S in `errors` and e^G Q S in `out`.
-DEVICE void recall(const Stage& stage, const State& state, Tokens& errors, Tokens& out) {
+// sums = e^G X S, where X is the keys or the queries.
+DEVICE void recall(Tokens& sums, const Staged<CHUNK, KEY_WIDTH>& x, const Handover& handover, const Decays& decays) {
     UNROLL for (int row = 0; row < KEY_WIDTH; row += 16) {
-        Words a = as_operand(state + row / 8);
-        UNROLL for (int token = 0; token < CHUNK; token += 16) {
-            mma_block(errors + token / 8, a, stage.k.b_transposed(token, row));
-            mma_block(out + token / 8, a, stage.q.b_transposed(token, row));
-        }
+        Words a = handover.state[row / 16][lane_index()];
+        UNROLL for (int i = 0; i < BLOCKS; i++) mma_block(sums + 2 * i, a, x.b_transposed(16 * i, row));
     }
-    scale_tokens(errors, stage.decays.since_start);
-    scale_tokens(out, stage.decays.since_start);
-    UNROLL for (int token = 0; token < CHUNK; token += 16) {
-        Words v = stage.v.a_transposed(token, 16 * (warp_index() - COPIERS / 32));
+    scale_tokens(sums, decays.since_start);
+}
+
+// updates = inverse (V - e^G K S).
+DEVICE void find_updates(Tokens& updates, const Stage& stage, const Handover& handover, Pair pair) {
+    Tokens errors = {};
+    recall(errors, stage.k, handover, stage.decays);
+    UNROLL for (int block = 0; block < BLOCKS; block++) {
+        Words v = stage.v.a_transposed(16 * block, 16 * pair.index);
         UNROLL for (int i = 0; i < 4; i++) {
-            f32* pair = &errors[token / 8 + i / 2][i % 2 * 2];
-            pair[0] = widen2<T>(v.at[i]).x - pair[0];
-            pair[1] = widen2<T>(v.at[i]).y - pair[1];
+            f32* two = &errors[2 * block + i / 2][i % 2 * 2];
+            two[0] = widen2<T>(v.at[i]).x - two[0];
+            two[1] = widen2<T>(v.at[i]).y - two[1];
         }
+        add_triangular(updates, stage.inverse, block, as_precise_operand(errors + 2 * block));
     }
 }
 
@@ -114,34 +162,60 @@ DEVICE void write_tokens(const Problem& p, Head head, i32 start, int first_colum
     UNROLL for (int tile = 0; tile < CHUNK / 8; tile++) {
         UNROLL for (int half = 0; half < 2; half++) {
             u32 pair = transpose(narrow2<T>(out[tile][2 * half], out[tile][2 * half + 1]));
-            bool within = VALUE_SIZE % SLICE == 0 || first_column + 8 * half < VALUE_SIZE;
-            if (within && start + 8 * tile + fragment_row() < p.tokens) {
+            if (has_column(first_column + 8 * half) && start + 8 * tile + fragment_row() < p.tokens) {
                 *(u32*)(to + 8ll * tile * VALUE_HEADS * VALUE_SIZE + 8 * half) = pair;
             }
         }
     }
 }
 
-KERNEL(THREADS, 1) delta_rule_scan(const Problem p, const Scratch scratch) {
-    Shared& stages = shared_as<Shared>();
-    Head head{blockIdx.x / SLICES};
-    int first_column = blockIdx.x % SLICES * SLICE;
-    await_inputs();
-    if (threadIdx.x < COPIERS) return feed(p, scratch, head, first_column, stages);
-
-    first_column += 16 * (warp_index() - COPIERS / 32);
+DEVICE void run_carrier(const Problem& p, Shared& shared, Pair pair) {
+    Handover& handover = shared.handovers[pair.index];
     State state = {};
-    each_element(state, head.state(p), first_column, [](f32& held, f32& stored) { held = stored; });
+    each_element(state, pair.head.state(p), pair.first_column, [](f32& held, f32& stored) { held = stored; });
     for (i32 chunk = 0; chunk < divide_up(p.tokens, CHUNK); chunk++) {
-        const Stage& stage = stages[chunk % STAGES];
-        Tokens errors = {}, updates = {}, out = {};
-        meet();
-        recall(stage, state, errors, out);
-        add_triangular(updates, stage.inverse, errors);
-        add_triangular(out, stage.scores, updates);
+        const Stage& stage = shared.stages[chunk % STAGES];
+        UNROLL for (int i = 0; i < KEY_WIDTH / 16; i++) handover.state[i][lane_index()] = as_operand(state + 2 * i);
+        begin_chunk();
+        Tokens updates = {};
+        find_updates(updates, stage, handover, pair);
+        UNROLL for (int block = 0; block < BLOCKS; block++) {
+            Precise a = as_precise_operand(updates + 2 * block);
+            handover.rounded_updates[block][lane_index()] = a.rounded;
+            handover.rest_of_updates[block][lane_index()] = a.rest;
+        }
+        pair.meet();
         absorb(stage, state, updates);
-        write_tokens(p, head, chunk * CHUNK, first_column, out);
-        if (STAGES == 1) meet();
+        end_chunk();
     }
-    each_element(state, head.state(p), first_column, [](f32& held, f32& stored) { stored = held; });
+    each_element(state, pair.head.state(p), pair.first_column, [](f32& held, f32& stored) { stored = held; });
+}
+
+DEVICE void run_reader(const Problem& p, const Shared& shared, Pair pair) {
+    const Handover& handover = shared.handovers[pair.index];
+    for (i32 chunk = 0; chunk < divide_up(p.tokens, CHUNK); chunk++) {
+        const Stage& stage = shared.stages[chunk % STAGES];
+        begin_chunk();
+        Tokens out = {};
+        recall(out, stage.q, handover, stage.decays);
+        pair.meet();
+        UNROLL for (int block = 0; block < BLOCKS; block++) {
+            Precise a{handover.rounded_updates[block][lane_index()], handover.rest_of_updates[block][lane_index()]};
+            add_triangular(out, stage.scores, block, a);
+        }
+        write_tokens(p, pair.head, chunk * CHUNK, pair.first_column, out);
+        end_chunk();
+    }
+}
+
+KERNEL(THREADS, 1) delta_rule_scan(const Problem p, const Scratch scratch) {
+    Shared& shared = shared_as<Shared>();
+    Head head{blockIdx.x / SLICES};
+    int first_column = blockIdx.x % SLICES * SLICE, warp = warp_index() - COPIERS / 32;
+    Pair pair{head, warp % PAIRS, first_column + warp % PAIRS * 16};
+    release_next();
+    await_inputs();
+    if (warp < 0) feed(p, scratch, head, first_column, shared);
+    else if (warp < PAIRS) run_carrier(p, shared, pair);
+    else run_reader(p, shared, pair);
 }
