@@ -2,23 +2,29 @@
 
 use ferrofuse_ir::Scalar;
 
+use super::helpers::example;
+use super::promote::{Operand, Term, arrays_among, literal, working_type};
+use crate::error::ensure;
 use crate::graph::Op;
-use crate::{Array, DType, Element, Result, Shape, element, shape};
+use crate::{Array, DType, Element, Result, Shape, element, shape, r#where};
 
 impl Array {
     /// An array of zeros. Like every op, it takes memory only once it is evaluated.
+    #[doc = example!("assert_eq!(Array::zeros(&[2], DType::F32).to_vec::<f32>()?, [0.0, 0.0]);")]
     #[track_caller]
     pub fn zeros(shape: impl Shape, dtype: DType) -> Array {
         Array::op("zeros", &[], || Array::literal(0, &shape::sizes(shape)?, dtype))
     }
 
     /// An array of ones.
+    #[doc = example!("assert_eq!(Array::ones(&[2], DType::U8).to_vec::<u8>()?, [1, 1]);")]
     #[track_caller]
     pub fn ones(shape: impl Shape, dtype: DType) -> Array {
         Array::op("ones", &[], || Array::literal(1, &shape::sizes(shape)?, dtype))
     }
 
     /// An array with one value everywhere, of that value's type.
+    #[doc = example!("assert_eq!(Array::full(&[2], 7.0f32).to_vec::<f32>()?, [7.0, 7.0]);")]
     #[track_caller]
     pub fn full<T: Element>(shape: impl Shape, value: T) -> Array {
         let value = element::scalar(value);
@@ -26,15 +32,72 @@ impl Array {
     }
 
     /// An array with no axes.
+    #[doc = example!("assert_eq!(Array::scalar(7).item::<i32>()?, 7);")]
     #[track_caller]
     pub fn scalar<T: Element>(value: T) -> Array {
         Array::op("scalar", &[], || Ok(Array::full(&[], value)))
     }
 
-    /// The integers from 0 up to, but without, `count`, as `i32`.
+    /// The integers from 0 up to, but without, `count`: as `i32`, or as `i64` if there are 2³¹ or more.
+    #[doc = example!("assert_eq!(Array::arange(3).to_vec::<i32>()?, [0, 1, 2]);")]
     #[track_caller]
     pub fn arange(count: usize) -> Array {
         Array::op("arange", &[], || Array::indices_along(&[count], 0))
+    }
+
+    /// The numbers from `start` up to, but without, `stop`, `step` apart.
+    #[doc = example!("assert_eq!(Array::arange_step(5, 0, -2).to_vec::<i32>()?, [5, 3, 1]);")]
+    #[track_caller]
+    pub fn arange_step<T: Element>(start: T, stop: T, step: T) -> Array {
+        let [start, stop, step] = [start, stop, step].map(element::scalar);
+        Array::op("arange_step", &[], || {
+            let dtype = working_type(T::DTYPE);
+            let constant = |value: Scalar| Array::primitive(Op::Constant(value.cast(dtype)), &[], &[], dtype);
+            let steps = Array::positions(&[count_steps(start, stop, step)?])?.cast(dtype)?;
+            (steps * constant(step)? + constant(start)?).cast(T::DTYPE)
+        })
+    }
+
+    /// `count` evenly spaced floats from `start` to `stop`, both included.
+    #[doc = example!("assert_eq!(Array::linspace(0.0, 1.0, 3, DType::F32).to_vec::<f32>()?, [0.0, 0.5, 1.0]);")]
+    #[track_caller]
+    pub fn linspace(start: f64, stop: f64, count: usize, dtype: DType) -> Array {
+        Array::op("linspace", &[], || {
+            ensure!(dtype.is_float(), DType, "the type must be a float, not {dtype}");
+            let (positions, last) = (Array::positions(&[count])?, count.max(2) - 1);
+            let step = (stop - start) / last as f64;
+            let from = |end: f64, steps: &Array| steps.astype(working_type(dtype)) * step + end;
+            // Each half counts from its own end, so that both ends are exact.
+            r#where(&positions.less_equal(last / 2), from(start, &positions), from(stop, &(&positions - last)))
+                .cast(dtype)
+        })
+    }
+
+    /// Zeros with this array's shape, type and device.
+    #[doc = example!("assert_eq!(Array::arange(2).zeros_like().to_vec::<i32>()?, [0, 0]);")]
+    #[track_caller]
+    pub fn zeros_like(&self) -> Array {
+        self.filled("zeros_like", literal(0).term())
+    }
+
+    /// Ones with this array's shape, type and device.
+    #[doc = example!("assert_eq!(Array::arange(2).ones_like().to_vec::<i32>()?, [1, 1]);")]
+    #[track_caller]
+    pub fn ones_like(&self) -> Array {
+        self.filled("ones_like", literal(1).term())
+    }
+
+    /// A value converted to this array's type and broadcast to its shape, on its device.
+    #[doc = example!("assert_eq!(Array::arange(2).full_like(7).to_vec::<i32>()?, [7, 7]);")]
+    #[track_caller]
+    pub fn full_like(&self, value: impl Operand) -> Array {
+        self.filled("full_like", value.term())
+    }
+
+    #[track_caller]
+    fn filled(&self, name: &'static str, value: Term) -> Array {
+        let inputs = arrays_among(&[self.term(), value]);
+        Array::op(name, &inputs, || Ok(value.spread(self.shape(), self.dtype())?.into_owned()))
     }
 
     /// A whole number that kernels may hold in their code.
@@ -54,6 +117,42 @@ impl Array {
         column[0] = shape[axis];
         Array::positions(&column)?.spread(shape)
     }
+}
+
+/// How many steps from `start` stay before `stop`.
+fn count_steps(start: Scalar, stop: Scalar, step: Scalar) -> Result<usize> {
+    let quotient = (stop.to_f64() - start.to_f64()) / step.to_f64();
+    ensure!(quotient.is_finite(), Value, "steps of {step:?} do not lead from {start:?} to {stop:?}");
+    if step.dtype().is_float() {
+        return Ok(quotient.ceil() as usize);
+    }
+    let distance = (stop.to_i128() - start.to_i128()) * step.to_i128().signum();
+    Ok(usize::try_from(distance.max(0).unsigned_abs().div_ceil(step.to_i128().unsigned_abs())).unwrap_or(usize::MAX))
+}
+
+/// Views of each array, counted as flat, on the grid that all of them span. As in NumPy, the first runs along the
+/// columns, axis 1, and the second along the rows.
+#[doc = example!(
+    "let [x, y] = meshgrid([&Array::arange(3), &Array::arange(2)]);",
+    "assert_eq!((x + y * 10).to_vec::<i32>()?, [0, 1, 2, 10, 11, 12]);",
+)]
+#[track_caller]
+pub fn meshgrid<const N: usize>(arrays: [&Array; N]) -> [Array; N] {
+    let turn = |grid: Array| if N > 1 { grid.swapaxes(0, 1) } else { grid };
+    Array::ops("meshgrid", &arrays, || Ok(meshgrid_ij(arrays).map(turn)))
+}
+
+/// [`meshgrid`] with array `i` along axis `i`: NumPy's `indexing="ij"`.
+#[doc = example!(
+    "let [i, j] = meshgrid_ij([&Array::arange(3), &Array::arange(2)]);",
+    "assert_eq!((i + j * 10).to_vec::<i32>()?, [0, 10, 1, 11, 2, 12]);",
+)]
+#[track_caller]
+pub fn meshgrid_ij<const N: usize>(arrays: [&Array; N]) -> [Array; N] {
+    let shape = arrays.map(Array::size);
+    let column = |axis: usize| [&shape[axis..=axis], &vec![1; N - 1 - axis]].concat();
+    let grid = |axis: usize| arrays[axis].reshape(column(axis)).broadcast_to(&shape[..]);
+    Array::ops("meshgrid_ij", &arrays, || Ok(std::array::from_fn(grid)))
 }
 
 /// A vector: `Array::from([1.0f32, 2.0])`.

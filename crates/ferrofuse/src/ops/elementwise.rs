@@ -1,16 +1,25 @@
-//! Functions of each element, with broadcasting and promotion.
+//! What all element-wise ops are built from: conversion, choice, and primitives with broadcasting and promotion.
 
 use ferrofuse_ir::{BinaryOp, UnaryOp};
 
-use super::promote::{Operand, Term, arrays_among, as_float, literal, working_type};
+use super::helpers::example;
+use super::promote::{Operand, Term, arrays_among, as_float, working_type};
 use crate::error::ensure;
 use crate::graph::Op;
 use crate::{Array, DType, Result};
 
 /// Takes `a` where `condition` is true or not zero, and `b` elsewhere. All three broadcast.
+#[doc = example!(
+    "let x = Array::from([-2, 3]);",
+    "assert_eq!(r#where(&x.greater(0), &x, 0).to_vec::<i32>()?, [0, 3]);",
+)]
 #[track_caller]
 pub fn r#where(condition: &Array, a: impl Operand, b: impl Operand) -> Array {
-    let terms = [condition.term(), a.term(), b.term()];
+    select([condition.term(), a.term(), b.term()])
+}
+
+#[track_caller]
+fn select(terms: [Term; 3]) -> Array {
     Array::op("where", &arrays_among(&terms), || {
         let (shape, dtype) = (Term::common_shape(&terms)?, Term::common_type(&terms[1..]));
         let (a, b) = (terms[1].spread(&shape, dtype)?, terms[2].spread(&shape, dtype)?);
@@ -33,32 +42,59 @@ pub(super) fn same(dtype: DType) -> DType {
     dtype
 }
 
-macro_rules! float_functions {
-    ($($(#[$doc:meta])* $name:ident => $op:ident;)+) => {$(
+/// Runs `formula` on both operands as floats of at least 32 bits, and rounds its result once.
+#[track_caller]
+pub(super) fn float_formula(name: &'static str, terms: [Term; 2], formula: fn(&Array, &Array) -> Array) -> Array {
+    Array::op(name, &arrays_among(&terms), || {
+        let (shape, dtype) = (Term::common_shape(&terms)?, as_float(Term::common_type(&terms)));
+        let [a, b] = terms.map(|term| term.spread(&shape, working_type(dtype)));
+        formula(&*a?, &*b?).cast(dtype)
+    })
+}
+
+/// Methods of one array. Each entry has a formula and, for its example, inputs and the type and values of the results.
+macro_rules! unary_functions {
+    ($($(#[$doc:meta])* $name:ident => |$x:ident| $body:expr, $input:literal gives $type:ident $result:literal;)+) => {$(
         $(#[$doc])*
+        #[doc = $crate::ops::example!(
+            concat!("let y = Array::from(", $input, ").", stringify!($name), "();"),
+            concat!("assert_eq!(y.to_vec::<", stringify!($type), ">()?, ", $result, ");"),
+        )]
         #[track_caller]
         pub fn $name(&self) -> Array {
-            self.unary(stringify!($name), UnaryOp::$op, as_float(self.dtype()))
+            let $x = self;
+            Array::op(stringify!($name), &[self], || $body)
         }
     )+};
 }
 
+/// Methods of two operands that are one primitive, with the operands in the given order and the type so adjusted.
 macro_rules! binary_functions {
-    ($($(#[$doc:meta])* $name:ident($a:tt, $b:tt) => $op:ident;)+) => {$(
+    ($(
+        $(#[$doc:meta])* $name:ident => $op:ident($a:tt, $b:tt) in $adjust:expr,
+        $input:literal with $other:literal gives $type:ident $result:literal;
+    )+) => {$(
         $(#[$doc])*
+        #[doc = $crate::ops::example!(
+            concat!("let y = Array::from(", $input, ").", stringify!($name), "(", stringify!($other), ");"),
+            concat!("assert_eq!(y.to_vec::<", stringify!($type), ">()?, ", $result, ");"),
+        )]
         #[track_caller]
         pub fn $name(&self, other: impl Operand) -> Array {
             let terms = (self.term(), other.term());
-            binary(stringify!($name), BinaryOp::$op, [terms.$a, terms.$b], same)
+            binary(stringify!($name), BinaryOp::$op, [terms.$a, terms.$b], $adjust)
         }
     )+};
 }
+
+pub(super) use {binary_functions, unary_functions};
 
 impl Array {
     /// The elements converted to another type.
     ///
     /// Floats round to the nearest even. To an integer they are cut toward zero and saturate, and NaN gives 0. Integers
     /// wrap.
+    #[doc = example!("assert_eq!(Array::from([1.9f32, 300.0]).astype(DType::U8).to_vec::<u8>()?, [1, 255]);")]
     #[track_caller]
     pub fn astype(&self, dtype: DType) -> Array {
         Array::op("astype", &[self], || self.cast(dtype))
@@ -69,6 +105,7 @@ impl Array {
     }
 
     /// The bits of each element as another type of the same size.
+    #[doc = example!("assert_eq!(Array::scalar(1.0f32).bitcast(DType::U32).item::<u32>()?, 0x3f80_0000);")]
     #[track_caller]
     pub fn bitcast(&self, dtype: DType) -> Array {
         Array::op("bitcast", &[self], || {
@@ -78,89 +115,9 @@ impl Array {
         })
     }
 
-    #[track_caller]
-    pub(super) fn unary(&self, name: &'static str, op: UnaryOp, dtype: DType) -> Array {
-        Array::op(name, &[self], || {
-            ensure!(op.accepts(dtype), DType, "it is not defined for {dtype}");
-            Array::primitive(Op::Unary(op), &[&self.cast(dtype)?], self.shape(), dtype)
-        })
-    }
-
-    /// The absolute value.
-    #[track_caller]
-    pub fn abs(&self) -> Array {
-        self.unary("abs", UnaryOp::Abs, self.dtype())
-    }
-
-    /// Each element times itself.
-    #[track_caller]
-    pub fn square(&self) -> Array {
-        Array::op("square", &[self], || Ok(self * self))
-    }
-
-    /// Each element brought into `low..=high`.
-    #[track_caller]
-    pub fn clip(&self, low: impl Operand, high: impl Operand) -> Array {
-        Array::op("clip", &arrays_among(&[self.term(), low.term(), high.term()]), || {
-            Ok(self.maximum(&low).minimum(&high))
-        })
-    }
-
-    /// `ln(eᵃ + eᵇ)`, without overflow.
-    #[track_caller]
-    pub fn logaddexp(&self, other: impl Operand) -> Array {
-        let terms = [self.term(), other.term()];
-        Array::op("logaddexp", &arrays_among(&terms), || {
-            let (shape, dtype) = (Term::common_shape(&terms)?, as_float(Term::common_type(&terms)));
-            let (a, b) = (terms[0].spread(&shape, working_type(dtype))?, terms[1].spread(&shape, working_type(dtype))?);
-            let first = a.greater(&*b);
-            let (high, low) = (r#where(&first, &*a, &*b), r#where(&first, &*b, &*a));
-            let tied = a.equal(&*b) & a.abs().equal(literal(f64::INFINITY));
-            (&high + r#where(&tied, literal(0), low - &high).exp().log1p()).cast(dtype)
-        })
-    }
-
-    float_functions! {
-        /// `eˣ`.
-        exp => Exp;
-        /// The natural logarithm.
-        log => Log;
-        /// The square root.
-        sqrt => Sqrt;
-        /// One over the square root.
-        rsqrt => Rsqrt;
-        /// The sine.
-        sin => Sin;
-        /// The cosine.
-        cos => Cos;
-        /// The hyperbolic tangent.
-        tanh => Tanh;
-        /// `1 / (1 + e⁻ˣ)`.
-        sigmoid => Sigmoid;
-        /// `ln(1 + x)`, accurate near 0.
-        log1p => Log1p;
-        /// The error function.
-        erf => Erf;
-    }
-
-    binary_functions! {
-        /// The larger of each pair; NaN if either is.
-        maximum(0, 1) => Max;
-        /// The smaller of each pair; NaN if either is.
-        minimum(0, 1) => Min;
-        /// The quotient of integers, rounded toward minus infinity. Dividing by 0 gives 0.
-        floor_divide(0, 1) => Div;
-        /// Whether each pair is equal.
-        equal(0, 1) => Eq;
-        /// Whether each pair differs.
-        not_equal(0, 1) => Ne;
-        /// `self < other`.
-        less(0, 1) => Lt;
-        /// `self <= other`.
-        less_equal(0, 1) => Le;
-        /// `self > other`.
-        greater(1, 0) => Lt;
-        /// `self >= other`.
-        greater_equal(1, 0) => Le;
+    /// Applies `op` in the array's own type.
+    pub(super) fn unary(&self, op: UnaryOp) -> Result<Array> {
+        ensure!(op.accepts(self.dtype()), DType, "it is not defined for {}", self.dtype());
+        Array::primitive(Op::Unary(op), &[self], self.shape(), self.dtype())
     }
 }

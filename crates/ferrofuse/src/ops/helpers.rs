@@ -25,6 +25,12 @@ impl Array {
         [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()]
     }
 
+    /// The array with these axes moved to the end, in this order.
+    pub(super) fn with_last(&self, axes: &[usize]) -> Result<Array> {
+        let others = (0..self.ndim()).filter(|axis| !axes.contains(axis));
+        self.transpose(others.chain(axes.iter().copied()).collect::<Vec<_>>()).checked()
+    }
+
     /// The shape with another size along one axis.
     pub(super) fn shape_with(&self, axis: usize, size: usize) -> Dims {
         let mut shape = Dims::from_slice(self.shape());

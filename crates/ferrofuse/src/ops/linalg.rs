@@ -2,14 +2,19 @@
 
 use ferrofuse_ir::ReduceOp;
 
+use super::helpers::example;
 use super::promote::promote_types;
 use crate::error::ensure;
 use crate::graph::Op;
-use crate::{Array, DType, Result, shape};
+use crate::{Array, Axes, DType, Result, shape};
 
 impl Array {
     /// The matrix product over the last two axes, as in NumPy: leading axes broadcast, and a vector counts as a row on
     /// the left and as a column on the right. Half types add up in `f32`.
+    #[doc = example!(
+        "let x = Array::from([[1.0f32, 2.0], [3.0, 4.0]]);",
+        "assert_eq!(x.matmul(&x).to_vec::<f32>()?, [7.0, 10.0, 15.0, 22.0]);",
+    )]
     #[track_caller]
     pub fn matmul(&self, other: &Array) -> Array {
         Array::op("matmul", &[self, other], || {
@@ -34,6 +39,11 @@ impl Array {
 
     /// Multiplies each matrix of `self`, `[batch.., m, k]`, by the one of `matrices`, `[choices, k, n]`, that `choice`,
     /// `[batch..]`, names. The batch axes broadcast. Only the chosen matrices are read, as a mixture of experts needs.
+    #[doc = example!(
+        "let experts = Array::from([10.0f32, 20.0, 30.0]).reshape(&[3, 1, 1]);",
+        "let y = Array::from([[2.0f32]]).gather_matmul(&experts, &Array::from([2, 0]));",
+        "assert_eq!(y.to_vec::<f32>()?, [60.0, 20.0]);",
+    )]
     #[track_caller]
     pub fn gather_matmul(&self, matrices: &Array, choice: &Array) -> Array {
         Array::op("gather_matmul", &[self, matrices, choice], || {
@@ -54,6 +64,35 @@ impl Array {
             Array::primitive(Op::Matmul, &inputs, &full(matrices.dim(2)), dtype)
         })
     }
+
+    /// The matrix of the products of each element of `self` with each of `other`. Both count as flat.
+    #[doc = example!("assert_eq!(Array::from([1, 2]).outer(&Array::from([3, 4])).to_vec::<i32>()?, [3, 4, 6, 8]);")]
+    #[track_caller]
+    pub fn outer(&self, other: &Array) -> Array {
+        Array::op("outer", &[self, other], || Ok(self.reshaped(&[self.size(), 1])? * other.flatten()))
+    }
+
+    /// Sums products along `axes`, paired in order with `other_axes`. The remaining axes of `self` lead the result.
+    #[doc = example!(
+        "let (a, b) = (Array::ones(&[2, 3, 4], DType::F32), Array::ones(&[4, 3, 1], DType::F32));",
+        "assert_eq!(a.tensordot(&b, [1, 2], [1, 0]).to_vec::<f32>()?, [12.0, 12.0]);",
+    )]
+    #[track_caller]
+    pub fn tensordot(&self, other: &Array, axes: impl Axes, other_axes: impl Axes) -> Array {
+        Array::op("tensordot", &[self, other], || {
+            let (ours, theirs) = (shape::axes(axes, self.ndim())?, shape::axes(other_axes, other.ndim())?);
+            let fits = ours.iter().map(|&axis| self.dim(axis)).eq(theirs.iter().map(|&axis| other.dim(axis)));
+            ensure!(fits, Shape, "the axes {ours:?} and {theirs:?} must have the same sizes");
+            let product = as_rows(self, &ours)?.matmul(&as_rows(other, &theirs)?.t());
+            product.reshaped(&[self.shape_without(&ours), other.shape_without(&theirs)].concat())
+        })
+    }
+}
+
+/// The array as a matrix whose rows run along `axes`.
+fn as_rows(array: &Array, axes: &[usize]) -> Result<Array> {
+    let shape = [array.shape_without(axes).iter().product(), axes.iter().map(|&axis| array.dim(axis)).product()];
+    array.with_last(axes)?.reshaped(&shape)
 }
 
 /// Whether back ends have product and attention kernels for this type.

@@ -1,9 +1,16 @@
 //! The public ops, as compositions of the primitives.
 
+mod arithmetic;
+mod compare;
+mod conv;
 mod create;
+mod diagonals;
+mod einsum;
 mod elementwise;
+mod erfinv;
+mod extend;
+mod gather;
 mod helpers;
-mod index;
 mod join;
 mod linalg;
 mod operators;
@@ -11,9 +18,17 @@ mod promote;
 mod rearrange;
 mod reduce;
 mod scan;
+mod scatter;
+mod slicing;
 mod sort;
+mod transcendental;
 
+pub use compare::CloseOptions;
+pub use conv::ConvOptions;
+pub use create::{meshgrid, meshgrid_ij};
+pub use einsum::einsum;
 pub use elementwise::r#where;
+pub use extend::PadMode;
 pub use join::{concatenate, stack};
 pub use promote::{Operand, promote_types};
 pub use reduce::VarOptions;

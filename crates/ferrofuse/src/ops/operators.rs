@@ -59,7 +59,7 @@ macro_rules! unary_operators {
 
             #[track_caller]
             fn $method(self) -> Array {
-                self.unary($name, UnaryOp::$op, self.dtype())
+                Array::op($name, &[&self], || self.unary(UnaryOp::$op))
             }
         }
     )+};

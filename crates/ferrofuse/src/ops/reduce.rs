@@ -213,7 +213,7 @@ fn peak(x: &Array, axes: &[usize]) -> Result<Array> {
 
 fn logsumexp(x: &Array, axes: &[usize]) -> Result<Array> {
     let peak = peak(x, axes)?;
-    let shift = r#where(&peak.abs().less(literal(f64::INFINITY)), &peak, literal(0));
+    let shift = r#where(&peak.isfinite(), &peak, literal(0));
     Ok((x - &shift).exp().reduce(ReduceOp::Sum, axes)?.log() + shift)
 }
 
@@ -222,7 +222,7 @@ fn first_extreme(x: &Array, op: ReduceOp, axes: &[usize]) -> Result<Array> {
     let searched: Dims = (0..x.ndim()).map(|axis| if axes.contains(&axis) { x.dim(axis) } else { 1 }).collect();
     let mut found = x.equal(x.reduce(op, axes)?);
     if x.dtype().is_float() {
-        found |= x.not_equal(x);
+        found |= x.isnan();
     }
     r#where(&found, Array::positions(&searched)?, literal(f64::INFINITY)).reduce(ReduceOp::Min, axes)
 }

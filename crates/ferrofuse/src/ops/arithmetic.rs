@@ -1,0 +1,86 @@
+//! Arithmetic that has no operator, and rounding.
+
+use ferrofuse_ir::{BinaryOp, UnaryOp};
+
+use super::elementwise::{binary, binary_functions, float_formula, same, unary_functions};
+use super::helpers::example;
+use super::promote::{Operand, Term, arrays_among, literal};
+use crate::{Array, Result, r#where};
+
+impl Array {
+    unary_functions! {
+        /// The absolute value.
+        abs => |x| x.unary(UnaryOp::Abs), "[-2, 3]" gives i32 "[2, 3]";
+        /// -1, 0 or 1, by the sign; NaN stays.
+        sign => |x| Ok(sign(&x.stop_gradient())), "[-2, 0, 3]" gives i32 "[-1, 0, 1]";
+        /// Each element times itself.
+        square => |x| Ok(x * x), "[-2, 3]" gives i32 "[4, 9]";
+        /// `1 / x`, as a float.
+        reciprocal => |x| Ok(literal(1) / x), "[2, -4]" gives f32 "[0.5, -0.25]";
+        /// The largest whole number not above each element.
+        floor => |x| x.rounded(UnaryOp::Floor), "[-1.5f32, 1.5]" gives f32 "[-2.0, 1.0]";
+        /// The smallest whole number not below each element.
+        ceil => |x| x.rounded(UnaryOp::Ceil), "[-1.5f32, 1.5]" gives f32 "[-1.0, 2.0]";
+        /// The nearest whole number; of two, the even one.
+        round => |x| x.rounded(UnaryOp::Round), "[0.7f32, 1.5, 2.5]" gives f32 "[1.0, 2.0, 2.0]";
+        /// The whole part, without the fraction.
+        trunc => |x| Ok(r#where(&x.less(literal(0)), x.ceil(), x.floor())), "[-1.5f32, 1.5]" gives f32 "[-1.0, 1.0]";
+    }
+
+    binary_functions! {
+        /// The larger of each pair; NaN if either is.
+        maximum => Max(0, 1) in same, "[-2, 3]" with 0 gives i32 "[0, 3]";
+        /// The smaller of each pair; NaN if either is.
+        minimum => Min(0, 1) in same, "[-2, 3]" with 0 gives i32 "[-2, 0]";
+    }
+
+    /// Each element brought into `low..=high`. Where `low` is above `high`, it is `high`.
+    #[doc = example!("assert_eq!(Array::from([-2, 1, 5]).clip(0, 3).to_vec::<i32>()?, [0, 1, 3]);")]
+    #[track_caller]
+    pub fn clip(&self, low: impl Operand, high: impl Operand) -> Array {
+        let inputs = arrays_among(&[self.term(), low.term(), high.term()]);
+        Array::op("clip", &inputs, || Ok(self.maximum(&low).minimum(&high)))
+    }
+
+    /// The quotient, rounded toward minus infinity, which goes with the remainder of `%`.
+    ///
+    /// An integer divided by 0 gives 0, and the smallest one divided by -1 gives itself.
+    #[doc = example!("assert_eq!(Array::from([-7, 7]).floor_divide(2).to_vec::<i32>()?, [-4, 3]);")]
+    #[track_caller]
+    pub fn floor_divide(&self, other: impl Operand) -> Array {
+        let terms = [self.term(), other.term()];
+        if Term::common_type(&terms).is_float() {
+            float_formula("floor_divide", terms, floor_quotient)
+        } else {
+            binary("floor_divide", BinaryOp::Div, terms, same)
+        }
+    }
+
+    /// Each element to a power. An integer to a negative power is 0, unless it is 1 or -1.
+    #[doc = example!("assert_eq!(Array::from([2, -3]).power(5).to_vec::<i32>()?, [32, -243]);")]
+    #[track_caller]
+    pub fn power(&self, exponent: impl Operand) -> Array {
+        let terms = [self.term(), exponent.term()];
+        // Squares and cubes are common, and far cheaper as products.
+        match (self.dtype().is_float(), terms[1]) {
+            (true, Term::Integer(2) | Term::Float(2.0)) => float_formula("power", [terms[0]; 2], |x, _| x * x),
+            (true, Term::Integer(3) | Term::Float(3.0)) => float_formula("power", [terms[0]; 2], |x, _| x * x * x),
+            _ => binary("power", BinaryOp::Pow, terms, same),
+        }
+    }
+
+    fn rounded(&self, op: UnaryOp) -> Result<Array> {
+        if self.dtype().is_float() { self.unary(op) } else { Ok(self.clone()) }
+    }
+}
+
+fn sign(x: &Array) -> Array {
+    r#where(&x.greater(literal(0)), literal(1), r#where(&x.less(literal(0)), literal(-1), x))
+}
+
+/// Goes by the exact remainder, since `a / b` may round up to a whole number that the true quotient is below.
+fn floor_quotient(a: &Array, b: &Array) -> Array {
+    let remainder = a % b;
+    let quotient = r#where(&b.equal(literal(0)), a, a - &remainder) / b;
+    r#where(&remainder.isinf(), literal(-1), quotient).round()
+}
