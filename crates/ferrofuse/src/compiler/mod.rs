@@ -2,7 +2,8 @@
 //!
 //! 1. [`flow`] merges equal nodes and reduces chains of views to strides. In a compiled function, [`siblings`] then
 //!    merges large products that share an input.
-//! 2. [`fuse`] gathers element-wise work and reductions into bodies, around the other anchors.
+//! 2. [`fuse`] gathers element-wise work and reductions into bodies, around the other anchors. [`hoist`] moves
+//!    bodies up and merges them.
 //! 3. [`matvec`] folds the bodies before and after a product of few rows into it.
 //! 4. [`slots`] decides which values share memory, and [`arena`] packs the temporary ones.
 
@@ -11,6 +12,7 @@ mod arena;
 mod flow;
 mod fuse;
 mod group;
+mod hoist;
 mod matvec;
 mod siblings;
 mod slots;
@@ -27,9 +29,12 @@ pub(crate) use slots::{Ownership, Plan};
 pub(crate) use step::Schedule;
 
 /// The steps that compute `wanted`, each of which ends up in memory or as a view of something that is.
-pub(crate) fn schedule(flow: &Flow, wanted: &[Id], device: &Capabilities) -> Schedule {
+///
+/// `updates` pairs inputs with the values that will take over their memory.
+pub(crate) fn schedule(flow: &Flow, wanted: &[Id], updates: &[(Id, Id)], device: &Capabilities) -> Schedule {
     let pinned: Vec<Id> = wanted.iter().map(|&id| flow.base(id)).collect();
     let mut schedule = fuse::fuse(flow, &pinned, device);
+    hoist::hoist(&mut schedule, updates, device);
     matvec::fuse_products(&mut schedule, &pinned, device);
     schedule
 }

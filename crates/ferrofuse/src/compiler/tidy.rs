@@ -1,4 +1,4 @@
-//! Simplifies a finished body: unrolls choices between two halves and merges neighbouring axes.
+//! Rewrites finished bodies: unrolls choices between two halves, merges neighbouring axes, and joins two bodies.
 
 use ferrofuse_ir::{Affine, Body, Expr, Instr, Scalar, Store, Value};
 use rustc_hash::FxHashMap;
@@ -12,6 +12,19 @@ pub(super) fn tidy(mut body: Body) -> Body {
     }
     merge_axes(&mut body);
     body
+}
+
+/// Two bodies over the same axes as one. What the second loads from a store of the first, it gets without memory.
+pub(super) fn joined(first: Body, second: Body) -> Body {
+    let mut folder = Folder::default();
+    (folder.body.dims, folder.body.row_axes) = (first.dims.clone(), first.row_axes);
+    folder.append(first);
+    for Store { to, value } in &folder.body.stores {
+        folder.known.insert(Instr { dtype: folder.body.dtype(*value), expr: Expr::Load(to.clone()) }, *value);
+    }
+    folder.append(second);
+    merge_axes(&mut folder.body);
+    folder.body
 }
 
 /// An axis of size 2 whose index the body looks at, as joining two arrays does.
@@ -31,6 +44,13 @@ fn unroll(body: &Body, axis: usize) -> Body {
     for position in 0..body.dims[axis] as i64 {
         let mut copy = body.clone();
         copy.affines_mut().for_each(|at| at.offset += position * at.strides.remove(axis));
+        for (instr, original) in copy.instrs.iter_mut().zip(&body.instrs) {
+            if let (Expr::Index(at), Expr::Index(before)) = (&instr.expr, &original.expr)
+                && before.axes() == 1 << axis
+            {
+                instr.expr = Expr::Const(Scalar::from_i128(instr.dtype, at.offset.into()));
+            }
+        }
         folder.append(copy);
     }
     let mut unrolled = without_dead_values(folder.body);
@@ -65,7 +85,6 @@ impl Folder {
             _ => None,
         };
         let folded = match expr {
-            Expr::Index(ref at) if at.axes() == 0 => Some(Scalar::from_i128(dtype, at.offset.into())),
             Expr::Cast(x) => constant(x).map(|x| x.cast(dtype)),
             Expr::Binary(op, a, b) => constant(a).zip(constant(b)).map(|(a, b)| op.apply(a, b)),
             Expr::Select(condition, a, b) => match constant(condition) {

@@ -59,7 +59,7 @@ impl Function {
             kept: results.iter().map(|&id| flow.base(id)).collect(),
             updates,
         };
-        let schedule = compiler::schedule(&flow, &results, queue.capabilities());
+        let schedule = compiler::schedule(&flow, &results, &ownership.updates, queue.capabilities());
         let executable = Executable::new(queue, &flow, schedule, &ownership)?;
         Ok(Lowered { executable, captured, layouts: results.iter().map(|&id| flow.layout(id)).collect() })
     }

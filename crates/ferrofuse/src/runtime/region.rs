@@ -62,7 +62,7 @@ pub(super) fn run(visits: &[Visit], roots: &[usize]) -> Result<()> {
         });
     }
     let wanted = detach_small_views(&mut flow, &mut ids, &is_wanted);
-    let schedule = compiler::schedule(&flow, &wanted, queue.capabilities());
+    let schedule = compiler::schedule(&flow, &wanted, &[], queue.capabilities());
 
     let fates = fates(visits, &held, |at| locate(&flow, &schedule, ids[at]));
     let mut is_kept = vec![false; schedule.value_count()];
