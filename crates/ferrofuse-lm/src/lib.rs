@@ -23,7 +23,6 @@ mod generator;
 mod memory;
 mod model;
 mod models;
-mod noise;
 mod sampling;
 mod session;
 mod text;

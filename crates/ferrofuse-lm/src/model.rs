@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use ferrofuse::{Array, Arrays, DType, Device, async_eval, eval, s};
+use ferrofuse::{Array, Arrays, DType, Device, async_eval, eval, random, s};
 use ferrofuse_nn::Module;
 
 use crate::checkpoint::{Config, Tensors};
-use crate::{Decoder, Error, MemoryPlan, Result, memory, models, noise};
+use crate::{Decoder, Error, MemoryPlan, Result, memory, models};
 
 /// The context of a model whose config names none.
 const DEFAULT_CONTEXT: usize = 2048;
@@ -138,13 +138,13 @@ fn check_range(name: &str, value: usize, most: usize) -> Result<()> {
 }
 
 /// Uniform weights that keep activations near unit size. Vectors, which are norms and biases, stay as they are.
-fn random_like(blank: &Array, seed: u32) -> Array {
+fn random_like(blank: &Array, seed: u64) -> Array {
     if blank.ndim() < 2 {
         return blank.clone();
     }
     // The fraction of a product of two random numbers costs far less than a random number for each element.
     let (rows, columns) = (blank.size() / blank.dim(-1), blank.dim(-1));
-    let factors = noise::uniform(&[&Array::full(&[1, 1], seed)], rows + columns) * 60.0 + 4.0;
+    let factors = random::uniform(&random::key(seed), &[1, rows + columns], DType::F32) * 60.0 + 4.0;
     let product = factors.slice(s![.., ..rows]).t() * factors.slice(s![.., rows..]);
     let centred = &product - product.astype(DType::I32) - 0.5;
     (centred * (12.0 / columns as f32).sqrt()).astype(blank.dtype()).reshape(blank.shape())

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
-use ferrofuse::{Array, DType, concatenate, io, s};
+use ferrofuse::{Array, DType, io, s, stack};
 
 use super::files;
 use crate::{Error, Result};
@@ -89,7 +89,7 @@ impl Tensors {
         if !self.arrays.contains_key(&name("gate_up_proj")) {
             let expert = |index| self.get(&name(&format!("{index}.{weight}")), &[outputs, inputs]);
             let experts: Vec<Array> = (0..count).map(expert).collect::<Result<_>>()?;
-            return Ok(concatenate(&experts, 0).reshape(&[count, outputs, inputs]));
+            return Ok(stack(&experts, 0));
         }
         let mut joined = || self.get(&name("gate_up_proj"), &[count, 2 * outputs, inputs]);
         match weight {

@@ -73,7 +73,7 @@ impl DeltaNet {
         let v = split(mixed.slice(s![.., .., 2 * key_width..]), value_size);
 
         let beta = self.in_proj_b.forward(x).astype(DType::F32).sigmoid();
-        let step = softplus(&(self.in_proj_a.forward(x).astype(DType::F32) + &self.dt_bias));
+        let step = (self.in_proj_a.forward(x).astype(DType::F32) + &self.dt_bias).logaddexp(0.0);
         let log_decay = -self.log_decay_rate.exp() * step;
         let out = past.delta_rule(&q, &k, &v, &log_decay, &beta);
 
@@ -100,8 +100,4 @@ impl DeltaNet {
 fn unit_length(x: &Array) -> Array {
     let wide = x.astype(DType::F32);
     ((wide.square().sum_keepdims(-1) + UNIT_LENGTH_EPS).rsqrt() * wide).astype(x.dtype())
-}
-
-fn softplus(x: &Array) -> Array {
-    x.maximum(0.0) + (-x.abs()).exp().log1p()
 }

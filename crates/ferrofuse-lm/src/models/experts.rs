@@ -1,6 +1,6 @@
 //! A mixture of experts: a router sends each token to a few of many small MLPs, all on the device.
 
-use ferrofuse::{Array, DType, s};
+use ferrofuse::{Array, DType};
 use ferrofuse_nn::{Linear, Module};
 
 use super::{Mlp, Sizes, silu};
@@ -69,8 +69,7 @@ impl MixtureOfExperts {
     /// Each token's experts and their weights, both `[batch, tokens, active]`.
     fn route(&self, x: &Array) -> (Array, Array) {
         let probabilities = self.gate.forward(x).astype(DType::F32).softmax(-1);
-        let choices = (-&probabilities).argsort(-1).slice(s![.., .., ..self.active]);
-        let mut weights = probabilities.take_along_axis(&choices, -1);
+        let (mut weights, choices) = probabilities.topk(self.active, -1);
         if self.normalise {
             weights = &weights / weights.sum_keepdims(-1);
         }
@@ -84,6 +83,6 @@ impl Experts {
         let rows = x.expand_dims(-2).expand_dims(-2);
         let gate = silu(&self.gate_proj.forward_chosen(&rows, choices));
         let hidden = gate * self.up_proj.forward_chosen(&rows, choices);
-        self.down_proj.forward_chosen(&hidden, choices).slice(s![.., .., .., 0])
+        self.down_proj.forward_chosen(&hidden, choices).squeeze(-2)
     }
 }

@@ -4,9 +4,9 @@ mod cutoff;
 
 use std::hash::{BuildHasher, RandomState};
 
-use ferrofuse::{Array, DType, Element, Tree, concatenate, s, shape, r#where};
+use ferrofuse::{Array, DType, Element, Tree, concatenate, random, s, r#where};
 
-use crate::{Error, Result, noise};
+use crate::{Error, Result};
 
 /// The tokens of a group. A draw picks a group and then one of its tokens, which takes few random numbers.
 const GROUP: usize = 256;
@@ -75,8 +75,8 @@ struct Penalty {
 /// Each setting is `[batch, 1]`.
 #[derive(Clone, Tree)]
 struct Draw {
-    /// The two halves of the seed.
-    seed: [Array; 2],
+    /// `[batch, 2]`.
+    keys: Array,
     temperature: Array,
     top_k: Option<Array>,
     top_p: Option<Array>,
@@ -125,14 +125,16 @@ impl Sampler {
 
 impl Draw {
     fn new(rows: &[Sampling]) -> Draw {
-        let seeds: Vec<u64> =
-            rows.iter().map(|row| row.seed.unwrap_or_else(|| RandomState::new().hash_one(0))).collect();
+        let key = |row: &Sampling| {
+            let seed = row.seed.unwrap_or_else(|| RandomState::new().hash_one(0));
+            [(seed >> 32) as u32, seed as u32]
+        };
         // A row without a filter sets it a goal that is never reached.
         let goals = |goal: fn(&Sampling) -> Option<f32>| {
             rows.iter().any(|row| goal(row).is_some()).then(|| column(rows, |row| goal(row).unwrap_or(f32::INFINITY)))
         };
         Draw {
-            seed: [0, 32].map(|shift| column(&seeds, |seed| (seed >> shift) as u32)),
+            keys: Array::from_slice(&rows.iter().flat_map(key).collect::<Vec<_>>(), &[rows.len(), 2]),
             temperature: column(rows, |row| row.temperature.max(f32::MIN_POSITIVE)),
             top_k: goals(|row| (row.top_k > 0).then_some(row.top_k as f32)),
             top_p: goals(|row| (row.top_p < 1.0).then_some(row.top_p)),
@@ -148,10 +150,10 @@ impl Draw {
         let grouped = concatenate(&[&weights, &padding], 1).reshape(&[batch, groups, GROUP]);
 
         // Of weights divided by exponential noise, each is the largest with a chance in proportion to it.
-        let uniform = noise::uniform(&[&self.seed[0], &lengths.expand_dims(1), &self.seed[1]], groups + GROUP);
+        let uniform = random::uniform(&random::fold_in(&self.keys, lengths), &[groups + GROUP], DType::F32);
         let noise = 1e-20 - (-uniform).log1p();
         let group = likeliest(&(grouped.sum(-1) / noise.slice(s![.., ..groups])));
-        let members = grouped.take_along_axis(&group.expand_dims(2), 1).reshape(shape![batch, GROUP]);
+        let members = grouped.take_along_axis(&group.expand_dims(2), 1).squeeze(1);
         group * GROUP as i32 + likeliest(&(members / noise.slice(s![.., groups..])))
     }
 
@@ -170,12 +172,12 @@ impl Draw {
     }
 }
 
-fn column<Row, T: Element>(rows: &[Row], setting: impl Fn(&Row) -> T) -> Array {
+fn column<T: Element>(rows: &[Sampling], setting: impl Fn(&Sampling) -> T) -> Array {
     Array::from_slice(&rows.iter().map(setting).collect::<Vec<_>>(), &[rows.len(), 1])
 }
 
 fn likeliest(scores: &Array) -> Array {
-    scores.argmax(-1).astype(DType::I32).expand_dims(1)
+    scores.argmax_keepdims(-1)
 }
 
 fn at_least(weights: &Array, floor: &Array) -> Array {
