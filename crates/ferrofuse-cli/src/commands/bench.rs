@@ -13,6 +13,8 @@ use crate::hub::Needs;
 use crate::options::ModelArgs;
 use crate::output;
 
+const WARM_UPS: usize = 3;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The length of each prompt
@@ -60,8 +62,10 @@ pub fn run(args: Args) -> Result<()> {
     let mut sampling = Sampling::default();
     args.sampling.apply(&mut sampling);
     let mut workload = Workload::new(&model, batch, prompt, sampling)?;
-    // The first steps compile.
-    workload.time(steps.min(3))?;
+    // A pass is compiled when it first runs, and recorded for replay once its buffers have settled.
+    for _ in 0..WARM_UPS {
+        workload.time(steps.min(WARM_UPS))?;
+    }
     let runs = (0..args.runs.get()).map(|_| workload.time(steps)).collect::<Result<Vec<_>>>()?;
     let (prefill, decode) = (median(runs.iter().map(|run| run.prefill)), median(runs.iter().map(|run| run.decode)));
     let report = Report {
