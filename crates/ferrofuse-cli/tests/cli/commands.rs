@@ -58,8 +58,11 @@ fn logits_writes_an_npy_file() {
 #[test]
 fn the_plan_covers_what_a_bench_uses_and_little_more() {
     let folder = TempDir::new().unwrap();
-    for name in ["llama", "qwen3.5"] {
-        std::fs::copy(fixture(name).join("config.json"), folder.path().join("config.json")).unwrap();
+    for name in ["llama", "qwen3.5-moe"] {
+        // Wide enough that the plan's few kilobytes of fixed allowance do not count.
+        let mut config = read_json(&format!("{name}/config.json"));
+        (config["hidden_size"], config["intermediate_size"]) = (json!(96), json!(256));
+        std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
         for context in [512, 4096] {
             let plan = json(ferrofuse(&format!("plan --context {context}")).arg(folder.path()));
             let bench = format!("bench --random-weights --runs 1 --new-tokens 8 --prompt-tokens {}", context - 8);

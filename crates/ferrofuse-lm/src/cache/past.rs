@@ -55,28 +55,23 @@ impl Placement {
     /// The rows of a ring that come before `x` and then those of `x`, and the ring with the last of them.
     fn through_ring(&self, ring: &Array, x: &Array) -> (Array, Array) {
         let (tokens, taps) = (x.dim(1), ring.dim(1));
-        let lengths = self.batch.lengths.reshape(&[-1, 1, 1]);
-        let rows_before = |end: &Array, count: usize| (end - count + indices(x, count).expand_dims(1)) % taps;
+        let count = taps - 1 + tokens;
+        let from_end = count as i32 - indices(x, count).expand_dims(1);
+        let places = (self.batch.lengths.reshape(&[-1, 1, 1]) - &from_end) % taps;
         if tokens == 1 && self.batch.counts.is_none() {
             // A decode step writes one row, and moves none.
-            let ring = ring.put(1, &[&rows_before(&lengths, 1)], x);
-            return (ring.take_along_axis(&rows_before(&lengths, taps), 1), ring);
+            let ring = ring.put(1, &[&places.slice(s![.., -1..])], x);
+            return (ring.take_along_axis(&places, 1), ring);
         }
-        let start =
-            self.batch.counts.as_ref().map_or(&lengths - tokens, |counts| &lengths - counts.reshape(&[-1, 1, 1]));
-        let earlier = ring.take_along_axis(&rows_before(&start, taps - 1), 1);
-        let rows = self.close_gap(concatenate(&[&earlier, x], 1), taps - 1);
-        let updated = ring.put(1, &[&rows_before(&lengths, taps - 1)], &rows.slice(s![.., tokens..]));
+        // Rows from the ring stand in for the padding too, so the real tokens find their forerunners next to them.
+        let is_new = match &self.batch.counts {
+            Some(counts) => from_end.less_equal(counts.reshape(&[-1, 1, 1])),
+            None => from_end.less_equal(tokens),
+        };
+        let new = x.take(&(indices(x, count) - (taps - 1)).maximum(0), 1);
+        let rows = r#where(&is_new, new, ring.take_along_axis(&places, 1));
+        let updated = ring.put(1, &[&places.slice(s![.., tokens..])], &rows.slice(s![.., tokens..]));
         (rows, updated)
-    }
-
-    /// Moves the first `earlier` rows across the padding after them, so that they stand just before the real tokens.
-    fn close_gap(&self, rows: Array, earlier: usize) -> Array {
-        let Some(counts) = &self.batch.counts else { return rows };
-        let padding = (rows.dim(1) - earlier) as i32 - counts.expand_dims(1);
-        let own = indices(&rows, rows.dim(1));
-        let shifted = (&own - padding).maximum(0);
-        rows.take_along_axis(&r#where(&shifted.less(earlier), &shifted, &own).expand_dims(2), 1)
     }
 
     /// `[batch, tokens, heads]`, with zeros for padding.

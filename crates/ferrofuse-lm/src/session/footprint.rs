@@ -1,13 +1,15 @@
 //! The memory that a session takes, worked out from arrays that are never evaluated.
 
-use ferrofuse::Arrays;
+use ferrofuse::{Array, Arrays};
 
 use super::layout::Layout;
 use super::step::{Chunk, State, Steps};
 use crate::{Cache, Model, Result, Sampler, Sampling, memory};
 
-/// A bound on what a device adds to an array by rounding its size up.
-const ROUNDING: u64 = 256;
+/// Devices allocate in multiples of this many bytes.
+const ALIGNMENT: usize = 256;
+/// Room for the tokens in flight, the lengths and the rotation's frequencies.
+const ODDS_AND_ENDS: usize = 16 * ALIGNMENT;
 /// A small input or result may be held twice while the host runs ahead, and once more by the compiled step.
 const COPIES: u64 = 3;
 
@@ -33,7 +35,8 @@ pub(crate) fn scratch_bytes(model: &Model, batch: usize, context: usize) -> Resu
         let in_growth = if grows { state.cache.largest_pool_bytes() } else { 0 };
 
         let small = memory::bytes(&(&state.page_table, &state.sampler)) + COPIES * memory::bytes(&longest_pass);
-        let arrays = (model.decoder(), &state).arrays().len() as u64;
-        Ok(in_steps.max(in_growth) as u64 + small + arrays * ROUNDING)
+        let rounding = |array: &Array| array.nbytes().next_multiple_of(ALIGNMENT) - array.nbytes();
+        let rounding: usize = (model.decoder(), &state).arrays().into_iter().map(rounding).sum();
+        Ok((in_steps.max(in_growth) + rounding + ODDS_AND_ENDS) as u64 + small)
     })
 }
