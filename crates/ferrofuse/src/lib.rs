@@ -24,6 +24,7 @@ mod error;
 pub mod fast;
 mod graph;
 pub mod io;
+pub mod kernel;
 mod ops;
 pub mod random;
 mod runtime;

@@ -1,9 +1,10 @@
 //! Describes the primitives that have tuned kernels as anchors. They read views where they lie if they can.
 
-use ferrofuse_ir::{Anchor, Attention, DeltaRule, Layout, Matmul, Scan, Scatter, Sort, Tensor};
+use ferrofuse_ir::{Anchor, Attention, Body, DeltaRule, Layout, Matmul, Scan, Scatter, Sort, Tensor};
 
 use super::flow::{Flow, Id};
 use super::step::Step;
+use super::tidy::tidy;
 use crate::graph::Op;
 
 /// The step that computes vertex `id`. Whatever it reads must be stored, which for a view means a copy.
@@ -47,9 +48,27 @@ pub(super) fn step(flow: &Flow, id: Id, op: &Op) -> Step {
             let (indices, updates, extent) = (strided(1), strided(2), flow[id].shape[1]);
             Anchor::Scatter(Box::new(Scatter { combine, indices, updates, target: id, extent }))
         }
+        Op::Kernel(ref body) => Anchor::Map(placed(flow, id, body)),
         _ => unreachable!("{op:?} is run by the evaluator or fused into a body"),
     };
     Step::new(anchor, inherits)
+}
+
+/// The body of an [`Op::Kernel`], with the places of its inputs and results filled in.
+fn placed(flow: &Flow, id: Id, body: &Body) -> Body {
+    let (inputs, mut body) = (&flow[id].inputs, body.clone());
+    for access in body.accesses_mut() {
+        let vertex = inputs.get(access.param).copied().unwrap_or_else(|| id + 1 + access.param - inputs.len());
+        let layout = flow.layout(vertex);
+        let indirect = access.indirect.iter_mut().map(|part| &mut part.stride);
+        let direct = access.at.strides.iter_mut().take(layout.shape.len() - indirect.len());
+        direct
+            .chain(indirect)
+            .zip(layout.axes())
+            .for_each(|(to, (size, stride))| *to = if size > 1 { stride } else { 0 });
+        (access.param, access.at.offset) = (flow.base(vertex), layout.offset);
+    }
+    tidy(body)
 }
 
 /// A vertex where it lies, if `accept` takes that layout, and else in row-major memory of its own.

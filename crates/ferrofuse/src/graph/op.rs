@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use ferrofuse_ir::{BinaryOp, Dims, ReduceOp, Scalar, UnaryOp};
+use ferrofuse_ir::{BinaryOp, Body, Dims, ReduceOp, Scalar, UnaryOp};
 
 use super::Mark;
 use crate::runtime::Function;
@@ -74,6 +74,9 @@ pub(crate) enum Op {
     Attention(AttentionOptions),
     /// `[q, k, v, g, beta, state]` to `[out, state]`, as [`ferrofuse_ir::DeltaRule`] defines it.
     DeltaRule,
+    /// A kernel of the user's own, with several results. The body's parameters are the inputs and then the results. An
+    /// input's first axes are those of the body, and its last are named by the indirect parts of its load.
+    Kernel(Shared<Body>),
 
     /// The last input, with a note for the transforms. The inputs before it are scheduled first, but not read.
     Mark(Mark),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrofuse_ir::{Dims, ReduceOp};
+use ferrofuse_ir::{Body, Dims, ReduceOp};
 use smallvec::smallvec;
 
 use super::tape::{Values, remake};
@@ -90,6 +90,12 @@ impl Node<'_> {
             Op::Attention(options) if options.has_page_table => self.paged_attention(op),
             Op::Scan(_) | Op::ArgSort | Op::Scatter(_) | Op::Attention(_) | Op::DeltaRule => {
                 self.folding(op, &self.each_input(Value::folded)?)
+            }
+            Op::Kernel(body) => {
+                let mut body = Body::clone(body);
+                body.dims.insert(0, self.size);
+                body.affines_mut().for_each(|at| at.strides.insert(0, 0));
+                self.leading(Op::Kernel(Shared(Arc::new(body))))
             }
             Op::Mark(mark) => self.mark(mark),
             _ => bail!(Transform, "{op:?} cannot be mapped"),

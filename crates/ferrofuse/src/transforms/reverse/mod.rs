@@ -177,7 +177,8 @@ impl<'a> Pass<'a> {
             }
             _ => bail!(Transform, "a kernel of your own has no derivative: give it one with `custom_vjp`"),
         };
-        site.places().iter().zip(pulled).try_for_each(|(&at, g)| g.map_or(Ok(()), |g| self.add(at, g)))
+        let add = if matches!(op, Op::Mark(Mark::Call { pullback: None, .. })) { Pass::add_now } else { Pass::add };
+        site.places().iter().zip(pulled).try_for_each(|(&at, g)| g.map_or(Ok(()), |g| add(self, at, g)))
     }
 }
 

@@ -4,7 +4,7 @@
 //! that cannot overlap share one array.
 
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::{Pass, Site};
 use crate::graph::Op;
@@ -51,6 +51,18 @@ fn write(whole: &Array, window: &Window, part: &Array) -> Result<Array> {
 }
 
 impl Pass<'_> {
+    /// Adds to a cotangent as an update in place. Plain sums would fuse into one kernel that keeps every term until
+    /// the last has come, which for a weight that many checkpoints share is a copy of it for each.
+    pub(super) fn add_now(&mut self, at: usize, term: Array) -> Result<()> {
+        let before = self.sums[at].clone();
+        self.add(at, term)?;
+        if let (Some(before), Some(sum)) = (before, &mut self.sums[at]) {
+            let all = Window { starts: smallvec![0; sum.ndim()], steps: smallvec![1; sum.ndim()] };
+            *sum = write(&before, &all, sum)?;
+        }
+        Ok(())
+    }
+
     pub(super) fn slice(&mut self, site: Site, window: &Window, g: Array) -> Result<()> {
         let (at, whole) = (site.places()[0], site.input(0));
         if g.shape() == whole.shape() {
