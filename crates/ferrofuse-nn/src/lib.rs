@@ -29,11 +29,16 @@ extern crate self as ferrofuse_nn;
 
 mod embedding;
 mod linear;
+pub mod losses;
 mod module;
 mod norm;
+mod numbers;
+pub mod optim;
+mod parameters;
 
 pub use embedding::Embedding;
 pub use ferrofuse_derive::Module;
 pub use linear::Linear;
 pub use module::Module;
 pub use norm::RmsNorm;
+pub use parameters::{Frozen, Parameters};

@@ -1,8 +1,12 @@
 //! The trait that gives each part of a model a name.
 
 use std::any::Any;
+use std::collections::BTreeMap;
+use std::path::Path;
 
-use ferrofuse::{Array, Tree};
+use ferrofuse::{Array, Result, Tree, io};
+
+use crate::parameters::{self, Parameters};
 
 /// A tree of arrays whose parts have names. Get it with `#[derive(Module)]`.
 ///
@@ -14,6 +18,11 @@ pub trait Module: Tree + Any {
 
     /// As [`Module::children`], to change them.
     fn children_mut(&mut self, f: &mut dyn FnMut(&str, &mut dyn Module));
+
+    /// Whether training leaves this part alone, as it does a [`Frozen`](crate::Frozen) one.
+    fn is_frozen(&self) -> bool {
+        false
+    }
 
     /// Every parameter with its name, in the order of the fields.
     fn parameters(&self) -> Vec<(String, &Array)>
@@ -46,6 +55,56 @@ pub trait Module: Tree + Any {
         });
         outcome
     }
+
+    /// The parameters that training changes: floats outside any [`Frozen`](crate::Frozen) part.
+    ///
+    /// To freeze more by name, [`retain`](BTreeMap::retain) the others and train those through [`Module::with`].
+    fn trainable(&self) -> Parameters
+    where
+        Self: Sized,
+    {
+        let mut found = Parameters::new();
+        parameters::collect_trainable(self, "", &mut found);
+        found
+    }
+
+    /// Replaces the parameters of these names, keeping each one's type. After an error nothing has changed.
+    fn update(&mut self, parameters: &Parameters) -> Result<()>
+    where
+        Self: Sized,
+    {
+        parameters::update(self, parameters)
+    }
+
+    /// A copy with the parameters of these names replaced. If they do not fit, all of its arrays are failed ones.
+    ///
+    /// The gradient of `|chosen| loss(&model.with(chosen))` costs nothing for the parameters that were not chosen.
+    fn with(&self, parameters: &Parameters) -> Self
+    where
+        Self: Clone,
+    {
+        let mut copy = self.clone();
+        match Module::update(&mut copy, parameters) {
+            Ok(()) => copy,
+            Err(error) => copy.map_arrays(|_| Array::failed(error.clone())),
+        }
+    }
+
+    /// Writes every parameter to a safetensors file.
+    fn save(&self, path: impl AsRef<Path>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        io::save_safetensors(path, self.parameters())
+    }
+
+    /// Reads every parameter from a safetensors file that holds just those. After an error nothing has changed.
+    fn load(&mut self, path: impl AsRef<Path>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        parameters::load(self, path.as_ref())
+    }
 }
 
 fn walk<'a>(module: &'a dyn Module, path: &str, f: &mut dyn FnMut(&str, &'a dyn Any)) {
@@ -58,7 +117,7 @@ fn walk_mut(module: &mut dyn Module, path: &str, f: &mut dyn FnMut(&str, &mut dy
     module.children_mut(&mut |name, child| walk_mut(child, &join(path, name), f));
 }
 
-fn join(path: &str, name: &str) -> String {
+pub(crate) fn join(path: &str, name: &str) -> String {
     let dot = if path.is_empty() || name.is_empty() { "" } else { "." };
     [path, dot, name].concat()
 }
@@ -96,5 +155,15 @@ impl<T: Module> Module for Vec<T> {
 
     fn children_mut(&mut self, f: &mut dyn FnMut(&str, &mut dyn Module)) {
         self.iter_mut().enumerate().for_each(|(position, item)| f(&position.to_string(), item));
+    }
+}
+
+impl<T: Module> Module for BTreeMap<String, T> {
+    fn children<'a>(&'a self, f: &mut dyn FnMut(&str, &'a dyn Module)) {
+        self.iter().for_each(|(name, item)| f(name, item));
+    }
+
+    fn children_mut(&mut self, f: &mut dyn FnMut(&str, &mut dyn Module)) {
+        self.iter_mut().for_each(|(name, item)| f(name, item));
     }
 }

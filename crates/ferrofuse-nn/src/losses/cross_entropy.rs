@@ -1,0 +1,138 @@
+//! The cross-entropy of logits with class numbers, whole or a few rows at a time.
+
+use ferrofuse::{Array, DType, ErrorKind, Result, checkpoint, custom_vjp, promote_types, s, shape, vjp, r#where};
+
+use super::Reduction;
+use crate::numbers::{attempt, require, widened};
+
+/// How many logits [`cross_entropy_in_chunks`] makes at a time unless it is told otherwise.
+const LOGITS_AT_ONCE: usize = 1 << 26;
+
+/// The settings of [`cross_entropy`] and [`cross_entropy_in_chunks`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct CrossEntropyOptions {
+    mask: Option<Array>,
+    smoothing: f64,
+    reduction: Reduction,
+    chunk_rows: Option<usize>,
+}
+
+impl CrossEntropyOptions {
+    /// The mean over all targets, without smoothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Bools or weights that broadcast to the targets. The mean divides by their sum, and is 0 if that is.
+    pub fn mask(self, mask: &Array) -> Self {
+        Self { mask: Some(mask.clone()), ..self }
+    }
+
+    /// Spreads this part of each target evenly over all classes.
+    pub fn smoothing(self, smoothing: f64) -> Self {
+        Self { smoothing, ..self }
+    }
+
+    /// What becomes of the losses of the single targets.
+    pub fn reduction(self, reduction: Reduction) -> Self {
+        Self { reduction, ..self }
+    }
+
+    /// How many rows [`cross_entropy_in_chunks`] takes at a time. By default they make about 2²⁶ logits.
+    pub fn chunk_rows(self, rows: usize) -> Self {
+        Self { chunk_rows: Some(rows), ..self }
+    }
+
+    fn check(&self, rows: &Array, targets: &Array) -> Result<()> {
+        let (given, wanted, dtype) = (rows.shape(), targets.shape(), targets.dtype());
+        let fits = given.split_last().is_some_and(|(_, leading)| leading == wanted);
+        require(fits, ErrorKind::Shape, || {
+            format!("targets {wanted:?} do not name one class for each row of {given:?}")
+        })?;
+        require(dtype.is_integer(), ErrorKind::DType, || format!("the targets must be integers, not {dtype}"))?;
+        require(self.chunk_rows != Some(0), ErrorKind::Value, || "a chunk needs at least one row".to_owned())?;
+        let smoothing = self.smoothing;
+        require((0.0..=1.0).contains(&smoothing), ErrorKind::Value, || {
+            format!("a smoothing of {smoothing} is not in 0..=1")
+        })
+    }
+
+    /// The loss of each row. Picking the target by comparison lets it, and its gradient, be one kernel.
+    fn each(&self, logits: &Array, targets: &Array) -> Array {
+        let (logits, classes) = (widened(logits), logits.dim(-1));
+        let targets = targets.astype(promote_types(targets.dtype(), DType::I32));
+        let is_target = targets.expand_dims(-1).equal(targets.device().scope(|| Array::arange(classes)));
+        let mut expected = r#where(&is_target, &logits, 0).sum(-1);
+        if self.smoothing > 0.0 {
+            expected = expected * (1.0 - self.smoothing) + logits.mean(-1) * self.smoothing;
+        }
+        r#where(&targets.less(classes), logits.logsumexp(-1) - expected, f64::NAN)
+    }
+
+    fn reduce(&self, losses: &Array, targets: &Array) -> Array {
+        let mut weights = targets.greater_equal(0).astype(losses.dtype());
+        if let Some(mask) = &self.mask {
+            weights *= mask.broadcast_to(targets.shape());
+        }
+        let (losses, total) = (r#where(&weights.equal(0), 0, losses) * &weights, weights.sum(..));
+        match self.reduction {
+            Reduction::Mean => losses.sum(..) / r#where(&total.equal(0), 1, total),
+            Reduction::Sum => losses.sum(..),
+            Reduction::None => losses,
+        }
+    }
+}
+
+/// The cross-entropy of `logits`, `[.., classes]`, with integer `targets`, `[..]`.
+///
+/// A negative target is not counted. One beyond the classes gives NaN, unless it is masked.
+///
+/// ```
+/// # use ferrofuse::{Array, DType};
+/// # use ferrofuse_nn::losses::{CrossEntropyOptions, cross_entropy};
+/// let loss = cross_entropy(&Array::zeros(&[2, 4], DType::F32), &Array::from([3, -100]), &CrossEntropyOptions::new());
+/// assert!((loss.item::<f32>()? - 4f32.ln()).abs() < 1e-6);
+/// # Ok::<(), ferrofuse::Error>(())
+/// ```
+pub fn cross_entropy(logits: &Array, targets: &Array, options: &CrossEntropyOptions) -> Array {
+    attempt(&[logits, targets], || {
+        options.check(logits, targets)?;
+        Ok(options.reduce(&options.each(logits, targets), targets))
+    })
+}
+
+/// [`cross_entropy`] of `head(hidden)`, where only the logits of a few rows exist at a time, in the gradient too.
+///
+/// `head` takes `[rows, width]` to `[rows, classes]`, each row by itself. The gradient of `hidden` is finished while a
+/// chunk's logits are there, so a frozen head runs once. One that is trained runs a second time for its own gradient.
+pub fn cross_entropy_in_chunks(
+    head: impl Fn(&Array) -> Array,
+    hidden: &Array,
+    targets: &Array,
+    options: &CrossEntropyOptions,
+) -> Array {
+    attempt(&[hidden, targets], || {
+        options.check(hidden, targets)?;
+        let (count, flat) = (targets.size(), targets.flatten());
+        let rows = hidden.reshape(shape![count, hidden.dim(-1)]);
+        let sample = head(&rows.slice(s![..1]));
+        sample.check()?;
+        let size = options.chunk_rows.unwrap_or(1 << (LOGITS_AT_ONCE / sample.dim(-1).max(1)).max(1).ilog2());
+        let mut losses = rows.device().scope(|| Array::zeros(&[count], widened(&sample).dtype()));
+        for start in (0..count).step_by(size) {
+            let part = s![start..count.min(start.saturating_add(size))];
+            let each = |rows: &Array| options.each(&head(rows), &flat.slice(part));
+            losses = losses.slice_update(part, with_early_gradient(each, &rows.slice(part)));
+        }
+        Ok(options.reduce(&losses.reshape(targets.shape()), targets))
+    })
+}
+
+/// `each(rows)`, a number for each row, whose derivative by that row is computed beside it if it is needed at all.
+fn with_early_gradient(each: impl Fn(&Array) -> Array, rows: &Array) -> Array {
+    let (_, slopes) = vjp(&each, rows, &rows.device().scope(|| Array::ones(&[rows.dim(0)], DType::F32)));
+    let kept = slopes.clone();
+    custom_vjp(checkpoint(each), move |_, cotangent: &Array, _| &kept * cotangent.expand_dims(-1))(rows)
+        .depends(&slopes)
+}

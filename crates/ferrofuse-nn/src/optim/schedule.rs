@@ -1,0 +1,83 @@
+//! Learning rates that change over training. They are computed on the device, inside the step.
+
+use std::f64::consts::PI;
+
+use ferrofuse::{Array, DType, Result, r#where};
+
+use super::rules::check_range;
+
+/// A learning rate for each step, counted from 0, with the curves of Hugging Face's transformers.
+///
+/// ```
+/// # use ferrofuse::Array;
+/// # use ferrofuse_nn::optim::Schedule;
+/// let schedule = Schedule::linear(1.0, 6).warm_up(2);
+/// assert_eq!(schedule.at(&Array::arange(8)).to_vec::<f32>()?, [0.0, 0.5, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]);
+/// # Ok::<(), ferrofuse::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct Schedule {
+    peak: f64,
+    end: f64,
+    warm_up: usize,
+    decay: Decay,
+}
+
+/// How the rate falls, and at which step it has arrived.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Decay {
+    None,
+    Linear(usize),
+    Cosine(usize),
+}
+
+impl Schedule {
+    /// The same rate for ever.
+    pub fn constant(rate: f64) -> Schedule {
+        Schedule { peak: rate, end: 0.0, warm_up: 0, decay: Decay::None }
+    }
+
+    /// A straight line from `peak` down to 0 at step `steps`.
+    pub fn linear(peak: f64, steps: usize) -> Schedule {
+        Schedule { decay: Decay::Linear(steps), ..Schedule::constant(peak) }
+    }
+
+    /// Half a cosine from `peak` down to 0 at step `steps`.
+    pub fn cosine(peak: f64, steps: usize) -> Schedule {
+        Schedule { decay: Decay::Cosine(steps), ..Schedule::constant(peak) }
+    }
+
+    /// Spends the first `steps` on a straight line from 0 up to the peak. The decay takes the steps that are left.
+    pub fn warm_up(self, steps: usize) -> Schedule {
+        Schedule { warm_up: steps, ..self }
+    }
+
+    /// Decays to this rate instead of 0.
+    pub fn end(self, rate: f64) -> Schedule {
+        Schedule { end: rate, ..self }
+    }
+
+    /// The `f32` rate at each step of an array.
+    pub fn at(&self, step: &Array) -> Array {
+        let step = step.astype(DType::F32);
+        let done = |last: usize| ((&step - self.warm_up) / last.saturating_sub(self.warm_up).max(1)).clip(0, 1);
+        let between = |left: Array| left * (self.peak - self.end) + self.end;
+        let decayed = match self.decay {
+            Decay::None => &step * 0.0 + self.peak,
+            Decay::Linear(last) => between(1.0 - done(last)),
+            Decay::Cosine(last) => between((done(last) * PI).cos() * 0.5 + 0.5),
+        };
+        r#where(&step.less(self.warm_up), &step * (self.peak / self.warm_up.max(1) as f64), decayed)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        [self.peak, self.end].into_iter().try_for_each(|rate| check_range("a learning rate", rate, f64::INFINITY))
+    }
+}
+
+impl From<f64> for Schedule {
+    fn from(rate: f64) -> Schedule {
+        Schedule::constant(rate)
+    }
+}

@@ -1,0 +1,86 @@
+//! A module's parameters by name: choosing those that train, replacing them, and loading them.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::ops::{Deref, DerefMut};
+use std::path::Path;
+
+use ferrofuse::{Array, Error, ErrorKind, Result, Tree, io};
+
+use crate::Module;
+use crate::module::join;
+use crate::numbers::require;
+
+/// Arrays under the names that they have in a module. It is a module itself, so it can be trained and saved.
+pub type Parameters = BTreeMap<String, Array>;
+
+/// A part of a module that is saved and loaded under its usual names, but that optimizers leave alone.
+#[derive(Clone, Debug, Tree)]
+pub struct Frozen<M>(pub M);
+
+impl<M: Module> Module for Frozen<M> {
+    fn children<'a>(&'a self, f: &mut dyn FnMut(&str, &'a dyn Module)) {
+        f("", &self.0);
+    }
+
+    fn children_mut(&mut self, f: &mut dyn FnMut(&str, &mut dyn Module)) {
+        f("", &mut self.0);
+    }
+
+    fn is_frozen(&self) -> bool {
+        true
+    }
+}
+
+impl<M> Deref for Frozen<M> {
+    type Target = M;
+
+    fn deref(&self) -> &M {
+        &self.0
+    }
+}
+
+impl<M> DerefMut for Frozen<M> {
+    fn deref_mut(&mut self) -> &mut M {
+        &mut self.0
+    }
+}
+
+pub(crate) fn collect_trainable(module: &dyn Module, path: &str, found: &mut Parameters) {
+    if let Some(array) = (module as &dyn Any).downcast_ref::<Array>().filter(|array| array.dtype().is_float()) {
+        found.insert(path.to_owned(), array.clone());
+    }
+    if !module.is_frozen() {
+        module.children(&mut |name, child| collect_trainable(child, &join(path, name), found));
+    }
+}
+
+pub(crate) fn update(module: &mut impl Module, parameters: &Parameters) -> Result<()> {
+    let own: BTreeMap<String, &Array> = module.parameters().into_iter().collect();
+    for (name, new) in parameters {
+        let unknown = || Error::new(ErrorKind::Value, format!("the module has no parameter `{name}`"));
+        check_fit(name, own.get(name).ok_or_else(unknown)?, new)?;
+    }
+    module.try_update(|name, old: &mut Array| {
+        if let Some(new) = parameters.get(name) {
+            *old = new.to(old.device()).astype(old.dtype());
+        }
+        Ok(())
+    })
+}
+
+/// Checks that `new` has the shape of the parameter `old`, and that neither has failed.
+pub(crate) fn check_fit(name: &str, old: &Array, new: &Array) -> Result<()> {
+    old.check().and(new.check())?;
+    let (wanted, given) = (old.shape(), new.shape());
+    require(wanted == given, ErrorKind::Shape, || format!("`{name}` has the shape {wanted:?}, but {given:?} was given"))
+}
+
+pub(crate) fn load(module: &mut impl Module, path: &Path) -> Result<()> {
+    let stored = io::load_safetensors(path)?;
+    let is_stored =
+        |name: &String| require(stored.contains_key(name), ErrorKind::Value, || format!("`{name}` is missing"));
+    let complete = module.parameters().iter().try_for_each(|(name, _)| is_stored(name));
+    let in_file = |error: Error| Error::new(error.kind(), format!("{}: {error}", path.display()));
+    complete.and_then(|()| update(module, &stored)).map_err(in_file)
+}
