@@ -49,6 +49,7 @@ impl Cpu {
             matvec_rows: matvec::MAX_ROWS,
             prologue_elements: 1 << 20,
             merges_products: false,
+            packed: Default::default(),
         };
         Cpu { set, capabilities, queue: Arc::default() }
     }

@@ -4,7 +4,7 @@
 //! whole parameter in row-major order, and no output is also an input. Products and attention take `F32`, `BF16` or
 //! `F16`, the same for all float operands, and accumulate in full `f32`.
 
-use crate::{Body, Layout, ParamId, ReduceOp, Scalar};
+use crate::{Body, Layout, Packing, ParamId, ReduceOp, Scalar};
 
 /// A strided view of a parameter.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -58,8 +58,10 @@ pub struct Matvec {
 /// One product of a [`Matvec`]: `result = input · matrixᵀ`, rounded to the operands' type.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Weight {
-    /// `[width, depth]`, with a last stride of 1.
+    /// `[width, depth]`, with a last stride of 1, or `[width, words]` with `packing`.
     pub matrix: Tensor,
+    /// What `matrix` means, if it is packed.
+    pub packing: Option<Packing>,
     /// A local parameter, `[rows, width]`.
     pub result: ParamId,
 }
@@ -163,6 +165,18 @@ impl Tensor {
     /// The strides of a tensor whose rank is known to be `N`.
     pub fn strides<const N: usize>(&self) -> [i64; N] {
         std::array::from_fn(|axis| self.layout.strides[axis])
+    }
+}
+
+impl Weight {
+    /// A product with a matrix that is not packed.
+    pub fn dense(matrix: Tensor, result: ParamId) -> Weight {
+        Weight { matrix, packing: None, result }
+    }
+
+    /// The matrix, and what lies beside it.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        [&self.matrix].into_iter().chain(self.packing.iter().flat_map(|packing| &packing.beside))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::{DType, Kernel};
+use crate::{DType, Kernel, PackedKernels};
 
 /// The result of a back end's method.
 pub type Result<T, E = BackendError> = std::result::Result<T, E>;
@@ -96,6 +96,8 @@ pub struct Capabilities {
     pub prologue_elements: usize,
     /// Whether one wide [`Matmul`](crate::Matmul) beats several narrow ones by enough to move weights side by side.
     pub merges_products: bool,
+    /// The packed weights that products can take.
+    pub packed: PackedKernels,
 }
 
 /// Why a back end could not do something. Each message names the cause and, where there is one, the remedy.

@@ -1,6 +1,6 @@
 //! A kernel: the unit of work that a back end compiles and launches.
 
-use crate::{Attention, Body, DType, DeltaRule, Matmul, Matvec, Scan, Scatter, Sort, Tensor};
+use crate::{Attention, Body, DType, DeltaRule, Matmul, Matvec, PackedMatmul, Scan, Scatter, Sort, Tensor, Weight};
 
 /// An anchor and the parameters that it reads and writes.
 ///
@@ -36,6 +36,8 @@ pub enum Anchor {
     Map(Body),
     /// A batched matrix product.
     Matmul(Box<Matmul>),
+    /// A product with a packed matrix.
+    PackedMatmul(Box<PackedMatmul>),
     /// Products of a few rows, with a prologue and epilogues.
     Matvec(Box<Matvec>),
     /// Scaled dot-product attention.
@@ -76,6 +78,7 @@ impl Anchor {
             Anchor::Map(body) if body.row_axes > 0 => "reduce",
             Anchor::Map(_) => "map",
             Anchor::Matmul(_) => "matmul",
+            Anchor::PackedMatmul(_) => "packed_matmul",
             Anchor::Matvec(_) => "matvec",
             Anchor::Attention(_) => "attention",
             Anchor::DeltaRule(_) => "delta_rule",
@@ -99,7 +102,10 @@ impl Anchor {
         match self {
             Anchor::Map(_) => Vec::new(),
             Anchor::Matmul(op) => [&op.lhs, &op.rhs].into_iter().chain(&op.choice).collect(),
-            Anchor::Matvec(op) => [&op.input].into_iter().chain(op.weights.iter().map(|w| &w.matrix)).collect(),
+            Anchor::PackedMatmul(op) => {
+                [&op.lhs, &op.matrix].into_iter().chain(&op.packing.beside).chain(&op.choice).collect()
+            }
+            Anchor::Matvec(op) => [&op.input].into_iter().chain(op.weights.iter().flat_map(Weight::tensors)).collect(),
             Anchor::Attention(op) => {
                 [&op.q, &op.k, &op.v].into_iter().chain(&op.page_table).chain(&op.lengths).chain(&op.mask).collect()
             }
@@ -121,6 +127,7 @@ impl Anchor {
         let mut writes = match self {
             Anchor::Map(_) => Vec::new(),
             Anchor::Matmul(op) => vec![op.out],
+            Anchor::PackedMatmul(op) => vec![op.out],
             Anchor::Matvec(op) => op.weights.iter().map(|weight| weight.result).collect(),
             Anchor::Attention(op) => vec![op.out],
             Anchor::DeltaRule(op) => vec![op.out, op.state],
@@ -143,8 +150,15 @@ impl Anchor {
                 let tensors = [&mut op.lhs, &mut op.rhs].into_iter().chain(&mut op.choice);
                 tensors.map(|tensor| &mut tensor.param).chain([&mut op.out]).collect()
             }
+            Anchor::PackedMatmul(op) => {
+                let tensors = [&mut op.lhs, &mut op.matrix].into_iter().chain(&mut op.packing.beside);
+                tensors.chain(&mut op.choice).map(|tensor| &mut tensor.param).chain([&mut op.out]).collect()
+            }
             Anchor::Matvec(op) => {
-                let weights = op.weights.iter_mut().flat_map(|weight| [&mut weight.matrix.param, &mut weight.result]);
+                let weights = op.weights.iter_mut().flat_map(|Weight { matrix, packing, result }| {
+                    let beside = packing.iter_mut().flat_map(|packing| &mut packing.beside);
+                    [matrix].into_iter().chain(beside).map(|tensor| &mut tensor.param).chain([result])
+                });
                 let bodies = op.prologue.iter_mut().chain(&mut op.epilogues).flat_map(of_body);
                 [&mut op.input.param].into_iter().chain(weights).chain(bodies).collect()
             }

@@ -2,7 +2,7 @@
 
 use std::fmt::{Debug, Display, Formatter, Result};
 
-use crate::{Access, Affine, Anchor, Attention, Body, Expr, Kernel, Matvec, Param, ParamId, Tensor, Value};
+use crate::{Access, Affine, Anchor, Attention, Body, Expr, Kernel, Matvec, Packing, Param, ParamId, Tensor, Value};
 
 /// The name of a variant in lower case.
 fn word(op: impl Debug) -> String {
@@ -74,6 +74,13 @@ impl Display for Tensor {
     }
 }
 
+impl Display for Packing {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        write!(f, "{}", self.format)?;
+        self.beside.iter().try_for_each(|tensor| write!(f, ", with {tensor}"))
+    }
+}
+
 impl Display for Param {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         write!(f, "{}{}[{}]", if self.local { "local " } else { "" }, self.dtype, self.len)
@@ -88,6 +95,12 @@ impl Display for Kernel {
             Anchor::Map(body) => write!(f, "\n  {body}"),
             Anchor::Matmul(op) => {
                 inputs(f, &[("lhs", &op.lhs), ("rhs", &op.rhs)])?;
+                optional(f, "choice", op.choice.as_ref())?;
+                output(f, "out", op.out)
+            }
+            Anchor::PackedMatmul(op) => {
+                inputs(f, &[("lhs", &op.lhs), ("matrix", &op.matrix)])?;
+                line(f, "packing", &op.packing)?;
                 optional(f, "choice", op.choice.as_ref())?;
                 output(f, "out", op.out)
             }
@@ -122,6 +135,7 @@ fn matvec(f: &mut Formatter<'_>, op: &Matvec) -> Result {
     line(f, "input", &op.input)?;
     for weight in &op.weights {
         line(f, "product", format_args!("p{} by {}", weight.result, weight.matrix))?;
+        optional(f, "packing", weight.packing.as_ref())?;
     }
     op.epilogues.iter().try_for_each(|body| line(f, "epilogue", body))
 }

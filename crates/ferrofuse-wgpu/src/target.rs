@@ -122,6 +122,7 @@ impl Target {
             matvec_rows: MATVEC_ROWS,
             prologue_elements: self.prologue_elements(),
             merges_products: false,
+            packed: Default::default(),
         }
     }
 

@@ -28,6 +28,7 @@ pub fn capabilities(description: String, memory: usize) -> Capabilities {
         // A prologue that does not fit in shared memory runs as a launch of its own.
         prologue_elements: 1 << 22,
         merges_products: true,
+        packed: Default::default(),
     }
 }
 
@@ -50,6 +51,7 @@ pub fn plan(kernel: &Kernel, target: &Target) -> Result<Plan> {
             plan
         }
         Anchor::Matmul(op) => matmul::plan(op, params, target),
+        Anchor::PackedMatmul(op) => return Err(op.packing.unsupported()),
         Anchor::Matvec(op) => matvec::plan(op, params, target)?,
         Anchor::Attention(op) => attention::plan(op, params, target)?,
         Anchor::DeltaRule(op) => delta_rule::plan(op, params, target)?,

@@ -46,7 +46,12 @@ impl Case {
             Anchor::Matvec(op) => {
                 let [rows, depth] = op.input.dims();
                 let small_prologue = op.prologue.is_none() || rows * depth <= capabilities.prologue_elements;
-                few_params && small_prologue && rows <= capabilities.matvec_rows
+                let mut packings = op.weights.iter().flat_map(|weight| &weight.packing);
+                let known = packings.all(|packing| capabilities.packed.matvec.contains(&packing.format));
+                few_params && small_prologue && known && rows <= capabilities.matvec_rows
+            }
+            Anchor::PackedMatmul(op) => {
+                capabilities.packed.multiplies(op.packing.format, op.sizes()[0], op.choice.is_some())
             }
             _ => true,
         };

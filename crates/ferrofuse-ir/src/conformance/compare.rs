@@ -23,6 +23,9 @@ pub fn tolerance(dtype: DType) -> f64 {
     }
 }
 
+/// The relative error of a product of half-precision operands with packed weights, whose input may be quantised.
+pub const QUANTIZED_TOLERANCE: f64 = 3e-2;
+
 /// How many elements on each side count as nearby.
 const NEARBY: usize = 8;
 
@@ -54,10 +57,19 @@ fn slacks(kernel: &Kernel) -> Vec<Slack> {
     };
     for param in summed {
         let operands = kernel.params[kernel.anchor.tensors()[0].param].dtype;
-        slacks[param] = Slack { tolerance: tolerance(operands), cancels: true };
+        let quantized = operands.is_half() && is_packed_product(&kernel.anchor, param);
+        slacks[param] =
+            Slack { tolerance: if quantized { QUANTIZED_TOLERANCE } else { tolerance(operands) }, cancels: true };
     }
     kernel.anchor.bodies().into_iter().for_each(|body| propagate(body, &mut slacks));
     slacks
+}
+
+fn is_packed_product(anchor: &Anchor, result: ParamId) -> bool {
+    match anchor {
+        Anchor::Matvec(op) => op.weights.iter().any(|weight| weight.result == result && weight.packing.is_some()),
+        _ => matches!(anchor, Anchor::PackedMatmul(_)),
+    }
 }
 
 fn propagate(body: &Body, params: &mut [Slack]) {

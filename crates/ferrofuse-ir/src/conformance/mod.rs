@@ -13,7 +13,7 @@ mod run;
 use std::sync::Arc;
 
 pub use builder::{Builder, Case};
-pub use compare::tolerance;
+pub use compare::{QUANTIZED_TOLERANCE, tolerance};
 pub use fill::{Fill, Rng};
 pub use run::{check, failures, reference};
 
@@ -82,7 +82,7 @@ macro_rules! conformance_tests {
     ($(#[$attribute:meta])* $open:path) => {
         $crate::conformance_tests!(
             @all [$(#[$attribute])*] $open,
-            [ops casts maps indirect rows matmul matvec attention delta_rule scan sort scatter],
+            [ops casts maps indirect rows matmul matvec packed attention delta_rule scan sort scatter],
             [queue_order queue_replay queue_streams queue_out_of_memory queue_dropped_memory queue_bad_input]
         );
     };

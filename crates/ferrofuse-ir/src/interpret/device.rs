@@ -6,7 +6,8 @@ use parking_lot::Mutex;
 
 use super::Buffer;
 use crate::{
-    Backend, BackendError, Binding, Capabilities, DType, Fence, Handle, Kernel, Launch, Memory, Program, Result,
+    Backend, BackendError, Binding, Capabilities, DType, Fence, Format, Handle, Kernel, Launch, Memory, PackedKernels,
+    Program, Result,
 };
 
 /// What fresh memory holds: NaN in every float type, so that reading it by mistake shows.
@@ -32,6 +33,7 @@ impl Interpreter {
             matvec_rows: 8,
             prologue_elements: 1 << 15,
             merges_products: true,
+            packed: PackedKernels::of(Format::all()),
         };
         Interpreter { capabilities }
     }

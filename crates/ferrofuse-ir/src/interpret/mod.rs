@@ -19,6 +19,7 @@ pub(crate) fn run(kernel: &Kernel, buffers: &mut Vec<Buffer>) {
     match &kernel.anchor {
         Anchor::Map(op) => body::run(op, buffers),
         Anchor::Matmul(op) => products::matmul(op, buffers),
+        Anchor::PackedMatmul(op) => products::packed_matmul(op, buffers),
         Anchor::Matvec(op) => products::matvec(op, buffers),
         Anchor::Attention(op) => sequence::attention(op, buffers),
         Anchor::DeltaRule(op) => sequence::delta_rule(op, buffers),

@@ -18,7 +18,10 @@ impl Verifier<'_> {
 
         for (index, weight) in op.weights.iter().enumerate() {
             let (_, [width, _]) = self.ranked("a matrix", &weight.matrix)?;
-            self.shaped("a matrix", &weight.matrix, dtype, &[width, depth])?;
+            match &weight.packing {
+                Some(packing) => self.packed(&weight.matrix, packing, depth)?,
+                None => self.shaped("a matrix", &weight.matrix, dtype, &[width, depth])?,
+            }
             unit_last_stride("a matrix", &weight.matrix)?;
             self.output("a result", weight.result, dtype, &[rows, width])?;
             ensure!(!self.is_local(weight.matrix.param), "a matrix is local");

@@ -14,6 +14,7 @@ mod anchors;
 mod body;
 mod launch;
 mod matvec;
+mod packed;
 
 use crate::{Anchor, BackendError, DType, Kernel, Param, ParamId, Tensor};
 
@@ -52,6 +53,7 @@ impl Kernel {
             Anchor::Map(body) => return verifier.body(body),
             Anchor::Matvec(op) => return verifier.matvec(op),
             Anchor::Matmul(op) => verifier.matmul(op)?,
+            Anchor::PackedMatmul(op) => verifier.packed_matmul(op)?,
             Anchor::Attention(op) => verifier.attention(op)?,
             Anchor::DeltaRule(op) => verifier.delta_rule(op)?,
             Anchor::Scan(op) => verifier.scan(op)?,

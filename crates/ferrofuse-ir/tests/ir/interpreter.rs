@@ -64,7 +64,7 @@ fn matvec_runs_its_stages_in_order() {
     let input = Tensor { param: b.local(F32, 2), layout: Layout::contiguous(&[1, 2]) };
     b.store(b.own(input.param), b.mul(b.read(F32, Fill::cycle([1.0, 2.0])), b.arg(F32, 10.0)));
     let prologue = Some(b.end());
-    let weight = Weight { matrix: given(&b, F32, &[3, 2], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]), result: b.local(F32, 3) };
+    let weight = Weight::dense(given(&b, F32, &[3, 2], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]), b.local(F32, 3));
     b.begin(&[1, 3], 0);
     b.emit(b.add(b.load(b.own(weight.result)), b.constant(F32, 1.0)));
     let op = Matvec { prologue, input, weights: vec![weight], epilogues: vec![b.end()] };

@@ -104,6 +104,9 @@ fn tensors_mut(anchor: &mut Anchor) -> Vec<&mut Tensor> {
     match anchor {
         Anchor::Map(_) => Vec::new(),
         Anchor::Matmul(op) => [&mut op.lhs, &mut op.rhs].into_iter().chain(&mut op.choice).collect(),
+        Anchor::PackedMatmul(op) => {
+            [&mut op.lhs, &mut op.matrix].into_iter().chain(&mut op.packing.beside).chain(&mut op.choice).collect()
+        }
         Anchor::Matvec(op) => op.weights.iter_mut().map(|weight| &mut weight.matrix).chain([&mut op.input]).collect(),
         Anchor::Attention(op) => {
             let optional = op.page_table.iter_mut().chain(&mut op.lengths).chain(&mut op.mask);

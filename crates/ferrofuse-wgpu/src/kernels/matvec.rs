@@ -30,7 +30,7 @@ pub(super) fn plain(planner: &mut Planner, input: Tensor, matrix: Tensor, out: T
     let mut epilogue = Body { dims: layout.shape.clone(), ..Body::default() };
     let value = epilogue.push(planner.dtype(result), Expr::Load(Access::direct(result, layout)));
     epilogue.stores.push(Store { to: Access::direct(out.param, out.layout), value });
-    let op = Matvec { prologue: None, input, weights: vec![Weight { matrix, result }], epilogues: vec![epilogue] };
+    let op = Matvec { prologue: None, input, weights: vec![Weight::dense(matrix, result)], epilogues: vec![epilogue] };
     planner.push(step(planner, &op)?);
     Ok(())
 }
@@ -47,7 +47,7 @@ fn unfused(planner: &mut Planner, op: &Matvec) -> Result<(), Misfit> {
     anchor.map_params(|param| spilled.iter().find(|(local, _)| *local == param).map_or(param, |&(_, kept)| kept));
     let Anchor::Matvec(op) = anchor else { return Err(Misfit::Bindings) };
     op.prologue.iter().try_for_each(|body| planner.map(body))?;
-    for Weight { matrix, result } in &op.weights {
+    for Weight { matrix, result, .. } in &op.weights {
         let rhs = Tensor { param: matrix.param, layout: matrix.layout.select([1, 0]) };
         matmul::plan(planner, &Matmul { lhs: op.input.clone(), rhs, choice: None, out: *result })?;
     }

@@ -29,6 +29,8 @@ pub(crate) enum Misfit {
     Bindings,
     /// A thread would loop more often than the target allows.
     Trips,
+    /// Its weights are packed.
+    Packed,
 }
 
 /// A plan in the making. Its parameters are the kernel's, followed by temporaries.
@@ -57,6 +59,7 @@ impl Plan {
                 target.buffers,
                 size_text(target.binding_bytes)
             ))),
+            Err(Misfit::Packed) => Err(unsupported("packed weights must be decoded by a map first".into())),
             Err(Misfit::Trips) => Err(unsupported("its rows are too long for a software adapter; use the CPU".into())),
         }
     }
@@ -79,6 +82,7 @@ impl Planner<'_> {
         match anchor {
             Anchor::Map(body) => self.map(body),
             Anchor::Matmul(op) => kernels::matmul::plan(self, op),
+            Anchor::PackedMatmul(_) => Err(Misfit::Packed),
             Anchor::Matvec(op) => kernels::matvec::plan(self, op),
             Anchor::Attention(op) => kernels::attention::plan(self, op),
             Anchor::DeltaRule(op) => kernels::delta_rule::plan(self, op),

@@ -58,7 +58,7 @@ fn product(step: &Step, device: &Capabilities) -> Option<(Tensor, Weight)> {
     let along_depth = matmul.lhs.layout.strides[1] == 1 && matmul.rhs.layout.strides[0] == 1;
     (rows <= device.matvec_rows && along_depth && matmul.choice.is_none()).then(|| {
         let matrix = Tensor { param: matmul.rhs.param, layout: matmul.rhs.layout.select([1, 0]) };
-        (matmul.lhs.clone(), Weight { matrix, result: matmul.out })
+        (matmul.lhs.clone(), Weight::dense(matrix, matmul.out))
     })
 }
 

@@ -3,7 +3,8 @@
 use super::{PRODUCT_TYPES, rms_norm};
 use crate::conformance::{Builder, Case, Fill};
 use crate::{
-    Access, Anchor, BinaryOp, Body, Capabilities, DType, Layout, Matvec, ParamId, Tensor, UnaryOp, Value, Weight,
+    Access, Anchor, BinaryOp, Body, Capabilities, DType, Format, Layout, Matvec, ParamId, Tensor, UnaryOp, Value,
+    Weight,
 };
 
 /// What comes before the products.
@@ -94,6 +95,22 @@ pub fn matvec(capabilities: &Capabilities) -> Vec<Case> {
 impl MatvecShape {
     /// The case of this shape.
     pub fn case(&self) -> Case {
+        self.build(format!("{self:?}"), |b, widths| self.weights(b, widths))
+    }
+
+    /// The case with weights of these formats, in turn and repeated. `None` is a dense weight.
+    pub fn packed_case(&self, formats: &[Option<Format>]) -> Case {
+        let weight = |b: &Builder, width: usize, format: Option<Format>| {
+            let Some(format) = format else { return self.weights(b, &[width]).remove(0) };
+            let (matrix, packing) = b.packed(format, self.dtype, &[width], self.depth);
+            Weight { matrix, packing: Some(packing), result: b.local(self.dtype, self.rows * width) }
+        };
+        self.build(format!("{self:?} of {formats:?}"), |b, widths| {
+            widths.iter().zip(formats.iter().cycle()).map(|(&width, &format)| weight(b, width, format)).collect()
+        })
+    }
+
+    fn build(&self, name: String, weights: impl Fn(&Builder, &[usize]) -> Vec<Weight>) -> Case {
         let b = Builder::default();
         let (prologue, input) = self.input(&b);
         let widths = match self.epilogue {
@@ -101,14 +118,14 @@ impl MatvecShape {
             Epilogue::Qkv(_) => vec![2 * self.width, self.width, self.width],
             _ => vec![self.width],
         };
-        let weights = self.weights(&b, &widths);
+        let weights = weights(&b, &widths);
         let results: Vec<ParamId> = weights.iter().map(|weight| weight.result).collect();
         let epilogues = match self.epilogue {
             Epilogue::Qkv(head_size) => self.qkv(&b, &results, head_size),
             Epilogue::Interleaved => vec![self.interleaved(&b, results[0])],
             _ => vec![self.pointwise(&b, &results)],
         };
-        b.finish(format!("{self:?}"), Anchor::Matvec(Box::new(Matvec { prologue, input, weights, epilogues })))
+        b.finish(name, Anchor::Matvec(Box::new(Matvec { prologue, input, weights, epilogues })))
     }
 
     fn padded(&self, rows: usize) -> Layout {
@@ -144,7 +161,7 @@ impl MatvecShape {
             let mut matrix = b.tensor(self.dtype, self.padded(group.iter().sum()), Fill::uniform(-bound, bound));
             for &width in group {
                 matrix.layout.shape[0] = width;
-                weights.push(Weight { matrix: matrix.clone(), result: b.local(self.dtype, self.rows * width) });
+                weights.push(Weight::dense(matrix.clone(), b.local(self.dtype, self.rows * width)));
                 matrix.layout.offset += width as i64 * matrix.layout.strides[0];
             }
         }

@@ -1,0 +1,109 @@
+//! Products with packed weights.
+
+use super::{Epilogue, MatvecShape, PRODUCT_TYPES, Prologue};
+use crate::conformance::{Builder, Case, Fill, Rng};
+use crate::{Anchor, Capabilities, DType, Factor, Format, Layout, PackedMatmul, Packing, Scalar, Tensor, Term};
+
+/// Each format that the device has kernels for, in each kind of product and each type.
+pub fn packed(capabilities: &Capabilities) -> Vec<Case> {
+    let (kernels, mut cases) = (&capabilities.packed, Vec::new());
+    let rows = |wanted: usize| wanted.min(capabilities.matvec_rows.max(1));
+    let shape = |dtype, rows, depth, width, prologue, epilogue| MatvecShape {
+        dtype,
+        rows,
+        depth,
+        width,
+        padding: 0,
+        prologue,
+        epilogue,
+    };
+    for (index, &format) in kernels.matvec.iter().enumerate() {
+        let (depth, half) = (odd_depth(format), PRODUCT_TYPES[1 + index % 2]);
+        let shapes = [
+            shape(DType::F32, rows(1 + index % 3), depth, 37, Prologue::None, Epilogue::Plain),
+            shape(DType::BF16, 1, 2304, 72, Prologue::Norm, Epilogue::Residual),
+            shape(half, rows(2 + index % 7), depth, 35, Prologue::Gate, Epilogue::GateUp),
+        ];
+        cases.extend(shapes.map(|shape| shape.packed_case(&[Some(format)])));
+    }
+    for (index, three) in kernels.matvec.chunks(3).enumerate() {
+        let mixed: Vec<Option<Format>> = (0..3).map(|at| three.get(at).copied()).collect();
+        let qkv = shape(PRODUCT_TYPES[index % 3], rows(1 + index % 2), 512, 32, Prologue::Norm, Epilogue::Qkv(16));
+        cases.push(qkv.packed_case(&mixed));
+    }
+    for &format in kernels.matvec.iter().take(1) {
+        cases.push(shape(DType::BF16, 1, 256, 40, Prologue::Norm, Epilogue::GateUp).packed_case(&[Some(format), None]));
+    }
+    for (index, &format) in kernels.matmul.iter().enumerate() {
+        let depth = odd_depth(format);
+        let padded = Layout::strided(&[19, depth], &[depth as i64 + 3, 1], 1);
+        cases.push(packed_matmul_case(DType::F32, format, &padded, 21, None));
+        cases.push(packed_matmul_case(PRODUCT_TYPES[1 + index % 2], format, &padded, 33, None));
+        cases.push(packed_matmul_case(DType::BF16, format, &Layout::contiguous(&[70, 512]), 72, None));
+    }
+    for (index, &format) in kernels.chosen.iter().enumerate() {
+        let depth = odd_depth(format);
+        let shared = Layout::strided(&[2, 3, 1, depth], &[depth as i64, 0, 0, 1], 0);
+        cases.push(packed_matmul_case(PRODUCT_TYPES[index % 3], format, &shared, 40, Some(4)));
+        cases.push(packed_matmul_case(DType::BF16, format, &Layout::contiguous(&[4, 9, 256]), 19, Some(3)));
+    }
+    cases
+}
+
+/// An odd number of blocks.
+fn odd_depth(format: Format) -> usize {
+    format.block_values() * if format.block_values() < 128 { 9 } else { 3 }
+}
+
+/// The product of a random operand with a random matrix, or with one of `choices`. Some choices are out of range.
+pub fn packed_matmul_case(dtype: DType, format: Format, lhs: &Layout, width: usize, choices: Option<usize>) -> Case {
+    let b = Builder::default();
+    let (batch, depth) = (&lhs.shape[..lhs.shape.len() - 2], lhs.shape[lhs.shape.len() - 1]);
+    let rows: Vec<usize> = choices.into_iter().chain([width]).collect();
+    let (matrix, packing) = b.packed(format, dtype, &rows, depth);
+    let op = PackedMatmul {
+        lhs: b.tensor(dtype, lhs.clone(), Fill::random()),
+        matrix,
+        packing,
+        choice: choices.map(|_| b.dense(DType::I32, batch, Fill::cycle([2.0, 0.0, -1.0, 1.0, 99.0, 2.0]))),
+        out: b.output(dtype, lhs.size() / depth * width),
+    };
+    b.finish(format!("{dtype} {:?} by {rows:?} of {format}", lhs.shape), Anchor::PackedMatmul(Box::new(op)))
+}
+
+impl Builder {
+    /// Random packed matrices `[rows.., depth]` that give results of about 1. They start one row into their parameters.
+    ///
+    /// Scales and biases have the type `dtype`, except that groups of 32 have `F16` ones.
+    pub fn packed(&self, format: Format, dtype: DType, rows: &[usize], depth: usize) -> (Tensor, Packing) {
+        let (block, bound) = (format.block(), 2.0 / (depth as f64).sqrt());
+        let tensor = |dtype, each: usize, fill| {
+            let row = depth / block.values * each;
+            self.tensor(dtype, Layout { offset: row as i64, ..Layout::contiguous(&[rows, &[row]].concat()) }, fill)
+        };
+        let sized =
+            |term: Term, size: f64| (term.factor, size / f64::from(term.multiplier.map_or(1, |field| field.reach())));
+        let mut factors = vec![sized(block.scale, bound / f64::from(block.codes.reach()))];
+        factors.extend(block.bias.map(|bias| sized(bias, bound / 2.0)));
+
+        let outside = factors.iter().filter(|(factor, _)| *factor == Factor::Beside);
+        let dtype = if block.group == 32 { DType::F16 } else { dtype };
+        let beside = outside.map(|&(_, size)| tensor(dtype, 1, Fill::uniform(-size, size))).collect();
+        let fill = Fill::with(move |param, rng| {
+            (0..param.len / format.block_words()).flat_map(|_| random_block(format, &factors, rng)).collect()
+        });
+        (tensor(format.word(), format.block_words(), fill), Packing { format, beside })
+    }
+}
+
+/// Random words, but for the floats among them, each of which is within its size.
+fn random_block(format: Format, factors: &[(Factor, f64)], rng: &mut Rng) -> Vec<Scalar> {
+    let mut words: Vec<Scalar> = (0..format.block_words()).map(|_| rng.scalar(format.word())).collect();
+    for &(factor, size) in factors {
+        if let Factor::Half(at) = factor {
+            let bits = Scalar::from_f64(DType::F16, rng.uniform(-size, size)).bits();
+            words[at..at + 2].copy_from_slice(&[bits & 0xFF, bits >> 8].map(|byte| Scalar::from_bits(DType::U8, byte)));
+        }
+    }
+    words
+}
