@@ -13,7 +13,8 @@
 //! # Ok::<(), ferrofuse::Error>(())
 //! ```
 //!
-//! The features `cuda` and `wgpu` add the GPU back ends. Neither needs a toolkit to build.
+//! The features `cuda` and `wgpu` add the GPU back ends. Neither needs a toolkit to build. The feature `ndarray`
+//! adds conversions to and from the arrays of that crate.
 
 #![deny(unsafe_code)]
 
@@ -25,7 +26,10 @@ pub mod fast;
 mod graph;
 pub mod io;
 pub mod kernel;
+#[cfg(feature = "ndarray")]
+mod ndarray;
 mod ops;
+mod print;
 pub mod random;
 mod runtime;
 mod shape;

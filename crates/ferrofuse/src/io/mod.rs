@@ -7,9 +7,11 @@ mod file;
 mod mapping;
 mod npy;
 mod npy_header;
+mod npz;
 mod safetensors;
 
 pub use npy::{load_npy, save_npy};
+pub use npz::{load_npz, save_npz, save_npz_compressed};
 pub use safetensors::{
     load_safetensors, load_safetensors_with_metadata, save_safetensors, save_safetensors_with_metadata,
 };

@@ -1,7 +1,7 @@
 //! Rotary position embedding against a rotation in `f64`, and the kernels and memory that it takes.
 
-use ferrofuse::fast::{RopeOptions, RopeScaling, rms_norm, rope, rope_table, rope_with_table};
-use ferrofuse::{Array, DType, ErrorKind, compile, eval, s, shape};
+use ferrofuse::fast::{RopeOptions, RopeScaling, YarnOptions, rms_norm, rope, rope_table, rope_with_table};
+use ferrofuse::{Array, DType, ErrorKind, compile, eval, grad, s, shape};
 
 use crate::support::{assert_close, floats, launches, noisy, on_own_stream};
 
@@ -215,4 +215,48 @@ fn no_tokens_give_no_tokens() {
     let (x, (cos, sin)) = (Array::zeros(&[2, 1, 0, 8], DType::F16), rope_table(0, &options));
     assert_eq!(rope(&x, 4, &options).shape(), x.shape());
     assert_eq!(rope_with_table(&x, 0, &cos, &sin, &options).shape(), x.shape());
+}
+
+#[test]
+fn scalings_match_transformers() {
+    let yarn = |options| RopeScaling::yarn(4.0, 64, options);
+    let factors = |first: f32, step: f32| (0..8).map(|pair| first + step * pair as f32).collect();
+    for line in include_str!("fixtures/rope_scalings.jsonl").lines() {
+        let (name, length, numbers): (&str, usize, Vec<f64>) = serde_json::from_str(line).unwrap();
+        let options = RopeOptions::new(16, 1000.0).scaling(match name {
+            "linear" => RopeScaling::linear_for(64, 256),
+            "proportional" => RopeScaling::proportional(2.0, 0.4),
+            "dynamic" => RopeScaling::dynamic_ntk_for(64, 256),
+            "llama3" => RopeScaling::llama3_for(64, 256),
+            "yarn" => RopeScaling::yarn_for(64, 256),
+            "yarn_betas" => yarn(YarnOptions::new().beta_fast(4.0).beta_slow(0.5).truncate(false)),
+            "yarn_mscale" => yarn(YarnOptions::new().mscale(2.0, 0.7)),
+            "yarn_given" => yarn(YarnOptions::new()).attention_factor(0.9),
+            _ => RopeScaling::long_rope(4.0, 64, factors(1.0, 0.125), factors(2.0, 1.0)),
+        });
+        for (&got, want) in options.frequencies(length).unwrap().iter().zip(&numbers) {
+            assert!((f64::from(got) - want).abs() <= 3e-7 * want, "{name} at {length}: {got} is not {want}");
+        }
+        let x = noisy(&[1, 1, length, 16], 1);
+        let want = rotated(&(&x * numbers[8]), 16, false, |_, token, pair| token as f64 * numbers[pair]);
+        let (cos, sin) = rope_table(length, &options);
+        assert_close(&floats(&rope(&x, 0, &options)), &want, 1e-5);
+        assert_close(&floats(&rope_with_table(&x, 0, &cos, &sin, &options)), &want, 1e-5);
+    }
+}
+
+#[test]
+fn ntk_keeps_the_fastest_pair_and_slows_the_slowest_by_its_factor() {
+    let frequencies = RopeOptions::new(16, 1e4).scaling(RopeScaling::ntk_for(100, 800)).frequencies(0).unwrap();
+    assert_close(&[frequencies[0], frequency(7, 16, 1e4) as f32 / frequencies[7]], &[1.0, 8.0], 1e-6);
+}
+
+#[test]
+fn the_gradient_is_the_rotation_backward() {
+    for (size, dims) in [(8, 8), (8, 4), (7, 4)] {
+        let (options, weights) = (RopeOptions::new(dims, 100.0), noisy(&[1, 2, 3, size], 2));
+        let got = grad(|x: &Array| (rope(x, 5, &options) * &weights).sum(..))(&noisy(weights.shape(), 1));
+        let angle = |_, token: usize, pair| -((5 + token) as f64) * frequency(pair, dims, 100.0);
+        assert_close(&floats(&got), &rotated(&weights, dims, false, angle), 2e-6);
+    }
 }

@@ -1,0 +1,110 @@
+//! The text of the elements, with as few digits as tell a float from its neighbours.
+
+use ferrofuse_ir::Scalar;
+
+use crate::DType;
+
+const DEFAULT_PRECISION: usize = 8;
+/// Anything smaller than this gets an exponent.
+const SMALL: f64 = 1e-4;
+/// So do all elements if the largest is more than this many times the smallest.
+const WIDEST_RATIO: f64 = 1000.0;
+/// The decimals after the first digit that tell any two `f64` apart.
+const MAX_DECIMALS: usize = 16;
+
+/// The element of an array with no axes.
+pub(super) fn alone(value: Scalar, precision: Option<usize>) -> String {
+    if let Some(word) = plain_word(value) {
+        return word;
+    }
+    let large = if value.dtype() == DType::F64 { 1e16 } else { large(value.dtype()) };
+    let (size, precision) = (shortest(value).abs(), precision.unwrap_or(usize::MAX));
+    if size != 0.0 && !(SMALL..large).contains(&size) {
+        return with_exponent(value, mantissa_decimals(value, precision), 2).replace(".e", "e");
+    }
+    let word = positional(value, precision);
+    if word.ends_with('.') { word + "0" } else { word }
+}
+
+/// The elements of an array, all of one width and with their points in one column.
+pub(super) fn aligned(values: &[Scalar], precision: Option<usize>) -> Vec<String> {
+    let floats: Vec<Scalar> = values.iter().copied().filter(|&value| plain_word(value).is_none()).collect();
+    let mut floats = float_words(&floats, precision.unwrap_or(DEFAULT_PRECISION)).into_iter();
+    let words: Vec<String> = values.iter().filter_map(|&value| plain_word(value).or_else(|| floats.next())).collect();
+    let least = if values[0].dtype() == DType::Bool { "False".len() } else { 0 };
+    let width = words.iter().map(String::len).fold(least, usize::max);
+    words.into_iter().map(|word| format!("{word:>width$}")).collect()
+}
+
+/// The text of anything but a finite float.
+fn plain_word(value: Scalar) -> Option<String> {
+    match value.dtype() {
+        DType::Bool => Some(if value.bits() == 0 { "False" } else { "True" }.into()),
+        dtype if dtype.is_integer() => Some(value.to_i128().to_string()),
+        _ => (!value.to_f64().is_finite()).then(|| value.to_f64().to_string().to_lowercase()),
+    }
+}
+
+/// Finite floats, each with as many characters after its point as the others.
+fn float_words(values: &[Scalar], precision: usize) -> Vec<String> {
+    if needs_exponents(values) {
+        let decimals = values.iter().map(|&value| mantissa_decimals(value, precision)).max().unwrap_or(0);
+        let long = values.iter().any(|&value| parts(value.to_f64(), decimals).1.abs() >= 100);
+        return values.iter().map(|&value| with_exponent(value, decimals, if long { 3 } else { 2 })).collect();
+    }
+    let words: Vec<String> = values.iter().map(|&value| positional(value, precision)).collect();
+    let most = words.iter().map(|word| decimals(word)).max().unwrap_or(0);
+    words.iter().map(|word| format!("{word}{}", " ".repeat(most - decimals(word)))).collect()
+}
+
+fn needs_exponents(values: &[Scalar]) -> bool {
+    let sizes = || values.iter().map(|&value| shortest(value).abs()).filter(|&size| size != 0.0);
+    let (Some(least), Some(most)) = (sizes().reduce(f64::min), sizes().reduce(f64::max)) else { return false };
+    most >= large(values[0].dtype()) || least < SMALL || most / least > WIDEST_RATIO
+}
+
+/// The size from which a float of this type gets an exponent.
+fn large(dtype: DType) -> f64 {
+    match dtype {
+        DType::F64 => 1e8,
+        DType::F32 => 1e6,
+        _ => 1e3,
+    }
+}
+
+/// The number with the fewest digits that rounds to this value in its own type.
+fn shortest(value: Scalar) -> f64 {
+    let exact = value.to_f64();
+    let mut rounded = (0..MAX_DECIMALS).filter_map(|decimals| format!("{exact:.decimals$e}").parse().ok());
+    rounded.find(|&short| Scalar::from_f64(value.dtype(), short) == value).unwrap_or(exact)
+}
+
+/// Digits with a point and no zeros at the end.
+fn positional(value: Scalar, precision: usize) -> String {
+    let mut word = shortest(value).to_string();
+    if decimals(&word) > precision {
+        word = format!("{:.precision$}", value.to_f64());
+    }
+    if word.contains('.') { word.trim_end_matches('0').into() } else { word + "." }
+}
+
+fn mantissa_decimals(value: Scalar, precision: usize) -> usize {
+    let needed = format!("{:e}", shortest(value)).split('e').next().map_or(0, decimals);
+    decimals(parts(value.to_f64(), needed.min(precision)).0.trim_end_matches('0'))
+}
+
+fn with_exponent(value: Scalar, decimals: usize, exponent_digits: usize) -> String {
+    let (mantissa, exponent) = parts(value.to_f64(), decimals);
+    format!("{mantissa}e{exponent:+0width$}", width = exponent_digits + 1)
+}
+
+/// The mantissa, which always has a point, and the exponent.
+fn parts(value: f64, decimals: usize) -> (String, i32) {
+    let text = format!("{value:.decimals$e}");
+    let (mantissa, exponent) = text.split_once('e').unwrap_or((&text, "0"));
+    (format!("{mantissa}{}", if decimals == 0 { "." } else { "" }), exponent.parse().unwrap_or(0))
+}
+
+fn decimals(word: &str) -> usize {
+    word.split_once('.').map_or(0, |(_, fraction)| fraction.len())
+}
