@@ -58,9 +58,11 @@ fn float_words(values: &[Scalar], precision: usize) -> Vec<String> {
 }
 
 fn needs_exponents(values: &[Scalar]) -> bool {
-    let sizes = || values.iter().map(|&value| shortest(value).abs()).filter(|&size| size != 0.0);
+    let sizes = || values.iter().map(|value| value.to_f64().abs()).filter(|&size| size != 0.0);
     let (Some(least), Some(most)) = (sizes().reduce(f64::min), sizes().reduce(f64::max)) else { return false };
-    most >= large(values[0].dtype()) || least < SMALL || most / least > WIDEST_RATIO
+    let dtype = values[0].dtype();
+    let rounded = |value: f64| Scalar::from_f64(dtype, value).to_f64();
+    most >= large(dtype) || least < rounded(SMALL) || rounded(most / least) > WIDEST_RATIO
 }
 
 /// The size from which a float of this type gets an exponent.

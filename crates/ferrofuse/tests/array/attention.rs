@@ -81,7 +81,8 @@ impl Case {
             let seen = (0..keys).filter(|&key| self.sees(row / queries / HEADS, query, key));
             let weights: Vec<(usize, f64)> = seen.map(|key| (first_key + key, weight(key))).collect();
             let total = weights.iter().map(|(_, weight)| weight).sum::<f64>().max(f64::MIN_POSITIVE);
-            let mix = |at: usize| weights.iter().map(|(key, w)| w * inputs[2][key * VALUE_SIZE + at] / total).sum::<f64>();
+            let mix =
+                |at: usize| weights.iter().map(|(key, w)| w * inputs[2][key * VALUE_SIZE + at] / total).sum::<f64>();
             out.extend((0..VALUE_SIZE).map(mix));
         }
         out
@@ -131,7 +132,8 @@ fn gradients_equal_finite_differences_of_the_definition() {
 #[test]
 fn sequences_that_share_a_page_add_their_gradients() {
     let (q, page) = (noisy(&[2, 2, 3, 8], 1), noisy(&[1, 1, 4, 8], 2));
-    let loss = |kv: &Array, options: &AttentionOptions| scaled_dot_product_attention(&q, kv, kv, options).square().sum(..);
+    let loss =
+        |kv: &Array, options: &AttentionOptions| scaled_dot_product_attention(&q, kv, kv, options).square().sum(..);
     let shared = AttentionOptions::new().page_table(&Array::zeros(&[2, 1], DType::I32));
     let got = grad(|page: &Array| loss(page, &shared))(&page);
     let want = grad(|page: &Array| loss(&page.broadcast_to(&[2, 1, 4, 8]), &AttentionOptions::new()))(&page);
@@ -165,9 +167,9 @@ fn empty_inputs() {
     };
     assert_eq!(run(&[1, 2, 1, 4], &[1, 1, 0, 4], 2), [0.0; 4]);
     assert_eq!(run(&[1, 2, 1, 0], &[1, 1, 2, 0], 2), [1.0; 4]);
-    assert_eq!(run(&[1, 2, 0, 4], &[1, 1, 3, 4], 2), []);
-    assert_eq!(run(&[0, 0, 1, 4], &[0, 0, 3, 4], 2), []);
-    assert_eq!(run(&[1, 2, 1, 4], &[1, 1, 3, 4], 0), []);
+    assert_eq!(run(&[1, 2, 0, 4], &[1, 1, 3, 4], 2), [0.0; 0]);
+    assert_eq!(run(&[0, 0, 1, 4], &[0, 0, 3, 4], 2), [0.0; 0]);
+    assert_eq!(run(&[1, 2, 1, 4], &[1, 1, 3, 4], 0), [0.0; 0]);
 }
 
 #[test]

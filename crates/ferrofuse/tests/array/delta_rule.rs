@@ -102,7 +102,8 @@ fn passes_of_any_sizes_give_the_same_outputs_and_state() {
     for ends in [&[0, 5, 8][..], &[0, 2, 3, 8], &[0, 0, 8]] {
         let (mut outs, mut state) = (Vec::new(), whole[5].clone());
         for pass in ends.windows(2) {
-            let part: Vec<Array> = whole[..5].iter().map(|x| x.slice(s![.., pass[0]..pass[1]])).chain([state]).collect();
+            let part: Vec<Array> =
+                whole[..5].iter().map(|x| x.slice(s![.., pass[0]..pass[1]])).chain([state]).collect();
             let results = run(&part);
             outs.push(results[0].clone());
             state = results[1].clone();

@@ -1,12 +1,17 @@
 //! The array library's tests. They run on the device that `FERROFUSE_DEVICE` names, and fail if it is not there.
 
+mod attention;
 mod compile;
+mod delta_rule;
 mod devices;
 mod donation;
 mod errors;
+mod files;
 mod fusion;
 mod gradients;
 mod laziness;
+mod norms;
+mod oracle;
 mod own_kernels;
 mod programs;
 mod random;

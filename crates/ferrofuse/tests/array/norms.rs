@@ -45,7 +45,7 @@ fn each_norm_is_one_kernel() {
 
 #[test]
 fn empty_and_bad_arguments() {
-    assert_eq!(floats(&layer_norm(&Array::zeros(&[2, 0], DType::F16), None, None, EPS)), []);
+    assert_eq!(floats(&layer_norm(&Array::zeros(&[2, 0], DType::F16), None, None, EPS)), [0.0; 0]);
     let (x, message) = (noisy(&[2, 4], 1), |array: Array| array.check().unwrap_err().message().to_owned());
     assert!(message(layer_norm(&x, None, &noisy(&[2], 1), EPS)).contains("the bias must be [4]"));
     assert!(message(rms_norm(&x, None, f32::NAN)).contains("eps"));

@@ -12,7 +12,11 @@ pub fn float_types(tolerances: [f64; 4]) -> impl Iterator<Item = (DType, f64)> {
 
 #[track_caller]
 fn doubles(array: &Array) -> Vec<f64> {
-    if array.dtype() == DType::F64 { array.to_vec().unwrap() } else { floats(array).into_iter().map(f64::from).collect() }
+    if array.dtype() == DType::F64 {
+        array.to_vec().unwrap()
+    } else {
+        floats(array).into_iter().map(f64::from).collect()
+    }
 }
 
 /// The elements of each array.
@@ -50,7 +54,10 @@ pub fn check_gradients(
 
     ferrofuse::eval(&gradients).unwrap();
     for (input, gradient) in doubles_of(&gradients).iter().enumerate() {
-        assert_eq!((gradients[input].shape(), gradients[input].dtype()), (inputs[input].shape(), inputs[input].dtype()));
+        assert_eq!(
+            (gradients[input].shape(), gradients[input].dtype()),
+            (inputs[input].shape(), inputs[input].dtype())
+        );
         let direction = noise(gradient.len(), 90 + input as u64);
         let loss = |step: f64| {
             let mut moved = values.clone();
