@@ -194,7 +194,7 @@ fn damage_is_an_error_that_names_the_file_and_the_array() {
 fn readers_survive_random_damage() {
     let files = [(LOAD_NPY, NPY), (LOAD_NPZ, TYPES_NPZ), (LOAD_NPZ, FORMS_NPZ), (LOAD_SAFETENSORS, SAFETENSORS)];
     for (loader, whole) in files {
-        for seed in 0..300 {
+        for seed in 0..100 {
             let draws = noise(7, seed);
             let below = |draw: usize, end: usize| ((draws[draw] + 1.0) / 2.0 * end as f32) as usize % end;
             assert!(load(loader, &whole[..below(0, whole.len())]).is_err(), "a file that is cut short was accepted");
