@@ -134,7 +134,7 @@ fn second_derivatives_equal_those_of_a_written_out_loop() {
         for token in 0..x.dim(1) {
             let k = x.slice(s![.., token..token + 1]).swapaxes(1, 2);
             let (g, beta) = gates(&k);
-            state = state * g.exp().expand_dims(-1);
+            state *= g.exp().expand_dims(-1);
             state = &state + k.swapaxes(2, 3) * beta.expand_dims(-1) * (k.sin() - k.matmul(&state));
             outs.push(k.matmul(&state));
         }

@@ -153,7 +153,7 @@ impl<'a> Problem<'a> {
             Some(mask) if mask.dtype() == DType::Bool => seen.push(mask),
             Some(bias) => {
                 seen.push(bias.not_equal(f64::NEG_INFINITY));
-                scores = scores + bias;
+                scores += bias;
             }
             None => {}
         }
