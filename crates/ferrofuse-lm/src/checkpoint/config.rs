@@ -11,6 +11,8 @@ use crate::{Error, Result};
 
 /// No real model comes near this size, and the product of two such sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 28;
+/// These describe the whole model, so the outer config decides them.
+const WHOLE_MODEL_FIELDS: [&str; 3] = ["tie_word_embeddings", "dtype", "torch_dtype"];
 
 /// The fields of a `config.json`, or of an object in one. A field that is `null` counts as absent.
 #[derive(Clone, Debug, Default)]
@@ -27,10 +29,10 @@ impl Config {
     pub fn load(folder: &Path) -> Result<Config> {
         let path = folder.join("config.json");
         let outer = Config(files::read_object(&path)?.ok_or_else(|| files::missing(&path))?);
-        let tied = outer.0.get("tie_word_embeddings").filter(|tied| !tied.is_null()).cloned();
         let mut config = outer.with_nested("text_config")?;
-        // The head belongs to the outer model, so there the outer field decides.
-        config.0.extend(tied.map(|tied| ("tie_word_embeddings".to_owned(), tied)));
+        let of_whole =
+            |(field, value): &(String, Value)| WHOLE_MODEL_FIELDS.contains(&field.as_str()) && !value.is_null();
+        config.0.extend(outer.0.into_iter().filter(of_whole));
         Ok(config)
     }
 

@@ -18,19 +18,25 @@ pub(crate) fn cache_bytes(model: &Model, batch: usize, context: usize) -> u64 {
     memory::bytes(&Cache::new(model, Layout::new(model, batch).cache_size(context)))
 }
 
-/// The most bytes that such a run needs besides the weights and the cache, with any sampling.
+/// The most bytes that such a run needs besides the weights and the cache.
 pub(crate) fn scratch_bytes(model: &Model, batch: usize, context: usize) -> Result<u64> {
     model.device().scope(|| {
         let layout = Layout::new(model, batch);
         let mut state = State::new(model, layout, context);
+        let longest_pass = Some(Chunk::new(&vec![&[][..]; batch], layout.rounded(layout.chunk.min(context))));
         let every_stage =
             Sampling { repetition_penalty: 2.0, temperature: 1.0, top_k: 2, top_p: 0.5, ..Sampling::default() };
-        state.sampler = Sampler::new(&vec![every_stage; batch], model.vocabulary())?;
-        let longest_pass = Some(Chunk::new(&vec![&[][..]; batch], layout.rounded(layout.chunk.min(context))));
 
         // The steps share their scratch. It is given up while the cache grows, which holds one array twice.
-        let steps = Steps::new(model);
-        let in_steps = steps.sample.memory(&state, &longest_pass)?.max(steps.sample.memory(&state, &None)?);
+        let (steps, mut in_steps) = (Steps::new(model), 0);
+        for sampling in [Sampling::default(), every_stage] {
+            state.sampler = Sampler::new(&vec![sampling; batch], model.vocabulary())?;
+            for chunk in [&longest_pass, &None] {
+                in_steps = in_steps.max(steps.sample.memory(&state, chunk)?);
+            }
+        }
+        // Other sampling packs a little differently, and a device may hand out a slightly larger block that it has.
+        in_steps += in_steps / 16;
         let grows = Layout::capacity(1, context) < context;
         let in_growth = if grows { state.cache.largest_pool_bytes() } else { 0 };
 
