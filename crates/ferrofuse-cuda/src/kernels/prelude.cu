@@ -69,7 +69,9 @@ template <> DEVICE bf16 narrow<bf16>(f32 x) {
 }
 
 // Two values rounded to a half type, the first in the low bits.
-template <class T> DEVICE u32 narrow2(f32 low, f32 high) { return narrow<T>(low).bits | (u32)narrow<T>(high).bits << 16; }
+template <class T> DEVICE u32 narrow2(f32 low, f32 high) {
+    return narrow<T>(low).bits | (u32)narrow<T>(high).bits << 16;
+}
 #if ARCH >= 80
 template <> DEVICE u32 narrow2<f16>(f32 low, f32 high) {
     u32 pair;
@@ -85,7 +87,9 @@ template <> DEVICE u32 narrow2<bf16>(f32 low, f32 high) {
 
 // The inverse of narrow2.
 template <class T> DEVICE float2 widen2(u32 pair) { return {widen(T{(u16)pair}), widen(T{(u16)(pair >> 16)})}; }
-template <> DEVICE float2 widen2<bf16>(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)}; }
+template <> DEVICE float2 widen2<bf16>(u32 pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+}
 
 // N neighbours that move in accesses of up to 16 bytes. Their address is a multiple of that access's size.
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {

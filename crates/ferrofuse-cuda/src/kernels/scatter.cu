@@ -17,8 +17,8 @@ KERNEL(256) scatter_in_turn(Lines<Index> indices, Lines<T> updates, T* target, i
     }
 }
 
-// `order` sorts each line of the indices, or one line for all that share them. The thread at the first of a run of equal
-// indices makes the updates of that run.
+// `order` sorts each line of the indices, or one line for all that share them. The thread at the first of a run of
+// equal indices makes the updates of that run.
 KERNEL(256) scatter_sorted(Lines<Index> indices, Lines<T> updates, T* target, i64 extent, const i32* order) {
     await_inputs();
     const i64 thread = (i64)blockIdx.x * 256 + threadIdx.x, inner = updates.inner, length = updates.length;

@@ -91,7 +91,8 @@ functions!(Api {
     destroy_instance = "cuGraphExecDestroy"(Object);
     launch_graph = "cuGraphLaunch"(Object, Object);
     encode_map = "cuTensorMapEncodeTiled"(
-        *mut EncodedMap, c_int, c_uint, Address, *const u64, *const u64, *const u32, *const u32, c_int, c_int, c_int, c_int
+        *mut EncodedMap, c_int, c_uint, Address, *const u64, *const u64, *const u32, *const u32,
+        c_int, c_int, c_int, c_int
     );
 });
 

@@ -55,8 +55,11 @@ pub fn within_block(body: &Body, threads: usize, arguments: &mut Arguments) -> S
     }
     let blocks = tiling.blocks;
     format!(
-        "{function}template <class F> DEVICE void run_whole_body(const Args& a, F meanwhile) {{\n    \
-         for (int block = 0; block < {blocks}; block++) run_body(a, block, 0, [&] {{ if (block == 0) meanwhile(); }});\n}}\n\
-         DEVICE void prefetch_body(const Args& a) {{\n{prefetches}}}\n"
+        "{function}template <class F> DEVICE void run_whole_body(const Args& a, F meanwhile) {{
+    for (int block = 0; block < {blocks}; block++) run_body(a, block, 0, [&] {{ if (block == 0) meanwhile(); }});
+}}
+DEVICE void prefetch_body(const Args& a) {{
+{prefetches}}}
+"
     )
 }

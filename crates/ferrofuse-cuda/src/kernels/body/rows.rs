@@ -17,8 +17,8 @@ struct Reduction {
     round: usize,
 }
 
-/// The source of `run_body`, which calls `meanwhile` once its first loads are on their way. Rows that
-/// are split over blocks take their scratch memory from `plan`.
+/// The source of `run_body`, which calls `meanwhile` once its first loads are on their way. Rows that are split
+/// over blocks take their scratch memory from `plan`.
 pub fn function(space: &Space, tiling: &Tiling, arguments: &mut Arguments, plan: &mut Plan) -> String {
     let mut writer = Writer::new(space, arguments, tiling.items, tiling.vector);
     let index = writer.index;

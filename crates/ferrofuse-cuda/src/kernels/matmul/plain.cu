@@ -6,7 +6,8 @@ constexpr int THREADS = 256, SIDE = 64, SLICE = 16;
 DEVICE void load_slice(f32 (&to)[SLICE][SIDE + 4], const T* from, i64 lines, i64 line_step, i64 depth, i64 depth_step) {
     UNROLL for (int n = 0; n < SIDE * SLICE / THREADS; n++) {
         const int item = n * THREADS + threadIdx.x;
-        const int line = depth_step == 1 ? item / SLICE : item % SIDE, at = depth_step == 1 ? item % SLICE : item / SIDE;
+        const int line = depth_step == 1 ? item / SLICE : item % SIDE;
+        const int at = depth_step == 1 ? item % SLICE : item / SIDE;
         to[at][line] = line < lines && at < depth ? widen(from[line * line_step + at * depth_step]) : 0.0f;
     }
 }

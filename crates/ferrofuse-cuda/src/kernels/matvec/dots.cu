@@ -96,13 +96,14 @@ KERNEL(THREADS + FINISHERS, RESIDENT) matvec(const __grid_constant__ Args a) {
     if (blockIdx.x == 0 && threadIdx.x == THREADS) prefetch_body(a);
 #endif
     await_inputs();
+    // The two kinds of thread reach this barrier from different places, which __syncthreads does not allow.
+    const auto meet = [] { asm volatile("barrier.sync 2;" ::: "memory"); };
     if (threadIdx.x < THREADS) {
         multiply(a, sources, slots, sums);
         release_next();
-        asm volatile("barrier.arrive 2, %0;" ::"n"(THREADS + FINISHERS) : "memory");
+        meet();
     } else {
         release_next();
-        const auto wait = [] { asm volatile("barrier.sync 2, %0;" ::"n"(THREADS + FINISHERS) : "memory"); };
-        finish(a, sums, slots, threadIdx.x - THREADS, FINISHERS, wait);
+        finish(a, sums, slots, threadIdx.x - THREADS, FINISHERS, meet);
     }
 }

@@ -80,7 +80,8 @@ template <class Wait> struct Products {
 
 // Runs the block's epilogue on `threads` threads, of which this is number `thread`. Each calls `wait` once, when it
 // has done all that it can without the products.
-template <class Wait> DEVICE void finish(const Args& a, const f32* sums, int pitch, int thread, int threads, Wait wait) {
+template <class Wait>
+DEVICE void finish(const Args& a, const f32* sums, int pitch, int thread, int threads, Wait wait) {
     const int first_row = blockIdx.y * ROWS, rows = min(ROWS, a.rows - first_row);
     with_share(a, blockIdx.x, [&](auto epilogue, int first, int points) {
         _Pragma("unroll 1") for (int start = 0; start < rows * points; start += threads) {

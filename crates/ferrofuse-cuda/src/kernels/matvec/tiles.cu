@@ -44,7 +44,8 @@ KERNEL(THREADS, 1) matvec(const __grid_constant__ Args a) {
     };
     const auto use = [&](const Batch& batch, int) {
         EACH(ROW_TILES, TILES) {
-            multiply_tile(running[i][e], batch.inputs[2 * i], batch.inputs[min(2 * i + 1, GROUPS - 1)], batch.weights[e]);
+            const uint4 upper = batch.inputs[2 * i], lower = batch.inputs[min(2 * i + 1, GROUPS - 1)];
+            multiply_tile(running[i][e], upper, lower, batch.weights[e]);
         }
     };
     pipeline<Batch>((DEPTH + STRIDE - 1) / STRIDE, fetch, [](auto fetch_first) { fetch_first(); }, use);
