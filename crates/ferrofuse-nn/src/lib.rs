@@ -1,4 +1,4 @@
-//! Modules for ferrofuse: layers whose parameters are found by a derive and named as in PyTorch.
+//! Layers, [`losses`] and [optimizers](optim) for ferrofuse. Parameters are found by a derive and named as in PyTorch.
 //!
 //! ```
 //! use ferrofuse::{Array, DType};
@@ -27,7 +27,12 @@
 // The derive names this crate, also when it is used here.
 extern crate self as ferrofuse_nn;
 
+pub mod activations;
+mod attention;
+mod conv;
+mod dropout;
 mod embedding;
+mod init;
 mod linear;
 pub mod losses;
 mod module;
@@ -35,10 +40,16 @@ mod norm;
 mod numbers;
 pub mod optim;
 mod parameters;
+mod pool;
 
+pub use attention::MultiHeadAttention;
+pub use conv::{Conv, Conv1d, Conv2d};
+pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub use ferrofuse_derive::Module;
+pub use init::Init;
 pub use linear::Linear;
 pub use module::Module;
-pub use norm::RmsNorm;
+pub use norm::{BatchNorm, BatchStatistics, GroupNorm, LayerNorm, RmsNorm};
 pub use parameters::{Frozen, Parameters};
+pub use pool::Pool;

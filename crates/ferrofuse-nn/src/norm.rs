@@ -1,8 +1,9 @@
 //! Normalisation layers.
 
-use ferrofuse::{Array, DType, fast};
+use ferrofuse::{Array, DType, ErrorKind, Result, Tree, fast, shape};
 
-use crate::Module;
+use crate::numbers::{attempt, in_full_precision, require, widened};
+use crate::{Frozen, Module};
 
 /// Divides the last axis by its root mean square, and scales each channel.
 #[derive(Clone, Debug, Module)]
@@ -30,5 +31,143 @@ impl RmsNorm {
     pub fn forward(&self, x: &Array) -> Array {
         let scale = if self.zero_centered { self.weight.astype(DType::F32) + 1.0 } else { self.weight.clone() };
         fast::rms_norm(x, &scale, self.eps)
+    }
+}
+
+/// The scale and the shift of each channel that follow a normalisation.
+#[derive(Clone, Debug, Module)]
+struct Affine {
+    weight: Array,
+    bias: Array,
+    #[module(setting)]
+    eps: f32,
+}
+
+impl Affine {
+    fn new(channels: usize, eps: f32, dtype: DType) -> Affine {
+        Affine { weight: Array::ones(&[channels], dtype), bias: Array::zeros(&[channels], dtype), eps }
+    }
+
+    fn check(&self, x: &Array) -> Result<()> {
+        let (shape, channels) = (x.shape(), self.weight.size());
+        let fits = x.ndim() >= 2 && x.dim(-1) == channels;
+        require(fits, ErrorKind::Shape, || format!("the norm takes [batch, .., {channels}], not {shape:?}"))
+    }
+
+    fn standardize(&self, x: &Array, mean: &Array, variance: &Array) -> Array {
+        (x - mean) * (variance + self.eps).rsqrt()
+    }
+
+    fn apply(&self, standardized: Array) -> Array {
+        standardized * &self.weight + &self.bias
+    }
+}
+
+/// Brings the last axis to a mean of 0 and a variance of 1, and scales and shifts each channel.
+#[derive(Clone, Debug, Module)]
+pub struct LayerNorm(Affine);
+
+impl LayerNorm {
+    /// A norm whose weight starts as ones and whose bias as zeros.
+    pub fn new(width: usize, eps: f32, dtype: DType) -> LayerNorm {
+        LayerNorm(Affine::new(width, eps, dtype))
+    }
+
+    /// Normalises `[.., width]`.
+    #[track_caller]
+    pub fn forward(&self, x: &Array) -> Array {
+        fast::layer_norm(x, &self.0.weight, &self.0.bias, self.0.eps)
+    }
+}
+
+/// Normalises each group of neighbouring channels of each example, over all of its positions.
+#[derive(Clone, Debug, Module)]
+pub struct GroupNorm {
+    #[module(flatten)]
+    affine: Affine,
+    #[module(setting)]
+    groups: usize,
+}
+
+impl GroupNorm {
+    /// A norm whose weight starts as ones and whose bias as zeros. `groups` must divide `channels`.
+    pub fn new(groups: usize, channels: usize, eps: f32, dtype: DType) -> GroupNorm {
+        GroupNorm { affine: Affine::new(channels, eps, dtype), groups }
+    }
+
+    /// Normalises `[batch, .., channels]`.
+    pub fn forward(&self, x: &Array) -> Array {
+        attempt(&[x], || {
+            self.affine.check(x)?;
+            let (groups, channels) = (self.groups, x.dim(-1));
+            let divides = groups > 0 && channels.is_multiple_of(groups);
+            require(divides, ErrorKind::Value, || {
+                format!("{channels} channels do not fall into {groups} equal groups")
+            })?;
+            let positions: usize = x.shape()[1..x.ndim() - 1].iter().product();
+            Ok(in_full_precision(x, |x| {
+                let grouped = x.reshape(shape![x.dim(0), positions, groups, channels / groups]);
+                let (mean, variance) = (grouped.mean_keepdims([1, 3]), grouped.var_keepdims([1, 3]));
+                self.affine.apply(self.affine.standardize(&grouped, &mean, &variance).reshape(x.shape()))
+            }))
+        })
+    }
+}
+
+/// Normalises each channel over the batch and all positions while training, and by running statistics afterwards.
+#[derive(Clone, Debug, Module)]
+pub struct BatchNorm {
+    #[module(flatten)]
+    affine: Affine,
+    running_mean: Frozen<Array>,
+    running_var: Frozen<Array>,
+    #[module(setting)]
+    momentum: f64,
+}
+
+/// The mean and the unbiased variance of each channel in one batch, for [`BatchNorm::track`].
+#[derive(Clone, Debug, Tree)]
+pub struct BatchStatistics {
+    mean: Array,
+    variance: Array,
+}
+
+impl BatchNorm {
+    /// A norm that changes nothing at first. Each batch makes up the part `momentum` of its `f32` running statistics.
+    pub fn new(channels: usize, eps: f32, momentum: f64, dtype: DType) -> BatchNorm {
+        let (mean, variance) = (Array::zeros(&[channels], DType::F32), Array::ones(&[channels], DType::F32));
+        let affine = Affine::new(channels, eps, dtype);
+        BatchNorm { affine, running_mean: Frozen(mean), running_var: Frozen(variance), momentum }
+    }
+
+    /// Normalises `[batch, .., channels]` by the running statistics.
+    pub fn forward(&self, x: &Array) -> Array {
+        attempt(&[x], || self.affine.check(x).map(|()| self.normalize(x, &self.running_mean, &self.running_var)))
+    }
+
+    /// Normalises `[batch, .., channels]` by its own statistics. Return those beside the loss, and track them.
+    pub fn forward_training(&self, x: &Array) -> (Array, BatchStatistics) {
+        let count = x.size() / x.dim(-1).max(1);
+        let rows = attempt(&[x], || {
+            self.affine.check(x)?;
+            require(count > 1, ErrorKind::Shape, || {
+                "a batch norm needs two or more values of each channel".to_owned()
+            })?;
+            Ok(widened(x).reshape(shape![count, x.dim(-1)]))
+        });
+        let (mean, variance) = (rows.mean(0), rows.var(0));
+        let normalized = self.normalize(x, &mean, &variance);
+        (normalized, BatchStatistics { mean, variance: variance * (count as f64 / (count as f64 - 1.0)) })
+    }
+
+    /// Moves the running statistics toward those of a batch.
+    pub fn track(&mut self, batch: &BatchStatistics) {
+        for (running, seen) in [(&mut self.running_mean.0, &batch.mean), (&mut self.running_var.0, &batch.variance)] {
+            *running = &*running * (1.0 - self.momentum) + seen.stop_gradient().astype(DType::F32) * self.momentum;
+        }
+    }
+
+    fn normalize(&self, x: &Array, mean: &Array, variance: &Array) -> Array {
+        in_full_precision(x, |x| self.affine.apply(self.affine.standardize(x, mean, variance)))
     }
 }

@@ -2,3 +2,5 @@
 
 mod layers;
 mod module;
+mod pytorch;
+mod training;

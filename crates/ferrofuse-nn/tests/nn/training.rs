@@ -1,0 +1,179 @@
+//! What training promises besides its numbers: memory, freezing, resuming, and errors that lose nothing.
+
+use ferrofuse::{
+    Array, Arrays, DType, Device, ErrorKind, Tree, compile_stateful, eval, grad, random, s, value_and_grad,
+};
+use ferrofuse_nn::losses::{CrossEntropyOptions, Reduction, cross_entropy, cross_entropy_in_chunks, mse};
+use ferrofuse_nn::optim::{Accumulator, Adam, AdamW, Optimizer, Sgd};
+use ferrofuse_nn::{Dropout, Frozen, GroupNorm, Init, Linear, Module, Parameters, Pool};
+
+use crate::pytorch::{Network, assert_near, loss, network, recorded};
+
+const F32: DType = DType::F32;
+
+fn bytes(arrays: &impl Arrays) -> Vec<Vec<u8>> {
+    arrays.arrays().into_iter().map(|array| array.to_bytes().unwrap()).collect()
+}
+
+fn normal(seed: u64, shape: &[usize]) -> Array {
+    random::normal(&random::key(seed), shape, F32)
+}
+
+/// The most bytes that `work` adds to those in use on the current stream.
+fn added_bytes(work: impl FnOnce()) -> usize {
+    let device = Device::current();
+    let before = device.memory().active;
+    device.reset_peak();
+    work();
+    device.memory().peak - before
+}
+
+#[test]
+fn a_compiled_step_replays_in_place() {
+    Device::current().new_stream().scope(|| {
+        let model = Linear::random(&random::key(0), 256, 256, true, F32);
+        let (mut state, x) = ((Optimizer::new(AdamW::new(), 1e-3, &model), model), normal(1, &[4, 256]));
+        let step = compile_stateful(|(optimizer, model): &mut (Optimizer, Linear), x: &Array| {
+            optimizer.step(model, |model| mse(&model.forward(x), x, Reduction::Mean))
+        });
+        let mut run = || step.call(&mut state, &x).item::<f32>().unwrap();
+        let (first, _) = (run(), run());
+        let compilations = Device::current().counters().compilations;
+        let added = added_bytes(|| (0..10).for_each(|_| assert!(run() < first)));
+        assert!(added < 2 * 256 * 256 * 4, "{added} bytes are more than a gradient needs");
+        assert_eq!(Device::current().counters().compilations, compilations);
+    });
+}
+
+#[test]
+fn frozen_parts_stay_as_they_are() {
+    #[derive(Clone, Module)]
+    struct Stack(Frozen<Linear>, Linear);
+
+    let (batch, start) = (recorded("batch"), network());
+    let mut stack = Stack(Frozen(start[0].clone()), start[1].clone());
+    let mut optimizer = Optimizer::new(AdamW::new(), 0.1, &stack);
+    optimizer.step(&mut stack, |stack| loss(&vec![stack.0.0.clone(), stack.1.clone()], &batch)).check().unwrap();
+    assert_eq!(bytes(&stack.0), bytes(&start[0]));
+    assert_ne!(bytes(&stack.1), bytes(&start[1]));
+
+    let mut chosen = start.trainable();
+    chosen.retain(|name, _| name.starts_with("1."));
+    let mut optimizer = Optimizer::new(AdamW::new(), 0.1, &chosen);
+    optimizer.step(&mut chosen, |chosen| loss(&start.with(chosen), &batch)).check().unwrap();
+    assert_eq!(bytes(&start.with(&chosen)), bytes(&stack));
+}
+
+#[test]
+fn a_saved_run_goes_on_with_the_same_bits() {
+    let (folder, batch) = (tempfile::tempdir().unwrap(), recorded("batch"));
+    let paths = ["optimizer", "model"].map(|name| folder.path().join(name));
+    let fresh = || {
+        let model = network().map_arrays(|array| array.astype(DType::BF16));
+        (Optimizer::new(AdamW::new(), 0.01, &model), model)
+    };
+    let train = |(optimizer, model): &mut (Optimizer, Network)| {
+        (0..3).for_each(|_| eval(&(optimizer.step(model, |model| loss(model, &batch)), &*optimizer, &*model)).unwrap());
+    };
+    let (mut unbroken, mut resumed) = (fresh(), fresh());
+    train(&mut unbroken);
+    unbroken.0.save(&paths[0]).and(unbroken.1.save(&paths[1])).unwrap();
+    resumed.0.load(&paths[0]).and(resumed.1.load(&paths[1])).unwrap();
+    train(&mut unbroken);
+    train(&mut resumed);
+    assert_eq!(bytes(&resumed), bytes(&unbroken));
+    assert_eq!(resumed.0.steps().item::<i32>().unwrap(), 6);
+    assert!(resumed.1.load(&paths[0]).unwrap_err().message().contains("`0.weight` is missing"));
+}
+
+#[test]
+fn steps_too_small_for_a_half_type_add_up() {
+    let mut weight = Array::ones(&[], DType::BF16);
+    let mut optimizer = Optimizer::new(Sgd::new(), 1.0 / 1024.0, &weight);
+    (0..64).for_each(|_| optimizer.step(&mut weight, Array::clone).check().unwrap());
+    assert_eq!((weight.dtype(), weight.astype(F32).item::<f32>().unwrap()), (DType::BF16, 1.0 - 64.0 / 1024.0));
+}
+
+#[test]
+fn accumulated_parts_give_the_gradient_of_the_whole_batch() {
+    let (batch, model) = (recorded("batch"), network());
+    let gradient = |batch: &Parameters| grad(|model: &Network| loss(model, batch))(&model);
+    let mut sum = Accumulator::new(&model);
+    for _ in 0..2 {
+        for (part, weight) in [(s![..3], 3), (s![3..], 5)] {
+            sum.add(&gradient(&batch.map_arrays(|array| array.slice(part))), weight);
+        }
+        let (got, want) = (sum.take(), gradient(&batch));
+        got.arrays().into_iter().zip(want.arrays()).for_each(|(got, want)| assert_near("the sum", got, want));
+    }
+}
+
+#[test]
+fn cross_entropy_in_chunks_holds_few_logits_and_reaches_the_head() {
+    Device::current().new_stream().scope(|| {
+        let input = (normal(1, &[2, 256, 16]), normal(2, &[2048, 16]));
+        let targets = random::randint(&random::key(3), &[2, 256], 0..2048);
+        eval(&(&input, &targets)).unwrap();
+        let options = CrossEntropyOptions::new().chunk_rows(16).reduction(Reduction::Sum);
+        let whole = |(x, w): &(Array, Array)| cross_entropy(&x.matmul(&w.t()), &targets, &options);
+        let chunked = |(x, w): &(Array, Array)| cross_entropy_in_chunks(|x| x.matmul(&w.t()), x, &targets, &options);
+        let (got, want) = (value_and_grad(chunked)(&input), value_and_grad(whole)(&input));
+        let (added, all_logits) = (added_bytes(|| eval(&got).unwrap()), 512 * 2048 * 4);
+        assert!(added < all_logits / 4, "{added} bytes");
+        got.arrays().into_iter().zip(want.arrays()).for_each(|(got, want)| assert_near("in chunks", got, want));
+    });
+}
+
+#[test]
+fn a_failed_step_changes_nothing() {
+    let (batch, mut model) = (recorded("batch"), network());
+    let mut optimizer = Optimizer::new(Adam::new(), 0.1, &model);
+    let before = bytes(&(&optimizer, &model));
+    let misfit = optimizer.step(&mut model, |model| model[1].forward(&batch["x"]).sum(..));
+    assert_eq!(misfit.check().unwrap_err().op(), Some("matmul"));
+    assert!(optimizer.update(&mut model, &Parameters::new()).unwrap_err().message().contains("no gradient"));
+    assert!(optimizer.update(&mut model[0], &network()[0]).unwrap_err().message().contains("other parameters"));
+    let mut invalid = Optimizer::new(Adam::new().betas(0.9, 1.0), 0.1, &model);
+    assert_eq!(invalid.update(&mut model, &network()).unwrap_err().kind(), ErrorKind::Value);
+    let wrong = Parameters::from([("0.bias".into(), normal(0, &[5])), ("1.bias".into(), normal(0, &[5]))]);
+    assert!(model.update(&wrong).unwrap_err().message().contains("`1.bias` has the shape [3]"));
+    assert_eq!(bytes(&(&optimizer, &model)), before);
+}
+
+#[test]
+fn layers_and_losses_refuse_what_does_not_fit() {
+    let (x, options) = (normal(0, &[2, 3, 4]), CrossEntropyOptions::new());
+    let kind = |array: Array| array.check().unwrap_err().kind();
+    assert_eq!(kind(mse(&x, &x.slice(s![0]), Reduction::Mean)), ErrorKind::Shape);
+    assert_eq!(kind(cross_entropy(&x, &Array::from([0, 1]), &options)), ErrorKind::Shape);
+    assert_eq!(kind(cross_entropy(&x, &x.sum(-1), &options)), ErrorKind::DType);
+    assert_eq!(kind(GroupNorm::new(3, 4, 1e-5, F32).forward(&x)), ErrorKind::Value);
+    assert_eq!(kind(Pool::max([4]).forward(&x)), ErrorKind::Shape);
+    assert_eq!(kind(Dropout::new(1.0).forward(&x, None)), ErrorKind::Value);
+    let of_class = |class: i32| cross_entropy(&x, &Array::full(&[2, 3], class), &options).item::<f32>().unwrap();
+    assert!(of_class(4).is_nan() && of_class(-1) == 0.0);
+}
+
+#[test]
+fn initialisers_and_dropout_have_the_stated_moments() {
+    let (key, number) = (random::key(7), |array: Array| array.item::<f32>().unwrap());
+    let (fan_in, fan_out) = (3.0 * 50.0, 200.0 * 3.0);
+    let (glorot, he) = (2.0 / (fan_in + fan_out), 2.0 / fan_in);
+    let cases = [
+        (Init::Uniform(3.0), 3.0),
+        (Init::Normal(0.5), 0.25),
+        (Init::FanIn, 1.0 / (3.0 * fan_in)),
+        (Init::GlorotUniform, glorot),
+        (Init::GlorotNormal, glorot),
+        (Init::HeUniform, he),
+        (Init::HeNormal, he),
+    ];
+    for (init, variance) in cases {
+        let square = number(init.sample(&key, &[200, 3, 50], F32).square().mean(..));
+        assert!((square / variance - 1.0).abs() < 0.04, "{init:?} has the variance {square}");
+    }
+    let (dropout, ones) = (Dropout::new(0.25), Array::ones(&[30_000], F32));
+    let dropped = dropout.forward(&ones, &key);
+    assert!((number(dropped.mean(..)) - 1.0).abs() < 0.02 && (number(dropped.equal(0).mean(..)) - 0.25).abs() < 0.02);
+    assert_eq!(number(dropout.forward(&ones, None).min(..)), 1.0);
+}
