@@ -11,7 +11,7 @@ use std::time::Instant;
 use ferrofuse_ir::DType::{BF16, F16, F32};
 use ferrofuse_ir::conformance::cases::{self, AttentionShape, DeltaRuleShape, Epilogue, MatvecShape, Prologue};
 use ferrofuse_ir::conformance::{Builder, Case, Fill};
-use ferrofuse_ir::{Anchor, Backend, Binding, DType, Kernel, Launch, Layout, Program, ReduceOp, Result};
+use ferrofuse_ir::{Anchor, Backend, Binding, DType, Format, Kernel, Launch, Layout, Program, ReduceOp, Result};
 
 /// The memory that the copies of one kernel take together.
 const JOB_BYTES: usize = 512 << 20;
@@ -35,9 +35,17 @@ fn main() -> Result<()> {
 }
 
 fn jobs() -> Vec<(&'static str, Case)> {
-    let matvec = |depth, width, prologue, epilogue| {
-        MatvecShape { dtype: BF16, rows: 1, depth, width, padding: 0, prologue, epilogue }.case()
+    let shape = |depth, width, prologue, epilogue| MatvecShape {
+        dtype: BF16,
+        rows: 1,
+        depth,
+        width,
+        padding: 0,
+        prologue,
+        epilogue,
     };
+    let matvec = |depth, width, prologue, epilogue| shape(depth, width, prologue, epilogue).case();
+    let packed = |format| shape(2048, 8192, Prologue::Norm, Epilogue::GateUp).packed_case(&[Some(format)]);
     let attention = |queries, keys, heads, size| {
         AttentionShape { heads, sizes: [size; 2], ..AttentionShape::plain(BF16, queries, keys) }.case()
     };
@@ -55,6 +63,9 @@ fn jobs() -> Vec<(&'static str, Case)> {
         ("decode: matvec head", matvec(2048, 128_256, Prologue::Norm, Epilogue::Plain)),
         ("decode: matvec small gate, up", matvec(1024, 3584, Prologue::Norm, Epilogue::GateUp)),
         ("decode: matvec small down", matvec(3584, 1024, Prologue::None, Epilogue::Residual)),
+        ("decode: gate, up in 4 bits", packed(Format::Affine { bits: 4, group: 64 })),
+        ("decode: gate, up in Q4_K", packed(Format::Q4_K)),
+        ("decode: gate, up in Q8_0", packed(Format::Q8_0)),
         ("decode: attention, size 64", attention(1, 640, [32, 8], 64)),
         ("decode: attention, size 256", attention(1, 640, [8, 2], 256)),
         ("decode: attention, 8,192 keys", attention(1, 8192, [32, 8], 64)),

@@ -1,6 +1,6 @@
 //! The features and limits that kernels are planned for.
 
-use ferrofuse_ir::{Binding, Capabilities, DType};
+use ferrofuse_ir::{Binding, Capabilities, DType, Format, PackedKernels};
 use wgpu::{CooperativeScalarType, Features};
 
 use crate::settings::{FEATURES, Settings};
@@ -122,7 +122,7 @@ impl Target {
             matvec_rows: MATVEC_ROWS,
             prologue_elements: self.prologue_elements(),
             merges_products: false,
-            packed: Default::default(),
+            packed: PackedKernels { matvec: Format::all().collect(), ..PackedKernels::default() },
         }
     }
 

@@ -4,6 +4,7 @@ mod gpu;
 mod pipelines;
 mod program;
 mod queue;
+mod recent;
 
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ use self::gpu::Gpu;
 use self::pipelines::Pipelines;
 use self::program::{Compiled, Stage, bind};
 use self::queue::{Dispatch, Mark, Queue, Span};
+use self::recent::Recent;
 use crate::metal::metal_source;
 use crate::plan::{Plan, unheld_type};
 use crate::settings::{Settings, wants_metal_source};
@@ -26,6 +28,8 @@ use crate::target::Target;
 pub(crate) struct Device {
     queue: Arc<Queue>,
     pipelines: Arc<Pipelines>,
+    /// An eager loop asks for the same kernels again and again, which then need no planning.
+    programs: Arc<Recent<Kernel, Program>>,
     target: Target,
     capabilities: Capabilities,
     check_metal: bool,
@@ -38,6 +42,7 @@ impl Device {
         Ok(Device {
             queue: Arc::new(Queue::new(Gpu::open(adapter, name, target.features)?, target.work)),
             pipelines: Arc::default(),
+            programs: Arc::default(),
             capabilities: target.capabilities(name),
             target,
             check_metal: settings.check_metal,
@@ -59,6 +64,26 @@ impl Device {
         let source =
             metal.filter(|_| self.show_metal).map_or_else(|| plan.listing(|step| Ok(step.code.clone())), Ok)?;
         Ok((plan, source.into()))
+    }
+
+    /// Plans and compiles kernels, with one buffer for all their arguments.
+    fn build(&self, kernels: &[&Kernel]) -> Result<Vec<Program>> {
+        let plans = kernels.iter().map(|kernel| self.plan(kernel)).collect::<Result<Vec<_>>>()?;
+        let steps: Vec<_> = plans.iter().flat_map(|(plan, _)| &plan.steps).collect();
+        let pipelines = self.pipelines.get(self.gpu(), &steps)?;
+
+        let mut bytes = Vec::new();
+        let stage = |(step, pipeline)| Stage::new(step, pipeline, &self.target, &mut bytes);
+        let mut stages = steps.into_iter().zip(pipelines).map(stage).collect::<Vec<_>>().into_iter();
+        let buffer = self.gpu().buffer(bytes.len(), BufferUsages::UNIFORM | BufferUsages::COPY_DST)?;
+        self.queue.write(&Span { buffer: buffer.clone(), offset: 0, bytes: bytes.len() as u64 }, &bytes)?;
+
+        let program = |(kernel, (plan, source)): (&&Kernel, (Plan, Arc<str>))| {
+            let stages = stages.by_ref().take(plan.steps.len()).collect();
+            let compiled = Compiled { params: kernel.bound_params().to_vec(), stages, arguments: buffer.clone() };
+            Program { handle: Handle::new(compiled), workspace: plan.workspace, source: Some(source) }
+        };
+        Ok(kernels.iter().zip(plans).map(program).collect())
     }
 }
 
@@ -110,22 +135,16 @@ impl Backend for Device {
     }
 
     fn compile(&self, kernels: &[&Kernel]) -> Result<Vec<Program>> {
-        let plans = kernels.iter().map(|kernel| self.plan(kernel)).collect::<Result<Vec<_>>>()?;
-        let steps: Vec<_> = plans.iter().flat_map(|(plan, _)| &plan.steps).collect();
-        let pipelines = self.pipelines.get(self.gpu(), &steps)?;
-
-        let mut bytes = Vec::new();
-        let stage = |(step, pipeline)| Stage::new(step, pipeline, &self.target, &mut bytes);
-        let mut stages = steps.into_iter().zip(pipelines).map(stage).collect::<Vec<_>>().into_iter();
-        let buffer = self.gpu().buffer(bytes.len(), BufferUsages::UNIFORM | BufferUsages::COPY_DST)?;
-        self.queue.write(&Span { buffer: buffer.clone(), offset: 0, bytes: bytes.len() as u64 }, &bytes)?;
-
-        let program = |(kernel, (plan, source)): (&&Kernel, (Plan, Arc<str>))| {
-            let stages = stages.by_ref().take(plan.steps.len()).collect();
-            let compiled = Compiled { params: kernel.bound_params().to_vec(), stages, arguments: buffer.clone() };
-            Program { handle: Handle::new(compiled), workspace: plan.workspace, source: Some(source) }
-        };
-        Ok(kernels.iter().zip(plans).map(program).collect())
+        let mut programs: Vec<_> = kernels.iter().map(|&kernel| self.programs.get(kernel)).collect();
+        let missing: Vec<usize> = (0..kernels.len()).filter(|&index| programs[index].is_none()).collect();
+        if !missing.is_empty() {
+            let built = self.build(&missing.iter().map(|&index| kernels[index]).collect::<Vec<_>>())?;
+            for (index, program) in missing.into_iter().zip(built) {
+                self.programs.insert(kernels[index].clone(), program.clone());
+                programs[index] = Some(program);
+            }
+        }
+        self.gpu().check().map(|()| programs.into_iter().flatten().collect())
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {

@@ -8,10 +8,8 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::gpu::Gpu;
+use super::recent::Recent;
 use crate::plan::Step;
-
-/// The most pipelines that are kept. Programs that are still held keep theirs besides.
-const CAPACITY: usize = 1024;
 
 /// A compiled shader and the layout of its bindings: the arguments, then each window.
 #[derive(Clone, Debug)]
@@ -23,9 +21,7 @@ pub(super) struct Pipeline {
 /// A bounded cache of pipelines.
 #[derive(Default)]
 pub(super) struct Pipelines {
-    /// Each pipeline with the time of its last use.
-    by_source: Mutex<FxHashMap<String, (Pipeline, u64)>>,
-    clock: AtomicU64,
+    by_source: Recent<String, Pipeline>,
     compilations: AtomicU64,
 }
 
@@ -40,7 +36,7 @@ impl Pipelines {
         let mut known = FxHashMap::default();
         let mut missing = FxHashMap::default();
         for &step in steps {
-            match self.cached(&step.code) {
+            match self.by_source.get(&step.code) {
                 Some(pipeline) => _ = known.insert(&step.code, pipeline),
                 None => _ = missing.insert(&step.code, step),
             }
@@ -48,31 +44,11 @@ impl Pipelines {
         let missing: Vec<&Step> = missing.into_values().collect();
         for (step, pipeline) in compile_all(gpu, &missing) {
             let pipeline = pipeline?;
-            self.keep(&step.code, &pipeline);
+            self.compilations.fetch_add(1, Ordering::Relaxed);
+            self.by_source.insert(step.code.clone(), pipeline.clone());
             known.insert(&step.code, pipeline);
         }
         Ok(steps.iter().map(|step| known[&step.code].clone()).collect())
-    }
-
-    fn now(&self) -> u64 {
-        self.clock.fetch_add(1, Ordering::Relaxed)
-    }
-
-    fn cached(&self, code: &str) -> Option<Pipeline> {
-        let mut by_source = self.by_source.lock();
-        let (pipeline, used) = by_source.get_mut(code)?;
-        *used = self.now();
-        Some(pipeline.clone())
-    }
-
-    fn keep(&self, code: &str, pipeline: &Pipeline) {
-        self.compilations.fetch_add(1, Ordering::Relaxed);
-        let mut by_source = self.by_source.lock();
-        by_source.insert(code.to_owned(), (pipeline.clone(), self.now()));
-        if by_source.len() > CAPACITY {
-            let oldest = by_source.values().map(|&(_, used)| used).min();
-            by_source.retain(|_, &mut (_, used)| Some(used) != oldest);
-        }
     }
 }
 

@@ -25,7 +25,14 @@ fn team(body: &Body) -> usize {
     let across = outer.iter().rposition(|&size| size > 1).filter(|_| rows >= 32);
     let along = body.dims.iter().rposition(|&size| size > 1);
     let is_unit = |axis: Option<usize>| axis.is_some_and(|axis| body.loads().any(|load| load.at.strides[axis] == 1));
-    if is_unit(across) && !is_unit(along) { 1 } else { team_for(length, LEAST_EACH) }
+    if body.size() <= 2 * BUSY_THREADS {
+        // So little work takes as long as its slowest thread.
+        team_for(length, 1)
+    } else if is_unit(across) && !is_unit(along) {
+        1
+    } else {
+        team_for(length, LEAST_EACH)
+    }
 }
 
 /// Into how many runs each row should be cut, if it is too long for one team.

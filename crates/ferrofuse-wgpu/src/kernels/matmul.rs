@@ -63,7 +63,7 @@ fn plan_tile(planner: &mut Planner, tile: &Tile) -> Result<(), Misfit> {
         let pick =
             |tensor: &Tensor, axes: [usize; 2]| Tensor { param: tensor.param, layout: tensor.layout.select(axes) };
         let (input, matrix) = (pick(lhs, [rank, rank + 2]), pick(rhs, [rank + 1, rank + 3]));
-        return matvec::plain(planner, input, matrix, pick(out, [rank, rank + 1]));
+        return matvec::plain(planner, input, (matrix, None), pick(out, [rank, rank + 1]));
     }
     if rows.min(columns) <= THIN || depth == 1 || is_too_deep {
         return planner.map(&as_reduction(planner.dtype(out.param), tile));

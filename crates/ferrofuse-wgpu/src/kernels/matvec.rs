@@ -1,8 +1,10 @@
 //! Products of a few rows with weight matrices, fused with their prologue and epilogues.
 
-use ferrofuse_ir::{Access, Anchor, Body, Expr, Matmul, Matvec, Store, Tensor, Weight};
+use std::ops::Range;
 
-use super::{map, matmul, team_for};
+use ferrofuse_ir::{Access, Anchor, Body, Expr, Layout, Matmul, Matvec, Packing, Store, Tensor, Weight};
+
+use super::{map, matmul, packed, team_for};
 use crate::plan::{Grid, Misfit, Planner, Step, is_aligned};
 use crate::shader::{BodyCode, Combine, Shader, Use, fill};
 use crate::target::{MATVEC_ROWS, THREADS};
@@ -25,14 +27,41 @@ pub(crate) fn plan(planner: &mut Planner, op: &Matvec) -> Result<(), Misfit> {
 }
 
 /// `out = input · matrixᵀ` as one shader, for operands whose last stride is 1.
-pub(super) fn plain(planner: &mut Planner, input: Tensor, matrix: Tensor, out: Tensor) -> Result<(), Misfit> {
+pub(super) fn plain(
+    planner: &mut Planner,
+    input: Tensor,
+    (matrix, packing): (Tensor, Option<Packing>),
+    out: Tensor,
+) -> Result<(), Misfit> {
     let Tensor { param: result, layout } = planner.local(planner.dtype(out.param), &out.layout.shape);
     let mut epilogue = Body { dims: layout.shape.clone(), ..Body::default() };
     let value = epilogue.push(planner.dtype(result), Expr::Load(Access::direct(result, layout)));
     epilogue.stores.push(Store { to: Access::direct(out.param, out.layout), value });
-    let op = Matvec { prologue: None, input, weights: vec![Weight::dense(matrix, result)], epilogues: vec![epilogue] };
-    planner.push(step(planner, &op)?);
+    let weights = vec![Weight { matrix, packing, result }];
+    planner.push(step(planner, &Matvec { prologue: None, input, weights, epilogues: vec![epilogue] })?);
     Ok(())
+}
+
+/// Some columns of a product with a packed matrix, in as many shaders as the bindings need.
+fn packed_columns(planner: &mut Planner, input: &Tensor, weight: &Weight, columns: Range<usize>) -> Result<(), Misfit> {
+    let narrow = |tensor: &mut Tensor, axis: usize| {
+        tensor.layout.shape[axis] = columns.len();
+        tensor.layout.offset += tensor.layout.strides[axis] * columns.start as i64;
+    };
+    let Weight { mut matrix, mut packing, result } = weight.clone();
+    let mut out =
+        Tensor { param: result, layout: Layout::contiguous(&[input.layout.shape[0], matrix.layout.shape[0]]) };
+    narrow(&mut out, 1);
+    narrow(&mut matrix, 0);
+    packing.iter_mut().flat_map(|packing| &mut packing.beside).for_each(|tensor| narrow(tensor, 0));
+    match plain(planner, input.clone(), (matrix, packing), out) {
+        Err(Misfit::Bindings) if columns.len() > 1 => {
+            let middle = columns.start.midpoint(columns.end);
+            packed_columns(planner, input, weight, columns.start..middle)?;
+            packed_columns(planner, input, weight, middle..columns.end)
+        }
+        outcome => outcome,
+    }
 }
 
 /// The stages one after the other, with temporaries for the local parameters. Each can then be cut up by itself.
@@ -47,9 +76,15 @@ fn unfused(planner: &mut Planner, op: &Matvec) -> Result<(), Misfit> {
     anchor.map_params(|param| spilled.iter().find(|(local, _)| *local == param).map_or(param, |&(_, kept)| kept));
     let Anchor::Matvec(op) = anchor else { return Err(Misfit::Bindings) };
     op.prologue.iter().try_for_each(|body| planner.map(body))?;
-    for Weight { matrix, result, .. } in &op.weights {
-        let rhs = Tensor { param: matrix.param, layout: matrix.layout.select([1, 0]) };
-        matmul::plan(planner, &Matmul { lhs: op.input.clone(), rhs, choice: None, out: *result })?;
+    for weight @ Weight { matrix, packing, result } in &op.weights {
+        match packing {
+            Some(_) if rows > MATVEC_ROWS => return Err(Misfit::Packed),
+            Some(_) => packed_columns(planner, &op.input, weight, 0..matrix.layout.shape[0])?,
+            None => {
+                let rhs = Tensor { param: matrix.param, layout: matrix.layout.select([1, 0]) };
+                matmul::plan(planner, &Matmul { lhs: op.input.clone(), rhs, choice: None, out: *result })?;
+            }
+        }
     }
     op.epilogues.iter().try_for_each(|body| planner.map(body))
 }
@@ -65,6 +100,14 @@ fn step(planner: &Planner, op: &Matvec) -> Result<Step, Misfit> {
     shader.constants(&[("ROWS", rows), ("DEPTH", depth), ("TEAM", team), ("STEPS", steps), ("ROUNDS", rounds)]);
     shader.team_function("team_sum", Combine::Sums, 1..team);
     let prologue_trips = declare_input(&mut shader, op);
+
+    for (number, Weight { matrix, packing, .. }) in op.weights.iter().enumerate() {
+        let name = format!("weight_{number}");
+        match packing {
+            Some(packing) => packed::declare(&mut shader, &name, matrix, packing),
+            None => declare_dense(&mut shader, &name, matrix),
+        }
+    }
 
     let mut kernel = String::from("fn run(group: u32, thread: u32) {\n");
     kernel += if op.prologue.is_some() { "prologue(thread);\n" } else { "" };
@@ -82,17 +125,23 @@ fn step(planner: &Planner, op: &Matvec) -> Result<Step, Misfit> {
 }
 
 /// The name of a matrix's view, and the expression for where its row number `row` starts.
-fn matrix_row(shader: &mut Shader, matrix: &Tensor, row: &str) -> (String, String) {
+pub(super) fn matrix_row(shader: &mut Shader, matrix: &Tensor, row: &str, used: Use) -> (String, String) {
     let Tensor { param, layout } = matrix;
-    let (view, name) = shader.shared_view(*param, layout.span(), Use::Load8 { aligned: is_aligned(layout) });
-    (name, format!("{} + ({row}) * {}", shader.offset(view, layout.offset), shader.word(layout.strides[0])))
+    let (view, name) = shader.shared_view(*param, layout.span(), used);
+    (name, format!("{} + {row} * {}", shader.offset(view, layout.offset), shader.word(layout.strides[0])))
+}
+
+/// Declares `NAME(row, at, valid)`, which gives eight elements of a row of a matrix.
+fn declare_dense(shader: &mut Shader, name: &str, matrix: &Tensor) {
+    let (view, start) = matrix_row(shader, matrix, "row", Use::Load8 { aligned: is_aligned(&matrix.layout) });
+    let signature = format!("{name}(row: u32, at: u32, valid: u32) -> Eight");
+    shader.function(&signature, &format!("load8_{view}({start} + at, valid)"));
 }
 
 /// Declares `input(row, at, valid)` and any prologue, and gives the loop iterations of a thread in that.
 fn declare_input(shader: &mut Shader, op: &Matvec) -> usize {
     let Some(prologue) = &op.prologue else {
-        let (view, start) = matrix_row(shader, &op.input, "row");
-        shader.function("input(row: u32, at: u32, valid: u32) -> Eight", &format!("load8_{view}({start} + at, valid)"));
+        declare_dense(shader, "input", &op.input);
         return 0;
     };
     let (rows, length) = map::shape(prologue);
@@ -106,15 +155,13 @@ fn declare_input(shader: &mut Shader, op: &Matvec) -> usize {
 /// Declares `share_NUMBER(group, thread)`, which runs a group of that epilogue.
 fn declare_share(shader: &mut Shader, op: &Matvec, number: usize) {
     let epilogue = &op.epilogues[number];
-    let (mut starts, mut weights, mut products) = (vec!["0u".to_owned(); 4], Vec::new(), vec!["0.0".to_owned(); 4]);
+    let (mut columns, mut weights, mut products) = (vec!["0u".to_owned(); 4], Vec::new(), vec!["0.0".to_owned(); 4]);
     for load in epilogue.loads() {
-        let Some(weight) = op.weights.iter().find(|weight| weight.result == load.param) else { continue };
-        let mut columns = load.at.over(&epilogue.dims);
-        columns.strides[0] = 0;
-        let (index, column) = (weights.len(), shader.word(columns.offset) + &shader.terms(columns.axes()));
-        let (view, start) = matrix_row(shader, &weight.matrix, &column);
-        starts[index] = start;
-        weights.push(format!("load8_{view}(starts[{index}] + at, valid)"));
+        let Some(weight) = op.weights.iter().position(|weight| weight.result == load.param) else { continue };
+        let (index, mut taken) = (weights.len(), load.at.over(&epilogue.dims));
+        taken.strides[0] = 0;
+        columns[index] = shader.word(taken.offset) + &shader.terms(taken.axes());
+        weights.push(format!("weight_{weight}(columns[{index}], at, valid)"));
         products[index] = format!("dot_eight(weights[{index}], x)");
     }
     let code = BodyCode::new(shader, epilogue, true);
@@ -124,7 +171,7 @@ fn declare_share(shader: &mut Shader, op: &Matvec, number: usize) {
             ("n", &number.to_string()),
             ("weights", &weights.join(", ")),
             ("products", &products.join(", ")),
-            ("starts", &starts.join(", ")),
+            ("columns", &columns.join(", ")),
             ("coordinates", &code.coordinates("point", 1..epilogue.dims.len())),
             ("epilogue", &code.point()),
         ],

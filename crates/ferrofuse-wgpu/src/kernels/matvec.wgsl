@@ -4,7 +4,7 @@ fn share_$n(group: u32, thread: u32) {
     for (var round = 0u; round < ROUNDS; round++) {
         let wanted = ((group * ROUNDS + round) * THREADS + thread) / TEAM;
         let point = min(wanted, POINTS_$n - 1u);
-        let starts = starts_$n(point);
+        let columns = columns_$n(point);
         var sums = array<vec4<f32>, ROWS>();
         for (var step = 0u; step < STEPS; step++) {
             let at = (step * TEAM + lane) * 8u;
@@ -26,9 +26,9 @@ fn share_$n(group: u32, thread: u32) {
     }
 }
 
-fn starts_$n(point: u32) -> vec4<u32> {
+fn columns_$n(point: u32) -> vec4<u32> {
     $coordinates
-    return vec4($starts);
+    return vec4($columns);
 }
 
 fn finish_$n(c0: u32, point: u32, local: vec4<f32>) {

@@ -5,6 +5,7 @@ pub(crate) mod delta_rule;
 pub(crate) mod map;
 pub(crate) mod matmul;
 pub(crate) mod matvec;
+mod packed;
 pub(crate) mod scan;
 pub(crate) mod scatter;
 pub(crate) mod sort;

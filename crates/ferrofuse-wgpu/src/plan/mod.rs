@@ -29,7 +29,7 @@ pub(crate) enum Misfit {
     Bindings,
     /// A thread would loop more often than the target allows.
     Trips,
-    /// Its weights are packed.
+    /// It multiplies many rows by packed weights.
     Packed,
 }
 

@@ -5,7 +5,7 @@ use ferrofuse_ir::conformance::cases::{
     self, AttentionShape, DeltaRuleShape, Epilogue, Mask, MatvecShape, Prologue, matmul_case,
 };
 use ferrofuse_ir::conformance::{Builder, Case, Fill, check, check_area};
-use ferrofuse_ir::{Access, Anchor, BackendError, DType, Layout, ReduceOp, Scan, Scatter, Sort};
+use ferrofuse_ir::{Access, Anchor, BackendError, DType, Format, Layout, ReduceOp, Scan, Scatter, Sort};
 
 use crate::open;
 
@@ -55,6 +55,9 @@ fn a_table_larger_than_all_bindings_serves_as_embedding_and_head() {
     check(&*open("binding=1M,buffers=8"), &cases);
     let packed = [(BF16, false), (BF16, true), (U8, true)].map(|(dtype, stores)| table_rows(dtype, [3000, 19], stores));
     check(&*open(TINY), &packed);
+    let narrow = MatvecShape { depth: 256, width: 300, ..head };
+    let formats = [Format::Q6_K, Format::Affine { bits: 4, group: 64 }];
+    check(&*open(TINY), &formats.map(|format| narrow.packed_case(&[Some(format)])));
 }
 
 #[test]
