@@ -54,7 +54,9 @@ pub(super) fn float_formula(name: &'static str, terms: [Term; 2], formula: fn(&A
 
 /// Methods of one array. Each entry has a formula and, for its example, inputs and the type and values of the results.
 macro_rules! unary_functions {
-    ($($(#[$doc:meta])* $name:ident => |$x:ident| $body:expr, $input:literal gives $type:ident $result:literal;)+) => {$(
+    ($(
+        $(#[$doc:meta])* $name:ident => |$x:ident| $body:expr, $input:literal gives $type:ident $result:literal;
+    )+) => {$(
         $(#[$doc])*
         #[doc = $crate::ops::example!(
             concat!("let y = Array::from(", $input, ").", stringify!($name), "();"),

@@ -1,4 +1,4 @@
-//! Reading by arrays of indices. A negative index counts from the back; one still out of range reads the nearest element.
+//! Reading by arrays of indices. A negative one counts from the back; one still out of range reads the nearest element.
 
 use ferrofuse_ir::{Dims, Kind};
 

@@ -36,3 +36,8 @@ pub use reduce::VarOptions;
 pub(crate) use helpers::example;
 pub(crate) use linalg::is_tuned;
 pub(crate) use promote::{Term, arrays_among, as_float, literal, working_type};
+
+/// Has the guide's example tested.
+#[cfg(doctest)]
+#[doc = include_str!("../../../../docs/arrays.md")]
+struct Guide;

@@ -10,7 +10,9 @@ use crate::Array;
 
 /// On the left there is one float and one integer type, so that a literal there needs no suffix.
 macro_rules! binary_operators {
-    ($($trait:ident::$method:ident, $assign:ident::$assign_method:ident => $name:literal, $op:ident, $adjust:ident;)+) => {$(
+    ($(
+        $trait:ident::$method:ident, $assign:ident::$assign_method:ident => $name:literal, $op:ident, $adjust:ident;
+    )+) => {$(
         binary_operators!(@one $trait::$method, $name, $op, $adjust: [T: Operand] Array, T);
         binary_operators!(@one $trait::$method, $name, $op, $adjust: [T: Operand] &Array, T);
         binary_operators!(@one $trait::$method, $name, $op, $adjust: [] f64, Array);
@@ -27,8 +29,8 @@ macro_rules! binary_operators {
             }
         }
     )+};
-    (@one $trait:ident::$method:ident, $name:literal, $op:ident, $adjust:ident: [$($generics:tt)*] $left:ty, $right:ty) => {
-        impl<$($generics)*> ops::$trait<$right> for $left {
+    (@one $trait:ident::$method:ident, $name:literal, $op:ident, $adjust:ident: [$($bounds:tt)*] $left:ty, $right:ty) => {
+        impl<$($bounds)*> ops::$trait<$right> for $left {
             type Output = Array;
 
             #[track_caller]

@@ -6,12 +6,23 @@ use ferrofuse_ir::{Dims, Kind, Scalar};
 use half::{bf16, f16};
 use smallvec::SmallVec;
 
+use super::helpers::example;
 use crate::error::ensure;
 use crate::graph::Op;
 use crate::{Array, DType, Result, shape};
 
 /// An array, a reference to one, or a Rust scalar. A scalar takes the type of the array beside it if it is of the same
 /// kind or a lower one, so it never widens an array.
+///
+/// The operators `+ - * / % & | ^ << >>` and their assigning forms take one on the right, and an array, an `f64` or an
+/// `i32` on the left. `/` always gives floats, and `%` has the sign of the divisor. `-` negates, and `!` inverts bits.
+#[doc = example!(
+    "let x = Array::from([-7, 8]);",
+    "assert_eq!((1 - &x * 2).to_vec::<i32>()?, [15, -15]);",
+    "assert_eq!((&x / 2).to_vec::<f32>()?, [-3.5, 4.0]);",
+    "assert_eq!((&x % 3).to_vec::<i32>()?, [2, 2]);",
+    "assert_eq!((!(x >> 1) & 15).to_vec::<i32>()?, [3, 11]);",
+)]
 pub trait Operand {
     #[doc(hidden)]
     fn term(&self) -> Term<'_>;

@@ -29,7 +29,7 @@ macro_rules! scatters {
 
 impl Array {
     scatters! {
-        /// The array with the parts that [`Array::gather`] would read replaced by `updates`: NumPy's `x[i, j] = updates`.
+        /// The array with the parts that [`Array::gather`] would read replaced: NumPy's `x[i, j] = updates`.
         ///
         /// The updates are converted and broadcast to fit. Of several for one place, the last wins. One whose index is
         /// out of range is dropped.

@@ -11,6 +11,7 @@ mod fusion;
 mod gradients;
 mod laziness;
 mod norms;
+mod ops;
 mod oracle;
 mod own_kernels;
 mod programs;

@@ -1,0 +1,10 @@
+//! Every op against NumPy or PyTorch, in one line each. After adding a line, run `scripts/make_op_fixtures.py`.
+
+mod edges;
+mod elementwise;
+mod fixture;
+mod harness;
+mod indexing;
+mod products;
+mod reductions;
+mod shapes;
