@@ -71,7 +71,8 @@ fn rows() -> Vec<Row> {
         rows.push(matvec(count, 1536, 576, Prologue::None, Epilogue::Residual));
         rows.push(matvec(count, 576, 49152, Prologue::Norm, Epilogue::Plain));
     }
-    let sizes = [[512, 576, 1536], [512, 1536, 576], [512, 576, 192], [32, 576, 1536], [12, 576, 1536], [512, 2048, 2048]];
+    let sizes =
+        [[512, 576, 1536], [512, 1536, 576], [512, 576, 192], [32, 576, 1536], [12, 576, 1536], [512, 2048, 2048]];
     rows.extend(sizes.map(|sizes| matmul(DType::BF16, sizes, true)));
     rows.push(matmul(DType::F32, [1024; 3], false));
     rows.extend([attention(512, 512), attention(1, 576), delta_rule(1), delta_rule(512)]);
@@ -115,7 +116,11 @@ fn main() -> Result<()> {
         let seconds = best(|| cpu.replay(&recording).and_then(|()| cpu.wait(&cpu.fence()?)))? / count as f64;
         let giga = |amount: usize| amount as f64 / seconds / 1e9;
         let (micros, compile) = (seconds * 1e6, compile * 1e6);
-        println!("{name:32} {micros:9.1} µs {:6.1} GB/s {:5.0} GFLOP/s   compile {compile:.1} µs", giga(bytes), giga(operations));
+        println!(
+            "{name:32} {micros:9.1} µs {:6.1} GB/s {:5.0} GFLOP/s   compile {compile:.1} µs",
+            giga(bytes),
+            giga(operations)
+        );
     }
     Ok(())
 }

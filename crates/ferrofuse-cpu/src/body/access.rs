@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::machine::{Frame, Run, Slot, Step};
 use super::space::Space;
 use crate::element::{Element, Float, Lane, with_element};
-use crate::simd::{Vector, vectorized};
+use crate::simd::{Vector, prefetch, vectorized};
 
 /// The positions that the lanes of a block take: runs with a fixed step, one after another.
 pub(super) struct Walk {
@@ -18,6 +18,8 @@ pub(super) struct Walk {
     run: (usize, i64),
     /// The axes that lead from run to run as sizes and steps, innermost first.
     outer: SmallVec<[(usize, i64); 2]>,
+    /// The distance to the same lane of the next block.
+    advance: isize,
     pub indirect: Vec<Part>,
 }
 
@@ -43,7 +45,15 @@ impl Walk {
                 _ => outer.push((size, stride)),
             }
         }
-        Walk { param, offset: at.offset, strides: at.strides.clone(), run, outer, indirect }
+        Walk {
+            param,
+            offset: at.offset,
+            strides: at.strides.clone(),
+            run,
+            outer,
+            advance: space.advance(&at.strides) as isize,
+            indirect,
+        }
     }
 
     /// The affine part of the position of the block's first point.
@@ -157,6 +167,7 @@ fn store_one<E: Element>(step: &Step, frame: &Frame) {
 }
 
 fn load_vectors<V: Vector, E: Float>(step: &Step, frame: &Frame) {
+    let advance = frame.walks[step.data as usize].advance;
     vectorized!(V, {
         load_runs::<E>(
             step,
@@ -164,6 +175,7 @@ fn load_vectors<V: Vector, E: Float>(step: &Step, frame: &Frame) {
             #[inline(always)]
             |from, to, length| {
                 for i in 0..length / V::LANES {
+                    prefetch(from.wrapping_add(i * V::LANES).wrapping_offset(advance));
                     // SAFETY: both sides have `length` elements.
                     unsafe { E::load::<V>(from.add(i * V::LANES)).store(to.add(i * V::LANES)) };
                 }

@@ -239,6 +239,14 @@ fn scalar_integer<T: Integer>(op: BinaryOp) -> Run {
     }
 }
 
+/// The step that adds values of a type to their running sums.
+pub(super) fn add_to_total<V: Vector>(dtype: DType) -> Run {
+    match dtype {
+        DType::F32 => lanewise!(V, |total: f64, x: f32| total + f64::from(x)),
+        _ => binary::<V>(BinaryOp::Add, dtype),
+    }
+}
+
 /// The step that rounds lanes to a half type.
 pub(super) fn round<V: Vector>(dtype: DType) -> Run {
     if dtype == DType::F16 { vectors!(V, |x| x.round_f16()) } else { vectors!(V, |x| x.round_bf16()) }

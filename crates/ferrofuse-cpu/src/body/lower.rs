@@ -25,6 +25,7 @@ trait Loops {
     fn unary(&self, op: UnaryOp, dtype: DType) -> Run;
     fn binary(&self, op: BinaryOp, dtype: DType) -> Run;
     fn fold(&self, op: ReduceOp, dtype: DType) -> Run;
+    fn add_to_total(&self, dtype: DType) -> Run;
     fn select(&self, dtype: DType) -> Run;
     fn copy(&self, dtype: DType) -> Run;
     fn cast(&self, from: DType, to: DType) -> Option<Run>;
@@ -46,6 +47,7 @@ impl<V: Vector> Loops for PhantomData<V> {
         arithmetic::unary(op: UnaryOp, dtype: DType) -> Run;
         arithmetic::binary(op: BinaryOp, dtype: DType) -> Run;
         arithmetic::fold(op: ReduceOp, dtype: DType) -> Run;
+        arithmetic::add_to_total(dtype: DType) -> Run;
         arithmetic::select(dtype: DType) -> Run;
         arithmetic::copy(dtype: DType) -> Run;
         convert::cast(from: DType, to: DType) -> Option<Run>;
@@ -191,8 +193,8 @@ impl Lowering<'_> {
     /// Combines the block's values of `x` into a total.
     fn gather(&mut self, total: &Total, op: ReduceOp, x: Value) {
         let (dtype, folded) = (self.body.dtype(x), self.fold(op, x));
-        let part = self.cast(folded, dtype, total_type(op, dtype));
-        self.push(total.combine, total.slot, &[total.slot, part], 0);
+        let run = if op == ReduceOp::Sum { self.loops.add_to_total(dtype) } else { total.combine };
+        self.push(run, total.slot, &[total.slot, folded], 0);
     }
 
     /// Combines the lanes of a value that belong to one row.

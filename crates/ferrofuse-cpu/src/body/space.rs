@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use ferrofuse_ir::Body;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::machine::{CHUNK, Frame};
 
@@ -24,7 +24,7 @@ const ENOUGH_TASKS: usize = 32;
 
 pub(super) struct Space {
     pub rank: usize,
-    /// The axes that a block spans, with its size along each. The first may be covered only in part.
+    /// The axes that a block spans, with its size along each. That divides the axis, except for the first.
     pub lane_axes: SmallVec<[(usize, usize); 4]>,
     /// The most points in a block.
     pub width: usize,
@@ -59,7 +59,8 @@ impl Space {
         let across = runs_across(body);
         let row: usize = body.split_dims().1.iter().product();
         let most = if !across && row <= WHOLE_ROW && wants_whole_rows(body) { row.max(BLOCK) } else { BLOCK };
-        let lane_axes = span(&body.dims, if across { outer_axes.clone() } else { row_axes.clone() }, most, across);
+        let candidates = if across { outer_axes.clone() } else { row_axes.clone() };
+        let lane_axes = square(body).unwrap_or_else(|| span(&body.dims, candidates, most, across));
         let width = lane_axes.iter().map(|&(_, size)| size).product();
         let (outer, inner) =
             (Nest::new(&body.dims, outer_axes, &lane_axes), Nest::new(&body.dims, row_axes, &lane_axes));
@@ -70,6 +71,12 @@ impl Space {
     /// The axes that a block spans, one bit each.
     pub fn lane_mask(&self) -> u64 {
         self.lane_axes.iter().map(|&(axis, _)| 1 << axis).sum()
+    }
+
+    /// How far a position with these strides mostly moves from one block to the next.
+    pub fn advance(&self, strides: &[i64]) -> i64 {
+        let next = self.inner.loops.iter().chain(&self.outer.loops).find(|each| each.count > 1);
+        next.map_or(0, |each| strides[each.axis] * each.step as i64)
     }
 
     /// Moves a frame to the first block of the rows with this number.
@@ -99,6 +106,17 @@ fn wants_whole_rows(body: &Body) -> bool {
     body.instrs.len() <= 256 && (stores_rows || reductions.nth(1).is_some())
 }
 
+/// The axes of a square block, for a map that transposes. Such a block uses all of each cache line that it touches.
+fn square(body: &Body) -> Option<SmallVec<[(usize, usize); 4]>> {
+    let last = body.dims.len().checked_sub(1).filter(|&last| body.row_axes == 0 && body.dims[last] >= FULL_ENOUGH)?;
+    let accesses = body.loads().chain(body.stores.iter().map(|store| &store.to));
+    let mut strided = accesses.filter(|access| access.at.strides[last].unsigned_abs() >= CHUNK as u64);
+    let other =
+        strided.find_map(|access| (0..last).find(|&axis| access.at.strides[axis] == 1 && body.dims[axis] > 1))?;
+    let side = (CHUNK..=4 * CHUNK).find(|&side| body.dims[last].is_multiple_of(side))?;
+    Some(smallvec![(other, body.dims[other].min(BLOCK / side)), (last, side)])
+}
+
 /// The trailing ones of `axes` that a block of up to `most` points spans.
 fn span(dims: &[usize], axes: Range<usize>, most: usize, may_stop: bool) -> SmallVec<[(usize, usize); 4]> {
     let (mut spanned, mut width) = (SmallVec::new(), 1);
@@ -125,6 +143,7 @@ impl Nest {
             let (step, lanes) = match lane_axes.iter().position(|&(spanned, _)| spanned == axis) {
                 None => (1, 0),
                 Some(0) => (lane_axes[0].1, lane_axes[1..].iter().map(|&(_, size)| size).product()),
+                Some(i) if lane_axes[i].1 < dims[axis] => (lane_axes[i].1, 0),
                 Some(_) => continue,
             };
             loops.push(Loop { axis, size: dims[axis], step, count: dims[axis].div_ceil(step), lanes });

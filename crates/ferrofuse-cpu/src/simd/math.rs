@@ -1,6 +1,6 @@
 //! Elementary functions of vectors, each within a few units in the last place. No lane affects another.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_PI_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, FRAC_PI_2, LOG2_E};
 
 use super::{MAX_LANES, Vector};
 
@@ -24,7 +24,7 @@ const COS: [f32; 6] = [1.0, -1.0 / 2.0, 1.0 / 24.0, -1.0 / 720.0, 1.0 / 40_320.0
 const ATANH: [f32; 4] = [2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0];
 /// Least-squares fits: `erf x / x` in `x²` up to 1, and `ln erfc x` in `x - 1` from 1 to 4.
 const ERF: [f32; 7] =
-    [1.128_379_1, -0.376_126_26, 0.112_835_97, -0.026_854_329, 5.189_312e-3, -8.018_855e-4, 7.882_497e-5];
+    [FRAC_2_SQRT_PI, -0.376_126_26, 0.112_835_97, -0.026_854_329, 5.189_312e-3, -8.018_855e-4, 7.882_497e-5];
 const LN_ERFC: [f32; 8] = [
     -1.849_605_6,
     -2.638_967_5,

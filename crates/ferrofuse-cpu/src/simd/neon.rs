@@ -9,14 +9,24 @@ use super::Vector;
 pub(crate) struct Neon(float32x4_t);
 
 operators!([] Neon: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
-operators!([] Neon: BitAnd bitand and, BitOr bitor or, BitXor bitxor xor);
+
+/// Implements operators on the bits of the lanes.
+macro_rules! bit_operators {
+    ($($name:ident $method:ident $intrinsic:ident),+) => {$(
+        impl std::ops::$name for Neon {
+            type Output = Self;
+            intrinsics! {
+                fn $method(self, other: Self) -> Self = Self(floats($intrinsic(integers(self.0), integers(other.0))));
+            }
+        }
+    )+};
+}
+
+bit_operators!(BitAnd bitand vandq_u32, BitOr bitor vorrq_u32, BitXor bitxor veorq_u32);
 
 intrinsics! {
     fn integers(lanes: float32x4_t) -> uint32x4_t = vreinterpretq_u32_f32(lanes);
     fn floats(lanes: uint32x4_t) -> float32x4_t = vreinterpretq_f32_u32(lanes);
-    fn and(a: float32x4_t, b: float32x4_t) -> float32x4_t = floats(vandq_u32(integers(a), integers(b)));
-    fn or(a: float32x4_t, b: float32x4_t) -> float32x4_t = floats(vorrq_u32(integers(a), integers(b)));
-    fn xor(a: float32x4_t, b: float32x4_t) -> float32x4_t = floats(veorq_u32(integers(a), integers(b)));
 }
 
 impl Vector for Neon {

@@ -2,6 +2,10 @@
 //!
 //! The sets that a processor of this architecture may lack are ignored by default: `--include-ignored` asks for them.
 
+mod accuracy;
+mod large;
+mod launch;
+
 /// A module that runs the conformance suite on the back end that `$opened` gives.
 macro_rules! suite {
     ($(#[$attribute:meta])* $name:ident: $opened:expr) => {

@@ -1,0 +1,58 @@
+//! Shapes past this back end's own blocks, tiles and tasks.
+
+use ferrofuse_ir::conformance::cases::{AttentionShape, DeltaRuleShape, matmul_case, softmax};
+use ferrofuse_ir::conformance::{Builder, Case, Fill, check};
+use ferrofuse_ir::{DType, Layout, ReduceOp};
+
+use crate::launch::{backends, run};
+
+fn bodies() -> Vec<Case> {
+    let over = |dims: &[usize], strides: &[i64], row_axes, write: &dyn Fn(&Builder, ferrofuse_ir::Value)| {
+        let b = Builder::over(dims, row_axes);
+        write(&b, b.view(DType::F32, 0, strides, Fill::uniform(0.0, 1.0)));
+        b.map(format!("{dims:?} with strides {strides:?}"))
+    };
+    let mut cases = Vec::new();
+    for (dims, strides) in [([2, 70_001], [70_001, 1]), ([37, 2_500], [1, 37])] {
+        cases.push(over(&dims, &strides, 1, &|b, x| b.emit(softmax(b, x))));
+        cases.push(over(&dims, &strides, 1, &|b, x| b.emit_rows(b.reduce(ReduceOp::Sum, x))));
+    }
+    cases.push(over(&[70, 2, 272], &[1, 70, 140], 0, &|b, x| b.emit(x)));
+    cases.push(over(&[3, 20, 300], &[6_000, 1, 20], 0, &|b, x| b.emit(b.add(x, b.read(DType::F32, Fill::random())))));
+    cases
+}
+
+fn products(dtype: DType) -> Vec<Case> {
+    let stored = |rows, columns, by_rows| match by_rows {
+        true => Layout::contiguous(&[rows, columns]),
+        false => Layout::contiguous(&[columns, rows]).select([1, 0]),
+    };
+    let mut cases = Vec::new();
+    for [m, k, n] in [[13, 1_601, 101], [270, 9, 600]] {
+        for [lhs, rhs] in [[true, false], [true, true], [false, true]] {
+            cases.push(matmul_case(dtype, &stored(m, k, lhs), &stored(k, n, rhs), false));
+        }
+    }
+    cases
+}
+
+#[test]
+fn large_shapes_equal_the_interpreter() {
+    let cases = [bodies(), products(DType::F32), products(DType::BF16)].concat();
+    backends().for_each(|cpu| check(&*cpu, &cases));
+}
+
+#[test]
+fn the_number_of_threads_changes_no_bit() {
+    let attention = [1, 100].map(|queries| AttentionShape::plain(DType::F32, queries, 700).case());
+    let cases = [bodies(), products(DType::F32), attention.into(), vec![DeltaRuleShape::new(DType::F32, 9).case()]];
+    let values: Vec<f32> = (0..1009).map(|i| (i as f32).sin().abs() / -16.0).collect();
+    let cpu = ferrofuse_cpu::open().unwrap();
+    for Case { name, kernel, .. } in cases.concat() {
+        let [alone, shared @ ..] = [1, 2, 7, 0].map(|threads| {
+            ferrofuse_cpu::set_threads(threads);
+            run(&*cpu, &kernel, &values)
+        });
+        assert!(shared.iter().all(|result| *result == alone), "{name} depends on the number of threads");
+    }
+}
