@@ -10,7 +10,7 @@ use crate::{Error, Model, Result, session};
 pub struct MemoryPlan {
     /// The parameters.
     pub weight_bytes: u64,
-    /// Keys, values and recurrent state, at the full context.
+    /// Keys, values and recurrent state, at the full context, and the room that growing to it takes.
     pub cache_bytes: u64,
     /// The values inside a pass.
     pub scratch_bytes: u64,
@@ -18,11 +18,13 @@ pub struct MemoryPlan {
 
 impl MemoryPlan {
     pub(crate) fn new(model: &Model, batch: usize, context: usize) -> Result<MemoryPlan> {
-        Ok(MemoryPlan {
-            weight_bytes: model.weight_bytes(),
-            cache_bytes: session::cache_bytes(model, batch, context),
-            scratch_bytes: session::scratch_bytes(model, batch, context)?,
-        })
+        Ok(MemoryPlan::with_scratch(model, batch, context, session::scratch_bytes(model, batch, context)?))
+    }
+
+    fn with_scratch(model: &Model, batch: usize, context: usize, scratch_bytes: u64) -> MemoryPlan {
+        let growth = session::growth_bytes(model, batch, context).saturating_sub(scratch_bytes);
+        let cache_bytes = session::cache_bytes(model, batch, context).saturating_add(growth);
+        MemoryPlan { weight_bytes: model.weight_bytes(), cache_bytes, scratch_bytes }
     }
 
     /// The sum of the three parts.
@@ -42,19 +44,17 @@ pub(crate) fn fitting_context(model: &Model, batch: usize, may_shrink: bool) -> 
     let Some(free) = model.device().available_memory().or(model.device().total_memory()) else {
         return Ok(model.context());
     };
-    let held = |context| model.weight_bytes().saturating_add(session::cache_bytes(model, batch, context));
+    let total = |context, scratch| MemoryPlan::with_scratch(model, batch, context, scratch).total_bytes();
     // Scratch is only known by compiling the passes, which a run with ample room need not wait for.
-    if held(model.context()) <= free / 4 {
+    if total(model.context(), 0) <= free / 4 {
         return Ok(model.context());
     }
-    let longest =
-        |scratch: u64| longest_context(model.context(), |context| held(context).saturating_add(scratch) <= free);
+    let longest = |scratch| longest_context(model.context(), |context| total(context, scratch) <= free);
     let scratch = longest(0).map_or(Ok(0), |context| session::scratch_bytes(model, batch, context))?;
     match longest(scratch) {
         Some(context) if context == model.context() || may_shrink => Ok(context),
         fits => {
-            let needed = held(if may_shrink { 1 } else { model.context() }).saturating_add(scratch);
-            Err(Error::TooLarge { needed, free, fits })
+            Err(Error::TooLarge { needed: total(if may_shrink { 1 } else { model.context() }, scratch), free, fits })
         }
     }
 }

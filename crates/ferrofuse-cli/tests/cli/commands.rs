@@ -78,6 +78,15 @@ fn the_plan_covers_what_a_bench_uses_and_little_more() {
 }
 
 #[test]
+fn scratch_does_not_grow_with_the_context() {
+    for name in ["llama", "qwen3.5"] {
+        let scratch =
+            |context| json(&mut ferrofuse(&format!("plan {name} --context {context}")))["scratch_bytes"].clone();
+        assert_eq!(scratch(8_000), scratch(80_000));
+    }
+}
+
+#[test]
 fn devices_lists_the_cpu() {
     assert!(text(&mut ferrofuse("devices")).contains("cpu"));
 }

@@ -13,9 +13,17 @@ const ODDS_AND_ENDS: usize = 16 * ALIGNMENT;
 /// A small input or result may be held twice while the host runs ahead, and once more by the compiled step.
 const COPIES: u64 = 3;
 
-/// The bytes of the cache when `batch` sequences have `context` tokens each.
+/// The bytes of the cache and its page table when `batch` sequences have `context` tokens each.
 pub(crate) fn cache_bytes(model: &Model, batch: usize, context: usize) -> u64 {
-    memory::bytes(&Cache::new(model, Layout::new(model, batch).cache_size(context)))
+    let layout = Layout::new(model, batch);
+    let table = (batch * Layout::table_width(context) * size_of::<i32>()).next_multiple_of(ALIGNMENT);
+    memory::bytes(&Cache::new(model, layout.cache_size(context))).saturating_add(table as u64)
+}
+
+/// What the cache holds twice while it grows to that size: one array. The steps give up their scratch meanwhile.
+pub(crate) fn growth_bytes(model: &Model, batch: usize, context: usize) -> u64 {
+    let size = Layout::new(model, batch).cache_size(Layout::capacity_before(context));
+    Cache::new(model, size).largest_pool_bytes() as u64
 }
 
 /// The most bytes that such a run needs besides the weights and the cache.
@@ -27,7 +35,7 @@ pub(crate) fn scratch_bytes(model: &Model, batch: usize, context: usize) -> Resu
         let every_stage =
             Sampling { repetition_penalty: 2.0, temperature: 1.0, top_k: 2, top_p: 0.5, ..Sampling::default() };
 
-        // The steps share their scratch. It is given up while the cache grows, which holds one array twice.
+        // The steps share their scratch.
         let (steps, mut in_steps) = (Steps::new(model), 0);
         for sampling in [Sampling::default(), every_stage] {
             state.sampler = Sampler::new(&vec![sampling; batch], model.vocabulary())?;
@@ -37,12 +45,10 @@ pub(crate) fn scratch_bytes(model: &Model, batch: usize, context: usize) -> Resu
         }
         // Other sampling packs a little differently, and a device may hand out a slightly larger block that it has.
         in_steps += in_steps / 16;
-        let grows = Layout::capacity(1, context) < context;
-        let in_growth = if grows { state.cache.largest_pool_bytes() } else { 0 };
 
-        let small = memory::bytes(&(&state.page_table, &state.sampler)) + COPIES * memory::bytes(&longest_pass);
+        let small = memory::bytes(&state.sampler) + COPIES * memory::bytes(&longest_pass);
         let rounding = |array: &Array| array.nbytes().next_multiple_of(ALIGNMENT) - array.nbytes();
-        let rounding: usize = (model.decoder(), &state).arrays().into_iter().map(rounding).sum();
-        Ok((in_steps.max(in_growth) + rounding + ODDS_AND_ENDS) as u64 + small)
+        let rounding: usize = (model.decoder(), &state.cache).arrays().into_iter().map(rounding).sum();
+        Ok((in_steps + rounding + ODDS_AND_ENDS) as u64 + small)
     })
 }

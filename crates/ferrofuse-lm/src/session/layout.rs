@@ -44,18 +44,28 @@ impl Layout {
         tokens.next_power_of_two().max(LEAST_CAPACITY).min(context).next_multiple_of(PAGE_SIZE)
     }
 
+    /// The largest capacity on the way to `context`.
+    pub fn capacity_before(context: usize) -> usize {
+        Some(context.next_power_of_two() / 2).filter(|&half| half >= LEAST_CAPACITY).unwrap_or(0)
+    }
+
+    /// The entries of a sequence's page table.
+    pub fn table_width(capacity: usize) -> usize {
+        capacity.div_ceil(PAGE_SIZE)
+    }
+
     pub fn cache_size(&self, capacity: usize) -> CacheSize {
         CacheSize::new(self.pages_each(capacity) * self.batch, PAGE_SIZE, self.batch)
     }
 
     /// The sequences take turns, so that they keep their pages when the cache grows.
     pub fn page_table(&self, capacity: usize) -> Array {
-        let (entries, pages) = (capacity.div_ceil(PAGE_SIZE), self.pages_each(capacity));
+        let (entries, pages) = (Layout::table_width(capacity), self.pages_each(capacity));
         let row = |sequence| (0..entries).map(move |entry| (entry % pages * self.batch + sequence) as i32);
         Array::from_slice(&(0..self.batch).flat_map(row).collect::<Vec<_>>(), &[self.batch, entries])
     }
 
     fn pages_each(&self, capacity: usize) -> usize {
-        capacity.div_ceil(PAGE_SIZE).min(self.ring.unwrap_or(usize::MAX))
+        Layout::table_width(capacity).min(self.ring.unwrap_or(usize::MAX))
     }
 }

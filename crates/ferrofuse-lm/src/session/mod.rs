@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 use ferrofuse::{Array, Device, async_eval, concatenate, s};
 
-pub(crate) use self::footprint::{cache_bytes, scratch_bytes};
+pub(crate) use self::footprint::{cache_bytes, growth_bytes, scratch_bytes};
 use self::layout::Layout;
 use self::step::{Chunk, State, Steps};
 use crate::{Error, Model, Result, Sampler, Sampling};

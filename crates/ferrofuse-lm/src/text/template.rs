@@ -105,6 +105,7 @@ impl ChatTemplate {
     pub fn render(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
         let has_tools = options.variables.get("tools").is_some_and(|tools| !tools.is_null());
         let source = self.tool_source.as_ref().filter(|_| has_tools).or(self.source.as_ref());
+        let source = source.filter(|source| !source.trim().is_empty());
         let source = source.ok_or_else(|| Error::Template("this model has none; give it a raw prompt".to_owned()))?;
 
         let mut context = self.special_tokens.clone();

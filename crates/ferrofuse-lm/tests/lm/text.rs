@@ -42,6 +42,8 @@ fn a_template_renders_as_in_transformers_wherever_it_is_kept() {
     fs::write(&path, format!("\u{feff}{}", source.replace('\n', "\r\n"))).unwrap();
     assert_renders(&folder);
 
+    fs::write(&path, "\n").unwrap();
+    assert_fails(render(&ChatTemplate::load(&folder).unwrap()), "this model has none");
     fs::remove_file(&path).unwrap();
     assert_fails(render(&ChatTemplate::load(&folder).unwrap()), "this model has none");
     edit(&folder, "tokenizer_config.json", json!({"chat_template": source}));
