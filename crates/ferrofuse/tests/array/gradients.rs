@@ -26,6 +26,18 @@ fn slices_that_overlap_or_not_and_parts_that_are_joined() {
 }
 
 #[test]
+fn two_halves_in_either_order_are_one_kernel() {
+    on_own_stream(|_| {
+        for (first, second) in [(s![..2], s![2..]), (s![2..], s![..2])] {
+            let pulled =
+                grad(|x: &Array| (x.slice(first) * x.slice(second)).sum(..))(&Array::from([1.0f32, 2.0, 3.0, 4.0]));
+            assert_eq!((launches(&pulled), floats(&pulled)), (1, vec![3.0, 4.0, 1.0, 2.0]));
+        }
+    });
+    assert_eq!(gradient(|x| x.slice(s![..2]) + x.slice(s![1..3]), &[0.0; 4]), [1.0, 2.0, 1.0, 0.0]);
+}
+
+#[test]
 fn ties_share_evenly() {
     assert_eq!(gradient(|x| x.max(..), &[3.0, 1.0, 3.0]), [0.5, 0.0, 0.5]);
     assert_eq!(gradient(|x| x.maximum(1.0), &[0.0, 1.0, 2.0]), [0.0, 0.5, 1.0]);

@@ -10,12 +10,28 @@ use super::{Pass, Site};
 use crate::graph::Op;
 use crate::slice::Window;
 use crate::transforms::tape::zeros_for;
-use crate::{Array, Result};
+use crate::{Array, Result, concatenate};
 
 /// Zeros with the cotangents of some slices written into them.
 pub(super) struct Patches {
     pub canvas: Array,
     bounds: Bounds,
+    /// The only cotangent so far, if its window keeps the order of the elements.
+    only: Option<Array>,
+}
+
+impl Patches {
+    /// If a cotangent for `window` and the only one so far are two halves, those joined, which fuses and needs no zeros.
+    fn completed_by(&self, window: &Window, g: &Array) -> Option<Array> {
+        let other = self.only.as_ref().filter(|other| other.shape() == g.shape() && is_plain(window))?;
+        let axis = (0..g.ndim()).find(|&axis| 2 * g.dim(axis) == self.canvas.dim(axis))?;
+        let fills = 2 * g.size() == self.canvas.size() && self.bounds.misses(&Bounds::of(window, g.shape()));
+        fills.then(|| concatenate(&if window.starts[axis] == 0 { [g, other] } else { [other, g] }, axis))
+    }
+}
+
+fn is_plain(window: &Window) -> bool {
+    window.steps.iter().all(|&step| step == 1)
 }
 
 /// For a cotangent in which windows were set to zero, by its node: the one before that, and where they lie.
@@ -70,14 +86,18 @@ impl Pass<'_> {
             return self.add(at, read(&g, window, g.shape())?);
         }
         let own = Bounds::of(window, g.shape());
-        let (canvas, bounds) = match self.patches.remove(&at) {
-            Some(Patches { canvas, bounds }) if bounds.misses(&own) => (canvas, bounds.with(&own)),
+        let earlier = self.patches.remove(&at);
+        if let Some(joined) = earlier.as_ref().and_then(|patches| patches.completed_by(window, &g)) {
+            return self.add(at, joined);
+        }
+        let (canvas, bounds, only) = match earlier {
+            Some(Patches { canvas, bounds, .. }) if bounds.misses(&own) => (canvas, bounds.with(&own), None),
             overlapping => {
                 overlapping.map_or(Ok(()), |patches| self.add(at, patches.canvas))?;
-                (zeros_for(whole)?, own)
+                (zeros_for(whole)?, own, is_plain(window).then(|| g.clone()))
             }
         };
-        self.patches.insert(at, Patches { canvas: write(&canvas, window, &g)?, bounds });
+        self.patches.insert(at, Patches { canvas: write(&canvas, window, &g)?, bounds, only });
         Ok(())
     }
 
