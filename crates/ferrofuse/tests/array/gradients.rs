@@ -96,11 +96,8 @@ fn errors_come_out_in_the_results() {
     let x = noisy(&[2, 3], 1);
     let (value, gradient) = value_and_grad(|x: &Array| x.matmul(x).sum(..))(&x);
     assert_eq!([value, gradient].map(|array| array.check().unwrap_err().op()), [Some("matmul"); 2]);
-    let error = grad(|x: &Array| x.exp())(&x).check().unwrap_err();
-    assert_eq!(
-        (error.kind(), error.op(), error.location().unwrap().line()),
-        (ErrorKind::Shape, Some("grad"), line!() - 1)
-    );
+    let (error, line) = (grad(|x: &Array| x.exp())(&x).check().unwrap_err(), line!());
+    assert_eq!((error.kind(), error.op(), error.location().unwrap().line()), (ErrorKind::Shape, Some("grad"), line));
     assert_eq!(grad(|x: &Array| x.argmax(0).sum(..))(&x).check().unwrap_err().kind(), ErrorKind::DType);
     assert_eq!(vjp(|x: &Array| x.t(), &x, &x).1.check().unwrap_err().kind(), ErrorKind::Shape);
     assert_eq!(jvp(|x: &Array| x.t(), &x, &x.t()).1.check().unwrap_err().kind(), ErrorKind::Shape);
