@@ -1,6 +1,8 @@
 //! Describes the primitives that have tuned kernels as anchors. They read views where they lie if they can.
 
-use ferrofuse_ir::{Anchor, Attention, Body, DeltaRule, Layout, Matmul, Scan, Scatter, Sort, Tensor};
+use ferrofuse_ir::{
+    Anchor, Attention, Body, DeltaRule, Layout, Matmul, PackedMatmul, Packing, Scan, Scatter, Sort, Tensor,
+};
 
 use super::flow::{Flow, Id};
 use super::step::Step;
@@ -18,6 +20,14 @@ pub(super) fn step(flow: &Flow, id: Id, op: &Op) -> Step {
         Op::Matmul => {
             let choice = (inputs.len() > 2).then(|| strided(2));
             Anchor::Matmul(Box::new(Matmul { lhs: matrices(0), rhs: matrices(1), choice, out: id }))
+        }
+        Op::PackedMatmul(format) => {
+            let lhs = operand(flow, inputs[0], |layout| as_rows(layout).and_then(as_matrices));
+            let packed = |index: usize| operand(flow, inputs[index], as_whole_rows);
+            let end = if format.is_affine() { 4 } else { 2 };
+            let packing = Packing { format, beside: (2..end).map(packed).collect() };
+            let choice = (inputs.len() > end).then(|| strided(end));
+            Anchor::PackedMatmul(Box::new(PackedMatmul { lhs, matrix: packed(1), packing, choice, out: id }))
         }
         Op::Attention(options) => {
             let mut optional = (3..inputs.len()).map(strided);
@@ -85,6 +95,12 @@ fn as_rows(mut layout: Layout) -> Option<Layout> {
     let fits = layout.shape[last] == 1 || layout.strides[last] == 1;
     layout.strides[last] = 1;
     fits.then_some(layout)
+}
+
+/// The layout, if it is contiguous and starts a whole number of rows into its memory.
+fn as_whole_rows(layout: Layout) -> Option<Layout> {
+    let fits = layout.is_contiguous() && layout.offset % layout.shape[layout.shape.len() - 1] as i64 == 0;
+    fits.then(|| Layout { offset: layout.offset, ..Layout::contiguous(&layout.shape) })
 }
 
 /// The layout as row-major or column-major matrices, if it is one of them.

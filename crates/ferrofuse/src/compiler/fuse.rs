@@ -91,7 +91,7 @@ fn gather_facts(flow: &Flow, device: &Capabilities) -> Vec<Facts> {
             Kind::Op(Op::Unary(_)) => after(u8::MAX),
             Kind::Op(op) => {
                 let few_rows = matches!(vertex.shape[..], [rows, _] if rows <= device.matvec_rows);
-                Facts { ops: u8::MAX, follows_matvec: *op == Op::Matmul && few_rows }
+                Facts { ops: u8::MAX, follows_matvec: matches!(op, Op::Matmul | Op::PackedMatmul(_)) && few_rows }
             }
         });
     }

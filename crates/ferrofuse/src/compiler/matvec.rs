@@ -53,6 +53,11 @@ pub(super) fn fuse_products(schedule: &mut Schedule, pinned: &[Id], device: &Cap
 
 /// The input and the weight of a step that can be a matvec.
 fn product(step: &Step, device: &Capabilities) -> Option<(Tensor, Weight)> {
+    if let Anchor::PackedMatmul(op) = &step.anchor {
+        let suits = op.sizes()[0] <= device.matvec_rows && device.packed.matvec.contains(&op.packing.format);
+        let weight = || Weight { matrix: op.matrix.clone(), packing: Some(op.packing.clone()), result: op.out };
+        return (suits && op.choice.is_none()).then(|| (op.lhs.clone(), weight()));
+    }
     let Anchor::Matmul(matmul) = &step.anchor else { return None };
     let &[rows, _] = &matmul.lhs.layout.shape[..] else { return None };
     let along_depth = matmul.lhs.layout.strides[1] == 1 && matmul.rhs.layout.strides[0] == 1;
@@ -64,8 +69,9 @@ fn product(step: &Step, device: &Capabilities) -> Option<(Tensor, Weight)> {
 
 impl Pass<'_> {
     fn fuse(&mut self, input: Tensor, weight: Weight) {
+        let params = 2 + weight.tensors().count();
         let matvec = Matvec { prologue: None, input, weights: vec![weight], epilogues: Vec::new() };
-        let mut fused = Fused { matvec, inherits: Vec::new(), params: 3 };
+        let mut fused = Fused { matvec, inherits: Vec::new(), params };
         let mut near: Vec<Step> = self.pending.drain(..self.pending.len().min(REACH)).collect();
         self.take_siblings(&mut fused, &mut near);
         let earlier = self.take_epilogues(&mut fused, &mut near);
@@ -82,12 +88,13 @@ impl Pass<'_> {
         unwritten.insert(fused.matvec.weights[0].result);
         near.retain(|step| {
             let Some((input, weight)) = product(step, self.device) else { return true };
+            let params = 1 + weight.tensors().count();
             let joins = input == fused.matvec.input
-                && !unwritten.contains(&weight.matrix.param)
-                && fused.params + 2 <= self.device.max_params;
+                && weight.tensors().all(|tensor| !unwritten.contains(&tensor.param))
+                && fused.params + params <= self.device.max_params;
             if joins {
                 self.readers[input.param] -= 1;
-                fused.params += 2;
+                fused.params += params;
                 fused.matvec.weights.push(weight);
             }
             !joins
@@ -156,7 +163,8 @@ impl Pass<'_> {
     fn take_prologue(&mut self, fused: &mut Fused) {
         let Matvec { input, weights, .. } = &fused.matvec;
         let id = input.param;
-        let read_elsewhere = self.readers[id] != 1 || weights.iter().any(|weight| weight.matrix.param == id);
+        let read_elsewhere =
+            self.readers[id] != 1 || weights.iter().flat_map(Weight::tensors).any(|tensor| tensor.param == id);
         let whole = input.layout.is_contiguous() && input.layout.size() == self.schedule.values[id].len;
         let Some(back) = self.done.iter().rev().take(REACH).position(|step| step.writes == [id]) else { return };
         let at = self.done.len() - 1 - back;

@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use ferrofuse_ir::{BinaryOp, Body, Dims, ReduceOp, Scalar, UnaryOp};
+use ferrofuse_ir::{BinaryOp, Body, Dims, Format, ReduceOp, Scalar, UnaryOp};
 
 use super::Mark;
 use crate::runtime::Function;
@@ -69,6 +69,9 @@ pub(crate) enum Op {
 
     /// `[lhs, rhs]` with the same batch axes, or `[lhs, rhs, choice]`, as [`ferrofuse_ir::Matmul`] defines it.
     Matmul,
+    /// `[lhs, words]`, then the scales and biases of an affine format, and then `choice` if there is one, as
+    /// [`ferrofuse_ir::PackedMatmul`] defines it. Only where the device has a kernel for it, or for it as a matvec.
+    PackedMatmul(Format),
     /// `[q, k, v]` and then those of `[page_table, lengths, mask]` that are present, as [`ferrofuse_ir::Attention`]
     /// defines it.
     Attention(AttentionOptions),

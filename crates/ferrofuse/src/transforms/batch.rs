@@ -10,7 +10,7 @@ use super::vmap::Batch;
 use crate::error::bail;
 use crate::graph::{Mark, Op, Pullback, Shared};
 use crate::slice::Window;
-use crate::{Array, DType, Result};
+use crate::{Array, DType, Format, Quantized, Result, quant};
 
 /// What stands for an array of one example: that of each example, or one that they all share.
 #[derive(Clone)]
@@ -87,6 +87,7 @@ impl Node<'_> {
             Op::Gather(axes) => self.leading(Op::Gather(shifted(axes))),
             Op::Put(axes) => self.leading(Op::Put(shifted(axes))),
             Op::Matmul => self.matmul(),
+            Op::PackedMatmul(format) => Ok(smallvec![self.packed_matmul(*format)?]),
             Op::Attention(options) if options.has_page_table => self.paged_attention(op),
             Op::Scan(_) | Op::ArgSort | Op::Scatter(_) | Op::Attention(_) | Op::DeltaRule => {
                 self.folding(op, &self.each_input(Value::folded)?)
@@ -161,6 +162,24 @@ impl Node<'_> {
                 self.remade(Op::Matmul, &[lhs.for_each(self.size)?, pool, choice])
             }
             _ => self.leading(Op::Matmul),
+        }
+    }
+
+    /// The product is made anew, since the device may have no kernel for its new shape.
+    fn packed_matmul(&self, format: Format) -> Result<Array> {
+        let (parts, choice) = self.inputs[1..].split_at(if format.is_affine() { 3 } else { 1 });
+        let multiply = |x: Array, part: &dyn Fn(&Value) -> Result<Array>, choice: Option<Array>| {
+            let weight = Quantized::from_parts(format, x.dtype(), parts.iter().map(part).collect::<Result<_>>()?);
+            quant::multiply(&x, &weight, choice.as_ref())?.reshaped(&self.with_batch(self.old.shape()))
+        };
+        let (x, size, shared) = (self.inputs[0].for_each(self.size)?, self.size, |part: &Value| Ok(part.array.clone()));
+        match (parts.iter().any(|part| part.mapped), choice.first()) {
+            (false, None) => multiply(self.inputs[0].folded(size)?, &shared, None),
+            (false, Some(choice)) => multiply(x, &shared, Some(choice.for_each(size)?)),
+            (true, None) => multiply(x, &|part| part.for_each(size), Some(Array::positions(&[size])?)),
+            (true, Some(choice)) => {
+                multiply(x, &|part| part.folded(size), Some(self.among_all(choice, parts[0].shape()[0])?))
+            }
         }
     }
 

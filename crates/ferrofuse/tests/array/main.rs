@@ -15,6 +15,7 @@ mod ops;
 mod oracle;
 mod own_kernels;
 mod programs;
+mod quantized;
 mod random;
 mod rope;
 mod support;
