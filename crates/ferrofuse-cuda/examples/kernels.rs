@@ -11,8 +11,8 @@ use ferrofuse_ir::DType::{BF16, F32, I32};
 use ferrofuse_ir::conformance::cases::{self, AttentionShape, Epilogue, MatvecShape, Prologue};
 use ferrofuse_ir::conformance::{Builder, Fill, Rng};
 use ferrofuse_ir::{
-    Access, Anchor, Backend, BinaryOp, Binding, Kernel, Launch, Layout, Memory, ReduceOp, Result, Scan, Sort, Tensor,
-    UnaryOp, Value,
+    Access, Anchor, Backend, BinaryOp, Binding, Format, Kernel, Launch, Layout, Memory, ReduceOp, Result, Scan, Sort,
+    Tensor, UnaryOp, Value,
 };
 
 const POOL_BYTES: usize = 8 << 30;
@@ -78,7 +78,12 @@ fn jobs() -> Vec<Job> {
         ("llama-3.1-8b", [4096, 14_336, VOCABULARY], [32, 8, 128], &[1, 2, 8, 32]),
     ];
     for (model, sizes, heads, batches) in models {
-        jobs.extend(batches.iter().flat_map(|&rows| decoder(model, rows, sizes, heads)));
+        jobs.extend(batches.iter().flat_map(|&rows| decoder(model, rows, sizes, heads, None)));
+    }
+    let formats = [4, 8].map(|bits| Format::Affine { bits, group: 64 });
+    for format in formats.into_iter().chain([Format::Q4_0, Format::Q8_0, Format::Q4_K, Format::Q6_K]) {
+        let layer = decoder(&format!("packed {format}, 8b"), 1, [4096, 14_336, VOCABULARY], [32, 8, 128], Some(format));
+        jobs.extend(layer);
     }
     jobs
 }
@@ -140,11 +145,11 @@ fn sampling() -> [Job; 3] {
 }
 
 /// Each product of a decode step alone, and the five kernels of a layer in a row.
-fn decoder(model: &str, rows: usize, sizes: [usize; 3], [heads, kv_heads, size]: [usize; 3]) -> Vec<Job> {
-    let [hidden, inner, vocabulary] = sizes;
+fn decoder(model: &str, rows: usize, sizes: [usize; 3], heads: [usize; 3], format: Option<Format>) -> Vec<Job> {
+    let ([hidden, inner, vocabulary], [heads, kv_heads, size]) = (sizes, heads);
     let product = |name: &str, depth, width, prologue, epilogue| {
         let shape = MatvecShape { dtype: BF16, rows, depth, width, padding: 0, prologue, epilogue };
-        Job::of(format!("{model} batch {rows}, {name}"), shape.case().kernel)
+        Job::of(format!("{model} batch {rows}, {name}"), shape.packed_case(&[format]).kernel)
     };
     let projections = ((heads + 2 * kv_heads) / 4).max(4) * size;
     let mut jobs = vec![

@@ -6,9 +6,10 @@ mod delta_rule;
 mod lines;
 mod matmul;
 mod matvec;
+mod packed;
 mod sequence;
 
-use ferrofuse_ir::{Anchor, Capabilities, DType, Kernel, Result};
+use ferrofuse_ir::{Anchor, Capabilities, DType, Format, Kernel, PackedKernels, Result};
 
 use crate::plan::{Plan, Target};
 
@@ -28,7 +29,8 @@ pub fn capabilities(description: String, memory: usize) -> Capabilities {
         // A prologue that does not fit in shared memory runs as a launch of its own.
         prologue_elements: 1 << 22,
         merges_products: true,
-        packed: Default::default(),
+        // Their time grows with the rows, while decoding the matrix first costs the same for any number.
+        packed: PackedKernels { matmul_rows: Some(8), ..PackedKernels::of(Format::all()) },
     }
 }
 
@@ -51,7 +53,7 @@ pub fn plan(kernel: &Kernel, target: &Target) -> Result<Plan> {
             plan
         }
         Anchor::Matmul(op) => matmul::plan(op, params, target),
-        Anchor::PackedMatmul(op) => return Err(op.packing.unsupported()),
+        Anchor::PackedMatmul(op) => packed::plan(op, params),
         Anchor::Matvec(op) => matvec::plan(op, params, target)?,
         Anchor::Attention(op) => attention::plan(op, params, target)?,
         Anchor::DeltaRule(op) => delta_rule::plan(op, params, target)?,

@@ -3,7 +3,7 @@
 use ferrofuse_ir::DType::{BF16, F16, F32, I32, I64, U8};
 use ferrofuse_ir::conformance::cases::{Epilogue, MatvecShape, Prologue, matmul_case, rms_norm, softmax};
 use ferrofuse_ir::conformance::{Builder, Case, Fill};
-use ferrofuse_ir::{Access, Anchor, BinaryOp, DType, Layout, ReduceOp, Scatter, Sort};
+use ferrofuse_ir::{Access, Anchor, BinaryOp, DType, Format, Layout, ReduceOp, Scatter, Sort};
 
 /// Wide accesses, along rows and across them, in each way of tiling.
 pub fn bodies() -> Vec<Case> {
@@ -59,7 +59,7 @@ fn gathered_rows() -> Case {
     b.map("whole rows by index")
 }
 
-/// Many slots a block, many segments, inputs that do not fit in shared memory, and tensor cores.
+/// Many slots a block, many segments, inputs that do not fit in shared memory, tensor cores and packed weights.
 pub fn matvecs() -> Vec<Case> {
     let shapes = [
         (BF16, [1, 576, 9000], Prologue::Norm, Epilogue::Plain),
@@ -74,10 +74,21 @@ pub fn matvecs() -> Vec<Case> {
         (BF16, [32, 72, 5000], Prologue::Gate, Epilogue::GateUp),
         (BF16, [40, 2048, 100], Prologue::None, Epilogue::Residual),
     ];
-    let case = |(dtype, [rows, depth, width], prologue, epilogue): (_, [usize; 3], _, _)| {
-        MatvecShape { dtype, rows, depth, width, padding: 0, prologue, epilogue }.case()
+    let shaped = |(dtype, [rows, depth, width], prologue, epilogue): (_, [usize; 3], _, _)| MatvecShape {
+        dtype,
+        rows,
+        depth,
+        width,
+        padding: 0,
+        prologue,
+        epilogue,
     };
-    shapes.map(case).into()
+    let mut cases = Vec::from(shapes.map(|shape| shaped(shape).case()));
+    let deep = shaped((BF16, [1, 4864, 2500], Prologue::Norm, Epilogue::GateUp));
+    let wide = shaped((F32, [3, 256, 30_000], Prologue::None, Epilogue::Plain));
+    let affine = Some(Format::Affine { bits: 4, group: 64 });
+    cases.extend([deep.packed_case(&[affine, Some(Format::Q6_K)]), wide.packed_case(&[Some(Format::Q4_K)])]);
+    cases
 }
 
 /// Sorts with several rounds of merging, a scatter whose lines share their indices, a batch with too many strides,

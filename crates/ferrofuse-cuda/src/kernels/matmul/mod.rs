@@ -2,6 +2,8 @@
 
 mod own;
 
+pub use own::{PRODUCT, describe_packed};
+
 use ferrofuse_ir::{DType, Matmul, Param, Tensor};
 
 use crate::plan::{Gemm, Operand, Place, Plan, Step, Target};
@@ -35,7 +37,7 @@ struct Axis {
 const SINGLE: Axis = Axis { size: 1, left: 0, right: 0 };
 
 pub fn plan(op: &Matmul, params: &[Param], target: &Target) -> Plan {
-    let product = Product::new(op, params);
+    let product = Product::new(op, params[op.out].dtype);
     let known_type = product.dtype != DType::BF16 || target.arch >= 80;
     (known_type && op.choice.is_none())
         .then(|| product.by_library())
@@ -44,11 +46,11 @@ pub fn plan(op: &Matmul, params: &[Param], target: &Target) -> Plan {
 }
 
 pub fn plan_without_library(op: &Matmul, params: &[Param], target: &Target) -> Plan {
-    Product::new(op, params).by_kernel(target)
+    Product::new(op, params[op.out].dtype).by_kernel(target)
 }
 
 impl<'a> Product<'a> {
-    fn new(op: &'a Matmul, params: &[Param]) -> Self {
+    fn new(op: &'a Matmul, dtype: DType) -> Self {
         let (([mut m, k], lhs_steps), ([_, n], rhs_steps)) = (matrix(&op.lhs), matrix(&op.rhs));
         let right = &op.choice.as_ref().unwrap_or(&op.rhs).layout.strides;
         let mut batch: Vec<Axis> = Vec::new();
@@ -72,7 +74,7 @@ impl<'a> Product<'a> {
         if batch.is_empty() {
             batch.push(SINGLE);
         }
-        Product { op, dtype: params[op.out].dtype, m, n, k, lhs_steps, rhs_steps, batch }
+        Product { op, dtype, m, n, k, lhs_steps, rhs_steps, batch }
     }
 
     fn count(&self) -> usize {

@@ -1,14 +1,27 @@
 //! Plans a product with kernels of our own.
 
-use ferrofuse_ir::{DType, Tensor};
+use ferrofuse_ir::{DType, Layout, Matmul, PackedMatmul, Tensor};
 
 use super::Product;
 use crate::kernels::sequence::{self, FRAGMENTS, PIECE};
 use crate::plan::{Arg, Dispatch, Place, Plan, Target};
 
+/// The struct that describes a product, which needs `T` and `BATCH_AXES`.
+pub const PRODUCT: &str = include_str!("product.cu");
+
 const THREADS: usize = 256;
 /// The most matrices to choose from whose counts the grouping keeps in shared memory.
 const MOST_GROUPS: usize = 4096;
+
+/// The `Product` for a packed product, whose right factor is not to be used, and the number of its batch axes.
+pub fn describe_packed(op: &PackedMatmul, dtype: DType) -> (Arg, usize) {
+    let [_, depth, width] = op.sizes();
+    let shape: Vec<_> = op.choice.iter().map(|_| op.matrix.layout.shape[0]).chain([depth, width]).collect();
+    let rhs = Tensor { param: op.matrix.param, layout: Layout::contiguous(&shape) };
+    let dense = Matmul { lhs: op.lhs.clone(), rhs, choice: op.choice.clone(), out: op.out };
+    let product = Product::new(&dense, dtype);
+    (product.arg(), product.batch.len())
+}
 
 impl Product<'_> {
     pub(super) fn by_kernel(&self, target: &Target) -> Plan {
@@ -64,7 +77,7 @@ impl Product<'_> {
 
     fn source(&self, constants: &[(&str, usize)], files: &[&str]) -> String {
         let constants = [constants, &[("BATCH_AXES", self.batch.len())]].concat();
-        sequence::source(self.dtype, &constants, &[&[include_str!("product.cu")], files].concat())
+        sequence::source(self.dtype, &constants, &[&[PRODUCT], files].concat())
     }
 
     /// The `Product` of `product.cu`.

@@ -1,8 +1,6 @@
-// A matvec of up to ROWS rows a block, on the ordinary arithmetic units.
+// The products of a matvec on the ordinary arithmetic units.
 //
-// THREADS threads run the prologue and then the products; FINISHERS more run the epilogue, so that its own loads are
-// done by the time the products are. A team of LANES threads takes one task at a time: one segment of one slot, in
-// ROUNDS steps of LOADS vectors a thread.
+// A team of LANES threads takes one task at a time: one segment of one slot, in ROUNDS steps of LOADS vectors a thread.
 
 constexpr int TEAMS = THREADS / LANES, VECTORS = DEPTH / VECTOR;
 
@@ -45,15 +43,7 @@ template <class T> DEVICE void accumulate(float2& sums, Weights weights, Weights
     }
 }
 
-DEVICE const T* input_row(const Args& a, int row) {
-#if SHARED_INPUT
-    return shared_input() + (row == 0 ? 0 : min(row, a.rows - 1) * DEPTH);
-#else
-    return a.input + min(blockIdx.y * ROWS + row, a.rows - 1) * a.input_pitch;
-#endif
-}
-
-DEVICE void multiply(const Args& a, const T** sources, int slots, f32* sums) {
+DEVICE void multiply(const Args& a, const Source* sources, int slots, f32* sums) {
     float2 running[ROWS] = {};
     const auto fetch = [&](Batch& batch, int index) {
         const Step step(index, slots);
@@ -61,14 +51,7 @@ DEVICE void multiply(const Args& a, const T** sources, int slots, f32* sums) {
         const T* source = sources[step.slot] + step.first_vector * VECTOR;
         EACH(LOADS, 1) batch.weights[i] = step.has(i) ? stream(source + i * LANES * VECTOR) : Weights{};
     };
-    const auto begin = [&](auto fetch_first) {
-#if SHARED_INPUT
-        run_whole_body(a, fetch_first);
-        sync_first<THREADS>();
-#else
-        fetch_first();
-#endif
-    };
+    const auto begin = [&](auto fetch_first) { prepare_input(a, fetch_first); };
     const auto use = [&](const Batch& batch, int index) {
         const Step step(index, slots);
         EACH(ROWS, LOADS) {
@@ -85,25 +68,7 @@ DEVICE void multiply(const Args& a, const T** sources, int slots, f32* sums) {
     pipeline<Batch>((slots * SEGMENTS + TEAMS - 1) / TEAMS * ROUNDS, fetch, begin, use);
 }
 
-KERNEL(THREADS + FINISHERS, RESIDENT) matvec(const __grid_constant__ Args a) {
-    __shared__ const T* sources[SLOTS];
-    f32* sums = (f32*)(shared_memory + INPUT_BYTES);
-    const int slots = find_sources(a, sources, 0, [&](int slot, const T* source) {
-        const i64 bytes = min(a.prefetch_bytes - (i64)slot * DEPTH * (i64)sizeof(T), DEPTH * (i64)sizeof(T));
-        if (bytes > 0) prefetch(source, bytes);
-    });
-#if SHARED_INPUT
-    if (blockIdx.x == 0 && threadIdx.x == THREADS) prefetch_body(a);
-#endif
-    await_inputs();
-    // The two kinds of thread reach this barrier from different places, which __syncthreads does not allow.
-    const auto meet = [] { asm volatile("barrier.sync 2;" ::: "memory"); };
-    if (threadIdx.x < THREADS) {
-        multiply(a, sources, slots, sums);
-        release_next();
-        meet();
-    } else {
-        release_next();
-        finish(a, sums, slots, threadIdx.x - THREADS, FINISHERS, meet);
-    }
+DEVICE void look_ahead(const Args& a, int slot, const Source& source) {
+    const i64 bytes = min(a.prefetch_bytes - (i64)slot * DEPTH * (i64)sizeof(T), DEPTH * (i64)sizeof(T));
+    if (bytes > 0) prefetch(source, bytes);
 }

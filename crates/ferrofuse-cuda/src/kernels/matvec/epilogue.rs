@@ -2,6 +2,7 @@
 
 use ferrofuse_ir::{Access, Body, Expr, Matvec, Value, Weight};
 
+use super::decoders::Decoders;
 use crate::kernels::body::{Arguments, Space, Writer};
 
 /// An epilogue whose first group of axes is the row, and whose second numbers its points.
@@ -36,7 +37,7 @@ impl<'a> Epilogue<'a> {
     }
 
     /// The struct for the epilogue with this number.
-    pub fn source(&self, number: usize, slots: usize, arguments: &mut Arguments) -> String {
+    pub fn source(&self, number: usize, slots: usize, decoders: &Decoders, arguments: &mut Arguments) -> String {
         let mut writer = Writer::pointwise(&self.space, arguments);
         writer.block(format!("template <> struct Epilogue<{number}>"), |writer| {
             writer.line("const Args& a;");
@@ -47,7 +48,9 @@ impl<'a> Epilogue<'a> {
                 let count = writer.arguments.int("i32", count);
                 writer.line(format!("DEVICE int {name}() const {{ return {count}; }}"));
             }
-            writer.block("DEVICE const T* weights(int point, int load) const", |writer| self.write_weights(writer));
+            writer.block("DEVICE Source weights(int point, int load) const", |writer| {
+                self.write_weights(writer, decoders)
+            });
             let run = "template <class P> DEVICE void run(int row, int point, bool live, const P& products) const";
             writer.block(run, |writer| self.write_run(writer));
         });
@@ -62,15 +65,15 @@ impl<'a> Epilogue<'a> {
         })
     }
 
-    fn write_weights(&self, writer: &mut Writer) {
+    fn write_weights(&self, writer: &mut Writer, decoders: &Decoders) {
         writer.coordinates(self.space.row_axes(), "point");
-        for (number, (_, load, Weight { matrix, .. })) in self.products().enumerate() {
-            let ([pitch, _], mut column) = (matrix.strides(), load.at.clone());
+        for (number, (_, load, weight)) in self.products().enumerate() {
+            let mut column = load.at.clone();
             column.strides[self.space.outer_axes()].fill(0);
-            let first = writer.arguments.pointer(matrix.param, matrix.layout.offset + column.offset * pitch);
-            let (column, pitch) = (writer.sum(&column, writer.index), writer.arguments.int("i64", pitch));
+            let varying = writer.sum(&column, writer.index);
+            let row = decoders.row(weight, column.offset, &varying, writer.arguments);
             let condition = if number + 1 < self.columns() { format!("if (load == {number}) ") } else { String::new() };
-            writer.line(format!("{condition}return {first} + ({column}) * {pitch};"));
+            writer.line(format!("{condition}return {row};"));
         }
     }
 

@@ -1,5 +1,6 @@
 //! Plans a [`Matvec`]: one launch in which each block streams the weights for its share of one epilogue's points.
 
+mod decoders;
 mod epilogue;
 mod shape;
 
@@ -7,6 +8,7 @@ use ferrofuse_ir::{Access, BackendError, Body, Expr, Layout, Matvec, Param, Resu
 
 use super::body::{self, Arguments, Local};
 use crate::plan::{Arg, Dispatch, Place, Plan, Target, defines};
+use decoders::Decoders;
 use epilogue::Epilogue;
 use shape::{Problem, Shape, THREADS};
 
@@ -47,8 +49,9 @@ pub fn plan(op: &Matvec, params: &[Param], target: &Target) -> Result<Plan> {
     let blocks = problem.blocks(shape.slots);
     arguments.name("rows", "i32", Arg::int(rows));
     arguments.name("prefetch_bytes", "i64", Arg::int(PREFETCH_BYTES * target.multiprocessors / blocks));
+    let decoders = if problem.packed { Decoders::of(op, &params) } else { Decoders::default() };
     for (number, epilogue) in epilogues.iter().enumerate() {
-        functions += &epilogue.source(number, shape.slots, &mut arguments);
+        functions += &epilogue.source(number, shape.slots, &decoders, &mut arguments);
     }
 
     let (declaration, values) = arguments.finish();
@@ -61,7 +64,7 @@ pub fn plan(op: &Matvec, params: &[Param], target: &Target) -> Result<Plan> {
         ("ROWS", &shape.rows),
         ("INPUT_BYTES", &shape.input_bytes),
     ]);
-    let element = format!("typedef {dtype} T;\n");
+    let element = format!("typedef {dtype} T;\n{}", decoders.source());
     let generated =
         [body::SUPPORT, &constants, &shape.constants, &element, DECLARATIONS, &declaration, &functions].concat();
     plan.dispatch(Dispatch {

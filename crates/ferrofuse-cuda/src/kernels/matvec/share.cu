@@ -1,4 +1,4 @@
-// How a block of a matvec finds its columns, streams their weights and finishes its points.
+// How a block of a matvec finds its columns and finishes its points.
 //
 // A block takes some points of one epilogue. Each column that they load is a slot: first one for each point's first
 // load, then one for each point's second, and so on.
@@ -15,7 +15,7 @@ template <int INDEX = 0, class Work> DEVICE void with_share(const Args& a, int b
 
 // Fills `sources` with the row of weights for each slot, and gives the number of slots. Entries past those repeat the
 // last. For each real one, `ahead` gets the slot and its row.
-template <class Ahead> DEVICE int find_sources(const Args& a, const T** sources, int entries, Ahead ahead) {
+template <class Ahead> DEVICE int find_sources(const Args& a, Source* sources, int entries, Ahead ahead) {
     int slots;
     with_share(a, blockIdx.x, [&](auto epilogue, int first, int points) {
         slots = points * epilogue.COLUMNS;
@@ -27,42 +27,6 @@ template <class Ahead> DEVICE int find_sources(const Args& a, const T** sources,
     });
     __syncthreads();
     return slots;
-}
-
-typedef Word<sizeof(T) * VECTOR>::Type Weights;
-
-// Loads weights, which are used once and so pass L1 by.
-DEVICE Weights stream(const T* from) {
-#if ARCH >= 80 && VECTOR_BYTES == 16
-    uint4 words;
-    asm volatile("ld.global.L1::no_allocate" LOAD_HINT ".v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                 : "l"(from)
-                 : "memory");
-    return words;
-#else
-    return __ldcs((const Weights*)from);
-#endif
-}
-
-// Runs `steps` steps, each fetched STAGES steps before it is used. `begin` gets a function that fetches the first.
-template <class Batch, class Fetch, class Begin, class Use>
-DEVICE void pipeline(int steps, Fetch fetch, Begin begin, Use use) {
-    Batch ring[STAGES] = {};
-    begin([&] {
-        // The two barriers keep the assembler from moving these loads before the prologue's own, or after its sums.
-        __syncwarp();
-        fetch(ring[0], 0);
-        __syncwarp();
-    });
-    UNROLL for (int stage = 1; stage < STAGES; stage++) fetch(ring[stage], stage);
-    _Pragma("unroll 1") for (int step = 0; step < steps; step += STAGES) {
-        UNROLL for (int stage = 0; stage < STAGES; stage++) {
-            if (stage > 0 && step + stage >= steps) return;
-            use(ring[stage], step + stage);
-            fetch(ring[stage], step + stage + STAGES);
-        }
-    }
 }
 
 // The products that one point of an epilogue loads. They lie in shared memory as [SEGMENTS][ROWS][pitch] partial sums.
