@@ -82,7 +82,7 @@ struct Pass<'a> {
 }
 
 /// The inputs that a gradient of a node passes to.
-fn differentiable<'a>(Visit { array, op, inputs }: &'a Visit) -> &'a [usize] {
+fn differentiable(Visit { array, op, inputs }: &Visit) -> &[usize] {
     match op {
         Some(Op::Mark(Mark::Call { .. })) => inputs,
         _ if array.0.results.get().is_some() => inputs,
