@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use ferrofuse_ir::conformance::cases::{self, AttentionShape, DeltaRuleShape, Epilogue, MatvecShape, Prologue};
 use ferrofuse_ir::conformance::{Builder, Case, Fill};
-use ferrofuse_ir::{Backend, Binding, DType, Launch, Layout, Param, ReduceOp, Result, Scalar, UnaryOp};
+use ferrofuse_ir::{Backend, Binding, DType, Format, Launch, Layout, Param, ReduceOp, Result, Scalar, UnaryOp};
 
 /// The launches of one kernel use about this much memory in turns, so that little of it is in a cache.
 const COLD_BYTES: usize = 200 << 20;
@@ -22,6 +22,16 @@ fn matmul(dtype: DType, [m, k, n]: [usize; 3], weights: bool) -> Row {
     let rhs = if weights { Layout::contiguous(&[n, k]).select([1, 0]) } else { Layout::contiguous(&[k, n]) };
     let case = cases::matmul_case(dtype, &Layout::contiguous(&[m, k]), &rhs, false);
     Row(format!("matmul {dtype} {m}x{k}x{n}"), case, 2 * m * k * n, weights && m < 100)
+}
+
+fn packed(format: Format) -> [Row; 3] {
+    let (dtype, prologue, epilogue) = (DType::BF16, Prologue::None, Epilogue::Residual);
+    let [one, eight] = [1, 8].map(|rows| {
+        let shape = MatvecShape { dtype, rows, depth: 1536, width: 576, padding: 0, prologue, epilogue };
+        Row(format!("packed {rows} {format}"), shape.packed_case(&[Some(format)]), 2 * rows * 1536 * 576, true)
+    });
+    let many = cases::packed_matmul_case(dtype, format, &Layout::contiguous(&[512, 1536]), 576, None);
+    [one, eight, Row(format!("packed 512 {format}"), many, 2 * 512 * 1536 * 576, false)]
 }
 
 fn attention(queries: usize, keys: usize) -> Row {
@@ -76,6 +86,8 @@ fn rows() -> Vec<Row> {
     rows.extend(sizes.map(|sizes| matmul(DType::BF16, sizes, true)));
     rows.push(matmul(DType::F32, [1024; 3], false));
     rows.extend([attention(512, 512), attention(1, 576), delta_rule(1), delta_rule(512)]);
+    let formats = [Format::Q8_0, Format::Q5_0, Format::Q4_0, Format::Q4_K, Format::Q6_K];
+    rows.extend(formats.into_iter().chain([Format::Affine { bits: 4, group: 64 }]).flat_map(packed));
     rows.extend(bodies());
     rows
 }

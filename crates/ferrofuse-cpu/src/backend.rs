@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use ferrofuse_ir::{
-    Backend, BackendError, Binding, Capabilities, DType, Fence, Handle, HostBytes, Kernel, Launch, Memory, Program,
-    Recording, Result,
+    Backend, BackendError, Binding, Capabilities, DType, Fence, Handle, HostBytes, Kernel, Launch, Memory,
+    PackedKernels, Program, Recording, Result,
 };
 
 use crate::memory::{Address, Allocation, resolve};
 use crate::pool::Cost;
 use crate::program::{Call, Compiled};
 use crate::queue::Queue;
-use crate::{InstructionSet, machine, matvec};
+use crate::{InstructionSet, machine, matvec, packed};
 
 /// Work below this is done sooner than the queue's thread can be woken.
 const WORTH_QUEUEING: Cost = 20_000;
@@ -49,7 +49,7 @@ impl Cpu {
             matvec_rows: matvec::MAX_ROWS,
             prologue_elements: 1 << 20,
             merges_products: false,
-            packed: Default::default(),
+            packed: PackedKernels::of(packed::formats()),
         };
         Cpu { set, capabilities, queue: Arc::default() }
     }

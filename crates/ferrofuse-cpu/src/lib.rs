@@ -14,6 +14,7 @@ mod machine;
 mod matmul;
 mod matvec;
 mod memory;
+mod packed;
 mod pool;
 mod product;
 mod program;

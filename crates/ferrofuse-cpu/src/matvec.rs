@@ -1,11 +1,12 @@
 //! Products of a few rows, which run at the speed at which memory delivers the weights.
 
-use ferrofuse_ir::{Matvec, Param};
+use ferrofuse_ir::{Matvec, Param, Result, Weight};
 use smallvec::SmallVec;
 
 use crate::InstructionSet;
 use crate::body::Bytecode;
 use crate::memory::{Address, Scratch};
+use crate::packed;
 use crate::pool::{self, Cost};
 use crate::product::{Dots, Products};
 use crate::program::Routine;
@@ -20,6 +21,8 @@ const TASK_BYTES: usize = 128 << 10;
 pub(crate) struct Plan {
     op: Matvec,
     products: &'static Products,
+    /// For each weight, its matrix if that is packed.
+    packed: Vec<Option<packed::Matrix>>,
     prologue: Option<Bytecode>,
     epilogues: Vec<Bytecode>,
     /// The bytes of each local parameter, in whole cache lines.
@@ -30,7 +33,7 @@ pub(crate) struct Plan {
 pub(crate) struct Rows {
     products: &'static Products,
     words: Scratch,
-    count: usize,
+    pub count: usize,
     length: usize,
 }
 
@@ -77,43 +80,60 @@ pub(crate) fn lines_per_task(products: &Products, length: usize) -> usize {
 }
 
 impl Plan {
-    pub fn new(op: &Matvec, params: &[Param], set: InstructionSet) -> Plan {
+    pub fn new(op: &Matvec, params: &[Param], set: InstructionSet) -> Result<Plan> {
+        let products = Products::new(set, params[op.input.param].dtype);
+        let packed = |weight: &Weight| {
+            weight
+                .packing
+                .as_ref()
+                .map(|packing| packed::Matrix::new(&weight.matrix, packing, params, products, set))
+                .transpose()
+        };
         let locals = params.iter().filter(|param| param.local);
-        Plan {
+        Ok(Plan {
             op: Matvec { prologue: None, input: op.input.clone(), weights: op.weights.clone(), epilogues: Vec::new() },
-            products: Products::new(set, params[op.input.param].dtype),
+            products,
+            packed: op.weights.iter().map(packed).collect::<Result<_>>()?,
             prologue: op.prologue.as_ref().map(|body| Bytecode::new(body, set)),
             epilogues: op.epilogues.iter().map(|body| Bytecode::new(body, set)).collect(),
             locals: locals.map(|param| param.bytes().next_multiple_of(CACHE_LINE)).collect(),
-        }
+        })
     }
 
     fn product_cost(&self) -> Cost {
-        let elements = self.op.weights.iter().map(|weight| weight.matrix.layout.size()).sum();
-        self.products.cost(elements, self.op.input.layout.shape[0])
+        let [rows, length] = self.op.input.dims();
+        self.products.cost(self.op.weights.iter().map(|weight| weight.matrix.layout.shape[0] * length).sum(), rows)
     }
 
     unsafe fn multiply(&self, params: &[Address]) {
         let Plan { op, products, .. } = self;
         let input = View::<2>::new(&op.input, params, products.size);
         let [count, length] = input.dims;
+        let starts = || (0..count).map(|row| input.at([row, 0]));
         // SAFETY: the input has these rows.
-        let rows = unsafe { Rows::new(products, (0..count).map(|row| input.at([row, 0])), length) };
+        let (dense_rows, packed_rows) = unsafe {
+            let dense = self.packed.iter().any(Option::is_none).then(|| Rows::new(products, starts(), length));
+            (dense, self.packed.iter().any(Option::is_some).then(|| packed::Input::new(products, starts(), length)))
+        };
         let each = lines_per_task(products, length);
-        let tasks_of = |weight: &ferrofuse_ir::Weight| weight.matrix.layout.shape[0].div_ceil(each);
+        let tasks_of = |weight: &Weight| weight.matrix.layout.shape[0].div_ceil(each);
         pool::for_each(op.weights.iter().map(tasks_of).sum(), self.product_cost(), &|mut task| {
-            for weight in &op.weights {
-                if let Some(later) = task.checked_sub(tasks_of(weight)) {
-                    task = later;
-                    continue;
+            let mut number = 0;
+            while let Some(later) = task.checked_sub(tasks_of(&op.weights[number])) {
+                (task, number) = (later, number + 1);
+            }
+            let Weight { matrix, result, .. } = &op.weights[number];
+            let width = matrix.layout.shape[0];
+            let lines = task * each..width.min((task + 1) * each);
+            let out = |row: usize| params[*result].element((row * width + lines.start) as i64, products.size);
+            // SAFETY: these lines lie in the matrix, and their results belong to this task.
+            unsafe {
+                if let (Some(matrix), Some(rows)) = (&self.packed[number], &packed_rows) {
+                    matrix.multiply(params, rows, lines.clone(), &out);
+                } else if let Some(rows) = &dense_rows {
+                    let matrix = View::<2>::new(matrix, params, products.size);
+                    rows.multiply(matrix.at([lines.start, 0]), matrix.strides[0], lines.len(), out);
                 }
-                let matrix = View::<2>::new(&weight.matrix, params, products.size);
-                let (first, width) = (task * each, matrix.dims[0]);
-                let out = |row: usize| params[weight.result].element((row * width + first) as i64, products.size);
-                // SAFETY: these lines lie in the matrix, and their results belong to this task.
-                return unsafe {
-                    rows.multiply(matrix.at([first, 0]), matrix.strides[0], each.min(width - first), out)
-                };
             }
         });
     }

@@ -36,8 +36,8 @@ impl Compiled {
         let routine: Box<dyn Routine> = match &kernel.anchor {
             Anchor::Map(body) => Box::new(body::Bytecode::new(body, set)),
             Anchor::Matmul(op) => Box::new(matmul::Plan::new(op, params, set)),
-            Anchor::PackedMatmul(op) => return Err(op.packing.unsupported()),
-            Anchor::Matvec(op) => Box::new(matvec::Plan::new(op, params, set)),
+            Anchor::PackedMatmul(op) => Box::new(matmul::Plan::packed(op, params, set)?),
+            Anchor::Matvec(op) => Box::new(matvec::Plan::new(op, params, set)?),
             Anchor::Attention(op) => Box::new(attention::Plan::new(op, params, set)),
             Anchor::DeltaRule(op) => Box::new(delta_rule::Plan::new(op, params, set)),
             Anchor::Scan(op) => Box::new(scan::Plan::new(op, params)),

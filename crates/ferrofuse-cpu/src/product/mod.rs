@@ -16,7 +16,7 @@ use crate::memory::Address;
 use crate::pool::Cost;
 use crate::simd::{Vector, with_vector};
 pub(crate) use dots::{Dots, Mix};
-pub(crate) use pack::Panels;
+pub(crate) use pack::{Decode, Panels};
 pub(crate) use tile::{TILE_ROWS, Tile};
 
 /// About how many bytes a core reads from memory in a nanosecond.
@@ -37,6 +37,8 @@ pub(crate) struct Products {
     pub pack_lines: unsafe fn(lines: &[Address], length: usize, to: Panels),
     /// The same for lines that lie side by side. Each step along them starts at one of `steps`.
     pub pack_steps: unsafe fn(steps: &[Address], lines: usize, to: Panels),
+    /// Writes the words of unpacked numbers.
+    pub decode: unsafe fn(&Decode),
     pub tile: unsafe fn(&Tile),
     pub dots: unsafe fn(&Dots),
     pub mix: unsafe fn(&Mix),
@@ -70,6 +72,7 @@ impl Products {
             to_words: pack::to_words::<V, E>,
             pack_lines: pack::pack_lines::<V, E>,
             pack_steps: pack::pack_steps::<V, E>,
+            decode: pack::decode::<V>,
             tile: tile::tile::<V>,
             dots: dots::dots::<V, E>,
             mix: dots::mix::<V, E>,

@@ -2,6 +2,7 @@
 
 use crate::element::{Float, padded};
 use crate::memory::Address;
+use crate::packed::Unpacked;
 use crate::simd::{MAX_LANES, Vector, transpose, vectorized};
 
 /// Words of many lines, with a lane for each line. Lanes come in panels, and are padded to whole vectors.
@@ -141,6 +142,33 @@ pub(super) unsafe fn narrow_columns<V: Vector, E: Float>(from: *const f32, strid
                 for (&vector, to) in transpose(square).iter().zip(to) {
                     // SAFETY: each address has an element for each row.
                     unsafe { store_up_to::<V, E>(vector, rows - first, to.at(first as i64)) };
+                }
+            }
+        }
+    })
+}
+
+/// Unpacked numbers, in whole groups, and where their words go.
+pub(crate) struct Decode {
+    pub from: Unpacked,
+    pub values: usize,
+    pub group: usize,
+    pub zero: f32,
+    pub to: *mut f32,
+}
+
+pub(super) unsafe fn decode<V: Vector>(decode: &Decode) {
+    vectorized!(V, {
+        let Decode { from, values, group, zero, to } = *decode;
+        let shift = group.trailing_zeros();
+        for first in (0..values).step_by(MAX_LANES) {
+            // SAFETY: the caller vouches for both sides, and no group is smaller than the widest vector.
+            unsafe {
+                let (scale, bias) = (*from.scales.add(first >> shift), *from.biases.add(first >> shift));
+                for at in (0..MAX_LANES / V::LANES).map(|vector| first + vector * V::LANES) {
+                    let numbers =
+                        (V::load_u8(from.codes.add(at)) - V::splat(zero)).mul_add(V::splat(scale), V::splat(bias));
+                    numbers.store_words(to.add(at / V::PER_WORD));
                 }
             }
         }

@@ -3,6 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::Vector;
+use super::bytes::{ByteDot, Codes, UNIT};
 
 /// Eight lanes.
 #[derive(Clone, Copy)]
@@ -45,6 +46,8 @@ impl Vector for Avx2 {
         unsafe fn load_bf16(from: *const u16) -> Self =
             Self::from_integers(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))).shift_left(16);
         unsafe fn load_f16(from: *const u16) -> Self = Self(_mm256_cvtph_ps(_mm_loadu_si128(from.cast())));
+        unsafe fn load_u8(from: *const u8) -> Self =
+            Self::from_integers(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()))).convert_bits();
         unsafe fn store(self, to: *mut f32) = _mm256_storeu_ps(to, self.0);
         unsafe fn store_upper(self, to: *mut u16) = {
             let upper = self.shift_right(16).integers();
@@ -84,5 +87,75 @@ impl Vector for Avx2 {
         };
         fn fold_to_four(self) -> [f32; 4] =
             bytemuck::cast(_mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0)));
+    }
+}
+
+impl ByteDot for Avx2 {
+    #[inline(always)]
+    fn enter_dots<R>(work: impl FnOnce() -> R) -> R {
+        <Avx2 as Vector>::enter(work)
+    }
+
+    #[inline(always)]
+    unsafe fn dot_bytes<const WIDE: bool>(codes: *const u8, input: *const i8) -> Self {
+        // SAFETY: the processor has AVX2, and the caller vouches for the pointers.
+        unsafe {
+            let (codes, input) = (_mm256_loadu_si256(codes.cast()), _mm256_loadu_si256(input.cast()));
+            // Two products of whole bytes could overflow their 16 bits, so the top bit goes by itself.
+            let top = _mm256_and_si256(codes, _mm256_set1_epi8(i8::MIN));
+            let sums = match WIDE {
+                true => _mm256_add_epi32(dot_small(top, input), dot_small(_mm256_xor_si256(codes, top), input)),
+                false => dot_small(codes, input),
+            };
+            Self::from_integers(sums).convert_bits()
+        }
+    }
+
+    intrinsics! {
+        unsafe fn spread(groups: *const f32, shift: u32) -> Self = {
+            let group = _mm256_srlv_epi32(_mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28), _mm256_set1_epi32(shift as i32));
+            Self(_mm256_permutevar_ps(_mm256_loadu2_m128(groups, groups), group))
+        };
+    }
+}
+
+intrinsics! {
+    fn dot_small(codes: __m256i, input: __m256i) -> __m256i =
+        _mm256_madd_epi16(_mm256_maddubs_epi16(codes, input), _mm256_set1_epi16(1));
+}
+
+impl Codes for __m256i {
+    #[inline(always)]
+    fn enter<R>(work: impl FnOnce() -> R) -> R {
+        <Avx2 as Vector>::enter(work)
+    }
+
+    intrinsics! {
+        unsafe fn from_layers(from: [*const u8; 2], shifts: [usize; 2], width: usize) -> Self = {
+            let shifts = _mm256_setr_m128i(_mm_set1_epi32(shifts[0] as i32), _mm_set1_epi32(shifts[1] as i32));
+            let shifted = _mm256_srlv_epi32(_mm256_loadu2_m128i(from[1].cast(), from[0].cast()), shifts);
+            _mm256_and_si256(shifted, _mm256_set1_epi8((u8::MAX >> (8 - width)) as i8))
+        };
+        unsafe fn from_nibbles(from: *const u8) -> Self = {
+            let bytes = _mm256_cvtepu8_epi16(_mm_loadu_si128(from.cast()));
+            _mm256_and_si256(_mm256_or_si256(bytes, _mm256_slli_epi16::<4>(bytes)), _mm256_set1_epi8(15))
+        };
+    }
+
+    intrinsics! {
+        fn from_bits(bits: u32) -> Self = {
+            const ONES: i64 = 0x0101_0101_0101_0101;
+            let bytes = _mm256_shuffle_epi8(_mm256_set1_epi32(bits as i32), _mm256_setr_epi64x(0, ONES, 2 * ONES, 3 * ONES));
+            let own = _mm256_and_si256(bytes, _mm256_set1_epi64x(0x8040_2010_0804_0201u64 as i64));
+            _mm256_min_epu8(own, _mm256_set1_epi8(1))
+        };
+        fn from_words(words: [u64; 4]) -> Self = std::mem::transmute::<[u64; 4], Self>(words);
+        fn below(self, high: Self, width: usize) -> Self =
+            _mm256_or_si256(self, _mm256_sllv_epi32(high, _mm256_set1_epi32(width as i32)));
+        fn flip(self) -> Self = _mm256_xor_si256(self, _mm256_set1_epi8(i8::MIN));
+        fn look_up(self, book: &[i8; 16]) -> Self =
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(book.as_ptr().cast())), self);
+        fn to_bytes(self) -> [u8; UNIT] = std::mem::transmute::<Self, [u8; UNIT]>(self);
+        fn half(bits: u16) -> f32 = _mm_cvtss_f32(_mm_cvtph_ps(_mm_set1_epi16(bits as i16)));
     }
 }

@@ -3,6 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::Vector;
+use super::bytes::ByteDot;
 
 /// Sixteen lanes. With `PAIRS`, products take two `bf16` in each lane.
 #[derive(Clone, Copy)]
@@ -10,7 +11,8 @@ pub(crate) struct Avx512<const PAIRS: bool>(__m512);
 
 /// Whether the processor has everything that `Avx512<false>` uses.
 pub(crate) fn is_available() -> bool {
-    is_x86_feature_detected!("avx512f")
+    super::avx2::is_available()
+        && is_x86_feature_detected!("avx512f")
         && is_x86_feature_detected!("avx512bw")
         && is_x86_feature_detected!("avx512dq")
         && is_x86_feature_detected!("avx512vl")
@@ -61,6 +63,10 @@ impl<const PAIRS: bool> Vector for Avx512<PAIRS> {
         unsafe fn load_bf16(from: *const u16) -> Self =
             Self::from_integers(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))).shift_left(16);
         unsafe fn load_f16(from: *const u16) -> Self = Self(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast())));
+        unsafe fn load_u8(from: *const u8) -> Self =
+            Self::from_integers(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()))).convert_bits();
+        unsafe fn store_words(self, to: *mut f32) =
+            if PAIRS { to.cast::<__m256bh>().write_unaligned(_mm512_cvtneps_pbh(self.0)) } else { self.store(to) };
         unsafe fn store(self, to: *mut f32) = _mm512_storeu_ps(to, self.0);
         unsafe fn store_upper(self, to: *mut u16) =
             _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(self.shift_right(16).integers()));
@@ -102,6 +108,41 @@ impl<const PAIRS: bool> Vector for Avx512<PAIRS> {
         fn fold_to_four(self) -> [f32; 4] = {
             let eight = _mm256_add_ps(_mm512_castps512_ps256(self.0), _mm512_extractf32x8_ps::<1>(self.0));
             bytemuck::cast(_mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight)))
+        };
+    }
+}
+
+/// Whether the processor has everything that this module's [`ByteDot`] uses.
+pub(crate) fn has_byte_dots() -> bool {
+    is_available() && is_x86_feature_detected!("avx512vnni")
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+fn enabled_with_byte_dots<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
+impl ByteDot for Avx512<false> {
+    #[inline(always)]
+    fn enter_dots<R>(work: impl FnOnce() -> R) -> R {
+        // SAFETY: this trait is only used where `has_byte_dots` holds.
+        unsafe { enabled_with_byte_dots(work) }
+    }
+
+    #[inline(always)]
+    unsafe fn dot_bytes<const WIDE: bool>(codes: *const u8, input: *const i8) -> Self {
+        // SAFETY: the processor has VNNI, and the caller vouches for the pointers.
+        unsafe {
+            let (codes, input) = (_mm512_loadu_si512(codes.cast()), _mm512_loadu_si512(input.cast()));
+            Self::from_integers(_mm512_dpbusd_epi32(_mm512_setzero_si512(), codes, input)).convert_bits()
+        }
+    }
+
+    intrinsics! {
+        unsafe fn spread(groups: *const f32, shift: u32) -> Self = {
+            let bytes = _mm512_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28, 32, 36, 40, 44, 48, 52, 56, 60);
+            let group = _mm512_srlv_epi32(bytes, _mm512_set1_epi32(shift as i32));
+            Self(_mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(groups)), group))
         };
     }
 }

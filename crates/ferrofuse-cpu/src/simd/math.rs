@@ -9,7 +9,7 @@ pub(crate) const SIGN: u32 = 0x8000_0000;
 const MANTISSA_BITS: i32 = 23;
 
 /// Adding this rounds a small number to a whole one, which then stands in the lowest bits.
-const ROUNDER: f32 = 12_582_912.0;
+pub(crate) const ROUNDER: f32 = 12_582_912.0;
 /// ln 2 in two parts. The first is so short that its multiples are exact.
 const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 /// π/2 in three parts.

@@ -42,6 +42,7 @@ macro_rules! operators {
 pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
+pub(crate) mod bytes;
 pub(crate) mod math;
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;
@@ -121,6 +122,8 @@ pub(crate) trait Vector:
     unsafe fn load(from: *const f32) -> Self;
     unsafe fn load_bf16(from: *const u16) -> Self;
     unsafe fn load_f16(from: *const u16) -> Self;
+    /// Converts unsigned bytes.
+    unsafe fn load_u8(from: *const u8) -> Self;
     unsafe fn store(self, to: *mut f32);
     /// Stores the upper half of each lane.
     unsafe fn store_upper(self, to: *mut u16);
@@ -159,6 +162,13 @@ pub(crate) trait Vector:
     fn zip(self, other: Self) -> [Self; 2];
     /// For each `i` below 4, the sum of the lanes `i`, `i + 4` and so on.
     fn fold_to_four(self) -> [f32; 4];
+
+    /// Stores the lanes as operands of [`Vector::dot_add`], [`Vector::PER_WORD`] of them in each word.
+    #[inline(always)]
+    unsafe fn store_words(self, to: *mut f32) {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { self.store(to) }
+    }
 
     /// `addend` plus, in each lane, the products of the [`Vector::PER_WORD`] elements there.
     #[inline(always)]

@@ -3,6 +3,7 @@
 use std::arch::aarch64::*;
 
 use super::Vector;
+use super::bytes::ByteDot;
 
 /// Four lanes.
 #[derive(Clone, Copy)]
@@ -43,6 +44,10 @@ impl Vector for Neon {
         unsafe fn load(from: *const f32) -> Self = Self(from.cast::<float32x4_t>().read_unaligned());
         unsafe fn load_bf16(from: *const u16) -> Self = Self(floats(vshll_n_u16::<16>(vld1_u16(from))));
         unsafe fn load_f16(from: *const u16) -> Self = Self(vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))));
+        unsafe fn load_u8(from: *const u8) -> Self = {
+            let bytes = vcreate_u8(from.cast::<u32>().read_unaligned().into());
+            Self(vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(bytes)))))
+        };
         unsafe fn store(self, to: *mut f32) = vst1q_f32(to, self.0);
         unsafe fn store_upper(self, to: *mut u16) = vst1_u16(to, vshrn_n_u32::<16>(integers(self.0)));
         unsafe fn store_f16(self, to: *mut u16) = vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(self.0)));
@@ -72,5 +77,52 @@ impl Vector for Neon {
 
         fn zip(self, other: Self) -> [Self; 2] = [Self(vzip1q_f32(self.0, other.0)), Self(vzip2q_f32(self.0, other.0))];
         fn fold_to_four(self) -> [f32; 4] = std::mem::transmute::<float32x4_t, [f32; 4]>(self.0);
+    }
+}
+
+/// Whether the processor has everything that this module's [`ByteDot`] uses.
+pub(crate) fn has_byte_dots() -> bool {
+    std::arch::is_aarch64_feature_detected!("dotprod")
+}
+
+#[target_feature(enable = "dotprod")]
+fn enabled_with_byte_dots<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
+/// For each lane, the sum of the products of its four bytes.
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn signed_dot(a: int8x16_t, b: int8x16_t) -> int32x4_t {
+    let mut sums = vdupq_n_s32(0);
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
+impl ByteDot for Neon {
+    const OFFSET: f32 = 128.0;
+
+    #[inline(always)]
+    fn enter_dots<R>(work: impl FnOnce() -> R) -> R {
+        // SAFETY: this trait is only used where `has_byte_dots` holds.
+        unsafe { enabled_with_byte_dots(work) }
+    }
+
+    #[inline(always)]
+    unsafe fn dot_bytes<const WIDE: bool>(codes: *const u8, input: *const i8) -> Self {
+        // SAFETY: the processor has the dot product, and the caller vouches for the pointers.
+        unsafe {
+            Self(vcvtq_f32_s32(signed_dot(veorq_s8(vld1q_s8(codes.cast()), vdupq_n_s8(i8::MIN)), vld1q_s8(input))))
+        }
+    }
+
+    intrinsics! {
+        unsafe fn spread(groups: *const f32, _shift: u32) -> Self = Self::splat(*groups);
     }
 }

@@ -5,6 +5,7 @@ use std::array::from_fn;
 use half::f16;
 
 use super::Vector;
+use super::bytes::ByteDot;
 
 /// Four lanes.
 #[derive(Clone, Copy)]
@@ -66,6 +67,12 @@ impl Vector for Portable {
     unsafe fn load_f16(from: *const u16) -> Self {
         // SAFETY: the caller vouches for the pointer.
         Self(unsafe { from.cast::<[f16; 4]>().read() }.map(f16::to_f32))
+    }
+
+    #[inline]
+    unsafe fn load_u8(from: *const u8) -> Self {
+        // SAFETY: the caller vouches for the pointer.
+        Self(unsafe { *from.cast::<[u8; 4]>() }.map(f32::from))
     }
 
     #[inline]
@@ -136,5 +143,26 @@ impl Vector for Portable {
     #[inline]
     fn fold_to_four(self) -> [f32; 4] {
         self.0
+    }
+}
+
+impl ByteDot for Portable {
+    #[inline(always)]
+    fn enter_dots<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    #[inline]
+    unsafe fn dot_bytes<const WIDE: bool>(codes: *const u8, input: *const i8) -> Self {
+        // SAFETY: the caller vouches for the pointers.
+        let (codes, input) = unsafe { (*codes.cast::<[u8; 16]>(), *input.cast::<[i8; 16]>()) };
+        let products: [i32; 16] = from_fn(|i| i32::from(codes[i]) * i32::from(input[i]));
+        Self(from_fn(|lane| products[4 * lane..][..4].iter().sum::<i32>() as f32))
+    }
+
+    #[inline]
+    unsafe fn spread(groups: *const f32, _shift: u32) -> Self {
+        // SAFETY: the caller vouches for the pointer.
+        Self::splat(unsafe { *groups })
     }
 }

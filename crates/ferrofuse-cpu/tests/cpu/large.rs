@@ -1,8 +1,8 @@
 //! Shapes past this back end's own blocks, tiles and tasks.
 
-use ferrofuse_ir::conformance::cases::{AttentionShape, DeltaRuleShape, matmul_case, softmax};
+use ferrofuse_ir::conformance::cases::{AttentionShape, DeltaRuleShape, matmul_case, packed_matmul_case, softmax};
 use ferrofuse_ir::conformance::{Builder, Case, Fill, check};
-use ferrofuse_ir::{DType, Layout, ReduceOp};
+use ferrofuse_ir::{DType, Format, Layout, ReduceOp};
 
 use crate::launch::{backends, run};
 
@@ -38,7 +38,10 @@ fn products(dtype: DType) -> Vec<Case> {
 
 #[test]
 fn large_shapes_equal_the_interpreter() {
-    let cases = [bodies(), products(DType::F32), products(DType::BF16)].concat();
+    let lhs = Layout::contiguous(&[11, 1_792]);
+    let packed = [Format::Q6_K, Format::Affine { bits: 4, group: 128 }]
+        .map(|format| packed_matmul_case(DType::BF16, format, &lhs, 103, None));
+    let cases = [bodies(), products(DType::F32), products(DType::BF16), packed.into()].concat();
     backends().for_each(|cpu| check(&*cpu, &cases));
 }
 

@@ -3,30 +3,35 @@
 //! A block of one operand is packed into panels that stay in the L2 cache, and the other is read where it lies. A
 //! model's activations are the smaller operand, so they are packed and its weights are not.
 
+mod blocks;
+
 use std::ops::Range;
 
-use ferrofuse_ir::{Layout, Matmul, Param, Tensor};
+use ferrofuse_ir::{Layout, Matmul, PackedMatmul, Param, Result, Tensor};
 
 use crate::InstructionSet;
 use crate::matvec::{self, Rows};
-use crate::memory::{Address, Scratch};
+use crate::memory::Address;
+use crate::packed::{self, Input};
 use crate::pool::{self, Cost};
-use crate::product::{Panels, Products, TILE_ROWS, Tile};
+use crate::product::Products;
 use crate::program::Routine;
+use blocks::{Blocks, Lines, PackedLines, STRIP};
 
 /// The most words of each line that are packed at a time.
 const DEPTH: usize = 768;
-/// The most lines that a task packs, and the most words.
-const PACKED_LINES: usize = 256;
-const PACKED_WORDS: usize = 96 << 10;
-/// The lines of the other operand that are finished together: whole tiles and whole vectors.
-const STRIP: usize = 48;
-/// The most such lines in a task.
+/// The most lines that a task puts into panels.
+const PANEL_LINES: usize = 256;
+/// The most words in them, without and with AVX-512, whose processors have larger L2 caches.
+const PANEL_WORDS: [usize; 2] = [64 << 10, 96 << 10];
+/// The most lines of the other operand in a task.
 const TASK_LINES: usize = 12 * STRIP;
 
 pub(crate) struct Plan {
     op: Matmul,
     products: &'static Products,
+    /// The right-hand operand, if it is packed. Its positions then count lines.
+    packed: Option<packed::Matrix>,
     /// The sizes `[m, k, n]`.
     sizes: [usize; 3],
     /// The first element of each matrix.
@@ -51,12 +56,6 @@ struct Task<'a> {
     columns: Range<usize>,
 }
 
-/// The first elements of some lines, and the stride along them. Unless that is 1, the lines lie side by side.
-struct Lines {
-    starts: Vec<Address>,
-    step: i64,
-}
-
 impl Plan {
     pub fn new(op: &Matmul, params: &[Param], set: InstructionSet) -> Plan {
         let batch = |tensor: &Tensor| tensor.layout.select(0..tensor.layout.shape.len() - 2);
@@ -68,12 +67,24 @@ impl Plan {
         Plan {
             op: op.clone(),
             products: Products::new(set, params[op.out].dtype),
+            packed: None,
             sizes: [m, k, n],
             lhs_batch: batch(&op.lhs),
             rhs_batch: batch(&op.rhs),
             lhs_strides: [lhs_line, lhs_step],
             rhs_strides: [rhs_line, rhs_step],
         }
+    }
+
+    pub fn packed(op: &PackedMatmul, params: &[Param], set: InstructionSet) -> Result<Plan> {
+        let ([_, depth, width], shape) = (op.sizes(), &op.matrix.layout.shape);
+        let mut layout = Layout::contiguous(&[]);
+        shape[..shape.len() - 2].iter().for_each(|&choices| layout.push(choices, width as i64));
+        layout.push(depth, 1);
+        layout.push(width, 1);
+        let rhs = Tensor { param: op.matrix.param, layout };
+        let plan = Plan::new(&Matmul { lhs: op.lhs.clone(), rhs, choice: op.choice.clone(), out: op.out }, params, set);
+        Ok(Plan { packed: Some(packed::Matrix::new(&op.matrix, &op.packing, params, plan.products, set)?), ..plan })
     }
 
     /// For each product the position of its right-hand matrix and its own number, in the order of those.
@@ -101,13 +112,14 @@ impl Plan {
     /// Whether the rows are packed, rather than the columns.
     fn packs_rows(&self, group: &Group) -> bool {
         let n = self.sizes[2];
-        self.both_contiguous() && (group.rows <= 4 * n || n < self.products.panel)
+        self.both_contiguous() && (self.packed.is_some() || group.rows <= 4 * n || n < self.products.panel)
     }
 
     /// The words of each line that are packed at a time. They alone decide the order of the sums.
     fn depth(&self) -> usize {
         let words = self.products.words(self.sizes[1]);
-        words.div_ceil(words.div_ceil(DEPTH)).next_multiple_of(self.products.lanes)
+        let block = self.packed.as_ref().map_or(1, |packed| self.products.words(packed.block_values()));
+        words.div_ceil(words.div_ceil(DEPTH)).next_multiple_of(self.products.lanes.max(block))
     }
 
     /// The rows and the columns of each task of a group, if it should make about `wanted` tasks.
@@ -118,8 +130,8 @@ impl Plan {
         }
         let (packed, other) = if self.packs_rows(group) { (group.rows, n) } else { (n, group.rows) };
         let panel = self.products.panel;
-        let room = PACKED_WORDS * self.products.lanes.max(8) / 16 / self.depth();
-        let blocks = packed.div_ceil(room.min(PACKED_LINES) / panel * panel);
+        let room = PANEL_WORDS[usize::from(self.products.lanes >= 16)] / self.depth();
+        let blocks = packed.div_ceil(room.min(PANEL_LINES) / panel * panel);
         let parts = wanted.div_ceil(blocks).max(other.div_ceil(TASK_LINES));
         let packed = packed.div_ceil(blocks).next_multiple_of(panel);
         let other = other.div_ceil(parts).next_multiple_of(STRIP).max(2 * STRIP);
@@ -157,101 +169,34 @@ impl Plan {
     }
 
     unsafe fn run_task(&self, task: &Task, params: &[Address]) {
-        let (products, [line, step]) = (self.products, self.rhs_strides);
+        let (products, length, [line, step]) = (self.products, self.sizes[1], self.rhs_strides);
         let (rows, out) = self.rows(task, params);
-        let matrix = params[self.op.rhs.param].element(task.group.members[0].0, products.size);
-        let column = |column: usize| matrix.element(column as i64 * line, products.size);
+        let (matrix, count) = (task.group.members[0].0, task.columns.len());
+        let column = |column: usize| params[self.op.rhs.param].element(matrix + column as i64 * line, products.size);
+        let packed = self.packed.as_ref().map(|packed| (packed, matrix as usize + task.columns.start));
         // SAFETY: all lines lie in their operands, and these results belong to this task.
         unsafe {
             if self.has_few_rows(task.group) {
-                let rows = Rows::new(products, rows.into_iter(), self.sizes[1]);
-                return rows.multiply(column(task.columns.start), line, task.columns.len(), |row| out[row]);
+                let (rows, out) = (rows.into_iter(), |row: usize| out[row]);
+                return match packed {
+                    Some((packed, first)) => {
+                        packed.multiply(params, &Input::new(products, rows, length), first..first + count, &out)
+                    }
+                    None => Rows::new(products, rows, length).multiply(column(task.columns.start), line, count, out),
+                };
             }
+            let blocks = Blocks { products, length, depth: self.depth() };
             let rows = Lines { starts: rows, step: self.lhs_strides[1] };
-            let columns = Lines { starts: task.columns.clone().map(column).collect(), step };
-            if self.packs_rows(task.group) {
-                let mut to = out;
-                self.multiply(&rows, &columns, &mut |sums, stride, strip| {
-                    (products.narrow_columns)(sums, stride, strip.len(), &to);
-                    to.iter_mut().for_each(|row| *row = row.element(strip.len() as i64, products.size));
-                });
+            let columns = || Lines { starts: task.columns.clone().map(column).collect(), step };
+            if let Some((matrix, first)) = packed {
+                let workspace = matrix.workspace(blocks.depth * products.per_word);
+                blocks.by_rows(&rows, &PackedLines { matrix, params, lines: first..first + count, workspace }, out);
+            } else if self.packs_rows(task.group) {
+                blocks.by_rows(&rows, &columns(), out);
             } else {
-                self.multiply(&columns, &rows, &mut |sums, stride, strip| {
-                    for (i, &to) in out[strip].iter().enumerate() {
-                        (products.narrow)(sums.add(i * stride), task.columns.len(), to);
-                    }
-                });
+                blocks.by_columns(&rows, &columns(), &out);
             }
         }
-    }
-
-    /// Multiplies each line of `packed` by each of `other`. `finish` gets the sums of each strip of `other`, in order.
-    unsafe fn multiply(&self, packed: &Lines, other: &Lines, finish: &mut dyn FnMut(*const f32, usize, Range<usize>)) {
-        let (products, k, depth) = (self.products, self.sizes[1], self.depth());
-        let (lanes, count) = (packed.starts.len(), other.starts.len());
-        let stride = lanes.next_multiple_of(products.panel);
-        let in_one_pass = products.words(k) <= depth;
-        let held = if in_one_pass { STRIP } else { count.next_multiple_of(STRIP) };
-        let (_scratch, [start, copies, sums]) = Scratch::with_parts([stride * depth, STRIP * depth, held * stride]);
-        let panels = Panels { start, width: products.panel, stride: products.panel * depth };
-        for first in (0..k).step_by(depth * products.per_word) {
-            let part = first..k.min(first + depth * products.per_word);
-            let words = products.words(part.len());
-            // SAFETY: the caller vouches for the lines, and the scratch memory has room for each use.
-            unsafe {
-                packed.pack(0..lanes, &part, panels, products);
-                for strip in (0..count).step_by(STRIP).map(|line| line..count.min(line + STRIP)) {
-                    let sums = if in_one_pass { sums } else { sums.add(strip.start * stride) };
-                    if other.step != 1 {
-                        other.pack(strip.clone(), &part, Panels::one(copies, STRIP), products);
-                    }
-                    for line in strip.clone().step_by(TILE_ROWS) {
-                        let (rows, step) = match other.step {
-                            1 => (other.tile_rows(line, &part, copies, products), 1),
-                            _ => (std::array::from_fn(|i| copies.add(line - strip.start + i).cast_const()), STRIP),
-                        };
-                        let upcoming = other.at(line + TILE_ROWS, first, products).0;
-                        let (sums, add) = (sums.add((line - strip.start) * stride), first > 0);
-                        (products.tile)(&Tile { rows, step, panels, lanes, words, sums, stride, add, upcoming });
-                    }
-                    if part.end == k {
-                        finish(sums, stride, strip);
-                    }
-                }
-            }
-        }
-    }
-}
-
-impl Lines {
-    /// The address of an element of a line, or of the last line.
-    fn at(&self, line: usize, element: usize, products: &Products) -> Address {
-        self.starts[line.min(self.starts.len() - 1)].element(element as i64 * self.step, products.size)
-    }
-
-    unsafe fn pack(&self, lines: Range<usize>, part: &Range<usize>, to: Panels, products: &Products) {
-        // SAFETY: the caller vouches for the lines and the panels.
-        unsafe {
-            if self.step == 1 {
-                let starts: Vec<Address> = lines.map(|line| self.at(line, part.start, products)).collect();
-                (products.pack_lines)(&starts, part.len(), to);
-            } else {
-                let steps: Vec<Address> = part.clone().map(|element| self.at(lines.start, element, products)).collect();
-                (products.pack_steps)(&steps, lines.len(), to);
-            }
-        }
-    }
-
-    unsafe fn tile_rows(
-        &self,
-        line: usize,
-        part: &Range<usize>,
-        spare: *mut f32,
-        products: &Products,
-    ) -> [*const f32; TILE_ROWS] {
-        let starts = std::array::from_fn(|i| self.at(line + i, part.start, products));
-        // SAFETY: the caller vouches for the lines and the spare memory.
-        unsafe { products.tile_rows(starts, part.len(), spare) }
     }
 }
 

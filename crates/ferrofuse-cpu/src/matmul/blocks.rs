@@ -1,0 +1,157 @@
+//! One task of a matrix product: the lines of one operand go into panels, and the other's are broadcast, tile by tile.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use crate::memory::{Address, Scratch};
+use crate::packed::{Matrix, Workspace};
+use crate::product::{Panels, Products, TILE_ROWS, Tile};
+
+/// The broadcast lines that are finished together: whole tiles and whole vectors.
+pub(super) const STRIP: usize = 48;
+
+pub(super) struct Blocks {
+    pub products: &'static Products,
+    /// The elements of a line, and the words of it that are taken at a time.
+    pub length: usize,
+    pub depth: usize,
+}
+
+/// The first elements of some lines, and the stride along them. Unless that is 1, the lines lie side by side.
+pub(super) struct Lines {
+    pub starts: Vec<Address>,
+    pub step: i64,
+}
+
+/// Some lines of a packed matrix.
+pub(super) struct PackedLines<'a> {
+    pub matrix: &'a Matrix,
+    pub params: &'a [Address],
+    pub lines: Range<usize>,
+    pub workspace: Workspace,
+}
+
+/// Lines whose words are broadcast.
+pub(super) trait Broadcast {
+    fn count(&self) -> usize;
+
+    /// Points a tile at a part of the lines from `line` on. Tiles come in order, and share `spare`, which holds a strip.
+    unsafe fn aim(&self, tile: &mut Tile, line: usize, part: &Range<usize>, spare: *mut f32, products: &Products);
+}
+
+impl Blocks {
+    /// Puts the rows into panels. `out` has the address of each row's results.
+    pub unsafe fn by_rows(&self, rows: &Lines, columns: &dyn Broadcast, mut out: Vec<Address>) {
+        let products = self.products;
+        // SAFETY: the caller vouches for the lines and the results.
+        unsafe {
+            self.multiply(rows, columns, &mut |sums, stride, strip| {
+                (products.narrow_columns)(sums, stride, strip.len(), &out);
+                out.iter_mut().for_each(|row| *row = row.element(strip.len() as i64, products.size));
+            });
+        }
+    }
+
+    /// Puts the columns into panels. `out` has the address of each row's results.
+    pub unsafe fn by_columns(&self, rows: &Lines, columns: &Lines, out: &[Address]) {
+        // SAFETY: the caller vouches for the lines and the results.
+        unsafe {
+            self.multiply(columns, rows, &mut |sums, stride, strip| {
+                for (i, &to) in out[strip].iter().enumerate() {
+                    (self.products.narrow)(sums.add(i * stride), columns.count(), to);
+                }
+            });
+        }
+    }
+
+    /// Multiplies each of `lines` by each of `other`. `finish` gets the sums of each strip of `other`, in order.
+    unsafe fn multiply(
+        &self,
+        lines: &Lines,
+        other: &dyn Broadcast,
+        finish: &mut dyn FnMut(*const f32, usize, Range<usize>),
+    ) {
+        let (Blocks { products, length, depth }, lanes, count) = (self, lines.count(), other.count());
+        let stride = lanes.next_multiple_of(products.panel);
+        let in_one_pass = products.words(*length) <= *depth;
+        let held = if in_one_pass { STRIP } else { count.next_multiple_of(STRIP) };
+        let (_scratch, [start, spare, sums]) = Scratch::with_parts([stride * depth, STRIP * depth, held * stride]);
+        let panels = Panels { start, width: products.panel, stride: products.panel * depth };
+        for first in (0..*length).step_by(depth * products.per_word) {
+            let part = first..(first + depth * products.per_word).min(*length);
+            let (rows, words, upcoming) = ([spare.cast_const(); TILE_ROWS], products.words(part.len()), spare.cast());
+            let mut tile = Tile { rows, step: 1, panels, lanes, words, sums, stride, add: first > 0, upcoming };
+            // SAFETY: the caller vouches for the lines, and the scratch memory has room for each use.
+            unsafe {
+                lines.pack(0..lanes, &part, panels, products);
+                for strip in (0..count).step_by(STRIP).map(|line| line..count.min(line + STRIP)) {
+                    let sums = if in_one_pass { sums } else { sums.add(strip.start * stride) };
+                    for line in strip.clone().step_by(TILE_ROWS) {
+                        other.aim(&mut tile, line, &part, spare, products);
+                        tile.sums = sums.add((line - strip.start) * stride);
+                        (products.tile)(&tile);
+                    }
+                    if part.end == *length {
+                        finish(sums, stride, strip);
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Lines {
+    /// The address of an element of a line, or of the last line.
+    fn at(&self, line: usize, element: usize, products: &Products) -> Address {
+        self.starts[line.min(self.starts.len() - 1)].element(element as i64 * self.step, products.size)
+    }
+
+    unsafe fn pack(&self, lines: Range<usize>, part: &Range<usize>, to: Panels, products: &Products) {
+        // SAFETY: the caller vouches for the lines and the panels.
+        unsafe {
+            if self.step == 1 {
+                let starts: Vec<Address> = lines.map(|line| self.at(line, part.start, products)).collect();
+                (products.pack_lines)(&starts, part.len(), to);
+            } else {
+                let steps: Vec<Address> = part.clone().map(|element| self.at(lines.start, element, products)).collect();
+                (products.pack_steps)(&steps, lines.len(), to);
+            }
+        }
+    }
+}
+
+impl Broadcast for Lines {
+    fn count(&self) -> usize {
+        self.starts.len()
+    }
+
+    unsafe fn aim(&self, tile: &mut Tile, line: usize, part: &Range<usize>, spare: *mut f32, products: &Products) {
+        tile.upcoming = self.at(line + TILE_ROWS, part.start, products).0;
+        // SAFETY: the caller vouches for the lines and the spare memory.
+        unsafe {
+            if self.step == 1 {
+                tile.rows = products.tile_rows(from_fn(|i| self.at(line + i, part.start, products)), part.len(), spare);
+                return;
+            }
+            if line.is_multiple_of(STRIP) {
+                self.pack(line..self.count().min(line + STRIP), part, Panels::one(spare, STRIP), products);
+            }
+            (tile.rows, tile.step) = (from_fn(|i| spare.add(line % STRIP + i).cast_const()), STRIP);
+        }
+    }
+}
+
+impl Broadcast for PackedLines<'_> {
+    fn count(&self) -> usize {
+        self.lines.len()
+    }
+
+    unsafe fn aim(&self, tile: &mut Tile, line: usize, part: &Range<usize>, spare: *mut f32, _: &Products) {
+        for (i, line) in self.lines.clone().skip(line).take(TILE_ROWS).enumerate() {
+            let words = spare.wrapping_add(i * tile.words);
+            // SAFETY: the caller vouches for the lines and the spare memory, and the workspace has room for a part.
+            unsafe { self.matrix.decode(self.params, line, part.clone(), &self.workspace, words) };
+            tile.rows[i] = words;
+        }
+    }
+}
