@@ -20,9 +20,9 @@ pub fn packed(capabilities: &Capabilities) -> Vec<Case> {
     for (index, &format) in kernels.matvec.iter().enumerate() {
         let (depth, half) = (odd_depth(format), PRODUCT_TYPES[1 + index % 2]);
         let shapes = [
-            shape(DType::F32, rows(1 + index % 3), depth, 37, Prologue::None, Epilogue::Plain),
+            shape(DType::F32, rows(1 + index % 3), depth, 37, Prologue::None, Epilogue::GateUp),
             shape(DType::BF16, 1, 2304, 72, Prologue::Norm, Epilogue::Residual),
-            shape(half, rows(2 + index % 7), depth, 35, Prologue::Gate, Epilogue::GateUp),
+            shape(half, rows(2 + index % 7), depth, 35, Prologue::Gate, Epilogue::Plain),
         ];
         cases.extend(shapes.map(|shape| shape.packed_case(&[Some(format)])));
     }
