@@ -113,7 +113,7 @@ impl Plan {
         // SAFETY: the input has these rows.
         let (dense_rows, packed_rows) = unsafe {
             let dense = self.packed.iter().any(Option::is_none).then(|| Rows::new(products, starts(), length));
-            (dense, self.packed.iter().any(Option::is_some).then(|| packed::Input::new(products, starts(), length)))
+            (dense, self.packed.iter().flatten().next().map(|matrix| matrix.input(starts())))
         };
         let each = lines_per_task(products, length);
         let tasks_of = |weight: &Weight| weight.matrix.layout.shape[0].div_ceil(each);

@@ -12,7 +12,7 @@ use ferrofuse_ir::{Layout, Matmul, PackedMatmul, Param, Result, Tensor};
 use crate::InstructionSet;
 use crate::matvec::{self, Rows};
 use crate::memory::Address;
-use crate::packed::{self, Input};
+use crate::packed;
 use crate::pool::{self, Cost};
 use crate::product::Products;
 use crate::program::Routine;
@@ -179,9 +179,7 @@ impl Plan {
             if self.has_few_rows(task.group) {
                 let (rows, out) = (rows.into_iter(), |row: usize| out[row]);
                 return match packed {
-                    Some((packed, first)) => {
-                        packed.multiply(params, &Input::new(products, rows, length), first..first + count, &out)
-                    }
+                    Some((packed, first)) => packed.multiply(params, &packed.input(rows), first..first + count, &out),
                     None => Rows::new(products, rows, length).multiply(column(task.columns.start), line, count, out),
                 };
             }

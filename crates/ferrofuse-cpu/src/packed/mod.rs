@@ -4,6 +4,7 @@
 //! precision multiply the codes as bytes. For `f32`, and for many rows, the lines are decoded for the dense loops.
 
 mod dots;
+mod quantize;
 mod unpack;
 
 use std::ops::Range;
@@ -16,7 +17,8 @@ use crate::memory::{Address, Scratch};
 use crate::product::{Decode, Products};
 use crate::simd::MAX_LANES;
 use crate::simd::bytes::UNIT;
-use dots::{Dot, LINES, Lines, QuantizedRow};
+use dots::{Dot, LINES, Lines};
+use quantize::QuantizedRow;
 use unpack::Unpack;
 pub(crate) use unpack::Unpacked;
 
@@ -31,6 +33,7 @@ pub(crate) struct Matrix {
     /// The arrays of scales and biases, and the loops for their type.
     beside: Vec<(Tensor, &'static Products)>,
     products: &'static Products,
+    set: InstructionSet,
     unpack: Unpack,
     dot: Dot,
 }
@@ -60,23 +63,6 @@ fn unpacker(format: Format, set: InstructionSet) -> Option<Unpack> {
     }
 }
 
-impl Input {
-    /// Each of `rows` must hold `length` elements.
-    pub unsafe fn new(
-        products: &'static Products,
-        rows: impl ExactSizeIterator<Item = Address>,
-        length: usize,
-    ) -> Input {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match products.size {
-                4 => Input::Exact(Rows::new(products, rows, length)),
-                _ => Input::Quantized(rows.map(|row| QuantizedRow::new(products, row, length)).collect()),
-            }
-        }
-    }
-}
-
 impl Matrix {
     pub fn new(
         data: &Tensor,
@@ -96,6 +82,7 @@ impl Matrix {
             word_size,
             beside: beside.collect(),
             products,
+            set,
             unpack: unpacker(packing.format, set).ok_or_else(|| packing.unsupported())?,
             dot: dots::choose(set, block.codes.width() == 8 || unpack::zero(block.codes) == 128),
         })
@@ -104,6 +91,22 @@ impl Matrix {
     /// The numbers in a block.
     pub fn block_values(&self) -> usize {
         self.block.values
+    }
+
+    /// Prepares rows, each of which must be as long as a line, for this matrix and others like it.
+    pub unsafe fn input(&self, rows: impl ExactSizeIterator<Item = Address>) -> Input {
+        let Matrix { products, set, length, .. } = *self;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match products.size {
+                4 => Input::Exact(Rows::new(products, rows, length)),
+                _ => Input::Quantized(rows.map(|row| QuantizedRow::new(products, set, row, length)).collect()),
+            }
+        }
+    }
+
+    fn line(&self, params: &[Address], line: usize) -> Address {
+        params[self.data.param].element(self.data.layout.offset, self.word_size).element(line as i64, self.line_bytes)
     }
 
     /// Room for so many numbers.
@@ -122,11 +125,10 @@ impl Matrix {
     #[inline]
     unsafe fn unpack(&self, params: &[Address], line: usize, part: Range<usize>, to: Unpacked) {
         let Block { values, bytes, group, .. } = self.block;
-        let start = params[self.data.param].element(self.data.layout.offset, self.word_size);
-        let byte = line * self.line_bytes + (part.start >> values.trailing_zeros()) * bytes;
+        let start = self.line(params, line).element((part.start >> values.trailing_zeros()) as i64, bytes);
         // SAFETY: the caller vouches for the part, and for room for it.
         unsafe {
-            (self.unpack)(start.element(1, byte), part.len(), to);
+            (self.unpack)(start, part.len(), to);
             for ((terms, products), to) in self.beside.iter().zip([to.scales, to.biases]) {
                 let first = terms.layout.offset + ((line * self.length + part.start) >> group.trailing_zeros()) as i64;
                 (products.widen)(
@@ -172,7 +174,7 @@ impl Matrix {
         let workspace = self.workspace(LINES * length);
         let (_scratch, [sums, decoded]) = Scratch::with_parts([rows * stride, decoded]);
         let zero = unpack::zero(self.block.codes) as f32;
-        let unpacked = Lines { unpacked: workspace.unpacked, length, group: self.block.group, zero };
+
         // SAFETY: the caller vouches for the lines and the results, and the scratch memory has room.
         unsafe {
             for first in lines.clone().step_by(LINES) {
@@ -184,6 +186,9 @@ impl Matrix {
                     }
                     Input::Quantized(rows) => {
                         self.unpack(params, first, 0..count * length, workspace.unpacked);
+                        let upcoming = self.line(params, first + LINES).0.wrapping_add(unpack::AHEAD);
+                        let unpacked =
+                            Lines { unpacked: workspace.unpacked, length, group: self.block.group, zero, upcoming };
                         for (number, row) in rows.iter().enumerate() {
                             *sums.add(number * stride).cast() = (self.dot)(&unpacked, row);
                         }

@@ -7,7 +7,7 @@ use crate::simd::bytes::{Codes, UNIT, spread_codes};
 use crate::simd::prefetch;
 
 /// How far ahead of its use memory is asked for, in bytes.
-const AHEAD: usize = 3 << 10;
+pub(super) const AHEAD: usize = 3 << 10;
 
 /// Numbers in one form for all formats: each is `scale · (code - zero) + bias`, with the terms of its group.
 #[derive(Clone, Copy)]
