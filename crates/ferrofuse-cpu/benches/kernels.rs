@@ -24,14 +24,19 @@ fn matmul(dtype: DType, [m, k, n]: [usize; 3], weights: bool) -> Row {
     Row(format!("matmul {dtype} {m}x{k}x{n}"), case, 2 * m * k * n, weights && m < 100)
 }
 
-fn packed(format: Format) -> [Row; 3] {
+fn packed(format: Format) -> [Row; 4] {
     let (dtype, prologue, epilogue) = (DType::BF16, Prologue::None, Epilogue::Residual);
-    let [one, eight] = [1, 8].map(|rows| {
-        let shape = MatvecShape { dtype, rows, depth: 1536, width: 576, padding: 0, prologue, epilogue };
-        Row(format!("packed {rows} {format}"), shape.packed_case(&[Some(format)]), 2 * rows * 1536 * 576, true)
+    let [head, one, eight] = [[1, 768, 32768], [1, 1536, 576], [8, 1536, 576]].map(|[rows, depth, width]| {
+        let shape = MatvecShape { dtype, rows, depth, width, padding: 0, prologue, epilogue };
+        Row(
+            format!("packed {rows}x{depth}x{width} {format}"),
+            shape.packed_case(&[Some(format)]),
+            2 * rows * depth * width,
+            true,
+        )
     });
     let many = cases::packed_matmul_case(dtype, format, &Layout::contiguous(&[512, 1536]), 576, None);
-    [one, eight, Row(format!("packed 512 {format}"), many, 2 * 512 * 1536 * 576, false)]
+    [head, one, eight, Row(format!("packed 512 {format}"), many, 2 * 512 * 1536 * 576, false)]
 }
 
 fn attention(queries: usize, keys: usize) -> Row {
@@ -129,7 +134,7 @@ fn main() -> Result<()> {
         let giga = |amount: usize| amount as f64 / seconds / 1e9;
         let (micros, compile) = (seconds * 1e6, compile * 1e6);
         println!(
-            "{name:32} {micros:9.1} µs {:6.1} GB/s {:5.0} GFLOP/s   compile {compile:.1} µs",
+            "{name:42} {micros:9.1} µs {:6.1} GB/s {:5.0} GFLOP/s   compile {compile:.1} µs",
             giga(bytes),
             giga(operations)
         );

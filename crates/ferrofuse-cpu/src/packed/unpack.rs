@@ -4,7 +4,7 @@ use ferrofuse_ir::{Bits, Block, Factor, Field, Format, Meaning, Term};
 
 use crate::memory::Address;
 use crate::simd::bytes::{Codes, UNIT, spread_codes};
-use crate::simd::prefetch;
+use crate::simd::{CACHE_LINE, prefetch};
 
 /// How far ahead of its use memory is asked for, in bytes.
 pub(super) const AHEAD: usize = 3 << 10;
@@ -89,24 +89,40 @@ unsafe fn unpack<C: Codes, D: Description>(from: Address, values: usize, to: Unp
     C::enter(
         #[inline(always)]
         move || {
-            let (units, groups) = const { (D::BLOCK.values / UNIT, D::BLOCK.groups()) };
-            for number in 0..values / D::BLOCK.values {
-                let block = from.0.wrapping_add(number * D::BLOCK.bytes).cast_const();
-                // SAFETY: the caller vouches for the blocks, and for room for their codes and terms.
-                unsafe {
-                    for unit in 0..units {
-                        prefetch(block.wrapping_add(AHEAD + unit * (D::BLOCK.bytes / units)));
-                        *to.codes.cast::<[u8; UNIT]>().add(number * units + unit) =
-                            codes::<C, D>(block, unit).to_bytes();
-                    }
-                    write_term::<C>(block, D::BLOCK.scale, &D::SCALES, groups, to.scales.add(number * groups));
-                    if let Some(bias) = D::BLOCK.bias {
-                        write_term::<C>(block, bias, &D::BIASES, groups, to.biases.add(number * groups));
-                    }
+            let blocks = values / D::BLOCK.values;
+            let in_fours = if const { D::BLOCK.values == UNIT } { blocks / 4 } else { 0 };
+            // SAFETY: the caller vouches for the blocks, and for room for their codes and terms.
+            unsafe {
+                for four in 0..in_fours {
+                    unpack_blocks::<C, D, 4>(from, 4 * four, to);
+                }
+                for block in 4 * in_fours..blocks {
+                    unpack_blocks::<C, D, 1>(from, block, to);
                 }
             }
         },
     )
+}
+
+/// Unpacks `N` blocks, up to four, from the one with the number `first` on.
+#[inline(always)]
+unsafe fn unpack_blocks<C: Codes, D: Description, const N: usize>(from: Address, first: usize, to: Unpacked) {
+    let (units, groups, bytes) = const { (D::BLOCK.values / UNIT, D::BLOCK.groups(), D::BLOCK.bytes) };
+    let start = from.0.wrapping_add(first * bytes).cast_const();
+    for line in 0..(N * bytes).div_ceil(CACHE_LINE) {
+        prefetch(start.wrapping_add(AHEAD + line * CACHE_LINE));
+    }
+    // SAFETY: the caller vouches for the blocks, and for room for their codes and terms.
+    unsafe {
+        for unit in 0..N * units {
+            let codes = codes::<C, D>(start.add(unit / units * bytes), unit % units);
+            *to.codes.cast::<[u8; UNIT]>().add(first * units + unit) = codes.to_bytes();
+        }
+        write_terms::<C, D, N>(start, D::BLOCK.scale, &D::SCALES, to.scales.add(first * groups));
+        if let Some(bias) = D::BLOCK.bias {
+            write_terms::<C, D, N>(start, bias, &D::BIASES, to.biases.add(first * groups));
+        }
+    }
 }
 
 #[inline(always)]
@@ -151,13 +167,38 @@ unsafe fn read_unit<C: Codes>(block: *const u8, bits: Bits, [first, second]: [us
 }
 
 #[inline(always)]
-unsafe fn write_term<C: Codes>(block: *const u8, term: Term, positions: &Positions, groups: usize, to: *mut f32) {
-    let Factor::Half(at) = term.factor else { return };
+unsafe fn write_terms<C: Codes, D: Description, const N: usize>(
+    start: *const u8,
+    term: Term,
+    positions: &Positions,
+    to: *mut f32,
+) {
+    let (Factor::Half(at), groups, bytes) = (term.factor, const { D::BLOCK.groups() }, D::BLOCK.bytes) else { return };
+    let mut bits = [0; 4];
+    // SAFETY: the caller vouches for the blocks, and for room for their groups.
+    unsafe {
+        for (block, bits) in bits.iter_mut().enumerate().take(N) {
+            *bits = u16::from_le_bytes(*start.add(block * bytes + at).cast()) ^ u16::from(term.negated) << 15;
+        }
+        let factors = C::halves(bits);
+        let Some(field) = term.multiplier else { return to.copy_from_nonoverlapping(factors.as_ptr(), N) };
+        for (block, &factor) in factors.iter().enumerate().take(N) {
+            write_multiples(start.add(block * bytes), factor, (field, positions), groups, to.add(block * groups));
+        }
+    }
+}
+
+/// Writes `factor` times each group's multiplier.
+#[inline(always)]
+unsafe fn write_multiples(
+    block: *const u8,
+    factor: f32,
+    (field, positions): (Field, &Positions),
+    groups: usize,
+    to: *mut f32,
+) {
     // SAFETY: the caller vouches for the block, and for room for its groups.
     unsafe {
-        let factor = C::half(u16::from_le_bytes(*block.add(at).cast()));
-        let factor = if term.negated { -factor } else { factor };
-        let Some(field) = term.multiplier else { return to.write(factor) };
         let mut terms = [0.0; 16];
         for (group, term) in terms.iter_mut().enumerate().take(groups) {
             let read =

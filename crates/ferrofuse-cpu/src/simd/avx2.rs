@@ -156,6 +156,9 @@ impl Codes for __m256i {
         fn look_up(self, book: &[i8; 16]) -> Self =
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(book.as_ptr().cast())), self);
         fn to_bytes(self) -> [u8; UNIT] = std::mem::transmute::<Self, [u8; UNIT]>(self);
-        fn half(bits: u16) -> f32 = _mm_cvtss_f32(_mm_cvtph_ps(_mm_set1_epi16(bits as i16)));
+        fn halves(bits: [u16; 4]) -> [f32; 4] = {
+            let [a, b, c, d] = bits;
+            bytemuck::cast(_mm_cvtph_ps(_mm_setr_epi16(a as i16, b as i16, c as i16, d as i16, 0, 0, 0, 0)))
+        };
     }
 }

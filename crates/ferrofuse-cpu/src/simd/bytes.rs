@@ -3,6 +3,7 @@
 use std::array::from_fn;
 
 use half::f16;
+use half::slice::HalfFloatSliceExt;
 
 use super::Vector;
 
@@ -28,8 +29,8 @@ pub(crate) trait Codes: Copy {
     /// The entries that codes below 16 number.
     fn look_up(self, book: &[i8; 16]) -> Self;
     fn to_bytes(self) -> [u8; UNIT];
-    /// The `f16` with these bits.
-    fn half(bits: u16) -> f32;
+    /// The `f16` numbers with these bits.
+    fn halves(bits: [u16; 4]) -> [f32; 4];
 }
 
 /// A vector whose lanes can each take the products of four pairs of bytes.
@@ -98,8 +99,10 @@ impl Codes for [u8; UNIT] {
     }
 
     #[inline]
-    fn half(bits: u16) -> f32 {
-        f16::from_bits(bits).to_f32()
+    fn halves(bits: [u16; 4]) -> [f32; 4] {
+        let mut floats = [0.0; 4];
+        bits.map(f16::from_bits).convert_to_f32_slice(&mut floats);
+        floats
     }
 }
 
