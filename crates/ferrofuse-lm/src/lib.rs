@@ -2,6 +2,7 @@
 //!
 //! A [`Generator`] goes from a conversation to a streamed reply. Below it, a [`Session`] runs a [`Model`] on tokens,
 //! and below that a [`Decoder`], a [`Cache`] and a [`Sampler`] are plain array code for a loop of your own.
+//! An [`Engine`] serves many requests at once, and a [`ChatFormat`] makes those for conversations with tools.
 //!
 //! ```no_run
 //! use ferrofuse_lm::{ChatOptions, Generator, LoadOptions, Message};
@@ -17,7 +18,9 @@
 #![forbid(unsafe_code)]
 
 mod cache;
+mod chat;
 mod checkpoint;
+mod engine;
 mod error;
 mod generator;
 mod memory;
@@ -28,7 +31,9 @@ mod session;
 mod text;
 
 pub use cache::{Batch, Cache, CacheSize};
+pub use chat::{ChatFormat, Conversation, Grammar, GrammarCompiler, ReplyParser, ReplyPart, ToolCall, ToolChoice};
 pub use checkpoint::shard_names;
+pub use engine::{Engine, EngineOptions, EngineStats, Logprobs, Output, Request, RequestId};
 pub use error::{Error, Result};
 pub use generator::{FinishReason, GenerateOptions, Generator, Reply};
 pub use memory::MemoryPlan;

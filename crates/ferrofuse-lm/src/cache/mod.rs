@@ -3,6 +3,7 @@
 //! The cache only stores. Whoever runs the model decides which pages and which slot belong to which sequence, and says
 //! so in each pass's [`Batch`].
 
+mod copy;
 mod past;
 
 use std::ops::Range;

@@ -5,12 +5,12 @@ use ferrofuse::{Array, Device};
 use crate::cache::LayerShape;
 use crate::{CacheSize, Model};
 
-const PAGE_SIZE: usize = 64;
+pub(crate) const PAGE_SIZE: usize = 64;
 /// The first cache holds this many tokens a sequence, so that a short reply never has to grow it.
 const LEAST_CAPACITY: usize = 512;
 
 #[derive(Clone, Copy)]
-pub(super) struct Layout {
+pub(crate) struct Layout {
     pub batch: usize,
     /// The most tokens of a sequence in one pass.
     pub chunk: usize,

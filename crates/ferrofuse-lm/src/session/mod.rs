@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use ferrofuse::{Array, Device, async_eval, concatenate, s};
 
 pub(crate) use self::footprint::{cache_bytes, growth_bytes, scratch_bytes};
-use self::layout::Layout;
+pub(crate) use self::layout::{Layout, PAGE_SIZE};
 use self::step::{Chunk, State, Steps};
 use crate::{Error, Model, Result, Sampler, Sampling};
 

@@ -1,6 +1,7 @@
 //! Between text and tokens: the tokenizer, chat templates, and streaming with stop strings.
 
 mod python_json;
+mod spelling;
 mod stream;
 mod template;
 mod tokenizer;

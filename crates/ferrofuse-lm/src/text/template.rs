@@ -101,6 +101,11 @@ impl ChatTemplate {
         self.special_tokens.get(name)?.as_str()
     }
 
+    /// Whether the template's source holds some text, such as a tag that the model writes.
+    pub(crate) fn mentions(&self, text: &str) -> bool {
+        self.source.iter().chain(&self.tool_source).any(|source| source.contains(text))
+    }
+
     /// The text of a conversation.
     pub fn render(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
         let has_tools = options.variables.get("tools").is_some_and(|tools| !tools.is_null());

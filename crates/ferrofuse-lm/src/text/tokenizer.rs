@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use super::spelling;
 use crate::checkpoint::files;
 use crate::{Error, Result};
 
@@ -39,6 +40,25 @@ impl Tokenizer {
     /// The id of the token that is spelled `token`.
     pub fn token_id(&self, token: &str) -> Option<u32> {
         self.0.token_to_id(token)
+    }
+
+    /// The bytes that a token stands for, which may be part of a character. An unused id has none.
+    pub fn token_bytes(&self, token: u32) -> Vec<u8> {
+        let spelling = self.0.id_to_token(token).unwrap_or_default();
+        if self.added(token).is_some() {
+            spelling.into_bytes()
+        } else {
+            spelling::bytes(&spelling, self.0.get_decoder())
+        }
+    }
+
+    /// Whether [`Tokenizer::decode`] leaves a token out.
+    pub(crate) fn is_special(&self, token: u32) -> bool {
+        self.added(token).is_some_and(|added| added.special)
+    }
+
+    fn added(&self, token: u32) -> Option<&tokenizers::AddedToken> {
+        self.0.get_added_vocabulary().get_added_tokens_decoder().get(&token)
     }
 }
 

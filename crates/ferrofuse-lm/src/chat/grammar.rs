@@ -1,0 +1,80 @@
+//! Grammars that a reply must match, as masks over the vocabulary. llguidance does the matching.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::Value;
+
+use super::rules;
+use crate::{Error, Result, Tokenizer};
+
+/// Makes grammars for one vocabulary.
+pub struct GrammarCompiler(ParserFactory);
+
+impl GrammarCompiler {
+    /// A compiler for a model with `vocabulary` token ids. A reply that is complete goes on with one of `end_tokens`.
+    pub fn new(tokenizer: &Tokenizer, vocabulary: usize, end_tokens: &[u32]) -> Result<GrammarCompiler> {
+        let end_tokens: Vec<u32> = end_tokens.iter().copied().filter(|&end| (end as usize) < vocabulary).collect();
+        let &end = end_tokens.first().ok_or_else(|| failure("the model has no end token"))?;
+        let spelling = |token: u32| {
+            // No text matches a token that starts with the marker.
+            let is_text = !tokenizer.is_special(token) && !end_tokens.contains(&token);
+            let marker = (!is_text).then_some(TokTrie::SPECIAL_TOKEN_MARKER);
+            marker.into_iter().chain(tokenizer.token_bytes(token)).collect()
+        };
+        let spellings: Vec<Vec<u8>> = (0..vocabulary as u32).map(spelling).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(vocabulary as u32, end), &spellings).with_eos_tokens(&end_tokens);
+        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        let mut factory = ParserFactory::new_simple(&tokens).map_err(failure)?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(GrammarCompiler(factory))
+    }
+
+    /// The JSON values that match a schema, each on one line. A keyword that cannot be enforced is an error.
+    pub fn json(&self, schema: &Value) -> Result<Grammar> {
+        self.lark(&format!("start: {}", rules::json(schema)?))
+    }
+
+    /// A grammar in llguidance's dialect of Lark.
+    pub fn lark(&self, rules: &str) -> Result<Grammar> {
+        let parser = self.0.create_parser(TopLevelGrammar::from_lark(rules.to_owned())).map_err(failure)?;
+        let mut matcher = Matcher::new(Ok(parser));
+        Ok(Grammar { allowed: matcher.compute_mask_or_eos().map_err(failure)?, matcher })
+    }
+}
+
+/// A grammar, and how far a reply has come in it.
+pub struct Grammar {
+    matcher: Matcher,
+    allowed: SimpleVob,
+}
+
+impl Grammar {
+    /// A bit for each token that may come next.
+    pub(crate) fn allowed(&self) -> &[u32] {
+        self.allowed.as_slice()
+    }
+
+    /// Takes the next token of the reply. One that the grammar does not allow is an error.
+    pub fn advance(&mut self, token: u32) -> Result<()> {
+        self.matcher.consume_token(token).map_err(failure)?;
+        self.allowed = self.matcher.compute_mask_or_eos().map_err(failure)?;
+        Ok(())
+    }
+}
+
+impl Clone for Grammar {
+    /// The clone shares no state, so the two do not use up each other's limits.
+    fn clone(&self) -> Grammar {
+        Grammar { matcher: self.matcher.deep_clone(), allowed: self.allowed.clone() }
+    }
+}
+
+fn failure(error: impl Display) -> Error {
+    // Later lines quote the whole grammar.
+    let error = error.to_string();
+    Error::Invalid(format!("the schema or grammar cannot be enforced: {}", error.lines().next().unwrap_or_default()))
+}

@@ -1,0 +1,161 @@
+//! Serves many requests at once: continuous batching over a paged cache of fixed size, with prefixes reused.
+
+mod budget;
+mod choose;
+mod pages;
+mod request;
+mod runner;
+mod scheduler;
+mod sequence;
+mod snapshots;
+
+use self::budget::Budget;
+use self::choose::{Chooser, Chosen};
+pub use self::request::{Logprobs, Output, Request, RequestId};
+use self::runner::Runner;
+use self::scheduler::{Row, Scheduler, Work};
+use self::sequence::Sequence;
+use crate::{Model, Result};
+
+/// How much an [`Engine`] takes on.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct EngineOptions {
+    /// The bytes of the cache; by default a share of the device's free memory.
+    pub cache_bytes: Option<u64>,
+    /// The most sequences that run at once; by default 16 on the CPU and 128 on a GPU.
+    pub max_sequences: Option<usize>,
+}
+
+/// What an [`Engine`] holds now, and what it has done so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct EngineStats {
+    /// The requests that have a place in the cache.
+    pub running: usize,
+    /// The requests that wait for one.
+    pub waiting: usize,
+    /// The pages of the cache.
+    pub pages: usize,
+    /// Those that running requests hold. The others are free, or keep a prefix until they are needed.
+    pub pages_in_use: usize,
+    /// The tokens of all prompts that were started.
+    pub prompt_tokens: u64,
+    /// Those of them that the cache already held.
+    pub cached_tokens: u64,
+    /// The tokens of all replies.
+    pub generated_tokens: u64,
+    /// How often a request had to give up its place, to be recomputed later.
+    pub preemptions: u64,
+}
+
+/// Runs requests together, a token at a time. Requests may come and go between any two steps.
+///
+/// ```no_run
+/// use ferrofuse_lm::{Engine, EngineOptions, LoadOptions, Model, Request};
+///
+/// let model = Model::load("SmolLM2-135M-Instruct", &LoadOptions::default())?;
+/// let mut engine = Engine::new(&model, &EngineOptions::default())?;
+/// for prompt in [vec![1, 2, 3], vec![4, 5]] {
+///     let mut request = Request::new(prompt);
+///     request.max_tokens = Some(20);
+///     engine.add(request)?;
+/// }
+/// while !engine.is_idle() {
+///     for (id, output) in engine.step()? {
+///         println!("{id:?}: {}", output?.token);
+///     }
+/// }
+/// # Ok::<(), ferrofuse_lm::Error>(())
+/// ```
+pub struct Engine {
+    model: Model,
+    budget: Budget,
+    scheduler: Scheduler,
+    runner: Runner,
+    chooser: Chooser,
+    /// The tokens that the last step chose. The device may still be computing them.
+    unread: Vec<(Vec<Row>, Chosen)>,
+}
+
+impl Engine {
+    /// An idle engine. It takes the memory of its cache at once.
+    pub fn new(model: &Model, options: &EngineOptions) -> Result<Engine> {
+        let budget = Budget::new(model, options)?;
+        Ok(Engine {
+            model: model.clone(),
+            budget,
+            scheduler: Scheduler::new(model, budget),
+            runner: Runner::new(model, budget)?,
+            chooser: Chooser::new(model, budget.lanes)?,
+            unread: Vec::new(),
+        })
+    }
+
+    /// The most tokens of a prompt and its reply: the model's context, or what the cache holds if that is less.
+    pub fn context(&self) -> usize {
+        self.budget.context
+    }
+
+    /// The most sequences that run at once.
+    pub fn max_sequences(&self) -> usize {
+        self.budget.lanes
+    }
+
+    /// Queues a request. Those that came first are served first.
+    pub fn add(&mut self, request: Request) -> Result<RequestId> {
+        request.check(self.model.vocabulary(), self.context())?;
+        Ok(self.scheduler.add(Sequence::new(request, self.context())))
+    }
+
+    /// Ends a request, if it has not ended. What was computed for it stays for later prompts to reuse.
+    pub fn cancel(&mut self, id: RequestId) {
+        self.scheduler.remove(id);
+    }
+
+    /// Whether all requests have ended.
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.is_empty()
+    }
+
+    /// What it holds now, and what it has done so far.
+    pub fn stats(&self) -> EngineStats {
+        self.scheduler.stats()
+    }
+
+    /// Starts the next passes, and returns the tokens of the ones before: at most one for each request.
+    ///
+    /// An error beside an id ends that request. An error of the step is the device's, and ends the engine's use.
+    pub fn step(&mut self) -> Result<Vec<(RequestId, Result<Output>)>> {
+        self.model.device().clone().scope(|| {
+            // The passes take their tokens on the device, so it stays busy while the host reads them and makes masks.
+            let mut passes = Vec::new();
+            for work in self.scheduler.plan() {
+                match work {
+                    Work::CopyPage { from, to } => self.runner.cache.copy_page(from, to)?,
+                    Work::CopySlot { from, to } => self.runner.cache.copy_slot(from, to)?,
+                    Work::Pass(rows) => passes.push((self.runner.pass(&rows, self.chooser.latest())?, rows)),
+                }
+            }
+            let outputs = self.read()?;
+            for (hidden, rows) in passes {
+                let sequences: Vec<_> = rows.iter().map(|row| self.scheduler.get(row.id)).collect();
+                if rows.iter().all(|row| row.is_last) && sequences.iter().any(Option::is_some) {
+                    let chosen = self.chooser.choose(hidden, &rows, &sequences)?;
+                    self.unread.push((rows, chosen));
+                }
+            }
+            Ok(outputs)
+        })
+    }
+
+    fn read(&mut self) -> Result<Vec<(RequestId, Result<Output>)>> {
+        let mut outputs = Vec::new();
+        for (rows, chosen) in std::mem::take(&mut self.unread) {
+            for (row, (token, logprobs)) in rows.iter().zip(chosen.read()?) {
+                outputs.extend(self.scheduler.accept(row.id, token, logprobs).map(|output| (row.id, output)));
+            }
+        }
+        Ok(outputs)
+    }
+}

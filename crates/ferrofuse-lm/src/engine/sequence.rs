@@ -1,0 +1,109 @@
+//! A request on its way through the engine: its tokens, its place in the cache, and what bends its next token.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+
+use super::{Logprobs, Output, Request};
+use crate::{FinishReason, Result};
+
+/// Where a running sequence lies.
+pub(super) struct Place {
+    pub lane: usize,
+    pub pages: Vec<usize>,
+    /// The tokens that have gone into a pass.
+    pub length: usize,
+    /// The lengths at which its recurrent state is to be kept.
+    pub branches: Vec<usize>,
+}
+
+/// A change to one logit: the repetition penalty's factor, and then a sum.
+#[derive(Clone, Copy)]
+pub(super) struct Adjustment {
+    pub factor: f32,
+    pub shift: f32,
+}
+
+pub(super) const NO_ADJUSTMENT: Adjustment = Adjustment { factor: 1.0, shift: 0.0 };
+
+pub(super) struct Sequence {
+    /// Its prompt has moved to `tokens`.
+    pub request: Request,
+    /// The prompt, and the reply as far as the host has read it.
+    pub tokens: Vec<u32>,
+    pub prompt_length: usize,
+    /// The tokens that are chosen on the device, or about to be, and not yet in `tokens`.
+    pub unread: usize,
+    pub place: Option<Place>,
+    /// Known once it has first been given a place.
+    pub cached_tokens: Option<usize>,
+    pub adjustments: BTreeMap<u32, Adjustment>,
+    /// How often the reply holds each token, if that is penalised.
+    counts: BTreeMap<u32, usize>,
+    /// The length at which it ends.
+    limit: usize,
+}
+
+impl Sequence {
+    pub fn new(mut request: Request, context: usize) -> Sequence {
+        let tokens = std::mem::take(&mut request.prompt);
+        // A draw depends on the seed and the length alone, so recomputing a sequence does not change its reply.
+        request.sampling.seed.get_or_insert_with(|| RandomState::new().hash_one(0));
+        let biases = request.logit_bias.iter().map(|(&token, &shift)| (token, Adjustment { shift, ..NO_ADJUSTMENT }));
+        let mut adjustments: BTreeMap<_, _> = biases.collect();
+        let factor = request.sampling.repetition_penalty;
+        if factor != 1.0 {
+            tokens.iter().for_each(|&token| adjustments.entry(token).or_insert(NO_ADJUSTMENT).factor = factor);
+        }
+        Sequence {
+            prompt_length: tokens.len(),
+            limit: tokens.len().saturating_add(request.max_tokens.unwrap_or(context)).min(context),
+            request,
+            tokens,
+            unread: 0,
+            place: None,
+            cached_tokens: None,
+            adjustments,
+            counts: BTreeMap::new(),
+        }
+    }
+
+    /// Its length with the unread tokens.
+    pub fn length(&self) -> usize {
+        self.tokens.len() + self.unread
+    }
+
+    /// How many tokens must go into passes before the next can be chosen: none if it waits or has all of its own.
+    pub fn backlog(&self) -> usize {
+        self.place.as_ref().filter(|_| self.length() < self.limit).map_or(0, |place| self.length() - place.length)
+    }
+
+    /// Takes the first unread token.
+    pub fn accept(&mut self, token: u32, logprobs: Option<Logprobs>) -> Result<Output> {
+        self.tokens.push(token);
+        self.unread -= 1;
+        self.penalise(token);
+        let finish_reason = match self.request.end_tokens.contains(&token) {
+            true => Some(FinishReason::Stop),
+            false => (self.tokens.len() == self.limit).then_some(FinishReason::Length),
+        };
+        if let (Some(grammar), None) = (&mut self.request.grammar, finish_reason) {
+            grammar.advance(token)?;
+        }
+        let logprobs = logprobs.zip(self.request.logprobs).map(|(mut logprobs, count)| {
+            logprobs.top.truncate(count);
+            logprobs
+        });
+        Ok(Output { token, logprobs, finish_reason, cached_tokens: self.cached_tokens.unwrap_or(0) })
+    }
+
+    fn penalise(&mut self, token: u32) {
+        let Request { sampling, frequency_penalty, presence_penalty, logit_bias, .. } = &self.request;
+        if sampling.repetition_penalty == 1.0 && *frequency_penalty == 0.0 && *presence_penalty == 0.0 {
+            return;
+        }
+        let count = self.counts.entry(token).or_insert(0);
+        *count += 1;
+        let shift = logit_bias.get(&token).unwrap_or(&0.0) - presence_penalty - frequency_penalty * *count as f32;
+        self.adjustments.insert(token, Adjustment { factor: sampling.repetition_penalty, shift });
+    }
+}

@@ -1,0 +1,28 @@
+//! From a token as a vocabulary spells it to the bytes that it stands for.
+
+use tokenizers::DecoderWrapper;
+
+pub(super) fn bytes(spelling: &str, decoder: Option<&DecoderWrapper>) -> Vec<u8> {
+    if decoder.is_some_and(is_byte_level) {
+        return spelling.chars().filter_map(byte_of).collect();
+    }
+    // SentencePiece writes a space as a low bar, and a lone byte in hexadecimal.
+    let hex = spelling.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+    match hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
+        Some(byte) => vec![byte],
+        None => spelling.replace('▁', " ").into_bytes(),
+    }
+}
+
+fn is_byte_level(decoder: &DecoderWrapper) -> bool {
+    match decoder {
+        DecoderWrapper::Sequence(sequence) => sequence.get_decoders().iter().any(is_byte_level),
+        decoder => matches!(decoder, DecoderWrapper::ByteLevel(_)),
+    }
+}
+
+/// A visible Latin-1 character stands for its own byte. The other bytes have the characters from U+0100 on, in order.
+fn byte_of(character: char) -> Option<u8> {
+    let mut invisible = (0..=b' ').chain(0x7f..=0xa0).chain([0xad]);
+    u8::try_from(character).ok().or_else(|| invisible.nth(character as usize - 0x100))
+}

@@ -1,0 +1,167 @@
+//! The engine against a session that runs each request alone, and against transformers' logits.
+
+use std::collections::BTreeMap;
+
+use ferrofuse_lm::{Engine, EngineOptions, FinishReason, Model, Output, Request, Session};
+
+use crate::fixtures::{assert_close, assert_fails, model, reference};
+
+fn engine(model: &Model, cache_bytes: Option<u64>) -> Engine {
+    let mut options = EngineOptions::default();
+    (options.cache_bytes, options.max_sequences) = (cache_bytes.or(Some(4 << 20)), Some(16));
+    Engine::new(model, &options).unwrap()
+}
+
+/// Tokens of the tiny vocabulary. Different seeds differ from the first token on.
+fn prompt(seed: u32, length: u32) -> Vec<u32> {
+    (0..length).map(|at| (seed + at * (seed + 3) + at * at / 5) % 37).collect()
+}
+
+fn request(prompt: Vec<u32>, max_tokens: usize) -> Request {
+    let mut request = Request::new(prompt);
+    request.max_tokens = Some(max_tokens);
+    request
+}
+
+fn run(engine: &mut Engine, requests: &[Request]) -> Vec<Vec<Output>> {
+    let add = |request: &Request| (engine.add(request.clone()).unwrap(), Vec::new());
+    let mut replies: BTreeMap<_, _> = requests.iter().map(add).collect();
+    while !engine.is_idle() {
+        for (id, output) in engine.step().unwrap() {
+            replies.get_mut(&id).unwrap().push(output.unwrap());
+        }
+    }
+    assert_eq!(engine.stats().pages_in_use, 0);
+    replies.into_values().collect()
+}
+
+fn run_one(engine: &mut Engine, request: &Request) -> Vec<Output> {
+    run(engine, std::slice::from_ref(request)).remove(0)
+}
+
+fn tokens(reply: &[Output]) -> Vec<u32> {
+    reply.iter().map(|output| output.token).collect()
+}
+
+fn alone(session: &mut Session, request: &Request) -> Vec<u32> {
+    session.start(&[&request.prompt], std::slice::from_ref(&request.sampling), request.max_tokens.unwrap()).unwrap();
+    std::iter::from_fn(|| session.next_tokens().unwrap()).flatten().collect()
+}
+
+/// Sixteen requests of many lengths. Some share a start, and some draw their tokens.
+fn crowd() -> Vec<Request> {
+    let one = |index: u32| {
+        let shared = if index.is_multiple_of(3) { prompt(30, 70) } else { Vec::new() };
+        let mut request = request([shared, prompt(index, 1 + index * 7 % 60)].concat(), 50 + 6 * index as usize);
+        if index % 4 == 1 {
+            let sampling = &mut request.sampling;
+            (sampling.temperature, sampling.seed, sampling.repetition_penalty) = (1.0, Some(index.into()), 1.3);
+        }
+        request
+    };
+    (0..16).map(one).collect()
+}
+
+#[test]
+fn requests_together_equal_each_alone_even_when_memory_is_short() {
+    for (name, tight_bytes) in [("llama", 80 << 10), ("qwen3.5", 240 << 10)] {
+        let (model, requests) = (model(name), crowd());
+        let mut session = Session::new(&model, 1);
+        let expected: Vec<Vec<u32>> = requests.iter().map(|request| alone(&mut session, request)).collect();
+        for bytes in [None, Some(tight_bytes)] {
+            let mut engine = engine(&model, bytes);
+            let replies: Vec<Vec<u32>> = run(&mut engine, &requests).iter().map(|reply| tokens(reply)).collect();
+            assert_eq!(replies, expected, "{name} in {bytes:?}");
+            assert_eq!(engine.stats().preemptions > 0, bytes.is_some(), "{name}: {:?}", engine.stats());
+        }
+    }
+}
+
+#[test]
+fn log_probabilities_equal_transformers_in_every_family() {
+    for name in ["llama", "mistral", "qwen2", "qwen3", "qwen3-moe", "qwen3.5", "qwen3.5-moe"] {
+        let ((tokens, logits), lengths) = (reference(name), [1, 20, 40]);
+        let requests = lengths.map(|length| {
+            let mut request = request(tokens[..length].to_vec(), 1);
+            request.logprobs = Some(5);
+            request
+        });
+        for (reply, length) in run(&mut engine(&model(name), None), &requests).iter().zip(lengths) {
+            let row = &logits[(length - 1) * 37..][..37];
+            let total = row.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+            let mut expected: Vec<(u32, f32)> = (0..).zip(row.iter().map(|logit| logit - total)).collect();
+            expected.sort_by(|a, b| b.1.total_cmp(&a.1));
+            let logprobs = reply[0].logprobs.as_ref().unwrap();
+            let (ids, values): (Vec<u32>, Vec<f32>) = logprobs.top.iter().copied().unzip();
+            let (expected_ids, expected_values): (Vec<u32>, Vec<f32>) = expected[..5].iter().copied().unzip();
+            assert_eq!((&ids, reply[0].token, logprobs.chosen), (&expected_ids, ids[0], values[0]), "{name}");
+            assert_close(&values, &expected_values);
+        }
+    }
+}
+
+#[test]
+fn a_reused_prefix_gives_the_reply_of_a_cold_run() {
+    // A dense model resumes at any token, and a hybrid one at the branch or after the reply.
+    for (name, reused) in [("llama", [150, 149, 161, 100]), ("qwen3.5", [140, 140, 161, 0])] {
+        let model = model(name);
+        let (mut engine, mut session) = (engine(&model, None), Session::new(&model, 1));
+        let mut first = request(prompt(1, 150), 12);
+        first.branch = Some(140);
+        let reply = tokens(&run_one(&mut engine, &first));
+        let other = |token: u32| vec![(token + 1) % 37; 9];
+        let later = [
+            [&first.prompt[..], &other(reply[0])].concat(),
+            first.prompt.clone(),
+            [&first.prompt[..], &reply, &[5, 6]].concat(),
+            [&first.prompt[..100], &other(first.prompt[100])].concat(),
+        ];
+        for (prompt, reused) in later.into_iter().zip(reused) {
+            let request = request(prompt, 8);
+            let reply = run_one(&mut engine, &request);
+            assert_eq!((tokens(&reply), reply[0].cached_tokens), (alone(&mut session, &request), reused), "{name}");
+        }
+    }
+}
+
+#[test]
+fn cancelling_at_any_step_frees_the_place_and_leaves_the_others_alone() {
+    let (model, requests) = (model("qwen3.5"), crowd());
+    let (mut engine, mut session) = (engine(&model, Some(240 << 10)), Session::new(&model, 1));
+    for steps in 0..8 {
+        let ids: Vec<_> = requests[..4].iter().map(|request| engine.add(request.clone()).unwrap()).collect();
+        (0..steps).for_each(|_| drop(engine.step().unwrap()));
+        ids.into_iter().for_each(|id| engine.cancel(id));
+        let next = &requests[steps % 4];
+        assert_eq!(tokens(&run_one(&mut engine, next)), alone(&mut session, next));
+    }
+}
+
+#[test]
+fn biases_penalties_and_end_tokens_steer_a_reply() {
+    let mut engine = engine(&model("llama"), None);
+    let mut steered = request(prompt(2, 5), 5);
+    steered.logit_bias = [(7, 1000.0), (8, 750.0)].into();
+    let [mut frequent, mut present, mut ended] = [(); 3].map(|()| steered.clone());
+    (frequent.frequency_penalty, present.presence_penalty, ended.end_tokens) = (100.0, 400.0, vec![7]);
+    let replies = run(&mut engine, &[steered, frequent, present, ended]);
+    let expected = [&[7, 7, 7, 7, 7][..], &[7, 7, 7, 8, 7], &[7, 8, 7, 7, 7], &[7]];
+    assert_eq!(replies.iter().map(|reply| tokens(reply)).collect::<Vec<_>>(), expected);
+    let reasons = (replies[0][4].finish_reason, replies[3][0].finish_reason);
+    assert_eq!(reasons, (Some(FinishReason::Length), Some(FinishReason::Stop)));
+}
+
+#[test]
+fn a_reply_may_fill_the_whole_cache_and_bad_requests_are_refused() {
+    let model = model("llama");
+    let mut engine = engine(&model, Some(32 << 10));
+    let context = engine.context();
+    assert_eq!(run_one(&mut engine, &Request::new(prompt(1, 30))).len(), context - 30);
+    assert_fails(engine.add(Request::new(vec![1; context])), "context");
+    assert_fails(engine.add(Request::new(Vec::new())), "empty");
+    assert_fails(engine.add(Request::new(vec![37])), "vocabulary");
+    assert_fails(engine.add(request(vec![1], 0)), "at least one");
+    let mut options = EngineOptions::default();
+    options.cache_bytes = Some(100);
+    assert_fails(Engine::new(&model, &options), "too small");
+}
