@@ -1,8 +1,10 @@
 //! One module for each command: its arguments and its `run`.
 
 pub mod bench;
+pub mod chat;
 pub mod devices;
 pub mod generate;
 pub mod logits;
 pub mod plan;
-mod sampling;
+pub mod sampling;
+pub mod serve;

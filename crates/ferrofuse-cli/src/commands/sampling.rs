@@ -7,22 +7,22 @@ use ferrofuse_lm::Sampling;
 pub struct SamplingArgs {
     /// Higher is more varied; 0 always takes the likeliest token
     #[arg(long, value_name = "T", allow_negative_numbers = true, value_parser = setting(|s, t| s.temperature = t))]
-    temperature: Option<f32>,
+    pub temperature: Option<f32>,
     /// Keep the K likeliest tokens; 0 keeps all
     #[arg(long, value_name = "K")]
-    top_k: Option<usize>,
+    pub top_k: Option<usize>,
     /// Keep the fewest tokens whose probabilities add up to P
     #[arg(long, value_name = "P", allow_negative_numbers = true, value_parser = setting(|s, p| s.top_p = p))]
-    top_p: Option<f32>,
+    pub top_p: Option<f32>,
     /// Keep the tokens that are at least P times as likely as the likeliest
     #[arg(long, value_name = "P", allow_negative_numbers = true, value_parser = setting(|s, p| s.min_p = p))]
-    min_p: Option<f32>,
+    pub min_p: Option<f32>,
     /// Above 1, makes tokens that have occurred less likely
     #[arg(long, value_name = "R", allow_negative_numbers = true, value_parser = setting(|s, r| s.repetition_penalty = r))]
-    repetition_penalty: Option<f32>,
+    pub repetition_penalty: Option<f32>,
     /// Makes the draws repeatable
     #[arg(long, value_name = "N")]
-    seed: Option<u64>,
+    pub seed: Option<u64>,
 }
 
 impl SamplingArgs {

@@ -1,7 +1,10 @@
 //! Runs the `ferrofuse` binary as a user would, on ferrofuse-lm's tiny models.
 
+mod chat;
 mod commands;
 mod hub;
 mod mock_hub;
 mod run;
+#[cfg(unix)]
+mod server;
 mod smollm2;

@@ -1,0 +1,95 @@
+//! `ferrofuse serve`: OpenAI's API over HTTP.
+
+use std::net::TcpListener;
+
+use anyhow::{Context, Result, bail};
+use clap::builder::NonEmptyStringValueParser;
+use clap::value_parser;
+use ferrofuse_lm::{ChatFormat, Engine, EngineOptions, Generator, Model};
+use serde_json::json;
+
+use crate::hub::Needs;
+use crate::options::ModelArgs;
+use crate::output;
+use crate::server::{self, Access, Setup};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The address to listen on; 0.0.0.0 opens the server to the network
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// 0 takes any free port
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// The key that clients must send
+    #[arg(long, value_name = "KEY", env = "FERROFUSE_API_KEY", hide_env_values = true)]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    api_key: Option<String>,
+    /// Let web pages from this origin call the server, or from any with '*'; may be repeated
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<String>,
+    /// The memory of the cache, such as 512M or 8G [default: a share of what is free]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    cache_memory: Option<u64>,
+    /// The most replies that run at once [default: 16 on the CPU, 128 on a GPU]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    max_sequences: Option<u16>,
+    /// How many more may wait; further requests get 429
+    #[arg(long, value_name = "N", default_value_t = 256)]
+    max_queue: u16,
+    /// Make up the weights, so that a config.json is enough for a load test
+    #[arg(long)]
+    random_weights: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    // A port that is taken should not cost a download.
+    let listener = TcpListener::bind((args.host.as_str(), args.port))
+        .with_context(|| format!("cannot listen on {}:{}; choose another --host or --port", args.host, args.port))?;
+    let address = listener.local_addr()?;
+    if !address.ip().is_loopback() && args.api_key.is_none() {
+        eprintln!("warning: anyone who can reach {address} can use the model; set FERROFUSE_API_KEY or --api-key");
+    }
+
+    let (model, format) = load(&args)?;
+    let mut options = EngineOptions::default();
+    (options.cache_bytes, options.max_sequences) = (args.cache_memory, args.max_sequences.map(usize::from));
+    let engine = Engine::new(&model, &options)?;
+    let (url, name, device, context) =
+        (format!("http://{address}/v1"), args.model.model, model.device(), engine.context());
+    if context < model.context() {
+        eprintln!("warning: the cache holds {context} tokens, less than the model's context; see --cache-memory");
+    }
+    let access = Access { key: args.api_key, origins: args.allow_origin };
+    let (vocabulary, max_waiting) = (model.vocabulary(), args.max_queue.into());
+    let setup = Setup { name: name.clone(), engine, format, vocabulary, access, max_waiting };
+    server::run(listener, setup, || match args.model.json {
+        true => output::json(&json!({"url": url, "model": name, "device": device.to_string(), "context": context})),
+        false => output::text(&format!("serving {name} at {url}, on {device}, with a context of {context} tokens\n")),
+    })
+}
+
+fn load(args: &Args) -> Result<(Model, Option<ChatFormat>)> {
+    let (path, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Text })?;
+    load.random_weights = args.random_weights;
+    if args.random_weights && !path.join("tokenizer.json").exists() {
+        return Ok((Model::load(path, &load)?, None));
+    }
+    let generator = Generator::load(path, &load)?;
+    Ok((generator.model().clone(), Some(ChatFormat::new(&generator))))
+}
+
+/// A number of bytes. Every unit is a power of 1024.
+fn size(text: &str) -> Result<u64> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let shift = match unit.to_ascii_lowercase().as_str() {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 10,
+        "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        _ => bail!("the unit must be K, M or G"),
+    };
+    Ok((number.trim().parse::<f64>()? * f64::from(1 << shift)) as u64)
+}

@@ -1,0 +1,95 @@
+//! Answers a request for completions, at once or as server-sent events.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use ferrofuse_lm::{Request, TextStream};
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, future};
+use serde_json::Value;
+
+use super::Service;
+use super::choice::{Choice, Delta};
+use super::error::{ApiError, Result, json_response};
+use super::order::{Api, Order};
+use super::wire::Writer;
+
+const MAX_BODY_BYTES: usize = 8 << 20;
+/// How long a client may fall silent while it sends a body.
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+
+type Deltas = BoxStream<'static, Result<Delta>>;
+
+pub async fn answer(service: Arc<Service>, api: Api, body: Body) -> Result<Response> {
+    let body = read_body(body).await?;
+    // A template, a tokenizer or a schema may take a while, which must not hold up the streams.
+    let reader = service.clone();
+    let order = tokio::task::spawn_blocking(move || Order::read(&reader, api, &body)).await;
+    let order = order.map_err(ApiError::internal)??;
+
+    let tokenizer = service.format.as_ref().map(|format| format.tokenizer().clone());
+    let text = |request: &Request| {
+        // A chat's reply starts a text of its own.
+        let before = if api == Api::Completions { &request.prompt[..] } else { &[] };
+        tokenizer.as_ref().map(|tokenizer| TextStream::new(tokenizer, &order.stop).continuing(before)).transpose()
+    };
+    let texts = order.requests.iter().map(text).collect::<Result<Vec<_>, _>>()?;
+    let (writer, count) = (Writer::new(api, &order, &service.name, tokenizer), texts.len());
+    let choices = service.queue.submit(order.requests)?.into_iter().zip(texts).enumerate();
+    let choices = choices.map(|(index, (outputs, text))| Choice::new(index, outputs, text, order.parser.clone()));
+    let deltas = stream::select_all(choices.map(|choice| choice.deltas().boxed())).boxed();
+    if order.stream {
+        Ok(events(writer, deltas, count, order.include_usage))
+    } else {
+        whole(writer, deltas, count).await
+    }
+}
+
+async fn read_body(body: Body) -> Result<Vec<u8>> {
+    let (mut chunks, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0);
+    let late = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time");
+    // A client reads the refusal only after it has sent everything, so a body is read on for a while past the limit.
+    while length <= 4 * MAX_BODY_BYTES
+        && let Some(chunk) = tokio::time::timeout(BODY_TIMEOUT, chunks.next()).await.map_err(late)?
+    {
+        let chunk = chunk.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
+        length += chunk.len();
+        if length <= MAX_BODY_BYTES {
+            bytes.extend_from_slice(&chunk);
+        }
+    }
+    if length > MAX_BODY_BYTES {
+        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {MAX_BODY_BYTES} bytes")));
+    }
+    Ok(bytes)
+}
+
+async fn whole(writer: Writer, mut deltas: Deltas, count: usize) -> Result<Response> {
+    let mut choices = vec![Delta::default(); count];
+    while let Some(delta) = deltas.next().await.transpose()? {
+        choices[delta.index].append(delta);
+    }
+    Ok(json_response(&writer.whole(&choices)))
+}
+
+fn events(mut writer: Writer, deltas: Deltas, count: usize, include_usage: bool) -> Response {
+    let event = |object: Value| format!("data: {object}\n\n");
+    let openings: Vec<String> = (0..count).filter_map(|index| writer.opening(index)).map(event).collect();
+    let deltas = deltas.filter(|delta| future::ready(!delta.as_ref().is_ok_and(Delta::is_empty)));
+    let rest = stream::unfold(Some((writer, deltas)), move |state| async move {
+        let (mut writer, mut deltas) = state?;
+        let last = match deltas.next().await {
+            Some(Ok(delta)) => return Some((event(writer.chunk(&delta)), Some((writer, deltas)))),
+            Some(Err(error)) => event(error.to_json()),
+            None if include_usage => event(writer.usage()),
+            None => String::new(),
+        };
+        Some((last + "data: [DONE]\n\n", None))
+    });
+    let body = Body::from_stream(stream::iter(openings).chain(rest).map(Ok::<_, Infallible>));
+    ([(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")], body).into_response()
+}

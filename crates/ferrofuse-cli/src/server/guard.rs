@@ -1,0 +1,63 @@
+//! Who may use the server: those who have the key, and web pages only from the origins that were named.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use ring::digest::{SHA256, digest};
+use subtle::ConstantTimeEq;
+
+use super::Service;
+use super::error::ApiError;
+
+pub struct Access {
+    pub key: Option<String>,
+    pub origins: Vec<String>,
+}
+
+impl Access {
+    fn allows_origin(&self, origin: &HeaderValue) -> bool {
+        self.origins.iter().any(|allowed| allowed == "*" || origin == allowed.trim_end_matches('/'))
+    }
+
+    fn accepts_key(&self, headers: &HeaderMap) -> bool {
+        let Some(key) = &self.key else { return true };
+        let given = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
+        let Some((_, given)) = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer ")) else {
+            return false;
+        };
+        // Comparing digests hides the key's length too.
+        digest(&SHA256, given).as_ref().ct_eq(digest(&SHA256, key.as_bytes()).as_ref()).into()
+    }
+}
+
+pub async fn guard(State(service): State<Arc<Service>>, request: Request, next: Next) -> Response {
+    let (access, origin) = (&service.access, request.headers().get(header::ORIGIN).cloned());
+    // A browser sends some requests without asking first, so it is not enough to keep the answer from the page.
+    let mut response = if origin.as_ref().is_some_and(|origin| !access.allows_origin(origin)) {
+        ApiError::new(StatusCode::FORBIDDEN, "requests from this origin need --allow-origin").into_response()
+    } else if origin.is_some() && request.method() == Method::OPTIONS {
+        preflight(request.headers())
+    } else if request.uri().path() == "/health" || access.accepts_key(request.headers()) {
+        next.run(request).await
+    } else {
+        let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
+        ApiError::new(StatusCode::UNAUTHORIZED, message).code("invalid_api_key").into_response()
+    };
+    if let Some(origin) = origin.filter(|origin| access.allows_origin(origin)) {
+        response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        response.headers_mut().insert(header::VARY, HeaderValue::from_static("Origin"));
+    }
+    service.responses.count(response.status());
+    response
+}
+
+fn preflight(headers: &HeaderMap) -> Response {
+    let mut response = (StatusCode::NO_CONTENT, [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST")]).into_response();
+    if let Some(wanted) = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
+        response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_HEADERS, wanted.clone());
+    }
+    response
+}

@@ -1,0 +1,108 @@
+//! An HTTP server with OpenAI's API. One thread runs the engine, and another serves all connections.
+
+mod choice;
+mod complete;
+mod conversation;
+mod error;
+mod fields;
+mod guard;
+mod metrics;
+mod order;
+mod routes;
+mod wire;
+mod worker;
+
+use std::net::TcpListener;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use axum::serve::ListenerExt;
+use ferrofuse_lm::{ChatFormat, Engine};
+use futures_util::future::{Either, select};
+use tokio::sync::oneshot;
+
+pub use self::guard::Access;
+use crate::signals::Signals;
+
+/// Compiling a grammar recurses over its schema.
+const STACK_BYTES: usize = 16 << 20;
+/// The most requests that are tokenised at once.
+const READERS: usize = 8;
+/// At shutdown, how long clients have to fetch their replies after the last one is complete.
+const GRACE_SECONDS: usize = 5;
+
+pub struct Setup {
+    pub name: String,
+    pub engine: Engine,
+    /// Absent where the model has no tokenizer.
+    pub format: Option<ChatFormat>,
+    pub vocabulary: usize,
+    pub access: Access,
+    pub max_waiting: usize,
+}
+
+/// What the handlers share.
+struct Service {
+    name: String,
+    started: u64,
+    format: Option<ChatFormat>,
+    vocabulary: usize,
+    context: usize,
+    access: Access,
+    queue: worker::Queue,
+    responses: metrics::Responses,
+}
+
+/// Serves until a signal comes and the running replies have ended. `announce` runs once signals are handled.
+pub fn run(listener: TcpListener, setup: Setup, announce: impl FnOnce() -> Result<()>) -> Result<()> {
+    let Setup { name, engine, format, vocabulary, access, max_waiting } = setup;
+    let (context, started, responses) = (engine.context(), wire::now(), metrics::Responses::default());
+    let (queue, worker) = worker::new(engine, max_waiting);
+    let service = Arc::new(Service { name, started, format, vocabulary, context, access, queue, responses });
+
+    let (alive, ended) = oneshot::channel::<()>();
+    let worker = std::thread::Builder::new().name("engine".to_owned()).stack_size(STACK_BYTES).spawn(move || {
+        let _alive = alive;
+        worker.run()
+    })?;
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_all().thread_stack_size(STACK_BYTES).max_blocking_threads(READERS);
+    runtime.build()?.block_on(async {
+        let signals = Signals::new()?;
+        announce()?;
+        listen(listener, service, signals, ended).await
+    })?;
+    worker.join().map_err(|_| anyhow!("the engine panicked"))?.context("the engine has stopped")
+}
+
+async fn listen(
+    listener: TcpListener,
+    service: Arc<Service>,
+    mut signals: Signals,
+    engine_ended: oneshot::Receiver<()>,
+) -> Result<()> {
+    listener.set_nonblocking(true)?;
+    // Each token is a small write, which must not wait for the next.
+    let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let (open, closed) = oneshot::channel::<()>();
+    let server = axum::serve(listener, routes::router(service.clone()));
+    let server = tokio::spawn(server.with_graceful_shutdown(async { drop(closed.await) }).into_future());
+
+    if let Either::Left(_) = select(pin!(signals.next()), engine_ended).await {
+        eprintln!("finishing the running replies; a second signal ends them");
+    }
+    drop(open);
+    select(server, select(pin!(signals.next()), pin!(only_stragglers(&service)))).await;
+    Ok(())
+}
+
+/// Ends when the engine has had nothing to do for a while, so that a client that never reads cannot keep the server.
+async fn only_stragglers(service: &Service) {
+    let mut idle_seconds = 0;
+    while idle_seconds < GRACE_SECONDS {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        idle_seconds = if service.queue.is_empty() { idle_seconds + 1 } else { 0 };
+    }
+}

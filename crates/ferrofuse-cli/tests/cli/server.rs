@@ -1,0 +1,179 @@
+//! `ferrofuse serve` on the loopback, with the tiny chat model.
+
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use ureq::http::{Request, Response};
+
+use crate::run::{self, ask, ferrofuse, read_json};
+
+const CHAT: &str = "/v1/chat/completions";
+const COMPLETIONS: &str = "/v1/completions";
+
+struct Server {
+    child: Child,
+    url: String,
+}
+
+impl Server {
+    fn start(arguments: &str) -> Server {
+        let mut command = ferrofuse(&format!("serve {arguments} --dtype f32 --port 0 --json"));
+        let mut child = command.env("FERROFUSE_API_KEY", "secret").stdout(Stdio::piped()).spawn().unwrap();
+        let line = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        let url = serde_json::from_str::<Value>(&line).unwrap()["url"].as_str().unwrap().replace("/v1", "");
+        Server { child, url }
+    }
+
+    fn send(&self, method: &str, path: &str, headers: &[(&str, &str)], body: &str) -> Response<ureq::Body> {
+        let request = Request::builder().method(method).uri(format!("{}{path}", self.url));
+        let request = headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
+        let config = ureq::Agent::config_builder().proxy(None).http_status_as_error(false);
+        let agent = config.timeout_global(Some(Duration::from_secs(300))).build().new_agent();
+        agent.run(request.body(body).unwrap()).unwrap()
+    }
+
+    fn post(&self, path: &str, body: &Value) -> Response<ureq::Body> {
+        self.send("POST", path, &[("authorization", "Bearer secret")], &body.to_string())
+    }
+
+    fn json(&self, path: &str, body: &Value) -> Value {
+        serde_json::from_reader(self.post(path, body).into_body().into_reader()).unwrap()
+    }
+
+    /// Waits until the metrics hold a line.
+    fn await_metric(&self, line: &str) {
+        let holds = |_| {
+            std::thread::sleep(Duration::from_millis(20));
+            let mut response = self.send("GET", "/metrics", &[("authorization", "Bearer secret")], "");
+            response.body_mut().read_to_string().unwrap().lines().any(|metric| metric == line)
+        };
+        assert!((0..3000).any(holds), "{line}");
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).unwrap();
+    }
+}
+
+fn events(response: Response<ureq::Body>) -> Vec<Value> {
+    let text = response.into_body().read_to_string().unwrap();
+    let events = text.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
+    events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
+}
+
+/// The question that transformers answered, with more fields.
+fn question(fields: Value) -> Value {
+    let part = json!({"type": "text", "text": read_json("chat/expected.json")["question"]});
+    let mut body = json!({"model": "any", "messages": [{"role": "user", "content": [part]}], "max_tokens": 24});
+    body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    body
+}
+
+fn long_stream(tokens: usize) -> Value {
+    json!({"prompt": [1, 2, 3], "max_tokens": tokens, "ignore_eos": true, "stream": true})
+}
+
+#[test]
+fn whole_and_streamed_replies_equal_generate() {
+    let (server, expected) = (Server::start("chat"), run::json(&mut ask("chat")));
+    let whole = server.json(CHAT, &question(json!({})));
+    assert_eq!(whole["choices"][0]["message"]["content"], expected["text"], "{whole}");
+    assert_eq!(whole["usage"]["prompt_tokens"], expected["prompt_tokens"]);
+
+    let streamed = question(json!({"stream": true, "n": 2, "stream_options": {"include_usage": true}}));
+    let mut chunks = events(server.post(CHAT, &streamed));
+    let last = chunks.pop().unwrap();
+    for index in 0..2 {
+        let own: Vec<&Value> =
+            chunks.iter().map(|chunk| &chunk["choices"][0]).filter(|c| c["index"] == index).collect();
+        assert_eq!(expected["text"], own.iter().filter_map(|c| c["delta"]["content"].as_str()).collect::<String>());
+        assert_eq!(own[0]["delta"]["role"], "assistant");
+        assert_eq!(own[own.len() - 1]["finish_reason"], expected["finish_reason"]);
+    }
+    assert_eq!(last["choices"], json!([]));
+    assert_eq!(last["usage"]["completion_tokens"], 2 * expected["tokens"].as_array().unwrap().len());
+    assert_eq!(
+        last["usage"]["prompt_tokens_details"]["cached_tokens"],
+        expected["prompt_tokens"].as_u64().unwrap() - 1
+    );
+
+    let text = expected["text"].as_str().unwrap();
+    let stop: String = text.chars().skip(5).take(3).collect();
+    let stopped = &server.json(CHAT, &question(json!({"stop": stop})))["choices"][0];
+    assert_eq!(stopped["message"]["content"], text[..text.find(&stop).unwrap()]);
+    assert_eq!(stopped["finish_reason"], "stop");
+}
+
+#[test]
+fn token_ids_need_no_tokenizer() {
+    let server = Server::start("qwen3.5 --random-weights --context 256");
+    let body = json!({"prompt": [[1, 2], [3]], "max_tokens": 3, "logit_bias": {"9": 100}, "logprobs": 2});
+    let reply = server.json(COMPLETIONS, &body);
+    assert_eq!(reply["choices"][1]["text"], " 9 9 9", "{reply}");
+    assert_eq!(reply["choices"][1]["logprobs"]["text_offset"], json!([0, 2, 4]));
+    assert_eq!(reply["usage"]["total_tokens"], 9);
+    assert_eq!(server.post(CHAT, &question(json!({}))).status(), 400);
+}
+
+#[test]
+fn bad_requests_are_refused_with_their_cause() {
+    let server = Server::start("chat");
+    let schema = |schema| json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}});
+    let user = |content| json!({"messages": [{"role": "user", "content": content}]});
+    let cases = [
+        (json!({"messages": null}), 400, "`messages` is missing"),
+        (json!({"temperature": 3}), 400, "`temperature`"),
+        (json!({"n": "two"}), 400, "`n`"),
+        (json!({"reasoning_effort": "high"}), 400, "not supported"),
+        (json!({"logit_bias": {"275": 1}}), 400, "vocabulary"),
+        (json!({"tool_choice": "required"}), 400, "not among the tools"),
+        (user(json!([{"type": "image_url"}])), 400, "only text"),
+        (user(json!("x".repeat(2000))), 400, "context"),
+        (schema(json!({"type": "shape"})), 400, "cannot be enforced"),
+        (schema(json!({"title": "x".repeat(70_000)})), 400, "limit"),
+        (json!({"user": "x".repeat(9 << 20)}), 413, "body"),
+    ];
+    for (fields, status, mention) in cases {
+        let response = server.post(CHAT, &question(fields));
+        assert_eq!(response.status(), status, "{mention}");
+        let error: Value = serde_json::from_reader(response.into_body().into_reader()).unwrap();
+        assert!(error["error"]["message"].as_str().unwrap().contains(mention), "{error}");
+    }
+    assert_eq!(server.post("/v1/embeddings", &json!({})).status(), 404);
+}
+
+#[test]
+fn keys_and_origins_are_checked() {
+    let server = Server::start("chat --allow-origin http://localhost:3000");
+    let get = |path, headers: &[_]| server.send("GET", path, headers, "").status().as_u16();
+    let (key, wrong) = (("authorization", "Bearer secret"), ("authorization", "Bearer secre"));
+    assert_eq!([get("/v1/models", &[key]), get("/health", &[])], [200; 2]);
+    assert_eq!([get("/v1/models", &[]), get("/v1/models", &[wrong]), get("/metrics", &[])], [401; 3]);
+    assert_eq!(get("/v1/models", &[key, ("origin", "http://localhost:4000")]), 403);
+    let preflight = server.send("OPTIONS", CHAT, &[("origin", "http://localhost:3000")], "");
+    assert_eq!(preflight.headers()["access-control-allow-origin"], "http://localhost:3000");
+}
+
+#[test]
+fn a_full_queue_refuses_until_a_client_leaves() {
+    let server = Server::start("qwen3.5 --random-weights --max-sequences 1 --max-queue 0");
+    let mut running = server.post(COMPLETIONS, &long_stream(250_000)).into_body().into_reader();
+    running.read_exact(&mut [0]).unwrap();
+    assert_eq!(server.post(COMPLETIONS, &long_stream(1)).status(), 429);
+    drop(running);
+    server.await_metric("ferrofuse_cache_pages_in_use 0");
+    assert_eq!(server.post(COMPLETIONS, &long_stream(1)).status(), 200);
+}
+
+#[test]
+fn sigterm_lets_a_running_reply_finish() {
+    let mut server = Server::start("llama --random-weights");
+    let running = server.post(COMPLETIONS, &long_stream(2000));
+    assert!(Command::new("sh").arg("-c").arg(format!("kill {}", server.child.id())).status().unwrap().success());
+    assert_eq!(events(running).len(), 2000);
+    assert!(server.child.wait().unwrap().success());
+}
