@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ferrofuse::{DType, Device};
 use ferrofuse_lm::LoadOptions;
 
@@ -12,7 +13,7 @@ use crate::hub::{self, Needs};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model options")]
 pub struct ModelArgs {
-    /// A Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder
+    /// A Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct or owner/name:Q4_K_M, a folder, or a .gguf file
     #[arg(help_heading = None)]
     pub model: String,
     /// auto, cpu, cuda[:N] or wgpu[:N]
@@ -21,6 +22,12 @@ pub struct ModelArgs {
     /// The float type to run in; auto is that of the weights
     #[arg(long, value_enum, default_value_t = Precision::Auto)]
     dtype: Precision,
+    /// Quantise the weights to 2, 3, 4, 5, 6 or 8 bits while loading them
+    #[arg(long, value_name = "N", value_parser = one_of(["2", "3", "4", "5", "6", "8"]), hide_possible_values = true)]
+    bits: Option<usize>,
+    /// With --bits, how many weights share a scale
+    #[arg(long, value_name = "N", value_parser = one_of(["32", "64", "128"]), default_value = "64")]
+    group_size: usize,
     /// The CPU threads to use [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -49,6 +56,7 @@ impl ModelArgs {
         let mut options = LoadOptions::default();
         options.device = Some(self.device()?);
         options.context = self.context.map(NonZeroUsize::get);
+        (options.bits, options.group_size) = (self.bits, self.group_size);
         options.dtype = match self.dtype {
             Precision::Auto => None,
             Precision::F32 => Some(DType::F32),
@@ -66,6 +74,10 @@ impl ModelArgs {
         }
         Ok(device)
     }
+}
+
+fn one_of<const N: usize>(numbers: [&'static str; N]) -> impl TypedValueParser<Value = usize> {
+    PossibleValuesParser::new(numbers).try_map(|number| number.parse::<usize>())
 }
 
 fn device_name(name: &str) -> ferrofuse::Result<String> {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::io::{ErrorKind, Write};
 
 use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
 /// Whoever read standard output has stopped, as `head` does. That ends the command, but is no failure.
@@ -30,6 +31,13 @@ pub fn text(text: &str) -> Result<()> {
 /// Writes a value as one line of JSON.
 pub fn json(value: &impl Serialize) -> Result<()> {
     text(&(serde_json::to_string(value)? + "\n"))
+}
+
+/// A bar on standard error, if that is a terminal, which goes away when it is dropped.
+pub fn progress(length: u64, template: &str) -> Result<ProgressBar> {
+    Ok(ProgressBar::new(length)
+        .with_style(ProgressStyle::with_template(template)?)
+        .with_finish(ProgressFinish::AndClear))
 }
 
 /// Writes labels and values in two columns.

@@ -39,7 +39,7 @@ pub struct Generator {
 }
 
 impl Generator {
-    /// Loads the checkpoint in a folder.
+    /// Loads the checkpoint in a folder or a GGUF file.
     pub fn load(folder: impl AsRef<Path>, options: &LoadOptions) -> Result<Generator> {
         let folder = folder.as_ref();
         let (model, tokenizer) = std::thread::scope(|scope| {
@@ -149,7 +149,7 @@ impl Iterator for Reply<'_> {
 }
 
 fn read_defaults(folder: &Path) -> Result<GenerateOptions> {
-    let config = Config::from(files::read_object(&folder.join("generation_config.json"))?.unwrap_or_default());
+    let config = Config::from(files::model_object(folder, "generation_config.json")?.unwrap_or_default());
     let plain = Sampling::default();
     let sampling = Sampling {
         repetition_penalty: config.optional("repetition_penalty")?.unwrap_or(plain.repetition_penalty),

@@ -2,18 +2,19 @@
 
 use ferrofuse::{Array, DType};
 
-use crate::Module;
+use crate::{Module, Weight};
 
 /// One vector for each id, in a weight of shape `[count, width]`.
 #[derive(Clone, Debug, Module)]
 pub struct Embedding {
-    weight: Array,
+    #[module(flatten)]
+    weight: Weight,
 }
 
 impl Embedding {
     /// A table with these vectors.
-    pub fn new(weight: Array) -> Embedding {
-        Embedding { weight }
+    pub fn new(weight: impl Into<Weight>) -> Embedding {
+        Embedding { weight: weight.into() }
     }
 
     /// A table to load vectors into. Its zeros take no memory unless they are evaluated.
@@ -24,12 +25,12 @@ impl Embedding {
     /// From integer ids of any shape to `[.., width]`.
     #[track_caller]
     pub fn forward(&self, ids: &Array) -> Array {
-        self.weight.take(ids, 0)
+        self.weight.rows(ids)
     }
 
     /// From `[.., width]` to a score for each id, `[.., count]`: the output layer of a model with tied weights.
     #[track_caller]
     pub fn as_linear(&self, x: &Array) -> Array {
-        x.matmul(&self.weight.t())
+        self.weight.multiply(x)
     }
 }

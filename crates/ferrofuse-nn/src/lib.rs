@@ -41,6 +41,7 @@ mod numbers;
 pub mod optim;
 mod parameters;
 mod pool;
+mod weight;
 
 pub use attention::MultiHeadAttention;
 pub use conv::{Conv, Conv1d, Conv2d};
@@ -53,3 +54,4 @@ pub use module::Module;
 pub use norm::{BatchNorm, BatchStatistics, GroupNorm, LayerNorm, RmsNorm};
 pub use parameters::{Frozen, Parameters};
 pub use pool::Pool;
+pub use weight::Weight;

@@ -2,21 +2,22 @@
 
 use ferrofuse::{Array, DType};
 
-use crate::Module;
+use crate::{Module, Weight};
 
 /// `x · weightᵀ + bias`, with a weight of shape `[outputs, inputs]`.
 ///
 /// A *stack* holds several such weights, `[count, outputs, inputs]`, and lets each row choose among them.
 #[derive(Clone, Debug, Module)]
 pub struct Linear {
-    weight: Array,
+    #[module(flatten)]
+    weight: Weight,
     bias: Option<Array>,
 }
 
 impl Linear {
     /// A layer with these parameters.
-    pub fn new(weight: Array, bias: Option<Array>) -> Linear {
-        Linear { weight, bias }
+    pub fn new(weight: impl Into<Weight>, bias: Option<Array>) -> Linear {
+        Linear { weight: weight.into(), bias }
     }
 
     /// A layer to load parameters into. Its zeros take no memory unless they are evaluated.
@@ -32,13 +33,13 @@ impl Linear {
     /// From `[.., inputs]` to `[.., outputs]`.
     #[track_caller]
     pub fn forward(&self, x: &Array) -> Array {
-        self.add_bias(x.matmul(&self.weight.t()))
+        self.add_bias(self.weight.multiply(x))
     }
 
     /// For a stack: from `[batch.., rows, inputs]` to `[batch.., rows, outputs]`, by the layers in `choices`, `[batch..]`.
     #[track_caller]
     pub fn forward_chosen(&self, x: &Array, choices: &Array) -> Array {
-        self.add_bias(x.gather_matmul(&self.weight.swapaxes(-1, -2), choices))
+        self.add_bias(self.weight.multiply_chosen(x, choices))
     }
 
     #[track_caller]

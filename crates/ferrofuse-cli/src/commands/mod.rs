@@ -2,9 +2,11 @@
 
 pub mod bench;
 pub mod chat;
+pub mod convert;
 pub mod devices;
 pub mod generate;
 pub mod logits;
+pub mod perplexity;
 pub mod plan;
 pub mod sampling;
 pub mod serve;

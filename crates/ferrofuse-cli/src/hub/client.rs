@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use ring::digest;
+use serde_json::Value;
 use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
@@ -84,6 +85,19 @@ impl Client {
             name: name.to_owned(),
             url,
         }))
+    }
+
+    /// The commit of a revision, and the names of its files.
+    pub fn list(&self, id: &str, revision: &str) -> Result<(String, Vec<String>)> {
+        let request = self.authorised(self.agent.get(format!("{}/api/models/{id}/revision/{revision}", self.endpoint)));
+        let response = request.call().with_context(|| format!("cannot reach {}", self.endpoint))?;
+        ensure!(response.status() != StatusCode::NOT_FOUND, "the Hub has no such model; check the name");
+        check_status(&response)?;
+        let listing: Value = serde_json::from_slice(&response.into_body().read_to_vec()?).unwrap_or_default();
+        let commit = listing["sha"].as_str().filter(|commit| is_plain_name(commit));
+        let commit = commit.with_context(|| format!("{} gave no valid list of files; is it a Hub?", self.endpoint))?;
+        let names = listing["siblings"].as_array().into_iter().flatten().filter_map(|file| file["rfilename"].as_str());
+        Ok((commit.to_owned(), names.map(str::to_owned).collect()))
     }
 
     /// Completes `partial`, which holds the start of the file or nothing. On success it is whole and undamaged.

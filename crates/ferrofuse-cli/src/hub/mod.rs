@@ -2,6 +2,7 @@
 
 mod cache;
 mod client;
+mod gguf;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -24,15 +25,18 @@ pub enum Needs {
     Text,
 }
 
-/// The folder of `model`, which is a path or a Hub id. A model that is already whole in the cache needs no network.
+/// The folder or the GGUF file of `model`, which is a path or a Hub id. A model that is already whole in the cache needs no network.
 pub fn locate(model: &str, needs: Needs) -> Result<PathBuf> {
     if Path::new(model).exists() {
         return Ok(model.into());
     }
-    let is_id = model.split('/').count() <= 2 && model.split('/').all(is_plain_name);
+    let (id, tag) = model.split_once(':').map_or((model, None), |(id, tag)| (id, Some(tag)));
+    ensure!(!id.ends_with(".gguf"), "there is no file {model}");
+    let is_id = id.split('/').count() <= 2 && id.split('/').all(is_plain_name);
     ensure!(is_id, "there is no folder {model}, and it is not a Hub id such as owner/name");
-    let repo = Repo { id: model, cache: RepoCache::new(model)?, client: Client::from_env() };
-    repo.fetch_model(needs).with_context(|| format!("{model} is not a folder, and could not be fetched from the Hub"))
+    let repo = Repo { id, cache: RepoCache::new(id)?, client: Client::from_env() };
+    let fetched = tag.map_or_else(|| repo.fetch_model(needs), |tag| repo.fetch_gguf(tag));
+    fetched.with_context(|| format!("{model} is not a folder, and could not be fetched from the Hub"))
 }
 
 /// A model on the Hub, and what the cache holds of it.
@@ -64,7 +68,7 @@ impl Repo<'_> {
         }
         let client = self.client.as_ref().context("it is not in the cache, and HF_HUB_OFFLINE is set")?;
         let config = client.describe(self.id, "main", "config.json")?;
-        let commit = config.context("the Hub has no such model, or it has no config.json; check the name")?.commit;
+        let commit = config.context("the Hub has no such model, or it has no config.json; check the name, or pick a GGUF file as in owner/name:Q4_K_M")?.commit;
         self.cache.set_commit(&commit)?;
         Ok(commit)
     }

@@ -27,8 +27,8 @@ impl From<Object> for Config {
 impl Config {
     /// Reads a folder's `config.json`. The fields of a nested `text_config` take the place of the outer ones.
     pub fn load(folder: &Path) -> Result<Config> {
-        let path = folder.join("config.json");
-        let outer = Config(files::read_object(&path)?.ok_or_else(|| files::missing(&path))?);
+        let name = "config.json";
+        let outer = Config(files::model_object(folder, name)?.ok_or_else(|| files::missing(&folder.join(name)))?);
         let mut config = outer.with_nested("text_config")?;
         let of_whole =
             |(field, value): &(String, Value)| WHOLE_MODEL_FIELDS.contains(&field.as_str()) && !value.is_null();

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use crate::{Error, Result};
+use crate::{Error, Result, gguf};
 
 /// A JSON object.
 pub(crate) type Object = Map<String, Value>;
@@ -30,6 +30,11 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
 pub(crate) fn read_object(path: &Path) -> Result<Option<Object>> {
     let parse = |text: String| serde_json::from_str(&text);
     read_text(path)?.map(parse).transpose().map_err(|error| Error::file(path, format!("not a JSON object: {error}")))
+}
+
+/// The object in one of a model's JSON files, or what stands for it if the model is a GGUF file.
+pub(crate) fn model_object(model: &Path, name: &str) -> Result<Option<Object>> {
+    if gguf::is_file(model) { gguf::json_file(model, name) } else { read_object(&model.join(name)) }
 }
 
 /// The error for a file that a checkpoint must have.

@@ -7,5 +7,5 @@ mod tensors;
 
 pub(crate) use config::Config;
 pub(crate) use rope::read_rope;
-pub(crate) use tensors::Tensors;
 pub use tensors::shard_names;
+pub(crate) use tensors::{INDEX, NESTED_PREFIX, SINGLE_FILE, Tensors};

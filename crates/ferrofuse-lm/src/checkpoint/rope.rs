@@ -22,7 +22,16 @@ pub(crate) fn read_rope(config: &Config, head_size: usize) -> Result<RopeOptions
     let base = config.positive("rope_theta")?.unwrap_or(DEFAULT_BASE);
     let options = RopeOptions::new(dims, base).scaling(scaling(&config, &kind, fraction)?);
     options.check().map_err(|error| Error::config("rope_type", format!("is `{kind}`, and {}", error.message())))?;
+    if kind == "longrope" && is_fixed(&config)? {
+        return Ok(RopeOptions::with_frequencies(options.frequencies(1)?));
+    }
     Ok(options)
+}
+
+/// Whether LongRoPE is one set of factors at every length, as in a GGUF file of Llama 3.
+fn is_fixed(config: &Config) -> Result<bool> {
+    let factors = |field| config.required::<Vec<f32>>(field);
+    Ok(factors("short_factor")? == factors("long_factor")? && config.positive("attention_factor")? == Some(1.0))
 }
 
 fn kind(config: &Config) -> Result<String> {

@@ -1,17 +1,20 @@
-//! The tensors in a checkpoint's safetensors files, and which of them fills each parameter of a model.
+//! The tensors in a checkpoint's files, and which of them fills each parameter of a model.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
-use ferrofuse::{Array, DType, io, s, stack};
+use ferrofuse::{Array, DType, Quantized, io, s, stack};
+use ferrofuse_nn::Weight;
 
-use super::files;
-use crate::{Error, Result};
+use super::{Config, files};
+use crate::{Error, Result, gguf};
 
-const SINGLE_FILE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const SINGLE_FILE: &str = "model.safetensors";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
 /// Where a checkpoint with a vision tower keeps what a text model has under `model.`.
-const NESTED_PREFIX: &str = "model.language_model.";
+pub(crate) const NESTED_PREFIX: &str = "model.language_model.";
+/// What mlx-lm puts before the names of such a checkpoint.
+const MLX_PREFIX: &str = "language_model.";
 
 /// The files that a `model.safetensors.index.json` spreads the weights over.
 pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
@@ -26,38 +29,39 @@ pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
 
 /// Mapped tensors by name. None is read until it is evaluated.
 pub(crate) struct Tensors {
-    arrays: HashMap<String, Array>,
+    stored: HashMap<String, Weight>,
     /// The weights and biases of layers that no parameter has asked for.
     unused: BTreeSet<String>,
+    /// Whether norms that scale by `1 + w` are stored as that sum.
+    norms_are_summed: bool,
 }
 
 impl Tensors {
-    /// Whether a folder has weights at all.
-    pub fn exist(folder: &Path) -> bool {
-        folder.join(SINGLE_FILE).exists() || folder.join(INDEX).exists()
+    /// Whether a model has weights at all.
+    pub fn exist(model: &Path) -> bool {
+        gguf::is_file(model) || model.join(SINGLE_FILE).exists() || model.join(INDEX).exists()
     }
 
-    /// Maps the shards that a folder's index names, or else its `model.safetensors`.
-    pub fn open(folder: &Path) -> Result<Tensors> {
-        if !Tensors::exist(folder) {
-            return Err(Error::file(folder, format!("there are no weights: neither {SINGLE_FILE} nor {INDEX}")));
+    /// Maps a GGUF file, or the shards that a folder's index names, or else its `model.safetensors`.
+    pub fn open(model: &Path, config: &Config) -> Result<Tensors> {
+        if !Tensors::exist(model) {
+            return Err(Error::file(model, format!("there are no weights: neither {SINGLE_FILE} nor {INDEX}")));
         }
-        let index = folder.join(INDEX);
-        let shards = if index.exists() { shard_names(&index)? } else { [SINGLE_FILE.to_owned()].into() };
-        let mut arrays = HashMap::new();
-        for path in shards.iter().map(|shard| folder.join(shard)) {
-            if !path.exists() {
-                return Err(files::missing(&path));
+        let is_gguf = gguf::is_file(model);
+        let mut stored = if is_gguf { gguf::read_tensors(model, config)? } else { read_shards(model)? };
+        let mut norms_are_summed = false;
+        for (_, filters) in stored.iter_mut().filter(|(name, _)| name.ends_with(".linear_attn.conv1d.weight")) {
+            // mlx-lm turns the filters when it adds to the norms.
+            let is_turned = matches!(filters.shape()[..], [_, taps, 1] if taps > 1);
+            if is_turned {
+                *filters = filters.dense().swapaxes(1, 2).into();
             }
-            for (name, tensor) in io::load_safetensors(&path)? {
-                let name = name.strip_prefix(NESTED_PREFIX).map_or(name.clone(), |rest| format!("model.{rest}"));
-                arrays.insert(name, tensor);
-            }
+            norms_are_summed |= is_turned || is_gguf;
         }
         let of_layer = |name: &&String| {
             name.starts_with("model.layers.") && (name.ends_with(".weight") || name.ends_with(".bias"))
         };
-        Ok(Tensors { unused: arrays.keys().filter(of_layer).cloned().collect(), arrays })
+        Ok(Tensors { unused: stored.keys().filter(of_layer).cloned().collect(), stored, norms_are_summed })
     }
 
     /// Fails if a layer's tensor was left over: without it the model would run, and be wrong.
@@ -66,27 +70,54 @@ impl Tensors {
         self.unused.first().map(surplus).map_or(Ok(()), Err)
     }
 
-    /// The type that the weights are stored in, if a model can run in it.
+    /// The type that the weights are stored in, if a model can run in it. GGUF's blocks have none.
     pub fn dtype(&self) -> Option<DType> {
-        let stored = self.arrays.get("model.embed_tokens.weight")?.dtype();
+        let part = |name: &str| self.stored.get(&format!("model.embed_tokens.{name}"));
+        let stored = part("scales").or(part("weight")).filter(|stored| stored.quantized().is_none())?.dtype();
         (stored.is_half() || stored == DType::F32).then_some(stored)
     }
 
-    /// The value of the parameter `name`, with the shape and the type of `blank`.
-    pub fn parameter(&mut self, name: &str, blank: &Array) -> Result<Array> {
-        let stored = match (name.split_once(".experts."), blank.shape()) {
-            (Some((layer, weight)), &[count, outputs, inputs]) => {
-                self.experts(layer, weight, [count, outputs, inputs])?
+    /// The weight of a layer, with the shape and the type of `blank`. A quantised one stays packed.
+    pub fn weight(&mut self, layer: &str, blank: &Weight) -> Result<Weight> {
+        let (name, shape) = (format!("{layer}.weight"), blank.shape());
+        self.join_affine(layer, shape[shape.len() - 1])?;
+        let stored = match (name.split_once(".experts."), &shape[..]) {
+            (Some((mlp, weight)), &[count, outputs, inputs]) if !self.stored.contains_key(&name) => {
+                self.experts(mlp, weight, [count, outputs, inputs])?.into()
             }
-            (_, shape) => self.get(name, shape)?,
+            _ => self.take(&name, &shape)?,
         };
         Ok(stored.astype(blank.dtype()))
+    }
+
+    /// The value of any other parameter, with the shape and the type of `blank`.
+    pub fn parameter(&mut self, name: &str, blank: &Array) -> Result<Array> {
+        let stored = self.get(name, blank.shape())?;
+        let is_summed = self.norms_are_summed && name.ends_with("norm.weight") && !name.contains(".linear_attn.");
+        Ok(if is_summed { stored.astype(DType::F32) - 1.0 } else { stored }.astype(blank.dtype()))
+    }
+
+    /// Makes one weight of a layer's words, scales and biases, if it has those. Their sizes tell the format.
+    fn join_affine(&mut self, layer: &str, depth: usize) -> Result<()> {
+        let name = |part: &str| format!("{layer}.{part}");
+        if !self.stored.contains_key(&name("scales")) {
+            return Ok(());
+        }
+        let mut part =
+            |part: &str| Ok::<_, Error>(self.stored.remove(&name(part)).ok_or_else(|| missing(&name(part)))?.dense());
+        let (words, scales, biases) = (part("weight")?, part("scales")?, part("biases")?);
+        let (bits, group) = (32 * words.dim(-1) / depth, depth / scales.dim(-1).max(1));
+        let packed = Quantized::from_affine(words, scales, biases, bits, group);
+        let problem = |error: ferrofuse::Error| format!("is no packed form of rows of {depth}: {}", error.message());
+        packed.check().map_err(|error| Error::tensor(&name("weight"), problem(error)))?;
+        self.stored.insert(name("weight"), packed.into());
+        Ok(())
     }
 
     /// One projection of all of a layer's experts. They are stored one by one, or stacked with gate and up joined.
     fn experts(&mut self, layer: &str, weight: &str, [count, outputs, inputs]: [usize; 3]) -> Result<Array> {
         let name = |rest: &str| format!("{layer}.experts.{rest}");
-        if !self.arrays.contains_key(&name("gate_up_proj")) {
+        if !self.stored.contains_key(&name("gate_up_proj")) {
             let expert = |index| self.get(&name(&format!("{index}.{weight}")), &[outputs, inputs]);
             let experts: Vec<Array> = (0..count).map(expert).collect::<Result<_>>()?;
             return Ok(stack(&experts, 0));
@@ -100,7 +131,11 @@ impl Tensors {
     }
 
     fn get(&mut self, name: &str, shape: &[usize]) -> Result<Array> {
-        let tensor = self.arrays.get(name).ok_or_else(|| Error::tensor(name, "is missing from the checkpoint"))?;
+        self.take(name, shape).map(|stored| stored.dense())
+    }
+
+    fn take(&mut self, name: &str, shape: &[usize]) -> Result<Weight> {
+        let tensor = self.stored.get(name).ok_or_else(|| missing(name))?;
         self.unused.remove(name);
         tensor.check()?;
         if !tensor.dtype().is_float() {
@@ -112,4 +147,26 @@ impl Tensors {
         }
         Ok(tensor.clone())
     }
+}
+
+fn missing(name: &str) -> Error {
+    Error::tensor(name, "is missing from the checkpoint")
+}
+
+/// The tensors of a folder, under the names of a text model in transformers.
+fn read_shards(folder: &Path) -> Result<HashMap<String, Weight>> {
+    let index = folder.join(INDEX);
+    let shards = if index.exists() { shard_names(&index)? } else { [SINGLE_FILE.to_owned()].into() };
+    let mut tensors = HashMap::new();
+    for path in shards.iter().map(|shard| folder.join(shard)) {
+        if !path.exists() {
+            return Err(files::missing(&path));
+        }
+        for (name, tensor) in io::load_safetensors(&path)? {
+            let name = name.strip_prefix(NESTED_PREFIX).map_or(name.clone(), |rest| format!("model.{rest}"));
+            let name = name.trim_start_matches(MLX_PREFIX).replace(".switch_mlp.", ".experts.");
+            tensors.insert(name, tensor.into());
+        }
+    }
+    Ok(tensors)
 }

@@ -19,7 +19,7 @@ use self::llama::{Attention, Mlp};
 use self::sizes::Sizes;
 use crate::cache::{LayerShape, Past};
 use crate::checkpoint::Config;
-use crate::{Error, Result};
+use crate::{Error, Result, quantization};
 
 type Build = fn(&Config, &Sizes) -> Result<Decoder>;
 
@@ -40,9 +40,7 @@ pub(crate) struct Family(Build);
 impl Family {
     /// The family that a config names.
     pub fn of(config: &Config) -> Result<Family> {
-        if config.optional::<serde_json::Value>("quantization_config")?.is_some() {
-            return Err(Error::config("quantization_config", "describes a quantisation that is not supported"));
-        }
+        quantization::check_supported(config)?;
         let model_type: String = config.required("model_type")?;
         let found = FAMILIES.iter().find(|(name, _)| *name == model_type.trim_end_matches("_text"));
         found.map(|&(_, build)| Family(build)).ok_or_else(|| {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::checkpoint::files::{self, Object};
-use crate::{Error, Result};
+use crate::{Error, Result, gguf};
 
 /// The instructions that one rendering may run. Templates come from strangers, and must not hang the program.
 const FUEL: u64 = 50_000_000;
@@ -81,14 +81,15 @@ impl ChatTemplate {
         ChatTemplate { source: Some(source.to_owned()), tool_source: None, special_tokens }
     }
 
-    /// Reads a folder's `chat_template.jinja`, or else the template in its `tokenizer_config.json`.
+    /// Reads a folder's `chat_template.jinja`, or else the template in its `tokenizer_config.json`; or a GGUF file's.
     ///
     /// A model without a template loads all the same, and fails to render.
     pub fn load(folder: impl AsRef<Path>) -> Result<ChatTemplate> {
         let folder = folder.as_ref();
-        let config = files::read_object(&folder.join("tokenizer_config.json"))?.unwrap_or_default();
-        let token_map = files::read_object(&folder.join("special_tokens_map.json"))?.unwrap_or_default();
-        let own_file = files::read_text(&folder.join("chat_template.jinja"))?;
+        let config = files::model_object(folder, "tokenizer_config.json")?.unwrap_or_default();
+        let token_map = files::model_object(folder, "special_tokens_map.json")?.unwrap_or_default();
+        let own_file =
+            if gguf::is_file(folder) { None } else { files::read_text(&folder.join("chat_template.jinja"))? };
         Ok(ChatTemplate {
             tool_source: named_template(&config, "tool_use").filter(|_| own_file.is_none()),
             source: own_file.or_else(|| named_template(&config, "default")),

@@ -5,17 +5,23 @@ use std::sync::Arc;
 
 use super::spelling;
 use crate::checkpoint::files;
-use crate::{Error, Result};
+use crate::{Error, Result, gguf};
 
 /// Turns text into token ids and back. Clones share their tables.
 #[derive(Clone)]
 pub struct Tokenizer(Arc<tokenizers::Tokenizer>);
 
 impl Tokenizer {
-    /// Reads the `tokenizer.json` in a folder.
+    /// Reads the `tokenizer.json` in a folder, or the tokenizer in a GGUF file.
     pub fn load(folder: impl AsRef<Path>) -> Result<Tokenizer> {
-        let path = folder.as_ref().join("tokenizer.json");
-        let json = files::read_text(&path)?.ok_or_else(|| files::missing(&path))?;
+        let (model, name) = (folder.as_ref(), "tokenizer.json");
+        let (path, json) = match gguf::is_file(model) {
+            true => {
+                (model.to_owned(), gguf::json_file(model, name)?.map(|json| serde_json::Value::from(json).to_string()))
+            }
+            false => (model.join(name), files::read_text(&model.join(name))?),
+        };
+        let json = json.ok_or_else(|| files::missing(&path))?;
         let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| Error::file(&path, error))?;
         // Some files carry the settings of a training run, which would silently cut or pad a prompt.
         inner.with_padding(None).with_truncation(None).map_err(failure)?;

@@ -1,15 +1,19 @@
-//! Arrays in NumPy's `.npy` and `.npz` files, and in safetensors.
+//! Arrays in NumPy's `.npy` and `.npz` files, in safetensors, and in GGUF.
 //!
 //! A file is replaced only once its new contents are whole, so a failed write loses nothing. Errors name the file and,
 //! where there is one, the array.
 
 mod file;
+mod gguf;
+mod gguf_header;
 mod mapping;
 mod npy;
 mod npy_header;
 mod npz;
 mod safetensors;
 
+pub use gguf::{Gguf, gguf_parts, load_gguf, load_gguf_metadata};
+pub use gguf_header::GgufValue;
 pub use npy::{load_npy, save_npy};
 pub use npz::{load_npz, save_npz, save_npz_compressed};
 pub use safetensors::{

@@ -84,7 +84,8 @@ pub(crate) fn multiply(x: &Array, weight: &Quantized, choice: Option<&Array>) ->
     let result = [&x.shape()[..x.ndim() - 1], &shape[shape.len() - 2..][..1]].concat();
     let device = x.device().queue()?.capabilities();
     let rows: usize = x.shape()[..x.ndim() - 1].iter().product();
-    let as_matvec = choice.is_none() && rows <= device.matvec_rows && device.packed.matvec.contains(&format);
+    let few_rows = rows <= device.matvec_rows.min(device.packed.matmul_rows.unwrap_or(usize::MAX));
+    let as_matvec = choice.is_none() && few_rows && device.packed.matvec.contains(&format);
     let plain = is_tuned(dtype) && !shape.contains(&0);
     if plain && (as_matvec || device.packed.multiplies(format, rows, choice.is_some())) {
         return Array::primitive(Op::PackedMatmul(format), &(x, weight, choice).arrays(), &result, dtype);

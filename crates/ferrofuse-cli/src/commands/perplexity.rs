@@ -1,0 +1,47 @@
+//! `ferrofuse perplexity`: how well a model predicts a text.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use ferrofuse_lm::{Model, Perplexity, Tokenizer};
+use serde_json::json;
+
+use crate::hub::Needs;
+use crate::options::ModelArgs;
+use crate::output;
+
+const DEFAULT_CONTEXT: usize = 512;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// The text, which is cut into windows of --context tokens [default: 512]
+    #[arg(help_heading = None)]
+    file: PathBuf,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let bytes = std::fs::read(&args.file).with_context(|| format!("cannot read {}", args.file.display()))?;
+    let (path, mut load) = args.model.prepare(Needs::Text)?;
+    let context = *load.context.get_or_insert(DEFAULT_CONTEXT);
+    let tokenizer = Tokenizer::load(&path)?;
+    let tokens = tokenizer.encode(&String::from_utf8_lossy(&bytes))?;
+    let start = tokenizer.encode("")?.first().copied().filter(|start| tokens.first() == Some(start));
+    let model = Model::load(path, &load)?;
+
+    let bar = output::progress((tokens.len() / context) as u64, "{wide_bar} {pos}/{len} {msg} {eta}")?;
+    let score = Perplexity::measure(&model, &tokens, start, |score| {
+        bar.set_message(format!("{:.4}", score.value()));
+        bar.inc(1);
+    })?;
+    drop(bar);
+    if args.model.json {
+        return output::json(&json!({"perplexity": score.value(), "windows": score.windows, "tokens": score.tokens}));
+    }
+    output::table(&[
+        ("perplexity", format!("{:.4}", score.value())),
+        ("windows", score.windows.to_string()),
+        ("scored tokens", score.tokens.to_string()),
+    ])
+}

@@ -1,0 +1,167 @@
+//! Writes a model as a new checkpoint: dense as transformers reads it, or quantised as mlx-lm does.
+
+use std::fs;
+use std::path::Path;
+
+use ferrofuse::{Array, concatenate, eval, io, s};
+use ferrofuse_nn::{Module, Weight};
+use serde_json::{Value, json};
+
+use crate::checkpoint::files::{self, Object};
+use crate::checkpoint::{INDEX, NESTED_PREFIX, SINGLE_FILE};
+use crate::quantization::Scheme;
+use crate::{Decoder, Error, LoadOptions, Model, Result, gguf, memory};
+
+/// A file is closed once it has this many bytes, so no more than that and one tensor is in memory.
+const SHARD_BYTES: usize = 1 << 29;
+const JSON_FILES: [&str; 4] =
+    ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"];
+const OTHER_FILES: [&str; 4] = ["chat_template.jinja", "tokenizer.model", "vocab.json", "merges.txt"];
+
+/// Named arrays that are computed together.
+type Tensor = Vec<(String, Array)>;
+
+/// Writes the model at `source` to the folder `out`, in `options.bits` bits or, without that, with dense weights.
+///
+/// `out` must be new or empty, and gets all of the model or nothing. `progress` gets the bytes done and their total.
+/// Returns that total.
+pub fn convert(
+    source: impl AsRef<Path>,
+    out: impl AsRef<Path>,
+    options: &LoadOptions,
+    mut progress: impl FnMut(u64, u64),
+) -> Result<u64> {
+    let (source, out) = (source.as_ref(), std::path::absolute(&out).map_err(|error| Error::file(out.as_ref(), error))?);
+    if out.symlink_metadata().is_ok() && !fs::read_dir(&out).is_ok_and(|mut entries| entries.next().is_none()) {
+        return Err(Error::file(&out, "it exists and is not an empty folder; choose a new one"));
+    }
+    let (out, scheme) = (out.canonicalize().unwrap_or(out), Scheme::asked(options)?);
+    let model = Model::unread(source, options, true)?;
+    let config = new_config(source, &model, scheme)?;
+    let tensors = tensors(model.decoder(), scheme, &config);
+    drop(model);
+
+    let parent = out.parent().unwrap_or(&out);
+    let draft =
+        fs::create_dir_all(parent).and_then(|()| tempfile::Builder::new().prefix(".converting-").tempdir_in(parent));
+    let draft = draft.map_err(|error| Error::file(parent, error))?;
+    // A temporary folder is private, and one inside it has the usual permissions.
+    let folder = draft.path().join("model");
+    fs::create_dir(&folder).map_err(|error| Error::file(&folder, error))?;
+    write_json(&folder.join("config.json"), config.into())?;
+    copy_text_files(source, &folder)?;
+    let total = write_tensors(&folder, tensors, &mut progress)?;
+    fs::remove_dir(&out).ok();
+    fs::rename(&folder, &out).map_err(|error| Error::file(&out, error))?;
+    Ok(total)
+}
+
+fn new_config(source: &Path, model: &Model, scheme: Option<Scheme>) -> Result<Object> {
+    let mut config = files::model_object(source, "config.json")?.unwrap_or_default();
+    config.retain(|field, _| !["quantization", "quantization_config", "torch_dtype"].contains(&field.as_str()));
+    let dtype = model.dtype().name().replace('f', "float");
+    config.insert("dtype".to_owned(), dtype.into());
+    if let Some(Scheme { bits, group }) = scheme {
+        config.insert("quantization".to_owned(), json!({"group_size": group, "bits": bits, "mode": "affine"}));
+        // mlx-lm knows a text model by the name of the whole.
+        let name = config["model_type"].as_str().unwrap_or_default().trim_end_matches("_text").to_owned();
+        config.insert("model_type".to_owned(), name.into());
+    }
+    Ok(config)
+}
+
+/// The parameters, under the names that files give them.
+fn tensors(decoder: &Decoder, scheme: Option<Scheme>, config: &Object) -> Vec<Tensor> {
+    let (mut tensors, mut gate) = (Vec::new(), None);
+    let joins_experts = config["model_type"].as_str().is_some_and(|name| name.starts_with("qwen3_5"));
+    for (layer, weight) in decoder.find::<Weight>() {
+        let keeps = weight.quantized().is_some_and(|packed| Some(packed.format()) == scheme.map(Scheme::format));
+        let weight = if keeps { weight.clone() } else { weight.dense().into() };
+        let parts = |layer: &str| -> Tensor {
+            weight.parameters().into_iter().map(|(part, array)| (format!("{layer}.{part}"), array.clone())).collect()
+        };
+        tensors.push(match layer.split_once(".experts.") {
+            None => parts(&layer),
+            Some((mlp, name)) if scheme.is_some() => parts(&format!("{mlp}.switch_mlp.{name}")),
+            Some((mlp, name)) if !joins_experts => {
+                let stack = weight.dense();
+                (0..stack.dim(0)).map(|at| (format!("{mlp}.experts.{at}.{name}.weight"), stack.slice(s![at]))).collect()
+            }
+            Some((_, "gate_proj")) => {
+                gate = Some(weight.dense());
+                continue;
+            }
+            Some((mlp, name)) => match gate.take() {
+                Some(gate) => vec![(format!("{mlp}.experts.gate_up_proj"), concatenate(&[gate, weight.dense()], 1))],
+                None => vec![(format!("{mlp}.experts.{name}"), weight.dense())],
+            },
+        });
+    }
+    let of_weights = decoder.weight_parts();
+    let others = decoder.parameters().into_iter().filter(|(name, _)| !of_weights.contains(name));
+    tensors.extend(others.map(|(name, array)| vec![(name, array.clone())]));
+    for (name, _) in tensors.iter_mut().flatten().filter(|_| config.contains_key("text_config")) {
+        *name = name.strip_prefix("model.").map_or(name.clone(), |rest| format!("{NESTED_PREFIX}{rest}"));
+    }
+    tensors
+}
+
+fn write_tensors(folder: &Path, tensors: Vec<Tensor>, progress: &mut dyn FnMut(u64, u64)) -> Result<u64> {
+    let (mut shards, mut room, mut total) = (Vec::<Vec<Tensor>>::new(), 0usize, 0);
+    for tensor in tensors {
+        if room == 0 {
+            shards.push(Vec::new());
+            room = SHARD_BYTES;
+        }
+        let bytes = memory::bytes(&arrays(&tensor));
+        (room, total) = (room.saturating_sub(bytes as usize), total + bytes);
+        let last = shards.len() - 1;
+        shards[last].push(tensor);
+    }
+
+    let (count, mut done, mut index) = (shards.len(), 0, Object::new());
+    for (number, shard) in (1..).zip(shards) {
+        let file =
+            if count == 1 { SINGLE_FILE.to_owned() } else { format!("model-{number:05}-of-{count:05}.safetensors") };
+        for tensor in &shard {
+            eval(&arrays(tensor))?;
+            done += memory::bytes(&arrays(tensor));
+            progress(done, total);
+        }
+        index.extend(shard.iter().flatten().map(|(name, _)| (name.clone(), file.as_str().into())));
+        io::save_safetensors_with_metadata(folder.join(file), shard.into_iter().flatten(), [("format", "pt")])?;
+    }
+    if count > 1 {
+        write_json(&folder.join(INDEX), json!({"metadata": {"total_size": total}, "weight_map": index}))?;
+    }
+    Ok(total)
+}
+
+fn arrays(tensor: &Tensor) -> Vec<&Array> {
+    tensor.iter().map(|(_, array)| array).collect()
+}
+
+fn copy_text_files(source: &Path, folder: &Path) -> Result<()> {
+    if gguf::is_file(source) {
+        let write =
+            |name| gguf::json_file(source, name)?.map_or(Ok(()), |json| write_json(&folder.join(name), json.into()));
+        return JSON_FILES.into_iter().try_for_each(write);
+    }
+    for name in JSON_FILES.into_iter().chain(OTHER_FILES).filter(|name| source.join(name).is_file()) {
+        let bytes = fs::read(source.join(name)).map_err(|error| Error::file(&source.join(name), error))?;
+        write(&folder.join(name), &bytes)?;
+    }
+    Ok(())
+}
+
+fn write_json(path: &Path, value: Value) -> Result<()> {
+    write(path, format!("{value:#}\n").as_bytes())
+}
+
+fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    let attempt = || {
+        let mut file = fs::File::create_new(path)?;
+        std::io::Write::write_all(&mut file, bytes).and_then(|()| file.sync_all())
+    };
+    attempt().map_err(|error| Error::file(path, error))
+}

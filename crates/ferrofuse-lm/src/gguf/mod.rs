@@ -1,0 +1,90 @@
+//! Presents a GGUF file as the checkpoint that it was converted from: its JSON files, and its tensors by their old names.
+
+mod config;
+mod tensors;
+mod text;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use ferrofuse::Device;
+use ferrofuse::io::{self, GgufValue};
+use serde_json::Value;
+
+pub(crate) use self::tensors::read_tensors;
+use crate::checkpoint::files::Object;
+use crate::{Error, Result};
+
+/// Whether a model's path is that of a GGUF file rather than a folder.
+pub(crate) fn is_file(model: &Path) -> bool {
+    model.is_file() || (!model.is_dir() && model.extension().is_some_and(|extension| extension == "gguf"))
+}
+
+/// What a folder would hold in the JSON file `name`.
+pub(crate) fn json_file(path: &Path, name: &str) -> Result<Option<Object>> {
+    let metadata = || io::load_gguf_metadata(path);
+    Ok(Some(match name {
+        "config.json" => config::read(path, &Device::cpu().scope(|| io::load_gguf(path))?)?,
+        "generation_config.json" => text::generation_config(Metadata { path, values: &metadata()? })?,
+        "tokenizer.json" => text::tokenizer(Metadata { path, values: &metadata()? })?,
+        "tokenizer_config.json" => text::tokenizer_config(Metadata { path, values: &metadata()? })?,
+        _ => return Ok(None),
+    }))
+}
+
+/// A file's keys and values.
+#[derive(Clone, Copy)]
+struct Metadata<'a> {
+    path: &'a Path,
+    values: &'a BTreeMap<String, GgufValue>,
+}
+
+impl<'a> Metadata<'a> {
+    fn error(self, key: &str, problem: impl std::fmt::Display) -> Error {
+        Error::file(self.path, format!("`{key}` {problem}"))
+    }
+
+    fn text(self, key: &str) -> Option<&'a str> {
+        self.values.get(key)?.as_str()
+    }
+
+    fn texts(self, key: &str) -> Result<&'a [String]> {
+        match self.values.get(key) {
+            Some(GgufValue::Strings(texts)) => Ok(texts),
+            _ => Err(self.error(key, "is missing, or is not a list of texts")),
+        }
+    }
+
+    fn integers(self, key: &str) -> Option<&'a [i64]> {
+        if let Some(GgufValue::Integers(integers)) = self.values.get(key) { Some(integers) } else { None }
+    }
+
+    fn integer(self, key: &str) -> Option<i64> {
+        self.values.get(key)?.as_integer()
+    }
+
+    fn flag(self, key: &str) -> Option<bool> {
+        if let Some(&GgufValue::Bool(flag)) = self.values.get(key) { Some(flag) } else { None }
+    }
+
+    /// The single values among some keys, each under the name of its field.
+    fn fields(self, prefix: &str, names: &[(&str, &str)]) -> Result<Object> {
+        let field = |&(key, field): &(&str, &str)| {
+            let key = format!("{prefix}.{key}");
+            let value = match self.values.get(&key)? {
+                GgufValue::Bool(flag) => Value::from(*flag),
+                GgufValue::Integer(integer) => Value::from(*integer),
+                GgufValue::Float(float) => Value::from(*float),
+                GgufValue::String(text) => Value::from(text.as_str()),
+                _ => return Some(Err(self.error(&key, "is a list, and only one value for all layers is supported"))),
+            };
+            Some(Ok((field.to_owned(), value)))
+        };
+        names.iter().filter_map(field).collect()
+    }
+}
+
+/// The fields of a JSON object.
+fn object(value: Value) -> Object {
+    if let Value::Object(fields) = value { fields } else { Object::new() }
+}

@@ -1,0 +1,70 @@
+//! How well a model predicts a text, measured as llama.cpp measures it.
+
+use ferrofuse::Array;
+
+use crate::{Error, Model, Result, Session};
+
+/// The most tokens whose logits are held at once.
+const PASS: usize = 256;
+
+/// The score of a text so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Perplexity {
+    /// The windows that have been scored.
+    pub windows: usize,
+    /// The tokens that were predicted.
+    pub tokens: usize,
+    /// The sum of their negative log-probabilities.
+    pub surprise: f64,
+}
+
+impl Perplexity {
+    /// Cuts tokens into whole windows of the model's context, and scores what each token of a second half predicts.
+    ///
+    /// `start` takes the place of each window's first token. `progress` gets the score after each window.
+    pub fn measure(
+        model: &Model,
+        tokens: &[u32],
+        start: Option<u32>,
+        mut progress: impl FnMut(&Perplexity),
+    ) -> Result<Perplexity> {
+        let context = model.context();
+        if context < 3 || tokens.len() < context {
+            let problem = "a window needs at least 3 tokens, and the text at least one window";
+            return Err(Error::Invalid(format!(
+                "the context is {context} and the text has {} tokens; {problem}",
+                tokens.len()
+            )));
+        }
+        let (mut session, mut score) = (Session::new(model, 1), Perplexity::default());
+        session.reserve(context)?;
+        for window in tokens.chunks_exact(context) {
+            let window = [&[start.unwrap_or(window[0])], &window[1..]].concat();
+            score.surprise += surprise(&mut session, &window)?;
+            score.tokens += context - context / 2 - 1;
+            score.windows += 1;
+            progress(&score);
+        }
+        Ok(score)
+    }
+
+    /// The perplexity itself.
+    pub fn value(&self) -> f64 {
+        (self.surprise / self.tokens as f64).exp()
+    }
+}
+
+fn surprise(session: &mut Session, window: &[u32]) -> Result<f64> {
+    let (first, second) = window.split_at(window.len() / 2);
+    session.reset();
+    first.chunks(PASS).try_for_each(|pass| session.logits(&[pass]).map(drop))?;
+    let mut total = 0.0;
+    for (pass, next) in second[..second.len() - 1].chunks(PASS).zip(second[1..].chunks(PASS)) {
+        let logits = session.logits(&[pass])?;
+        let next = logits.device().scope(|| Array::from_slice(next, &[1, next.len(), 1]));
+        let each = logits.logsumexp(-1) - logits.take_along_axis(&next, -1).squeeze(-1);
+        total += each.to_vec::<f32>()?.into_iter().map(f64::from).sum::<f64>();
+    }
+    Ok(total)
+}
