@@ -21,7 +21,8 @@ fn visible(length: u32, query: u32) -> vec2<u32> {
 
 fn add_value(values: Eight, is_seen: bool, weight: f32, value: Eight) -> Eight {
     // A hidden key may hold a NaN.
-    return Eight(select(values[0], values[0] + weight * value[0], is_seen), select(values[1], values[1] + weight * value[1], is_seen));
+    let sum = values + value * weight;
+    return Eight(select(values[0], sum[0], is_seen), select(values[1], sum[1], is_seen));
 }
 
 fn advance(running: Running, scores: vec4<f32>, seen: vec4<bool>, values: array<Eight, 4>) -> Running {
@@ -102,7 +103,9 @@ fn run(group: u32, thread: u32) {
             let q = queries[index];
             let slot = slots[index];
             let own = vec4(dot_eight(q, keys[0]), dot_eight(q, keys[1]), dot_eight(q, keys[2]), dot_eight(q, keys[3]));
-            let biases = vec4(bias(slot, numbers.x), bias(slot, numbers.y), bias(slot, numbers.z), bias(slot, numbers.w));
+            let biases = vec4(
+                bias(slot, numbers.x), bias(slot, numbers.y), bias(slot, numbers.z), bias(slot, numbers.w),
+            );
             let range = visible(length, slot.query);
             let seen = (wanted >= vec4(range.x)) & (wanted < vec4(min(range.y, end))) & (biases != vec4(HIDDEN));
             let scores = team_sum(thread, own) * scale() + bitcast<vec4<f32>>(biases);

@@ -37,7 +37,8 @@ fn run(group: u32, thread: u32) {
     for (var index = 0u; index < 8u; index++) {
         if row + index < KEY_SIZE {
             let at = state_at(batch, key_head, member, 0u, row + index, 0u) + columns;
-            state[index / 4u][index % 4u] = vec4(load_state(at.x), load_state(at.y), load_state(at.z), load_state(at.w));
+            let loaded = vec4(load_state(at.x), load_state(at.y), load_state(at.z), load_state(at.w));
+            state[index / 4u][index % 4u] = loaded;
         }
     }
 
@@ -62,7 +63,8 @@ fn run(group: u32, thread: u32) {
     for (var index = 0u; index < 32u; index++) {
         let place = vec2(row + index / 4u, first_column + index % 4u);
         if is_active && place.x < KEY_SIZE && place.y < VALUE_SIZE {
-            store_state(state_at(batch, key_head, member, 0u, place.x, place.y), state[index / 16u][index / 4u % 4u][index % 4u]);
+            let at = state_at(batch, key_head, member, 0u, place.x, place.y);
+            store_state(at, state[index / 16u][index / 4u % 4u][index % 4u]);
         }
     }
 }

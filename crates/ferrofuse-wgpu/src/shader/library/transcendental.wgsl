@@ -145,8 +145,8 @@ fn pow_$T(a: $T, b: $T) -> $T {
     return negate_if_$T(magnitude, has_sign_$T(a) && is_odd);
 }
 
-// The fraction of a turn in a finite `|x|` of at least 1/2, in fixed point, highest word first. Only those bits of 1/2π
-// take part whose product with `x` is not a whole number.
+// The fraction of a turn in a finite `|x|` of at least 1/2, in fixed point, highest word first. Only those bits of
+// 1/2π take part whose product with `x` is not a whole number.
 fn turns_$T(x: $T) -> array<u32, TURN_WORDS_$T> {
     let first = u32(exponent_$T(x) + 64);
     var turns = array<u32, TURN_WORDS_$T>();
