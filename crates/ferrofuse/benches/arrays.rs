@@ -57,7 +57,7 @@ fn bandwidth() -> Result<Rows> {
         let (low, high) = (heads.slice(s![.., .., ..64]), heads.slice(s![.., .., 64..]));
         concatenate(&[&low * &cos - &high * &sin, &high * &cos + &low * &sin], -1)
     };
-    let rate = |passes: usize, work: &dyn Fn() -> Array| {
+    let rate = |passes: usize, work: &dyn Fn() -> Array| -> Result<f64> {
         Ok((passes * x.nbytes()) as f64 / 1e12 / seconds(9, 50, || work().astype(DType::BF16))?)
     };
     Ok(vec![
@@ -69,13 +69,13 @@ fn bandwidth() -> Result<Rows> {
 }
 
 fn attention() -> Result<Rows> {
-    let causal = |heads: usize, size: usize| {
+    let causal = |heads: usize, size: usize| -> Result<f64> {
         let (q, k) = (normal(&[1, heads, 8192, size], DType::BF16)?, normal(&[1, heads / 4, 8192, size], DType::BF16)?);
         let (v, options) = (-&k, AttentionOptions::new().causal());
         eval(&v)?;
         Ok(1e6 * seconds(9, 10, || scaled_dot_product_attention(&q, &k, &v, &options))?)
     };
-    let delta = |tokens: usize| {
+    let delta = |tokens: usize| -> Result<f64> {
         let q = normal(&[1, tokens, 16, 128], DType::BF16)? / 128f64.sqrt();
         let (v, gate) = (normal(&[1, tokens, 32, 128], DType::BF16)?, normal(&[1, tokens, 32], DType::F32)?);
         let (k, g, beta) = (q.slice(s![.., ..;-1]).copy(), gate.sigmoid().log(), (-gate).sigmoid());
@@ -83,13 +83,12 @@ fn attention() -> Result<Rows> {
         let state = || Array::zeros(&[1, 32, 128, 128], DType::F32);
         Ok(1e6 * seconds(9, 50, || gated_delta_rule(&q, &k, &v, &g, &beta, &state()))?)
     };
-    let rows: [(_, Result<f64>); 4] = [
-        ("attention_128", causal(32, 128)),
-        ("attention_256", causal(16, 256)),
-        ("delta_rule_2048", delta(2048)),
-        ("delta_rule_8192", delta(8192)),
-    ];
-    rows.into_iter().map(|(name, time)| Ok((name, time?))).collect()
+    Ok(vec![
+        ("attention_128", causal(32, 128)?),
+        ("attention_256", causal(16, 256)?),
+        ("delta_rule_2048", delta(2048)?),
+        ("delta_rule_8192", delta(8192)?),
+    ])
 }
 
 /// The time to build and evaluate a graph of `ops` ops, and what the process came to hold for it.
