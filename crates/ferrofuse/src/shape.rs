@@ -57,7 +57,7 @@ impl<T: Shape + ?Sized> Shape for &T {
 }
 
 /// The empty array has one element type only, so that `&[]` needs no annotation.
-impl Shape for [usize; 0] {
+impl Shape for &[usize; 0] {
     fn integers(&self) -> Integers {
         Integers::new()
     }
@@ -93,7 +93,7 @@ macro_rules! lists_of_axes {
     ($($list:ty),+) => {$(
         impl<T: Integer> Axes for $list {
             fn listed(&self) -> Option<Integers> {
-                Some(self.integers())
+                Some(self[..].integers())
             }
         }
     )+};
@@ -103,7 +103,8 @@ lists_of_axes!(&[T], Vec<T>, &Vec<T>);
 
 macro_rules! arrays_of_integers {
     ($($length:literal)+) => {$(
-        impl<T: Integer> Shape for [T; $length] {
+        // Not for the array itself, or Clippy would tell callers to drop the `&` of the usual `&[2, 3]`.
+        impl<T: Integer> Shape for &[T; $length] {
             fn integers(&self) -> Integers {
                 self[..].integers()
             }
