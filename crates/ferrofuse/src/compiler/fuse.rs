@@ -160,13 +160,20 @@ impl Fuser<'_> {
     /// Whether a group stays within its limits if it computes a vertex `1 + repeats` times instead of loading it.
     fn has_room(&self, group: usize, id: Id, repeats: usize) -> bool {
         let group = &self.groups[group];
-        let added = self.flow[id].inputs.iter().filter(|&&input| !self.is_generated(input)).count().saturating_sub(1);
+        let gathers = matches!(self.flow[id].kind, Kind::Op(Op::Gather(_)));
+        let loaded = self.flow[id].inputs.iter().filter(|&&input| gathers || !self.is_generated(input));
+        let added = loaded.count().saturating_sub(1);
         group.len() < MAX_USES && group.params + added * (1 + repeats) <= self.device.max_params
     }
 
-    /// Whether a vertex needs no memory wherever it is used.
+    /// Whether a vertex needs no memory wherever it is used. A view of positions may, if it turns out not to be affine.
     fn is_generated(&self, id: Id) -> bool {
-        matches!(self.flow[self.flow.base(id)].kind, Kind::Op(Op::Constant(_) | Op::Literal(_) | Op::Iota))
+        self.is_uniform(id) || self.flow[id].kind == Kind::Op(Op::Iota)
+    }
+
+    /// Whether all elements of a vertex are one constant.
+    fn is_uniform(&self, id: Id) -> bool {
+        matches!(self.flow[self.flow.base(id)].kind, Kind::Op(Op::Constant(_) | Op::Literal(_)))
     }
 
     /// Has the first kernel that uses a vertex compute it and store it for the others, which saves a pass over memory.
@@ -212,7 +219,7 @@ impl Fuser<'_> {
         let flow = self.flow;
         let vertex = &flow[id];
         let input_map = match &vertex.kind {
-            Kind::View(layout) => self.groups[group].space.compose(map, layout)?,
+            Kind::View(layout) if !self.is_uniform(id) => self.groups[group].space.compose(map, layout)?,
             Kind::Op(Op::Reduce(_, axes)) => {
                 self.groups[group].space.reduce(map, &flow[vertex.inputs[0]].shape, axes)?
             }
@@ -248,8 +255,8 @@ impl Fuser<'_> {
     }
 
     fn request(&mut self, group: usize, id: Id, map: MapId) -> UseId {
-        let uniform = matches!(self.flow[id].kind, Kind::Op(Op::Constant(_) | Op::Literal(_)));
-        let (use_id, new) = self.groups[group].add_use(id, if uniform { Space::IDENTITY } else { map });
+        let map = if self.is_uniform(id) { Space::IDENTITY } else { map };
+        let (use_id, new) = self.groups[group].add_use(id, map);
         if new {
             self.requests[id].push((group, use_id));
             self.groups[group].params += usize::from(!self.is_generated(id));

@@ -34,6 +34,7 @@ pub(crate) use step::Schedule;
 pub(crate) fn schedule(flow: &Flow, wanted: &[Id], updates: &[(Id, Id)], device: &Capabilities) -> Schedule {
     let pinned: Vec<Id> = wanted.iter().map(|&id| flow.base(id)).collect();
     let mut schedule = fuse::fuse(flow, &pinned, device);
+    schedule.drop_dead_steps(&pinned);
     hoist::hoist(&mut schedule, updates, device);
     matvec::fuse_products(&mut schedule, &pinned, device);
     schedule

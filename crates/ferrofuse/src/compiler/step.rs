@@ -34,6 +34,20 @@ impl Schedule {
         self.values.len()
     }
 
+    /// Drops the steps whose results nothing reads, as happens when unrolling folds a choice away.
+    pub(super) fn drop_dead_steps(&mut self, pinned: &[Id]) {
+        let mut is_live = vec![false; self.values.len()];
+        pinned.iter().for_each(|&id| is_live[id] = true);
+        self.steps.reverse();
+        self.steps.retain(|step| {
+            let needed = step.writes.iter().any(|&id| is_live[id]);
+            step.reads.iter().for_each(|&id| is_live[id] |= needed);
+            step.writes.iter().for_each(|&id| self.values[id].local = !needed);
+            needed
+        });
+        self.steps.reverse();
+    }
+
     /// Adds a value of the type and length of `like`.
     pub(super) fn add_value(&mut self, like: Id, local: bool) -> Id {
         self.values.push(Param { local, ..self.values[like] });

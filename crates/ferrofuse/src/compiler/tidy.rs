@@ -5,9 +5,14 @@ use rustc_hash::FxHashMap;
 
 /// Unrolling doubles a body, so it stops at this many instructions.
 const MAX_UNROLLED: usize = 128;
+/// It also stops at this many stores, which double even where the instructions fold away.
+const MAX_STORES: usize = 4;
 
 pub(super) fn tidy(mut body: Body) -> Body {
-    while let Some(axis) = choice_axis(&body).filter(|_| body.instrs.len() <= MAX_UNROLLED) {
+    while body.instrs.len() <= MAX_UNROLLED
+        && body.stores.len() <= MAX_STORES
+        && let Some(axis) = choice_axis(&body)
+    {
         body = unroll(&body, axis);
     }
     merge_axes(&mut body);

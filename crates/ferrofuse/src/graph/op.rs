@@ -87,7 +87,7 @@ pub(crate) enum Op {
     Output(usize),
     /// The input on the node's device.
     Transfer,
-    /// A compiled function of `[arguments.., captured..]`, with several results.
+    /// A compiled function of these arguments, with several results.
     Call(Shared<Function>),
 }
 

@@ -55,7 +55,7 @@ impl Device {
     /// The device of the innermost [`Device::scope`] on this thread, else the one that `FERROFUSE_DEVICE` names, else
     /// [`Device::best`].
     pub fn current() -> Device {
-        SCOPED.with_borrow(Option::clone).unwrap_or_else(discovery::default_device)
+        Device::scoped().unwrap_or_else(discovery::default_device)
     }
 
     /// Runs `f` with this as the thread's current device.
@@ -162,7 +162,11 @@ impl Device {
         self.0.queue.as_ref().map_err(Clone::clone)
     }
 
-    pub(crate) fn enter(self: &Device) -> Scope {
+    pub(crate) fn scoped() -> Option<Device> {
+        SCOPED.with_borrow(Option::clone)
+    }
+
+    pub(crate) fn enter(&self) -> Scope {
         Scope(SCOPED.replace(Some(self.clone())))
     }
 

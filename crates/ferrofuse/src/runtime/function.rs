@@ -53,7 +53,9 @@ impl Function {
         }
         let read: FxHashSet<u64> = visits.iter().map(|visit| visit.array.0.id).collect();
         let replaced: FxHashSet<usize> = results.iter().filter_map(|&(_, replaces)| replaces).collect();
-        let used = |&number: &usize| read.contains(&placeholders[number].0.id) || replaced.contains(&number);
+        let used = |&number: &usize| {
+            placeholders[number].size() > 0 && (read.contains(&placeholders[number].0.id) || replaced.contains(&number))
+        };
         let arguments: Vec<usize> = (0..placeholders.len()).filter(used).collect();
         let argument = |number: usize| arguments.partition_point(|&earlier| earlier < number);
         let results = places.into_iter().zip(results).map(|(at, (_, replaces))| (at, replaces.map(argument))).collect();

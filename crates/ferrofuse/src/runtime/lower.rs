@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use ferrofuse_ir::Layout;
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 
 use super::executable::Executable;
 use super::function::Function;
 use super::queue::{Queue, Storage};
 use super::region::Inputs;
 use crate::compiler::{self, Flow, Id, Ownership};
-use crate::graph::Visit;
+use crate::graph::{Op, Visit};
 use crate::{Array, Result};
 
 /// A function as a plan, whose inputs are the arguments and then the captured buffers.
@@ -85,6 +86,7 @@ impl Function {
         for Visit { array, op, inputs } in &self.visits {
             let id = match (known.get(&array.0.id), op, array.0.storage()) {
                 (Some(&id), ..) => id,
+                _ if array.size() == 0 => built.flow.add(&array.0, &Op::Iota, SmallVec::new(), false),
                 (_, Some(op), _) => {
                     built.flow.add(&array.0, op, inputs.iter().map(|&at| built.ids[at]).collect(), false)
                 }

@@ -17,6 +17,10 @@ use crate::{DType, Result};
 
 /// A result that is at most this part of the array that it is a view of gets memory of its own.
 const SMALL_VIEW: usize = 16;
+/// The bytes of a node that is always cheap to store.
+const SMALL_NODE: usize = 1 << 20;
+/// The ops in a row that are cheap to compute again.
+const SHORT_CHAIN: usize = 32;
 
 /// The buffers that exist before a flow runs, each once.
 #[derive(Default)]
@@ -109,10 +113,19 @@ fn held(visits: &[Visit]) -> Vec<bool> {
 /// The nodes that an earlier evaluation fused away although they were held.
 ///
 /// Leaving a held node lazy is free if it is dropped unread, as most are. Storing it when it turns up again keeps a
-/// loop that never asks for its own state from growing the graph without end.
+/// loop that never asks for its own state from growing the graph without end. A node that is far larger than what it is
+/// made from, such as an outer product, stays lazy for as long as the graph behind it is short.
 fn overdue(visits: &[Visit]) -> Vec<bool> {
-    let is_overdue = |Visit { array, inputs, .. }: &Visit| {
-        !inputs.is_empty() && array.0.results.get().is_none() && array.0.state.lock().passed_over
+    // For each visit, the longest chain of ops behind it and the bytes of the values that it starts from.
+    let mut behind: Vec<(usize, usize)> = Vec::with_capacity(visits.len());
+    let is_overdue = |Visit { array, op, inputs }: &Visit| {
+        let start = (0, if op.is_none() { array.nbytes() } else { 0 });
+        let inputs = inputs.iter().map(|&input| behind[input]);
+        let (depth, bytes) =
+            inputs.fold(start, |(most, sum), (depth, bytes)| (most.max(depth + 1), sum.saturating_add(bytes)));
+        behind.push((depth, bytes));
+        let pays = array.nbytes() <= bytes.max(SMALL_NODE) || depth > SHORT_CHAIN;
+        depth > 0 && pays && array.0.results.get().is_none() && array.0.state.lock().passed_over
     };
     visits.iter().map(is_overdue).collect()
 }

@@ -18,6 +18,7 @@ const MAX_TRACES: usize = 64;
 /// The first call with each combination of shapes and types runs `f` on stand-ins and plans its kernels and memory.
 /// Later calls replay that plan, on CUDA as one graph launch. What `f` captures is constant, and so is anything in its
 /// argument that is not an array. `f` cannot read the values of its argument. A call is lazy, like any op.
+/// An argument that is a view is copied at each call; a captured one is not.
 ///
 /// On a device that gains by it, captured weights that multiply one input are moved side by side at the first call,
 /// so that one product serves them all. They keep their values and are never held twice.
@@ -37,7 +38,8 @@ pub fn compile<F: Fn(&I) -> O, I: Tree + Clone, O: Tree + Clone>(f: F) -> Compil
 ///
 /// An array of the state that keeps its shape and type is updated in place, unless somebody else holds it. Otherwise
 /// this is [`compile`]. Only the state's arrays change from call to call. If a call fails, its result carries the
-/// error and the state stays as it was; without a result, the state carries it.
+/// error and the state stays as it was; without a result, the state carries it. A function that changes the
+/// structure of its state, such as the length of a list, gets no plan: it runs as plain array code at every call.
 ///
 /// ```
 /// # use ferrofuse::{Array, DType, compile_stateful};
@@ -121,6 +123,8 @@ impl<O> Default for Traces<O> {
 #[derive(PartialEq)]
 struct Signature {
     structure: u64,
+    /// Where the arrays that the function makes itself go.
+    scope: Option<Device>,
     arrays: Vec<(Dims, DType, Device)>,
 }
 
@@ -141,15 +145,7 @@ enum Source {
 
 impl<O: Tree + Clone> Traces<O> {
     fn call<S: Tree + Clone, I: Tree + Clone>(&self, f: impl Fn(&mut S, &I) -> O, state: &mut S, input: &I) -> O {
-        if let Some(failed) = input.arrays().into_iter().find(|array| array.check().is_err()) {
-            let mut new_state = state.clone();
-            let output = f(&mut new_state, input).map_arrays(|_| failed.clone());
-            if output.arrays().is_empty() {
-                *state = new_state;
-            }
-            return output;
-        }
-        let Some(traced) = self.find(&f, state, input) else { return f(state, input) };
+        let Some(traced) = self.find(&f, state, input) else { return call_directly(f, state, input) };
         let mut arrays = traced.apply(&(&*state, input).arrays()).into_iter();
         let mut replace = |array: &mut Array| *array = arrays.next().expect("a source for each array");
         let mut output = traced.output.clone();
@@ -168,10 +164,7 @@ impl<O: Tree + Clone> Traces<O> {
         let Some(traced) = self.find(&f, state, input) else {
             crate::error::bail!(Transform, "this call would not run as a plan, since it is part of another transform")
         };
-        traced
-            .sources
-            .iter()
-            .try_for_each(|source| if let Source::Constant(x) = source { x.check() } else { Ok(()) })?;
+        traced.constants().try_for_each(Array::check)?;
         traced.function.as_ref().map_or(Ok(0), |function| function.bytes_needed())
     }
 
@@ -192,12 +185,34 @@ impl<O: Tree + Clone> Traces<O> {
             }
         }
         let traced = Arc::new(Traced::new(f, state, input)?);
+        if traced.constants().any(|array| array.check().is_err()) {
+            // The cause may pass, as a lack of memory does.
+            return Some(traced);
+        }
         let mut traces = self.0.lock();
         if traces.len() == MAX_TRACES {
             traces.remove(0);
         }
         traces.push((signature, traced.clone()));
         Some(traced)
+    }
+}
+
+/// Runs the function as plain array code. As in a compiled call, a failure goes to the result if there is one.
+fn call_directly<S: Tree + Clone, I: Tree, O: Tree + Clone>(
+    f: impl Fn(&mut S, &I) -> O,
+    state: &mut S,
+    input: &I,
+) -> O {
+    let mut new_state = state.clone();
+    let output = f(&mut new_state, input);
+    let failed = (input, &new_state, &output).arrays().into_iter().find(|array| array.check().is_err()).cloned();
+    match failed {
+        Some(failed) if !output.arrays().is_empty() => output.map_arrays(|_| failed.clone()),
+        _ => {
+            *state = new_state;
+            output
+        }
     }
 }
 
@@ -208,7 +223,7 @@ impl Signature {
             plain.then(|| (array.0.shape.clone(), array.dtype(), array.device().stream_in_use()))
         };
         let arrays = arguments.arrays().into_iter().map(describe).collect::<Option<_>>()?;
-        Some(Signature { structure: structure(arguments), arrays })
+        Some(Signature { structure: structure(arguments), scope: Device::scoped(), arrays })
     }
 }
 
@@ -237,12 +252,15 @@ impl<O: Tree + Clone> Traced<O> {
         }
         let (function, sources) = connect(&trace.0, &placeholders, &(&new_state, &output).arrays(), updated);
         drop(trace);
-        let constants =
-            sources.iter().filter_map(|source| if let Source::Constant(x) = source { Some(x) } else { None });
-        let mut captured = function.iter().flat_map(|function| function.captured()).chain(constants);
-        let self_contained = captured.all(|array| array.0.trace().is_none());
-        drop(captured);
-        self_contained.then_some(Traced { output, function, sources })
+        let traced = Traced { output, function, sources };
+        let captured = traced.function.iter().flat_map(|function| function.captured());
+        let self_contained = captured.chain(traced.constants()).all(|array| array.0.trace().is_none());
+        self_contained.then_some(traced)
+    }
+
+    /// The results that are the same in every call, which failed ones are.
+    fn constants(&self) -> impl Iterator<Item = &Array> {
+        self.sources.iter().filter_map(|source| if let Source::Constant(array) = source { Some(array) } else { None })
     }
 
     /// The arrays of the new state and of the output.

@@ -155,3 +155,36 @@ fn errors_come_out_and_leave_the_state_alone() {
     let peek = compile(|x: &Array| x.to_vec::<f32>().map_or_else(Array::failed, |_| x.clone()));
     assert_eq!(peek.call(&total).check().unwrap_err().kind(), ErrorKind::Transform);
 }
+
+#[test]
+fn a_failed_trace_is_not_kept() {
+    on_own_stream(|stream| {
+        let (f, x) = (compile(|x: &Array| x + vector(&[1.0])), vector(&[2.0]));
+        stream.set_memory_limit(0);
+        assert_eq!(f.call(&x).check().unwrap_err().kind(), ErrorKind::OutOfMemory);
+        stream.set_memory_limit(usize::MAX);
+        assert_eq!(floats(&f.call(&x)), [3.0]);
+    });
+}
+
+#[test]
+fn a_failure_leaves_state_alone_whose_structure_would_have_changed() {
+    let push = compile_stateful(|list: &mut Vec<Array>, x: &Array| {
+        list[0] += x;
+        list.push(x.clone());
+        x.clone()
+    });
+    let mut list = vec![vector(&[1.0, 2.0])];
+    assert!(push.call(&mut list, &vector(&[1.0; 3])).check().is_err());
+    assert_eq!(list.iter().flat_map(floats).collect::<Vec<_>>(), [1.0, 2.0]);
+}
+
+#[test]
+fn empty_arrays_may_pass_through_other_transforms() {
+    let captured = vector(&[]);
+    let f = compile(|(x, empty): &(Array, Array)| {
+        let double = ferrofuse::checkpoint(|(x, a, b): &(Array, Array, Array)| (x * 2, a.clone(), b.clone()));
+        double(&(x.clone(), empty.clone(), captured.clone())).0
+    });
+    assert_eq!(floats(&f.call(&(vector(&[1.5]), vector(&[])))), [3.0]);
+}

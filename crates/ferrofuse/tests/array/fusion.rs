@@ -1,7 +1,7 @@
 //! How many kernels plain array code becomes, and that it stays right.
 
 use ferrofuse::fast::{AttentionOptions, scaled_dot_product_attention};
-use ferrofuse::{Array, DType, Device, compile, compile_stateful, concatenate, eval, s, shape};
+use ferrofuse::{Array, DType, Device, compile, compile_stateful, concatenate, eval, s, shape, stack};
 
 use crate::support::{assert_close, evaluated, floats, launches, noise, noisy, on_own_stream};
 
@@ -150,4 +150,21 @@ fn large_products_of_one_input_become_one_without_holding_weights_twice() {
         assert_eq!((stream.memory().active - before).div_ceil(256), planned.div_ceil(256));
         assert_eq!(floats(&weights[1]), noise(8 * 32, 2));
     });
+}
+
+#[test]
+fn nested_joins_stay_small_and_may_leave_a_product_unread() {
+    let doubled = (0..18).fold(Array::arange(3), |x, _| stack(&[&x, &x], -1).flatten());
+    assert!(doubled.to_vec::<i32>().unwrap().into_iter().eq((0..3 << 18).map(|at| at >> 18)));
+
+    let (a, b) = (noisy(&[1, 8], 1), noisy(&[1, 4], 2).matmul(&noisy(&[8, 4], 3).t()));
+    let blocks = stack(&[stack(&[&a, &b], 0), stack(&[&a, &a], 0)], 0);
+    assert_eq!(floats(&blocks.reshape(&[4, -1]).slice(s![..;3])), noise(8, 1).repeat(2));
+}
+
+#[test]
+fn views_that_have_to_be_stored_count_against_the_limit_of_a_kernel() {
+    let term = |index: usize| Array::arange(3 + index).slice(s![..3]).broadcast_to(&[4, 3]);
+    let sum = (1..40).fold(term(0), |sum, index| sum + term(index));
+    assert_eq!(sum.flatten().slice(s![1..]).to_vec::<i32>().unwrap(), [0, 40, 80].repeat(4)[1..]);
 }

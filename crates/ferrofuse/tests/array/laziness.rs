@@ -19,7 +19,9 @@ fn nothing_runs_before_a_value_is_asked_for() {
     on_own_stream(|stream| {
         let huge = Array::ones(&[1 << 20, 1 << 20], DType::F32).exp();
         assert_eq!((huge.shape(), stream.memory().peak, stream.counters().launches), (&[1 << 20, 1 << 20][..], 0, 0));
-        assert_eq!(huge.slice(s![-1, -1]).log().item::<f32>().map(f32::round).unwrap(), 1.0);
+        for corner in [0, -1] {
+            assert_eq!(huge.slice(s![corner, corner]).log().item::<f32>().map(f32::round).unwrap(), 1.0);
+        }
     });
 }
 
