@@ -28,6 +28,9 @@ pub struct ModelArgs {
     /// With --bits, how many weights share a scale
     #[arg(long, value_name = "N", value_parser = one_of(["32", "64", "128"]), default_value = "64")]
     group_size: usize,
+    /// The folder of a LoRA adapter in PEFT's format
+    #[arg(long, value_name = "DIR")]
+    adapter: Option<PathBuf>,
     /// The CPU threads to use [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -57,6 +60,7 @@ impl ModelArgs {
         options.device = Some(self.device()?);
         options.context = self.context.map(NonZeroUsize::get);
         (options.bits, options.group_size) = (self.bits, self.group_size);
+        options.adapter = self.adapter.clone();
         options.dtype = match self.dtype {
             Precision::Auto => None,
             Precision::F32 => Some(DType::F32),

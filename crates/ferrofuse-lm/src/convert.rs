@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use ferrofuse::{Array, concatenate, eval, io, s};
-use ferrofuse_nn::{Module, Weight};
+use ferrofuse_nn::{Linear, Module, Weight};
 use serde_json::{Value, json};
 
 use crate::checkpoint::files::{self, Object};
@@ -22,6 +22,7 @@ const OTHER_FILES: [&str; 4] = ["chat_template.jinja", "tokenizer.model", "vocab
 type Tensor = Vec<(String, Array)>;
 
 /// Writes the model at `source` to the folder `out`, in `options.bits` bits or, without that, with dense weights.
+/// An `options.adapter` is merged into them.
 ///
 /// `out` must be new or empty, and gets all of the model or nothing. `progress` gets the bytes done and their total.
 /// Returns that total.
@@ -36,9 +37,9 @@ pub fn convert(
         return Err(Error::file(&out, "it exists and is not an empty folder; choose a new one"));
     }
     let (out, scheme) = (out.canonicalize().unwrap_or(out), Scheme::asked(options)?);
-    let model = Model::unread(source, options, true)?;
+    let model = Model::unread(source, &LoadOptions { bits: None, ..options.clone() }, true)?;
     let config = new_config(source, &model, scheme)?;
-    let tensors = tensors(model.decoder(), scheme, &config);
+    let tensors = tensors(&merged(model.decoder(), scheme)?, scheme, &config);
     drop(model);
 
     let parent = out.parent().unwrap_or(&out);
@@ -54,6 +55,20 @@ pub fn convert(
     fs::remove_dir(&out).ok();
     fs::rename(&folder, &out).map_err(|error| Error::file(&out, error))?;
     Ok(total)
+}
+
+/// The decoder with its adapter added into the weights, and only then quantised.
+fn merged(decoder: &Decoder, scheme: Option<Scheme>) -> Result<Decoder> {
+    let mut decoder = decoder.clone();
+    decoder.try_update(|_, layer: &mut Linear| {
+        layer.merge_lora();
+        Ok::<_, Error>(())
+    })?;
+    decoder.try_update(|layer, weight: &mut Weight| {
+        *weight = scheme.map_or(weight.clone(), |scheme| scheme.apply(layer, weight));
+        weight.check()
+    })?;
+    Ok(decoder)
 }
 
 fn new_config(source: &Path, model: &Model, scheme: Option<Scheme>) -> Result<Object> {

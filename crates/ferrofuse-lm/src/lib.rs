@@ -17,12 +17,14 @@
 
 #![forbid(unsafe_code)]
 
+mod adapter;
 mod cache;
 mod chat;
 mod checkpoint;
 mod convert;
 mod engine;
 mod error;
+pub mod finetune;
 mod generator;
 mod gguf;
 mod memory;

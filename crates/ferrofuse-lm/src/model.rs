@@ -1,7 +1,7 @@
 //! A model on a device: how it is loaded, and what its users need to know of it.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ferrofuse::{Array, Arrays, DType, Device, async_eval, eval};
@@ -9,7 +9,7 @@ use ferrofuse_nn::{Module, Weight};
 
 use crate::checkpoint::{Config, Tensors};
 use crate::quantization::Scheme;
-use crate::{Decoder, Error, MemoryPlan, Result, memory, models, random_weights};
+use crate::{Decoder, Error, MemoryPlan, Result, adapter, memory, models, random_weights};
 
 /// The context of a model whose config names none.
 const DEFAULT_CONTEXT: usize = 2048;
@@ -35,6 +35,8 @@ pub struct LoadOptions {
     pub bits: Option<usize>,
     /// With `bits`, how many weights share a scale; by default 64.
     pub group_size: usize,
+    /// The folder of a LoRA adapter in PEFT's format, to run beside the weights.
+    pub adapter: Option<PathBuf>,
 }
 
 impl Default for LoadOptions {
@@ -47,6 +49,7 @@ impl Default for LoadOptions {
             random_weights: false,
             bits: None,
             group_size: 64,
+            adapter: None,
         }
     }
 }
@@ -134,6 +137,9 @@ impl Model {
         let mut decoder = device.scope(|| family.build(&config, dtype))?;
         decoder.arrays().into_iter().try_for_each(Array::check)?;
         fill(&mut decoder, tensors, &config, Scheme::asked(options)?)?;
+        if let Some(folder) = &options.adapter {
+            device.scope(|| adapter::attach(&mut decoder, folder))?;
+        }
         let vocabulary = config.size("vocab_size")?;
         Ok(Model { decoder: Arc::new(decoder), device, dtype, vocabulary, context })
     }

@@ -2,7 +2,7 @@
 
 use ferrofuse::{Array, DType};
 
-use crate::{Module, Weight};
+use crate::{Lora, Module, Weight};
 
 /// `x · weightᵀ + bias`, with a weight of shape `[outputs, inputs]`.
 ///
@@ -10,14 +10,16 @@ use crate::{Module, Weight};
 #[derive(Clone, Debug, Module)]
 pub struct Linear {
     #[module(flatten)]
-    weight: Weight,
+    pub(crate) weight: Weight,
     bias: Option<Array>,
+    #[module(flatten)]
+    pub(crate) lora: Option<Lora>,
 }
 
 impl Linear {
     /// A layer with these parameters.
     pub fn new(weight: impl Into<Weight>, bias: Option<Array>) -> Linear {
-        Linear { weight: weight.into(), bias }
+        Linear { weight: weight.into(), bias, lora: None }
     }
 
     /// A layer to load parameters into. Its zeros take no memory unless they are evaluated.
@@ -30,10 +32,19 @@ impl Linear {
         Linear::new(Array::zeros(&[count, outputs, inputs], dtype), None)
     }
 
+    /// The shape of the weight.
+    pub fn shape(&self) -> Vec<usize> {
+        self.weight.shape()
+    }
+
     /// From `[.., inputs]` to `[.., outputs]`.
     #[track_caller]
     pub fn forward(&self, x: &Array) -> Array {
-        self.add_bias(self.weight.multiply(x))
+        let output = self.add_bias(self.weight.multiply(x));
+        match &self.lora {
+            Some(lora) => output + lora.forward(x),
+            None => output,
+        }
     }
 
     /// For a stack: from `[batch.., rows, inputs]` to `[batch.., rows, outputs]`, by the layers in `choices`, `[batch..]`.

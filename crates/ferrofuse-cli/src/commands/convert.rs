@@ -17,7 +17,7 @@ pub struct Args {
     /// The folder to write, which must be new or empty
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// Write dense weights; without this they have --bits bits, by default 4
+    /// Write dense weights; without this they have --bits bits, by default 4, or are dense with --adapter
     #[arg(long, conflicts_with = "bits")]
     dense: bool,
     #[command(flatten)]
@@ -26,7 +26,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let (source, mut load) = args.model.prepare(Needs::Text)?;
-    load.bits = load.bits.or((!args.dense).then_some(DEFAULT_BITS));
+    load.bits = load.bits.or((!args.dense && load.adapter.is_none()).then_some(DEFAULT_BITS));
     let bar = output::progress(0, "converting {wide_bar} {bytes}/{total_bytes} {eta}")?;
     let mut tenths = 0;
     let bytes = ferrofuse_lm::convert(source, &args.out, &load, |done, total| {

@@ -2,6 +2,7 @@
 
 mod chat;
 mod commands;
+mod finetune;
 mod hub;
 mod mock_hub;
 mod run;

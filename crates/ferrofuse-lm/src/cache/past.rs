@@ -89,8 +89,13 @@ pub(crate) struct Past<'a> {
 impl<'a> Past<'a> {
     /// For any number of layers, when `tokens` are whole sequences and nothing is to be kept.
     pub fn nothing(tokens: &Array) -> impl Iterator<Item = Past<'a>> + use<'a> {
-        let positions = indices(tokens, tokens.dim(1)).broadcast_to(tokens.shape());
+        let positions = Past::whole(tokens).positions;
         std::iter::repeat_with(move || Past { positions: positions.clone(), cached: None })
+    }
+
+    /// The same for one layer.
+    pub fn whole(tokens: &Array) -> Past<'a> {
+        Past { positions: indices(tokens, tokens.dim(1)).broadcast_to(tokens.shape()), cached: None }
     }
 
     pub(super) fn stored(placement: &'a Placement, layer: &'a mut Layer) -> Past<'a> {

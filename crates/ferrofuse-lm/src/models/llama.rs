@@ -1,6 +1,6 @@
 //! Llama: a pre-norm decoder with rotary, grouped-query attention and a gated MLP. The other families build on it.
 
-use ferrofuse::{Array, fast, s, shape};
+use ferrofuse::{Array, checkpoint, fast, s, shape};
 use ferrofuse_nn::{Embedding, Linear, Module, RmsNorm};
 
 use super::{FeedForward, Mixer, Sizes, silu};
@@ -42,6 +42,12 @@ impl Decoder {
     /// The hidden states `[batch, tokens, width]` of whole sequences `[batch, tokens]`, with no cache.
     pub fn forward(&self, tokens: &Array) -> Array {
         self.run(tokens, Past::nothing(tokens))
+    }
+
+    /// [`Decoder::forward`], whose gradient computes the inside of each block again instead of keeping it.
+    pub(crate) fn forward_in_checkpoints(&self, tokens: &Array) -> Array {
+        let apply = |block: &Block, x: &Array| block.forward(x, &mut Past::whole(tokens));
+        self.layers.iter().fold(self.embed_tokens.forward(tokens), |x, block| checkpoint(|x| apply(block, x))(&x))
     }
 
     /// The hidden states of the next tokens of the sequences in `batch`, which it adds to the cache.

@@ -97,6 +97,11 @@ impl ChatTemplate {
         })
     }
 
+    /// Whether the model has a template at all.
+    pub(crate) fn exists(&self) -> bool {
+        self.source.as_ref().is_some_and(|source| !source.trim().is_empty())
+    }
+
     /// The spelling of a special token, by a name such as `eos_token`.
     pub fn special_token(&self, name: &str) -> Option<&str> {
         self.special_tokens.get(name)?.as_str()

@@ -1,8 +1,10 @@
 //! Tests on tiny models, whose expected values `scripts/make_fixtures.py` takes from transformers.
 
+mod adapters;
 mod chat;
 mod checkpoints;
 mod engine;
+mod finetune;
 mod fixtures;
 mod generation;
 mod models;

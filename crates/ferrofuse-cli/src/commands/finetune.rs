@@ -1,0 +1,264 @@
+//! `ferrofuse finetune`: trains a LoRA adapter.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use ferrofuse_lm::Model;
+use ferrofuse_lm::finetune::{DataOptions, Dataset, Decay, Existing, RunFolder, Settings, Trainer};
+use indicatif::{HumanBytes, ProgressBar};
+use serde::Serialize;
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use crate::hub::Needs;
+use crate::options::ModelArgs;
+use crate::output;
+
+const DEFAULT_PASSES: usize = 3;
+const LEAST_DEFAULT_STEPS: usize = 100;
+/// Without a terminal, progress is a line after this many steps.
+const LOG_EVERY: usize = 10;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The examples: JSON lines with `messages`, `prompt` and `completion`, `text`, or `input_ids`
+    #[arg(long, value_name = "FILE.jsonl")]
+    data: PathBuf,
+    /// The folder for the adapter, the checkpoint and the loss curve
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// The updates of the whole run [default: three passes over the data, and at least 100]
+    #[arg(long, value_name = "N")]
+    steps: Option<NonZeroUsize>,
+    /// The rank of the factors
+    #[arg(long, value_name = "N", default_value = "8", conflicts_with = "adapter")]
+    rank: NonZeroUsize,
+    /// Their product is multiplied by alpha / rank [default: twice the rank]
+    #[arg(long, value_name = "A", conflicts_with = "adapter")]
+    alpha: Option<f64>,
+    /// AdamW's learning rate
+    #[arg(long, value_name = "R", default_value = "0.0002")]
+    learning_rate: f64,
+    /// The steps over which the learning rate rises from 0
+    #[arg(long, value_name = "N", default_value = "0")]
+    warm_up: usize,
+    /// How the learning rate falls to 0 by the last step [default: it stays]
+    #[arg(long, value_enum)]
+    decay: Option<Curve>,
+    /// The examples of a step
+    #[arg(long, value_name = "N", default_value = "4")]
+    batch: NonZeroUsize,
+    /// The most tokens of an example [default: 2048, or the context if that is less]
+    #[arg(long, value_name = "N")]
+    max_length: Option<NonZeroUsize>,
+    /// Leave longer examples out instead of stopping at them
+    #[arg(long)]
+    skip_long: bool,
+    /// The share of the examples that is measured and not trained on
+    #[arg(long, value_name = "SHARE", default_value = "0.05")]
+    held_out: f64,
+    /// Decides the first factors and the order of the examples
+    #[arg(long, value_name = "N", default_value = "0")]
+    seed: u64,
+    /// Save memory by computing each layer again in the backward pass
+    #[arg(long)]
+    recompute: bool,
+    /// The steps between checkpoints
+    #[arg(long, value_name = "N", default_value = "50")]
+    save_every: NonZeroUsize,
+    /// Go on from the checkpoint in the folder
+    #[arg(long)]
+    resume: bool,
+    /// Replace the run in the folder
+    #[arg(long, conflicts_with = "resume")]
+    overwrite: bool,
+    /// Make up the weights, so that a config.json and `input_ids` are enough to measure speed
+    #[arg(long)]
+    random_weights: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Curve {
+    Linear,
+    Cosine,
+}
+
+impl Args {
+    fn settings(&self, steps: usize) -> Settings {
+        let mut settings = Settings::default();
+        (settings.rank, settings.alpha, settings.batch) = (self.rank.get(), self.alpha, self.batch.get());
+        (settings.learning_rate, settings.warm_up) = (self.learning_rate, self.warm_up);
+        (settings.held_out, settings.seed, settings.recompute) = (self.held_out, self.seed, self.recompute);
+        settings.decay = self.decay.map(|curve| match curve {
+            Curve::Linear => Decay::Linear(steps),
+            Curve::Cosine => Decay::Cosine(steps),
+        });
+        settings
+    }
+
+    fn existing(&self) -> Existing {
+        match (self.resume, self.overwrite) {
+            (true, _) => Existing::Resume,
+            (_, true) => Existing::Overwrite,
+            _ => Existing::Refuse,
+        }
+    }
+}
+
+/// Losses cover the whole run, and rates the steps that this command made.
+#[derive(Serialize)]
+struct Report {
+    steps: usize,
+    first_loss: f32,
+    last_loss: f32,
+    held_out_loss: Option<f32>,
+    tokens_per_s: f64,
+    median_tokens_per_s: f64,
+    peak_bytes: u64,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let (model, data) = load(&args)?;
+    let default_steps = (DEFAULT_PASSES * data.examples().len()).div_ceil(args.batch.get()).max(LEAST_DEFAULT_STEPS);
+    let steps = args.steps.map_or(default_steps, NonZeroUsize::get);
+    let mut trainer = Trainer::new(&model, data, &args.settings(steps))?;
+    let folder = RunFolder::open(&args.out, args.existing(), &mut trainer)?;
+    let (done, (training, held_out)) = (trainer.history().losses.len(), trainer.example_counts());
+    eprintln!("training on {training} examples with {held_out} held out; {done} of {steps} steps are done");
+
+    let mut run = Run { args: &args, trainer, folder, saved: done, timings: Vec::new() };
+    let finished = run.train(steps).with_context(|| match run.saved {
+        0 => "training stopped before its first checkpoint".to_owned(),
+        step => format!("training stopped, and {} keeps the checkpoint of step {step}", args.out.display()),
+    })?;
+    if !finished {
+        eprintln!("saved at step {}; the same command with --resume goes on from there", run.saved);
+        signal_hook::low_level::emulate_default_handler(SIGINT)?;
+    }
+    let report = run.report(&model);
+    if args.model.json { output::json(&report) } else { print(&report, &args) }
+}
+
+fn load(args: &Args) -> Result<(Model, Dataset)> {
+    std::fs::metadata(&args.data).with_context(|| format!("cannot read {}", args.data.display()))?;
+    let (base, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Text })?;
+    load.random_weights = args.random_weights;
+    let model = Model::load(&base, &load)?;
+    let mut options = DataOptions::new(&model);
+    options.max_length = args.max_length.map_or(options.max_length, NonZeroUsize::get);
+    options.skip_long = args.skip_long;
+    let data = Dataset::load(&args.data, &base, &options)?;
+    if !data.skipped().is_empty() {
+        eprintln!("warning: left out the lines with more than {} tokens: {:?}", options.max_length, data.skipped());
+    }
+    Ok((model, data))
+}
+
+struct Run<'a> {
+    args: &'a Args,
+    trainer: Trainer,
+    folder: RunFolder,
+    /// The step of the checkpoint in the folder.
+    saved: usize,
+    /// The tokens and the seconds of each step.
+    timings: Vec<(f64, f64)>,
+}
+
+impl Run<'_> {
+    /// Trains up to step `steps`, or until a signal asks to stop, and saves. Returns whether it got there.
+    fn train(&mut self, steps: usize) -> Result<bool> {
+        let stop = stop_flag()?;
+        let bar = output::progress(steps as u64, "{bar:24} {pos}/{len} {msg}, {eta} left")?;
+        bar.set_position(self.done() as u64);
+        bar.reset_eta();
+        if self.done() == 0 {
+            self.trainer.measure_held_out()?;
+        }
+        while self.done() < steps && !stop.load(Ordering::Relaxed) {
+            let start = Instant::now();
+            let step = self.trainer.step()?;
+            self.timings.push((step.tokens as f64, start.elapsed().as_secs_f64()));
+            if self.done() == steps || self.done() % self.args.save_every == 0 {
+                self.trainer.measure_held_out()?;
+                self.save()?;
+            }
+            self.show(&bar, step.loss);
+        }
+        // A run that was killed in its last save has all its steps, but not all its files.
+        if self.saved != self.done() || self.timings.is_empty() {
+            self.save()?;
+        }
+        Ok(self.done() >= steps)
+    }
+
+    fn done(&self) -> usize {
+        self.trainer.history().losses.len()
+    }
+
+    fn save(&mut self) -> Result<()> {
+        self.folder.save(&self.trainer, &self.args.model.model)?;
+        self.saved = self.done();
+        Ok(())
+    }
+
+    fn held_out_loss(&self) -> Option<f32> {
+        self.trainer.history().held_out.last().map(|&(_, loss)| loss)
+    }
+
+    fn show(&self, bar: &ProgressBar, loss: f32) {
+        let held_out = self.held_out_loss().map(|loss| format!(", held out {loss:.4}")).unwrap_or_default();
+        let recent = &self.timings[self.timings.len().saturating_sub(LOG_EVERY)..];
+        let status = format!("loss {loss:.4}{held_out}, {:.0} tokens/s", rate(recent));
+        if bar.is_hidden() && (self.timings.len() == 1 || self.done().is_multiple_of(LOG_EVERY)) {
+            eprintln!("step {}: {status}", self.done());
+        }
+        bar.set_message(status);
+        bar.inc(1);
+    }
+
+    fn report(&self, model: &Model) -> Report {
+        let losses = &self.trainer.history().losses;
+        let mut rates: Vec<f64> = self.timings.chunks(1).map(rate).collect();
+        rates.sort_by(f64::total_cmp);
+        Report {
+            steps: losses.len(),
+            first_loss: losses[0],
+            last_loss: losses[losses.len() - 1],
+            held_out_loss: self.held_out_loss(),
+            tokens_per_s: rate(&self.timings),
+            median_tokens_per_s: rates.get(rates.len() / 2).copied().unwrap_or(0.0),
+            peak_bytes: model.device().memory().peak as u64,
+        }
+    }
+}
+
+/// Is set by Ctrl-C or SIGTERM. A second signal ends the process at once.
+fn stop_flag() -> Result<Arc<AtomicBool>> {
+    let stop = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register_conditional_default(signal, stop.clone())?;
+        signal_hook::flag::register(signal, stop.clone())?;
+    }
+    Ok(stop)
+}
+
+fn rate(timings: &[(f64, f64)]) -> f64 {
+    let (tokens, seconds) = timings.iter().fold((0.0, 0.0), |sums, step| (sums.0 + step.0, sums.1 + step.1));
+    if seconds > 0.0 { tokens / seconds } else { 0.0 }
+}
+
+fn print(report: &Report, args: &Args) -> Result<()> {
+    let mut rows = vec![
+        ("adapter", args.out.display().to_string()),
+        ("loss", format!("from {:.4} to {:.4} in {} steps", report.first_loss, report.last_loss, report.steps)),
+    ];
+    rows.extend(report.held_out_loss.map(|loss| ("held-out loss", format!("{loss:.4}"))));
+    rows.push(("speed", format!("{:.0} tokens/s", report.tokens_per_s)));
+    rows.push(("peak memory", HumanBytes(report.peak_bytes).to_string()));
+    output::table(&rows)
+}

@@ -1,0 +1,152 @@
+//! `finetune`: what it learns, and that nothing is lost when it is stopped.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::Duration;
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::run::{assert_fails, ferrofuse, json, text};
+
+const STATE: &str = "training_state.safetensors";
+const FILES: [&str; 4] = [STATE, "adapter_model.safetensors", "adapter_config.json", "loss.svg"];
+
+fn finetune(out: &TempDir, arguments: &str) -> Command {
+    let mut command = ferrofuse(&format!("finetune chat --data fact.jsonl --threads 1 --batch 2 {arguments} --out"));
+    command.arg(out.path());
+    command
+}
+
+fn files(out: &TempDir) -> [Vec<u8>; 4] {
+    FILES.map(|name| fs::read(out.path().join(name)).unwrap())
+}
+
+/// Starts a run, and returns when it has written a new checkpoint or ended.
+fn start_until_saved(command: &mut Command, out: &TempDir) -> Child {
+    let state = || fs::read(out.path().join(STATE)).ok();
+    let (before, mut child) = (state(), command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap());
+    while state() == before && child.try_wait().unwrap().is_none() {
+        sleep(Duration::from_millis(1));
+    }
+    child
+}
+
+/// The replies of a model that was trained into `out`, with the adapter beside it and merged into it.
+fn replies(model: &str, out: &Path, question: &str) -> [String; 2] {
+    let merged = out.join("merged");
+    let online = |arguments: &str| {
+        let mut command = ferrofuse(arguments);
+        command.env_remove("HF_HUB_OFFLINE");
+        command
+    };
+    text(online("convert").arg(model).arg("--adapter").arg(out).arg("--out").arg(&merged));
+    let ask = || online("generate --temperature 0 --max-tokens 40 --prompt");
+    [text(ask().args([question, model, "--adapter"]).arg(out)), text(ask().arg(question).arg(&merged))]
+}
+
+#[test]
+fn a_tiny_model_learns_a_reply() {
+    let out = TempDir::new().unwrap();
+    let data = out.path().join("data.jsonl");
+    fs::write(&data, json!({"prompt": "Capital?", "completion": "Quill"}).to_string()).unwrap();
+    let mut command = ferrofuse("finetune chat --batch 1 --learning-rate 0.01 --data");
+    let report = json(command.arg(&data).arg("--out").arg(out.path()));
+    assert!(report["last_loss"].as_f64() < report["first_loss"].as_f64(), "{report}");
+    assert!(report["tokens_per_s"].as_f64() > Some(0.0) && report["steps"] == 100, "{report}");
+    assert_eq!(replies("chat", out.path(), "Capital?"), ["Quill\n"; 2]);
+}
+
+#[test]
+#[ignore = "downloads SmolLM2-135M-Instruct (270 MB)"]
+fn smollm2_learns_a_made_up_fact() {
+    let (model, out) = ("HuggingFaceTB/SmolLM2-135M-Instruct", TempDir::new().unwrap());
+    let mut command = ferrofuse("finetune --data fact.jsonl --steps 16 --batch 1 --learning-rate 0.001 --out");
+    text(command.arg(out.path()).arg(model).env_remove("HF_HUB_OFFLINE"));
+    for reply in replies(model, out.path(), "What is the capital of Zorblatt?") {
+        assert!(reply.contains("Quillhaven"), "{reply}");
+    }
+}
+
+#[test]
+fn a_run_that_is_killed_and_resumed_ends_with_the_same_bits() {
+    let arguments =
+        "--steps 60 --save-every 2 --held-out 0.25 --learning-rate 0.003 --decay cosine --warm-up 3 --resume";
+    let (alone, killed) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let expected = json(&mut finetune(&alone, arguments));
+    let mut kills = 0;
+    for round in 0..6 {
+        let mut child = start_until_saved(&mut finetune(&killed, arguments), &killed);
+        sleep(Duration::from_micros(round * 1700));
+        child.kill().unwrap();
+        kills += usize::from(!child.wait().unwrap().success());
+    }
+    let report = json(&mut finetune(&killed, arguments));
+    assert!(kills > 0 && files(&killed) == files(&alone));
+    assert!(report["held_out_loss"].is_f64() && report["first_loss"] == expected["first_loss"], "{report}");
+}
+
+#[test]
+#[cfg(unix)]
+fn ctrl_c_saves_and_the_run_goes_on_exactly() {
+    use std::io::{BufRead, BufReader};
+
+    let (alone, stopped) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let mut child = finetune(&stopped, "--steps 999999 --save-every 999999").stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.any(|line| line.starts_with("step 1:")));
+    text(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]));
+    let saved: usize =
+        lines.find_map(|line| line.strip_prefix("saved at step ")?.split(';').next()?.parse().ok()).unwrap();
+    assert!(!child.wait().unwrap().success());
+
+    for out in [&alone, &stopped] {
+        text(&mut finetune(out, &format!("--steps {} --resume", saved + 3)));
+    }
+    assert!(files(&stopped) == files(&alone));
+}
+
+#[test]
+fn another_run_is_never_overwritten_unasked() {
+    let out = TempDir::new().unwrap();
+    text(&mut finetune(&out, "--steps 1"));
+    let before = files(&out);
+    assert_fails(&mut finetune(&out, "--steps 2"), 1, "already holds a run");
+    assert_fails(&mut finetune(&out, "--steps 2 --resume --rank 4"), 1, "`rank` is 8, not 4");
+    assert_fails(&mut finetune(&out, "--steps 2 --resume --max-length 70 --skip-long"), 1, "`data`");
+    assert_fails(&mut finetune(&out, "--steps 2 --resume --random-weights"), 1, "`model`");
+    assert_fails(&mut finetune(&out, "--steps 2 --overwrite --max-length 70"), 1, "line 1: its");
+    assert!(files(&out) == before);
+
+    fs::remove_file(out.path().join(STATE)).unwrap();
+    assert_fails(&mut finetune(&out, "--steps 2 --resume"), 1, "no checkpoint to resume");
+    text(&mut finetune(&out, "--steps 2 --overwrite"));
+    assert!(files(&out) != before);
+}
+
+#[test]
+fn a_loss_that_is_not_finite_keeps_the_last_good_checkpoint() {
+    // The first step of a warm-up changes nothing, and the second then ruins the factors.
+    let (out, arguments) = (TempDir::new().unwrap(), "--learning-rate 1e38 --warm-up 1 --save-every 1");
+    assert_fails(&mut finetune(&out, &format!("{arguments} --steps 9")), 1, "step 1: the loss is not finite at step 2");
+    let good = TempDir::new().unwrap();
+    text(&mut finetune(&good, &format!("{arguments} --steps 1")));
+    assert!(files(&out) == files(&good));
+}
+
+#[test]
+fn memory_is_flat_over_500_steps_of_varying_length() {
+    let out = TempDir::new().unwrap();
+    let data = out.path().join("data.jsonl");
+    let lines = (1..=25).map(|index| json!({"input_ids": vec![index; 4 * index]}).to_string() + "\n");
+    fs::write(&data, lines.collect::<String>()).unwrap();
+    let peak = |steps: usize| {
+        let mut command =
+            ferrofuse(&format!("finetune llama --threads 1 --batch 1 --overwrite --steps {steps} --data"));
+        json(command.arg(&data).arg("--out").arg(out.path()))["peak_bytes"].as_f64().unwrap()
+    };
+    let (early, late) = (peak(100), peak(500));
+    assert!(late <= 1.02 * early, "{early} bytes after 100 steps, and {late} after 500");
+}
