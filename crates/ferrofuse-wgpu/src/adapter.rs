@@ -32,6 +32,15 @@ pub fn adapters() -> Result<Vec<Adapter>> {
     Ok(found()?.iter().map(describe).collect())
 }
 
+/// False if the machine surely has no GPU, which on Linux shows in `/dev`. Unlike [`adapters`], this loads no driver: a
+/// software one takes long to load and prints to standard error.
+pub fn may_have_hardware() -> bool {
+    const GPU_NODES: [&str; 6] = ["dri", "nvidia", "dxg", "kgsl", "mali", "nvgpu"];
+    let is_gpu =
+        |entry: std::fs::DirEntry| GPU_NODES.iter().any(|node| entry.file_name().to_string_lossy().starts_with(node));
+    !cfg!(target_os = "linux") || std::fs::read_dir("/dev").map_or(true, |entries| entries.flatten().any(is_gpu))
+}
+
 /// Opens the adapter at this place in [`adapters`], with the settings in `FERROFUSE_WGPU`.
 pub fn open(index: usize) -> Result<Arc<dyn Backend>> {
     open_with(index, "")

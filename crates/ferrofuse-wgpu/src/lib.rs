@@ -12,5 +12,5 @@ mod settings;
 mod shader;
 mod target;
 
-pub use adapter::{Adapter, adapters, open, open_with};
+pub use adapter::{Adapter, adapters, may_have_hardware, open, open_with};
 pub use metal::{apple_capabilities, metal_source};

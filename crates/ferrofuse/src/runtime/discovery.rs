@@ -24,6 +24,8 @@ type BackendResult<T> = Result<T, BackendError>;
 /// A family of GPUs.
 struct Gpus {
     name: &'static str,
+    /// False where a quick look shows that there is no such GPU.
+    is_likely: fn() -> bool,
     /// Each device's description, and whether it only imitates a GPU on the CPU.
     list: fn() -> BackendResult<Vec<(String, bool)>>,
     open: fn(usize) -> BackendResult<Arc<dyn Backend>>,
@@ -32,20 +34,22 @@ struct Gpus {
 #[cfg(feature = "cuda")]
 const CUDA: Gpus = Gpus {
     name: "cuda",
+    is_likely: || true,
     list: || Ok(ferrofuse_cuda::devices()?.into_iter().map(|name| (name, false)).collect()),
     open: ferrofuse_cuda::open,
 };
 #[cfg(not(feature = "cuda"))]
-const CUDA: Gpus = Gpus { name: "cuda", list: || left_out("cuda"), open: |_| left_out("cuda") };
+const CUDA: Gpus = Gpus { name: "cuda", is_likely: || false, list: || left_out("cuda"), open: |_| left_out("cuda") };
 
 #[cfg(feature = "wgpu")]
 const WGPU: Gpus = Gpus {
     name: "wgpu",
+    is_likely: ferrofuse_wgpu::may_have_hardware,
     list: || Ok(ferrofuse_wgpu::adapters()?.into_iter().map(|found| (found.description, found.software)).collect()),
     open: ferrofuse_wgpu::open,
 };
 #[cfg(not(feature = "wgpu"))]
-const WGPU: Gpus = Gpus { name: "wgpu", list: || left_out("wgpu"), open: |_| left_out("wgpu") };
+const WGPU: Gpus = Gpus { name: "wgpu", is_likely: || false, list: || left_out("wgpu"), open: |_| left_out("wgpu") };
 
 #[cfg(not(all(feature = "cuda", feature = "wgpu")))]
 fn left_out<T>(feature: &str) -> BackendResult<T> {
@@ -55,7 +59,7 @@ fn left_out<T>(feature: &str) -> BackendResult<T> {
 /// The best device, and why each better one that is in the machine cannot be used.
 static BEST: LazyLock<(Device, Vec<Error>)> = LazyLock::new(|| {
     let mut passed_over = Vec::new();
-    for gpus in [CUDA, WGPU] {
+    for gpus in [CUDA, WGPU].into_iter().filter(|gpus| (gpus.is_likely)()) {
         let device = match (gpus.list)().as_deref() {
             Ok([(_, false), ..]) => gpus.device(0),
             Ok(_) | Err(BackendError::Absent(_)) => continue,

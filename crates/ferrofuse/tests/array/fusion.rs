@@ -1,7 +1,7 @@
 //! How many kernels plain array code becomes, and that it stays right.
 
 use ferrofuse::fast::{AttentionOptions, scaled_dot_product_attention};
-use ferrofuse::{Array, DType, Device, compile, compile_stateful, concatenate, eval, s, shape, stack};
+use ferrofuse::{Array, DType, Device, async_eval, compile, compile_stateful, concatenate, eval, s, shape, stack};
 
 use crate::support::{assert_close, evaluated, floats, launches, noise, noisy, on_own_stream};
 
@@ -167,4 +167,36 @@ fn views_that_have_to_be_stored_count_against_the_limit_of_a_kernel() {
     let term = |index: usize| Array::arange(3 + index).slice(s![..3]).broadcast_to(&[4, 3]);
     let sum = (1..40).fold(term(0), |sum, index| sum + term(index));
     assert_eq!(sum.flatten().slice(s![1..]).to_vec::<i32>().unwrap(), [0, 40, 80].repeat(4)[1..]);
+}
+
+/// The count of compilations belongs to the whole device, so the test runs itself in a process of its own.
+#[test]
+fn scalars_and_offsets_that_vary_share_their_kernels() {
+    const ALONE: &str = "FERROFUSE_TEST_ALONE";
+    if std::env::var_os(ALONE).is_none() {
+        let cache = tempfile::tempdir().unwrap();
+        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+        alone.arg("scalars_and_offsets_that_vary").env(ALONE, "1").env("FERROFUSE_CACHE", cache.path());
+        let output = alone.output().unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        return assert!(output.status.success() && report.contains("1 passed"), "{report}");
+    }
+    let (device, x) = (Device::current(), evaluated(Array::arange(6016)));
+    let compiled_by = |offsets: std::ops::Range<i32>, window: &dyn Fn(i32) -> Array| {
+        let before = device.counters().compilations;
+        for offset in offsets {
+            let window = window(offset);
+            async_eval(&window).unwrap();
+            if offset % 500 == 7 {
+                assert!(window.to_vec::<i32>().unwrap().into_iter().eq(offset..offset + 16));
+            }
+        }
+        device.counters().compilations - before
+    };
+    assert!(compiled_by(0..6000, &|offset| x.slice(s![..16]) + offset) <= 1);
+    // A back end may have a variant for each alignment.
+    let sliced = |offset: i32| x.slice(s![offset..offset + 16]).copy();
+    compiled_by(0..16, &sliced);
+    assert_eq!(compiled_by(16..6000, &sliced), 0);
+    assert!(device.memory().peak + device.memory().cached < 1 << 16, "{:?}", device.memory());
 }
