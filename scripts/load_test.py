@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from typing import Any
 
-# Every model that is worth timing has at least so many tokens.
-VOCABULARY = 256
+# Lower ids are bytes and special tokens. They draw replies of the same, which have no chunk for each token.
+WORDS = range(1000, 2000)
 TIMEOUT_S = 600
 
 
@@ -79,7 +79,7 @@ async def complete(server: Server, prompt: list[int], tokens: int) -> Reply:
 
 
 def fresh_prompt(tokens: int) -> list[int]:
-    return random.choices(range(VOCABULARY), k=tokens)
+    return random.choices(WORDS, k=tokens)
 
 
 def spread(name: str, times_ms: list[float]) -> str:
@@ -95,7 +95,7 @@ async def load(server: Server, args: argparse.Namespace, clients: int) -> None:
     start = time.perf_counter()
     replies = list(chain(*await asyncio.gather(*(client(args.rounds) for _ in range(clients)))))
     rate = len(replies) * args.new_tokens / (time.perf_counter() - start)
-    decode = statistics.median((args.new_tokens - 1) / (r.arrivals[-1] - r.arrivals[0]) for r in replies)
+    decode = (args.new_tokens - 1) / statistics.median(r.arrivals[-1] - r.arrivals[0] for r in replies)
     gaps = [(later - earlier) * 1e3 for reply in replies for earlier, later in pairwise(reply.arrivals)]
     first = spread("first token", [reply.first_token_ms() for reply in replies])
     print(f"{clients} clients: {rate:.1f} output tokens/s together, decode {decode:.1f} each; ", end="")

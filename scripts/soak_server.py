@@ -27,7 +27,8 @@ MALFORMED = [b"", b"{", b"[]", b"\xff", b"[" * 999, b'{"messages": 3}', b'{"mess
 
 
 def question(options: dict[str, Any]) -> bytes:
-    text = "the other thing " * random.randrange(30) + str(random.random())
+    # The words are few, since the tokenizer's cache grows with new ones until it holds ten thousand.
+    text = "the other thing " * random.randrange(30) + " ".join(random.choices("0123456789", k=8))
     body = {"messages": [{"role": "user", "content": text}], "max_tokens": random.randint(1, 40)}
     return json.dumps(body | options).encode()
 
@@ -84,7 +85,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000)
     args = parser.parse_args()
     random.seed(0)
-    with serve(args.binary, str(TINY), ["--cache-memory", "128K"]) as server:
+    with serve(args.binary, str(TINY), ["--cache-memory", "96K"]) as server:
         asyncio.run(asyncio.wait_for(soak(server, args.requests), TIMEOUT_S))
 
 

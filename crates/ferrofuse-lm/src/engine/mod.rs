@@ -9,6 +9,8 @@ mod scheduler;
 mod sequence;
 mod snapshots;
 
+use ferrofuse::Device;
+
 use self::budget::Budget;
 use self::choose::{Chooser, Chosen};
 pub use self::request::{Logprobs, Output, Request, RequestId};
@@ -128,7 +130,9 @@ impl Engine {
     /// An error beside an id ends that request. An error of the step is the device's, and ends the engine's use.
     pub fn step(&mut self) -> Result<Vec<(RequestId, Result<Output>)>> {
         self.model.device().clone().scope(|| {
-            // The passes take their tokens on the device, so it stays busy while the host reads them and makes masks.
+            // The passes take their tokens on the device, so a GPU stays busy while the host reads them and makes masks.
+            // On the CPU the two would compete for the cores, and tokens would only come later.
+            let mut outputs = if self.model.device() == &Device::cpu() { self.read()? } else { Vec::new() };
             let mut passes = Vec::new();
             for work in self.scheduler.plan() {
                 match work {
@@ -137,7 +141,7 @@ impl Engine {
                     Work::Pass(rows) => passes.push((self.runner.pass(&rows, self.chooser.latest())?, rows)),
                 }
             }
-            let outputs = self.read()?;
+            outputs.extend(self.read()?);
             for (hidden, rows) in passes {
                 let sequences: Vec<_> = rows.iter().map(|row| self.scheduler.get(row.id)).collect();
                 if rows.iter().all(|row| row.is_last) && sequences.iter().any(Option::is_some) {

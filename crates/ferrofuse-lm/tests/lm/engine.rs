@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ferrofuse::Device;
 use ferrofuse_lm::{Engine, EngineOptions, FinishReason, Model, Output, Request, Session};
 
 use crate::fixtures::{assert_close, assert_fails, model, reference};
@@ -75,6 +76,17 @@ fn requests_together_equal_each_alone_even_when_memory_is_short() {
             assert_eq!(engine.stats().preemptions > 0, bytes.is_some(), "{name}: {:?}", engine.stats());
         }
     }
+}
+
+/// On any device but the CPU, a step is planned while the tokens of the last one are still unread.
+#[test]
+fn overlapped_steps_give_the_same_replies() {
+    let requests: Vec<Request> = (0..3).map(|index| request(prompt(index, 60 + index), 8)).collect();
+    let expected: Vec<_> =
+        requests.iter().map(|request| alone(&mut Session::new(&model("llama"), 1), request)).collect();
+    let mut engine = engine(&Device::named("interpreter").scope(|| model("llama")), Some(60 << 10));
+    assert_eq!(run(&mut engine, &requests).iter().map(|reply| tokens(reply)).collect::<Vec<_>>(), expected);
+    assert!(engine.stats().preemptions > 0);
 }
 
 #[test]
