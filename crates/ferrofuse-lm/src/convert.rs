@@ -81,8 +81,33 @@ fn new_config(source: &Path, model: &Model, scheme: Option<Scheme>) -> Result<Ob
         // mlx-lm knows a text model by the name of the whole.
         let name = config["model_type"].as_str().unwrap_or_default().trim_end_matches("_text").to_owned();
         config.insert("model_type".to_owned(), name.into());
+        match config.get_mut("text_config") {
+            Some(Value::Object(text)) => add_old_spellings(text),
+            _ => add_old_spellings(&mut config),
+        }
     }
     Ok(config)
+}
+
+/// Repeats some fields as mlx-lm spells them, which would otherwise take its defaults without a word.
+fn add_old_spellings(config: &mut Object) {
+    let field = |name: &str| config.get(name).cloned().unwrap_or_default();
+    let (rotation, layers) = (field("rope_parameters"), field("layer_types"));
+    let layers = layers.as_array().filter(|kinds| kinds.contains(&"linear_attention".into()));
+    let first_full = layers.and_then(|kinds| kinds.iter().position(|kind| kind == "full_attention"));
+    config.extend(first_full.map(|layer| ("full_attention_interval".to_owned(), json!(layer + 1))));
+
+    let is_scaled = rotation["rope_type"].as_str().is_some_and(|kind| kind != "default");
+    let spellings = [
+        ("num_experts", config.get("num_local_experts").cloned()),
+        ("rope_theta", rotation.get("rope_theta").cloned()),
+        ("rope_scaling", is_scaled.then_some(rotation)),
+    ];
+    for (name, value) in spellings {
+        if config.get(name).is_none_or(Value::is_null) {
+            config.extend(value.map(|value| (name.to_owned(), value)));
+        }
+    }
 }
 
 /// The parameters, under the names that files give them.

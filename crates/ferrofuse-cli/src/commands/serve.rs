@@ -74,7 +74,7 @@ pub fn run(args: Args) -> Result<()> {
 fn load(args: &Args) -> Result<(Model, Option<ChatFormat>)> {
     let (path, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Text })?;
     load.random_weights = args.random_weights;
-    if args.random_weights && !path.join("tokenizer.json").exists() {
+    if args.random_weights && path.is_dir() && !path.join("tokenizer.json").exists() {
         return Ok((Model::load(path, &load)?, None));
     }
     let generator = Generator::load(path, &load)?;

@@ -105,3 +105,12 @@ fn two_downloads_at_once_both_succeed() {
         assert_replies(&mut machine.ask(MODEL));
     });
 }
+
+#[test]
+fn a_tag_picks_a_gguf_file_with_all_its_parts() {
+    let machine = Machine::new();
+    assert_fails(&mut machine.ask(&format!("{MODEL}:F16")), 1, "hybrid-Q8_0.gguf");
+    assert_replies(&mut machine.ask(&format!("{MODEL}:bf16")));
+    assert_eq!(machine.cached("snapshots").join(COMMIT).read_dir().unwrap().count(), 2);
+    assert_replies(machine.ask(&format!("{MODEL}:BF16")).env("HF_HUB_OFFLINE", "1"));
+}

@@ -5,6 +5,7 @@ mod commands;
 mod finetune;
 mod hub;
 mod mock_hub;
+mod quantized;
 mod run;
 #[cfg(unix)]
 mod server;

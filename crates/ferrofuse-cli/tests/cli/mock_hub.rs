@@ -66,12 +66,22 @@ fn serve(mut stream: TcpStream, url: &str, state: &Mutex<State>) {
     state.requests.push(request);
 }
 
+fn gguf_names() -> Vec<String> {
+    fixture("gguf").read_dir().unwrap().map(|file| file.unwrap().file_name().into_string().unwrap()).collect()
+}
+
 /// The status line and headers, and the body. As on the real Hub, weights are a redirect to storage.
 fn answer(request: &str, url: &str, state: &State) -> (String, Vec<u8>) {
     let status = |line: &str| (line.to_owned(), Vec::new());
     let path = request.split(' ').nth(1).unwrap();
     let name = path.rsplit('/').next().unwrap();
-    let Ok(bytes) = std::fs::read(fixture("chat").join(name)) else { return status("404 Not Found") };
+    if path.starts_with(&format!("/api/models/{MODEL}/revision/")) {
+        let files: Vec<_> = gguf_names().into_iter().map(|name| serde_json::json!({"rfilename": name})).collect();
+        return ("200 OK".into(), serde_json::json!({"sha": COMMIT, "siblings": files}).to_string().into());
+    }
+    let gguf = gguf_names().into_iter().find(|gguf| gguf.to_lowercase() == name);
+    let file = gguf.map_or(fixture("chat").join(name), |gguf| fixture("gguf").join(gguf));
+    let Ok(bytes) = std::fs::read(file) else { return status("404 Not Found") };
     if path.starts_with("/storage/") {
         let start =
             request.split("range: bytes=").nth(1).map(|range| range.split('-').next().unwrap().parse().unwrap());

@@ -87,6 +87,14 @@ impl Config {
         self.optional_size(field)?.ok_or_else(|| Error::config(field, "is missing"))
     }
 
+    /// A size that must be there, and that the work of building a model grows with.
+    pub fn size_up_to(&self, field: &str, most: usize) -> Result<usize> {
+        match self.size(field)? {
+            size if size > most => Err(Error::config(field, format!("is {size}, but can be at most {most}"))),
+            size => Ok(size),
+        }
+    }
+
     /// A size that must divide the one in the field `whole`.
     pub fn divisor(&self, field: &str, whole: &str) -> Result<usize> {
         let (part, total) = (self.size(field)?, self.size(whole)?);

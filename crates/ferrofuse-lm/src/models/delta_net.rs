@@ -8,6 +8,7 @@ use crate::Result;
 use crate::cache::{LayerShape, Past};
 use crate::checkpoint::Config;
 
+const MAX_TAPS: usize = 16;
 const UNIT_LENGTH_EPS: f32 = 1e-6;
 
 #[derive(Clone, Module)]
@@ -51,7 +52,7 @@ impl DeltaNet {
             in_proj_z: sizes.linear(sizes.width, value_width),
             in_proj_b: sizes.linear(sizes.width, heads.values),
             in_proj_a: sizes.linear(sizes.width, heads.values),
-            filters: Array::zeros(&[channels, 1, config.size("linear_conv_kernel_dim")?], sizes.dtype),
+            filters: Array::zeros(&[channels, 1, config.size_up_to("linear_conv_kernel_dim", MAX_TAPS)?], sizes.dtype),
             log_decay_rate: Array::zeros(&[heads.values], DType::F32),
             dt_bias: Array::zeros(&[heads.values], DType::F32),
             // The definition divides the queries by the root of the key size. The output is linear in them and goes

@@ -8,6 +8,7 @@ use crate::checkpoint::{Config, read_rope};
 use crate::{Error, Result};
 
 const MAX_LAYERS: usize = 1024;
+const MAX_HEAD_SIZE: usize = 4096;
 const DEFAULT_EPS: f32 = 1e-6;
 
 #[derive(Clone, Debug)]
@@ -32,10 +33,7 @@ impl Sizes {
         if let Some(other) = activation.filter(|name| name != "silu" && name != "swish") {
             return Err(Error::config("hidden_act", format!("is `{other}`, and only `silu` is supported")));
         }
-        let (width, layers) = (config.size("hidden_size")?, config.size("num_hidden_layers")?);
-        if layers > MAX_LAYERS {
-            return Err(Error::config("num_hidden_layers", format!("is {layers}, but can be at most {MAX_LAYERS}")));
-        }
+        let (width, layers) = (config.size("hidden_size")?, config.size_up_to("num_hidden_layers", MAX_LAYERS)?);
         let heads = config.size("num_attention_heads")?;
         let kv_heads = match config.optional_size("num_key_value_heads")? {
             Some(_) => config.divisor("num_key_value_heads", "num_attention_heads")?,
@@ -45,6 +43,9 @@ impl Sizes {
             Some(size) => size,
             None => width / config.divisor("num_attention_heads", "hidden_size")?,
         };
+        if head_size > MAX_HEAD_SIZE {
+            return Err(Error::config("head_dim", format!("is {head_size}, but can be at most {MAX_HEAD_SIZE}")));
+        }
         Ok(Sizes {
             vocabulary: config.size("vocab_size")?,
             width,

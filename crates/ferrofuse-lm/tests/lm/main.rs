@@ -6,6 +6,8 @@ mod checkpoints;
 mod engine;
 mod finetune;
 mod fixtures;
+mod formats;
+mod fuzz;
 mod generation;
 mod models;
 mod sampling;
