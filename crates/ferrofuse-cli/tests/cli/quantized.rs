@@ -10,16 +10,19 @@ const MODEL: &str = "gguf/hybrid-Q8_0.gguf";
 fn a_converted_model_has_the_planned_size_and_the_perplexity_of_one_quantised_while_loading() {
     let out = TempDir::new().unwrap();
     let convert = || {
-        let mut command = ferrofuse(&format!("convert {MODEL} --out"));
+        let mut command = ferrofuse(&format!("convert {MODEL} --group-size 32 --out"));
         command.arg(out.path());
         command
     };
-    let planned = json(&mut ferrofuse(&format!("plan {MODEL} --bits 4 --context 64")));
+    let planned = json(&mut ferrofuse(&format!("plan {MODEL} --bits 4 --group-size 32 --context 64")));
     assert_eq!(json(&mut convert())["weight_bytes"], planned["weight_bytes"]);
     assert_fails(&mut convert(), 1, "not an empty folder");
 
     let converted = json(ferrofuse("perplexity --context 64").arg(out.path()).arg("template.jinja"));
-    assert_eq!(converted, json(&mut ferrofuse(&format!("perplexity {MODEL} template.jinja --bits 4 --context 64"))));
+    assert_eq!(
+        converted,
+        json(&mut ferrofuse(&format!("perplexity {MODEL} template.jinja --bits 4 --group-size 32 --context 64")))
+    );
     assert!(converted["perplexity"].as_f64().unwrap() > 1.0);
 }
 
