@@ -151,7 +151,7 @@ impl Attention {
 
         let mut mixed = past.attend(&q, &k, &v, self.window).swapaxes(1, 2);
         if self.gated {
-            mixed = mixed * queries.slice(s![.., .., .., head_size..]).sigmoid();
+            mixed *= queries.slice(s![.., .., .., head_size..]).sigmoid();
         }
         self.o_proj.forward(&mixed.reshape(shape![batch, tokens, -1]))
     }

@@ -57,6 +57,7 @@ impl Family {
 
 /// The half of a block that lets tokens see each other.
 #[derive(Clone, Module)]
+#[expect(clippy::large_enum_variant, reason = "there is one for each layer")]
 enum Mixer {
     Attention { self_attn: Attention },
     DeltaNet { linear_attn: DeltaNet },

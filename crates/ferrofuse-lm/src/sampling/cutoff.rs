@@ -36,7 +36,7 @@ fn search(weights: &Array, spread: &Array, goal: &Array, measure: fn(&Array, &Ar
         let stride = (1 << (round * bits)) as f32;
         let thresholds = threshold(&(&too_high + &probes * stride - 1.0));
         let reached = measure(&weights.expand_dims(1), &thresholds.expand_dims(2)).sum(-1);
-        too_high = too_high + reached.less(goal).astype(DType::F32).sum_keepdims(-1) * stride;
+        too_high += reached.less(goal).astype(DType::F32).sum_keepdims(-1) * stride;
     }
     threshold(&too_high)
 }
