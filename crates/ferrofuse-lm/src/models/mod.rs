@@ -57,7 +57,6 @@ impl Family {
 
 /// The half of a block that lets tokens see each other.
 #[derive(Clone, Module)]
-#[expect(clippy::large_enum_variant, reason = "there is one for each layer")]
 enum Mixer {
     Attention { self_attn: Attention },
     DeltaNet { linear_attn: DeltaNet },
@@ -65,6 +64,7 @@ enum Mixer {
 
 /// The half of a block that works on each token alone.
 #[derive(Clone, Module)]
+#[expect(clippy::large_enum_variant, reason = "there is one for each layer")]
 enum FeedForward {
     Dense(Mlp),
     Sparse(MixtureOfExperts),
