@@ -143,6 +143,9 @@ fn a_run_that_cannot_fit_is_refused_with_the_context_that_would() {
     let outcome = Model::load(fixtures::folder("llama"), &options);
     assert!(matches!(outcome, Err(Error::TooLarge { fits: Some(1000..), .. })));
 
-    let huge = json!({"hidden_size": 1 << 20, "intermediate_size": 1 << 20});
-    assert!(matches!(load_with("llama", huge), Err(Error::TooLarge { fits: None, .. })));
+    // With the stored weights, their shapes would be refused first.
+    let (huge, mut options) = (copy("llama"), in_f32());
+    edit(&huge, "config.json", json!({"hidden_size": 1 << 20, "intermediate_size": 1 << 20}));
+    options.random_weights = true;
+    assert!(matches!(Model::load(&huge, &options), Err(Error::TooLarge { fits: None, .. })));
 }
