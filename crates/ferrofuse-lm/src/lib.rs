@@ -38,7 +38,7 @@ mod session;
 mod text;
 
 pub use cache::{Batch, Cache, CacheSize};
-pub use chat::{ChatFormat, Conversation, Grammar, GrammarCompiler, ReplyParser, ReplyPart, ToolCall, ToolChoice};
+pub use chat::{ChatFormat, Conversation, Grammar, GrammarCompiler, ReplyParser, ReplyPart, ToolChoice};
 pub use checkpoint::shard_names;
 pub use convert::convert;
 pub use engine::{Engine, EngineOptions, EngineStats, Logprobs, Output, Request, RequestId};

@@ -2,60 +2,12 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use ferrofuse_lm::{FinishReason, Logprobs, ReplyParser, ReplyPart, TextStream, ToolCall};
+use ferrofuse_lm::{FinishReason, ReplyParser, ReplyPart, TextStream};
 use futures_util::{Stream, stream};
 
+use super::delta::{Call, Delta, End, Score};
 use super::error::Result;
 use super::worker::{self, Outputs};
-
-/// What a choice has gained: with one token, or, added up, with all of them.
-#[derive(Clone, Default)]
-pub struct Delta {
-    pub index: usize,
-    pub content: String,
-    pub reasoning: String,
-    pub calls: Vec<Call>,
-    pub scores: Vec<Score>,
-    pub end: Option<End>,
-}
-
-#[derive(Clone)]
-pub struct Call {
-    /// Its place among the choice's calls.
-    pub index: usize,
-    pub id: String,
-    pub call: ToolCall,
-}
-
-#[derive(Clone)]
-pub struct Score {
-    pub token: u32,
-    pub logprobs: Logprobs,
-    /// The characters of the reply before it.
-    pub offset: usize,
-}
-
-#[derive(Clone, Copy)]
-pub struct End {
-    pub reason: &'static str,
-    pub tokens: usize,
-    pub cached_tokens: usize,
-}
-
-impl Delta {
-    pub fn append(&mut self, later: Delta) {
-        self.content += &later.content;
-        self.reasoning += &later.reasoning;
-        self.calls.extend(later.calls);
-        self.scores.extend(later.scores);
-        (self.index, self.end) = (later.index, later.end);
-    }
-
-    pub fn is_empty(&self) -> bool {
-        let has_text = !self.content.is_empty() || !self.reasoning.is_empty();
-        !has_text && self.calls.is_empty() && self.scores.is_empty() && self.end.is_none()
-    }
-}
 
 pub struct Choice {
     index: usize,
@@ -63,14 +15,19 @@ pub struct Choice {
     /// Without a tokenizer, the text is the token ids.
     text: Option<TextStream>,
     parser: Option<ReplyParser>,
+    /// Those of the tokens whose text is still held back.
+    scores: Vec<Score>,
     tokens: usize,
+    reasoning_tokens: usize,
+    /// How many have come out of `text`.
     characters: usize,
     calls: usize,
 }
 
 impl Choice {
     pub fn new(index: usize, outputs: Outputs, text: Option<TextStream>, parser: Option<ReplyParser>) -> Choice {
-        Choice { index, outputs, text, parser, tokens: 0, characters: 0, calls: 0 }
+        let scores = Vec::new();
+        Choice { index, outputs, text, parser, scores, tokens: 0, reasoning_tokens: 0, characters: 0, calls: 0 }
     }
 
     /// A delta for each token. After the last, or an error, the request leaves the engine.
@@ -88,8 +45,8 @@ impl Choice {
         let (mut delta, mut reason) = (Delta { index: self.index, ..Delta::default() }, output.finish_reason);
         let mut text = String::new();
         if reason != Some(FinishReason::Stop) {
-            let (token, offset) = (output.token, self.characters);
-            delta.scores.extend(output.logprobs.map(|logprobs| Score { token, logprobs, offset }));
+            let (token, offset) = (output.token, self.characters + self.text.as_ref().map_or(0, TextStream::withheld));
+            self.scores.extend(output.logprobs.map(|logprobs| Score { token, logprobs, offset }));
             text = self.text.as_mut().map_or_else(|| Ok(format!(" {token}")), |text| text.push(token))?;
         }
         if let Some(stream) = &mut self.text {
@@ -102,6 +59,7 @@ impl Choice {
         if self.parser.as_ref().is_some_and(ReplyParser::is_done) {
             reason = Some(FinishReason::Stop);
         }
+        delta.scores = self.due_scores(reason.is_some());
         delta.end = reason.map(|reason| End {
             reason: match reason {
                 FinishReason::Length => "length",
@@ -109,6 +67,7 @@ impl Choice {
                 _ => "stop",
             },
             tokens: self.tokens,
+            reasoning_tokens: self.reasoning_tokens,
             cached_tokens: output.cached_tokens,
         });
         Ok(delta)
@@ -116,7 +75,9 @@ impl Choice {
 
     fn parse(&mut self, text: String, is_last: bool, delta: &mut Delta) {
         let Some(parser) = &mut self.parser else { return delta.content = text };
+        let was_reasoning = parser.is_reasoning();
         let mut parts = parser.push(&text);
+        self.reasoning_tokens += usize::from(was_reasoning || parser.is_reasoning());
         if is_last {
             parts.extend(parser.finish());
         }
@@ -124,14 +85,29 @@ impl Choice {
             match part {
                 ReplyPart::Content(text) => delta.content += &text,
                 ReplyPart::Reasoning(text) => delta.reasoning += &text,
-                ReplyPart::Call(call) => {
+                ReplyPart::Call(name) => {
                     // Mistral's templates accept only ids of nine characters.
-                    delta.calls.push(Call { index: self.calls, id: random_id()[..9].to_owned(), call });
+                    let head = Some((random_id()[..9].to_owned(), name));
+                    delta.add_call(Call { index: self.calls, head, arguments: String::new() });
                     self.calls += 1;
+                }
+                ReplyPart::Arguments(arguments) => {
+                    delta.add_call(Call { index: self.calls - 1, head: None, arguments });
                 }
                 _ => {}
             }
         }
+    }
+
+    /// A token's score goes out with the start of its text, so those of a stop string never do.
+    fn due_scores(&mut self, is_last: bool) -> Vec<Score> {
+        if self.scores.is_empty() {
+            return Vec::new();
+        }
+        let unparsed = self.parser.as_ref().map_or(0, ReplyParser::withheld);
+        let is_whole = is_last && unparsed == 0 && !self.text.as_ref().is_some_and(TextStream::stopped);
+        let due = self.scores.partition_point(|score| is_whole || score.offset + unparsed < self.characters);
+        self.scores.drain(..due).collect()
     }
 }
 

@@ -13,7 +13,8 @@ use futures_util::{StreamExt, future};
 use serde_json::Value;
 
 use super::Service;
-use super::choice::{Choice, Delta};
+use super::choice::Choice;
+use super::delta::Delta;
 use super::error::{ApiError, Result, json_response};
 use super::order::{Api, Order};
 use super::wire::Writer;
@@ -21,21 +22,25 @@ use super::wire::Writer;
 const MAX_BODY_BYTES: usize = 8 << 20;
 /// How long a client may fall silent while it sends a body.
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+/// The longest silence of a stream, so that no client or proxy gives up on a reply that waits.
+const KEEP_ALIVE: Duration = Duration::from_secs(5);
 
 type Deltas = BoxStream<'static, Result<Delta>>;
 
 pub async fn answer(service: Arc<Service>, api: Api, body: Body) -> Result<Response> {
     let body = read_body(body).await?;
     // A template, a tokenizer or a schema may take a while, which must not hold up the streams.
-    let reader = service.clone();
-    let order = tokio::task::spawn_blocking(move || Order::read(&reader, api, &body)).await;
+    let model = service.model.clone();
+    let order = tokio::task::spawn_blocking(move || Order::read(&model, api, &body)).await;
     let order = order.map_err(ApiError::internal)??;
 
-    let tokenizer = service.format.as_ref().map(|format| format.tokenizer().clone());
+    let tokenizer = service.model.format.as_ref().map(|format| format.tokenizer().clone());
     let text = |request: &Request| {
-        // A chat's reply starts a text of its own.
-        let before = if api == Api::Completions { &request.prompt[..] } else { &[] };
-        tokenizer.as_ref().map(|tokenizer| TextStream::new(tokenizer, &order.stop).continuing(before)).transpose()
+        let stream = |tokenizer| match &order.parser {
+            Some(parser) => Ok(parser.text_stream(tokenizer)),
+            None => TextStream::new(tokenizer, &order.stop).continuing(&request.prompt),
+        };
+        tokenizer.as_ref().map(stream).transpose()
     };
     let texts = order.requests.iter().map(text).collect::<Result<Vec<_>, _>>()?;
     let (writer, count) = (Writer::new(api, &order, &service.name, tokenizer), texts.len());
@@ -82,7 +87,10 @@ fn events(mut writer: Writer, deltas: Deltas, count: usize, include_usage: bool)
     let deltas = deltas.filter(|delta| future::ready(!delta.as_ref().is_ok_and(Delta::is_empty)));
     let rest = stream::unfold(Some((writer, deltas)), move |state| async move {
         let (mut writer, mut deltas) = state?;
-        let last = match deltas.next().await {
+        let Ok(next) = tokio::time::timeout(KEEP_ALIVE, deltas.next()).await else {
+            return Some((": keep-alive\n\n".to_owned(), Some((writer, deltas))));
+        };
+        let last = match next {
             Some(Ok(delta)) => return Some((event(writer.chunk(&delta)), Some((writer, deltas)))),
             Some(Err(error)) => event(error.to_json()),
             None if include_usage => event(writer.usage()),

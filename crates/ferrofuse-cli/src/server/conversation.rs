@@ -1,7 +1,6 @@
 //! Reads the messages, the tools and the response format of a chat request.
 
 use ferrofuse_lm::{Conversation, Message, ToolChoice};
-use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::error::{ApiError, Result};
@@ -9,20 +8,6 @@ use super::fields::Fields;
 
 const MAX_SCHEMA_BYTES: usize = 64 << 10;
 const MAX_TOOLS: usize = 128;
-
-#[derive(Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-enum ResponseFormat {
-    Text,
-    JsonObject,
-    JsonSchema { json_schema: NamedSchema },
-}
-
-#[derive(Deserialize)]
-struct NamedSchema {
-    #[serde(default)]
-    schema: Map<String, Value>,
-}
 
 pub fn read(fields: &mut Fields) -> Result<Conversation> {
     let mut conversation = Conversation::default();
@@ -37,19 +22,15 @@ pub fn read(fields: &mut Fields) -> Result<Conversation> {
     conversation.tools = tools(fields)?;
     conversation.tool_choice = fields.optional("tool_choice")?.map_or(Ok(ToolChoice::Auto), tool_choice)?;
     conversation.single_call = fields.optional("parallel_tool_calls")? == Some(false);
-    conversation.schema = match fields.optional("response_format")? {
-        None | Some(ResponseFormat::Text) => None,
-        Some(ResponseFormat::JsonObject) => Some(json!({"type": "object"})),
-        Some(ResponseFormat::JsonSchema { json_schema }) => Some(json_schema.schema.into()),
-    };
+    conversation.schema = fields.optional("response_format")?.map_or(Ok(None), response_schema)?;
     conversation.schema.iter().try_for_each(|schema| check_size("response_format", schema))?;
-    conversation.variables = fields.optional("chat_template_kwargs")?.unwrap_or_default();
+    conversation.variables = variables(fields)?;
     Ok(conversation)
 }
 
 /// A message as templates expect it: with plain text, and with the arguments of its calls as objects.
 fn message(mut fields: Map<String, Value>) -> Result<Message, &'static str> {
-    fields.retain(|_, value| !value.is_null() && value != &json!([]));
+    fields.retain(|key, value| !value.is_null() && (key == "content" || value != &json!([])));
     let role = match fields.remove("role").as_ref().and_then(Value::as_str) {
         Some("developer") => "system".to_owned(),
         Some(role @ ("system" | "user" | "assistant" | "tool")) => role.to_owned(),
@@ -58,10 +39,13 @@ fn message(mut fields: Map<String, Value>) -> Result<Message, &'static str> {
     let content = match fields.remove("content") {
         Some(Value::String(text)) => text,
         Some(Value::Array(parts)) => {
-            let texts = parts.iter().map(|part| part["text"].as_str().filter(|_| part["type"] == "text"));
+            let texts = parts.iter().map(|part| match part["type"].as_str() {
+                Some(kind @ ("text" | "refusal")) => part[kind].as_str(),
+                _ => None,
+            });
             texts.collect::<Option<Vec<_>>>().ok_or("has a part that is not text; only text is supported")?.join("\n")
         }
-        None if role == "assistant" => String::new(),
+        None if role == "assistant" => fields.get("refusal").and_then(Value::as_str).unwrap_or_default().to_owned(),
         _ => return Err("must have a content that is a string or a list of parts"),
     };
     if fields.contains_key("function_call") || fields.contains_key("audio") {
@@ -81,10 +65,12 @@ fn parse_arguments(call: &mut Value) -> Result<(), &'static str> {
     *arguments = match arguments.take() {
         Value::Null => json!({}),
         Value::String(text) if text.trim().is_empty() => json!({}),
-        Value::String(text) => serde_json::from_str(&text).unwrap_or_default(),
-        other => other,
+        // A model may have written something else, which the client has then told it.
+        Value::String(text) => serde_json::from_str(&text).map_or(Value::String(text), Value::Object),
+        object @ Value::Object(_) => object,
+        _ => return Err("has a tool call whose arguments are neither a string nor an object"),
     };
-    if arguments.is_object() { Ok(()) } else { Err("has a tool call whose arguments are not a JSON object") }
+    Ok(())
 }
 
 fn tools(fields: &mut Fields) -> Result<Vec<Value>> {
@@ -111,6 +97,45 @@ fn tool_choice(choice: Value) -> Result<ToolChoice> {
         (_, Some(name)) => Ok(ToolChoice::Named(name.to_owned())),
         _ => Err(ApiError::field("tool_choice", "must be auto, none, required or a named function")),
     }
+}
+
+fn response_schema(format: Value) -> Result<Option<Value>> {
+    let field = "response_format";
+    match format["type"].as_str() {
+        Some("text") => check_keys(field, &format, &["type"]).map(|()| None),
+        Some("json_object") => check_keys(field, &format, &["type"]).map(|()| Some(json!({"type": "object"}))),
+        Some("json_schema") => {
+            check_keys(field, &format, &["type", "json_schema"])?;
+            let named = &format["json_schema"];
+            check_keys("response_format.json_schema", named, &["name", "description", "strict", "schema"])?;
+            Ok(Some(if named["schema"].is_null() { json!({}) } else { named["schema"].clone() }))
+        }
+        _ => Err(ApiError::field(field, "must have the type text, json_object or json_schema")),
+    }
+}
+
+/// A schema in the wrong place must not pass for one that is enforced.
+fn check_keys(field: &str, object: &Value, known: &[&str]) -> Result<()> {
+    let object = object.as_object().ok_or_else(|| ApiError::field(field, "must be an object"))?;
+    match object.iter().find(|(key, value)| !value.is_null() && !known.contains(&key.as_str())) {
+        Some((key, _)) => {
+            let problem = "is not supported; a schema goes in `response_format.json_schema.schema`";
+            Err(ApiError::field(&format!("{field}.{key}"), problem).code("unsupported_parameter"))
+        }
+        None => Ok(()),
+    }
+}
+
+fn variables(fields: &mut Fields) -> Result<Map<String, Value>> {
+    let mut variables: Map<String, Value> = fields.optional("chat_template_kwargs")?.unwrap_or_default();
+    if let Some(effort) = fields.optional::<String>("reasoning_effort")? {
+        if effort != "none" {
+            let error = ApiError::field("reasoning_effort", "is not supported, except as `none`");
+            return Err(error.code("unsupported_parameter"));
+        }
+        variables.entry("enable_thinking").or_insert(false.into());
+    }
+    Ok(variables)
 }
 
 fn check_size(field: &str, schema: &Value) -> Result<()> {

@@ -19,6 +19,7 @@ const HARMLESS: &[&str] = &[
     "safety_identifier",
     "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
 ];
 

@@ -3,6 +3,7 @@
 mod choice;
 mod complete;
 mod conversation;
+mod delta;
 mod error;
 mod fields;
 mod guard;
@@ -24,6 +25,7 @@ use futures_util::future::{Either, select};
 use tokio::sync::oneshot;
 
 pub use self::guard::Access;
+use self::order::Served;
 use crate::signals::Signals;
 
 /// Compiling a grammar recurses over its schema.
@@ -47,9 +49,8 @@ pub struct Setup {
 struct Service {
     name: String,
     started: u64,
-    format: Option<ChatFormat>,
-    vocabulary: usize,
-    context: usize,
+    /// The threads that read requests hold only this, so that none keeps the queue, and with it the engine, alive.
+    model: Arc<Served>,
     access: Access,
     queue: worker::Queue,
     responses: metrics::Responses,
@@ -58,9 +59,10 @@ struct Service {
 /// Serves until a signal comes and the running replies have ended. `announce` runs once signals are handled.
 pub fn run(listener: TcpListener, setup: Setup, announce: impl FnOnce() -> Result<()>) -> Result<()> {
     let Setup { name, engine, format, vocabulary, access, max_waiting } = setup;
-    let (context, started, responses) = (engine.context(), wire::now(), metrics::Responses::default());
+    let model = Arc::new(Served { format, vocabulary, context: engine.context() });
+    let (started, responses) = (wire::now(), metrics::Responses::default());
     let (queue, worker) = worker::new(engine, max_waiting);
-    let service = Arc::new(Service { name, started, format, vocabulary, context, access, queue, responses });
+    let service = Arc::new(Service { name, started, model, access, queue, responses });
 
     let (alive, ended) = oneshot::channel::<()>();
     let worker = std::thread::Builder::new().name("engine".to_owned()).stack_size(STACK_BYTES).spawn(move || {
@@ -69,11 +71,14 @@ pub fn run(listener: TcpListener, setup: Setup, announce: impl FnOnce() -> Resul
     })?;
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_all().thread_stack_size(STACK_BYTES).max_blocking_threads(READERS);
-    runtime.build()?.block_on(async {
+    let runtime = runtime.build()?;
+    runtime.block_on(async {
         let signals = Signals::new()?;
         announce()?;
         listen(listener, service, signals, ended).await
     })?;
+    // Nobody is left to answer for a request that is still being read.
+    runtime.shutdown_background();
     worker.join().map_err(|_| anyhow!("the engine panicked"))?.context("the engine has stopped")
 }
 

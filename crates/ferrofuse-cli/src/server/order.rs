@@ -7,9 +7,9 @@ use ferrofuse_lm::{ChatFormat, ReplyParser, Request};
 use serde::Deserialize;
 use serde_json::{Number, Value};
 
+use super::conversation;
 use super::error::{ApiError, Result};
 use super::fields::Fields;
-use super::{Service, conversation};
 use crate::commands::sampling::SamplingArgs;
 
 const MAX_CHOICES: usize = 128;
@@ -24,6 +24,14 @@ pub enum Api {
     Completions,
 }
 
+/// What a request is read against.
+pub struct Served {
+    /// Absent where the model has no tokenizer.
+    pub format: Option<ChatFormat>,
+    pub vocabulary: usize,
+    pub context: usize,
+}
+
 /// All that one HTTP request asks for.
 pub struct Order {
     /// One for each choice: `n` for the first prompt, then `n` for the next.
@@ -31,6 +39,7 @@ pub struct Order {
     pub n: usize,
     /// Present in a chat.
     pub parser: Option<ReplyParser>,
+    /// In a chat, the parser looks for them.
     pub stop: Vec<String>,
     pub stream: bool,
     pub include_usage: bool,
@@ -58,7 +67,7 @@ enum Prompt {
 }
 
 impl Order {
-    pub fn read(service: &Service, api: Api, body: &[u8]) -> Result<Order> {
+    pub fn read(model: &Served, api: Api, body: &[u8]) -> Result<Order> {
         let mut fields = Fields::parse(body)?;
         let settings = Settings::read(&mut fields, api)?;
         let (n, stop) = (fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1), stop(&mut fields)?);
@@ -66,21 +75,22 @@ impl Order {
         let include_usage = fields.optional::<Value>("stream_options")?.unwrap_or_default()["include_usage"] == true;
         let (prompts, parser) = match api {
             Api::Chat => {
-                let conversation = conversation::read(&mut fields)?;
+                let mut conversation = conversation::read(&mut fields)?;
+                conversation.stop = stop.clone();
                 fields.finish()?;
-                let (request, parser) = format(service)?.request(&conversation)?;
+                let (request, parser) = format(model)?.request(&conversation)?;
                 (vec![request], Some(parser))
             }
             Api::Completions => {
                 let prompts = fields.required("prompt")?;
                 fields.finish()?;
-                (completions(service, prompts, n)?, None)
+                (completions(model, prompts, n)?, None)
             }
         };
         let mut requests = Vec::new();
         for mut request in prompts {
             settings.apply(&mut request)?;
-            request.check(service.vocabulary, service.context)?;
+            request.check(model.vocabulary, model.context)?;
             for choice in 0..n as u64 {
                 let mut request = request.clone();
                 request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(choice << 32));
@@ -91,12 +101,12 @@ impl Order {
     }
 }
 
-fn format(service: &Service) -> Result<&ChatFormat> {
+fn format(model: &Served) -> Result<&ChatFormat> {
     let problem = "this model has no tokenizer; send token ids as the prompt of /v1/completions";
-    service.format.as_ref().ok_or_else(|| ApiError::new(StatusCode::BAD_REQUEST, problem))
+    model.format.as_ref().ok_or_else(|| ApiError::new(StatusCode::BAD_REQUEST, problem))
 }
 
-fn completions(service: &Service, prompts: Prompts, n: usize) -> Result<Vec<Request>> {
+fn completions(model: &Served, prompts: Prompts, n: usize) -> Result<Vec<Request>> {
     let prompts = match prompts {
         Prompts::One(prompt) => vec![prompt],
         Prompts::Many(prompts) => prompts,
@@ -106,13 +116,20 @@ fn completions(service: &Service, prompts: Prompts, n: usize) -> Result<Vec<Requ
     }
     let request = |prompt| {
         let tokens = match prompt {
-            Prompt::Text(text) => format(service)?.tokenizer().encode(&text)?,
+            Prompt::Text(text) => {
+                let tokenizer = format(model)?.tokenizer();
+                tokenizer.check_length(&text, model.context)?;
+                tokenizer.encode(&text)?
+            }
             Prompt::Tokens(tokens) => tokens,
         };
-        Ok(match &service.format {
+        let request = match &model.format {
             Some(format) => format.completion(tokens),
             None => Request::new(tokens),
-        })
+        };
+        // One prompt that is refused saves encoding the others.
+        request.check(model.vocabulary, model.context)?;
+        Ok(request)
     };
     prompts.into_iter().map(request).collect()
 }

@@ -32,7 +32,7 @@ pub fn router(service: Arc<Service>) -> Router {
 }
 
 fn model(service: &Service) -> Value {
-    let Service { name, started, context, .. } = service;
+    let (Service { name, started, .. }, context) = (service, service.model.context);
     json!({"id": name, "object": "model", "created": started, "owned_by": "ferrofuse", "max_model_len": context})
 }
 

@@ -5,7 +5,8 @@ use std::time::SystemTime;
 use ferrofuse_lm::Tokenizer;
 use serde_json::{Map, Value, json};
 
-use super::choice::{Call, Delta, End, Score, random_id};
+use super::choice::random_id;
+use super::delta::{Call, Delta, End, Score};
 use super::order::{Api, Order};
 
 /// Stands for minus infinity, which JSON lacks.
@@ -22,6 +23,7 @@ pub struct Writer {
     prompt_tokens: usize,
     cached_tokens: usize,
     completion_tokens: usize,
+    reasoning_tokens: usize,
 }
 
 impl Writer {
@@ -45,6 +47,7 @@ impl Writer {
             prompt_tokens: order.requests.iter().step_by(order.n).map(|request| request.prompt.len()).sum(),
             cached_tokens: 0,
             completion_tokens: 0,
+            reasoning_tokens: 0,
         }
     }
 
@@ -82,6 +85,7 @@ impl Writer {
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
         });
         object
     }
@@ -94,8 +98,9 @@ impl Writer {
 
     /// A chat's choice holds `message` under `key`.
     fn choice(&mut self, delta: &Delta, key: &str, message: Value) -> Value {
-        if let Some(End { tokens, cached_tokens, .. }) = delta.end {
+        if let Some(End { tokens, reasoning_tokens, cached_tokens, .. }) = delta.end {
             self.completion_tokens += tokens;
+            self.reasoning_tokens += reasoning_tokens;
             // A prompt counts once, however many choices it has.
             self.cached_tokens += if delta.index.is_multiple_of(self.n) { cached_tokens } else { 0 };
         }
@@ -148,9 +153,12 @@ fn fill_message(message: &mut Value, delta: &Delta, is_chunk: bool) {
             message[key] = json!(text);
         }
     }
-    let entry = |Call { index, id, call }: &Call| {
-        let function = json!({"name": call.name, "arguments": json!(call.arguments).to_string()});
-        let mut entry = json!({"id": id, "type": "function", "function": function});
+    let entry = |Call { index, head, arguments }: &Call| {
+        let mut entry = match head {
+            Some((id, name)) => json!({"id": id, "type": "function", "function": {"name": name}}),
+            None => json!({}),
+        };
+        entry["function"]["arguments"] = json!(arguments);
         if is_chunk {
             entry["index"] = json!(index);
         }

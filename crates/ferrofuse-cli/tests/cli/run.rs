@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
+use tempfile::TempDir;
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../ferrofuse-lm/tests/fixtures").join(name)
@@ -11,6 +12,16 @@ pub fn fixture(name: &str) -> PathBuf {
 
 pub fn read_json(name: &str) -> Value {
     serde_json::from_slice(&std::fs::read(fixture(name)).unwrap()).unwrap()
+}
+
+/// The chat model with another template.
+pub fn with_template(template: &str) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    for file in std::fs::read_dir(fixture("chat")).unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    folder
 }
 
 /// The binary with some arguments, separated by spaces. It runs among the fixtures and never uses the network.

@@ -1,16 +1,18 @@
 //! `ferrofuse serve` on the loopback, with the tiny chat model.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use ureq::http::{Request, Response};
 
-use crate::run::{self, ask, ferrofuse, read_json};
+use crate::run::{self, ask, ferrofuse, read_json, with_template};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
+const KEEP_ALIVE: &str = ": keep-alive";
 
 struct Server {
     child: Child,
@@ -42,6 +44,10 @@ impl Server {
         serde_json::from_reader(self.post(path, body).into_body().into_reader()).unwrap()
     }
 
+    fn terminate(&self) {
+        assert!(Command::new("sh").arg("-c").arg(format!("kill {}", self.child.id())).status().unwrap().success());
+    }
+
     /// Waits until the metrics hold a line.
     fn await_metric(&self, line: &str) {
         let holds = |_| {
@@ -62,6 +68,7 @@ impl Drop for Server {
 fn events(response: Response<ureq::Body>) -> Vec<Value> {
     let text = response.into_body().read_to_string().unwrap();
     let events = text.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
+    let events = events.filter(|&event| event != KEEP_ALIVE);
     events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
 }
 
@@ -109,6 +116,83 @@ fn whole_and_streamed_replies_equal_generate() {
 }
 
 #[test]
+fn a_streamed_call_comes_in_pieces_that_add_up() {
+    let server = Server::start("chat");
+    let parameters = json!({"properties": {"city": {"const": "Oslo"}}, "required": ["city"]});
+    let tool = json!({"type": "function", "function": {"name": "weather", "parameters": parameters}});
+    let mut body = question(json!({"tools": [tool], "tool_choice": tool, "max_tokens": 200}));
+    body["chat_template_kwargs"] = json!({"enable_thinking": false});
+    let whole = &server.json(CHAT, &body)["choices"][0];
+    let function = json!({"name": "weather", "arguments": r#"{"city": "Oslo"}"#});
+    assert_eq!(whole["message"]["tool_calls"][0]["function"], function, "{whole}");
+
+    body["stream"] = true.into();
+    let chunks = events(server.post(CHAT, &body));
+    let pieces: Vec<&Value> =
+        chunks.iter().filter_map(|chunk| chunk.pointer("/choices/0/delta/tool_calls/0")).collect();
+    assert!(
+        pieces[0]["id"].is_string() && pieces[0]["function"]["name"] == "weather" && pieces.len() > 5,
+        "{pieces:?}"
+    );
+    assert!(pieces[1..].iter().all(|piece| piece["index"] == 0 && piece.get("id").is_none()), "{pieces:?}");
+    let arguments: String = pieces.iter().map(|piece| piece["function"]["arguments"].as_str().unwrap()).collect();
+    assert_eq!(function["arguments"], arguments);
+    assert_eq!(chunks[chunks.len() - 1]["choices"][0]["finish_reason"], "tool_calls");
+}
+
+#[test]
+fn a_stop_string_has_no_scores_and_shifts_none() {
+    let server = Server::start("chat");
+    // The tokens 3 and 4 are `!` and `"`. The penalty lets the second win after three of the first.
+    let steered = |stop: &str| {
+        let bias = json!({"3": 100, "4": 96});
+        json!({"max_tokens": 4, "logit_bias": bias, "frequency_penalty": 2, "temperature": 0, "stop": stop})
+    };
+    for (stop, offsets) in [("!!!x", json!([0, 1, 2, 3])), ("!\"", json!([0, 1]))] {
+        let mut completion = steered(stop);
+        (completion["prompt"], completion["logprobs"]) = (json!("a"), json!(0));
+        let choice = &server.json(COMPLETIONS, &completion)["choices"][0];
+        assert_eq!(choice["logprobs"]["text_offset"], offsets, "{choice}");
+    }
+    let mut chat = question(steered("!!"));
+    chat["logprobs"] = true.into();
+    assert_eq!(server.json(CHAT, &chat)["choices"][0]["logprobs"]["content"], json!([]));
+}
+
+#[test]
+fn reasoning_is_counted_and_can_be_switched_off() {
+    let model = with_template("Hi{% if enable_thinking is not false %}<think>{% endif %}");
+    let server = Server::start(&model.path().display().to_string());
+    for (effort, key, tokens) in [(json!(null), "reasoning_content", 3), (json!("none"), "content", 0)] {
+        let reply = server
+            .json(CHAT, &question(json!({"reasoning_effort": effort, "logit_bias": {"3": 100}, "max_tokens": 3})));
+        assert_eq!(reply["choices"][0]["message"][key], "!!!", "{reply}");
+        assert_eq!(reply["usage"]["completion_tokens_details"]["reasoning_tokens"], tokens);
+    }
+}
+
+#[test]
+fn harmless_oddities_are_accepted() {
+    let call = json!({"id": "1", "type": "function", "function": {"name": "f", "arguments": "{\"a\": "}});
+    let messages = json!([
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}], "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": []},
+    ]);
+    let format = json!({"type": "text", "json_schema": null});
+    let body = question(json!({"messages": messages, "response_format": format, "prompt_cache_options": {}}));
+    assert_eq!(Server::start("chat").post(CHAT, &body).status(), 200);
+}
+
+#[test]
+fn a_stream_that_waits_is_kept_alive() {
+    let server = Server::start("qwen3.5 --random-weights --max-sequences 1");
+    let _running = server.post(COMPLETIONS, &long_stream(250_000));
+    let waiting = server.post(COMPLETIONS, &long_stream(1)).into_body().into_reader();
+    assert_eq!(BufReader::new(waiting).lines().next().unwrap().unwrap(), KEEP_ALIVE);
+}
+
+#[test]
 fn token_ids_need_no_tokenizer() {
     let server = Server::start("qwen3.5 --random-weights --context 256");
     let body = json!({"prompt": [[1, 2], [3]], "max_tokens": 3, "logit_bias": {"9": 100}, "logprobs": 2});
@@ -133,6 +217,13 @@ fn bad_requests_are_refused_with_their_cause() {
         (json!({"tool_choice": "required"}), 400, "not among the tools"),
         (user(json!([{"type": "image_url"}])), 400, "only text"),
         (user(json!("x".repeat(2000))), 400, "context"),
+        (user(json!("x".repeat(7 << 20))), 400, "context"),
+        (json!({"response_format": {"type": "json_object", "schema": {}}}), 400, "`response_format.schema`"),
+        (
+            json!({"response_format": {"type": "json_schema", "json_schema": {"type": "array"}}}),
+            400,
+            "json_schema.type`",
+        ),
         (schema(json!({"type": "shape"})), 400, "cannot be enforced"),
         (schema(json!({"title": "x".repeat(70_000)})), 400, "limit"),
         (json!({"user": "x".repeat(9 << 20)}), 413, "body"),
@@ -173,7 +264,27 @@ fn a_full_queue_refuses_until_a_client_leaves() {
 fn sigterm_lets_a_running_reply_finish() {
     let mut server = Server::start("llama --random-weights");
     let running = server.post(COMPLETIONS, &long_stream(2000));
-    assert!(Command::new("sh").arg("-c").arg(format!("kill {}", server.child.id())).status().unwrap().success());
+    server.terminate();
     assert_eq!(events(running).len(), 2000);
     assert!(server.child.wait().unwrap().success());
+}
+
+#[test]
+fn a_second_signal_does_not_wait_for_a_request_that_is_being_read() {
+    let slow = "{% for _ in range(99999) if messages[1] %}{% set _ = ('a' * 9999999) | upper %}{% endfor %}";
+    let model = with_template(slow);
+    let mut server = Server::start(&model.path().display().to_string());
+    let body = json!({"messages": [{"role": "system", "content": ""}, {"role": "user", "content": ""}]}).to_string();
+    let mut client = TcpStream::connect(server.url.strip_prefix("http://").unwrap()).unwrap();
+    let head = format!("POST {CHAT} HTTP/1.1\r\nauthorization: Bearer secret\r\ncontent-length: {}", body.len());
+    write!(client, "{head}\r\n\r\n{body}").unwrap();
+    for _ in 0..2 {
+        std::thread::sleep(Duration::from_millis(300));
+        server.terminate();
+    }
+    let ends = |_| {
+        std::thread::sleep(Duration::from_millis(50));
+        server.child.try_wait().unwrap().is_some()
+    };
+    assert!((0..200).any(ends));
 }

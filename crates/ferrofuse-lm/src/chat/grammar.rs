@@ -6,9 +6,8 @@ use std::sync::Arc;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::rules;
 use crate::{Error, Result, Tokenizer};
 
 /// Makes grammars for one vocabulary.
@@ -35,7 +34,7 @@ impl GrammarCompiler {
 
     /// The JSON values that match a schema, each on one line. A keyword that cannot be enforced is an error.
     pub fn json(&self, schema: &Value) -> Result<Grammar> {
-        self.lark(&format!("start: {}", rules::json(schema)?))
+        self.lark(&format!("start: {}", json_rule(schema, Enforcement::Exact)?))
     }
 
     /// A grammar in llguidance's dialect of Lark.
@@ -60,6 +59,10 @@ impl Grammar {
 
     /// Takes the next token of the reply. One that the grammar does not allow is an error.
     pub fn advance(&mut self, token: u32) -> Result<()> {
+        // Once nothing but an end token can follow, the matcher takes no more.
+        if self.matcher.is_stopped() && self.allowed.iter().any(|end| end == token) {
+            return Ok(());
+        }
         self.matcher.consume_token(token).map_err(failure)?;
         self.allowed = self.matcher.compute_mask_or_eos().map_err(failure)?;
         Ok(())
@@ -71,6 +74,28 @@ impl Clone for Grammar {
     fn clone(&self) -> Grammar {
         Grammar { matcher: self.matcher.deep_clone(), allowed: self.allowed.clone() }
     }
+}
+
+/// What becomes of a schema's keywords that cannot be enforced.
+#[derive(PartialEq, Eq)]
+pub(super) enum Enforcement {
+    /// They are errors.
+    Exact,
+    /// They are passed over.
+    Lenient,
+}
+
+/// The expression for the JSON values of a schema.
+pub(super) fn json_rule(schema: &Value, enforcement: Enforcement) -> Result<String> {
+    let mut schema = match schema {
+        Value::Object(schema) => schema.clone(),
+        _ => return Err(Error::Invalid("a JSON schema must be an object".to_owned())),
+    };
+    // Given the choice, a weak model writes white space for ever.
+    let mut options = json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "});
+    options["lenient"] = (enforcement == Enforcement::Lenient).into();
+    schema.insert("x-guidance".to_owned(), options);
+    Ok(format!("%json {}", Value::Object(schema)))
 }
 
 fn failure(error: impl Display) -> Error {

@@ -2,22 +2,23 @@
 
 mod calls;
 mod grammar;
+mod mend;
 mod parser;
 mod plain_tools;
 mod rules;
+mod style;
+mod tags;
 
 use std::sync::OnceLock;
 
 use serde_json::{Map, Value, json};
 
-use self::calls::CallStyle;
-pub use self::calls::ToolCall;
 pub use self::grammar::{Grammar, GrammarCompiler};
 pub use self::parser::{ReplyParser, ReplyPart};
+use self::rules::Rules;
+use self::style::CallStyle;
+use self::tags::{END_THINK, THINK};
 use crate::{ChatOptions, ChatTemplate, Error, Generator, Message, Request, Result, Tokenizer};
-
-const THINK: &str = "<think>";
-const END_THINK: &str = "</think>";
 
 /// Whether the reply calls tools.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -38,7 +39,7 @@ pub enum ToolChoice {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Conversation {
-    /// The turns so far. The arguments in `tool_calls` are objects.
+    /// The turns so far. The arguments in `tool_calls` are objects, or else the text that the model wrote.
     pub messages: Vec<Message>,
     /// The functions that may be called, each as `{"type": "function", "function": {"name": .., "parameters": ..}}`.
     pub tools: Vec<Value>,
@@ -48,6 +49,8 @@ pub struct Conversation {
     pub single_call: bool,
     /// The JSON schema of a reply that is no call.
     pub schema: Option<Value>,
+    /// The reply ends before the first of these in its content.
+    pub stop: Vec<String>,
     /// Further variables for the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
 }
@@ -56,6 +59,18 @@ impl Conversation {
     /// The tools that the model is shown.
     fn offered(&self) -> &[Value] {
         if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }
+    }
+
+    fn must_call(&self) -> bool {
+        matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
+    }
+
+    fn allows_one_call(&self) -> bool {
+        self.single_call || matches!(self.tool_choice, ToolChoice::Named(_))
+    }
+
+    fn allows_prose(&self) -> bool {
+        !self.must_call() && self.schema.is_none()
     }
 }
 
@@ -75,6 +90,7 @@ pub struct ChatFormat {
     /// The model's sampling and end tokens.
     defaults: Request,
     vocabulary: usize,
+    context: usize,
     /// How the template writes calls, if it knows of tools.
     style: Option<CallStyle>,
     /// Made when it is first needed, since that reads the whole vocabulary.
@@ -90,6 +106,7 @@ impl ChatFormat {
             template: generator.template().clone(),
             defaults: Request { sampling: options.sampling, end_tokens: options.end_tokens, ..Request::default() },
             vocabulary: generator.model().vocabulary(),
+            context: generator.model().context(),
             style: CallStyle::of(generator.template()),
             compiler: OnceLock::new(),
         }
@@ -106,12 +123,16 @@ impl ChatFormat {
     }
 
     /// The request for the next turn of a conversation, and the parser for the text of its reply.
+    ///
+    /// A history that the template refuses is reshaped until it is taken: two user turns are joined, for example.
     pub fn request(&self, conversation: &Conversation) -> Result<(Request, ReplyParser)> {
-        let text = self.render(conversation, true)?;
+        let (mut messages, mut options) = self.template_input(conversation);
+        let text = mend::render(&self.template, &mut messages, &mut options)?;
+        self.tokenizer.check_length(&text, self.context)?;
         let mut request = self.completion(self.tokenizer.encode_verbatim(&text)?);
-        // The next turn starts with the same messages, but may open the reply differently: without its reasoning.
-        if let Some(opening) = self.render(conversation, false).ok().and_then(|history| text.strip_prefix(&history)) {
-            request.branch = request.prompt.len().checked_sub(self.tokenizer.encode_verbatim(opening)?.len().max(1));
+        for rest in self.rewritable_ends(&messages, options, &text) {
+            let tokens = self.tokenizer.encode_verbatim(rest)?.len().max(1);
+            request.branches.extend(request.prompt.len().checked_sub(tokens));
         }
         let thinking = match text.trim_end() {
             text if text.ends_with(THINK) => Thinking::Begun,
@@ -119,22 +140,32 @@ impl ChatFormat {
             _ => Thinking::Maybe,
         };
         let style = self.style.unwrap_or(CallStyle::Tagged);
-        if let Some(rules) = rules::of_reply(conversation, style, thinking)? {
-            request.grammar = Some(self.compiler()?.lark(&rules)?);
+        if let Some(rules) = Rules::of(conversation, &self.tokenizer, style, thinking)? {
+            request.grammar = Some(rules.compile(self.compiler()?)?);
         }
         Ok((request, ReplyParser::new(conversation, style, thinking)))
     }
 
-    fn render(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<String> {
-        let mut options = ChatOptions { add_generation_prompt, variables: conversation.variables.clone() };
+    fn template_input(&self, conversation: &Conversation) -> (Vec<Message>, ChatOptions) {
+        let mut options = ChatOptions { add_generation_prompt: true, variables: conversation.variables.clone() };
         let tools = conversation.offered();
         if self.style.is_none() {
-            return self.template.render(&plain_tools::rewrite(&conversation.messages, tools), &options);
+            return (plain_tools::rewrite(&conversation.messages, tools), options);
         }
         if !tools.is_empty() {
             options.variables.insert("tools".to_owned(), json!(tools));
         }
-        self.template.render(&conversation.messages, &options)
+        (conversation.messages.clone(), options)
+    }
+
+    /// The ends of a prompt that later ones may write differently, as templates do to drop reasoning: the opening of
+    /// the reply, and all tool steps since the user last spoke.
+    fn rewritable_ends<'a>(&self, messages: &[Message], mut options: ChatOptions, text: &'a str) -> Vec<&'a str> {
+        options.add_generation_prompt = false;
+        let asked = messages.iter().rposition(|message| message.role == "user").map(|last| last + 1);
+        let counts = asked.filter(|&count| count < messages.len()).into_iter().chain([messages.len()]);
+        let end = |count: usize| text.strip_prefix(&self.template.render(&messages[..count], &options).ok()?);
+        counts.filter_map(end).collect()
     }
 
     fn compiler(&self) -> Result<&GrammarCompiler> {

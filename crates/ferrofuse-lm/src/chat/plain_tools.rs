@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::calls::{CALL, END_CALL};
+use super::tags::{CALL, END_CALL};
 use crate::Message;
 
 /// The conversation with only system, user and assistant text.

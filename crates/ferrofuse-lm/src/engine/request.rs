@@ -33,10 +33,10 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// What the reply must match.
     pub grammar: Option<Grammar>,
-    /// How many of the prompt's tokens the next prompt is expected to start with; by default all but the last.
+    /// The lengths at which later prompts are expected to part from this one; by default before its last token.
     ///
-    /// A hybrid model can resume only where its recurrent state was kept, and keeps it here.
-    pub branch: Option<usize>,
+    /// A hybrid model can resume only where its recurrent state was kept, and keeps it at these.
+    pub branches: Vec<usize>,
 }
 
 impl Request {

@@ -166,7 +166,7 @@ impl Scheduler {
         let mut branches = Vec::new();
         if self.budget.is_hybrid() {
             // Where this prompt parts from an earlier one, as after a shared system message, the next may too.
-            branches = vec![prefix.length, sequence.request.branch.unwrap_or(sequence.prompt_length - 1)];
+            branches = [&[prefix.length], &sequence.request.branches[..]].concat();
             prefix.truncate(self.snapshots.longest(&tokens[..prefix.length]));
             branches.retain(|&branch| branch >= prefix.length + LEAST_SNAPSHOT_GAIN);
         }
@@ -180,6 +180,9 @@ impl Scheduler {
         if self.budget.is_hybrid() {
             let from = self.snapshots.touch(&tokens[..prefix.length]).unwrap_or(self.budget.empty_slot());
             self.work.push(Work::CopySlot { from, to: lane });
+            // A branch that lies behind is needed only later, and must outlast the snapshots that are made until then.
+            let passed = sequence.request.branches.iter().filter(|&&branch| branch < prefix.length);
+            passed.for_each(|&branch| self.snapshots.refresh(&tokens[..branch]));
         }
         if sequence.cached_tokens.is_none() {
             sequence.cached_tokens = Some(prefix.length);

@@ -30,7 +30,6 @@ pub(super) struct Sequence {
     pub request: Request,
     /// The prompt, and the reply as far as the host has read it.
     pub tokens: Vec<u32>,
-    pub prompt_length: usize,
     /// The tokens that are chosen on the device, or about to be, and not yet in `tokens`.
     pub unread: usize,
     pub place: Option<Place>,
@@ -46,6 +45,9 @@ pub(super) struct Sequence {
 impl Sequence {
     pub fn new(mut request: Request, context: usize) -> Sequence {
         let tokens = std::mem::take(&mut request.prompt);
+        if request.branches.is_empty() {
+            request.branches.push(tokens.len() - 1);
+        }
         // A draw depends on the seed and the length alone, so recomputing a sequence does not change its reply.
         request.sampling.seed.get_or_insert_with(|| RandomState::new().hash_one(0));
         let biases = request.logit_bias.iter().map(|(&token, &shift)| (token, Adjustment { shift, ..NO_ADJUSTMENT }));
@@ -55,7 +57,6 @@ impl Sequence {
             tokens.iter().for_each(|&token| adjustments.entry(token).or_insert(NO_ADJUSTMENT).factor = factor);
         }
         Sequence {
-            prompt_length: tokens.len(),
             limit: tokens.len().saturating_add(request.max_tokens.unwrap_or(context)).min(context),
             request,
             tokens,

@@ -25,6 +25,11 @@ impl Snapshots {
         self.slots.last().map(|&(slot, _)| slot)
     }
 
+    /// Makes the snapshot that `tokens` would resume from count as used last.
+    pub fn refresh(&mut self, tokens: &[u32]) {
+        self.touch(&tokens[..self.longest(tokens)]);
+    }
+
     /// The slot to copy the state after `tokens` to, unless there is no need.
     pub fn keep(&mut self, tokens: &[u32]) -> Option<usize> {
         if tokens.is_empty() || self.touch(tokens).is_some() {

@@ -2,6 +2,7 @@
 
 use std::char::REPLACEMENT_CHARACTER;
 
+use super::StopStrings;
 use crate::{Result, Tokenizer};
 
 /// How many of a prompt's last tokens are enough to hold a whole character.
@@ -16,10 +17,17 @@ pub struct TextStream {
 impl TextStream {
     /// A stream that ends before the first of `stops`. Empty stop strings are ignored.
     pub fn new(tokenizer: &Tokenizer, stops: &[String]) -> TextStream {
+        let tokenizer = tokenizer.clone();
         TextStream {
-            decoder: Detokenizer { tokenizer: tokenizer.clone(), window: Vec::new(), settled: 0, sent: String::new() },
+            decoder: Detokenizer { tokenizer, kept: Vec::new(), window: Vec::new(), settled: 0, sent: String::new() },
             stops: StopStrings::new(stops),
         }
+    }
+
+    /// Spells out the special tokens among `tags`, which would otherwise give no text.
+    pub(crate) fn keeping(mut self, tags: &[&str]) -> TextStream {
+        self.decoder.kept = tags.iter().filter_map(|tag| self.decoder.tokenizer.special_id(tag)).collect();
+        self
     }
 
     /// Makes the text continue `prompt`. Some tokenizers drop the space before a first word, but not a later one.
@@ -36,18 +44,25 @@ impl TextStream {
     /// Returns the text that was held back, once no more tokens will come.
     pub fn finish(&mut self) -> Result<String> {
         let text = self.stops.push(&self.decoder.flush()?);
-        Ok(text + &std::mem::take(&mut self.stops.held))
+        Ok(text + &self.stops.flush())
     }
 
     /// Whether a stop string has appeared. No text follows one.
     pub fn stopped(&self) -> bool {
-        self.stops.found
+        self.stops.found()
+    }
+
+    /// How many characters at the end of the text are held back, or cut off by a stop string.
+    pub fn withheld(&self) -> usize {
+        self.stops.withheld()
     }
 }
 
 /// Decodes a short window of tokens, because a token's text can depend on its neighbours.
 struct Detokenizer {
     tokenizer: Tokenizer,
+    /// The special tokens that count as text.
+    kept: Vec<u32>,
     window: Vec<u32>,
     /// How many tokens at the start of the window are only there as context.
     settled: usize,
@@ -58,7 +73,7 @@ struct Detokenizer {
 impl Detokenizer {
     fn push(&mut self, token: u32) -> Result<String> {
         self.window.push(token);
-        let text = self.tokenizer.decode(&self.window)?;
+        let text = self.decode(&self.window)?;
         if !text.ends_with(REPLACEMENT_CHARACTER) && text != self.sent {
             return self.flush();
         }
@@ -72,48 +87,23 @@ impl Detokenizer {
     /// Gives out the rest of the window's text.
     fn flush(&mut self) -> Result<String> {
         let recent = self.window[self.settled..].to_vec();
-        let fresh = match self.tokenizer.decode(&self.window)?.strip_prefix(&self.sent) {
+        let fresh = match self.decode(&self.window)?.strip_prefix(&self.sent) {
             Some(fresh) => fresh.to_owned(),
             // A stray byte can spoil the whole run of byte tokens before it.
-            None => self.tokenizer.decode(&recent)?,
+            None => self.decode(&recent)?,
         };
         self.settle(recent)?;
         Ok(fresh)
     }
 
     fn settle(&mut self, context: Vec<u32>) -> Result<()> {
-        self.sent = self.tokenizer.decode(&context)?;
+        self.sent = self.decode(&context)?;
         self.settled = context.len();
         self.window = context;
         Ok(())
     }
-}
 
-/// Holds back any text that may be the start of a stop string.
-struct StopStrings {
-    stops: Vec<String>,
-    held: String,
-    found: bool,
-}
-
-impl StopStrings {
-    fn new(stops: &[String]) -> StopStrings {
-        let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
-        StopStrings { stops, held: String::new(), found: false }
-    }
-
-    fn push(&mut self, text: &str) -> String {
-        if self.found {
-            return String::new();
-        }
-        self.held.push_str(text);
-        if let Some(start) = self.stops.iter().filter_map(|stop| self.held.find(stop)).min() {
-            self.found = true;
-            self.held.truncate(start);
-            return std::mem::take(&mut self.held);
-        }
-        let may_stop = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[start..]));
-        let certain = self.held.char_indices().map(|(start, _)| start).find(may_stop).unwrap_or(self.held.len());
-        self.held.drain(..certain).collect()
+    fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.tokenizer.decode_keeping(tokens, &self.kept)
     }
 }

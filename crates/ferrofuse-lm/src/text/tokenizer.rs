@@ -7,6 +7,13 @@ use super::spelling;
 use crate::checkpoint::files;
 use crate::{Error, Result, gguf};
 
+/// A text with no more bytes than this for each token of the context is cheap enough to encode whole.
+const CHEAP_BYTES_PER_TOKEN: usize = 8;
+/// The pieces in which a longer one is counted.
+const PIECE_BYTES: usize = 32 << 10;
+/// Well over the tokens that a text gains by being cut in two.
+const TOKENS_PER_CUT: usize = 128;
+
 /// Turns text into token ids and back. Clones share their tables.
 #[derive(Clone)]
 pub struct Tokenizer(Arc<tokenizers::Tokenizer>);
@@ -38,9 +45,31 @@ impl Tokenizer {
         Ok(self.0.encode_fast(text, false).map_err(failure)?.get_ids().to_vec())
     }
 
+    /// Refuses a text that is far too long for a context, without the time and memory that encoding it would take.
+    ///
+    /// The error has the tokens that were counted until that was certain. A text that passes may still be too long.
+    pub fn check_length(&self, text: &str, context: usize) -> Result<()> {
+        if text.len() <= context.saturating_mul(CHEAP_BYTES_PER_TOKEN).max(PIECE_BYTES) {
+            return Ok(());
+        }
+        let (mut rest, mut tokens) = (text, 0);
+        while !rest.is_empty() && tokens <= context {
+            let piece;
+            (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+            tokens += self.encode_verbatim(piece)?.len().saturating_sub(TOKENS_PER_CUT);
+        }
+        if tokens > context { Err(Error::ContextFull { tokens, context }) } else { Ok(()) }
+    }
+
     /// The text of some tokens, without the special ones.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         self.0.decode(tokens, true).map_err(failure)
+    }
+
+    /// The same, but with the special tokens in `kept`.
+    pub(super) fn decode_keeping(&self, tokens: &[u32], kept: &[u32]) -> Result<String> {
+        let shown = tokens.iter().copied().filter(|token| kept.contains(token) || !self.is_special(*token));
+        self.0.decode(&shown.collect::<Vec<_>>(), false).map_err(failure)
     }
 
     /// The id of the token that is spelled `token`.
@@ -61,6 +90,11 @@ impl Tokenizer {
     /// Whether [`Tokenizer::decode`] leaves a token out.
     pub(crate) fn is_special(&self, token: u32) -> bool {
         self.added(token).is_some_and(|added| added.special)
+    }
+
+    /// The id of the special token that is spelled `token`.
+    pub(crate) fn special_id(&self, token: &str) -> Option<u32> {
+        self.token_id(token).filter(|&id| self.is_special(id))
     }
 
     fn added(&self, token: u32) -> Option<&tokenizers::AddedToken> {

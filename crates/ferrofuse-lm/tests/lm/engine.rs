@@ -119,7 +119,7 @@ fn a_reused_prefix_gives_the_reply_of_a_cold_run() {
         let model = model(name);
         let (mut engine, mut session) = (engine(&model, None), Session::new(&model, 1));
         let mut first = request(prompt(1, 150), 12);
-        first.branch = Some(140);
+        first.branches = vec![140];
         let reply = tokens(&run_one(&mut engine, &first));
         let other = |token: u32| vec![(token + 1) % 37; 9];
         let later = [
@@ -134,6 +134,21 @@ fn a_reused_prefix_gives_the_reply_of_a_cold_run() {
             assert_eq!((tokens(&reply), reply[0].cached_tokens), (alone(&mut session, &request), reused), "{name}");
         }
     }
+}
+
+#[test]
+fn a_branch_outlasts_the_steps_of_a_tool_loop() {
+    let (model, mut options) = (model("qwen3.5"), EngineOptions::default());
+    options.max_sequences = Some(1);
+    let (mut engine, history) = (Engine::new(&model, &options).unwrap(), prompt(1, 400));
+    for length in (100..400).step_by(30) {
+        let mut step = request([&history[..length], &[1, 2, 3]].concat(), 4);
+        step.branches = vec![100, length];
+        assert_eq!(run_one(&mut engine, &step)[0].cached_tokens, if length == 100 { 0 } else { length - 30 });
+    }
+    let next_turn = request([&history[..100], &[(history[100] + 1) % 37; 9]].concat(), 8);
+    let reply = run_one(&mut engine, &next_turn);
+    assert_eq!((tokens(&reply), reply[0].cached_tokens), (alone(&mut Session::new(&model, 1), &next_turn), 100));
 }
 
 #[test]

@@ -27,6 +27,17 @@ pub fn generator(folder: impl AsRef<Path>) -> Generator {
     Generator::load(folder, &in_f32()).unwrap()
 }
 
+/// The chat model with another template. Its special tokens `<turn>` and `<s>` are spelled as `markers`.
+pub fn with_template(template: &str, markers: &[&str]) -> Generator {
+    let folder = copy("chat");
+    fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    let path = folder.path().join("tokenizer.json");
+    let respell = |json: String, (token, marker): (&str, &&str)| json.replace(token, marker);
+    fs::write(&path, ["<turn>", "<s>"].into_iter().zip(markers).fold(fs::read_to_string(&path).unwrap(), respell))
+        .unwrap();
+    generator(folder.path())
+}
+
 /// Some tokens, and transformers' logits after each.
 pub fn reference(name: &str) -> (Vec<u32>, Vec<f32>) {
     let tensors = io::load_safetensors(folder(name).join("expected.safetensors")).unwrap();

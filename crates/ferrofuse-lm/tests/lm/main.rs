@@ -9,6 +9,7 @@ mod fixtures;
 mod formats;
 mod fuzz;
 mod generation;
+mod histories;
 mod models;
 mod sampling;
 mod text;

@@ -2,11 +2,11 @@
 
 use std::fs;
 
-use ferrofuse_lm::{ChatOptions, ChatTemplate, Message, TextStream, Tokenizer};
+use ferrofuse_lm::{ChatOptions, ChatTemplate, Error, Message, TextStream, Tokenizer};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::fixtures::{assert_fails, copy, edit, expected, folder};
+use crate::fixtures::{assert_fails, copy, edit, expected, folder, with_template};
 
 fn render(template: &ChatTemplate) -> ferrofuse_lm::Result<String> {
     let mut options = ChatOptions::default();
@@ -61,6 +61,20 @@ fn a_template_that_fails_says_why() {
     assert_fails(render(&ChatTemplate::new("\n{% if %}", &[])), "template:2");
     let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
     assert_fails(render(&ChatTemplate::new(endless, &[])), "fuel");
+}
+
+#[test]
+fn none_is_not_iterable() {
+    let template = ChatTemplate::new("{% for x in [none, 1, [], 'a'] if x is iterable %}{{ x }}{% endfor %}", &[]);
+    assert_eq!(render(&template).unwrap(), "[]a");
+}
+
+#[test]
+fn a_huge_text_is_refused_early_and_one_that_fits_never() {
+    let tokenizer = with_template("", &["<a-token-of-many-bytes>"]).tokenizer().clone();
+    let refused = tokenizer.check_length(&"é ".repeat(2 << 20), 1000);
+    assert!(matches!(refused, Err(Error::ContextFull { tokens: 1001..100_000, context: 1000 })), "{refused:?}");
+    tokenizer.check_length(&"<a-token-of-many-bytes>".repeat(9000), 9000).unwrap();
 }
 
 #[test]
