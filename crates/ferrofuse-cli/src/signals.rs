@@ -1,8 +1,6 @@
 //! Catches the signals that ask a program to stop.
 
 use std::io::Result;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 #[cfg(unix)]
@@ -19,19 +17,6 @@ impl Signals {
     pub async fn next(&mut self) {
         self.0.next().await;
     }
-}
-
-/// A flag that Ctrl-C sets, instead of ending the process.
-pub fn interrupt_flag() -> Result<Arc<AtomicBool>> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (mut interrupts, flag) = (runtime.block_on(async { interrupts() })?, Arc::new(AtomicBool::new(false)));
-    let raised = flag.clone();
-    std::thread::spawn(move || {
-        while runtime.block_on(interrupts.next()).is_some() {
-            raised.store(true, Ordering::Relaxed);
-        }
-    });
-    Ok(flag)
 }
 
 fn interrupts() -> Result<BoxStream<'static, ()>> {

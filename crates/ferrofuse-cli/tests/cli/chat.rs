@@ -5,11 +5,11 @@ use std::process::Stdio;
 
 use serde_json::Value;
 
-use crate::run::{ask, ferrofuse, json, read_json};
+use crate::run::{ask, ferrofuse, json, read_json, with_template};
 
 /// The replies, and what went to standard error.
-fn talk(flags: &str, input: &str) -> (Vec<Value>, String) {
-    let mut command = ferrofuse(&format!("chat chat --dtype f32 --json --max-tokens 24 {flags}"));
+fn talk(arguments: &str, input: &str) -> (Vec<Value>, String) {
+    let mut command = ferrofuse(&format!("chat {arguments} --dtype f32 --json"));
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
     let output = child.wait_with_output().unwrap();
@@ -21,7 +21,10 @@ fn talk(flags: &str, input: &str) -> (Vec<Value>, String) {
 #[test]
 fn the_cache_lasts_between_turns_and_reset_starts_afresh() {
     let question = read_json("chat/expected.json")["question"].as_str().unwrap().replace('\n', "\\\n");
-    let (replies, _) = talk("--seed 1", &format!("{question}\nAnd\\\nthen?\n/reset\n{question}\n/exit\nunread\n"));
+    let (replies, _) = talk(
+        "chat --max-tokens 24 --seed 1",
+        &format!("{question}\nAnd\\\nthen?\n/reset\n{question}\n/exit\nunread\n"),
+    );
     let expected = &json(&mut ask("chat"))["text"];
     assert_eq!((replies.len(), &replies[0]["text"], &replies[2]["text"]), (3, expected, expected));
     assert!(replies[1]["cached_tokens"].as_u64() >= replies[0]["prompt_tokens"].as_u64(), "{replies:?}");
@@ -29,7 +32,26 @@ fn the_cache_lasts_between_turns_and_reset_starts_afresh() {
 
 #[test]
 fn a_full_context_forgets_old_turns_and_refuses_what_cannot_fit() {
-    let (replies, notes) = talk("--context 128", &format!("{}\n{}", "x".repeat(200), "Hello\n".repeat(5)));
+    let (replies, notes) =
+        talk("chat --max-tokens 24 --context 128", &format!("{}\n{}", "x".repeat(200), "Hello\n".repeat(5)));
     assert_eq!(replies.len(), 5);
     assert!(notes.contains("do not fit") && notes.contains("forgotten"), "{notes}");
+}
+
+#[test]
+fn the_end_of_a_reply_that_filled_the_context_is_kept() {
+    let (replies, notes) = talk("chat --context 128", "Hello\nHello\n/reset\nHello\n");
+    assert!(notes.contains("filled the context"), "{notes}");
+    assert!(replies[1]["prompt_tokens"].as_u64() > replies[2]["prompt_tokens"].as_u64(), "{replies:?}");
+}
+
+#[test]
+fn a_turn_that_the_template_refuses_or_that_gets_no_answer_is_forgotten() {
+    let model = with_template(
+        "{% for m in messages %}{{ raise_exception('Not that.') if m.content == 'bad' else m.content }}{% endfor %}\
+         {{ '<think>' if messages[-1].content == 'muse' }}",
+    );
+    let (replies, notes) = talk(&format!("{} --max-tokens 2", model.path().display()), "bad\nmuse\nabc\n");
+    assert_eq!((replies.len(), &replies[0]["text"], &replies[1]["prompt_tokens"]), (2, &"".into(), &3.into()));
+    assert!(notes.contains("Not that.") && notes.contains("no answer"), "{notes}");
 }

@@ -10,3 +10,5 @@ mod run;
 #[cfg(unix)]
 mod server;
 mod smollm2;
+#[cfg(unix)]
+mod terminal;

@@ -1,22 +1,23 @@
 //! `ferrofuse chat`: a conversation in the terminal.
 
-use std::io::IsTerminal;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+mod forget;
+mod input;
+#[cfg(unix)]
+mod type_ahead;
 
-use anyhow::{Result, bail};
+use std::io::IsTerminal;
+
+use anyhow::Result;
 use ferrofuse_lm::{
-    ChatFormat, Conversation, Engine, EngineOptions, Error, FinishReason, Generator, Message, ReplyParser, ReplyPart,
-    Request, TextStream,
+    ChatFormat, Conversation, Engine, EngineOptions, FinishReason, Generator, Message, ReplyParser, ReplyPart, Request,
 };
-use rustyline::DefaultEditor;
-use rustyline::error::ReadlineError;
 use serde_json::json;
 
+use self::input::Input;
 use super::sampling::SamplingArgs;
 use crate::hub::Needs;
 use crate::options::ModelArgs;
-use crate::{output, signals};
+use crate::output;
 
 const HELP: &str =
     "/reset starts afresh and /exit or Ctrl-D leaves. Ctrl-C stops a reply. A line that ends in \\ goes on.";
@@ -40,11 +41,10 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let mut chat = Chat::new(args)?;
-    let mut editor = DefaultEditor::new()?;
     if std::io::stdin().is_terminal() {
         eprintln!("{HELP}");
     }
-    while let Some(text) = read_turn(&mut editor)? {
+    while let Some(text) = chat.input.next_turn()? {
         let is_command = |word: &str| word.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic));
         match text.trim() {
             "" => {}
@@ -60,32 +60,12 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// What the user says next, or `None` at the end of the input. Pasted text comes whole, with its line ends.
-fn read_turn(editor: &mut DefaultEditor) -> Result<Option<String>> {
-    let mut text = String::new();
-    loop {
-        match editor.readline(if text.is_empty() { "> " } else { ". " }) {
-            Ok(line) => match line.strip_suffix('\\') {
-                Some(line) => text += &format!("{line}\n"),
-                None => {
-                    text += &line;
-                    editor.add_history_entry(&text)?;
-                    return Ok(Some(text));
-                }
-            },
-            Err(ReadlineError::Interrupted) => text.clear(),
-            Err(ReadlineError::Eof) => return Ok(Some(text).filter(|text| !text.is_empty())),
-            Err(error) => bail!("cannot read the input: {error}"),
-        }
-    }
-}
-
 struct Chat {
     args: Args,
     engine: Engine,
     format: ChatFormat,
     conversation: Conversation,
-    interrupted: Arc<AtomicBool>,
+    input: Input,
 }
 
 /// A reply as far as it has come.
@@ -110,7 +90,11 @@ impl Chat {
         if args.no_think {
             conversation.variables.insert("enable_thinking".to_owned(), false.into());
         }
-        Ok(Chat { args, engine, format, conversation, interrupted: signals::interrupt_flag()? })
+        // A template that takes no turn at all should say so before one is typed.
+        let mut probe = conversation.clone();
+        probe.messages.push(Message::user("?"));
+        format.request(&probe)?;
+        Ok(Chat { args, engine, format, conversation, input: Input::new()? })
     }
 
     /// The place of the first message that may be forgotten.
@@ -119,7 +103,9 @@ impl Chat {
     }
 
     fn answer(&mut self, text: String) -> Result<()> {
-        let Some((mut request, parser)) = self.ask(text)? else { return Ok(()) };
+        #[cfg(unix)]
+        let _type_ahead = type_ahead::TypeAhead::begin();
+        let Ok((mut request, parser)) = self.ask(text).inspect_err(|error| eprintln!("{error}")) else { return Ok(()) };
         self.args.sampling.apply(&mut request.sampling);
         request.max_tokens = self.args.max_tokens.map(Into::into);
         let prompt_tokens = request.prompt.len();
@@ -136,40 +122,33 @@ impl Chat {
             output::text("\n\n")?;
         }
         if finish_reason == Some(FinishReason::Length) && prompt_tokens + tokens == self.engine.context() {
-            eprintln!("The reply filled the context. Go on, and the oldest turns are forgotten; or use /reset.");
+            eprintln!("The reply filled the context. Go on, and the oldest text is forgotten; or use /reset.");
         }
-        self.conversation.messages.push(Message::assistant(content));
+        if content.trim().is_empty() {
+            self.conversation.messages.pop();
+            eprintln!("There was no answer, so this turn is forgotten.");
+        } else {
+            self.conversation.messages.push(Message::assistant(content));
+        }
         Ok(())
     }
 
-    /// Adds the user's turn, and forgets the oldest ones if the reply needs room. A turn that cannot fit is dropped.
-    fn ask(&mut self, text: String) -> Result<Option<(Request, ReplyParser)>> {
-        let (context, first) = (self.engine.context(), self.first_turn());
-        let mut conversation = self.conversation.clone();
+    /// Adds the user's turn, and makes room for the reply. After an error the conversation is as it was.
+    fn ask(&mut self, text: String) -> Result<(Request, ReplyParser)> {
+        let (context, mut conversation) = (self.engine.context(), self.conversation.clone());
         conversation.messages.push(Message::user(text));
-        let (mut asked, mut forgotten) = (self.format.request(&conversation)?, 0);
-        // What is left has to be read again, so enough goes at once to last for some turns.
-        let is_full = asked.0.prompt.len() > context - context / 8;
-        while is_full && asked.0.prompt.len() > context / 2 && conversation.messages.len() > first + 1 {
-            conversation.messages.drain(first..first + 2);
-            (asked, forgotten) = (self.format.request(&conversation)?, forgotten + 1);
+        if forget::make_room(&mut conversation, self.first_turn(), &self.format, context)? {
+            eprintln!("The context of {context} tokens is full, so the start of the conversation is forgotten.");
         }
-        if asked.0.prompt.len() >= context {
-            eprintln!("{}", Error::ContextFull { tokens: asked.0.prompt.len() + 1, context });
-            return Ok(None);
-        }
-        if forgotten > 0 {
-            eprintln!("The context of {context} tokens is full. Turns forgotten from the start: {forgotten}.");
-        }
+        let asked = self.format.request(&conversation)?;
         self.conversation = conversation;
-        Ok(Some(asked))
+        Ok(asked)
     }
 
     fn generate(&mut self, request: Request, mut parser: ReplyParser) -> Result<Reply> {
-        let (mut reply, mut text) = (Reply::default(), TextStream::new(self.format.tokenizer(), &[]));
+        let (mut reply, mut text) = (Reply::default(), parser.text_stream(self.format.tokenizer()));
         let id = self.engine.add(request)?;
-        self.interrupted.store(false, Ordering::Relaxed);
-        while !self.engine.is_idle() && !self.interrupted.load(Ordering::Relaxed) {
+        while !self.engine.is_idle() && !self.input.is_interrupted() {
             for (_, output) in self.engine.step()? {
                 let output = output?;
                 (reply.cached_tokens, reply.finish_reason) = (output.cached_tokens, output.finish_reason);
