@@ -7,6 +7,8 @@ use ferrofuse_ir::{BackendError, Result};
 
 use super::{OLDEST_MAJOR, Object, Status, search};
 
+const HOW_TO_GET: &str = "get it from your system's packages or nvidia.com/drivers, or give a container `--gpus all`";
+
 /// The name of the driver's library.
 pub const FILE: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
@@ -117,12 +119,13 @@ pub(crate) use call;
 
 impl Driver {
     pub fn load(path: &Path) -> Result<Driver> {
-        let library = search::open(path).map_err(|_| BackendError::Absent("no NVIDIA driver is installed".into()))?;
+        let absent = |problem: &str| BackendError::Absent(format!("{problem}; {HOW_TO_GET}"));
+        let library = search::open(path).map_err(|_| absent("no NVIDIA driver is installed"))?;
         let unusable = |why: String| BackendError::Unusable(format!("the NVIDIA driver is unusable: {why}; update it"));
         let (probe, mut version) = (Probe::load(library).map_err(unusable)?, 0);
         // SAFETY: the pointer is to a live integer.
         if unsafe { (probe.version)(&mut version) } == STUB_LIBRARY {
-            return Err(BackendError::Absent("only the toolkit's stub of the NVIDIA driver is installed".into()));
+            return Err(absent("only the toolkit's stub of the NVIDIA driver is installed"));
         }
         let version = version as u32;
         if version / 1000 < OLDEST_MAJOR {

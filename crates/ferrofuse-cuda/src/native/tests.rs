@@ -64,7 +64,9 @@ const NVRTC: &str = include_str!("nvrtc.rs");
 #[test]
 fn without_a_driver_or_a_card_cuda_is_absent() {
     let no_driver = Machine(tempfile::tempdir().unwrap());
-    assert_eq!(no_driver.find(), Err(BackendError::Absent("no NVIDIA driver is installed".into())));
+    let reason = "no NVIDIA driver is installed; get it from your system's packages or nvidia.com/drivers, \
+                  or give a container `--gpus all`";
+    assert_eq!(no_driver.find(), Err(BackendError::Absent(reason.into())));
     assert_eq!(Machine::new(13000, 100).find(), Err(BackendError::Absent("the NVIDIA driver finds no card".into())));
 }
 
