@@ -23,7 +23,7 @@ from safetensors.numpy import save_file
 
 from make_checkpoint import logits, random_model, random_tokens
 from make_fixtures import FIXTURES, PROMPTS, write_json
-from shapes import shape
+from shapes import Config, shape
 
 # The converter knows real tokenizers only, by their hashes.
 CONVERT = """
@@ -34,6 +34,7 @@ for arguments in sys.argv[1:]:
     convert_hf_to_gguf.main()
 """
 HYBRID = {"num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 3, "vocab_size": 288, "head_dim": 16}
+DENSE = {"hidden_size": 32, "intermediate_size": 32, "attention_bias": True}
 TEXTS = [*PROMPTS, "  the   other 12345\n\n\tthing ", "中文 and 日本語 🙂"]
 
 
@@ -50,8 +51,8 @@ def exact_in_eight_bits(model: Any) -> None:
             weight[..., ::16] = torch.where(weight[..., ::16] < 0, -127, 127) / 512
 
 
-def write_hybrid(source: Path, out: Path) -> list[int]:
-    model = random_model(shape("tiny-qwen3.5-moe", HYBRID))
+def write_hybrid(config: Config, source: Path, out: Path) -> list[int]:
+    model = random_model(config)
     exact_in_eight_bits(model)
     tokens = random_tokens(model, 12)
     save_logits(out, tokens, logits(model, tokens))
@@ -105,17 +106,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="the source folder of llama.cpp")
     args = parser.parse_args()
-    out = FIXTURES / "gguf"
-    shutil.rmtree(out, ignore_errors=True)
-    out.mkdir()
+    out, joined = FIXTURES / "gguf", FIXTURES / "gguf-joined"
+    for folder in [out, joined]:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
     write_sentencepiece(out)
     with tempfile.TemporaryDirectory() as scratch:
-        source = Path(scratch) / "hybrid"
-        tokens = write_hybrid(source, out)
+        source, dense = Path(scratch) / "hybrid", Path(scratch) / "dense"
+        write_hybrid(shape("tiny-qwen3.5", HYBRID | DENSE), dense, joined)
+        tokens = write_hybrid(shape("tiny-qwen3.5-moe", HYBRID), source, out)
         write_mlx(source, tokens)
         runs: list[list[Any]] = [
             [source, "--outtype", "q8_0", "--no-mtp", "--outfile", out / "hybrid-Q8_0.gguf"],
             [FIXTURES / "chat", "--outtype", "bf16", "--split-max-tensors", 12, "--outfile", out / "chat-BF16.gguf"],
+            [dense, "--outtype", "q8_0", "--no-mtp", "--fuse-qkv", "--outfile", joined / "dense-Q8_0.gguf"],
+            [FIXTURES / "chat", "--outtype", "bf16", "--fuse-qkv", "--outfile", joined / "chat-BF16.gguf"],
         ]
         arguments = ["\n".join(map(str, run)) for run in runs]
         subprocess.run([sys.executable, "-c", CONVERT, *arguments], cwd=args.llama_cpp, check=True)

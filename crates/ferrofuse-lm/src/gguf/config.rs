@@ -66,6 +66,9 @@ pub(super) fn read(path: &Path, gguf: &Gguf) -> Result<Object> {
     if name == "llama" && integer("expert_count").is_some_and(|count| count > 0) {
         return Err(Error::Unsupported("Llama with experts is not supported".to_owned()));
     }
+    if gguf.metadata.contains_key("prism.hadamard.version") {
+        return Err(Error::Unsupported("weights with a Hadamard transform folded in are not supported".to_owned()));
+    }
 
     let has = |tensor: &str| gguf.arrays.contains_key(tensor) || gguf.quantized.contains_key(tensor);
     // Layers that only predict further tokens follow the model's own.
@@ -77,7 +80,7 @@ pub(super) fn read(path: &Path, gguf: &Gguf) -> Result<Object> {
         "num_hidden_layers": layers,
         "vocab_size": vocabulary(gguf)?,
         "tie_word_embeddings": !has("output.weight"),
-        "attention_bias": with("attn_q.bias", 0),
+        "attention_bias": present().any(|layer| with("attn_q.bias", layer) || with("attn_qkv.bias", layer)),
         "mlp_bias": with("ffn_up.bias", 0),
     })));
     if fields.contains_key("num_experts") {

@@ -1,6 +1,7 @@
 //! Presents a GGUF file as the checkpoint that it was converted from: its JSON files, and its tensors by their old names.
 
 mod config;
+mod joined;
 mod tensors;
 mod text;
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use ferrofuse::{Array, DType, Tree, io};
 use ferrofuse_nn::Weight;
 
+use super::joined;
 use crate::Result;
 use crate::checkpoint::Config;
 
@@ -55,8 +56,10 @@ pub(crate) fn read_tensors(path: &Path, config: &Config) -> Result<HashMap<Strin
             Some((layer, _)) if layer >= layers => {}
             Some((layer, part)) => {
                 tensor.check()?;
-                let parts = restored(part, tensor, config)?.into_iter();
-                tensors.extend(parts.map(|(part, tensor)| (format!("model.layers.{layer}.{part}"), tensor)));
+                for (part, tensor) in joined::split(layer, part, tensor, config)? {
+                    let (part, tensor) = restored(&part, tensor, config)?;
+                    tensors.insert(format!("model.layers.{layer}.{part}"), tensor);
+                }
             }
             None => drop(tensors.insert(renamed(&name, OUTER_NAMES), tensor)),
         }
@@ -70,28 +73,25 @@ fn renamed(name: &str, names: &[(&str, &str)]) -> String {
 }
 
 /// What one tensor of a layer was before it was converted.
-fn restored(part: &str, tensor: Weight, config: &Config) -> Result<Vec<(String, Weight)>> {
-    let is_llama = config.required::<String>("model_type")? == "llama";
+fn restored(part: &str, tensor: Weight, config: &Config) -> Result<(String, Weight)> {
     let (name, stem) = (renamed(part, LAYER_NAMES), part.split('.').next().unwrap_or(part));
     let query_heads = || config.size("num_attention_heads");
     let tensor = match stem {
-        "attn_q" if is_llama => unpaired(tensor, query_heads()?),
-        "attn_k" if is_llama => {
+        "attn_q" if is_llama(config)? => unpaired(tensor, query_heads()?),
+        "attn_k" if is_llama(config)? => {
             unpaired(tensor, config.optional_size("num_key_value_heads")?.map_or_else(query_heads, Ok)?)
         }
         "ffn_gate_inp_shexp" => tensor.dense().reshape(&[1, -1]).into(),
-        "ffn_gate_up_exps" => {
-            let half = tensor.shape().get(1).map_or(0, |rows| rows / 2);
-            let part =
-                |name: &str, first| (format!("mlp.experts.{name}.weight"), rows(&tensor, 1, first..first + half));
-            return Ok(vec![part("gate_proj", 0), part("up_proj", half)]);
-        }
         "attn_qkv" | "attn_gate" | "ssm_beta" | "ssm_alpha" | "ssm_conv1d" | "ssm_out" | "ssm_a" | "ssm_dt" => {
-            return Ok(vec![delta_net(stem, name, tensor, config)?]);
+            return delta_net(stem, name, tensor, config);
         }
         _ => tensor,
     };
-    Ok(vec![(name, tensor)])
+    Ok((name, tensor))
+}
+
+pub(super) fn is_llama(config: &Config) -> Result<bool> {
+    Ok(config.required::<String>("model_type")? == "llama")
 }
 
 /// A Llama file has the two rows of each rotated pair side by side. This puts them back into the halves of their head.
@@ -130,7 +130,7 @@ fn delta_net(stem: &str, name: String, tensor: Weight, config: &Config) -> Resul
 }
 
 /// These rows along an axis, in memory of their own. Packed ones stay packed.
-fn rows(tensor: &Weight, axis: usize, order: impl Iterator<Item = usize>) -> Weight {
+pub(super) fn rows(tensor: &Weight, axis: usize, order: impl Iterator<Item = usize>) -> Weight {
     let order: Vec<u8> = order.flat_map(|row| (row as u32).to_le_bytes()).collect();
     let count = order.len() / DType::U32.size();
     let order = Array::from_host(Arc::new(order), &[count], DType::U32);
