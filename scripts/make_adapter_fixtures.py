@@ -1,4 +1,4 @@
-"""Writes adapters for two of ferrofuse-lm's tiny models, with the logits, loss and gradients that PEFT gives."""
+"""Writes adapters for some of ferrofuse-lm's tiny models, with the logits, loss and gradients that PEFT gives."""
 
 import json
 import shutil
@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from make_checkpoint import ANY_SIZES
 from make_fixtures import FIXTURES, write_json
 
 # The first tokens are a prompt, which the loss does not count.
@@ -16,13 +17,16 @@ PROMPT = 9
 ADAPTERS: dict[str, dict[str, Any]] = {
     "llama": {"use_rslora": True, "rank_pattern": {"up_proj": 2}, "alpha_pattern": {r"layers\.1\..*\.q_proj": 7}},
     "qwen3.5": {},
+    # The first has a head of its own, and the second's is tied to its embedding.
+    "qwen3": {"target_modules": ["q_proj", "lm_head"]},
+    "qwen3.5-moe": {"target_modules": ["q_proj", "lm_head"]},
 }
 
 
 def write_adapter(name: str, options: dict[str, Any]) -> None:
     torch.manual_seed(0)
-    base = AutoModelForCausalLM.from_pretrained(FIXTURES / name, dtype=torch.float32)
-    config = LoraConfig(r=3, lora_alpha=2, target_modules="all-linear", init_lora_weights=False, **options)
+    base = AutoModelForCausalLM.from_pretrained(FIXTURES / name, dtype=torch.float32, **ANY_SIZES)
+    config = LoraConfig(r=3, lora_alpha=2, init_lora_weights=False, **{"target_modules": "all-linear"} | options)
     model = get_peft_model(base, config)
     tokens = load_file(FIXTURES / name / "expected.safetensors")["tokens"].long()[None]
     labels = tokens.clone()

@@ -1,14 +1,15 @@
 //! The arguments that every command with a model shares.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ferrofuse::{DType, Device};
-use ferrofuse_lm::LoadOptions;
+use ferrofuse_lm::{LoadOptions, Model, Unquantized};
 
 use crate::hub::{self, Needs};
+use crate::usage;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model options")]
@@ -24,19 +25,19 @@ pub struct ModelArgs {
     dtype: Precision,
     /// Quantise the weights to 2, 3, 4, 5, 6 or 8 bits while loading them
     #[arg(long, value_name = "N", value_parser = one_of(["2", "3", "4", "5", "6", "8"]), hide_possible_values = true)]
-    bits: Option<usize>,
-    /// With --bits, how many weights share a scale
-    #[arg(long, value_name = "N", value_parser = one_of(["32", "64", "128"]), default_value = "64")]
-    group_size: usize,
+    pub bits: Option<usize>,
+    /// With --bits, how many weights share a scale [default: 64]
+    #[arg(long, value_name = "N", value_parser = one_of(["32", "64", "128"]))]
+    group_size: Option<usize>,
     /// The folder of a LoRA adapter in PEFT's format
     #[arg(long, value_name = "DIR")]
-    adapter: Option<PathBuf>,
+    pub adapter: Option<PathBuf>,
     /// The CPU threads to use [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
     /// The most tokens of a sequence [default: the model's own limit, or as many as fit]
-    #[arg(long, value_name = "N")]
-    context: Option<NonZeroUsize>,
+    #[arg(long, value_name = "N", value_parser = usage::checked(LoadOptions::check, |o, n| o.context = Some(n)))]
+    pub context: Option<usize>,
     /// Print the result as JSON
     #[arg(long)]
     pub json: bool,
@@ -53,13 +54,16 @@ enum Precision {
 impl ModelArgs {
     /// Opens the device and then finds the model, so that a missing device does not cost a download.
     pub fn prepare(&self, needs: Needs) -> Result<(PathBuf, LoadOptions)> {
+        if self.group_size.is_some() && self.bits.is_none() {
+            usage::wrong("--group-size needs --bits");
+        }
         if let Some(threads) = self.threads {
             ferrofuse::set_threads(threads.get());
         }
         let mut options = LoadOptions::default();
         options.device = Some(self.device()?);
-        options.context = self.context.map(NonZeroUsize::get);
-        (options.bits, options.group_size) = (self.bits, self.group_size);
+        options.context = self.context;
+        (options.bits, options.group_size) = (self.bits, self.group_size.unwrap_or(options.group_size));
         options.adapter = self.adapter.clone();
         options.dtype = match self.dtype {
             Precision::Auto => None,
@@ -67,7 +71,9 @@ impl ModelArgs {
             Precision::Bf16 => Some(DType::BF16),
             Precision::F16 => Some(DType::F16),
         };
-        Ok((hub::locate(&self.model, needs)?, options))
+        let path = hub::locate(&self.model, needs)?;
+        warn_of_unquantized(&path, &options)?;
+        Ok((path, options))
     }
 
     fn device(&self) -> Result<Device> {
@@ -78,6 +84,23 @@ impl ModelArgs {
         }
         Ok(device)
     }
+}
+
+/// Parses the number of sequences that run together.
+pub fn batch_size(text: &str) -> Result<usize> {
+    usage::checked(LoadOptions::check, |options, batch| options.batch = batch)(text)
+}
+
+fn warn_of_unquantized(model: &Path, options: &LoadOptions) -> Result<()> {
+    let Some(Unquantized { share, better, .. }) = Model::unquantized(model, options)? else { return Ok(()) };
+    let percent = |share: f64| format!("{:.0}%", (100.0 * share).ceil());
+    let remedy = match better {
+        Some((group, left)) => format!("--group-size {group} leaves {}", percent(left)),
+        None => "no other group size does better".to_owned(),
+    };
+    let (share, group) = (percent(share), options.group_size);
+    eprintln!("warning: {share} of the weights are not quantised, as {group} does not divide their rows; {remedy}");
+    Ok(())
 }
 
 fn one_of<const N: usize>(numbers: [&'static str; N]) -> impl TypedValueParser<Value = usize> {

@@ -1,21 +1,23 @@
 //! Reads and writes LoRA adapters in PEFT's format.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ferrofuse::{Array, DType, io};
 use ferrofuse_nn::{Linear, Lora, Module, Parameters};
 use regex::Regex;
 use serde_json::{Value, json};
 
-use crate::checkpoint::Config;
 use crate::checkpoint::files::{self, Object};
+use crate::checkpoint::{Config, Tensors};
 use crate::{Decoder, Error, Result};
 
 pub(crate) const CONFIG_FILE: &str = "adapter_config.json";
 pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 /// What PEFT puts before a model's own names.
 const PREFIX: &str = "base_model.model.";
+/// PEFT saves the head's own weight with its factors, and loads it in the place of the model's.
+const SAVED_HEAD: &str = "lm_head.base_layer.weight";
 /// Settings that change what an adapter computes, when they are on.
 const VARIANTS: [&str; 8] = [
     "use_dora",
@@ -30,29 +32,58 @@ const VARIANTS: [&str; 8] = [
 /// Ways to start training that also change the base model, so that the factors alone do not give the result.
 const BASE_CHANGING_STARTS: [&str; 5] = ["pissa", "olora", "corda", "loftq", "lora_ga"];
 
-/// Puts the adapter in `folder` beside the weights of `decoder`, on the current device.
-pub(crate) fn attach(decoder: &mut Decoder, folder: &Path) -> Result<()> {
-    let scales = Scales::read(&folder.join(CONFIG_FILE))?;
-    let path = folder.join(WEIGHTS_FILE);
-    let mut tensors = read_tensors(&path)?;
-    decoder.try_update(|name, layer: &mut Linear| {
-        let mut factor = |letter| tensors.remove(&format!("{name}.lora_{letter}.weight"));
-        let misfit = |problem: &str| Error::file(&path, format!("`{name}`: {problem}"));
-        match (factor('A'), factor('B')) {
-            (None, None) => Ok(()),
-            (Some(down), Some(up)) => {
-                let scale = scales.of(name, down.shape().first().copied().unwrap_or(1));
-                let outcome = layer.adapt(Lora::new(down, up, scale));
-                outcome.map_err(|error| misfit(&format!("{error}; is the adapter for another model?")))
-            }
-            _ => Err(misfit("one of the two factors is missing")),
-        }
-    })?;
-    let surplus = |name| format!("`{name}` is not a LoRA factor of one of this model's linear layers");
-    tensors.keys().next().map_or(Ok(()), |name| Err(Error::file(&path, surplus(name))))
+/// An adapter's files, with its tensors still lazy.
+pub(crate) struct Adapter {
+    path: PathBuf,
+    scales: Scales,
+    factors: Parameters,
+    head: Option<Array>,
 }
 
-/// The tensors under the model's names, in `f32`. Those of a vision tower play no part in text.
+impl Adapter {
+    /// Opens the adapter in `folder`, on the current device.
+    pub fn open(folder: &Path) -> Result<Adapter> {
+        let (scales, path) = (Scales::read(&folder.join(CONFIG_FILE))?, folder.join(WEIGHTS_FILE));
+        let mut factors = read_tensors(&path)?;
+        Ok(Adapter { head: factors.remove(SAVED_HEAD), path, scales, factors })
+    }
+
+    /// Gives a checkpoint a head that is apart from its embedding, if the adapter has factors for one.
+    pub fn provide_head(&mut self, config: &mut Config, tensors: Option<&mut Tensors>) -> Result<()> {
+        if !self.factors.keys().any(|name| name.starts_with("lm_head.")) {
+            return Ok(());
+        }
+        match (tensors, self.head.take()) {
+            (Some(tensors), Some(head)) => tensors.replace_head(head),
+            (Some(tensors), None) if config.flag("tie_word_embeddings")? => tensors.untie_head(),
+            _ => {}
+        }
+        config.set("tie_word_embeddings", false);
+        Ok(())
+    }
+
+    /// Puts the factors, in `f32`, beside the weights of `decoder`.
+    pub fn attach(self, decoder: &mut Decoder) -> Result<()> {
+        let Adapter { path, scales, mut factors, .. } = self;
+        decoder.try_update(|name, layer: &mut Linear| {
+            let mut factor = |letter| Some(factors.remove(&format!("{name}.lora_{letter}.weight"))?.astype(DType::F32));
+            let misfit = |problem: &str| Error::file(&path, format!("`{name}`: {problem}"));
+            match (factor('A'), factor('B')) {
+                (None, None) => Ok(()),
+                (Some(down), Some(up)) => {
+                    let scale = scales.of(name, down.shape().first().copied().unwrap_or(1));
+                    let outcome = layer.adapt(Lora::new(down, up, scale));
+                    outcome.map_err(|error| misfit(&format!("{error}; is the adapter for another model?")))
+                }
+                _ => Err(misfit("one of the two factors is missing")),
+            }
+        })?;
+        let surplus = |name| format!("`{name}` is not a LoRA factor of one of this model's linear layers");
+        factors.keys().next().map_or(Ok(()), |name| Err(Error::file(&path, surplus(name))))
+    }
+}
+
+/// The tensors under the model's names. Those of a vision tower play no part in text.
 fn read_tensors(path: &Path) -> Result<Parameters> {
     if !path.exists() && path.with_extension("bin").exists() {
         return Err(Error::file(
@@ -61,7 +92,7 @@ fn read_tensors(path: &Path) -> Result<Parameters> {
         ));
     }
     let own_name = |name: &str| name.trim_start_matches(PREFIX).replacen("model.language_model.", "model.", 1);
-    let renamed = io::load_safetensors(path)?.into_iter().map(|(name, x)| (own_name(&name), x.astype(DType::F32)));
+    let renamed = io::load_safetensors(path)?.into_iter().map(|(name, x)| (own_name(&name), x));
     let tensors: Parameters = renamed.filter(|(name, _)| !name.starts_with("model.visual.")).collect();
     if tensors.is_empty() {
         return Err(Error::file(path, "it holds no factors for the text model"));
@@ -80,14 +111,15 @@ struct Scales {
 impl Scales {
     fn read(path: &Path) -> Result<Scales> {
         let fields = files::read_object(path)?.ok_or_else(|| files::missing(path))?;
+        if fields.contains_key("lora_parameters") {
+            let remedy = "merge it into its model with `mlx_lm.fuse`, and load the result";
+            return Err(Error::file(path, format!("this adapter is in mlx-lm's format, not PEFT's; {remedy}")));
+        }
         if let Some(field) = unsupported_field(&fields) {
             let value = fields.get(field).unwrap_or(&Value::Null);
             return Err(Error::file(path, format!("`{field}` is {value}, but only plain LoRA is supported")));
         }
-        Scales::parse(&fields.into()).map_err(|error| match error {
-            Error::Config { field, problem } => Error::file(path, format!("`{field}` {problem}")),
-            other => other,
-        })
+        Scales::parse(&fields.into()).map_err(|error| error.in_file(path))
     }
 
     fn parse(config: &Config) -> Result<Scales> {

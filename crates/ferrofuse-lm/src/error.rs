@@ -64,6 +64,12 @@ pub enum Error {
         /// The longest context that would fit, if any does.
         fits: Option<usize>,
     },
+    /// The model gave logits that no token can be chosen from.
+    #[error("the logits are not finite: the model overflows its float type, or is damaged; try --dtype bf16 or f32")]
+    NotFinite,
+    /// The caller asked to stop.
+    #[error("the work was stopped")]
+    Stopped,
     /// An array operation or the device failed.
     #[error(transparent)]
     Array(#[from] ferrofuse::Error),
@@ -80,6 +86,15 @@ impl Error {
 
     pub(crate) fn tensor(name: &str, problem: impl Display) -> Error {
         Error::Tensor { name: name.to_owned(), problem: problem.to_string() }
+    }
+
+    /// Blames a bad field or value on the file that it was read from.
+    pub(crate) fn in_file(self, path: &Path) -> Error {
+        match self {
+            Error::Config { field, problem } => Error::file(path, format!("`{field}` {problem}")),
+            Error::Invalid(problem) => Error::file(path, problem),
+            other => other,
+        }
     }
 }
 

@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use crate::checkpoint::{Config, files};
-use crate::{ChatOptions, ChatTemplate, LoadOptions, Message, Model, Result, Sampling, Session, TextStream, Tokenizer};
+use crate::{
+    ChatOptions, ChatTemplate, LoadOptions, Message, Model, Result, Sampling, Session, TextStream, Tokenizer, gguf,
+};
 
 /// How a reply is made and when it ends.
 #[derive(Clone, Debug, Default)]
@@ -148,8 +150,16 @@ impl Iterator for Reply<'_> {
     }
 }
 
-fn read_defaults(folder: &Path) -> Result<GenerateOptions> {
-    let config = Config::from(files::model_object(folder, "generation_config.json")?.unwrap_or_default());
+fn read_defaults(model: &Path) -> Result<GenerateOptions> {
+    let name = "generation_config.json";
+    let config = Config::from(files::model_object(model, name)?.unwrap_or_default());
+    let path = if gguf::is_file(model) { model.to_owned() } else { model.join(name) };
+    let mut defaults = parse_defaults(&config).map_err(|error| error.in_file(&path))?;
+    defaults.end_tokens.extend(Config::load(model)?.token_ids("eos_token_id")?);
+    Ok(defaults)
+}
+
+fn parse_defaults(config: &Config) -> Result<GenerateOptions> {
     let plain = Sampling::default();
     let sampling = Sampling {
         repetition_penalty: config.optional("repetition_penalty")?.unwrap_or(plain.repetition_penalty),
@@ -159,6 +169,6 @@ fn read_defaults(folder: &Path) -> Result<GenerateOptions> {
         min_p: config.optional("min_p")?.unwrap_or(plain.min_p),
         seed: None,
     };
-    let end_tokens = [config.token_ids("eos_token_id")?, Config::load(folder)?.token_ids("eos_token_id")?].concat();
-    Ok(GenerateOptions { sampling, end_tokens, ..GenerateOptions::default() })
+    sampling.check()?;
+    Ok(GenerateOptions { sampling, end_tokens: config.token_ids("eos_token_id")?, ..GenerateOptions::default() })
 }

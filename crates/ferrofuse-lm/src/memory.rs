@@ -12,7 +12,7 @@ pub struct MemoryPlan {
     pub weight_bytes: u64,
     /// Keys, values and recurrent state, at the full context, and the room that growing to it takes.
     pub cache_bytes: u64,
-    /// The values inside a pass.
+    /// The values inside a pass, or what converting the weights holds beyond the other two parts, if that is more.
     pub scratch_bytes: u64,
 }
 
@@ -24,7 +24,9 @@ impl MemoryPlan {
     fn with_scratch(model: &Model, batch: usize, context: usize, scratch_bytes: u64) -> MemoryPlan {
         let growth = session::growth_bytes(model, batch, context).saturating_sub(scratch_bytes);
         let cache_bytes = session::cache_bytes(model, batch, context).saturating_add(growth);
-        MemoryPlan { weight_bytes: model.weight_bytes(), cache_bytes, scratch_bytes }
+        let weight_bytes = model.weight_bytes();
+        let converting = model.loading_bytes.saturating_sub(weight_bytes).saturating_sub(cache_bytes);
+        MemoryPlan { weight_bytes, cache_bytes, scratch_bytes: scratch_bytes.max(converting) }
     }
 
     /// The sum of the three parts.

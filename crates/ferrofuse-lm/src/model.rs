@@ -1,15 +1,15 @@
 //! A model on a device: how it is loaded, and what its users need to know of it.
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use ferrofuse::{Array, Arrays, DType, Device, async_eval, eval};
-use ferrofuse_nn::{Module, Weight};
+use ferrofuse::{Array, Arrays, DType, Device};
 
+use crate::adapter::Adapter;
 use crate::checkpoint::{Config, Tensors};
+use crate::loading::{self, Source};
 use crate::quantization::Scheme;
-use crate::{Decoder, Error, MemoryPlan, Result, adapter, memory, models, random_weights};
+use crate::{Decoder, Error, MemoryPlan, Result, Unquantized, memory, models};
 
 /// The context of a model whose config names none.
 const DEFAULT_CONTEXT: usize = 2048;
@@ -54,6 +54,14 @@ impl Default for LoadOptions {
     }
 }
 
+impl LoadOptions {
+    /// Names the first size that is out of its range.
+    pub fn check(&self) -> Result<()> {
+        self.context.iter().try_for_each(|&context| check_range("the context", context, MAX_CONTEXT))?;
+        check_range("the batch", self.batch, MAX_BATCH)
+    }
+}
+
 /// A network with its weights on a device. Clones share them.
 #[derive(Clone)]
 pub struct Model {
@@ -62,6 +70,8 @@ pub struct Model {
     dtype: DType,
     vocabulary: usize,
     context: usize,
+    /// The most bytes that reading the weights holds at once.
+    pub(crate) loading_bytes: u64,
 }
 
 impl Model {
@@ -72,12 +82,9 @@ impl Model {
         model.context = memory::fitting_context(&model, options.batch, options.context.is_none())?;
         let decoder = Arc::make_mut(&mut model.decoder);
         if options.random_weights {
-            model.device.scope(|| randomise(decoder))?;
+            model.device.scope(|| loading::randomise(decoder))?;
         }
-        // One at a time, so that what a weight was converted from is freed at once.
-        decoder.find::<Weight>().into_iter().try_for_each(|(_, weight)| async_eval(weight))?;
-        decoder.arrays().into_iter().try_for_each(async_eval)?;
-        eval(&*decoder)?;
+        loading::read(decoder)?;
         Ok(model)
     }
 
@@ -86,6 +93,14 @@ impl Model {
         let has_weights = !options.random_weights && Tensors::exist(path.as_ref());
         let model = Model::unread(path.as_ref(), options, has_weights)?;
         MemoryPlan::new(&model, options.batch, model.context)
+    }
+
+    /// What `options.bits` will leave as it is stored, if anything. It reads only the config.
+    pub fn unquantized(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Option<Unquantized>> {
+        let Some(scheme) = Scheme::asked(options)? else { return Ok(None) };
+        let config = Config::load(path.as_ref())?;
+        let blank = Device::cpu().scope(|| models::Family::of(&config)?.build(&config, DType::F32))?;
+        Ok(Unquantized::of(&blank, scheme))
     }
 
     /// The network.
@@ -120,77 +135,36 @@ impl Model {
 
     /// A model whose parameters are still lazy: the checkpoint's tensors, or else blanks of their sizes.
     pub(crate) fn unread(folder: &Path, options: &LoadOptions, with_tensors: bool) -> Result<Model> {
+        options.check()?;
         let device = options.device.clone().unwrap_or_else(Device::current);
         device.check()?;
-        let config = Config::load(folder)?;
+        let mut config = Config::load(folder)?;
         let family = models::Family::of(&config)?;
-        let tensors = with_tensors.then(|| device.scope(|| Tensors::open(folder, &config))).transpose()?;
-        let stored = tensors.as_ref().and_then(Tensors::dtype);
-        let dtype = options.dtype.or(stored).or(config.dtype()?).unwrap_or(DType::BF16);
+        let mut tensors = with_tensors.then(|| device.scope(|| Tensors::open(folder, &config))).transpose()?;
+        let mut adapter = options.adapter.as_ref().map(|folder| device.scope(|| Adapter::open(folder))).transpose()?;
+        if let Some(adapter) = &mut adapter {
+            adapter.provide_head(&mut config, tensors.as_mut())?;
+        }
+        let stored = tensors.as_ref().and_then(Tensors::dtype).or(config.dtype()?);
+        let dtype = options.dtype.or(stored).unwrap_or(DType::BF16);
         if !dtype.is_half() && dtype != DType::F32 {
             return Err(Error::Invalid(format!("a model runs in f32, bf16 or f16, not in {dtype}")));
         }
         let context = options.context.or(config.optional_size("max_position_embeddings")?).unwrap_or(DEFAULT_CONTEXT);
         check_range("the context", context, MAX_CONTEXT)?;
-        check_range("the batch", options.batch, MAX_BATCH)?;
 
         let mut decoder = device.scope(|| family.build(&config, dtype))?;
         decoder.arrays().into_iter().try_for_each(Array::check)?;
-        fill(&mut decoder, tensors, &config, Scheme::asked(options)?)?;
-        if let Some(folder) = &options.adapter {
-            device.scope(|| adapter::attach(&mut decoder, folder))?;
+        let blanks = Source::Blanks(&config, stored.filter(|_| !options.random_weights).unwrap_or(dtype));
+        let (source, scheme) = (tensors.map_or(blanks, Source::Tensors), Scheme::asked(options)?);
+        let loading_bytes = device.scope(|| loading::fill(&mut decoder, source, scheme))?;
+        // Random weights are made in their final form.
+        let loading_bytes = if options.random_weights { 0 } else { loading_bytes };
+        if let Some(adapter) = adapter {
+            adapter.attach(&mut decoder)?;
         }
         let vocabulary = config.size("vocab_size")?;
-        Ok(Model { decoder: Arc::new(decoder), device, dtype, vocabulary, context })
-    }
-}
-
-/// Gives each parameter its tensor, and each weight its format. Without tensors, the config tells the formats.
-fn fill(decoder: &mut Decoder, mut tensors: Option<Tensors>, config: &Config, asked: Option<Scheme>) -> Result<()> {
-    decoder.try_update(|layer, weight: &mut Weight| {
-        let mut scheme = asked;
-        match &mut tensors {
-            Some(tensors) => *weight = tensors.weight(layer, weight)?,
-            None => scheme = scheme.or(Scheme::configured(config, layer)?),
-        }
-        if let Some(scheme) = scheme {
-            *weight = scheme.apply(layer, weight);
-        }
-        Ok::<_, Error>(weight.check()?)
-    })?;
-    let Some(mut tensors) = tensors else { return Ok(()) };
-    update_others(decoder, |name, blank| tensors.parameter(name, blank))?;
-    tensors.finish()
-}
-
-fn randomise(decoder: &mut Decoder) -> Result<()> {
-    let mut seeds = 1..;
-    let mut seed = || seeds.next().unwrap_or_default();
-    decoder.try_update(|_, weight: &mut Weight| {
-        *weight = random_weights::weight_like(weight, seed());
-        weight.check()
-    })?;
-    update_others(decoder, |_, blank| Ok(random_weights::array_like(blank, seed())))
-}
-
-/// Replaces the parameters that are no part of a [`Weight`].
-fn update_others(decoder: &mut Decoder, mut new: impl FnMut(&str, &Array) -> Result<Array>) -> Result<()> {
-    let of_weights = decoder.weight_parts();
-    decoder.try_update(|name, parameter: &mut Array| {
-        if !of_weights.contains(name) {
-            *parameter = new(name, parameter)?;
-        }
-        Ok(())
-    })
-}
-
-impl Decoder {
-    /// The names of the parameters that make up a [`Weight`].
-    pub(crate) fn weight_parts(&self) -> HashSet<String> {
-        let weights = self.find::<Weight>();
-        let parts =
-            weights.iter().flat_map(|(layer, weight)| weight.parameters().into_iter().map(move |part| (layer, part)));
-        parts.map(|(layer, (part, _))| format!("{layer}.{part}")).collect()
+        Ok(Model { decoder: Arc::new(decoder), device, dtype, vocabulary, context, loading_bytes })
     }
 }
 

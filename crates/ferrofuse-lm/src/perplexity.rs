@@ -20,6 +20,9 @@ pub struct Perplexity {
 }
 
 impl Perplexity {
+    /// A shorter window has no token to score.
+    pub const LEAST_WINDOW: usize = 3;
+
     /// Cuts tokens into whole windows of the model's context, and scores what each token of a second half predicts.
     ///
     /// `start` takes the place of each window's first token. `progress` gets the score after each window.
@@ -30,7 +33,7 @@ impl Perplexity {
         mut progress: impl FnMut(&Perplexity),
     ) -> Result<Perplexity> {
         let context = model.context();
-        if context < 3 || tokens.len() < context {
+        if context < Perplexity::LEAST_WINDOW || tokens.len() < context {
             let problem = "a window needs at least 3 tokens, and the text at least one window";
             return Err(Error::Invalid(format!(
                 "the context is {context} and the text has {} tokens; {problem}",
@@ -45,6 +48,9 @@ impl Perplexity {
             score.tokens += context - context / 2 - 1;
             score.windows += 1;
             progress(&score);
+        }
+        if score.value().is_infinite() {
+            return Err(Error::Invalid("the perplexity is past the largest number; is the model damaged?".to_owned()));
         }
         Ok(score)
     }
@@ -66,5 +72,5 @@ fn surprise(session: &mut Session, window: &[u32]) -> Result<f64> {
         let each = logits.logsumexp(-1) - logits.take_along_axis(&next, -1).squeeze(-1);
         total += each.to_vec::<f32>()?.into_iter().map(f64::from).sum::<f64>();
     }
-    Ok(total)
+    if total.is_finite() { Ok(total) } else { Err(Error::NotFinite) }
 }

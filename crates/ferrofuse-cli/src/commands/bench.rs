@@ -3,15 +3,15 @@
 use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use ferrofuse_lm::{Model, Sampling, Session};
+use anyhow::Result;
+use ferrofuse_lm::{Error, Model, Sampling, Session};
 use indicatif::HumanBytes;
 use serde::Serialize;
 
 use super::sampling::SamplingArgs;
 use crate::hub::Needs;
-use crate::options::ModelArgs;
-use crate::output;
+use crate::options::{self, ModelArgs};
+use crate::{output, usage};
 
 const WARM_UPS: usize = 3;
 
@@ -24,8 +24,8 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value = "128")]
     new_tokens: NonZeroU32,
     /// How many sequences run together
-    #[arg(long, value_name = "N", default_value = "1")]
-    batch: NonZeroU32,
+    #[arg(long, value_name = "N", default_value = "1", value_parser = options::batch_size)]
+    batch: usize,
     /// How many timed runs the medians are taken over
     #[arg(long, value_name = "N", default_value = "3")]
     runs: NonZeroU32,
@@ -52,16 +52,18 @@ struct Report {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let [prompt, steps, batch] = [args.prompt_tokens, args.new_tokens, args.batch].map(|count| count.get() as usize);
+    let (prompt, steps, batch) = (args.prompt_tokens.get() as usize, args.new_tokens.get() as usize, args.batch);
+    let context = args.model.context.unwrap_or(prompt + steps);
+    if prompt + steps > context {
+        usage::wrong(format!("{prompt} prompt and {steps} new tokens do not fit in --context {context}"));
+    }
     let (folder, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Weights })?;
-    let context = *load.context.get_or_insert(prompt + steps);
-    ensure!(prompt + steps <= context, "{prompt} prompt and {steps} new tokens do not fit in --context {context}");
-    (load.batch, load.random_weights) = (batch, args.random_weights);
+    (load.context, load.batch, load.random_weights) = (Some(context), batch, args.random_weights);
     let model = Model::load(folder, &load)?;
 
     let mut sampling = Sampling::default();
     args.sampling.apply(&mut sampling);
-    let mut workload = Workload::new(&model, batch, prompt, sampling)?;
+    let mut workload = Workload::new(&model, batch, prompt, sampling, args.random_weights)?;
     // A pass is compiled when it first runs, and recorded for replay once its buffers have settled.
     for _ in 0..WARM_UPS {
         workload.time(steps.min(WARM_UPS))?;
@@ -93,16 +95,17 @@ struct Workload {
     session: Session,
     prompts: Vec<Vec<u32>>,
     sampling: Vec<Sampling>,
+    is_random: bool,
 }
 
 impl Workload {
-    fn new(model: &Model, batch: usize, length: usize, sampling: Sampling) -> Result<Workload> {
+    fn new(model: &Model, batch: usize, length: usize, sampling: Sampling, is_random: bool) -> Result<Workload> {
         let mut session = Session::new(model, batch);
         session.reserve(model.context())?;
         // A large prime step scatters the tokens over the vocabulary.
         let token = |index: usize| (index * 7919 % model.vocabulary()) as u32;
         let prompts = (0..batch).map(|row| (row * length..(row + 1) * length).map(token).collect()).collect();
-        Ok(Workload { session, prompts, sampling: vec![sampling; batch] })
+        Ok(Workload { session, prompts, sampling: vec![sampling; batch], is_random })
     }
 
     fn time(&mut self, steps: usize) -> Result<Run> {
@@ -110,10 +113,18 @@ impl Workload {
         let prompts: Vec<&[u32]> = self.prompts.iter().map(Vec::as_slice).collect();
         let start = Instant::now();
         self.session.start(&prompts, &self.sampling, 1 + steps)?;
-        self.session.next_tokens()?;
+        self.step()?;
         let (prefill, launched) = (start.elapsed(), device.counters().launches);
-        while self.session.next_tokens()?.is_some() {}
+        while self.step()? {}
         Ok(Run { prefill, decode: start.elapsed() - prefill, decode_kernels: device.counters().launches - launched })
+    }
+
+    /// Takes the next tokens, if there are any. Made-up weights may overflow, which does not change their speed.
+    fn step(&mut self) -> Result<bool> {
+        match self.session.next_tokens() {
+            Err(Error::NotFinite) if self.is_random => Ok(true),
+            tokens => Ok(tokens?.is_some()),
+        }
     }
 }
 

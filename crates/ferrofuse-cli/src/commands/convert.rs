@@ -1,14 +1,17 @@
 //! `ferrofuse convert`: writes a model as a new checkpoint.
 
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use ferrofuse_lm::Error;
 use indicatif::HumanBytes;
 use serde_json::json;
 
 use crate::hub::Needs;
 use crate::options::ModelArgs;
 use crate::output;
+use crate::stop::Stop;
 
 const DEFAULT_BITS: usize = 4;
 
@@ -24,20 +27,25 @@ pub struct Args {
     model: ModelArgs,
 }
 
-pub fn run(args: Args) -> Result<()> {
-    let (source, mut load) = args.model.prepare(Needs::Text)?;
-    load.bits = load.bits.or((!args.dense && load.adapter.is_none()).then_some(DEFAULT_BITS));
+pub fn run(mut args: Args) -> Result<()> {
+    args.model.bits = args.model.bits.or((!args.dense && args.model.adapter.is_none()).then_some(DEFAULT_BITS));
+    let (source, load) = args.model.prepare(Needs::Text)?;
     let bar = output::progress(0, "converting {wide_bar} {bytes}/{total_bytes} {eta}")?;
-    let mut tenths = 0;
-    let bytes = ferrofuse_lm::convert(source, &args.out, &load, |done, total| {
+    let (stop, mut tenths) = (Stop::new()?, 0);
+    let outcome = ferrofuse_lm::convert(source, &args.out, &load, |done, total| {
         bar.set_length(total);
         bar.set_position(done);
         if bar.is_hidden() && done * 10 / total > tenths {
             tenths = done * 10 / total;
             eprintln!("converted {} of {}", HumanBytes(done), HumanBytes(total));
         }
-    })?;
+        if stop.is_asked() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
     drop(bar);
+    if let Err(Error::Stopped) = outcome {
+        stop.obey()?;
+    }
+    let bytes = outcome?;
     if args.model.json {
         return output::json(&json!({"out": args.out.to_string_lossy(), "weight_bytes": bytes}));
     }

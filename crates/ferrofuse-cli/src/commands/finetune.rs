@@ -2,8 +2,6 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -11,11 +9,12 @@ use ferrofuse_lm::Model;
 use ferrofuse_lm::finetune::{DataOptions, Dataset, Decay, Existing, RunFolder, Settings, Trainer};
 use indicatif::{HumanBytes, ProgressBar};
 use serde::Serialize;
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::hub::Needs;
 use crate::options::ModelArgs;
 use crate::output;
+use crate::stop::Stop;
+use crate::usage::checked;
 
 const DEFAULT_PASSES: usize = 3;
 const LEAST_DEFAULT_STEPS: usize = 100;
@@ -35,12 +34,15 @@ pub struct Args {
     steps: Option<NonZeroUsize>,
     /// The rank of the factors
     #[arg(long, value_name = "N", default_value = "8", conflicts_with = "adapter")]
-    rank: NonZeroUsize,
+    #[arg(value_parser = checked(Settings::check, |s, rank| s.rank = rank))]
+    rank: usize,
     /// Their product is multiplied by alpha / rank [default: twice the rank]
     #[arg(long, value_name = "A", conflicts_with = "adapter")]
+    #[arg(value_parser = checked(Settings::check, |s, alpha| s.alpha = Some(alpha)))]
     alpha: Option<f64>,
     /// AdamW's learning rate
     #[arg(long, value_name = "R", default_value = "0.0002")]
+    #[arg(value_parser = checked(Settings::check, |s, rate| s.learning_rate = rate))]
     learning_rate: f64,
     /// The steps over which the learning rate rises from 0
     #[arg(long, value_name = "N", default_value = "0")]
@@ -50,7 +52,8 @@ pub struct Args {
     decay: Option<Curve>,
     /// The examples of a step
     #[arg(long, value_name = "N", default_value = "4")]
-    batch: NonZeroUsize,
+    #[arg(value_parser = checked(Settings::check, |s, batch| s.batch = batch))]
+    batch: usize,
     /// The most tokens of an example [default: 2048, or the context if that is less]
     #[arg(long, value_name = "N")]
     max_length: Option<NonZeroUsize>,
@@ -59,6 +62,7 @@ pub struct Args {
     skip_long: bool,
     /// The share of the examples that is measured and not trained on
     #[arg(long, value_name = "SHARE", default_value = "0.05")]
+    #[arg(value_parser = checked(Settings::check, |s, share| s.held_out = share))]
     held_out: f64,
     /// Decides the first factors and the order of the examples
     #[arg(long, value_name = "N", default_value = "0")]
@@ -91,7 +95,7 @@ enum Curve {
 impl Args {
     fn settings(&self, steps: usize) -> Settings {
         let mut settings = Settings::default();
-        (settings.rank, settings.alpha, settings.batch) = (self.rank.get(), self.alpha, self.batch.get());
+        (settings.rank, settings.alpha, settings.batch) = (self.rank, self.alpha, self.batch);
         (settings.learning_rate, settings.warm_up) = (self.learning_rate, self.warm_up);
         (settings.held_out, settings.seed, settings.recompute) = (self.held_out, self.seed, self.recompute);
         settings.decay = self.decay.map(|curve| match curve {
@@ -110,35 +114,40 @@ impl Args {
     }
 }
 
-/// Losses cover the whole run, and rates the steps that this command made.
+/// Losses cover the whole run, and rates the steps that this command made, if it made any.
 #[derive(Serialize)]
 struct Report {
     steps: usize,
     first_loss: f32,
     last_loss: f32,
     held_out_loss: Option<f32>,
-    tokens_per_s: f64,
-    median_tokens_per_s: f64,
+    tokens_per_s: Option<f64>,
+    median_tokens_per_s: Option<f64>,
     peak_bytes: u64,
 }
 
 pub fn run(args: Args) -> Result<()> {
     let (model, data) = load(&args)?;
-    let default_steps = (DEFAULT_PASSES * data.examples().len()).div_ceil(args.batch.get()).max(LEAST_DEFAULT_STEPS);
+    let default_steps = (DEFAULT_PASSES * data.examples().len()).div_ceil(args.batch).max(LEAST_DEFAULT_STEPS);
     let steps = args.steps.map_or(default_steps, NonZeroUsize::get);
     let mut trainer = Trainer::new(&model, data, &args.settings(steps))?;
     let folder = RunFolder::open(&args.out, args.existing(), &mut trainer)?;
     let (done, (training, held_out)) = (trainer.history().losses.len(), trainer.example_counts());
-    eprintln!("training on {training} examples with {held_out} held out; {done} of {steps} steps are done");
+    if done < steps {
+        eprintln!("training on {training} examples with {held_out} held out; {done} of {steps} steps are done");
+    } else {
+        eprintln!("the run already has {done} steps; to train it further, raise --steps");
+    }
 
+    let stop = Stop::new()?;
     let mut run = Run { args: &args, trainer, folder, saved: done, timings: Vec::new() };
-    let finished = run.train(steps).with_context(|| match run.saved {
+    let finished = run.train(steps, &stop).with_context(|| match run.saved {
         0 => "training stopped before its first checkpoint".to_owned(),
         step => format!("training stopped, and {} keeps the checkpoint of step {step}", args.out.display()),
     })?;
     if !finished {
         eprintln!("saved at step {}; the same command with --resume goes on from there", run.saved);
-        signal_hook::low_level::emulate_default_handler(SIGINT)?;
+        stop.obey()?;
     }
     let report = run.report(&model);
     if args.model.json { output::json(&report) } else { print(&report, &args) }
@@ -171,15 +180,14 @@ struct Run<'a> {
 
 impl Run<'_> {
     /// Trains up to step `steps`, or until a signal asks to stop, and saves. Returns whether it got there.
-    fn train(&mut self, steps: usize) -> Result<bool> {
-        let stop = stop_flag()?;
-        let bar = output::progress(steps as u64, "{bar:24} {pos}/{len} {msg}, {eta} left")?;
+    fn train(&mut self, steps: usize, stop: &Stop) -> Result<bool> {
+        let bar = output::progress(steps as u64, "{wide_bar} {pos}/{len} {msg}, {eta} left")?;
         bar.set_position(self.done() as u64);
         bar.reset_eta();
         if self.done() == 0 {
             self.trainer.measure_held_out()?;
         }
-        while self.done() < steps && !stop.load(Ordering::Relaxed) {
+        while self.done() < steps && !stop.is_asked() {
             let start = Instant::now();
             let step = self.trainer.step()?;
             self.timings.push((step.tokens as f64, start.elapsed().as_secs_f64()));
@@ -230,21 +238,11 @@ impl Run<'_> {
             first_loss: losses[0],
             last_loss: losses[losses.len() - 1],
             held_out_loss: self.held_out_loss(),
-            tokens_per_s: rate(&self.timings),
-            median_tokens_per_s: rates.get(rates.len() / 2).copied().unwrap_or(0.0),
+            tokens_per_s: (!self.timings.is_empty()).then(|| rate(&self.timings)),
+            median_tokens_per_s: rates.get(rates.len() / 2).copied(),
             peak_bytes: model.device().memory().peak as u64,
         }
     }
-}
-
-/// Is set by Ctrl-C or SIGTERM. A second signal ends the process at once.
-fn stop_flag() -> Result<Arc<AtomicBool>> {
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_conditional_default(signal, stop.clone())?;
-        signal_hook::flag::register(signal, stop.clone())?;
-    }
-    Ok(stop)
 }
 
 fn rate(timings: &[(f64, f64)]) -> f64 {
@@ -258,7 +256,7 @@ fn print(report: &Report, args: &Args) -> Result<()> {
         ("loss", format!("from {:.4} to {:.4} in {} steps", report.first_loss, report.last_loss, report.steps)),
     ];
     rows.extend(report.held_out_loss.map(|loss| ("held-out loss", format!("{loss:.4}"))));
-    rows.push(("speed", format!("{:.0} tokens/s", report.tokens_per_s)));
+    rows.extend(report.tokens_per_s.map(|rate| ("speed", format!("{rate:.0} tokens/s"))));
     rows.push(("peak memory", HumanBytes(report.peak_bytes).to_string()));
     output::table(&rows)
 }

@@ -4,14 +4,13 @@ use std::io::IsTerminal;
 
 use anyhow::{Context, Result};
 use clap::builder::NonEmptyStringValueParser;
-use clap::error::ErrorKind;
 use ferrofuse_lm::{ChatOptions, FinishReason, Generator, Message};
 use serde_json::json;
 
 use super::sampling::SamplingArgs;
 use crate::hub::Needs;
 use crate::options::ModelArgs;
-use crate::output;
+use crate::{output, usage};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -66,7 +65,7 @@ pub fn run(args: Args) -> Result<()> {
 
 fn read_prompt() -> Result<String> {
     if std::io::stdin().is_terminal() {
-        clap::Error::raw(ErrorKind::MissingRequiredArgument, "give --prompt TEXT, or pipe the prompt in\n").exit();
+        usage::wrong("give --prompt TEXT, or pipe the prompt in");
     }
     let text = std::io::read_to_string(std::io::stdin()).context("cannot read the prompt from standard input")?;
     // The byte-order mark and the last line end come from the editor or the shell, not from the writer.

@@ -3,14 +3,14 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use ferrofuse::{Array, io};
 use ferrofuse_lm::{Model, Session};
 use serde_json::json;
 
 use crate::hub::Needs;
 use crate::options::ModelArgs;
-use crate::output;
+use crate::{output, usage};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,9 +30,15 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let count = args.tokens.len();
     let in_passes = args.passes.iter().fold(0usize, |sum, size| sum.saturating_add(size.get()));
-    ensure!(in_passes <= count, "the passes take {in_passes} tokens, but only {count} were given");
+    if in_passes > count {
+        usage::wrong(format!("the passes take {in_passes} tokens, but only {count} were given"));
+    }
+    let context = args.model.context.unwrap_or(count);
+    if count > context {
+        usage::wrong(format!("{count} tokens do not fit in --context {context}"));
+    }
     let (folder, mut load) = args.model.prepare(Needs::Weights)?;
-    load.context = load.context.or(Some(count));
+    load.context = Some(context);
     let model = Model::load(folder, &load)?;
 
     let mut session = Session::new(&model, 1);

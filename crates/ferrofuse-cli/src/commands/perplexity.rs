@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use ferrofuse_lm::{Model, Perplexity, Tokenizer};
 use serde_json::json;
 
 use crate::hub::Needs;
 use crate::options::ModelArgs;
-use crate::output;
+use crate::{output, usage};
 
 const DEFAULT_CONTEXT: usize = 512;
 
@@ -22,13 +22,16 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let bytes = std::fs::read(&args.file).with_context(|| format!("cannot read {}", args.file.display()))?;
+    let context = args.model.context.unwrap_or(DEFAULT_CONTEXT);
+    if context < Perplexity::LEAST_WINDOW {
+        usage::wrong(format!("--context must be at least {}", Perplexity::LEAST_WINDOW));
+    }
+    let text = ferrofuse_lm::load_text(&args.file)?;
     let (path, mut load) = args.model.prepare(Needs::Text)?;
-    let context = *load.context.get_or_insert(DEFAULT_CONTEXT);
-    let tokenizer = Tokenizer::load(&path)?;
-    let tokens = tokenizer.encode(&String::from_utf8_lossy(&bytes))?;
+    load.context = Some(context);
+    let (model, tokenizer) = (Model::load(&path, &load)?, Tokenizer::load(&path)?);
+    let tokens = tokenizer.encode(&text)?;
     let start = tokenizer.encode("")?.first().copied().filter(|start| tokens.first() == Some(start));
-    let model = Model::load(path, &load)?;
 
     let bar = output::progress((tokens.len() / context) as u64, "{wide_bar} {pos}/{len} {msg} {eta}")?;
     let score = Perplexity::measure(&model, &tokens, start, |score| {

@@ -2,6 +2,8 @@
 
 use ferrofuse_lm::Sampling;
 
+use crate::usage;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling options (the defaults are the model's own)")]
 pub struct SamplingArgs {
@@ -40,12 +42,6 @@ impl SamplingArgs {
     }
 }
 
-/// Parses a number and has the library check it, so that one out of range counts as wrong usage.
 fn setting(set: fn(&mut Sampling, f32)) -> impl Fn(&str) -> anyhow::Result<f32> + Clone {
-    move |text| {
-        let (mut sampling, value) = (Sampling::default(), text.parse()?);
-        set(&mut sampling, value);
-        sampling.check()?;
-        Ok(value)
-    }
+    usage::checked(Sampling::check, set)
 }

@@ -3,10 +3,11 @@
 use std::io::{Read, Write};
 use std::process::Stdio;
 
+use ferrofuse::{Array, DType, io};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::run::{ask, assert_fails, ferrofuse, fixture, json, read_json, text};
+use crate::run::{ask, assert_fails, changed, ferrofuse, fixture, json, read_json, text};
 
 #[test]
 fn generate_prints_the_reply_as_text_or_json() {
@@ -41,7 +42,7 @@ fn a_seed_repeats_a_sampled_reply() {
 
 #[test]
 fn logits_writes_an_npy_file() {
-    let reference = ferrofuse::io::load_safetensors(fixture("llama/expected.safetensors")).unwrap();
+    let reference = io::load_safetensors(fixture("llama/expected.safetensors")).unwrap();
     let tokens: Vec<String> = reference["tokens"].to_vec::<u32>().unwrap().iter().map(u32::to_string).collect();
     let expected = reference["logits"].to_vec::<f32>().unwrap();
     let folder = TempDir::new().unwrap();
@@ -78,6 +79,23 @@ fn the_plan_covers_what_a_bench_uses_and_little_more() {
 }
 
 #[test]
+fn the_plan_covers_converting_the_weights() {
+    // The embedding is most of this model, so converting it takes far more than a run.
+    let model = changed("mlx", json!({"vocab_size": 32768}));
+    let mut tensors = io::load_safetensors(fixture("mlx/model.safetensors")).unwrap();
+    tensors.retain(|name, _| !name.contains("embed_tokens"));
+    tensors.insert("model.embed_tokens.weight".to_owned(), Array::ones(&[32768, 64], DType::BF16));
+    io::save_safetensors(model.path().join("model.safetensors"), tensors).unwrap();
+    for conversion in ["--bits 4", "--bits 3 --dtype f32", "--dtype f32", "--dtype auto"] {
+        let plan = json(ferrofuse(&format!("plan --context 8 {conversion}")).arg(model.path()));
+        let bench = format!("bench --runs 1 --prompt-tokens 6 --new-tokens 2 {conversion}");
+        let bench = json(ferrofuse(&bench).arg(model.path()));
+        let ratio = plan["total_bytes"].as_f64().unwrap() / bench["peak_bytes"].as_f64().unwrap();
+        assert!((1.0..=1.15).contains(&ratio), "{conversion}: {plan} {bench}");
+    }
+}
+
+#[test]
 fn scratch_does_not_grow_with_the_context() {
     for name in ["llama", "qwen3.5"] {
         let scratch =
@@ -98,6 +116,21 @@ fn wrong_usage_has_status_2() {
     {
         assert_fails(ask("chat").arg(flag), 2, flag.split('=').next().unwrap());
     }
+    for flag in ["--learning-rate=0", "--held-out=1", "--rank=5000", "--alpha=0", "--batch=5000"] {
+        assert_fails(ferrofuse("finetune none --data none --out none").arg(flag), 2, flag.split('=').next().unwrap());
+    }
+    for (arguments, mention) in [
+        ("logits none --tokens 1,2 --passes 3 --out none.npy", "only 2 were given"),
+        ("logits none --tokens 1,2 --context 1 --out none.npy", "do not fit in --context 1"),
+        ("bench none --context 10", "do not fit in --context 10"),
+        ("perplexity none none.txt --context 2", "--context"),
+        ("plan none --batch 100000", "--batch"),
+        ("plan none --context 2000000000", "--context"),
+        ("generate none --prompt hi --group-size 32", "--group-size needs --bits"),
+        ("convert none --dense --group-size 32 --out none", "--group-size needs --bits"),
+    ] {
+        assert_fails(&mut ferrofuse(arguments), 2, mention);
+    }
 }
 
 #[test]
@@ -108,7 +141,27 @@ fn any_other_error_is_one_message_with_status_1() {
     assert_fails(&mut ask("llama"), 1, "tokenizer.json");
     assert_fails(&mut ask("."), 1, "config.json");
     assert_fails(&mut ferrofuse("bench llama --context 1000000000 --batch 64"), 1, "tokens would fit");
-    assert_fails(&mut ferrofuse("logits llama --tokens 1,2 --passes 3 --out none.npy"), 1, "only 2 were given");
+    assert_fails(&mut ferrofuse("plan llama/config.json"), 1, "give its folder, llama");
+    assert_fails(&mut ask("llama/model.safetensors"), 1, "give its folder, llama");
+    assert_fails(&mut ask("gguf"), 1, "chat-BF16-00001-of-00002.gguf");
+}
+
+#[test]
+fn logits_that_overflow_are_an_error_unless_the_weights_are_random() {
+    let rotation = json!({"rope_type": "yarn", "factor": 1, "attention_factor": 1e6});
+    let model = changed("chat", json!({"rope_scaling": rotation}));
+    let run = |arguments: &str| {
+        let (name, rest) = arguments.split_once(' ').unwrap();
+        let mut command = ferrofuse(name);
+        command.arg(model.path()).args(rest.split(' '));
+        command
+    };
+    let bench = "bench --prompt-tokens 4 --new-tokens 2 --runs 1";
+    for arguments in ["generate --prompt hi --max-tokens 2", "perplexity template.jinja --context 256", bench] {
+        assert_fails(&mut run(&format!("{arguments} --dtype f16")), 1, "--dtype bf16 or f32");
+        text(&mut run(&format!("{arguments} --dtype f32")));
+    }
+    text(&mut run(&format!("{bench} --dtype f16 --random-weights")));
 }
 
 #[test]

@@ -4,12 +4,13 @@ use std::fs;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use ferrofuse::{DType, random};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::run::{assert_fails, ferrofuse, json, text};
+use crate::run::{assert_fails, changed, ferrofuse, json, text};
 
 const STATE: &str = "training_state.safetensors";
 const FILES: [&str; 4] = [STATE, "adapter_model.safetensors", "adapter_config.json", "loss.svg"];
@@ -75,11 +76,18 @@ fn a_run_that_is_killed_and_resumed_ends_with_the_same_bits() {
     let arguments =
         "--steps 60 --save-every 2 --held-out 0.25 --learning-rate 0.003 --decay cosine --warm-up 3 --resume";
     let (alone, killed) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let start = Instant::now();
     let expected = json(&mut finetune(&alone, arguments));
-    let mut kills = 0;
-    for round in 0..6 {
-        let mut child = start_until_saved(&mut finetune(&killed, arguments), &killed);
-        sleep(Duration::from_micros(round * 1700));
+    let (whole_run, mut kills) = (start.elapsed(), 0);
+    let moments = random::uniform(&random::key(9), &[12], DType::F32).to_vec::<f32>().unwrap();
+    for (round, moment) in moments.into_iter().enumerate() {
+        // Every other moment counts from a checkpoint, or most would fall before the first step.
+        let mut command = finetune(&killed, arguments);
+        let (mut child, span) = match round % 2 {
+            0 => (command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(), whole_run / 3),
+            _ => (start_until_saved(&mut command, &killed), whole_run / 12),
+        };
+        sleep(span.mul_f32(moment));
         child.kill().unwrap();
         kills += usize::from(!child.wait().unwrap().success());
     }
@@ -124,6 +132,29 @@ fn another_run_is_never_overwritten_unasked() {
     assert_fails(&mut finetune(&out, "--steps 2 --resume"), 1, "no checkpoint to resume");
     text(&mut finetune(&out, "--steps 2 --overwrite"));
     assert!(files(&out) != before);
+}
+
+#[test]
+fn a_run_is_not_resumed_with_another_chat_template() {
+    let (model, out) = (changed("chat", json!({})), TempDir::new().unwrap());
+    let resume = || {
+        let mut command = ferrofuse("finetune --data fact.jsonl --steps 1 --resume --out");
+        command.arg(out.path()).arg(model.path());
+        command
+    };
+    text(&mut resume());
+    let template = model.path().join("chat_template.jinja");
+    fs::write(&template, format!("Hello. {}", fs::read_to_string(&template).unwrap())).unwrap();
+    assert_fails(&mut resume(), 1, "the chat template have changed");
+}
+
+#[test]
+fn resuming_a_run_that_has_all_its_steps_says_so() {
+    let out = TempDir::new().unwrap();
+    text(&mut finetune(&out, "--steps 2"));
+    let output = finetune(&out, "--steps 1 --resume").output().unwrap();
+    assert!(output.status.success() && !String::from_utf8_lossy(&output.stdout).contains("tokens/s"));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("the run already has 2 steps"));
 }
 
 #[test]

@@ -14,13 +14,26 @@ pub fn read_json(name: &str) -> Value {
     serde_json::from_slice(&std::fs::read(fixture(name)).unwrap()).unwrap()
 }
 
-/// The chat model with another template.
-pub fn with_template(template: &str) -> TempDir {
+fn copy(name: &str) -> TempDir {
     let folder = TempDir::new().unwrap();
-    for file in std::fs::read_dir(fixture("chat")).unwrap().map(Result::unwrap) {
+    for file in std::fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
         std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
     }
+    folder
+}
+
+/// The chat model with another template.
+pub fn with_template(template: &str) -> TempDir {
+    let folder = copy("chat");
     std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    folder
+}
+
+/// A fixture with some fields of its config changed.
+pub fn changed(name: &str, fields: Value) -> TempDir {
+    let (folder, mut config) = (copy(name), read_json(&format!("{name}/config.json")));
+    config.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     folder
 }
 

@@ -27,8 +27,9 @@ impl From<Object> for Config {
 impl Config {
     /// Reads a folder's `config.json`. The fields of a nested `text_config` take the place of the outer ones.
     pub fn load(folder: &Path) -> Result<Config> {
+        files::check_is_whole(folder)?;
         let name = "config.json";
-        let outer = Config(files::model_object(folder, name)?.ok_or_else(|| files::missing(&folder.join(name)))?);
+        let outer = Config(files::model_object(folder, name)?.ok_or_else(|| files::lacking(folder, name))?);
         let mut config = outer.with_nested("text_config")?;
         let of_whole =
             |(field, value): &(String, Value)| WHOLE_MODEL_FIELDS.contains(&field.as_str()) && !value.is_null();
@@ -53,6 +54,11 @@ impl Config {
         let mut fields = self.0.clone();
         fields.entry(field).or_insert(value.into());
         Config(fields)
+    }
+
+    /// Changes a field.
+    pub fn set(&mut self, field: &str, value: impl Into<Value>) {
+        self.0.insert(field.to_owned(), value.into());
     }
 
     /// A field that may be absent.

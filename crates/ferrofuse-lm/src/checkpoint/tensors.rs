@@ -45,7 +45,7 @@ impl Tensors {
     /// Maps a GGUF file, or the shards that a folder's index names, or else its `model.safetensors`.
     pub fn open(model: &Path, config: &Config) -> Result<Tensors> {
         if !Tensors::exist(model) {
-            return Err(Error::file(model, format!("there are no weights: neither {SINGLE_FILE} nor {INDEX}")));
+            return Err(files::lacking(model, &format!("weights: neither {SINGLE_FILE} nor {INDEX}")));
         }
         let is_gguf = gguf::is_file(model);
         let mut stored = if is_gguf { gguf::read_tensors(model, config)? } else { read_shards(model)? };
@@ -77,17 +77,31 @@ impl Tensors {
         (stored.is_half() || stored == DType::F32).then_some(stored)
     }
 
-    /// The weight of a layer, with the shape and the type of `blank`. A quantised one stays packed.
-    pub fn weight(&mut self, layer: &str, blank: &Weight) -> Result<Weight> {
-        let (name, shape) = (format!("{layer}.weight"), blank.shape());
+    /// Stores the embedding as the head too.
+    pub fn untie_head(&mut self) {
+        for part in ["weight", "scales", "biases"] {
+            let embedding = self.stored.get(&format!("model.embed_tokens.{part}")).cloned();
+            self.stored.remove(&format!("lm_head.{part}"));
+            self.stored.extend(embedding.map(|tensor| (format!("lm_head.{part}"), tensor)));
+        }
+    }
+
+    /// Puts a dense head in the place of the checkpoint's own.
+    pub fn replace_head(&mut self, head: Array) {
+        self.stored.retain(|name, _| !name.starts_with("lm_head."));
+        self.stored.insert("lm_head.weight".to_owned(), head.into());
+    }
+
+    /// The weight of a layer as it is stored, which must have this shape.
+    pub fn weight(&mut self, layer: &str, shape: &[usize]) -> Result<Weight> {
+        let name = format!("{layer}.weight");
         self.join_affine(layer, shape[shape.len() - 1])?;
-        let stored = match (name.split_once(".experts."), &shape[..]) {
+        match (name.split_once(".experts."), shape) {
             (Some((mlp, weight)), &[count, outputs, inputs]) if !self.stored.contains_key(&name) => {
-                self.experts(mlp, weight, [count, outputs, inputs])?.into()
+                Ok(self.experts(mlp, weight, [count, outputs, inputs])?.into())
             }
-            _ => self.take(&name, &shape)?,
-        };
-        Ok(stored.astype(blank.dtype()))
+            _ => self.take(&name, shape),
+        }
     }
 
     /// The value of any other parameter, with the shape and the type of `blank`.

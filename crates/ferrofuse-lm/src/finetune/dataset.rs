@@ -32,8 +32,6 @@ impl DataOptions {
 /// Examples to train on.
 pub struct Dataset {
     pub(super) examples: Vec<Example>,
-    /// Tells one set of records from another, however their file was laid out.
-    pub(super) digest: u64,
     skipped: Vec<usize>,
 }
 
@@ -47,8 +45,8 @@ impl Dataset {
         let needs_encoder = !records.iter().all(|record| has_ids(&record.value));
         let encoder = needs_encoder.then(|| Encoder::load(model.as_ref())).transpose()?;
 
-        let (mut data, mut too_long) = (Dataset { examples: Vec::new(), digest: 0, skipped: Vec::new() }, Vec::new());
-        for Record { line, mut value } in records {
+        let (mut data, mut too_long) = (Dataset { examples: Vec::new(), skipped: Vec::new() }, Vec::new());
+        for Record { line, value } in records {
             let examples = match &encoder {
                 Some(encoder) if !has_ids(&value) => encoder.examples(&value),
                 _ => examples::from_ids(&value),
@@ -60,8 +58,6 @@ impl Dataset {
                 too_long.push((line, length));
                 continue;
             }
-            value.sort_all_objects();
-            data.digest = super::digest(data.digest.to_le_bytes().into_iter().chain(value.to_string().into_bytes()));
             data.examples.extend(examples);
         }
         if !too_long.is_empty() && (!options.skip_long || data.examples.is_empty()) {
@@ -84,6 +80,16 @@ impl Dataset {
         self.examples.iter().map(|Example { tokens, learnt }| {
             (&tokens[..], (0..tokens.len()).map(|at| learnt.iter().any(|range| range.contains(&at))).collect())
         })
+    }
+
+    /// Tells one set of examples from another, by their tokens and which of those are learnt.
+    pub(super) fn digest(&self) -> u64 {
+        let numbers = self.examples.iter().flat_map(|Example { tokens, learnt }| {
+            let bounds = learnt.iter().flat_map(|range| [range.start, range.end]);
+            let layout = [tokens.len(), learnt.len()].into_iter().chain(bounds);
+            layout.map(|number| number as u32).chain(tokens.iter().copied())
+        });
+        super::digest(numbers.flat_map(u32::to_le_bytes))
     }
 }
 

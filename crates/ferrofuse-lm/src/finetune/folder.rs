@@ -101,7 +101,11 @@ fn restore(path: &Path, trainer: &mut Trainer) -> Result<()> {
     let mut own = trainer.identity.as_object().into_iter().flatten();
     if let Some((name, value)) = own.find(|&(name, value)| !is_same(&saved[name], value)) {
         let remedy = "resume it as it was started, or choose another folder";
-        return Err(Error::file(path, format!("this run's `{name}` is {}, not {value}; {remedy}", saved[name])));
+        let difference = match name.as_str() {
+            "data" => "had other tokens: the examples, the tokenizer or the chat template have changed".to_owned(),
+            _ => format!("is {}, not {value}", saved[name]),
+        };
+        return Err(Error::file(path, format!("this run's `{name}` {difference}; {remedy}")));
     }
     if let Some((name, _)) = trainer.state.parameters().into_iter().find(|(name, _)| !arrays.contains_key(name)) {
         return Err(Error::file(path, format!("`{name}` is missing")));

@@ -15,8 +15,7 @@ pub(super) struct Record {
 }
 
 pub(super) fn read(path: &Path) -> Result<Vec<Record>> {
-    let text = files::read_text(path).map_err(|error| encoding_error(path).unwrap_or(error))?;
-    let text = text.ok_or_else(|| files::missing(path))?;
+    let text = files::load_text(path).map_err(|error| encoding_error(path).unwrap_or(error))?;
     let mut cursor = Cursor { rest: &text, line: 1 };
     cursor.records().map_err(|problem| on_line(path, cursor.line, &problem))
 }

@@ -61,7 +61,8 @@ impl Default for Settings {
 }
 
 impl Settings {
-    pub(super) fn check(&self) -> Result<()> {
+    /// Names the first setting that is out of its range.
+    pub fn check(&self) -> Result<()> {
         let is_positive = |x: f64| x.is_finite() && x > 0.0;
         let rules = [
             ((1..=MAX_RANK).contains(&self.rank), format!("the rank must be from 1 to {MAX_RANK}")),

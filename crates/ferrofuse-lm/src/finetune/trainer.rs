@@ -70,7 +70,7 @@ impl Trainer {
         settings.check()?;
         let device = model.device().clone();
         let mut identity = json!(settings);
-        identity["data"] = format!("{:016x}", data.digest).into();
+        identity["data"] = format!("{:016x}", data.digest()).into();
         identity["dtype"] = model.dtype().name().into();
         identity["model"] = format!("{:016x}", fingerprint(model.decoder())?).into();
 

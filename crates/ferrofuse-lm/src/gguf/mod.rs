@@ -6,7 +6,7 @@ mod tensors;
 mod text;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ferrofuse::Device;
 use ferrofuse::io::{self, GgufValue};
@@ -18,7 +18,16 @@ use crate::{Error, Result};
 
 /// Whether a model's path is that of a GGUF file rather than a folder.
 pub(crate) fn is_file(model: &Path) -> bool {
-    model.is_file() || (!model.is_dir() && model.extension().is_some_and(|extension| extension == "gguf"))
+    model.is_file() || (!model.is_dir() && has_extension(model))
+}
+
+/// The first of the GGUF files in a folder.
+pub(crate) fn first_in(folder: &Path) -> Option<PathBuf> {
+    folder.read_dir().ok()?.flatten().map(|entry| entry.path()).filter(|path| has_extension(path)).min()
+}
+
+fn has_extension(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "gguf")
 }
 
 /// What a folder would hold in the JSON file `name`.

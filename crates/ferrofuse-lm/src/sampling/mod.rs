@@ -85,6 +85,9 @@ struct Draw {
 }
 
 impl Sampler {
+    /// What is sampled from logits that hold a NaN, or whose highest is infinite. It is outside every vocabulary.
+    pub const NO_TOKEN: i32 = i32::MAX;
+
     /// A sampler on the current device, with settings for each row of the batch.
     pub fn new(rows: &[Sampling], vocabulary: usize) -> Result<Sampler> {
         rows.iter().try_for_each(Sampling::check)?;
@@ -102,7 +105,7 @@ impl Sampler {
         }
     }
 
-    /// One token for each row of `logits`, `[batch, vocabulary]`, as `I32 [batch, 1]`.
+    /// One token for each row of `logits`, `[batch, vocabulary]`, as `I32 [batch, 1]`. It may be [`Sampler::NO_TOKEN`].
     ///
     /// `lengths`, `[batch]`, counts the random draws. Where `allowed` is false, a token is never chosen.
     pub fn sample(&self, logits: &Array, lengths: &Array, allowed: Option<&Array>) -> Array {
@@ -113,14 +116,21 @@ impl Sampler {
         if let Some(allowed) = allowed {
             logits = r#where(allowed, &logits, f32::NEG_INFINITY);
         }
-        match &self.draw {
+        let tokens = match &self.draw {
             None => likeliest(&logits),
             Some(draw @ Draw { is_greedy: None, .. }) => draw.token(&logits, lengths),
             Some(draw @ Draw { is_greedy: Some(is_greedy), .. }) => {
                 r#where(is_greedy, likeliest(&logits), draw.token(&logits, lengths))
             }
-        }
+        };
+        // Either way of choosing finds this maximum already.
+        r#where(&logits.max_keepdims(-1).isfinite(), tokens, Sampler::NO_TOKEN)
     }
+}
+
+/// A sampled token as the host takes it.
+pub(crate) fn checked(token: i32) -> Result<u32> {
+    if token == Sampler::NO_TOKEN { Err(Error::NotFinite) } else { Ok(token.cast_unsigned()) }
 }
 
 impl Draw {

@@ -11,7 +11,7 @@ use ferrofuse::{Array, Device, async_eval, concatenate, s};
 pub(crate) use self::footprint::{cache_bytes, growth_bytes, scratch_bytes};
 pub(crate) use self::layout::{Layout, PAGE_SIZE};
 use self::step::{Chunk, State, Steps};
-use crate::{Error, Model, Result, Sampler, Sampling};
+use crate::{Error, Model, Result, Sampler, Sampling, sampling};
 
 /// A batch of sequences that start together, with their cache and the compiled steps that advance them.
 pub struct Session {
@@ -89,6 +89,8 @@ impl Session {
     }
 
     /// The next token of each sequence; `None` after `max_tokens`, or when the context is full.
+    ///
+    /// It is [`Error::NotFinite`] if any sequence has such logits.
     pub fn next_tokens(&mut self) -> Result<Option<Vec<u32>>> {
         // The device runs the next step while the host reads this one. Only the first token does not wait for that.
         let wanted = if std::mem::take(&mut self.is_first_token) { 1 } else { 2 };
@@ -99,7 +101,7 @@ impl Session {
             self.steps_left -= 1;
         }
         let Some(tokens) = self.unread.pop_front() else { return Ok(None) };
-        Ok(Some(tokens.to_vec::<i32>()?.into_iter().map(i32::cast_unsigned).collect()))
+        tokens.to_vec()?.into_iter().map(sampling::checked).collect::<Result<_>>().map(Some)
     }
 
     /// Appends tokens to the sequences, and returns the logits after each: `F32 [batch, tokens, vocabulary]`.

@@ -8,9 +8,12 @@ use ferrofuse_nn::{Module, Parameters};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::fixtures::{assert_close, assert_fails, copy, edit, folder, in_f32, reference};
+use crate::fixtures::{assert_close, assert_fails, copy, edit, edit_tensor, folder, in_f32, reference, unwatched};
 
-const MODELS: [&str; 2] = ["llama", "qwen3.5"];
+/// The last two adapters have factors for the head, which the last model ties to its embedding.
+const MODELS: [&str; 4] = ["llama", "qwen3.5", "qwen3", "qwen3.5-moe"];
+const WEIGHTS: &str = "adapter_model.safetensors";
+const SAVED_HEAD: &str = "base_model.model.lm_head.base_layer.weight";
 /// The tokens that the loss does not count.
 const PROMPT: usize = 9;
 
@@ -34,12 +37,32 @@ fn values(array: &Array) -> Vec<f32> {
 fn logits_equal_pefts_beside_the_weights_and_merged_into_them() {
     for name in MODELS {
         let ((options, expected), (tokens, _), merged) = (case(name), reference(name), TempDir::new().unwrap());
-        convert(folder(name), merged.path(), &options, |_, _| {}).unwrap();
+        convert(folder(name), merged.path(), &options, unwatched).unwrap();
         for model in [Model::load(folder(name), &options), Model::load(merged.path(), &in_f32())] {
             let mut session = Session::new(&model.unwrap(), 1);
             let passes = tokens.chunks(tokens.len() - 1).flat_map(|pass| values(&session.logits(&[pass]).unwrap()));
             assert_close(&passes.collect::<Vec<_>>(), &values(&expected["logits"]));
         }
+    }
+}
+
+#[test]
+fn the_head_is_the_adapters_own_if_it_has_one_and_else_the_models() {
+    for name in ["qwen3", "qwen3.5-moe"] {
+        let (adapter, expected) = (copy(&format!("adapters/{name}")), case(name).1);
+        let logits = || {
+            let model = Model::load(folder(name), &with_adapter(adapter.path())).unwrap();
+            values(&Session::new(&model, 1).logits(&[&reference(name).0]).unwrap())
+        };
+        for tensor in [SAVED_HEAD, "base_model.model.lm_head.lora_B.weight"] {
+            edit_tensor(&adapter.path().join(WEIGHTS), tensor, |weight| weight * 2.0);
+        }
+        assert_close(&logits(), &values(&(&expected["logits"] * 2.0)));
+
+        let mut tensors = io::load_safetensors(folder("adapters").join(name).join(WEIGHTS)).unwrap();
+        assert!(tensors.remove(SAVED_HEAD).is_some());
+        io::save_safetensors(adapter.path().join(WEIGHTS), tensors).unwrap();
+        assert_close(&logits(), &values(&expected["logits"]));
     }
 }
 
@@ -72,6 +95,7 @@ fn an_adapter_that_would_run_wrongly_is_refused() {
         (json!({"init_lora_weights": "pissa_niter_4"}), "`init_lora_weights`"),
         (json!({"lora_alpha": null}), "adapter_config.json: `lora_alpha` is missing"),
         (json!({"alpha_pattern": {"(": 1}}), "`alpha_pattern`"),
+        (json!({"peft_type": null, "lora_parameters": {"rank": 8}}), "mlx_lm.fuse"),
     ];
     for (fields, mention) in changes {
         let adapter = copy("adapters/llama");

@@ -1,9 +1,10 @@
 //! Finds, loads and edits the tiny models.
 
 use std::fs;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use ferrofuse::{DType, io};
+use ferrofuse::{Array, DType, io};
 use ferrofuse_lm::{Generator, LoadOptions, Model};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -68,6 +69,28 @@ pub fn edit(folder: &TempDir, file: &str, fields: Value) {
     let mut json = if path.exists() { read_json(&path) } else { serde_json::json!({}) };
     json.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     fs::write(path, json.to_string()).unwrap();
+}
+
+/// Changes one tensor of a safetensors file.
+pub fn edit_tensor(path: &Path, name: &str, change: impl FnOnce(&Array) -> Array) {
+    let mut tensors = io::load_safetensors(path).unwrap();
+    tensors.insert(name.to_owned(), change(&tensors[name]));
+    let changed = path.with_extension("changed");
+    io::save_safetensors(&changed, tensors).unwrap();
+    fs::rename(changed, path).unwrap();
+}
+
+/// A model whose logits are NaN from this token on, and otherwise those of `qwen3`.
+pub fn model_spoilt_by(token: usize) -> Model {
+    let folder = copy("qwen3");
+    let spoil = |table: &Array| table.slice_update(ferrofuse::s![token..token + 1], f32::NAN);
+    edit_tensor(&folder.path().join("model.safetensors"), "model.embed_tokens.weight", spoil);
+    Model::load(folder, &in_f32()).unwrap()
+}
+
+/// The progress of a conversion that nobody watches.
+pub fn unwatched(_done: u64, _total: u64) -> ControlFlow<()> {
+    ControlFlow::Continue(())
 }
 
 pub fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {

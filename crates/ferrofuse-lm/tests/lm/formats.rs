@@ -1,6 +1,7 @@
 //! GGUF files, MLX folders, quantising while loading, and converting. `scripts/make_format_fixtures.py` makes the files.
 
 use std::fs;
+use std::ops::ControlFlow;
 use std::path::Path;
 
 use ferrofuse::Format;
@@ -9,10 +10,14 @@ use ferrofuse_nn::{Module, Weight};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::fixtures::{self, assert_close, assert_fails, expected, folder, in_f32, reference, relative_error};
+use crate::fixtures::{
+    self, assert_close, assert_fails, expected, folder, in_f32, reference, relative_error, unwatched,
+};
 
 const HYBRID: &str = "gguf/hybrid-Q8_0.gguf";
 const CHAT: &str = "gguf/chat-BF16-00002-of-00002.gguf";
+const JOINED_HYBRID: &str = "gguf-joined/dense-Q8_0.gguf";
+const JOINED_CHAT: &str = "gguf-joined/chat-BF16.gguf";
 
 /// The logits of all but the last tokens in one pass, and of those one by one.
 fn logits(path: impl AsRef<Path>, options: &LoadOptions, tokens: &[u32]) -> Vec<f32> {
@@ -43,6 +48,19 @@ fn a_hybrid_gguf_file_stays_packed_and_gives_transformers_logits() {
         assert_eq!(format_of(&model, layer), Some(Format::Q8_0), "{layer}");
     }
     assert_eq!(Model::plan(folder(HYBRID), &in_f32()).unwrap().weight_bytes, model.weight_bytes());
+}
+
+#[test]
+fn joined_tensors_are_split_and_stay_packed() {
+    let (tokens, logits_of_hybrid) = reference("gguf-joined");
+    assert_close(&logits(folder(JOINED_HYBRID), &in_f32(), &tokens), &logits_of_hybrid);
+    assert!(relative_error(&logits(folder(JOINED_HYBRID), &LoadOptions::default(), &tokens), &logits_of_hybrid) < 0.1);
+    let model = fixtures::model(JOINED_HYBRID);
+    for layer in ["in_proj_qkv", "in_proj_z", "in_proj_a", "q_proj", "v_proj"] {
+        assert_eq!(format_of(&model, layer), Some(Format::Q8_0), "{layer}");
+    }
+    let prompt: Vec<u32> = expected("prompt");
+    assert_close(&logits(folder(JOINED_CHAT), &in_f32(), &prompt), &logits(folder("chat"), &in_f32(), &prompt));
 }
 
 #[test]
@@ -89,6 +107,8 @@ fn faults_of_a_gguf_file_are_named() {
     assert_fails(load(&with(after("tokenizer.ggml.tokens") + 8, &[0xFF; 8])), "values in a list, and the limit");
     assert_fails(load(&with(after("qwen35") - 1, b"9")), "architecture `qwen39moe`");
     assert_fails(load(&with(4, &[0, 0, 0, 3])), "big-endian");
+    let key = "qwen35moe.expert_count";
+    assert_fails(load(&with(after(key) - key.len(), b"prism.hadamard.version")), "Hadamard");
     assert_fails(load(&file[..file.len() - 100]), "cut short");
     let nested = [&b"GGUF\x03\0\0\0"[..], &[0; 8], &1u64.to_le_bytes(), &[0; 8], &9u32.to_le_bytes()].concat();
     assert_fails(load(&[nested, b"\x09\0\0\0\x01\0\0\0\0\0\0\0".repeat(100)].concat()), "nested deeper");
@@ -127,13 +147,30 @@ fn quantising_while_loading_stays_near_the_model_and_is_planned_for() {
 }
 
 #[test]
+fn weights_that_no_group_divides_are_counted() {
+    let (source, mut options) = (fixtures::copy("llama"), in_bits(4));
+    let sizes = json!({"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "vocab_size": 32});
+    fixtures::edit(&source, "config.json", sizes);
+    assert_eq!(Model::unquantized(&source, &options).unwrap(), None);
+    options.group_size = 64;
+    let left = Model::unquantized(&source, &options).unwrap().unwrap();
+    // Of the embedding's rows and those of two layers, only the down projections' are not 64 long.
+    let rows = 32 + 2 * (64 + 32 + 32 + 64 + 3 * 96);
+    assert_eq!((left.share, left.better), (2.0 * 96.0 / f64::from(rows), Some((32, 0.0))));
+}
+
+#[test]
 fn a_converted_model_is_the_model() {
     let (scratch, (tokens, _)) = (TempDir::new().unwrap(), reference("qwen3-moe"));
     let runs =
         [(HYBRID, in_f32()), (HYBRID, in_bits(5)), (CHAT, in_f32()), ("qwen3-moe", in_f32()), ("qwen3.5", in_f32())];
     for (index, (source, options)) in runs.iter().enumerate() {
         let (out, mut last) = (scratch.path().join(format!("models/{index}")), None);
-        let bytes = convert(folder(source), &out, options, |done, total| last = Some((done, total))).unwrap();
+        let note = |done, total| {
+            last = Some((done, total));
+            ControlFlow::Continue(())
+        };
+        let bytes = convert(folder(source), &out, options, note).unwrap();
         assert_eq!(last, Some((bytes, bytes)));
         assert_close(&logits(&out, &in_f32(), &tokens[..12]), &logits(folder(source), options, &tokens[..12]));
     }
@@ -143,24 +180,32 @@ fn a_converted_model_is_the_model() {
 }
 
 #[test]
-fn a_quantised_config_also_has_the_spellings_that_mlx_lm_reads() {
-    let config = |source: &str| {
-        let out = TempDir::new().unwrap();
-        convert(folder(source), &out, &in_bits(4), |_, _| ()).unwrap();
-        fixtures::read_json(&out.path().join("config.json"))
-    };
-    let (llama, hybrid) = (config("llama"), config(HYBRID));
-    assert_eq!((llama["rope_theta"].as_f64(), &llama["rope_scaling"]["rope_type"]), (Some(1e4), &json!("llama3")));
-    assert_eq!((&hybrid["model_type"], &hybrid["full_attention_interval"]), (&json!("qwen3_5_moe"), &json!(2)));
-    assert_eq!(config("qwen3-moe")["num_experts"], 5);
+fn a_converted_config_also_has_the_spellings_that_mlx_lm_reads() {
+    for options in [in_bits(4), in_f32()] {
+        let config = |source: &str| {
+            let out = TempDir::new().unwrap();
+            convert(folder(source), &out, &options, unwatched).unwrap();
+            fixtures::read_json(&out.path().join("config.json"))
+        };
+        let (llama, hybrid) = (config("llama"), config(HYBRID));
+        assert_eq!((llama["rope_theta"].as_f64(), &llama["rope_scaling"]["rope_type"]), (Some(1e4), &json!("llama3")));
+        assert_eq!(hybrid["model_type"], "qwen3_5_moe");
+        assert_eq!(hybrid["text_config"]["full_attention_interval"], 2);
+        assert_eq!(config("qwen3-moe")["num_experts"], 5);
+    }
 }
 
 #[test]
 fn converting_overwrites_nothing_and_a_failure_leaves_nothing() {
     let (source, scratch) = (fixtures::copy("llama"), TempDir::new().unwrap());
-    assert_fails(convert(&source, &source, &in_bits(4), |_, _| ()), "not an empty folder");
+    assert_fails(convert(&source, &source, &in_bits(4), unwatched), "not an empty folder");
     let out = scratch.path().join("model");
-    let taken = |_, _| fs::create_dir_all(out.join("theirs")).unwrap();
+    assert_fails(convert(&source, &out, &in_bits(4), |_, _| ControlFlow::Break(())), "stopped");
+    assert_eq!(scratch.path().read_dir().unwrap().count(), 0);
+    let taken = |_, _| {
+        fs::create_dir_all(out.join("theirs")).unwrap();
+        ControlFlow::Continue(())
+    };
     assert_fails(convert(&source, &out, &in_bits(4), taken), "model");
     assert_eq!([scratch.path(), &out].map(|folder| folder.read_dir().unwrap().count()), [1, 1]);
 }

@@ -42,6 +42,29 @@ fn the_generation_config_gives_the_defaults() {
 }
 
 #[test]
+fn a_fault_of_the_generation_config_names_that_file() {
+    for (fields, problem) in [
+        (json!({"top_k": "many"}), "`top_k` has an invalid type"),
+        (json!({"eos_token_id": ["</s>"]}), "`eos_token_id`"),
+        (json!({"repetition_penalty": 0}), "the repetition penalty is 0"),
+    ] {
+        let folder = copy("chat");
+        edit(&folder, "generation_config.json", fields);
+        assert_fails(Generator::load(&folder, &in_f32()), &format!("generation_config.json: {problem}"));
+    }
+}
+
+#[test]
+fn a_session_goes_on_after_logits_that_were_not_finite() {
+    let (greedy, mut session) = ([Sampling::default()], Session::new(&fixtures::model_spoilt_by(36), 1));
+    session.start(&[&[36; 40]], &greedy, 4).unwrap();
+    assert_fails(session.next_tokens(), "--dtype bf16 or f32");
+    let (tokens, logits) = fixtures::reference("qwen3");
+    session.reset();
+    fixtures::assert_close(&session.logits(&[&tokens[..2]]).unwrap().to_vec().unwrap(), &logits[..2 * 37]);
+}
+
+#[test]
 fn an_end_token_from_any_file_stops_the_reply() {
     let tokens: Vec<u32> = expected("reply");
     let end = tokens[3];

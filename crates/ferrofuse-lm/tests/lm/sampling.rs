@@ -76,6 +76,15 @@ fn a_masked_token_is_never_chosen() {
 }
 
 #[test]
+fn logits_that_are_not_finite_give_no_token() {
+    for (temperature, bad) in [0.0, 1.0].into_iter().flat_map(|t| [(t, f32::NAN), (t, f32::INFINITY)]) {
+        let mut logits = logits();
+        logits[300] = bad;
+        assert_eq!(draw(&logits, None, |s| (s.temperature, s.top_p) = (temperature, 0.9)), [Sampler::NO_TOKEN; DRAWS]);
+    }
+}
+
+#[test]
 fn the_seed_decides_the_draws() {
     let with_seed = |seed| draw(&logits(), None, |s| s.seed = Some(seed));
     assert_eq!(with_seed(5), with_seed(5));

@@ -1,13 +1,16 @@
-//! Writes a model as a new checkpoint: dense as transformers reads it, or quantised as mlx-lm does.
+//! Writes a model as a new checkpoint: dense as transformers and mlx-lm read it, or quantised as mlx-lm does.
+
+mod config;
 
 use std::fs;
+use std::ops::ControlFlow;
 use std::path::Path;
 
 use ferrofuse::{Array, concatenate, eval, io, s};
 use ferrofuse_nn::{Linear, Module, Weight};
 use serde_json::{Value, json};
 
-use crate::checkpoint::files::{self, Object};
+use crate::checkpoint::files::Object;
 use crate::checkpoint::{INDEX, NESTED_PREFIX, SINGLE_FILE};
 use crate::quantization::Scheme;
 use crate::{Decoder, Error, LoadOptions, Model, Result, gguf, memory};
@@ -24,13 +27,13 @@ type Tensor = Vec<(String, Array)>;
 /// Writes the model at `source` to the folder `out`, in `options.bits` bits or, without that, with dense weights.
 /// An `options.adapter` is merged into them.
 ///
-/// `out` must be new or empty, and gets all of the model or nothing. `progress` gets the bytes done and their total.
-/// Returns that total.
+/// `out` must be new or empty, and gets all of the model or nothing. `progress` gets the bytes done and their total,
+/// and may break off, which gives [`Error::Stopped`]. Returns that total.
 pub fn convert(
     source: impl AsRef<Path>,
     out: impl AsRef<Path>,
     options: &LoadOptions,
-    mut progress: impl FnMut(u64, u64),
+    mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
 ) -> Result<u64> {
     let (source, out) = (source.as_ref(), std::path::absolute(&out).map_err(|error| Error::file(out.as_ref(), error))?);
     if out.symlink_metadata().is_ok() && !fs::read_dir(&out).is_ok_and(|mut entries| entries.next().is_none()) {
@@ -38,7 +41,7 @@ pub fn convert(
     }
     let (out, scheme) = (out.canonicalize().unwrap_or(out), Scheme::asked(options)?);
     let model = Model::unread(source, &LoadOptions { bits: None, ..options.clone() }, true)?;
-    let config = new_config(source, &model, scheme)?;
+    let config = config::new(source, &model, scheme)?;
     let tensors = tensors(&merged(model.decoder(), scheme)?, scheme, &config);
     drop(model);
 
@@ -65,49 +68,12 @@ fn merged(decoder: &Decoder, scheme: Option<Scheme>) -> Result<Decoder> {
         Ok::<_, Error>(())
     })?;
     decoder.try_update(|layer, weight: &mut Weight| {
-        *weight = scheme.map_or(weight.clone(), |scheme| scheme.apply(layer, weight));
+        if let Some(scheme) = scheme.filter(|scheme| scheme.changes(layer, weight)) {
+            *weight = scheme.quantize(weight);
+        }
         weight.check()
     })?;
     Ok(decoder)
-}
-
-fn new_config(source: &Path, model: &Model, scheme: Option<Scheme>) -> Result<Object> {
-    let mut config = files::model_object(source, "config.json")?.unwrap_or_default();
-    config.retain(|field, _| !["quantization", "quantization_config", "torch_dtype"].contains(&field.as_str()));
-    let dtype = model.dtype().name().replace('f', "float");
-    config.insert("dtype".to_owned(), dtype.into());
-    if let Some(Scheme { bits, group }) = scheme {
-        config.insert("quantization".to_owned(), json!({"group_size": group, "bits": bits, "mode": "affine"}));
-        // mlx-lm knows a text model by the name of the whole.
-        let name = config["model_type"].as_str().unwrap_or_default().trim_end_matches("_text").to_owned();
-        config.insert("model_type".to_owned(), name.into());
-        match config.get_mut("text_config") {
-            Some(Value::Object(text)) => add_old_spellings(text),
-            _ => add_old_spellings(&mut config),
-        }
-    }
-    Ok(config)
-}
-
-/// Repeats some fields as mlx-lm spells them, which would otherwise take its defaults without a word.
-fn add_old_spellings(config: &mut Object) {
-    let field = |name: &str| config.get(name).cloned().unwrap_or_default();
-    let (rotation, layers) = (field("rope_parameters"), field("layer_types"));
-    let layers = layers.as_array().filter(|kinds| kinds.contains(&"linear_attention".into()));
-    let first_full = layers.and_then(|kinds| kinds.iter().position(|kind| kind == "full_attention"));
-    config.extend(first_full.map(|layer| ("full_attention_interval".to_owned(), json!(layer + 1))));
-
-    let is_scaled = rotation["rope_type"].as_str().is_some_and(|kind| kind != "default");
-    let spellings = [
-        ("num_experts", config.get("num_local_experts").cloned()),
-        ("rope_theta", rotation.get("rope_theta").cloned()),
-        ("rope_scaling", is_scaled.then_some(rotation)),
-    ];
-    for (name, value) in spellings {
-        if config.get(name).is_none_or(Value::is_null) {
-            config.extend(value.map(|value| (name.to_owned(), value)));
-        }
-    }
 }
 
 /// The parameters, under the names that files give them.
@@ -146,7 +112,11 @@ fn tensors(decoder: &Decoder, scheme: Option<Scheme>, config: &Object) -> Vec<Te
     tensors
 }
 
-fn write_tensors(folder: &Path, tensors: Vec<Tensor>, progress: &mut dyn FnMut(u64, u64)) -> Result<u64> {
+fn write_tensors(
+    folder: &Path,
+    tensors: Vec<Tensor>,
+    progress: &mut dyn FnMut(u64, u64) -> ControlFlow<()>,
+) -> Result<u64> {
     let (mut shards, mut room, mut total) = (Vec::<Vec<Tensor>>::new(), 0usize, 0);
     for tensor in tensors {
         if room == 0 {
@@ -166,7 +136,9 @@ fn write_tensors(folder: &Path, tensors: Vec<Tensor>, progress: &mut dyn FnMut(u
         for tensor in &shard {
             eval(&arrays(tensor))?;
             done += memory::bytes(&arrays(tensor));
-            progress(done, total);
+            if progress(done, total).is_break() {
+                return Err(Error::Stopped);
+            }
         }
         index.extend(shard.iter().flatten().map(|(name, _)| (name.clone(), file.as_str().into())));
         io::save_safetensors_with_metadata(folder.join(file), shard.into_iter().flatten(), [("format", "pt")])?;

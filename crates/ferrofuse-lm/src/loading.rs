@@ -1,0 +1,141 @@
+//! Gives a decoder's parameters their values, and knows the memory that this takes on the way.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
+
+use ferrofuse::{Array, Arrays, DType, Format, Quantized, async_eval, compile, eval};
+use ferrofuse_nn::{Module, Weight};
+
+use crate::checkpoint::{Config, Tensors};
+use crate::quantization::Scheme;
+use crate::{Decoder, Error, Result, memory, random_weights};
+
+/// Where weights come from.
+pub(crate) enum Source<'a> {
+    Tensors(Tensors),
+    /// Blanks in this type, and in the formats that a config tells.
+    Blanks(&'a Config, DType),
+}
+
+/// Gives each parameter its lazy value, in its own type. Returns the most bytes that [`read`] will hold at once.
+pub(crate) fn fill(decoder: &mut Decoder, mut source: Source, asked: Option<Scheme>) -> Result<u64> {
+    let (mut costs, mut overheads) = (Costs::default(), HashMap::new());
+    decoder.try_update(|layer, weight: &mut Weight| {
+        let stored = source.weight(layer, weight)?;
+        let conversion = Conversion { dtype: weight.dtype(), scheme: asked.filter(|s| s.changes(layer, &stored)) };
+        *weight = conversion.apply(&stored);
+        weight.check()?;
+        overheads.insert(layer.to_owned(), costs.overhead(&stored, conversion)?);
+        Ok::<_, Error>(())
+    })?;
+    if let Source::Tensors(mut tensors) = source {
+        update_others(decoder, |name, blank| tensors.parameter(name, blank))?;
+        tensors.finish()?;
+    }
+    let (mut held, mut peak) = (0u64, 0);
+    for (layer, weight) in in_reading_order(decoder) {
+        held = held.saturating_add(memory::bytes(weight));
+        peak = held.saturating_add(overheads[&layer]).max(peak);
+    }
+    Ok(peak)
+}
+
+/// Computes the parameters one at a time, so that what a weight was converted from is freed at once.
+pub(crate) fn read(decoder: &Decoder) -> Result<()> {
+    in_reading_order(decoder).into_iter().try_for_each(|(_, weight)| async_eval(weight))?;
+    decoder.arrays().into_iter().try_for_each(async_eval)?;
+    Ok(eval(decoder)?)
+}
+
+/// Replaces the parameters with made-up ones, on the current device.
+pub(crate) fn randomise(decoder: &mut Decoder) -> Result<()> {
+    let mut seeds = 1..;
+    let mut seed = || seeds.next().unwrap_or_default();
+    decoder.try_update(|_, weight: &mut Weight| {
+        *weight = random_weights::weight_like(weight, seed());
+        weight.check()
+    })?;
+    update_others(decoder, |_, blank| Ok(random_weights::array_like(blank, seed())))
+}
+
+/// The embedding and the head take the most room to convert, so they go first.
+fn in_reading_order(decoder: &Decoder) -> Vec<(String, &Weight)> {
+    let mut weights = decoder.find::<Weight>();
+    weights.sort_by_key(|(layer, _)| layer.starts_with("model.layers."));
+    weights
+}
+
+/// Replaces the parameters that are no part of a [`Weight`].
+fn update_others(decoder: &mut Decoder, mut new: impl FnMut(&str, &Array) -> Result<Array>) -> Result<()> {
+    let of_weights = decoder.weight_parts();
+    decoder.try_update(|name, parameter: &mut Array| {
+        if !of_weights.contains(name) {
+            *parameter = new(name, parameter)?;
+        }
+        Ok(())
+    })
+}
+
+impl Decoder {
+    /// The names of the parameters that make up a [`Weight`].
+    pub(crate) fn weight_parts(&self) -> HashSet<String> {
+        let weights = self.find::<Weight>();
+        let parts =
+            weights.iter().flat_map(|(layer, weight)| weight.parameters().into_iter().map(move |part| (layer, part)));
+        parts.map(|(layer, (part, _))| format!("{layer}.{part}")).collect()
+    }
+}
+
+impl Source<'_> {
+    /// The weight of a layer as it is stored.
+    fn weight(&mut self, layer: &str, blank: &Weight) -> Result<Weight> {
+        match self {
+            Source::Tensors(tensors) => tensors.weight(layer, &blank.shape()),
+            Source::Blanks(config, dtype) => {
+                let scheme = Scheme::configured(config, layer)?.filter(|scheme| scheme.changes(layer, blank));
+                Ok(Conversion { dtype: *dtype, scheme }.apply(blank))
+            }
+        }
+    }
+}
+
+/// The way from a stored weight to the one that runs.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Conversion {
+    dtype: DType,
+    scheme: Option<Scheme>,
+}
+
+impl Conversion {
+    fn apply(self, stored: &Weight) -> Weight {
+        let weight = stored.astype(self.dtype);
+        self.scheme.map_or(weight.clone(), |scheme| scheme.quantize(&weight))
+    }
+}
+
+/// The temporary bytes of conversions, by all that they depend on. Finding them takes compiling.
+#[derive(Default)]
+struct Costs(HashMap<(Vec<usize>, DType, Option<Format>, Conversion), u64>);
+
+impl Costs {
+    /// The bytes that are held beside a weight while it is made.
+    fn overhead(&mut self, stored: &Weight, conversion: Conversion) -> Result<u64> {
+        let format = stored.quantized().map(Quantized::format);
+        let converts = conversion.scheme.is_some() || (format.is_none() && stored.dtype() != conversion.dtype);
+        // A stack of experts may be cut from a tensor that holds two.
+        let sources = if stored.shape().len() == 3 { 2 } else { u64::from(converts) };
+        let source_bytes = memory::bytes(stored).saturating_mul(sources);
+        if !converts {
+            return Ok(source_bytes);
+        }
+        let temporaries = match self.0.entry((stored.shape(), stored.dtype(), format, conversion)) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(unknown) => {
+                let allocated = compile(|stored: &Weight| conversion.apply(stored)).memory(stored)? as u64;
+                // A device may hand out a slightly larger block that it has.
+                *unknown.insert((allocated + allocated / 16).saturating_sub(memory::bytes(&conversion.apply(stored))))
+            }
+        };
+        Ok(source_bytes.saturating_add(temporaries))
+    }
+}
