@@ -138,6 +138,7 @@ impl Engine {
                 match work {
                     Work::CopyPage { from, to } => self.runner.cache.copy_page(from, to)?,
                     Work::CopySlot { from, to } => self.runner.cache.copy_slot(from, to)?,
+                    Work::ClearPages(pages) => self.runner.cache.clear_pages(&pages)?,
                     Work::Pass(rows) => passes.push((self.runner.pass(&rows, self.chooser.latest())?, rows)),
                 }
             }

@@ -123,6 +123,20 @@ impl Pages {
         }
     }
 
+    /// Forgets what a sequence's pages hold, as far back as nothing else relies on them, and returns those.
+    pub fn forget(&mut self, owned: &[usize]) -> Vec<usize> {
+        let mut forgotten: Vec<usize> = Vec::new();
+        for &index in owned.iter().rev() {
+            let page = &mut self.pages[index];
+            if page.users > 1 || page.children.iter().any(|child| forgotten.last() != Some(child)) {
+                break;
+            }
+            page.tokens.clear();
+            forgotten.push(index);
+        }
+        forgotten
+    }
+
     pub fn release(&mut self, owned: &[usize]) {
         for &index in owned.iter().rev() {
             let page = &mut self.pages[index];

@@ -13,7 +13,7 @@ use super::sequence::{Place, Sequence};
 use super::snapshots::Snapshots;
 use super::{EngineStats, Logprobs, Output, RequestId};
 use crate::session::{Layout, PAGE_SIZE};
-use crate::{Model, Result};
+use crate::{Error, Model, Result};
 
 /// A shorter stretch of tokens is read again rather than given a snapshot, which costs a pass of its own.
 const LEAST_SNAPSHOT_GAIN: usize = 16;
@@ -27,6 +27,7 @@ pub(super) enum Work {
         from: usize,
         to: usize,
     },
+    ClearPages(Vec<usize>),
     /// One token for each of several sequences, or several tokens for one.
     Pass(Vec<Row>),
 }
@@ -129,10 +130,23 @@ impl Scheduler {
             self.pages.record(&place.pages, &sequence.tokens[..place.length]);
         }
         self.totals.generated_tokens += 1;
-        if !output.as_ref().is_ok_and(|output| output.finish_reason.is_none()) {
-            self.remove(id);
+        match output {
+            Ok(Output { finish_reason: None, .. }) => {}
+            Err(Error::NotFinite) => self.discard(id),
+            _ => self.remove(id),
         }
         Some(output)
+    }
+
+    /// Removes a sequence with all that it computed. A NaN there would spread to whoever shared or reused the memory.
+    fn discard(&mut self, id: RequestId) {
+        let Some(Sequence { tokens, place, .. }) = self.sequences.remove(&id) else { return };
+        self.snapshots.forget(&tokens);
+        if let Some(Place { lane, pages, .. }) = place {
+            self.work.push(Work::ClearPages(self.pages.forget(&pages)));
+            self.pages.release(&pages);
+            self.free_lanes.push(lane);
+        }
     }
 
     fn running(&self) -> usize {

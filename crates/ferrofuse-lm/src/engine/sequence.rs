@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 
 use super::{Logprobs, Output, Request};
-use crate::{FinishReason, Result};
+use crate::{FinishReason, Result, sampling};
 
 /// Where a running sequence lies.
 pub(super) struct Place {
@@ -82,6 +82,7 @@ impl Sequence {
     pub fn accept(&mut self, token: u32, logprobs: Option<Logprobs>) -> Result<Output> {
         self.tokens.push(token);
         self.unread -= 1;
+        sampling::check_token(token)?;
         self.penalise(token);
         let finish_reason = match self.request.end_tokens.contains(&token) {
             true => Some(FinishReason::Stop),

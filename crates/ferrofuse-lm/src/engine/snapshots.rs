@@ -30,6 +30,12 @@ impl Snapshots {
         self.touch(&tokens[..self.longest(tokens)]);
     }
 
+    /// Drops the snapshots of all starts of `tokens`.
+    pub fn forget(&mut self, tokens: &[u32]) {
+        self.slots.iter_mut().filter(|(_, kept)| tokens.starts_with(kept)).for_each(|(_, kept)| kept.clear());
+        self.slots.sort_by_key(|(_, kept)| !kept.is_empty());
+    }
+
     /// The slot to copy the state after `tokens` to, unless there is no need.
     pub fn keep(&mut self, tokens: &[u32]) -> Option<usize> {
         if tokens.is_empty() || self.touch(tokens).is_some() {

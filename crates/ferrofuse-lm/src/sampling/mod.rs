@@ -128,9 +128,9 @@ impl Sampler {
     }
 }
 
-/// A sampled token as the host takes it.
-pub(crate) fn checked(token: i32) -> Result<u32> {
-    if token == Sampler::NO_TOKEN { Err(Error::NotFinite) } else { Ok(token.cast_unsigned()) }
+/// Fails for [`Sampler::NO_TOKEN`].
+pub(crate) fn check_token(token: u32) -> Result<()> {
+    if token.cast_signed() == Sampler::NO_TOKEN { Err(Error::NotFinite) } else { Ok(()) }
 }
 
 impl Draw {

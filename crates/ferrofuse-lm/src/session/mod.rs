@@ -101,7 +101,9 @@ impl Session {
             self.steps_left -= 1;
         }
         let Some(tokens) = self.unread.pop_front() else { return Ok(None) };
-        tokens.to_vec()?.into_iter().map(sampling::checked).collect::<Result<_>>().map(Some)
+        let tokens: Vec<u32> = tokens.to_vec()?.into_iter().map(i32::cast_unsigned).collect();
+        tokens.iter().copied().try_for_each(sampling::check_token)?;
+        Ok(Some(tokens))
     }
 
     /// Appends tokens to the sequences, and returns the logits after each: `F32 [batch, tokens, vocabulary]`.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ferrofuse::Device;
 use ferrofuse_lm::{Engine, EngineOptions, FinishReason, Model, Output, Request, Session};
 
-use crate::fixtures::{assert_close, assert_fails, model, reference};
+use crate::fixtures::{assert_close, assert_fails, model, reference, spoilt_by};
 
 fn engine(model: &Model, cache_bytes: Option<u64>) -> Engine {
     let mut options = EngineOptions::default();
@@ -191,4 +191,30 @@ fn a_reply_may_fill_the_whole_cache_and_bad_requests_are_refused() {
     let mut options = EngineOptions::default();
     options.cache_bytes = Some(100);
     assert_fails(Engine::new(&model, &options), "too small");
+}
+
+#[test]
+fn logits_that_are_not_finite_end_only_their_request() {
+    for name in ["qwen3", "qwen3.5-moe"] {
+        let model = spoilt_by(36, name);
+        let (mut engine, mut session) = (engine(&model, None), Session::new(&model, 1));
+        let start: Vec<u32> = (0..70).map(|at| at % 36).collect();
+        let beside = request(vec![5, 6, 7], 2);
+        let ids =
+            [request([&start[..], &[36; 9]].concat(), 9), beside.clone()].map(|request| engine.add(request).unwrap());
+        let mut outputs = Vec::new();
+        while !engine.is_idle() {
+            outputs.extend(engine.step().unwrap());
+        }
+        let (mut failed, others): (Vec<_>, Vec<_>) = outputs.into_iter().partition(|&(id, _)| id == ids[0]);
+        assert_eq!((failed.len(), engine.stats().pages_in_use), (1, 0));
+        assert_fails(failed.remove(0).1, "--dtype bf16 or f32");
+        let others: Vec<u32> = others.into_iter().map(|(_, output)| output.unwrap().token).collect();
+        assert_eq!(others, alone(&mut session, &beside));
+
+        // What it left in the cache harms neither a request that gets its pages, nor one that starts as it did.
+        for later in [request(vec![9, 8, 7], 2), request([&start[..], &[1]].concat(), 1)] {
+            assert_eq!(tokens(&run_one(&mut engine, &later)), alone(&mut session, &later));
+        }
+    }
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use ferrofuse::{Array, DType, io};
+use ferrofuse::{Array, DType, io, s};
 use ferrofuse_lm::{Generator, LoadOptions, Model};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -75,16 +75,19 @@ pub fn edit(folder: &TempDir, file: &str, fields: Value) {
 pub fn edit_tensor(path: &Path, name: &str, change: impl FnOnce(&Array) -> Array) {
     let mut tensors = io::load_safetensors(path).unwrap();
     tensors.insert(name.to_owned(), change(&tensors[name]));
-    let changed = path.with_extension("changed");
-    io::save_safetensors(&changed, tensors).unwrap();
-    fs::rename(changed, path).unwrap();
+    io::save_safetensors(path, tensors).unwrap();
 }
 
-/// A model whose logits are NaN from this token on, and otherwise those of `qwen3`.
-pub fn model_spoilt_by(token: usize) -> Model {
-    let folder = copy("qwen3");
-    let spoil = |table: &Array| table.slice_update(ferrofuse::s![token..token + 1], f32::NAN);
-    edit_tensor(&folder.path().join("model.safetensors"), "model.embed_tokens.weight", spoil);
+/// A model whose logits are NaN once a sequence holds this token, and otherwise those of the fixture.
+pub fn spoilt_by(token: usize, name: &str) -> Model {
+    let folder = copy(name);
+    let path = folder.path().join("model.safetensors");
+    let mut tensors = io::load_safetensors(&path).unwrap();
+    let table = tensors["model.embed_tokens.weight"].clone();
+    tensors.insert("model.embed_tokens.weight".to_owned(), table.slice_update(s![token], f32::NAN));
+    tensors.entry("lm_head.weight".to_owned()).or_insert(table);
+    io::save_safetensors(path, tensors).unwrap();
+    edit(&folder, "config.json", serde_json::json!({"tie_word_embeddings": false}));
     Model::load(folder, &in_f32()).unwrap()
 }
 

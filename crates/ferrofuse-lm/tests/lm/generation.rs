@@ -56,7 +56,7 @@ fn a_fault_of_the_generation_config_names_that_file() {
 
 #[test]
 fn a_session_goes_on_after_logits_that_were_not_finite() {
-    let (greedy, mut session) = ([Sampling::default()], Session::new(&fixtures::model_spoilt_by(36), 1));
+    let (greedy, mut session) = ([Sampling::default()], Session::new(&fixtures::spoilt_by(36, "qwen3"), 1));
     session.start(&[&[36; 40]], &greedy, 4).unwrap();
     assert_fails(session.next_tokens(), "--dtype bf16 or f32");
     let (tokens, logits) = fixtures::reference("qwen3");
