@@ -16,7 +16,8 @@ pub fn read(fields: &mut Fields) -> Result<Conversation> {
         return Err(ApiError::field("messages", "is empty"));
     }
     for (index, entry) in messages.into_iter().enumerate() {
-        let message = message(entry).map_err(|problem| ApiError::field(&format!("messages[{index}]"), problem))?;
+        let message =
+            Message::from_openai(entry).map_err(|problem| ApiError::field(&format!("messages[{index}]"), problem))?;
         conversation.messages.push(message);
     }
     conversation.tools = tools(fields)?;
@@ -26,51 +27,6 @@ pub fn read(fields: &mut Fields) -> Result<Conversation> {
     conversation.schema.iter().try_for_each(|schema| check_size("response_format", schema))?;
     conversation.variables = variables(fields)?;
     Ok(conversation)
-}
-
-/// A message as templates expect it: with plain text, and with the arguments of its calls as objects.
-fn message(mut fields: Map<String, Value>) -> Result<Message, &'static str> {
-    fields.retain(|key, value| !value.is_null() && (key == "content" || value != &json!([])));
-    let role = match fields.remove("role").as_ref().and_then(Value::as_str) {
-        Some("developer") => "system".to_owned(),
-        Some(role @ ("system" | "user" | "assistant" | "tool")) => role.to_owned(),
-        _ => return Err("must have the role system, developer, user, assistant or tool"),
-    };
-    let content = match fields.remove("content") {
-        Some(Value::String(text)) => text,
-        Some(Value::Array(parts)) => {
-            let texts = parts.iter().map(|part| match part["type"].as_str() {
-                Some(kind @ ("text" | "refusal")) => part[kind].as_str(),
-                _ => None,
-            });
-            texts.collect::<Option<Vec<_>>>().ok_or("has a part that is not text; only text is supported")?.join("\n")
-        }
-        None if role == "assistant" => fields.get("refusal").and_then(Value::as_str).unwrap_or_default().to_owned(),
-        _ => return Err("must have a content that is a string or a list of parts"),
-    };
-    if fields.contains_key("function_call") || fields.contains_key("audio") {
-        return Err("has a `function_call` or `audio`, which are not supported");
-    }
-    if let Some(calls) = fields.get_mut("tool_calls") {
-        calls.as_array_mut().ok_or("has `tool_calls` that are not a list")?.iter_mut().try_for_each(parse_arguments)?;
-    }
-    let mut message = Message::new(role, content);
-    message.extra = fields;
-    Ok(message)
-}
-
-fn parse_arguments(call: &mut Value) -> Result<(), &'static str> {
-    let function = call.get_mut("function").filter(|function| function["name"].is_string());
-    let arguments = &mut function.ok_or("has a tool call without a function's name")?["arguments"];
-    *arguments = match arguments.take() {
-        Value::Null => json!({}),
-        Value::String(text) if text.trim().is_empty() => json!({}),
-        // A model may have written something else, which the client has then told it.
-        Value::String(text) => serde_json::from_str(&text).map_or(Value::String(text), Value::Object),
-        object @ Value::Object(_) => object,
-        _ => return Err("has a tool call whose arguments are neither a string nor an object"),
-    };
-    Ok(())
 }
 
 fn tools(fields: &mut Fields) -> Result<Vec<Value>> {

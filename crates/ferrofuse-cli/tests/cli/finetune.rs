@@ -10,7 +10,7 @@ use ferrofuse::{DType, random};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::run::{assert_fails, changed, ferrofuse, json, text};
+use crate::run::{assert_fails, ferrofuse, json, text, with_template};
 
 const STATE: &str = "training_state.safetensors";
 const FILES: [&str; 4] = [STATE, "adapter_model.safetensors", "adapter_config.json", "loss.svg"];
@@ -136,16 +136,16 @@ fn another_run_is_never_overwritten_unasked() {
 
 #[test]
 fn a_run_is_not_resumed_with_another_chat_template() {
-    let (model, out) = (changed("chat", json!({})), TempDir::new().unwrap());
-    let resume = || {
+    let out = TempDir::new().unwrap();
+    let models = ["", "Hello. "]
+        .map(|start| with_template(&format!("{start}{{{{ messages | map(attribute='content') | join }}}}")));
+    let resume = |model: &TempDir| {
         let mut command = ferrofuse("finetune --data fact.jsonl --steps 1 --resume --out");
         command.arg(out.path()).arg(model.path());
         command
     };
-    text(&mut resume());
-    let template = model.path().join("chat_template.jinja");
-    fs::write(&template, format!("Hello. {}", fs::read_to_string(&template).unwrap())).unwrap();
-    assert_fails(&mut resume(), 1, "the chat template have changed");
+    text(&mut resume(&models[0]));
+    assert_fails(&mut resume(&models[1]), 1, "the chat template have changed");
 }
 
 #[test]

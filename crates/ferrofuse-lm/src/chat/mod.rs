@@ -3,6 +3,7 @@
 mod calls;
 mod grammar;
 mod mend;
+mod openai;
 mod parser;
 mod plain_tools;
 mod rules;
@@ -16,7 +17,7 @@ use serde_json::{Map, Value, json};
 pub use self::grammar::{Grammar, GrammarCompiler};
 pub use self::parser::{ReplyParser, ReplyPart};
 use self::rules::Rules;
-use self::style::CallStyle;
+pub(crate) use self::style::CallStyle;
 use self::tags::{END_THINK, THINK};
 use crate::{ChatOptions, ChatTemplate, Error, Generator, Message, Request, Result, Tokenizer};
 
@@ -56,6 +57,19 @@ pub struct Conversation {
 }
 
 impl Conversation {
+    /// What a template is given for the next turn. One without a `style` of calls gets the tools in the messages.
+    pub(crate) fn template_input(&self, style: Option<CallStyle>) -> (Vec<Message>, ChatOptions) {
+        let mut options = ChatOptions { add_generation_prompt: true, variables: self.variables.clone() };
+        let tools = self.offered();
+        if style.is_none() {
+            return (plain_tools::rewrite(&self.messages, tools), options);
+        }
+        if !tools.is_empty() {
+            options.variables.insert("tools".to_owned(), json!(tools));
+        }
+        (self.messages.clone(), options)
+    }
+
     /// The tools that the model is shown.
     fn offered(&self) -> &[Value] {
         if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }
@@ -126,7 +140,7 @@ impl ChatFormat {
     ///
     /// A history that the template refuses is reshaped until it is taken: two user turns are joined, for example.
     pub fn request(&self, conversation: &Conversation) -> Result<(Request, ReplyParser)> {
-        let (mut messages, mut options) = self.template_input(conversation);
+        let (mut messages, mut options) = conversation.template_input(self.style);
         let text = mend::render(&self.template, &mut messages, &mut options)?;
         self.tokenizer.check_length(&text, self.context)?;
         let mut request = self.completion(self.tokenizer.encode_verbatim(&text)?);
@@ -144,18 +158,6 @@ impl ChatFormat {
             request.grammar = Some(rules.compile(self.compiler()?)?);
         }
         Ok((request, ReplyParser::new(conversation, style, thinking)))
-    }
-
-    fn template_input(&self, conversation: &Conversation) -> (Vec<Message>, ChatOptions) {
-        let mut options = ChatOptions { add_generation_prompt: true, variables: conversation.variables.clone() };
-        let tools = conversation.offered();
-        if self.style.is_none() {
-            return (plain_tools::rewrite(&conversation.messages, tools), options);
-        }
-        if !tools.is_empty() {
-            options.variables.insert("tools".to_owned(), json!(tools));
-        }
-        (conversation.messages.clone(), options)
     }
 
     /// The ends of a prompt that later ones may write differently, as templates do to drop reasoning: the opening of

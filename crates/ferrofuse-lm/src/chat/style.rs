@@ -6,7 +6,7 @@ use super::tags::{ARGS, CALL, CALL_ID, END_CALL, PYTHON_TAG, TOOL_CALLS};
 use crate::{ChatOptions, ChatTemplate, Message};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum CallStyle {
+pub(crate) enum CallStyle {
     /// Each between tags: JSON as Qwen2 and Qwen3 write it, or XML as Qwen3.5 does.
     Tagged,
     /// JSON objects, after a marker or at the start of the reply, as in Llama 3.

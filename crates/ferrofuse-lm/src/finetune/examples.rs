@@ -6,9 +6,9 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{ChatOptions, ChatTemplate, Error, Message, Result, Tokenizer};
-
-const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+use super::turns::{is_learnt, messages};
+use crate::chat::CallStyle;
+use crate::{ChatOptions, ChatTemplate, Conversation, Error, Message, Result, Tokenizer};
 
 /// One sequence to train on.
 pub(super) struct Example {
@@ -42,6 +42,7 @@ pub(super) fn from_ids(record: &Value) -> Result<Vec<Example>> {
 pub(super) struct Encoder {
     tokenizer: Tokenizer,
     template: ChatTemplate,
+    style: Option<CallStyle>,
     end_token: Option<u32>,
 }
 
@@ -49,7 +50,7 @@ impl Encoder {
     pub fn load(model: &Path) -> Result<Encoder> {
         let (tokenizer, template) = (Tokenizer::load(model)?, ChatTemplate::load(model)?);
         let end_token = template.special_token("eos_token").and_then(|token| tokenizer.token_id(token));
-        Ok(Encoder { tokenizer, template, end_token })
+        Ok(Encoder { style: CallStyle::of(&template), tokenizer, template, end_token })
     }
 
     pub fn examples(&self, record: &Value) -> Result<Vec<Example>> {
@@ -93,10 +94,14 @@ impl Encoder {
         if !self.template.exists() {
             return Err(invalid("the model has no chat template for `messages`; use `prompt` and `completion`"));
         }
-        let mut examples: Vec<Example> = Vec::new();
-        for reply in (first..messages.len()).rev().filter(|&index| messages[index].role == "assistant") {
-            let tokens = self.render(record, &messages[..=reply], false)?;
-            let start = shared_length(&self.render(record, &messages[..reply], true)?, &tokens);
+        let tools = Option::deserialize(&record["tools"]).map_err(|_| invalid("`tools` must be a list"))?;
+        let (tools, mut examples): (Vec<Value>, Vec<Example>) = (tools.unwrap_or_default(), Vec::new());
+        for reply in (first..messages.len()).rev() {
+            if !is_learnt(&messages[reply])? {
+                continue;
+            }
+            let tokens = self.render(&messages[..=reply], &tools, false)?;
+            let start = shared_length(&self.render(&messages[..reply], &tools, true)?, &tokens);
             let own = Example::learnt_from(start, tokens);
             match examples.last_mut().filter(|longer| longer.tokens.starts_with(&own.tokens)) {
                 Some(longer) => longer.learnt.extend(own.learnt),
@@ -106,36 +111,14 @@ impl Encoder {
         if examples.is_empty() { Err(invalid("there is no `assistant` message to learn")) } else { Ok(examples) }
     }
 
-    fn render(&self, record: &Value, messages: &[Message], add_generation_prompt: bool) -> Result<Vec<u32>> {
-        let variables = [("tools".to_owned(), record["tools"].clone())].into_iter().collect();
-        let options = ChatOptions { add_generation_prompt, variables };
-        self.tokenizer.encode_verbatim(&self.template.render(messages, &options)?)
+    /// The tokens that a server would make of some messages.
+    fn render(&self, messages: &[Message], tools: &[Value], add_generation_prompt: bool) -> Result<Vec<u32>> {
+        let conversation =
+            Conversation { messages: messages.to_vec(), tools: tools.to_vec(), ..Conversation::default() };
+        let (messages, options) = conversation.template_input(self.style);
+        let options = ChatOptions { add_generation_prompt, ..options };
+        self.tokenizer.encode_verbatim(&self.template.render(&messages, &options)?)
     }
-}
-
-/// The list of messages in a field. Where `speaker` is given, a string is one message of that role.
-fn messages(record: &Value, field: &str, speaker: Option<&str>) -> Result<Vec<Message>> {
-    match (&record[field], speaker) {
-        (Value::Array(list), _) => list.iter().map(message).collect(),
-        (_, Some(role)) => Ok(vec![Message::new(role, text(record, field)?)]),
-        _ => Err(invalid(format!("`{field}` must be a list of objects with a `role` and a `content`"))),
-    }
-}
-
-fn message(value: &Value) -> Result<Message> {
-    let role = text(value, "role")?;
-    if !ROLES.contains(&role) {
-        return Err(invalid(format!("the role `{role}` is not one of {}", ROLES.join(", "))));
-    }
-    let content = match &value["content"] {
-        Value::Null if !value["tool_calls"].is_null() => String::new(),
-        Value::Array(parts) => parts.iter().map(|part| text(part, "text")).collect::<Result<_>>()?,
-        _ => text(value, "content")?.to_owned(),
-    };
-    let mut message = Message::new(role, content);
-    message.extra = value.as_object().cloned().unwrap_or_default();
-    message.extra.retain(|field, value| field != "role" && field != "content" && !value.is_null());
-    Ok(message)
 }
 
 fn text<'a>(object: &'a Value, field: &str) -> Result<&'a str> {

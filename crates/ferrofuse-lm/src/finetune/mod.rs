@@ -24,6 +24,7 @@ mod folder;
 mod records;
 mod settings;
 mod trainer;
+mod turns;
 
 pub use dataset::{DataOptions, Dataset};
 pub use folder::{Existing, RunFolder};

@@ -66,6 +66,45 @@ fn only_replies_are_learnt() {
 }
 
 #[test]
+fn a_reply_with_a_weight_of_0_is_only_context() {
+    let messages = json!([
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "Go away", "weight": 0},
+        {"role": "user", "content": "Oh"},
+        {"role": "assistant", "content": "Sorry", "weight": 1},
+    ]);
+    assert_eq!(learnt(&load(json!({"messages": messages}).to_string()).unwrap()), ["Sorry\n"]);
+}
+
+#[test]
+fn openais_spellings_train_on_the_same_tokens() {
+    let record = |role: &str, arguments: serde_json::Value| {
+        let call = json!({"type": "function", "function": {"name": "w", "arguments": arguments}});
+        let messages = json!([
+            {"role": role, "content": "Be brief"},
+            {"role": "user", "content": "Weather?"},
+            {"role": "assistant", "content": null, "tool_calls": [call]},
+        ]);
+        json!({"messages": messages, "tools": [{"type": "function", "function": {"name": "w"}}]}).to_string()
+    };
+    let turns = |calls: &str| {
+        format!("{{% for m in messages %}}{{{{ m.role }}}}:{{{{ m.content }}}}{calls};{{% endfor %}}")
+            + "{{ 'assistant:' if add_generation_prompt }}"
+    };
+    let with_tools =
+        "{{ tools | tojson }}".to_owned() + &turns("{{ m.tool_calls[0].function.arguments | tojson if m.tool_calls }}");
+    let in_plain_text = "<tool_call>\n{\"name\": \"w\", \"arguments\": {\"city\":\"Oslo\"}}\n</tool_call>;";
+    for (template, reply) in [(with_tools, r#"{"city": "Oslo"};"#), (turns(""), in_plain_text)] {
+        let base = copy("chat");
+        fs::write(base.path().join("chat_template.jinja"), template).unwrap();
+        let plain = load_for(base.path(), record("system", json!({"city": "Oslo"}))).unwrap();
+        let openai = load_for(base.path(), record("developer", json!(r#"{ "city":"Oslo" }"#))).unwrap();
+        assert!(openai.examples().eq(plain.examples()));
+        assert_eq!(learnt(&openai), [reply]);
+    }
+}
+
+#[test]
 fn the_layout_of_the_file_changes_nothing() {
     let clean = fs::read_to_string(folder("fact.jsonl")).unwrap();
     let array = format!("[{}]", clean.trim_end().replace('\n', ","));
@@ -82,14 +121,20 @@ fn the_layout_of_the_file_changes_nothing() {
 #[test]
 fn a_bad_line_is_named() {
     let long = json!({"text": "x".repeat(2000)}).to_string();
-    let lines: [(&[u8], &str); 9] = [
+    let reply = |reply: serde_json::Value| json!({"prompt": "?", "completion": [reply]}).to_string();
+    let weighted = reply(json!({"role": "assistant", "content": "!", "weight": 0.5}));
+    let call = reply(json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}));
+    let lines: [(&[u8], &str); 12] = [
         (br#"{"text": "cut"#, "this is not valid JSON"),
         (b"{\"text\": \"caf\xe9\"}", "the text is not UTF-8"),
         (br#"{"question": "?"}"#, "an example is an object with"),
         (br#"{"text": 7}"#, "`text` must be a string"),
         (br#"{"text": ""}"#, "the text to learn is empty"),
         (br#"{"messages": [{"role": "user", "content": "?"}]}"#, "there is no `assistant` message"),
-        (br#"{"messages": [{"role": "bot", "content": "!"}]}"#, "the role `bot`"),
+        (br#"{"messages": [{"role": "bot", "content": "!"}]}"#, "`messages[0]` must have the role"),
+        (br#"{"prompt": "?", "completion": ""}"#, "the reply to learn is empty"),
+        (weighted.as_bytes(), "a reply's `weight` must be 0 or 1"),
+        (call.as_bytes(), "the arguments of a tool call to learn are not a JSON object"),
         (br#"{"input_ids": [1, 9999]}"#, "the token 9999 is outside"),
         (long.as_bytes(), "its 2002 tokens are more than the limit of 1024"),
     ];
