@@ -115,7 +115,7 @@ impl GraphLock {
         let queue = node.device.queue()?;
         match op {
             Op::Host(bytes) => node.fill(queue.adopt(&bytes.0, &node.shape, node.dtype)?),
-            Op::Call(function) => function.run(self, node, &inputs)?,
+            Op::Call(function) => function.run(self, node, &inputs[..function.arguments.len()])?,
             _ => node.fill(self.transfer(&inputs[0], node)?),
         }
         Ok(())

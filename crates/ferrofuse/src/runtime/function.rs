@@ -68,6 +68,16 @@ impl Function {
         self.visits.iter().filter(|visit| visit.op.is_none()).map(|visit| &visit.array)
     }
 
+    /// The captured arrays that the first call has yet to compute.
+    ///
+    /// A call lists them after its arguments, so that a chain of functions, each of which captures the result of the one
+    /// before, is evaluated and dropped without recursion.
+    pub fn pending(&self) -> impl Iterator<Item = &Array> {
+        let unprepared = self.prepared.try_lock().is_some_and(|prepared| prepared.is_none());
+        let captured = unprepared.then(|| self.captured()).into_iter().flatten();
+        captured.filter(|array| array.0.state.lock().storage.is_none())
+    }
+
     /// Arrays with the shapes and types of the results.
     pub fn results(&self) -> impl Iterator<Item = &Array> {
         self.results.iter().map(|&(at, _)| &self.visits[at].array)

@@ -266,7 +266,8 @@ impl<O: Tree + Clone> Traced<O> {
     /// The arrays of the new state and of the output.
     fn apply(&self, arguments: &[&Array]) -> Vec<Array> {
         let results = self.function.as_ref().map_or(Ok(Vec::new()), |function| {
-            let inputs: Vec<&Array> = function.arguments.iter().map(|&number| arguments[number]).collect();
+            let arguments = function.arguments.iter().map(|&number| arguments[number]);
+            let inputs: Vec<&Array> = arguments.chain(function.pending()).collect();
             let results: Vec<(&[usize], DType)> = function.results().map(|x| (x.shape(), x.dtype())).collect();
             function.device.scope(|| Array::primitives(Op::Call(Shared(function.clone())), &inputs, &results))
         });

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use ferrofuse::{Array, DType, eval, s};
+use ferrofuse::{Array, DType, compile, eval, s};
 
 use crate::support::{evaluated, launches, on_own_stream};
 
@@ -32,6 +32,16 @@ fn a_long_chain_is_evaluated_and_dropped_without_recursion() {
         drop(chain(100_000));
         let updates = (0..20_000).fold(chain(1), |x, step| x.slice_update(s![step % 4], step));
         assert_eq!(updates.to_vec::<i32>().unwrap(), [19_996, 19_997, 19_998, 19_999]);
+    });
+}
+
+#[test]
+fn compiled_functions_that_each_capture_the_last_result_need_no_recursion() {
+    on_small_stack(|| {
+        let one = evaluated(chain(1));
+        let captures = || (0..10_000).fold(chain(0), |last, _| compile(|x: &Array| x + &last).call(&one));
+        drop(captures());
+        assert_eq!(captures().to_vec::<i32>().unwrap(), [10_000; 4]);
     });
 }
 
