@@ -40,7 +40,7 @@ pub struct PackedKernels {
     pub matvec: Vec<Format>,
     /// For a [`PackedMatmul`] without `choice`.
     pub matmul: Vec<Format>,
-    /// The most rows of such a product, if decoding the matrix and then a dense product is faster past some number.
+    /// The most rows of such a product and of a packed matvec, if decoding the matrix first is faster past some number.
     pub matmul_rows: Option<usize>,
     /// For a [`PackedMatmul`] with `choice`.
     pub chosen: Vec<Format>,
