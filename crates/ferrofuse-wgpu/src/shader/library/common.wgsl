@@ -143,6 +143,15 @@ const TURN_BITS_f64 = array<u32, 40>(
     0x5d49eeb1u, 0xfaf97c5eu, 0xcf41ce7du, 0xe294a4bau, 0x9afed7ecu, 0x47e35742u, 0x1580cc11u, 0xbf1edaeau,
 );
 
+// The nearest whole number, ties to even. Without AVX-512, llvmpipe's `round` gets f64 wrong.
+fn nearest_f32(x: f32) -> f32 { return round(x); }
+fn nearest_f64(x: f64) -> f64 {
+    let below = floor(abs_f64(x));
+    let rest = abs_f64(x) - below;
+    let odd = floor(below * f64(0.5)) * f64(2) != below;
+    return with_sign_of_f64(below + select(f64(0), f64(1), rest > f64(0.5) || (rest == f64(0.5) && odd)), x);
+}
+
 // The low and the high word of a product.
 fn multiply_wide(a: u32, b: u32) -> vec2<u32> {
     let middle = (a >> 16u) * (b & 0xffffu) + (((a & 0xffffu) * (b & 0xffffu)) >> 16u);

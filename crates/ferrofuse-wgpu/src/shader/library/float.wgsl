@@ -50,7 +50,7 @@ fn with_sign_of_$T(x: $T, like: $T) -> $T { return negate_if_$T(abs_$T(x), has_s
 
 fn floor_$T(x: $T) -> $T { return with_sign_of_$T(floor(x), x); }
 fn ceil_$T(x: $T) -> $T { return with_sign_of_$T(ceil(x), x); }
-fn round_$T(x: $T) -> $T { return with_sign_of_$T(round(x), x); }
+fn round_$T(x: $T) -> $T { return with_sign_of_$T(nearest_$T(x), x); }
 
 fn add_$T(a: $T, b: $T) -> $T { return exact_$T(a + b); }
 fn sub_$T(a: $T, b: $T) -> $T { return exact_$T(a - b); }

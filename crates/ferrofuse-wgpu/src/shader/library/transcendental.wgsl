@@ -30,7 +30,7 @@ fn pair_product_$T(a: $T, b: $T) -> vec2<$T> {
 }
 
 // The whole number nearest to `x / ln 2`, and `(e^r - 1 - r) / r²` for the `r` that this leaves.
-fn twos_in_$T(x: $T) -> $T { return round(x * $T(1.44269504088896340736)); }
+fn twos_in_$T(x: $T) -> $T { return nearest_$T(x * $T(1.44269504088896340736)); }
 fn exp_series_$T(r: $T) -> $T {
     var series = $T(1);
     for (var k = EXP_TERMS_$T; k > 2u; k--) {
