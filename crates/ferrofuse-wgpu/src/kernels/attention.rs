@@ -13,6 +13,9 @@ const FEW_QUERIES: usize = 4;
 /// The workgroups that are enough to fill a large GPU.
 const MANY_GROUPS: usize = 512;
 
+/// The most bytes of partial results that are spent on filling it.
+const PARTIAL_BYTES: usize = 4 << 20;
+
 /// The fewest trips through its keys for which a workgroup is started.
 const LEAST_TRIPS: usize = 4;
 
@@ -63,7 +66,7 @@ fn plan_tile(planner: &mut Planner, op: &Attention, tile: &Tile) -> Result<(), M
     let trips = op.capacity().min(reach).div_ceil(4 * streams);
     let parts = if trips > 2 * LEAST_TRIPS { (trips / LEAST_TRIPS).min(MANY_GROUPS / blocks) } else { 1 };
     let part_bytes = batch * heads * queries * members * (value_size + 2) * size_of::<f32>();
-    let parts = parts.min(planner.target.binding_bytes / part_bytes);
+    let parts = parts.min(planner.target.binding_bytes.min(PARTIAL_BYTES) / part_bytes);
     let inner_trips = 5 + slots;
     let parts = parts.max((trips * inner_trips).div_ceil(planner.target.trips() / 2));
 
