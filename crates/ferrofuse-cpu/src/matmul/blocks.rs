@@ -5,10 +5,7 @@ use std::ops::Range;
 
 use crate::memory::{Address, Scratch};
 use crate::packed::{Matrix, Workspace};
-use crate::product::{Panels, Products, TILE_ROWS, Tile};
-
-/// The broadcast lines that are finished together: whole tiles and whole vectors.
-pub(super) const STRIP: usize = 48;
+use crate::product::{Panels, Products, STRIP, TILE_ROWS, Tile};
 
 pub(super) struct Blocks {
     pub products: &'static Products,

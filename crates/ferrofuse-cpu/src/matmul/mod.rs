@@ -14,9 +14,9 @@ use crate::matvec::{self, Rows};
 use crate::memory::Address;
 use crate::packed;
 use crate::pool::{self, Cost};
-use crate::product::Products;
+use crate::product::{Products, STRIP};
 use crate::program::Routine;
-use blocks::{Blocks, Lines, PackedLines, STRIP};
+use blocks::{Blocks, Lines, PackedLines};
 
 /// The most words of each line that are packed at a time.
 const DEPTH: usize = 768;
@@ -26,6 +26,8 @@ const PANEL_LINES: usize = 256;
 const PANEL_WORDS: [usize; 2] = [64 << 10, 96 << 10];
 /// The most lines of the other operand in a task.
 const TASK_LINES: usize = 12 * STRIP;
+/// The most rows and columns of a task that quantises its rows. It unpacks each of its columns once.
+const QUANTIZED_TASK: [usize; 2] = [128, 32 * STRIP];
 
 pub(crate) struct Plan {
     op: Matmul,
@@ -118,7 +120,7 @@ impl Plan {
     /// The words of each line that are packed at a time. They alone decide the order of the sums.
     fn depth(&self) -> usize {
         let words = self.products.words(self.sizes[1]);
-        let block = self.packed.as_ref().map_or(1, |packed| self.products.words(packed.block_values()));
+        let block = self.packed.as_ref().map_or(1, packed::Matrix::block_values);
         words.div_ceil(words.div_ceil(DEPTH)).next_multiple_of(self.products.lanes.max(block))
     }
 
@@ -127,6 +129,12 @@ impl Plan {
         let [_, k, n] = self.sizes;
         if self.has_few_rows(group) {
             return [group.rows, matvec::lines_per_task(self.products, k)];
+        }
+        if self.packed.as_ref().is_some_and(packed::Matrix::quantizes) {
+            let blocks = group.rows.div_ceil(QUANTIZED_TASK[0]);
+            let parts = wanted.div_ceil(blocks).max(n.div_ceil(QUANTIZED_TASK[1]));
+            let rows = group.rows.div_ceil(blocks).next_multiple_of(2 * self.products.lanes);
+            return [rows, n.div_ceil(parts).next_multiple_of(STRIP).max(2 * STRIP)];
         }
         let (packed, other) = if self.packs_rows(group) { (group.rows, n) } else { (n, group.rows) };
         let panel = self.products.panel;
@@ -183,11 +191,14 @@ impl Plan {
                     None => Rows::new(products, rows, length).multiply(column(task.columns.start), line, count, out),
                 };
             }
+            if let Some((packed, first)) = packed.filter(|(packed, _)| packed.quantizes()) {
+                return packed.multiply_in_panels(params, &rows, first..first + count, out);
+            }
             let blocks = Blocks { products, length, depth: self.depth() };
             let rows = Lines { starts: rows, step: self.lhs_strides[1] };
             let columns = || Lines { starts: task.columns.clone().map(column).collect(), step };
             if let Some((matrix, first)) = packed {
-                let workspace = matrix.workspace(blocks.depth * products.per_word);
+                let workspace = matrix.workspace(blocks.depth);
                 blocks.by_rows(&rows, &PackedLines { matrix, params, lines: first..first + count, workspace }, out);
             } else if self.packs_rows(task.group) {
                 blocks.by_rows(&rows, &columns(), out);

@@ -1,74 +1,156 @@
-//! Products of unpacked codes with rows that are quantised to bytes.
+//! Products of packed lines with a few rows that are quantised to bytes. Codes go from memory straight to registers.
 
 use super::Unpacked;
-use super::quantize::{QUAD, QuantizedRow};
-use crate::InstructionSet;
+use super::description::{Description, offset, zero};
+use super::quantize::QuantizedRow;
+use super::unpack::{codes, terms};
+use crate::memory::Address;
+use crate::simd::bytes::{ByteDot, QUAD, UNIT};
+use crate::simd::{CACHE_LINE, MAX_LANES, prefetch, sum_each, unrolled};
 
-use crate::simd::bytes::ByteDot;
-use crate::simd::portable::Portable;
-use crate::simd::{self, CACHE_LINE, prefetch, sum_each};
+/// How many parts of a matrix are read side by side. One stream alone leaves the memory idle.
+pub(super) const STREAMS: usize = 4;
+/// How far ahead of its use memory is asked for, in bytes, beyond the length of a line.
+const AHEAD: usize = 512;
 
-/// The lines that are multiplied at a time.
-pub(super) const LINES: usize = 4;
-
-/// [`LINES`] lines, one after another, followed by terms of zero.
-pub(super) struct Lines {
-    pub unpacked: Unpacked,
+/// `sums[row][line] = Σ rows[row][i] · matrix[line][i]`.
+pub(super) struct Dots<'a> {
+    pub rows: &'a [QuantizedRow],
+    /// The lines, one after another.
+    pub matrix: Address,
+    pub lines: usize,
     pub length: usize,
     pub group: usize,
-    pub zero: f32,
-    /// Memory to fetch meanwhile, at half a byte for each code, so that it is not idle between unpackings.
-    pub upcoming: *const u8,
+    /// The terms of all lines if those lie beside the matrix, and else zeros for [`STREAMS`] lines. Both are padded.
+    pub terms: Unpacked,
+    /// Room for the padded scales of [`STREAMS`] lines.
+    pub spare: *mut f32,
+    pub sums: *mut f32,
+    pub sums_stride: usize,
 }
 
-pub(super) type Dot = unsafe fn(&Lines, &QuantizedRow) -> [f32; LINES];
-
-/// The loop for an instruction set, and for codes that are all below 128 or not.
-pub(super) fn choose(set: InstructionSet, wide: bool) -> Dot {
-    match (set, wide) {
-        #[cfg(target_arch = "x86_64")]
-        (InstructionSet::Avx512, _) if simd::avx512::has_byte_dots() => dot::<simd::avx512::Avx512<false>, true>,
-        #[cfg(target_arch = "x86_64")]
-        (InstructionSet::Avx512 | InstructionSet::Avx2, true) => dot::<simd::avx2::Avx2, true>,
-        #[cfg(target_arch = "x86_64")]
-        (InstructionSet::Avx512 | InstructionSet::Avx2, false) => dot::<simd::avx2::Avx2, false>,
-        #[cfg(target_arch = "aarch64")]
-        (InstructionSet::Neon, _) if simd::neon::has_byte_dots() => dot::<simd::neon::Neon, true>,
-        _ => dot::<Portable, true>,
-    }
+/// A line's blocks and its terms.
+#[derive(Clone, Copy)]
+struct Line {
+    blocks: *const u8,
+    terms: Unpacked,
+    /// Each of its scales times that of a row, unless its groups may be larger than the row's.
+    scaled: *mut f32,
 }
 
-unsafe fn dot<V: ByteDot, const WIDE: bool>(lines: &Lines, row: &QuantizedRow) -> [f32; LINES] {
+/// The distance between the terms of the lines that are read side by side.
+pub(super) fn terms_stride(groups: usize) -> usize {
+    groups.next_multiple_of(MAX_LANES)
+}
+
+pub(super) unsafe fn dots<V: ByteDot, D: Description>(dots: &Dots) {
     V::enter_dots(
         #[inline(always)]
         move || {
-            let Lines { unpacked: Unpacked { codes, scales, biases }, length, group, zero, upcoming } = *lines;
-            let (bytes, row_scales) = (row.bytes.at::<i8>(0), row.scales.at::<f32>(0));
-            let (shift, each) = (group.trailing_zeros(), QUAD * V::LANES);
-            let (groups, mut sums) = (length >> shift, [V::zero(); LINES]);
-            // SAFETY: the row is padded with zeros, and the caller vouches for the lines and their padding.
-            unsafe {
-                for vector in 0..length.div_ceil(each) {
-                    let (first, row_scale) = (vector * each, V::load(row_scales.add(vector * V::LANES)));
-                    for byte in (0..LINES * each / 2).step_by(CACHE_LINE) {
-                        prefetch(upcoming.wrapping_add(LINES * first / 2 + byte));
+            let shift = if D::BESIDE { dots.group.max(UNIT) } else { D::BLOCK.group }.ilog2();
+            let (blocks, groups) = (dots.length / D::BLOCK.values, dots.length >> shift);
+            let each = dots.lines.div_ceil(STREAMS);
+            for first in 0..each {
+                let number = |stream: usize| (first + stream * each).min(dots.lines - 1);
+                let mut lines = [Line { blocks: dots.matrix.0, terms: dots.terms, scaled: dots.spare }; STREAMS];
+                // SAFETY: the caller's promise covers these lines, their terms and their sums.
+                unsafe {
+                    for (stream, line) in lines.iter_mut().enumerate() {
+                        let at = if D::BESIDE { number(stream) * groups } else { stream * terms_stride(groups) };
+                        line.blocks = line.blocks.add(number(stream) * blocks * D::BLOCK.bytes);
+                        line.terms = line.terms.after(0, at);
+                        line.scaled = line.scaled.add(stream * terms_stride(groups));
+                        terms::<V::Codes, D>(line.blocks, blocks, line.terms);
                     }
-                    for (line, sum) in sums.iter_mut().enumerate() {
-                        let products = V::dot_bytes::<WIDE>(codes.add(line * length + first), bytes.add(first));
-                        let scale = V::spread(scales.add(line * groups + (first >> shift)), shift);
-                        *sum = products.mul_add(scale * row_scale, *sum);
-                    }
-                }
-                let (row_sums, offset) = (row.sums_of(group), V::splat(V::OFFSET - zero));
-                for vector in 0..groups.div_ceil(V::LANES) {
-                    let row_sum = V::load(row_sums.add(vector * V::LANES));
-                    for (line, sum) in sums.iter_mut().enumerate() {
-                        let at = line * groups + vector * V::LANES;
-                        *sum = V::load(scales.add(at)).mul_add(offset, V::load(biases.add(at))).mul_add(row_sum, *sum);
+                    for (index, row) in dots.rows.iter().enumerate() {
+                        for (stream, sum) in dot::<V, D>(&lines, blocks, shift, row).into_iter().enumerate() {
+                            *dots.sums.add(index * dots.sums_stride + number(stream)) = sum;
+                        }
                     }
                 }
             }
-            sum_each(sums)
         },
     )
+}
+
+/// The products of one row with lines of so many blocks, whose groups have `1 << shift` numbers.
+#[inline(always)]
+unsafe fn dot<V: ByteDot, D: Description>(
+    lines: &[Line; STREAMS],
+    blocks: usize,
+    shift: u32,
+    row: &QuantizedRow,
+) -> [f32; STREAMS] {
+    let mut sums = [V::zero(); STREAMS];
+    let (together, ahead) = (step_units::<D>() / D::UNITS, blocks * D::BLOCK.bytes + AHEAD);
+    // SAFETY: the row is padded with zeros, and the caller vouches for the lines and their padded terms.
+    unsafe {
+        let (row_sums, excess) = (row.sums_of(1 << shift), f32::from(offset::<V, D>()) - zero(D::BLOCK.codes) as f32);
+        for first in (0..((blocks * D::BLOCK.values) >> shift).div_ceil(V::LANES)).map(|vector| vector * V::LANES) {
+            let row_sum = V::load(row_sums.add(first));
+            for (sum, Line { terms, scaled, .. }) in sums.iter_mut().zip(lines) {
+                let scale = V::load(terms.scales.add(first));
+                if excess != 0.0 {
+                    *sum = scale.mul_add(row_sum * V::splat(excess), *sum);
+                }
+                if const { D::BLOCK.bias.is_some() } {
+                    *sum = V::load(terms.biases.add(first)).mul_add(row_sum, *sum);
+                }
+                if !D::BESIDE {
+                    (scale * V::load(row.scales_of(D::BLOCK.group).add(first))).store(scaled.add(first));
+                }
+            }
+        }
+        for step in 0..blocks / together {
+            add_step::<V, D>(&mut sums, lines, row, [step * together, 1], shift, ahead);
+        }
+        if const { D::UNITS == 1 } && blocks % 2 == 1 {
+            add_step::<V, D>(&mut sums, lines, row, [blocks - 1, 0], shift, ahead);
+        }
+    }
+    sum_each(sums)
+}
+
+/// The units that are multiplied at a time: a large block, or two small ones, which fill the widest vector.
+const fn step_units<D: Description>() -> usize {
+    if D::UNITS == 1 { 2 } else { D::UNITS }
+}
+
+/// Adds the products from `block` on. A second small block lies `spacing` blocks further; past a line's end that is 0.
+#[inline(always)]
+unsafe fn add_step<V: ByteDot, D: Description>(
+    sums: &mut [V; STREAMS],
+    lines: &[Line; STREAMS],
+    row: &QuantizedRow,
+    [block, spacing]: [usize; 2],
+    shift: u32,
+    ahead: usize,
+) {
+    let (position, bytes) = (block * D::BLOCK.bytes, const { step_units::<D>() / D::UNITS * D::BLOCK.bytes });
+    for line in lines {
+        for byte in (0..bytes.div_ceil(CACHE_LINE)).map(|number| number * CACHE_LINE) {
+            prefetch(line.blocks.wrapping_add(position + ahead + byte));
+        }
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        unrolled!(vector < step_units::<D>() * UNIT / QUAD / V::LANES, {
+            let first = block * D::BLOCK.values + vector * QUAD * V::LANES;
+            let input = V::load(row.bytes.at::<u8>(0).add(first).cast());
+            let row_scale = V::spread(row.scales_of(UNIT).add(first / UNIT), UNIT.ilog2());
+            for (sum, line) in sums.iter_mut().zip(lines) {
+                let start = line.blocks.add(position);
+                let codes = V::from_units(
+                    #[inline(always)]
+                    |unit| codes::<V::Codes, D>(start.add(unit / D::UNITS * spacing * D::BLOCK.bytes), unit % D::UNITS),
+                    vector,
+                );
+                let codes = codes ^ V::bits(u32::from_ne_bytes([offset::<V, D>(); QUAD]));
+                let products = V::zero().add_products(codes, input, D::BITS).total(D::BITS).convert_bits();
+                let scale =
+                    V::spread(if D::BESIDE { line.terms.scales } else { line.scaled }.add(first >> shift), shift);
+                *sum = products.mul_add(if D::BESIDE { scale * row_scale } else { scale }, *sum);
+            }
+        });
+    }
 }

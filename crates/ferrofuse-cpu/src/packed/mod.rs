@@ -1,25 +1,28 @@
 //! Products with packed weights.
 //!
-//! A few lines at a time are unpacked into the L1 cache, in one form for all formats. From there, a few rows of half
-//! precision multiply the codes as bytes. For `f32`, and for many rows, the lines are decoded for the dense loops.
+//! Rows of half precision are quantised to bytes, and multiply the codes as integers: a few rows in `dots`, and many in
+//! `panels`. For `f32`, a few lines at a time are decoded into the L1 cache for the dense loops.
 
+mod description;
 mod dots;
+mod loops;
+mod panels;
 mod quantize;
+mod tile;
 mod unpack;
 
 use std::ops::Range;
 
-use ferrofuse_ir::{Block, Format, Packing, Param, Result, Tensor};
+use ferrofuse_ir::{Block, DType, Format, Packing, Param, Result, Tensor};
 
 use crate::InstructionSet;
 use crate::matvec::Rows;
 use crate::memory::{Address, Scratch};
 use crate::product::{Decode, Products};
 use crate::simd::MAX_LANES;
-use crate::simd::bytes::UNIT;
-use dots::{Dot, LINES, Lines};
+use dots::{Dots, STREAMS};
+use loops::Loops;
 use quantize::QuantizedRow;
-use unpack::Unpack;
 pub(crate) use unpack::Unpacked;
 
 /// A packed matrix of a kernel. The lines of all its choices are numbered through.
@@ -33,9 +36,9 @@ pub(crate) struct Matrix {
     /// The arrays of scales and biases, and the loops for their type.
     beside: Vec<(Tensor, &'static Products)>,
     products: &'static Products,
-    set: InstructionSet,
-    unpack: Unpack,
-    dot: Dot,
+    /// The loops for `f32`, which move any words.
+    words: &'static Products,
+    loops: Loops,
 }
 
 /// A few rows, ready to multiply packed lines.
@@ -52,14 +55,18 @@ pub(crate) struct Workspace {
 
 /// The formats that have kernels.
 pub(crate) fn formats() -> impl Iterator<Item = Format> {
-    Format::all().filter(|&format| unpacker(format, InstructionSet::Scalar).is_some())
+    Format::all().filter(|&format| Loops::new(format, InstructionSet::Scalar).is_some())
 }
 
-fn unpacker(format: Format, set: InstructionSet) -> Option<Unpack> {
-    match set {
-        #[cfg(target_arch = "x86_64")]
-        InstructionSet::Avx2 | InstructionSet::Avx512 => unpack::unpacker::<std::arch::x86_64::__m256i>(format),
-        _ => unpack::unpacker::<[u8; UNIT]>(format),
+impl Workspace {
+    fn new(codes: usize, terms: usize) -> Workspace {
+        let terms = terms + MAX_LANES;
+        let (_scratch, [codes, scales, biases]) = Scratch::with_parts([codes / size_of::<f32>(), terms, terms]);
+        for part in [scales, biases] {
+            // SAFETY: the part has this many words.
+            unsafe { part.write_bytes(0, terms) };
+        }
+        Workspace { _scratch, unpacked: Unpacked { codes: codes.cast(), scales, biases } }
     }
 }
 
@@ -82,9 +89,8 @@ impl Matrix {
             word_size,
             beside: beside.collect(),
             products,
-            set,
-            unpack: unpacker(packing.format, set).ok_or_else(|| packing.unsupported())?,
-            dot: dots::choose(set, block.codes.width() == 8 || unpack::zero(block.codes) == 128),
+            words: Products::new(set, DType::F32),
+            loops: Loops::new(packing.format, set).ok_or_else(|| packing.unsupported())?,
         })
     }
 
@@ -93,14 +99,22 @@ impl Matrix {
         self.block.values
     }
 
+    /// Whether rows are quantised to multiply this.
+    pub fn quantizes(&self) -> bool {
+        self.products.size < size_of::<f32>()
+    }
+
+    fn zero(&self) -> f32 {
+        description::zero(self.block.codes) as f32
+    }
+
     /// Prepares rows, each of which must be as long as a line, for this matrix and others like it.
     pub unsafe fn input(&self, rows: impl ExactSizeIterator<Item = Address>) -> Input {
-        let Matrix { products, set, length, .. } = *self;
         // SAFETY: the caller's promise.
         unsafe {
-            match products.size {
-                4 => Input::Exact(Rows::new(products, rows, length)),
-                _ => Input::Quantized(rows.map(|row| QuantizedRow::new(products, set, row, length)).collect()),
+            match self.quantizes() {
+                false => Input::Exact(Rows::new(self.products, rows, self.length)),
+                true => Input::Quantized(rows.map(|row| QuantizedRow::new(self, row)).collect()),
             }
         }
     }
@@ -111,36 +125,33 @@ impl Matrix {
 
     /// Room for so many numbers.
     pub fn workspace(&self, values: usize) -> Workspace {
-        let terms = values / self.block.group + MAX_LANES;
-        let (_scratch, [codes, scales, biases]) =
-            Scratch::with_parts([values / size_of::<f32>() + MAX_LANES, terms, terms]);
-        for part in [scales, biases] {
-            // SAFETY: the part has this many words.
-            unsafe { part.write_bytes(0, terms) };
-        }
-        Workspace { _scratch, unpacked: Unpacked { codes: codes.cast(), scales, biases } }
+        Workspace::new(values, values / self.block.group)
     }
 
     /// Unpacks whole blocks of a line, or of it and the next ones.
     #[inline]
     unsafe fn unpack(&self, params: &[Address], line: usize, part: Range<usize>, to: Unpacked) {
-        let Block { values, bytes, group, .. } = self.block;
+        let Block { values, bytes, .. } = self.block;
         let start = self.line(params, line).element((part.start >> values.trailing_zeros()) as i64, bytes);
         // SAFETY: the caller vouches for the part, and for room for it.
         unsafe {
-            (self.unpack)(start, part.len(), to);
-            for ((terms, products), to) in self.beside.iter().zip([to.scales, to.biases]) {
-                let first = terms.layout.offset + ((line * self.length + part.start) >> group.trailing_zeros()) as i64;
-                (products.widen)(
-                    params[terms.param].element(first, products.size),
-                    part.len() >> group.trailing_zeros(),
-                    to,
-                );
-            }
+            (self.loops.unpack)(start, part.len(), to);
+            self.read_beside(params, line, part, to);
         }
     }
 
-    /// Writes the words of whole blocks of a line, or of it and the next ones. The workspace must have room for them.
+    /// Writes the terms of such blocks, if those lie beside them.
+    #[inline]
+    unsafe fn read_beside(&self, params: &[Address], line: usize, part: Range<usize>, to: Unpacked) {
+        let shift = self.block.group.trailing_zeros();
+        for ((terms, products), to) in self.beside.iter().zip([to.scales, to.biases]) {
+            let first = terms.layout.offset + ((line * self.length + part.start) >> shift) as i64;
+            // SAFETY: the caller vouches for the part, and for room for it.
+            unsafe { (products.widen)(params[terms.param].element(first, products.size), part.len() >> shift, to) };
+        }
+    }
+
+    /// Writes whole blocks of a line, or of it and the next ones, as `f32`. The workspace must have room for them.
     pub unsafe fn decode(
         &self,
         params: &[Address],
@@ -149,7 +160,7 @@ impl Matrix {
         through: &Workspace,
         to: *mut f32,
     ) {
-        let (from, zero) = (through.unpacked, unpack::zero(self.block.codes) as f32);
+        let (from, zero) = (through.unpacked, self.zero());
         let decode = Decode { from, values: part.len(), group: self.block.group, zero, to };
         // SAFETY: the caller vouches for the part, and for room for it.
         unsafe {
@@ -166,36 +177,61 @@ impl Matrix {
         lines: Range<usize>,
         out: &dyn Fn(usize) -> Address,
     ) {
-        let (length, stride) = (self.length, lines.len().next_multiple_of(MAX_LANES));
-        let (rows, decoded) = match input {
-            Input::Exact(rows) => (rows.count, LINES * length),
-            Input::Quantized(rows) => (rows.len(), 0),
+        let stride = lines.len().next_multiple_of(MAX_LANES);
+        let rows = match input {
+            Input::Exact(rows) => rows.count,
+            Input::Quantized(rows) => rows.len(),
         };
-        let workspace = self.workspace(LINES * length);
-        let (_scratch, [sums, decoded]) = Scratch::with_parts([rows * stride, decoded]);
-        let zero = unpack::zero(self.block.codes) as f32;
-
+        let (_scratch, [sums]) = Scratch::with_parts([rows * stride]);
         // SAFETY: the caller vouches for the lines and the results, and the scratch memory has room.
         unsafe {
-            for first in lines.clone().step_by(LINES) {
-                let (count, sums) = (LINES.min(lines.end - first), sums.add(first - lines.start));
-                match input {
-                    Input::Exact(rows) => {
-                        self.decode(params, first, 0..count * length, &workspace, decoded);
-                        rows.dots(Address(decoded.cast()), length as i64, count, sums, stride);
-                    }
-                    Input::Quantized(rows) => {
-                        self.unpack(params, first, 0..count * length, workspace.unpacked);
-                        let upcoming = self.line(params, first + LINES).0.wrapping_add(unpack::AHEAD);
-                        let unpacked =
-                            Lines { unpacked: workspace.unpacked, length, group: self.block.group, zero, upcoming };
-                        for (number, row) in rows.iter().enumerate() {
-                            *sums.add(number * stride).cast() = (self.dot)(&unpacked, row);
-                        }
-                    }
-                }
+            match input {
+                Input::Exact(rows) => self.exact_dots(params, rows, lines.clone(), sums, stride),
+                Input::Quantized(rows) => self.integer_dots(params, rows, lines.clone(), sums, stride),
             }
             (0..rows).for_each(|row| (self.products.narrow)(sums.add(row * stride), lines.len(), out(row)));
+        }
+    }
+
+    unsafe fn exact_dots(&self, params: &[Address], rows: &Rows, lines: Range<usize>, sums: *mut f32, stride: usize) {
+        let (length, workspace) = (self.length, self.workspace(STREAMS * self.length));
+        let (_scratch, [decoded]) = Scratch::with_parts([STREAMS * length]);
+        for first in lines.clone().step_by(STREAMS) {
+            let count = STREAMS.min(lines.end - first);
+            // SAFETY: the caller vouches for the lines and the sums, and the scratch memory has room.
+            unsafe {
+                self.decode(params, first, 0..count * length, &workspace, decoded);
+                rows.dots(Address(decoded.cast()), length as i64, count, sums.add(first - lines.start), stride);
+            }
+        }
+    }
+
+    unsafe fn integer_dots(
+        &self,
+        params: &[Address],
+        rows: &[QuantizedRow],
+        lines: Range<usize>,
+        sums: *mut f32,
+        sums_stride: usize,
+    ) {
+        let (length, group, matrix) = (self.length, self.block.group, self.line(params, lines.start));
+        let (groups, side_by_side) = (length / group, STREAMS * dots::terms_stride(length / group));
+        let workspace = Workspace::new(0, if self.beside.is_empty() { side_by_side } else { lines.len() * groups });
+        let (terms, (_scratch, [spare])) = (workspace.unpacked, Scratch::with_parts([side_by_side + MAX_LANES]));
+        // SAFETY: the caller vouches for the lines and the sums, and the workspace has room for their terms.
+        unsafe {
+            self.read_beside(params, lines.start, 0..lines.len() * length, terms);
+            (self.loops.dots)(&Dots {
+                rows,
+                matrix,
+                lines: lines.len(),
+                length,
+                group,
+                terms,
+                spare,
+                sums,
+                sums_stride,
+            });
         }
     }
 }

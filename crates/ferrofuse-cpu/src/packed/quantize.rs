@@ -1,14 +1,10 @@
 //! Rows of an input as bytes, with one scale for every [`UNIT`] of them.
 
-use crate::InstructionSet;
+use super::Matrix;
 use crate::memory::{Address, Scratch};
-use crate::product::Products;
-use crate::simd::bytes::UNIT;
-use crate::simd::math::ROUNDER;
-use crate::simd::{MAX_LANES, Vector, vectorized, with_vector};
+use crate::simd::MAX_LANES;
+use crate::simd::bytes::{Codes, QUAD, UNIT};
 
-/// The bytes in a lane.
-pub(super) const QUAD: usize = 4;
 /// Groups have `1 << SMALLEST_GROUP` numbers, or twice that and so on, in `GROUP_SIZES` sizes.
 const SMALLEST_GROUP: u32 = 4;
 const GROUP_SIZES: usize = 4;
@@ -17,64 +13,71 @@ const GROUP_SIZES: usize = 4;
 pub(crate) struct QuantizedRow {
     _scratch: Scratch,
     pub(super) bytes: Address,
-    /// The scale of each lane.
-    pub(super) scales: Address,
+    /// The scale of each half of a unit, and `stride` further that of each unit.
+    scales: Address,
     /// For each size of group in turn, `stride` apart, the sum of each group's numbers.
     sums: Address,
     stride: usize,
 }
 
 impl QuantizedRow {
-    /// `row` must hold `length` elements, which is a multiple of [`UNIT`].
-    pub(super) unsafe fn new(products: &Products, set: InstructionSet, row: Address, length: usize) -> QuantizedRow {
+    /// `row` must be as long as a line of the matrix.
+    pub(super) unsafe fn new(matrix: &Matrix, row: Address) -> QuantizedRow {
+        let Matrix { length, products, .. } = *matrix;
         let lanes = (length / QUAD).next_multiple_of(MAX_LANES);
         let stride = (length >> SMALLEST_GROUP).next_multiple_of(MAX_LANES);
-        let (_scratch, [floats, parts @ ..]) = Scratch::with_parts([length, lanes, lanes, GROUP_SIZES * stride]);
+        let (_scratch, [floats, parts @ ..]) = Scratch::with_parts([length, lanes, 2 * stride, GROUP_SIZES * stride]);
         let [bytes, scales, sums] = parts.map(|part| Address(part.cast()));
         let quantized = QuantizedRow { _scratch, bytes, scales, sums, stride };
         // SAFETY: the caller's promise. The parts have these sizes, and follow each other.
         unsafe {
-            parts[0].write_bytes(0, 2 * lanes + GROUP_SIZES * stride);
+            parts[0].write_bytes(0, lanes + (2 + GROUP_SIZES) * stride);
             (products.widen)(row, length, floats);
-            let units = std::slice::from_raw_parts(floats.cast(), length / UNIT);
-            with_vector!(set, V => quantized.fill::<V>(units));
+            (matrix.loops.quantize)(&quantized, std::slice::from_raw_parts(floats.cast(), length / UNIT));
         }
         quantized
     }
 
-    pub(super) fn sums_of(&self, group: usize) -> *const f32 {
-        self.sums.at(((group.ilog2() - SMALLEST_GROUP) as usize * self.stride) as i64)
+    /// The scale of each group, which is a unit or smaller.
+    #[inline(always)]
+    pub(super) fn scales_of(&self, group: usize) -> *mut f32 {
+        self.scales.at(self.start_of(group))
     }
 
-    /// The parts must have room for these units.
-    unsafe fn fill<V: Vector>(&self, units: &[[f32; UNIT]]) {
-        vectorized!(V, {
-            // SAFETY: the caller's promise.
-            let sums = unsafe { std::slice::from_raw_parts_mut(self.sums.at::<f32>(0), GROUP_SIZES * self.stride) };
-            for (unit, floats) in units.iter().enumerate() {
-                let (scale, codes) = quantize(floats);
+    #[inline(always)]
+    pub(super) fn sums_of(&self, group: usize) -> *mut f32 {
+        self.sums.at(self.start_of(group))
+    }
+
+    #[inline(always)]
+    fn start_of(&self, group: usize) -> i64 {
+        ((group.ilog2() - SMALLEST_GROUP) as usize * self.stride) as i64
+    }
+
+    /// Each unit gets the nearest multiples of a scale, which a NaN makes NaN. The parts must have room for them.
+    pub(super) unsafe fn fill<C: Codes>(&self, units: &[[f32; UNIT]]) {
+        C::enter(
+            #[inline(always)]
+            move || {
                 // SAFETY: the caller's promise.
-                unsafe { (*self.bytes.at(unit as i64), *self.scales.at(unit as i64)) = (codes, [scale; UNIT / QUAD]) };
-                for (half, codes) in codes.as_chunks::<{ UNIT / 2 }>().0.iter().enumerate() {
-                    sums[2 * unit + half] = scale * f32::from(codes.iter().map(|&code| i16::from(code)).sum::<i16>());
+                let sums = unsafe { std::slice::from_raw_parts_mut(self.sums.at::<f32>(0), GROUP_SIZES * self.stride) };
+                for ((unit, floats), sums) in units.iter().enumerate().zip(sums.as_chunks_mut().0) {
+                    let largest = C::largest(floats);
+                    let (scale, (bytes, halves)) =
+                        (largest / 127.0, C::rounded(floats, (127.0 / largest).min(f32::MAX)));
+                    *sums = halves.map(|sum| scale * sum as f32);
+                    // SAFETY: the caller's promise.
+                    unsafe {
+                        (*self.bytes.at(unit as i64), *self.scales.at(unit as i64)) = (bytes.to_bytes(), [scale; 2]);
+                        *self.scales_of(UNIT).add(unit) = scale;
+                    }
                 }
-            }
-            for size in 1..GROUP_SIZES {
-                let (smaller, larger) = sums[(size - 1) * self.stride..].split_at_mut(self.stride);
-                larger.iter_mut().zip(smaller.as_chunks().0).for_each(|(sum, [a, b])| *sum = a + b);
-            }
-        })
+                for size in 1..GROUP_SIZES {
+                    let (smaller, larger) = sums[(size - 1) * self.stride..].split_at_mut(self.stride);
+                    let pairs = smaller[..self.stride >> (size - 1)].as_chunks().0;
+                    larger.iter_mut().zip(pairs).for_each(|(sum, [a, b])| *sum = a + b);
+                }
+            },
+        )
     }
-}
-
-/// A scale, and the nearest multiples of it. A NaN makes the scale NaN.
-#[inline(always)]
-fn quantize(floats: &[f32; UNIT]) -> (f32, [i8; UNIT]) {
-    let largest = f32::from_bits(floats.iter().fold(0, |most, x| most.max(x.abs().to_bits())));
-    let inverse = (127.0 / largest).min(f32::MAX);
-    let mut codes = [0; UNIT];
-    for (code, x) in codes.iter_mut().zip(floats) {
-        *code = (x * inverse + ROUNDER).to_bits() as i8;
-    }
-    (largest / 127.0, codes)
 }

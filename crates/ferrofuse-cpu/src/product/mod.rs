@@ -19,6 +19,8 @@ pub(crate) use dots::{Dots, Mix};
 pub(crate) use pack::{Decode, Panels};
 pub(crate) use tile::{TILE_ROWS, Tile};
 
+/// The broadcast lines that are finished together: whole tiles and whole vectors.
+pub(crate) const STRIP: usize = 48;
 /// About how many bytes a core reads from memory in a nanosecond.
 const READ_RATE: usize = 16;
 
@@ -37,7 +39,7 @@ pub(crate) struct Products {
     pub pack_lines: unsafe fn(lines: &[Address], length: usize, to: Panels),
     /// The same for lines that lie side by side. Each step along them starts at one of `steps`.
     pub pack_steps: unsafe fn(steps: &[Address], lines: usize, to: Panels),
-    /// Writes the words of unpacked numbers.
+    /// Writes unpacked numbers as `f32`.
     pub decode: unsafe fn(&Decode),
     pub tile: unsafe fn(&Tile),
     pub dots: unsafe fn(&Dots),

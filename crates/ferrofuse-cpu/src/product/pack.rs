@@ -148,7 +148,7 @@ pub(super) unsafe fn narrow_columns<V: Vector, E: Float>(from: *const f32, strid
     })
 }
 
-/// Unpacked numbers, in whole groups, and where their words go.
+/// Unpacked numbers, in whole groups, and where they go as `f32`.
 pub(crate) struct Decode {
     pub from: Unpacked,
     pub values: usize,
@@ -168,7 +168,7 @@ pub(super) unsafe fn decode<V: Vector>(decode: &Decode) {
                 for at in (0..MAX_LANES / V::LANES).map(|vector| first + vector * V::LANES) {
                     let numbers =
                         (V::load_u8(from.codes.add(at)) - V::splat(zero)).mul_add(V::splat(scale), V::splat(bias));
-                    numbers.store_words(to.add(at / V::PER_WORD));
+                    numbers.store(to.add(at));
                 }
             }
         }

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::Vector;
-use super::bytes::{ByteDot, Codes, UNIT};
+use super::bytes::{ByteDot, Codes, QUAD, UNIT};
 
 /// Eight lanes.
 #[derive(Clone, Copy)]
@@ -90,38 +90,63 @@ impl Vector for Avx2 {
     }
 }
 
+/// Partial sums have 16 bits, unless the codes are whole bytes: two of their products could overflow that.
 impl ByteDot for Avx2 {
+    type Codes = __m256i;
+    const SIGNED: bool = true;
+
     #[inline(always)]
     fn enter_dots<R>(work: impl FnOnce() -> R) -> R {
         <Avx2 as Vector>::enter(work)
     }
 
     #[inline(always)]
-    unsafe fn dot_bytes<const WIDE: bool>(codes: *const u8, input: *const i8) -> Self {
-        // SAFETY: the processor has AVX2, and the caller vouches for the pointers.
-        unsafe {
-            let (codes, input) = (_mm256_loadu_si256(codes.cast()), _mm256_loadu_si256(input.cast()));
-            // Two products of whole bytes could overflow their 16 bits, so the top bit goes by itself.
-            let top = _mm256_and_si256(codes, _mm256_set1_epi8(i8::MIN));
-            let sums = match WIDE {
-                true => _mm256_add_epi32(dot_small(top, input), dot_small(_mm256_xor_si256(codes, top), input)),
-                false => dot_small(codes, input),
-            };
-            Self::from_integers(sums).convert_bits()
-        }
+    fn from_units(unit: impl Fn(usize) -> __m256i, number: usize) -> Self {
+        Self::from_integers(unit(number))
     }
 
     intrinsics! {
-        unsafe fn spread(groups: *const f32, shift: u32) -> Self = {
-            let group = _mm256_srlv_epi32(_mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28), _mm256_set1_epi32(shift as i32));
-            Self(_mm256_permutevar_ps(_mm256_loadu2_m128(groups, groups), group))
+        fn add_products(self, codes: Self, input: Self, bits: usize) -> Self = if bits < 8 {
+            Self::from_integers(_mm256_add_epi16(self.integers(), _mm256_maddubs_epi16(codes.integers(), input.integers())))
+        } else {
+            let signed = codes.integers();
+            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(signed), _mm256_sign_epi8(input.integers(), signed));
+            self.add_bits(Self::from_integers(add_pairs(pairs)))
         };
+    }
+
+    intrinsics! {
+        unsafe fn spread(groups: *const f32, shift: u32) -> Self = match shift {
+            4 => Self(_mm256_blend_ps::<0xf0>(_mm256_set1_ps(*groups), _mm256_set1_ps(*groups.add(1)))),
+            _ => Self::splat(*groups),
+        };
+    }
+
+    intrinsics! {
+        fn pinned(self) -> Self = Self(pinned(self.0));
+    }
+
+    #[inline(always)]
+    fn capacity(bits: usize) -> usize {
+        if bits < 8 { (1 << 7 >> bits).min(UNIT / QUAD) } else { UNIT / QUAD }
+    }
+
+    #[inline(always)]
+    fn total(self, bits: usize) -> Self {
+        if bits < 8 { Self::from_integers(add_pairs(self.integers())) } else { self }
     }
 }
 
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pinned(mut vector: __m256) -> __m256 {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) vector, options(nomem, nostack, preserves_flags)) };
+    vector
+}
+
 intrinsics! {
-    fn dot_small(codes: __m256i, input: __m256i) -> __m256i =
-        _mm256_madd_epi16(_mm256_maddubs_epi16(codes, input), _mm256_set1_epi16(1));
+    fn add_pairs(halves: __m256i) -> __m256i = _mm256_madd_epi16(halves, _mm256_set1_epi16(1));
 }
 
 impl Codes for __m256i {
@@ -140,6 +165,13 @@ impl Codes for __m256i {
             let bytes = _mm256_cvtepu8_epi16(_mm_loadu_si128(from.cast()));
             _mm256_and_si256(_mm256_or_si256(bytes, _mm256_slli_epi16::<4>(bytes)), _mm256_set1_epi8(15))
         };
+        unsafe fn from_positions(from: *const u8, positions: [usize; 8], width: usize) -> Self = {
+            let [a, b, c, d, e, f, g, h] = positions;
+            let positions = _mm256_setr_epi32(a as _, b as _, c as _, d as _, e as _, f as _, g as _, h as _);
+            let bytes = _mm256_shuffle_epi8(_mm256_loadu2_m128i(from.cast(), from.cast()), _mm256_srli_epi32::<3>(positions));
+            let shifted = _mm256_srlv_epi32(bytes, _mm256_and_si256(positions, _mm256_set1_epi32(7)));
+            _mm256_and_si256(shifted, _mm256_set1_epi32(0xff >> (8 - width)))
+        };
     }
 
     intrinsics! {
@@ -156,6 +188,32 @@ impl Codes for __m256i {
         fn look_up(self, book: &[i8; 16]) -> Self =
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(book.as_ptr().cast())), self);
         fn to_bytes(self) -> [u8; UNIT] = std::mem::transmute::<Self, [u8; UNIT]>(self);
+        fn multiples(self, zero: i32, factor: f32) -> [f32; 8] = {
+            let integers = _mm256_sub_epi32(_mm256_and_si256(self, _mm256_set1_epi32(0xff)), _mm256_set1_epi32(zero));
+            bytemuck::cast(_mm256_mul_ps(_mm256_cvtepi32_ps(integers), _mm256_set1_ps(factor)))
+        };
+        fn largest(floats: &[f32; UNIT]) -> f32 = {
+            let ([a, b, c, d], magnitude) = (bytemuck::cast::<_, [Self; 4]>(*floats), _mm256_set1_epi32(i32::MAX));
+            let eight = _mm256_max_epi32(
+                _mm256_max_epi32(_mm256_and_si256(a, magnitude), _mm256_and_si256(b, magnitude)),
+                _mm256_max_epi32(_mm256_and_si256(c, magnitude), _mm256_and_si256(d, magnitude)),
+            );
+            let four = _mm_max_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256::<1>(eight));
+            let two = _mm_max_epi32(four, _mm_unpackhi_epi64(four, four));
+            _mm_cvtss_f32(_mm_castsi128_ps(_mm_max_epi32(two, _mm_srli_epi64::<32>(two))))
+        };
+        fn rounded(floats: &[f32; UNIT], factor: f32) -> (Self, [i32; 2]) = {
+            let ([a, b, c, d], factor) = (bytemuck::cast::<_, [__m256; 4]>(*floats), _mm256_set1_ps(factor));
+            let shuffled = _mm256_packs_epi16(
+                _mm256_packs_epi32(_mm256_cvtps_epi32(_mm256_mul_ps(a, factor)), _mm256_cvtps_epi32(_mm256_mul_ps(b, factor))),
+                _mm256_packs_epi32(_mm256_cvtps_epi32(_mm256_mul_ps(c, factor)), _mm256_cvtps_epi32(_mm256_mul_ps(d, factor))),
+            );
+            let bytes = _mm256_permutevar8x32_epi32(shuffled, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+            let quarters = _mm256_sad_epu8(bytes.flip(), _mm256_setzero_si256());
+            let halves = _mm256_add_epi32(quarters, _mm256_unpackhi_epi64(quarters, quarters));
+            let sums: [i32; 8] = bytemuck::cast(_mm256_sub_epi32(halves, _mm256_set1_epi32(128 * 16)));
+            (bytes, [sums[0], sums[4]])
+        };
         fn halves(bits: [u16; 4]) -> [f32; 4] = {
             let [a, b, c, d] = bits;
             bytemuck::cast(_mm_cvtph_ps(_mm_setr_epi16(a as i16, b as i16, c as i16, d as i16, 0, 0, 0, 0)))

@@ -65,8 +65,6 @@ impl<const PAIRS: bool> Vector for Avx512<PAIRS> {
         unsafe fn load_f16(from: *const u16) -> Self = Self(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast())));
         unsafe fn load_u8(from: *const u8) -> Self =
             Self::from_integers(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()))).convert_bits();
-        unsafe fn store_words(self, to: *mut f32) =
-            if PAIRS { to.cast::<__m256bh>().write_unaligned(_mm512_cvtneps_pbh(self.0)) } else { self.store(to) };
         unsafe fn store(self, to: *mut f32) = _mm512_storeu_ps(to, self.0);
         unsafe fn store_upper(self, to: *mut u16) =
             _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(self.shift_right(16).integers()));
@@ -123,19 +121,19 @@ fn enabled_with_byte_dots<R>(work: impl FnOnce() -> R) -> R {
 }
 
 impl ByteDot for Avx512<false> {
+    type Codes = __m256i;
+
     #[inline(always)]
     fn enter_dots<R>(work: impl FnOnce() -> R) -> R {
         // SAFETY: this trait is only used where `has_byte_dots` holds.
         unsafe { enabled_with_byte_dots(work) }
     }
 
-    #[inline(always)]
-    unsafe fn dot_bytes<const WIDE: bool>(codes: *const u8, input: *const i8) -> Self {
-        // SAFETY: the processor has VNNI, and the caller vouches for the pointers.
-        unsafe {
-            let (codes, input) = (_mm512_loadu_si512(codes.cast()), _mm512_loadu_si512(input.cast()));
-            Self::from_integers(_mm512_dpbusd_epi32(_mm512_setzero_si512(), codes, input)).convert_bits()
-        }
+    intrinsics! {
+        fn from_units(unit: impl Fn(usize) -> __m256i, number: usize) -> Self =
+            Self::from_integers(_mm512_inserti64x4::<1>(_mm512_castsi256_si512(unit(2 * number)), unit(2 * number + 1)));
+        fn add_products(self, codes: Self, input: Self, _bits: usize) -> Self =
+            Self::from_integers(_mm512_dpbusd_epi32(self.integers(), codes.integers(), input.integers()));
     }
 
     intrinsics! {

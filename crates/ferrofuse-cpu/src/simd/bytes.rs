@@ -6,9 +6,12 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::Vector;
+use super::math::ROUNDER;
 
 /// The codes that are unpacked at a time.
 pub(crate) const UNIT: usize = 32;
+/// The bytes in a lane.
+pub(crate) const QUAD: usize = 4;
 
 /// [`UNIT`] unsigned codes, one in each byte.
 pub(crate) trait Codes: Copy {
@@ -29,22 +32,60 @@ pub(crate) trait Codes: Copy {
     /// The entries that codes below 16 number.
     fn look_up(self, book: &[i8; 16]) -> Self;
     fn to_bytes(self) -> [u8; UNIT];
+    /// Eight codes of `width` bits from these positions in 16 bytes, each in the first of four bytes.
+    unsafe fn from_positions(from: *const u8, positions: [usize; 8], width: usize) -> Self;
+    /// `factor · (code - zero)` for the first code of every four.
+    fn multiples(self, zero: i32, factor: f32) -> [f32; 8];
+    /// The greatest magnitude among some numbers, or a NaN if there is one.
+    fn largest(floats: &[f32; UNIT]) -> f32;
+    /// The signed bytes nearest to `factor` times some numbers, and the sum of each half of those.
+    fn rounded(floats: &[f32; UNIT], factor: f32) -> (Self, [i32; 2]);
     /// The `f16` numbers with these bits.
     fn halves(bits: [u16; 4]) -> [f32; 4];
 }
 
 /// A vector whose lanes can each take the products of four pairs of bytes.
+///
+/// Codes have at most `bits` bits, which must be a constant. Inputs lie within ±127.
 pub(crate) trait ByteDot: Vector {
-    /// What [`ByteDot::dot_bytes`] takes from each code.
-    const OFFSET: f32 = 0.0;
+    type Codes: Codes;
+    /// Whether products take codes of eight bits as signed, so that those must have 128 taken from them first.
+    const SIGNED: bool = false;
 
     /// As [`Vector::enter`], with the instructions of this trait too.
     fn enter_dots<R>(work: impl FnOnce() -> R) -> R;
-    /// For each lane, `Σ (code - OFFSET) · input` over its four bytes. Inputs lie within ±127, and codes below 128
-    /// unless they are `WIDE`.
-    unsafe fn dot_bytes<const WIDE: bool>(codes: *const u8, input: *const i8) -> Self;
+    /// The vector with this number among the codes of some units.
+    fn from_units(unit: impl Fn(usize) -> Self::Codes, number: usize) -> Self;
+    /// Adds `Σ code · input` over the four bytes of each lane to partial sums, which start as zeros.
+    fn add_products(self, codes: Self, input: Self, bits: usize) -> Self;
     /// For each lane, the float of its group of `1 << shift` bytes, 16 or more. It may read four floats.
     unsafe fn spread(groups: *const f32, shift: u32) -> Self;
+
+    /// How often products can be added to partial sums.
+    #[inline(always)]
+    fn capacity(_bits: usize) -> usize {
+        UNIT / QUAD
+    }
+
+    /// The same vector. The compiler must compute it here, and cannot regroup the sums that it is part of.
+    #[inline(always)]
+    fn pinned(self) -> Self {
+        self
+    }
+
+    /// Partial sums as an integer in each lane.
+    #[inline(always)]
+    fn total(self, _bits: usize) -> Self {
+        self
+    }
+}
+
+/// [`ByteDot::from_units`] for vectors of half a unit.
+#[inline(always)]
+pub(crate) fn half_unit<V: Vector>(unit: impl Fn(usize) -> [u8; UNIT], number: usize) -> V {
+    const { assert!(V::LANES * QUAD == UNIT / 2) };
+    // SAFETY: either half of a unit fills a vector.
+    unsafe { V::load(bytemuck::cast::<_, [f32; UNIT / QUAD]>(unit(number / 2))[number % 2 * V::LANES..].as_ptr()) }
 }
 
 /// Plain Rust, which the compiler vectorises where it can.
@@ -96,6 +137,29 @@ impl Codes for [u8; UNIT] {
     #[inline(always)]
     fn to_bytes(self) -> [u8; UNIT] {
         self
+    }
+
+    #[inline(always)]
+    unsafe fn from_positions(from: *const u8, positions: [usize; 8], width: usize) -> Self {
+        // SAFETY: the caller vouches for 16 bytes.
+        let code = |position: usize| (unsafe { *from.add(position / 8) }) >> (position % 8) & u8::MAX >> (8 - width);
+        bytemuck::cast(positions.map(|position| [code(position), 0, 0, 0]))
+    }
+
+    #[inline(always)]
+    fn multiples(self, zero: i32, factor: f32) -> [f32; 8] {
+        from_fn(|i| factor * (i32::from(self[QUAD * i]) - zero) as f32)
+    }
+
+    #[inline(always)]
+    fn largest(floats: &[f32; UNIT]) -> f32 {
+        f32::from_bits(floats.iter().fold(0, |most, x| most.max(x.abs().to_bits())))
+    }
+
+    #[inline(always)]
+    fn rounded(floats: &[f32; UNIT], factor: f32) -> (Self, [i32; 2]) {
+        let bytes = floats.map(|x| (x * factor + ROUNDER).to_bits() as u8);
+        (bytes, from_fn(|half| bytes[half * UNIT / 2..][..UNIT / 2].iter().map(|&byte| i32::from(byte as i8)).sum()))
     }
 
     #[inline]

@@ -87,6 +87,21 @@ macro_rules! vectorized {
 }
 pub(crate) use vectorized;
 
+/// Repeats an expression with `$i` as each number below a constant of up to 16, whatever the optimiser would choose.
+macro_rules! unrolled {
+    ($i:ident < $count:expr, $body:expr) => {
+        const { assert!($count <= 16) };
+        $crate::simd::unrolled!(@each $i, $count, $body; 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+    };
+    (@each $i:ident, $count:expr, $body:expr; $($number:literal)+) => {$(
+        if const { $number < $count } {
+            let $i: usize = $number;
+            $body;
+        }
+    )+};
+}
+pub(crate) use unrolled;
+
 /// The lanes of the widest vector.
 pub(crate) const MAX_LANES: usize = 16;
 
@@ -162,13 +177,6 @@ pub(crate) trait Vector:
     fn zip(self, other: Self) -> [Self; 2];
     /// For each `i` below 4, the sum of the lanes `i`, `i + 4` and so on.
     fn fold_to_four(self) -> [f32; 4];
-
-    /// Stores the lanes as operands of [`Vector::dot_add`], [`Vector::PER_WORD`] of them in each word.
-    #[inline(always)]
-    unsafe fn store_words(self, to: *mut f32) {
-        // SAFETY: the caller vouches for the pointer.
-        unsafe { self.store(to) }
-    }
 
     /// `addend` plus, in each lane, the products of the [`Vector::PER_WORD`] elements there.
     #[inline(always)]

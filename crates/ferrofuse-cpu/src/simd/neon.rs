@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 
 use super::Vector;
-use super::bytes::ByteDot;
+use super::bytes::{ByteDot, UNIT, half_unit};
 
 /// Four lanes.
 #[derive(Clone, Copy)]
@@ -90,11 +90,10 @@ fn enabled_with_byte_dots<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// For each lane, the sum of the products of its four bytes.
+/// Adds to each lane the products of its four bytes.
 #[inline]
 #[target_feature(enable = "dotprod")]
-fn signed_dot(a: int8x16_t, b: int8x16_t) -> int32x4_t {
-    let mut sums = vdupq_n_s32(0);
+fn signed_dot(mut sums: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
     // SAFETY: the instruction touches only these registers.
     unsafe {
         std::arch::asm!(
@@ -106,7 +105,8 @@ fn signed_dot(a: int8x16_t, b: int8x16_t) -> int32x4_t {
 }
 
 impl ByteDot for Neon {
-    const OFFSET: f32 = 128.0;
+    type Codes = [u8; UNIT];
+    const SIGNED: bool = true;
 
     #[inline(always)]
     fn enter_dots<R>(work: impl FnOnce() -> R) -> R {
@@ -115,11 +115,12 @@ impl ByteDot for Neon {
     }
 
     #[inline(always)]
-    unsafe fn dot_bytes<const WIDE: bool>(codes: *const u8, input: *const i8) -> Self {
-        // SAFETY: the processor has the dot product, and the caller vouches for the pointers.
-        unsafe {
-            Self(vcvtq_f32_s32(signed_dot(veorq_s8(vld1q_s8(codes.cast()), vdupq_n_s8(i8::MIN)), vld1q_s8(input))))
-        }
+    fn from_units(unit: impl Fn(usize) -> [u8; UNIT], number: usize) -> Self {
+        half_unit(unit, number)
+    }
+
+    intrinsics! {
+        fn add_products(self, codes: Self, input: Self, _bits: usize) -> Self = Self(signed_dot(self.0, codes.0, input.0));
     }
 
     intrinsics! {

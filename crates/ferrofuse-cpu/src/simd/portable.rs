@@ -5,7 +5,7 @@ use std::array::from_fn;
 use half::f16;
 
 use super::Vector;
-use super::bytes::ByteDot;
+use super::bytes::{ByteDot, QUAD, UNIT, half_unit};
 
 /// Four lanes.
 #[derive(Clone, Copy)]
@@ -147,17 +147,25 @@ impl Vector for Portable {
 }
 
 impl ByteDot for Portable {
+    type Codes = [u8; UNIT];
+
     #[inline(always)]
     fn enter_dots<R>(work: impl FnOnce() -> R) -> R {
         work()
     }
 
-    #[inline]
-    unsafe fn dot_bytes<const WIDE: bool>(codes: *const u8, input: *const i8) -> Self {
-        // SAFETY: the caller vouches for the pointers.
-        let (codes, input) = unsafe { (*codes.cast::<[u8; 16]>(), *input.cast::<[i8; 16]>()) };
+    #[inline(always)]
+    fn from_units(unit: impl Fn(usize) -> [u8; UNIT], number: usize) -> Self {
+        half_unit(unit, number)
+    }
+
+    /// Out of line, since the loops around it are unrolled for each format.
+    #[inline(never)]
+    fn add_products(self, codes: Self, input: Self, _bits: usize) -> Self {
+        let (codes, input): ([u8; 16], [i8; 16]) = (bytemuck::cast(codes.0), bytemuck::cast(input.0));
         let products: [i32; 16] = from_fn(|i| i32::from(codes[i]) * i32::from(input[i]));
-        Self(from_fn(|lane| products[4 * lane..][..4].iter().sum::<i32>() as f32))
+        let sums: [i32; 4] = from_fn(|lane| products[QUAD * lane..][..QUAD].iter().sum());
+        self.add_bits(Self(bytemuck::cast(sums)))
     }
 
     #[inline]

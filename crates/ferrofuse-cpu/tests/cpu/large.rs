@@ -2,7 +2,7 @@
 
 use ferrofuse_ir::conformance::cases::{AttentionShape, DeltaRuleShape, matmul_case, packed_matmul_case, softmax};
 use ferrofuse_ir::conformance::{Builder, Case, Fill, check};
-use ferrofuse_ir::{DType, Format, Layout, ReduceOp};
+use ferrofuse_ir::{Anchor, DType, Format, Layout, ParamId, ReduceOp};
 
 use crate::launch::{backends, run};
 
@@ -36,13 +36,40 @@ fn products(dtype: DType) -> Vec<Case> {
     cases
 }
 
+fn packed_products() -> Vec<Case> {
+    let case = |dtype, format, lhs: [usize; 2]| packed_matmul_case(dtype, format, &Layout::contiguous(&lhs), 103, None);
+    let formats = [Format::Q6_K, Format::Affine { bits: 4, group: 128 }];
+    let deep =
+        formats.into_iter().flat_map(|format| [DType::BF16, DType::F32].map(|dtype| case(dtype, format, [11, 1_792])));
+    // Among so many results, some lie where the noise of quantising would outweigh them. These rows lose nothing by it.
+    let mut tall = case(DType::BF16, Format::Q5_1, [150, 96]);
+    let lhs = operands(&tall)[0];
+    tall.fills[lhs] = Fill::each(|_, rng| rng.uniform(-1.0, 1.0).round());
+    deep.chain([tall]).collect()
+}
+
+/// The parameters of a packed product's rows and of its matrix.
+fn operands(case: &Case) -> [ParamId; 2] {
+    let Anchor::PackedMatmul(op) = &case.kernel.anchor else { panic!("{} is no packed product", case.name) };
+    [op.lhs.param, op.matrix.param]
+}
+
 #[test]
 fn large_shapes_equal_the_interpreter() {
-    let lhs = Layout::contiguous(&[11, 1_792]);
-    let packed = [Format::Q6_K, Format::Affine { bits: 4, group: 128 }]
-        .map(|format| packed_matmul_case(DType::BF16, format, &lhs, 103, None));
-    let cases = [bodies(), products(DType::F32), products(DType::BF16), packed.into()].concat();
+    let cases = [bodies(), products(DType::F32), products(DType::BF16), packed_products()].concat();
     backends().for_each(|cpu| check(&*cpu, &cases));
+}
+
+#[test]
+fn the_largest_codes_and_inputs_overflow_no_integer_sum() {
+    for (bits, rows) in [4, 5, 6, 8].into_iter().flat_map(|bits| [(bits, 1), (bits, 9)]) {
+        let format = Format::Affine { bits, group: 64 };
+        let mut case = packed_matmul_case(DType::BF16, format, &Layout::contiguous(&[rows, 128]), 5, None);
+        let [lhs, matrix] = operands(&case);
+        case.fills[matrix] = Fill::cycle([f64::from(u32::MAX)]);
+        case.fills[lhs] = Fill::cycle([1.0]);
+        backends().for_each(|cpu| check(&*cpu, std::slice::from_ref(&case)));
+    }
 }
 
 #[test]

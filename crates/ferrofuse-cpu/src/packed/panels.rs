@@ -1,0 +1,110 @@
+//! One task of a large product in integers: its rows are quantised into panels, and strips of lines pass by those.
+
+use std::ops::Range;
+
+use super::quantize::QuantizedRow;
+use super::tile::{CODES_STRIDE, DEPTH, Panel, TERMS_STRIDE, Tiles};
+use super::{Matrix, Unpacked, Workspace};
+use crate::memory::{Address, Scratch};
+use crate::product::{Panels, STRIP};
+use crate::simd::bytes::{QUAD, UNIT};
+
+/// Whole rows, in panels.
+struct QuantizedRows {
+    _scratch: Scratch,
+    first: Panel,
+    /// The lanes of a panel, the numbers in a row, and the numbers of each sum.
+    width: usize,
+    length: usize,
+    step: usize,
+}
+
+impl QuantizedRows {
+    /// Each of `rows` must be as long as a line.
+    unsafe fn new(matrix: &Matrix, rows: &[Address]) -> QuantizedRows {
+        let (width, length, step) = (matrix.loops.panel, matrix.length, matrix.block.group.min(UNIT));
+        let words = [QUAD, UNIT, step].map(|numbers| length / numbers);
+        let (_scratch, [bytes, scales, sums]) =
+            Scratch::with_parts(words.map(|words| words * rows.len().next_multiple_of(width)));
+        let panels = QuantizedRows { _scratch, first: Panel { bytes, scales, sums }, width, length, step };
+        for (number, rows) in rows.chunks(width).enumerate() {
+            // SAFETY: the caller vouches for the rows, and the scratch memory has room for their words.
+            unsafe {
+                let quantize = |&row| QuantizedRow::new(matrix, row);
+                let (rows, to): (Vec<_>, _) = (rows.iter().map(quantize).collect(), panels.from(number, 0));
+                for (part, to) in [to.bytes, to.scales, to.sums].into_iter().enumerate() {
+                    let start = |row: &QuantizedRow| {
+                        Address([row.bytes.at(0), row.scales_of(UNIT), row.sums_of(step)][part].cast())
+                    };
+                    // Spare lanes repeat rows.
+                    let starts: Vec<Address> = rows.iter().cycle().take(width).map(start).collect();
+                    (matrix.words.pack_lines)(&starts, words[part], Panels::one(to, width));
+                }
+            }
+        }
+        panels
+    }
+
+    /// A panel, from one of its numbers on.
+    fn from(&self, panel: usize, number: usize) -> Panel {
+        let at =
+            |start: *mut f32, numbers: usize| start.wrapping_add((panel * self.length + number) / numbers * self.width);
+        let Panel { bytes, scales, sums } = self.first;
+        Panel { bytes: at(bytes, QUAD), scales: at(scales, UNIT), sums: at(sums, self.step) }
+    }
+}
+
+impl Matrix {
+    /// Writes the products of many rows with some lines, rounded to elements. `out` has the address of each row's.
+    pub unsafe fn multiply_in_panels(
+        &self,
+        params: &[Address],
+        rows: &[Address],
+        lines: Range<usize>,
+        mut out: Vec<Address>,
+    ) {
+        let Matrix { length, block, loops, products, .. } = self;
+        let depth = length.div_ceil(length.div_ceil(DEPTH)).next_multiple_of(block.values);
+        let stride = rows.len().next_multiple_of(loops.panel);
+        let workspace = Workspace::new(STRIP * CODES_STRIDE, STRIP * TERMS_STRIDE);
+        let (_scratch, [sums, biases]) = Scratch::with_parts([STRIP * stride, STRIP * TERMS_STRIDE]);
+        let (unpacked, excess) = (workspace.unpacked, f32::from(loops.offset) - self.zero());
+        // SAFETY: the caller vouches for the rows, the lines and the results, and the scratch memory has room.
+        unsafe {
+            let panels = QuantizedRows::new(self, rows);
+            for strip in lines.clone().step_by(STRIP).map(|line| line..lines.end.min(line + STRIP)) {
+                sums.write_bytes(0, STRIP * stride);
+                for part in (0..*length).step_by(depth).map(|first| first..(first + depth).min(*length)) {
+                    for (number, line) in strip.clone().enumerate() {
+                        self.unpack(
+                            params,
+                            line,
+                            part.clone(),
+                            unpacked.after(number * CODES_STRIDE, number * TERMS_STRIDE),
+                        );
+                    }
+                    if loops.offset != 0 {
+                        let codes = std::slice::from_raw_parts_mut(unpacked.codes, strip.len() * CODES_STRIDE);
+                        codes.iter_mut().for_each(|code| *code = code.wrapping_sub(loops.offset));
+                    }
+                    for at in 0..STRIP * TERMS_STRIDE {
+                        *biases.add(at) = *unpacked.biases.add(at) + excess * *unpacked.scales.add(at);
+                    }
+                    for panel in 0..stride / loops.panel {
+                        (loops.tiles)(&Tiles {
+                            lines: Unpacked { biases, ..unpacked },
+                            count: strip.len(),
+                            length: part.len(),
+                            group: block.group,
+                            panel: panels.from(panel, part.start),
+                            sums: sums.add(panel * loops.panel),
+                            stride,
+                        });
+                    }
+                }
+                (products.narrow_columns)(sums, stride, strip.len(), &out);
+                out.iter_mut().for_each(|row| *row = row.element(strip.len() as i64, products.size));
+            }
+        }
+    }
+}
