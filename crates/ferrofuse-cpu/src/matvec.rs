@@ -74,9 +74,9 @@ impl Rows {
     }
 }
 
-/// How many lines of `length` elements make one task.
-pub(crate) fn lines_per_task(products: &Products, length: usize) -> usize {
-    (TASK_BYTES / (length * products.size)).clamp(1, 1024).next_multiple_of(MAX_LANES)
+/// How many of some lines, of so many bytes each, make one task. Each thread gets several, so that all end together.
+pub(crate) fn lines_per_task(lines: usize, line_bytes: usize) -> usize {
+    (TASK_BYTES / line_bytes).min(lines.div_ceil(4 * pool::threads())).clamp(1, 1024).next_multiple_of(MAX_LANES)
 }
 
 impl Plan {
@@ -115,7 +115,8 @@ impl Plan {
             let dense = self.packed.iter().any(Option::is_none).then(|| Rows::new(products, starts(), length));
             (dense, self.packed.iter().flatten().next().map(|matrix| matrix.input(starts())))
         };
-        let each = lines_per_task(products, length);
+        let line_bytes = self.packed.iter().flatten().next().map_or(length * products.size, packed::Matrix::line_bytes);
+        let each = lines_per_task(op.weights.iter().map(|weight| weight.matrix.layout.shape[0]).sum(), line_bytes);
         let tasks_of = |weight: &Weight| weight.matrix.layout.shape[0].div_ceil(each);
         pool::for_each(op.weights.iter().map(tasks_of).sum(), self.product_cost(), &|mut task| {
             let mut number = 0;

@@ -124,11 +124,12 @@ impl Plan {
         words.div_ceil(words.div_ceil(DEPTH)).next_multiple_of(self.products.lanes.max(block))
     }
 
-    /// The rows and the columns of each task of a group, if it should make about `wanted` tasks.
-    fn task_size(&self, group: &Group, wanted: usize) -> [usize; 2] {
-        let [_, k, n] = self.sizes;
+    /// The rows and the columns of each task of a group, which is one of so many.
+    fn task_size(&self, group: &Group, groups: usize) -> [usize; 2] {
+        let ([_, k, n], wanted) = (self.sizes, (4 * pool::threads()).div_ceil(groups));
         if self.has_few_rows(group) {
-            return [group.rows, matvec::lines_per_task(self.products, k)];
+            let line_bytes = self.packed.as_ref().map_or(k * self.products.size, packed::Matrix::line_bytes);
+            return [group.rows, matvec::lines_per_task(n * groups, line_bytes)];
         }
         if self.packed.as_ref().is_some_and(packed::Matrix::quantizes) {
             let blocks = group.rows.div_ceil(QUANTIZED_TASK[0]);
@@ -147,10 +148,9 @@ impl Plan {
     }
 
     fn tasks<'a>(&self, groups: &'a [Group]) -> Vec<Task<'a>> {
-        let (n, wanted) = (self.sizes[2], (4 * pool::threads()).div_ceil(groups.len()));
-        let mut tasks = Vec::new();
+        let (n, mut tasks) = (self.sizes[2], Vec::new());
         for group in groups {
-            let [height, width] = self.task_size(group, wanted);
+            let [height, width] = self.task_size(group, groups.len());
             for column in (0..n).step_by(width) {
                 for row in (0..group.rows).step_by(height) {
                     let (rows, columns) = (row..group.rows.min(row + height), column..n.min(column + width));

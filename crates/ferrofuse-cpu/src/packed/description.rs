@@ -1,8 +1,8 @@
 //! Formats as types, so that the loops for each are built from its description at compile time.
 
-use ferrofuse_ir::{Block, Factor, Field, Format, Meaning};
+use ferrofuse_ir::{Bits, Block, Factor, Field, Format, Meaning};
 
-use crate::simd::bytes::{ByteDot, UNIT};
+use crate::simd::bytes::{ByteDot, Fields, QUAD, UNIT};
 
 pub(super) trait Description {
     const BLOCK: Block;
@@ -12,7 +12,7 @@ pub(super) trait Description {
     const BITS: usize = if let Meaning::Less(_) = Self::BLOCK.codes.meaning { Self::BLOCK.codes.width() } else { 8 };
     /// Whether the terms lie in arrays of their own. The size of a group then varies, from a unit up.
     const BESIDE: bool = matches!(Self::BLOCK.scale.factor, Factor::Beside);
-    const CODES: Positions = Positions::new(Some(Self::BLOCK.codes), 16);
+    const CODES: Positions = Positions::new(Self::BLOCK.codes);
     const SCALES: Window = Window::new(Self::BLOCK.scale.multiplier, Self::BLOCK.bytes);
     const BIASES: Window =
         Window::new(if let Some(bias) = Self::BLOCK.bias { bias.multiplier } else { None }, Self::BLOCK.bytes);
@@ -23,17 +23,17 @@ pub(super) trait Specialize {
     fn of<D: Description>() -> Self;
 }
 
-/// Where each sixteenth code of a block lies, or each multiplier of a term: the low bits, and the high ones.
+/// Where each sixteenth code of a block lies: the low bits, and the high ones.
 #[derive(Clone, Copy)]
 pub(super) struct Positions {
     pub low: [usize; 16],
     pub high: [usize; 16],
 }
 
-/// The 16 bytes of a block that hold the multipliers of a term, and their positions in those.
+/// The 16 bytes of a block that hold the multipliers of a term, and how to read each eight of them.
 pub(super) struct Window {
     pub start: usize,
-    pub positions: Positions,
+    pub eights: [Fields; 2],
 }
 
 /// The codes of an affine format are one stream, whatever its groups are.
@@ -78,14 +78,13 @@ pub(super) const fn offset<V: ByteDot, D: Description>() -> u8 {
 }
 
 impl Positions {
-    const fn new(field: Option<Field>, step: usize) -> Positions {
+    const fn new(field: Field) -> Positions {
         let mut positions = Positions { low: [0; 16], high: [0; 16] };
-        let Some(field) = field else { return positions };
         let mut i = 0;
-        while i * step < field.low.count() {
-            positions.low[i] = field.low.position(i * step);
+        while 16 * i < field.low.count() {
+            positions.low[i] = field.low.position(16 * i);
             if let Some(high) = field.high {
-                positions.high[i] = high.position(i * step);
+                positions.high[i] = high.position(16 * i);
             }
             i += 1;
         }
@@ -95,22 +94,37 @@ impl Positions {
 
 impl Window {
     const fn new(field: Option<Field>, block_bytes: usize) -> Window {
-        let mut positions = Positions::new(field, 1);
-        let Some(field) = field else { return Window { start: 0, positions } };
-        let mut start = block_bytes - 16;
-        if positions.low[0] / 8 < start {
-            start = positions.low[0] / 8;
+        let none = Fields { bytes: [0; UNIT], masks: [0; UNIT], multipliers: [0; UNIT], shifts: [0; UNIT] };
+        let Some(Field { low, high, .. }) = field else { return Window { start: 0, eights: [none; 2] } };
+        let high = if let Some(high) = high { high } else { Bits { width: 0, ..low } };
+        let start = min(block_bytes - 16, min(low.start, high.start) / 8);
+        let (mut eights, mut code) = ([none; 2], 0);
+        while code < low.count() {
+            let (fields, at) = (&mut eights[code / 8], code % 8 * QUAD);
+            let [below, above] = [low.position(code) - 8 * start, high.position(code) - 8 * start];
+            assert!(below < 128 && above < 128);
+            (fields.bytes[at], fields.masks[at]) = ((below / 8) as u8, mask(low.width, below));
+            (fields.multipliers[at], fields.shifts[at]) = (1, (below % 8) as u8);
+            if high.width > 0 {
+                (fields.bytes[at + 1], fields.masks[at + 1]) = ((above / 8) as u8, mask(high.width, above));
+                // Whichever part lies too low for the other is moved up.
+                let lift = (above % 8).saturating_sub(below % 8 + low.width);
+                fields.multipliers[at] <<= lift;
+                fields.multipliers[at + 1] = 1 << (below % 8 + lift + low.width - above % 8);
+                fields.shifts[at] += lift as u8;
+                assert!(fields.multipliers[at] < 128 && fields.multipliers[at + 1] < 128);
+            }
+            code += 1;
         }
-        if field.high.is_some() && positions.high[0] / 8 < start {
-            start = positions.high[0] / 8;
-        }
-        let mut i = 0;
-        while i < field.low.count() {
-            positions.low[i] -= 8 * start;
-            positions.high[i] = positions.high[i].saturating_sub(8 * start);
-            assert!(positions.low[i] < 128 && positions.high[i] < 128);
-            i += 1;
-        }
-        Window { start, positions }
+        Window { start, eights }
     }
+}
+
+/// So many bits from a position on, within their byte.
+const fn mask(width: usize, position: usize) -> u8 {
+    u8::MAX >> (8 - width) << (position % 8)
+}
+
+const fn min(a: usize, b: usize) -> usize {
+    if a < b { a } else { b }
 }

@@ -10,8 +10,6 @@ use crate::simd::{CACHE_LINE, MAX_LANES, prefetch, sum_each, unrolled};
 
 /// How many parts of a matrix are read side by side. One stream alone leaves the memory idle.
 pub(super) const STREAMS: usize = 4;
-/// How far ahead of its use memory is asked for, in bytes, beyond the length of a line.
-const AHEAD: usize = 512;
 
 /// `sums[row][line] = Σ rows[row][i] · matrix[line][i]`.
 pub(super) struct Dots<'a> {
@@ -32,6 +30,7 @@ pub(super) struct Dots<'a> {
 /// A line's blocks and its terms.
 #[derive(Clone, Copy)]
 struct Line {
+    number: usize,
     blocks: *const u8,
     terms: Unpacked,
     /// Each of its scales times that of a row, unless its groups may be larger than the row's.
@@ -43,28 +42,35 @@ pub(super) fn terms_stride(groups: usize) -> usize {
     groups.next_multiple_of(MAX_LANES)
 }
 
-pub(super) unsafe fn dots<V: ByteDot, D: Description>(dots: &Dots) {
+pub(super) unsafe fn dots<V: ByteDot, D: Description>(dots: Dots) {
     V::enter_dots(
         #[inline(always)]
         move || {
             let shift = if D::BESIDE { dots.group.max(UNIT) } else { D::BLOCK.group }.ilog2();
             let (blocks, groups) = (dots.length / D::BLOCK.values, dots.length >> shift);
-            let each = dots.lines.div_ceil(STREAMS);
+            let (each, line_bytes) = (dots.lines.div_ceil(STREAMS), blocks * D::BLOCK.bytes);
             for first in 0..each {
-                let number = |stream: usize| (first + stream * each).min(dots.lines - 1);
-                let mut lines = [Line { blocks: dots.matrix.0, terms: dots.terms, scaled: dots.spare }; STREAMS];
+                let mut lines =
+                    [Line { number: 0, blocks: dots.matrix.0, terms: dots.terms, scaled: dots.spare }; STREAMS];
+                // After its last line, a stream most likely goes on with its first one in the lines after these.
+                let ahead = line_bytes * if first + 1 < each { 1 } else { dots.lines - first };
                 // SAFETY: the caller's promise covers these lines, their terms and their sums.
                 unsafe {
                     for (stream, line) in lines.iter_mut().enumerate() {
-                        let at = if D::BESIDE { number(stream) * groups } else { stream * terms_stride(groups) };
-                        line.blocks = line.blocks.add(number(stream) * blocks * D::BLOCK.bytes);
-                        line.terms = line.terms.after(0, at);
+                        let number = (first + stream * each).min(dots.lines - 1);
+                        line.number = number;
+                        line.blocks = line.blocks.add(number * line_bytes);
+                        line.terms = line
+                            .terms
+                            .after(0, if D::BESIDE { number * groups } else { stream * terms_stride(groups) });
                         line.scaled = line.scaled.add(stream * terms_stride(groups));
+                    }
+                    for line in lines {
                         terms::<V::Codes, D>(line.blocks, blocks, line.terms);
                     }
                     for (index, row) in dots.rows.iter().enumerate() {
-                        for (stream, sum) in dot::<V, D>(&lines, blocks, shift, row).into_iter().enumerate() {
-                            *dots.sums.add(index * dots.sums_stride + number(stream)) = sum;
+                        for (line, sum) in lines.iter().zip(dot::<V, D>(&lines, row, [blocks, ahead], shift)) {
+                            *dots.sums.add(index * dots.sums_stride + line.number) = sum;
                         }
                     }
                 }
@@ -74,15 +80,17 @@ pub(super) unsafe fn dots<V: ByteDot, D: Description>(dots: &Dots) {
 }
 
 /// The products of one row with lines of so many blocks, whose groups have `1 << shift` numbers.
+///
+/// Meanwhile it fetches the memory that lies `ahead` bytes further.
 #[inline(always)]
 unsafe fn dot<V: ByteDot, D: Description>(
     lines: &[Line; STREAMS],
-    blocks: usize,
-    shift: u32,
     row: &QuantizedRow,
+    [blocks, ahead]: [usize; 2],
+    shift: u32,
 ) -> [f32; STREAMS] {
     let mut sums = [V::zero(); STREAMS];
-    let (together, ahead) = (step_units::<D>() / D::UNITS, blocks * D::BLOCK.bytes + AHEAD);
+    let (together, row_scales) = (step_units::<D>() / D::UNITS, row.scales_of(D::BLOCK.group.min(UNIT)));
     // SAFETY: the row is padded with zeros, and the caller vouches for the lines and their padded terms.
     unsafe {
         let (row_sums, excess) = (row.sums_of(1 << shift), f32::from(offset::<V, D>()) - zero(D::BLOCK.codes) as f32);
@@ -97,7 +105,7 @@ unsafe fn dot<V: ByteDot, D: Description>(
                     *sum = V::load(terms.biases.add(first)).mul_add(row_sum, *sum);
                 }
                 if !D::BESIDE {
-                    (scale * V::load(row.scales_of(D::BLOCK.group).add(first))).store(scaled.add(first));
+                    (scale * V::load(row_scales.add(first))).store(scaled.add(first));
                 }
             }
         }
@@ -149,7 +157,7 @@ unsafe fn add_step<V: ByteDot, D: Description>(
                 let products = V::zero().add_products(codes, input, D::BITS).total(D::BITS).convert_bits();
                 let scale =
                     V::spread(if D::BESIDE { line.terms.scales } else { line.scaled }.add(first >> shift), shift);
-                *sum = products.mul_add(if D::BESIDE { scale * row_scale } else { scale }, *sum);
+                *sum = products.mul_add(if D::BESIDE { scale * row_scale } else { scale }, *sum).pinned();
             }
         });
     }

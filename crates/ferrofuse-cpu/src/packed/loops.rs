@@ -17,7 +17,7 @@ use crate::simd::{self, portable::Portable};
 pub(super) struct Loops {
     pub unpack: Unpack,
     pub quantize: unsafe fn(&QuantizedRow, &[[f32; UNIT]]),
-    pub dots: unsafe fn(&Dots),
+    pub dots: unsafe fn(Dots),
     pub tiles: unsafe fn(&Tiles),
     /// The rows of a panel.
     pub panel: usize,

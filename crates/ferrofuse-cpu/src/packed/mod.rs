@@ -99,6 +99,11 @@ impl Matrix {
         self.block.values
     }
 
+    /// The bytes of a line, without the terms beside it.
+    pub fn line_bytes(&self) -> usize {
+        self.line_bytes
+    }
+
     /// Whether rows are quantised to multiply this.
     pub fn quantizes(&self) -> bool {
         self.products.size < size_of::<f32>()
@@ -221,7 +226,7 @@ impl Matrix {
         // SAFETY: the caller vouches for the lines and the sums, and the workspace has room for their terms.
         unsafe {
             self.read_beside(params, lines.start, 0..lines.len() * length, terms);
-            (self.loops.dots)(&Dots {
+            (self.loops.dots)(Dots {
                 rows,
                 matrix,
                 lines: lines.len(),

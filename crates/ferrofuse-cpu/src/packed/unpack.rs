@@ -142,15 +142,10 @@ unsafe fn write_term<C: Codes, D: Description, const N: usize>(
         for (block, bits) in bits.iter_mut().enumerate().take(N) {
             *bits = u16::from_le_bytes(*start.add(block * D::BLOCK.bytes + at).cast()) ^ u16::from(term.negated) << 15;
         }
-        let factors = C::halves(bits);
-        let Some(field) = term.multiplier else { return to.copy_from_nonoverlapping(factors.as_ptr(), N) };
-        let (bytes, Positions { low, high }) = (start.add(window.start), &window.positions);
-        unrolled!(eight < D::BLOCK.groups() / 8, {
-            let mut bits = C::from_positions(bytes, low.as_chunks().0[eight], field.low.width);
-            if let Some(Bits { width, .. }) = field.high {
-                bits = bits.below(C::from_positions(bytes, high.as_chunks().0[eight], width), field.low.width);
-            }
-            *to.add(8 * eight).cast() = unsigned(bits, field).multiples(zero(field), factors[0]);
-        });
+        let Some(field) = term.multiplier else { return to.copy_from_nonoverlapping(C::halves(bits).as_ptr(), N) };
+        for (eight, &fields) in window.eights.iter().enumerate().take(D::BLOCK.groups() / 8) {
+            let multipliers = unsigned(C::from_fields(start.add(window.start), fields), field);
+            *to.add(8 * eight).cast() = multipliers.multiples(zero(field), bits[0]);
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::Vector;
-use super::bytes::{ByteDot, Codes, QUAD, UNIT};
+use super::bytes::{ByteDot, Codes, Fields, QUAD, UNIT};
 
 /// Eight lanes.
 #[derive(Clone, Copy)]
@@ -165,12 +165,12 @@ impl Codes for __m256i {
             let bytes = _mm256_cvtepu8_epi16(_mm_loadu_si128(from.cast()));
             _mm256_and_si256(_mm256_or_si256(bytes, _mm256_slli_epi16::<4>(bytes)), _mm256_set1_epi8(15))
         };
-        unsafe fn from_positions(from: *const u8, positions: [usize; 8], width: usize) -> Self = {
-            let [a, b, c, d, e, f, g, h] = positions;
-            let positions = _mm256_setr_epi32(a as _, b as _, c as _, d as _, e as _, f as _, g as _, h as _);
-            let bytes = _mm256_shuffle_epi8(_mm256_loadu2_m128i(from.cast(), from.cast()), _mm256_srli_epi32::<3>(positions));
-            let shifted = _mm256_srlv_epi32(bytes, _mm256_and_si256(positions, _mm256_set1_epi32(7)));
-            _mm256_and_si256(shifted, _mm256_set1_epi32(0xff >> (8 - width)))
+        unsafe fn from_fields(from: *const u8, fields: Fields) -> Self = {
+            let [bytes, masks, multipliers, shifts]: [Self; 4] =
+                bytemuck::cast([fields.bytes, fields.masks, fields.multipliers, fields.shifts]);
+            let window = Avx2::from_integers(_mm256_loadu2_m128i(from.cast(), from.cast())).pinned().integers();
+            let parts = _mm256_and_si256(_mm256_shuffle_epi8(window, bytes), masks);
+            _mm256_srlv_epi32(_mm256_maddubs_epi16(parts, multipliers), shifts)
         };
     }
 
@@ -188,9 +188,9 @@ impl Codes for __m256i {
         fn look_up(self, book: &[i8; 16]) -> Self =
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(book.as_ptr().cast())), self);
         fn to_bytes(self) -> [u8; UNIT] = std::mem::transmute::<Self, [u8; UNIT]>(self);
-        fn multiples(self, zero: i32, factor: f32) -> [f32; 8] = {
+        fn multiples(self, zero: i32, factor: u16) -> [f32; 8] = {
             let integers = _mm256_sub_epi32(_mm256_and_si256(self, _mm256_set1_epi32(0xff)), _mm256_set1_epi32(zero));
-            bytemuck::cast(_mm256_mul_ps(_mm256_cvtepi32_ps(integers), _mm256_set1_ps(factor)))
+            bytemuck::cast(_mm256_mul_ps(_mm256_cvtepi32_ps(integers), _mm256_cvtph_ps(_mm_set1_epi16(factor as i16))))
         };
         fn largest(floats: &[f32; UNIT]) -> f32 = {
             let ([a, b, c, d], magnitude) = (bytemuck::cast::<_, [Self; 4]>(*floats), _mm256_set1_epi32(i32::MAX));

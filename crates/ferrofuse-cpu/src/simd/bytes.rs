@@ -13,6 +13,18 @@ pub(crate) const UNIT: usize = 32;
 /// The bytes in a lane.
 pub(crate) const QUAD: usize = 4;
 
+/// How to read eight codes, whose low and high bits lie in two bytes, or which have only low ones.
+///
+/// A code is `Σ (from[byte] & mask) · multiplier` over both, shifted right. Each array has four bytes for each code.
+#[derive(Clone, Copy)]
+pub(crate) struct Fields {
+    pub bytes: [u8; UNIT],
+    pub masks: [u8; UNIT],
+    /// Powers of two below 128.
+    pub multipliers: [u8; UNIT],
+    pub shifts: [u8; UNIT],
+}
+
 /// [`UNIT`] unsigned codes, one in each byte.
 pub(crate) trait Codes: Copy {
     /// As [`Vector::enter`].
@@ -32,10 +44,10 @@ pub(crate) trait Codes: Copy {
     /// The entries that codes below 16 number.
     fn look_up(self, book: &[i8; 16]) -> Self;
     fn to_bytes(self) -> [u8; UNIT];
-    /// Eight codes of `width` bits from these positions in 16 bytes, each in the first of four bytes.
-    unsafe fn from_positions(from: *const u8, positions: [usize; 8], width: usize) -> Self;
-    /// `factor · (code - zero)` for the first code of every four.
-    fn multiples(self, zero: i32, factor: f32) -> [f32; 8];
+    /// Eight codes from their positions in 16 bytes, each in the first of four bytes.
+    unsafe fn from_fields(from: *const u8, fields: Fields) -> Self;
+    /// `factor · (code - zero)` for the first code of every four. `factor` has the bits of an `f16`.
+    fn multiples(self, zero: i32, factor: u16) -> [f32; 8];
     /// The greatest magnitude among some numbers, or a NaN if there is one.
     fn largest(floats: &[f32; UNIT]) -> f32;
     /// The signed bytes nearest to `factor` times some numbers, and the sum of each half of those.
@@ -140,14 +152,15 @@ impl Codes for [u8; UNIT] {
     }
 
     #[inline(always)]
-    unsafe fn from_positions(from: *const u8, positions: [usize; 8], width: usize) -> Self {
+    unsafe fn from_fields(from: *const u8, Fields { bytes, masks, multipliers, shifts }: Fields) -> Self {
         // SAFETY: the caller vouches for 16 bytes.
-        let code = |position: usize| (unsafe { *from.add(position / 8) }) >> (position % 8) & u8::MAX >> (8 - width);
-        bytemuck::cast(positions.map(|position| [code(position), 0, 0, 0]))
+        let part = |i: usize| u16::from(unsafe { *from.add(bytes[i].into()) } & masks[i]) * u16::from(multipliers[i]);
+        from_fn(|i| if i % QUAD == 0 { ((part(i) + part(i + 1)) >> shifts[i]) as u8 } else { 0 })
     }
 
     #[inline(always)]
-    fn multiples(self, zero: i32, factor: f32) -> [f32; 8] {
+    fn multiples(self, zero: i32, factor: u16) -> [f32; 8] {
+        let factor = f16::from_bits(factor).to_f32();
         from_fn(|i| factor * (i32::from(self[QUAD * i]) - zero) as f32)
     }
 
