@@ -117,7 +117,10 @@ impl ByteDot for Avx2 {
 
     intrinsics! {
         unsafe fn spread(groups: *const f32, shift: u32) -> Self = match shift {
-            4 => Self(_mm256_blend_ps::<0xf0>(_mm256_set1_ps(*groups), _mm256_set1_ps(*groups.add(1)))),
+            4 => {
+                let four = Self(_mm256_loadu2_m128(groups, groups)).pinned();
+                Self(_mm256_permutevar_ps(four.0, _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1)))
+            }
             _ => Self::splat(*groups),
         };
     }
