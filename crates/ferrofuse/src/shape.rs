@@ -157,7 +157,8 @@ pub(crate) fn listed_axes(axes: &dyn Axes, rank: usize) -> Result<Dims> {
 
 /// The shape that all of `shapes` broadcast to.
 pub(crate) fn broadcast<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Result<Dims> {
-    let mut common = Dims::new();
+    let mut shapes = shapes.into_iter();
+    let mut common = Dims::from_slice(shapes.next().unwrap_or_default());
     for shape in shapes {
         if shape.len() > common.len() {
             common.insert_from_slice(0, &shape[..shape.len() - common.len()]);

@@ -19,6 +19,9 @@ pub(crate) type Id = usize;
 #[derive(Default)]
 pub(crate) struct Flow {
     vertices: Vec<Vertex>,
+    /// Where to look for an equal vertex: the first to have each vertex as its latest input, and any other by its hash.
+    /// A long chain so needs no table, which would outgrow the caches.
+    first_users: Vec<Option<Id>>,
     by_hash: FxHashMap<u64, Id>,
     /// The views that stem from a [`Mark::Apart`].
     apart: FxHashSet<Id>,
@@ -49,6 +52,11 @@ impl Vertex {
 }
 
 impl Flow {
+    /// An empty flow with room for so many vertices.
+    pub fn with_capacity(vertices: usize) -> Flow {
+        Flow { vertices: Vec::with_capacity(vertices), first_users: Vec::with_capacity(vertices), ..Flow::default() }
+    }
+
     /// Adds a buffer of `len` elements.
     pub fn input(&mut self, len: usize, dtype: DType) -> Id {
         self.push(Vertex { kind: Kind::Input, inputs: SmallVec::new(), shape: smallvec![len], dtype })
@@ -100,7 +108,8 @@ impl Flow {
         if let Op::Output(index) = op {
             return inputs[0] + 1 + index;
         }
-        let vertex = Vertex { kind: Kind::Op(op.clone()), inputs, shape: node.shape.clone(), dtype: node.dtype };
+        let vertex =
+            Vertex { kind: Kind::Op(op.clone()), inputs, shape: Dims::from_slice(&node.shape), dtype: node.dtype };
         let Some(results) = node.results.get() else {
             return if distinct { self.push(vertex) } else { self.find_or_push(vertex) };
         };
@@ -160,12 +169,17 @@ impl Flow {
 
     pub(super) fn push(&mut self, vertex: Vertex) -> Id {
         self.vertices.push(vertex);
+        self.first_users.push(None);
         self.vertices.len() - 1
     }
 
     fn find_or_push(&mut self, vertex: Vertex) -> Id {
         let next = self.vertices.len();
-        let known = *self.by_hash.entry(FxBuildHasher.hash_one(&vertex)).or_insert(next);
+        let first = vertex.inputs.iter().max().map(|&latest| *self.first_users[latest].get_or_insert(next));
+        let known = match first {
+            Some(first) if first == next || self[first] == vertex => first,
+            _ => *self.by_hash.entry(FxBuildHasher.hash_one(&vertex)).or_insert(next),
+        };
         if known < next && self[known] == vertex { known } else { self.push(vertex) }
     }
 }

@@ -1,7 +1,7 @@
 //! The node behind an array, and the ways to make one.
 
 use std::panic::Location;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use ferrofuse_ir::{Dims, Scalar};
@@ -28,6 +28,8 @@ pub(crate) struct Node {
     trace: Option<Trace>,
     /// The results of an op that has several. Such a node never has a value itself.
     pub results: OnceLock<Box<[OneResult]>>,
+    /// Where the latest walk to reach this node listed it.
+    pub(super) place: AtomicUsize,
     pub state: Mutex<State>,
 }
 
@@ -62,7 +64,17 @@ impl Node {
 
     fn new(shape: &[usize], dtype: DType, device: Device) -> Node {
         let (shape, results, state) = (Dims::from_slice(shape), OnceLock::new(), Mutex::default());
-        Node { id: Node::next_id(), shape, dtype, device, error: None, trace: None, results, state }
+        Node {
+            id: Node::next_id(),
+            shape,
+            dtype,
+            device,
+            error: None,
+            trace: None,
+            results,
+            place: AtomicUsize::new(0),
+            state,
+        }
     }
 
     /// The active trace that this node belongs to.
@@ -93,8 +105,10 @@ impl Drop for Node {
     fn drop(&mut self) {
         let Some(Recipe { inputs: mut pending, .. }) = self.state.get_mut().recipe.take() else { return };
         while let Some(input) = pending.pop() {
-            if let Some(recipe) = Arc::into_inner(input.0).and_then(|mut node| node.state.get_mut().recipe.take()) {
-                pending.extend(recipe.inputs);
+            if let Some(Recipe { inputs, .. }) =
+                Arc::into_inner(input.0).and_then(|mut node| node.state.get_mut().recipe.take())
+            {
+                inputs.into_iter().for_each(|input| pending.push(input));
             }
         }
     }
@@ -146,8 +160,11 @@ impl Array {
     /// Applies a primitive, on the device of its inputs or, with none, on the current one.
     pub(crate) fn primitive(op: Op, inputs: &[&Array], shape: &[usize], dtype: DType) -> Result<Array> {
         let device = inputs.first().map_or_else(Device::current, |input| input.0.device.stream_in_use());
-        let inputs = inputs.iter().map(|input| input.for_use_on(&device)).collect::<Result<_>>()?;
-        Array::assemble(Recipe { op, inputs }, shape, dtype, device, None)
+        let mut recipe = Recipe { op, inputs: Inputs::with_capacity(inputs.len()) };
+        for input in inputs {
+            recipe.inputs.push(input.for_use_on(&device)?);
+        }
+        Array::assemble(recipe, shape, dtype, device, None)
     }
 
     /// Applies a primitive with several results, of these shapes and types.

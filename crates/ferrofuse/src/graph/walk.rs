@@ -1,7 +1,9 @@
 //! Lists the nodes behind some arrays, inputs first.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
 use parking_lot::{Mutex, MutexGuard};
-use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::node::State;
@@ -36,39 +38,34 @@ impl GraphLock {
     /// The walk stops at nodes without a recipe, and at those that `descend` turns down. With a node that has several
     /// results come all of them that still exist.
     pub fn walk(&self, roots: &[&Array], descend: impl Fn(&Node, &State) -> bool) -> (Vec<Visit>, Vec<usize>) {
-        enum Task {
-            Enter(Array),
-            Leave(Array, Op, SmallVec<[u64; 3]>),
-        }
         let mut visits: Vec<Visit> = Vec::new();
-        let mut places = FxHashMap::<u64, usize>::default();
-        let mut tasks: Vec<Task> = roots.iter().rev().map(|&root| Task::Enter(root.clone())).collect();
-        while let Some(task) = tasks.pop() {
-            let visit = match task {
-                Task::Enter(array) if places.contains_key(&array.0.id) => continue,
-                Task::Enter(array) => {
-                    let state = array.0.state.lock();
-                    let recipe = state.recipe.clone().filter(|_| descend(&array.0, &state));
-                    drop(state);
-                    let Some(recipe) = recipe else {
-                        places.insert(array.0.id, visits.len());
-                        visits.push(Visit { array, op: None, inputs: SmallVec::new() });
-                        continue;
-                    };
-                    tasks.push(Task::Leave(array, recipe.op, recipe.inputs.iter().map(|x| x.0.id).collect()));
-                    tasks.extend(recipe.inputs.into_iter().rev().map(Task::Enter));
+        // Each node, and whether its inputs have been listed.
+        let mut tasks: Vec<(Array, bool)> = roots.iter().rev().map(|&root| (root.clone(), false)).collect();
+        while let Some((array, is_ready)) = tasks.pop() {
+            if visits.get(place(&array)).is_some_and(|visit| Arc::ptr_eq(&visit.array.0, &array.0)) {
+                continue;
+            }
+            let state = array.0.state.lock();
+            let (mut op, mut inputs) = (None, SmallVec::new());
+            if let Some(recipe) = state.recipe.as_ref().filter(|_| is_ready || descend(&array.0, &state)) {
+                if !is_ready && !recipe.inputs.is_empty() {
+                    tasks.push((array.clone(), true));
+                    tasks.extend(recipe.inputs.iter().rev().map(|input| (input.clone(), false)));
                     continue;
                 }
-                Task::Leave(array, ..) if places.contains_key(&array.0.id) => continue,
-                Task::Leave(array, op, inputs) => {
-                    Visit { array, op: Some(op), inputs: inputs.iter().map(|id| places[id]).collect() }
-                }
-            };
-            let results = visit.array.0.results.get().into_iter().flatten().rev();
-            tasks.extend(results.filter_map(|result| result.node.upgrade()).map(|node| Task::Enter(Array(node))));
-            places.insert(visit.array.0.id, visits.len());
-            visits.push(visit);
+                op = Some(recipe.op.clone());
+                recipe.inputs.iter().for_each(|input| inputs.push(place(input)));
+                let results = array.0.results.get().into_iter().flatten().rev();
+                results.filter_map(|result| result.node.upgrade()).for_each(|node| tasks.push((Array(node), false)));
+            }
+            drop(state);
+            array.0.place.store(visits.len(), Relaxed);
+            visits.push(Visit { array, op, inputs });
         }
-        (visits, roots.iter().map(|root| places[&root.0.id]).collect())
+        (visits, roots.iter().map(|root| place(root)).collect())
     }
+}
+
+fn place(array: &Array) -> usize {
+    array.0.place.load(Relaxed)
 }

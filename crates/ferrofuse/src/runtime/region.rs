@@ -57,7 +57,7 @@ pub(super) fn run(visits: &[Visit], roots: &[usize]) -> Result<()> {
     let held = held(visits);
     let mut is_wanted = overdue(visits);
     roots.iter().for_each(|&root| is_wanted[root] = true);
-    let (mut flow, mut inputs) = (Flow::default(), Inputs::default());
+    let (mut flow, mut inputs) = (Flow::with_capacity(visits.len()), Inputs::default());
     let mut ids: Vec<Id> = Vec::with_capacity(visits.len());
     for (Visit { array, op, inputs: operands }, &wanted) in visits.iter().zip(&is_wanted) {
         ids.push(match op {
