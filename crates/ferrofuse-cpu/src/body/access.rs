@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::machine::{Frame, Run, Slot, Step};
 use super::space::Space;
 use crate::element::{Element, Float, Lane, with_element};
-use crate::simd::{Vector, prefetch, vectorized};
+use crate::simd::{STREAMS, Vector, prefetch, vectorized};
 
 /// The positions that the lanes of a block take: runs with a fixed step, one after another.
 pub(super) struct Walk {
@@ -174,8 +174,13 @@ fn load_vectors<V: Vector, E: Float>(step: &Step, frame: &Frame) {
             frame,
             #[inline(always)]
             |from, to, length| {
+                let part = length / STREAMS;
                 for i in 0..length / V::LANES {
-                    prefetch(from.wrapping_add(i * V::LANES).wrapping_offset(advance));
+                    // One part of each of the next blocks is fetched, the first part of the furthest.
+                    let (stream, along) = (i % STREAMS, i / STREAMS * V::LANES);
+                    prefetch(
+                        from.wrapping_add(stream * part + along).wrapping_offset((STREAMS - stream) as isize * advance),
+                    );
                     // SAFETY: both sides have `length` elements.
                     unsafe { E::load::<V>(from.add(i * V::LANES)).store(to.add(i * V::LANES)) };
                 }

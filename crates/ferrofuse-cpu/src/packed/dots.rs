@@ -6,10 +6,7 @@ use super::quantize::QuantizedRow;
 use super::unpack::{codes, terms};
 use crate::memory::Address;
 use crate::simd::bytes::{ByteDot, QUAD, UNIT};
-use crate::simd::{CACHE_LINE, MAX_LANES, prefetch, sum_each, unrolled};
-
-/// How many parts of a matrix are read side by side. One stream alone leaves the memory idle.
-pub(super) const STREAMS: usize = 4;
+use crate::simd::{CACHE_LINE, MAX_LANES, STREAMS, prefetch, sum_each, unrolled};
 
 /// `sums[row][line] = Σ rows[row][i] · matrix[line][i]`.
 pub(super) struct Dots<'a> {

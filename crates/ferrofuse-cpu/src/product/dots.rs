@@ -3,10 +3,8 @@
 use super::pack::load_words;
 use crate::element::Float;
 use crate::memory::Address;
-use crate::simd::{Vector, prefetch, sum_each, vectorized};
+use crate::simd::{STREAMS, Vector, prefetch, sum_each, vectorized};
 
-/// How many parts of a matrix are read side by side. One stream alone leaves the memory idle.
-const STREAMS: usize = 4;
 /// How far ahead of its use memory is asked for, in bytes.
 const AHEAD: usize = 1024;
 

@@ -120,6 +120,14 @@ fn enabled_with_byte_dots<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn pinned(mut vector: __m512) -> __m512 {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) vector, options(nomem, nostack, preserves_flags)) };
+    vector
+}
+
 impl ByteDot for Avx512<false> {
     type Codes = __m256i;
 
@@ -134,6 +142,7 @@ impl ByteDot for Avx512<false> {
             Self::from_integers(_mm512_inserti64x4::<1>(_mm512_castsi256_si512(unit(2 * number)), unit(2 * number + 1)));
         fn add_products(self, codes: Self, input: Self, _bits: usize) -> Self =
             Self::from_integers(_mm512_dpbusd_epi32(self.integers(), codes.integers(), input.integers()));
+        fn pinned(self) -> Self = Self(pinned(self.0));
     }
 
     intrinsics! {

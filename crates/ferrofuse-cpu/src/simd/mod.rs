@@ -108,6 +108,9 @@ pub(crate) const MAX_LANES: usize = 16;
 /// The bytes of a cache line.
 pub(crate) const CACHE_LINE: usize = 64;
 
+/// How many parts of an array are read side by side. One stream alone leaves the memory idle.
+pub(crate) const STREAMS: usize = 4;
+
 /// One register of 32-bit lanes. Loads and stores need no alignment beyond that of their elements.
 pub(crate) trait Vector:
     Copy
