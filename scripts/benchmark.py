@@ -111,10 +111,10 @@ def cpu_arrays(args: argparse.Namespace) -> Iterator[Figure]:
     peers = run("array_peers.py")
     for key, ours in run(args.arrays, "table", device="cpu").items():
         yield Figure(ARRAY_WORK[key], "ms", ours, *peers[key])
-    short, long = (run(args.arrays, "chain", ops, device="cpu") for ops in (20_000, 200_000))
-    for name, figures in (("20,000", short), ("200,000", long)):
-        yield Figure(f"build and evaluate {name} chained ops", "ms", figures["ms"])
-        yield Figure(f"memory for {name} chained ops", "MB", figures["kb"] / 1e3)
+    for ops in (2_000, 20_000, 200_000, 2_000_000):
+        figures = run(args.arrays, "chain", ops, device="cpu")
+        yield Figure(f"build and evaluate {ops:,} chained ops", "ms", figures["ms"])
+        yield Figure(f"memory for {ops:,} chained ops", "MB", figures["kb"] / 1e3)
 
 
 def cpu_models(args: argparse.Namespace) -> Iterator[Figure]:
