@@ -105,11 +105,28 @@ fn npy_files() {
     fuzz(&path, |dice| dice.damage(&file, 160), || io::load_npy(&path).and_then(|array| array.to_bytes()).is_ok());
 }
 
+fn all_configs() -> [Value; 8] {
+    let names = ["llama", "mistral", "qwen2", "qwen3", "qwen3-moe", "qwen3.5", "qwen3.5-moe", "mlx"];
+    names.map(|name| fixtures::read_json(&folder(name).join("config.json")))
+}
+
+#[test]
+fn no_size_in_a_config_is_allocated_to_plan_it() {
+    let scratch = TempDir::new().unwrap();
+    for config in all_configs() {
+        for (field, _) in config.as_object().unwrap().iter().filter(|(_, value)| value.is_u64()) {
+            let mut config = config.clone();
+            config[field] = json!(1 << 28);
+            fs::write(scratch.path().join("config.json"), config.to_string()).unwrap();
+            let used = allocation_counter::measure(|| drop(Device::cpu().scope(|| Model::plan(&scratch, &in_f32()))));
+            assert!(used.bytes_max < MAX_BYTES, "`{field}` takes {} bytes in {config}", used.bytes_max);
+        }
+    }
+}
+
 #[test]
 fn configs() {
-    let names = ["llama", "mistral", "qwen2", "qwen3", "qwen3-moe", "qwen3.5", "qwen3.5-moe", "mlx"];
-    let (configs, scratch) =
-        (names.map(|name| fixtures::read_json(&folder(name).join("config.json"))), TempDir::new().unwrap());
+    let (configs, scratch) = (all_configs(), TempDir::new().unwrap());
     let make = |dice: &mut Dice| {
         let mut config = dice.pick(&configs).clone();
         (0..=dice.below(2)).for_each(|_| dice.replace(&mut config));

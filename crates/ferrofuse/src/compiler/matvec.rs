@@ -16,6 +16,8 @@ use super::step::{Schedule, Step, copy_body};
 const REACH: usize = 48;
 /// The most instructions of a prologue, which every group of threads repeats.
 const MAX_PROLOGUE: usize = 64;
+/// The most columns of a result whose loads are checked one by one. A wider product gains nothing by saving a launch.
+const MAX_CHECKED_COLUMNS: usize = 1 << 20;
 
 struct Pass<'a> {
     schedule: &'a mut Schedule,
@@ -251,7 +253,11 @@ fn each_column_once(epilogues: &[&Body], matvec: &Matvec) -> bool {
         if columns.is_empty() || matches!(&columns[..], [only] if only.is_contiguous()) {
             return true;
         }
-        let mut seen = vec![false; weight.matrix.layout.shape[0]];
+        let width = weight.matrix.layout.shape[0];
+        if width > MAX_CHECKED_COLUMNS {
+            return false;
+        }
+        let mut seen = vec![false; width];
         let mut positions = columns.iter().flat_map(|layout| (0..layout.size()).map(|index| layout.position(index)));
         positions.all(|column| !std::mem::replace(&mut seen[column as usize], true))
     })
