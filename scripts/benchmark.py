@@ -108,9 +108,10 @@ def gpu_kernels(args: argparse.Namespace) -> Iterator[Figure]:
 
 
 def cpu_arrays(args: argparse.Namespace) -> Iterator[Figure]:
-    peers = run("array_peers.py")
-    for key, ours in run(args.arrays, "table", device="cpu").items():
-        yield Figure(ARRAY_WORK[key], "ms", ours, *peers[key])
+    rounds = [(run(args.arrays, "table", device="cpu"), run("array_peers.py")) for _ in range(args.rounds)]
+    for key in rounds[0][0]:
+        peers = sorted((theirs[key] for _, theirs in rounds), key=lambda peer: peer[1])
+        yield Figure(ARRAY_WORK[key], "ms", statistics.median(ours[key] for ours, _ in rounds), *peers[len(peers) // 2])
     for ops in (2_000, 20_000, 200_000, 2_000_000):
         figures = run(args.arrays, "chain", ops, device="cpu")
         yield Figure(f"build and evaluate {ops:,} chained ops", "ms", figures["ms"])
@@ -162,7 +163,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
     parser.add_argument("--gguf", nargs="+", type=Path, help="for cpu-models: GGUF files, SmolLM2's BF16 first")
     parser.add_argument("--threads", type=int, default=2, help="for cpu-models")
-    parser.add_argument("--rounds", type=int, default=3, help="for cpu-models")
+    parser.add_argument("--rounds", type=int, default=3, help="for cpu-models and cpu-arrays")
     parser.add_argument("--binary", help="a built ferrofuse; by default cargo builds it")
     parser.add_argument("--arrays", help="a built `arrays` benchmark; by default cargo builds it")
     args = parser.parse_args()

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::machine::{Frame, Run, Slot, Step};
 use super::space::Space;
 use crate::element::{Element, Float, Lane, with_element};
-use crate::simd::{STREAMS, Vector, prefetch, vectorized};
+use crate::simd::{CACHE_LINE, STREAMS, Vector, prefetch, vectorized};
 
 /// The positions that the lanes of a block take: runs with a fixed step, one after another.
 pub(super) struct Walk {
@@ -174,15 +174,24 @@ fn load_vectors<V: Vector, E: Float>(step: &Step, frame: &Frame) {
             frame,
             #[inline(always)]
             |from, to, length| {
-                let part = length / STREAMS;
-                for i in 0..length / V::LANES {
-                    // One part of each of the next blocks is fetched, the first part of the furthest.
-                    let (stream, along) = (i % STREAMS, i / STREAMS * V::LANES);
-                    prefetch(
-                        from.wrapping_add(stream * part + along).wrapping_offset((STREAMS - stream) as isize * advance),
-                    );
-                    // SAFETY: both sides have `length` elements.
-                    unsafe { E::load::<V>(from.add(i * V::LANES)).store(to.add(i * V::LANES)) };
+                let line = CACHE_LINE / size_of::<E>();
+                let rounds = length / (STREAMS * line);
+                for round in 0..rounds {
+                    for stream in 0..STREAMS {
+                        // One part of each of the next blocks is fetched, the first part of the furthest.
+                        let block = from.wrapping_offset((STREAMS - stream) as isize * advance);
+                        prefetch(block.wrapping_add((stream * rounds + round) * line));
+                        for vector in 0..line / V::LANES {
+                            let at = (round * STREAMS + stream) * line + vector * V::LANES;
+                            // SAFETY: both sides have `length` elements.
+                            unsafe { E::load::<V>(from.add(at)).store(to.add(at)) };
+                        }
+                    }
+                }
+                for vector in rounds * STREAMS * line / V::LANES..length / V::LANES {
+                    prefetch(from.wrapping_add(vector * V::LANES).wrapping_offset(advance));
+                    // SAFETY: as above.
+                    unsafe { E::load::<V>(from.add(vector * V::LANES)).store(to.add(vector * V::LANES)) };
                 }
                 length - length % V::LANES
             },
