@@ -74,9 +74,9 @@ impl Rows {
     }
 }
 
-/// How many of some lines, of so many bytes each, make one task. Each thread gets several, so that all end together.
+/// How many of some lines, of so many bytes each, make one task.
 pub(crate) fn lines_per_task(lines: usize, line_bytes: usize) -> usize {
-    (TASK_BYTES / line_bytes).min(lines.div_ceil(4 * pool::threads())).clamp(1, 1024).next_multiple_of(MAX_LANES)
+    (TASK_BYTES / line_bytes).min(lines.div_ceil(pool::wanted_tasks())).clamp(1, 1024).next_multiple_of(MAX_LANES)
 }
 
 impl Plan {

@@ -73,6 +73,11 @@ pub(crate) fn threads() -> usize {
     }
 }
 
+/// How many tasks a kernel should have at least: several for each thread, so that all end together.
+pub(crate) fn wanted_tasks() -> usize {
+    4 * threads()
+}
+
 /// Calls `task` with each number below `tasks`, on several threads if that pays.
 pub(crate) fn for_each(tasks: usize, cost: Cost, task: &(dyn Fn(usize) + Sync)) {
     let threads = if cost < WORTH_SHARING { 1 } else { threads().min(tasks) };

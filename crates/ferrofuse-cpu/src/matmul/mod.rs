@@ -126,15 +126,15 @@ impl Plan {
 
     /// The rows and the columns of each task of a group, which is one of so many.
     fn task_size(&self, group: &Group, groups: usize) -> [usize; 2] {
-        let ([_, k, n], wanted) = (self.sizes, (4 * pool::threads()).div_ceil(groups));
+        let ([_, k, n], wanted) = (self.sizes, pool::wanted_tasks().div_ceil(groups));
         if self.has_few_rows(group) {
             let line_bytes = self.packed.as_ref().map_or(k * self.products.size, packed::Matrix::line_bytes);
             return [group.rows, matvec::lines_per_task(n * groups, line_bytes)];
         }
-        if self.packed.as_ref().is_some_and(packed::Matrix::quantizes) {
+        if let Some(packed) = self.packed.as_ref().filter(|packed| packed.quantizes()) {
             let blocks = group.rows.div_ceil(QUANTIZED_TASK[0]);
             let parts = wanted.div_ceil(blocks).max(n.div_ceil(QUANTIZED_TASK[1]));
-            let rows = group.rows.div_ceil(blocks).next_multiple_of(2 * self.products.lanes);
+            let rows = group.rows.div_ceil(blocks).next_multiple_of(packed.panel_rows());
             return [rows, n.div_ceil(parts).next_multiple_of(STRIP).max(2 * STRIP)];
         }
         let (packed, other) = if self.packs_rows(group) { (group.rows, n) } else { (n, group.rows) };

@@ -109,6 +109,11 @@ impl Matrix {
         self.products.size < size_of::<f32>()
     }
 
+    /// The quantised rows that make one panel.
+    pub fn panel_rows(&self) -> usize {
+        self.loops.panel
+    }
+
     fn zero(&self) -> f32 {
         description::zero(self.block.codes) as f32
     }
