@@ -110,18 +110,23 @@ fn accumulated_parts_give_the_gradient_of_the_whole_batch() {
 
 #[test]
 fn cross_entropy_in_chunks_holds_few_logits_and_reaches_the_head() {
-    Device::current().new_stream().scope(|| {
-        let input = (normal(1, &[2, 256, 16]), normal(2, &[2048, 16]));
-        let targets = random::randint(&random::key(3), &[2, 256], 0..2048);
-        eval(&(&input, &targets)).unwrap();
-        let options = CrossEntropyOptions::new().chunk_rows(16).reduction(Reduction::Sum);
-        let whole = |(x, w): &(Array, Array)| cross_entropy(&x.matmul(&w.t()), &targets, &options);
-        let chunked = |(x, w): &(Array, Array)| cross_entropy_in_chunks(|x| x.matmul(&w.t()), x, &targets, &options);
-        let (got, want) = (value_and_grad(chunked)(&input), value_and_grad(whole)(&input));
-        let (added, all_logits) = (added_bytes(|| eval(&got).unwrap()), 512 * 2048 * 4);
-        assert!(added < all_logits / 4, "{added} bytes");
-        got.arrays().into_iter().zip(want.arrays()).for_each(|(got, want)| assert_near("in chunks", got, want));
-    });
+    // A chunk of 8 rows is a matvec on every device, and one of 16 on some.
+    for (rows, classes) in [(16, 2048), (8, 4096)] {
+        Device::current().new_stream().scope(|| {
+            let input = (normal(1, &[2, 16 * rows, rows]), normal(2, &[classes, rows]));
+            let targets = random::randint(&random::key(3), &[2, 16 * rows], 0..classes as i32);
+            eval(&(&input, &targets)).unwrap();
+            let options = CrossEntropyOptions::new().chunk_rows(rows).reduction(Reduction::Sum);
+            let whole = |(x, w): &(Array, Array)| cross_entropy(&x.matmul(&w.t()), &targets, &options);
+            let chunked =
+                |(x, w): &(Array, Array)| cross_entropy_in_chunks(|x| x.matmul(&w.t()), x, &targets, &options);
+            let (got, want) = (value_and_grad(chunked)(&input), value_and_grad(whole)(&input));
+            let (added, all_logits) = (added_bytes(|| eval(&got).unwrap()), targets.size() * classes * 4);
+            assert!(added < all_logits / 4, "{added} bytes for chunks of {rows}");
+            let pairs = got.arrays().into_iter().zip(want.arrays());
+            pairs.for_each(|(got, want)| assert_near("in chunks", got, want));
+        });
+    }
 }
 
 #[test]

@@ -85,6 +85,8 @@ impl Pass<'_> {
     }
 
     /// Takes in the later products of the same input whose weights are there already.
+    ///
+    /// One that repeats a matrix is a recomputation, which is there so that its result need not be held until then.
     fn take_siblings(&mut self, fused: &mut Fused, near: &mut Vec<Step>) {
         let mut unwritten: FxHashSet<Id> = near.iter().flat_map(|step| step.writes.iter().copied()).collect();
         unwritten.insert(fused.matvec.weights[0].result);
@@ -92,6 +94,7 @@ impl Pass<'_> {
             let Some((input, weight)) = product(step, self.device) else { return true };
             let params = 1 + weight.tensors().count();
             let joins = input == fused.matvec.input
+                && fused.matvec.weights.iter().all(|taken| taken.matrix != weight.matrix)
                 && weight.tensors().all(|tensor| !unwritten.contains(&tensor.param))
                 && fused.params + params <= self.device.max_params;
             if joins {
