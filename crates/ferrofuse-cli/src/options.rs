@@ -80,7 +80,7 @@ impl ModelArgs {
         let device = Device::named(&self.device);
         device.check()?;
         if self.device == "auto" {
-            Device::passed_over().iter().for_each(|reason| eprintln!("warning: running on {device}: {reason}"));
+            Device::passed_over().iter().for_each(|reason| notice!("warning: running on {device}: {reason}"));
         }
         Ok(device)
     }
@@ -99,7 +99,7 @@ fn warn_of_unquantized(model: &Path, options: &LoadOptions) -> Result<()> {
         None => "no other group size does better".to_owned(),
     };
     let (share, group) = (percent(share), options.group_size);
-    eprintln!("warning: {share} of the weights are not quantised, as {group} does not divide their rows; {remedy}");
+    notice!("warning: {share} of the weights are not quantised, as {group} does not divide their rows; {remedy}");
     Ok(())
 }
 
@@ -108,5 +108,7 @@ fn one_of<const N: usize>(numbers: [&'static str; N]) -> impl TypedValueParser<V
 }
 
 fn device_name(name: &str) -> ferrofuse::Result<String> {
+    // An empty variable counts as one that is not set.
+    let name = if name.is_empty() { "auto" } else { name };
     name.parse::<Device>().map(|_| name.to_owned())
 }

@@ -1,4 +1,4 @@
-//! Writes results to standard output.
+//! Writes results to standard output, and progress and warnings to standard error.
 
 use std::fmt;
 use std::io::{ErrorKind, Write};
@@ -18,6 +18,14 @@ impl fmt::Display for Closed {
 }
 
 impl std::error::Error for Closed {}
+
+/// `eprintln!`, but if nobody reads standard error any more the command goes on, and so can still save its work.
+macro_rules! notice {
+    ($($format:tt)+) => {{
+        use std::io::Write;
+        _ = writeln!(std::io::stderr(), $($format)+);
+    }};
+}
 
 /// Writes text at once.
 pub fn text(text: &str) -> Result<()> {

@@ -1,21 +1,29 @@
 //! Catches the signals that ask a program to stop.
 
 use std::io::Result;
+use std::time::{Duration, Instant};
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 #[cfg(unix)]
 use tokio::signal::unix::{SignalKind, signal};
 
+/// A signal that follows another so soon is the same request: `timeout` signals a process and then its group.
+pub const ECHO: Duration = Duration::from_millis(100);
+
 /// Ctrl-C and SIGTERM. From when this is made, inside a runtime, they no longer end the process.
-pub struct Signals(BoxStream<'static, ()>);
+pub struct Signals {
+    source: BoxStream<'static, ()>,
+    latest: Option<Instant>,
+}
 
 impl Signals {
     pub fn new() -> Result<Signals> {
-        Ok(Signals(stream::select(interrupts()?, terminations()?).boxed()))
+        Ok(Signals { source: stream::select(interrupts()?, terminations()?).boxed(), latest: None })
     }
 
     pub async fn next(&mut self) {
-        self.0.next().await;
+        while self.source.next().await.is_some() && self.latest.is_some_and(|latest| latest.elapsed() < ECHO) {}
+        self.latest = Some(Instant::now());
     }
 }
 

@@ -3,9 +3,12 @@
 use std::io::Result;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::thread::sleep;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::{flag, low_level};
+
+use crate::signals::ECHO;
 
 /// From when this is made, the first signal only asks to stop. A second ends the process at once.
 pub struct Stop {
@@ -18,9 +21,16 @@ impl Stop {
         let (stop, is_second) = (Stop { signal: Arc::default() }, Arc::new(AtomicBool::new(false)));
         for signal in [SIGINT, SIGTERM] {
             flag::register_conditional_default(signal, is_second.clone())?;
-            flag::register(signal, is_second.clone())?;
             flag::register_usize(signal, stop.signal.clone(), signal as usize)?;
         }
+        let signal = stop.signal.clone();
+        std::thread::Builder::new().spawn(move || {
+            while signal.load(Ordering::Relaxed) == 0 {
+                sleep(ECHO);
+            }
+            sleep(ECHO);
+            is_second.store(true, Ordering::Relaxed);
+        })?;
         Ok(stop)
     }
 

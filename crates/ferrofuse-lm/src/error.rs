@@ -12,6 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// A file is missing, unreadable or malformed.
     #[error("{}: {problem}", path.display())]
+    #[non_exhaustive]
     File {
         /// The file.
         path: PathBuf,
@@ -20,6 +21,7 @@ pub enum Error {
     },
     /// A field of the model's configuration is missing or makes no sense.
     #[error("the model's config: `{field}` {problem}")]
+    #[non_exhaustive]
     Config {
         /// The field's name.
         field: String,
@@ -28,6 +30,7 @@ pub enum Error {
     },
     /// A weight is missing, or is not what the configuration calls for.
     #[error("the tensor `{name}` {problem}")]
+    #[non_exhaustive]
     Tensor {
         /// The tensor's name.
         name: String,
@@ -56,6 +59,7 @@ pub enum Error {
     },
     /// The run needs more memory than the device has.
     #[error("this run needs {} of memory and the device has {} free; {}", size(*needed), size(*free), remedy(*fits))]
+    #[non_exhaustive]
     TooLarge {
         /// The bytes that the run needs.
         needed: u64,

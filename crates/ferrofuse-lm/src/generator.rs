@@ -51,7 +51,7 @@ impl Generator {
         let (model, tokenizer, template) = (model?, tokenizer?, ChatTemplate::load(folder)?);
         let mut defaults = read_defaults(folder)?;
         defaults.end_tokens.extend(template.special_token("eos_token").and_then(|token| tokenizer.token_id(token)));
-        Ok(Generator { session: Session::new(&model, 1), tokenizer, template, defaults })
+        Ok(Generator { session: Session::new(&model, 1)?, tokenizer, template, defaults })
     }
 
     /// The model.
@@ -76,7 +76,9 @@ impl Generator {
 
     /// The tokens of a conversation.
     pub fn chat_prompt(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
-        self.tokenizer.encode_verbatim(&self.template.render(messages, options)?)
+        let text = self.template.render(messages, options)?;
+        self.tokenizer.check_length(&text, self.model().context())?;
+        self.tokenizer.encode_verbatim(&text)
     }
 
     /// Starts the reply to a prompt.

@@ -58,8 +58,12 @@ impl LoadOptions {
     /// Names the first size that is out of its range.
     pub fn check(&self) -> Result<()> {
         self.context.iter().try_for_each(|&context| check_range("the context", context, MAX_CONTEXT))?;
-        check_range("the batch", self.batch, MAX_BATCH)
+        check_batch(self.batch)
     }
+}
+
+pub(crate) fn check_batch(batch: usize) -> Result<()> {
+    check_range("the batch", batch, MAX_BATCH)
 }
 
 /// A network with its weights on a device. Clones share them.

@@ -1,5 +1,7 @@
 //! How well a model predicts a text, measured as llama.cpp measures it.
 
+use std::ops::ControlFlow;
+
 use ferrofuse::Array;
 
 use crate::{Error, Model, Result, Session};
@@ -25,12 +27,13 @@ impl Perplexity {
 
     /// Cuts tokens into whole windows of the model's context, and scores what each token of a second half predicts.
     ///
-    /// `start` takes the place of each window's first token. `progress` gets the score after each window.
+    /// `start` takes the place of each window's first token. `progress` gets the score after each window, and
+    /// may break off, which gives [`Error::Stopped`].
     pub fn measure(
         model: &Model,
         tokens: &[u32],
         start: Option<u32>,
-        mut progress: impl FnMut(&Perplexity),
+        mut progress: impl FnMut(&Perplexity) -> ControlFlow<()>,
     ) -> Result<Perplexity> {
         let context = model.context();
         if context < Perplexity::LEAST_WINDOW || tokens.len() < context {
@@ -40,14 +43,16 @@ impl Perplexity {
                 tokens.len()
             )));
         }
-        let (mut session, mut score) = (Session::new(model, 1), Perplexity::default());
+        let (mut session, mut score) = (Session::new(model, 1)?, Perplexity::default());
         session.reserve(context)?;
         for window in tokens.chunks_exact(context) {
             let window = [&[start.unwrap_or(window[0])], &window[1..]].concat();
             score.surprise += surprise(&mut session, &window)?;
             score.tokens += context - context / 2 - 1;
             score.windows += 1;
-            progress(&score);
+            if progress(&score).is_break() {
+                return Err(Error::Stopped);
+            }
         }
         if score.value().is_infinite() {
             return Err(Error::Invalid("the perplexity is past the largest number; is the model damaged?".to_owned()));

@@ -90,12 +90,12 @@ pub trait Module: Tree + Any {
         }
     }
 
-    /// Writes every parameter to a safetensors file.
+    /// Writes every parameter to a safetensors file, whose metadata names the format of each quantised weight.
     fn save(&self, path: impl AsRef<Path>) -> Result<()>
     where
         Self: Sized,
     {
-        io::save_safetensors(path, self.parameters())
+        io::save_safetensors_with_metadata(path, self.parameters(), parameters::packings(self))
     }
 
     /// Reads every parameter from a safetensors file that holds just those. After an error nothing has changed.

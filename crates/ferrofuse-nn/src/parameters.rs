@@ -7,9 +7,9 @@ use std::path::Path;
 
 use ferrofuse::{Array, Error, ErrorKind, Result, Tree, io};
 
-use crate::Module;
 use crate::module::join;
 use crate::numbers::require;
+use crate::{Module, Weight};
 
 /// Arrays under the names that they have in a module. It is a module itself, so it can be trained and saved.
 pub type Parameters = BTreeMap<String, Array>;
@@ -76,11 +76,22 @@ pub(crate) fn check_fit(name: &str, old: &Array, new: &Array) -> Result<()> {
     require(wanted == given, ErrorKind::Shape, || format!("`{name}` has the shape {wanted:?}, but {given:?} was given"))
 }
 
+/// The packing of each quantised weight, by the name of its data. Some formats have the same shapes.
+pub(crate) fn packings(module: &impl Module) -> BTreeMap<String, String> {
+    let weights = module.find::<Weight>().into_iter();
+    weights.filter_map(|(path, weight)| Some((join(&path, "weight"), weight.packing()?))).collect()
+}
+
 pub(crate) fn load(module: &mut impl Module, path: &Path) -> Result<()> {
-    let stored = io::load_safetensors(path)?;
+    let (stored, metadata) = io::load_safetensors_with_metadata(path)?;
+    let is_packed_alike = |(name, own): (String, String)| {
+        let saved = metadata.get(&name).unwrap_or(&own);
+        require(*saved == own, ErrorKind::Value, || format!("`{name}` is packed as {saved}, not as {own}"))
+    };
     let is_stored =
         |name: &String| require(stored.contains_key(name), ErrorKind::Value, || format!("`{name}` is missing"));
     let complete = module.parameters().iter().try_for_each(|(name, _)| is_stored(name));
     let in_file = |error: Error| Error::new(error.kind(), format!("{}: {error}", path.display()));
-    complete.and_then(|()| update(module, &stored)).map_err(in_file)
+    let alike = packings(module).into_iter().try_for_each(is_packed_alike);
+    complete.and(alike).and_then(|()| update(module, &stored)).map_err(in_file)
 }

@@ -101,10 +101,17 @@ impl Weight {
     /// The weight that a file means if it stores a grid of `outer` by `inner` equal runs of columns transposed.
     ///
     /// Packed columns cannot be moved, so a quantised weight reorders its input instead.
+    #[doc(hidden)]
     #[track_caller]
     pub fn with_columns_transposed(self, outer: usize, inner: usize) -> Weight {
         let weight = Weight { grid: Some([outer, inner]), ..self };
         if weight.quantized().is_some() { weight } else { weight.dense().into() }
+    }
+
+    /// What the arrays of a quantised weight do not say about their meaning, as it is written into a file.
+    pub(crate) fn packing(&self) -> Option<String> {
+        let grid = self.grid.map(|[outer, inner]| format!(" with columns transposed {outer} by {inner}"));
+        Some(format!("{}{}", self.quantized()?.format(), grid.unwrap_or_default()))
     }
 
     /// `x · selfᵀ`.

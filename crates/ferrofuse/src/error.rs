@@ -130,6 +130,7 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
+#[doc(hidden)]
 impl From<BackendError> for Error {
     fn from(error: BackendError) -> Error {
         let kind = match error {

@@ -11,17 +11,22 @@ use crate::{DType, Result};
 /// The most axes that an array can have.
 pub(crate) const MAX_RANK: usize = 16;
 
-/// Signed integers as they were written, one for each axis.
-pub(crate) type Integers = SmallVec<[i64; 4]>;
+/// Signed integers as they were written, one for each axis. No other crate can name this, which seals two traits.
+pub struct Integers(pub(crate) SmallVec<[i64; 4]>);
+
+/// Keeps other crates from implementing a trait.
+pub trait Sealed {}
 
 /// Any of Rust's integer types, as a size, an axis or an index.
-pub trait Integer: Copy {
+pub trait Integer: Copy + Sealed {
     /// The value, or the nearest one that fits.
     fn to_i64(self) -> i64;
 }
 
 macro_rules! integers {
     ($($type:ty),+) => {$(
+        impl Sealed for $type {}
+
         impl Integer for $type {
             fn to_i64(self) -> i64 {
                 i64::try_from(self).unwrap_or(i64::MAX)
@@ -40,7 +45,7 @@ pub trait Shape {
 
 impl<T: Integer> Shape for [T] {
     fn integers(&self) -> Integers {
-        self.iter().map(|value| value.to_i64()).collect()
+        Integers(self.iter().map(|value| value.to_i64()).collect())
     }
 }
 
@@ -59,7 +64,7 @@ impl<T: Shape + ?Sized> Shape for &T {
 /// The empty array has one element type only, so that `&[]` needs no annotation.
 impl Shape for &[usize; 0] {
     fn integers(&self) -> Integers {
-        Integers::new()
+        Integers(SmallVec::new())
     }
 }
 
@@ -79,7 +84,7 @@ pub trait Axes {
 
 impl<T: Integer> Axes for T {
     fn listed(&self) -> Option<Integers> {
-        Some(Integers::from_slice(&[self.to_i64()]))
+        Some([*self][..].integers())
     }
 }
 
@@ -118,7 +123,7 @@ arrays_of_integers!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16);
 
 /// A shape with no negative size.
 pub(crate) fn sizes(shape: impl Shape) -> Result<Dims> {
-    let shape = shape.integers();
+    let Integers(shape) = shape.integers();
     ensure!(shape.iter().all(|&size| size >= 0), Shape, "the shape {shape:?} has a negative size");
     Ok(shape.iter().map(|&size| size as usize).collect())
 }
@@ -145,7 +150,7 @@ pub(crate) fn axes(axes: impl Axes, rank: usize) -> Result<Dims> {
 
 /// [`axes`] for callers that are not generic.
 pub(crate) fn listed_axes(axes: &dyn Axes, rank: usize) -> Result<Dims> {
-    let Some(listed) = axes.listed() else { return Ok((0..rank).collect()) };
+    let Some(Integers(listed)) = axes.listed() else { return Ok((0..rank).collect()) };
     let mut positions = Dims::new();
     for written in listed {
         let position = axis(written, rank)?;

@@ -11,8 +11,8 @@ pub trait Arrays {
     fn visit<'a>(&'a self, f: &mut dyn FnMut(&'a Array));
 
     /// Feeds `state` whatever tells two values of this type apart besides their arrays, such as lengths and keys.
-    /// A compiled function traces again when this changes.
-    fn structure(&self, _state: &mut dyn Hasher) {}
+    /// A compiled function traces again when this changes, so a flag or a number that is left out goes unnoticed.
+    fn structure(&self, state: &mut dyn Hasher);
 
     /// The arrays, in the order of [`Arrays::visit`].
     fn arrays(&self) -> Vec<&Array> {
@@ -42,6 +42,8 @@ impl Arrays for Array {
     fn visit<'a>(&'a self, f: &mut dyn FnMut(&'a Array)) {
         f(self);
     }
+
+    fn structure(&self, _: &mut dyn Hasher) {}
 }
 
 impl Tree for Array {
@@ -141,6 +143,8 @@ maps! {
 
 impl Arrays for () {
     fn visit<'a>(&'a self, _: &mut dyn FnMut(&'a Array)) {}
+
+    fn structure(&self, _: &mut dyn Hasher) {}
 }
 
 impl Tree for () {

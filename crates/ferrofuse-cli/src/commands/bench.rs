@@ -100,7 +100,7 @@ struct Workload {
 
 impl Workload {
     fn new(model: &Model, batch: usize, length: usize, sampling: Sampling, is_random: bool) -> Result<Workload> {
-        let mut session = Session::new(model, batch);
+        let mut session = Session::new(model, batch)?;
         session.reserve(model.context())?;
         // A large prime step scatters the tokens over the vocabulary.
         let token = |index: usize| (index * 7919 % model.vocabulary()) as u32;

@@ -37,7 +37,7 @@ pub fn run(mut args: Args) -> Result<()> {
         bar.set_position(done);
         if bar.is_hidden() && done * 10 / total > tenths {
             tenths = done * 10 / total;
-            eprintln!("converted {} of {}", HumanBytes(done), HumanBytes(total));
+            notice!("converted {} of {}", HumanBytes(done), HumanBytes(total));
         }
         if stop.is_asked() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });

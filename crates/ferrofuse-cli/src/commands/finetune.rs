@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use ferrofuse_lm::Model;
 use ferrofuse_lm::finetune::{DataOptions, Dataset, Decay, Existing, RunFolder, Settings, Trainer};
 use indicatif::{HumanBytes, ProgressBar};
@@ -134,9 +134,9 @@ pub fn run(args: Args) -> Result<()> {
     let folder = RunFolder::open(&args.out, args.existing(), &mut trainer)?;
     let (done, (training, held_out)) = (trainer.history().losses.len(), trainer.example_counts());
     if done < steps {
-        eprintln!("training on {training} examples with {held_out} held out; {done} of {steps} steps are done");
+        notice!("training on {training} examples with {held_out} held out; {done} of {steps} steps are done");
     } else {
-        eprintln!("the run already has {done} steps; to train it further, raise --steps");
+        notice!("the run already has {done} steps; to train it further, raise --steps");
     }
 
     let stop = Stop::new()?;
@@ -146,7 +146,8 @@ pub fn run(args: Args) -> Result<()> {
         step => format!("training stopped, and {} keeps the checkpoint of step {step}", args.out.display()),
     })?;
     if !finished {
-        eprintln!("saved at step {}; the same command with --resume goes on from there", run.saved);
+        let flag = if args.overwrite { "--resume in place of --overwrite" } else { "--resume" };
+        notice!("saved at step {}; the same command with {flag} goes on from there", run.saved);
         stop.obey()?;
     }
     let report = run.report(&model);
@@ -155,6 +156,10 @@ pub fn run(args: Args) -> Result<()> {
 
 fn load(args: &Args) -> Result<(Model, Dataset)> {
     std::fs::metadata(&args.data).with_context(|| format!("cannot read {}", args.data.display()))?;
+    let start = args.model.adapter.as_ref().and_then(|folder| folder.canonicalize().ok());
+    if start.is_some() && start == args.out.canonicalize().ok() {
+        bail!("--out would replace the adapter that this run starts from; choose another folder");
+    }
     let (base, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Text })?;
     load.random_weights = args.random_weights;
     let model = Model::load(&base, &load)?;
@@ -163,7 +168,7 @@ fn load(args: &Args) -> Result<(Model, Dataset)> {
     options.skip_long = args.skip_long;
     let data = Dataset::load(&args.data, &base, &options)?;
     if !data.skipped().is_empty() {
-        eprintln!("warning: left out the lines with more than {} tokens: {:?}", options.max_length, data.skipped());
+        notice!("warning: left out the lines with more than {} tokens: {:?}", options.max_length, data.skipped());
     }
     Ok((model, data))
 }
@@ -223,7 +228,7 @@ impl Run<'_> {
         let recent = &self.timings[self.timings.len().saturating_sub(LOG_EVERY)..];
         let status = format!("loss {loss:.4}{held_out}, {:.0} tokens/s", rate(recent));
         if bar.is_hidden() && (self.timings.len() == 1 || self.done().is_multiple_of(LOG_EVERY)) {
-            eprintln!("step {}: {status}", self.done());
+            notice!("step {}: {status}", self.done());
         }
         bar.set_message(status);
         bar.inc(1);

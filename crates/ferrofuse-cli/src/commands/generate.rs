@@ -2,7 +2,7 @@
 
 use std::io::IsTerminal;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
 use ferrofuse_lm::{ChatOptions, FinishReason, Generator, Message};
 use serde_json::json;
@@ -42,7 +42,7 @@ pub fn run(args: Args) -> Result<()> {
     let text = args.prompt.clone().map_or_else(read_prompt, Ok)?;
     let (folder, load) = args.model.prepare(Needs::Text)?;
     let mut generator = Generator::load(folder, &load)?;
-    let prompt = if args.raw { generator.tokenizer().encode(&text)? } else { chat_prompt(&generator, &args, text)? };
+    let prompt = tokens(&generator, &args, text)?;
 
     let mut options = generator.default_options();
     args.sampling.apply(&mut options.sampling);
@@ -58,7 +58,7 @@ pub fn run(args: Args) -> Result<()> {
         output::text("\n")?;
     }
     if reply.finish_reason() == Some(FinishReason::Length) && args.max_tokens != Some(reply.tokens().len()) {
-        eprintln!("warning: the reply was cut off at the end of the context, {context} tokens; see --context");
+        notice!("warning: the reply was cut off at the end of the context, {context} tokens; see --context");
     }
     Ok(())
 }
@@ -68,12 +68,17 @@ fn read_prompt() -> Result<String> {
         usage::wrong("give --prompt TEXT, or pipe the prompt in");
     }
     let text = std::io::read_to_string(std::io::stdin()).context("cannot read the prompt from standard input")?;
+    ensure!(!text.is_empty(), "standard input is empty; give --prompt TEXT, or pipe the prompt in");
     // The byte-order mark and the last line end come from the editor or the shell, not from the writer.
     let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
     Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text).to_owned())
 }
 
-fn chat_prompt(generator: &Generator, args: &Args, text: String) -> Result<Vec<u32>> {
+fn tokens(generator: &Generator, args: &Args, text: String) -> Result<Vec<u32>> {
+    if args.raw {
+        generator.tokenizer().check_length(&text, generator.model().context())?;
+        return Ok(generator.tokenizer().encode(&text)?);
+    }
     let messages: Vec<Message> = args.system.iter().map(Message::system).chain([Message::user(text)]).collect();
     let mut options = ChatOptions::default();
     if args.no_think {

@@ -41,7 +41,7 @@ pub fn run(args: Args) -> Result<()> {
     load.context = Some(context);
     let model = Model::load(folder, &load)?;
 
-    let mut session = Session::new(&model, 1);
+    let mut session = Session::new(&model, 1)?;
     let (mut rest, mut logits) = (&args.tokens[..], Vec::new());
     for size in args.passes.iter().map(|size| size.get()).chain(std::iter::repeat_n(1, count - in_passes)) {
         let (pass, after) = rest.split_at(size);

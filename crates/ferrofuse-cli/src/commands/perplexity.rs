@@ -1,5 +1,6 @@
 //! `ferrofuse perplexity`: how well a model predicts a text.
 
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -37,6 +38,7 @@ pub fn run(args: Args) -> Result<()> {
     let score = Perplexity::measure(&model, &tokens, start, |score| {
         bar.set_message(format!("{:.4}", score.value()));
         bar.inc(1);
+        ControlFlow::Continue(())
     })?;
     drop(bar);
     if args.model.json {

@@ -50,7 +50,7 @@ pub fn run(args: Args) -> Result<()> {
         .with_context(|| format!("cannot listen on {}:{}; choose another --host or --port", args.host, args.port))?;
     let address = listener.local_addr()?;
     if !address.ip().is_loopback() && args.api_key.is_none() {
-        eprintln!("warning: anyone who can reach {address} can use the model; set FERROFUSE_API_KEY or --api-key");
+        notice!("warning: anyone who can reach {address} can use the model; set FERROFUSE_API_KEY or --api-key");
     }
 
     let (model, format) = load(&args)?;
@@ -60,7 +60,7 @@ pub fn run(args: Args) -> Result<()> {
     let (url, name, device, context) =
         (format!("http://{address}/v1"), args.model.model, model.device(), engine.context());
     if context < model.context() {
-        eprintln!("warning: the cache holds {context} tokens, less than the model's context; see --cache-memory");
+        notice!("warning: the cache holds {context} tokens, less than the model's context; see --cache-memory");
     }
     let access = Access { key: args.api_key, origins: args.allow_origin };
     let (vocabulary, max_waiting) = (model.vocabulary(), args.max_queue.into());

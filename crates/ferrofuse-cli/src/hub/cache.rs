@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{home, is_plain_name, variable};
+use super::{home, is_plain_name, path_variable};
 
 pub struct RepoCache {
     folder: PathBuf,
@@ -25,7 +25,7 @@ pub enum Entry {
 
 impl RepoCache {
     pub fn new(id: &str) -> Result<RepoCache> {
-        let root = variable("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(home()?.join("hub")));
+        let root = path_variable("HF_HUB_CACHE").or_else(|| Some(home()?.join("hub")));
         let root = root.context("there is no home folder to keep models in; set HF_HOME")?;
         let name = format!("models--{}", id.replace('/', "--"));
         Ok(RepoCache { folder: root.join(&name), locks: root.join(".locks").join(name) })

@@ -105,7 +105,7 @@ impl Client {
         let bar = ProgressBar::new(file.size).with_style(ProgressStyle::with_template(BAR)?);
         let bar = bar.with_message(file.name.clone()).with_finish(ProgressFinish::AndClear);
         if bar.is_hidden() {
-            eprintln!("downloading {} ({})", file.name, indicatif::HumanBytes(file.size));
+            notice!("downloading {} ({})", file.name, indicatif::HumanBytes(file.size));
         }
         let mut attempt = || self.append_rest(file, partial, &bar).and_then(|()| verify(file, partial));
         let outcome = (1..ATTEMPTS).fold(attempt(), |outcome, _| outcome.or_else(|_| attempt()));

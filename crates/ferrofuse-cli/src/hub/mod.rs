@@ -30,6 +30,7 @@ pub fn locate(model: &str, needs: Needs) -> Result<PathBuf> {
     if Path::new(model).exists() {
         return Ok(model.into());
     }
+    ensure!(!model.contains("://"), "{model} is an address; give a Hub id such as owner/name, a folder or a file");
     let (id, tag) = model.split_once(':').map_or((model, None), |(id, tag)| (id, Some(tag)));
     ensure!(!id.ends_with(".gguf"), "there is no file {model}");
     let is_id = id.split('/').count() <= 2 && id.split('/').all(is_plain_name);
@@ -79,7 +80,7 @@ impl Repo<'_> {
         let fetched = TEXT_FILES.iter().try_for_each(|name| self.fetch(commit, name).map(drop));
         match fetched {
             Err(error) if self.cache.has(commit, SINGLE_FILE) || self.cache.has(commit, INDEX) => {
-                eprintln!("warning: using the cached files of {} alone: {error:#}", self.id);
+                notice!("warning: using the cached files of {} alone: {error:#}", self.id);
                 Ok(())
             }
             other => other,
@@ -135,9 +136,15 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+/// Such a variable as a path. Where no shell has expanded a leading `~`, it still means the user's folder.
+fn path_variable(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(variable(name)?);
+    let in_home = path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    Some(in_home.unwrap_or(path))
+}
+
 /// The folder that Hugging Face's tools keep their cache and token in.
 fn home() -> Option<PathBuf> {
-    let caches =
-        || variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")));
-    variable("HF_HOME").map(PathBuf::from).or_else(|| Some(caches()?.join("huggingface")))
+    let caches = || path_variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    path_variable("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
 }

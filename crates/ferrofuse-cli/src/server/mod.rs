@@ -96,7 +96,7 @@ async fn listen(
     let server = tokio::spawn(server.with_graceful_shutdown(async { drop(closed.await) }).into_future());
 
     if let Either::Left(_) = select(pin!(signals.next()), engine_ended).await {
-        eprintln!("finishing the running replies; a second signal ends them");
+        notice!("finishing the running replies; a second signal ends them");
     }
     drop(open);
     select(server, select(pin!(signals.next()), pin!(only_stragglers(&service)))).await;

@@ -8,10 +8,12 @@ use serde_json::Value;
 use crate::run::{ask, ferrofuse, json, read_json, with_template};
 
 /// The replies, and what went to standard error.
-fn talk(arguments: &str, input: &str) -> (Vec<Value>, String) {
+fn talk(arguments: &str, input: impl AsRef<[u8]>) -> (Vec<Value>, String) {
     let mut command = ferrofuse(&format!("chat {arguments} --dtype f32 --json"));
+    // On such a terminal the line editor prints its prompt even for piped input.
+    command.env("TERM", "dumb");
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    child.stdin.take().unwrap().write_all(input.as_ref()).unwrap();
     let output = child.wait_with_output().unwrap();
     let notes = String::from_utf8(output.stderr).unwrap();
     assert!(output.status.success(), "{notes}");
@@ -21,10 +23,8 @@ fn talk(arguments: &str, input: &str) -> (Vec<Value>, String) {
 #[test]
 fn the_cache_lasts_between_turns_and_reset_starts_afresh() {
     let question = read_json("chat/expected.json")["question"].as_str().unwrap().replace('\n', "\\\n");
-    let (replies, _) = talk(
-        "chat --max-tokens 24 --seed 1",
-        &format!("{question}\nAnd\\\nthen?\n/reset\n{question}\n/exit\nunread\n"),
-    );
+    let (replies, _) =
+        talk("chat --max-tokens 24 --seed 1", format!("{question}\nAnd\\\nthen?\n/reset\n{question}\n/exit\nunread\n"));
     let expected = &json(&mut ask("chat"))["text"];
     assert_eq!((replies.len(), &replies[0]["text"], &replies[2]["text"]), (3, expected, expected));
     assert!(replies[1]["cached_tokens"].as_u64() >= replies[0]["prompt_tokens"].as_u64(), "{replies:?}");
@@ -33,9 +33,15 @@ fn the_cache_lasts_between_turns_and_reset_starts_afresh() {
 #[test]
 fn a_full_context_forgets_old_turns_and_refuses_what_cannot_fit() {
     let (replies, notes) =
-        talk("chat --max-tokens 24 --context 128", &format!("{}\n{}", "x".repeat(200), "Hello\n".repeat(5)));
+        talk("chat --max-tokens 24 --context 128", format!("{}\n{}", "x".repeat(200), "Hello\n".repeat(5)));
     assert_eq!(replies.len(), 5);
     assert!(notes.contains("do not fit") && notes.contains("forgotten"), "{notes}");
+}
+
+#[test]
+fn a_line_that_is_not_text_is_left_out() {
+    let (replies, notes) = talk("chat --max-tokens 2", b"caf\xe9\nHello\n");
+    assert!(replies.len() == 1 && notes.contains("not UTF-8"), "{notes}");
 }
 
 #[test]

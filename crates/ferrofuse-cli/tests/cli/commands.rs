@@ -138,6 +138,8 @@ fn any_other_error_is_one_message_with_status_1() {
     assert_fails(ask("chat").arg("--context=8"), 1, "do not fit in the context of 8");
     assert_fails(ask("chat").arg("--device=cuda:99"), 1, "cuda");
     assert_fails(&mut ask("./nowhere"), 1, "there is no folder ./nowhere");
+    assert_fails(&mut ask("https://example.org/owner/name"), 1, "is an address");
+    assert_fails(ferrofuse("generate chat").stdin(Stdio::null()), 1, "standard input is empty");
     assert_fails(&mut ask("llama"), 1, "tokenizer.json");
     assert_fails(&mut ask("."), 1, "config.json");
     assert_fails(&mut ferrofuse("bench llama --context 1000000000 --batch 64"), 1, "tokens would fit");

@@ -6,11 +6,11 @@ use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use ferrofuse::{DType, random};
+use ferrofuse::{DType, io, random};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::run::{assert_fails, ferrofuse, json, text, with_template};
+use crate::run::{assert_fails, ferrofuse, fixture, json, text, with_template};
 
 const STATE: &str = "training_state.safetensors";
 const FILES: [&str; 4] = [STATE, "adapter_model.safetensors", "adapter_config.json", "loss.svg"];
@@ -117,6 +117,14 @@ fn ctrl_c_saves_and_the_run_goes_on_exactly() {
 }
 
 #[test]
+fn a_run_goes_on_when_nobody_reads_its_progress() {
+    let (out, (reader, writer)) = (TempDir::new().unwrap(), std::io::pipe().unwrap());
+    drop(reader);
+    assert_eq!(json(finetune(&out, "--steps 2").stderr(writer))["steps"], 2);
+    assert!(out.path().join(STATE).exists());
+}
+
+#[test]
 fn another_run_is_never_overwritten_unasked() {
     let out = TempDir::new().unwrap();
     text(&mut finetune(&out, "--steps 1"));
@@ -126,6 +134,7 @@ fn another_run_is_never_overwritten_unasked() {
     assert_fails(&mut finetune(&out, "--steps 2 --resume --max-length 70 --skip-long"), 1, "`data`");
     assert_fails(&mut finetune(&out, "--steps 2 --resume --random-weights"), 1, "`model`");
     assert_fails(&mut finetune(&out, "--steps 2 --overwrite --max-length 70"), 1, "line 1: its");
+    assert_fails(finetune(&out, "--steps 2 --overwrite").arg("--adapter").arg(out.path().join(".")), 1, "starts from");
     assert!(files(&out) == before);
 
     fs::remove_file(out.path().join(STATE)).unwrap();
@@ -146,6 +155,36 @@ fn a_run_is_not_resumed_with_another_chat_template() {
     };
     text(&mut resume(&models[0]));
     assert_fails(&mut resume(&models[1]), 1, "the chat template have changed");
+}
+
+#[test]
+fn a_template_that_prints_the_time_does_not_stop_a_run_from_resuming() {
+    let (out, model) = (
+        TempDir::new().unwrap(),
+        with_template("{{ strftime_now('%S%f') }}{{ messages | map(attribute='content') | join }}"),
+    );
+    for steps in ["1", "2"] {
+        let mut command = ferrofuse("finetune --data fact.jsonl --resume --out");
+        assert_eq!(
+            json(command.arg(out.path()).arg(model.path()).args(["--steps", steps]))["steps"].to_string(),
+            steps
+        );
+    }
+}
+
+/// The fixture is what `--steps 2 --rank 1` wrote in version 1 of the format. It is never written again.
+#[test]
+fn a_stored_checkpoint_resumes_and_one_of_a_later_version_is_refused() {
+    let (out, arguments) = (TempDir::new().unwrap(), "--steps 3 --rank 1 --resume");
+    let (stored, path) = (fixture("runs/version-1.safetensors"), out.path().join(STATE));
+    fs::copy(&stored, &path).unwrap();
+    assert_eq!(json(&mut finetune(&out, arguments))["steps"], 3);
+    assert_eq!(io::load_safetensors(&path).unwrap()["optimizer.steps"].item::<i32>().unwrap(), 3);
+
+    let (arrays, mut metadata) = io::load_safetensors_with_metadata(stored).unwrap();
+    assert_eq!(metadata.insert("version".into(), "2".into()).unwrap(), "1");
+    io::save_safetensors_with_metadata(path, arrays, metadata).unwrap();
+    assert_fails(&mut finetune(&out, arguments), 1, "newer release");
 }
 
 #[test]

@@ -53,6 +53,7 @@ fn a_model_is_downloaded_once_into_the_usual_layout() {
     machine.hub.state().requests.clear();
     assert_replies(&mut machine.ask(MODEL));
     assert_replies(machine.ask(MODEL).env("HF_HUB_OFFLINE", "1"));
+    assert_replies(machine.ask(MODEL).env("HOME", machine.home.path()).env("HF_HOME", "~").env("HF_HUB_OFFLINE", "1"));
     assert!(machine.hub.state().requests.is_empty());
 }
 

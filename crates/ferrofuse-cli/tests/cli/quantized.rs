@@ -90,6 +90,19 @@ fn a_conversion_that_a_signal_stops_leaves_nothing() {
 }
 
 #[test]
+#[cfg(unix)]
+fn a_conversion_fills_an_empty_folder_without_replacing_it() {
+    use std::os::unix::fs::MetadataExt;
+
+    let out = TempDir::new().unwrap();
+    let inode = || out.path().metadata().unwrap().ino();
+    let before = inode();
+    crate::run::text(ferrofuse("convert --dense --out .").arg(crate::run::fixture("chat")).current_dir(out.path()));
+    assert_eq!(inode(), before);
+    assert_eq!(json(&mut crate::run::ask(&out.path().to_string_lossy())), json(&mut crate::run::ask("chat")));
+}
+
+#[test]
 fn bad_arguments_are_named() {
     assert_fails(&mut ferrofuse(&format!("plan {MODEL} --bits 7")), 2, "--bits");
     assert_fails(&mut ferrofuse("plan missing.gguf"), 1, "there is no file missing.gguf");

@@ -200,7 +200,9 @@ impl ReplyParser {
         match (after(&self.held, END_CALL), Head::read(&self.held, &self.tools)) {
             (Ok(_), _) => self.skip(END_CALL, State::Content),
             (_, Ok(head)) => self.begin_call(head, parts),
-            (Err(Miss::NotYet), _) | (_, Err(Miss::NotYet)) if self.is_open => None,
+            // A closing tag that the end of the reply cuts short is no content either.
+            (Err(Miss::NotYet), _) => None,
+            (_, Err(Miss::NotYet)) if self.is_open => None,
             _ => Some(State::Content),
         }
     }

@@ -1,6 +1,7 @@
 //! Writes a model as a new checkpoint: dense as transformers and mlx-lm read it, or quantised as mlx-lm does.
 
 mod config;
+mod destination;
 
 use std::fs;
 use std::ops::ControlFlow;
@@ -36,28 +37,18 @@ pub fn convert(
     mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
 ) -> Result<u64> {
     let (source, out) = (source.as_ref(), std::path::absolute(&out).map_err(|error| Error::file(out.as_ref(), error))?);
-    if out.symlink_metadata().is_ok() && !fs::read_dir(&out).is_ok_and(|mut entries| entries.next().is_none()) {
-        return Err(Error::file(&out, "it exists and is not an empty folder; choose a new one"));
-    }
-    let (out, scheme) = (out.canonicalize().unwrap_or(out), Scheme::asked(options)?);
+    destination::check(&out)?;
+    let scheme = Scheme::asked(options)?;
     let model = Model::unread(source, &LoadOptions { bits: None, ..options.clone() }, true)?;
     let config = config::new(source, &model, scheme)?;
     let tensors = tensors(&merged(model.decoder(), scheme)?, scheme, &config);
     drop(model);
 
-    let parent = out.parent().unwrap_or(&out);
-    let draft =
-        fs::create_dir_all(parent).and_then(|()| tempfile::Builder::new().prefix(".converting-").tempdir_in(parent));
-    let draft = draft.map_err(|error| Error::file(parent, error))?;
-    // A temporary folder is private, and one inside it has the usual permissions.
-    let folder = draft.path().join("model");
-    fs::create_dir(&folder).map_err(|error| Error::file(&folder, error))?;
-    write_json(&folder.join("config.json"), config.into())?;
-    copy_text_files(source, &folder)?;
-    let total = write_tensors(&folder, tensors, &mut progress)?;
-    fs::remove_dir(&out).ok();
-    fs::rename(&folder, &out).map_err(|error| Error::file(&out, error))?;
-    Ok(total)
+    destination::fill(&out, |folder| {
+        write_json(&folder.join("config.json"), config.into())?;
+        copy_text_files(source, folder)?;
+        write_tensors(folder, tensors, &mut progress)
+    })
 }
 
 /// The decoder with its adapter added into the weights, and only then quantised.

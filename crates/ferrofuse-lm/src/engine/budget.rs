@@ -3,7 +3,7 @@
 use ferrofuse::Device;
 
 use super::EngineOptions;
-use crate::session::PAGE_SIZE;
+use crate::session::{Layout, PAGE_SIZE};
 use crate::{Cache, CacheSize, Error, Model, Result, memory};
 
 const GIB: u64 = 1 << 30;
@@ -20,6 +20,8 @@ pub(super) struct Budget {
     /// The slots after [`Budget::empty_slot`]. Only hybrid models have any.
     pub snapshots: usize,
     pub context: usize,
+    /// Whether pages are allocated as they come into use, rather than all at the start.
+    pub grows: bool,
 }
 
 impl Budget {
@@ -32,7 +34,11 @@ impl Budget {
         let (page_bytes, slot_bytes) = (memory::bytes(&cache(1, 0)), memory::bytes(&cache(0, 1)));
         let (pages_each, most_slots) = (model.context().div_ceil(PAGE_SIZE), wanted * (1 + SNAPSHOTS_PER_LANE) + 1);
         let least = page_bytes + LEAST_SLOTS * slot_bytes;
-        let bytes = total_bytes(model, options, pages_each as u64 * page_bytes + LEAST_SLOTS * slot_bytes)?;
+        // Loading the model has shown that one context fits.
+        let grows = wanted == 1 && options.cache_bytes.is_none();
+        let with_slots = |slots: u64| pages_each as u64 * page_bytes + slots * slot_bytes;
+        let bytes =
+            if grows { with_slots(most_slots as u64) } else { total_bytes(model, options, with_slots(LEAST_SLOTS))? };
         if bytes < least {
             return Err(Error::Invalid(format!("a cache of {bytes} bytes is too small; this model needs {least}")));
         }
@@ -48,7 +54,7 @@ impl Budget {
             let indexable = GIB as usize / cache(1, 0).largest_pool_bytes().max(1);
             pages = pages.min(lanes * pages_each).min(indexable.max(pages_each));
         }
-        Ok(Budget { pages, lanes, snapshots, context: model.context().min(pages * PAGE_SIZE) })
+        Ok(Budget { pages, lanes, snapshots, context: model.context().min(pages * PAGE_SIZE), grows })
     }
 
     pub fn is_hybrid(&self) -> bool {
@@ -60,8 +66,11 @@ impl Budget {
         self.lanes
     }
 
-    pub fn cache_size(&self) -> CacheSize {
-        CacheSize::new(self.pages, PAGE_SIZE, self.lanes + 1 + self.snapshots)
+    /// The size of a cache that has at least the pages below `end`.
+    pub fn cache_size(&self, end: usize) -> CacheSize {
+        let all = self.pages * PAGE_SIZE;
+        let tokens = if self.grows { Layout::capacity(end * PAGE_SIZE, all) } else { all };
+        CacheSize::new(tokens / PAGE_SIZE, PAGE_SIZE, self.lanes + 1 + self.snapshots)
     }
 }
 

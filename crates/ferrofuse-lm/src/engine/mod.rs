@@ -81,7 +81,8 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// An idle engine. It takes the memory of its cache at once.
+    /// An idle engine. It takes the memory of its cache at once, unless it runs one sequence at a time and has no
+    /// `cache_bytes`: then the cache grows as it is used, up to the model's context.
     pub fn new(model: &Model, options: &EngineOptions) -> Result<Engine> {
         let budget = Budget::new(model, options)?;
         Ok(Engine {
@@ -133,8 +134,9 @@ impl Engine {
             // The passes take their tokens on the device, so a GPU stays busy while the host reads them and makes masks.
             // On the CPU the two would compete for the cores, and tokens would only come later.
             let mut outputs = if self.model.device() == &Device::cpu() { self.read()? } else { Vec::new() };
-            let mut passes = Vec::new();
-            for work in self.scheduler.plan() {
+            let (plan, mut passes) = (self.scheduler.plan(), Vec::new());
+            self.runner.reserve(&self.model, self.budget.cache_size(self.scheduler.pages_touched()).pages)?;
+            for work in plan {
                 match work {
                     Work::CopyPage { from, to } => self.runner.cache.copy_page(from, to)?,
                     Work::CopySlot { from, to } => self.runner.cache.copy_slot(from, to)?,

@@ -41,8 +41,9 @@ pub(super) struct Pages {
     pages: Vec<Page>,
     /// The pages that start a sequence.
     roots: Vec<usize>,
-    /// Those that hold nothing.
+    /// Those that hold nothing. The ones that were never used come last in turn, and in their order.
     free: Vec<usize>,
+    touched: usize,
     idle: BTreeMap<u64, usize>,
     clock: u64,
 }
@@ -50,12 +51,17 @@ pub(super) struct Pages {
 impl Pages {
     pub fn new(count: usize) -> Pages {
         let (pages, free) = (vec![Page::default(); count], (0..count).rev().collect());
-        Pages { pages, roots: Vec::new(), free, idle: BTreeMap::new(), clock: 0 }
+        Pages { pages, roots: Vec::new(), free, touched: 0, idle: BTreeMap::new(), clock: 0 }
     }
 
     /// How many pages no sequence uses.
     pub fn available(&self) -> usize {
         self.free.len() + self.idle.len()
+    }
+
+    /// No page from this one on has been handed out.
+    pub fn touched(&self) -> usize {
+        self.touched
     }
 
     pub fn find(&self, tokens: &[u32]) -> Prefix {
@@ -104,6 +110,7 @@ impl Pages {
     pub fn extend(&mut self, owned: &mut Vec<usize>, tokens: usize) -> bool {
         while owned.len() * PAGE_SIZE < tokens {
             let Some(page) = self.free.pop().or_else(|| self.evict()) else { return false };
+            self.touched = self.touched.max(page + 1);
             let parent = owned.last().copied();
             self.pages[page] = Page { parent, users: 1, ..Page::default() };
             self.children(parent).push(page);

@@ -41,19 +41,25 @@ pub(super) struct Runner {
 
 impl Runner {
     pub fn new(model: &Model, budget: Budget) -> Result<Runner> {
-        let cache = Cache::new(model, budget.cache_size());
+        let cache = Cache::new(model, budget.cache_size(0));
         cache.arrays().into_iter().try_for_each(eval)?;
-        let compiled = |model: Model| -> Forward {
-            compile_stateful(Box::new(move |cache: &mut Cache, pass: &Pass| forward(&model, cache, pass)))
-        };
         Ok(Runner {
             cache,
-            prefill: compiled(model.clone()),
-            decode: compiled(model.clone()),
+            prefill: compiled(model),
+            decode: compiled(model),
             layout: Layout::new(model, 1),
             is_cpu: model.device() == &Device::cpu(),
             widest_table: budget.context.div_ceil(PAGE_SIZE),
         })
+    }
+
+    /// Makes sure that the cache has so many pages.
+    pub fn reserve(&mut self, model: &Model, pages: usize) -> Result<()> {
+        if pages > self.cache.size().pages {
+            // The passes that were compiled for the smaller cache will not run again.
+            (self.prefill, self.decode) = (compiled(model), compiled(model));
+        }
+        self.cache.grow(pages)
     }
 
     /// Starts a pass, and returns the hidden state of each row's last token. Rows of padding may follow those.
@@ -101,6 +107,11 @@ impl Runner {
         }
         width.min(self.widest_table)
     }
+}
+
+fn compiled(model: &Model) -> Forward {
+    let model = model.clone();
+    compile_stateful(Box::new(move |cache: &mut Cache, pass: &Pass| forward(&model, cache, pass)))
 }
 
 fn forward(model: &Model, cache: &mut Cache, pass: &Pass) -> Array {

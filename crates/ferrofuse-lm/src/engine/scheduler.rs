@@ -68,7 +68,7 @@ impl Scheduler {
             sequences: BTreeMap::new(),
             next_id: 0,
             pages: Pages::new(budget.pages),
-            snapshots: Snapshots::new(budget.empty_slot() + 1..budget.cache_size().slots),
+            snapshots: Snapshots::new(budget.empty_slot() + 1..budget.cache_size(0).slots),
             free_lanes: (0..budget.lanes).rev().collect(),
             work: Vec::new(),
             totals: EngineStats { pages: budget.pages, ..EngineStats::default() },
@@ -88,6 +88,11 @@ impl Scheduler {
     pub fn remove(&mut self, id: RequestId) {
         self.vacate(id);
         self.sequences.remove(&id);
+    }
+
+    /// No page from this one on has been used.
+    pub fn pages_touched(&self) -> usize {
+        self.pages.touched()
     }
 
     pub fn is_empty(&self) -> bool {

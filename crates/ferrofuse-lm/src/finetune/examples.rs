@@ -33,6 +33,13 @@ pub(super) fn from_ids(record: &Value) -> Result<Vec<Example>> {
     if !record["labels"].is_null() && record["labels"] != record["input_ids"] {
         return Err(invalid("`labels` that differ from `input_ids` are not supported; use `messages`"));
     }
+    let hides = |mask: &Value| mask.as_array().is_some_and(|mask| mask.iter().any(|bit| bit == 0 || bit == false));
+    let mut fields = record.as_object().into_iter().flatten();
+    if let Some((name, _)) = fields.find(|(name, value)| name.contains("_mask") && hides(value)) {
+        return Err(invalid(format!(
+            "`{name}` leaves tokens out, which is not supported; drop padding, or use `messages`"
+        )));
+    }
     let tokens =
         Vec::deserialize(&record["input_ids"]).map_err(|_| invalid("`input_ids` must be a list of token ids"))?;
     Ok(vec![Example::learnt_from(0, tokens)])
@@ -48,7 +55,7 @@ pub(super) struct Encoder {
 
 impl Encoder {
     pub fn load(model: &Path) -> Result<Encoder> {
-        let (tokenizer, template) = (Tokenizer::load(model)?, ChatTemplate::load(model)?);
+        let (tokenizer, template) = (Tokenizer::load(model)?, ChatTemplate::load(model)?.timeless());
         let end_token = template.special_token("eos_token").and_then(|token| tokenizer.token_id(token));
         Ok(Encoder { style: CallStyle::of(&template), tokenizer, template, end_token })
     }

@@ -13,6 +13,8 @@ use crate::{Error, Result, adapter};
 
 /// All that resuming needs is in this one file, so no moment of a save leaves parts that disagree.
 const STATE_FILE: &str = "training_state.safetensors";
+/// Rises when a release writes a checkpoint that earlier ones would misread.
+const VERSION: &str = "1";
 const CURVE_FILE: &str = "loss.svg";
 const LOCK_FILE: &str = ".lock";
 /// Files are written here and then moved up. What a killed run leaves here is cleared by the next save.
@@ -67,7 +69,8 @@ impl RunFolder {
         fs::remove_dir_all(&drafts).ok();
         fs::create_dir(&drafts).map_err(|error| Error::file(&drafts, error))?;
 
-        let metadata = [("run", trainer.identity.to_string()), ("history", json!(trainer.history).to_string())];
+        let (run, history) = (trainer.identity.to_string(), json!(trainer.history).to_string());
+        let metadata = [("version", VERSION), ("run", &run), ("history", &history)];
         io::save_safetensors_with_metadata(drafts.join(STATE_FILE), trainer.state.parameters(), metadata)?;
         adapter::write_weights(&drafts.join(adapter::WEIGHTS_FILE), &trainer.state.factors)?;
         write(&drafts.join(adapter::CONFIG_FILE), &format!("{:#}\n", adapter::config(&trainer.decoder, base)))?;
@@ -94,6 +97,9 @@ fn lock(folder: &Path) -> Result<File> {
 fn restore(path: &Path, trainer: &mut Trainer) -> Result<()> {
     let (arrays, metadata) = trainer.device.scope(|| io::load_safetensors_with_metadata(path))?;
     let field = |name: &str| metadata.get(name).map_or("", String::as_str);
+    if let Some(version) = metadata.get("version").filter(|&version| version != VERSION) {
+        return Err(Error::file(path, format!("its format has the version {version}; resume it with a newer release")));
+    }
     let damaged = |_| Error::file(path, "this is not the checkpoint of a run");
     let saved: Value = serde_json::from_str(field("run")).map_err(damaged)?;
     let history: History = serde_json::from_str(field("history")).map_err(damaged)?;

@@ -1,5 +1,6 @@
 //! Trains an adapter. Forward pass, backward pass and update are one compiled step.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ferrofuse::{
@@ -32,6 +33,7 @@ pub(super) struct State {
 
 /// The losses of a run so far, in nats for each token that is learnt.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct History {
     /// That of each step's batch, before its update.
@@ -196,16 +198,15 @@ fn adapted(decoder: &Decoder, settings: &Settings) -> Result<Decoder> {
     Ok(decoder)
 }
 
-/// Tells one model from another, wherever it is kept: by its shapes and types, and the start of its last weights.
+/// Tells one model from another, wherever it is kept: by the name, type, shape and first values of each parameter.
 fn fingerprint(decoder: &Decoder) -> Result<u64> {
-    let parameters = decoder.parameters();
+    let parameters: BTreeMap<String, &Array> = decoder.parameters().into_iter().collect();
+    let starts: Vec<Array> = parameters.values().map(|parameter| parameter.flatten().slice(s![..256])).collect();
+    eval(&starts)?;
     let mut bytes: Vec<u8> = Vec::new();
-    for (name, parameter) in &parameters {
+    for ((name, parameter), start) in parameters.into_iter().zip(starts) {
         bytes.extend(format!("{name} {} {:?}", parameter.dtype(), parameter.shape()).bytes());
-    }
-    for (_, parameter) in parameters.iter().rev().take(4) {
-        let start = parameter.flatten().slice(s![..256]).astype(DType::F32).to_vec::<f32>()?;
-        bytes.extend(start.into_iter().flat_map(f32::to_le_bytes));
+        bytes.extend(start.to_bytes()?);
     }
     Ok(super::digest(bytes))
 }

@@ -61,8 +61,7 @@ impl Layout {
     /// The sequences take turns, so that they keep their pages when the cache grows.
     pub fn page_table(&self, capacity: usize) -> Array {
         let (entries, pages) = (Layout::table_width(capacity), self.pages_each(capacity));
-        let row = |sequence| (0..entries).map(move |entry| (entry % pages * self.batch + sequence) as i32);
-        Array::from_slice(&(0..self.batch).flat_map(row).collect::<Vec<_>>(), &[self.batch, entries])
+        Array::arange(entries) % pages * self.batch + Array::arange(self.batch).expand_dims(1)
     }
 
     fn pages_each(&self, capacity: usize) -> usize {

@@ -11,6 +11,7 @@ use ferrofuse::{Array, Device, async_eval, concatenate, s};
 pub(crate) use self::footprint::{cache_bytes, growth_bytes, scratch_bytes};
 pub(crate) use self::layout::{Layout, PAGE_SIZE};
 use self::step::{Chunk, State, Steps};
+use crate::model::check_batch;
 use crate::{Error, Model, Result, Sampler, Sampling, sampling};
 
 /// A batch of sequences that start together, with their cache and the compiled steps that advance them.
@@ -31,9 +32,10 @@ pub struct Session {
 
 impl Session {
     /// A session of `batch` empty sequences. Its cache grows as it is used, up to the model's context.
-    pub fn new(model: &Model, batch: usize) -> Session {
+    pub fn new(model: &Model, batch: usize) -> Result<Session> {
+        check_batch(batch)?;
         let layout = Layout::new(model, batch);
-        Session {
+        Ok(Session {
             model: model.clone(),
             layout,
             state: model.device().scope(|| State::new(model, layout, 0)),
@@ -43,7 +45,7 @@ impl Session {
             unread: VecDeque::new(),
             steps_left: 0,
             is_first_token: false,
-        }
+        })
     }
 
     /// The model that it runs.

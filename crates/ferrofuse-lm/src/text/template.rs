@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, ZonedDateTime};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
@@ -13,6 +15,8 @@ use crate::{Error, Result, gguf};
 
 /// The instructions that one rendering may run. Templates come from strangers, and must not hang the program.
 const FUEL: u64 = 50_000_000;
+/// 26 July 2024, which Llama 3's templates print where they have no clock.
+const STOPPED_AT: Timestamp = Timestamp::constant(1_721_952_000, 0);
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -72,13 +76,15 @@ pub struct ChatTemplate {
     /// The template for conversations with tools, where a model has a separate one.
     tool_source: Option<String>,
     special_tokens: Object,
+    /// What `strftime_now` takes for the time, if not the clock's.
+    time: Option<Timestamp>,
 }
 
 impl ChatTemplate {
     /// A template from its source and special tokens such as `("bos_token", "<s>")`.
     pub fn new(source: &str, special_tokens: &[(&str, &str)]) -> ChatTemplate {
         let special_tokens = special_tokens.iter().map(|&(name, token)| (name.to_owned(), token.into())).collect();
-        ChatTemplate { source: Some(source.to_owned()), tool_source: None, special_tokens }
+        ChatTemplate { source: Some(source.to_owned()), special_tokens, ..ChatTemplate::default() }
     }
 
     /// Reads a folder's `chat_template.jinja`, or else the template in its `tokenizer_config.json`; or a GGUF file's.
@@ -94,7 +100,13 @@ impl ChatTemplate {
             tool_source: named_template(&config, "tool_use").filter(|_| own_file.is_none()),
             source: own_file.or_else(|| named_template(&config, "default")),
             special_tokens: token_map.iter().chain(&config).filter_map(special_token).collect(),
+            time: None,
         })
+    }
+
+    /// The template with its clock stopped, so that it renders the same text on any day.
+    pub(crate) fn timeless(self) -> ChatTemplate {
+        ChatTemplate { time: Some(STOPPED_AT), ..self }
     }
 
     /// Whether the model has a template at all.
@@ -125,7 +137,7 @@ impl ChatTemplate {
         context.insert("messages".to_owned(), serde_json::json!(messages));
         context.insert("add_generation_prompt".to_owned(), options.add_generation_prompt.into());
 
-        let render = || environment()?.render_named_str("template", &plain_jinja(source), Serde(&context));
+        let render = || environment(self.time)?.render_named_str("template", &plain_jinja(source), Serde(&context));
         render().map_err(|error| Error::Template(error.to_string()))
     }
 }
@@ -145,7 +157,7 @@ fn special_token((name, value): (&String, &Value)) -> Option<(String, Value)> {
     name.ends_with("_token").then(|| (name.clone(), token.into()))
 }
 
-fn environment() -> Result<Environment<'static>, minijinja::Error> {
+fn environment(time: Option<Timestamp>) -> Result<Environment<'static>, minijinja::Error> {
     let invalid = |message: String| minijinja::Error::new(ErrorKind::InvalidOperation, message);
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
@@ -155,8 +167,9 @@ fn environment() -> Result<Environment<'static>, minijinja::Error> {
     // minijinja iterates over `none`, and Jinja does not.
     environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", move |message: String| Err::<String, _>(invalid(message)));
+    let now = time.map_or_else(ZonedDateTime::now, |time| time.to_zoned_datetime(TimeZone::UTC));
     environment.add_function("strftime_now", move |format: String| {
-        jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(|error| invalid(error.to_string()))
+        jiff::fmt::strtime::format(format, &now).map_err(|error| invalid(error.to_string()))
     });
     Ok(environment)
 }

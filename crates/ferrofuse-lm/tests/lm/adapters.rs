@@ -39,7 +39,7 @@ fn logits_equal_pefts_beside_the_weights_and_merged_into_them() {
         let ((options, expected), (tokens, _), merged) = (case(name), reference(name), TempDir::new().unwrap());
         convert(folder(name), merged.path(), &options, unwatched).unwrap();
         for model in [Model::load(folder(name), &options), Model::load(merged.path(), &in_f32())] {
-            let mut session = Session::new(&model.unwrap(), 1);
+            let mut session = Session::new(&model.unwrap(), 1).unwrap();
             let passes = tokens.chunks(tokens.len() - 1).flat_map(|pass| values(&session.logits(&[pass]).unwrap()));
             assert_close(&passes.collect::<Vec<_>>(), &values(&expected["logits"]));
         }
@@ -52,7 +52,7 @@ fn the_head_is_the_adapters_own_if_it_has_one_and_else_the_models() {
         let (adapter, expected) = (copy(&format!("adapters/{name}")), case(name).1);
         let logits = || {
             let model = Model::load(folder(name), &with_adapter(adapter.path())).unwrap();
-            values(&Session::new(&model, 1).logits(&[&reference(name).0]).unwrap())
+            values(&Session::new(&model, 1).unwrap().logits(&[&reference(name).0]).unwrap())
         };
         for tensor in [SAVED_HEAD, "base_model.model.lm_head.lora_B.weight"] {
             edit_tensor(&adapter.path().join(WEIGHTS), tensor, |weight| weight * 2.0);

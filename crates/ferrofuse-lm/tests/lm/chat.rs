@@ -161,6 +161,12 @@ fn a_faulty_call_costs_no_later_one() {
 }
 
 #[test]
+fn a_closing_tag_that_is_cut_short_is_no_content() {
+    let expected = json!(["", "", [["weather", {"city": "42", "days": 2}]]]);
+    assert_splits(&model_for(TAGGED), &with_tools(), &format!("<tool_call>\n{AS_JSON}\n</tool_c"), &expected);
+}
+
+#[test]
 fn xml_arguments_take_the_types_of_their_schemas() {
     let list_or_text = json!({"anyOf": [{"type": "array"}, {"type": "string"}]});
     let cases = [

@@ -23,7 +23,7 @@ fn load_with(name: &str, fields: Value) -> Result<Model> {
 #[track_caller]
 fn assert_is(name: &str, model: Result<Model>) {
     let (tokens, expected) = fixtures::reference(name);
-    assert_close(&Session::new(&model.unwrap(), 1).logits(&[&tokens]).unwrap().to_vec().unwrap(), &expected);
+    assert_close(&Session::new(&model.unwrap(), 1).unwrap().logits(&[&tokens]).unwrap().to_vec().unwrap(), &expected);
 }
 
 fn rewrite_tensors(
@@ -48,6 +48,17 @@ fn a_tied_head_may_be_stored_too() {
         tensors.tensors().into_iter().chain([head]).collect()
     });
     assert_is("llama", load(&folder));
+}
+
+#[test]
+fn a_mistral_config_may_list_the_layers_that_slide() {
+    let listing = |kind: &str| load_with("mistral", json!({"layer_types": [kind, kind]}));
+    assert_is("mistral", listing("sliding_attention"));
+    let logits = |model: Result<Model>| {
+        let mut session = Session::new(&model.unwrap(), 1).unwrap();
+        session.logits(&[&fixtures::reference("mistral").0]).unwrap().to_vec::<f32>().unwrap()
+    };
+    assert_close(&logits(listing("full_attention")), &logits(load_with("mistral", json!({"sliding_window": null}))));
 }
 
 #[test]

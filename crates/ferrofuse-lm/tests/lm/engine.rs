@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ferrofuse::Device;
 use ferrofuse_lm::{Engine, EngineOptions, FinishReason, Model, Output, Request, Session};
 
-use crate::fixtures::{assert_close, assert_fails, model, reference, spoilt_by};
+use crate::fixtures::{assert_close, assert_fails, folder, in_f32, model, reference, spoilt_by};
 
 fn engine(model: &Model, cache_bytes: Option<u64>) -> Engine {
     let mut options = EngineOptions::default();
@@ -67,7 +67,7 @@ fn crowd() -> Vec<Request> {
 fn requests_together_equal_each_alone_even_when_memory_is_short() {
     for (name, tight_bytes) in [("llama", 80 << 10), ("qwen3.5", 240 << 10)] {
         let (model, requests) = (model(name), crowd());
-        let mut session = Session::new(&model, 1);
+        let mut session = Session::new(&model, 1).unwrap();
         let expected: Vec<Vec<u32>> = requests.iter().map(|request| alone(&mut session, request)).collect();
         for bytes in [None, Some(tight_bytes)] {
             let mut engine = engine(&model, bytes);
@@ -78,12 +78,31 @@ fn requests_together_equal_each_alone_even_when_memory_is_short() {
     }
 }
 
+#[test]
+fn the_cache_of_an_engine_for_one_sequence_grows_as_it_is_used() {
+    for name in ["llama", "qwen3.5"] {
+        let device = Device::current().new_stream();
+        let (mut load, mut options) = (in_f32(), EngineOptions::default());
+        (load.device, load.context, options.max_sequences) = (Some(device.clone()), Some(1 << 18), Some(1));
+        let model = Model::load(folder(name), &load).unwrap();
+        let mut engine = Engine::new(&model, &options).unwrap();
+        assert!(engine.context() == 1 << 18 && device.memory().active < 4 << 20, "{:?}", device.memory());
+
+        let first = request(prompt(1, 500), 20);
+        let reply = tokens(&run_one(&mut engine, &first));
+        let second = request([&first.prompt[..], &reply, &prompt(2, 600)].concat(), 8);
+        let (next, mut session) = (run_one(&mut engine, &second), Session::new(&model, 1).unwrap());
+        assert_eq!([reply, tokens(&next)], [&first, &second].map(|request| alone(&mut session, request)), "{name}");
+        assert!(next[0].cached_tokens >= 499, "{name}");
+    }
+}
+
 /// On any device but the CPU, a step is planned while the tokens of the last one are still unread.
 #[test]
 fn overlapped_steps_give_the_same_replies() {
     let requests: Vec<Request> = (0..3).map(|index| request(prompt(index, 60 + index), 8)).collect();
     let expected: Vec<_> =
-        requests.iter().map(|request| alone(&mut Session::new(&model("llama"), 1), request)).collect();
+        requests.iter().map(|request| alone(&mut Session::new(&model("llama"), 1).unwrap(), request)).collect();
     let mut engine = engine(&Device::named("interpreter").scope(|| model("llama")), Some(60 << 10));
     assert_eq!(run(&mut engine, &requests).iter().map(|reply| tokens(reply)).collect::<Vec<_>>(), expected);
     assert!(engine.stats().preemptions > 0);
@@ -117,7 +136,7 @@ fn a_reused_prefix_gives_the_reply_of_a_cold_run() {
     // A dense model resumes at any token, and a hybrid one at the branch or after the reply.
     for (name, reused) in [("llama", [150, 149, 161, 100]), ("qwen3.5", [140, 140, 161, 0])] {
         let model = model(name);
-        let (mut engine, mut session) = (engine(&model, None), Session::new(&model, 1));
+        let (mut engine, mut session) = (engine(&model, None), Session::new(&model, 1).unwrap());
         let mut first = request(prompt(1, 150), 12);
         first.branches = vec![140];
         let reply = tokens(&run_one(&mut engine, &first));
@@ -148,13 +167,16 @@ fn a_branch_outlasts_the_steps_of_a_tool_loop() {
     }
     let next_turn = request([&history[..100], &[(history[100] + 1) % 37; 9]].concat(), 8);
     let reply = run_one(&mut engine, &next_turn);
-    assert_eq!((tokens(&reply), reply[0].cached_tokens), (alone(&mut Session::new(&model, 1), &next_turn), 100));
+    assert_eq!(
+        (tokens(&reply), reply[0].cached_tokens),
+        (alone(&mut Session::new(&model, 1).unwrap(), &next_turn), 100)
+    );
 }
 
 #[test]
 fn cancelling_at_any_step_frees_the_place_and_leaves_the_others_alone() {
     let (model, requests) = (model("qwen3.5"), crowd());
-    let (mut engine, mut session) = (engine(&model, Some(240 << 10)), Session::new(&model, 1));
+    let (mut engine, mut session) = (engine(&model, Some(240 << 10)), Session::new(&model, 1).unwrap());
     for steps in 0..8 {
         let ids: Vec<_> = requests[..4].iter().map(|request| engine.add(request.clone()).unwrap()).collect();
         (0..steps).for_each(|_| drop(engine.step().unwrap()));
@@ -197,7 +219,7 @@ fn a_reply_may_fill_the_whole_cache_and_bad_requests_are_refused() {
 fn logits_that_are_not_finite_end_only_their_request() {
     for name in ["qwen3", "qwen3.5-moe"] {
         let model = spoilt_by(36, name);
-        let (mut engine, mut session) = (engine(&model, None), Session::new(&model, 1));
+        let (mut engine, mut session) = (engine(&model, None), Session::new(&model, 1).unwrap());
         let start: Vec<u32> = (0..70).map(|at| at % 36).collect();
         let beside = request(vec![5, 6, 7], 2);
         let ids =

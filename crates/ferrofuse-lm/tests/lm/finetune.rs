@@ -124,7 +124,7 @@ fn a_bad_line_is_named() {
     let reply = |reply: serde_json::Value| json!({"prompt": "?", "completion": [reply]}).to_string();
     let weighted = reply(json!({"role": "assistant", "content": "!", "weight": 0.5}));
     let call = reply(json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}));
-    let lines: [(&[u8], &str); 12] = [
+    let lines: [(&[u8], &str); 13] = [
         (br#"{"text": "cut"#, "this is not valid JSON"),
         (b"{\"text\": \"caf\xe9\"}", "the text is not UTF-8"),
         (br#"{"question": "?"}"#, "an example is an object with"),
@@ -135,6 +135,7 @@ fn a_bad_line_is_named() {
         (br#"{"prompt": "?", "completion": ""}"#, "the reply to learn is empty"),
         (weighted.as_bytes(), "a reply's `weight` must be 0 or 1"),
         (call.as_bytes(), "the arguments of a tool call to learn are not a JSON object"),
+        (br#"{"input_ids": [1, 2, 0], "attention_mask": [1, 1, 0]}"#, "`attention_mask` leaves tokens out"),
         (br#"{"input_ids": [1, 9999]}"#, "the token 9999 is outside"),
         (long.as_bytes(), "its 2002 tokens are more than the limit of 1024"),
     ];

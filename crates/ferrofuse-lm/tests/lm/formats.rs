@@ -21,7 +21,7 @@ const JOINED_CHAT: &str = "gguf-joined/chat-BF16.gguf";
 
 /// The logits of all but the last tokens in one pass, and of those one by one.
 fn logits(path: impl AsRef<Path>, options: &LoadOptions, tokens: &[u32]) -> Vec<f32> {
-    let mut session = Session::new(&Model::load(path, options).unwrap(), 1);
+    let mut session = Session::new(&Model::load(path, options).unwrap(), 1).unwrap();
     let (first, rest) = tokens.split_at(tokens.len() - 2);
     let passes = [first].into_iter().chain(rest.chunks(1));
     passes.flat_map(|pass| session.logits(&[pass]).unwrap().to_vec::<f32>().unwrap()).collect()
@@ -217,8 +217,9 @@ fn perplexity_scores_the_second_half_of_whole_windows() {
     let model = Model::load(folder("llama"), &options).unwrap();
     let rows: Vec<&[f32]> = logits.chunks(model.vocabulary()).collect();
     let surprise = |at: usize| rows[at].iter().map(|x| x.exp()).sum::<f32>().ln() - rows[at][tokens[at + 1] as usize];
-    let score = Perplexity::measure(&model, &tokens, None, |_| ()).unwrap();
+    let score = Perplexity::measure(&model, &tokens, None, |_| ControlFlow::Continue(())).unwrap();
     assert_eq!((score.windows, score.tokens), (1, 20));
     assert_close(&[score.value() as f32], &[((20..40).map(surprise).sum::<f32>() / 20.0).exp()]);
-    assert_fails(Perplexity::measure(&model, &tokens[..40], None, |_| ()), "40 tokens");
+    assert_fails(Perplexity::measure(&model, &tokens[..40], None, |_| ControlFlow::Continue(())), "40 tokens");
+    assert_fails(Perplexity::measure(&model, &tokens, None, |_| ControlFlow::Break(())), "stopped");
 }

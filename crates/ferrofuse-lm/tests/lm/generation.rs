@@ -56,7 +56,7 @@ fn a_fault_of_the_generation_config_names_that_file() {
 
 #[test]
 fn a_session_goes_on_after_logits_that_were_not_finite() {
-    let (greedy, mut session) = ([Sampling::default()], Session::new(&fixtures::spoilt_by(36, "qwen3"), 1));
+    let (greedy, mut session) = ([Sampling::default()], Session::new(&fixtures::spoilt_by(36, "qwen3"), 1).unwrap());
     session.start(&[&[36; 40]], &greedy, 4).unwrap();
     assert_fails(session.next_tokens(), "--dtype bf16 or f32");
     let (tokens, logits) = fixtures::reference("qwen3");
@@ -115,17 +115,24 @@ fn a_batch_gives_each_sequence_what_it_gets_alone() {
     for name in ["llama", "qwen3.5"] {
         let (model, (tokens, _)) = (fixtures::model(name), fixtures::reference(name));
         let prompts = [&tokens[..], &tokens[20..23]];
-        let mut single = Session::new(&model, 1);
+        let mut single = Session::new(&model, 1).unwrap();
         let alone = [0, 1].map(|row| run(&mut single, &prompts[row..=row], &sampling[row..=row]).remove(0));
-        assert_eq!(run(&mut Session::new(&model, 2), &prompts, &sampling), alone);
+        assert_eq!(run(&mut Session::new(&model, 2).unwrap(), &prompts, &sampling), alone);
+    }
+}
+
+#[test]
+fn a_batch_out_of_range_is_an_error() {
+    for batch in [0, 1 << 20, usize::MAX] {
+        fixtures::assert_fails(Session::new(&fixtures::model("llama"), batch), "must be from 1 to 65536");
     }
 }
 
 #[test]
 fn decoding_goes_on_unchanged_when_the_cache_grows() {
     let (model, prompt) = (fixtures::model("llama"), (0..506).map(|index| index * index % 37).collect::<Vec<u32>>());
-    let mut roomy = Session::new(&model, 1);
+    let mut roomy = Session::new(&model, 1).unwrap();
     roomy.reserve(1024).unwrap();
     let greedy = [Sampling::default()];
-    assert_eq!(run(&mut Session::new(&model, 1), &[&prompt], &greedy), run(&mut roomy, &[&prompt], &greedy));
+    assert_eq!(run(&mut Session::new(&model, 1).unwrap(), &[&prompt], &greedy), run(&mut roomy, &[&prompt], &greedy));
 }

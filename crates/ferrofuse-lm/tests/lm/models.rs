@@ -6,7 +6,7 @@ use ferrofuse_lm::{Batch, Cache, CacheSize, LoadOptions, Model, Session};
 use crate::fixtures::{self, assert_close, reference};
 
 fn logits_in_passes(model: &Model, tokens: &[u32], sizes: &[usize]) -> Vec<f32> {
-    let (mut session, mut rest, mut logits) = (Session::new(model, 1), tokens, Vec::new());
+    let (mut session, mut rest, mut logits) = (Session::new(model, 1).unwrap(), tokens, Vec::new());
     for &size in sizes.iter().cycle() {
         let (pass, after) = rest.split_at(size.min(rest.len()));
         if pass.is_empty() {
@@ -73,7 +73,7 @@ fn every_rope_scaling() {
         let (folder, mut options) = (fixtures::copy("llama"), fixtures::in_f32());
         fixtures::edit(&folder, "config.json", case["config"].clone());
         options.context = Some(tokens.len());
-        let mut session = Session::new(&Model::load(&folder, &options).unwrap(), 1);
+        let mut session = Session::new(&Model::load(&folder, &options).unwrap(), 1).unwrap();
         let last_row = |pass| session.logits(&[pass]).unwrap().slice(s![0, -1]).to_vec::<f32>().unwrap();
         let expected: Vec<f32> = serde_json::from_value(case["logits"].clone()).unwrap();
         let error = fixtures::relative_error(&[&tokens[..20], &tokens[20..]].map(last_row).concat(), &expected);

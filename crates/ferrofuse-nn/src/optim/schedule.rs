@@ -15,7 +15,7 @@ use super::rules::check_range;
 /// assert_eq!(schedule.at(&Array::arange(8)).to_vec::<f32>()?, [0.0, 0.5, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]);
 /// # Ok::<(), ferrofuse::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Schedule {
     peak: f64,

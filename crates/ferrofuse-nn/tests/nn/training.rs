@@ -1,11 +1,12 @@
 //! What training promises besides its numbers: memory, freezing, resuming, and errors that lose nothing.
 
 use ferrofuse::{
-    Array, Arrays, DType, Device, ErrorKind, Tree, compile_stateful, eval, grad, random, s, value_and_grad,
+    Array, Arrays, DType, Device, ErrorKind, Format, Quantized, Tree, compile_stateful, eval, grad, random, s,
+    value_and_grad,
 };
 use ferrofuse_nn::losses::{CrossEntropyOptions, Reduction, cross_entropy, cross_entropy_in_chunks, mse};
 use ferrofuse_nn::optim::{Accumulator, Adam, AdamW, Optimizer, Sgd};
-use ferrofuse_nn::{Dropout, Frozen, GroupNorm, Init, Linear, Module, Parameters, Pool};
+use ferrofuse_nn::{Dropout, Frozen, GroupNorm, Init, Linear, Module, Parameters, Pool, Weight};
 
 use crate::pytorch::{Network, assert_near, loss, network, recorded};
 
@@ -84,6 +85,25 @@ fn a_saved_run_goes_on_with_the_same_bits() {
     assert_eq!(bytes(&resumed), bytes(&unbroken));
     assert_eq!(resumed.0.steps().item::<i32>().unwrap(), 6);
     assert!(resumed.1.load(&paths[0]).unwrap_err().message().contains("`0.weight` is missing"));
+}
+
+/// Users' files hold these names.
+#[test]
+fn the_state_of_an_optimizer_keeps_its_names() {
+    let optimizer = Optimizer::new(Adam::new(), 0.1, &Linear::zeros(2, 2, false, DType::BF16));
+    let names: Vec<String> = optimizer.parameters().into_iter().map(|(name, _)| name).collect();
+    assert_eq!(names, ["steps", "state.weight.master", "state.weight.moments.0", "state.weight.moments.1"]);
+}
+
+#[test]
+fn a_quantised_weight_loads_only_into_its_own_format() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let packed = |byte: u8, format| Weight::from(Quantized::from_blocks(Array::full(&[2, 144], byte), format));
+    let (saved, mut same) = (packed(7, Format::Q4_0), packed(0, Format::Q4_0));
+    saved.save(file.path()).and(same.load(file.path())).unwrap();
+    assert_eq!(bytes(&same), bytes(&saved));
+    let error = packed(0, Format::Q4_K).load(file.path()).unwrap_err();
+    assert!(error.message().contains("`weight` is packed as Q4_0, not as Q4_K"), "{error}");
 }
 
 #[test]

@@ -34,7 +34,7 @@ use crate::{Array, DType, Device, Element, Error, Integer, Result, Shape, elemen
 /// ```
 #[track_caller]
 pub fn run<const N: usize>(shape: impl Shape, program: impl FnOnce(&Point) -> [Value<'_>; N]) -> [Array; N] {
-    let point = Point::default();
+    let point = Point(RefCell::default());
     point.attempt(|draft| shape::sizes(shape).map(|dims| draft.body.dims = dims));
     let results = program(&point).map(|value| (value.id, value.per_row));
     let draft = point.0.into_inner();
@@ -46,7 +46,6 @@ pub fn run<const N: usize>(shape: impl Shape, program: impl FnOnce(&Point) -> [V
 }
 
 /// One point of a kernel's index space, from which its values start.
-#[derive(Default)]
 pub struct Point(RefCell<Draft>);
 
 /// A body whose parameters are its inputs and then its results. The compiler fills in where their elements lie.

@@ -8,6 +8,7 @@ use super::Point;
 use crate::DType;
 use crate::error::ensure;
 use crate::ops::working_type;
+use crate::shape::Sealed;
 
 /// One element, at one [`Point`]. Nothing is promoted: both operands must have one type, which a Rust number takes on.
 #[derive(Clone, Copy)]
@@ -20,10 +21,13 @@ pub struct Value<'a> {
 }
 
 /// A [`Value`], an `f64` or an `i32`.
-pub trait IntoValue<'a> {
+pub trait IntoValue<'a>: Sealed {
     #[doc(hidden)]
     fn beside(self, other: Value<'a>) -> Value<'a>;
 }
+
+impl Sealed for Value<'_> {}
+impl Sealed for f64 {}
 
 impl<'a> IntoValue<'a> for Value<'a> {
     fn beside(self, _: Value<'a>) -> Value<'a> {

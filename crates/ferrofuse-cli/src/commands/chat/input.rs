@@ -1,11 +1,12 @@
 //! Reads what the user types, and catches Ctrl-C during a reply.
 
+use std::io::{ErrorKind, IsTerminal, stdin, stdout};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, bail};
-use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Config, DefaultEditor};
 use signal_hook::consts::SIGINT;
 
 pub struct Input {
@@ -17,7 +18,11 @@ pub struct Input {
 
 impl Input {
     pub fn new() -> Result<Input> {
-        let input = Input { editor: DefaultEditor::new()?, is_waiting: Arc::default(), is_interrupted: Arc::default() };
+        // Typing shows on the terminal, even where the replies go to a file.
+        let behavior =
+            if stdin().is_terminal() && !stdout().is_terminal() { Behavior::PreferTerm } else { Behavior::Stdio };
+        let editor = DefaultEditor::with_config(Config::builder().behavior(behavior).build())?;
+        let input = Input { editor, is_waiting: Arc::default(), is_interrupted: Arc::default() };
         signal_hook::flag::register_conditional_default(SIGINT, input.is_waiting.clone())?;
         signal_hook::flag::register(SIGINT, input.is_interrupted.clone())?;
         Ok(input)
@@ -38,9 +43,9 @@ impl Input {
     }
 
     fn read_lines(&mut self) -> Result<Option<String>> {
-        let mut text = String::new();
+        let (mut text, prompts) = (String::new(), if stdin().is_terminal() { ["> ", ". "] } else { [""; 2] });
         loop {
-            match self.editor.readline(if text.is_empty() { "> " } else { ". " }) {
+            match self.editor.readline(prompts[usize::from(!text.is_empty())]) {
                 Ok(line) => match line.strip_suffix('\\') {
                     Some(line) => text += &format!("{line}\n"),
                     None => {
@@ -51,6 +56,10 @@ impl Input {
                 },
                 Err(ReadlineError::Interrupted) => text.clear(),
                 Err(ReadlineError::Eof) => return Ok(Some(text).filter(|text| !text.is_empty())),
+                Err(ReadlineError::Io(error)) if error.kind() == ErrorKind::InvalidData => {
+                    notice!("That was not UTF-8 text, so it is left out.");
+                    text.clear();
+                }
                 Err(error) => bail!("cannot read the input: {error}"),
             }
         }

@@ -42,7 +42,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let mut chat = Chat::new(args)?;
     if std::io::stdin().is_terminal() {
-        eprintln!("{HELP}");
+        notice!("{HELP}");
     }
     while let Some(text) = chat.input.next_turn()? {
         let is_command = |word: &str| word.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic));
@@ -51,9 +51,9 @@ pub fn run(args: Args) -> Result<()> {
             "/exit" | "/quit" => break,
             "/reset" => {
                 chat.conversation.messages.truncate(chat.first_turn());
-                eprintln!("The conversation starts afresh.");
+                notice!("The conversation starts afresh.");
             }
-            word if is_command(word) => eprintln!("{HELP}"),
+            word if is_command(word) => notice!("{HELP}"),
             _ => chat.answer(text)?,
         }
     }
@@ -105,7 +105,7 @@ impl Chat {
     fn answer(&mut self, text: String) -> Result<()> {
         #[cfg(unix)]
         let _type_ahead = type_ahead::TypeAhead::begin();
-        let Ok((mut request, parser)) = self.ask(text).inspect_err(|error| eprintln!("{error}")) else { return Ok(()) };
+        let Ok((mut request, parser)) = self.ask(text).inspect_err(|error| notice!("{error}")) else { return Ok(()) };
         self.args.sampling.apply(&mut request.sampling);
         request.max_tokens = self.args.max_tokens.map(Into::into);
         let prompt_tokens = request.prompt.len();
@@ -122,11 +122,11 @@ impl Chat {
             output::text("\n\n")?;
         }
         if finish_reason == Some(FinishReason::Length) && prompt_tokens + tokens == self.engine.context() {
-            eprintln!("The reply filled the context. Go on, and the oldest text is forgotten; or use /reset.");
+            notice!("The reply filled the context. Go on, and the oldest text is forgotten; or use /reset.");
         }
         if content.trim().is_empty() {
             self.conversation.messages.pop();
-            eprintln!("There was no answer, so this turn is forgotten.");
+            notice!("There was no answer, so this turn is forgotten.");
         } else {
             self.conversation.messages.push(Message::assistant(content));
         }
@@ -138,7 +138,7 @@ impl Chat {
         let (context, mut conversation) = (self.engine.context(), self.conversation.clone());
         conversation.messages.push(Message::user(text));
         if forget::make_room(&mut conversation, self.first_turn(), &self.format, context)? {
-            eprintln!("The context of {context} tokens is full, so the start of the conversation is forgotten.");
+            notice!("The context of {context} tokens is full, so the start of the conversation is forgotten.");
         }
         let asked = self.format.request(&conversation)?;
         self.conversation = conversation;
