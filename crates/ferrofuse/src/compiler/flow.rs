@@ -94,7 +94,7 @@ impl Flow {
     }
 
     /// Adds a node that applies `op` to `inputs`. A `distinct` one is not merged with an equal one before it.
-    pub fn add(&mut self, node: &Node, op: &Op, inputs: SmallVec<[Id; 3]>, distinct: bool) -> Id {
+    pub fn add(&mut self, node: &Node, op: &Op, mut inputs: SmallVec<[Id; 3]>, distinct: bool) -> Id {
         if let Some((base, layout)) = self.as_view(op, &inputs, &node.shape) {
             return if self.apart.contains(&inputs[0]) {
                 self.view_apart(base, layout)
@@ -108,8 +108,16 @@ impl Flow {
         if let Op::Output(index) = op {
             return inputs[0] + 1 + index;
         }
-        let vertex =
-            Vertex { kind: Kind::Op(op.clone()), inputs, shape: Dims::from_slice(&node.shape), dtype: node.dtype };
+        let shape = || Dims::from_slice(&node.shape);
+        let kind = Kind::Op(match *op {
+            Op::WithConstant(op, value) => {
+                let (kind, dtype) = (Kind::Op(Op::Constant(value)), value.dtype());
+                inputs.push(self.find_or_push(Vertex { kind, inputs: SmallVec::new(), shape: shape(), dtype }));
+                Op::Binary(op)
+            }
+            _ => op.clone(),
+        });
+        let vertex = Vertex { kind, inputs, shape: shape(), dtype: node.dtype };
         let Some(results) = node.results.get() else {
             return if distinct { self.push(vertex) } else { self.find_or_push(vertex) };
         };

@@ -199,7 +199,7 @@ impl Fuser<'_> {
     /// Starts a kernel that stores a vertex.
     fn store_alone(&mut self, id: Id) {
         let group = self.add_group(id, self.flow.size(id));
-        let (use_id, _) = self.groups[group].add_use(id, Space::IDENTITY);
+        let use_id = self.groups[group].add_use(id, Space::IDENTITY);
         self.groups[group].params += usize::from(!self.is_generated(id));
         self.groups[group].stores.push((Place::direct(id, Space::IDENTITY), use_id));
         let computed = self.compute((group, use_id));
@@ -256,8 +256,14 @@ impl Fuser<'_> {
 
     fn request(&mut self, group: usize, id: Id, map: MapId) -> UseId {
         let map = if self.is_uniform(id) { Space::IDENTITY } else { map };
-        let (use_id, new) = self.groups[group].add_use(id, map);
-        if new {
+        let (next, user) = (self.groups[group].len(), &mut self.groups[group]);
+        // Most vertices are used once, so the first use of each stays out of the groups' tables.
+        let use_id = match self.requests[id].first() {
+            None => user.add_use(id, map),
+            Some(&(first, use_id)) if first == group && user.get(use_id).map == map => use_id,
+            Some(_) => user.share_use(id, map),
+        };
+        if use_id == next {
             self.requests[id].push((group, use_id));
             self.groups[group].params += usize::from(!self.is_generated(id));
         }

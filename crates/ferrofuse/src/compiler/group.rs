@@ -70,14 +70,17 @@ impl Group {
         self.uses[id]
     }
 
-    /// The use of a vertex through a map, and whether it is new.
-    pub fn add_use(&mut self, vertex: Id, map: MapId) -> (UseId, bool) {
+    /// A new use of a vertex through a map, which [`Group::share_use`] will not find.
+    pub fn add_use(&mut self, vertex: Id, map: MapId) -> UseId {
+        self.uses.push(Use { vertex, map });
+        self.uses.len() - 1
+    }
+
+    /// The use of a vertex through a map that an earlier call gave, or else a new one.
+    pub fn share_use(&mut self, vertex: Id, map: MapId) -> UseId {
         let next = self.uses.len();
         let id = *self.known.entry((vertex, map)).or_insert(next);
-        if id == next {
-            self.uses.push(Use { vertex, map });
-        }
-        (id, id == next)
+        if id == next { self.add_use(vertex, map) } else { id }
     }
 
     pub fn settle(&mut self, id: UseId, source: Source) {

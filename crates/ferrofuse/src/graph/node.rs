@@ -62,18 +62,18 @@ impl Node {
         NEXT.fetch_add(1, Ordering::Relaxed)
     }
 
-    fn new(shape: &[usize], dtype: DType, device: Device) -> Node {
-        let (shape, results, state) = (Dims::from_slice(shape), OnceLock::new(), Mutex::default());
+    #[inline]
+    fn new(shape: &[usize], dtype: DType, device: Device, recipe: Option<Recipe>, trace: Option<Trace>) -> Node {
         Node {
             id: Node::next_id(),
-            shape,
+            shape: Dims::from_slice(shape),
             dtype,
             device,
             error: None,
-            trace: None,
-            results,
+            trace,
+            results: OnceLock::new(),
             place: AtomicUsize::new(0),
-            state,
+            state: Mutex::new(State { recipe, ..State::default() }),
         }
     }
 
@@ -152,7 +152,7 @@ impl Array {
 
     /// An array that carries `error` through every later op.
     pub fn failed(error: Error) -> Array {
-        let mut node = Node::new(&[], DType::F32, Device::cpu());
+        let mut node = Node::new(&[], DType::F32, Device::cpu(), None, None);
         node.error = Some(error);
         Array(Arc::new(node))
     }
@@ -185,13 +185,12 @@ impl Array {
         device: Device,
         trace: Option<&Trace>,
     ) -> Result<Array> {
-        let mut node = Array::checked_node(shape, dtype, device)?;
+        check_node(shape, dtype, &device)?;
         if shape.contains(&0) {
             recipe = Recipe { op: Op::Literal(Scalar::from_bits(dtype, 0)), inputs: Inputs::new() };
         }
-        node.trace = Trace::outermost(recipe.inputs.iter().filter_map(|input| input.0.trace()).chain(trace));
-        node.state.get_mut().recipe = Some(recipe);
-        Ok(Array(Arc::new(node)))
+        let trace = Trace::outermost(recipe.inputs.iter().filter_map(|input| input.0.trace()).chain(trace));
+        Ok(Array(Arc::new(Node::new(shape, dtype, device, Some(recipe), trace))))
     }
 
     /// An array whose value `store` puts on the current device at once.
@@ -203,15 +202,10 @@ impl Array {
         if shape.contains(&0) {
             return Array::primitive(Op::Iota, &[], shape, dtype);
         }
-        let node = Array::checked_node(shape, dtype, Device::current())?;
+        let node = Node::new(shape, dtype, Device::current(), None, None);
+        check_node(shape, dtype, &node.device)?;
         node.fill(store(&node.device)?);
         Ok(Array(Arc::new(node)))
-    }
-
-    fn checked_node(shape: &[usize], dtype: DType, device: Device) -> Result<Node> {
-        shape::check_size(shape, dtype)?;
-        ensure!(device.queue()?.capabilities().dtypes.contains(&dtype), DType, "{device} cannot hold {dtype}");
-        Ok(Node::new(shape, dtype, device))
     }
 
     /// This array as an input of work on `device`, which may be another stream of its own device.
@@ -229,4 +223,10 @@ impl Array {
         let recipe = Recipe { op: Op::Transfer, inputs: [self.clone()].into_iter().collect() };
         Array::assemble(recipe, self.shape(), self.dtype(), device.clone(), None)
     }
+}
+
+fn check_node(shape: &[usize], dtype: DType, device: &Device) -> Result<()> {
+    shape::check_size(shape, dtype)?;
+    ensure!(device.queue()?.capabilities().dtypes.contains(&dtype), DType, "{device} cannot hold {dtype}");
+    Ok(())
 }

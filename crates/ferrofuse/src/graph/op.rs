@@ -33,6 +33,8 @@ pub(crate) enum Op {
     Unary(UnaryOp),
     /// A function of each pair of elements.
     Binary(BinaryOp),
+    /// [`Op::Binary`] with an [`Op::Constant`] on the right, as one node. Only outside traces, so no transform meets it.
+    WithConstant(BinaryOp, Scalar),
     /// `[condition, where true, where false]`.
     Select,
     /// Each element converted to the node's type.

@@ -49,8 +49,10 @@ impl GraphLock {
             let (mut op, mut inputs) = (None, SmallVec::new());
             if let Some(recipe) = state.recipe.as_ref().filter(|_| is_ready || descend(&array.0, &state)) {
                 if !is_ready && !recipe.inputs.is_empty() {
-                    tasks.push((array.clone(), true));
+                    let below = tasks.len();
                     tasks.extend(recipe.inputs.iter().rev().map(|input| (input.clone(), false)));
+                    drop(state);
+                    tasks.insert(below, (array, true));
                     continue;
                 }
                 op = Some(recipe.op.clone());
@@ -59,6 +61,7 @@ impl GraphLock {
                 results.filter_map(|result| result.node.upgrade()).for_each(|node| tasks.push((Array(node), false)));
             }
             drop(state);
+            visits.reserve(tasks.len() + 1);
             array.0.place.store(visits.len(), Relaxed);
             visits.push(Visit { array, op, inputs });
         }

@@ -33,8 +33,11 @@ pub(super) fn binary(name: &'static str, op: BinaryOp, terms: [Term; 2], adjust:
     Array::op(name, &arrays_among(&terms), || {
         let (shape, dtype) = (Term::common_shape(&terms)?, adjust(Term::common_type(&terms)));
         ensure!(op.accepts(dtype), DType, "it is not defined for {dtype}");
-        let (a, b) = (terms[0].spread(&shape, dtype)?, terms[1].spread(&shape, dtype)?);
-        Array::primitive(Op::Binary(op), &[&a, &b], &shape, if op.is_comparison() { DType::Bool } else { dtype })
+        let (a, result) = (terms[0].spread(&shape, dtype)?, if op.is_comparison() { DType::Bool } else { dtype });
+        match terms[1].constant(dtype)?.filter(|_| a.0.trace().is_none()) {
+            Some(b) => Array::primitive(Op::WithConstant(op, b), &[&a], &shape, result),
+            None => Array::primitive(Op::Binary(op), &[&a, &*terms[1].spread(&shape, dtype)?], &shape, result),
+        }
     })
 }
 

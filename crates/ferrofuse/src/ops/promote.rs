@@ -151,13 +151,19 @@ impl<'a> Term<'a> {
 
     /// The term as an array of this shape and type.
     pub(crate) fn spread(self, shape: &[usize], dtype: DType) -> Result<Cow<'a, Array>> {
-        let value = match self {
+        let op = match self {
             Term::Array(array) if array.dtype() == dtype && array.shape() == shape => return Ok(Cow::Borrowed(array)),
             Term::Array(array) => return Ok(Cow::Owned(array.cast(dtype)?.spread(shape)?)),
-            Term::Literal(value) => {
-                return Array::primitive(Op::Literal(Scalar::from_f64(dtype, value)), &[], shape, dtype)
-                    .map(Cow::Owned);
-            }
+            Term::Literal(value) => Op::Literal(Scalar::from_f64(dtype, value)),
+            _ => Op::Constant(self.constant(dtype)?.expect("any other term is a Rust scalar")),
+        };
+        Array::primitive(op, &[], shape, dtype).map(Cow::Owned)
+    }
+
+    /// The term as an element of this type, if it is a Rust scalar.
+    pub(crate) fn constant(self, dtype: DType) -> Result<Option<Scalar>> {
+        Ok(Some(match self {
+            Term::Array(_) | Term::Literal(_) => return Ok(None),
             Term::Bool(value) => Scalar::from_i128(dtype, value.into()),
             Term::Float(value) => Scalar::from_f64(dtype, value),
             Term::Integer(value) => {
@@ -165,7 +171,6 @@ impl<'a> Term<'a> {
                 ensure!(!dtype.is_integer() || scalar.to_i128() == value, Value, "{value} does not fit in {dtype}");
                 scalar
             }
-        };
-        Array::primitive(Op::Constant(value), &[], shape, dtype).map(Cow::Owned)
+        }))
     }
 }
