@@ -11,6 +11,10 @@ use super::tiling::Vector;
 use super::{Arguments, Space};
 use crate::plan::Arg;
 
+/// For a wide access, NVRTC follows every path through the arithmetic of its address. With more than these, as behind a
+/// random index, the elements are accessed one by one, or compiling would never end.
+const MOST_INDEX_PATHS: u32 = 1024;
+
 /// The text of one function so far.
 pub struct Writer<'a, 'p> {
     pub space: &'a Space,
@@ -237,6 +241,7 @@ impl<'a, 'p> Writer<'a, 'p> {
             && access.at.offset % unit == 0
             && access.at.strides.iter().enumerate().all(fits)
             && access.indirect.iter().all(|part| part.stride % unit == 0 && steady(part.index))
+            && access.indirect.iter().all(|part| self.space.paths(part.index) <= MOST_INDEX_PATHS)
     }
 }
 

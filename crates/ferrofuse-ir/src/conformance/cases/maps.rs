@@ -2,7 +2,7 @@
 
 use crate::DType::{BF16, Bool, F16, F32, I32, I64, U8};
 use crate::conformance::{Builder, Case, Fill, Rng};
-use crate::{Access, BinaryOp, Capabilities, DType, Layout};
+use crate::{Access, BinaryOp, Capabilities, DType, Layout, ReduceOp};
 
 /// Strided, reversed, broadcast, misaligned and in-place maps, for elements of each size.
 pub fn maps(_: &Capabilities) -> Vec<Case> {
@@ -86,7 +86,7 @@ pub fn indirect(_: &Capabilities) -> Vec<Case> {
     let cases = |(dtype, index)| {
         [gather(dtype, index, 64), gather(dtype, index, 3), put(dtype, index, 64), put(dtype, index, 1)]
     };
-    types.into_iter().flat_map(cases).chain([chained()]).collect()
+    types.into_iter().flat_map(cases).chain([chained(), hashed()]).collect()
 }
 
 /// Distinct indices in `0..extent`, but for every fifth, which is out of range.
@@ -110,6 +110,22 @@ fn put(dtype: DType, index_type: DType, width: usize) -> Case {
     let index = b.view(index_type, 0, &[1, 0], stray_indices(200));
     b.store(Access::strided(table, 0, &[0, 1]).indexed(index, width as i64, 200), b.read(dtype, Fill::random()));
     b.map(format!("put rows of {width} {dtype} by {index_type}"))
+}
+
+/// Rows at an index that comes out of many rounds of mixing, as a random one does. Some compilers follow every path.
+fn hashed() -> Case {
+    let b = Builder::over(&[64, 256], 1);
+    let table = b.input(F32, 16 * 256, Fill::random());
+    let mix = |(sum, mixed), round: i32| {
+        let shifted = |op, bits: i32| b.binary(op, mixed, b.constant(I32, bits.into()));
+        let turned = b.binary(BinaryOp::Or, shifted(BinaryOp::Shl, 5 + round), shifted(BinaryOp::Shr, 27 - round));
+        let sum = b.add(sum, mixed);
+        (sum, b.binary(BinaryOp::Xor, turned, sum))
+    };
+    let (_, hash) = (0..20).fold((b.arg(I32, 77.0), b.index(I32, 1, &[1, 0])), mix);
+    let index = b.binary(BinaryOp::And, hash, b.constant(I32, 15.0));
+    b.emit_rows(b.reduce(ReduceOp::Max, b.load(Access::strided(table, 0, &[0, 1]).indexed(index, 256, 16))));
+    b.map("the largest of rows gathered by a hash")
 }
 
 /// An index that is itself gathered, two indirect parts in one access, and a negative indirect stride.
