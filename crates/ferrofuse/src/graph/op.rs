@@ -33,7 +33,7 @@ pub(crate) enum Op {
     Unary(UnaryOp),
     /// A function of each pair of elements.
     Binary(BinaryOp),
-    /// [`Op::Binary`] with an [`Op::Constant`] on the right, as one node. Only outside traces, so no transform meets it.
+    /// [`Op::Binary`] with an [`Op::Constant`] on the right, as one node. It is never traced, so transforms skip it.
     WithConstant(BinaryOp, Scalar),
     /// `[condition, where true, where false]`.
     Select,
