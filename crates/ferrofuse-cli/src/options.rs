@@ -2,10 +2,12 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ferrofuse::{DType, Device};
+use ferrofuse_lm::hub::Headers;
 use ferrofuse_lm::{LoadOptions, Model, Unquantized};
 
 use crate::hub::{self, Needs};
@@ -14,9 +16,12 @@ use crate::usage;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model options")]
 pub struct ModelArgs {
-    /// A Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct or owner/name:Q4_K_M, a folder, or a .gguf file
+    /// A Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct or owner/name:Q4_K_M, a Hub URL, a folder, or a .gguf file
     #[arg(help_heading = None)]
     pub model: String,
+    /// A branch, tag or commit on the Hub [default: main]
+    #[arg(long, value_name = "REV")]
+    pub revision: Option<String>,
     /// auto, cpu, cuda[:N] or wgpu[:N]
     #[arg(long, env = "FERROFUSE_DEVICE", default_value = "auto", value_parser = device_name)]
     device: String,
@@ -41,6 +46,9 @@ pub struct ModelArgs {
     /// Print the result as JSON
     #[arg(long)]
     pub json: bool,
+    /// The temporary folder of a model whose weights were not fetched.
+    #[arg(skip)]
+    headers: OnceLock<Headers>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -54,6 +62,21 @@ enum Precision {
 impl ModelArgs {
     /// Opens the device and then finds the model, so that a missing device does not cost a download.
     pub fn prepare(&self, needs: Needs) -> Result<(PathBuf, LoadOptions)> {
+        let options = self.load_options()?;
+        let path = match hub::id_unless_path(&self.model, self.revision.as_deref())? {
+            None => PathBuf::from(&self.model),
+            Some(id) if needs == Needs::Config => {
+                let headers = hub::open()?.fetch_headers(&id)?;
+                self.headers.get_or_init(|| headers).path().to_owned()
+            }
+            Some(id) => hub::open()?.fetch_with(&id, &options, &needs.fetch_options())?,
+        };
+        warn_of_unquantized(&path, &options)?;
+        Ok((path, options))
+    }
+
+    /// Opens the device, and gives the options that the flags ask for.
+    pub fn load_options(&self) -> Result<LoadOptions> {
         if self.group_size.is_some() && self.bits.is_none() {
             usage::wrong("--group-size needs --bits");
         }
@@ -61,7 +84,7 @@ impl ModelArgs {
             ferrofuse::set_threads(threads.get());
         }
         let mut options = LoadOptions::default();
-        options.device = Some(self.device()?);
+        options.device = Some(open_device(&self.device)?);
         options.context = self.context;
         (options.bits, options.group_size) = (self.bits, self.group_size.unwrap_or(options.group_size));
         options.adapter = self.adapter.clone();
@@ -71,19 +94,17 @@ impl ModelArgs {
             Precision::Bf16 => Some(DType::BF16),
             Precision::F16 => Some(DType::F16),
         };
-        let path = hub::locate(&self.model, needs)?;
-        warn_of_unquantized(&path, &options)?;
-        Ok((path, options))
+        Ok(options)
     }
+}
 
-    fn device(&self) -> Result<Device> {
-        let device = Device::named(&self.device);
-        device.check()?;
-        if self.device == "auto" {
-            Device::passed_over().iter().for_each(|reason| notice!("warning: running on {device}: {reason}"));
-        }
-        Ok(device)
+pub fn open_device(name: &str) -> Result<Device> {
+    let device = Device::named(name);
+    device.check()?;
+    if name == "auto" {
+        Device::passed_over().iter().for_each(|reason| notice!("warning: running on {device}: {reason}"));
     }
+    Ok(device)
 }
 
 /// Parses the number of sequences that run together.
@@ -107,7 +128,7 @@ fn one_of<const N: usize>(numbers: [&'static str; N]) -> impl TypedValueParser<V
     PossibleValuesParser::new(numbers).try_map(|number| number.parse::<usize>())
 }
 
-fn device_name(name: &str) -> ferrofuse::Result<String> {
+pub fn device_name(name: &str) -> ferrofuse::Result<String> {
     // An empty variable counts as one that is not set.
     let name = if name.is_empty() { "auto" } else { name };
     name.parse::<Device>().map(|_| name.to_owned())

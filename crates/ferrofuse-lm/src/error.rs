@@ -71,6 +71,9 @@ pub enum Error {
     /// The model gave logits that no token can be chosen from.
     #[error("the logits are not finite: the model overflows its float type, or is damaged; try --dtype bf16 or f32")]
     NotFinite,
+    /// The Hub or its cache could not give a model.
+    #[error("{0}")]
+    Hub(String),
     /// The caller asked to stop.
     #[error("the work was stopped")]
     Stopped,

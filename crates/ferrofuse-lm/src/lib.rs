@@ -27,6 +27,8 @@ mod error;
 pub mod finetune;
 mod generator;
 mod gguf;
+#[cfg(feature = "hub")]
+pub mod hub;
 mod loading;
 mod memory;
 mod model;

@@ -29,7 +29,7 @@ pub struct Args {
 
 pub fn run(mut args: Args) -> Result<()> {
     args.model.bits = args.model.bits.or((!args.dense && args.model.adapter.is_none()).then_some(DEFAULT_BITS));
-    let (source, load) = args.model.prepare(Needs::Text)?;
+    let (source, load) = args.model.prepare(Needs::Files)?;
     let bar = output::progress(0, "converting {wide_bar} {bytes}/{total_bytes} {eta}")?;
     let (stop, mut tenths) = (Stop::new()?, 0);
     let outcome = ferrofuse_lm::convert(source, &args.out, &load, |done, total| {

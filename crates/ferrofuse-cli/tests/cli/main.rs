@@ -4,7 +4,6 @@ mod chat;
 mod commands;
 mod finetune;
 mod hub;
-mod mock_hub;
 mod quantized;
 mod run;
 #[cfg(unix)]

@@ -72,6 +72,16 @@ pub fn gguf_parts(path: &Path) -> Vec<PathBuf> {
     split().unwrap_or_else(|| vec![path.to_owned()])
 }
 
+/// Where each tensor lies in a GGUF file of `size` bytes, with its padding. `start` must hold the whole header.
+pub fn gguf_tensor_ranges(start: &[u8], size: u64) -> Result<Vec<(String, Range<u64>)>> {
+    let Header { metadata, entries, end } = Reader::new(start).header()?;
+    let alignment = metadata.get("general.alignment").and_then(GgufValue::as_integer).unwrap_or(DEFAULT_ALIGNMENT);
+    let data = (end as u64).next_multiple_of(alignment.max(1) as u64);
+    let starts: Vec<u64> = entries.iter().map(|entry| data.saturating_add(entry.offset as u64).min(size)).collect();
+    let ranges = starts.iter().zip(starts.iter().skip(1).chain([&size])).map(|(&from, &to)| from..to);
+    Ok(entries.into_iter().map(|entry| entry.name).zip(ranges).collect())
+}
+
 impl Gguf {
     /// Adds the tensors of one of `count` files, and returns its metadata.
     fn add_part(&mut self, path: &Path, count: usize) -> Result<BTreeMap<String, GgufValue>> {

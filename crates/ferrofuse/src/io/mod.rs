@@ -12,6 +12,8 @@ mod npy_header;
 mod npz;
 mod safetensors;
 
+#[doc(hidden)]
+pub use gguf::gguf_tensor_ranges;
 pub use gguf::{Gguf, gguf_parts, load_gguf, load_gguf_metadata};
 pub use gguf_header::GgufValue;
 pub use npy::{load_npy, save_npy};

@@ -1,0 +1,24 @@
+//! Whether a model can run, by the checks that loading makes before it reads a weight.
+
+use std::path::Path;
+
+use super::FetchOptions;
+use crate::{LoadOptions, Model, Result, Tokenizer, memory};
+
+/// Fails if the config in a folder describes a model that is not supported.
+pub(super) fn config(folder: &Path, load: &LoadOptions) -> Result<()> {
+    Model::unread(folder, load, false).map(drop)
+}
+
+/// Fails where loading would. Of the files of weights it needs only the headers.
+pub(super) fn model(path: &Path, load: &LoadOptions, options: &FetchOptions) -> Result<()> {
+    let model = Model::unread(path, load, true)?;
+    if options.check_memory {
+        memory::fitting_context(&model, load.batch, load.context.is_none())?;
+    }
+    // An adapter may bring a tokenizer of its own.
+    if options.check_tokenizer && load.adapter.is_none() {
+        Tokenizer::load(path)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,245 @@
+//! Brings one model into the cache: its config, its text files, the headers of its weights, and then the weights.
+
+use std::path::{Path, PathBuf};
+
+use super::api::{RemoteFile, Tree};
+use super::cache::{RepoCache, entries, files_within};
+use super::choice::{self, CONFIG, Choice, Names};
+use super::client::Client;
+use super::headers::StandIn;
+use super::{FetchOptions, Headers, Hub, ModelId, check, is_inner_path};
+use crate::checkpoint::{INDEX, SINGLE_FILE, shard_names};
+use crate::{Error, LoadOptions, Result};
+
+/// The tokenizer is last, so that a fetch that broke off never leaves a model that runs without the others.
+const TEXT_FILES: [&str; 7] = [
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tokenizer.json",
+];
+const TEMPLATES_FOLDER: &str = "additional_chat_templates/";
+
+/// A model at one commit, which all its files come from.
+pub(super) struct Snapshot<'a> {
+    client: &'a Client,
+    cache: RepoCache,
+    revision: &'a str,
+    commit: String,
+    folder: PathBuf,
+    names: Names,
+    choice: Choice,
+    /// The list of files if the Hub just gave it. It is saved once the model has been fetched.
+    new_tree: Option<Tree>,
+}
+
+impl<'a> Snapshot<'a> {
+    /// Finds the commit that an id means: the one that the cache follows, or else the Hub's newest.
+    pub fn find(hub: &'a Hub, id: &'a ModelId, update: bool) -> Result<Snapshot<'a>> {
+        let (client, cache) = (&hub.client, RepoCache::new(&hub.cache, id.repository()));
+        let Some(commit) = cache.commit(id.revision()).filter(|_| !update) else {
+            if client.offline && !update {
+                return Err(not_cached("it"));
+            }
+            let commit = client.commit(id.repository(), id.revision())?;
+            return Snapshot::listed(hub, id, &commit, client.tree(id.repository(), &commit)?);
+        };
+        let found = match cache.tree(&commit) {
+            Some(tree) => Snapshot::new(hub, id, &commit, tree.into_keys().collect()),
+            None => Snapshot::unlisted(hub, id, &commit),
+        };
+        found.map_err(|error| match error {
+            Error::Hub(problem) if !client.offline && commit != id.revision() => {
+                Error::Hub(format!("{problem} (at the cached commit {commit:.7}; `ferrofuse pull` takes the newest)"))
+            }
+            other => other,
+        })
+    }
+
+    /// A commit that was cached without its list of files. If the Hub cannot give that, the files that are here must do.
+    fn unlisted(hub: &'a Hub, id: &'a ModelId, commit: &str) -> Result<Snapshot<'a>> {
+        let folder = RepoCache::new(&hub.cache, id.repository()).snapshot(commit);
+        let cached = Snapshot::new(hub, id, commit, files_within(&folder));
+        if hub.client.offline {
+            return cached.map_err(|_| not_cached("it"));
+        }
+        let whole = cached.ok().filter(Snapshot::has_weights);
+        let client = if whole.is_some() { hub.client.without_retries() } else { hub.client.clone() };
+        match (client.tree(id.repository(), commit), whole) {
+            (Ok(tree), _) => Snapshot::listed(hub, id, commit, tree),
+            (Err(error), Some(whole)) => {
+                client.notice(&format!("using the cached files of {id} alone: {error}"));
+                Ok(whole)
+            }
+            (Err(error), None) => Err(error),
+        }
+    }
+
+    fn listed(hub: &'a Hub, id: &'a ModelId, commit: &str, tree: Tree) -> Result<Snapshot<'a>> {
+        let snapshot = Snapshot::new(hub, id, commit, tree.keys().cloned().collect())?;
+        Ok(Snapshot { new_tree: Some(tree), ..snapshot })
+    }
+
+    fn new(hub: &'a Hub, id: &'a ModelId, commit: &str, mut names: Names) -> Result<Snapshot<'a>> {
+        names.retain(|name| is_inner_path(name));
+        let (cache, choice) = (RepoCache::new(&hub.cache, id.repository()), choice::choose(&names, id.tag())?);
+        let (folder, commit) = (cache.snapshot(commit), commit.to_owned());
+        Ok(Snapshot {
+            client: &hub.client,
+            cache,
+            revision: id.revision(),
+            commit,
+            folder,
+            names,
+            choice,
+            new_tree: None,
+        })
+    }
+
+    pub fn fetch(&self, load: &LoadOptions, options: &FetchOptions) -> Result<PathBuf> {
+        self.link_unchanged()?;
+        if let Choice::Checkpoint = self.choice {
+            self.fetch_file(CONFIG)?;
+            if !self.has_weights() {
+                check::config(&self.folder, load)?;
+            }
+        }
+        self.small_files().try_for_each(|name| self.fetch_file(name))?;
+        if !self.has_weights() {
+            let files = self.describe_weights()?;
+            self.check_headers(&files, load, options)?;
+            files.iter().try_for_each(|file| self.store(file))?;
+        } else if options.update {
+            check::model(&self.model_in(&self.folder), load, options)?;
+        }
+        self.record()?;
+        Ok(self.model_in(&self.folder))
+    }
+
+    pub fn fetch_headers(&self) -> Result<Headers> {
+        if let Choice::Checkpoint = self.choice {
+            self.fetch_file(CONFIG)?;
+            self.record()?;
+        }
+        if self.has_weights() {
+            return Ok(Headers::of_whole(self.model_in(&self.folder)));
+        }
+        let stand_in = match self.choice {
+            Choice::Checkpoint => {
+                self.stand_in(self.small_files().filter(|&name| name != INDEX && self.has(name)), &[])?
+            }
+            Choice::Gguf(_) => self.stand_in(self.small_files(), &self.describe_weights()?)?,
+        };
+        let path = self.model_in(stand_in.folder());
+        Ok(stand_in.into_headers(path))
+    }
+
+    /// The files of a checkpoint beside its weights.
+    fn small_files(&self) -> impl Iterator<Item = &str> {
+        let index = (!self.names.contains(SINGLE_FILE)).then_some(INDEX);
+        let templates = self.names.iter().map(String::as_str).filter(|name| name.starts_with(TEMPLATES_FOLDER));
+        let all = [CONFIG].into_iter().chain(index).chain(templates).chain(TEXT_FILES);
+        all.filter(|&name| matches!(self.choice, Choice::Checkpoint) && self.names.contains(name))
+    }
+
+    /// The files of weights. A checkpoint's index must be in the cache by now.
+    fn weight_files(&self) -> Result<Vec<String>> {
+        match &self.choice {
+            Choice::Gguf(first) => Ok(choice::parts(first)),
+            Choice::Checkpoint if self.names.contains(SINGLE_FILE) => Ok(vec![SINGLE_FILE.to_owned()]),
+            Choice::Checkpoint if self.names.contains(INDEX) => {
+                Ok(Vec::from_iter(shard_names(&self.folder.join(INDEX))?))
+            }
+            Choice::Checkpoint if self.client.offline => Err(not_cached(SINGLE_FILE)),
+            Choice::Checkpoint => Err(Error::Hub("it has no weights in safetensors or GGUF files".to_owned())),
+        }
+    }
+
+    fn has_weights(&self) -> bool {
+        self.weight_files().is_ok_and(|names| names.iter().all(|name| self.has(name)))
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.folder.join(name).is_file()
+    }
+
+    fn model_in(&self, folder: &Path) -> PathBuf {
+        match &self.choice {
+            Choice::Checkpoint => folder.to_owned(),
+            Choice::Gguf(first) => folder.join(first),
+        }
+    }
+
+    fn describe_weights(&self) -> Result<Vec<RemoteFile>> {
+        let names = self.weight_files()?;
+        match names.iter().find(|name| !self.has(name)) {
+            Some(missing) if self.client.offline => Err(not_cached(missing)),
+            _ => names.iter().map(|name| self.describe(name)).collect(),
+        }
+    }
+
+    fn check_headers(&self, weights: &[RemoteFile], load: &LoadOptions, options: &FetchOptions) -> Result<()> {
+        let stand_in = self.stand_in(self.small_files(), weights)?;
+        let checked = check::model(&self.model_in(stand_in.folder()), load, options);
+        checked.map_err(|error| stand_in.of_repository(&self.cache.repository, error))
+    }
+
+    fn stand_in<'n>(&self, mut small: impl Iterator<Item = &'n str>, weights: &[RemoteFile]) -> Result<StandIn> {
+        let stand_in = StandIn::new(&self.cache)?;
+        small.try_for_each(|name| stand_in.copy(&self.folder, name))?;
+        for file in weights {
+            stand_in.add_header(self.client, file).map_err(|error| of_file(&file.name, error))?;
+        }
+        Ok(stand_in)
+    }
+
+    fn fetch_file(&self, name: &str) -> Result<()> {
+        if self.has(name) { Ok(()) } else { self.store(&self.describe(name)?) }
+    }
+
+    fn describe(&self, name: &str) -> Result<RemoteFile> {
+        if self.client.offline {
+            return Err(not_cached(name));
+        }
+        if !self.names.contains(name) {
+            return Err(Error::Hub(format!("it lacks its file {name}")));
+        }
+        self.client.describe(&self.cache.repository, &self.commit, name).map_err(|error| of_file(name, error))
+    }
+
+    fn store(&self, file: &RemoteFile) -> Result<()> {
+        self.cache.store(&self.commit, file, self.client).map_err(|error| of_file(&file.name, error))
+    }
+
+    /// Takes over the files that another commit left in the cache, so that an update loses none that it did not change.
+    fn link_unchanged(&self) -> Result<()> {
+        let blobs = entries(&self.cache.blobs());
+        for (name, entry) in self.new_tree.iter().flatten() {
+            let is_cached = blobs.contains(entry.etag()) && self.cache.blobs().join(entry.etag()).is_file();
+            if is_cached && self.names.contains(name) && !self.has(name) {
+                self.cache.link(&self.commit, name, entry.etag())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the revision stand for this commit. Until now, a failure has left the one before it in use.
+    fn record(&self) -> Result<()> {
+        self.new_tree.iter().for_each(|tree| self.cache.save_tree(&self.commit, tree));
+        self.cache.set_commit(self.revision, &self.commit)
+    }
+}
+
+fn not_cached(what: &str) -> Error {
+    Error::Hub(format!("{what} is not in the cache, and HF_HUB_OFFLINE is set"))
+}
+
+fn of_file(name: &str, error: Error) -> Error {
+    match error {
+        Error::Hub(problem) => Error::Hub(format!("{name}: {problem}")),
+        other => other,
+    }
+}
