@@ -54,11 +54,21 @@ impl Array {
         Array::op("from_host", &[], || {
             let shape = shape::sizes(shape)?;
             check_length(&shape, dtype, (*bytes).as_ref().len())?;
-            if dtype == DType::Bool {
-                return Ok(Array::from_host(bytes, &shape[..], DType::U8).astype(DType::Bool));
-            }
-            Array::primitive(Op::Host(Shared(bytes)), &[], &shape, dtype)
+            Ok(Array::from_fetch(Arc::new(move || Ok(bytes.clone())), &shape, dtype))
         })
+    }
+
+    /// [`Array::from_host`] with bytes of the right length that are fetched when the array is needed.
+    #[track_caller]
+    pub(crate) fn from_fetch(
+        fetch: Arc<dyn Fn() -> Result<HostBytes> + Send + Sync>,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Array {
+        if dtype == DType::Bool {
+            return Array::from_fetch(fetch, shape, DType::U8).astype(DType::Bool);
+        }
+        Array::op("from_host", &[], || Array::primitive(Op::Host(Shared(fetch)), &[], &shape::sizes(shape)?, dtype))
     }
 
     /// The size of each axis. A failed array has none.

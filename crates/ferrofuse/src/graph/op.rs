@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use ferrofuse_ir::{BinaryOp, Body, Dims, Format, ReduceOp, Scalar, UnaryOp};
+use ferrofuse_ir::{BinaryOp, Body, Dims, Format, HostBytes, ReduceOp, Scalar, UnaryOp};
 
 use super::Mark;
 use crate::runtime::Function;
@@ -22,8 +22,8 @@ pub(crate) enum Op {
     Literal(Scalar),
     /// Each element's row-major position, as `I32` or `I64`.
     Iota,
-    /// Row-major bytes on the host.
-    Host(Shared<dyn AsRef<[u8]> + Send + Sync>),
+    /// Row-major bytes on the host, fetched when the node is evaluated.
+    Host(Shared<dyn Fn() -> crate::Result<HostBytes> + Send + Sync>),
     /// An input of a function being traced, which has no value.
     Placeholder,
 

@@ -29,7 +29,11 @@ pub(super) fn read<T>(path: &Path, decode: impl FnOnce(File, u64) -> Result<T>) 
     let attempt = || {
         let metadata = fs::metadata(path).map_err(io_error)?;
         ensure!(metadata.is_file(), Io, "it is not a file");
-        decode(File::open(path).map_err(io_error)?, metadata.len())
+        let mut options = File::options();
+        // `FILE_SHARE_READ | FILE_SHARE_DELETE`: others may read, replace or remove the file, but not write to it.
+        #[cfg(windows)]
+        std::os::windows::fs::OpenOptionsExt::share_mode(&mut options, 0x1 | 0x4);
+        decode(options.read(true).open(path).map_err(io_error)?, metadata.len())
     };
     attempt().map_err(|error| within(format_args!("cannot read {}", path.display()), &error))
 }

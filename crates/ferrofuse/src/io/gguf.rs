@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::file::{self, within};
 use super::gguf_header::{Entry, GgufValue, Header, Reader};
-use super::mapping::Mapping;
+use super::tensor_file::TensorFile;
 use crate::error::{bail, ensure};
 use crate::{Array, DType, Format, Quantized, Result};
 
@@ -35,7 +36,7 @@ pub struct Gguf {
 
 /// The metadata and the tensors of a GGUF file, as lazy arrays on the current device, with their axes in NumPy's order.
 ///
-/// The file is mapped, as by [`load_safetensors`](super::load_safetensors). If it is one part of a split file, such as
+/// Tensors are read as by [`load_safetensors`](super::load_safetensors). If it is one part of a split file, such as
 /// `model-00001-of-00003.gguf`, all parts are read.
 ///
 /// A file is refused if it has more than 65,536 keys or tensors, a list of more than 2²⁴ values, lists nested more than
@@ -52,7 +53,7 @@ pub fn load_gguf(path: impl AsRef<Path>) -> Result<Gguf> {
 /// The metadata of a GGUF file alone, which needs no device.
 pub fn load_gguf_metadata(path: impl AsRef<Path>) -> Result<BTreeMap<String, GgufValue>> {
     let first = gguf_parts(path.as_ref()).swap_remove(0);
-    file::read(&first, |file, _| Ok(Reader::new(Mapping::new(&file)?.bytes()).header()?.metadata))
+    file::read(&first, |file, _| Ok(Reader::new(file).header()?.metadata))
 }
 
 /// The paths of all parts of a split file, in order, by the name of any of them; or else the path alone.
@@ -86,8 +87,8 @@ impl Gguf {
     /// Adds the tensors of one of `count` files, and returns its metadata.
     fn add_part(&mut self, path: &Path, count: usize) -> Result<BTreeMap<String, GgufValue>> {
         file::read(path, |file, _| {
-            let mapping = Mapping::new(&file)?;
-            let Header { metadata, entries, end } = Reader::new(mapping.bytes()).header()?;
+            let file = TensorFile::new(path, file)?;
+            let Header { metadata, entries, end } = Reader::new(&*file.file.lock()).header()?;
             let integer = |key: &str| metadata.get(key).and_then(GgufValue::as_integer);
             let parts = integer("split.count").unwrap_or(1).max(1);
             let hint = "their names must end like -00001-of-00002.gguf";
@@ -96,11 +97,11 @@ impl Gguf {
             let valid = (1..=1 << 30).contains(&alignment) && alignment.count_ones() == 1;
             ensure!(valid, Format, "the alignment {alignment} is not a power of two");
 
-            let data = end.next_multiple_of(alignment as usize)..mapping.bytes().len();
+            let data = end.next_multiple_of(alignment as usize)..file.length;
             let mut free = data.clone();
             for entry in entries {
                 let place = format!("tensor `{}`", entry.name);
-                self.add(path, &mapping, entry, data.start, &mut free).map_err(|error| within(place, &error))?;
+                self.add(path, &file, entry, data.start, &mut free).map_err(|error| within(place, &error))?;
             }
             Ok(metadata)
         })
@@ -110,7 +111,7 @@ impl Gguf {
     fn add(
         &mut self,
         path: &Path,
-        mapping: &Mapping,
+        file: &Arc<TensorFile>,
         entry: Entry,
         start: usize,
         free: &mut Range<usize>,
@@ -139,7 +140,7 @@ impl Gguf {
         ensure!(to <= free.end, Format, "the file is cut short: {} bytes are missing", to - free.end);
         free.start = to;
 
-        let array = Array::from_host(mapping.part(from..to), &shape, dtype);
+        let array = file.array(from..to, &shape, dtype);
         match format {
             Some(format) => drop(self.quantized.insert(name, Quantized::from_blocks(array, format))),
             None => drop(self.arrays.insert(name, array)),

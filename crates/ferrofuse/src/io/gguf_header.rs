@@ -1,8 +1,10 @@
 //! Reads the header of a GGUF file. No count is believed before the bytes that it needs are known to be there.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind::UnexpectedEof;
+use std::io::{BufRead, BufReader, Read, Take};
 
-use super::file::within;
+use super::file::{io_error, within};
 use crate::Result;
 use crate::error::{bail, ensure};
 
@@ -71,17 +73,16 @@ pub(super) struct Entry {
     pub offset: usize,
 }
 
-/// The bytes of a file that are still to be read.
-pub(super) struct Reader<'a>(&'a [u8]);
+/// A file from its start. The limit counts the bytes that have been read.
+pub(super) struct Reader<R>(Take<BufReader<R>>);
 
-impl<'a> Reader<'a> {
-    pub fn new(bytes: &'a [u8]) -> Reader<'a> {
-        Reader(bytes)
+impl<R: Read> Reader<R> {
+    pub fn new(file: R) -> Reader<R> {
+        Reader(BufReader::new(file).take(u64::MAX))
     }
 
     pub fn header(mut self) -> Result<Header> {
-        let length = self.0.len();
-        let pointer = self.0.starts_with(b"version https://git-lfs");
+        let pointer = self.0.fill_buf().map_err(io_error)?.starts_with(b"version https://git-lfs");
         ensure!(!pointer, Format, "it is a Git LFS pointer: fetch the real file with `git lfs pull`");
         ensure!(self.bytes().is_ok_and(|magic| magic == *b"GGUF"), Format, "it is not a GGUF file");
         let version = self.u32()?;
@@ -98,7 +99,7 @@ impl<'a> Reader<'a> {
         }
         let mut entries = self.repeat(tensors, Reader::entry)?;
         entries.sort_by_key(|entry| entry.offset);
-        Ok(Header { metadata, entries, end: length - self.0.len() })
+        Ok(Header { metadata, entries, end: (u64::MAX - self.0.limit()) as usize })
     }
 
     fn entry(&mut self) -> Result<Entry> {
@@ -150,10 +151,9 @@ impl<'a> Reader<'a> {
     }
 
     fn string(&mut self) -> Result<String> {
-        let length = self.count("bytes in a string", MAX_STRING)?;
-        let (text, rest) = self.0.split_at(length);
-        self.0 = rest;
-        Ok(String::from_utf8_lossy(text).into_owned())
+        let mut text = vec![0; self.count("bytes in a string", MAX_STRING)?];
+        self.fill(&mut text)?;
+        Ok(String::from_utf8(text).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
     }
 
     /// Reads `count` things. Room is made for each only once it has been read.
@@ -161,11 +161,9 @@ impl<'a> Reader<'a> {
         (0..count).map(|_| read(self)).collect()
     }
 
-    /// A number of things, each of which takes at least a byte.
     fn count(&mut self, things: &str, limit: u64) -> Result<usize> {
         let count = u64::from_le_bytes(self.bytes()?);
         ensure!(count <= limit, Format, "there are {count} {things}, and the limit is {limit}");
-        ensure!(count <= self.0.len() as u64, Format, "the file is cut short in its header");
         Ok(count as usize)
     }
 
@@ -178,10 +176,14 @@ impl<'a> Reader<'a> {
     }
 
     fn bytes<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let Some((first, rest)) = self.0.split_first_chunk() else {
-            bail!(Format, "the file is cut short in its header")
-        };
-        self.0 = rest;
-        Ok(*first)
+        let mut bytes = [0; N];
+        self.fill(&mut bytes).map(|()| bytes)
+    }
+
+    fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {
+        match self.0.read_exact(bytes) {
+            Err(error) if error.kind() == UnexpectedEof => bail!(Format, "the file is cut short in its header"),
+            outcome => outcome.map_err(io_error),
+        }
     }
 }

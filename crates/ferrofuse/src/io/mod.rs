@@ -11,6 +11,7 @@ mod npy;
 mod npy_header;
 mod npz;
 mod safetensors;
+mod tensor_file;
 
 #[doc(hidden)]
 pub use gguf::gguf_tensor_ranges;

@@ -3,17 +3,19 @@
 use std::borrow::Borrow;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::io::Write;
+use std::io::{Read, Write};
+use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 use serde_json::{Map, Value, json};
 
 use super::file::{self, io_error, within};
-use super::mapping::Mapping;
+use super::tensor_file::TensorFile;
 use crate::error::{bail, ensure};
-use crate::{Array, DType, Error, ErrorKind, HostBytes, Result};
+use crate::{Array, DType, Error, ErrorKind, Result};
 
 type Metadata = BTreeMap<String, String>;
 
@@ -38,9 +40,10 @@ const DTYPES: [(DType, Dtype); 13] = [
 
 /// The tensors of a safetensors file, as lazy arrays on the current device.
 ///
-/// The file is mapped, and only its header is read now. The CPU uses a tensor where it lies; other devices copy it when
-/// it is first needed and then release its pages. The file may be replaced or removed meanwhile, but it must not be
-/// changed in place. A tensor of a type that the device cannot hold, such as an 8-bit float, is a failed array.
+/// Only the header is read now, and each tensor when it is first needed. Where the system can guard a mapping against
+/// writers, the CPU uses a tensor in place. The file may be replaced or removed meanwhile. If it is written to, the
+/// arrays that were evaluated keep their values, and evaluating another is an error. A tensor of a type that the device
+/// cannot hold, such as an 8-bit float, is a failed array.
 ///
 /// ```
 /// # use ferrofuse::{Array, io};
@@ -108,15 +111,15 @@ pub fn save_safetensors_with_metadata(
 
 fn load(path: &Path) -> Result<(BTreeMap<String, Array>, Metadata)> {
     file::read(path, |file, _| {
-        let mapping = Mapping::new(&file)?;
-        let (mut header, start) = read_header(mapping.bytes())?;
+        let file = TensorFile::new(path, file)?;
+        let (mut header, start) = read_header((&*file.file.lock()).take(file.length as u64))?;
         let metadata: Option<Metadata> = serde_json::from_value(header.remove(METADATA_KEY).unwrap_or_default())
             .map_err(|error| within("the metadata", &json_error(error)))?;
         let mut arrays = BTreeMap::new();
-        for (name, info) in read_entries(header, mapping.bytes().len() - start)? {
+        for (name, info) in read_entries(header, file.length - start)? {
             let (from, to) = info.data_offsets;
             let failed = |error| Array::failed(within(format_args!("tensor `{name}` of {}", path.display()), &error));
-            let array = tensor(mapping.part(start + from..start + to), &info).unwrap_or_else(failed);
+            let array = tensor(&file, start + from..start + to, &info).unwrap_or_else(failed);
             arrays.insert(name, array);
         }
         Ok((arrays, metadata.unwrap_or_default()))
@@ -124,15 +127,20 @@ fn load(path: &Path) -> Result<(BTreeMap<String, Array>, Metadata)> {
 }
 
 /// The header, and where the data starts.
-fn read_header(bytes: &[u8]) -> Result<(Map<String, Value>, usize)> {
-    let pointer = bytes.starts_with(b"version https://git-lfs");
-    ensure!(!pointer, Format, "it is a Git LFS pointer: fetch the real file with `git lfs pull`");
-    let Some((length, rest)) = bytes.split_first_chunk() else { bail!(Format, "the file is cut short in its header") };
-    let length = u64::from_le_bytes(*length);
+fn read_header(mut file: impl Read) -> Result<(Map<String, Value>, usize)> {
+    let mut next = |length: u64| {
+        let mut bytes = Vec::new();
+        file.by_ref().take(length).read_to_end(&mut bytes).map_err(io_error)?;
+        ensure!(bytes.len() as u64 == length, Format, "the file is cut short in its header");
+        Ok(bytes)
+    };
+    let start = next(8)?;
+    ensure!(start != b"version ", Format, "it is a Git LFS pointer: fetch the real file with `git lfs pull`");
+    let length = u64::from_le_bytes(bytemuck::pod_read_unaligned(&start));
     ensure!(length <= MAX_HEADER_BYTES, Format, "it is not a safetensors file");
-    let Some(header) = rest.get(..length as usize) else { bail!(Format, "the file is cut short in its header") };
-    let entries = serde_json::from_slice(header).map_err(|error| within("the header", &json_error(error)))?;
-    Ok((entries, bytes.len() - rest.len() + header.len()))
+    let header = next(length)?;
+    let entries = serde_json::from_slice(&header).map_err(|error| within("the header", &json_error(error)))?;
+    Ok((entries, start.len() + header.len()))
 }
 
 /// The tensors in the order of their data, which must fill `available` bytes with no gap and no overlap.
@@ -156,11 +164,11 @@ fn read_entries(header: Map<String, Value>, available: usize) -> Result<Vec<(Str
     Ok(entries)
 }
 
-fn tensor(bytes: HostBytes, info: &TensorInfo) -> Result<Array> {
+fn tensor(file: &Arc<TensorFile>, range: Range<usize>, info: &TensorInfo) -> Result<Array> {
     let Some(&(dtype, _)) = DTYPES.iter().find(|(_, theirs)| *theirs == info.dtype) else {
         bail!(DType, "arrays cannot hold {}", info.dtype)
     };
-    let array = Array::from_host(bytes, &info.shape, dtype);
+    let array = file.array(range, &info.shape, dtype);
     array.check().map(|()| array)
 }
 

@@ -114,7 +114,7 @@ impl GraphLock {
         self.run_regions(&inputs.iter().collect::<Vec<_>>())?;
         let queue = node.device.queue()?;
         match op {
-            Op::Host(bytes) => node.fill(queue.adopt(&bytes.0, &node.shape, node.dtype)?),
+            Op::Host(fetch) => node.fill(queue.adopt(&(fetch.0)()?, &node.shape, node.dtype)?),
             Op::Call(function) => function.run(self, node, &inputs[..function.arguments.len()])?,
             _ => node.fill(self.transfer(&inputs[0], node)?),
         }

@@ -121,6 +121,42 @@ fn mapped_arrays_can_be_saved_over_their_own_file() {
     assert_same(&io::load_safetensors(&path).unwrap()["x"], &(x * 2));
 }
 
+/// Windows refuses the writer instead.
+#[cfg(unix)]
+#[test]
+fn a_file_that_is_written_in_place_changes_no_array() {
+    let zeros: fn(&Path) = |path| fs::write(path, vec![0; fs::metadata(path).unwrap().len() as usize]).unwrap();
+    let cut: fn(&Path) = |path| fs::write(path, []).unwrap();
+    let (large, small) = (noisy(&[300_001], 1), noisy(&[7], 2));
+    // A file that is open for writing cannot be guarded, so its tensors are read rather than mapped.
+    for (change, has_writer) in [(zeros, false), (cut, false), (zeros, true), (cut, true)] {
+        let (_folder, path) = scratch();
+        io::save_safetensors(&path, [("a", &small), ("b", &large), ("c", &large), ("d", &small)]).unwrap();
+        let writer = has_writer.then(|| fs::File::options().write(true).open(&path).unwrap());
+        let arrays = io::load_safetensors(&path).unwrap();
+        ferrofuse::eval(&[arrays["a"].clone(), arrays["b"].clone()]).unwrap();
+        change(&path);
+        assert_same(&arrays["a"], &small);
+        assert_same(&arrays["b"], &large);
+        for unread in ["c", "d"] {
+            assert_refused(arrays[unread].to_bytes(), ErrorKind::Io, &["sample", "changed"]);
+        }
+        drop(writer);
+    }
+}
+
+#[test]
+fn a_large_file_may_be_replaced_or_removed_before_its_arrays_are_read() {
+    let ((_folder, path), x) = (scratch(), noisy(&[300_001], 1));
+    io::save_safetensors(&path, [("x", &x), ("y", &x)]).unwrap();
+    let old = io::load_safetensors(&path).unwrap();
+    io::save_safetensors(&path, [("x", &old["x"] * 2)]).unwrap();
+    let new = io::load_safetensors(&path).unwrap();
+    fs::remove_file(&path).unwrap();
+    assert_same(&old["y"], &x);
+    assert_same(&new["x"], &(x * 2));
+}
+
 #[test]
 fn a_failed_write_leaves_the_old_file_and_nothing_else() {
     on_own_stream(|stream| {
