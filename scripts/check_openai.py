@@ -35,7 +35,7 @@ def check_plain_and_streamed(client: Any) -> None:
     *chunks, last = ask(client, stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == plain.choices[0].message.content
     assert last.choices == [] and last.usage.total_tokens == plain.usage.total_tokens
-    assert last.usage.prompt_tokens_details.cached_tokens == plain.usage.prompt_tokens - 1
+    assert last.usage.prompt_tokens_details.cached_tokens == plain.usage.prompt_tokens
     short = ask(client, max_tokens=None, max_completion_tokens=3)
     assert (short.usage.completion_tokens, short.choices[0].finish_reason) == (3, "length")
 

@@ -132,6 +132,11 @@ impl Model {
         self.context
     }
 
+    /// Whether, within the context, a token's rotation depends on the length of its sequence.
+    pub(crate) fn rotates_by_length(&self) -> bool {
+        self.decoder.rope().length_class(self.context) > 0
+    }
+
     /// The bytes of all weights.
     pub fn weight_bytes(&self) -> u64 {
         memory::bytes(self.decoder())

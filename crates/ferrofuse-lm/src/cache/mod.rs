@@ -55,12 +55,17 @@ pub struct Batch {
     pub counts: Option<Array>,
     /// `[batch]`: each sequence's recurrent slot. Without it row `i` has slot `i`, which spares copying the states.
     pub slots: Option<Array>,
+    /// `[batch]`: the length of each sequence's whole prompt, if a pass may end elsewhere.
+    ///
+    /// Dynamic NTK and LongRoPE then rotate a prompt by its length, and each later token by its own position, however
+    /// they are cut into passes. Without it they go by the last position of the pass.
+    pub prompt_lengths: Option<Array>,
 }
 
 impl Batch {
     /// A batch without padding, in which row `i` has slot `i`.
     pub fn new(lengths: Array, page_table: Array) -> Batch {
-        Batch { lengths, page_table, counts: None, slots: None }
+        Batch { lengths, page_table, counts: None, slots: None, prompt_lengths: None }
     }
 }
 

@@ -1,6 +1,6 @@
 //! How a layer meets the tokens before its input: through the cache, or with none, as in training.
 
-use ferrofuse::fast::{self, AttentionOptions};
+use ferrofuse::fast::{self, AttentionOptions, RopeOptions};
 use ferrofuse::{Array, DType, concatenate, s, r#where};
 
 use super::{Batch, Layer};
@@ -63,7 +63,7 @@ impl Placement {
             let ring = ring.put(1, &[&places.slice(s![.., -1..])], x);
             return (ring.take_along_axis(&places, 1), ring);
         }
-        // Rows from the ring stand in for the padding too, so the real tokens find their forerunners next to them.
+        // Rows from the ring stand in for the padding too, so the first real token sees the previous `taps - 1` inputs.
         let is_new = match &self.batch.counts {
             Some(counts) => from_end.less_equal(counts.reshape(&[-1, 1, 1])),
             None => from_end.less_equal(tokens),
@@ -102,9 +102,15 @@ impl<'a> Past<'a> {
         Past { positions: placement.positions.clone(), cached: Some((placement, layer)) }
     }
 
-    /// `[batch, tokens]`: each token's position in its sequence.
-    pub fn positions(&self) -> &Array {
-        &self.positions
+    /// Rotates `[batch, heads, tokens, size]` by each token's position in its sequence.
+    pub fn rotate(&self, x: &Array, options: &RopeOptions) -> Array {
+        match self.cached.as_ref().and_then(|(placement, _)| placement.batch.prompt_lengths.as_ref()) {
+            Some(prompt_lengths) => {
+                let lengths = (&self.positions + 1).maximum(prompt_lengths.expand_dims(1));
+                fast::rope_at_lengths(x, &self.positions, &lengths, options)
+            }
+            None => fast::rope(x, &self.positions, options),
+        }
     }
 
     /// Causal attention over the earlier keys and values and the new ones. All are `[batch, heads, tokens, size]`.

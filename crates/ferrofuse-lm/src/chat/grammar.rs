@@ -8,7 +8,13 @@ use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTr
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
+use super::schema::{self, MAX_BRANCHING};
 use crate::{Error, Result, Tokenizer};
+
+/// Well over the items that an optional property or an alternative adds to a row of the Earley parser.
+const ITEMS_PER_BRANCH: usize = 16;
+/// As many such rows may be made for one mask as llguidance allows by default.
+const ROWS_PER_MASK: usize = 25;
 
 /// Makes grammars for one vocabulary.
 pub struct GrammarCompiler(ParserFactory);
@@ -28,7 +34,10 @@ impl GrammarCompiler {
         let trie = TokTrie::from(&TokRxInfo::new(vocabulary as u32, end), &spellings).with_eos_tokens(&end_tokens);
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(failure)?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        limits.max_items_in_row = MAX_BRANCHING * ITEMS_PER_BRANCH;
+        limits.step_max_items = limits.max_items_in_row * ROWS_PER_MASK;
         Ok(GrammarCompiler(factory))
     }
 
@@ -87,15 +96,15 @@ pub(super) enum Enforcement {
 
 /// The expression for the JSON values of a schema.
 pub(super) fn json_rule(schema: &Value, enforcement: Enforcement) -> Result<String> {
-    let mut schema = match schema {
-        Value::Object(schema) => schema.clone(),
-        _ => return Err(Error::Invalid("a JSON schema must be an object".to_owned())),
-    };
+    if !schema.is_object() {
+        return Err(Error::Invalid("a JSON schema must be an object".to_owned()));
+    }
+    let mut schema = schema::prepare(schema)?;
     // Given the choice, a weak model writes white space for ever.
     let mut options = json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "});
     options["lenient"] = (enforcement == Enforcement::Lenient).into();
-    schema.insert("x-guidance".to_owned(), options);
-    Ok(format!("%json {}", Value::Object(schema)))
+    schema["x-guidance"] = options;
+    Ok(format!("%json {schema}"))
 }
 
 fn failure(error: impl Display) -> Error {

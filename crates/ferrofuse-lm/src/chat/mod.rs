@@ -7,6 +7,7 @@ mod openai;
 mod parser;
 mod plain_tools;
 mod rules;
+mod schema;
 mod style;
 mod tags;
 
@@ -145,7 +146,7 @@ impl ChatFormat {
         self.tokenizer.check_length(&text, self.context)?;
         let mut request = self.completion(self.tokenizer.encode_verbatim(&text)?);
         for rest in self.rewritable_ends(&messages, options, &text) {
-            let tokens = self.tokenizer.encode_verbatim(rest)?.len().max(1);
+            let tokens = self.tokenizer.encode_verbatim(rest)?.len();
             request.branches.extend(request.prompt.len().checked_sub(tokens));
         }
         let thinking = match text.trim_end() {
@@ -165,9 +166,10 @@ impl ChatFormat {
     fn rewritable_ends<'a>(&self, messages: &[Message], mut options: ChatOptions, text: &'a str) -> Vec<&'a str> {
         options.add_generation_prompt = false;
         let asked = messages.iter().rposition(|message| message.role == "user").map(|last| last + 1);
-        let counts = asked.filter(|&count| count < messages.len()).into_iter().chain([messages.len()]);
         let end = |count: usize| text.strip_prefix(&self.template.render(&messages[..count], &options).ok()?);
-        counts.filter_map(end).collect()
+        // The last of them must not lie within the messages, since it also says how much of them is private.
+        let opening = end(messages.len()).unwrap_or_default();
+        asked.filter(|&count| count < messages.len()).and_then(end).into_iter().chain([opening]).collect()
     }
 
     fn compiler(&self) -> Result<&GrammarCompiler> {

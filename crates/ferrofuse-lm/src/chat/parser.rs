@@ -1,5 +1,7 @@
 //! Splits the text of a reply into reasoning, content and tool calls as it comes.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::calls::{Arguments, Head};
@@ -55,7 +57,8 @@ pub struct ReplyParser {
     stops: StopStrings,
     thinking: Thinking,
     style: CallStyle,
-    tools: Vec<Value>,
+    /// Shared by the clones for all choices of a request.
+    tools: Arc<[Value]>,
     single_call: bool,
     has_schema: bool,
 }
@@ -74,17 +77,18 @@ impl ReplyParser {
             stops: StopStrings::new(&conversation.stop),
             thinking,
             style,
-            tools: conversation.offered().to_vec(),
+            tools: conversation.offered().into(),
             single_call: conversation.allows_one_call(),
             has_schema: conversation.schema.is_some(),
         }
     }
 
-    /// The stream that makes this parser's text. It keeps the special tokens that are tags in this reply.
+    /// The stream that makes this parser's text. It keeps the special tokens that are tags in this reply, or
+    /// that take part in a stop string.
     pub fn text_stream(&self, tokenizer: &Tokenizer) -> TextStream {
         let of_reasoning = if self.thinking == Thinking::Never { &[][..] } else { &[THINK, END_THINK] };
         let of_calls = if self.tools.is_empty() { &[] } else { self.style.tags() };
-        TextStream::new(tokenizer, &[]).keeping(&[of_reasoning, of_calls].concat())
+        TextStream::for_parser(tokenizer, self.stops.strings(), &[of_reasoning, of_calls].concat())
     }
 
     /// Takes more text, and returns the parts that are now certain.

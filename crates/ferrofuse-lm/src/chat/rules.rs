@@ -137,17 +137,25 @@ impl Function<'_> {
         }
         schema.entry("type").or_insert("object".into());
         let is_strict = function["strict"] == true;
-        let arguments = json_rule(&schema.into(), if is_strict { Enforcement::Exact } else { Enforcement::Lenient })?;
-        Ok(Function { name: function["name"].as_str().unwrap_or_default(), is_strict, arguments })
+        let name = function["name"].as_str().unwrap_or_default();
+        let mut function = Function { name, is_strict, arguments: String::new() };
+        match json_rule(&schema.into(), if is_strict { Enforcement::Exact } else { Enforcement::Lenient }) {
+            Ok(arguments) => function.arguments = arguments,
+            Err(error) => function.give_up(&error)?,
+        }
+        Ok(function)
     }
 
-    /// A schema that does not compile is an error in a strict function, and gives way to any object in another.
     fn make_enforceable(&mut self, compiler: &GrammarCompiler) -> Result<()> {
-        match compiler.lark(&format!("start: {}", self.arguments)) {
-            Err(error) if self.is_strict => return Err(Error::Invalid(format!("the tool `{}`: {error}", self.name))),
-            Err(_) => self.arguments = json_rule(&json!({"type": "object"}), Enforcement::Lenient)?,
-            Ok(_) => {}
+        compiler.lark(&format!("start: {}", self.arguments)).map(drop).or_else(|error| self.give_up(&error))
+    }
+
+    /// A schema that cannot be enforced is an error in a strict function, and gives way to any object in another.
+    fn give_up(&mut self, error: &Error) -> Result<()> {
+        if self.is_strict {
+            return Err(Error::Invalid(format!("the tool `{}`: {error}", self.name)));
         }
+        self.arguments = json_rule(&json!({"type": "object"}), Enforcement::Lenient)?;
         Ok(())
     }
 }

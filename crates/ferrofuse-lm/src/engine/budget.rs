@@ -3,14 +3,15 @@
 use ferrofuse::Device;
 
 use super::EngineOptions;
+use super::hidden::HiddenStates;
 use crate::session::{Layout, PAGE_SIZE};
 use crate::{Cache, CacheSize, Error, Model, Result, memory};
 
 const GIB: u64 = 1 << 30;
-/// A conversation leaves two snapshots a turn, and must not lose those of the turn before while it makes them.
+/// A turn leaves one after its messages, its prompt and its reply, and tool steps keep the one after the question.
 const SNAPSHOTS_PER_LANE: usize = 4;
-/// One sequence, the empty state and one snapshot.
-const LEAST_SLOTS: u64 = 3;
+/// One sequence, the empty state, and the snapshots after a prompt and after its reply.
+const LEAST_SLOTS: u64 = 4;
 
 #[derive(Clone, Copy)]
 pub(super) struct Budget {
@@ -31,7 +32,8 @@ impl Budget {
             return Err(Error::Invalid(format!("an engine runs from 1 to 65536 sequences at once, not {wanted}")));
         }
         let cache = |pages, slots| Cache::new(model, CacheSize::new(pages, PAGE_SIZE, slots));
-        let (page_bytes, slot_bytes) = (memory::bytes(&cache(1, 0)), memory::bytes(&cache(0, 1)));
+        let page_bytes = memory::bytes(&cache(1, 0)) + HiddenStates::bytes_per_page(model);
+        let slot_bytes = memory::bytes(&cache(0, 1));
         let (pages_each, most_slots) = (model.context().div_ceil(PAGE_SIZE), wanted * (1 + SNAPSHOTS_PER_LANE) + 1);
         let least = page_bytes + LEAST_SLOTS * slot_bytes;
         // Loading the model has shown that one context fits.
@@ -47,8 +49,7 @@ impl Budget {
         let slots = (bytes / 2).checked_div(slot_bytes).map(|slots| slots.clamp(LEAST_SLOTS, most_slots as u64));
         let lanes = slots.map_or(wanted, |slots| wanted.min((slots as usize - 1) / 2));
         let snapshots = slots.map_or(0, |slots| slots as usize - 1 - lanes);
-        let fitting = (bytes - slots.unwrap_or(0) * slot_bytes).checked_div(page_bytes);
-        let mut pages = fitting.map_or(lanes * pages_each, |pages| pages.max(1) as usize);
+        let mut pages = ((bytes - slots.unwrap_or(0) * slot_bytes) / page_bytes).max(1) as usize;
         if options.cache_bytes.is_none() {
             // Every device can index an array of this size.
             let indexable = GIB as usize / cache(1, 0).largest_pool_bytes().max(1);

@@ -9,8 +9,8 @@ use ferrofuse::{Array, CompiledStateful, DType, Tree, async_eval, compile_statef
 use super::Logprobs;
 use super::request::MAX_LOGPROBS;
 use super::runner::NO_LANE;
-use super::scheduler::Row;
 use super::sequence::{Adjustment, NO_ADJUSTMENT, Sequence};
+use super::work::Row;
 use crate::{Model, Result, Sampler, Sampling};
 
 const LEAST_ADJUSTMENTS: usize = 256;

@@ -2,21 +2,25 @@
 
 mod budget;
 mod choose;
+mod hidden;
 mod pages;
 mod request;
 mod runner;
 mod scheduler;
 mod sequence;
 mod snapshots;
+mod work;
 
 use ferrofuse::Device;
 
 use self::budget::Budget;
 use self::choose::{Chooser, Chosen};
+use self::hidden::HiddenStates;
 pub use self::request::{Logprobs, Output, Request, RequestId};
 use self::runner::Runner;
-use self::scheduler::{Row, Scheduler, Work};
+use self::scheduler::Scheduler;
 use self::sequence::Sequence;
+use self::work::{Row, Work};
 use crate::{Model, Result};
 
 /// How much an [`Engine`] takes on.
@@ -75,6 +79,7 @@ pub struct Engine {
     budget: Budget,
     scheduler: Scheduler,
     runner: Runner,
+    hidden_states: HiddenStates,
     chooser: Chooser,
     /// The tokens that the last step chose. The device may still be computing them.
     unread: Vec<(Vec<Row>, Chosen)>,
@@ -90,6 +95,7 @@ impl Engine {
             budget,
             scheduler: Scheduler::new(model, budget),
             runner: Runner::new(model, budget)?,
+            hidden_states: HiddenStates::new(model, budget.pages)?,
             chooser: Chooser::new(model, budget.lanes)?,
             unread: Vec::new(),
         })
@@ -105,10 +111,10 @@ impl Engine {
         self.budget.lanes
     }
 
-    /// Queues a request. Those that came first are served first.
+    /// Queues a request. Those that came first get a place first.
     pub fn add(&mut self, request: Request) -> Result<RequestId> {
         request.check(self.model.vocabulary(), self.context())?;
-        Ok(self.scheduler.add(Sequence::new(request, self.context())))
+        Ok(self.scheduler.add(Sequence::new(request, &self.model, self.context())))
     }
 
     /// Ends a request, if it has not ended. What was computed for it stays for later prompts to reuse.
@@ -141,7 +147,16 @@ impl Engine {
                     Work::CopyPage { from, to } => self.runner.cache.copy_page(from, to)?,
                     Work::CopySlot { from, to } => self.runner.cache.copy_slot(from, to)?,
                     Work::ClearPages(pages) => self.runner.cache.clear_pages(&pages)?,
-                    Work::Pass(rows) => passes.push((self.runner.pass(&rows, self.chooser.latest())?, rows)),
+                    Work::Pass(rows) => {
+                        let hidden = self.runner.pass(&rows, self.chooser.latest())?;
+                        self.hidden_states.keep(&rows[0], &hidden)?;
+                        passes.push((hidden, rows));
+                    }
+                    Work::Recall { row, page } => {
+                        let hidden = self.hidden_states.recall(page)?;
+                        self.hidden_states.keep(&row, &hidden)?;
+                        passes.push((hidden, vec![row]));
+                    }
                 }
             }
             outputs.extend(self.read()?);

@@ -5,12 +5,34 @@
 //! back last, so that page is always a leaf.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use crate::session::PAGE_SIZE;
+
+/// What two sequences must have in common, besides their tokens, to share any of the cache.
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Scope {
+    pub salt: Arc<str>,
+    /// Of the prompt's length, since dynamic NTK and LongRoPE rotate all of a prompt's keys by that.
+    pub length_class: usize,
+}
+
+/// On what terms the pages that a sequence writes are shared.
+#[derive(Clone, Default)]
+pub(super) struct Sharing {
+    pub scope: Scope,
+    /// How many tokens a prompt must have in common with the sequence to reuse part of a page.
+    ///
+    /// Short of that it gets whole pages alone, so that the length of its prefix confirms no guess of a single token.
+    pub partial_from: usize,
+}
 
 #[derive(Clone, Default)]
 struct Page {
     tokens: Vec<u32>,
+    sharing: Sharing,
+    /// At most one prompt ends in a page, as there is one hidden state for each.
+    prompt_end: Option<PromptEnd>,
     parent: Option<usize>,
     children: Vec<usize>,
     users: usize,
@@ -18,8 +40,13 @@ struct Page {
     idle_since: u64,
 }
 
+#[derive(Clone, Copy)]
+struct PromptEnd {
+    length: usize,
+    time: u64,
+}
+
 /// The longest start of a prompt that the cache holds.
-#[derive(Default)]
 pub(super) struct Prefix {
     pages: Vec<usize>,
     pub length: usize,
@@ -29,6 +56,10 @@ impl Prefix {
     pub fn truncate(&mut self, length: usize) {
         self.pages.truncate(length.div_ceil(PAGE_SIZE));
         self.length = length;
+    }
+
+    pub fn last_page(&self) -> Option<usize> {
+        self.pages.last().copied()
     }
 
     /// The pages that can be shared as they are.
@@ -64,18 +95,46 @@ impl Pages {
         self.touched
     }
 
-    pub fn find(&self, tokens: &[u32]) -> Prefix {
-        // Sequences that ran side by side may have made equal pages, so several can match at one depth.
-        let (mut candidates, mut last, mut length) = (self.roots.clone(), None, 0);
-        for chunk in tokens.chunks(PAGE_SIZE) {
-            let shared = |&page: &usize| self.pages[page].tokens.iter().zip(chunk).take_while(|(a, b)| a == b).count();
-            let Some(best) = candidates.iter().copied().max_by_key(shared).filter(|page| shared(page) > 0) else {
-                break;
-            };
-            (last, length) = (Some(best), length + shared(&best));
-            let whole = candidates.iter().filter(|page| shared(page) == PAGE_SIZE);
-            candidates = whole.flat_map(|&page| self.pages[page].children.iter().copied()).collect();
+    /// The longest start of `tokens` that may be reused.
+    pub fn find(&self, scope: &Scope, tokens: &[u32]) -> Prefix {
+        let (whole, next) = self.descend(scope, tokens);
+        let reach = |index: usize| {
+            let page = &self.pages[index];
+            let shared = page.tokens.iter().zip(&tokens[whole.length..]).take_while(|(a, b)| a == b).count();
+            let length = whole.length + shared;
+            (shared > 0 && length >= page.sharing.partial_from).then_some((length, index))
+        };
+        let longest = next.into_iter().filter_map(reach).max();
+        longest.map_or(whole, |(length, page)| self.prefix(Some(page), length))
+    }
+
+    /// The very pages that this prompt had when it last came, if the cache still holds them.
+    pub fn find_prompt(&self, scope: &Scope, prompt: &[u32]) -> Option<Prefix> {
+        let (whole, next) = self.descend(scope, &prompt[..prompt.len() - 1]);
+        let ended_at = |index: usize| {
+            let page = &self.pages[index];
+            let end = page.prompt_end.filter(|end| end.length == prompt.len())?;
+            page.tokens.starts_with(&prompt[whole.length..]).then_some((end.time, index))
+        };
+        let (_, page) = next.into_iter().filter_map(ended_at).max()?;
+        Some(self.prefix(Some(page), prompt.len()))
+    }
+
+    /// The whole pages that `tokens` start with, and all pages that may follow those.
+    fn descend(&self, scope: &Scope, tokens: &[u32]) -> (Prefix, Vec<usize>) {
+        let roots = self.roots.iter().copied().filter(|&page| self.pages[page].sharing.scope == *scope);
+        let (mut next, mut last, mut length) = (roots.collect::<Vec<_>>(), None, 0);
+        for chunk in tokens.chunks_exact(PAGE_SIZE) {
+            // Sequences that ran side by side may have made equal pages, so several can match at one depth.
+            let equal: Vec<usize> = next.iter().copied().filter(|&page| self.pages[page].tokens == chunk).collect();
+            let Some(&page) = equal.last() else { break };
+            (last, length) = (Some(page), length + PAGE_SIZE);
+            next = equal.iter().flat_map(|&page| &self.pages[page].children).copied().collect();
         }
+        (self.prefix(last, length), next)
+    }
+
+    fn prefix(&self, last: Option<usize>, length: usize) -> Prefix {
         let mut pages: Vec<usize> = std::iter::successors(last, |&page| self.pages[page].parent).collect();
         pages.reverse();
         Prefix { pages, length }
@@ -89,30 +148,32 @@ impl Pages {
     /// The pages of such a sequence, and the page to copy from and to if the prefix ends inside one.
     ///
     /// The caller has made sure that enough are available, and makes the copy before any page is written.
-    pub fn take(&mut self, prefix: &Prefix, tokens: usize) -> (Vec<usize>, Option<(usize, usize)>) {
+    pub fn take(&mut self, prefix: &Prefix, tokens: usize, sharing: &Sharing) -> (Vec<usize>, Option<(usize, usize)>) {
         let mut owned = prefix.whole().to_vec();
         let mut partial = prefix.pages.get(owned.len()).copied();
         // A page that holds nothing else and has no writer is simply continued.
-        let is_spare = |page: &Page| page.users == 0 && page.tokens.len() == prefix.length % PAGE_SIZE;
-        owned.extend(partial.take_if(|page| is_spare(&self.pages[*page])));
-        for &page in &owned {
-            self.pages[page].users += 1;
-            self.idle.remove(&self.pages[page].idle_since);
+        let is_spare = |page: &Page| {
+            page.users == 0 && page.prompt_end.is_none() && page.tokens.len() == prefix.length % PAGE_SIZE
+        };
+        if let Some(page) = partial.take_if(|page| is_spare(&self.pages[*page])) {
+            self.pages[page].sharing = sharing.clone();
+            owned.push(page);
         }
+        self.acquire(&owned);
         let first_new = owned.len();
-        let fits = self.extend(&mut owned, tokens);
+        let fits = self.extend(&mut owned, tokens, sharing);
         assert!(fits, "the pages of an admitted sequence are available");
         let copy = partial.map(|from| (from, owned[first_new])).filter(|(from, to)| from != to);
         (owned, copy)
     }
 
     /// Adds pages to a sequence until they hold `tokens`, and says whether there were enough.
-    pub fn extend(&mut self, owned: &mut Vec<usize>, tokens: usize) -> bool {
+    pub fn extend(&mut self, owned: &mut Vec<usize>, tokens: usize, sharing: &Sharing) -> bool {
         while owned.len() * PAGE_SIZE < tokens {
             let Some(page) = self.free.pop().or_else(|| self.evict()) else { return false };
             self.touched = self.touched.max(page + 1);
             let parent = owned.last().copied();
-            self.pages[page] = Page { parent, users: 1, ..Page::default() };
+            self.pages[page] = Page { sharing: sharing.clone(), parent, users: 1, ..Page::default() };
             self.children(parent).push(page);
             owned.push(page);
         }
@@ -130,6 +191,19 @@ impl Pages {
         }
     }
 
+    /// Notes that a prompt ends in this page, and that its last hidden state is kept.
+    pub fn end_prompt(&mut self, page: usize, length: usize) {
+        self.clock += 1;
+        self.pages[page].prompt_end = Some(PromptEnd { length, time: self.clock });
+    }
+
+    /// Makes the pages that `tokens` would reuse count as used last.
+    pub fn refresh(&mut self, scope: &Scope, tokens: &[u32]) {
+        let pages = self.find(scope, tokens).pages;
+        self.acquire(&pages);
+        self.release(&pages);
+    }
+
     /// Forgets what a sequence's pages hold, as far back as nothing else relies on them, and returns those.
     pub fn forget(&mut self, owned: &[usize]) -> Vec<usize> {
         let mut forgotten: Vec<usize> = Vec::new();
@@ -139,9 +213,17 @@ impl Pages {
                 break;
             }
             page.tokens.clear();
+            page.prompt_end = None;
             forgotten.push(index);
         }
         forgotten
+    }
+
+    fn acquire(&mut self, pages: &[usize]) {
+        for &page in pages {
+            self.pages[page].users += 1;
+            self.idle.remove(&self.pages[page].idle_since);
+        }
     }
 
     pub fn release(&mut self, owned: &[usize]) {

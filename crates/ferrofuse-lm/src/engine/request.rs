@@ -33,10 +33,13 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// What the reply must match.
     pub grammar: Option<Grammar>,
-    /// The lengths at which later prompts are expected to part from this one; by default before its last token.
+    /// The lengths at which later prompts are expected to part from this one, such as the end of a chat's messages.
     ///
-    /// A hybrid model can resume only where its recurrent state was kept, and keeps it at these.
+    /// A later prompt reuses only whole pages of this one, unless it holds all up to the greatest of these, or without
+    /// any the whole prompt. A hybrid model can resume only where its recurrent state was kept, and keeps it at these.
     pub branches: Vec<usize>,
+    /// Requests share nothing in the cache unless this is the same.
+    pub cache_salt: String,
 }
 
 impl Request {

@@ -5,7 +5,7 @@ use std::iter::{repeat, repeat_n};
 use ferrofuse::{Array, Arrays, CompiledStateful, Device, Tree, async_eval, compile_stateful, eval, s, r#where};
 
 use super::budget::Budget;
-use super::scheduler::Row;
+use super::work::Row;
 use crate::session::{Layout, PAGE_SIZE};
 use crate::{Batch, Cache, Model, Result};
 
@@ -23,6 +23,8 @@ struct Pass {
     tokens: Array,
     /// `[batch, 3 + pages]`: each row's length, its count of real tokens, its lane and its page table.
     places: Array,
+    /// `[batch]`, if the rotation depends on them.
+    prompt_lengths: Option<Array>,
     /// `[lanes]`.
     latest: Array,
     /// Present if a pass of this shape may hold padding.
@@ -36,6 +38,7 @@ pub(super) struct Runner {
     decode: Forward,
     layout: Layout,
     is_cpu: bool,
+    rotates_by_length: bool,
     widest_table: usize,
 }
 
@@ -49,6 +52,7 @@ impl Runner {
             decode: compiled(model),
             layout: Layout::new(model, 1),
             is_cpu: model.device() == &Device::cpu(),
+            rotates_by_length: model.rotates_by_length(),
             widest_table: budget.context.div_ceil(PAGE_SIZE),
         })
     }
@@ -78,9 +82,14 @@ impl Runner {
         for _ in rows.len()..batch {
             places.extend([1, 0, NO_LANE].into_iter().chain(repeat_n(0, width)));
         }
+        let prompt_lengths = || {
+            let lengths = rows.iter().map(|row| row.prompt_length as i32).chain(repeat(1));
+            Array::from_slice(&lengths.take(batch).collect::<Vec<_>>(), &[batch])
+        };
         let pass = Pass {
             tokens: Array::from_slice(&tokens, &[batch, size]),
             places: Array::from_slice(&places, &[batch, 3 + width]),
+            prompt_lengths: self.rotates_by_length.then(prompt_lengths),
             latest: latest.clone(),
             padded: (size > 1 || self.batch_size(batch - 1) == batch).then_some(()),
         };
@@ -118,6 +127,7 @@ fn forward(model: &Model, cache: &mut Cache, pass: &Pass) -> Array {
     let [lengths, counts, lanes] = [0, 1, 2].map(|column| pass.places.slice(s![.., column]));
     let tokens = r#where(&pass.tokens.equal(LATEST), pass.latest.take(&lanes, 0).expand_dims(1), &pass.tokens);
     let page_table = pass.places.slice(s![.., 3..]);
-    let batch = Batch { lengths, page_table, counts: pass.padded.map(|()| counts), slots: Some(lanes) };
+    let (counts, prompt_lengths) = (pass.padded.map(|()| counts), pass.prompt_lengths.clone());
+    let batch = Batch { lengths, page_table, counts, slots: Some(lanes), prompt_lengths };
     model.decoder().forward_cached(&tokens, &batch, cache).slice(s![.., -1])
 }

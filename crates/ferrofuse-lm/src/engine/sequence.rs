@@ -1,10 +1,12 @@
-//! A request on its way through the engine: its tokens, its place in the cache, and what bends its next token.
+//! A request on its way through the engine: its tokens, its place in the cache, and its penalties and logit biases.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 
+use super::pages::{Scope, Sharing};
 use super::{Logprobs, Output, Request};
-use crate::{FinishReason, Result, sampling};
+use crate::session::PAGE_SIZE;
+use crate::{FinishReason, Model, Result, sampling};
 
 /// Where a running sequence lies.
 pub(super) struct Place {
@@ -30,6 +32,8 @@ pub(super) struct Sequence {
     pub request: Request,
     /// The prompt, and the reply as far as the host has read it.
     pub tokens: Vec<u32>,
+    pub prompt_length: usize,
+    pub sharing: Sharing,
     /// The tokens that are chosen on the device, or about to be, and not yet in `tokens`.
     pub unread: usize,
     pub place: Option<Place>,
@@ -43,11 +47,11 @@ pub(super) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(mut request: Request, context: usize) -> Sequence {
+    pub fn new(mut request: Request, model: &Model, context: usize) -> Sequence {
         let tokens = std::mem::take(&mut request.prompt);
-        if request.branches.is_empty() {
-            request.branches.push(tokens.len() - 1);
-        }
+        let length_class = model.decoder().rope().length_class(tokens.len());
+        let scope = Scope { salt: request.cache_salt.as_str().into(), length_class };
+        let partial_from = request.branches.iter().max().map_or(tokens.len(), |&last| last.min(tokens.len()));
         // A draw depends on the seed and the length alone, so recomputing a sequence does not change its reply.
         request.sampling.seed.get_or_insert_with(|| RandomState::new().hash_one(0));
         let biases = request.logit_bias.iter().map(|(&token, &shift)| (token, Adjustment { shift, ..NO_ADJUSTMENT }));
@@ -59,6 +63,8 @@ impl Sequence {
         Sequence {
             limit: tokens.len().saturating_add(request.max_tokens.unwrap_or(context)).min(context),
             request,
+            prompt_length: tokens.len(),
+            sharing: Sharing { scope, partial_from },
             tokens,
             unread: 0,
             place: None,
@@ -76,6 +82,21 @@ impl Sequence {
     /// How many tokens must go into passes before the next can be chosen: none if it waits or has all of its own.
     pub fn backlog(&self) -> usize {
         self.place.as_ref().filter(|_| self.length() < self.limit).map_or(0, |place| self.length() - place.length)
+    }
+
+    /// Whether it is past its prompt, and one more token in a pass gives it the next.
+    pub fn is_decoding(&self) -> bool {
+        self.backlog() == 1 && self.length() > self.prompt_length
+    }
+
+    /// Whether it is still reading its prompt, and will soon have cached more of `other` than the first `cached` tokens.
+    pub fn leads(&self, other: &Sequence, cached: usize) -> bool {
+        let Some(Place { length, .. }) = self.place else { return false };
+        // Only lengths that can be reused count, or the wait would tell what the prefix does not.
+        let ends = [(length + 1).next_multiple_of(PAGE_SIZE), self.sharing.partial_from, self.prompt_length];
+        let next = ends.into_iter().filter(|&end| end > length && end <= self.prompt_length).min();
+        let is_shared = |end: usize| end > cached && other.tokens.starts_with(&self.tokens[..end]);
+        self.sharing.scope == other.sharing.scope && next.is_some_and(is_shared)
     }
 
     /// Takes the first unread token.

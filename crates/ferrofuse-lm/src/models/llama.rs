@@ -1,6 +1,7 @@
 //! Llama: a pre-norm decoder with rotary, grouped-query attention and a gated MLP. The other families build on it.
 
-use ferrofuse::{Array, checkpoint, fast, s, shape};
+use ferrofuse::fast::RopeOptions;
+use ferrofuse::{Array, checkpoint, s, shape};
 use ferrofuse_nn::{Embedding, Linear, Module, RmsNorm};
 
 use super::{FeedForward, Mixer, Sizes, silu};
@@ -27,6 +28,8 @@ pub struct Decoder {
     norm: RmsNorm,
     /// Absent where the embedding serves as the head.
     lm_head: Option<Linear>,
+    #[module(setting)]
+    sizes: Sizes,
 }
 
 impl Decoder {
@@ -36,6 +39,7 @@ impl Decoder {
             layers: (0..sizes.layers).map(block).collect::<Result<_>>()?,
             norm: sizes.norm(sizes.width),
             lm_head: (!sizes.tied).then(|| sizes.linear(sizes.width, sizes.vocabulary)),
+            sizes: sizes.clone(),
         })
     }
 
@@ -63,6 +67,16 @@ impl Decoder {
             Some(head) => head.forward(&hidden),
             None => self.embed_tokens.as_linear(&hidden),
         }
+    }
+
+    /// The size of a hidden state.
+    pub(crate) fn width(&self) -> usize {
+        self.sizes.width
+    }
+
+    /// How queries and keys are rotated.
+    pub(crate) fn rope(&self) -> &RopeOptions {
+        &self.sizes.rope
     }
 
     /// What each layer keeps of a sequence.
@@ -141,7 +155,7 @@ impl Attention {
         let project = |linear: &Linear, heads: usize| linear.forward(x).reshape(shape![batch, tokens, heads, -1]);
         let rotate = |x: Array, norm: &Option<RmsNorm>| {
             let x = norm.as_ref().map_or(x.clone(), |norm| norm.forward(&x));
-            fast::rope(&x.swapaxes(1, 2), past.positions(), &self.sizes.rope)
+            past.rotate(&x.swapaxes(1, 2), &self.sizes.rope)
         };
 
         let queries = project(&self.q_proj, heads);

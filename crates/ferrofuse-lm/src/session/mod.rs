@@ -6,7 +6,7 @@ mod step;
 
 use std::collections::VecDeque;
 
-use ferrofuse::{Array, Device, async_eval, concatenate, s};
+use ferrofuse::{Array, async_eval, concatenate, s};
 
 pub(crate) use self::footprint::{cache_bytes, growth_bytes, scratch_bytes};
 pub(crate) use self::layout::{Layout, PAGE_SIZE};
@@ -80,7 +80,7 @@ impl Session {
         if max_tokens == 0 {
             return Ok(());
         }
-        for (chunk, _) in chunks(self.model.device().clone(), self.layout, prompts, longest) {
+        for (chunk, _) in chunks(self.model.clone(), self.layout, prompts, longest) {
             // Only the token after the last chunk counts.
             self.unread.clear();
             self.sample(Some(chunk))?;
@@ -115,7 +115,7 @@ impl Session {
         let longest = self.check(rows)?;
         self.reserve(self.length + longest)?;
         let mut parts = Vec::new();
-        for (chunk, padding) in chunks(self.model.device().clone(), self.layout, rows, longest) {
+        for (chunk, padding) in chunks(self.model.clone(), self.layout, rows, longest) {
             let logits = self.model.device().scope(|| self.steps.score.call(&mut self.state, &chunk));
             async_eval(&logits)?;
             parts.push(logits.slice(s![.., padding..]));
@@ -158,12 +158,18 @@ impl Session {
 }
 
 /// Cuts rows into passes, with all rows ending in the last. Each comes with the padding that its rounding adds.
-fn chunks(device: Device, layout: Layout, rows: &[&[u32]], longest: usize) -> impl Iterator<Item = (Chunk, usize)> {
+fn chunks(model: Model, layout: Layout, rows: &[&[u32]], longest: usize) -> impl Iterator<Item = (Chunk, usize)> {
     (0..longest).step_by(layout.chunk).map(move |start| {
         let end = (start + layout.chunk).min(longest);
         let within = |row: &[u32], position: usize| position.saturating_sub(longest - row.len());
         let parts: Vec<&[u32]> = rows.iter().map(|row| &row[within(row, start)..within(row, end)]).collect();
         let size = layout.rounded(end - start);
-        (device.scope(|| Chunk::new(&parts, size)), size - (end - start))
+        let chunk = model.device().scope(|| {
+            let mut chunk = Chunk::new(&parts, size);
+            let is_needed = end < longest && model.rotates_by_length();
+            chunk.tokens_after = is_needed.then(|| Array::from([(longest - end) as i32]));
+            chunk
+        });
+        (chunk, size - (end - start))
     })
 }

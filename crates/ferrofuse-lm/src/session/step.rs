@@ -44,6 +44,8 @@ pub(super) struct Chunk {
     tokens: Array,
     /// As [`Batch::counts`].
     counts: Option<Array>,
+    /// `[1]`: how many tokens of the prompts come in later chunks, if the rotation depends on that.
+    pub tokens_after: Option<Array>,
 }
 
 impl Chunk {
@@ -58,6 +60,7 @@ impl Chunk {
         Chunk {
             tokens: Array::from_slice(&rows.iter().flat_map(padded).collect::<Vec<_>>(), &[rows.len(), size]),
             counts: (!is_decode).then(|| Array::from_slice(&counts, &[rows.len()])),
+            tokens_after: None,
         }
     }
 }
@@ -94,7 +97,7 @@ impl State {
 
     /// Reads a chunk, or else the tokens sampled last, and samples the next: `[batch, 1]`.
     fn sample(&mut self, model: &Model, chunk: Option<&Chunk>) -> Array {
-        let decode = Chunk { tokens: self.sampled.clone(), counts: None };
+        let decode = Chunk { tokens: self.sampled.clone(), counts: None, tokens_after: None };
         let chunk = chunk.unwrap_or(&decode);
         let last = self.read(model, chunk).slice(s![.., -1]);
         self.sampler.observe(&chunk.tokens);
@@ -107,9 +110,11 @@ impl State {
         model.decoder().logits(&self.read(model, chunk)).astype(DType::F32)
     }
 
-    fn read(&mut self, model: &Model, Chunk { tokens, counts }: &Chunk) -> Array {
+    fn read(&mut self, model: &Model, Chunk { tokens, counts, tokens_after }: &Chunk) -> Array {
         self.lengths = counts.as_ref().map_or(&self.lengths + 1, |counts| &self.lengths + counts);
-        let batch = Batch { counts: counts.clone(), ..Batch::new(self.lengths.clone(), self.page_table.clone()) };
+        let mut batch = Batch::new(self.lengths.clone(), self.page_table.clone());
+        batch.counts = counts.clone();
+        batch.prompt_lengths = tokens_after.as_ref().map(|tokens_after| &self.lengths + tokens_after);
         model.decoder().forward_cached(tokens, &batch, &mut self.cache)
     }
 }

@@ -15,6 +15,10 @@ impl StopStrings {
         StopStrings { stops, held: String::new(), found: false }
     }
 
+    pub fn strings(&self) -> &[String] {
+        &self.stops
+    }
+
     /// Takes more text, and returns what is now certain to come before any stop string.
     pub fn push(&mut self, text: &str) -> String {
         self.held.push_str(text);
@@ -37,5 +41,73 @@ impl StopStrings {
     /// How many characters have come in and not gone out.
     pub fn withheld(&self) -> usize {
         self.held.chars().count()
+    }
+}
+
+/// Drops special tokens from a text, but spells them out where they take part in a stop string.
+///
+/// [`StopStrings`] then finds that like any other.
+pub(super) struct SpecialTokenFilter {
+    stops: Vec<String>,
+    /// The end of the text that may be the start of a stop string, with all special tokens spelled out.
+    tail: String,
+    /// For each byte of it, whether that is to be dropped.
+    is_hidden: Vec<bool>,
+    /// How many of its bytes have gone out. The rest starts with a hidden one.
+    sent: usize,
+}
+
+impl SpecialTokenFilter {
+    pub fn new(stops: &[String]) -> SpecialTokenFilter {
+        SpecialTokenFilter { stops: stops.to_vec(), tail: String::new(), is_hidden: Vec::new(), sent: 0 }
+    }
+
+    pub fn push_text(&mut self, text: &str) -> String {
+        self.push(text, false)
+    }
+
+    pub fn push_special(&mut self, spelling: &str) -> String {
+        self.push(spelling, true)
+    }
+
+    pub fn flush(&mut self) -> String {
+        self.send(self.tail.len())
+    }
+
+    /// How many characters of text have come in and not gone out.
+    pub fn withheld(&self) -> usize {
+        self.unsent(self.tail.len()).count()
+    }
+
+    fn push(&mut self, piece: &str, is_special: bool) -> String {
+        self.tail.push_str(piece);
+        self.is_hidden.resize(self.tail.len(), is_special);
+        let mut kept_from = self.tail.len();
+        for (start, _) in self.tail.char_indices() {
+            for stop in &self.stops {
+                if self.tail[start..].starts_with(stop) {
+                    self.is_hidden[start..][..stop.len()].fill(false);
+                } else if stop.starts_with(&self.tail[start..]) {
+                    kept_from = kept_from.min(start);
+                }
+            }
+        }
+        let undecided = (kept_from..self.tail.len()).find(|&at| self.is_hidden[at]);
+        let text = self.send(undecided.unwrap_or(self.tail.len()));
+        self.tail.drain(..kept_from);
+        self.is_hidden.drain(..kept_from);
+        self.sent -= kept_from;
+        text
+    }
+
+    fn send(&mut self, end: usize) -> String {
+        let text = self.unsent(end).collect();
+        self.sent = self.sent.max(end);
+        text
+    }
+
+    fn unsent(&self, end: usize) -> impl Iterator<Item = char> {
+        let is_due = move |at: usize| (self.sent..end).contains(&at) && !self.is_hidden[at];
+        self.tail.char_indices().filter(move |&(at, _)| is_due(at)).map(|(_, character)| character)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::char::REPLACEMENT_CHARACTER;
 
-use super::StopStrings;
+use super::stops::{SpecialTokenFilter, StopStrings};
 use crate::{Result, Tokenizer};
 
 /// How many of a prompt's last tokens are enough to hold a whole character.
@@ -11,23 +11,28 @@ const CONTEXT_TOKENS: usize = 4;
 /// The text of a reply, piece by piece.
 pub struct TextStream {
     decoder: Detokenizer,
+    filter: SpecialTokenFilter,
     stops: StopStrings,
 }
 
 impl TextStream {
     /// A stream that ends before the first of `stops`. Empty stop strings are ignored.
+    ///
+    /// Special tokens give no text, but a stop string also matches their spelling.
     pub fn new(tokenizer: &Tokenizer, stops: &[String]) -> TextStream {
         let tokenizer = tokenizer.clone();
         TextStream {
             decoder: Detokenizer { tokenizer, kept: Vec::new(), window: Vec::new(), settled: 0, sent: String::new() },
+            filter: SpecialTokenFilter::new(stops),
             stops: StopStrings::new(stops),
         }
     }
 
-    /// Spells out the special tokens among `tags`, which would otherwise give no text.
-    pub(crate) fn keeping(mut self, tags: &[&str]) -> TextStream {
-        self.decoder.kept = tags.iter().filter_map(|tag| self.decoder.tokenizer.special_id(tag)).collect();
-        self
+    /// A stream that spells out the special tokens among `tags`, and leaves the stop strings in its text to a parser.
+    pub(crate) fn for_parser(tokenizer: &Tokenizer, stops: &[String], tags: &[&str]) -> TextStream {
+        let mut stream = TextStream { stops: StopStrings::new(&[]), ..TextStream::new(tokenizer, stops) };
+        stream.decoder.kept = tags.iter().filter_map(|tag| tokenizer.special_id(tag)).collect();
+        stream
     }
 
     /// Makes the text continue `prompt`. Some tokenizers drop the space before a first word, but not a later one.
@@ -38,13 +43,19 @@ impl TextStream {
 
     /// Takes a token and returns the text that is now certain, which may be empty.
     pub fn push(&mut self, token: u32) -> Result<String> {
-        Ok(self.stops.push(&self.decoder.push(token)?))
+        let Detokenizer { tokenizer, kept, .. } = &self.decoder;
+        let text = if tokenizer.is_special(token) && !kept.contains(&token) {
+            self.filter.push_special(&String::from_utf8_lossy(&tokenizer.token_bytes(token)))
+        } else {
+            self.filter.push_text(&self.decoder.push(token)?)
+        };
+        Ok(self.stops.push(&text))
     }
 
     /// Returns the text that was held back, once no more tokens will come.
     pub fn finish(&mut self) -> Result<String> {
-        let text = self.stops.push(&self.decoder.flush()?);
-        Ok(text + &self.stops.flush())
+        let text = self.filter.push_text(&self.decoder.flush()?) + &self.filter.flush();
+        Ok(self.stops.push(&text) + &self.stops.flush())
     }
 
     /// Whether a stop string has appeared. No text follows one.
@@ -54,7 +65,7 @@ impl TextStream {
 
     /// How many characters at the end of the text are held back, or cut off by a stop string.
     pub fn withheld(&self) -> usize {
-        self.stops.withheld()
+        self.filter.withheld() + self.stops.withheld()
     }
 }
 

@@ -7,24 +7,24 @@ use ferrofuse_lm::{Engine, EngineOptions, FinishReason, Model, Output, Request, 
 
 use crate::fixtures::{assert_close, assert_fails, folder, in_f32, model, reference, spoilt_by};
 
-fn engine(model: &Model, cache_bytes: Option<u64>) -> Engine {
+pub fn engine(model: &Model, cache_bytes: Option<u64>) -> Engine {
     let mut options = EngineOptions::default();
     (options.cache_bytes, options.max_sequences) = (cache_bytes.or(Some(4 << 20)), Some(16));
     Engine::new(model, &options).unwrap()
 }
 
 /// Tokens of the tiny vocabulary. Different seeds differ from the first token on.
-fn prompt(seed: u32, length: u32) -> Vec<u32> {
+pub fn prompt(seed: u32, length: u32) -> Vec<u32> {
     (0..length).map(|at| (seed + at * (seed + 3) + at * at / 5) % 37).collect()
 }
 
-fn request(prompt: Vec<u32>, max_tokens: usize) -> Request {
+pub fn request(prompt: Vec<u32>, max_tokens: usize) -> Request {
     let mut request = Request::new(prompt);
     request.max_tokens = Some(max_tokens);
     request
 }
 
-fn run(engine: &mut Engine, requests: &[Request]) -> Vec<Vec<Output>> {
+pub fn run(engine: &mut Engine, requests: &[Request]) -> Vec<Vec<Output>> {
     let add = |request: &Request| (engine.add(request.clone()).unwrap(), Vec::new());
     let mut replies: BTreeMap<_, _> = requests.iter().map(add).collect();
     while !engine.is_idle() {
@@ -36,11 +36,11 @@ fn run(engine: &mut Engine, requests: &[Request]) -> Vec<Vec<Output>> {
     replies.into_values().collect()
 }
 
-fn run_one(engine: &mut Engine, request: &Request) -> Vec<Output> {
+pub fn run_one(engine: &mut Engine, request: &Request) -> Vec<Output> {
     run(engine, std::slice::from_ref(request)).remove(0)
 }
 
-fn tokens(reply: &[Output]) -> Vec<u32> {
+pub fn tokens(reply: &[Output]) -> Vec<u32> {
     reply.iter().map(|output| output.token).collect()
 }
 
@@ -103,7 +103,7 @@ fn overlapped_steps_give_the_same_replies() {
     let requests: Vec<Request> = (0..3).map(|index| request(prompt(index, 60 + index), 8)).collect();
     let expected: Vec<_> =
         requests.iter().map(|request| alone(&mut Session::new(&model("llama"), 1).unwrap(), request)).collect();
-    let mut engine = engine(&Device::named("interpreter").scope(|| model("llama")), Some(60 << 10));
+    let mut engine = engine(&Device::named("interpreter").scope(|| model("llama")), Some(62 << 10));
     assert_eq!(run(&mut engine, &requests).iter().map(|reply| tokens(reply)).collect::<Vec<_>>(), expected);
     assert!(engine.stats().preemptions > 0);
 }
@@ -133,8 +133,8 @@ fn log_probabilities_equal_transformers_in_every_family() {
 
 #[test]
 fn a_reused_prefix_gives_the_reply_of_a_cold_run() {
-    // A dense model resumes at any token, and a hybrid one at the branch or after the reply.
-    for (name, reused) in [("llama", [150, 149, 161, 100]), ("qwen3.5", [140, 140, 161, 0])] {
+    // Before the branch, a dense model resumes after a whole page, and a hybrid one has no state to resume from.
+    for (name, reused) in [("llama", [150, 150, 161, 145, 64]), ("qwen3.5", [150, 150, 161, 140, 0])] {
         let model = model(name);
         let (mut engine, mut session) = (engine(&model, None), Session::new(&model, 1).unwrap());
         let mut first = request(prompt(1, 150), 12);
@@ -145,6 +145,7 @@ fn a_reused_prefix_gives_the_reply_of_a_cold_run() {
             [&first.prompt[..], &other(reply[0])].concat(),
             first.prompt.clone(),
             [&first.prompt[..], &reply, &[5, 6]].concat(),
+            [&first.prompt[..145], &other(first.prompt[145])].concat(),
             [&first.prompt[..100], &other(first.prompt[100])].concat(),
         ];
         for (prompt, reused) in later.into_iter().zip(reused) {

@@ -44,9 +44,42 @@ pub fn rope(x: &Array, positions: impl Operand, options: &RopeOptions) -> Array 
         if x.size() == 0 {
             return options.check().map(|()| x.clone());
         }
-        let angles = Phases::new(options, &positions)?.angles(&positions, working_type(x.dtype()));
-        turn(x, cos_and_sin(&angles, options), options)
+        rotate(x, &positions, &positions.max_keepdims([1, 2]).squeeze(2), options)
     })
+}
+
+/// [`rope`], where dynamic NTK and LongRoPE take each token's frequencies from `lengths`, `[batch, tokens]`.
+///
+/// A chunk of a prompt is then turned as it would be in one call over the whole prompt.
+///
+/// ```
+/// use ferrofuse::fast::{RopeOptions, RopeScaling, rope, rope_at_lengths};
+/// use ferrofuse::{Array, DType, s};
+///
+/// let options = RopeOptions::new(4, 100.0).scaling(RopeScaling::dynamic_ntk(2.0, 4));
+/// let x = Array::ones(&[1, 1, 9, 4], DType::F32);
+/// let chunk = rope_at_lengths(&x.slice(s![.., .., ..3]), 0, &Array::full(&[1, 3], 9), &options);
+/// assert_eq!(chunk.to_vec::<f32>()?, rope(&x, 0, &options).to_vec::<f32>()?[..12]);
+/// # Ok::<(), ferrofuse::Error>(())
+/// ```
+#[track_caller]
+pub fn rope_at_lengths(x: &Array, positions: impl Operand, lengths: &Array, options: &RopeOptions) -> Array {
+    let positions = positions.term();
+    Array::op("rope_at_lengths", &[x, lengths].into_iter().chain(positions.array()).collect::<Vec<_>>(), || {
+        let positions = token_positions(x, positions, options)?;
+        ensure!(lengths.shape() == [x.dim(0), x.dim(2)], Shape, "lengths must be [{}, {}]", x.dim(0), x.dim(2));
+        ensure!(lengths.dtype().is_integer(), DType, "lengths must be integers, not {}", lengths.dtype());
+        if x.size() == 0 {
+            return options.check().map(|()| x.clone());
+        }
+        rotate(x, &positions, &(lengths.astype(DType::I32) - 1), options)
+    })
+}
+
+/// Rotates `x` in sequences that end at the positions `last`.
+fn rotate(x: &Array, positions: &Array, last: &Array, options: &RopeOptions) -> Result<Array> {
+    let angles = Phases::new(options, last)?.angles(positions, working_type(x.dtype()));
+    turn(x, cos_and_sin(&angles, options), options)
 }
 
 /// The cosines and the sines of the first `length` positions, each `f32 [length, pairs]`, for [`rope_with_table`].
@@ -65,7 +98,7 @@ pub fn rope_table(length: usize, options: &RopeOptions) -> (Array, Array) {
     let [cos, sin] = Array::ops("rope_table", &[], || {
         ensure!(length <= i32::MAX as usize, Size, "a table has at most {} positions, not {length}", i32::MAX);
         let positions = Array::arange(length).reshape(shape![1, length, 1]);
-        let phases = Phases::new(options, &Array::full(&[1, 1, 1], length as i32 - 1))?;
+        let phases = Phases::new(options, &Array::full(&[1, 1], length as i32 - 1))?;
         cache::get(options, Contents::Table { length }, || {
             let angles = phases.angles(&positions, DType::F32).reshape(shape![length, options.dims() / 2]);
             let table = cos_and_sin(&angles, options);

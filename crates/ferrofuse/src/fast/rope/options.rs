@@ -1,6 +1,6 @@
 //! The parameters of a rotation, which are checked and turned into frequencies on the host.
 
-use super::scaling::{RopeScaling, period, positive};
+use super::scaling::{RopeScaling, Rule, period, positive};
 use crate::Result;
 use crate::error::{bail, ensure};
 
@@ -108,6 +108,18 @@ impl RopeOptions {
         };
         ensure!(frequencies.iter().all(|frequency| frequency.is_finite()), Value, "a frequency is not finite");
         Ok(frequencies)
+    }
+
+    /// The shortest length with the same [frequencies](Self::frequencies) as `length`.
+    ///
+    /// It is 0 unless dynamic NTK or LongRoPE is past its trained length. Keys that were turned for one length serve
+    /// another only if this is the same for both.
+    pub fn length_class(&self, length: usize) -> usize {
+        match self.scaling.as_ref().map(|scaling| &scaling.rule) {
+            Some(&Rule::DynamicNtk { trained }) if length > trained => length,
+            Some(&Rule::LongRope { trained, .. }) if length > trained => trained + 1,
+            _ => 0,
+        }
     }
 
     /// What the cosines and sines are multiplied by.

@@ -27,15 +27,15 @@ pub(super) struct Phases {
 }
 
 impl Phases {
-    /// The phases for `positions`, `[batch, tokens, 1 or pairs]`. They broadcast to those.
-    pub fn new(options: &RopeOptions, positions: &Array) -> Result<Phases> {
+    /// The phases in sequences that end at the positions `last`, `[batch, tokens or 1]`. The pairs are a third axis.
+    pub fn new(options: &RopeOptions, last: &Array) -> Result<Phases> {
         let [whole, rest] = cache::get(options, Contents::Phases, || upload(options))?;
         let all = Phases { whole, rest };
         let Some(scaling) = &options.scaling else { return Ok(all) };
         // How far each sequence's length is past the trained one.
         let excess = |trained: usize| {
             let last_trained = (trained - 1).min(i32::MAX as usize);
-            positions.max_keepdims([1, 2]).maximum(last_trained).reshape(&[-1, 1]) - last_trained
+            last.maximum(last_trained) - last_trained
         };
         Ok(match scaling.rule {
             Rule::LongRope { trained, .. } => all.rows(&excess(trained).minimum(1)),
@@ -55,7 +55,7 @@ impl Phases {
         Phases { whole: self.whole.take(rows, 0), rest: self.rest.take(rows, 0) }
     }
 
-    /// The phases of dynamic NTK at a stretch, `[batch, 1]`, that only the device knows.
+    /// The phases of dynamic NTK at stretches that only the device knows.
     ///
     /// The nearest row below is corrected by the series of `(1 + excess)^-exponent`, so no device's `pow` has a say.
     fn stretched(&self, stretch: &Array) -> Phases {
