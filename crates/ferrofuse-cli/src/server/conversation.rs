@@ -16,6 +16,9 @@ pub fn read(fields: &mut Fields) -> Result<Conversation> {
         return Err(ApiError::field("messages", "is empty"));
     }
     for (index, entry) in messages.into_iter().enumerate() {
+        let calls = entry.get("tool_calls").and_then(Value::as_array).into_iter().flatten();
+        let mut arguments = calls.filter_map(|call| call["function"]["arguments"].as_str());
+        arguments.try_for_each(|json| fields.count_embedded(json))?;
         let message =
             Message::from_openai(entry).map_err(|problem| ApiError::field(&format!("messages[{index}]"), problem))?;
         conversation.messages.push(message);

@@ -2,14 +2,19 @@
 
 mod choice;
 mod complete;
+mod connections;
 mod conversation;
 mod delta;
 mod error;
 mod fields;
 mod guard;
+mod lazy_json;
+mod logprobs;
 mod metrics;
-mod order;
+mod prompts;
+mod request;
 mod routes;
+mod values;
 mod wire;
 mod worker;
 
@@ -19,19 +24,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use axum::serve::ListenerExt;
 use ferrofuse_lm::{ChatFormat, Engine};
 use futures_util::future::{Either, select};
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 pub use self::guard::Access;
-use self::order::Served;
+use self::request::Served;
 use crate::signals::Signals;
 
 /// Compiling a grammar recurses over its schema.
 const STACK_BYTES: usize = 16 << 20;
 /// The most requests that are tokenised at once.
 const READERS: usize = 8;
+/// The most of them with a large body, so that small ones never wait behind those and their memory does not add up.
+const LARGE_READERS: usize = 2;
 /// At shutdown, how long clients have to fetch their replies after the last one is complete.
 const GRACE_SECONDS: usize = 5;
 
@@ -52,6 +58,7 @@ struct Service {
     /// The threads that read requests hold only this, so that none keeps the queue, and with it the engine, alive.
     model: Arc<Served>,
     access: Access,
+    large_readers: Arc<Semaphore>,
     queue: worker::Queue,
     responses: metrics::Responses,
 }
@@ -62,7 +69,8 @@ pub fn run(listener: TcpListener, setup: Setup, announce: impl FnOnce() -> Resul
     let model = Arc::new(Served { format, vocabulary, context: engine.context() });
     let (started, responses) = (wire::now(), metrics::Responses::default());
     let (queue, worker) = worker::new(engine, max_waiting);
-    let service = Arc::new(Service { name, started, model, access, queue, responses });
+    let large_readers = Arc::new(Semaphore::new(LARGE_READERS));
+    let service = Arc::new(Service { name, started, model, access, large_readers, queue, responses });
 
     let (alive, ended) = oneshot::channel::<()>();
     let worker = std::thread::Builder::new().name("engine".to_owned()).stack_size(STACK_BYTES).spawn(move || {
@@ -89,11 +97,9 @@ async fn listen(
     engine_ended: oneshot::Receiver<()>,
 ) -> Result<()> {
     listener.set_nonblocking(true)?;
-    // Each token is a small write, which must not wait for the next.
-    let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let listener = tokio::net::TcpListener::from_std(listener)?;
     let (open, closed) = oneshot::channel::<()>();
-    let server = axum::serve(listener, routes::router(service.clone()));
-    let server = tokio::spawn(server.with_graceful_shutdown(async { drop(closed.await) }).into_future());
+    let server = tokio::spawn(connections::serve(listener, routes::router(service.clone()), closed));
 
     if let Either::Left(_) = select(pin!(signals.next()), engine_ended).await {
         notice!("finishing the running replies; a second signal ends them");

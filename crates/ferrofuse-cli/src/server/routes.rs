@@ -11,7 +11,7 @@ use axum::{Router, middleware};
 use serde_json::{Value, json};
 
 use super::error::{ApiError, json_response};
-use super::order::Api;
+use super::request::Api;
 use super::{Service, complete, guard, metrics};
 
 type Shared = State<Arc<Service>>;

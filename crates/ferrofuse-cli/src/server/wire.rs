@@ -3,23 +3,22 @@
 use std::time::SystemTime;
 
 use ferrofuse_lm::Tokenizer;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::choice::random_id;
-use super::delta::{Call, Delta, End, Score};
-use super::order::{Api, Order};
-
-/// Stands for minus infinity, which JSON lacks.
-const LEAST_LOGPROB: f32 = -9999.0;
+use super::delta::{Call, Delta, End};
+use super::lazy_json::LazyJson;
+use super::logprobs::LogprobsWriter;
+use super::request::{Api, ApiRequest};
 
 /// Writes the objects of one response, and counts its tokens.
 pub struct Writer {
     api: Api,
     /// The fields that every object starts with.
     head: Value,
-    tokenizer: Option<Tokenizer>,
     n: usize,
-    has_logprobs: bool,
+    /// If the request asked for them.
+    logprobs: Option<LogprobsWriter>,
     prompt_tokens: usize,
     cached_tokens: usize,
     completion_tokens: usize,
@@ -27,24 +26,24 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(api: Api, order: &Order, model: &str, tokenizer: Option<Tokenizer>) -> Writer {
-        let (prefix, object) = match (api, order.stream) {
+    pub fn new(api: Api, request: &ApiRequest, model: &str, tokenizer: Option<Tokenizer>) -> Writer {
+        let (prefix, object) = match (api, request.stream) {
             (Api::Chat, false) => ("chatcmpl", "chat.completion"),
             (Api::Chat, true) => ("chatcmpl", "chat.completion.chunk"),
             (Api::Completions, _) => ("cmpl", "text_completion"),
         };
         let id = format!("{prefix}-{}", random_id());
         let mut head = json!({"id": id, "object": object, "created": now(), "model": model, "choices": []});
-        if order.include_usage {
+        if request.include_usage {
             head["usage"] = Value::Null;
         }
+        let has_logprobs = request.requests.iter().any(|choice| choice.logprobs.is_some());
         Writer {
             api,
             head,
-            tokenizer,
-            n: order.n,
-            has_logprobs: order.requests.iter().any(|request| request.logprobs.is_some()),
-            prompt_tokens: order.requests.iter().step_by(order.n).map(|request| request.prompt.len()).sum(),
+            n: request.n,
+            logprobs: has_logprobs.then(|| LogprobsWriter::new(api, tokenizer)),
+            prompt_tokens: request.requests.iter().step_by(request.n).map(|choice| choice.prompt.len()).sum(),
             cached_tokens: 0,
             completion_tokens: 0,
             reasoning_tokens: 0,
@@ -52,28 +51,27 @@ impl Writer {
     }
 
     /// The response to a request that does not stream.
-    pub fn whole(mut self, choices: &[Delta]) -> Value {
-        let message = |delta: &Delta| {
+    pub fn whole(mut self, choices: Vec<Delta>) -> LazyJson {
+        let choice = |delta: Delta| {
             let mut message =
                 json!({"role": "assistant", "content": delta.calls.is_empty().then_some(""), "refusal": null});
-            fill_message(&mut message, delta, false);
-            message
+            fill_message(&mut message, &delta, false);
+            self.choice(delta, "message", message)
         };
-        let choices: Value = choices.iter().map(|delta| self.choice(delta, "message", message(delta))).collect();
-        let mut response = self.usage();
-        response["choices"] = choices;
-        response
+        // All choices are counted before the usage is written.
+        let choices: Vec<LazyJson> = choices.into_iter().map(choice).collect();
+        LazyJson::with_field(self.usage(), "choices", LazyJson::list(choices.into_iter()))
     }
 
     /// The chunk that opens a choice, in a chat.
     pub fn opening(&mut self, index: usize) -> Option<Value> {
         let role = json!({"role": "assistant", "content": ""});
-        (self.api == Api::Chat).then(|| self.chunk_of(&Delta { index, ..Delta::default() }, role))
+        (self.api == Api::Chat).then(|| self.chunk_of(Delta { index, ..Delta::default() }, role))
     }
 
-    pub fn chunk(&mut self, delta: &Delta) -> Value {
+    pub fn chunk(&mut self, delta: Delta) -> Value {
         let mut message = json!({});
-        fill_message(&mut message, delta, true);
+        fill_message(&mut message, &delta, true);
         self.chunk_of(delta, message)
     }
 
@@ -90,14 +88,14 @@ impl Writer {
         object
     }
 
-    fn chunk_of(&mut self, delta: &Delta, message: Value) -> Value {
+    fn chunk_of(&mut self, delta: Delta, message: Value) -> Value {
         let mut chunk = self.head.clone();
-        chunk["choices"] = json!([self.choice(delta, "delta", message)]);
+        chunk["choices"] = json!([self.choice(delta, "delta", message).into_value()]);
         chunk
     }
 
     /// A chat's choice holds `message` under `key`.
-    fn choice(&mut self, delta: &Delta, key: &str, message: Value) -> Value {
+    fn choice(&mut self, delta: Delta, key: &str, message: Value) -> LazyJson {
         if let Some(End { tokens, reasoning_tokens, cached_tokens, .. }) = delta.end {
             self.completion_tokens += tokens;
             self.reasoning_tokens += reasoning_tokens;
@@ -105,45 +103,12 @@ impl Writer {
             self.cached_tokens += if delta.index.is_multiple_of(self.n) { cached_tokens } else { 0 };
         }
         let (key, body) = if self.api == Api::Chat { (key, message) } else { ("text", json!(delta.content)) };
-        let logprobs = self.has_logprobs.then(|| match self.api {
-            Api::Chat => self.chat_logprobs(&delta.scores),
-            Api::Completions => self.completion_logprobs(&delta.scores),
-        });
-        json!({"index": delta.index, key: body, "logprobs": logprobs, "finish_reason": delta.end.map(|end| end.reason)})
-    }
-
-    fn chat_logprobs(&self, scores: &[Score]) -> Value {
-        let entry = |&(token, logprob): &(u32, f32)| json!({"token": self.text(token), "logprob": logprob.max(LEAST_LOGPROB), "bytes": self.bytes(token)});
-        let with_top = |Score { token, logprobs, .. }: &Score| {
-            let mut chosen = entry(&(*token, logprobs.chosen));
-            chosen["top_logprobs"] = logprobs.top.iter().map(entry).collect();
-            chosen
-        };
-        json!({"content": scores.iter().map(with_top).collect::<Value>(), "refusal": null})
-    }
-
-    fn completion_logprobs(&self, scores: &[Score]) -> Value {
-        let column = |field: &dyn Fn(&Score) -> Value| scores.iter().map(field).collect::<Value>();
-        let top = |Score { token, logprobs, .. }: &Score| {
-            let all = logprobs.top.iter().copied().chain([(*token, logprobs.chosen)]);
-            all.map(|(token, logprob)| (self.text(token), logprob.max(LEAST_LOGPROB).into())).collect::<Map<_, _>>()
-        };
-        json!({
-            "tokens": column(&|score| self.text(score.token).into()),
-            "token_logprobs": column(&|score| score.logprobs.chosen.max(LEAST_LOGPROB).into()),
-            "top_logprobs": column(&|score| top(score).into()),
-            "text_offset": column(&|score| score.offset.into()),
-        })
-    }
-
-    fn bytes(&self, token: u32) -> Vec<u8> {
-        self.tokenizer.as_ref().map_or_else(|| format!(" {token}").into(), |tokenizer| tokenizer.token_bytes(token))
-    }
-
-    /// A token that is part of a character is spelled by its bytes, so that no two look the same.
-    fn text(&self, token: u32) -> String {
-        String::from_utf8(self.bytes(token))
-            .unwrap_or_else(|error| format!("bytes:{}", error.as_bytes().escape_ascii()))
+        let reason = delta.end.map(|end| end.reason);
+        let choice = json!({"index": delta.index, key: body, "logprobs": null, "finish_reason": reason});
+        match &self.logprobs {
+            Some(logprobs) => LazyJson::with_field(choice, "logprobs", logprobs.write(delta.scores)),
+            None => LazyJson::Value(choice),
+        }
     }
 }
 

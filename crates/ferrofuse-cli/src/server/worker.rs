@@ -19,9 +19,12 @@ struct Client {
     _place: Option<OwnedSemaphorePermit>,
 }
 
+/// The choices of one request. They reach the engine together, so that their batches do not depend on timing.
+type Job = Vec<(Request, Client)>;
+
 /// The handlers' end. The worker ends when this is dropped and all replies are done.
 pub struct Queue {
-    jobs: mpsc::Sender<(Request, Client)>,
+    jobs: mpsc::Sender<Job>,
     /// One for each reply that may run or wait.
     places: Arc<Semaphore>,
     capacity: usize,
@@ -30,7 +33,7 @@ pub struct Queue {
 
 pub struct Worker {
     engine: Engine,
-    jobs: mpsc::Receiver<(Request, Client)>,
+    jobs: mpsc::Receiver<Job>,
     clients: HashMap<RequestId, Client>,
     stats: Arc<Mutex<EngineStats>>,
 }
@@ -51,12 +54,13 @@ impl Queue {
         let mut places = self.places.clone().try_acquire_many_owned(requests.len() as u32).map_err(|_| {
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again shortly").code("queue_full")
         })?;
-        let submit = |request| {
+        let connect = |request| {
             let (outputs, receiver) = unbounded_channel();
-            self.jobs.send((request, Client { outputs, _place: places.split(1) })).map_err(|_| stopped())?;
-            Ok(receiver)
+            ((request, Client { outputs, _place: places.split(1) }), receiver)
         };
-        requests.into_iter().map(submit).collect()
+        let (job, receivers) = requests.into_iter().map(connect).unzip();
+        self.jobs.send(job).map_err(|_| stopped())?;
+        Ok(receivers)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -89,13 +93,15 @@ impl Worker {
     fn take_jobs(&mut self) -> bool {
         loop {
             let job = if self.engine.is_idle() { self.jobs.recv().map_err(Into::into) } else { self.jobs.try_recv() };
-            let (request, client) = match job {
+            let job = match job {
                 Ok(job) => job,
                 Err(TryRecvError::Empty | TryRecvError::Disconnected) => return !self.engine.is_idle(),
             };
-            match self.engine.add(request) {
-                Ok(id) => drop(self.clients.insert(id, client)),
-                Err(error) => drop(client.outputs.send(Err(error))),
+            for (request, client) in job {
+                match self.engine.add(request) {
+                    Ok(id) => drop(self.clients.insert(id, client)),
+                    Err(error) => drop(client.outputs.send(Err(error))),
+                }
             }
         }
     }

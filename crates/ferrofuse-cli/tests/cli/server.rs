@@ -10,25 +10,28 @@ use ureq::http::{Request, Response};
 
 use crate::run::{self, ask, ferrofuse, read_json, with_template};
 
-const CHAT: &str = "/v1/chat/completions";
-const COMPLETIONS: &str = "/v1/completions";
+pub const CHAT: &str = "/v1/chat/completions";
+pub const COMPLETIONS: &str = "/v1/completions";
 const KEEP_ALIVE: &str = ": keep-alive";
 
-struct Server {
-    child: Child,
-    url: String,
+pub struct Server {
+    pub child: Child,
+    pub url: String,
 }
 
 impl Server {
-    fn start(arguments: &str) -> Server {
-        let mut command = ferrofuse(&format!("serve {arguments} --dtype f32 --port 0 --json"));
+    pub fn start(arguments: &str) -> Server {
+        Server::spawn(&mut ferrofuse(&format!("serve {arguments} --dtype f32 --port 0 --json")))
+    }
+
+    pub fn spawn(command: &mut Command) -> Server {
         let mut child = command.env("FERROFUSE_API_KEY", "secret").stdout(Stdio::piped()).spawn().unwrap();
         let line = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
         let url = serde_json::from_str::<Value>(&line).unwrap()["url"].as_str().unwrap().replace("/v1", "");
         Server { child, url }
     }
 
-    fn send(&self, method: &str, path: &str, headers: &[(&str, &str)], body: &str) -> Response<ureq::Body> {
+    pub fn send(&self, method: &str, path: &str, headers: &[(&str, &str)], body: &str) -> Response<ureq::Body> {
         let request = Request::builder().method(method).uri(format!("{}{path}", self.url));
         let request = headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
         let config = ureq::Agent::config_builder().proxy(None).http_status_as_error(false);
@@ -36,11 +39,11 @@ impl Server {
         agent.run(request.body(body).unwrap()).unwrap()
     }
 
-    fn post(&self, path: &str, body: &Value) -> Response<ureq::Body> {
+    pub fn post(&self, path: &str, body: &Value) -> Response<ureq::Body> {
         self.send("POST", path, &[("authorization", "Bearer secret")], &body.to_string())
     }
 
-    fn json(&self, path: &str, body: &Value) -> Value {
+    pub fn json(&self, path: &str, body: &Value) -> Value {
         serde_json::from_reader(self.post(path, body).into_body().into_reader()).unwrap()
     }
 
@@ -65,7 +68,7 @@ impl Drop for Server {
     }
 }
 
-fn events(response: Response<ureq::Body>) -> Vec<Value> {
+pub fn events(response: Response<ureq::Body>) -> Vec<Value> {
     let text = response.into_body().read_to_string().unwrap();
     let events = text.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
     let events = events.filter(|&event| event != KEEP_ALIVE);
@@ -73,7 +76,7 @@ fn events(response: Response<ureq::Body>) -> Vec<Value> {
 }
 
 /// The question that transformers answered, with more fields.
-fn question(fields: Value) -> Value {
+pub fn question(fields: Value) -> Value {
     let part = json!({"type": "text", "text": read_json("chat/expected.json")["question"]});
     let mut body = json!({"model": "any", "messages": [{"role": "user", "content": [part]}], "max_tokens": 24});
     body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
@@ -103,10 +106,7 @@ fn whole_and_streamed_replies_equal_generate() {
     }
     assert_eq!(last["choices"], json!([]));
     assert_eq!(last["usage"]["completion_tokens"], 2 * expected["tokens"].as_array().unwrap().len());
-    assert_eq!(
-        last["usage"]["prompt_tokens_details"]["cached_tokens"],
-        expected["prompt_tokens"].as_u64().unwrap() - 1
-    );
+    assert_eq!(last["usage"]["prompt_tokens_details"]["cached_tokens"], expected["prompt_tokens"]);
 
     let text = expected["text"].as_str().unwrap();
     let stop: String = text.chars().skip(5).take(3).collect();

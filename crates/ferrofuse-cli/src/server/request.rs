@@ -10,11 +10,16 @@ use serde_json::{Number, Value};
 use super::conversation;
 use super::error::{ApiError, Result};
 use super::fields::Fields;
+use super::prompts::{MAX_CHOICES, Prompt, Prompts};
 use crate::commands::sampling::SamplingArgs;
 
-const MAX_CHOICES: usize = 128;
 const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 1024;
+/// Each step uploads as many for every running reply as any of them has.
+const MAX_BIASES: usize = 16_384;
+/// The fields that name a client or a cache. Requests share a cache only if they agree in all of them.
+const CACHE_FIELDS: [&str; 4] = ["user", "safety_identifier", "prompt_cache_key", "cache_salt"];
+const MAX_CACHE_FIELD_BYTES: usize = 4096;
 /// What the completions API gives unless told otherwise.
 const DEFAULT_COMPLETION_TOKENS: usize = 16;
 
@@ -33,7 +38,7 @@ pub struct Served {
 }
 
 /// All that one HTTP request asks for.
-pub struct Order {
+pub struct ApiRequest {
     /// One for each choice: `n` for the first prompt, then `n` for the next.
     pub requests: Vec<Request>,
     pub n: usize,
@@ -52,22 +57,8 @@ enum Stop {
     Many(Vec<String>),
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
-enum Prompts {
-    One(Prompt),
-    Many(Vec<Prompt>),
-}
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Prompt {
-    Text(String),
-    Tokens(Vec<u32>),
-}
-
-impl Order {
-    pub fn read(model: &Served, api: Api, body: &[u8]) -> Result<Order> {
+impl ApiRequest {
+    pub fn read(model: &Served, api: Api, body: &[u8]) -> Result<ApiRequest> {
         let mut fields = Fields::parse(body)?;
         let settings = Settings::read(&mut fields, api)?;
         let (n, stop) = (fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1), stop(&mut fields)?);
@@ -82,7 +73,7 @@ impl Order {
                 (vec![request], Some(parser))
             }
             Api::Completions => {
-                let prompts = fields.required("prompt")?;
+                let prompts = fields.prompts()?;
                 fields.finish()?;
                 (completions(model, prompts, n)?, None)
             }
@@ -97,7 +88,7 @@ impl Order {
                 requests.push(request);
             }
         }
-        Ok(Order { requests, n, parser, stop, stream, include_usage })
+        Ok(ApiRequest { requests, n, parser, stop, stream, include_usage })
     }
 }
 
@@ -108,6 +99,7 @@ fn format(model: &Served) -> Result<&ChatFormat> {
 
 fn completions(model: &Served, prompts: Prompts, n: usize) -> Result<Vec<Request>> {
     let prompts = match prompts {
+        Prompts::Token(_) => return Err(ApiError::field("prompt", "must be a string or a list")),
         Prompts::One(prompt) => vec![prompt],
         Prompts::Many(prompts) => prompts,
     };
@@ -146,7 +138,7 @@ fn stop(fields: &mut Fields) -> Result<Vec<String>> {
     Ok(stop)
 }
 
-/// How tokens are chosen, where the request differs from the model's defaults.
+/// What all choices of a request have in common, where that differs from the model's defaults.
 struct Settings {
     sampling: SamplingArgs,
     max_tokens: Option<usize>,
@@ -155,6 +147,7 @@ struct Settings {
     logit_bias: BTreeMap<u32, f32>,
     logprobs: Option<usize>,
     ignore_eos: bool,
+    cache_salt: String,
 }
 
 impl Settings {
@@ -163,6 +156,9 @@ impl Settings {
         let max_tokens =
             fields.within("max_completion_tokens", limits.clone())?.or(fields.within("max_tokens", limits)?);
         let logit_bias: BTreeMap<u32, f32> = fields.optional("logit_bias")?.unwrap_or_default();
+        if logit_bias.len() > MAX_BIASES {
+            return Err(ApiError::field("logit_bias", format!("has more than {MAX_BIASES} entries")));
+        }
         if logit_bias.values().any(|bias| bias.abs() > 100.0) {
             return Err(ApiError::field("logit_bias", "must hold values from -100 to 100"));
         }
@@ -182,6 +178,7 @@ impl Settings {
             logit_bias,
             logprobs: logprobs(fields, api)?,
             ignore_eos: fields.flag("ignore_eos")?,
+            cache_salt: cache_salt(fields)?,
         })
     }
 
@@ -196,8 +193,21 @@ impl Settings {
         (request.max_tokens, request.logprobs) = (self.max_tokens, self.logprobs);
         (request.frequency_penalty, request.presence_penalty) = (self.frequency_penalty, self.presence_penalty);
         request.logit_bias = self.logit_bias.clone();
+        request.cache_salt = self.cache_salt.clone();
         Ok(())
     }
+}
+
+fn cache_salt(fields: &mut Fields) -> Result<String> {
+    let mut salt = String::new();
+    for field in CACHE_FIELDS {
+        let json = fields.optional::<Value>(field)?.unwrap_or_default().to_string();
+        if json.len() > MAX_CACHE_FIELD_BYTES {
+            return Err(ApiError::field(field, format!("is over {MAX_CACHE_FIELD_BYTES} bytes")));
+        }
+        salt += &format!("{json},");
+    }
+    Ok(salt)
 }
 
 fn seed(number: Number) -> Result<u64> {
