@@ -92,7 +92,11 @@ fn rows() -> Vec<Row> {
     rows.push(matmul(DType::F32, [1024; 3], false));
     rows.extend([attention(512, 512), attention(1, 576), delta_rule(1), delta_rule(512)]);
     let formats = [Format::Q8_0, Format::Q5_0, Format::Q4_0, Format::Q4_K, Format::Q6_K];
-    rows.extend(formats.into_iter().chain([Format::Affine { bits: 4, group: 64 }]).flat_map(packed));
+    let grids = [Format::IQ1_M, Format::IQ2_XXS, Format::IQ2_S, Format::IQ3_XXS, Format::IQ3_S];
+    let floats = [Format::MXFP4, Format::NVFP4, Format::Mxfp4Planar, Format::Fp8 { group: 128 }];
+    rows.extend(
+        [&formats[..], &grids, &floats, &[Format::Affine { bits: 4, group: 64 }]].concat().into_iter().flat_map(packed),
+    );
     rows.extend(bodies());
     rows
 }

@@ -30,7 +30,7 @@ pub use backend::{
 pub use body::{Access, Affine, Body, Expr, Indirect, Instr, Store, Value};
 pub use delta_scratch::{DeltaRuleSizes, ScratchBuffer, ScratchError, ScratchPlan, ScratchRole};
 pub use dtype::{DType, Kind};
-pub use format::{Bits, Block, Factor, Field, Format, Meaning, Run, Term};
+pub use format::{Bits, Block, Factor, Field, Format, Grid, Meaning, Run, Signs, Term, e8m0};
 pub use interpret::Interpreter;
 pub use kernel::{Anchor, Kernel, Param, ParamId};
 pub use layout::{Dims, Layout, Strides};

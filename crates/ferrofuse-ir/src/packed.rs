@@ -13,8 +13,9 @@ use crate::{BackendError, Format, ParamId, Tensor};
 pub struct Packing {
     /// The format of each row.
     pub format: Format,
-    /// The scales and the biases of an affine format, and else empty: two contiguous tensors `[.., width, groups]` of
-    /// one type, `F32`, `BF16` or `F16`, which need not be that of the operands.
+    /// A contiguous tensor `[.., width, n]` for each [factor beside](crate::Block::factors_beside) the blocks, with `n`
+    /// as [`Factor::per_row`](crate::Factor::per_row) says. They have one type: `U8` for E8M0, and else `F32`, `BF16` or
+    /// `F16`, which need not be that of the operands.
     pub beside: Vec<Tensor>,
 }
 

@@ -4,14 +4,26 @@ use ferrofuse_ir::{Bits, Block, Factor, Field, Format, Meaning};
 
 use crate::simd::bytes::{ByteDot, Fields, QUAD, UNIT};
 
+/// The unpacked code that stands for 0 in a format with a grid.
+pub(super) const GRID_ZERO: i32 = 64;
+
 pub(super) trait Description {
     const BLOCK: Block;
     /// The units of a block.
     const UNITS: usize = Self::BLOCK.values / UNIT;
+    /// The unpacked code that stands for 0.
+    const ZERO: i32 = zero(Self::BLOCK.codes);
     /// The bits of an unpacked code.
-    const BITS: usize = if let Meaning::Less(_) = Self::BLOCK.codes.meaning { Self::BLOCK.codes.width() } else { 8 };
-    /// Whether the terms lie in arrays of their own. The size of a group then varies, from a unit up.
-    const BESIDE: bool = matches!(Self::BLOCK.scale.factor, Factor::Beside);
+    const BITS: usize = match Self::BLOCK.codes.meaning {
+        Meaning::ZeroPoint(_) => Self::BLOCK.codes.width(),
+        _ => Self::ZERO.ilog2() as usize + 1,
+    };
+    /// Whether the terms of each group lie in arrays of their own.
+    const BESIDE: bool = matches!(Self::BLOCK.scale.factor, Factor::Beside | Factor::BesideE8M0);
+    /// Whether a group may be larger than the block's.
+    const GROUP_VARIES: bool = false;
+    /// Each entry of the codebook as an unpacked code.
+    const CODEBOOK: [i8; 16] = unpacked_codebook(Self::BLOCK.codes);
     const CODES: Positions = Positions::new(Self::BLOCK.codes);
     const SCALES: Window = Window::new(Self::BLOCK.scale.multiplier, Self::BLOCK.bytes);
     const BIASES: Window =
@@ -41,35 +53,84 @@ struct Affine<const BITS: usize>;
 
 impl<const BITS: usize> Description for Affine<BITS> {
     const BLOCK: Block = Format::Affine { bits: BITS, group: UNIT }.block();
+    const GROUP_VARIES: bool = true;
 }
 
-/// `None` for a format that has no description here.
+/// What a format with a grid is once it is unpacked. Sharing these loops keeps the build short.
+struct FromGrid<const GROUP: usize>;
+
+impl<const GROUP: usize> Description for FromGrid<GROUP> {
+    const BLOCK: Block = {
+        let bytes = Affine::<8>::BLOCK;
+        Block {
+            group: GROUP,
+            codes: Field { meaning: Meaning::ZeroPoint(GRID_ZERO), ..bytes.codes },
+            bias: None,
+            ..bytes
+        }
+    };
+    const BITS: usize = 7;
+}
+
+/// Declares a type that describes a format.
+macro_rules! named {
+    ($type:ident = $format:ident) => {
+        struct $type;
+        impl Description for $type {
+            const BLOCK: ferrofuse_ir::Block = Format::$format.block();
+        }
+    };
+}
+pub(super) use named;
+
+/// `None` for a format that has no description here. 8-bit floats are unpacked as any other bytes are.
 pub(super) fn specialize<S: Specialize>(format: Format) -> Option<S> {
     macro_rules! choose {
         ($($bits:literal)+; $($name:ident)+) => {
             match format {
                 $(Format::Affine { bits: $bits, .. } => Some(S::of::<Affine<$bits>>()),)+
                 $(Format::$name => {
-                    struct Named;
-                    impl Description for Named {
-                        const BLOCK: Block = Format::$name.block();
-                    }
+                    named!(Named = $name);
                     Some(S::of::<Named>())
                 })+
-                _ => None,
+                _ => match (format.block().codes.meaning, format.block().group) {
+                    (Meaning::Grid(..), 16) => Some(S::of::<FromGrid<16>>()),
+                    (Meaning::Grid(..), 32) => Some(S::of::<FromGrid<32>>()),
+                    (Meaning::E4M3, _) => Some(S::of::<Affine<8>>()),
+                    _ => None,
+                },
             }
         };
     }
-    choose!(2 3 4 5 6 8; Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS)
+    choose!(2 3 4 5 6 8; Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NVFP4 Mxfp4Planar)
 }
 
-/// The unpacked code that stands for the integer 0.
+/// The unpacked code that stands for the integer 0. The smaller it is, the fewer bits the products need.
 #[inline(always)]
-pub(super) fn zero(codes: Field) -> i32 {
+pub(super) const fn zero(codes: Field) -> i32 {
     match codes.meaning {
-        Meaning::Less(zero) => zero,
-        Meaning::Signed | Meaning::Book(_) => 128,
+        Meaning::ZeroPoint(zero) => zero,
+        Meaning::Grid(..) => GRID_ZERO,
+        Meaning::Codebook(codebook) => {
+            let (mut magnitudes, mut entry) = (0, 0);
+            while entry < codebook.len() {
+                magnitudes |= codebook[entry].unsigned_abs();
+                entry += 1;
+            }
+            2 << magnitudes.ilog2()
+        }
+        _ => 128,
     }
+}
+
+const fn unpacked_codebook(codes: Field) -> [i8; 16] {
+    let Meaning::Codebook(codebook) = codes.meaning else { return [0; 16] };
+    let (mut unpacked, mut entry) = (*codebook, 0);
+    while entry < unpacked.len() {
+        unpacked[entry] = (unpacked[entry] as i32 + zero(codes)) as i8;
+        entry += 1;
+    }
+    unpacked
 }
 
 /// What must be taken from each unpacked code before a vector multiplies it: nothing, or its top bit.
@@ -95,7 +156,9 @@ impl Positions {
 impl Window {
     const fn new(field: Option<Field>, block_bytes: usize) -> Window {
         let none = Fields { bytes: [0; UNIT], masks: [0; UNIT], multipliers: [0; UNIT], shifts: [0; UNIT] };
-        let Some(Field { low, high, .. }) = field else { return Window { start: 0, eights: [none; 2] } };
+        let Some(Field { low, high, meaning: Meaning::ZeroPoint(_) | Meaning::Signed }) = field else {
+            return Window { start: 0, eights: [none; 2] };
+        };
         let high = if let Some(high) = high { high } else { Bits { width: 0, ..low } };
         let start = min(block_bytes - 16, min(low.start, high.start) / 8);
         let (mut eights, mut code) = ([none; 2], 0);

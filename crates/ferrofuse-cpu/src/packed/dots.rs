@@ -1,7 +1,7 @@
 //! Products of packed lines with a few rows that are quantised to bytes. Codes go from memory straight to registers.
 
 use super::Unpacked;
-use super::description::{Description, offset, zero};
+use super::description::{Description, offset};
 use super::quantize::QuantizedRow;
 use super::unpack::{codes, terms};
 use crate::memory::Address;
@@ -18,7 +18,7 @@ pub(super) struct Dots<'a> {
     pub group: usize,
     /// The terms of all lines if those lie beside the matrix, and else zeros for [`STREAMS`] lines. Both are padded.
     pub terms: Unpacked,
-    /// Room for the padded scales of [`STREAMS`] lines.
+    /// Room for the padded scales of [`STREAMS`] lines, unless the terms lie beside the matrix.
     pub spare: *mut f32,
     pub sums: *mut f32,
     pub sums_stride: usize,
@@ -43,7 +43,7 @@ pub(super) unsafe fn dots<V: ByteDot, D: Description>(dots: Dots) {
     V::enter_dots(
         #[inline(always)]
         move || {
-            let shift = if D::BESIDE { dots.group.max(UNIT) } else { D::BLOCK.group }.ilog2();
+            let shift = if D::GROUP_VARIES { dots.group.max(UNIT) } else { D::BLOCK.group }.ilog2();
             let (blocks, groups) = (dots.length / D::BLOCK.values, dots.length >> shift);
             let (each, line_bytes) = (dots.lines.div_ceil(STREAMS), blocks * D::BLOCK.bytes);
             for first in 0..each {
@@ -60,7 +60,7 @@ pub(super) unsafe fn dots<V: ByteDot, D: Description>(dots: Dots) {
                         line.terms = line
                             .terms
                             .after(0, if D::BESIDE { number * groups } else { stream * terms_stride(groups) });
-                        line.scaled = line.scaled.add(stream * terms_stride(groups));
+                        line.scaled = line.scaled.wrapping_add(stream * terms_stride(groups));
                     }
                     for line in lines {
                         terms::<V::Codes, D>(line.blocks, blocks, line.terms);
@@ -90,7 +90,7 @@ unsafe fn dot<V: ByteDot, D: Description>(
     let (together, row_scales) = (step_units::<D>() / D::UNITS, row.scales_of(D::BLOCK.group.min(UNIT)));
     // SAFETY: the row is padded with zeros, and the caller vouches for the lines and their padded terms.
     unsafe {
-        let (row_sums, excess) = (row.sums_of(1 << shift), f32::from(offset::<V, D>()) - zero(D::BLOCK.codes) as f32);
+        let (row_sums, excess) = (row.sums_of(1 << shift), f32::from(offset::<V, D>()) - D::ZERO as f32);
         for first in (0..((blocks * D::BLOCK.values) >> shift).div_ceil(V::LANES)).map(|vector| vector * V::LANES) {
             let row_sum = V::load(row_sums.add(first));
             for (sum, Line { terms, scaled, .. }) in sums.iter_mut().zip(lines) {

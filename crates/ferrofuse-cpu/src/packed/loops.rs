@@ -6,6 +6,7 @@ use ferrofuse_ir::Format;
 
 use super::description::{Description, Specialize, offset, specialize};
 use super::dots::{Dots, dots};
+use super::grid;
 use super::quantize::QuantizedRow;
 use super::tile::{self, Tiles};
 use super::unpack::{Unpack, unpack};
@@ -17,6 +18,7 @@ use crate::simd::{self, portable::Portable};
 pub(super) struct Loops {
     pub unpack: Unpack,
     pub quantize: unsafe fn(&QuantizedRow, &[[f32; UNIT]]),
+    /// Takes the lines as they are packed or, in a format with a grid, unpacked.
     pub dots: unsafe fn(Dots),
     pub tiles: unsafe fn(&Tiles),
     /// The rows of a panel.
@@ -61,6 +63,7 @@ impl Loops {
     }
 
     fn with<V: ByteDot>(format: Format) -> Option<Loops> {
-        specialize::<With<V>>(format).map(|with| with.0)
+        let With(loops, _) = specialize::<With<V>>(format)?;
+        Some(Loops { unpack: grid::unpacker(format).unwrap_or(loops.unpack), ..loops })
     }
 }

@@ -1,10 +1,13 @@
 //! Products with packed weights.
 //!
 //! Rows of half precision are quantised to bytes, and multiply the codes as integers: a few rows in `dots`, and many in
-//! `panels`. For `f32`, a few lines at a time are decoded into the L1 cache for the dense loops.
+//! `panels`. For `f32`, and for codes that are 8-bit floats, a few lines at a time are decoded into the L1 cache for the
+//! dense loops.
 
 mod description;
 mod dots;
+mod fp8;
+mod grid;
 mod loops;
 mod panels;
 mod quantize;
@@ -12,14 +15,16 @@ mod tile;
 mod unpack;
 
 use std::ops::Range;
+use std::slice;
+use std::sync::OnceLock;
 
-use ferrofuse_ir::{Block, DType, Format, Packing, Param, Result, Tensor};
+use ferrofuse_ir::{Block, DType, Factor, Format, Meaning, Packing, Param, Result, Tensor, e8m0};
 
 use crate::InstructionSet;
 use crate::matvec::Rows;
 use crate::memory::{Address, Scratch};
 use crate::product::{Decode, Products};
-use crate::simd::{MAX_LANES, STREAMS};
+use crate::simd::{MAX_LANES, STREAMS, with_vector};
 use dots::Dots;
 use loops::Loops;
 use quantize::QuantizedRow;
@@ -39,12 +44,19 @@ pub(crate) struct Matrix {
     /// The loops for `f32`, which move any words.
     words: &'static Products,
     loops: Loops,
+    /// Turns unpacked codes into numbers.
+    to_floats: unsafe fn(&Decode),
+    /// The unpacked code that stands for 0.
+    zero: f32,
 }
 
 /// A few rows, ready to multiply packed lines.
-pub(crate) enum Input {
-    Exact(Rows),
-    Quantized(Vec<QuantizedRow>),
+///
+/// Each form is made when a matrix first wants it.
+pub(crate) struct Input {
+    rows: Vec<Address>,
+    exact: OnceLock<Rows>,
+    quantized: OnceLock<Vec<QuantizedRow>>,
 }
 
 /// Scratch memory for unpacked numbers. Its terms start as zeros.
@@ -91,6 +103,11 @@ impl Matrix {
             products,
             words: Products::new(set, DType::F32),
             loops: Loops::new(packing.format, set).ok_or_else(|| packing.unsupported())?,
+            to_floats: match block.codes.meaning {
+                Meaning::E4M3 => with_vector!(set, V => fp8::decode::<V>),
+                _ => products.decode,
+            },
+            zero: description::zero(block.codes) as f32,
         })
     }
 
@@ -106,7 +123,7 @@ impl Matrix {
 
     /// Whether rows are quantised to multiply this.
     pub fn quantizes(&self) -> bool {
-        self.products.size < size_of::<f32>()
+        self.products.size < size_of::<f32>() && !matches!(self.block.codes.meaning, Meaning::E4M3)
     }
 
     /// The quantised rows that make one panel.
@@ -114,54 +131,103 @@ impl Matrix {
         self.loops.panel
     }
 
-    fn zero(&self) -> f32 {
-        description::zero(self.block.codes) as f32
-    }
-
-    /// Prepares rows, each of which must be as long as a line, for this matrix and others like it.
+    /// Prepares rows for this matrix and others with lines as long as those. They must outlive the result.
     pub unsafe fn input(&self, rows: impl ExactSizeIterator<Item = Address>) -> Input {
+        let input = Input { rows: rows.collect(), exact: OnceLock::new(), quantized: OnceLock::new() };
         // SAFETY: the caller's promise.
         unsafe {
-            match self.quantizes() {
-                false => Input::Exact(Rows::new(self.products, rows, self.length)),
-                true => Input::Quantized(rows.map(|row| QuantizedRow::new(self, row)).collect()),
+            if self.quantizes() {
+                self.quantized_rows(&input);
+            } else {
+                self.exact_rows(&input);
             }
         }
+        input
+    }
+
+    unsafe fn quantized_rows<'a>(&self, input: &'a Input) -> &'a [QuantizedRow] {
+        // SAFETY: the caller vouches for the rows.
+        input.quantized.get_or_init(|| input.rows.iter().map(|&row| unsafe { QuantizedRow::new(self, row) }).collect())
+    }
+
+    /// The rows as `f32`.
+    unsafe fn exact_rows<'a>(&self, input: &'a Input) -> &'a Rows {
+        input.exact.get_or_init(|| {
+            let (_scratch, [floats]) = Scratch::with_parts([self.length]);
+            // SAFETY: the caller vouches for the rows. Each is copied before the next is widened.
+            unsafe {
+                let widened = input.rows.iter().map(|&row| {
+                    (self.products.widen)(row, self.length, floats);
+                    Address(floats.cast())
+                });
+                Rows::new(self.words, widened, self.length)
+            }
+        })
     }
 
     fn line(&self, params: &[Address], line: usize) -> Address {
         params[self.data.param].element(self.data.layout.offset, self.word_size).element(line as i64, self.line_bytes)
     }
 
-    /// Room for so many numbers.
-    pub fn workspace(&self, values: usize) -> Workspace {
+    /// Room for the numbers of so many words.
+    pub fn workspace(&self, words: usize) -> Workspace {
+        let values = words * self.products.per_word;
         Workspace::new(values, values / self.block.group)
     }
 
-    /// Unpacks whole blocks of a line, or of it and the next ones.
+    /// Unpacks whole blocks of a line.
     #[inline]
     unsafe fn unpack(&self, params: &[Address], line: usize, part: Range<usize>, to: Unpacked) {
-        let Block { values, bytes, .. } = self.block;
+        let Block { values, bytes, group, .. } = self.block;
         let start = self.line(params, line).element((part.start >> values.trailing_zeros()) as i64, bytes);
         // SAFETY: the caller vouches for the part, and for room for it.
         unsafe {
             (self.loops.unpack)(start, part.len(), to);
+            if let Some(factor) = self.line_factor(params, line) {
+                let scales = slice::from_raw_parts_mut(to.scales, part.len() / group);
+                scales.iter_mut().for_each(|scale| *scale *= factor);
+            }
             self.read_beside(params, line, part, to);
         }
     }
 
-    /// Writes the terms of such blocks, if those lie beside them.
+    /// The factor of all of a line's scales, if the format has one.
+    #[inline]
+    unsafe fn line_factor(&self, params: &[Address], line: usize) -> Option<f32> {
+        let (Factor::BesideRow, [(factors, products)]) = (self.block.scale.factor, &self.beside[..]) else {
+            return None;
+        };
+        let (factor, mut floats) = (factors.layout.offset + line as i64, [0.0; MAX_LANES]);
+        // SAFETY: the caller vouches for the line, and there is room for a vector.
+        unsafe { (products.widen)(params[factors.param].element(factor, products.size), 1, floats.as_mut_ptr()) };
+        Some(floats[0])
+    }
+
+    /// Writes the terms of whole blocks of a line, or of it and the next ones, if each block's lie beside it.
     #[inline]
     unsafe fn read_beside(&self, params: &[Address], line: usize, part: Range<usize>, to: Unpacked) {
         let shift = self.block.group.trailing_zeros();
         for ((terms, products), to) in self.beside.iter().zip([to.scales, to.biases]) {
             let first = terms.layout.offset + ((line * self.length + part.start) >> shift) as i64;
+            let (array, count) = (params[terms.param], part.len() >> shift);
             // SAFETY: the caller vouches for the part, and for room for it.
-            unsafe { (products.widen)(params[terms.param].element(first, products.size), part.len() >> shift, to) };
+            unsafe {
+                match self.block.scale.factor {
+                    Factor::Beside => (products.widen)(array.element(first, products.size), count, to),
+                    Factor::BesideE8M0 => {
+                        let (exponents, constant) =
+                            (slice::from_raw_parts(array.at(first), count), self.block.scale.constant());
+                        for (scale, &exponent) in slice::from_raw_parts_mut(to, count).iter_mut().zip(exponents) {
+                            *scale = e8m0(exponent) * constant;
+                        }
+                    }
+                    _ => {}
+                }
+            }
         }
     }
 
-    /// Writes whole blocks of a line, or of it and the next ones, as `f32`. The workspace must have room for them.
+    /// Writes whole blocks of a line as the words of the dense loops. The workspace must have room for them.
     pub unsafe fn decode(
         &self,
         params: &[Address],
@@ -170,12 +236,32 @@ impl Matrix {
         through: &Workspace,
         to: *mut f32,
     ) {
-        let (from, zero) = (through.unpacked, self.zero());
-        let decode = Decode { from, values: part.len(), group: self.block.group, zero, to };
         // SAFETY: the caller vouches for the part, and for room for it.
         unsafe {
-            self.unpack(params, line, part, from);
-            (self.products.decode)(&decode);
+            if self.products.per_word == 1 {
+                return self.decode_floats(params, line, part, through, to);
+            }
+            let (_scratch, [floats]) = Scratch::with_parts([part.len()]);
+            self.decode_floats(params, line, part.clone(), through, floats);
+            (self.products.narrow)(floats, part.len(), Address(to.cast()));
+        }
+    }
+
+    /// The same as `f32`.
+    unsafe fn decode_floats(
+        &self,
+        params: &[Address],
+        line: usize,
+        part: Range<usize>,
+        through: &Workspace,
+        to: *mut f32,
+    ) {
+        let decode =
+            Decode { from: through.unpacked, values: part.len(), group: self.block.group, zero: self.zero, to };
+        // SAFETY: the caller vouches for the part, and for room for it.
+        unsafe {
+            self.unpack(params, line, part, through.unpacked);
+            (self.to_floats)(&decode);
         }
     }
 
@@ -188,30 +274,55 @@ impl Matrix {
         out: &dyn Fn(usize) -> Address,
     ) {
         let stride = lines.len().next_multiple_of(MAX_LANES);
-        let rows = match input {
-            Input::Exact(rows) => rows.count,
-            Input::Quantized(rows) => rows.len(),
-        };
+        let rows = input.rows.len();
         let (_scratch, [sums]) = Scratch::with_parts([rows * stride]);
         // SAFETY: the caller vouches for the lines and the results, and the scratch memory has room.
         unsafe {
-            match input {
-                Input::Exact(rows) => self.exact_dots(params, rows, lines.clone(), sums, stride),
-                Input::Quantized(rows) => self.integer_dots(params, rows, lines.clone(), sums, stride),
+            if !self.quantizes() {
+                self.exact_dots(params, self.exact_rows(input), lines.clone(), sums, stride);
+            } else if let Meaning::Grid(..) = self.block.codes.meaning {
+                self.grid_dots(params, self.quantized_rows(input), lines.clone(), sums, stride);
+            } else {
+                self.integer_dots(params, self.quantized_rows(input), lines.clone(), sums, stride);
             }
             (0..rows).for_each(|row| (self.products.narrow)(sums.add(row * stride), lines.len(), out(row)));
         }
     }
 
     unsafe fn exact_dots(&self, params: &[Address], rows: &Rows, lines: Range<usize>, sums: *mut f32, stride: usize) {
-        let (length, workspace) = (self.length, self.workspace(STREAMS * self.length));
+        let (length, workspace) = (self.length, self.workspace(self.length));
         let (_scratch, [decoded]) = Scratch::with_parts([STREAMS * length]);
         for first in lines.clone().step_by(STREAMS) {
             let count = STREAMS.min(lines.end - first);
             // SAFETY: the caller vouches for the lines and the sums, and the scratch memory has room.
             unsafe {
-                self.decode(params, first, 0..count * length, &workspace, decoded);
+                for line in 0..count {
+                    self.decode_floats(params, first + line, 0..length, &workspace, decoded.add(line * length));
+                }
                 rows.dots(Address(decoded.cast()), length as i64, count, sums.add(first - lines.start), stride);
+            }
+        }
+    }
+
+    /// A few lines at a time are unpacked into the cache, and multiplied there.
+    unsafe fn grid_dots(
+        &self,
+        params: &[Address],
+        rows: &[QuantizedRow],
+        lines: Range<usize>,
+        sums: *mut f32,
+        sums_stride: usize,
+    ) {
+        let (length, group) = (self.length, self.block.group);
+        let workspace = Workspace::new(STREAMS * length, STREAMS * length / group);
+        let (terms, matrix) = (workspace.unpacked, Address(workspace.unpacked.codes));
+        for first in lines.clone().step_by(STREAMS) {
+            let (count, spare) = (STREAMS.min(lines.end - first), terms.biases);
+            // SAFETY: the caller vouches for the lines and the sums, and the workspace has room.
+            unsafe {
+                (self.loops.unpack)(self.line(params, first), count * length, terms);
+                let sums = sums.add(first - lines.start);
+                (self.loops.dots)(Dots { rows, matrix, lines: count, length, group, terms, spare, sums, sums_stride });
             }
         }
     }
@@ -226,7 +337,9 @@ impl Matrix {
     ) {
         let (length, group, matrix) = (self.length, self.block.group, self.line(params, lines.start));
         let (groups, side_by_side) = (length / group, STREAMS * dots::terms_stride(length / group));
-        let workspace = Workspace::new(0, if self.beside.is_empty() { side_by_side } else { lines.len() * groups });
+        let groups_beside =
+            if matches!(self.block.scale.factor, Factor::Beside | Factor::BesideE8M0) { groups } else { 0 };
+        let workspace = Workspace::new(0, side_by_side.max(lines.len() * groups_beside));
         let (terms, (_scratch, [spare])) = (workspace.unpacked, Scratch::with_parts([side_by_side + MAX_LANES]));
         // SAFETY: the caller vouches for the lines and the sums, and the workspace has room for their terms.
         unsafe {
@@ -242,6 +355,9 @@ impl Matrix {
                 sums,
                 sums_stride,
             });
+            for (index, factor) in lines.map_while(|line| self.line_factor(params, line)).enumerate() {
+                (0..rows.len()).for_each(|row| *sums.add(row * sums_stride + index) *= factor);
+            }
         }
     }
 }

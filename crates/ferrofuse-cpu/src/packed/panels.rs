@@ -68,7 +68,7 @@ impl Matrix {
         let stride = rows.len().next_multiple_of(loops.panel);
         let workspace = Workspace::new(STRIP * CODES_STRIDE, STRIP * TERMS_STRIDE);
         let (_scratch, [sums, biases]) = Scratch::with_parts([STRIP * stride, STRIP * TERMS_STRIDE]);
-        let (unpacked, excess) = (workspace.unpacked, f32::from(loops.offset) - self.zero());
+        let (unpacked, excess) = (workspace.unpacked, f32::from(loops.offset) - self.zero);
         // SAFETY: the caller vouches for the rows, the lines and the results, and the scratch memory has room.
         unsafe {
             let panels = QuantizedRows::new(self, rows);

@@ -9,6 +9,7 @@ use crate::simd::{CACHE_LINE, prefetch, unrolled};
 
 /// How far ahead of its use memory is asked for, in bytes.
 const AHEAD: usize = 3 << 10;
+const LOW_NIBBLES: u64 = 0x0f0f_0f0f_0f0f_0f0f;
 
 /// Numbers in one form for all formats: each is `scale · (code - zero) + bias`, with the terms of its group.
 #[derive(Clone, Copy)]
@@ -42,15 +43,21 @@ pub(super) unsafe fn unpack<C: Codes, D: Description>(from: Address, values: usi
             unsafe {
                 for block in 0..blocks {
                     let (from, to) = (from.0.add(block * D::BLOCK.bytes), to.codes.add(block * D::BLOCK.values));
-                    for line in 0..D::BLOCK.bytes.div_ceil(CACHE_LINE) {
-                        prefetch(from.wrapping_add(AHEAD + line * CACHE_LINE));
-                    }
+                    fetch_ahead::<D>(from);
                     unrolled!(unit < D::UNITS, *to.add(unit * UNIT).cast() = codes::<C, D>(from, unit).to_bytes());
                 }
                 terms::<C, D>(from.0, blocks, to);
             }
         },
     )
+}
+
+/// Asks for the memory of a block that lies some way after this one.
+#[inline(always)]
+pub(super) fn fetch_ahead<D: Description>(block: *const u8) {
+    for line in 0..D::BLOCK.bytes.div_ceil(CACHE_LINE) {
+        prefetch(block.wrapping_add(AHEAD + line * CACHE_LINE));
+    }
 }
 
 /// One unit of a block's codes. `unit` should be a constant.
@@ -63,18 +70,14 @@ pub(super) unsafe fn codes<C: Codes, D: Description>(block: *const u8, unit: usi
         if let Some(bits) = field.high {
             codes = codes.below(read_unit(block, bits, [high[2 * unit], high[2 * unit + 1]]), field.low.width);
         }
-        unsigned(codes, field)
+        if let Meaning::Codebook(_) = field.meaning { codes.look_up(&D::CODEBOOK) } else { unsigned(codes, field) }
     }
 }
 
-/// The integers that a field's bits stand for, plus its [`zero`].
+/// The integers that the bits of a field without a codebook stand for, plus its [`zero`].
 #[inline(always)]
 fn unsigned<C: Codes>(bits: C, field: Field) -> C {
-    match field.meaning {
-        Meaning::Less(_) => bits,
-        Meaning::Signed => bits.flip(),
-        Meaning::Book(book) => bits.look_up(book).flip(),
-    }
+    if let Meaning::Signed = field.meaning { bits.flip() } else { bits }
 }
 
 /// The bits of a unit whose halves start at these positions. They lie a byte apart, or else one after another.
@@ -84,6 +87,10 @@ unsafe fn read_unit<C: Codes>(block: *const u8, bits: Bits, [first, second]: [us
     unsafe {
         let start = block.add(first / 8);
         match (bits.runs[2].stride, bits.width) {
+            (8, 4) if bits.runs[2].count == 8 => {
+                let [a, b] = [start, block.add(second / 8)].map(|half| u64::from_le_bytes(*half.cast()));
+                C::from_words([a & LOW_NIBBLES, a >> 4 & LOW_NIBBLES, b & LOW_NIBBLES, b >> 4 & LOW_NIBBLES])
+            }
             (8, width) => C::from_layers([start, block.add(second / 8)], [first % 8, second % 8], width),
             (_, 4) => C::from_nibbles(start),
             (_, 1) => C::from_bits(u32::from_le_bytes(*start.cast())),
@@ -121,6 +128,13 @@ pub(super) unsafe fn terms<C: Codes, D: Description>(start: *const u8, blocks: u
 unsafe fn terms_of<C: Codes, D: Description, const N: usize>(start: *const u8, to: Unpacked) {
     // SAFETY: the caller's promise.
     unsafe {
+        if const { matches!(D::BLOCK.scale.factor, Factor::E8M0(_) | Factor::BesideRow) } {
+            for number in 0..N {
+                let block = std::slice::from_raw_parts(start.add(number * D::BLOCK.bytes), D::BLOCK.bytes);
+                write_each_term::<D>(block, &D::BLOCK.scale, to.scales.add(number));
+            }
+            return;
+        }
         write_term::<C, D, N>(start, D::BLOCK.scale, &D::SCALES, to.scales);
         if let Some(bias) = D::BLOCK.bias {
             write_term::<C, D, N>(start, bias, &D::BIASES, to.biases);
@@ -128,6 +142,18 @@ unsafe fn terms_of<C: Codes, D: Description, const N: usize>(start: *const u8, t
     }
 }
 
+/// Writes a term of one block, group by group. A factor beside the row counts as 1.
+#[inline(always)]
+pub(super) unsafe fn write_each_term<D: Description>(block: &[u8], term: &Term, to: *mut f32) {
+    let factor = term.factor.read(block, 1.0) * term.constant();
+    unrolled!(group < D::BLOCK.groups(), {
+        let multiplier = if let Some(field) = &term.multiplier { field.read(block, group) } else { 1.0 };
+        // SAFETY: the caller vouches for room for the groups.
+        unsafe { *to.add(group) = factor * multiplier };
+    });
+}
+
+/// Writes a term whose factor is an `f16`, eight groups or four blocks at a time.
 #[inline(always)]
 unsafe fn write_term<C: Codes, D: Description, const N: usize>(
     start: *const u8,

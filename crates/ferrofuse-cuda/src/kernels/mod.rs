@@ -9,7 +9,7 @@ mod matvec;
 mod packed;
 mod sequence;
 
-use ferrofuse_ir::{Anchor, Capabilities, DType, Format, Kernel, PackedKernels, Result};
+use ferrofuse_ir::{Anchor, Capabilities, DType, Kernel, PackedKernels, Result};
 
 use crate::plan::{Plan, Target};
 
@@ -30,7 +30,7 @@ pub fn capabilities(description: String, memory: usize) -> Capabilities {
         prologue_elements: 1 << 22,
         merges_products: true,
         // Their time grows with the rows, while decoding the matrix first costs the same for any number.
-        packed: PackedKernels { matmul_rows: Some(8), ..PackedKernels::of(Format::all()) },
+        packed: PackedKernels { matmul_rows: Some(8), ..PackedKernels::of(packed::formats()) },
     }
 }
 

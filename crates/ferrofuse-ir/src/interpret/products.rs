@@ -50,7 +50,7 @@ fn decoded(words: &Tensor, Packing { format, beside }: &Packing, row: usize, buf
     let mut numbers = vec![0.0; length / format.block_words() * block.values];
     let blocks = buffers[words.param].bytes[start..].chunks(block.bytes);
     for (index, (bytes, into)) in blocks.zip(numbers.chunks_mut(block.values)).enumerate() {
-        let float = |tensor: &Tensor| tensor.at(buffers, &[row, index]).to_f64() as f32;
+        let float = |tensor: &Tensor| tensor.at(buffers, &[row, index % tensor.layout.shape[1]]).to_f64() as f32;
         block.decode(bytes, [0, 1].map(|which| beside.get(which).map_or(0.0, float)), into);
     }
     numbers.into_iter().map(f64::from).collect()

@@ -100,8 +100,8 @@ fn faults_of_a_gguf_file_are_named() {
     let after = |text: &str| file.windows(text.len()).position(|bytes| bytes == text.as_bytes()).unwrap() + text.len();
     let (axes, kind) = (after("blk.0.attn_qkv.weight"), after("blk.0.attn_qkv.weight") + 4 + 2 * 8);
 
-    assert_fails(load(&with(kind, &[16])), "`blk.0.attn_qkv.weight`");
-    assert_fails(load(&with(kind, &[16])), "IQ2_XXS");
+    assert_fails(load(&with(kind, &[34])), "`blk.0.attn_qkv.weight`");
+    assert_fails(load(&with(kind, &[34])), "TQ1_0");
     assert_fails(load(&with(axes, &[5])), "the limit is 4");
     assert_fails(load(&with(8, &[0xFF; 8])), "tensors, and the limit is 65536");
     assert_fails(load(&with(after("tokenizer.ggml.tokens") + 8, &[0xFF; 8])), "values in a list, and the limit");

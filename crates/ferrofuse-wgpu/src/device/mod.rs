@@ -19,8 +19,9 @@ use self::program::{Compiled, Stage, bind};
 use self::queue::{Dispatch, Mark, Queue, Span};
 use self::recent::Recent;
 use crate::metal::metal_source;
-use crate::plan::{Plan, unheld_type};
+use crate::plan::{Place, Plan, unheld_type};
 use crate::settings::{Settings, wants_metal_source};
+use crate::shader::grid_bytes;
 use crate::target::Target;
 
 /// An open adapter. wgpu gives a device one queue, so clones and streams all share it.
@@ -72,18 +73,32 @@ impl Device {
         let steps: Vec<_> = plans.iter().flat_map(|(plan, _)| &plan.steps).collect();
         let pipelines = self.pipelines.get(self.gpu(), &steps)?;
 
+        let reads_grids =
+            steps.iter().flat_map(|step| &step.windows).any(|window| matches!(window.place, Place::Grids));
+        let grids = reads_grids.then(|| self.constants(&grid_bytes(), BufferUsages::STORAGE)).transpose()?;
         let mut bytes = Vec::new();
         let stage = |(step, pipeline)| Stage::new(step, pipeline, &self.target, &mut bytes);
         let mut stages = steps.into_iter().zip(pipelines).map(stage).collect::<Vec<_>>().into_iter();
-        let buffer = self.gpu().buffer(bytes.len(), BufferUsages::UNIFORM | BufferUsages::COPY_DST)?;
-        self.queue.write(&Span { buffer: buffer.clone(), offset: 0, bytes: bytes.len() as u64 }, &bytes)?;
+        let buffer = self.constants(&bytes, BufferUsages::UNIFORM)?;
 
         let program = |(kernel, (plan, source)): (&&Kernel, (Plan, Arc<str>))| {
             let stages = stages.by_ref().take(plan.steps.len()).collect();
-            let compiled = Compiled { params: kernel.bound_params().to_vec(), stages, arguments: buffer.clone() };
+            let compiled = Compiled {
+                params: kernel.bound_params().to_vec(),
+                stages,
+                arguments: buffer.clone(),
+                grids: grids.clone(),
+            };
             Program { handle: Handle::new(compiled), workspace: plan.workspace, source: Some(source) }
         };
         Ok(kernels.iter().zip(plans).map(program).collect())
+    }
+
+    /// A new buffer with these contents.
+    fn constants(&self, bytes: &[u8], usage: BufferUsages) -> Result<wgpu::Buffer> {
+        let buffer = self.gpu().buffer(bytes.len(), usage | BufferUsages::COPY_DST)?;
+        self.queue.write(&Span { buffer: buffer.clone(), offset: 0, bytes: bytes.len() as u64 }, bytes)?;
+        Ok(buffer)
     }
 }
 

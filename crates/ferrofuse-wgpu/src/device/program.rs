@@ -16,6 +16,8 @@ pub(super) struct Compiled {
     pub stages: Vec<Stage>,
     /// The arguments of every dispatch, shared by the programs that were compiled together.
     pub arguments: wgpu::Buffer,
+    /// The grids of packed formats, if one of those programs reads them.
+    pub grids: Option<wgpu::Buffer>,
 }
 
 /// A step of the plan, compiled.
@@ -47,7 +49,8 @@ pub(super) fn bind(gpu: &Gpu, launch: &Launch) -> Result<Vec<Dispatch>> {
     launch.check(&compiled.params)?;
     let mut dispatches = Vec::new();
     for stage in &compiled.stages {
-        let windows = stage.windows.iter().map(|window| locate(window, launch)).collect::<Result<Vec<_>>>()?;
+        let windows =
+            stage.windows.iter().map(|window| locate(window, compiled, launch)).collect::<Result<Vec<_>>>()?;
         for (slice, offset) in &stage.slices {
             let ranges = [range(&compiled.arguments, *offset, stage.argument_bytes)].into_iter().chain(windows.clone());
             let entry = |(binding, resource)| wgpu::BindGroupEntry { binding, resource };
@@ -62,12 +65,14 @@ pub(super) fn bind(gpu: &Gpu, launch: &Launch) -> Result<Vec<Dispatch>> {
     Ok(dispatches)
 }
 
-fn locate<'l>(window: &Window, launch: &'l Launch) -> Result<wgpu::BindingResource<'l>> {
+fn locate<'l>(window: &Window, compiled: &'l Compiled, launch: &'l Launch) -> Result<wgpu::BindingResource<'l>> {
+    let lacking = || BackendError::Failed("a launch lacks memory that its kernel needs".into());
     let binding = match window.place {
         Place::Param(index) => launch.bindings.get(index),
         Place::Workspace => launch.workspace.as_ref(),
+        Place::Grids => return Ok(range(compiled.grids.as_ref().ok_or_else(lacking)?, window.offset, window.bytes)),
     };
-    let binding = binding.ok_or_else(|| BackendError::Failed("a launch lacks memory that its kernel needs".into()))?;
+    let binding = binding.ok_or_else(lacking)?;
     Ok(range(binding.memory.handle.get()?, binding.offset + window.offset, window.bytes))
 }
 

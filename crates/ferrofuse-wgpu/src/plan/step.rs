@@ -26,6 +26,8 @@ pub(crate) struct Window {
 pub(crate) enum Place {
     Param(usize),
     Workspace,
+    /// The grids of packed formats.
+    Grids,
 }
 
 /// The workgroups of a step, which are independent of each other.

@@ -8,8 +8,9 @@ const INTEGERS: &[[&str; 2]] = &[["i32", "u32"], ["u32", "u32"], ["i64", "u64"],
 const FLOATS: &[[&str; 2]] = &[["f32", "u32"], ["f64", "u64"]];
 
 /// Each file, with the values of `$T` and `$U` that it is written for.
-const FILES: [(&str, &[[&str; 2]]); 4] = [
+const FILES: [(&str, &[[&str; 2]]); 5] = [
     (include_str!("library/common.wgsl"), &[["", ""]]),
+    (include_str!("library/packed.wgsl"), &[["", ""]]),
     (include_str!("library/integer.wgsl"), INTEGERS),
     (include_str!("library/float.wgsl"), FLOATS),
     (include_str!("library/transcendental.wgsl"), FLOATS),

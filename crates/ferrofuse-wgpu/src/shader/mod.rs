@@ -4,6 +4,7 @@
 //! stride works as its two's complement.
 
 mod body;
+mod grids;
 mod library;
 mod scalar;
 mod team;
@@ -14,12 +15,13 @@ use std::fmt::Display;
 use ferrofuse_ir::{ParamId, Scalar};
 
 pub(crate) use self::body::{BodyCode, coordinates};
+pub(crate) use self::grids::{grid_bytes, grid_start};
 pub(crate) use self::library::link;
 pub(crate) use self::scalar::{literal, narrowed, operation, register};
 pub(crate) use self::team::Combine;
 pub(crate) use self::view::Use;
 use self::view::View;
-use crate::plan::{Grid, Misfit, Planner, Step, Window};
+use crate::plan::{Grid, Misfit, Place, Planner, Step, Window};
 use crate::target::Target;
 
 /// The most elements of a view, and the most points of a shader.
@@ -43,6 +45,7 @@ pub(crate) struct Shader<'p> {
     views: Vec<View>,
     arguments: Vec<(String, Argument)>,
     declarations: String,
+    reads_grids: bool,
 }
 
 impl<'p> Shader<'p> {
@@ -53,7 +56,13 @@ impl<'p> Shader<'p> {
             views: Vec::new(),
             arguments: Vec::new(),
             declarations: String::new(),
+            reads_grids: false,
         }
+    }
+
+    /// Makes [`grid_bytes`] known as `grids`, an array of words.
+    pub fn bind_grids(&mut self) {
+        self.reads_grids = true;
     }
 
     /// Adds declarations.
@@ -141,7 +150,9 @@ impl<'p> Shader<'p> {
     /// The step that runs `kernel` with these declarations, if it fits the target.
     pub fn finish(self, kernel: &str, grid: Grid) -> Result<Step, Misfit> {
         let bindings: usize = self.views.iter().map(|view| view.segments(self.target).len()).sum();
-        if bindings > self.target.buffers || self.views.iter().any(|view| view.len() > MAX_ELEMENTS) {
+        if bindings + usize::from(self.reads_grids) > self.target.buffers
+            || self.views.iter().any(|view| view.len() > MAX_ELEMENTS)
+        {
             return Err(Misfit::Bindings);
         }
         if grid.trips > self.target.trips() {
@@ -154,6 +165,10 @@ impl<'p> Shader<'p> {
             let (place, start) = self.planner.place(view.param);
             let window = |(offset, bytes)| Window { place, offset: start + offset, bytes };
             windows.extend(view.segments(self.target).map(window));
+        }
+        if self.reads_grids {
+            windows.push(Window { place: Place::Grids, offset: 0, bytes: grid_bytes().len() });
+            views += &format!("@group(0) @binding({}) var<storage, read_write> grids: array<u32>;\n", windows.len());
         }
         let word = |(_, argument): &(String, Argument)| match *argument {
             Argument::Word(word) => word,

@@ -24,7 +24,7 @@ pub(super) fn step(flow: &Flow, id: Id, op: &Op) -> Step {
         Op::PackedMatmul(format) => {
             let lhs = operand(flow, inputs[0], |layout| as_rows(layout).and_then(as_matrices));
             let packed = |index: usize| operand(flow, inputs[index], as_whole_rows);
-            let end = if format.is_affine() { 4 } else { 2 };
+            let end = 2 + format.arrays_beside();
             let packing = Packing { format, beside: (2..end).map(packed).collect() };
             let choice = (inputs.len() > end).then(|| strided(end));
             Anchor::PackedMatmul(Box::new(PackedMatmul { lhs, matrix: packed(1), packing, choice, out: id }))

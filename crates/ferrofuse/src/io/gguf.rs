@@ -9,7 +9,7 @@ use super::file::{self, within};
 use super::gguf_header::{Entry, GgufValue, Header, Reader};
 use super::tensor_file::TensorFile;
 use crate::error::{bail, ensure};
-use crate::{Array, DType, Format, Quantized, Result};
+use crate::{Array, Arrays, DType, Format, Quantized, Result};
 
 const DEFAULT_ALIGNMENT: i64 = 32;
 const MAX_PARTS: i64 = 4096;
@@ -37,7 +37,8 @@ pub struct Gguf {
 /// The metadata and the tensors of a GGUF file, as lazy arrays on the current device, with their axes in NumPy's order.
 ///
 /// Tensors are read as by [`load_safetensors`](super::load_safetensors). If it is one part of a split file, such as
-/// `model-00001-of-00003.gguf`, all parts are read.
+/// `model-00001-of-00003.gguf`, all parts are read. A tensor `X.scale` beside an NVFP4 tensor `X.weight` becomes part of
+/// that.
 ///
 /// A file is refused if it has more than 65,536 keys or tensors, a list of more than 2²⁴ values, lists nested more than
 /// 4 deep, a string of more than 64 MiB, a tensor with more than 4 axes, or more than 4,096 parts.
@@ -47,6 +48,7 @@ pub fn load_gguf(path: impl AsRef<Path>) -> Result<Gguf> {
     let (count, first) = (paths.len(), paths.next().unwrap_or_default());
     gguf.metadata = gguf.add_part(&first, count)?;
     paths.try_for_each(|path| gguf.add_part(&path, count).map(drop))?;
+    gguf.join_scales().map_err(|error| within(first.display(), &error))?;
     Ok(gguf)
 }
 
@@ -105,6 +107,26 @@ impl Gguf {
             }
             Ok(metadata)
         })
+    }
+
+    /// Gives the rows of each NVFP4 tensor the scale that a tensor of its own holds: one, or one for each matrix.
+    fn join_scales(&mut self) -> Result<()> {
+        for (name, packed) in self.quantized.iter_mut().filter(|(_, packed)| packed.format() == Format::NVFP4) {
+            let Some(name) = name.strip_suffix(".weight").map(|stem| format!("{stem}.scale")) else { continue };
+            let Some(scale) = self.arrays.remove(&name) else { continue };
+            let blocks = packed.arrays()[0].clone();
+            let (rows, matrices) =
+                (blocks.shape_with(blocks.ndim() - 1, 1), &blocks.shape()[..blocks.ndim().saturating_sub(2)]);
+            let fits =
+                scale.dtype().is_float() && (scale.size() == 1 || (!matrices.is_empty() && scale.shape() == matrices));
+            scale.check()?;
+            ensure!(fits, Format, "tensor `{name}` must hold one float, or one for each matrix");
+            let mut shape = if scale.size() == 1 { Vec::new() } else { matrices.to_vec() };
+            shape.resize(rows.len(), 1);
+            let scales = scale.astype(DType::F32).reshape(shape).broadcast_to(&rows[..]).copy();
+            *packed = Quantized::from_scaled(blocks, scales, Format::NVFP4);
+        }
+        Ok(())
     }
 
     /// Adds a tensor, which must lie in the `free` bytes after those before it.
@@ -167,26 +189,28 @@ fn storage(kind: u32) -> Result<Storage> {
         13 => Packed(Format::Q5_K),
         14 => Packed(Format::Q6_K),
         15 => Unsupported("Q8_K"),
-        16 => Unsupported("IQ2_XXS"),
-        17 => Unsupported("IQ2_XS"),
-        18 => Unsupported("IQ3_XXS"),
-        19 => Unsupported("IQ1_S"),
+        16 => Packed(Format::IQ2_XXS),
+        17 => Packed(Format::IQ2_XS),
+        18 => Packed(Format::IQ3_XXS),
+        19 => Packed(Format::IQ1_S),
         20 => Packed(Format::IQ4_NL),
-        21 => Unsupported("IQ3_S"),
-        22 => Unsupported("IQ2_S"),
+        21 => Packed(Format::IQ3_S),
+        22 => Packed(Format::IQ2_S),
         23 => Packed(Format::IQ4_XS),
         24 => Plain(DType::I8),
         25 => Plain(DType::I16),
         26 => Plain(DType::I32),
         27 => Plain(DType::I64),
         28 => Plain(DType::F64),
-        29 => Unsupported("IQ1_M"),
+        29 => Packed(Format::IQ1_M),
         30 => Plain(DType::BF16),
         34 => Unsupported("TQ1_0"),
         35 => Unsupported("TQ2_0"),
-        39 => Unsupported("MXFP4"),
-        40 => Unsupported("NVFP4"),
+        39 => Packed(Format::MXFP4),
+        40 => Packed(Format::NVFP4),
         41 => Unsupported("Q1_0"),
+        42 => Unsupported("Q2_0"),
+        43 => Unsupported("F8_E4M3"),
         _ => bail!(DType, "it has the type number {kind}, which is not known"),
     })
 }

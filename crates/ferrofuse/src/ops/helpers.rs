@@ -32,7 +32,7 @@ impl Array {
     }
 
     /// The shape with another size along one axis.
-    pub(super) fn shape_with(&self, axis: usize, size: usize) -> Dims {
+    pub(crate) fn shape_with(&self, axis: usize, size: usize) -> Dims {
         let mut shape = Dims::from_slice(self.shape());
         shape[axis] = size;
         shape

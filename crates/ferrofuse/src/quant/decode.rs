@@ -1,6 +1,8 @@
 //! Turns the description of a format into views and element-wise ops, which fuse into one kernel on any device.
 
-use ferrofuse_ir::{Bits, Factor, Field, Meaning, Run, Term};
+use std::sync::Arc;
+
+use ferrofuse_ir::{Bits, Factor, Field, Grid, Meaning, Run, Signs, Term};
 
 use super::Quantized;
 use crate::ops::literal;
@@ -18,7 +20,7 @@ impl Quantized {
     pub(super) fn decode(&self, indices: Option<&Array>) -> Result<Array> {
         let (shape, block) = (self.checked_shape()?, self.format.block());
         let (outer, rest) = if indices.is_some() { (shape[0], &shape[1..]) } else { (1, &shape[..]) };
-        let count = rest.iter().product::<usize>() / block.values;
+        let (count, last) = (rest.iter().product::<usize>() / block.values, shape.len() - 1);
         let chosen = indices.map(Array::flatten);
         let words = self.parts[0].reshaped(&[outer, count, self.format.block_words()])?;
         let blocks = Blocks { words, chosen: chosen.as_ref() };
@@ -26,9 +28,16 @@ impl Quantized {
         let codes = blocks.field(&block.codes)?;
         let codes = codes.reshaped(&[codes.dim(0), count, block.groups(), block.group])?;
         let term = |term: &Term, part: usize| {
+            let beside = || {
+                let each_block = self.parts[part].spread(&[&shape[..last], &[shape[last] / block.values]].concat())?;
+                blocks.pick(&each_block.reshaped(&[outer, count, 1])?)
+            };
             let factor = match term.factor {
-                Factor::Half(byte) => blocks.half(byte)?,
-                Factor::Beside => blocks.pick(&self.parts[part].reshaped(&[outer, count, 1])?)?,
+                Factor::Half(byte) => half(&blocks.integer_at(byte, 2, &[Run { count: 1, stride: 0 }])?)?,
+                Factor::SplitHalf(pieces) => half(&blocks.joined(&pieces)?)?,
+                Factor::E8M0(byte) => e8m0(&blocks.words_at(byte, &[Run { count: 1, stride: 0 }])?),
+                Factor::Beside | Factor::BesideRow => beside()?,
+                Factor::BesideE8M0 => e8m0(&beside()?.cast(DType::U32)?),
             };
             blocks.term(term, factor.cast(DType::F32)?)
         };
@@ -47,28 +56,54 @@ impl Blocks<'_> {
             Some(multiplier) => factor * self.field(multiplier)?,
             None => factor,
         };
-        Ok(if term.negated { -product } else { product }.expand_dims(-1))
+        Ok(if term.constant() == 1.0 { product } else { product * literal(term.constant()) }.expand_dims(-1))
     }
 
-    /// The `f16` at a byte of each block, `[.., 1]`.
-    fn half(&self, byte: usize) -> Result<Array> {
-        let at = |byte: usize| self.words_at(byte, &[Run { count: 1, stride: 0 }]);
-        Ok((at(byte + 1)? << literal(8) | at(byte)?).checked()?.cast(DType::U16)?.bitcast(DType::F16))
+    /// The integer that these pieces make, the lowest first, as `u32 [.., 1]`.
+    fn joined(&self, pieces: &Bits) -> Result<Array> {
+        let piece = |index: usize| {
+            let bits = Bits { start: pieces.position(index), runs: [Run { count: 1, stride: 0 }; 3], ..*pieces };
+            Ok::<_, crate::Error>(self.bits(&bits)? << literal((index * pieces.width) as u32))
+        };
+        (1..pieces.count()).try_fold(piece(0)?, |all, index| Ok(all | piece(index)?))
     }
 
-    /// The integers of a field as `f32`, `[.., count]`.
+    /// The numbers of a field as `f32`, `[.., count]`.
     fn field(&self, field: &Field) -> Result<Array> {
         let mut bits = self.bits(&field.low)?;
         if let Some(high) = &field.high {
             bits |= self.bits(high)? << literal(field.low.width as u32);
         }
-        let integers = match field.meaning {
-            Meaning::Less(0) => bits.bitcast(DType::I32),
-            Meaning::Less(zero) => bits.bitcast(DType::I32) - literal(zero),
+        let numbers = match field.meaning {
+            Meaning::ZeroPoint(0) => bits.bitcast(DType::I32),
+            Meaning::ZeroPoint(zero) => bits.bitcast(DType::I32) - literal(zero),
             Meaning::Signed => signed(&bits, field.width() as u32),
-            Meaning::Book(book) => signed(&look_up(book, &bits), 8),
+            Meaning::Odd => bits.bitcast(DType::I32) * literal(2) + literal(1),
+            Meaning::Codebook(codebook) => signed(&look_up(codebook, &bits), 8),
+            Meaning::Grid(grid, signs) => self.with_signs(&vectors(grid, &bits)?, signs)?,
+            Meaning::E4M3 => e4m3(&bits, f32::NAN)?,
+            Meaning::UE4M3 => e4m3(&bits, 0.0)?,
         };
-        integers.checked()?.cast(DType::F32)
+        numbers.checked()?.cast(DType::F32)
+    }
+
+    /// The codes that integers from a grid stand for, `[.., count]`.
+    fn with_signs(&self, entries: &Array, signs: Signs) -> Result<Array> {
+        let stored = self.bits(&signs.bits())?.expand_dims(-1);
+        let eights = entries.reshaped(&stored.shape_with(3, 8))?;
+        let negated_by = |bits: Array| {
+            let own = bits >> offsets(eights.shape(), 0, [0, 1])? & literal(1);
+            Ok::<_, crate::Error>(r#where(&own.equal(literal(1)), -&eights, &eights))
+        };
+        let codes = match signs {
+            Signs::Each(_) => negated_by(stored)?,
+            Signs::EvenParity(_) => {
+                let parity = [4, 2, 1].into_iter().fold(stored.clone(), |bits, half| &bits ^ &bits >> literal(half));
+                negated_by(stored | parity << literal(7))?
+            }
+            Signs::Offset(_) => &eights + literal(1) - stored.bitcast(DType::I32) * literal(2),
+        };
+        codes.checked()?.reshaped(entries.shape())
     }
 
     /// Some bits of each integer as `u32`, `[.., count]`.
@@ -76,9 +111,12 @@ impl Blocks<'_> {
         let word = 8 * self.words.dtype().size();
         let runs: Vec<Run> =
             bits.runs.iter().flat_map(|&run| by_words(run, word)).filter(|run| run.count > 1).collect();
-        let shifted = if word.is_multiple_of(bits.width) {
+        let end = bits.start % word
+            + bits.width
+            + runs.iter().map(|run| (run.count - 1) * (run.stride % word)).sum::<usize>();
+        let shifted = if end <= 32 {
             let steps: Vec<Run> = runs.iter().map(|run| Run { stride: run.stride / word, ..*run }).collect();
-            let words = self.words_at(bits.start / word, &steps)?;
+            let words = self.integer_at(bits.start / word, end.div_ceil(word), &steps)?;
             let within = runs.iter().map(|run| run.stride % word);
             &words >> offsets(words.shape(), bits.start % word, within)?
         } else {
@@ -86,6 +124,12 @@ impl Blocks<'_> {
         };
         let masked = (shifted & literal((1u32 << bits.width) - 1)).checked()?;
         masked.reshaped(&[masked.dim(0), masked.dim(1), bits.count()])
+    }
+
+    /// [`Blocks::words_at`] for little-endian integers of so many words, which are bytes if there are several.
+    fn integer_at(&self, start: usize, words: usize, runs: &[Run]) -> Result<Array> {
+        let join = |low: Array, byte| Ok(low | self.words_at(start + byte, runs)? << literal(8 * byte as u32));
+        (1..words).try_fold(self.words_at(start, runs)?, join)
     }
 
     /// Each code of a stream in the low bits of a word, where codes cross from word to word.
@@ -129,9 +173,10 @@ impl Blocks<'_> {
     }
 }
 
-/// A loop whose short steps run on through several words, as a loop over the words and one within each.
+/// A loop whose short steps fill several words, as a loop over the words and one within each.
 fn by_words(run: Run, word: usize) -> [Run; 2] {
-    let each = word.checked_div(run.stride).filter(|&each| 1 < each && each < run.count).unwrap_or(run.count);
+    let fills_words = word.is_multiple_of(run.stride) && run.stride < word && word < run.count * run.stride;
+    let each = if fills_words { word / run.stride } else { run.count };
     [Run { count: run.count / each, stride: word }, Run { count: each, ..run }]
 }
 
@@ -148,9 +193,38 @@ fn signed(bits: &Array, width: u32) -> Array {
     (bits << literal(32 - width)).bitcast(DType::I32) >> literal(32 - width)
 }
 
-/// Each code's entry of a book, in the low byte. The book is four literals, so it takes no memory.
-fn look_up(book: &[i8; 16], codes: &Array) -> Array {
-    let words = book.as_chunks::<4>().0.iter().map(|four| u32::from_le_bytes(four.map(i8::cast_unsigned)));
+/// The `f16` with these bits.
+fn half(bits: &Array) -> Result<Array> {
+    Ok(bits.clone().checked()?.cast(DType::U16)?.bitcast(DType::F16))
+}
+
+/// The powers of two that E8M0 scales stand for. The least is subnormal.
+fn e8m0(exponents: &Array) -> Array {
+    (exponents << literal(23)).maximum(literal(1 << 22)).bitcast(DType::F32)
+}
+
+/// The `f32` that E4M3 floats stand for, with this in the place of their NaN.
+fn e4m3(bits: &Array, nan: f32) -> Result<Array> {
+    let magnitude = bits & literal(0x7f);
+    let normal = ((&magnitude << literal(20)) + literal((127 - 7) << 23)).bitcast(DType::F32);
+    let subnormal = magnitude.cast(DType::F32)? * literal(1.0 / 512.0);
+    let finite = r#where(&magnitude.less(literal(8)), subnormal, normal);
+    let unsigned = r#where(&magnitude.equal(literal(0x7f)), literal(nan), finite);
+    r#where(&bits.equal(&magnitude), &unsigned, -&unsigned).checked()
+}
+
+/// The vectors of a grid that `indices`, `[.., count]`, number, one after another as `i32`.
+fn vectors(grid: Grid, indices: &Array) -> Result<Array> {
+    let table = Array::from_host(Arc::new(grid.bytes), &[grid.bytes.len()], DType::I8);
+    let firsts = indices.expand_dims(-1).checked()? * literal(grid.length as u32);
+    let positions = &firsts + offsets(&firsts.shape_with(3, grid.length), 0, [0, 1])?;
+    let entries = table.take(&positions, 0).checked()?.cast(DType::I32)?;
+    entries.reshaped(&indices.shape_with(2, indices.dim(2) * grid.length))
+}
+
+/// Each code's entry of a codebook, in the low byte. The codebook is four literals, so it takes no memory.
+fn look_up(codebook: &[i8; 16], codes: &Array) -> Array {
+    let words = codebook.as_chunks::<4>().0.iter().map(|four| u32::from_le_bytes(four.map(i8::cast_unsigned)));
     let quarter = codes >> literal(2);
     let word = (0..)
         .zip(words)

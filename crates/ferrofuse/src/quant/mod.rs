@@ -6,8 +6,8 @@ mod product;
 
 use std::hash::{Hash, Hasher};
 
-use ferrofuse_ir::Dims;
 pub use ferrofuse_ir::Format;
+use ferrofuse_ir::{Dims, Factor};
 
 pub(crate) use self::product::multiply;
 use crate::error::ensure;
@@ -16,9 +16,9 @@ use crate::{Array, Arrays, DType, Result, Tree};
 
 /// An array of floats `[.., depth]` whose rows are packed in a [`Format`].
 ///
-/// It is a [`Tree`] of the packed words and, in an affine format, then the scales and the biases. These all have the
-/// leading axes of the whole, so [`Tree::map_arrays`] can slice, reorder or move rows. Like an array, it carries an
-/// error rather than returning one.
+/// It is a [`Tree`] of the packed words, and then of any scales and biases that the format keeps beside them. These all
+/// have the leading axes of the whole, so [`Tree::map_arrays`] can slice, reorder or move rows. Like an array, it
+/// carries an error rather than returning one.
 #[doc = example!(
     "let weight = Array::ones(&[8, 64], DType::F32).quantize(4, 32);",
     "assert_eq!(weight.nbytes(), 8 * (32 + 2 * 2 * 4));",
@@ -35,9 +35,32 @@ pub struct Quantized {
 }
 
 impl Quantized {
-    /// Rows of GGUF's blocks, as `u8 [.., bytes]`. They decode to `f32`.
+    /// Rows of GGUF's blocks, as `u8 [.., bytes]`. They decode to `f32`. In NVFP4, each row's scale is 1.
     pub fn from_blocks(bytes: Array, format: Format) -> Quantized {
+        if format == Format::NVFP4 {
+            let rows = &bytes.shape()[..bytes.ndim().saturating_sub(1)];
+            let ones =
+                Array::op("from_blocks", &[&bytes], || Ok(Array::ones([rows, &[1]].concat(), DType::F32).copy()));
+            return Quantized::from_scaled(bytes, ones, format);
+        }
         Quantized { format, dtype: DType::F32, parts: vec![bytes] }
+    }
+
+    /// Words with scales beside them. They decode to `f32`.
+    ///
+    /// | format | words | scales |
+    /// | --- | --- | --- |
+    /// | `Mxfp4Planar` | `u32 [.., depth / 8]` | `u8 [.., depth / 32]` |
+    /// | `Mxfp8` | `u32 [.., depth / 4]` | `u8 [.., depth / 32]` |
+    /// | `Fp8` | `u8 [.., depth]` | floats `[.., depth / group]` |
+    /// | `NVFP4` | GGUF's blocks, `u8 [.., depth / 64 · 36]` | floats `[.., 1]` |
+    #[doc = example!(
+        "let (one, three) = (Array::full(&[32], 0x38u8), Array::from([3.0f32]));",
+        "let packed = Quantized::from_scaled(one, three, Format::Fp8 { group: 32 });",
+        "assert_eq!(packed.dequantize().to_vec::<f32>()?, [3.0; 32]);",
+    )]
+    pub fn from_scaled(words: Array, scales: Array, format: Format) -> Quantized {
+        Quantized { format, dtype: DType::F32, parts: vec![words, scales] }
     }
 
     /// What MLX stores: `u32 [.., depth · bits / 32]`, with scales and biases `[.., depth / group]`. They decode to
@@ -108,7 +131,8 @@ impl Quantized {
         self.parts.iter().try_for_each(Array::check)?;
         let (format, words, beside) = (self.format, &self.parts[0], &self.parts[1..]);
         check_format(format)?;
-        ensure!(format.is_affine() != beside.is_empty(), Value, "{format} needs scales and biases: use `from_affine`");
+        let constructor = ["from_blocks", "from_scaled", "from_affine"][format.arrays_beside()];
+        ensure!(beside.len() == format.arrays_beside(), Value, "{format} has other parts: use `{constructor}`");
         ensure!(
             words.dtype() == format.word(),
             DType,
@@ -122,18 +146,23 @@ impl Quantized {
         ensure!(whole, Shape, "a row of {length} words is no whole number of blocks of {format}, which have {each}");
 
         let with_last = |size: usize| words.shape()[..words.ndim() - 1].iter().copied().chain([size]).collect::<Dims>();
-        let groups = with_last(length / each);
-        for part in beside {
-            let (shape, same) = (part.shape(), part.dtype() == beside[0].dtype() && is_tuned(part.dtype()));
-            ensure!(*shape == *groups, Shape, "scales and biases of {format} must be {groups:?}, not {shape:?}");
-            ensure!(same, DType, "scales and biases must both be f32, bf16 or f16");
+        for (part, factor) in beside.iter().zip(format.block().factors_beside()) {
+            let (shape, wanted) = (part.shape(), with_last(factor.per_row(length / each)));
+            ensure!(*shape == *wanted, Shape, "scales and biases of {format} must be {wanted:?}, not {shape:?}");
+            if factor == Factor::BesideE8M0 {
+                ensure!(part.dtype() == DType::U8, DType, "the scales of {format} must be u8, not {}", part.dtype());
+            } else {
+                let same = part.dtype() == beside[0].dtype() && is_tuned(part.dtype());
+                ensure!(same, DType, "scales and biases must both be f32, bf16 or f16");
+            }
         }
         Ok(with_last(length / each * format.block_values()))
     }
 }
 
 fn check_format(format: Format) -> Result<()> {
-    ensure!(format.exists(), Value, "{format} is no format: bits are 2, 3, 4, 5, 6 or 8, and groups 32, 64 or 128");
+    let bits = if format.is_affine() { "bits are 2, 3, 4, 5, 6 or 8, and " } else { "" };
+    ensure!(format.exists(), Value, "{format} is no format: {bits}groups are 32, 64 or 128");
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! Quantised weights: each format against the `gguf` package or MLX, and the products against dense ones.
+//! Quantised weights: each format against the `gguf` package, MLX or PyTorch, and the products against dense ones.
 
 use std::collections::BTreeMap;
 
@@ -30,12 +30,32 @@ impl Fixtures {
             Format::Affine { bits, group } => {
                 Quantized::from_affine(part("words"), part("scales"), part("biases"), bits, group)
             }
+            Format::Mxfp4Planar | Format::Mxfp8 | Format::Fp8 { .. } => {
+                Quantized::from_scaled(part("words"), part("scales"), format)
+            }
             _ => Quantized::from_blocks(part("words"), format),
         }
     }
+
+    /// Packed rows `[rows.., depth]` of so many of the fixture's blocks in a scattered order, and their numbers.
+    fn shuffled(&self, format: Format, rows: &[usize], blocks: usize) -> (Quantized, Array) {
+        let (stored, count) = (512 / format.block_values(), rows.iter().product::<usize>());
+        let order: Vec<u32> = (0..count * blocks).map(|at| ((at * at / 3 + at / 5) % stored) as u32).collect();
+        let order = Array::from_slice(&order, &[order.len()]);
+        let shuffle = |part: &Array| {
+            let picked = part.reshape(&[stored, part.size() / stored]).take(&order, 0);
+            evaluated(picked.reshape([rows, &[picked.size() / count]].concat()))
+        };
+        let numbers = shuffle(&self.part(format, "numbers"));
+        if format != Format::NVFP4 {
+            return (self.packed(format).map_arrays(shuffle), numbers);
+        }
+        let scales = evaluated(noisy(&[rows, &[1]].concat(), 18) * 50.0);
+        (Quantized::from_scaled(shuffle(&self.part(format, "words")), scales.clone(), format), numbers * scales)
+    }
 }
 
-/// GGUF's formats, and an affine one for each number of bits.
+/// Of the affine formats one for each number of bits, and all others.
 fn some_formats() -> impl Iterator<Item = Format> {
     Format::all().filter(|format| !matches!(format, Format::Affine { bits, group } if 32 << (bits % 3) != *group))
 }
@@ -88,6 +108,45 @@ fn products_in_each_format_equal_those_with_the_reference_numbers() {
         let chosen = x.gather_quantized_matmul(&packed.map_arrays(|part| part.expand_dims(1)), &choice);
         assert_close(&floats(&chosen), &floats(&x.matmul(&numbers.take(&choice, 0).t())), 2e-5);
     }
+}
+
+#[test]
+fn products_of_any_row_count_and_odd_width_equal_those_with_the_reference_numbers() {
+    let (fixtures, width, experts) = (Fixtures::load(), 37, 3);
+    // Results are compared in units of the largest, since the fixtures' scales are of any size.
+    let compare = |ours: Array, exact: Array, case: &str| {
+        let error = floats(&((ours.astype(DType::F32) - &exact).abs().max(..) / exact.abs().max(..)))[0];
+        assert!(error < if ours.dtype() == DType::F32 { 2e-5 } else { 3e-2 }, "{case}: {error}");
+    };
+    for format in some_formats() {
+        let blocks = if format.block_values() < 128 { 9 } else { 3 };
+        let (stack, numbers) = fixtures.shuffled(format, &[experts, width], blocks);
+        let (first, depth) = (stack.map_arrays(|part| evaluated(part.slice(s![0]))), numbers.dim(-1));
+        for (rows, dtype) in [(1, DType::F32), (1, DType::BF16), (3, DType::BF16), (19, DType::F32), (300, DType::BF16)]
+        {
+            let (x, case) =
+                (evaluated(noisy(&[rows, depth], 19).astype(dtype)), format!("{rows} rows of {dtype} by {format}"));
+            let exact = evaluated(x.astype(DType::F32).matmul(&numbers.swapaxes(1, 2)));
+            compare(x.quantized_matmul(&first.astype(dtype)), exact.slice(s![0]), &case);
+
+            let choice = evaluated((Array::arange(rows) + 2) % 3);
+            let routed = x.expand_dims(1).gather_quantized_matmul(&stack.astype(dtype), &choice);
+            let chosen = exact.gather([0, 1], &[&choice, &Array::arange(rows)]);
+            compare(routed.reshape(&[rows, width]), chosen, &format!("{case}, routed"));
+        }
+    }
+}
+
+#[test]
+fn the_ends_of_the_float_scales_and_codes_decode_as_specified() {
+    let codes = Array::from([0x00u8, 0x01, 0x07, 0x08, 0x7e, 0xfe, 0x7f, 0xff]).tile(&[4]);
+    let numbers = floats(&Quantized::from_scaled(codes, Array::from([1.0f32]), Format::Fp8 { group: 32 }).dequantize());
+    assert_eq!(numbers[..6], [0.0, 1.0 / 512.0, 7.0 / 512.0, 1.0 / 64.0, 448.0, -448.0]);
+    assert!(numbers[6].is_nan() && numbers[7].is_nan());
+    // Each code is the 4-bit float 4.
+    let fours = Array::full(&[3, 4], 0x6666_6666u32);
+    let packed = Quantized::from_scaled(fours, Array::from([[2u8], [127], [252]]), Format::Mxfp4Planar);
+    assert_eq!(floats(&packed.dequantize().slice(s![.., 0])), [2f32.powi(-123), 4.0, 2f32.powi(127)]);
 }
 
 #[test]
@@ -167,6 +226,15 @@ fn parts_that_do_not_fit_are_errors() {
     assert_eq!(kind(Quantized::from_blocks(zeros(34, DType::I8), Format::Q8_0)), ErrorKind::DType);
     let [words, scales] = [zeros(8, DType::U32), zeros(1, DType::F16)];
     assert_eq!(kind(Quantized::from_affine(words, scales.clone(), scales, 4, 32)), ErrorKind::Shape);
+    assert_eq!(kind(Quantized::from_blocks(zeros(32, DType::U8), Format::Fp8 { group: 32 })), ErrorKind::Value);
+    assert_eq!(
+        kind(Quantized::from_scaled(zeros(8, DType::U32), zeros(1, DType::F32), Format::Mxfp8)),
+        ErrorKind::DType
+    );
+    assert_eq!(
+        kind(Quantized::from_scaled(zeros(72, DType::U8), zeros(2, DType::F32), Format::NVFP4)),
+        ErrorKind::Shape
+    );
     let error = zeros(32, DType::F32).quantized_matmul(&weight(&[4, 64], 17)).check().unwrap_err();
     assert_eq!((error.kind(), error.op()), (ErrorKind::Shape, Some("quantized_matmul")));
 }

@@ -1,6 +1,6 @@
 //! Writes the decoder of a format from its description, and plans a [`PackedMatmul`].
 
-use ferrofuse_ir::{Bits, Block, Factor, Field, Meaning, PackedMatmul, Packing, Param, Tensor, Term};
+use ferrofuse_ir::{Bits, Block, Factor, Field, Format, Meaning, PackedMatmul, Packing, Param, Tensor, Term};
 
 use super::{body, matmul};
 use crate::plan::{Arg, Dispatch, Place, Plan, defines};
@@ -11,16 +11,25 @@ pub const FORMATS: &str = concat!(include_str!("formats.cu"), "template <int NUM
 /// The numbers that a thread decodes together.
 pub const RUN: usize = 16;
 
+/// The formats that the templates can decode.
+pub fn formats() -> impl Iterator<Item = Format> {
+    Format::all().filter(|format| {
+        let Block { codes, scale, .. } = format.block();
+        let integer_codes = matches!(codes.meaning, Meaning::ZeroPoint(_) | Meaning::Signed | Meaning::Codebook(_));
+        integer_codes && matches!(scale.factor, Factor::Half(_) | Factor::Beside)
+    })
+}
+
 /// The type that decodes the rows of a matrix.
 pub fn decoder(matrix: &Tensor, packing: Option<&Packing>, params: &[Param]) -> String {
     let Some(packing) = packing else { return format!("Dense<{}>", alignment(matrix, params)) };
     let block = packing.format.block();
     let beside = packing.beside.first().map(|tensor| params[tensor.param].dtype);
     let term = |term: Option<Term>, which: usize| {
-        let Some(Term { factor, multiplier, negated }) = term else { return "Always<0>".to_owned() };
+        let Some(Term { factor, multiplier, negated, .. }) = term else { return "Always<0>".to_owned() };
         let factor = match (factor, beside) {
             (Factor::Half(byte), _) => format!("InBlock<{byte}>"),
-            (Factor::Beside, dtype) => format!("Beside<{}, {which}>", dtype.map_or("f32", |dtype| dtype.name())),
+            (_, dtype) => format!("Beside<{}, {which}>", dtype.map_or("f32", |dtype| dtype.name())),
         };
         let multiplier = multiplier.map_or("Always<1>".into(), |each| field(each, &block));
         format!("Term<{factor}, {multiplier}, {}>", if negated { -1 } else { 1 })
@@ -43,12 +52,13 @@ pub fn definition(number: usize, decoder: &str) -> String {
 
 fn field(field: Field, block: &Block) -> String {
     let meaning = match field.meaning {
-        Meaning::Less(zero) => format!("Less<{zero}>"),
+        Meaning::ZeroPoint(zero) => format!("Less<{zero}>"),
         Meaning::Signed => format!("Signed<{}>", field.width()),
-        Meaning::Book(book) => {
+        Meaning::Codebook(book) => {
             let word = |four: &[i8; 4]| format!("{:#x}", u32::from_le_bytes(four.map(|entry| entry as u8 ^ 0x80)));
             format!("Book<{}>", book.as_chunks().0.iter().map(word).collect::<Vec<_>>().join(", "))
         }
+        other => unreachable!("no format in `formats` has {other:?}"),
     };
     let high = field.high.map_or("NoBits".into(), |high| bits(high, block));
     format!("Field<{}, {high}, {meaning}>", bits(field.low, block))

@@ -2,7 +2,9 @@
 
 use super::{Epilogue, MatvecShape, PRODUCT_TYPES, Prologue};
 use crate::conformance::{Builder, Case, Fill, Rng};
-use crate::{Anchor, Capabilities, DType, Factor, Format, Layout, PackedMatmul, Packing, Scalar, Tensor, Term};
+use crate::{
+    Anchor, Capabilities, DType, Factor, Format, Layout, Meaning, PackedMatmul, Packing, Scalar, Tensor, Term,
+};
 
 /// Each format that the device has kernels for, in each kind of product and each type.
 pub fn packed(capabilities: &Capabilities) -> Vec<Case> {
@@ -77,33 +79,57 @@ impl Builder {
     /// Scales and biases have the type `dtype`, except that groups of 32 have `F16` ones.
     pub fn packed(&self, format: Format, dtype: DType, rows: &[usize], depth: usize) -> (Tensor, Packing) {
         let (block, bound) = (format.block(), 2.0 / (depth as f64).sqrt());
-        let tensor = |dtype, each: usize, fill| {
-            let row = depth / block.values * each;
+        let tensor = |dtype, row: usize, fill| {
             self.tensor(dtype, Layout { offset: row as i64, ..Layout::contiguous(&[rows, &[row]].concat()) }, fill)
         };
-        let sized =
-            |term: Term, size: f64| (term.factor, size / f64::from(term.multiplier.map_or(1, |field| field.reach())));
+        let reach = |term: Term| term.constant().abs() * term.multiplier.map_or(1.0, |field| field.reach());
+        let sized = |term: Term, size: f64| (term.factor, size / f64::from(reach(term)));
         let mut factors = vec![sized(block.scale, bound / f64::from(block.codes.reach()))];
         factors.extend(block.bias.map(|bias| sized(bias, bound / 2.0)));
 
-        let outside = factors.iter().filter(|(factor, _)| *factor == Factor::Beside);
-        let dtype = if block.group == 32 { DType::F16 } else { dtype };
-        let beside = outside.map(|&(_, size)| tensor(dtype, 1, Fill::uniform(-size, size))).collect();
+        let outside = factors.iter().filter(|(factor, _)| factor.is_beside());
+        let (dtype, blocks) = (if block.group == 32 { DType::F16 } else { dtype }, depth / block.values);
+        let array = |&(factor, size): &(Factor, f64)| match factor {
+            Factor::BesideE8M0 => {
+                let exponents = move |len, rng: &mut Rng| (0..len).map(|_| random_e8m0(size, rng)).collect();
+                tensor(DType::U8, blocks, Fill::with(move |param, rng| exponents(param.len, rng)))
+            }
+            _ => tensor(dtype, factor.per_row(blocks), Fill::uniform(-size, size)),
+        };
+        let beside = outside.map(array).collect();
         let fill = Fill::with(move |param, rng| {
             (0..param.len / format.block_words()).flat_map(|_| random_block(format, &factors, rng)).collect()
         });
-        (tensor(format.word(), format.block_words(), fill), Packing { format, beside })
+        (tensor(format.word(), blocks * format.block_words(), fill), Packing { format, beside })
     }
 }
 
-/// Random words, but for the floats among them, each of which is within its size.
+/// Random words, but for the floats among them: each factor is within its size, and no code is NaN.
 fn random_block(format: Format, factors: &[(Factor, f64)], rng: &mut Rng) -> Vec<Scalar> {
-    let mut words: Vec<Scalar> = (0..format.block_words()).map(|_| rng.scalar(format.word())).collect();
+    let (block, word) = (format.block(), format.word());
+    let mut bytes: Vec<u8> = (0..block.bytes).map(|_| rng.scalar(DType::U8).bits() as u8).collect();
+    if block.codes.meaning == Meaning::E4M3 {
+        bytes.iter_mut().filter(|code| **code & 0x7f == 0x7f).for_each(|code| *code -= 1);
+    }
     for &(factor, size) in factors {
-        if let Factor::Half(at) = factor {
-            let bits = Scalar::from_f64(DType::F16, rng.uniform(-size, size)).bits();
-            words[at..at + 2].copy_from_slice(&[bits & 0xFF, bits >> 8].map(|byte| Scalar::from_bits(DType::U8, byte)));
+        let half = Scalar::from_f64(DType::F16, rng.uniform(-size, size)).bits() as u16;
+        match factor {
+            Factor::Half(at) => bytes[at..at + 2].copy_from_slice(&half.to_le_bytes()),
+            Factor::SplitHalf(pieces) => {
+                for bit in 0..16 {
+                    let at = pieces.position(bit / pieces.width) + bit % pieces.width;
+                    bytes[at / 8] = bytes[at / 8] & !(1 << (at % 8)) | ((half >> bit & 1) as u8) << (at % 8);
+                }
+            }
+            Factor::E8M0(at) => bytes[at] = random_e8m0(size, rng).bits() as u8,
+            Factor::Beside | Factor::BesideE8M0 | Factor::BesideRow => {}
         }
     }
-    words
+    let bits = |bytes: &[u8]| bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+    bytes.chunks(word.size()).map(|bytes| Scalar::from_bits(word, bits(bytes))).collect()
+}
+
+/// One of the three largest powers of two within a size.
+fn random_e8m0(size: f64, rng: &mut Rng) -> Scalar {
+    Scalar::from_f64(DType::U8, 127.0 + size.log2().floor() - rng.uniform(0.0, 3.0).floor())
 }

@@ -90,13 +90,6 @@ fn unpack_bf16(words: vec4<u32>) -> Eight {
     return Eight(even.x, odd.x, even.y, odd.y, even.z, odd.z, even.w, odd.w);
 }
 
-// Four entries of a book of sixteen signed bytes.
-fn look_up(book: vec4<u32>, codes: vec4<u32>) -> vec4<f32> {
-    let is_odd = (codes & vec4(4u)) != vec4(0u);
-    let words = select(select(book.xxxx, book.yyyy, is_odd), select(book.zzzz, book.wwww, is_odd), codes >= vec4(8u));
-    return vec4<f32>(bitcast<vec4<i32>>(words << (24u - codes % 4u * 8u)) >> vec4(24u));
-}
-
 fn dot_eight(a: Eight, b: Eight) -> f32 { return dot(a[0], b[0]) + dot(a[1], b[1]); }
 
 const MANTISSA_f32 = 23u;
