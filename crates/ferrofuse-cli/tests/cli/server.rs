@@ -52,7 +52,7 @@ impl Server {
     }
 
     /// Waits until the metrics hold a line.
-    fn await_metric(&self, line: &str) {
+    pub fn await_metric(&self, line: &str) {
         let holds = |_| {
             std::thread::sleep(Duration::from_millis(20));
             let mut response = self.send("GET", "/metrics", &[("authorization", "Bearer secret")], "");

@@ -107,6 +107,17 @@ fn limits_are_refused_with_their_cause_before_a_stream_starts() {
 }
 
 #[test]
+fn a_short_request_is_answered_while_a_long_prompt_is_read() {
+    let server = Server::start("llama --random-weights --context 262144 --cache-memory 64M");
+    let _long = server.post(COMPLETIONS, &json!({"prompt": vec![1; 250_000], "max_tokens": 1, "stream": true}));
+    server.await_metric("ferrofuse_requests_running 1");
+    // Time enough to queue all of its chunks, if nothing made the engine wait for the device.
+    std::thread::sleep(Duration::from_secs(1));
+    assert_eq!(server.post(COMPLETIONS, &json!({"prompt": [2], "max_tokens": 1})).status(), 200);
+    server.await_metric("ferrofuse_generated_tokens_total 1");
+}
+
+#[test]
 fn connections_without_a_request_are_closed() {
     let server = Server::start("chat");
     let sent = ["", "GET /health HTTP/1.1\r\nhost:", "GET /health HTTP/1.1\r\nhost: a\r\n\r\n"];

@@ -11,7 +11,7 @@ mod sequence;
 mod snapshots;
 mod work;
 
-use ferrofuse::Device;
+use ferrofuse::{Array, Device, eval};
 
 use self::budget::Budget;
 use self::choose::{Chooser, Chosen};
@@ -83,6 +83,9 @@ pub struct Engine {
     chooser: Chooser,
     /// The tokens that the last step chose. The device may still be computing them.
     unread: Vec<(Vec<Row>, Chosen)>,
+    /// The result of its last pass that chose none. The next step waits for that, or all chunks of a long prompt would
+    /// be queued on the device before a later request had its turn.
+    unfinished: Option<Array>,
 }
 
 impl Engine {
@@ -98,6 +101,7 @@ impl Engine {
             hidden_states: HiddenStates::new(model, budget.pages)?,
             chooser: Chooser::new(model, budget.lanes)?,
             unread: Vec::new(),
+            unfinished: None,
         })
     }
 
@@ -165,6 +169,8 @@ impl Engine {
                 if rows.iter().all(|row| row.is_last) && sequences.iter().any(Option::is_some) {
                     let chosen = self.chooser.choose(hidden, &rows, &sequences)?;
                     self.unread.push((rows, chosen));
+                } else {
+                    self.unfinished = Some(hidden);
                 }
             }
             Ok(outputs)
@@ -172,6 +178,7 @@ impl Engine {
     }
 
     fn read(&mut self) -> Result<Vec<(RequestId, Result<Output>)>> {
+        self.unfinished.take().iter().try_for_each(eval)?;
         let mut outputs = Vec::new();
         for (rows, chosen) in std::mem::take(&mut self.unread) {
             for (row, (token, logprobs)) in rows.iter().zip(chosen.read()?) {

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use memmap2::{Mmap, MmapOptions};
 use parking_lot::Mutex;
@@ -18,6 +18,8 @@ use crate::io::tensor_file::TensorFile;
 
 /// How often leases are polled. A library cannot claim the signal that tells of a writer.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// The kernel lets a writer through after 45 seconds (`fs.lease-break-time`), so a copy is given up well before.
+const COPY_TIMEOUT: Duration = Duration::from_secs(30);
 /// From `<fcntl.h>`: chooses that signal.
 const F_SETSIG: c_int = 10;
 
@@ -111,8 +113,9 @@ fn watch() {
             }
             leased.iter().filter_map(Weak::upgrade).collect()
         };
+        let polled = Instant::now();
         for file in files {
-            if let Err(error) = yield_to_writer(&file) {
+            if let Err(error) = yield_to_writer(&file, polled) {
                 // Arrays that must never change are about to, and no caller is there to be told.
                 let _ = writeln!(io::stderr(), "error: cannot keep the tensors of {}: {error}", file.path.display());
                 std::process::exit(1);
@@ -122,16 +125,21 @@ fn watch() {
 }
 
 /// If a writer waits for the file, copies its mapped parts one at a time and gives up the lease.
-fn yield_to_writer(file: &TensorFile) -> io::Result<()> {
+fn yield_to_writer(file: &TensorFile, polled: Instant) -> io::Result<()> {
     let mut lease = file.mapper.0.lock();
     let Lease::Held(parts) = &*lease else { return Ok(()) };
     if fcntl(file, libc::F_GETLEASE, 0)? == libc::F_RDLCK {
         return Ok(());
     }
     let parts: Vec<Arc<Part>> = parts.iter().filter_map(Weak::upgrade).collect();
-    parts.iter().try_for_each(|part| part.detach(file))?;
+    for part in &parts {
+        if polled.elapsed() > COPY_TIMEOUT {
+            return Err(io::Error::other("another program is about to write to it, and copying them takes too long"));
+        }
+        part.detach(file)?;
+    }
     *lease = Lease::Unavailable;
-    // The kernel takes a lease away from a holder that lets a writer wait for `fs.lease-break-time`.
+    // The kernel may have taken the lease away, as from a process that was suspended.
     let was_in_time = fcntl(file, libc::F_SETLEASE, libc::F_UNLCK).is_ok();
     if was_in_time || parts.is_empty() { Ok(()) } else { file.check_unchanged() }
 }
