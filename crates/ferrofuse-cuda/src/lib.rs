@@ -22,10 +22,10 @@ use runtime::{Card, Queue};
 
 /// The name of each card.
 ///
-/// The error is `Absent` when there is no driver or no card, and `Unusable`, with the remedy, when a card is there but
-/// a library is not.
+/// The error is `Absent` when there is no driver or no card, and `Unusable`, with the remedy, when there are cards but
+/// none has the libraries that it needs.
 pub fn devices() -> Result<Vec<String>> {
-    Ok(Installation::get()?.cards.clone())
+    Ok(Installation::get()?.cards.iter().map(|(card, _)| card.name.clone()).collect())
 }
 
 /// A new queue on the card with this position in [`devices`].

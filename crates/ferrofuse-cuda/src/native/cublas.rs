@@ -1,121 +1,157 @@
 //! Large matrix products through cuBLASLt.
 
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::path::Path;
+use std::ptr::{from_ref, null_mut};
 
+use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
+use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
+use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
+use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasLtReductionScheme_t, cudaDataType_t};
+use cudarc::driver::sys::CUstream;
 use ferrofuse_ir::{BackendError, DType, Result};
 
+use super::bindings::{Object, Status, functions, invoke};
 use super::driver::Address;
-use super::{Object, Status, search};
+use super::search;
 use crate::plan::{Gemm, Operand};
 
 /// The scratch memory that cuBLASLt may use: what NVIDIA recommends for Hopper.
 pub const WORKSPACE_BYTES: usize = 32 << 20;
 
-const COMPUTE_F32: c_int = 68;
-const TRANSPOSE: [c_int; 2] = [3, 4];
-const BATCH_COUNT: c_int = 5;
-const BATCH_STRIDE: c_int = 6;
-const MAX_WORKSPACE: c_int = 1;
-const REDUCTION_SCHEMES: c_int = 3;
-/// Of the ways to split a sum, the one that adds the parts in a fixed order and in `f32`.
-const REDUCE_IN_COMPUTE_TYPE: u32 = 2;
-const ALIGNMENT: [c_int; 4] = [5, 6, 7, 8];
-
-/// `cublasLtMatmulHeuristicResult_t`, which starts with the algorithm.
-#[derive(Default)]
-#[repr(C)]
-pub struct Heuristic([u64; 12]);
-
-type Setter = unsafe extern "C" fn(Object, c_int, *const c_void, usize) -> Status;
-type Destructor = unsafe extern "C" fn(Object) -> Status;
-
 functions!(Api {
-    create = "cublasLtCreate"(*mut Object);
-    create_operation = "cublasLtMatmulDescCreate"(*mut Object, c_int, c_int);
-    set_operation = "cublasLtMatmulDescSetAttribute"(Object, c_int, *const c_void, usize);
-    destroy_operation = "cublasLtMatmulDescDestroy"(Object);
-    create_layout = "cublasLtMatrixLayoutCreate"(*mut Object, c_int, u64, u64, i64);
-    set_layout = "cublasLtMatrixLayoutSetAttribute"(Object, c_int, *const c_void, usize);
-    destroy_layout = "cublasLtMatrixLayoutDestroy"(Object);
-    create_preference = "cublasLtMatmulPreferenceCreate"(*mut Object);
-    set_preference = "cublasLtMatmulPreferenceSetAttribute"(Object, c_int, *const c_void, usize);
-    destroy_preference = "cublasLtMatmulPreferenceDestroy"(Object);
-    heuristic = "cublasLtMatmulAlgoGetHeuristic"(
-        Object, Object, Object, Object, Object, Object, Object, c_int, *mut Heuristic, *mut c_int
-    );
-    multiply = "cublasLtMatmul"(
-        Object, Object, *const f32, Address, Object, Address, Object, *const f32, Address, Object, Address, Object,
-        *const Heuristic, Address, usize, Object
-    );
+    cublasLtCreate,
+    cublasLtMatmulDescCreate,
+    cublasLtMatmulDescSetAttribute,
+    cublasLtMatmulDescDestroy,
+    cublasLtMatrixLayoutCreate,
+    cublasLtMatrixLayoutSetAttribute,
+    cublasLtMatrixLayoutDestroy,
+    cublasLtMatmulPreferenceCreate,
+    cublasLtMatmulPreferenceSetAttribute,
+    cublasLtMatmulPreferenceDestroy,
+    cublasLtMatmulAlgoGetHeuristic,
+    cublasLtMatmul,
 });
 
 /// The loaded library, for one card.
 pub struct Cublas {
-    api: Api,
-    handle: Object,
+    api: &'static Api,
+    handle: Object<sys::cublasLtHandle_t>,
 }
 
 /// A product whose algorithm is chosen.
 pub struct Product {
-    operation: Descriptor,
+    operation: Operation,
     /// Of the two factors and the result.
-    layouts: [Descriptor; 3],
-    algorithm: Heuristic,
+    layouts: [Layout; 3],
+    algorithm: sys::cublasLtMatmulAlgo_t,
 }
 
-struct Descriptor {
-    object: Object,
-    setter: Setter,
-    destructor: Destructor,
+/// Declares an owner for one of the library's descriptors.
+macro_rules! descriptor {
+    ($name:ident($pointer:ident), $attribute:ident, $set:ident, $destroy:ident) => {
+        struct $name {
+            api: &'static Api,
+            object: Object<sys::$pointer>,
+        }
+
+        impl $name {
+            fn new(api: &'static Api, create: impl FnOnce(*mut sys::$pointer) -> Status) -> Result<$name> {
+                let mut object = null_mut();
+                check(create(&mut object)).map(|()| $name { api, object: Object(object) })
+            }
+
+            fn set<T>(&self, attribute: sys::$attribute, value: T) -> Result<()> {
+                let pointer = from_ref(&value).cast();
+                // SAFETY: the pointer and the size describe `value`; the library checks the size against the attribute.
+                check(unsafe { invoke!(self.api, $set(self.object.0, attribute, pointer, size_of::<T>())) })
+            }
+        }
+
+        impl Drop for $name {
+            fn drop(&mut self) {
+                // SAFETY: the object is alive, and queued work does not refer to it.
+                unsafe { invoke!(self.api, $destroy(self.object.0)) };
+            }
+        }
+    };
 }
+
+descriptor!(
+    Operation(cublasLtMatmulDesc_t),
+    cublasLtMatmulDescAttributes_t,
+    cublasLtMatmulDescSetAttribute,
+    cublasLtMatmulDescDestroy
+);
+descriptor!(
+    Layout(cublasLtMatrixLayout_t),
+    cublasLtMatrixLayoutAttribute_t,
+    cublasLtMatrixLayoutSetAttribute,
+    cublasLtMatrixLayoutDestroy
+);
+descriptor!(
+    Preference(cublasLtMatmulPreference_t),
+    cublasLtMatmulPreferenceAttributes_t,
+    cublasLtMatmulPreferenceSetAttribute,
+    cublasLtMatmulPreferenceDestroy
+);
 
 impl Cublas {
     /// Loads the library for the card whose context is current.
     pub fn load(path: &Path) -> Result<Cublas, String> {
-        let (api, mut handle) = (Api::load(search::open(path)?)?, Object::NULL);
+        let (api, mut handle) = (Api::load(search::open(path)?)?, null_mut());
         // SAFETY: the pointer is to a live object.
-        check(unsafe { (api.create)(&mut handle) }).map_err(|error| error.to_string())?;
-        Ok(Cublas { api, handle })
+        check(unsafe { invoke!(api, cublasLtCreate(&mut handle)) }).map_err(|error| error.to_string())?;
+        Ok(Cublas { api: Box::leak(Box::new(api)), handle: Object(handle) })
     }
 
     /// Chooses an algorithm by the library's heuristics, never by timing. There may be none.
     pub fn prepare(&self, gemm: &Gemm) -> Result<Option<Product>> {
-        let api = &self.api;
+        let (api, [a, b, c]) = (self.api, &gemm.operands);
+        let (compute, scale) = (cublasComputeType_t::CUBLAS_COMPUTE_32F, data_type(DType::F32));
         // SAFETY: the pointer is to a live object.
-        let create = |object| unsafe { (api.create_operation)(object, COMPUTE_F32, data_type(DType::F32)) };
-        let operation = Descriptor::new(create, api.set_operation, api.destroy_operation)?;
-        // SAFETY: as above.
-        let create = |object| unsafe { (api.create_preference)(object) };
-        let preference = Descriptor::new(create, api.set_preference, api.destroy_preference)?;
-        preference.set(MAX_WORKSPACE, WORKSPACE_BYTES as u64)?;
-        preference.set(REDUCTION_SCHEMES, REDUCE_IN_COMPUTE_TYPE)?;
+        let create = |out| unsafe { invoke!(api, cublasLtMatmulDescCreate(out, compute, scale)) };
+        let operation = Operation::new(api, create)?;
+        operation.set(CUBLASLT_MATMUL_DESC_TRANSA, c_int::from(a.transposed))?;
+        operation.set(CUBLASLT_MATMUL_DESC_TRANSB, c_int::from(b.transposed))?;
 
-        let [a, b, c] = &gemm.operands;
-        for (attribute, operand) in TRANSPOSE.into_iter().zip([a, b]) {
-            operation.set(attribute, c_int::from(operand.transposed))?;
-        }
-        for (attribute, operand) in ALIGNMENT.into_iter().zip([a, b, c, c]) {
-            preference.set(attribute, operand.alignment(gemm.dtype))?;
-        }
+        // SAFETY: as above.
+        let preference = Preference::new(api, |out| unsafe { invoke!(api, cublasLtMatmulPreferenceCreate(out)) })?;
+        preference.set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, WORKSPACE_BYTES as u64)?;
+        // Of the ways to split a sum, the one that adds the parts in a fixed order and in `f32`.
+        let reduction = cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+        preference.set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, reduction)?;
+        preference.set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, a.alignment(gemm.dtype))?;
+        preference.set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, b.alignment(gemm.dtype))?;
+        preference.set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, c.alignment(gemm.dtype))?;
+        preference.set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, c.alignment(gemm.dtype))?;
+
         let layouts = [self.layout(gemm, a)?, self.layout(gemm, b)?, self.layout(gemm, c)?];
-        let [a, b, c] = layouts.each_ref().map(|layout| layout.object);
-        let (mut algorithm, mut found) = (Heuristic::default(), 0);
+        let [a, b, c] = layouts.each_ref().map(|layout| layout.object.0);
+        let (handle, described, preferred) = (self.handle.0, operation.object.0, preference.object.0);
+        let (mut result, mut found) = (MaybeUninit::<sys::cublasLtMatmulHeuristicResult_t>::zeroed(), 0);
+        let out = result.as_mut_ptr();
         // SAFETY: the descriptors are alive, and there is room for the one result that is asked for.
-        let status = unsafe {
-            (api.heuristic)(self.handle, operation.object, a, b, c, c, preference.object, 1, &mut algorithm, &mut found)
+        let (status, algorithm) = unsafe {
+            let status = invoke!(
+                api,
+                cublasLtMatmulAlgoGetHeuristic(handle, described, a, b, c, c, preferred, 1, out, &mut found)
+            );
+            (status, (*out).algo)
         };
         Ok((status == 0 && found > 0).then_some(Product { operation, layouts, algorithm }))
     }
 
-    fn layout(&self, gemm: &Gemm, operand: &Operand) -> Result<Descriptor> {
-        let (api, [rows, columns]) = (&self.api, operand.stored.map(|size| size as u64));
+    fn layout(&self, gemm: &Gemm, operand: &Operand) -> Result<Layout> {
+        let (api, dtype, [rows, columns]) = (self.api, data_type(gemm.dtype), operand.stored.map(|size| size as u64));
         // SAFETY: the pointer is to a live object.
         let create =
-            |object| unsafe { (api.create_layout)(object, data_type(gemm.dtype), rows, columns, operand.pitch) };
-        let layout = Descriptor::new(create, api.set_layout, api.destroy_layout)?;
-        layout.set(BATCH_COUNT, gemm.batch as c_int)?;
-        layout.set(BATCH_STRIDE, operand.batch_stride)?;
+            |out| unsafe { invoke!(api, cublasLtMatrixLayoutCreate(out, dtype, rows, columns, operand.pitch)) };
+        let layout = Layout::new(api, create)?;
+        layout.set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, gemm.batch as c_int)?;
+        layout.set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, operand.batch_stride)?;
         Ok(layout)
     }
 
@@ -123,56 +159,42 @@ impl Cublas {
     ///
     /// # Safety
     /// The addresses hold the operands that it was prepared for, and `workspace` has [`WORKSPACE_BYTES`].
-    pub unsafe fn run(&self, product: &Product, at: [Address; 3], workspace: Address, stream: Object) -> Result<()> {
-        let [a, b, c] = product.layouts.each_ref().map(|layout| layout.object);
+    pub unsafe fn run(&self, product: &Product, at: [Address; 3], workspace: Address, stream: CUstream) -> Result<()> {
+        let [a_layout, b_layout, c_layout] = product.layouts.each_ref().map(|layout| layout.object.0);
+        let [a, b, c] = at.map(|address| address as *mut c_void);
+        let (alpha, beta) = (1f32, 0f32);
         // SAFETY: the descriptors are alive, and the caller vouches for the memory.
         check(unsafe {
-            (self.api.multiply)(
-                self.handle,
-                product.operation.object,
-                &1.0,
-                at[0],
-                a,
-                at[1],
-                b,
-                &0.0,
-                at[2],
-                c,
-                at[2],
-                c,
-                &product.algorithm,
-                workspace,
-                WORKSPACE_BYTES,
-                stream,
+            invoke!(
+                self.api,
+                cublasLtMatmul(
+                    self.handle.0,
+                    product.operation.object.0,
+                    from_ref(&alpha).cast(),
+                    a,
+                    a_layout,
+                    b,
+                    b_layout,
+                    from_ref(&beta).cast(),
+                    c,
+                    c_layout,
+                    c,
+                    c_layout,
+                    &product.algorithm,
+                    workspace as *mut c_void,
+                    WORKSPACE_BYTES,
+                    stream.cast(),
+                )
             )
         })
     }
 }
 
-impl Descriptor {
-    fn new(create: impl FnOnce(*mut Object) -> Status, setter: Setter, destructor: Destructor) -> Result<Descriptor> {
-        let mut object = Object::NULL;
-        check(create(&mut object)).map(|()| Descriptor { object, setter, destructor })
-    }
-
-    fn set<T>(&self, attribute: c_int, value: T) -> Result<()> {
-        // SAFETY: the pointer and the size describe `value`; the library checks the size against the attribute.
-        check(unsafe { (self.setter)(self.object, attribute, (&raw const value).cast(), size_of::<T>()) })
-    }
-}
-
-impl Drop for Descriptor {
-    fn drop(&mut self) {
-        // SAFETY: the object is alive, and queued work does not refer to it.
-        unsafe { (self.destructor)(self.object) };
-    }
-}
-
-fn data_type(dtype: DType) -> c_int {
+fn data_type(dtype: DType) -> cudaDataType_t {
     match dtype {
-        DType::F16 => 2,
-        DType::BF16 => 14,
-        _ => 0,
+        DType::F16 => cudaDataType_t::CUDA_R_16F,
+        DType::BF16 => cudaDataType_t::CUDA_R_16BF,
+        _ => cudaDataType_t::CUDA_R_32F,
     }
 }
 

@@ -1,23 +1,6 @@
 //! NVIDIA's libraries: finding them, loading them, and the few functions of each that are used.
 
-/// Declares a table of C functions that return a status, and loads it from a library.
-macro_rules! functions {
-    ($table:ident { $($name:ident = $symbol:literal ($($argument:ty),*);)* }) => {
-        pub struct $table {
-            $(pub $name: unsafe extern "C" fn($($argument),*) -> crate::native::Status,)*
-        }
-
-        impl $table {
-            fn load(library: &'static libloading::Library) -> Result<$table, String> {
-                Ok($table {$(
-                    // SAFETY: the signature is the one in NVIDIA's header, and the library is never unloaded.
-                    $name: *unsafe { library.get($symbol.as_bytes()) }.map_err(|_| format!("it lacks {}", $symbol))?,
-                )*})
-            }
-        }
-    };
-}
-
+pub mod bindings;
 pub mod cublas;
 pub mod driver;
 pub mod nvrtc;
@@ -25,45 +8,30 @@ pub mod search;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 
-use std::ffi::{c_int, c_void};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use ferrofuse_ir::{BackendError, Result};
 
-use driver::Driver;
+use driver::{Driver, Properties};
 use nvrtc::Nvrtc;
 use search::{Component, Search};
-
-/// What a function of these libraries returns: 0 for success.
-pub type Status = c_int;
 
 /// The oldest major version of CUDA that works.
 pub const OLDEST_MAJOR: u32 = 12;
 
-/// A pointer to an object of one of the libraries.
-#[derive(Clone, Copy, Debug)]
-#[repr(transparent)]
-pub struct Object(*mut c_void);
+/// The oldest compute capability that works, as 10 · major + minor.
+const OLDEST_CAPABILITY: u32 = 75;
 
-// SAFETY: the libraries let any thread use their objects, and the pointer is never followed on this side.
-unsafe impl Send for Object {}
-// SAFETY: as above.
-unsafe impl Sync for Object {}
-
-impl Object {
-    pub const NULL: Object = Object(std::ptr::null_mut());
-
-    /// The start of the host memory that this object is.
-    pub fn bytes(self) -> *mut u8 {
-        self.0.cast()
-    }
-}
-
-/// A driver that has cards, and the libraries that suit it.
+/// A driver, and its cards, of which at least one can be used.
 pub struct Installation {
     pub driver: Driver,
-    pub cards: Vec<String>,
+    /// Each card, with the libraries that suit it or the reason why it cannot be used.
+    pub cards: Vec<(Properties, Result<Libraries>)>,
+}
+
+/// The libraries that do not come with the driver, chosen for one card.
+pub struct Libraries {
     pub nvrtc: Nvrtc,
     /// Where cuBLASLt is. It is large, so it is loaded for the first product that needs it.
     pub cublas: PathBuf,
@@ -78,23 +46,55 @@ impl Installation {
 
     fn find(driver: PathBuf, search: impl FnOnce() -> Search) -> Result<Installation> {
         let driver = Driver::load(&driver)?;
-        let cards = driver.card_names()?;
-        let major = driver.version / 1000;
-        let unusable = |why: String| {
-            let remedy = install_command(major);
-            BackendError::Unusable(format!("{} is there, but {why}; install what it needs with `{remedy}`", cards[0]))
-        };
+        let properties = driver.cards()?;
         let search = search();
-        let nvrtc = search.first(Component::Nvrtc, major, Nvrtc::load).map_err(unusable)?;
-        let cublas = search.first(Component::Cublas, major, |path| Ok(path.to_owned())).map_err(unusable)?;
-        Ok(Installation { driver, cards, nvrtc, cublas })
+        let libraries: Vec<_> = properties.iter().map(|card| Libraries::find(&search, &driver, card)).collect();
+        if let [Err(first), others @ ..] = &libraries[..]
+            && others.iter().all(Result::is_err)
+        {
+            return Err(first.clone());
+        }
+        Ok(Installation { driver, cards: properties.into_iter().zip(libraries).collect() })
     }
 }
 
-/// The command that installs NVRTC and cuBLASLt for a driver of this major version.
-pub fn install_command(major: u32) -> &'static str {
-    match major {
-        OLDEST_MAJOR => "pip install nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12",
-        _ => "pip install \"nvidia-cuda-nvrtc==13.*\" \"nvidia-cublas==13.*\"",
+impl Libraries {
+    fn find(search: &Search, driver: &Driver, card: &Properties) -> Result<Libraries> {
+        let (Properties { name, capability, .. }, major) = (card, driver.version / 1000);
+        if *capability < OLDEST_CAPABILITY {
+            let why = format!("{name} is sm_{capability}, and the CUDA back end needs sm_{OLDEST_CAPABILITY} or later");
+            return Err(BackendError::Unusable(why));
+        }
+        let unusable = |why: String, upgrade: bool| {
+            let remedy = install_command(major, upgrade);
+            BackendError::Unusable(format!("{name} is there, but {why}; install what it needs with `{remedy}`"))
+        };
+
+        let mut outdated = Vec::new();
+        let nvrtc = search.first(Component::Nvrtc, major, |path| {
+            let nvrtc = Nvrtc::load(path).map_err(|why| format!("does not load ({why})"))?;
+            if nvrtc.supports(*capability) {
+                return Ok(nvrtc);
+            }
+            outdated.push(path.parent().map(Path::to_owned));
+            Err(format!("is version {}, which cannot compile for sm_{capability}", nvrtc.version))
+        });
+        let nvrtc = nvrtc.map_err(|why| unusable(why, !outdated.is_empty()))?;
+
+        // The cuBLASLt beside an NVRTC that does not know the card has no kernels tuned for it, so it comes last.
+        let copies = || search.copies(Component::Cublas, major);
+        let is_current = |path: &PathBuf| !outdated.contains(&path.parent().map(Path::to_owned));
+        let cublas = copies().find(is_current).or_else(|| copies().next());
+        let cublas = cublas.ok_or_else(|| unusable(search.why_missing(Component::Cublas, major), false))?;
+        Ok(Libraries { nvrtc, cublas })
     }
+}
+
+/// The command that installs, or upgrades, NVRTC and cuBLASLt for a driver of this major version.
+pub fn install_command(major: u32, upgrade: bool) -> String {
+    let packages = match major {
+        OLDEST_MAJOR => "nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12",
+        _ => "\"nvidia-cuda-nvrtc==13.*\" \"nvidia-cublas==13.*\"",
+    };
+    format!("pip install {}{packages}", if upgrade { "--upgrade " } else { "" })
 }

@@ -2,21 +2,25 @@
 
 use std::ffi::{CString, c_char, c_int};
 use std::path::Path;
-use std::ptr::null;
+use std::ptr::{null, null_mut};
 
+use cudarc::nvrtc::sys;
 use ferrofuse_ir::{BackendError, Result};
 
-use super::{Object, Status, search};
+use super::bindings::{Status, functions, invoke};
+use super::search;
 
 functions!(Api {
-    version = "nvrtcVersion"(*mut c_int, *mut c_int);
-    create = "nvrtcCreateProgram"(*mut Object, *const c_char, *const c_char, c_int, *const Object, *const Object);
-    destroy = "nvrtcDestroyProgram"(*mut Object);
-    compile = "nvrtcCompileProgram"(Object, c_int, *const *const c_char);
-    log_size = "nvrtcGetProgramLogSize"(Object, *mut usize);
-    log = "nvrtcGetProgramLog"(Object, *mut u8);
-    cubin_size = "nvrtcGetCUBINSize"(Object, *mut usize);
-    cubin = "nvrtcGetCUBIN"(Object, *mut u8);
+    nvrtcVersion,
+    nvrtcGetNumSupportedArchs,
+    nvrtcGetSupportedArchs,
+    nvrtcCreateProgram,
+    nvrtcDestroyProgram,
+    nvrtcCompileProgram,
+    nvrtcGetProgramLogSize,
+    nvrtcGetProgramLog,
+    nvrtcGetCUBINSize,
+    nvrtcGetCUBIN,
 });
 
 /// The loaded compiler.
@@ -36,8 +40,19 @@ impl Nvrtc {
         let api = Api::load(search::open(path)?)?;
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the pointers are to live integers.
-        unsafe { (api.version)(&mut major, &mut minor) };
+        unsafe { invoke!(api, nvrtcVersion(&mut major, &mut minor)) };
         Ok(Nvrtc { api, version: format!("{major}.{minor}") })
+    }
+
+    /// Whether it compiles for this compute capability, given as 10 · major + minor.
+    pub fn supports(&self, capability: u32) -> bool {
+        let mut count = 0;
+        // SAFETY: the pointer is to a live integer.
+        unsafe { invoke!(self.api, nvrtcGetNumSupportedArchs(&mut count)) };
+        let mut supported = vec![0; count as usize];
+        // SAFETY: the list has the length that NVRTC asks for.
+        unsafe { invoke!(self.api, nvrtcGetSupportedArchs(supported.as_mut_ptr())) };
+        supported.contains(&(capability as c_int))
     }
 
     /// The cubin, and what the compiler had to say.
@@ -45,13 +60,18 @@ impl Nvrtc {
         let c_string = |text: &str| CString::new(text).unwrap_or_default();
         let (source, options) = (c_string(source), options.iter().map(|text| c_string(text)).collect::<Vec<_>>());
         let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-        let (api, mut program) = (&self.api, Object::NULL);
-        // SAFETY: the strings outlive the calls, and the program is used only between its creation and destruction.
+        let (api, mut program) = (&self.api, null_mut());
+        // SAFETY: the strings outlive the calls, the program is used only between its creation and destruction, and
+        // each output is read into as many bytes as NVRTC asks for.
         let (status, log, cubin) = unsafe {
-            (api.create)(&mut program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, null(), null());
-            let status = (api.compile)(program, pointers.len() as c_int, pointers.as_ptr());
-            let (log, cubin) = (fetch(program, api.log_size, api.log), fetch(program, api.cubin_size, api.cubin));
-            (api.destroy)(&mut program);
+            invoke!(api, nvrtcCreateProgram(&mut program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, null(), null()));
+            let status = invoke!(api, nvrtcCompileProgram(program, pointers.len() as c_int, pointers.as_ptr()));
+            let (mut log_bytes, mut cubin_bytes) = (0, 0);
+            invoke!(api, nvrtcGetProgramLogSize(program, &mut log_bytes));
+            invoke!(api, nvrtcGetCUBINSize(program, &mut cubin_bytes));
+            let log = output(log_bytes, |into| invoke!(api, nvrtcGetProgramLog(program, into)));
+            let cubin = output(cubin_bytes, |into| invoke!(api, nvrtcGetCUBIN(program, into)));
+            invoke!(api, nvrtcDestroyProgram(&mut program));
             (status, log, cubin)
         };
         let log = String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n']).to_owned();
@@ -64,19 +84,7 @@ impl Nvrtc {
 }
 
 /// One of a program's outputs, or nothing if it has none.
-///
-/// # Safety
-/// `size` and `read` are the pair of functions for one output.
-unsafe fn fetch(
-    program: Object,
-    size: unsafe extern "C" fn(Object, *mut usize) -> Status,
-    read: unsafe extern "C" fn(Object, *mut u8) -> Status,
-) -> Vec<u8> {
-    let mut length = 0;
-    // SAFETY: the buffer has the length that NVRTC asks for.
-    unsafe {
-        size(program, &mut length);
-        let mut bytes = vec![0; length];
-        if length > 0 && read(program, bytes.as_mut_ptr()) == 0 { bytes } else { Vec::new() }
-    }
+fn output(length: usize, read: impl FnOnce(*mut c_char) -> Status) -> Vec<u8> {
+    let mut bytes = vec![0u8; length];
+    if length > 0 && read(bytes.as_mut_ptr().cast()) == 0 { bytes } else { Vec::new() }
 }

@@ -1,6 +1,7 @@
 //! Finds NVRTC and cuBLASLt where toolkits, pip and conda put them.
 
 use std::env;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use libloading::Library;
@@ -19,6 +20,12 @@ pub struct Search {
     pub folders: Vec<PathBuf>,
     /// Whether to ask the system's loader last.
     pub loader: bool,
+}
+
+/// What tells where libraries may be.
+pub struct Environment<'a> {
+    pub variable: &'a dyn Fn(&str) -> Option<OsString>,
+    pub home: Option<PathBuf>,
 }
 
 impl Component {
@@ -43,45 +50,98 @@ impl Component {
 impl Search {
     /// The folders that the environment names, then those of toolkits, then those of Python packages.
     pub fn usual() -> Search {
-        let mut folders = listed(&["FERROFUSE_CUDA_LIBS", "LD_LIBRARY_PATH"]);
-        let mut toolkits = listed(&["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CONDA_PREFIX"]);
+        Search::within(&Environment { variable: &|name| env::var_os(name), home: env::home_dir() })
+    }
+
+    pub fn within(environment: &Environment) -> Search {
+        let mut folders = environment.listed(&["FERROFUSE_CUDA_LIBS", "LD_LIBRARY_PATH"]);
+        let mut toolkits = environment.listed(&["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CONDA_PREFIX"]);
         toolkits.extend(["/usr/local", "/opt"].iter().flat_map(|parent| entries(Path::new(parent), "cuda")));
         let inside = ["lib64", "lib", "bin", "bin/x64", "Library/bin"];
         folders.extend(toolkits.iter().flat_map(|root| inside.map(|folder| root.join(folder))));
         folders.push(format!("/usr/lib/{}-linux-gnu", env::consts::ARCH).into());
 
-        let mut pythons = listed(&["VIRTUAL_ENV", "CONDA_PREFIX"]);
-        pythons.extend(env::home_dir().map(|home| home.join(".local")));
-        pythons.extend(listed(&["PATH"]).iter().flat_map(|bin| [bin.parent().unwrap_or(bin).to_owned(), bin.clone()]));
-        folders.extend(pythons.iter().flat_map(|prefix| pip_folders(prefix)));
+        let mut sites = environment.listed(&["PYTHONPATH"]);
+        sites.extend(environment.python_prefixes().iter().flat_map(|prefix| site_folders(prefix)));
+        folders.extend(sites.iter().flat_map(|site| pip_folders(site)));
         Search { folders, loader: true }
     }
 
-    /// What `load` makes of the first copy that it takes, trying the newest version that the driver can run first.
+    /// What `load` makes of the first of the [`copies`](Search::copies) that it takes. Its error goes on a sentence
+    /// that starts with the copy.
     pub fn first<T>(
         &self,
         component: Component,
         driver_major: u32,
-        load: impl Fn(&Path) -> Result<T, String>,
+        mut load: impl FnMut(&Path) -> Result<T, String>,
     ) -> Result<T, String> {
-        let name = component.name();
         let mut failure = None;
-        for path in (OLDEST_MAJOR..=driver_major).rev().flat_map(|major| self.copies(component.file(major))) {
+        for path in self.copies(component, driver_major) {
             match load(&path) {
                 Ok(loaded) => return Ok(loaded),
-                Err(why) => failure = failure.or(Some(format!("{name} at {} does not load ({why})", path.display()))),
+                Err(why) => failure = failure.or(Some(format!("{} at {} {why}", component.name(), path.display()))),
             }
         }
-        let newer = || {
-            let major = (driver_major + 1..driver_major + 4).find(|&m| self.copies(component.file(m)).next().is_some());
-            major.map(|major| format!("{name} {major} is too new for its driver, which runs CUDA {driver_major}"))
-        };
-        Err(failure.or_else(newer).unwrap_or_else(|| format!("{name} was not found")))
+        Err(failure.unwrap_or_else(|| self.why_missing(component, driver_major)))
     }
 
-    fn copies(&self, file: String) -> impl Iterator<Item = PathBuf> {
+    /// The copies that the driver can run, those of the newest major version first.
+    pub fn copies(&self, component: Component, driver_major: u32) -> impl Iterator<Item = PathBuf> {
+        (OLDEST_MAJOR..=driver_major).rev().flat_map(move |major| self.files(component.file(major)))
+    }
+
+    /// Why there are no [`copies`](Search::copies).
+    pub fn why_missing(&self, component: Component, driver_major: u32) -> String {
+        let name = component.name();
+        match (driver_major + 1..driver_major + 4).find(|&major| self.files(component.file(major)).next().is_some()) {
+            Some(major) => format!("{name} {major} is too new for its driver, which runs CUDA {driver_major}"),
+            None => format!("{name} was not found"),
+        }
+    }
+
+    fn files(&self, file: String) -> impl Iterator<Item = PathBuf> {
         let bare = self.loader.then(|| PathBuf::from(&file)).into_iter().filter(|name| open(name).is_ok());
         self.folders.iter().flat_map(move |folder| entries(folder, &file)).chain(bare)
+    }
+}
+
+impl Environment<'_> {
+    /// The paths that these variables list.
+    fn listed(&self, variables: &[&str]) -> Vec<PathBuf> {
+        let values = variables.iter().filter_map(|name| (self.variable)(name));
+        let paths = values.flat_map(|value| env::split_paths(&value).collect::<Vec<_>>());
+        paths.filter(|path| !path.as_os_str().is_empty()).collect()
+    }
+
+    /// The folders that `pip install` may have installed into: the active environment, the user's own packages, each
+    /// Python on `PATH`, and those that are started through a shim or a launcher.
+    fn python_prefixes(&self) -> Vec<PathBuf> {
+        let mut prefixes = self.listed(&["VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONUSERBASE"]);
+        prefixes.extend(self.home.iter().map(|home| home.join(".local")));
+        prefixes.extend(self.listed(&["APPDATA"]).iter().map(|data| data.join("Python")));
+
+        let mut managers = self.listed(&["PYENV_ROOT"]);
+        for bin in self.listed(&["PATH"]) {
+            let parent = bin.parent().unwrap_or(&bin).to_owned();
+            if bin.ends_with("shims") {
+                managers.push(parent);
+            } else {
+                prefixes.extend([parent, bin]);
+            }
+        }
+        managers.extend(self.home.iter().map(|home| home.join(".pyenv")));
+        // The first is pyenv's layout, and the second that of asdf and mise.
+        let versions = managers.iter().flat_map(|root| [root.join("versions"), root.join("installs/python")]);
+        prefixes.extend(versions.flat_map(|folder| entries(&folder, "")));
+
+        for data in self.listed(&["LOCALAPPDATA"]) {
+            // Those of python.org's installer and its install manager, and the packages of the Microsoft Store's.
+            prefixes.extend(entries(&data.join("Programs/Python"), "Python3"));
+            prefixes.extend(entries(&data.join("Python"), "pythoncore"));
+            let store = entries(&data.join("Packages"), "PythonSoftwareFoundation.Python");
+            prefixes.extend(store.iter().map(|package| package.join("LocalCache/local-packages")));
+        }
+        prefixes
     }
 }
 
@@ -101,18 +161,16 @@ pub fn entries(folder: &Path, prefix: &str) -> Vec<PathBuf> {
     found
 }
 
-/// The folders of NVIDIA's packages in the Python installation at `prefix`.
-pub fn pip_folders(prefix: &Path) -> Vec<PathBuf> {
-    let mut libraries = entries(&prefix.join("lib"), "python3");
+/// Where a Python installation, or a user's base folder, keeps its packages on Unix and on Windows.
+fn site_folders(prefix: &Path) -> Vec<PathBuf> {
+    let mut libraries = ["lib", "lib64"].map(|lib| entries(&prefix.join(lib), "python3")).concat();
     libraries.push(prefix.join("Lib"));
-    let vendors = libraries.iter().flat_map(|lib| ["site-packages", "dist-packages"].map(|site| lib.join(site)));
-    let packages = vendors.flat_map(|site| entries(&site.join("nvidia"), "cu"));
-    packages.flat_map(|package| ["lib", "bin", "bin/x86_64"].map(|folder| package.join(folder))).collect()
+    libraries.extend(entries(prefix, "Python3"));
+    libraries.iter().flat_map(|lib| ["site-packages", "dist-packages"].map(|site| lib.join(site))).collect()
 }
 
-/// The paths that these environment variables list.
-fn listed(variables: &[&str]) -> Vec<PathBuf> {
-    let values = variables.iter().filter_map(env::var_os);
-    let paths = values.flat_map(|value| env::split_paths(&value).collect::<Vec<_>>());
-    paths.filter(|path| !path.as_os_str().is_empty()).collect()
+/// The folders of NVIDIA's libraries among the packages in `site`.
+fn pip_folders(site: &Path) -> Vec<PathBuf> {
+    let packages = entries(&site.join("nvidia"), "cu");
+    packages.iter().flat_map(|package| ["lib", "bin", "bin/x86_64"].map(|folder| package.join(folder))).collect()
 }

@@ -1,105 +1,240 @@
 //! Broken and unusual installations, played by stand-in libraries that are built for each test.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use ferrofuse_ir::{BackendError, Result};
 use tempfile::TempDir;
 
-use super::Installation;
-use super::search::{Search, pip_folders};
+use super::search::{Environment, Search};
+use super::{Installation, Libraries, driver, nvrtc};
+use crate::runtime::Context;
 
-/// A folder with a stand-in for the driver, and room for the other libraries where pip would put them.
+const PIP: &str = "home/.local/lib/python3.12/site-packages/nvidia/cu13/lib";
+const TOOLKIT: &str = "toolkit/lib64";
+
+/// A folder with a stand-in for the driver, and room for a home folder and a toolkit.
 struct Machine(TempDir);
 
+/// What the stand-in for the driver answers.
+struct Answers {
+    version: u32,
+    init_status: u32,
+    /// The compute capability of each card.
+    cards: &'static [u32],
+    integrated: bool,
+}
+
+const USUAL: Answers = Answers { version: 13000, init_status: 0, cards: &[90], integrated: false };
+const FREE_BYTES: usize = 1 << 10;
+const TOTAL_BYTES: usize = 1 << 50;
+
 impl Machine {
-    fn new(version: u32, init_status: i32) -> Machine {
+    fn new(Answers { version, init_status, cards, integrated }: Answers) -> Machine {
         let machine = Machine(tempfile::tempdir().unwrap());
+        // The numbers of the attributes are those in NVIDIA's header.
+        let attribute = format!(
+            "(int* value, int attribute, int card) {{
+                int sm = (int[]){{ {} }}[card];
+                *value = attribute == 75 ? sm / 10 : attribute == 76 ? sm % 10 : attribute == 18 ? {} : 1;
+                return 0;
+            }}",
+            c_list(cards),
+            u8::from(integrated)
+        );
         let special = [
             ("cuDriverGetVersion", format!("(int* version) {{ *version = {version}; return 0; }}")),
             ("cuInit", format!("() {{ return {init_status}; }}")),
-            ("cuDeviceGetCount", "(int* count) { *count = 1; return 0; }".into()),
+            ("cuDeviceGetCount", format!("(int* count) {{ *count = {}; return 0; }}", cards.len())),
+            ("cuDeviceGet", "(int* card, int index) { *card = index; return 0; }".into()),
             ("cuDeviceGetName", "(char* name) { __builtin_strcpy(name, \"Card\"); return 0; }".into()),
+            ("cuDeviceGetAttribute", attribute),
+            ("cuMemGetInfo_v2", format!("(long* a, long* b) {{ *a = {FREE_BYTES}; *b = {TOTAL_BYTES}; return 0; }}")),
         ];
-        build(&machine.0.path().join("driver"), include_str!("driver.rs"), &special);
+        build(&machine.path("driver"), &[driver::Api::NAMES, driver::Probe::NAMES].concat(), &special);
         machine
     }
 
-    /// Installs a library that has the functions that `bindings` names.
-    fn with(self, file: &str, bindings: &str) -> Machine {
-        let folder = self.0.path().join("lib/python3.12/site-packages/nvidia/cu13/lib");
-        fs::create_dir_all(&folder).unwrap();
-        build(&folder.join(file), bindings, &[]);
+    fn path(&self, inside: &str) -> PathBuf {
+        self.0.path().join(inside)
+    }
+
+    /// Installs an NVRTC that compiles for these capabilities.
+    fn with_nvrtc(self, folder: &str, [major, minor]: [u32; 2], capabilities: &[u32]) -> Machine {
+        let (count, list) = (capabilities.len(), c_list(capabilities));
+        let special = [
+            ("nvrtcVersion", format!("(int* major, int* minor) {{ *major = {major}; *minor = {minor}; return 0; }}")),
+            ("nvrtcGetNumSupportedArchs", format!("(int* count) {{ *count = {count}; return 0; }}")),
+            (
+                "nvrtcGetSupportedArchs",
+                format!("(int* to) {{ __builtin_memcpy(to, (int[]){{ {list} }}, 4 * {count}); return 0; }}"),
+            ),
+        ];
+        build(&self.path(folder).join(format!("libnvrtc.so.{major}.{minor}.77")), nvrtc::Api::NAMES, &special);
         self
     }
 
-    fn find(&self) -> Result<Vec<String>> {
-        let search = || Search { folders: pip_folders(self.0.path()), loader: false };
-        Installation::find(self.0.path().join("driver"), search).map(|found| found.cards)
+    /// Installs a library that has no functions.
+    fn with(self, folder: &str, file: &str) -> Machine {
+        build(&self.path(folder).join(file), &[], &[]);
+        self
+    }
+
+    /// The search, without the folders of the machine that the test runs on.
+    fn search(&self, variables: &[(&str, &str)]) -> Search {
+        let variable = |name: &str| Some(self.path(variables.iter().find(|(known, _)| *known == name)?.1).into());
+        let mut folders = Search::within(&Environment { variable: &variable, home: Some(self.path("home")) }).folders;
+        folders.retain(|folder| folder.starts_with(self.0.path()));
+        Search { folders, loader: false }
+    }
+
+    fn find(&self) -> Result<Installation> {
+        Installation::find(self.path("driver"), || self.search(&[("CUDA_HOME", "toolkit")]))
+    }
+
+    fn libraries(&self) -> Vec<Result<Libraries>> {
+        self.find().unwrap().cards.into_iter().map(|(_, libraries)| libraries).collect()
     }
 
     fn complaint(&self) -> String {
-        match self.find() {
-            Err(BackendError::Unusable(why)) => why,
+        match self.find().err() {
+            Some(BackendError::Unusable(why)) => why,
             other => panic!("expected an unusable installation, found {other:?}"),
         }
     }
 }
 
-/// Builds a library whose functions succeed and do nothing, but for the special ones.
-fn build(path: &Path, bindings: &str, special: &[(&str, String)]) {
-    let symbols = bindings.split(" = \"").filter_map(|rest| Some(rest.split_once("\"(")?.0));
-    let define = |symbol| {
-        let body = special.iter().find(|(name, _)| *name == symbol).map_or("() { return 0; }", |(_, body)| body);
-        format!("int {symbol}{body}\n")
-    };
-    let source = path.with_file_name("stand_in.c");
-    fs::write(&source, symbols.map(define).collect::<String>()).unwrap();
-    assert!(Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([path, &source]).status().unwrap().success());
+fn c_list(numbers: &[u32]) -> String {
+    numbers.iter().map(|number| format!("{number}, ")).collect()
 }
 
-const NVRTC: &str = include_str!("nvrtc.rs");
+/// Builds a library whose functions succeed and do nothing, but for the special ones.
+fn build(path: &Path, functions: &[&str], special: &[(&str, String)]) {
+    let define = |function: &&str| {
+        let body = special.iter().find(|(name, _)| name == function).map_or("() { return 0; }", |(_, body)| body);
+        format!("int {function}{body}\n")
+    };
+    let source = path.with_file_name("stand_in.c");
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(&source, functions.iter().map(define).collect::<String>()).unwrap();
+    assert!(Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([path, &source]).status().unwrap().success());
+}
 
 #[test]
 fn without_a_driver_or_a_card_cuda_is_absent() {
     let no_driver = Machine(tempfile::tempdir().unwrap());
     let reason = "no NVIDIA driver is installed; get it from your system's packages or nvidia.com/drivers, \
                   or give a container `--gpus all`";
-    assert_eq!(no_driver.find(), Err(BackendError::Absent(reason.into())));
-    assert_eq!(Machine::new(13000, 100).find(), Err(BackendError::Absent("the NVIDIA driver finds no card".into())));
+    assert_eq!(no_driver.find().err(), Some(BackendError::Absent(reason.into())));
+    let no_card = Machine::new(Answers { init_status: 100, ..USUAL });
+    assert_eq!(no_card.find().err(), Some(BackendError::Absent("the NVIDIA driver finds no card".into())));
 }
 
 #[test]
 fn an_old_or_failing_driver_is_named() {
-    assert!(Machine::new(11080, 0).complaint().contains("it runs CUDA 11"));
-    assert!(Machine::new(13000, 803).complaint().contains("does not start: CUDA error 803"));
+    assert!(Machine::new(Answers { version: 11080, ..USUAL }).complaint().contains("it runs CUDA 11"));
+    // The second is a code that the bindings do not know, as a newer driver may give.
+    for init_status in [803, 990] {
+        let complaint = Machine::new(Answers { init_status, ..USUAL }).complaint();
+        assert!(complaint.contains(&format!("does not start: CUDA error {init_status} in cuInit")));
+    }
 }
 
 #[test]
 fn a_missing_library_comes_with_its_install_command() {
-    let machine = Machine::new(12080, 0);
+    let machine = Machine::new(Answers { version: 12080, ..USUAL });
     assert!(machine.complaint().starts_with("Card is there, but NVRTC was not found"));
-    let complaint = machine.with("libnvrtc.so.12", NVRTC).complaint();
+    let complaint = machine.with_nvrtc(PIP, [12, 8], &[90]).complaint();
     assert!(complaint.contains("cuBLASLt was not found"));
     assert!(complaint.ends_with("`pip install nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12`"));
 }
 
 #[test]
 fn a_library_that_lacks_a_function_is_named() {
-    let complaint = Machine::new(13000, 0).with("libnvrtc.so.13", "").complaint();
+    let complaint = Machine::new(USUAL).with(PIP, "libnvrtc.so.13").complaint();
     assert!(complaint.contains("libnvrtc.so.13 does not load (it lacks nvrtcVersion)"));
 }
 
 #[test]
 fn nvrtc_newer_than_the_driver_is_passed_over() {
-    let machine = Machine::new(12040, 0).with("libnvrtc.so.13", NVRTC).with("libcublasLt.so.12", "");
+    let machine = Machine::new(Answers { version: 12040, ..USUAL });
+    let machine = machine.with_nvrtc(PIP, [13, 0], &[90]).with(PIP, "libcublasLt.so.12");
     assert!(machine.complaint().contains("NVRTC 13 is too new for its driver, which runs CUDA 12"));
-    assert_eq!(machine.with("libnvrtc.so.12", NVRTC).find().unwrap(), ["Card"]);
+    assert_eq!(machine.with_nvrtc(PIP, [12, 9], &[90]).libraries().remove(0).unwrap().nvrtc.version, "12.9");
 }
 
 #[test]
-fn names_with_whole_versions_are_found() {
-    let machine = Machine::new(13000, 0).with("libnvrtc.so.12.8.93", NVRTC).with("libcublasLt.so.13.1.0.3", "");
-    assert_eq!(machine.find().unwrap(), ["Card"]);
+fn libraries_older_than_the_driver_are_taken() {
+    let machine = Machine::new(USUAL).with_nvrtc(PIP, [12, 8], &[90]).with(PIP, "libcublasLt.so.12.8.4.1");
+    assert_eq!(machine.libraries().remove(0).unwrap().nvrtc.version, "12.8");
+}
+
+#[test]
+fn libraries_that_do_not_know_the_card_are_passed_over() {
+    let machine = Machine::new(Answers { version: 12090, cards: &[120], ..USUAL });
+    let machine = machine.with_nvrtc(TOOLKIT, [12, 6], &[75, 80, 90]).with(TOOLKIT, "libcublasLt.so.12");
+    let complaint = machine.complaint();
+    assert!(complaint.contains("is version 12.6, which cannot compile for sm_120"), "{complaint}");
+    assert!(complaint.ends_with("`pip install --upgrade nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12`"));
+
+    let machine = machine.with_nvrtc(PIP, [12, 9], &[75, 80, 90, 120]);
+    let found = machine.libraries().remove(0).unwrap();
+    assert_eq!((&*found.nvrtc.version, found.cublas.parent()), ("12.9", Some(&*machine.path(TOOLKIT))));
+
+    // A toolkit has several names for each library.
+    let machine = machine.with(TOOLKIT, "libcublasLt.so.12.6.4.1").with(PIP, "libcublasLt.so.12");
+    assert_eq!(machine.libraries().remove(0).unwrap().cublas.parent(), Some(&*machine.path(PIP)));
+}
+
+#[test]
+fn each_card_gets_its_own_answer() {
+    let machine = Machine::new(Answers { cards: &[61, 120, 86], ..USUAL });
+    assert_eq!(machine.complaint(), "Card is sm_61, and the CUDA back end needs sm_75 or later");
+    let machine = machine.with_nvrtc(TOOLKIT, [12, 6], &[61, 86]).with(TOOLKIT, "libcublasLt.so.12");
+    assert_eq!(machine.libraries().iter().map(Result::is_ok).collect::<Vec<_>>(), [false, false, true]);
+}
+
+#[test]
+fn packages_are_found_wherever_pip_puts_them() {
+    let unix = "lib/python3.12/site-packages";
+    let store = "local/Packages/PythonSoftwareFoundation.Python.3.12_qbz5n2kfra8p0/LocalCache/local-packages";
+    let places = [
+        (("VIRTUAL_ENV", "venv"), format!("venv/{unix}")),
+        (("PATH", "usr/local/bin"), "usr/local/lib64/python3.13/site-packages".into()),
+        (("PATH", "usr/local/bin"), "usr/local/lib/python3.11/dist-packages".into()),
+        (("PYTHONPATH", "packages"), "packages".into()),
+        (("PYTHONUSERBASE", "base"), format!("base/{unix}")),
+        (("PATH", "bin"), format!("home/.pyenv/versions/3.12.4/{unix}")),
+        (("PATH", "opt/pyenv/shims"), format!("opt/pyenv/versions/3.12.4/{unix}")),
+        (("PYENV_ROOT", "opt/pyenv"), format!("opt/pyenv/versions/3.12.4/{unix}")),
+        (("PATH", "home/.asdf/shims"), format!("home/.asdf/installs/python/3.12.4/{unix}")),
+        (("PATH", "pyenv-win/shims"), "pyenv-win/versions/3.12.4/Lib/site-packages".into()),
+        (("APPDATA", "roaming"), "roaming/Python/Python312/site-packages".into()),
+        (("LOCALAPPDATA", "local"), "local/Programs/Python/Python312/Lib/site-packages".into()),
+        (("LOCALAPPDATA", "local"), "local/Python/pythoncore-3.14-64/Lib/site-packages".into()),
+        (("LOCALAPPDATA", "local"), format!("{store}/Python312/site-packages")),
+    ];
+    for (variable, site) in places {
+        let machine = Machine(tempfile::tempdir().unwrap());
+        let folder = machine.path(&site).join("nvidia/cuda_nvrtc/bin");
+        fs::create_dir_all(&folder).unwrap();
+        assert!(machine.search(&[variable]).folders.contains(&folder), "{site}");
+    }
+}
+
+#[test]
+fn an_integrated_card_has_what_the_host_has_available() {
+    let free_bytes = |integrated| {
+        let machine = Machine::new(Answers { integrated, ..USUAL });
+        let driver = Box::leak(Box::new(driver::Driver::load(&machine.path("driver")).unwrap()));
+        Context::retain(driver, &driver.cards().unwrap()[0]).unwrap().memory().unwrap().0
+    };
+    assert_eq!(free_bytes(false), FREE_BYTES);
+
+    let meminfo = fs::read_to_string("/proc/meminfo").unwrap();
+    let line = meminfo.lines().find(|line| line.starts_with("MemAvailable:")).unwrap();
+    let available = line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10;
+    // Other processes take and free memory between the two looks.
+    assert!((available / 2..available * 2).contains(&free_bytes(true)));
 }

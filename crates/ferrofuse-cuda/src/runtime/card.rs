@@ -12,13 +12,13 @@ use super::context::Context;
 use super::program::Prepared;
 use crate::kernels;
 use crate::native::cublas::Cublas;
-use crate::native::{Installation, driver, install_command};
+use crate::native::{Installation, Libraries, install_command};
 use crate::plan::Target;
 
 const PROGRAMS_KEPT: usize = 4096;
 
-/// The first driver whose graphs can hold launches that start early.
-const EARLY_START_VERSION: u32 = 12030;
+/// The first driver whose graphs can hold programmatic dependent launches.
+const PDL_IN_GRAPHS_VERSION: u32 = 12030;
 
 /// A card that is open for the rest of the process.
 pub struct Card {
@@ -27,8 +27,9 @@ pub struct Card {
     pub target: Target,
     pub compiler: Compiler,
     /// Whether a kernel may start before the one ahead of it has ended.
-    pub starts_early: bool,
-    installation: &'static Installation,
+    pub programmatic_dependent_launch: bool,
+    driver_major: u32,
+    libraries: &'static Libraries,
     cublas: OnceLock<Result<Cublas>>,
     programs: Mutex<Recent<Kernel, Program>>,
 }
@@ -46,20 +47,19 @@ impl Card {
     }
 
     fn open(installation: &'static Installation, index: usize) -> Result<Card> {
-        let Installation { driver, cards, nvrtc, .. } = installation;
+        let Installation { driver, cards } = installation;
         let absent = || BackendError::Absent(format!("there is no CUDA card {index}; the last is {}", cards.len() - 1));
-        let name = cards.get(index).ok_or_else(absent)?;
-        let device = driver.device(index as i32)?;
-        let attribute = |attribute| driver.attribute(device, attribute);
-        let capability = (10 * attribute(driver::CAPABILITY_MAJOR)? + attribute(driver::CAPABILITY_MINOR)?) as u32;
+        let (properties, libraries) = cards.get(index).ok_or_else(absent)?;
+        let libraries = libraries.as_ref().map_err(Clone::clone)?;
+        let (name, capability, nvrtc) = (&properties.name, properties.capability, &libraries.nvrtc);
         let forced = std::env::var("FERROFUSE_CUDA_ARCH").ok().filter(|name| !name.is_empty());
         let arch = code_path(capability, forced.as_deref())?;
         let mut target = Target::typical(arch);
-        target.multiprocessors = attribute(driver::MULTIPROCESSOR_COUNT)?;
+        target.multiprocessors = properties.multiprocessors;
         if forced.is_none() {
-            target.shared_bytes = attribute(driver::MAX_SHARED_BYTES)?;
+            target.shared_bytes = properties.shared_bytes;
         }
-        let context = Context::retain(driver, device)?;
+        let context = Context::retain(driver, properties)?;
         let (_, memory) = context.memory()?;
         let capabilities =
             kernels::capabilities(format!("{name} (sm_{arch} kernels, NVRTC {})", nvrtc.version), memory);
@@ -68,8 +68,9 @@ impl Card {
             capabilities,
             target,
             compiler: Compiler::new(context, nvrtc, compiler::options(capability, arch)),
-            starts_early: arch >= 90 && driver.version >= EARLY_START_VERSION,
-            installation,
+            programmatic_dependent_launch: arch >= 90 && driver.version >= PDL_IN_GRAPHS_VERSION,
+            driver_major: driver.version / 1000,
+            libraries,
             cublas: OnceLock::new(),
             programs: Mutex::new(Recent::new(PROGRAMS_KEPT)),
         })
@@ -77,9 +78,9 @@ impl Card {
 
     /// cuBLASLt, loaded on first use.
     pub fn cublas(&self) -> Result<&Cublas> {
-        let Installation { driver, cublas: path, .. } = self.installation;
+        let path = &self.libraries.cublas;
         let unusable = |why| {
-            let (path, remedy) = (path.display(), install_command(driver.version / 1000));
+            let (path, remedy) = (path.display(), install_command(self.driver_major, false));
             BackendError::Unusable(format!("cuBLASLt at {path} does not load ({why}); install it with `{remedy}`"))
         };
         self.context.enter()?;
@@ -105,21 +106,19 @@ impl Card {
 
 /// The code path for a compute capability, or the older one that `FERROFUSE_CUDA_ARCH` names.
 fn code_path(capability: u32, forced: Option<&str>) -> Result<u32> {
-    let unusable = |why| Err(BackendError::Unusable(why));
     let best = match capability {
         90 => 90,
         80.. => 80,
-        75.. => 75,
-        _ => return unusable(format!("the card is sm_{capability}, and the CUDA back end needs sm_75 or later")),
+        _ => 75,
     };
     match forced {
         None => Ok(best),
         Some("sm_75") => Ok(75),
         Some("sm_80") if best >= 80 => Ok(80),
         Some("sm_90" | "sm_90a") if best == 90 => Ok(90),
-        Some(name) => unusable(format!(
+        Some(name) => Err(BackendError::Unusable(format!(
             "FERROFUSE_CUDA_ARCH is {name}; it takes sm_75, sm_80 or sm_90a, and this card runs up to sm_{best}"
-        )),
+        ))),
     }
 }
 
@@ -129,8 +128,8 @@ mod tests {
 
     #[test]
     fn a_card_takes_its_best_path_or_an_older_one() {
-        let paths = [70, 75, 86, 90, 120].map(|capability| code_path(capability, None).ok());
-        assert_eq!(paths, [None, Some(75), Some(80), Some(90), Some(80)]);
+        let paths = [75, 86, 90, 120].map(|capability| code_path(capability, None).unwrap());
+        assert_eq!(paths, [75, 80, 90, 80]);
         assert_eq!(code_path(90, Some("sm_75")), Ok(75));
         assert!(code_path(75, Some("sm_80")).is_err());
         assert!(code_path(90, Some("hopper")).unwrap_err().to_string().contains("FERROFUSE_CUDA_ARCH is hopper"));

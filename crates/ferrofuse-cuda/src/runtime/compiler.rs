@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::cache::{Disk, Recent};
-use super::context::{Context, Owned};
+use super::context::{Context, LoadedModule};
 use crate::kernels::PRELUDE;
 use crate::native::nvrtc::Nvrtc;
 
@@ -20,7 +20,7 @@ const STACK_BYTES: usize = 16 << 20;
 
 /// Loaded machine code.
 pub struct Module {
-    pub loaded: Owned,
+    pub loaded: LoadedModule,
     /// The most dynamic shared memory that its functions were allowed so far, by entry.
     pub shared_bytes: Mutex<FxHashMap<&'static str, usize>>,
 }

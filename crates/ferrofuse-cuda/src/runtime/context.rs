@@ -1,29 +1,40 @@
 //! A card's context, and the driver's objects that live in it and are released when dropped.
 
-use std::ffi::c_int;
+use std::ffi::c_void;
+use std::ptr::null_mut;
 
+use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstream_flags, CUstreamCaptureMode};
 use ferrofuse_ir::{BackendError, Result};
 use parking_lot::Mutex;
+use sysinfo::System;
 
-use crate::native::driver::{self, Address, Api, Driver, call};
-use crate::native::{Object, Status};
+use crate::native::bindings::{Object, Status, invoke};
+use crate::native::driver::{Address, Api, Driver, Properties, call};
 
 /// The primary context of a card, held for the rest of the process.
 pub struct Context {
     driver: &'static Driver,
-    object: Object,
+    object: Object<sys::CUcontext>,
+    /// Whether the card's memory is the host's.
+    integrated: bool,
     /// Held while a graph is captured, which waiting for the whole card would break.
     capturing: Mutex<()>,
 }
 
 /// An object of the driver.
-pub struct Owned {
+pub struct Owned<T> {
     context: &'static Context,
-    pub object: Object,
-    destroy: Destructor,
+    object: Object<*mut T>,
+    destroy: unsafe fn(&Api, *mut T) -> Status,
     /// Whether queued work must end before the object goes.
     used_by_work: bool,
 }
+
+pub type Stream = Owned<sys::CUstream_st>;
+pub type Event = Owned<sys::CUevent_st>;
+pub type LoadedModule = Owned<sys::CUmod_st>;
+pub type GraphInstance = Owned<sys::CUgraphExec_st>;
+pub type PinnedMemory = Owned<c_void>;
 
 /// Memory on the card.
 pub struct Allocation {
@@ -31,101 +42,119 @@ pub struct Allocation {
     pub address: Address,
 }
 
-type Destructor = unsafe extern "C" fn(Object) -> Status;
+/// The function that gives an [`Owned`] back to the driver.
+macro_rules! destructor {
+    ($name:ident) => {
+        // SAFETY: an owner calls it once, with its live object.
+        |api, object| unsafe { invoke!(api, $name(object)) }
+    };
+}
 
 impl Context {
-    pub fn retain(driver: &'static Driver, device: c_int) -> Result<&'static Context> {
-        let mut object = Object::NULL;
+    pub fn retain(driver: &'static Driver, card: &Properties) -> Result<&'static Context> {
+        let mut object = null_mut();
         // SAFETY: the pointer is to a live object.
-        unsafe { call!(driver, retain_context(&mut object, device)) }?;
-        Ok(Box::leak(Box::new(Context { driver, object, capturing: Mutex::new(()) })))
+        unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut object, card.device)) }?;
+        let context =
+            Context { driver, object: Object(object), integrated: card.integrated, capturing: Mutex::new(()) };
+        Ok(Box::leak(Box::new(context)))
     }
 
     /// Makes this the calling thread's context.
     pub fn enter(&self) -> Result<&'static Driver> {
         // SAFETY: the context is never released.
-        unsafe { call!(self.driver, set_context(self.object)) }.map(|()| self.driver)
+        unsafe { call!(self.driver, cuCtxSetCurrent(self.object.0)) }.map(|()| self.driver)
     }
 
     /// The free bytes and all bytes of the card's memory.
     pub fn memory(&self) -> Result<(usize, usize)> {
         let (driver, mut free, mut total) = (self.enter()?, 0, 0);
         // SAFETY: the pointers are to live integers.
-        unsafe { call!(driver, memory_info(&mut free, &mut total)) }.map(|()| (free, total))
+        unsafe { call!(driver, cuMemGetInfo_v2(&mut free, &mut total)) }?;
+        if self.integrated {
+            // The driver counts the page cache as used, though the system gives it up for an allocation.
+            let mut system = System::new();
+            system.refresh_memory();
+            free = free.max(system.available_memory() as usize).min(total);
+        }
+        Ok((free, total))
     }
 
     pub fn allocate(&'static self, bytes: usize) -> Result<Allocation> {
         let (driver, mut address) = (self.enter()?, 0);
         // SAFETY: the pointer is to a live integer.
-        match unsafe { (driver.api.allocate)(&mut address, bytes.max(1)) } {
-            driver::OUT_OF_MEMORY => Err(BackendError::OutOfMemory(bytes)),
-            status => driver.check(status, "allocate").map(|()| Allocation { context: self, address }),
+        let status = unsafe { invoke!(driver.api, cuMemAlloc_v2(&mut address, bytes.max(1))) };
+        if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY as Status {
+            return Err(BackendError::OutOfMemory(bytes));
         }
+        driver.check(status, "cuMemAlloc").map(|()| Allocation { context: self, address })
     }
 
     /// Host memory that the card can copy from while the host goes on.
-    pub fn pinned(&'static self, bytes: usize) -> Result<Owned> {
+    pub fn pinned(&'static self, bytes: usize) -> Result<PinnedMemory> {
         // SAFETY: the pointer is to a live object.
-        let create = |api: &Api, out| unsafe { (api.allocate_pinned)(out, bytes, 0) };
-        self.own("allocate_pinned", create, self.driver.api.free_pinned, true)
+        let create = |out| unsafe { call!(self.driver, cuMemHostAlloc(out, bytes, 0)) };
+        self.own(create, destructor!(cuMemFreeHost), true)
     }
 
-    pub fn stream(&'static self) -> Result<Owned> {
+    pub fn stream(&'static self) -> Result<Stream> {
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the pointer is to a live object.
-        let create = |api: &Api, out| unsafe { (api.create_stream)(out, driver::STREAM_NON_BLOCKING) };
-        self.own("create_stream", create, self.driver.api.destroy_stream, false)
+        let create = |out| unsafe { call!(self.driver, cuStreamCreate(out, flags)) };
+        self.own(create, destructor!(cuStreamDestroy_v2), false)
     }
 
     /// An event that marks the work queued on `stream` so far.
-    pub fn mark(&'static self, stream: &Owned) -> Result<Owned> {
+    pub fn mark(&'static self, stream: &Stream) -> Result<Event> {
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: the pointer is to a live object.
-        let create = |api: &Api, out| unsafe { (api.create_event)(out, driver::EVENT_WITHOUT_TIMING) };
-        let event = self.own("create_event", create, self.driver.api.destroy_event, false)?;
+        let create = |out| unsafe { call!(self.driver, cuEventCreate(out, flags)) };
+        let event = self.own(create, destructor!(cuEventDestroy_v2), false)?;
         // SAFETY: both objects are alive.
-        unsafe { call!(self.driver, record_event(event.object, stream.object)) }.map(|()| event)
+        unsafe { call!(self.driver, cuEventRecord(event.raw(), stream.raw())) }.map(|()| event)
     }
 
     /// Blocks until the work that an event marks is done.
-    pub fn wait(&self, event: &Owned) -> Result<()> {
+    pub fn wait(&self, event: &Event) -> Result<()> {
         let driver = self.enter()?;
         // SAFETY: the event is alive.
-        unsafe { call!(driver, wait_for_event(event.object)) }
+        unsafe { call!(driver, cuEventSynchronize(event.raw())) }
     }
 
     /// Loads a whole cubin that NVRTC made.
-    pub fn module(&'static self, cubin: &[u8]) -> Result<Owned> {
+    pub fn module(&'static self, cubin: &[u8]) -> Result<LoadedModule> {
         // SAFETY: the image is complete, so the driver reads nothing beyond it.
-        let create = |api: &Api, out| unsafe { (api.load_module)(out, cubin.as_ptr()) };
-        self.own("load_module", create, self.driver.api.unload_module, true)
+        let create = |out| unsafe { call!(self.driver, cuModuleLoadData(out, cubin.as_ptr().cast())) };
+        self.own(create, destructor!(cuModuleUnload), true)
     }
 
     /// A graph, ready to launch, of what `queue` puts on the stream that it is given.
-    pub fn capture(&'static self, queue: impl FnOnce(Object) -> Result<()>) -> Result<Owned> {
-        let (stream, api) = (self.stream()?, &self.driver.api);
+    pub fn capture(&'static self, queue: impl FnOnce(sys::CUstream) -> Result<()>) -> Result<GraphInstance> {
+        let (stream, mode) = (self.stream()?, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
         let capturing = self.capturing.lock();
         // SAFETY: the stream is alive, and no other thread knows it.
-        unsafe { call!(self.driver, begin_capture(stream.object, driver::CAPTURE_RELAXED)) }?;
-        let queued = queue(stream.object);
+        unsafe { call!(self.driver, cuStreamBeginCapture_v2(stream.raw(), mode)) }?;
+        let queued = queue(stream.raw());
         // SAFETY: the stream is capturing, and the pointer is to a live object.
-        let end = |api: &Api, out| unsafe { (api.end_capture)(stream.object, out) };
-        let graph = self.own("end_capture", end, api.destroy_graph, false);
+        let end = |out| unsafe { call!(self.driver, cuStreamEndCapture(stream.raw(), out)) };
+        let graph = self.own(end, destructor!(cuGraphDestroy), false);
         drop(capturing);
         let graph = queued.and(graph)?;
         // SAFETY: the graph is alive, and the pointer is to a live object.
-        let create = |api: &Api, out| unsafe { (api.instantiate)(out, graph.object, 0) };
-        self.own("instantiate", create, api.destroy_instance, false)
+        let create = |out| unsafe { call!(self.driver, cuGraphInstantiateWithFlags(out, graph.raw(), 0)) };
+        self.own(create, destructor!(cuGraphExecDestroy), false)
     }
 
-    fn own(
+    fn own<T>(
         &'static self,
-        action: &str,
-        create: impl FnOnce(&Api, *mut Object) -> Status,
-        destroy: Destructor,
+        create: impl FnOnce(*mut *mut T) -> Result<()>,
+        destroy: fn(&Api, *mut T) -> Status,
         used_by_work: bool,
-    ) -> Result<Owned> {
-        let (driver, mut object) = (self.enter()?, Object::NULL);
-        driver.check(create(&driver.api, &mut object), action)?;
-        Ok(Owned { context: self, object, destroy, used_by_work })
+    ) -> Result<Owned<T>> {
+        let mut object = null_mut();
+        self.enter()?;
+        create(&mut object)?;
+        Ok(Owned { context: self, object: Object(object), destroy, used_by_work })
     }
 
     /// Releases something once no queued work can use it. A failure of that work shows again at the next wait.
@@ -133,16 +162,23 @@ impl Context {
         let _capturing = self.capturing.lock();
         if let Ok(driver) = self.enter() {
             // SAFETY: the context is current.
-            unsafe { (driver.api.synchronize)() };
+            unsafe { invoke!(driver.api, cuCtxSynchronize()) };
             release(&driver.api);
         }
     }
 }
 
-impl Drop for Owned {
+impl<T> Owned<T> {
+    /// The driver's pointer to it.
+    pub fn raw(&self) -> *mut T {
+        self.object.0
+    }
+}
+
+impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
         // SAFETY: the object is alive, and either no work uses it or the driver keeps it until that work ends.
-        let destroy = |_: &Api| unsafe { (self.destroy)(self.object) };
+        let destroy = |api: &Api| unsafe { (self.destroy)(api, self.raw()) };
         if self.used_by_work {
             self.context.release_when_idle(destroy);
         } else if let Ok(driver) = self.context.enter() {
@@ -154,6 +190,6 @@ impl Drop for Owned {
 impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: the memory is alive and no work uses it any more.
-        self.context.release_when_idle(|api| unsafe { (api.free)(self.address) });
+        self.context.release_when_idle(|api| unsafe { invoke!(api, cuMemFree_v2(self.address)) });
     }
 }

@@ -11,4 +11,6 @@ mod upload;
 pub use card::Card;
 #[cfg(test)]
 pub use compiler::{in_parallel, options};
+#[cfg(all(test, target_os = "linux"))]
+pub use context::Context;
 pub use queue::Queue;

@@ -1,18 +1,19 @@
 //! A plan joined to its machine code, and how one run of it is queued.
 
 use std::ffi::{CString, c_int, c_void};
-use std::ptr::{from_ref, null};
+use std::ptr::{from_ref, null_mut};
 use std::sync::Arc;
 
+use cudarc::driver::sys::{self, CUtensorMapDataType, CUtensorMapSwizzle};
 use ferrofuse_ir::{BackendError, Binding, Handle, Kernel, Launch, Param, Program, Result};
 
 use super::Card;
 use super::compiler::Module;
 use super::context::Allocation;
 use crate::kernels;
-use crate::native::Object;
+use crate::native::bindings::Object;
 use crate::native::cublas::Product;
-use crate::native::driver::{self, Address, Driver, EncodedMap, LaunchConfig, call};
+use crate::native::driver::{Address, Driver, call};
 use crate::plan::{Arg, Dispatch, Place, Plan, Step, TensorMap};
 
 /// A plan whose library products have their algorithms.
@@ -29,13 +30,13 @@ pub struct Linked {
 }
 
 enum Ready {
-    Dispatch { dispatch: Dispatch, function: Object, _module: Arc<Module> },
+    Dispatch { dispatch: Dispatch, function: Object<sys::CUfunction>, _module: Arc<Module> },
     Gemm { product: Product, places: [Place; 3] },
 }
 
 /// A stream, and the memory that its launches share.
 pub struct Lane {
-    pub stream: Object,
+    pub stream: sys::CUstream,
     pub counters: Address,
     /// Set if any of the launches has a library product.
     pub library_workspace: Address,
@@ -54,6 +55,10 @@ enum Encoded {
     Words(Vec<u64>),
     Map(Box<EncodedMap>),
 }
+
+/// A tensor map, with the alignment that CUDA 13 asks for.
+#[repr(C, align(128))]
+struct EncodedMap(sys::CUtensorMap);
 
 impl Prepared {
     pub fn new(card: &Card, kernel: &Kernel) -> Result<Prepared> {
@@ -102,21 +107,21 @@ fn link(card: &Card, mut dispatch: Dispatch, module: Arc<Module>) -> Result<Read
     if x > i32::MAX as usize || y.max(z) > u16::MAX.into() {
         return Err(BackendError::Unsupported(format!("a kernel needs {x} × {y} × {z} blocks, too many for CUDA")));
     }
-    let (driver, mut function) = (card.context.enter()?, Object::NULL);
+    let (driver, mut function) = (card.context.enter()?, null_mut());
     let entry = CString::new(dispatch.entry).unwrap_or_default();
     // SAFETY: the module and the name are alive.
-    unsafe { call!(driver, function(&mut function, module.loaded.object, entry.as_ptr())) }?;
+    unsafe { call!(driver, cuModuleGetFunction(&mut function, module.loaded.raw(), entry.as_ptr())) }?;
     let mut allowances = module.shared_bytes.lock();
     let allowed = allowances.entry(dispatch.entry).or_default();
     if dispatch.shared_bytes > *allowed {
-        let bytes = dispatch.shared_bytes as c_int;
+        let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the function is alive.
-        unsafe { call!(driver, set_function_attribute(function, driver::FUNCTION_DYNAMIC_SHARED_BYTES, bytes)) }?;
+        unsafe { call!(driver, cuFuncSetAttribute(function, attribute, dispatch.shared_bytes as c_int)) }?;
         *allowed = dispatch.shared_bytes;
     }
     drop(allowances);
     dispatch.source = String::new();
-    Ok(Ready::Dispatch { dispatch, function, _module: module })
+    Ok(Ready::Dispatch { dispatch, function: Object(function), _module: module })
 }
 
 impl Linked {
@@ -136,17 +141,22 @@ impl Linked {
             }
             Ready::Dispatch { dispatch, function, .. } => {
                 let args = dispatch.args.iter().map(|arg| addresses.encode(driver, arg)).collect::<Result<Vec<_>>>()?;
-                let pointers: Vec<_> = args.iter().map(Encoded::pointer).collect();
-                let config = LaunchConfig {
-                    grid: dispatch.grid.map(|blocks| blocks as u32),
-                    block: [dispatch.threads as u32, 1, 1],
-                    shared_bytes: dispatch.shared_bytes as u32,
-                    stream: lane.stream,
-                    attributes: &driver::EARLY_START,
-                    attribute_count: card.starts_early.into(),
+                let mut pointers: Vec<_> = args.iter().map(Encoded::pointer).collect();
+                let ([x, y, z], mut attribute) = (dispatch.grid, programmatic_dependent_launch());
+                let config = sys::CUlaunchConfig {
+                    gridDimX: x as u32,
+                    gridDimY: y as u32,
+                    gridDimZ: z as u32,
+                    blockDimX: dispatch.threads as u32,
+                    blockDimY: 1,
+                    blockDimZ: 1,
+                    sharedMemBytes: dispatch.shared_bytes as u32,
+                    hStream: lane.stream,
+                    attrs: &mut attribute,
+                    numAttrs: card.programmatic_dependent_launch.into(),
                 };
                 // SAFETY: as above, and the plan lists the arguments that its function takes.
-                unsafe { call!(driver, launch(&config, *function, pointers.as_ptr(), null())) }
+                unsafe { call!(driver, cuLaunchKernelEx(&config, function.0, pointers.as_mut_ptr(), null_mut())) }
             }
         })
     }
@@ -156,6 +166,14 @@ impl Linked {
         let params = launch.bindings.iter().map(address).collect::<Result<_>>()?;
         Ok(Addresses { params, workspace: launch.workspace.as_ref().map_or(Ok(0), address)?, counters: lane.counters })
     }
+}
+
+/// The attribute that lets a kernel start before the one ahead of it has ended (PDL).
+fn programmatic_dependent_launch() -> sys::CUlaunchAttribute {
+    let mut value = sys::CUlaunchAttributeValue { pad: [0; _] };
+    value.programmaticStreamSerializationAllowed = 1;
+    let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    sys::CUlaunchAttribute { id, pad: [0; _], value }
 }
 
 pub fn address(binding: &Binding) -> Result<Address> {
@@ -187,18 +205,40 @@ impl Addresses {
     }
 
     fn encode_map(&self, driver: &Driver, map: &TensorMap) -> Result<Box<EncodedMap>> {
-        const FETCH_256_BYTES: c_int = 3;
         // Tiles are only copied, so the unsigned type of the same size stands for each.
-        let kind = [0, 1, 2, 4][map.dtype.size().ilog2() as usize];
-        let swizzle = map.swizzle.checked_ilog2().map_or(0, |bits| bits as c_int - 4);
-        let (rank, base) = (map.dims.len().min(5), self.of(map.base));
-        let (dims, strides, tile) = (five(&map.dims), five(&map.strides), five(&map.tile));
-        let (dims, strides, tile, steps) = (dims.as_ptr(), strides.as_ptr(), tile.as_ptr(), [1; 5]);
-        let mut encoded = Box::<EncodedMap>::default();
-        let (out, rank, steps) = (&raw mut *encoded, rank as u32, steps.as_ptr());
+        let kind = match map.dtype.size() {
+            1 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            2 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            4 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+            _ => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT64,
+        };
+        let swizzle = match map.swizzle {
+            32 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_32B,
+            64 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+            128 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            _ => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
+        };
+        let (dims, strides, tile, steps) = (five(&map.dims), five(&map.strides), five(&map.tile), [1; 5]);
+        let mut encoded = Box::new(EncodedMap(sys::CUtensorMap { opaque: [0; _] }));
         // SAFETY: each array has an entry for each of up to five axes.
         unsafe {
-            call!(driver, encode_map(out, kind, rank, base, dims, strides, tile, steps, 0, swizzle, FETCH_256_BYTES, 0))
+            call!(
+                driver,
+                cuTensorMapEncodeTiled(
+                    &mut encoded.0,
+                    kind,
+                    map.dims.len().min(5) as u32,
+                    self.of(map.base) as *mut c_void,
+                    dims.as_ptr(),
+                    strides.as_ptr(),
+                    tile.as_ptr(),
+                    steps.as_ptr(),
+                    sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    swizzle,
+                    sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                    sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+                )
+            )
         }?;
         Ok(encoded)
     }
@@ -213,11 +253,11 @@ impl Encoded {
         match self {
             Encoded::Word(word) => std::slice::from_ref(word),
             Encoded::Words(words) => words,
-            Encoded::Map(map) => &map.0,
+            Encoded::Map(map) => &map.0.opaque,
         }
     }
 
-    fn pointer(&self) -> *const c_void {
-        from_ref(self.words()).cast()
+    fn pointer(&self) -> *mut c_void {
+        from_ref(self.words()).cast_mut().cast()
     }
 }

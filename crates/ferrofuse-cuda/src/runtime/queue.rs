@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use cudarc::driver::sys;
 use ferrofuse_ir::{
     Backend, BackendError, Binding, Capabilities, Fence, Handle, Kernel, Launch, Memory, Program, Recording, Result,
 };
 use parking_lot::Mutex;
 
 use super::Card;
-use super::context::{Allocation, Owned};
+use super::context::{Allocation, Event, GraphInstance, Stream};
 use super::program::{Lane, Linked, address};
 use super::upload::Staging;
 use crate::native::cublas;
@@ -18,9 +19,9 @@ use crate::plan::Plan;
 /// An in-order queue of work on a card.
 pub struct Queue {
     card: &'static Card,
-    stream: Owned,
+    stream: Stream,
     /// Where reads run, so that they need not wait for later work.
-    side_stream: Owned,
+    side_stream: Stream,
     /// Locked while launches are queued, so that those of two threads do not interleave.
     scratch: Mutex<Scratch>,
     staging: Mutex<Staging>,
@@ -35,7 +36,7 @@ struct Scratch {
 
 /// A graph, and everything that it refers to.
 struct Graph {
-    instance: Owned,
+    instance: GraphInstance,
     _held: (Vec<Launch>, Scratch),
 }
 
@@ -44,7 +45,7 @@ impl Queue {
         let (context, bytes) = (card.context, Plan::COUNTERS * size_of::<u32>());
         let (driver, stream, counters) = (context.enter()?, context.stream()?, context.allocate(bytes)?);
         // SAFETY: the allocation has this size.
-        unsafe { call!(driver, fill(counters.address, 0, bytes, stream.object)) }?;
+        unsafe { call!(driver, cuMemsetD8Async(counters.address, 0, bytes, stream.raw())) }?;
         let scratch = Mutex::new(Scratch { counters: Arc::new(counters), library: None });
         Ok(Queue { card, stream, side_stream: context.stream()?, scratch, staging: Mutex::default() })
     }
@@ -57,7 +58,7 @@ impl Queue {
             }
         }
         let library_workspace = scratch.library.as_ref().map_or(0, |memory| memory.address);
-        Ok(Lane { stream: self.stream.object, counters: scratch.counters.address, library_workspace })
+        Ok(Lane { stream: self.stream.raw(), counters: scratch.counters.address, library_workspace })
     }
 
     fn run(&self, launch: &Launch, lane: &Lane) -> Result<()> {
@@ -90,13 +91,13 @@ impl Backend for Queue {
 
     fn read(&self, from: &Binding, after: &Fence, into: &mut [u8]) -> Result<()> {
         from.check_size(into.len())?;
-        let (from, side) = (address(from)?, self.side_stream.object);
+        let (from, side) = (address(from)?, self.side_stream.raw());
         self.wait(after)?;
         let driver = self.card.context.enter()?;
         // SAFETY: both ranges have this length, and the copy ends before `into` is given back.
         unsafe {
-            call!(driver, download(into.as_mut_ptr(), from, into.len(), side))?;
-            call!(driver, wait_for_stream(side))
+            call!(driver, cuMemcpyDtoHAsync_v2(into.as_mut_ptr().cast(), from, into.len(), side))?;
+            call!(driver, cuStreamSynchronize(side))
         }
     }
 
@@ -104,7 +105,7 @@ impl Backend for Queue {
         from.check(bytes).and(to.check(bytes))?;
         let (driver, from, to) = (self.card.context.enter()?, address(from)?, address(to)?);
         // SAFETY: both ranges were checked.
-        unsafe { call!(driver, copy(to, from, bytes, self.stream.object)) }
+        unsafe { call!(driver, cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream.raw())) }
     }
 
     fn compile(&self, kernels: &[&Kernel]) -> Result<Vec<Program>> {
@@ -130,7 +131,7 @@ impl Backend for Queue {
         let (driver, graph) = (self.card.context.enter()?, recording.0.get::<Graph>()?);
         let _scratch = self.scratch.lock();
         // SAFETY: the graph holds the memory and the code that it uses.
-        unsafe { call!(driver, launch_graph(graph.instance.object, self.stream.object)) }
+        unsafe { call!(driver, cuGraphLaunch(graph.instance.raw(), self.stream.raw())) }
     }
 
     fn fence(&self) -> Result<Fence> {
@@ -146,9 +147,9 @@ impl Backend for Queue {
     }
 
     fn follow(&self, _other: &dyn Backend, fence: &Fence) -> Result<()> {
-        let (driver, event) = (self.card.context.enter()?, fence.0.get::<Owned>()?);
+        let (driver, event) = (self.card.context.enter()?, fence.0.get::<Event>()?);
         // SAFETY: the stream and the event are alive.
-        unsafe { call!(driver, follow_event(self.stream.object, event.object, 0)) }
+        unsafe { call!(driver, cuStreamWaitEvent(self.stream.raw(), event.raw(), 0)) }
     }
 
     fn compilations(&self) -> u64 {

@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::thread;
 
+use cudarc::driver::sys;
 use ferrofuse_ir::Result;
 
-use super::context::{Context, Owned};
+use super::context::{Context, Event, PinnedMemory, Stream};
 use crate::native::driver::{Address, call};
 
 /// The driver puts a copy of up to this size into the queue itself, and does not wait.
@@ -17,7 +18,7 @@ const SHARE_BYTES: usize = 4 << 20;
 
 /// Pinned buffers that large copies pass through in turn, each with the event that marks its last use.
 #[derive(Default)]
-pub struct Staging(VecDeque<(Owned, Owned)>);
+pub struct Staging(VecDeque<(PinnedMemory, Event)>);
 
 impl Staging {
     /// Queues a copy. The caller may reuse `bytes` at once.
@@ -27,29 +28,31 @@ impl Staging {
     pub unsafe fn upload(
         &mut self,
         context: &'static Context,
-        stream: &Owned,
+        stream: &Stream,
         to: Address,
         bytes: &[u8],
     ) -> Result<()> {
         let driver = context.enter()?;
         if bytes.len() <= INLINE_BYTES {
             // SAFETY: the driver has read ordinary host memory by the time that it returns.
-            return unsafe { call!(driver, upload(to, bytes.as_ptr(), bytes.len(), stream.object)) };
+            return unsafe {
+                call!(driver, cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), stream.raw()))
+            };
         }
         for (piece, to) in bytes.chunks(BUFFER_BYTES).zip((to..).step_by(BUFFER_BYTES)) {
             let buffer = self.idle_buffer(context)?;
             // SAFETY: the buffer is at least this long, and nothing else uses it until its event has passed.
             unsafe {
-                let staged = std::slice::from_raw_parts_mut(buffer.object.bytes(), piece.len());
+                let staged = std::slice::from_raw_parts_mut(buffer.raw().cast::<u8>(), piece.len());
                 copy_in_parallel(piece, staged);
-                call!(driver, upload(to, staged.as_ptr(), staged.len(), stream.object))?;
+                call!(driver, cuMemcpyHtoDAsync_v2(to, staged.as_ptr().cast(), staged.len(), stream.raw()))?;
             }
             self.0.push_back((buffer, context.mark(stream)?));
         }
         Ok(())
     }
 
-    fn idle_buffer(&mut self, context: &'static Context) -> Result<Owned> {
+    fn idle_buffer(&mut self, context: &'static Context) -> Result<PinnedMemory> {
         let full = self.0.len() == BUFFERS;
         match self.0.pop_front_if(|_| full) {
             Some((buffer, last_use)) => context.wait(&last_use).map(|()| buffer),

@@ -57,21 +57,28 @@ fn left_out<T>(feature: &str) -> BackendResult<T> {
 }
 
 /// The best device, and why each better one that is in the machine cannot be used.
-static BEST: LazyLock<(Device, Vec<Error>)> = LazyLock::new(|| {
+static BEST: LazyLock<(Device, Vec<Error>)> = LazyLock::new(|| first_usable([CUDA, WGPU]));
+
+fn first_usable(families: impl IntoIterator<Item = Gpus>) -> (Device, Vec<Error>) {
     let mut passed_over = Vec::new();
-    for gpus in [CUDA, WGPU].into_iter().filter(|gpus| (gpus.is_likely)()) {
-        let device = match (gpus.list)().as_deref() {
-            Ok([(_, false), ..]) => gpus.device(0),
-            Ok(_) | Err(BackendError::Absent(_)) => continue,
-            Err(error) => Device::new(gpus.name, Err(error.clone().into())),
+    for gpus in families.into_iter().filter(|gpus| (gpus.is_likely)()) {
+        let hardware = match (gpus.list)() {
+            Ok(found) => found.iter().take_while(|(_, software)| !software).count(),
+            Err(BackendError::Absent(_)) => continue,
+            Err(error) => {
+                passed_over.push(error.into());
+                continue;
+            }
         };
-        match device.check() {
-            Ok(()) => return (device, passed_over),
-            Err(error) => passed_over.push(error),
+        for device in (0..hardware).map(|index| gpus.device(index)) {
+            match device.check() {
+                Ok(()) => return (device, passed_over),
+                Err(error) => passed_over.push(error),
+            }
         }
     }
     (Device::cpu(), passed_over)
-});
+}
 
 pub(super) fn default_device() -> Device {
     static DEFAULT: LazyLock<Device> = LazyLock::new(|| match std::env::var_os("FERROFUSE_DEVICE") {
@@ -124,7 +131,7 @@ impl Device {
         INTERPRETER.clone()
     }
 
-    /// The first CUDA device, else the first hardware adapter of wgpu, else the CPU.
+    /// The first CUDA device that can be used, else the first such hardware adapter of wgpu, else the CPU.
     pub fn best() -> Device {
         BEST.0.clone()
     }
@@ -168,5 +175,33 @@ impl FromStr for Device {
             ("interpreter", Ok(0)) => Device::interpreter(),
             _ => bail!(Device, "there is no device called `{name}`: choose auto, cpu, cuda[:N] or wgpu[:N]"),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn auto_goes_on_to_the_next_device_and_says_why() {
+        let without_libraries = Gpus {
+            name: "first",
+            is_likely: || true,
+            list: || Err(BackendError::Unusable("install NVRTC".into())),
+            open: |_| unreachable!(),
+        };
+        let one_of_two = Gpus {
+            name: "second",
+            is_likely: || true,
+            list: || Ok(vec![("old".into(), false), ("new".into(), false)]),
+            open: |index| match index {
+                0 => Err(BackendError::Unusable("it is too old".into())),
+                _ => Ok(Arc::new(Interpreter::new())),
+            },
+        };
+        let (device, passed_over) = first_usable([without_libraries, one_of_two]);
+        assert_eq!(device.to_string(), "second:1");
+        let reasons: Vec<_> = passed_over.iter().map(Error::message).collect();
+        assert_eq!(reasons, ["install NVRTC", "second:0 cannot be used: it is too old"]);
     }
 }
