@@ -14,7 +14,10 @@ use crate::runtime::{in_parallel, options};
 ///
 /// With `FERROFUSE_CUDA_DUMP` naming a folder, each one's source, cubin and resource report are left there.
 pub fn compile(kernels: &[(String, Kernel)], arch: u32) {
-    let nvrtc = Search::usual().first(Component::Nvrtc, 13, Nvrtc::load).unwrap();
+    // A test of one version must not find a newer one elsewhere.
+    let only = |folders| Search { folders: env::split_paths(&folders).collect(), loader: false };
+    let search = env::var_os("FERROFUSE_CUDA_LIBS").map_or_else(Search::usual, only);
+    let nvrtc = search.first(Component::Nvrtc, 13, Nvrtc::load).unwrap();
     let mut sources: Vec<(String, String)> = Vec::new();
     for (name, kernel) in kernels {
         let plan = kernels::plan(kernel, &Target::typical(arch)).unwrap_or_else(|error| panic!("{name}: {error}"));

@@ -1,9 +1,9 @@
 //! Cases that are large enough to reach the paths that the conformance suite's do not.
 
-use ferrofuse_ir::DType::{BF16, F16, F32, I32, I64, U8};
+use ferrofuse_ir::DType::{BF16, F16, F32, I32, I64, U8, U32};
 use ferrofuse_ir::conformance::cases::{Epilogue, MatvecShape, Prologue, matmul_case, rms_norm, softmax};
 use ferrofuse_ir::conformance::{Builder, Case, Fill};
-use ferrofuse_ir::{Access, Anchor, BinaryOp, DType, Format, Layout, ReduceOp, Scatter, Sort};
+use ferrofuse_ir::{Access, Anchor, BinaryOp, DType, Format, Layout, ReduceOp, Scatter, Sort, Value};
 
 /// Wide accesses, along rows and across them, in each way of tiling.
 pub fn bodies() -> Vec<Case> {
@@ -13,6 +13,47 @@ pub fn bodies() -> Vec<Case> {
     let columns = [[4096, 9], [512, 1000], [8, 30_000]];
     cases.extend(columns.map(|shape| normalised(F32, shape, [1, shape[0] as i64])));
     cases
+}
+
+/// Values and indices that come out of many rounds of mixing, as random ones do, stored and followed in each way.
+pub fn hashes() -> Vec<Case> {
+    let stored = |(dtype, length)| {
+        let b = Builder::over(&[length], 0);
+        b.emit(b.cast(dtype, hash(&b, &[1], 256)));
+        b.map(format!("{length} hashes as {dtype}"))
+    };
+    let gathered = |(dtype, index, rows, width)| {
+        let b = Builder::over(&[rows, width], 1);
+        let row = Access::strided(b.input(dtype, 16 * width, Fill::random()), 0, &[0, 1]);
+        let elements = b.load(row.indexed(b.cast(index, hash(&b, &[1, 0], 16)), width as i64, 16));
+        b.emit_rows(b.reduce(ReduceOp::Max, b.cast(F32, elements)));
+        b.map(format!("{rows} rows of {width} {dtype}, gathered by an {index} hash"))
+    };
+    let put = |(dtype, width)| {
+        let b = Builder::over(&[width], 0);
+        let row = Access::strided(b.input(dtype, 16 * width, Fill::random()), 0, &[1]);
+        b.store(row.indexed(hash(&b, &[0], 16), width as i64, 16), b.read(dtype, Fill::random()));
+        b.map(format!("a row of {width} {dtype}, put by a hash"))
+    };
+    let mut cases = Vec::from([(BF16, 64), (F16, 16_385), (BF16, 16_384)].map(stored));
+    cases.extend([(BF16, I32, 8, 1024), (F32, I64, 8, 1024), (BF16, I32, 64, 1024), (F32, I64, 64, 256)].map(gathered));
+    cases.extend([(BF16, 64), (F32, 16_384)].map(put));
+    cases
+}
+
+/// A number below `limit`, a power of two, from 20 rounds like Threefry's over an index with these strides.
+fn hash(b: &Builder, strides: &[i64], limit: u32) -> Value {
+    let word = |value: u32| b.constant(U32, value.into());
+    let mix = |(sum, mixed), round: u32| {
+        let (left, right) = (word(5 + round), word(27 - round));
+        let rotated =
+            b.binary(BinaryOp::Or, b.binary(BinaryOp::Shl, mixed, left), b.binary(BinaryOp::Shr, mixed, right));
+        let sum = b.add(sum, mixed);
+        (sum, b.binary(BinaryOp::Xor, rotated, sum))
+    };
+    let key = b.view(U32, 0, &vec![0; strides.len()], Fill::random());
+    let (_, mixed) = (0..20).fold((key, b.cast(U32, b.index(I32, 1, strides))), mix);
+    b.cast(I32, b.binary(BinaryOp::And, mixed, word(limit - 1)))
 }
 
 fn normalised(dtype: DType, shape: [usize; 2], strides: [i64; 2]) -> Case {

@@ -27,6 +27,12 @@ fn large_bodies() {
 
 #[test]
 #[ignore = "needs a CUDA device"]
+fn hashes() {
+    check(&*open(), &cases::hashes());
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
 fn large_matvecs() {
     check(&*open(), &cases::matvecs());
 }
@@ -104,8 +110,16 @@ fn nvrtc_compiles_the_suite() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn nvrtc_compiles_a_sample_for_older_cards() {
-    for (first, arch) in [(0, 75), (5, 80)] {
+fn nvrtc_compiles_a_sample_for_each_code_path() {
+    for (first, arch) in [(0, 75), (5, 80), (8, 90)] {
         offline::compile(&suite().into_iter().skip(first).step_by(11).collect::<Vec<_>>(), arch);
     }
+}
+
+/// Where this fails, it never ends.
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_finishes_kernels_with_random_numbers() {
+    let kernels: Vec<_> = cases::hashes().into_iter().map(|case| (case.name, case.kernel)).collect();
+    offline::compile(&kernels, 90);
 }

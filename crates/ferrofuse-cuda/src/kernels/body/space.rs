@@ -110,15 +110,6 @@ impl Space {
         matches!(self.expr(value), Expr::Load(access) if access.indirect.is_empty())
     }
 
-    /// The number of ways from a value to those that it is computed from, at any remove.
-    pub fn paths(&self, value: Value) -> u32 {
-        let mut paths: Vec<u32> = Vec::new();
-        for instr in &self.body.instrs[..=value.index()] {
-            paths.push(instr.expr.operands().iter().map(|operand| paths[operand.index()]).fold(1, u32::saturating_add));
-        }
-        paths[value.index()]
-    }
-
     pub fn varies_in_row(&self, value: Value) -> bool {
         self.varying[value.index()] & self.body.row_mask() != 0
     }

@@ -11,10 +11,6 @@ use super::tiling::Vector;
 use super::{Arguments, Space};
 use crate::plan::Arg;
 
-/// For a wide access, NVRTC follows every path through the arithmetic of its address. With more than these, as behind a
-/// random index, the elements are accessed one by one, or compiling would never end.
-const MOST_INDEX_PATHS: u32 = 1024;
-
 /// The text of one function so far.
 pub struct Writer<'a, 'p> {
     pub space: &'a Space,
@@ -104,11 +100,14 @@ impl<'a, 'p> Writer<'a, 'p> {
     }
 
     /// Declares a value and sets each of its elements.
+    ///
+    /// It is assigned, never initialised. NVRTC's front end follows initialisers from one variable to the next along
+    /// every path, and behind a random number there are so many that compiling would never end.
     pub fn define(&mut self, value: Value, expression: &str) {
         let [items, elements] = self.shape(self.space.varying[value.index()]);
         let (declaration, name) = (self.declare(value), self.name(value));
         match items * elements {
-            1 => self.line(format!("{declaration} = {expression};")),
+            1 => self.line(format!("{declaration}; {name} = {expression};")),
             _ => self.line(format!("{declaration}; EACH({items}, {elements}) {name} = {expression};")),
         }
     }
@@ -241,7 +240,6 @@ impl<'a, 'p> Writer<'a, 'p> {
             && access.at.offset % unit == 0
             && access.at.strides.iter().enumerate().all(fits)
             && access.indirect.iter().all(|part| part.stride % unit == 0 && steady(part.index))
-            && access.indirect.iter().all(|part| self.space.paths(part.index) <= MOST_INDEX_PATHS)
     }
 }
 
