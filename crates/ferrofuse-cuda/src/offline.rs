@@ -18,6 +18,10 @@ pub fn compile(kernels: &[(String, Kernel)], arch: u32) {
     let only = |folders| Search { folders: env::split_paths(&folders).collect(), loader: false };
     let search = env::var_os("FERROFUSE_CUDA_LIBS").map_or_else(Search::usual, only);
     let nvrtc = search.first(Component::Nvrtc, 13, Nvrtc::load).unwrap();
+    if !nvrtc.supports(arch) {
+        assert_eq!((&*nvrtc.version, arch), ("12.0", 90), "this is the one pair that no card ever gets");
+        return;
+    }
     let mut sources: Vec<(String, String)> = Vec::new();
     for (name, kernel) in kernels {
         let plan = kernels::plan(kernel, &Target::typical(arch)).unwrap_or_else(|error| panic!("{name}: {error}"));

@@ -44,8 +44,12 @@ impl Nvrtc {
         Ok(Nvrtc { api, version: format!("{major}.{minor}") })
     }
 
-    /// Whether it compiles for this compute capability, given as 10 · major + minor.
+    /// Whether it compiles our kernels for this compute capability, given as 10 · major + minor.
     pub fn supports(&self, capability: u32) -> bool {
+        // 12.0 knows sm_90, but not the `st.async` that its attention kernels use.
+        if capability == 90 && self.version == "12.0" {
+            return false;
+        }
         let mut count = 0;
         // SAFETY: the pointer is to a live integer.
         unsafe { invoke!(self.api, nvrtcGetNumSupportedArchs(&mut count)) };

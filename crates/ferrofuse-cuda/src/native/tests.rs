@@ -188,6 +188,14 @@ fn libraries_that_do_not_know_the_card_are_passed_over() {
 }
 
 #[test]
+fn hopper_needs_nvrtc_12_1() {
+    let machine = Machine::new(Answers { cards: &[89, 90], ..USUAL });
+    let machine = machine.with_nvrtc(TOOLKIT, [12, 0], &[89, 90]).with(TOOLKIT, "libcublasLt.so.12");
+    let libraries = machine.with_nvrtc(PIP, [12, 1], &[89, 90]).libraries();
+    assert_eq!(libraries.into_iter().map(|found| found.unwrap().nvrtc.version).collect::<Vec<_>>(), ["12.0", "12.1"]);
+}
+
+#[test]
 fn each_card_gets_its_own_answer() {
     let machine = Machine::new(Answers { cards: &[61, 120, 86], ..USUAL });
     assert_eq!(machine.complaint(), "Card is sm_61, and the CUDA back end needs sm_75 or later");

@@ -121,5 +121,5 @@ fn nvrtc_compiles_a_sample_for_each_code_path() {
 #[ignore = "needs NVRTC"]
 fn nvrtc_finishes_kernels_with_random_numbers() {
     let kernels: Vec<_> = cases::hashes().into_iter().map(|case| (case.name, case.kernel)).collect();
-    offline::compile(&kernels, 90);
+    offline::compile(&kernels, 80);
 }
