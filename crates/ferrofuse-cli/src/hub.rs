@@ -20,7 +20,7 @@ pub enum Needs {
     Weights,
     /// Those, and a tokenizer.
     Text,
-    /// Weights of any size, and a tokenizer.
+    /// Weights of any size, a tokenizer, and the chat template if there is one.
     Files,
 }
 
@@ -28,6 +28,7 @@ impl Needs {
     pub fn fetch_options(self) -> FetchOptions {
         let mut options = FetchOptions::default();
         (options.check_memory, options.check_tokenizer) = (self != Needs::Files, self != Needs::Weights);
+        options.check_template = self == Needs::Files;
         options
     }
 }

@@ -37,6 +37,9 @@ pub struct ModelArgs {
     /// The folder of a LoRA adapter in PEFT's format
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
+    /// A Jinja chat template to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
     /// The CPU threads to use [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -88,6 +91,7 @@ impl ModelArgs {
         options.context = self.context;
         (options.bits, options.group_size) = (self.bits, self.group_size.unwrap_or(options.group_size));
         options.adapter = self.adapter.clone();
+        options.chat_template = self.chat_template.clone();
         options.dtype = match self.dtype {
             Precision::Auto => None,
             Precision::F32 => Some(DType::F32),

@@ -2,10 +2,8 @@
 
 use std::path::Path;
 
-use crate::checkpoint::{Config, files};
-use crate::{
-    ChatOptions, ChatTemplate, LoadOptions, Message, Model, Result, Sampling, Session, TextStream, Tokenizer, gguf,
-};
+use crate::text::TextFiles;
+use crate::{ChatOptions, ChatTemplate, LoadOptions, Message, Model, Result, Sampling, Session, TextStream, Tokenizer};
 
 /// How a reply is made and when it ends.
 #[derive(Clone, Debug, Default)]
@@ -44,13 +42,16 @@ impl Generator {
     /// Loads the checkpoint in a folder or a GGUF file.
     pub fn load(folder: impl AsRef<Path>, options: &LoadOptions) -> Result<Generator> {
         let folder = folder.as_ref();
-        let (model, tokenizer) = std::thread::scope(|scope| {
-            let tokenizer = scope.spawn(|| Tokenizer::load(folder));
-            (Model::load(folder, options), tokenizer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        let text_files = TextFiles::new(folder, options);
+        let read_text_files = || {
+            let (tokenizer, template) = (Tokenizer::open(&text_files)?, ChatTemplate::open(&text_files)?);
+            text_files.generate_options(&tokenizer, &template).map(|defaults| (tokenizer, template, defaults))
+        };
+        let (model, text) = std::thread::scope(|scope| {
+            let text = scope.spawn(read_text_files);
+            (Model::load(folder, options), text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
-        let (model, tokenizer, template) = (model?, tokenizer?, ChatTemplate::load(folder)?);
-        let mut defaults = read_defaults(folder)?;
-        defaults.end_tokens.extend(template.special_token("eos_token").and_then(|token| tokenizer.token_id(token)));
+        let (model, (tokenizer, template, defaults)) = (model?, text?);
         Ok(Generator { session: Session::new(&model, 1)?, tokenizer, template, defaults })
     }
 
@@ -150,27 +151,4 @@ impl Iterator for Reply<'_> {
         }
         None
     }
-}
-
-fn read_defaults(model: &Path) -> Result<GenerateOptions> {
-    let name = "generation_config.json";
-    let config = Config::from(files::model_object(model, name)?.unwrap_or_default());
-    let path = if gguf::is_file(model) { model.to_owned() } else { model.join(name) };
-    let mut defaults = parse_defaults(&config).map_err(|error| error.in_file(&path))?;
-    defaults.end_tokens.extend(Config::load(model)?.token_ids("eos_token_id")?);
-    Ok(defaults)
-}
-
-fn parse_defaults(config: &Config) -> Result<GenerateOptions> {
-    let plain = Sampling::default();
-    let sampling = Sampling {
-        repetition_penalty: config.optional("repetition_penalty")?.unwrap_or(plain.repetition_penalty),
-        temperature: if config.flag("do_sample")? { config.optional("temperature")?.unwrap_or(1.0) } else { 0.0 },
-        top_k: config.optional::<i64>("top_k")?.and_then(|count| count.try_into().ok()).unwrap_or(plain.top_k),
-        top_p: config.optional("top_p")?.unwrap_or(plain.top_p),
-        min_p: config.optional("min_p")?.unwrap_or(plain.min_p),
-        seed: None,
-    };
-    sampling.check()?;
-    Ok(GenerateOptions { sampling, end_tokens: config.token_ids("eos_token_id")?, ..GenerateOptions::default() })
 }

@@ -43,7 +43,7 @@ mod text;
 pub use cache::{Batch, Cache, CacheSize};
 pub use chat::{ChatFormat, Conversation, Grammar, GrammarCompiler, ReplyParser, ReplyPart, ToolChoice};
 #[doc(hidden)]
-pub use checkpoint::{load_text, shard_names};
+pub use checkpoint::load_text;
 pub use convert::convert;
 pub use engine::{Engine, EngineOptions, EngineStats, Logprobs, Output, Request, RequestId};
 pub use error::{Error, Result};

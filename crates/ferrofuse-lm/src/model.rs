@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use ferrofuse::{Array, Arrays, DType, Device};
 
-use crate::adapter::Adapter;
+use crate::adapter::{self, Adapter};
 use crate::checkpoint::{Config, Tensors};
 use crate::loading::{self, Source};
 use crate::quantization::Scheme;
-use crate::{Decoder, Error, MemoryPlan, Result, Unquantized, memory, models};
+use crate::{Decoder, Error, MemoryPlan, Result, Unquantized, gguf, memory, models};
 
 /// The context of a model whose config names none.
 const DEFAULT_CONTEXT: usize = 2048;
@@ -35,8 +35,11 @@ pub struct LoadOptions {
     pub bits: Option<usize>,
     /// With `bits`, how many weights share a scale; by default 64.
     pub group_size: usize,
-    /// The folder of a LoRA adapter in PEFT's format, to run beside the weights.
+    /// The folder of a LoRA adapter in PEFT's format, to run beside the weights. Its tokenizer, chat template and
+    /// generation config take the place of the model's.
     pub adapter: Option<PathBuf>,
+    /// A file with a Jinja chat template, to use in place of the model's or the adapter's own.
+    pub chat_template: Option<PathBuf>,
 }
 
 impl Default for LoadOptions {
@@ -50,6 +53,7 @@ impl Default for LoadOptions {
             bits: None,
             group_size: 64,
             adapter: None,
+            chat_template: None,
         }
     }
 }
@@ -92,9 +96,9 @@ impl Model {
         Ok(model)
     }
 
-    /// The memory that a run with a full context will need. It reads the config and file headers, and allocates nothing.
+    /// The memory that a run with a full context will need. It loads no weights.
     pub fn plan(path: impl AsRef<Path>, options: &LoadOptions) -> Result<MemoryPlan> {
-        let has_weights = !options.random_weights && Tensors::exist(path.as_ref());
+        let has_weights = !options.random_weights && Tensors::exist(path.as_ref())?;
         let model = Model::unread(path.as_ref(), options, has_weights)?;
         MemoryPlan::new(&model, options.batch, model.context)
     }
@@ -147,10 +151,17 @@ impl Model {
         options.check()?;
         let device = options.device.clone().unwrap_or_else(Device::current);
         device.check()?;
-        let mut config = Config::load(folder)?;
+        let config = Config::load(folder)?;
         let family = models::Family::of(&config)?;
+        adapter::check_is_chosen(folder, options)?;
+        let mut config = family.complete(&config);
         let mut tensors = with_tensors.then(|| device.scope(|| Tensors::open(folder, &config))).transpose()?;
-        let mut adapter = options.adapter.as_ref().map(|folder| device.scope(|| Adapter::open(folder))).transpose()?;
+        if let Some(tensors) = &mut tensors {
+            tensors.skip(|name| family.is_harmless(name));
+            tensors.resolve_head(folder, &mut config)?;
+        }
+        let open = |folder| device.scope(|| Adapter::open(folder, &family));
+        let mut adapter = options.adapter.as_deref().map(open).transpose()?;
         if let Some(adapter) = &mut adapter {
             adapter.provide_head(&mut config, tensors.as_mut())?;
         }
@@ -161,6 +172,9 @@ impl Model {
         }
         let context = options.context.or(config.optional_size("max_position_embeddings")?).unwrap_or(DEFAULT_CONTEXT);
         check_range("the context", context, MAX_CONTEXT)?;
+        if gguf::is_file(folder) {
+            gguf::choose_rope_factors(&mut config, context)?;
+        }
 
         let mut decoder = device.scope(|| family.build(&config, dtype))?;
         decoder.arrays().into_iter().try_for_each(Array::check)?;

@@ -46,7 +46,8 @@ pub fn run(args: Args) -> Result<()> {
 
     let mut options = generator.default_options();
     args.sampling.apply(&mut options.sampling);
-    (options.max_tokens, options.stop) = (args.max_tokens, args.stop);
+    options.max_tokens = args.max_tokens;
+    options.stop.extend(args.stop);
     let context = generator.model().context();
     let mut reply = generator.generate(&prompt, &options)?;
     if args.model.json {

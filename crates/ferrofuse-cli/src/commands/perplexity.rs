@@ -30,7 +30,7 @@ pub fn run(args: Args) -> Result<()> {
     let text = ferrofuse_lm::load_text(&args.file)?;
     let (path, mut load) = args.model.prepare(Needs::Text)?;
     load.context = Some(context);
-    let (model, tokenizer) = (Model::load(&path, &load)?, Tokenizer::load(&path)?);
+    let (model, tokenizer) = (Model::load(&path, &load)?, Tokenizer::load_with(&path, &load)?);
     let tokens = tokenizer.encode(&text)?;
     let start = tokenizer.encode("")?.first().copied().filter(|start| tokens.first() == Some(start));
 

@@ -61,7 +61,7 @@ impl ApiRequest {
     pub fn read(model: &Served, api: Api, body: &[u8]) -> Result<ApiRequest> {
         let mut fields = Fields::parse(body)?;
         let settings = Settings::read(&mut fields, api)?;
-        let (n, stop) = (fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1), stop(&mut fields)?);
+        let (n, mut stop) = (fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1), stop(&mut fields)?);
         let stream = fields.flag("stream")?;
         let include_usage = fields.optional::<Value>("stream_options")?.unwrap_or_default()["include_usage"] == true;
         let (prompts, parser) = match api {
@@ -75,6 +75,7 @@ impl ApiRequest {
             Api::Completions => {
                 let prompts = fields.prompts()?;
                 fields.finish()?;
+                stop.extend(format(model).iter().flat_map(|format| format.stop_strings()).cloned());
                 (completions(model, prompts, n)?, None)
             }
         };

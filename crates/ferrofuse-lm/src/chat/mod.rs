@@ -104,6 +104,7 @@ pub struct ChatFormat {
     template: ChatTemplate,
     /// The model's sampling and end tokens.
     defaults: Request,
+    stop_strings: Vec<String>,
     vocabulary: usize,
     context: usize,
     /// How the template writes calls, if it knows of tools.
@@ -120,6 +121,7 @@ impl ChatFormat {
             tokenizer: generator.tokenizer().clone(),
             template: generator.template().clone(),
             defaults: Request { sampling: options.sampling, end_tokens: options.end_tokens, ..Request::default() },
+            stop_strings: options.stop,
             vocabulary: generator.model().vocabulary(),
             context: generator.model().context(),
             style: CallStyle::of(generator.template()),
@@ -130,6 +132,11 @@ impl ChatFormat {
     /// The model's tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
+    }
+
+    /// The texts that the model's generation config ends every reply at.
+    pub fn stop_strings(&self) -> &[String] {
+        &self.stop_strings
     }
 
     /// A request to continue some tokens, with the model's own sampling and end tokens.
@@ -158,7 +165,7 @@ impl ChatFormat {
         if let Some(rules) = Rules::of(conversation, &self.tokenizer, style, thinking)? {
             request.grammar = Some(rules.compile(self.compiler()?)?);
         }
-        Ok((request, ReplyParser::new(conversation, style, thinking)))
+        Ok((request, ReplyParser::new(conversation, &self.stop_strings, style, thinking)))
     }
 
     /// The ends of a prompt that later ones may write differently, as templates do to drop reasoning: the opening of

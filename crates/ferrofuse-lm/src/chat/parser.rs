@@ -64,7 +64,12 @@ pub struct ReplyParser {
 }
 
 impl ReplyParser {
-    pub(super) fn new(conversation: &Conversation, style: CallStyle, thinking: Thinking) -> ReplyParser {
+    pub(super) fn new(
+        conversation: &Conversation,
+        model_stops: &[String],
+        style: CallStyle,
+        thinking: Thinking,
+    ) -> ReplyParser {
         ReplyParser {
             state: match thinking {
                 Thinking::Never => State::Answer,
@@ -74,7 +79,7 @@ impl ReplyParser {
             held: String::new(),
             after_tag: thinking == Thinking::Begun,
             is_open: true,
-            stops: StopStrings::new(&conversation.stop),
+            stops: StopStrings::new(&[&conversation.stop, model_stops].concat()),
             thinking,
             style,
             tools: conversation.offered().into(),

@@ -11,8 +11,10 @@ use crate::{Error, Result};
 
 /// No real model comes near this size, and the product of two such sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 28;
-/// These describe the whole model, so the outer config decides them.
-const WHOLE_MODEL_FIELDS: [&str; 3] = ["tie_word_embeddings", "dtype", "torch_dtype"];
+/// What a `text_config` takes from the config around it, where it has none of its own.
+const INHERITED: [&str; 2] = ["model_type", "eos_token_id"];
+/// These describe how the whole model is stored, so the outer config decides them.
+const STORAGE: [&str; 5] = ["dtype", "torch_dtype", "quantization", "quantization_config", "transformers_weights"];
 
 /// The fields of a `config.json`, or of an object in one. A field that is `null` counts as absent.
 #[derive(Clone, Debug, Default)]
@@ -24,17 +26,39 @@ impl From<Object> for Config {
     }
 }
 
+impl From<Config> for Object {
+    fn from(config: Config) -> Object {
+        config.0
+    }
+}
+
 impl Config {
-    /// Reads a folder's `config.json`. The fields of a nested `text_config` take the place of the outer ones.
+    /// Reads the text model's config from a folder's `config.json`, or from a GGUF file.
     pub fn load(folder: &Path) -> Result<Config> {
         files::check_is_whole(folder)?;
         let name = "config.json";
-        let outer = Config(files::model_object(folder, name)?.ok_or_else(|| files::lacking(folder, name))?);
-        let mut config = outer.with_nested("text_config")?;
-        let of_whole =
-            |(field, value): &(String, Value)| WHOLE_MODEL_FIELDS.contains(&field.as_str()) && !value.is_null();
-        config.0.extend(outer.0.into_iter().filter(of_whole));
-        Ok(config)
+        Config(files::model_object(folder, name)?.ok_or_else(|| files::lacking(folder, name))?).into_text_config()
+    }
+
+    /// The nested `text_config` with what it needs of these fields, or all of them if there is none.
+    pub fn into_text_config(self) -> Result<Config> {
+        let Some(mut text) = self.optional("text_config")?.map(Config) else { return Ok(self) };
+        text.inherit(&self, &INHERITED);
+        text.0.extend(STORAGE.into_iter().filter_map(|field| Some((field.to_owned(), self.get(field)?.clone()))));
+        // Each of transformers' classes reads one of the two, and fails if it then finds no head.
+        if self.flag("tie_word_embeddings")? {
+            text.set("tie_word_embeddings", true);
+        }
+        Ok(text)
+    }
+
+    /// Takes from `outer` those of some fields that are absent here.
+    pub fn inherit(&mut self, outer: &Config, fields: &[&str]) {
+        for &field in fields {
+            if let (None, Some(value)) = (self.get(field), outer.get(field)) {
+                self.set(field, value.clone());
+            }
+        }
     }
 
     /// The object in `field`, which is empty if there is none.
@@ -42,17 +66,12 @@ impl Config {
         Ok(Config(self.optional(field)?.unwrap_or_default()))
     }
 
-    /// These fields, overlaid with those of the object in `field`.
-    pub fn with_nested(&self, field: &str) -> Result<Config> {
+    /// These fields, and a family's defaults for those that are left out. A `null` stays.
+    pub fn with_defaults(&self, defaults: &[(&str, usize)]) -> Config {
         let mut fields = self.0.clone();
-        fields.extend(self.nested(field)?.0.into_iter().filter(|(_, value)| !value.is_null()));
-        Ok(Config(fields))
-    }
-
-    /// These fields, and a family's default for one that is left out. A `null` stays.
-    pub fn with_default(&self, field: &str, value: impl Into<Value>) -> Config {
-        let mut fields = self.0.clone();
-        fields.entry(field).or_insert(value.into());
+        for &(field, value) in defaults {
+            fields.entry(field).or_insert(value.into());
+        }
         Config(fields)
     }
 
@@ -61,11 +80,18 @@ impl Config {
         self.0.insert(field.to_owned(), value.into());
     }
 
+    /// A field as it is written, unless it is absent.
+    pub fn get(&self, field: &str) -> Option<&Value> {
+        self.0.get(field).filter(|value| !value.is_null())
+    }
+
     /// A field that may be absent.
     pub fn optional<T: DeserializeOwned>(&self, field: &str) -> Result<Option<T>> {
-        let value = self.0.get(field).filter(|value| !value.is_null());
-        let parse = |value| T::deserialize(whole_numbers(value));
-        value.map(parse).transpose().map_err(|error| Error::config(field, format!("has an {error}")))
+        let Some(value) = self.get(field) else { return Ok(None) };
+        if let Some(float) = value[files::FLOAT_TAG].as_str() {
+            return Err(Error::config(field, format!("is {float}, but must be finite")));
+        }
+        T::deserialize(whole_numbers(value)).map(Some).map_err(|error| Error::config(field, format!("has an {error}")))
     }
 
     /// A field that must be there.

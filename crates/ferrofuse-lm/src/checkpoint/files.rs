@@ -1,14 +1,19 @@
-//! Reads a checkpoint's text and JSON files, however an editor saved them.
+//! Reads a checkpoint's text and JSON files, as editors and Python save them.
 
 use std::io::ErrorKind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
+use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 
-use crate::{Error, Result, gguf};
+use crate::{Error, Result, adapter, gguf};
 
 /// A JSON object.
 pub(crate) type Object = Map<String, Value>;
+
+/// The only key of the object that transformers writes for a float that is not finite.
+pub(super) const FLOAT_TAG: &str = "__float__";
 
 /// The text of a file in UTF-8, or in UTF-16 with a byte-order mark. Such a mark is dropped, and line ends stay.
 pub fn load_text(path: impl AsRef<Path>) -> Result<String> {
@@ -19,29 +24,53 @@ pub fn load_text(path: impl AsRef<Path>) -> Result<String> {
 pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
     let bytes = match std::fs::read(path) {
         Ok(bytes) => bytes,
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        Err(error) => return Err(Error::file(path, error)),
+        Err(error) if error.kind() != ErrorKind::NotFound => return Err(Error::file(path, error)),
+        Err(_) if path.is_symlink() => return Err(Error::file(path, "it is a link to a file that is missing")),
+        Err(_) => return Ok(None),
     };
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    // UTF-16 without a mark may pass for UTF-8 that is full of NULs.
-    let text = text.filter(|text| !text.contains('\0'));
-    text.map(Some).ok_or_else(|| Error::file(path, "the text is not valid Unicode, or holds NULs; save it as UTF-8"))
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if let Some(at) = text.find(|letter| letter == '\0' || (is_malformed && letter == char::REPLACEMENT_CHARACTER)) {
+        let line = text[..at].matches('\n').count() + 1;
+        return Err(Error::file(path, format!("line {line}: the text is not UTF-8; save it as UTF-8")));
+    }
+    Ok(Some(text.into_owned()))
 }
 
 /// The object in a JSON file, or `None` if there is no such file.
 pub(crate) fn read_object(path: &Path) -> Result<Option<Object>> {
-    let parse = |text: String| serde_json::from_str(&text);
+    let parse = |text: String| serde_json::from_str(&text).or_else(|_| serde_json::from_str(&tag_floats(&text)));
     read_text(path)?.map(parse).transpose().map_err(|error| Error::file(path, format!("not a JSON object: {error}")))
+}
+
+/// Python writes `NaN` and `Infinity`, which JSON lacks. This spells them as transformers does.
+fn tag_floats(json: &str) -> String {
+    static STRING_OR_FLOAT: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|(-?Infinity|NaN)"#).expect("the pattern is valid"));
+    let tag = |found: &Captures| match found.get(1) {
+        Some(float) => format!(r#"{{"{FLOAT_TAG}": "{}"}}"#, float.as_str()),
+        None => found[0].to_owned(),
+    };
+    STRING_OR_FLOAT.replace_all(json, tag).into_owned()
 }
 
 /// The object in one of a model's JSON files, or what stands for it if the model is a GGUF file.
 pub(crate) fn model_object(model: &Path, name: &str) -> Result<Option<Object>> {
     if gguf::is_file(model) { gguf::json_file(model, name) } else { read_object(&model.join(name)) }
+}
+
+/// The file that [`model_object`] reads.
+pub(crate) fn model_path(model: &Path, name: &str) -> PathBuf {
+    if gguf::is_file(model) { model.to_owned() } else { model.join(name) }
+}
+
+/// Whether a field's value leaves its feature off: `null`, `false`, or an empty list or object.
+pub(crate) fn is_off(value: &Value) -> bool {
+    match value {
+        Value::Null | Value::Bool(false) => true,
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.is_empty(),
+        _ => false,
+    }
 }
 
 /// Fails if a path is one file of a checkpoint rather than its folder.
@@ -54,18 +83,21 @@ pub(crate) fn check_is_whole(model: &Path) -> Result<()> {
     Err(Error::file(model, format!("this is one file of a model; give its folder, {}", folder.display())))
 }
 
-/// The error for a folder that lacks some part of a checkpoint. It may hold a GGUF file instead.
+/// The error for a folder that lacks some part of a checkpoint, with the remedy for what it holds instead.
 pub(crate) fn lacking(folder: &Path, part: &str) -> Error {
-    let remedy = gguf::first_in(folder).map(|file| format!("; to use a GGUF file, give its path, {}", file.display()));
-    Error::file(folder, format!("this folder has no {part}{}", remedy.unwrap_or_default()))
+    let has = |name: &str| folder.join(name).exists();
+    let remedy = match gguf::first_in(folder) {
+        Some(file) => format!("; to use a GGUF file, give its path, {}", file.display()),
+        None if has(adapter::CONFIG_FILE) => "; it holds an adapter, so give that with its base model".to_owned(),
+        None if has("config.json") && (has("pytorch_model.bin") || has("pytorch_model.bin.index.json")) => {
+            "; pickles such as pytorch_model.bin are not read, so save the model as safetensors".to_owned()
+        }
+        None => String::new(),
+    };
+    Error::file(folder, format!("this folder has no {part}{remedy}"))
 }
 
 /// The error for a file that must be there.
 pub(crate) fn missing(path: &Path) -> Error {
     Error::file(path, "the file is missing")
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).map(|decoded| decoded.ok()).collect()
 }

@@ -2,11 +2,13 @@
 
 mod config;
 pub(crate) mod files;
+mod head;
 mod rope;
+mod shards;
 mod tensors;
 
 pub(crate) use config::Config;
 pub use files::load_text;
-pub(crate) use rope::read_rope;
-pub use tensors::shard_names;
-pub(crate) use tensors::{INDEX, NESTED_PREFIX, SINGLE_FILE, Tensors};
+pub(crate) use rope::{MAX_HEAD_SIZE, Rotated, read_rope};
+pub(crate) use shards::{INDEX, NESTED_PREFIX, SINGLE_FILE, choose_shards, shard_name, text_model_name};
+pub(crate) use tensors::Tensors;

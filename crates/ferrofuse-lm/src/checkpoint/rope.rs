@@ -3,23 +3,41 @@
 use ferrofuse::fast::{RopeOptions, RopeScaling, YarnOptions};
 
 use super::Config;
+use super::files::Object;
 use crate::{Error, Result};
 
+pub(crate) const MAX_HEAD_SIZE: usize = 4096;
 const DEFAULT_BASE: f32 = 10_000.0;
-/// The objects that may describe the rotation. Where both do, the first one wins.
-const SECTIONS: [&str; 2] = ["rope_scaling", "rope_parameters"];
+const BASE: &str = "rope_theta";
+const FRACTION: &str = "partial_rotary_factor";
+const TRAINED: &str = "original_max_position_embeddings";
+
+/// Which channels of a head a family rotates.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Rotated {
+    All,
+    /// The first `partial_rotary_factor` of them, or this share if the config has none.
+    Share(f32),
+}
 
 /// The rotation of heads with `head_size` channels.
-pub(crate) fn read_rope(config: &Config, head_size: usize) -> Result<RopeOptions> {
-    let kind = kind(config)?;
-    let config = SECTIONS.iter().rev().try_fold(config.clone(), |config, section| config.with_nested(section))?;
-    let fraction = config.positive("partial_rotary_factor")?.unwrap_or(1.0);
+pub(crate) fn read_rope(config: &Config, head_size: usize, rotated: Rotated) -> Result<RopeOptions> {
+    let config = parameters(config)?;
+    let kind: String = config.optional("rope_type")?.or(config.optional("type")?).unwrap_or("default".to_owned());
+    let fraction = match (rotated, config.positive(FRACTION)?) {
+        (Rotated::Share(default), given) => given.unwrap_or(default),
+        (Rotated::All, Some(given)) if kind == "proportional" => given,
+        (Rotated::All, Some(given)) if given != 1.0 && kind != "default" => {
+            return Err(Error::config(FRACTION, format!("is {given}, but this family rotates whole heads")));
+        }
+        (Rotated::All, _) => 1.0,
+    };
     let dims = if kind == "proportional" { head_size } else { (head_size as f32 * fraction) as usize };
     if dims == 0 || dims > head_size || !dims.is_multiple_of(2) {
         let problem = format!("is {head_size}, of which {dims} channels would be rotated; they must form pairs");
         return Err(Error::config("head_dim", problem));
     }
-    let base = config.positive("rope_theta")?.unwrap_or(DEFAULT_BASE);
+    let base = config.positive(BASE)?.unwrap_or(DEFAULT_BASE);
     let options = RopeOptions::new(dims, base).scaling(scaling(&config, &kind, fraction)?);
     options.check().map_err(|error| Error::config("rope_type", format!("is `{kind}`, and {}", error.message())))?;
     if kind == "longrope" && is_fixed(&config)? {
@@ -28,26 +46,39 @@ pub(crate) fn read_rope(config: &Config, head_size: usize) -> Result<RopeOptions
     Ok(options)
 }
 
+/// The rotation's fields as transformers gathers them: those of `rope_scaling`, or else of `rope_parameters`, and a
+/// few from the top level.
+fn parameters(config: &Config) -> Result<Config> {
+    let scaling: Object = config.optional("rope_scaling")?.unwrap_or_default();
+    let section = if scaling.is_empty() { "rope_parameters" } else { "rope_scaling" };
+    let fields: Object = config.optional(section)?.unwrap_or_default();
+    if let Some(kind) = fields.keys().find(|key| key.ends_with("_attention")) {
+        return Err(Error::config(section, format!("has an entry for `{kind}`, but this family has one rotation")));
+    }
+    let mut gathered = Config::from(fields);
+    gathered.inherit(config, &[BASE, FRACTION, "max_position_embeddings"]);
+    if let Some(trained) = config.optional_size(TRAINED)? {
+        gathered.set(TRAINED, trained);
+    }
+    // transformers would fall back to the default base here, which ruins the model.
+    let hidden_base = config.nested("rope_parameters")?.positive(BASE)?.filter(|&base| base != DEFAULT_BASE);
+    if let (Some(base), None) = (hidden_base, gathered.positive(BASE)?) {
+        let problem = format!("replaces `rope_parameters`, and lacks its `{BASE}` of {base}; add that to it");
+        return Err(Error::config("rope_scaling", problem));
+    }
+    Ok(gathered)
+}
+
 /// Whether LongRoPE is one set of factors at every length, as in a GGUF file of Llama 3.
 fn is_fixed(config: &Config) -> Result<bool> {
     let factors = |field| config.required::<Vec<f32>>(field);
     Ok(factors("short_factor")? == factors("long_factor")? && config.positive("attention_factor")? == Some(1.0))
 }
 
-fn kind(config: &Config) -> Result<String> {
-    for section in SECTIONS {
-        let section = config.nested(section)?;
-        if let Some(kind) = section.optional("rope_type")?.or(section.optional("type")?) {
-            return Ok(kind);
-        }
-    }
-    Ok("default".to_owned())
-}
-
 fn scaling(config: &Config, kind: &str, fraction: f32) -> Result<Option<RopeScaling>> {
     let number = |field| config.positive(field)?.ok_or_else(|| Error::config(field, "is missing"));
     let longest = || config.size("max_position_embeddings");
-    let trained = || config.optional_size("original_max_position_embeddings")?.map_or_else(longest, Ok);
+    let trained = || config.optional_size(TRAINED)?.map_or_else(longest, Ok);
     let stretch =
         || config.positive("factor")?.map_or_else(|| Ok::<_, Error>(longest()? as f32 / trained()? as f32), Ok);
     let attention_factor = config.positive("attention_factor")?;
@@ -73,9 +104,15 @@ fn scaling(config: &Config, kind: &str, fraction: f32) -> Result<Option<RopeScal
 }
 
 fn yarn(config: &Config) -> Result<YarnOptions> {
-    let mscale = |field| config.optional(field).map(Option::unwrap_or_default);
-    let mut options = YarnOptions::new().mscale(mscale("mscale")?, mscale("mscale_all_dim")?);
-    options = config.positive("beta_fast")?.into_iter().fold(options, YarnOptions::beta_fast);
-    options = config.positive("beta_slow")?.into_iter().fold(options, YarnOptions::beta_slow);
+    // To transformers, a 0 in any of these is the same as none.
+    let given = |field| Ok::<_, Error>(config.optional::<f32>(field)?.filter(|&value| value != 0.0));
+    let (mscale, mscale_all_dim) = (given("mscale")?.unwrap_or(0.0), given("mscale_all_dim")?.unwrap_or(0.0));
+    let mut options = YarnOptions::new().mscale(mscale, mscale_all_dim);
+    if let Some(turns) = given("beta_fast")? {
+        options = options.beta_fast(turns);
+    }
+    if let Some(turns) = given("beta_slow")? {
+        options = options.beta_slow(turns);
+    }
     Ok(options.truncate(config.optional("truncate")?.unwrap_or(true)))
 }

@@ -10,7 +10,7 @@ use crate::quantization::Scheme;
 use crate::{Model, Result};
 
 /// These describe how the source was stored.
-const OUTDATED: [&str; 3] = ["quantization", "quantization_config", "torch_dtype"];
+const OUTDATED: [&str; 4] = ["quantization", "quantization_config", "torch_dtype", "transformers_weights"];
 /// These are looked for outside a `text_config`.
 const OUTER: [&str; 3] = ["architectures", "bos_token_id", "eos_token_id"];
 

@@ -9,8 +9,15 @@ use crate::{Error, Result};
 /// Starts the name of a hidden folder that a model is written to first.
 const DRAFT: &str = ".converting-";
 
-/// Fails unless `out` is new, or holds nothing but the drafts of conversions that were killed.
+/// Fails unless `out` is new, or holds nothing but the drafts of conversions that were killed, and is named as a
+/// folder is.
 pub(super) fn check(out: &Path) -> Result<()> {
+    let extension = out.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    if ["gguf", "safetensors"].contains(&extension.as_str()) {
+        let problem =
+            format!("a converted model is a folder of safetensors, not a .{extension} file; choose another name");
+        return Err(Error::file(out, problem));
+    }
     let is_draft = |entry: DirEntry| entry.file_name().to_string_lossy().starts_with(DRAFT);
     let is_empty = fs::read_dir(out).is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(is_draft)));
     if out.symlink_metadata().is_ok() && !is_empty {

@@ -12,21 +12,19 @@ use ferrofuse_nn::{Linear, Module, Weight};
 use serde_json::{Value, json};
 
 use crate::checkpoint::files::Object;
-use crate::checkpoint::{INDEX, NESTED_PREFIX, SINGLE_FILE};
+use crate::checkpoint::{INDEX, NESTED_PREFIX, SINGLE_FILE, shard_name};
 use crate::quantization::Scheme;
-use crate::{Decoder, Error, LoadOptions, Model, Result, gguf, memory};
+use crate::text::TextFiles;
+use crate::{Decoder, Error, LoadOptions, Model, Result, memory};
 
 /// A file is closed once it has this many bytes, so no more than that and one tensor is in memory.
 const SHARD_BYTES: usize = 1 << 29;
-const JSON_FILES: [&str; 4] =
-    ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"];
-const OTHER_FILES: [&str; 4] = ["chat_template.jinja", "tokenizer.model", "vocab.json", "merges.txt"];
 
 /// Named arrays that are computed together.
 type Tensor = Vec<(String, Array)>;
 
 /// Writes the model at `source` to the folder `out`, in `options.bits` bits or, without that, with dense weights.
-/// An `options.adapter` is merged into them.
+/// An `options.adapter` is merged into them, and the folder gets the tokenizer and the template that would run.
 ///
 /// `out` must be new or empty, and gets all of the model or nothing. `progress` gets the bytes done and their total,
 /// and may break off, which gives [`Error::Stopped`]. Returns that total.
@@ -41,12 +39,13 @@ pub fn convert(
     let scheme = Scheme::asked(options)?;
     let model = Model::unread(source, &LoadOptions { bits: None, ..options.clone() }, true)?;
     let config = config::new(source, &model, scheme)?;
+    let text_files = TextFiles::new(source, options).export()?;
     let tensors = tensors(&merged(model.decoder(), scheme)?, scheme, &config);
     drop(model);
 
     destination::fill(&out, |folder| {
         write_json(&folder.join("config.json"), config.into())?;
-        copy_text_files(source, folder)?;
+        text_files.iter().try_for_each(|(name, bytes)| write(&folder.join(name), bytes))?;
         write_tensors(folder, tensors, &mut progress)
     })
 }
@@ -122,8 +121,7 @@ fn write_tensors(
 
     let (count, mut done, mut index) = (shards.len(), 0, Object::new());
     for (number, shard) in (1..).zip(shards) {
-        let file =
-            if count == 1 { SINGLE_FILE.to_owned() } else { format!("model-{number:05}-of-{count:05}.safetensors") };
+        let file = if count == 1 { SINGLE_FILE.to_owned() } else { shard_name(number, count) };
         for tensor in &shard {
             eval(&arrays(tensor))?;
             done += memory::bytes(&arrays(tensor));
@@ -144,25 +142,13 @@ fn arrays(tensor: &Tensor) -> Vec<&Array> {
     tensor.iter().map(|(_, array)| array).collect()
 }
 
-fn copy_text_files(source: &Path, folder: &Path) -> Result<()> {
-    if gguf::is_file(source) {
-        let write =
-            |name| gguf::json_file(source, name)?.map_or(Ok(()), |json| write_json(&folder.join(name), json.into()));
-        return JSON_FILES.into_iter().try_for_each(write);
-    }
-    for name in JSON_FILES.into_iter().chain(OTHER_FILES).filter(|name| source.join(name).is_file()) {
-        let bytes = fs::read(source.join(name)).map_err(|error| Error::file(&source.join(name), error))?;
-        write(&folder.join(name), &bytes)?;
-    }
-    Ok(())
-}
-
 fn write_json(path: &Path, value: Value) -> Result<()> {
     write(path, format!("{value:#}\n").as_bytes())
 }
 
 fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     let attempt = || {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
         let mut file = fs::File::create_new(path)?;
         std::io::Write::write_all(&mut file, bytes).and_then(|()| file.sync_all())
     };

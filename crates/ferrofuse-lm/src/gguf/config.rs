@@ -2,13 +2,12 @@
 
 use std::path::Path;
 
-use ferrofuse::DType;
 use ferrofuse::io::Gguf;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{Metadata, object};
-use crate::checkpoint::Config;
+use super::{Metadata, object, rope};
 use crate::checkpoint::files::Object;
+use crate::checkpoint::{Config, MAX_HEAD_SIZE};
 use crate::{Error, Result};
 
 /// Each architecture, with its `model_type`.
@@ -31,7 +30,6 @@ const SIZES: &[(&str, &str)] = &[
     ("attention.head_count_kv", "num_key_value_heads"),
     ("attention.key_length", "head_dim"),
     ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
-    ("rope.freq_base", "rope_theta"),
     ("expert_count", "num_experts"),
     ("expert_used_count", "num_experts_per_tok"),
     ("expert_feed_forward_length", "moe_intermediate_size"),
@@ -43,18 +41,11 @@ const SIZES: &[(&str, &str)] = &[
     ("ssm.time_step_rank", "linear_num_value_heads"),
 ];
 
-const SCALING: &[(&str, &str)] = &[
-    ("type", "rope_type"),
-    ("factor", "factor"),
-    ("original_context_length", "original_max_position_embeddings"),
-    ("yarn_attn_factor", "attention_factor"),
-    ("yarn_beta_fast", "beta_fast"),
-    ("yarn_beta_slow", "beta_slow"),
-    ("yarn_truncate", "truncate"),
-];
-
 pub(super) fn read(path: &Path, gguf: &Gguf) -> Result<Object> {
     let metadata = Metadata { path, values: &gguf.metadata };
+    if metadata.text("general.type") == Some("adapter") {
+        return Err(Error::file(path, "this is an adapter, not a model; adapters are read in PEFT's format only"));
+    }
     let key = "general.architecture";
     let name = metadata.text(key).ok_or_else(|| metadata.error(key, "is missing"))?;
     let Some((_, model_type)) = ARCHITECTURES.iter().find(|(known, _)| *known == name) else {
@@ -63,11 +54,10 @@ pub(super) fn read(path: &Path, gguf: &Gguf) -> Result<Object> {
     };
     let mut fields = metadata.fields(name, SIZES)?;
     let (sizes, integer) = (Config::from(fields.clone()), |key: &str| metadata.integer(&format!("{name}.{key}")));
-    if name == "llama" && integer("expert_count").is_some_and(|count| count > 0) {
-        return Err(Error::Unsupported("Llama with experts is not supported".to_owned()));
-    }
-    if gguf.metadata.contains_key("prism.hadamard.version") {
-        return Err(Error::Unsupported("weights with a Hadamard transform folded in are not supported".to_owned()));
+
+    check_supported(metadata, name)?;
+    for (field, size) in default_sizes(&sizes)? {
+        fields.entry(field).or_insert(size.into());
     }
 
     let has = |tensor: &str| gguf.arrays.contains_key(tensor) || gguf.quantized.contains_key(tensor);
@@ -75,13 +65,15 @@ pub(super) fn read(path: &Path, gguf: &Gguf) -> Result<Object> {
     let layers = (sizes.size("num_hidden_layers")? as i64).saturating_sub(integer("nextn_predict_layers").unwrap_or(0));
     let with = |tensor: &str, layer: i64| has(&format!("blk.{layer}.{tensor}"));
     let present = || (0..layers).take_while(|&layer| with("attn_norm.weight", layer));
+    let has_bias =
+        |stems: &[&str]| present().any(|layer| stems.iter().any(|stem| with(&format!("{stem}.bias"), layer)));
     fields.extend(object(json!({
         "model_type": model_type,
         "num_hidden_layers": layers,
         "vocab_size": vocabulary(gguf)?,
         "tie_word_embeddings": !has("output.weight"),
-        "attention_bias": present().any(|layer| with("attn_q.bias", layer) || with("attn_qkv.bias", layer)),
-        "mlp_bias": with("ffn_up.bias", 0),
+        "attention_bias": has_bias(&["attn_q", "attn_k", "attn_v", "attn_qkv", "attn_output"]),
+        "mlp_bias": has_bias(&["ffn_gate", "ffn_up", "ffn_down"]),
     })));
     if fields.contains_key("num_experts") {
         let dense: Vec<i64> = present().filter(|&layer| !with("ffn_gate_inp.weight", layer)).collect();
@@ -94,22 +86,38 @@ pub(super) fn read(path: &Path, gguf: &Gguf) -> Result<Object> {
             "layer_types": present().map(kind).collect::<Vec<_>>(),
         })));
     }
-    if let Some(rotated) = integer("rope.dimension_count") {
-        let share = sizes.size("hidden_size")? / sizes.size("num_attention_heads")?;
-        let head_size = sizes.optional_size("head_dim")?.unwrap_or(share);
-        // The size is rounded down from this, so a share that a float cannot hold must not fall short.
-        let fraction = (rotated as f32 / head_size as f32).min(1.0);
-        let exact = (head_size as f32 * fraction) as i64 == rotated;
-        fields.insert("partial_rotary_factor".to_owned(), json!(if exact { fraction } else { fraction.next_up() }));
-    }
-    fields.insert("rope_scaling".to_owned(), scaling(metadata, name, gguf)?);
-    // Other programs that read a converted config look for these here alone.
-    let mut rotation = object(fields["rope_scaling"].clone());
-    rotation.entry("rope_type").or_insert("default".into());
-    let shared = ["rope_theta", "partial_rotary_factor"];
-    rotation.extend(shared.into_iter().filter_map(|field| Some((field.to_owned(), fields.get(field)?.clone()))));
-    fields.insert("rope_parameters".to_owned(), rotation.into());
+    let head_size = Config::from(fields.clone()).size_up_to("head_dim", MAX_HEAD_SIZE)?;
+    fields.extend(rope::fields(metadata, name, head_size, gguf)?);
     Ok(fields)
+}
+
+/// Fails on a key that would make llama.cpp compute something else than the family here does.
+fn check_supported(metadata: Metadata, architecture: &str) -> Result<()> {
+    let key = |name: &str| format!("{architecture}.{name}");
+    if architecture == "llama" && metadata.integer(&key("expert_count")).is_some_and(|count| count > 0) {
+        return Err(Error::Unsupported("Llama with experts is not supported".to_owned()));
+    }
+    if metadata.values.contains_key("prism.hadamard.version") {
+        return Err(Error::Unsupported("weights with a Hadamard transform folded in are not supported".to_owned()));
+    }
+    if metadata.flag(&key("attention.causal")) == Some(false) {
+        return Err(metadata.error(&key("attention.causal"), "is false, and only causal attention is supported"));
+    }
+    if metadata.integer(&key("expert_group_count")).is_some_and(|count| count > 1) {
+        return Err(metadata.error(&key("expert_group_count"), "is above 1, and experts in groups are not supported"));
+    }
+    Ok(())
+}
+
+/// What llama.cpp takes for the sizes that a file leaves out. transformers' defaults are others.
+fn default_sizes(sizes: &Config) -> Result<Vec<(&'static str, usize)>> {
+    let heads = sizes.size("num_attention_heads")?;
+    let mut defaults = vec![("num_key_value_heads", heads), ("head_dim", sizes.size("hidden_size")? / heads)];
+    let count = |field| sizes.optional::<usize>(field).map(|count| count.filter(|&count| count > 0));
+    if let (Some(hidden), Some(active)) = (count("intermediate_size")?, count("num_experts_per_tok")?) {
+        defaults.extend([("moe_intermediate_size", hidden / active), ("shared_expert_intermediate_size", hidden)]);
+    }
+    Ok(defaults)
 }
 
 /// The rows of the embedding.
@@ -120,24 +128,4 @@ fn vocabulary(gguf: &Gguf) -> Result<usize> {
         (_, Some(array)) => Ok(array.check().map(|()| array.dim(0))?),
         _ => Err(Error::tensor(name, "is missing from the file")),
     }
-}
-
-/// Stored factors divide the frequencies, which is what LongRoPE does. Else the metadata may name a scaling.
-fn scaling(metadata: Metadata, architecture: &str, gguf: &Gguf) -> Result<Value> {
-    let factors =
-        |name: &str| gguf.arrays.get(name).map(|factors| factors.astype(DType::F32).to_vec::<f32>()).transpose();
-    let mut fields = metadata.fields(&format!("{architecture}.rope.scaling"), SCALING)?;
-    if let Some(factors) = factors("rope_freqs.weight")? {
-        let each = json!({"short_factor": factors, "long_factor": factors, "factor": 1.0, "attention_factor": 1.0});
-        fields = object(each);
-        fields.insert("rope_type".to_owned(), "longrope".into());
-        fields.extend(metadata.fields(architecture, &[("context_length", "original_max_position_embeddings")])?);
-    } else if let (Some(short), Some(long)) =
-        (factors("rope_factors_short.weight")?, factors("rope_factors_long.weight")?)
-    {
-        fields.extend(object(json!({"rope_type": "longrope", "short_factor": short, "long_factor": long})));
-        fields
-            .extend(metadata.fields(&format!("{architecture}.rope.scaling"), &[("attn_factor", "attention_factor")])?);
-    }
-    Ok(if fields.get("rope_type").is_none_or(|kind| kind == "none") { Value::Null } else { fields.into() })
 }

@@ -44,7 +44,5 @@ fn is_recurrent(config: &Config, layer: usize) -> Result<bool> {
 
 /// The rows of an attention layer's keys, and of its values.
 fn key_rows(config: &Config) -> Result<usize> {
-    let heads = config.size("num_attention_heads")?;
-    let head_size = config.optional_size("head_dim")?.unwrap_or(config.size("hidden_size")? / heads);
-    Ok(config.optional_size("num_key_value_heads")?.unwrap_or(heads) * head_size)
+    Ok(config.size("num_key_value_heads")? * config.size("head_dim")?)
 }

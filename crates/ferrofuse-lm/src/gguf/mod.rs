@@ -1,9 +1,13 @@
 //! Presents a GGUF file as the checkpoint that it was converted from: its JSON files, and its tensors by their old names.
 
 mod config;
+mod generation;
 mod joined;
+mod pre_tokenizers;
+mod rope;
 mod tensors;
-mod text;
+mod tokenizer;
+mod vocabulary;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -12,7 +16,9 @@ use ferrofuse::Device;
 use ferrofuse::io::{self, GgufValue};
 use serde_json::Value;
 
+pub(crate) use self::rope::choose_rope_factors;
 pub(crate) use self::tensors::read_tensors;
+use self::vocabulary::Vocabulary;
 use crate::checkpoint::files::Object;
 use crate::{Error, Result};
 
@@ -35,11 +41,18 @@ pub(crate) fn json_file(path: &Path, name: &str) -> Result<Option<Object>> {
     let metadata = || io::load_gguf_metadata(path);
     Ok(Some(match name {
         "config.json" => config::read(path, &Device::cpu().scope(|| io::load_gguf(path))?)?,
-        "generation_config.json" => text::generation_config(Metadata { path, values: &metadata()? })?,
-        "tokenizer.json" => text::tokenizer(Metadata { path, values: &metadata()? })?,
-        "tokenizer_config.json" => text::tokenizer_config(Metadata { path, values: &metadata()? })?,
+        "generation_config.json" => generation::config(Metadata { path, values: &metadata()? })?,
+        "tokenizer.json" => tokenizer::describe(Metadata { path, values: &metadata()? })?,
+        "tokenizer_config.json" => tokenizer::config(Metadata { path, values: &metadata()? })?,
         _ => return Ok(None),
     }))
+}
+
+/// The token that llama.cpp starts each prompt with, if it does.
+pub(crate) fn start_token(path: &Path) -> Result<Option<String>> {
+    let values = io::load_gguf_metadata(path)?;
+    let vocabulary = Vocabulary::read(Metadata { path, values: &values })?;
+    Ok(vocabulary.start().map(|(_, token)| token.to_owned()))
 }
 
 /// A file's keys and values.
@@ -73,6 +86,14 @@ impl<'a> Metadata<'a> {
         self.values.get(key)?.as_integer()
     }
 
+    fn number(self, key: &str) -> Option<f64> {
+        match *self.values.get(key)? {
+            GgufValue::Float(float) => Some(float),
+            GgufValue::Integer(integer) => Some(integer as f64),
+            _ => None,
+        }
+    }
+
     fn flag(self, key: &str) -> Option<bool> {
         if let Some(&GgufValue::Bool(flag)) = self.values.get(key) { Some(flag) } else { None }
     }
@@ -86,7 +107,10 @@ impl<'a> Metadata<'a> {
                 GgufValue::Integer(integer) => Value::from(*integer),
                 GgufValue::Float(float) => Value::from(*float),
                 GgufValue::String(text) => Value::from(text.as_str()),
-                _ => return Some(Err(self.error(&key, "is a list, and only one value for all layers is supported"))),
+                GgufValue::Integers(layers) if layers.iter().all(|&size| size == layers[0]) => {
+                    Value::from(*layers.first()?)
+                }
+                _ => return Some(Err(self.error(&key, "differs between layers, which is not supported"))),
             };
             Some(Ok((field.to_owned(), value)))
         };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ferrofuse::{Array, DType, Tree, io};
 use ferrofuse_nn::Weight;
 
-use super::joined;
+use super::{joined, rope};
 use crate::Result;
 use crate::checkpoint::Config;
 
@@ -47,13 +47,18 @@ const LAYER_NAMES: &[(&str, &str)] = &[
 
 /// The tensors of a file with this config. The norms of a hybrid model still have 1 added.
 pub(crate) fn read_tensors(path: &Path, config: &Config) -> Result<HashMap<String, Weight>> {
-    let io::Gguf { arrays, quantized, .. } = io::load_gguf(path)?;
+    let io::Gguf { metadata, mut arrays, quantized, .. } = io::load_gguf(path)?;
+    // These are part of the config.
+    arrays.retain(|name, _| !rope::FACTORS.contains(&name.as_str()));
+    let architecture = metadata.get("general.architecture").and_then(io::GgufValue::as_str).unwrap_or_default();
+    let blocks = metadata.get(&format!("{architecture}.block_count")).and_then(io::GgufValue::as_integer).unwrap_or(0);
     let dense = arrays.into_iter().map(|(name, array)| (name, Weight::from(array)));
     let (layers, mut tensors) = (config.size("num_hidden_layers")?, HashMap::new());
     for (name, tensor) in dense.chain(quantized.into_iter().map(|(name, packed)| (name, packed.into()))) {
         let in_layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.'));
         match in_layer.and_then(|(layer, part)| Some((layer.parse::<usize>().ok()?, part))) {
-            Some((layer, _)) if layer >= layers => {}
+            // The blocks after the layers are for multi-token prediction.
+            Some((layer, _)) if (layers..blocks as usize).contains(&layer) => {}
             Some((layer, part)) => {
                 tensor.check()?;
                 for (part, tensor) in joined::split(layer, part, tensor, config)? {
@@ -75,12 +80,9 @@ fn renamed(name: &str, names: &[(&str, &str)]) -> String {
 /// What one tensor of a layer was before it was converted.
 fn restored(part: &str, tensor: Weight, config: &Config) -> Result<(String, Weight)> {
     let (name, stem) = (renamed(part, LAYER_NAMES), part.split('.').next().unwrap_or(part));
-    let query_heads = || config.size("num_attention_heads");
     let tensor = match stem {
-        "attn_q" if is_llama(config)? => unpaired(tensor, query_heads()?),
-        "attn_k" if is_llama(config)? => {
-            unpaired(tensor, config.optional_size("num_key_value_heads")?.map_or_else(query_heads, Ok)?)
-        }
+        "attn_q" if is_llama(config)? => unpaired(tensor, config.size("num_attention_heads")?),
+        "attn_k" if is_llama(config)? => unpaired(tensor, config.size("num_key_value_heads")?),
         "ffn_gate_inp_shexp" => tensor.dense().reshape(&[1, -1]).into(),
         "attn_qkv" | "attn_gate" | "ssm_beta" | "ssm_alpha" | "ssm_conv1d" | "ssm_out" | "ssm_a" | "ssm_dt" => {
             return delta_net(stem, name, tensor, config);

@@ -16,9 +16,8 @@ pub(super) fn model(path: &Path, load: &LoadOptions, options: &FetchOptions) -> 
     if options.check_memory {
         memory::fitting_context(&model, load.batch, load.context.is_none())?;
     }
-    // An adapter may bring a tokenizer of its own.
-    if options.check_tokenizer && load.adapter.is_none() {
-        Tokenizer::load(path)?;
+    if options.check_tokenizer {
+        Tokenizer::load_with(path, load)?;
     }
     Ok(())
 }

@@ -8,17 +8,18 @@ use super::choice::{self, CONFIG, Choice, Names};
 use super::client::Client;
 use super::headers::StandIn;
 use super::{FetchOptions, Headers, Hub, ModelId, check, is_inner_path};
-use crate::checkpoint::{INDEX, SINGLE_FILE, shard_names};
-use crate::{Error, LoadOptions, Result};
+use crate::checkpoint::{Config, INDEX, SINGLE_FILE, choose_shards};
+use crate::{ChatTemplate, Error, LoadOptions, Result};
 
 /// The tokenizer is last, so that a fetch that broke off never leaves a model that runs without the others.
-const TEXT_FILES: [&str; 7] = [
+const TEXT_FILES: [&str; 8] = [
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "processor_config.json",
     "tokenizer.json",
 ];
 const TEMPLATES_FOLDER: &str = "additional_chat_templates/";
@@ -115,8 +116,24 @@ impl<'a> Snapshot<'a> {
         } else if options.update {
             check::model(&self.model_in(&self.folder), load, options)?;
         }
+        if options.check_template {
+            self.check_template(load)?;
+        }
         self.record()?;
         Ok(self.model_in(&self.folder))
+    }
+
+    /// Without the list of files, a template that was never fetched looks like a model that has none.
+    fn check_template(&self, load: &LoadOptions) -> Result<()> {
+        let is_listed = self.new_tree.is_some() || self.cache.tree(&self.commit).is_some();
+        if is_listed || matches!(self.choice, Choice::Gguf(_)) || ChatTemplate::load_with(&self.folder, load)?.exists()
+        {
+            return Ok(());
+        }
+        let remedy = format!("try again with the Hub, or give the folder {}", self.folder.display());
+        Err(Error::Hub(format!(
+            "the cache has no chat template for it, and cannot tell whether the Hub does; {remedy}"
+        )))
     }
 
     pub fn fetch_headers(&self) -> Result<Headers> {
@@ -145,16 +162,15 @@ impl<'a> Snapshot<'a> {
         all.filter(|&name| matches!(self.choice, Choice::Checkpoint) && self.names.contains(name))
     }
 
-    /// The files of weights. A checkpoint's index must be in the cache by now.
+    /// The files of weights. A checkpoint's config and index must be in the cache by now.
     fn weight_files(&self) -> Result<Vec<String>> {
         match &self.choice {
             Choice::Gguf(first) => Ok(choice::parts(first)),
-            Choice::Checkpoint if self.names.contains(SINGLE_FILE) => Ok(vec![SINGLE_FILE.to_owned()]),
-            Choice::Checkpoint if self.names.contains(INDEX) => {
-                Ok(Vec::from_iter(shard_names(&self.folder.join(INDEX))?))
-            }
-            Choice::Checkpoint if self.client.offline => Err(not_cached(SINGLE_FILE)),
-            Choice::Checkpoint => Err(Error::Hub("it has no weights in safetensors or GGUF files".to_owned())),
+            Choice::Checkpoint => match choose_shards(&self.folder, &self.names, &Config::load(&self.folder)?)? {
+                shards if !shards.is_empty() => Ok(Vec::from_iter(shards)),
+                _ if self.client.offline => Err(not_cached(SINGLE_FILE)),
+                _ => Err(Error::Hub("it has no weights in safetensors or GGUF files".to_owned())),
+            },
         }
     }
 

@@ -57,11 +57,13 @@ pub struct FetchOptions {
     pub check_memory: bool,
     /// Refuses a model whose tokenizer is missing or not supported; on by default.
     pub check_tokenizer: bool,
+    /// Refuses cached files without a chat template while the Hub cannot say whether the model has one; off by default.
+    pub check_template: bool,
 }
 
 impl Default for FetchOptions {
     fn default() -> FetchOptions {
-        FetchOptions { update: false, check_memory: true, check_tokenizer: true }
+        FetchOptions { update: false, check_memory: true, check_tokenizer: true, check_template: false }
     }
 }
 

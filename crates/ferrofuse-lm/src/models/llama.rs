@@ -4,12 +4,26 @@ use ferrofuse::fast::RopeOptions;
 use ferrofuse::{Array, checkpoint, s, shape};
 use ferrofuse_nn::{Embedding, Linear, Module, RmsNorm};
 
-use super::{FeedForward, Mixer, Sizes, silu};
+use super::{Family, FeedForward, Mixer, Sizes, silu};
 use crate::Result;
 use crate::cache::{Batch, Cache, LayerShape, Past, Placement};
-use crate::checkpoint::Config;
+use crate::checkpoint::{Config, Rotated};
 
-pub(super) fn build(config: &Config, sizes: &Sizes) -> Result<Decoder> {
+pub(super) const FAMILY: Family = Family {
+    build,
+    defaults: &[
+        ("vocab_size", 32_000),
+        ("hidden_size", 4096),
+        ("intermediate_size", 11_008),
+        ("num_hidden_layers", 32),
+        ("num_attention_heads", 32),
+        ("max_position_embeddings", 2048),
+    ],
+    rotated: Rotated::All,
+    harmless_modules: &[],
+};
+
+fn build(config: &Config, sizes: &Sizes) -> Result<Decoder> {
     let (attention_bias, mlp_bias) = (config.flag("attention_bias")?, config.flag("mlp_bias")?);
     let hidden = config.size("intermediate_size")?;
     Decoder::new(sizes, |_| {

@@ -18,24 +18,35 @@ pub use self::llama::Decoder;
 use self::llama::{Attention, Mlp};
 use self::sizes::Sizes;
 use crate::cache::{LayerShape, Past};
-use crate::checkpoint::Config;
+use crate::checkpoint::{Config, Rotated};
 use crate::{Error, Result, quantization};
 
-type Build = fn(&Config, &Sizes) -> Result<Decoder>;
-
-/// Each `model_type`, and what builds it.
-const FAMILIES: &[(&str, Build)] = &[
-    ("llama", llama::build),
-    ("mistral", mistral::build),
-    ("qwen2", qwen2::build),
-    ("qwen3", qwen3::build),
-    ("qwen3_moe", qwen3::build_with_experts),
-    ("qwen3_5", qwen3_5::build),
-    ("qwen3_5_moe", qwen3_5::build_with_experts),
+/// Each `model_type`, and its family.
+const FAMILIES: &[(&str, Family)] = &[
+    ("llama", llama::FAMILY),
+    ("mistral", mistral::FAMILY),
+    ("qwen2", qwen2::FAMILY),
+    ("qwen3", qwen3::DENSE),
+    ("qwen3_moe", qwen3::SPARSE),
+    ("qwen3_5", qwen3_5::DENSE),
+    ("qwen3_5_moe", qwen3_5::SPARSE),
 ];
 
+/// Modules that a checkpoint of any family may hold, and that play no part in the logits of a text: those for images,
+/// buffers that older transformers saved, and TRL's value head.
+const HARMLESS_MODULES: [&str; 7] =
+    ["visual", "vision_tower", "multi_modal_projector", "image_newline", "rotary_emb", "position_ids", "v_head"];
+
 /// A kind of model that is supported.
-pub(crate) struct Family(Build);
+#[derive(Clone, Copy)]
+pub(crate) struct Family {
+    build: fn(&Config, &Sizes) -> Result<Decoder>,
+    /// What transformers takes for the sizes that a config leaves out.
+    defaults: &'static [(&'static str, usize)],
+    rotated: Rotated,
+    /// As [`HARMLESS_MODULES`], for this family alone.
+    harmless_modules: &'static [&'static str],
+}
 
 impl Family {
     /// The family that a config names.
@@ -43,15 +54,26 @@ impl Family {
         quantization::check_supported(config)?;
         let model_type: String = config.required("model_type")?;
         let found = FAMILIES.iter().find(|(name, _)| *name == model_type.trim_end_matches("_text"));
-        found.map(|&(_, build)| Family(build)).ok_or_else(|| {
+        found.map(|&(_, family)| family).ok_or_else(|| {
             let names = FAMILIES.iter().map(|&(name, _)| name).collect::<Vec<_>>().join(", ");
             Error::Unsupported(format!("the model type `{model_type}` is not supported; these are: {names}"))
         })
     }
 
+    /// A config with the family's defaults for what it leaves out.
+    pub fn complete(&self, config: &Config) -> Config {
+        config.with_defaults(self.defaults)
+    }
+
     /// The network that a config describes. Its parameters have their shapes and types, and take no memory yet.
     pub fn build(&self, config: &Config, dtype: DType) -> Result<Decoder> {
-        (self.0)(config, &Sizes::read(config, dtype)?)
+        let config = self.complete(config);
+        (self.build)(&config, &Sizes::read(&config, self.rotated, dtype)?)
+    }
+
+    /// Whether the model is the same without a stored tensor.
+    pub fn is_harmless(&self, tensor: &str) -> bool {
+        tensor.split('.').any(|module| HARMLESS_MODULES.contains(&module) || self.harmless_modules.contains(&module))
     }
 }
 

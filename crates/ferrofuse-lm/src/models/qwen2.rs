@@ -1,15 +1,30 @@
 //! Qwen2 and Qwen2.5: Llama, with biases on queries, keys and values, and a sliding window in the later layers.
 
-use super::llama::Block;
+use super::llama::{self, Block};
 use super::sizes::layer_type;
-use super::{Attention, Decoder, Mlp, Sizes};
+use super::{Attention, Decoder, Family, Mlp, Sizes};
 use crate::Result;
 use crate::checkpoint::Config;
 
 /// The layers that see everything, where a config asks for a window and does not say.
 const DEFAULT_FULL_LAYERS: usize = 28;
 
-pub(super) fn build(config: &Config, sizes: &Sizes) -> Result<Decoder> {
+pub(super) const FAMILY: Family = Family {
+    build,
+    defaults: &[
+        ("vocab_size", 151_936),
+        ("hidden_size", 4096),
+        ("intermediate_size", 22_016),
+        ("num_hidden_layers", 32),
+        ("num_attention_heads", 32),
+        ("num_key_value_heads", 32),
+        ("max_position_embeddings", 32_768),
+        ("sliding_window", 4096),
+    ],
+    ..llama::FAMILY
+};
+
+fn build(config: &Config, sizes: &Sizes) -> Result<Decoder> {
     let hidden = config.size("intermediate_size")?;
     Decoder::new(sizes, |layer| {
         let attention = Attention {

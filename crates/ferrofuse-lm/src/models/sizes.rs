@@ -4,11 +4,10 @@ use ferrofuse::DType;
 use ferrofuse::fast::RopeOptions;
 use ferrofuse_nn::{Linear, RmsNorm};
 
-use crate::checkpoint::{Config, read_rope};
+use crate::checkpoint::{Config, MAX_HEAD_SIZE, Rotated, files, read_rope};
 use crate::{Error, Result};
 
 const MAX_LAYERS: usize = 1024;
-const MAX_HEAD_SIZE: usize = 4096;
 const DEFAULT_EPS: f32 = 1e-6;
 
 #[derive(Clone, Debug)]
@@ -28,11 +27,8 @@ pub(super) struct Sizes {
 }
 
 impl Sizes {
-    pub fn read(config: &Config, dtype: DType) -> Result<Sizes> {
-        let activation: Option<String> = config.optional("hidden_act")?;
-        if let Some(other) = activation.filter(|name| name != "silu" && name != "swish") {
-            return Err(Error::config("hidden_act", format!("is `{other}`, and only `silu` is supported")));
-        }
+    pub fn read(config: &Config, rotated: Rotated, dtype: DType) -> Result<Sizes> {
+        check_supported(config)?;
         let (width, layers) = (config.size("hidden_size")?, config.size_up_to("num_hidden_layers", MAX_LAYERS)?);
         let heads = config.size("num_attention_heads")?;
         let kv_heads = match config.optional_size("num_key_value_heads")? {
@@ -53,7 +49,7 @@ impl Sizes {
             heads,
             kv_heads,
             head_size,
-            rope: read_rope(config, head_size)?,
+            rope: read_rope(config, head_size, rotated)?,
             eps: config.positive("rms_norm_eps")?.unwrap_or(DEFAULT_EPS),
             zero_centered_norms: false,
             tied: config.flag("tie_word_embeddings")?,
@@ -71,6 +67,21 @@ impl Sizes {
         let new = if self.zero_centered_norms { RmsNorm::zero_centered } else { RmsNorm::new };
         new(width, self.eps, self.dtype)
     }
+}
+
+/// Fails on a field that would make transformers compute something else than any family here does.
+fn check_supported(config: &Config) -> Result<()> {
+    let activation: Option<String> = config.optional("hidden_act")?;
+    if let Some(other) = activation.filter(|name| name != "silu" && name != "swish") {
+        return Err(Error::config("hidden_act", format!("is `{other}`, and only `silu` is supported")));
+    }
+    if config.optional("is_causal")? == Some(false) {
+        return Err(Error::config("is_causal", "is false, and only causal attention is supported"));
+    }
+    if !config.get("per_layer_config").is_none_or(files::is_off) {
+        return Err(Error::config("per_layer_config", "is set, and only one config for all layers is supported"));
+    }
+    Ok(())
 }
 
 /// Whether `layer_types` makes a layer `special` rather than `full_attention`; `None` if the config has no such list.

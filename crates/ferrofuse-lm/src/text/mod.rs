@@ -1,12 +1,20 @@
 //! Between text and tokens: the tokenizer, chat templates, and streaming with stop strings.
 
+mod export;
+mod files;
+mod generation_config;
 mod python_json;
+mod python_str;
 mod spelling;
 mod stops;
 mod stream;
 mod template;
+mod template_files;
 mod tokenizer;
+mod tokenizer_config;
 
+pub(crate) use files::TextFiles;
+pub(crate) use spelling::sentence_piece_decoder;
 pub(crate) use stops::StopStrings;
 pub use stream::TextStream;
 pub use template::{ChatOptions, ChatTemplate, Message};

@@ -4,6 +4,8 @@ use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind, Value};
 use serde_json::Value as Json;
 
+use super::python_str::float;
+
 /// The widest indent that a template may ask for.
 const MAX_INDENT: usize = 64;
 
@@ -67,14 +69,5 @@ impl Style {
             _ => format!("\\u{unit:04x}"),
         };
         quoted.encode_utf16().map(escape).collect()
-    }
-}
-
-/// Rust's debug form changes to an exponent where Python does, but writes it without a sign or a leading zero.
-fn float(number: f64) -> String {
-    let text = format!("{number:?}");
-    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
-        None => text,
     }
 }

@@ -1,5 +1,6 @@
 //! From a token as a vocabulary spells it to the bytes that it stands for.
 
+use serde_json::{Value, json};
 use tokenizers::DecoderWrapper;
 
 pub(super) fn bytes(spelling: &str, decoder: Option<&DecoderWrapper>) -> Vec<u8> {
@@ -14,7 +15,15 @@ pub(super) fn bytes(spelling: &str, decoder: Option<&DecoderWrapper>) -> Vec<u8>
     }
 }
 
-fn is_byte_level(decoder: &DecoderWrapper) -> bool {
+/// The decoder of a SentencePiece vocabulary, as `tokenizer.json` describes one.
+pub(crate) fn sentence_piece_decoder(strips_first_space: bool) -> Value {
+    let spaces = json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "});
+    let mut steps = vec![spaces, json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+    steps.extend(strips_first_space.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
+    json!({"type": "Sequence", "decoders": steps})
+}
+
+pub(super) fn is_byte_level(decoder: &DecoderWrapper) -> bool {
     match decoder {
         DecoderWrapper::Sequence(sequence) => sequence.get_decoders().iter().any(is_byte_level),
         decoder => matches!(decoder, DecoderWrapper::ByteLevel(_)),

@@ -10,8 +10,12 @@ use minijinja::{Environment, ErrorKind};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::checkpoint::files::{self, Object};
-use crate::{Error, Result, gguf};
+use super::files::TextFiles;
+use super::python_str;
+use super::template_files::{DEFAULT, TOOL_USE, Templates};
+use super::tokenizer_config::TokenizerConfig;
+use crate::checkpoint::files::Object;
+use crate::{Error, LoadOptions, Result, gguf};
 
 /// The instructions that one rendering may run. Templates come from strangers, and must not hang the program.
 const FUEL: u64 = 50_000_000;
@@ -72,10 +76,11 @@ impl Default for ChatOptions {
 /// A model's chat template, with the special tokens that it may name. It renders as transformers does.
 #[derive(Clone, Debug, Default)]
 pub struct ChatTemplate {
-    source: Option<String>,
-    /// The template for conversations with tools, where a model has a separate one.
-    tool_source: Option<String>,
+    /// Some models have a separate one for conversations with tools.
+    sources: Templates,
     special_tokens: Object,
+    /// The token that llama.cpp starts each prompt of a GGUF file's model with, if the template does not.
+    start_token: Option<String>,
     /// What `strftime_now` takes for the time, if not the clock's.
     time: Option<Timestamp>,
 }
@@ -84,22 +89,28 @@ impl ChatTemplate {
     /// A template from its source and special tokens such as `("bos_token", "<s>")`.
     pub fn new(source: &str, special_tokens: &[(&str, &str)]) -> ChatTemplate {
         let special_tokens = special_tokens.iter().map(|&(name, token)| (name.to_owned(), token.into())).collect();
-        ChatTemplate { source: Some(source.to_owned()), special_tokens, ..ChatTemplate::default() }
+        let sources = [(DEFAULT.to_owned(), source.to_owned())].into();
+        ChatTemplate { sources, special_tokens, ..ChatTemplate::default() }
     }
 
-    /// Reads a folder's `chat_template.jinja`, or else the template in its `tokenizer_config.json`; or a GGUF file's.
+    /// Reads a folder's `chat_template.jinja`, or else the template in one of its JSON files; or a GGUF file's.
     ///
     /// A model without a template loads all the same, and fails to render.
     pub fn load(folder: impl AsRef<Path>) -> Result<ChatTemplate> {
-        let folder = folder.as_ref();
-        let config = files::model_object(folder, "tokenizer_config.json")?.unwrap_or_default();
-        let token_map = files::model_object(folder, "special_tokens_map.json")?.unwrap_or_default();
-        let own_file =
-            if gguf::is_file(folder) { None } else { files::read_text(&folder.join("chat_template.jinja"))? };
+        ChatTemplate::load_with(folder, &LoadOptions::default())
+    }
+
+    /// As [`ChatTemplate::load`], but `options.chat_template`, or else the template of `options.adapter` if it has one.
+    pub fn load_with(model: impl AsRef<Path>, options: &LoadOptions) -> Result<ChatTemplate> {
+        ChatTemplate::open(&TextFiles::new(model.as_ref(), options))
+    }
+
+    pub(crate) fn open(source: &TextFiles) -> Result<ChatTemplate> {
+        let tokenizer_home = source.home_of(super::files::TOKENIZER);
         Ok(ChatTemplate {
-            tool_source: named_template(&config, "tool_use").filter(|_| own_file.is_none()),
-            source: own_file.or_else(|| named_template(&config, "default")),
-            special_tokens: token_map.iter().chain(&config).filter_map(special_token).collect(),
+            sources: source.templates()?,
+            special_tokens: TokenizerConfig::load(source)?.named_tokens(),
+            start_token: if gguf::is_file(tokenizer_home) { gguf::start_token(tokenizer_home)? } else { None },
             time: None,
         })
     }
@@ -111,7 +122,7 @@ impl ChatTemplate {
 
     /// Whether the model has a template at all.
     pub(crate) fn exists(&self) -> bool {
-        self.source.as_ref().is_some_and(|source| !source.trim().is_empty())
+        self.source(DEFAULT).is_some()
     }
 
     /// The spelling of a special token, by a name such as `eos_token`.
@@ -121,40 +132,56 @@ impl ChatTemplate {
 
     /// Whether the template's source holds some text, such as a tag that the model writes.
     pub(crate) fn mentions(&self, text: &str) -> bool {
-        self.source.iter().chain(&self.tool_source).any(|source| source.contains(text))
+        [DEFAULT, TOOL_USE].into_iter().filter_map(|name| self.source(name)).any(|source| source.contains(text))
     }
 
     /// The text of a conversation.
     pub fn render(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
         let has_tools = options.variables.get("tools").is_some_and(|tools| !tools.is_null());
-        let source = self.tool_source.as_ref().filter(|_| has_tools).or(self.source.as_ref());
-        let source = source.filter(|source| !source.trim().is_empty());
-        let source = source.ok_or_else(|| Error::Template("this model has none; give it a raw prompt".to_owned()))?;
+        let source = self.source(TOOL_USE).filter(|_| has_tools).or(self.source(DEFAULT));
+        let mut text = self.render_source(source.ok_or_else(|| self.lacking())?, messages, options)?;
+        if let Some(start) = self.start_token.as_ref().filter(|&start| !text.starts_with(start)) {
+            text.insert_str(0, start);
+        }
+        Ok(text)
+    }
 
+    /// Each source by its name, with the start token written into those that leave it out.
+    pub(super) fn self_contained_sources(&self) -> Templates {
+        let mut sources = self.sources.clone();
+        for source in sources.values_mut() {
+            let text = self.render_source(source, &[Message::user("?")], &ChatOptions::default());
+            if self.start_token.as_ref().is_some_and(|start| text.is_ok_and(|text| !text.starts_with(start))) {
+                source.insert_str(0, "{{ bos_token }}");
+            }
+        }
+        sources
+    }
+
+    fn source(&self, name: &str) -> Option<&str> {
+        self.sources.get(name).map(String::as_str).filter(|source| !source.trim().is_empty())
+    }
+
+    fn lacking(&self) -> Error {
+        let others: Vec<&String> = self.sources.keys().filter(|&name| name != DEFAULT).collect();
+        let problem = if others.is_empty() { String::new() } else { format!(" named `{DEFAULT}`, only {others:?}") };
+        Error::Template(format!("this model has none{problem}; give it one with --chat-template, or a raw prompt"))
+    }
+
+    fn render_source(&self, source: &str, messages: &[Message], options: &ChatOptions) -> Result<String> {
         let mut context = self.special_tokens.clone();
         context.extend(["tools", "documents"].map(|name| (name.to_owned(), Value::Null)));
         context.extend(options.variables.clone());
         context.insert("messages".to_owned(), serde_json::json!(messages));
         context.insert("add_generation_prompt".to_owned(), options.add_generation_prompt.into());
 
-        let render = || environment(self.time)?.render_named_str("template", &plain_jinja(source), Serde(&context));
+        let (context, mut source) = (minijinja::Value::from(Serde(&context)), plain_jinja(source));
+        if source.contains('~') && python_str::has_exponent(&context, 0) {
+            source = python_str::spell_concatenations(&source);
+        }
+        let render = || environment(self.time)?.render_named_str("template", &source, context);
         render().map_err(|error| Error::Template(error.to_string()))
     }
-}
-
-/// The template called `name`. A config holds one template, which is the default, or a list of named ones.
-fn named_template(config: &Object, name: &str) -> Option<String> {
-    let source = match config.get("chat_template")? {
-        Value::Array(templates) => &templates.iter().find(|entry| entry["name"] == name)?["template"],
-        single => Some(single).filter(|_| name == "default")?,
-    };
-    source.as_str().map(str::to_owned)
-}
-
-/// A field that names a special token, which is stored as text or as an object with a `content`.
-fn special_token((name, value): (&String, &Value)) -> Option<(String, Value)> {
-    let token = value.as_str().or(value["content"].as_str())?;
-    name.ends_with("_token").then(|| (name.clone(), token.into()))
 }
 
 fn environment(time: Option<Timestamp>) -> Result<Environment<'static>, minijinja::Error> {
@@ -163,6 +190,7 @@ fn environment(time: Option<Timestamp>) -> Result<Environment<'static>, minijinj
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    python_str::install(&mut environment);
     environment.add_filter("tojson", super::python_json::tojson);
     // minijinja iterates over `none`, and Jinja does not.
     environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());

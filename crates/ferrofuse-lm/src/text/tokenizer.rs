@@ -3,9 +3,11 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use super::files::{TOKENIZER, TOKENIZER_CONFIG, TextFiles};
 use super::spelling;
+use super::tokenizer_config::TokenizerConfig;
 use crate::checkpoint::files;
-use crate::{Error, Result, gguf};
+use crate::{Error, LoadOptions, Result, gguf};
 
 /// A text with no more bytes than this for each token of the context is cheap enough to encode whole.
 const CHEAP_BYTES_PER_TOKEN: usize = 8;
@@ -19,17 +21,24 @@ const TOKENS_PER_CUT: usize = 128;
 pub struct Tokenizer(Arc<tokenizers::Tokenizer>);
 
 impl Tokenizer {
-    /// Reads the `tokenizer.json` in a folder, or the tokenizer in a GGUF file.
+    /// Reads a folder's `tokenizer.json` with what its config adds, or the tokenizer in a GGUF file.
     pub fn load(folder: impl AsRef<Path>) -> Result<Tokenizer> {
-        let (model, name) = (folder.as_ref(), "tokenizer.json");
-        let (path, json) = match gguf::is_file(model) {
-            true => {
-                (model.to_owned(), gguf::json_file(model, name)?.map(|json| serde_json::Value::from(json).to_string()))
-            }
-            false => (model.join(name), files::read_text(&model.join(name))?),
-        };
-        let json = json.ok_or_else(|| files::missing(&path))?;
+        Tokenizer::load_with(folder, &LoadOptions::default())
+    }
+
+    /// As [`Tokenizer::load`], but the tokenizer of `options.adapter` if that has one.
+    pub fn load_with(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Tokenizer> {
+        Tokenizer::open(&TextFiles::new(model.as_ref(), options))
+    }
+
+    pub(crate) fn open(source: &TextFiles) -> Result<Tokenizer> {
+        let home = source.home_of(TOKENIZER);
+        let path = files::model_path(home, TOKENIZER);
+        let json = TextFiles::text(home, TOKENIZER)?.ok_or_else(|| missing(&path))?;
         let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| Error::file(&path, error))?;
+        if !gguf::is_file(source.home_of(TOKENIZER_CONFIG)) {
+            TokenizerConfig::load(source)?.apply(&mut inner)?;
+        }
         // Some files carry the settings of a training run, which would silently cut or pad a prompt.
         inner.with_padding(None).with_truncation(None).map_err(failure)?;
         Ok(Tokenizer(Arc::new(inner)))
@@ -99,6 +108,16 @@ impl Tokenizer {
 
     fn added(&self, token: u32) -> Option<&tokenizers::AddedToken> {
         self.0.get_added_vocabulary().get_added_tokens_decoder().get(&token)
+    }
+}
+
+fn missing(path: &Path) -> Error {
+    match ["tokenizer.model", "tekken.json", "vocab.json"].into_iter().find(|name| path.with_file_name(name).exists()) {
+        Some(name) => {
+            let remedy = "load the tokenizer in transformers and save it, which writes this one";
+            Error::file(path, format!("the file is missing, and {name} is not read; {remedy}"))
+        }
+        None => files::missing(path),
     }
 }
 

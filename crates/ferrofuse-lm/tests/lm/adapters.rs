@@ -1,19 +1,23 @@
 //! Adapters and their gradients against PEFT's, which `scripts/make_adapter_fixtures.py` records.
 
+use std::fs;
 use std::path::Path;
 
 use ferrofuse::{Array, io, value_and_grad};
-use ferrofuse_lm::{LoadOptions, Model, Session, convert};
+use ferrofuse_lm::{ChatOptions, Generator, LoadOptions, Message, Model, Session, convert};
 use ferrofuse_nn::{Module, Parameters};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::fixtures::{assert_close, assert_fails, copy, edit, edit_tensor, folder, in_f32, reference, unwatched};
+use crate::fixtures::{
+    self, assert_close, assert_fails, copy, edit, edit_tensor, folder, in_f32, logits_of, reference, unwatched,
+};
 
 /// The last two adapters have factors for the head, which the last model ties to its embedding.
 const MODELS: [&str; 4] = ["llama", "qwen3.5", "qwen3", "qwen3.5-moe"];
 const WEIGHTS: &str = "adapter_model.safetensors";
 const SAVED_HEAD: &str = "base_model.model.lm_head.base_layer.weight";
+const SHORT_NAMES: [&str; 7] = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
 /// The tokens that the loss does not count.
 const PROMPT: usize = 9;
 
@@ -93,6 +97,15 @@ fn an_adapter_that_would_run_wrongly_is_refused() {
         (json!({"use_dora": true}), "`use_dora` is true"),
         (json!({"peft_type": "IA3"}), "`peft_type`"),
         (json!({"init_lora_weights": "pissa_niter_4"}), "`init_lora_weights`"),
+        (json!({"init_lora_weights": "astra"}), "\"astra\""),
+        (json!({"init_lora_weights": "not-yet-invented"}), "`init_lora_weights`"),
+        (json!({"kasa_config": {"beta": 0.1}}), "`kasa_config`"),
+        (json!({"use_what_comes_next": true}), "`use_what_comes_next`"),
+        (json!({"r": 4}), "rank 3, but `r` in adapter_config.json is 4"),
+        (json!({"target_modules": ["q_proj"]}), "leaves it out"),
+        (json!({"target_modules": ".*_proj", "exclude_modules": ["down_proj"]}), "leaves it out"),
+        (json!({"target_modules": "proj"}), "leaves it out"),
+        (json!({"target_modules": SHORT_NAMES, "layers_to_transform": 0}), "`model.layers.1."),
         (json!({"lora_alpha": null}), "adapter_config.json: `lora_alpha` is missing"),
         (json!({"alpha_pattern": {"(": 1}}), "`alpha_pattern`"),
         (json!({"peft_type": null, "lora_parameters": {"rank": 8}}), "mlx_lm.fuse"),
@@ -104,4 +117,78 @@ fn an_adapter_that_would_run_wrongly_is_refused() {
     }
     assert_fails(Model::load(folder("llama"), &case("qwen3.5").0), "adapter_model.safetensors");
     assert_fails(Model::load(folder("llama"), &with_adapter(&folder("llama"))), "adapter_config.json");
+}
+
+#[test]
+fn settings_that_change_nothing_in_peft_change_nothing_here() {
+    let (tokens, expected) = (reference("llama").0, values(&case("llama").1["logits"]));
+    for fields in [
+        json!({"init_lora_weights": "Gaussian", "use_what_comes_next": false, "lora_dropout": 0.1, "bias": "all"}),
+        json!({"init_lora_weights": "eva", "eva_config": {"rho": 2.0}, "target_modules": "all-linear"}),
+        json!({"target_modules": "(?!.*visual).*_proj", "exclude_modules": "lm_head"}),
+        json!({"target_modules": SHORT_NAMES, "layers_to_transform": [0, 1]}),
+    ] {
+        let adapter = copy("adapters/llama");
+        edit(&adapter, "adapter_config.json", fields);
+        assert_close(&logits_of(folder("llama"), &with_adapter(adapter.path()), &tokens), &expected);
+    }
+}
+
+#[test]
+fn patterns_match_the_names_in_the_adapters_file() {
+    let (adapter, tokens) = (copy("adapters/qwen3.5"), reference("qwen3.5").0);
+    let factors = io::load_safetensors(adapter.path().join(WEIGHTS)).unwrap().into_iter();
+    let nested = factors.map(|(name, factor)| (name.replace(".layers.", ".language_model.layers."), factor));
+    io::save_safetensors(adapter.path().join(WEIGHTS), nested).unwrap();
+    let alpha = fixtures::read_json(&adapter.path().join("adapter_config.json"))["lora_alpha"].clone();
+    edit(
+        &adapter,
+        "adapter_config.json",
+        json!({"lora_alpha": 0, "alpha_pattern": {r"model\.language_model\..*": alpha}}),
+    );
+    let logits = logits_of(folder("qwen3.5"), &with_adapter(adapter.path()), &tokens);
+    assert_close(&logits, &values(&case("qwen3.5").1["logits"]));
+}
+
+#[test]
+fn an_adapter_in_the_models_own_folder_is_applied_only_if_it_is_named() {
+    let (model, merged) = (copy("llama"), TempDir::new().unwrap());
+    for name in [WEIGHTS, "adapter_config.json"] {
+        fs::copy(folder("adapters/llama").join(name), model.path().join(name)).unwrap();
+    }
+    assert_fails(Model::load(&model, &in_f32()), "both a model and an adapter");
+    convert(&model, &merged, &with_adapter(model.path()), unwatched).unwrap();
+    for (path, options) in [(&model, with_adapter(model.path())), (&merged, in_f32())] {
+        assert_close(&logits_of(path, &options, &reference("llama").0), &values(&case("llama").1["logits"]));
+    }
+    assert_fails(Model::load(folder("adapters/llama"), &in_f32()), "it holds an adapter");
+}
+
+#[test]
+fn an_adapter_brings_its_own_template_tokenizer_and_end_tokens() {
+    let adapter = copy("adapters/llama");
+    let tokenizer = fs::read_to_string(folder("chat/tokenizer.json")).unwrap().replace("<turn>", "<stop>");
+    fs::write(adapter.path().join("tokenizer.json"), tokenizer).unwrap();
+    edit(&adapter, "tokenizer_config.json", json!({"eos_token": "<stop>", "chat_template": "the{{ eos_token }}"}));
+    edit(&adapter, "generation_config.json", json!({"eos_token_id": 7, "do_sample": true, "top_k": 3}));
+    for base in ["chat", "gguf-joined/chat-BF16.gguf"] {
+        let (options, merged) = (with_adapter(adapter.path()), TempDir::new().unwrap());
+        convert(folder(base), &merged, &options, unwatched).unwrap();
+        for generator in [Generator::load(folder(base), &options).unwrap(), fixtures::generator(&merged)] {
+            assert_eq!(generator.chat_prompt(&[Message::user("")], &ChatOptions::default()).unwrap(), [260, 2]);
+            let defaults = generator.default_options();
+            assert_eq!((defaults.end_tokens, defaults.sampling.top_k), (vec![7, 1, 2], 3));
+        }
+        assert_eq!(
+            fixtures::read_json(&merged.path().join("generation_config.json"))["eos_token_id"],
+            json!([7, 1, 2])
+        );
+    }
+
+    // One that has a tokenizer and no template leaves the model's.
+    edit(&adapter, "tokenizer_config.json", json!({"eos_token": "</s>", "chat_template": null}));
+    let generator = Generator::load(folder("chat"), &with_adapter(adapter.path())).unwrap();
+    let render = |generator: &Generator| generator.template().render(&[Message::user("?")], &ChatOptions::default());
+    let base = fixtures::generator(folder("chat"));
+    assert_eq!(render(&generator).unwrap(), render(&base).unwrap().replacen("<s>", "", 1));
 }

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use ferrofuse::{Array, DType, io, s};
-use ferrofuse_lm::{Generator, LoadOptions, Model};
+use ferrofuse_lm::{Generator, LoadOptions, Model, Session};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -37,6 +37,11 @@ pub fn with_template(template: &str, markers: &[&str]) -> Generator {
     fs::write(&path, ["<turn>", "<s>"].into_iter().zip(markers).fold(fs::read_to_string(&path).unwrap(), respell))
         .unwrap();
     generator(folder.path())
+}
+
+/// A model's logits after each of some tokens.
+pub fn logits_of(path: impl AsRef<Path>, options: &LoadOptions, tokens: &[u32]) -> Vec<f32> {
+    Session::new(&Model::load(path, options).unwrap(), 1).unwrap().logits(&[tokens]).unwrap().to_vec().unwrap()
 }
 
 /// Some tokens, and transformers' logits after each.

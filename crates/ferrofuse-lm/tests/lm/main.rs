@@ -1,6 +1,8 @@
 //! Tests on tiny models, whose expected values `scripts/make_fixtures.py` takes from transformers.
 
 mod adapters;
+mod as_llama_cpp;
+mod as_transformers;
 mod chat;
 mod checkpoints;
 mod engine;
@@ -9,6 +11,7 @@ mod fixtures;
 mod formats;
 mod fuzz;
 mod generation;
+mod gguf_file;
 mod histories;
 mod models;
 mod reuse;

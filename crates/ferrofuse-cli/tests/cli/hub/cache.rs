@@ -84,6 +84,34 @@ fn a_file_that_was_wrongly_noted_as_absent_is_fetched() {
     assert_replies(&mut machine.ask(MODEL));
 }
 
+#[test]
+fn a_model_is_not_converted_while_its_template_may_be_missing_from_the_cache() {
+    let (machine, mut files) = (Machine::new(), files("chat"));
+    files.remove("chat_template.jinja");
+    machine.fill(&files);
+    let out = machine.home.path().join("converted");
+    let convert = || {
+        let mut command = machine.run("convert MODEL --dense --out");
+        command.arg(&out);
+        command
+    };
+    assert_fails(convert().env("HF_HUB_OFFLINE", "1"), 1, "no chat template");
+    machine.hub.set_faults(|_| Some(Fault::Reply("503 Service Unavailable".to_owned())));
+    assert_fails(&mut convert(), 1, "no chat template");
+    assert!(!out.exists());
+    machine.hub.set_faults(|_| None);
+    json(&mut convert());
+    assert!(out.join("chat_template.jinja").is_file());
+}
+
+#[test]
+fn shards_are_fetched_although_the_index_names_others() {
+    let mut files = files("chat");
+    let index = br#"{"weight_map": {"x": "model-00001-of-00009.safetensors"}}"#;
+    files.insert("model.safetensors.index.json".to_owned(), index.to_vec());
+    assert_replies(&mut Machine::serving(files).ask(MODEL));
+}
+
 /// Windows cannot follow a link with forward slashes, as other systems cannot follow one with backslashes.
 #[cfg(unix)]
 #[test]

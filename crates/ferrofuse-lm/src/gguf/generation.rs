@@ -1,0 +1,44 @@
+//! Makes a model's generation config from a GGUF file's metadata.
+
+use serde_json::json;
+
+use super::{Metadata, Vocabulary, object};
+use crate::Result;
+use crate::checkpoint::files::Object;
+
+const SAMPLING: [(&str, &str); 4] =
+    [("temp", "temperature"), ("top_k", "top_k"), ("top_p", "top_p"), ("min_p", "min_p")];
+
+pub(super) fn config(metadata: Metadata) -> Result<Object> {
+    check_supported(metadata)?;
+    let given = metadata.fields("general.sampling", &SAMPLING)?;
+    let mut fields = Object::new();
+    if !given.is_empty() {
+        // llama.cpp's defaults stand for the settings that the file leaves out.
+        fields = object(json!({"do_sample": true, "temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}));
+        fields.extend(given);
+    }
+    fields.extend(metadata.fields("general.sampling", &[("penalty_repeat", "repetition_penalty")])?);
+    if metadata.integer("general.sampling.penalty_last_n") == Some(0) {
+        fields.remove("repetition_penalty");
+    }
+    fields.insert("eos_token_id".to_owned(), Vocabulary::read(metadata)?.end_tokens.into());
+    Ok(fields)
+}
+
+/// Fails on a key that turns on one of llama.cpp's samplers that there is none of here.
+fn check_supported(metadata: Metadata) -> Result<()> {
+    let is_on = |key: &&str| {
+        metadata.number(key).is_some_and(|value| value != 0.0)
+            || metadata.text(key).is_some_and(|text| !text.is_empty())
+            || metadata.integers(key).is_some_and(|list| !list.is_empty())
+    };
+    let keys = [
+        "general.sampling.mirostat",
+        "general.sampling.xtc_probability",
+        "general.sampling.sequence",
+        "tokenizer.ggml.suppress_tokens",
+    ];
+    let refuse = |key| Err(metadata.error(key, "is set, which is not supported; remove it to do without"));
+    keys.into_iter().find(is_on).map_or(Ok(()), refuse)
+}

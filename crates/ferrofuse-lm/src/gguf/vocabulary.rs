@@ -1,0 +1,177 @@
+//! A GGUF file's tokens and their roles. llama.cpp also goes by their spellings, whatever types the file gives them.
+
+use super::{Metadata, pre_tokenizers};
+use crate::Result;
+
+/// Tokens that end a reply.
+const END_TOKENS: [&str; 24] = [
+    "</s>",
+    "<eos>",
+    "<EOT>",
+    "_<EOT>",
+    "[EOT]",
+    "[EOS]",
+    "[e~[",
+    "<turn|>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "<|end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|ifm|im_end|>",
+    "<|return|>",
+    "<|call|>",
+    "<|calls|>",
+    "<|flush|>",
+    "<|tool_response>",
+    "<｜end▁of▁sentence｜>",
+];
+
+/// A control token for filling in the middle of code.
+struct Infill {
+    /// The keys that may give its id, without `tokenizer.ggml.` and `_token_id`.
+    keys: &'static [&'static str],
+    /// How it is found without them.
+    spellings: &'static [&'static str],
+    ends_reply: bool,
+}
+
+#[rustfmt::skip]
+const INFILL: [Infill; 6] = [
+    Infill { keys: &["prefix", "fim_pre"], ends_reply: false, spellings: &[
+        "<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<｜fim▁begin｜>", "<PRE>", "▁<PRE>", "<|code_prefix|>", "<|prefix|>",
+    ] },
+    Infill { keys: &["suffix", "fim_suf"], ends_reply: false, spellings: &[
+        "<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<｜fim▁hole｜>", "<SUF>", "▁<SUF>", "<|code_suffix|>", "<|suffix|>",
+    ] },
+    Infill { keys: &["middle", "fim_mid"], ends_reply: false, spellings: &[
+        "<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<｜fim▁end｜>", "<MID>", "▁<MID>", "<|code_middle|>", "<|middle|>",
+    ] },
+    Infill { keys: &["fim_pad"], ends_reply: true, spellings: &["<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"] },
+    Infill { keys: &["fim_rep"], ends_reply: true, spellings: &[
+        "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>",
+    ] },
+    Infill { keys: &["fim_sep"], ends_reply: true, spellings: &["<|file_sep|>"] },
+];
+
+/// The markers within a reply in the Harmony format, which are shown.
+const HARMONY_MARKERS: [&str; 4] = ["<|channel|>", "<|message|>", "<|start|>", "<|constrain|>"];
+
+/// The type of a token.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Normal,
+    Unknown,
+    /// Matched whole in a text, and left out of a reply.
+    Control,
+    /// Matched whole in a text, and shown.
+    UserDefined,
+    Unused,
+    Byte,
+}
+
+pub(super) struct Vocabulary<'a> {
+    pub metadata: Metadata<'a>,
+    pub tokens: &'a [String],
+    pub kinds: Vec<Kind>,
+    pub end_tokens: Vec<usize>,
+}
+
+impl<'a> Vocabulary<'a> {
+    pub fn read(metadata: Metadata<'a>) -> Result<Vocabulary<'a>> {
+        let (tokens, key) = (metadata.texts("tokenizer.ggml.tokens")?, "tokenizer.ggml.token_type");
+        let kinds = match metadata.integers(key) {
+            Some(types) if types.len() < tokens.len() => return Err(metadata.error(key, "lacks some tokens")),
+            Some(types) => types[..tokens.len()].iter().map(|&number| kind(number)).collect(),
+            None => vec![Kind::Normal; tokens.len()],
+        };
+        let mut vocabulary = Vocabulary { metadata, tokens, kinds, end_tokens: Vec::new() };
+        vocabulary.assign_roles();
+        Ok(vocabulary)
+    }
+
+    /// Finds the end tokens, and retypes those that are known by their spelling.
+    fn assign_roles(&mut self) {
+        // No spelling of interest is a plain word, and this leaves few tokens to search.
+        let is_marker = |token: &str| token.ends_with(['>', ']', '[']);
+        let markers: Vec<(usize, &str)> = self.entries().filter(|(_, token)| is_marker(token)).collect();
+        let find = |spelling: &&str| markers.iter().find(|(_, token)| token == spelling).map(|&(id, _)| id);
+        let has = |spelling: &str| find(&spelling).is_some();
+
+        let named = ["eos", "eot", "eom"].into_iter().filter_map(|name| self.special(name));
+        let mut ends: Vec<usize> = named.map(|(id, _)| id).collect();
+        for id in END_TOKENS.iter().filter_map(find) {
+            self.kinds[id] = Kind::Control;
+            ends.push(id);
+        }
+        for infill in INFILL {
+            let mut id = infill.keys.iter().find_map(|key| self.special(key)).map(|(id, _)| id);
+            if let (None, Some(found)) = (id, infill.spellings.iter().find_map(find)) {
+                (id, self.kinds[found]) = (Some(found), Kind::Control);
+            }
+            ends.extend(id.filter(|_| infill.ends_reply));
+        }
+
+        // In Harmony, `<|end|>` ends one message of a reply. In Gemma 4's vocabulary, `</s>` is HTML.
+        let is_harmony = (has("<|call|>") || has("<|calls|>")) && (has("<|return|>") || has("<|flush|>"));
+        let exceptions = [("<|end|>", is_harmony, Kind::UserDefined), ("</s>", has("<|tool_response>"), Kind::Normal)];
+        for (spelling, applies, kind) in exceptions {
+            if let Some(id) = find(&spelling).filter(|_| applies) {
+                self.kinds[id] = kind;
+                ends.retain(|&end| end != id);
+            }
+        }
+        for id in HARMONY_MARKERS.iter().filter_map(find) {
+            self.kinds[id] = Kind::UserDefined;
+        }
+        for id in ends {
+            if !self.end_tokens.contains(&id) {
+                self.end_tokens.push(id);
+            }
+        }
+    }
+
+    pub fn is_sentence_piece(&self) -> bool {
+        self.metadata.text("tokenizer.ggml.model") == Some("llama")
+    }
+
+    /// The id and the spelling of a token such as `bos`.
+    pub fn special(&self, name: &str) -> Option<(usize, &'a str)> {
+        let given = self.metadata.integer(&format!("tokenizer.ggml.{name}_token_id"));
+        let given = given.and_then(|id| usize::try_from(id).ok()).filter(|&id| id < self.tokens.len());
+        let usual = ["unknown", "bos", "eos"].iter().position(|&usual| usual == name && self.is_sentence_piece());
+        let id = given.or(usual)?;
+        self.tokens.get(id).map(|token| (id, token.as_str()))
+    }
+
+    /// The token before a text, if the model wants one.
+    pub fn start(&self) -> Option<(usize, &'a str)> {
+        let by_default = || self.is_sentence_piece() || pre_tokenizers::of(self.metadata).is_ok_and(|pre| pre.adds_bos);
+        self.special("bos").filter(|_| self.metadata.flag("tokenizer.ggml.add_bos_token").unwrap_or_else(by_default))
+    }
+
+    /// The token after a plain text, if the model wants one.
+    pub fn end(&self) -> Option<(usize, &'a str)> {
+        self.special("eos").filter(|_| self.metadata.flag("tokenizer.ggml.add_eos_token") == Some(true))
+    }
+
+    /// Each token with its id.
+    pub fn entries(&self) -> impl Iterator<Item = (usize, &'a str)> + use<'a> {
+        self.tokens.iter().map(String::as_str).enumerate()
+    }
+}
+
+fn kind(number: i64) -> Kind {
+    match number {
+        1 => Kind::Normal,
+        2 => Kind::Unknown,
+        3 => Kind::Control,
+        4 => Kind::UserDefined,
+        6 => Kind::Byte,
+        _ => Kind::Unused,
+    }
+}

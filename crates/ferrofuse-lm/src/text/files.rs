@@ -1,0 +1,45 @@
+//! Which files give a model its tokenizer, its chat template and its generation config.
+
+use std::path::{Path, PathBuf};
+
+use crate::checkpoint::files::{self, Object};
+use crate::{LoadOptions, Result, gguf};
+
+pub(super) const TOKENIZER: &str = "tokenizer.json";
+pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+
+/// The places that a model's text files come from. What an adapter has takes the place of the model's.
+#[derive(Clone, Debug)]
+pub(crate) struct TextFiles {
+    /// A folder or a GGUF file.
+    pub(super) model: PathBuf,
+    pub(super) adapter: Option<PathBuf>,
+    /// The user's own template, which takes the place of any other.
+    pub(super) template: Option<PathBuf>,
+}
+
+impl TextFiles {
+    pub fn new(model: &Path, options: &LoadOptions) -> TextFiles {
+        TextFiles { model: model.to_owned(), adapter: options.adapter.clone(), template: options.chat_template.clone() }
+    }
+
+    /// The adapter's folder if it has a file of this name, and else the model.
+    pub(super) fn home_of(&self, name: &str) -> &Path {
+        let has_file = |folder: &&Path| folder.join(name).symlink_metadata().is_ok();
+        self.adapter.as_deref().filter(has_file).unwrap_or(&self.model)
+    }
+
+    /// The object in a JSON file that belongs with the tokenizer's config. It is empty if there is no such file.
+    pub(super) fn beside_config(&self, name: &str) -> Result<(PathBuf, Object)> {
+        let home = self.home_of(TOKENIZER_CONFIG);
+        Ok((files::model_path(home, name), files::model_object(home, name)?.unwrap_or_default()))
+    }
+
+    /// The text of a file, or of what stands for it in a GGUF file.
+    pub(super) fn text(home: &Path, name: &str) -> Result<Option<String>> {
+        if gguf::is_file(home) {
+            return Ok(gguf::json_file(home, name)?.map(|json| serde_json::Value::from(json).to_string()));
+        }
+        files::read_text(&home.join(name))
+    }
+}
