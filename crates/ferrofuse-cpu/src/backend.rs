@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferrofuse_ir::{
-    Backend, BackendError, Binding, Capabilities, DType, Fence, Handle, HostBytes, Kernel, Launch, Memory,
+    Backend, BackendError, Binding, Capabilities, DType, Fence, FusedRows, Handle, HostBytes, Kernel, Launch, Memory,
     PackedKernels, Program, Recording, Result,
 };
 
@@ -46,7 +46,7 @@ impl Cpu {
             memory_bytes,
             max_allocation: memory_bytes.map_or(addressable, |bytes| bytes.min(addressable as u64) as usize),
             max_params: 64,
-            matvec_rows: matvec::MAX_ROWS,
+            fused_rows: FusedRows { dense: matvec::MAX_ROWS, packed: matvec::MAX_ROWS, routed: 8 * matvec::MAX_ROWS },
             prologue_elements: 1 << 20,
             merges_products: false,
             packed: PackedKernels::of(packed::formats()),
@@ -127,7 +127,12 @@ impl Backend for Cpu {
 
     fn compile(&self, kernels: &[&Kernel]) -> Result<Vec<Program>> {
         let compile = |kernel: &&Kernel| {
-            Ok(Program { handle: Handle::new(Arc::new(Compiled::new(kernel, self.set)?)), workspace: 0, source: None })
+            Ok(Program {
+                handle: Handle::new(Arc::new(Compiled::new(kernel, self.set)?)),
+                workspace: 0,
+                device_launches: 1,
+                source: None,
+            })
         };
         kernels.iter().map(compile).collect()
     }

@@ -9,6 +9,7 @@ mod backend;
 mod body;
 mod delta_rule;
 mod element;
+mod fused;
 mod instruction_set;
 mod machine;
 mod matmul;

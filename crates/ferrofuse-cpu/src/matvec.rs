@@ -1,16 +1,14 @@
 //! Products of a few rows, which run at the speed at which memory delivers the weights.
 
-use ferrofuse_ir::{Matvec, Param, Result, Weight};
-use smallvec::SmallVec;
+use ferrofuse_ir::{Param, Product, Result, Tensor, Weight};
 
 use crate::InstructionSet;
-use crate::body::Bytecode;
 use crate::memory::{Address, Scratch};
 use crate::packed;
 use crate::pool::{self, Cost};
 use crate::product::{Dots, Products};
 use crate::program::Routine;
-use crate::simd::{CACHE_LINE, MAX_LANES};
+use crate::simd::MAX_LANES;
 use crate::view::View;
 
 /// With more rows than this, the tiles of a matrix product are quicker.
@@ -19,14 +17,11 @@ pub(crate) const MAX_ROWS: usize = 8;
 const TASK_BYTES: usize = 128 << 10;
 
 pub(crate) struct Plan {
-    op: Matvec,
+    input: Tensor,
+    weights: Vec<Weight>,
     products: &'static Products,
     /// For each weight, its matrix if that is packed.
     packed: Vec<Option<packed::Matrix>>,
-    prologue: Option<Bytecode>,
-    epilogues: Vec<Bytecode>,
-    /// The bytes of each local parameter, in whole cache lines.
-    locals: Vec<usize>,
 }
 
 /// Some rows, as words, that multiply the lines of a matrix.
@@ -80,7 +75,7 @@ pub(crate) fn lines_per_task(lines: usize, line_bytes: usize) -> usize {
 }
 
 impl Plan {
-    pub fn new(op: &Matvec, params: &[Param], set: InstructionSet) -> Result<Plan> {
+    pub fn new(op: &Product, params: &[Param], set: InstructionSet) -> Result<Plan> {
         let products = Products::new(set, params[op.input.param].dtype);
         let packed = |weight: &Weight| {
             weight
@@ -89,25 +84,24 @@ impl Plan {
                 .map(|packing| packed::Matrix::new(&weight.matrix, packing, params, products, set))
                 .transpose()
         };
-        let locals = params.iter().filter(|param| param.local);
         Ok(Plan {
-            op: Matvec { prologue: None, input: op.input.clone(), weights: op.weights.clone(), epilogues: Vec::new() },
+            input: op.input.clone(),
+            weights: op.weights.clone(),
             products,
             packed: op.weights.iter().map(packed).collect::<Result<_>>()?,
-            prologue: op.prologue.as_ref().map(|body| Bytecode::new(body, set)),
-            epilogues: op.epilogues.iter().map(|body| Bytecode::new(body, set)).collect(),
-            locals: locals.map(|param| param.bytes().next_multiple_of(CACHE_LINE)).collect(),
         })
     }
+}
 
-    fn product_cost(&self) -> Cost {
-        let [rows, length] = self.op.input.dims();
-        self.products.cost(self.op.weights.iter().map(|weight| weight.matrix.layout.shape[0] * length).sum(), rows)
+impl Routine for Plan {
+    fn cost(&self) -> Cost {
+        let [rows, length] = self.input.dims();
+        self.products.cost(self.weights.iter().map(|weight| weight.matrix.layout.shape[0] * length).sum(), rows)
     }
 
-    unsafe fn multiply(&self, params: &[Address]) {
-        let Plan { op, products, .. } = self;
-        let input = View::<2>::new(&op.input, params, products.size);
+    unsafe fn run(&self, params: &[Address]) {
+        let Plan { input, weights, products, .. } = self;
+        let input = View::<2>::new(input, params, products.size);
         let [count, length] = input.dims;
         let starts = || (0..count).map(|row| input.at([row, 0]));
         // SAFETY: the input has these rows.
@@ -116,14 +110,14 @@ impl Plan {
             (dense, self.packed.iter().flatten().next().map(|matrix| matrix.input(starts())))
         };
         let line_bytes = self.packed.iter().flatten().next().map_or(length * products.size, packed::Matrix::line_bytes);
-        let each = lines_per_task(op.weights.iter().map(|weight| weight.matrix.layout.shape[0]).sum(), line_bytes);
+        let each = lines_per_task(weights.iter().map(|weight| weight.matrix.layout.shape[0]).sum(), line_bytes);
         let tasks_of = |weight: &Weight| weight.matrix.layout.shape[0].div_ceil(each);
-        pool::for_each(op.weights.iter().map(tasks_of).sum(), self.product_cost(), &|mut task| {
+        pool::for_each(weights.iter().map(tasks_of).sum(), self.cost(), &|mut task| {
             let mut number = 0;
-            while let Some(later) = task.checked_sub(tasks_of(&op.weights[number])) {
+            while let Some(later) = task.checked_sub(tasks_of(&weights[number])) {
                 (task, number) = (later, number + 1);
             }
-            let Weight { matrix, result, .. } = &op.weights[number];
+            let Weight { matrix, result, .. } = &weights[number];
             let width = matrix.layout.shape[0];
             let lines = task * each..width.min((task + 1) * each);
             let out = |row: usize| params[*result].element((row * width + lines.start) as i64, products.size);
@@ -137,27 +131,5 @@ impl Plan {
                 }
             }
         });
-    }
-}
-
-impl Routine for Plan {
-    fn cost(&self) -> Cost {
-        self.prologue.iter().chain(&self.epilogues).map(Bytecode::cost).fold(self.product_cost(), Cost::saturating_add)
-    }
-
-    unsafe fn run(&self, bound: &[Address]) {
-        let locals = Scratch::new(self.locals.iter().sum());
-        let mut params = SmallVec::<[Address; 16]>::from_slice(bound);
-        let mut next = locals.start();
-        for &bytes in &self.locals {
-            params.push(next);
-            next = next.element(1, bytes);
-        }
-        // SAFETY: the caller vouches for the bound parameters, and the local ones follow them.
-        unsafe {
-            self.prologue.iter().for_each(|body| body.run(&params));
-            self.multiply(&params);
-            self.epilogues.iter().for_each(|body| body.run(&params));
-        }
     }
 }

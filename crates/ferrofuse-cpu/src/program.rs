@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use crate::memory::{Address, resolve};
 use crate::pool::Cost;
-use crate::{InstructionSet, attention, body, delta_rule, matmul, matvec, scan, scatter, sort};
+use crate::{InstructionSet, attention, body, delta_rule, fused, scan, scatter, sort};
 
 /// The code for one anchor.
 pub(crate) trait Routine: Send + Sync {
@@ -35,9 +35,7 @@ impl Compiled {
         let params = &kernel.params[..];
         let routine: Box<dyn Routine> = match &kernel.anchor {
             Anchor::Map(body) => Box::new(body::Bytecode::new(body, set)),
-            Anchor::Matmul(op) => Box::new(matmul::Plan::new(op, params, set)),
-            Anchor::PackedMatmul(op) => Box::new(matmul::Plan::packed(op, params, set)?),
-            Anchor::Matvec(op) => Box::new(matvec::Plan::new(op, params, set)?),
+            Anchor::Product(op) => Box::new(fused::Plan::new(op, params, set)?),
             Anchor::Attention(op) => Box::new(attention::Plan::new(op, params, set)),
             Anchor::DeltaRule(op) => Box::new(delta_rule::Plan::new(op, params, set)),
             Anchor::Scan(op) => Box::new(scan::Plan::new(op, params)),

@@ -8,14 +8,16 @@
 mod timing;
 
 use ferrofuse_ir::DType::{BF16, F32, I32};
-use ferrofuse_ir::conformance::cases::{self, AttentionShape, Epilogue, MatvecShape, Prologue};
-use ferrofuse_ir::conformance::{Builder, Fill, Rng};
+use ferrofuse_ir::conformance::cases::{
+    self, AttentionShape, Epilogue, ExpertLayer, MatvecShape, Prologue, RoutedShape,
+};
+use ferrofuse_ir::conformance::{Builder, Fill};
 use ferrofuse_ir::{
     Access, Anchor, Backend, BinaryOp, Binding, Format, Kernel, Launch, Layout, Memory, ReduceOp, Result, Scan, Sort,
     Tensor, UnaryOp, Value,
 };
 
-const POOL_BYTES: usize = 8 << 30;
+const POOL_BYTES: usize = 4 << 30;
 const ROUNDS: usize = 32;
 const CONTEXT: i32 = 192;
 const VOCABULARY: usize = 128_256;
@@ -26,6 +28,8 @@ struct Job {
     kernels: Vec<Kernel>,
     /// The operations of a round; without them the rate counts bytes.
     operations: Option<usize>,
+    /// For a routed product, what its routing follows from.
+    routed: Option<RoutedShape>,
 }
 
 fn main() -> Result<()> {
@@ -66,11 +70,8 @@ fn jobs() -> Vec<Job> {
         let job = Job::of(format!("matmul {m} x {k} x {n}"), cases::matmul_case(BF16, &lhs, &rhs, false).kernel);
         jobs.push(Job { operations: (m > 64).then_some(2 * m * k * n), ..job });
     }
-    for tokens in [1, 32, 2048] {
-        let (lhs, rhs) = (Layout::strided(&[tokens, 8, 1, 2048], &[2048, 0, 2048, 1], 0), [128, 768, 2048]);
-        let case = cases::matmul_case(BF16, &lhs, &Layout::contiguous(&rhs).select([0, 2, 1]), true);
-        let job = Job::of(format!("8 of 128 experts, {tokens} x 2048 x 768"), case.kernel);
-        jobs.push(Job { operations: Some(2 * tokens * 8 * 2048 * 768), ..job });
+    for format in [None, Some(Format::Q4_K), Some(Format::Q6_K)] {
+        jobs.extend([1, 4, 16, 64, 2048].into_iter().flat_map(|tokens| experts(format, tokens)));
     }
     let models = [
         ("smollm2-135m", [576, 1536, 49_152], [9, 3, 64], &[1][..]),
@@ -80,17 +81,19 @@ fn jobs() -> Vec<Job> {
     for (model, sizes, heads, batches) in models {
         jobs.extend(batches.iter().flat_map(|&rows| decoder(model, rows, sizes, heads, None)));
     }
-    let formats = [4, 8].map(|bits| Format::Affine { bits, group: 64 });
-    for format in formats.into_iter().chain([Format::Q4_0, Format::Q8_0, Format::Q4_K, Format::Q6_K]) {
-        let layer = decoder(&format!("packed {format}, 8b"), 1, [4096, 14_336, VOCABULARY], [32, 8, 128], Some(format));
-        jobs.extend(layer);
+    let packed = |format: Format, rows| {
+        decoder(&format!("packed {format}, 8b"), rows, [4096, 14_336, VOCABULARY], [32, 8, 128], Some(format))
+    };
+    jobs.extend(Format::all().flat_map(|format| packed(format, 1)));
+    for format in [Format::Q4_K, Format::Q6_K] {
+        jobs.extend([4, 8, 16, 32, 64, 256].into_iter().flat_map(|rows| packed(format, rows)));
     }
     jobs
 }
 
 impl Job {
     fn of(name: String, kernel: Kernel) -> Job {
-        Job { name, kernels: vec![kernel], operations: None }
+        Job { name, kernels: vec![kernel], operations: None, routed: None }
     }
 
     fn bytes(&self) -> usize {
@@ -144,6 +147,21 @@ fn sampling() -> [Job; 3] {
     cases.map(|case| Job::of(format!("sampling: {} of {VOCABULARY}", case.name), case.kernel))
 }
 
+/// The two routed products of a layer of Qwen3-30B-A3B.
+fn experts(format: Option<Format>, tokens: usize) -> [Job; 2] {
+    [(ExpertLayer::GateUp, [2048, 768], 2), (ExpertLayer::Down, [768, 2048], 1)].map(
+        |(layer, [depth, width], weights)| {
+            let shape = RoutedShape { dtype: BF16, format, tokens, experts: [8, 128], depth, width, layer };
+            let name = format!(
+                "experts {} batch {tokens}, {layer:?}",
+                format.map_or("bf16".into(), |format| format.to_string())
+            );
+            let operations = Some(2 * tokens * 8 * weights * depth * width);
+            Job { operations, routed: Some(shape), ..Job::of(name, shape.case().kernel) }
+        },
+    )
+}
+
 /// Each product of a decode step alone, and the five kernels of a layer in a row.
 fn decoder(model: &str, rows: usize, sizes: [usize; 3], heads: [usize; 3], format: Option<Format>) -> Vec<Job> {
     let ([hidden, inner, vocabulary], [heads, kv_heads, size]) = (sizes, heads);
@@ -161,26 +179,26 @@ fn decoder(model: &str, rows: usize, sizes: [usize; 3], heads: [usize; 3], forma
     let mut kernels: Vec<_> = jobs.iter().map(|job| job.kernels[0].clone()).collect();
     let paged = AttentionShape::paged(BF16, 1, 64, &vec![CONTEXT; rows]);
     kernels.insert(1, AttentionShape { heads: [heads, kv_heads], sizes: [size; 2], ..paged }.case().kernel);
-    jobs.push(Job { name: format!("{model} batch {rows}, layer"), kernels, operations: None });
+    jobs.push(Job { name: format!("{model} batch {rows}, layer"), kernels, operations: None, routed: None });
     jobs.push(product("head", hidden, vocabulary, Prologue::Norm, Epilogue::Plain));
     jobs
 }
 
-/// The word at each position.
-type Words = fn(usize) -> i32;
-
-/// The operand that must not hold random bits, if there is one.
-fn given_words(kernel: &Kernel) -> Option<(&Tensor, Words)> {
+/// The operand that must not hold random bits, if there is one, and its words.
+fn given_words<'a>(job: &Job, kernel: &'a Kernel) -> Option<(&'a Tensor, Vec<i32>)> {
     match &kernel.anchor {
-        Anchor::Attention(op) => Some((op.lengths.as_ref()?, |_| CONTEXT)),
-        Anchor::Matmul(op) => Some((op.choice.as_ref()?, |at| (Rng(at as u64).bits() % 128) as i32)),
+        Anchor::Attention(op) => op.lengths.as_ref().map(|lengths| (lengths, vec![CONTEXT; lengths.layout.size()])),
+        Anchor::Product(op) => {
+            let (routing, shape) = (op.routing.as_ref()?, job.routed?);
+            Some((routing, (0..routing.layout.size()).map(|place| shape.expert(place) as i32).collect()))
+        }
         _ => None,
     }
 }
 
 /// The microseconds of one round. Small operands are the same in every round, as a model's activations are.
 fn time(backend: &dyn Backend, job: &Job, pool: &Memory) -> Result<f64> {
-    const SMALL_BYTES: usize = 64 << 10;
+    const SMALL_BYTES: usize = 640 << 10;
     let mut used = 0;
     let mut next_part = |bytes: usize| {
         let offset = used;
@@ -192,8 +210,8 @@ fn time(backend: &dyn Backend, job: &Job, pool: &Memory) -> Result<f64> {
         let bindings: Vec<_> = kernel.bound_params().iter().map(|param| next_part(param.bytes())).collect();
         let workspace = Some(backend.allocate(program.workspace.max(Binding::ALIGNMENT))?.into());
         let mut launch = Launch { program, bindings, workspace };
-        if let Some((tensor, word)) = given_words(kernel) {
-            let bytes: Vec<u8> = (0..tensor.layout.size()).flat_map(|at| word(at).to_le_bytes()).collect();
+        if let Some((tensor, words)) = given_words(job, kernel) {
+            let bytes: Vec<u8> = words.into_iter().flat_map(i32::to_le_bytes).collect();
             let binding = Binding::from(backend.allocate(bytes.len().next_multiple_of(Binding::ALIGNMENT))?);
             backend.write(&binding, &bytes)?;
             launch.bindings[tensor.param] = binding;
@@ -205,7 +223,7 @@ fn time(backend: &dyn Backend, job: &Job, pool: &Memory) -> Result<f64> {
         for (kernel, launch) in job.kernels.iter().zip(&round) {
             let mut launch = launch.clone();
             for (binding, param) in launch.bindings.iter_mut().zip(&kernel.params) {
-                if param.bytes() > SMALL_BYTES {
+                if param.bytes() > SMALL_BYTES && param.dtype != I32 {
                     *binding = next_part(param.bytes());
                 }
             }

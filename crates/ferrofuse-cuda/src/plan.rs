@@ -1,6 +1,6 @@
 //! What a kernel becomes on a card: a list of device launches, made with no device at hand.
 
-use ferrofuse_ir::{Binding, DType, ParamId, Tensor};
+use ferrofuse_ir::{Binding, DType, Param, ParamId, Tensor};
 
 /// The facts about a card that planning goes by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,7 +78,7 @@ pub struct Dispatch {
 /// An address that is known at launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
-    /// A bound parameter, and bytes from its start.
+    /// A parameter, and bytes from its start.
     Param(ParamId, i64),
     /// Bytes from the start of the workspace.
     Workspace(usize),
@@ -133,7 +133,8 @@ impl Operand {
     pub fn alignment(&self, dtype: DType) -> u32 {
         let start = match self.place {
             Place::Param(_, offset) => offset,
-            Place::Workspace(_) | Place::Counters => 0,
+            Place::Workspace(offset) => offset as i64,
+            Place::Counters => 0,
         };
         let steps = (self.pitch | self.batch_stride) * dtype.size() as i64;
         1 << (start | steps | Binding::ALIGNMENT as i64).trailing_zeros()
@@ -163,6 +164,27 @@ impl Plan {
         self.workspace += bytes.next_multiple_of(Binding::ALIGNMENT);
         Place::Workspace(start)
     }
+
+    /// Gives each local parameter that a launch names a part of the workspace.
+    pub fn place_locals(&mut self, params: &[Param]) {
+        let mut starts = vec![None; params.len()];
+        let workspace = &mut self.workspace;
+        let mut relocate = |place: &mut Place| {
+            if let Place::Param(param, offset) = *place
+                && params[param].local
+            {
+                let end = *workspace + params[param].bytes().next_multiple_of(Binding::ALIGNMENT);
+                let start = *starts[param].get_or_insert_with(|| std::mem::replace(workspace, end));
+                *place = Place::Workspace(start.wrapping_add_signed(offset as isize));
+            }
+        };
+        for step in &mut self.steps {
+            match step {
+                Step::Dispatch(dispatch) => dispatch.args.iter_mut().for_each(|arg| arg.for_each_place(&mut relocate)),
+                Step::Gemm(gemm) => gemm.operands.iter_mut().for_each(|operand| relocate(&mut operand.place)),
+            }
+        }
+    }
 }
 
 impl Place {
@@ -185,6 +207,15 @@ impl Arg {
 
     /// A null pointer.
     pub const NULL: Arg = Arg::Bits(0);
+
+    fn for_each_place(&mut self, visit: &mut impl FnMut(&mut Place)) {
+        match self {
+            Arg::Pointer(place) => visit(place),
+            Arg::TensorMap(map) => visit(&mut map.base),
+            Arg::Struct(fields) => fields.iter_mut().for_each(|field| field.for_each_place(visit)),
+            Arg::Bits(_) => {}
+        }
+    }
 }
 
 impl From<Place> for Arg {

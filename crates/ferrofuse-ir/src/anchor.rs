@@ -4,7 +4,7 @@
 //! whole parameter in row-major order, and no output is also an input. Products and attention take `F32`, `BF16` or
 //! `F16`, the same for all float operands, and accumulate in full `f32`.
 
-use crate::{Body, Layout, Packing, ParamId, ReduceOp, Scalar};
+use crate::{Layout, ParamId, ReduceOp, Scalar};
 
 /// A strided view of a parameter.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -13,57 +13,6 @@ pub struct Tensor {
     pub param: ParamId,
     /// Where the elements lie in it.
     pub layout: Layout,
-}
-
-/// A batched matrix product.
-///
-/// The matrices of each operand are row-major or column-major: one of the last two strides is 1, and the other is at
-/// least the size of that unit-stride axis, even where a size is 1. Batch strides are arbitrary, and 0 where an operand
-/// is broadcast.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Matmul {
-    /// `[batch.., m, k]`.
-    pub lhs: Tensor,
-    /// `[batch.., k, n]`, or `[choices, k, n]` with `choice`.
-    pub rhs: Tensor,
-    /// `I32 [batch..]`: which matrix of `rhs` each product uses, clamped to those there are.
-    pub choice: Option<Tensor>,
-    /// `[batch.., m, n]`.
-    pub out: ParamId,
-}
-
-/// Products of a few rows with one or more weight matrices, fused with the work before and after them.
-///
-/// It means: run the prologue, then every product, then every epilogue. Only local parameters pass between those
-/// stages, and an element that an epilogue stores is touched by no other stage or epilogue. So on a GPU each group of
-/// threads can run the whole prologue for itself, take some points of an epilogue, and compute just the columns that
-/// those points load.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Matvec {
-    /// Fills `input`, which is then local and contiguous, and stores nothing else. It may reduce. It loads no local
-    /// parameter, and its stores have no indirect part.
-    pub prologue: Option<Body>,
-    /// `[rows, depth]`, with a last stride of 1.
-    pub input: Tensor,
-    /// The matrices that multiply the input.
-    pub weights: Vec<Weight>,
-    /// Bodies without reductions whose first axis has the size `rows`, even when that is 1.
-    ///
-    /// Each has from one to [`Matvec::MAX_COLUMNS`] loads from the results. Such a load has no indirect part and its
-    /// first stride is the result's width, so its offset and other axes choose a column. Together the loads take no
-    /// column twice. An epilogue loads no other local parameter and stores to none.
-    pub epilogues: Vec<Body>,
-}
-
-/// One product of a [`Matvec`]: `result = input · matrixᵀ`, rounded to the operands' type.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Weight {
-    /// `[width, depth]`, with a last stride of 1, or `[width, words]` with `packing`.
-    pub matrix: Tensor,
-    /// What `matrix` means, if it is packed.
-    pub packing: Option<Packing>,
-    /// A local parameter, `[rows, width]`.
-    pub result: ParamId,
 }
 
 /// `softmax(scale · q kᵀ + mask) v`, over keys and values that lie in pages.
@@ -166,23 +115,12 @@ impl Tensor {
     pub fn strides<const N: usize>(&self) -> [i64; N] {
         std::array::from_fn(|axis| self.layout.strides[axis])
     }
-}
 
-impl Weight {
-    /// A product with a matrix that is not packed.
-    pub fn dense(matrix: Tensor, result: ParamId) -> Weight {
-        Weight { matrix, packing: None, result }
+    /// The view with its last two axes swapped.
+    pub fn transposed(&self) -> Tensor {
+        let rank = self.layout.shape.len();
+        Tensor { param: self.param, layout: self.layout.select((0..rank - 2).chain([rank - 1, rank - 2])) }
     }
-
-    /// The matrix, and what lies beside it.
-    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        [&self.matrix].into_iter().chain(self.packing.iter().flat_map(|packing| &packing.beside))
-    }
-}
-
-impl Matvec {
-    /// The most columns of the results that one point of an epilogue loads.
-    pub const MAX_COLUMNS: usize = 4;
 }
 
 impl Attention {

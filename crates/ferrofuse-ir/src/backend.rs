@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::{DType, Kernel, PackedKernels};
+use crate::{DType, FusedRows, Kernel, PackedKernels};
 
 /// The result of a back end's method.
 pub type Result<T, E = BackendError> = std::result::Result<T, E>;
@@ -88,13 +88,13 @@ pub struct Capabilities {
     pub memory_bytes: Option<u64>,
     /// The largest single allocation.
     pub max_allocation: usize,
-    /// The most bound parameters of a map or a matvec; at least 6.
+    /// The most bound parameters of a map or a product; at least 6.
     pub max_params: usize,
-    /// The most rows of a [`Matvec`](crate::Matvec); 0 if the back end takes none.
-    pub matvec_rows: usize,
-    /// The most elements that the prologue of a matvec may produce.
+    /// The products that take a prologue and epilogues.
+    pub fused_rows: FusedRows,
+    /// The most elements that the prologue of a product may produce.
     pub prologue_elements: usize,
-    /// Whether one wide [`Matmul`](crate::Matmul) beats several narrow ones by enough to move weights side by side.
+    /// Whether one wide product beats several narrow ones by enough to move weights side by side.
     pub merges_products: bool,
     /// The packed weights that products can take.
     pub packed: PackedKernels,
@@ -176,6 +176,8 @@ pub struct Program {
     pub handle: Handle,
     /// The bytes of scratch memory that each launch needs.
     pub workspace: usize,
+    /// How many kernels the device runs for each launch.
+    pub device_launches: usize,
     /// The generated code, for people.
     pub source: Option<Arc<str>>,
 }

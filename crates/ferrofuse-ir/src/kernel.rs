@@ -1,6 +1,6 @@
 //! A kernel: the unit of work that a back end compiles and launches.
 
-use crate::{Attention, Body, DType, DeltaRule, Matmul, Matvec, PackedMatmul, Scan, Scatter, Sort, Tensor, Weight};
+use crate::{Attention, Body, DType, DeltaRule, Product, Scan, Scatter, Sort, Tensor, Weight};
 
 /// An anchor and the parameters that it reads and writes.
 ///
@@ -25,7 +25,7 @@ pub struct Param {
     pub dtype: DType,
     /// The number of elements.
     pub len: usize,
-    /// Whether it exists only inside the kernel, between the stages of a [`Matvec`], and so has no binding.
+    /// Whether it exists only inside the kernel, between the stages of a [`Product`], and so has no binding.
     pub local: bool,
 }
 
@@ -34,12 +34,8 @@ pub struct Param {
 pub enum Anchor {
     /// Element-wise work, with or without row reductions.
     Map(Body),
-    /// A batched matrix product.
-    Matmul(Box<Matmul>),
-    /// A product with a packed matrix.
-    PackedMatmul(Box<PackedMatmul>),
-    /// Products of a few rows, with a prologue and epilogues.
-    Matvec(Box<Matvec>),
+    /// Matrix products, with a prologue and epilogues.
+    Product(Box<Product>),
     /// Scaled dot-product attention.
     Attention(Box<Attention>),
     /// The gated delta rule.
@@ -77,9 +73,7 @@ impl Anchor {
         match self {
             Anchor::Map(body) if body.row_axes > 0 => "reduce",
             Anchor::Map(_) => "map",
-            Anchor::Matmul(_) => "matmul",
-            Anchor::PackedMatmul(_) => "packed_matmul",
-            Anchor::Matvec(_) => "matvec",
+            Anchor::Product(_) => "product",
             Anchor::Attention(_) => "attention",
             Anchor::DeltaRule(_) => "delta_rule",
             Anchor::Scan(_) => "scan",
@@ -92,7 +86,7 @@ impl Anchor {
     pub fn bodies(&self) -> Vec<&Body> {
         match self {
             Anchor::Map(body) => vec![body],
-            Anchor::Matvec(matvec) => matvec.prologue.iter().chain(&matvec.epilogues).collect(),
+            Anchor::Product(op) => op.prologue.iter().chain(&op.epilogues).collect(),
             _ => Vec::new(),
         }
     }
@@ -101,11 +95,9 @@ impl Anchor {
     pub fn tensors(&self) -> Vec<&Tensor> {
         match self {
             Anchor::Map(_) => Vec::new(),
-            Anchor::Matmul(op) => [&op.lhs, &op.rhs].into_iter().chain(&op.choice).collect(),
-            Anchor::PackedMatmul(op) => {
-                [&op.lhs, &op.matrix].into_iter().chain(&op.packing.beside).chain(&op.choice).collect()
+            Anchor::Product(op) => {
+                [&op.input].into_iter().chain(op.weights.iter().flat_map(Weight::tensors)).chain(&op.routing).collect()
             }
-            Anchor::Matvec(op) => [&op.input].into_iter().chain(op.weights.iter().flat_map(Weight::tensors)).collect(),
             Anchor::Attention(op) => {
                 [&op.q, &op.k, &op.v].into_iter().chain(&op.page_table).chain(&op.lengths).chain(&op.mask).collect()
             }
@@ -126,9 +118,7 @@ impl Anchor {
     pub fn writes(&self) -> Vec<ParamId> {
         let mut writes = match self {
             Anchor::Map(_) => Vec::new(),
-            Anchor::Matmul(op) => vec![op.out],
-            Anchor::PackedMatmul(op) => vec![op.out],
-            Anchor::Matvec(op) => op.weights.iter().map(|weight| weight.result).collect(),
+            Anchor::Product(op) => op.weights.iter().map(|weight| weight.result).collect(),
             Anchor::Attention(op) => vec![op.out],
             Anchor::DeltaRule(op) => vec![op.out, op.state],
             Anchor::Scan(op) => vec![op.out],
@@ -146,21 +136,14 @@ impl Anchor {
         }
         let mentions: Vec<&mut ParamId> = match self {
             Anchor::Map(body) => of_body(body).collect(),
-            Anchor::Matmul(op) => {
-                let tensors = [&mut op.lhs, &mut op.rhs].into_iter().chain(&mut op.choice);
-                tensors.map(|tensor| &mut tensor.param).chain([&mut op.out]).collect()
-            }
-            Anchor::PackedMatmul(op) => {
-                let tensors = [&mut op.lhs, &mut op.matrix].into_iter().chain(&mut op.packing.beside);
-                tensors.chain(&mut op.choice).map(|tensor| &mut tensor.param).chain([&mut op.out]).collect()
-            }
-            Anchor::Matvec(op) => {
+            Anchor::Product(op) => {
                 let weights = op.weights.iter_mut().flat_map(|Weight { matrix, packing, result }| {
                     let beside = packing.iter_mut().flat_map(|packing| &mut packing.beside);
                     [matrix].into_iter().chain(beside).map(|tensor| &mut tensor.param).chain([result])
                 });
                 let bodies = op.prologue.iter_mut().chain(&mut op.epilogues).flat_map(of_body);
-                [&mut op.input.param].into_iter().chain(weights).chain(bodies).collect()
+                let routing = op.routing.iter_mut().map(|routing| &mut routing.param);
+                [&mut op.input.param].into_iter().chain(weights).chain(routing).chain(bodies).collect()
             }
             Anchor::Attention(op) => {
                 let optional = op.page_table.iter_mut().chain(&mut op.lengths).chain(&mut op.mask);

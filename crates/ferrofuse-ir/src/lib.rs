@@ -20,10 +20,12 @@ mod layout;
 mod ops;
 mod packed;
 mod print;
+mod product;
 mod scalar;
+mod unroll;
 mod verify;
 
-pub use anchor::{Attention, DeltaRule, Matmul, Matvec, Scan, Scatter, Sort, Tensor, Weight};
+pub use anchor::{Attention, DeltaRule, Scan, Scatter, Sort, Tensor};
 pub use backend::{
     Backend, BackendError, Binding, Capabilities, Fence, Handle, HostBytes, Launch, Memory, Program, Recording, Result,
 };
@@ -35,6 +37,7 @@ pub use interpret::Interpreter;
 pub use kernel::{Anchor, Kernel, Param, ParamId};
 pub use layout::{Dims, Layout, Strides};
 pub use ops::{BinaryOp, ReduceOp, UnaryOp};
-pub use packed::{PackedKernels, PackedMatmul, Packing};
+pub use packed::{PackedKernels, Packing};
+pub use product::{FusedRows, Matmul, Product, Weight};
 pub use scalar::Scalar;
 pub use verify::VerifyError;

@@ -2,7 +2,7 @@
 
 use std::fmt::{Debug, Display, Formatter, Result};
 
-use crate::{Access, Affine, Anchor, Attention, Body, Expr, Kernel, Matvec, Packing, Param, ParamId, Tensor, Value};
+use crate::{Access, Affine, Anchor, Attention, Body, Expr, Kernel, Packing, Param, ParamId, Product, Tensor, Value};
 
 /// The name of a variant in lower case.
 fn word(op: impl Debug) -> String {
@@ -93,18 +93,7 @@ impl Display for Kernel {
         write!(f, "{}({})", self.anchor.name(), params.join(", "))?;
         match &self.anchor {
             Anchor::Map(body) => write!(f, "\n  {body}"),
-            Anchor::Matmul(op) => {
-                inputs(f, &[("lhs", &op.lhs), ("rhs", &op.rhs)])?;
-                optional(f, "choice", op.choice.as_ref())?;
-                output(f, "out", op.out)
-            }
-            Anchor::PackedMatmul(op) => {
-                inputs(f, &[("lhs", &op.lhs), ("matrix", &op.matrix)])?;
-                line(f, "packing", &op.packing)?;
-                optional(f, "choice", op.choice.as_ref())?;
-                output(f, "out", op.out)
-            }
-            Anchor::Matvec(op) => matvec(f, op),
+            Anchor::Product(op) => product(f, op),
             Anchor::Attention(op) => attention(f, op),
             Anchor::DeltaRule(op) => {
                 inputs(f, &[("q", &op.q), ("k", &op.k), ("v", &op.v), ("g", &op.g), ("beta", &op.beta)])?;
@@ -130,11 +119,12 @@ impl Display for Kernel {
     }
 }
 
-fn matvec(f: &mut Formatter<'_>, op: &Matvec) -> Result {
+fn product(f: &mut Formatter<'_>, op: &Product) -> Result {
     optional(f, "prologue", op.prologue.as_ref())?;
     line(f, "input", &op.input)?;
+    optional(f, "routing", op.routing.as_ref())?;
     for weight in &op.weights {
-        line(f, "product", format_args!("p{} by {}", weight.result, weight.matrix))?;
+        line(f, "result", format_args!("p{} by {}", weight.result, weight.matrix))?;
         optional(f, "packing", weight.packing.as_ref())?;
     }
     op.epilogues.iter().try_for_each(|body| line(f, "epilogue", body))

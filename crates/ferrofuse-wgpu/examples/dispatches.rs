@@ -26,7 +26,9 @@ fn main() -> Result<()> {
     for ((name, case), program) in jobs.iter().zip(&programs) {
         let (micros, host) = time(&*backend, &case.kernel, program)?;
         let (amount, unit) = match &case.kernel.anchor {
-            Anchor::Matmul(op) => (2 * op.lhs.layout.size() * op.rhs.layout.shape[1], "TFLOP/s"),
+            Anchor::Product(op) if op.epilogues.is_empty() => {
+                (2 * op.input.layout.size() * op.weights[0].width(), "TFLOP/s")
+            }
             _ => (bytes(&case.kernel), "TB/s"),
         };
         println!("{name:32} {micros:9.1} µs {:7.2} {unit:8} host {host:5.1} µs", amount as f64 / micros / 1e6);

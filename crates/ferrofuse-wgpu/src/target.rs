@@ -1,6 +1,6 @@
 //! The features and limits that kernels are planned for.
 
-use ferrofuse_ir::{Binding, Capabilities, DType, Format, PackedKernels};
+use ferrofuse_ir::{Binding, Capabilities, DType, Format, FusedRows, PackedKernels};
 use wgpu::{CooperativeScalarType, Features};
 
 use crate::settings::{FEATURES, Settings};
@@ -119,10 +119,10 @@ impl Target {
             max_allocation: self.buffer_bytes,
             // Two buffers are kept for parameters that need more than one binding.
             max_params: self.buffers - 2,
-            matvec_rows: MATVEC_ROWS,
+            fused_rows: FusedRows { dense: MATVEC_ROWS, packed: MATVEC_ROWS, routed: 0 },
             prologue_elements: self.prologue_elements(),
             merges_products: false,
-            packed: PackedKernels { matvec: Format::all().collect(), ..PackedKernels::default() },
+            packed: PackedKernels { formats: Format::all().collect(), most_rows: |_| MATVEC_ROWS, routed: false },
         }
     }
 

@@ -7,7 +7,7 @@ mod blocks;
 
 use std::ops::Range;
 
-use ferrofuse_ir::{Layout, Matmul, PackedMatmul, Param, Result, Tensor};
+use ferrofuse_ir::{Layout, Matmul, Param, Product, Result, Tensor, Weight};
 
 use crate::InstructionSet;
 use crate::matvec::{self, Rows};
@@ -59,7 +59,20 @@ struct Task<'a> {
 }
 
 impl Plan {
-    pub fn new(op: &Matmul, params: &[Param], set: InstructionSet) -> Plan {
+    /// The product with one weight.
+    pub fn new(op: &Product, weight: &Weight, params: &[Param], set: InstructionSet) -> Result<Plan> {
+        let Some(packing) = &weight.packing else { return Ok(Plan::dense(&op.matmul(weight), params, set)) };
+        let (shape, width) = (&weight.matrix.layout.shape, weight.width());
+        let mut layout = Layout::contiguous(&[]);
+        shape[..shape.len() - 2].iter().for_each(|&experts| layout.push(experts, width as i64));
+        layout.push(op.depth(), 1);
+        layout.push(width, 1);
+        let lines = Matmul { rhs: Tensor { param: weight.matrix.param, layout }, ..op.matmul(weight) };
+        let plan = Plan::dense(&lines, params, set);
+        Ok(Plan { packed: Some(packed::Matrix::new(&weight.matrix, packing, params, plan.products, set)?), ..plan })
+    }
+
+    fn dense(op: &Matmul, params: &[Param], set: InstructionSet) -> Plan {
         let batch = |tensor: &Tensor| tensor.layout.select(0..tensor.layout.shape.len() - 2);
         let matrix = |tensor: &Tensor| {
             let (layout, rank) = (&tensor.layout, tensor.layout.shape.len());
@@ -78,20 +91,9 @@ impl Plan {
         }
     }
 
-    pub fn packed(op: &PackedMatmul, params: &[Param], set: InstructionSet) -> Result<Plan> {
-        let ([_, depth, width], shape) = (op.sizes(), &op.matrix.layout.shape);
-        let mut layout = Layout::contiguous(&[]);
-        shape[..shape.len() - 2].iter().for_each(|&choices| layout.push(choices, width as i64));
-        layout.push(depth, 1);
-        layout.push(width, 1);
-        let rhs = Tensor { param: op.matrix.param, layout };
-        let plan = Plan::new(&Matmul { lhs: op.lhs.clone(), rhs, choice: op.choice.clone(), out: op.out }, params, set);
-        Ok(Plan { packed: Some(packed::Matrix::new(&op.matrix, &op.packing, params, plan.products, set)?), ..plan })
-    }
-
     /// For each product the position of its right-hand matrix and its own number, in the order of those.
     unsafe fn members(&self, params: &[Address]) -> Vec<(i64, usize)> {
-        let matrix = |product: usize| match &self.op.choice {
+        let matrix = |product: usize| match &self.op.routing {
             // SAFETY: there is a choice for each product.
             Some(choice) => unsafe { *params[choice.param].at::<i32>(choice.layout.position(product)) }.max(0) as usize,
             None => product,

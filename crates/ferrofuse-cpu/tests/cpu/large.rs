@@ -50,8 +50,8 @@ fn packed_products() -> Vec<Case> {
 
 /// The parameters of a packed product's rows and of its matrix.
 fn operands(case: &Case) -> [ParamId; 2] {
-    let Anchor::PackedMatmul(op) = &case.kernel.anchor else { panic!("{} is no packed product", case.name) };
-    [op.lhs.param, op.matrix.param]
+    let Anchor::Product(op) = &case.kernel.anchor else { panic!("{} is no product", case.name) };
+    [op.input.param, op.weights[0].matrix.param]
 }
 
 #[test]

@@ -41,9 +41,9 @@ DEVICE void mma_block(Tile* d, Words a, Words b) {
 }
 
 // d[0] and d[1] as the A of another product.
-DEVICE Words as_operand(const Tile* d) {
+template <class Half = T> DEVICE Words as_operand(const Tile* d) {
     Words a;
-    UNROLL for (int i = 0; i < 4; i++) a.at[i] = narrow2<T>(d[i / 2][i % 2 * 2], d[i / 2][i % 2 * 2 + 1]);
+    UNROLL for (int i = 0; i < 4; i++) a.at[i] = narrow2<Half>(d[i / 2][i % 2 * 2], d[i / 2][i % 2 * 2 + 1]);
     return a;
 }
 

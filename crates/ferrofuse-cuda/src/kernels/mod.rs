@@ -5,11 +5,11 @@ mod body;
 mod delta_rule;
 mod lines;
 mod matmul;
-mod matvec;
 mod packed;
+mod product;
 mod sequence;
 
-use ferrofuse_ir::{Anchor, Capabilities, DType, Kernel, PackedKernels, Result};
+use ferrofuse_ir::{Anchor, Capabilities, DType, Format, FusedRows, Kernel, PackedKernels, Result};
 
 use crate::plan::{Plan, Target};
 
@@ -17,7 +17,12 @@ use crate::plan::{Plan, Target};
 pub const PRELUDE: &str = include_str!("prelude.cu");
 
 /// What the kernels can do on a card with this much memory.
-pub fn capabilities(description: String, memory: usize) -> Capabilities {
+pub fn capabilities(description: String, memory: usize, target: &Target) -> Capabilities {
+    // A packed product's time grows faster with the rows than cuBLASLt's, but decoding the matrix first has a fixed cost.
+    fn packed_rows<const ARCH: u32>(dtype: DType) -> usize {
+        if product::has_tensor_cores(dtype, ARCH) { 256 } else { 8 }
+    }
+    let most_rows = if target.arch >= 80 { packed_rows::<80> } else { packed_rows::<75> };
     Capabilities {
         description,
         dtypes: DType::ALL.to_vec(),
@@ -25,19 +30,18 @@ pub fn capabilities(description: String, memory: usize) -> Capabilities {
         max_allocation: memory,
         // Their pointers and strides must fit among a launch's arguments.
         max_params: 48,
-        matvec_rows: 32,
+        fused_rows: FusedRows { dense: product::DENSE_ROWS, packed: most_rows(DType::F16), routed: usize::MAX },
         // A prologue that does not fit in shared memory runs as a launch of its own.
         prologue_elements: 1 << 22,
         merges_products: true,
-        // Their time grows with the rows, while decoding the matrix first costs the same for any number.
-        packed: PackedKernels { matmul_rows: Some(8), ..PackedKernels::of(packed::formats()) },
+        packed: PackedKernels { most_rows, ..PackedKernels::of(Format::all()) },
     }
 }
 
 /// The launches for a kernel that cuBLASLt turned down.
 pub fn plan_without_library(kernel: &Kernel, target: &Target) -> Result<Plan> {
     match &kernel.anchor {
-        Anchor::Matmul(op) => Ok(matmul::plan_without_library(op, &kernel.params, target)),
+        Anchor::Product(op) => product::plan(op, &kernel.params, target, false),
         _ => plan(kernel, target),
     }
 }
@@ -52,9 +56,7 @@ pub fn plan(kernel: &Kernel, target: &Target) -> Result<Plan> {
             body::append(&mut plan, body, params, target);
             plan
         }
-        Anchor::Matmul(op) => matmul::plan(op, params, target),
-        Anchor::PackedMatmul(op) => packed::plan(op, params),
-        Anchor::Matvec(op) => matvec::plan(op, params, target)?,
+        Anchor::Product(op) => product::plan(op, params, target, true)?,
         Anchor::Attention(op) => attention::plan(op, params, target)?,
         Anchor::DeltaRule(op) => delta_rule::plan(op, params, target)?,
         Anchor::Scan(op) => lines::scan(op, params, target),

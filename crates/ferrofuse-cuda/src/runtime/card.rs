@@ -62,7 +62,7 @@ impl Card {
         let context = Context::retain(driver, properties)?;
         let (_, memory) = context.memory()?;
         let capabilities =
-            kernels::capabilities(format!("{name} (sm_{arch} kernels, NVRTC {})", nvrtc.version), memory);
+            kernels::capabilities(format!("{name} (sm_{arch} kernels, NVRTC {})", nvrtc.version), memory, &target);
         Ok(Card {
             context,
             capabilities,

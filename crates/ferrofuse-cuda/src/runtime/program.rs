@@ -95,6 +95,7 @@ impl Prepared {
             });
         }
         Ok(Program {
+            device_launches: steps.len(),
             handle: Handle::new(Linked { steps, params: self.params }),
             workspace: self.plan.workspace,
             source,

@@ -1,7 +1,9 @@
 //! Cases that are large enough to reach the paths that the conformance suite's do not.
 
 use ferrofuse_ir::DType::{BF16, F16, F32, I32, I64, U8, U32};
-use ferrofuse_ir::conformance::cases::{Epilogue, MatvecShape, Prologue, matmul_case, rms_norm, softmax};
+use ferrofuse_ir::conformance::cases::{
+    Epilogue, ExpertLayer, MatvecShape, Prologue, RoutedShape, matmul_case, rms_norm, softmax,
+};
 use ferrofuse_ir::conformance::{Builder, Case, Fill};
 use ferrofuse_ir::{Access, Anchor, BinaryOp, DType, Format, Layout, ReduceOp, Scatter, Sort, Value};
 
@@ -129,6 +131,22 @@ pub fn matvecs() -> Vec<Case> {
     let wide = shaped((F32, [3, 256, 30_000], Prologue::None, Epilogue::Plain));
     let affine = Some(Format::Affine { bits: 4, group: 64 });
     cases.extend([deep.packed_case(&[affine, Some(Format::Q6_K)]), wide.packed_case(&[Some(Format::Q4_K)])]);
+
+    let (q4_k, q6_k) = (Some(Format::Q4_K), Some(Format::Q6_K));
+    let packed = [
+        ((BF16, [1, 2048, 512], Prologue::StoredNorm, Epilogue::HeadNorms(128)), [q4_k, None, q6_k]),
+        ((BF16, [6, 5120, 300], Prologue::None, Epilogue::Residual), [q6_k; 3]),
+        ((BF16, [12, 1024, 256], Prologue::Norm, Epilogue::Qkv(128)), [q4_k, q4_k, q6_k]),
+        ((F16, [30, 1280, 200], Prologue::None, Epilogue::GateUp), [q4_k, None, None]),
+        ((BF16, [130, 1056, 136], Prologue::Norm, Epilogue::GateUp), [Some(Format::Q8_0), Some(Format::MXFP4), None]),
+    ];
+    cases.extend(packed.map(|(shape, formats)| shaped(shape).packed_case(&formats)));
+    for (dtype, tokens, format) in
+        [(BF16, 1, q6_k), (BF16, 4, None), (BF16, 14, q4_k), (BF16, 40, q6_k), (F16, 300, q4_k)]
+    {
+        let shape = |layer| RoutedShape { dtype, format, tokens, experts: [8, 128], depth: 512, width: 72, layer };
+        cases.extend([ExpertLayer::GateUp, ExpertLayer::Down].map(|layer| shape(layer).case()));
+    }
     cases
 }
 

@@ -96,7 +96,7 @@ fn lengths_offsets_and_scalars_stay_out_of_the_source() {
 /// The kernels of the suite and of our own cases, but for those whose modules compile their own.
 fn suite() -> Vec<(String, Kernel)> {
     let own = [cases::bodies(), cases::matvecs(), cases::others()].into_iter().flatten().map(|case: Case| case.kernel);
-    let mut all: Vec<_> = conformance::kernels(&kernels::capabilities(String::new(), 1 << 36));
+    let mut all: Vec<_> = conformance::kernels(&kernels::capabilities(String::new(), 1 << 36, &Target::typical(90)));
     all.extend(own);
     all.retain(|kernel| !matches!(kernel.anchor, Anchor::Attention(_) | Anchor::DeltaRule(_)));
     all.into_iter().enumerate().map(|(number, kernel)| (format!("{} {number}", kernel.anchor.name()), kernel)).collect()

@@ -43,15 +43,12 @@ impl Case {
         let few_params = self.kernel.bound_params().len() <= capabilities.max_params;
         let within_limits = match anchor {
             Anchor::Map(_) => few_params,
-            Anchor::Matvec(op) => {
-                let [rows, depth] = op.input.dims();
-                let small_prologue = op.prologue.is_none() || rows * depth <= capabilities.prologue_elements;
+            Anchor::Product(op) => {
+                let (dtype, rows, routed) = (params[op.input.param].dtype, op.rows(), op.routing.is_some());
+                let small_prologue = op.prologue.is_none() || rows * op.depth() <= capabilities.prologue_elements;
                 let mut packings = op.weights.iter().flat_map(|weight| &weight.packing);
-                let known = packings.all(|packing| capabilities.packed.matvec.contains(&packing.format));
-                few_params && small_prologue && known && rows <= capabilities.matvec_rows
-            }
-            Anchor::PackedMatmul(op) => {
-                capabilities.packed.multiplies(op.packing.format, op.sizes()[0], op.choice.is_some())
+                let known = packings.all(|packing| capabilities.packed.multiplies(packing.format, dtype, rows, routed));
+                few_params && small_prologue && known
             }
             _ => true,
         };

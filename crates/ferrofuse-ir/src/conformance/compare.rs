@@ -52,7 +52,7 @@ fn slacks(kernel: &Kernel) -> Vec<Slack> {
     let summed = match &kernel.anchor {
         Anchor::Map(_) | Anchor::Sort(_) | Anchor::Scatter(_) => Vec::new(),
         Anchor::Scan(op) if matches!(op.op, ReduceOp::Min | ReduceOp::Max) => Vec::new(),
-        Anchor::Matvec(op) => op.weights.iter().map(|weight| weight.result).collect(),
+        Anchor::Product(op) => op.weights.iter().map(|weight| weight.result).collect(),
         anchor => anchor.writes(),
     };
     for param in summed {
@@ -66,10 +66,8 @@ fn slacks(kernel: &Kernel) -> Vec<Slack> {
 }
 
 fn is_packed_product(anchor: &Anchor, result: ParamId) -> bool {
-    match anchor {
-        Anchor::Matvec(op) => op.weights.iter().any(|weight| weight.result == result && weight.packing.is_some()),
-        _ => matches!(anchor, Anchor::PackedMatmul(_)),
-    }
+    let Anchor::Product(op) = anchor else { return false };
+    op.weights.iter().any(|weight| weight.result == result && weight.packing.is_some())
 }
 
 fn propagate(body: &Body, params: &mut [Slack]) {

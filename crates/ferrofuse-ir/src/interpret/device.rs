@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 
 use super::Buffer;
 use crate::{
-    Backend, BackendError, Binding, Capabilities, DType, Fence, Format, Handle, Kernel, Launch, Memory, PackedKernels,
-    Program, Result,
+    Backend, BackendError, Binding, Capabilities, DType, Fence, Format, FusedRows, Handle, Kernel, Launch, Memory,
+    PackedKernels, Program, Result,
 };
 
 /// What fresh memory holds: NaN in every float type, so that reading it by mistake shows.
@@ -30,7 +30,7 @@ impl Interpreter {
             memory_bytes: None,
             max_allocation: u32::MAX as usize / Binding::ALIGNMENT * Binding::ALIGNMENT,
             max_params: 16,
-            matvec_rows: 8,
+            fused_rows: FusedRows { dense: 8, packed: 8, routed: 64 },
             prologue_elements: 1 << 15,
             merges_products: true,
             packed: PackedKernels::of(Format::all()),
@@ -87,7 +87,7 @@ impl Backend for Interpreter {
     fn compile(&self, kernels: &[&Kernel]) -> Result<Vec<Program>> {
         let compile = |&kernel: &&Kernel| {
             kernel.verify()?;
-            Ok(Program { handle: Handle::new(kernel.clone()), workspace: 0, source: None })
+            Ok(Program { handle: Handle::new(kernel.clone()), workspace: 0, device_launches: 1, source: None })
         };
         kernels.iter().map(compile).collect()
     }

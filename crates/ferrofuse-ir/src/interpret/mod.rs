@@ -18,9 +18,7 @@ pub(crate) fn run(kernel: &Kernel, buffers: &mut Vec<Buffer>) {
     buffers.extend(kernel.params[bound..].iter().map(|local| Buffer::filled(local, device::POISON)));
     match &kernel.anchor {
         Anchor::Map(op) => body::run(op, buffers),
-        Anchor::Matmul(op) => products::matmul(op, buffers),
-        Anchor::PackedMatmul(op) => products::packed_matmul(op, buffers),
-        Anchor::Matvec(op) => products::matvec(op, buffers),
+        Anchor::Product(op) => products::product(op, buffers),
         Anchor::Attention(op) => sequence::attention(op, buffers),
         Anchor::DeltaRule(op) => sequence::delta_rule(op, buffers),
         Anchor::Scan(op) => ordered::scan(op, buffers),

@@ -1,46 +1,28 @@
 //! The meaning of the matrix products.
 
 use super::{Buffer, body, clamp, dot};
-use crate::{Matmul, Matvec, PackedMatmul, Packing, Tensor};
+use crate::{Packing, Product, Tensor, Weight};
 
-pub(super) fn matmul(op: &Matmul, buffers: &mut [Buffer]) {
-    let batch = &op.lhs.layout.shape[..op.lhs.layout.shape.len() - 2];
-    let mut out = Vec::new();
-    for index in 0..batch.iter().product() {
-        let mut columns = matrix(&op.rhs, chosen(op.choice.as_ref(), index, &op.rhs, buffers));
-        columns.layout = columns.layout.select([1, 0]);
-        out.extend(dots(&matrix(&op.lhs, index), &columns, None, buffers));
-    }
-    buffers[op.out].set_floats(&out);
-}
-
-pub(super) fn packed_matmul(op: &PackedMatmul, buffers: &mut [Buffer]) {
-    let [rows, depth, _] = op.sizes();
-    let mut out = Vec::new();
-    for index in 0..op.lhs.layout.size() / (rows * depth) {
-        let pick = |tensor: &Tensor| matrix(tensor, chosen(op.choice.as_ref(), index, &op.matrix, buffers));
-        let packing = Packing { format: op.packing.format, beside: op.packing.beside.iter().map(pick).collect() };
-        out.extend(dots(&matrix(&op.lhs, index), &pick(&op.matrix), Some(&packing), buffers));
-    }
-    buffers[op.out].set_floats(&out);
-}
-
-pub(super) fn matvec(op: &Matvec, buffers: &mut [Buffer]) {
+pub(super) fn product(op: &Product, buffers: &mut [Buffer]) {
     if let Some(prologue) = &op.prologue {
         body::run(prologue, buffers);
     }
+    let batch = &op.input.layout.shape[..op.input.layout.shape.len() - 2];
     for weight in &op.weights {
-        let result = dots(&op.input, &weight.matrix, weight.packing.as_ref(), buffers);
+        let result: Vec<f64> =
+            (0..batch.iter().product()).flat_map(|index| multiply(op, weight, index, buffers)).collect();
         buffers[weight.result].set_floats(&result);
     }
     op.epilogues.iter().for_each(|epilogue| body::run(epilogue, buffers));
 }
 
-/// Which of `matrices` product `index` uses.
-fn chosen(choice: Option<&Tensor>, index: usize, matrices: &Tensor, buffers: &[Buffer]) -> usize {
-    choice.map_or(index, |choice| {
-        clamp(buffers[choice.param].get(choice.layout.position(index) as usize), matrices.layout.shape[0])
-    })
+/// The product of one matrix of the input with the one of `weight` that it meets.
+fn multiply(op: &Product, weight: &Weight, index: usize, buffers: &[Buffer]) -> Vec<f64> {
+    let expert = |routing: &Tensor| buffers[routing.param].get(routing.layout.position(index) as usize);
+    let met = op.routing.as_ref().map_or(index, |routing| clamp(expert(routing), weight.matrix.layout.shape[0]));
+    let mut packing = weight.packing.clone();
+    packing.iter_mut().flat_map(|packing| &mut packing.beside).for_each(|terms| *terms = matrix(terms, met));
+    dots(&matrix(&op.input, index), &matrix(&weight.matrix, met), packing.as_ref(), buffers)
 }
 
 /// The numbers of one row of a packed matrix.

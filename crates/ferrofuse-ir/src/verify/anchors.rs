@@ -1,26 +1,9 @@
 //! The rules of the anchors that have no body.
 
 use super::{Checked, Verifier, count, is_index, product_type, unit_last_stride};
-use crate::{Attention, DType, DeltaRule, Dims, Matmul, ReduceOp, Scan, Scatter, Sort, Tensor};
+use crate::{Attention, DType, DeltaRule, ReduceOp, Scan, Scatter, Sort, Tensor};
 
 impl Verifier<'_> {
-    pub(super) fn matmul(&self, op: &Matmul) -> Checked {
-        let dtype = self.view("lhs", &op.lhs)?;
-        product_type(dtype)?;
-        self.view("rhs", &op.rhs)?;
-        let ([m, k], [_, n]) = (matrix("lhs", &op.lhs)?, matrix("rhs", &op.rhs)?);
-        let batch = &op.lhs.layout.shape[..op.lhs.layout.shape.len() - 2];
-        let batched = |rows, columns| batch.iter().copied().chain([rows, columns]).collect::<Dims>();
-        match &op.choice {
-            Some(choice) => {
-                self.shaped("choice", choice, DType::I32, batch)?;
-                self.shaped("rhs", &op.rhs, dtype, &[op.rhs.layout.shape[0], k, n])?;
-            }
-            None => self.shaped("rhs", &op.rhs, dtype, &batched(k, n))?,
-        }
-        self.output("out", op.out, dtype, &batched(m, n))
-    }
-
     pub(super) fn attention(&self, op: &Attention) -> Checked {
         let (dtype, [batch, heads, queries, key_size]) = self.ranked("q", &op.q)?;
         let (_, [pages, kv_heads, page_size, value_size]) = self.ranked("v", &op.v)?;
@@ -84,16 +67,6 @@ impl Verifier<'_> {
         }
         self.output("target", op.target, dtype, &[outer, op.extent, inner])
     }
-}
-
-/// Checks that the last two axes are row-major or column-major, and gives their sizes.
-fn matrix(name: &str, tensor: &Tensor) -> Checked<[usize; 2]> {
-    let (&[.., rows, columns], &[.., down, across]) = (&tensor.layout.shape[..], &tensor.layout.strides[..]) else {
-        return Err(super::VerifyError(format!("{name} has fewer than 2 axes")));
-    };
-    let packed = (across == 1 && down >= columns as i64) || (down == 1 && across >= rows as i64);
-    ensure!(packed, "{name} is neither row-major nor column-major: [{rows}, {columns}] by [{down}, {across}]");
-    Ok([rows, columns])
 }
 
 fn head_vectors(qkv: [&Tensor; 3], max_size: usize) -> Checked {

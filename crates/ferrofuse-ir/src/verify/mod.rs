@@ -13,8 +13,8 @@ macro_rules! ensure {
 mod anchors;
 mod body;
 mod launch;
-mod matvec;
 mod packed;
+mod product;
 
 use crate::{Anchor, BackendError, DType, Kernel, Param, ParamId, Tensor};
 
@@ -48,12 +48,10 @@ impl Kernel {
     /// checked only as far as strides and counts show a breach. Breaking them gives wrong values, but in bounds.
     pub fn verify(&self) -> Result<(), VerifyError> {
         let verifier = Verifier { params: &self.params };
-        verifier.params(matches!(self.anchor, Anchor::Matvec(_)))?;
+        verifier.params(matches!(self.anchor, Anchor::Product(_)))?;
         match &self.anchor {
             Anchor::Map(body) => return verifier.body(body),
-            Anchor::Matvec(op) => return verifier.matvec(op),
-            Anchor::Matmul(op) => verifier.matmul(op)?,
-            Anchor::PackedMatmul(op) => verifier.packed_matmul(op)?,
+            Anchor::Product(op) => return verifier.product(op),
             Anchor::Attention(op) => verifier.attention(op)?,
             Anchor::DeltaRule(op) => verifier.delta_rule(op)?,
             Anchor::Scan(op) => verifier.scan(op)?,
@@ -76,7 +74,7 @@ impl Verifier<'_> {
     fn params(&self, locals_allowed: bool) -> Checked {
         for (id, param) in self.params.iter().enumerate() {
             ensure!(param.len <= isize::MAX as usize / 2 / param.dtype.size(), "p{id} is too large");
-            ensure!(locals_allowed || !param.local, "p{id} is local, which only a matvec allows");
+            ensure!(locals_allowed || !param.local, "p{id} is local, which only a product allows");
         }
         ensure!(self.params.is_sorted_by_key(|param| param.local), "local parameters must come last");
         Ok(())

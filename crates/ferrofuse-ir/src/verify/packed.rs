@@ -1,25 +1,9 @@
 //! The rules of packed weights.
 
-use super::{Checked, Verifier, product_type, unit_last_stride};
-use crate::{DType, Dims, Factor, PackedMatmul, Packing, Tensor};
+use super::{Checked, Verifier, product_type};
+use crate::{DType, Dims, Factor, Packing, Tensor};
 
 impl Verifier<'_> {
-    pub(super) fn packed_matmul(&self, op: &PackedMatmul) -> Checked {
-        let dtype = self.view("lhs", &op.lhs)?;
-        product_type(dtype)?;
-        unit_last_stride("lhs", &op.lhs)?;
-        let ranks = [&op.lhs, &op.matrix].map(|tensor| tensor.layout.shape.len());
-        let ranked = if op.choice.is_some() { ranks[0] >= 2 && ranks[1] == 3 } else { ranks == [2, 2] };
-        ensure!(ranked, "lhs has {} axes and the matrix {}", ranks[0], ranks[1]);
-        let [rows, depth, width] = op.sizes();
-        self.packed(&op.matrix, &op.packing, depth)?;
-        let batch = &op.lhs.layout.shape[..ranks[0] - 2];
-        if let Some(choice) = &op.choice {
-            self.shaped("choice", choice, DType::I32, batch)?;
-        }
-        self.output("out", op.out, dtype, &[batch, &[rows, width]].concat())
-    }
-
     /// Checks that `words`, of at least one axis, and what lies beside it hold rows of `depth` numbers.
     pub(super) fn packed(&self, words: &Tensor, Packing { format, beside }: &Packing, depth: usize) -> Checked {
         ensure!(format.exists(), "there is no format of {format}");

@@ -5,8 +5,8 @@ use std::f64::consts::LN_2;
 use ferrofuse_ir::DType::{Bool, F32, I32};
 use ferrofuse_ir::conformance::{Builder, Case, Fill, cases, reference};
 use ferrofuse_ir::{
-    Access, Anchor, Attention, DType, DeltaRule, Layout, Matmul, Matvec, ReduceOp, Scalar, Scan, Scatter, Sort, Tensor,
-    Weight,
+    Access, Anchor, Attention, DType, DeltaRule, Layout, Matmul, Product, ReduceOp, Scalar, Scan, Scatter, Sort,
+    Tensor, Weight,
 };
 
 const NAN: f64 = f64::NAN;
@@ -52,14 +52,17 @@ fn matmul_follows_strides_and_choices() {
     let op = Matmul {
         lhs: given(&b, F32, &[2, 2, 2], &[1.0, 2.0, 3.0, 4.0]),
         rhs: b.tensor(F32, column_major, Fill::cycle([1.0, 0.0, 0.0, 1.0, 5.0, 7.0, 6.0, 8.0])),
-        choice: Some(given(&b, I32, &[2], &[9.0, 0.0])),
+        routing: Some(given(&b, I32, &[2], &[9.0, 0.0])),
         out: b.output(F32, 8),
     };
-    assert_results(b.finish("", Anchor::Matmul(Box::new(op))), &[&[19.0, 22.0, 43.0, 50.0, 1.0, 2.0, 3.0, 4.0]]);
+    assert_results(
+        b.finish("", Anchor::Product(Box::new(op.into()))),
+        &[&[19.0, 22.0, 43.0, 50.0, 1.0, 2.0, 3.0, 4.0]],
+    );
 }
 
 #[test]
-fn matvec_runs_its_stages_in_order() {
+fn a_product_runs_its_stages_in_order() {
     let b = Builder::over(&[2], 0);
     let input = Tensor { param: b.local(F32, 2), layout: Layout::contiguous(&[1, 2]) };
     b.store(b.own(input.param), b.mul(b.read(F32, Fill::cycle([1.0, 2.0])), b.arg(F32, 10.0)));
@@ -67,8 +70,8 @@ fn matvec_runs_its_stages_in_order() {
     let weight = Weight::dense(given(&b, F32, &[3, 2], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]), b.local(F32, 3));
     b.begin(&[1, 3], 0);
     b.emit(b.add(b.load(b.own(weight.result)), b.constant(F32, 1.0)));
-    let op = Matvec { prologue, input, weights: vec![weight], epilogues: vec![b.end()] };
-    assert_results(b.finish("", Anchor::Matvec(Box::new(op))), &[&[51.0, 111.0, 171.0]]);
+    let op = Product { prologue, input, routing: None, weights: vec![weight], epilogues: vec![b.end()] };
+    assert_results(b.finish("", Anchor::Product(Box::new(op))), &[&[51.0, 111.0, 171.0]]);
 }
 
 /// Four queries over three keys in swapped pages, whose weights are 1, 2 and 4 and whose values are 7, 14 and 21.

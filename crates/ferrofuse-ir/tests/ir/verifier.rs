@@ -4,7 +4,7 @@ use ferrofuse_ir::DType::{BF16, F32, I32};
 use ferrofuse_ir::conformance::cases::{AttentionShape, Epilogue, MatvecShape, Prologue, matmul_case};
 use ferrofuse_ir::conformance::{Builder, Case, Fill, Rng, kernels, reference};
 use ferrofuse_ir::{
-    Access, Anchor, Attention, Backend, BinaryOp, Body, Expr, Interpreter, Kernel, Layout, Matvec, ReduceOp, Tensor,
+    Access, Anchor, Attention, Backend, BinaryOp, Body, Expr, Interpreter, Kernel, Layout, Product, ReduceOp, Tensor,
     UnaryOp, Value,
 };
 
@@ -63,19 +63,19 @@ fn bodies_are_typed_and_ordered() {
 }
 
 #[test]
-fn matvecs_keep_their_contract() {
+fn fused_products_keep_their_contract() {
     let (prologue, epilogue) = (Prologue::Norm, Epilogue::GateUp);
     let shape = MatvecShape { dtype: F32, rows: 2, depth: 8, width: 6, padding: 0, prologue, epilogue };
-    let refused = |cause, change: fn(&mut Matvec)| {
+    let refused = |cause, change: fn(&mut Product)| {
         let mut kernel = shape.case().kernel;
-        let Anchor::Matvec(op) = &mut kernel.anchor else { panic!("not a matvec") };
+        let Anchor::Product(op) = &mut kernel.anchor else { panic!("not a product") };
         change(op);
         assert_refused(&kernel, cause);
     };
     refused("local exactly with a prologue", |op| op.prologue = None);
     refused("does not fill", |op| op.prologue.as_mut().unwrap().dims[0] = 1);
     refused("of its own", |op| op.weights[1].result = op.weights[0].result);
-    refused("last stride", |op| op.weights[0].matrix.layout.strides[1] = 0);
+    refused("neither row-major nor column-major", |op| op.weights[0].matrix.layout.strides[1] = 0);
     refused("first axis", |op| op.epilogues[0].dims[0] = 1);
     refused("first stride", |op| op.epilogues[0].affines_mut().next().unwrap().strides[0] = 0);
     refused("column twice", |op| op.epilogues.push(op.epilogues[0].clone()));
@@ -96,18 +96,21 @@ fn anchors_check_their_operands() {
 
     let (square, spread) = (Layout::contiguous(&[3, 3]), Layout::strided(&[3, 3], &[6, 2], 0));
     assert_refused(&matmul_case(F32, &spread, &square, false).kernel, "neither row-major nor column-major");
-    assert_refused(&matmul_case(F32, &square, &Layout::contiguous(&[4, 3]), false).kernel, "rhs is f32 [4, 3]");
+    assert_refused(&matmul_case(F32, &square, &Layout::contiguous(&[4, 3]), false).kernel, "a matrix is f32 [3, 4]");
     assert_refused(&matmul_case(I32, &square, &square, false).kernel, "operands are i32");
 }
 
 fn tensors_mut(anchor: &mut Anchor) -> Vec<&mut Tensor> {
     match anchor {
         Anchor::Map(_) => Vec::new(),
-        Anchor::Matmul(op) => [&mut op.lhs, &mut op.rhs].into_iter().chain(&mut op.choice).collect(),
-        Anchor::PackedMatmul(op) => {
-            [&mut op.lhs, &mut op.matrix].into_iter().chain(&mut op.packing.beside).chain(&mut op.choice).collect()
+        Anchor::Product(op) => {
+            let weights = op.weights.iter_mut().flat_map(|weight| {
+                [&mut weight.matrix]
+                    .into_iter()
+                    .chain(weight.packing.iter_mut().flat_map(|packing| &mut packing.beside))
+            });
+            weights.chain([&mut op.input]).chain(&mut op.routing).collect()
         }
-        Anchor::Matvec(op) => op.weights.iter_mut().map(|weight| &mut weight.matrix).chain([&mut op.input]).collect(),
         Anchor::Attention(op) => {
             let optional = op.page_table.iter_mut().chain(&mut op.lengths).chain(&mut op.mask);
             optional.chain([&mut op.q, &mut op.k, &mut op.v]).collect()

@@ -89,7 +89,12 @@ impl Device {
                 arguments: buffer.clone(),
                 grids: grids.clone(),
             };
-            Program { handle: Handle::new(compiled), workspace: plan.workspace, source: Some(source) }
+            Program {
+                handle: Handle::new(compiled),
+                workspace: plan.workspace,
+                device_launches: plan.steps.len(),
+                source: Some(source),
+            }
         };
         Ok(kernels.iter().zip(plans).map(program).collect())
     }

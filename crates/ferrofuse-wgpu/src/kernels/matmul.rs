@@ -24,14 +24,14 @@ pub(crate) fn plan(planner: &mut Planner, op: &Matmul) -> Result<(), Misfit> {
     };
     let repeated = |axes: &[(usize, i64)]| axes.iter().map(|&(size, _)| (size, 0)).collect::<Vec<_>>();
     let (rhs_batch, choices) =
-        if op.choice.is_some() { (repeated(batch), leading[0]) } else { (leading.into(), (1, 0)) };
+        if op.routing.is_some() { (repeated(batch), leading[0]) } else { (leading.into(), (1, 0)) };
     let shape: Vec<usize> = batch.iter().chain([rows, columns]).map(|&(size, _)| size).collect();
 
     let lhs = Operand::new("lhs", Role::Read8, &op.lhs, [batch, &[*rows, (columns.0, 0), *depth]].concat());
     let rhs =
         Operand::new("rhs", Role::Read8, &op.rhs, rhs_batch.into_iter().chain([(rows.0, 0), *columns, choices, *down]));
     let out = Operand::packed("out", Role::Write, op.out, &shape, &Vec::from_iter(0..shape.len()));
-    let choice = op.choice.as_ref().map(|choice| {
+    let choice = op.routing.as_ref().map(|choice| {
         Operand::new("choice", Role::Read, choice, choice.layout.axes().chain(repeated(&[*rows, *columns])))
     });
     planner.tiled(&Tile::new(shape.len(), [lhs, rhs, out].into_iter().chain(choice)), &plan_tile)

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use ferrofuse_ir::{Access, Anchor, Body, Expr, Layout, Matmul, Matvec, Packing, Store, Tensor, Weight};
+use ferrofuse_ir::{Access, Body, Expr, Layout, Packing, Product, Store, Tensor, Weight};
 
-use super::{map, matmul, packed, team_for};
+use super::{map, packed, team_for};
 use crate::plan::{Grid, Misfit, Planner, Step, is_aligned};
 use crate::shader::{BodyCode, Combine, Shader, Use, fill};
 use crate::target::{MATVEC_ROWS, THREADS};
@@ -14,17 +14,6 @@ const DEPTH_EACH: usize = 64;
 
 /// The groups beyond which each takes more points instead, so that the prologue is not repeated too often.
 const MOST_GROUPS: usize = 2048;
-
-pub(crate) fn plan(planner: &mut Planner, op: &Matvec) -> Result<(), Misfit> {
-    let [rows, depth] = op.input.dims();
-    let kept = if op.prologue.is_some() { rows * depth } else { 0 };
-    let fused = (rows <= MATVEC_ROWS && kept <= planner.target.prologue_elements()).then(|| step(planner, op));
-    match fused {
-        Some(Ok(step)) => planner.push(step),
-        _ => planner.scope(|planner| unfused(planner, op))?,
-    }
-    Ok(())
-}
 
 /// `out = input · matrixᵀ` as one shader, for operands whose last stride is 1.
 pub(super) fn plain(
@@ -38,12 +27,17 @@ pub(super) fn plain(
     let value = epilogue.push(planner.dtype(result), Expr::Load(Access::direct(result, layout)));
     epilogue.stores.push(Store { to: Access::direct(out.param, out.layout), value });
     let weights = vec![Weight { matrix, packing, result }];
-    planner.push(step(planner, &Matvec { prologue: None, input, weights, epilogues: vec![epilogue] })?);
+    planner.push(step(planner, &Product { prologue: None, input, routing: None, weights, epilogues: vec![epilogue] })?);
     Ok(())
 }
 
 /// Some columns of a product with a packed matrix, in as many shaders as the bindings need.
-fn packed_columns(planner: &mut Planner, input: &Tensor, weight: &Weight, columns: Range<usize>) -> Result<(), Misfit> {
+pub(super) fn packed_columns(
+    planner: &mut Planner,
+    input: &Tensor,
+    weight: &Weight,
+    columns: Range<usize>,
+) -> Result<(), Misfit> {
     let narrow = |tensor: &mut Tensor, axis: usize| {
         tensor.layout.shape[axis] = columns.len();
         tensor.layout.offset += tensor.layout.strides[axis] * columns.start as i64;
@@ -64,32 +58,8 @@ fn packed_columns(planner: &mut Planner, input: &Tensor, weight: &Weight, column
     }
 }
 
-/// The stages one after the other, with temporaries for the local parameters. Each can then be cut up by itself.
-fn unfused(planner: &mut Planner, op: &Matvec) -> Result<(), Misfit> {
-    let ([rows, depth], dtype) = (op.input.dims(), planner.dtype(op.input.param));
-    let input = op.prologue.as_ref().map(|_| (op.input.param, depth));
-    let results = op.weights.iter().map(|weight| (weight.result, weight.matrix.layout.shape[0]));
-    let mut spill = |(local, width)| (local, planner.temporary(dtype, &[rows, width]).param);
-    let spilled: Vec<_> = input.into_iter().chain(results).map(&mut spill).collect();
-
-    let mut anchor = Anchor::Matvec(Box::new(op.clone()));
-    anchor.map_params(|param| spilled.iter().find(|(local, _)| *local == param).map_or(param, |&(_, kept)| kept));
-    let Anchor::Matvec(op) = anchor else { return Err(Misfit::Bindings) };
-    op.prologue.iter().try_for_each(|body| planner.map(body))?;
-    for weight @ Weight { matrix, packing, result } in &op.weights {
-        match packing {
-            Some(_) if rows > MATVEC_ROWS => return Err(Misfit::Packed),
-            Some(_) => packed_columns(planner, &op.input, weight, 0..matrix.layout.shape[0])?,
-            None => {
-                let rhs = Tensor { param: matrix.param, layout: matrix.layout.select([1, 0]) };
-                matmul::plan(planner, &Matmul { lhs: op.input.clone(), rhs, choice: None, out: *result })?;
-            }
-        }
-    }
-    op.epilogues.iter().try_for_each(|body| planner.map(body))
-}
-
-fn step(planner: &Planner, op: &Matvec) -> Result<Step, Misfit> {
+/// One shader for a product whose results all go to pointwise epilogues.
+pub(super) fn step(planner: &Planner, op: &Product) -> Result<Step, Misfit> {
     let [rows, depth] = op.input.dims();
     let team = team_for(depth, DEPTH_EACH).max(MATVEC_ROWS);
     let (steps, teams) = (depth.div_ceil(8 * team), THREADS / team);
@@ -139,7 +109,7 @@ fn declare_dense(shader: &mut Shader, name: &str, matrix: &Tensor) {
 }
 
 /// Declares `input(row, at, valid)` and any prologue, and gives the loop iterations of a thread in that.
-fn declare_input(shader: &mut Shader, op: &Matvec) -> usize {
+fn declare_input(shader: &mut Shader, op: &Product) -> usize {
     let Some(prologue) = &op.prologue else {
         declare_dense(shader, "input", &op.input);
         return 0;
@@ -153,7 +123,7 @@ fn declare_input(shader: &mut Shader, op: &Matvec) -> usize {
 }
 
 /// Declares `share_NUMBER(group, thread)`, which runs a group of that epilogue.
-fn declare_share(shader: &mut Shader, op: &Matvec, number: usize) {
+fn declare_share(shader: &mut Shader, op: &Product, number: usize) {
     let epilogue = &op.epilogues[number];
     let (mut columns, mut weights, mut products) = (vec!["0u".to_owned(); 4], Vec::new(), vec!["0.0".to_owned(); 4]);
     for load in epilogue.loads() {

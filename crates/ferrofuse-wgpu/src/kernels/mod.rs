@@ -3,9 +3,10 @@
 pub(crate) mod attention;
 pub(crate) mod delta_rule;
 pub(crate) mod map;
-pub(crate) mod matmul;
-pub(crate) mod matvec;
+mod matmul;
+mod matvec;
 mod packed;
+pub(crate) mod product;
 pub(crate) mod scan;
 pub(crate) mod scatter;
 pub(crate) mod sort;

@@ -81,9 +81,7 @@ impl Planner<'_> {
     fn anchor(&mut self, anchor: &Anchor) -> Result<(), Misfit> {
         match anchor {
             Anchor::Map(body) => self.map(body),
-            Anchor::Matmul(op) => kernels::matmul::plan(self, op),
-            Anchor::PackedMatmul(_) => Err(Misfit::Packed),
-            Anchor::Matvec(op) => kernels::matvec::plan(self, op),
+            Anchor::Product(op) => kernels::product::plan(self, op),
             Anchor::Attention(op) => kernels::attention::plan(self, op),
             Anchor::DeltaRule(op) => kernels::delta_rule::plan(self, op),
             Anchor::Scan(op) => kernels::scan::plan(self, op),

@@ -1,12 +1,13 @@
 //! Describes the primitives that have tuned kernels as anchors. They read views where they lie if they can.
 
 use ferrofuse_ir::{
-    Anchor, Attention, Body, DeltaRule, Layout, Matmul, PackedMatmul, Packing, Scan, Scatter, Sort, Tensor,
+    Anchor, Attention, Body, DeltaRule, Layout, Matmul, Packing, Product, Scan, Scatter, Sort, Tensor, Weight,
 };
 
 use super::flow::{Flow, Id};
 use super::step::Step;
 use super::tidy::tidy;
+use super::top_k;
 use crate::graph::Op;
 
 /// The step that computes vertex `id`. Whatever it reads must be stored, which for a view means a copy.
@@ -18,16 +19,17 @@ pub(super) fn step(flow: &Flow, id: Id, op: &Op) -> Step {
     let mut inherits = None;
     let anchor = match *op {
         Op::Matmul => {
-            let choice = (inputs.len() > 2).then(|| strided(2));
-            Anchor::Matmul(Box::new(Matmul { lhs: matrices(0), rhs: matrices(1), choice, out: id }))
+            let routing = (inputs.len() > 2).then(|| strided(2));
+            Anchor::Product(Box::new(Matmul { lhs: matrices(0), rhs: matrices(1), routing, out: id }.into()))
         }
         Op::PackedMatmul(format) => {
             let lhs = operand(flow, inputs[0], |layout| as_rows(layout).and_then(as_matrices));
             let packed = |index: usize| operand(flow, inputs[index], as_whole_rows);
             let end = 2 + format.arrays_beside();
             let packing = Packing { format, beside: (2..end).map(packed).collect() };
-            let choice = (inputs.len() > end).then(|| strided(end));
-            Anchor::PackedMatmul(Box::new(PackedMatmul { lhs, matrix: packed(1), packing, choice, out: id }))
+            let routing = (inputs.len() > end).then(|| strided(end));
+            let weight = Weight { matrix: packed(1), packing: Some(packing), result: id };
+            Anchor::Product(Box::new(Product::plain(lhs, routing, weight)))
         }
         Op::Attention(options) => {
             let mut optional = (3..inputs.len()).map(strided);
@@ -53,6 +55,7 @@ pub(super) fn step(flow: &Flow, id: Id, op: &Op) -> Step {
         }
         Op::Scan(op) => Anchor::Scan(Box::new(Scan { op, input: strided(0), out: id })),
         Op::ArgSort => Anchor::Sort(Box::new(Sort { input: strided(0), order: id })),
+        Op::TopK(k) => Anchor::Map(top_k::body(strided(0), flow[inputs[0]].dtype, k, [id + 1, id + 2])),
         Op::Scatter(combine) => {
             inherits = Some((flow.whole(inputs[0]), id));
             let (indices, updates, extent) = (strided(1), strided(2), flow[id].shape[1]);

@@ -3,7 +3,7 @@
 //! The pass runs from the results back to the inputs. When it reaches a vertex, all of its users have their kernels,
 //! so it knows which kernels need which of its elements.
 
-use ferrofuse_ir::{BinaryOp, Capabilities, Layout, Param, UnaryOp};
+use ferrofuse_ir::{BinaryOp, Capabilities, DType, Layout, Param, UnaryOp};
 use smallvec::SmallVec;
 
 use super::anchors;
@@ -45,7 +45,9 @@ struct Facts {
     /// The cheap ops that lead to it from inputs and constants; the maximum if there are others on the way.
     ops: u8,
     /// Whether element-wise ops lead to it from a product that can take an epilogue.
-    follows_matvec: bool,
+    follows_product: bool,
+    /// Whether that product is routed, so that a sum over its experts follows it too.
+    follows_routed: bool,
 }
 
 pub(super) fn fuse(flow: &Flow, pinned: &[Id], device: &Capabilities) -> Schedule {
@@ -81,7 +83,8 @@ fn gather_facts(flow: &Flow, device: &Capabilities) -> Vec<Facts> {
         let inputs = || vertex.inputs.iter().map(|&input| facts[input]);
         let after = |own: u8| Facts {
             ops: inputs().fold(own, |ops, input| ops.saturating_add(input.ops)),
-            follows_matvec: inputs().any(|input| input.follows_matvec),
+            follows_product: inputs().any(|input| input.follows_product),
+            follows_routed: inputs().any(|input| input.follows_routed),
         };
         facts.push(match &vertex.kind {
             Kind::Input | Kind::View(_) | Kind::Op(Op::Constant(_) | Op::Literal(_) | Op::Iota | Op::Copy) => after(0),
@@ -89,9 +92,16 @@ fn gather_facts(flow: &Flow, device: &Capabilities) -> Vec<Facts> {
             Kind::Op(Op::Unary(UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Not)) => after(1),
             Kind::Op(Op::Binary(_) | Op::Select | Op::Cast | Op::Bitcast) => after(1),
             Kind::Op(Op::Unary(_)) => after(u8::MAX),
+            Kind::Op(op @ (Op::Matmul | Op::PackedMatmul(_))) => {
+                let routed = flow[vertex.inputs[vertex.inputs.len() - 1]].dtype == DType::I32;
+                let rows = vertex.size() / vertex.shape[vertex.shape.len() - 1];
+                let fuses =
+                    (routed || vertex.shape.len() == 2) && rows <= device.fused_rows.of(*op != Op::Matmul, routed);
+                Facts { ops: u8::MAX, follows_product: fuses, follows_routed: fuses && routed }
+            }
             Kind::Op(op) => {
-                let few_rows = matches!(vertex.shape[..], [rows, _] if rows <= device.matvec_rows);
-                Facts { ops: u8::MAX, follows_matvec: matches!(op, Op::Matmul | Op::PackedMatmul(_)) && few_rows }
+                let sums_experts = matches!(op, Op::Reduce(..)) && inputs().any(|input| input.follows_routed);
+                Facts { ops: u8::MAX, follows_product: sums_experts, follows_routed: false }
             }
         });
     }
@@ -181,7 +191,7 @@ impl Fuser<'_> {
         let request @ (index, use_id) = *requests.iter().min_by_key(|&&(group, _)| self.groups[group].position)?;
         let (group, vertex) = (&self.groups[index], &self.flow[id]);
         let map = group.get(use_id).map;
-        let suits = !self.facts[id].follows_matvec
+        let suits = !self.facts[id].follows_product
             && group.position < self.needed_at[id]
             && requests.iter().filter(|request| request.0 == index).count() == 1
             && group.len() < MAX_USES

@@ -14,6 +14,8 @@ use super::tidy::joined;
 
 /// Computing this many points early costs no memory worth the name.
 const FEW_POINTS: usize = 1 << 14;
+/// The longest row that is unrolled, such as the weights of a token's experts.
+const SHORT_ROW: usize = 16;
 /// The most instructions of a merged body.
 const MAX_INSTRS: usize = 256;
 
@@ -65,6 +67,8 @@ pub(super) fn hoist(schedule: &mut Schedule, updates: &[(Id, Id)], device: &Capa
 /// One step that does the work of two, if each point of the second needs nothing of the first but the same point's.
 fn merge(first: &Step, second: &Step, device: &Capabilities) -> Option<Step> {
     let (a, b) = (first.body()?, second.body()?);
+    let unrolled = once_a_row(b, a);
+    let b = unrolled.as_ref().unwrap_or(b);
     let mut values: Vec<Id> = [&first.reads, &first.writes, &second.reads, &second.writes].map(|ids| &ids[..]).concat();
     values.sort_unstable();
     values.dedup();
@@ -83,6 +87,23 @@ fn merge(first: &Step, second: &Step, device: &Capabilities) -> Option<Step> {
     drop(dependent);
     (pointwise && (&a.dims, a.row_axes) == (&b.dims, b.row_axes))
         .then(|| Step::new(Anchor::Map(joined(a, b)), first.inherits.iter().chain(&second.inherits).copied()))
+}
+
+/// A body with few points for each row of `other`, as work that is done once for each of those rows.
+fn once_a_row(body: &Body, other: &Body) -> Option<Body> {
+    let (outer, row) = other.split_dims();
+    let length = body.size() / outer.iter().product::<usize>();
+    let is_short = (2..=SHORT_ROW).contains(&length) && length < row.iter().product();
+    if !is_short || length * body.instrs.len() > MAX_INSTRS {
+        return None;
+    }
+    let short_rows = Body { dims: [outer, &[length]].concat().into(), ..Body::default() };
+    let body = if body.row_axes == 0 { refined(body, &short_rows) } else { body.clone() };
+    (body.dims == short_rows.dims && body.row_axes <= 1).then(|| {
+        let mut unrolled = Body { row_axes: 1, ..body }.with_rows_unrolled();
+        unrolled.affines_mut().for_each(|at| at.strides.resize(other.dims.len(), 0));
+        Body { dims: other.dims.clone(), row_axes: other.row_axes, ..unrolled }
+    })
 }
 
 /// The body with its axes split wherever those of `other` meet, as far as their sizes divide.

@@ -4,7 +4,7 @@
 //!    merges large products that share an input.
 //! 2. [`fuse`] gathers element-wise work and reductions into bodies, around the other anchors. [`hoist`] moves
 //!    bodies up and merges them.
-//! 3. [`matvec`] folds the bodies before and after a product of few rows into it.
+//! 3. [`products`] folds the bodies before and after a product into it.
 //! 4. [`slots`] decides which values share memory, and [`arena`] packs the temporary ones.
 
 mod anchors;
@@ -13,12 +13,13 @@ mod flow;
 mod fuse;
 mod group;
 mod hoist;
-mod matvec;
+mod products;
 mod siblings;
 mod slots;
 mod space;
 mod step;
 mod tidy;
+mod top_k;
 
 use ferrofuse_ir::Capabilities;
 
@@ -36,6 +37,6 @@ pub(crate) fn schedule(flow: &Flow, wanted: &[Id], updates: &[(Id, Id)], device:
     let mut schedule = fuse::fuse(flow, &pinned, device);
     schedule.drop_dead_steps(&pinned);
     hoist::hoist(&mut schedule, updates, device);
-    matvec::fuse_products(&mut schedule, &pinned, device);
+    products::fuse_products(&mut schedule, &pinned, device);
     schedule
 }

@@ -41,7 +41,7 @@ pub(crate) fn merge_products(flow: &Flow, device: &Capabilities) -> (Flow, Vec<I
         products.sort_by_key(|product| (product.weight, product.offset));
         let adjacent =
             |a: &Product, b: &Product| a.weight == b.weight && a.offset + (a.width * depth) as i64 == b.offset;
-        for run in products.chunk_by(adjacent).filter(|run| run.len() > 1 && rows > device.matvec_rows) {
+        for run in products.chunk_by(adjacent).filter(|run| run.len() > 1 && rows > device.fused_rows.dense) {
             let width = run.iter().map(|product| product.width).sum();
             let wide =
                 Layout { shape: smallvec![depth, width], strides: smallvec![1, depth as i64], offset: run[0].offset };

@@ -208,7 +208,10 @@ impl Planner {
 fn can_overwrite(anchor: &Anchor, old: Id, new: Id) -> bool {
     let bodies = anchor.bodies();
     let writer = bodies.iter().find(|body| body.stores.iter().any(|store| store.to.param == new));
-    anchor.tensors().iter().all(|tensor| tensor.param != old)
+    // Every group of threads may repeat a prologue, so one could read what another has written over.
+    let prologue = if let Anchor::Product(op) = anchor { op.prologue.as_ref() } else { None };
+    prologue.is_none_or(|body| body.stores.iter().all(|store| store.to.param != new))
+        && anchor.tensors().iter().all(|tensor| tensor.param != old)
         && bodies.iter().all(|body| {
             let mut loads = body.loads().filter(|load| load.param == old);
             loads.all(|load| writer.is_some_and(|writer| std::ptr::eq(*writer, *body)) && is_safe(body, load, new))

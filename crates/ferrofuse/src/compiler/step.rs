@@ -17,7 +17,7 @@ pub(super) struct Step {
     pub anchor: Anchor,
     /// Pairs of an old value and a new one that starts out as it, which the anchor then changes in part.
     pub inherits: SmallVec<[(Id, Id); 1]>,
-    /// What the anchor reads or inherits, in rising order.
+    /// What the anchor reads or inherits from other steps, in rising order.
     pub reads: Vec<Id>,
     /// What the anchor writes, in rising order.
     pub writes: Vec<Id>,
@@ -64,6 +64,7 @@ impl Step {
             ids.sort_unstable();
             ids.dedup();
         }
+        reads.retain(|id| !writes.contains(id));
         Step { anchor, inherits, reads, writes }
     }
 

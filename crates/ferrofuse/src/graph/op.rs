@@ -57,6 +57,8 @@ pub(crate) enum Op {
     Scan(ReduceOp),
     /// The stable ascending order along the last of two axes, as `I32`.
     ArgSort,
+    /// `[rows, length]` of `f32` or a half type to this many of each row's largest elements and their `I32` positions.
+    TopK(usize),
 
     /// `[source, indices..]`, all of one rank, with an `I32` or `I64` array of the node's shape for each of these axes.
     /// Along them an element comes from the position that its index names, clamped; along the others from its own.
@@ -69,10 +71,10 @@ pub(crate) enum Op {
     /// `[base, indices, updates]`, each of three axes, as [`ferrofuse_ir::Scatter`] defines it.
     Scatter(Option<ReduceOp>),
 
-    /// `[lhs, rhs]` with the same batch axes, or `[lhs, rhs, choice]`, as [`ferrofuse_ir::Matmul`] defines it.
+    /// `[lhs, rhs]` with the same batch axes, or `[lhs, rhs, routing]`, as [`ferrofuse_ir::Matmul`] defines it.
     Matmul,
-    /// `[lhs, words]`, then the scales and biases of an affine format, and then `choice` if there is one, as
-    /// [`ferrofuse_ir::PackedMatmul`] defines it. Only where the device has a kernel for it, or for it as a matvec.
+    /// `[input, words]`, then any scales and biases that lie beside the blocks, and then `routing` if there is one, as
+    /// [`ferrofuse_ir::Product`] defines it. Only where the device has a kernel for it.
     PackedMatmul(Format),
     /// `[q, k, v]` and then those of `[page_table, lengths, mask]` that are present, as [`ferrofuse_ir::Attention`]
     /// defines it.

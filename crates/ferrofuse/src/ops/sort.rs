@@ -1,10 +1,15 @@
 //! Sorting.
 
 use super::helpers::{along, example};
+use super::is_tuned;
 use super::promote::literal;
 use crate::error::ensure;
 use crate::graph::Op;
-use crate::{Array, DType, Integer, shape};
+use crate::{Array, DType, Integer, Result, shape};
+
+/// Up to this many elements of rows up to this long are selected one by one, as a router's experts are.
+const MOST_SELECTED: usize = 16;
+const LONGEST_SELECTED: usize = 512;
 
 impl Array {
     /// The `i32` indices that put an axis in ascending order. Equal elements keep their order, and NaNs come last.
@@ -40,6 +45,13 @@ impl Array {
         let results = Array::ops("topk", &[self], || {
             let axis = shape::axis(axis, self.ndim())?;
             ensure!(k <= self.dim(axis), Value, "axis {axis} has fewer than {k} elements");
+            if (2..=MOST_SELECTED).contains(&k)
+                && self.dim(axis) <= LONGEST_SELECTED
+                && is_tuned(self.dtype())
+                && self.size() > 0
+            {
+                return self.select_largest(k, axis);
+            }
             let indices = if k == 1 {
                 self.argmax_keepdims(axis)
             } else {
@@ -50,5 +62,15 @@ impl Array {
             Ok([self.gather_along(&indices, axis)?, indices])
         });
         results.into()
+    }
+
+    /// [`Array::topk`] without a sort.
+    fn select_largest(&self, k: usize, axis: usize) -> Result<[Array; 2]> {
+        let last = self.swapaxes(axis, -1).checked()?;
+        let rows = last.reshaped(&last.around(self.ndim() - 1)[..2])?;
+        let selected = &[rows.dim(0), k][..];
+        let results = Array::primitives(Op::TopK(k), &[&rows], &[(selected, self.dtype()), (selected, DType::I32)])?;
+        let shape = [&last.shape()[..self.ndim() - 1], &[k]].concat();
+        Ok([results[0].reshaped(&shape)?, results[1].reshaped(&shape)?].map(|result| result.swapaxes(axis, -1)))
     }
 }

@@ -78,16 +78,14 @@ fn differentiable(x: &Array, weight: &Quantized, choice: Option<Array>) -> Resul
     custom_vjp(forward, backward)(&(x.cast(dtype)?, weight.astype(dtype), choice)).checked()
 }
 
-/// The product of operands of one type, in the shapes of [`ferrofuse_ir::PackedMatmul`].
+/// The product of operands of one type, in the shapes of [`ferrofuse_ir::Product`].
 pub(crate) fn multiply(x: &Array, weight: &Quantized, choice: Option<&Array>) -> Result<Array> {
     let (shape, format, dtype) = (weight.checked_shape()?, weight.format, x.dtype());
     let result = [&x.shape()[..x.ndim() - 1], &shape[shape.len() - 2..][..1]].concat();
     let device = x.device().queue()?.capabilities();
     let rows: usize = x.shape()[..x.ndim() - 1].iter().product();
-    let few_rows = rows <= device.matvec_rows.min(device.packed.matmul_rows.unwrap_or(usize::MAX));
-    let as_matvec = choice.is_none() && few_rows && device.packed.matvec.contains(&format);
     let plain = is_tuned(dtype) && !shape.contains(&0);
-    if plain && (as_matvec || device.packed.multiplies(format, rows, choice.is_some())) {
+    if plain && device.packed.multiplies(format, dtype, rows, choice.is_some()) {
         return Array::primitive(Op::PackedMatmul(format), &(x, weight, choice).arrays(), &result, dtype);
     }
     if !plain || rows > choice.map_or(FEW_ROWS, |_| FEW_ROWS.max(shape[0])) {

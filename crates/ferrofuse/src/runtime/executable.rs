@@ -100,7 +100,8 @@ impl Executable {
 
     /// Adds one run to the queue's counter.
     pub fn count(&self, queue: &Queue) {
-        queue.launches.fetch_add(self.steps.len() as u64, Ordering::Relaxed);
+        let launches: usize = self.steps.iter().map(|step| step.program.device_launches).sum();
+        queue.launches.fetch_add(launches as u64, Ordering::Relaxed);
     }
 }
 

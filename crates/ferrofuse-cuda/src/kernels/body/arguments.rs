@@ -4,26 +4,23 @@ use ferrofuse_ir::{Param, ParamId};
 
 use crate::plan::{Arg, Place};
 
-/// Where the local parameter that a body stores to lies.
-#[derive(Clone, Copy)]
-pub enum Local {
-    /// At the start of the workspace.
-    Workspace,
-    /// At `shared_input()`.
-    Shared,
-}
-
 /// The fields of `Args`. Each method adds one, and gives the expression for it.
 pub struct Arguments<'a> {
     pub params: &'a [Param],
-    local: Local,
+    /// The local parameter that lies at `shared_input()`.
+    shared: Option<ParamId>,
     fields: String,
     values: Vec<Arg>,
 }
 
 impl<'a> Arguments<'a> {
-    pub fn new(params: &'a [Param], local: Local) -> Self {
-        Arguments { params, local, fields: String::new(), values: Vec::new() }
+    pub fn new(params: &'a [Param]) -> Self {
+        Arguments { params, shared: None, fields: String::new(), values: Vec::new() }
+    }
+
+    /// Puts a local parameter in shared memory.
+    pub fn share(&mut self, param: ParamId) {
+        self.shared = Some(param);
     }
 
     pub fn add(&mut self, c_type: &str, value: Arg) -> String {
@@ -44,18 +41,41 @@ impl<'a> Arguments<'a> {
 
     /// A pointer to an element of a parameter.
     pub fn pointer(&mut self, param: ParamId, element: i64) -> String {
-        let Param { dtype, local, .. } = self.params[param];
-        let bytes = element * dtype.size() as i64;
-        let place = match (local, self.local) {
-            (false, _) => Place::Param(param, bytes),
-            (true, Local::Workspace) => Place::Workspace(bytes as usize),
-            (true, Local::Shared) => return format!("(shared_input() + {})", self.int("i32", element)),
-        };
-        self.add(&format!("{dtype}*"), place.into())
+        if self.shared == Some(param) {
+            return format!("(shared_input() + {})", self.int("i32", element));
+        }
+        let dtype = self.params[param].dtype;
+        self.add(&format!("{dtype}*"), Place::Param(param, element * dtype.size() as i64).into())
+    }
+
+    /// The call that divides the variable `rest` by `size`, and gives the remainder.
+    pub fn peel(&mut self, rest: &str, c_type: &str, size: usize) -> String {
+        format!("peel({rest}, {}, {})", self.int(c_type, size), self.add("u64", Arg::Bits(reciprocal(size))))
     }
 
     /// The declaration of `Args`, and its value.
     pub fn finish(self) -> (String, Arg) {
         (format!("struct Args {{\n{}}};\n", self.fields), Arg::Struct(self.values))
+    }
+}
+
+/// The multiplier and the shift with which `peel` divides numbers below 2³¹ by `size`.
+fn reciprocal(size: usize) -> u64 {
+    let (size, shift) = (size as u128, size.next_power_of_two().ilog2());
+    let multiplier = (((1 << shift) - size) << 32) / size + 1;
+    u64::from(shift) << 32 | multiplier as u64
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_reciprocal_divides_exactly() {
+        for size in [1, 2, 3, 7, 72, 576, 4096, 50_257, (1 << 30) - 1, 1 << 30] {
+            let reciprocal = super::reciprocal(size as usize);
+            for whole in [0, 1, size - 1, size, size + 1, 1_000_000_007, (1 << 31) - 1u64] {
+                let high = (whole * (reciprocal & 0xffff_ffff)) >> 32;
+                assert_eq!((high + whole) >> (reciprocal >> 32), whole / size, "{whole} / {size}");
+            }
+        }
     }
 }

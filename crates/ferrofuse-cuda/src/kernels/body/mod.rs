@@ -8,7 +8,7 @@ mod writer;
 
 use ferrofuse_ir::{Body, Param};
 
-pub use arguments::{Arguments, Local};
+pub use arguments::Arguments;
 pub use space::Space;
 pub use writer::Writer;
 
@@ -18,11 +18,11 @@ use tiling::Tiling;
 /// What comes before generated code.
 pub const SUPPORT: &str = concat!(include_str!("../ops.cu"), include_str!("support.cu"));
 
-/// Appends the launches of a body. A local parameter lies at the start of the workspace.
+/// Appends the launches of a body.
 pub fn append(plan: &mut Plan, body: &Body, params: &[Param], target: &Target) {
     let space = Space::new(body, params);
     let tiling = Tiling::for_grid(&space, params, target);
-    let mut arguments = Arguments::new(params, Local::Workspace);
+    let mut arguments = Arguments::new(params);
     let function = rows::function(&space, &tiling, &mut arguments, plan);
     let (declaration, values) = arguments.finish();
     let threads = defines(&[("THREADS", &tiling.threads)]);
@@ -37,6 +37,36 @@ pub fn append(plan: &mut Plan, body: &Body, params: &[Param], target: &Target) {
             args: vec![values.clone(), Arg::int(stage)],
         });
     }
+}
+
+/// Appends the launches of bodies that do not depend on each other: one for all of them, if their blocks are alike.
+pub fn append_all(plan: &mut Plan, bodies: &[Body], params: &[Param], target: &Target) {
+    let spaces: Vec<_> = bodies.iter().map(|body| Space::new(body, params)).collect();
+    let tilings: Vec<_> = spaces.iter().map(|space| Tiling::for_grid(space, params, target)).collect();
+    if bodies.len() < 2 || tilings.iter().any(|tiling| tiling.parts > 1 || tiling.threads != tilings[0].threads) {
+        return bodies.iter().for_each(|body| append(plan, body, params, target));
+    }
+    let (mut arguments, mut functions, mut calls) = (Arguments::new(params), String::new(), String::new());
+    for (number, (space, tiling)) in spaces.iter().zip(&tilings).enumerate() {
+        functions += &format!("namespace body{number} {{\n{}}}\n", rows::function(space, tiling, &mut arguments, plan));
+        let blocks = arguments.int("i32", tiling.blocks);
+        calls += &format!("    if (block < {blocks}) return body{number}::run_body(a, block, stage, meanwhile);\n");
+        calls += &format!("    block -= {blocks};\n");
+    }
+    functions += &format!(
+        "template <class F> DEVICE void run_body(const Args& a, int block, int stage, F meanwhile) {{\n{calls}}}\n"
+    );
+    let (declaration, values) = arguments.finish();
+    let threads = tilings[0].threads;
+    plan.dispatch(Dispatch {
+        source: [SUPPORT, &defines(&[("THREADS", &threads)]), &declaration, &functions, include_str!("map.cu")]
+            .concat(),
+        entry: "map",
+        grid: [tilings.iter().map(|tiling| tiling.blocks).sum(), 1, 1],
+        threads,
+        shared_bytes: 0,
+        args: vec![values, Arg::int(0)],
+    });
 }
 
 /// The source of `run_whole_body`, with which the first `threads` threads of a block run all of a body, and of

@@ -55,8 +55,8 @@ fn write_held(writer: &mut Writer, tiling: &Tiling) {
         reduction.fold_chunk(writer, tiling);
         reduction.join_team(writer);
     }
-    write_stores(writer, false);
-    write_stores(writer, true);
+    write_stores(writer, tiling, false);
+    write_stores(writer, tiling, true);
 }
 
 /// A pass over the row for each round of reductions and one for the stores, each computing what it needs anew.
@@ -93,10 +93,10 @@ fn write_looped(writer: &mut Writer, tiling: &Tiling, plan: &mut Plan) {
     if space.body.stores.iter().any(|store| !space.writes_once_a_row(store)) {
         writer.block(&each_chunk, |writer| {
             enter_chunk(writer, tiling, "chunk");
-            write_stores(writer, false);
+            write_stores(writer, tiling, false);
         });
     }
-    writer.block(format!("if ({first} == 0)"), |writer| write_stores(writer, true));
+    writer.block(format!("if ({first} == 0)"), |writer| write_stores(writer, tiling, true));
 }
 
 /// In the round's own launch each block leaves its part of the results; later launches combine those parts in order.
@@ -140,7 +140,7 @@ fn enter_chunk(writer: &mut Writer, tiling: &Tiling, chunk: &str) {
 }
 
 /// Writes the stores that happen once a row, or the others, after everything that any store of a point loads.
-fn write_stores(writer: &mut Writer, once: bool) {
+fn write_stores(writer: &mut Writer, tiling: &Tiling, once: bool) {
     let space = writer.space;
     let stores: Vec<&Store> = space.body.stores.iter().filter(|store| space.writes_once_a_row(store) == once).collect();
     let used =
@@ -154,7 +154,10 @@ fn write_stores(writer: &mut Writer, once: bool) {
         (true, true) => "team.live && team.member == 0",
         (true, false) => "block == 0 && team.member == 0",
     };
-    stores.into_iter().for_each(|store| writer.store(store, live));
+    for store in stores {
+        let is_redundant = tiling.repeated && !writer.arguments.params[store.to.param].local;
+        writer.store(store, &if is_redundant { format!("{live} && blockIdx.x == 0") } else { live.into() });
+    }
 }
 
 /// For each value, the number of rounds of reductions that must have run before it is known.

@@ -26,6 +26,7 @@ template <int BYTES> struct Word { typedef uint4 Type; };
 template <> struct Word<8> { typedef uint2 Type; };
 template <> struct Word<4> { typedef u32 Type; };
 template <> struct Word<2> { typedef u16 Type; };
+template <> struct Word<1> { typedef u8 Type; };
 
 // Moves neighbours between registers and memory that is aligned to their size, or to 16 bytes.
 template <class T, int N> DEVICE void load_all(T (&to)[N], const T* from) {
@@ -94,6 +95,11 @@ template <class Index, int THREADS, int SIZE, int SPREAD> struct Team {
     // The combination of all members' values, in each of them.
     template <class Op, class T> DEVICE T reduce(T x) const {
         constexpr int WIDTH = SIZE * SPREAD;
+#if ARCH >= 80
+        if constexpr (SIZE == 32 && SPREAD == 1 && same<T, i32> && (same<Op, Max> || same<Op, Min>)) {
+            return same<Op, Max> ? __reduce_max_sync(ALL_LANES, x) : __reduce_min_sync(ALL_LANES, x);
+        }
+#endif
         UNROLL for (int step = SPREAD; step < WIDTH && step < 32; step *= 2) {
             x = Op::of(x, from_lane(x, threadIdx.x ^ step));
         }

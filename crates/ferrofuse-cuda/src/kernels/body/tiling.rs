@@ -1,6 +1,6 @@
 //! Chooses how the points of a body are dealt out to threads and blocks.
 
-use ferrofuse_ir::Param;
+use ferrofuse_ir::{Expr, Param};
 
 use super::space::{Space, heaviest};
 use crate::plan::Target;
@@ -12,6 +12,8 @@ const USUAL_ELEMENTS: usize = 16;
 /// The most elements of one value that a thread keeps in registers, and the most items that they come in.
 const HELD_ELEMENTS: usize = 32;
 const HELD_ITEMS: usize = 16;
+/// The most reductions of a norm or a softmax.
+const FEW_REDUCTIONS: usize = 4;
 /// Up to this many points, latency counts and bandwidth does not, so each thread takes as few as it can.
 const SMALL_POINTS: usize = 8192;
 /// The most instructions that a body is unrolled to, which bounds the time to compile it.
@@ -35,6 +37,8 @@ pub struct Tiling {
     pub blocks: usize,
     /// The blocks that share each row. With several, each round of reductions is a launch.
     pub parts: usize,
+    /// Whether every block of a launch runs the whole body, in which case only the first stores to global memory.
+    pub repeated: bool,
 }
 
 /// Neighbouring points along one axis that a thread takes together.
@@ -59,6 +63,9 @@ impl Vector {
 impl Tiling {
     /// For a launch of its own.
     pub fn for_grid(space: &Space, params: &[Param], target: &Target) -> Tiling {
+        if let Some(tiling) = Tiling::in_warps(space) {
+            return tiling;
+        }
         let across = runs_across_rows(space, params);
         let axis = if across { space.outer - 1 } else { space.body.dims.len().saturating_sub(1) };
         let small = space.body.size() <= SMALL_POINTS;
@@ -82,7 +89,17 @@ impl Tiling {
         let most = (HELD_ELEMENTS.min(unrolling(space)) / vector.width).clamp(1, HELD_ITEMS);
         let mut tiling = Tiling::new(space, vector, threads, items.min(most));
         tiling.fit(space, threads);
-        tiling
+        Tiling { repeated: true, ..tiling }
+    }
+
+    /// A warp for each row, if rows are short and go through many reductions, as in a top-k. Those then need no barrier.
+    fn in_warps(space: &Space) -> Option<Tiling> {
+        let reductions = space.values().filter(|&value| matches!(space.expr(value), Expr::Reduce(..))).count();
+        let items = space.count(space.row_axes()).div_ceil(32);
+        (reductions > FEW_REDUCTIONS && items <= HELD_ITEMS).then(|| {
+            let tiling = Tiling::new(space, Vector::SINGLE, THREADS / 4, items);
+            Tiling { team: 32, blocks: tiling.rows.div_ceil(tiling.threads / 32), ..tiling }
+        })
     }
 
     pub fn chunks(&self) -> usize {
@@ -92,7 +109,19 @@ impl Tiling {
     fn new(space: &Space, vector: Vector, threads: usize, items: usize) -> Tiling {
         let [rows, length] = [space.outer_axes(), space.row_axes()]
             .map(|axes| space.count(axes.clone()) / if axes.contains(&vector.axis) { vector.width } else { 1 });
-        Tiling { threads, team: threads, spread: 1, items, vector, rows, length, held: true, blocks: 1, parts: 1 }
+        Tiling {
+            threads,
+            team: threads,
+            spread: 1,
+            items,
+            vector,
+            rows,
+            length,
+            held: true,
+            blocks: 1,
+            parts: 1,
+            repeated: false,
+        }
     }
 
     /// Gives a row the smallest team whose threads take about the items that were asked for.

@@ -28,9 +28,9 @@ pub struct Writer<'a, 'p> {
 }
 
 impl<'a, 'p> Writer<'a, 'p> {
-    /// For threads that take one point each.
-    pub fn pointwise(space: &'a Space, arguments: &'a mut Arguments<'p>) -> Self {
-        Writer::new(space, arguments, 1, Vector::SINGLE)
+    /// For threads that take `width` neighbouring points each.
+    pub fn pointwise(space: &'a Space, arguments: &'a mut Arguments<'p>, width: usize) -> Self {
+        Writer::new(space, arguments, 1, Vector { axis: space.body.dims.len().saturating_sub(1), width })
     }
 
     pub(super) fn new(space: &'a Space, arguments: &'a mut Arguments<'p>, items: usize, vector: Vector) -> Self {
@@ -73,11 +73,8 @@ impl<'a, 'p> Writer<'a, 'p> {
             self.line(format!("{index} c{axis}[{items}];"));
             let width = if axis == self.vector.axis { self.vector.width } else { 1 };
             let size = self.space.body.dims[axis] / width;
-            let coordinate = if axis == axes.start {
-                "rest".to_owned()
-            } else {
-                format!("peel(rest, {}, {})", self.size(size), self.arguments.add("u64", Arg::Bits(reciprocal(size))))
-            };
+            let coordinate =
+                if axis == axes.start { "rest".to_owned() } else { self.arguments.peel("rest", index, size) };
             steps += &format!(" c{axis}[i] = {coordinate} * {width};");
         }
         self.line(format!("EACH({items}, 1) {{ {index} rest = {position};{steps} }}"));
@@ -246,25 +243,4 @@ impl<'a, 'p> Writer<'a, 'p> {
 /// A scalar as an expression with exactly its bits.
 pub fn constant(scalar: Scalar) -> String {
     format!("bitcast<{}>({:#x}ull /* {scalar:?} */)", scalar.dtype(), scalar.bits())
-}
-
-/// The multiplier and the shift with which `peel` divides numbers below 2³¹ by `size`.
-fn reciprocal(size: usize) -> u64 {
-    let (size, shift) = (size as u128, size.next_power_of_two().ilog2());
-    let multiplier = (((1 << shift) - size) << 32) / size + 1;
-    u64::from(shift) << 32 | multiplier as u64
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_reciprocal_divides_exactly() {
-        for size in [1, 2, 3, 7, 72, 576, 4096, 50_257, (1 << 30) - 1, 1 << 30] {
-            let reciprocal = super::reciprocal(size as usize);
-            for whole in [0, 1, size - 1, size, size + 1, 1_000_000_007, (1 << 31) - 1u64] {
-                let high = (whole * (reciprocal & 0xffff_ffff)) >> 32;
-                assert_eq!((high + whole) >> (reciprocal >> 32), whole / size, "{whole} / {size}");
-            }
-        }
-    }
 }

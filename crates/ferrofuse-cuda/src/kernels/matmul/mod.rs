@@ -2,11 +2,9 @@
 
 mod own;
 
-pub use own::{PRODUCT, describe_packed};
-
 use ferrofuse_ir::{DType, Matmul, Param, Tensor};
 
-use crate::plan::{Gemm, Operand, Place, Plan, Step, Target};
+use crate::plan::{Gemm, Operand, Place, Step, Target};
 
 /// The most calls of cuBLASLt for a batch that one stride does not describe.
 const MOST_CALLS: usize = 64;
@@ -36,23 +34,20 @@ struct Axis {
 
 const SINGLE: Axis = Axis { size: 1, left: 0, right: 0 };
 
-pub fn plan(op: &Matmul, params: &[Param], target: &Target) -> Plan {
+/// With `library` false, cuBLASLt has turned the product down.
+pub fn steps(op: &Matmul, params: &[Param], target: &Target, library: bool) -> Vec<Step> {
     let product = Product::new(op, params[op.out].dtype);
     let known_type = product.dtype != DType::BF16 || target.arch >= 80;
-    (known_type && op.choice.is_none())
+    (library && known_type && op.routing.is_none())
         .then(|| product.by_library())
         .flatten()
-        .unwrap_or_else(|| product.by_kernel(target))
-}
-
-pub fn plan_without_library(op: &Matmul, params: &[Param], target: &Target) -> Plan {
-    Product::new(op, params[op.out].dtype).by_kernel(target)
+        .unwrap_or_else(|| vec![product.by_kernel()])
 }
 
 impl<'a> Product<'a> {
     fn new(op: &'a Matmul, dtype: DType) -> Self {
         let (([mut m, k], lhs_steps), ([_, n], rhs_steps)) = (matrix(&op.lhs), matrix(&op.rhs));
-        let right = &op.choice.as_ref().unwrap_or(&op.rhs).layout.strides;
+        let right = &op.routing.as_ref().unwrap_or(&op.rhs).layout.strides;
         let mut batch: Vec<Axis> = Vec::new();
         for (axis, (size, left)) in op.lhs.layout.axes().enumerate().rev().skip(2).filter(|&(_, (size, _))| size > 1) {
             let right = right[axis];
@@ -83,7 +78,7 @@ impl<'a> Product<'a> {
 
     /// Each call takes the longest axis of the batch. The library is column-major, so it computes the transposed result
     /// from the factors in the other order.
-    fn by_library(&self) -> Option<Plan> {
+    fn by_library(&self) -> Option<Vec<Step>> {
         let Product { op, dtype, m, n, k, .. } = *self;
         let (position, &inner) = self.batch.iter().enumerate().max_by_key(|(_, axis)| axis.size)?;
         let steps = self.lhs_steps.iter().chain(&self.rhs_steps).map(|&step| step as usize);
@@ -112,7 +107,7 @@ impl<'a> Product<'a> {
             ];
             Step::Gemm(Gemm { dtype, batch: inner.size, operands })
         };
-        Some(Plan { steps: starts.into_iter().map(gemm).collect(), workspace: 0 })
+        Some(starts.into_iter().map(gemm).collect())
     }
 }
 

@@ -1,4 +1,4 @@
-// Products on the ordinary arithmetic units, for what neither cuBLASLt nor the grouped kernel takes.
+// Products on the ordinary arithmetic units, for what neither cuBLASLt nor a fused kernel takes.
 
 constexpr int THREADS = 256, SIDE = 64, SLICE = 16;
 

@@ -1,107 +1,210 @@
-//! Writes the decoder of a format from its description, and plans a [`PackedMatmul`].
+//! Puts the decoder of a weight together from its format's description and the templates of the `.cu` files.
 
-use ferrofuse_ir::{Bits, Block, Factor, Field, Format, Meaning, PackedMatmul, Packing, Param, Tensor, Term};
+use std::fmt::Write;
 
-use super::{body, matmul};
-use crate::plan::{Arg, Dispatch, Place, Plan, defines};
+use ferrofuse_ir::{Bits, Block, DType, Factor, Field, Grid, Meaning, Param, Signs, Tensor, Term, Weight};
 
-/// The templates that a decoder is made of. They need `T`, and come before `Format<0>`, `Format<1>` and so on.
-pub const FORMATS: &str = concat!(include_str!("formats.cu"), "template <int NUMBER> struct Format;\n");
+/// The templates. They need `T`, `DEPTH`, `PLANES`, `FORMATS` and `TENSOR_CORES`.
+const TEMPLATES: &str = concat!(include_str!("fields.cu"), include_str!("decode.cu"), include_str!("stage.cu"));
 
-/// The numbers that a thread decodes together.
-pub const RUN: usize = 16;
+/// The lines of weights that a warp decodes together.
+pub const TILE: usize = 16;
+/// The numbers of each line that it decodes together.
+pub const STEP: usize = 128;
+/// The numbers in the largest chunk, and so a multiple of any.
+pub const LARGEST_CHUNK: usize = 256;
 
-/// The formats that the templates can decode.
-pub fn formats() -> impl Iterator<Item = Format> {
-    Format::all().filter(|format| {
-        let Block { codes, scale, .. } = format.block();
-        let integer_codes = matches!(codes.meaning, Meaning::ZeroPoint(_) | Meaning::Signed | Meaning::Codebook(_));
-        integer_codes && matches!(scale.factor, Factor::Half(_) | Factor::Beside)
-    })
+/// How the lines of one weight are staged in shared memory and decoded.
+#[derive(PartialEq)]
+pub struct Decoder {
+    /// The C++ type.
+    definition: String,
+    grid: Option<Grid>,
+    /// The numbers of a line that a stage holds.
+    pub chunk: usize,
+    /// The bytes of a stage, which holds a tile of lines.
+    pub stage_bytes: usize,
+    /// The bytes of a whole line in memory.
+    pub line_bytes: usize,
+    planes: usize,
 }
 
-/// The type that decodes the rows of a matrix.
-pub fn decoder(matrix: &Tensor, packing: Option<&Packing>, params: &[Param]) -> String {
-    let Some(packing) = packing else { return format!("Dense<{}>", alignment(matrix, params)) };
-    let block = packing.format.block();
-    let beside = packing.beside.first().map(|tensor| params[tensor.param].dtype);
-    let term = |term: Option<Term>, which: usize| {
-        let Some(Term { factor, multiplier, negated, .. }) = term else { return "Always<0>".to_owned() };
-        let factor = match (factor, beside) {
-            (Factor::Half(byte), _) => format!("InBlock<{byte}>"),
-            (_, dtype) => format!("Beside<{}, {which}>", dtype.map_or("f32", |dtype| dtype.name())),
+/// The distinct decoders of a product's weights.
+pub struct Decoders {
+    pub all: Vec<Decoder>,
+    /// For each weight, the number of its own.
+    pub numbers: Vec<usize>,
+}
+
+/// The blocks of a weight, or the scales or the biases beside them.
+struct Plane {
+    chunk_bytes: usize,
+    line_bytes: usize,
+    /// A power of two up to 16 that divides the address of every chunk.
+    alignment: usize,
+}
+
+impl Plane {
+    /// A plane of which a chunk needs so many elements of each line.
+    fn new(tensor: &Tensor, elements: usize, params: &[Param]) -> Plane {
+        let (size, mut axes) = (params[tensor.param].dtype.size(), tensor.layout.axes().rev());
+        let length = axes.next().map_or(1, |(length, _)| length);
+        let steps = axes.filter(|&(count, _)| count > 1).map(|(_, stride)| stride);
+        let starts = steps.fold(tensor.layout.offset, |all, stride| all | stride)
+            | if length > elements { elements as i64 } else { 0 };
+        let alignment = 1 << ((starts * size as i64) | 16).trailing_zeros();
+        Plane { chunk_bytes: elements * size, line_bytes: length * size, alignment }
+    }
+
+    /// The aligned bytes that hold a chunk wherever it starts.
+    fn window(&self) -> usize {
+        (self.chunk_bytes + 16 - self.alignment).next_multiple_of(16)
+    }
+}
+
+impl Decoder {
+    fn new(weight: &Weight, params: &[Param]) -> Decoder {
+        let Some(packing) = &weight.packing else {
+            let plane = Plane::new(&weight.matrix, STEP, params);
+            return Decoder::staged(&format!("Dense<{}>", plane.alignment), None, STEP, &[plane]);
         };
-        let multiplier = multiplier.map_or("Always<1>".into(), |each| field(each, &block));
-        format!("Term<{factor}, {multiplier}, {}>", if negated { -1 } else { 1 })
-    };
-    let Block { values, bytes, group, .. } = block;
-    let (codes, scale, bias) = (field(block.codes, &block), term(Some(block.scale), 0), term(block.bias, 1));
-    let (beside, together) = (beside.map_or(0, |dtype| dtype.size()), rows_together(packing));
-    format!("Packed<{values}, {bytes}, {group}, {codes}, {scale}, {bias}, {beside}, {together}>")
-}
+        let (block, blocks) = (packing.format.block(), LARGEST_CHUNK / packing.format.block_values());
+        let mut planes = vec![Plane::new(&weight.matrix, blocks * packing.format.block_words(), params)];
+        let beside = packing.beside.iter().zip(block.factors_beside());
+        planes.extend(beside.map(|(tensor, factor)| Plane::new(tensor, factor.per_row(blocks), params)));
 
-/// The rows of a matrix whose runs fit in a thread's registers side by side.
-fn rows_together(packing: &Packing) -> usize {
-    if packing.format.block().codes.low.runs[2].stride <= 4 { 8 } else { 4 }
-}
+        let names = Names {
+            block,
+            blocks: format!("Blocks<{}, {}, {}>", block.values, block.bytes, planes[0].alignment),
+            beside: packing.beside.first().map_or(DType::F32, |tensor| params[tensor.param].dtype),
+        };
+        let bias = block.bias.map_or("NoBias".into(), |bias| names.term(bias, 2));
+        let decoder = format!("Packed<{}, {}, {bias}>", names.field(block.codes, 1), names.term(block.scale, 1));
+        let grid = if let Meaning::Grid(grid, _) = block.codes.meaning { Some(grid) } else { None };
+        Decoder::staged(&decoder, grid, LARGEST_CHUNK, &planes)
+    }
 
-/// Makes a decoder known by a number.
-pub fn definition(number: usize, decoder: &str) -> String {
-    format!("template <> struct Format<{number}> : {decoder} {{}};\n")
-}
-
-fn field(field: Field, block: &Block) -> String {
-    let meaning = match field.meaning {
-        Meaning::ZeroPoint(zero) => format!("Less<{zero}>"),
-        Meaning::Signed => format!("Signed<{}>", field.width()),
-        Meaning::Codebook(book) => {
-            let word = |four: &[i8; 4]| format!("{:#x}", u32::from_le_bytes(four.map(|entry| entry as u8 ^ 0x80)));
-            format!("Book<{}>", book.as_chunks().0.iter().map(word).collect::<Vec<_>>().join(", "))
+    fn staged(decoder: &str, grid: Option<Grid>, chunk: usize, planes: &[Plane]) -> Decoder {
+        let (mut list, mut start) = (String::new(), 0);
+        for (number, plane @ Plane { chunk_bytes, line_bytes, alignment }) in planes.iter().enumerate() {
+            list += &format!(", Plane<{number}, {start}, {chunk_bytes}, {line_bytes}, {alignment}>");
+            start += plane.window();
         }
-        other => unreachable!("no format in `formats` has {other:?}"),
-    };
-    let high = field.high.map_or("NoBits".into(), |high| bits(high, block));
-    format!("Field<{}, {high}, {meaning}>", bits(field.low, block))
+        // Lines that are an odd number of 16 bytes apart fall in different banks.
+        let pitch = start | 16;
+        Decoder {
+            definition: format!("Staging<{decoder}, {chunk}, {pitch}{list}>"),
+            grid,
+            chunk,
+            stage_bytes: TILE * pitch,
+            line_bytes: planes.iter().map(|plane| plane.line_bytes).sum(),
+            planes: planes.len(),
+        }
+    }
 }
 
-fn bits(bits: Bits, block: &Block) -> String {
-    let Bits { width, start, runs: [outer, middle, inner] } = bits;
-    let starts = (0..bits.count()).step_by(RUN).map(|index| bits.position(index) / 8);
-    let alignment = 1 << starts.fold(block.bytes | 16 | (RUN * inner.stride / 8), |all, at| all | at).trailing_zeros();
-    let loops = format!("{}, {}, {}, {}, {}", outer.stride, middle.count, middle.stride, inner.count, inner.stride);
-    format!("Bits<{width}, {start}, {loops}, {alignment}>")
+impl Decoders {
+    pub fn of(weights: &[Weight], params: &[Param]) -> Decoders {
+        let (mut all, mut numbers) = (Vec::new(), Vec::new());
+        for decoder in weights.iter().map(|weight| Decoder::new(weight, params)) {
+            let known = all.iter().position(|known| *known == decoder);
+            numbers.push(known.unwrap_or(all.len()));
+            all.extend(known.is_none().then_some(decoder));
+        }
+        Decoders { all, numbers }
+    }
+
+    pub fn largest(&self, size: impl Fn(&Decoder) -> usize) -> usize {
+        self.all.iter().map(size).max().unwrap_or(0)
+    }
+
+    /// The static shared memory for the grids and for the sources of so many lines.
+    pub fn shared_bytes(&self, lines: usize) -> usize {
+        self.grids().map(|grid| grid.bytes.len()).sum::<usize>() + lines * 8 * (self.largest(|each| each.planes) + 1)
+    }
+
+    fn grids(&self) -> impl Iterator<Item = Grid> {
+        Grid::ALL.into_iter().filter(|&grid| self.all.iter().any(|decoder| decoder.grid == Some(grid)))
+    }
+
+    /// The templates, `Format<0>`, `Format<1>` and so on, and `load_grids`, which needs a barrier after it.
+    pub fn source(&self) -> String {
+        let (planes, formats) = (self.largest(|decoder| decoder.planes), self.all.len());
+        let mut text = format!("constexpr int PLANES = {planes}, FORMATS = {formats};\n{TEMPLATES}");
+        let mut loads = String::new();
+        for Grid { name, bytes, .. } in self.grids() {
+            let (count, mut words) = (bytes.len() / 4, String::new());
+            for &word in bytes.as_chunks().0 {
+                _ = write!(words, "{:#x},", u32::from_le_bytes(word));
+            }
+            text += &format!(
+                "__device__ const u32 stored_{name}[] = {{{words}}};
+struct Table_{name} {{ static DEVICE u32* words() {{ __shared__ __align__(8) u32 table[{count}]; return table; }} }};
+"
+            );
+            loads += &format!(
+                "    for (int at = threadIdx.x; at < {count}; at += blockDim.x) Table_{name}::words()[at] = stored_{name}[at];\n"
+            );
+        }
+        for (number, Decoder { definition, .. }) in self.all.iter().enumerate() {
+            text += &format!("template <> struct Format<{number}> : {definition} {{}};\n");
+        }
+        text + &format!("DEVICE void load_grids() {{\n{loads}}}\n")
+    }
 }
 
-/// The bytes, up to 16, that every row of a tensor is aligned to.
-fn alignment(tensor: &Tensor, params: &[Param]) -> usize {
-    let steps = tensor.layout.axes().rev().skip(1).filter(|&(size, _)| size > 1).map(|(_, stride)| stride);
-    let elements = steps.fold(tensor.layout.offset, |all, stride| all | stride);
-    1 << ((elements * params[tensor.param].dtype.size() as i64) | 16).trailing_zeros()
+/// Spells the parts of a description as C++ types.
+struct Names {
+    block: Block,
+    /// The `Blocks` type.
+    blocks: String,
+    /// The type of the arrays beside the blocks.
+    beside: DType,
 }
 
-pub fn plan(op: &PackedMatmul, params: &[Param]) -> Plan {
-    let ([_, _, width], dtype) = (op.sizes(), params[op.out].dtype);
-    let (product, batch_axes) = matmul::describe_packed(op, dtype);
-    let tensors = [Some(&op.matrix), op.packing.beside.first(), op.packing.beside.get(1)];
-    let start = |tensor: &Tensor| Arg::from(Place::of(tensor, params[tensor.param].dtype));
-    let step =
-        |tensor: &Tensor| tensor.layout.shape.last().map_or(0, |words| words * params[tensor.param].dtype.size());
-    let starts = tensors.map(|tensor| tensor.map_or(Arg::NULL, start));
-    let steps = tensors[..2].iter().map(|tensor| Arg::int(tensor.map_or(0, step)));
+impl Names {
+    /// A term whose factor lies in `plane` if it is beside the blocks.
+    fn term(&self, term: Term, plane: usize) -> String {
+        let Names { blocks, beside, .. } = self;
+        let factor = match term.factor {
+            Factor::Half(byte) => format!("InBlock<{blocks}, f16, {byte}>"),
+            Factor::E8M0(byte) => format!("InBlock<{blocks}, E8M0, {byte}>"),
+            Factor::SplitHalf(Bits { start, width, runs }) => {
+                format!("SplitHalf<{blocks}, {start}, {width}, {}>", runs[2].stride)
+            }
+            Factor::Beside => format!("Beside<{blocks}, {beside}, {plane}, true>"),
+            Factor::BesideE8M0 => format!("Beside<{blocks}, E8M0, {plane}, true>"),
+            Factor::BesideRow => format!("Beside<{blocks}, {beside}, {plane}, false>"),
+        };
+        let multiplier = term.multiplier.map_or("NoMultiplier".into(), |field| self.field(field, self.block.group));
+        format!("Term<{factor}, {multiplier}, {}>", term.constant().recip())
+    }
 
-    let columns = 8 * rows_together(&op.packing);
-    let constants = defines(&[("BATCH_AXES", &batch_axes), ("INPUT_ALIGNMENT", &alignment(&op.lhs, params))]);
-    let format = definition(0, &decoder(&op.matrix, Some(&op.packing), params));
-    let element = format!("typedef {dtype} T;\n");
-    let parts = [body::SUPPORT, &constants, &element, matmul::PRODUCT, FORMATS, &format, include_str!("matmul.cu")];
-    let mut plan = Plan::default();
-    plan.dispatch(Dispatch {
-        source: parts.concat(),
-        entry: "multiply_packed",
-        grid: [(params[op.out].len / width) * width.div_ceil(columns), 1, 1],
-        threads: 256,
-        shared_bytes: 0,
-        args: vec![product, Arg::Struct(starts.into_iter().chain(steps).collect())],
-    });
-    plan
+    /// A field with one number for every `per` of the block.
+    fn field(&self, field: Field, per: usize) -> String {
+        let per = if let Meaning::Grid(grid, _) = field.meaning { grid.length } else { per };
+        let high = field.high.map_or("NoBits".into(), |high| self.bits(high, per));
+        let bits = format!("Field<{}, {high}>", self.bits(field.low, per));
+        match field.meaning {
+            Meaning::ZeroPoint(zero) => format!("ZeroPoint<{bits}, {zero}>"),
+            Meaning::Codebook(entries) => {
+                let word = |four: &[i8; 4]| format!("{:#x}", u32::from_le_bytes(four.map(|entry| entry as u8 ^ 0x80)));
+                format!("Codebook<{bits}, {}>", entries.as_chunks().0.iter().map(word).collect::<Vec<_>>().join(", "))
+            }
+            Meaning::Grid(Grid { name, length, .. }, signs) => {
+                let kind = match signs {
+                    Signs::Each(_) => "Each",
+                    Signs::EvenParity(_) => "EvenParity",
+                    Signs::Offset(_) => "Offset",
+                };
+                format!("Grid<{bits}, Table_{name}, {length}, {kind}<{}>>", self.bits(signs.bits(), 8))
+            }
+            plain @ (Meaning::Signed | Meaning::Odd | Meaning::E4M3 | Meaning::UE4M3) => format!("{plain:?}<{bits}>"),
+        }
+    }
+
+    fn bits(&self, Bits { width, start, runs: [outer, middle, inner] }: Bits, per: usize) -> String {
+        let loops = format!("{}, {}, {}, {}, {}", outer.stride, middle.count, middle.stride, inner.count, inner.stride);
+        format!("Bits<{}, {per}, {width}, {start}, {loops}>", self.blocks)
+    }
 }

@@ -44,9 +44,9 @@ pub fn matmul_case(dtype: DType, lhs: &Layout, rhs: &Layout, choose: bool) -> Ca
     let op = Matmul {
         lhs: b.tensor(dtype, lhs.clone(), Fill::random()),
         rhs: b.tensor(dtype, rhs.clone(), Fill::random()),
-        choice: choose
+        routing: choose
             .then(|| b.dense(DType::I32, &lhs.shape[..rank - 2], Fill::cycle([2.0, 0.0, -1.0, 1.0, 99.0, 2.0]))),
         out: b.output(dtype, lhs.size() / lhs.shape[rank - 1] * columns),
     };
-    b.finish(format!("{dtype} {:?} by {:?}", lhs.shape, rhs.shape), Anchor::Matmul(Box::new(op)))
+    b.finish(format!("{dtype} {:?} by {:?}", lhs.shape, rhs.shape), Anchor::Product(Box::new(op.into())))
 }

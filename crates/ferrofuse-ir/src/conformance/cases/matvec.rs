@@ -3,7 +3,7 @@
 use super::{PRODUCT_TYPES, rms_norm};
 use crate::conformance::{Builder, Case, Fill};
 use crate::{
-    Access, Anchor, BinaryOp, Body, Capabilities, DType, Format, Layout, Matvec, ParamId, Tensor, UnaryOp, Value,
+    Access, Anchor, BinaryOp, Body, Capabilities, DType, Format, Layout, ParamId, Product, Tensor, UnaryOp, Value,
     Weight,
 };
 
@@ -16,6 +16,8 @@ pub enum Prologue {
     Gate,
     /// An RMS norm of each row.
     Norm,
+    /// The same, which is stored too.
+    StoredNorm,
     /// An RMS norm of each of this many heads.
     HeadNorm(usize),
 }
@@ -35,9 +37,11 @@ pub enum Epilogue {
     Interleaved,
     /// Queries, keys and values with heads of this size: two are rotated, and two go to a cache by an index.
     Qkv(usize),
+    /// Three weights: an RMS norm of each head of this size for two of them, and a store for the third.
+    HeadNorms(usize),
 }
 
-/// A [`Matvec`] with random operands.
+/// A [`Product`] with random operands.
 #[derive(Clone, Copy, Debug)]
 pub struct MatvecShape {
     /// The operands' type.
@@ -58,7 +62,7 @@ pub struct MatvecShape {
 
 /// Each prologue and epilogue in each type, and every number of rows.
 pub fn matvec(capabilities: &Capabilities) -> Vec<Case> {
-    let most = capabilities.matvec_rows.max(1);
+    let most = capabilities.fused_rows.dense.max(1);
     let mut shapes = Vec::new();
     for dtype in PRODUCT_TYPES {
         let shape = |rows: usize, depth, width, padding, prologue, epilogue| MatvecShape {
@@ -84,6 +88,8 @@ pub fn matvec(capabilities: &Capabilities) -> Vec<Case> {
             shape(2, 64, 132, 8, Prologue::None, Epilogue::Interleaved),
             shape(1, 576, 192, 0, Prologue::Norm, Epilogue::Qkv(64)),
             shape(4, 90, 30, 0, Prologue::None, Epilogue::Qkv(10)),
+            shape(1, 320, 64, 0, Prologue::StoredNorm, Epilogue::HeadNorms(32)),
+            shape(7, 96, 40, 0, Prologue::StoredNorm, Epilogue::HeadNorms(20)),
         ]);
         if dtype == DType::BF16 {
             shapes.extend((1..=most).map(|rows| shape(rows, 256, 72, 0, Prologue::Norm, Epilogue::Residual)));
@@ -115,17 +121,22 @@ impl MatvecShape {
         let (prologue, input) = self.input(&b);
         let widths = match self.epilogue {
             Epilogue::GateUp => vec![self.width; 2],
-            Epilogue::Qkv(_) => vec![2 * self.width, self.width, self.width],
+            Epilogue::Qkv(_) | Epilogue::HeadNorms(_) => vec![2 * self.width, self.width, self.width],
             _ => vec![self.width],
         };
         let weights = weights(&b, &widths);
         let results: Vec<ParamId> = weights.iter().map(|weight| weight.result).collect();
         let epilogues = match self.epilogue {
             Epilogue::Qkv(head_size) => self.qkv(&b, &results, head_size),
+            Epilogue::HeadNorms(head_size) => {
+                let mut norms = [0, 1].map(|at| self.head_norm(&b, results[at], widths[at], head_size)).to_vec();
+                norms.push(self.pointwise(&b, &results[2..]));
+                norms
+            }
             Epilogue::Interleaved => vec![self.interleaved(&b, results[0])],
             _ => vec![self.pointwise(&b, &results)],
         };
-        b.finish(name, Anchor::Matvec(Box::new(Matvec { prologue, input, weights, epilogues })))
+        b.finish(name, Anchor::Product(Box::new(Product { prologue, input, routing: None, weights, epilogues })))
     }
 
     fn padded(&self, rows: usize) -> Layout {
@@ -145,9 +156,12 @@ impl MatvecShape {
                 b.begin(&[rows * depth], 0);
                 b.mul(b.read(dtype, Fill::random()), b.read(dtype, Fill::random()))
             }
-            Prologue::Norm => norm(&[rows, depth], &[0, 1]),
+            Prologue::Norm | Prologue::StoredNorm => norm(&[rows, depth], &[0, 1]),
             Prologue::HeadNorm(heads) => norm(&[rows, heads, depth / heads], &[0, 0, 1]),
         };
+        if let Prologue::StoredNorm = self.prologue {
+            b.emit(value);
+        }
         let param = b.local(dtype, rows * depth);
         b.store(b.own(param), value);
         (Some(b.end()), Tensor { param, layout: Layout::contiguous(&[rows, depth]) })
@@ -180,6 +194,13 @@ impl MatvecShape {
             Epilogue::GateUp => b.emit(b.mul(b.mul(y, b.unary(UnaryOp::Sigmoid, y)), b.load(b.own(results[1])))),
             _ => b.emit(y),
         }
+        b.end()
+    }
+
+    fn head_norm(&self, b: &Builder, result: ParamId, width: usize, head_size: usize) -> Body {
+        b.begin(&[self.rows * width / head_size, head_size], 1);
+        let gain = b.view(self.dtype, 0, &[0, 1], Fill::uniform(0.5, 1.0));
+        b.emit(rms_norm(b, b.load(b.own(result)), gain, head_size));
         b.end()
     }
 

@@ -8,6 +8,7 @@ mod matvec;
 mod ops;
 mod ordered;
 mod packed;
+mod routed;
 mod rows;
 
 pub use attention::{AttentionShape, Mask, attention};
@@ -18,6 +19,7 @@ pub use matvec::{Epilogue, MatvecShape, Prologue, matvec};
 pub use ops::{casts, ops, special_values};
 pub use ordered::{scan, scatter, sort};
 pub use packed::{packed, packed_matmul_case};
+pub use routed::{ExpertLayer, RoutedShape, routed};
 pub use rows::{rms_norm, rows, softmax};
 
 use super::Case;
@@ -28,7 +30,7 @@ pub type Area = fn(&Capabilities) -> Vec<Case>;
 
 /// Every area.
 pub const AREAS: &[Area] =
-    &[ops, casts, maps, indirect, rows, matmul, matvec, packed, attention, delta_rule, scan, sort, scatter];
+    &[ops, casts, maps, indirect, rows, matmul, matvec, packed, routed, attention, delta_rule, scan, sort, scatter];
 
 /// The types that products and attention take.
 const PRODUCT_TYPES: [DType; 3] = [DType::F32, DType::BF16, DType::F16];

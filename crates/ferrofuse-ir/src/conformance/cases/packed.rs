@@ -3,13 +3,13 @@
 use super::{Epilogue, MatvecShape, PRODUCT_TYPES, Prologue};
 use crate::conformance::{Builder, Case, Fill, Rng};
 use crate::{
-    Anchor, Capabilities, DType, Factor, Format, Layout, Meaning, PackedMatmul, Packing, Scalar, Tensor, Term,
+    Anchor, Capabilities, DType, Factor, Format, Layout, Meaning, Packing, Product, Scalar, Tensor, Term, Weight,
 };
 
 /// Each format that the device has kernels for, in each kind of product and each type.
 pub fn packed(capabilities: &Capabilities) -> Vec<Case> {
-    let (kernels, mut cases) = (&capabilities.packed, Vec::new());
-    let rows = |wanted: usize| wanted.min(capabilities.matvec_rows.max(1));
+    let (formats, mut cases) = (&capabilities.packed.formats, Vec::new());
+    let rows = |wanted: usize| wanted.min(capabilities.fused_rows.packed.max(1));
     let shape = |dtype, rows, depth, width, prologue, epilogue| MatvecShape {
         dtype,
         rows,
@@ -19,7 +19,7 @@ pub fn packed(capabilities: &Capabilities) -> Vec<Case> {
         prologue,
         epilogue,
     };
-    for (index, &format) in kernels.matvec.iter().enumerate() {
+    for (index, &format) in formats.iter().enumerate() {
         let (depth, half) = (odd_depth(format), PRODUCT_TYPES[1 + index % 2]);
         let shapes = [
             shape(DType::F32, rows(1 + index % 3), depth, 37, Prologue::None, Epilogue::GateUp),
@@ -28,22 +28,22 @@ pub fn packed(capabilities: &Capabilities) -> Vec<Case> {
         ];
         cases.extend(shapes.map(|shape| shape.packed_case(&[Some(format)])));
     }
-    for (index, three) in kernels.matvec.chunks(3).enumerate() {
+    for (index, three) in formats.chunks(3).enumerate() {
         let mixed: Vec<Option<Format>> = (0..3).map(|at| three.get(at).copied()).collect();
         let qkv = shape(PRODUCT_TYPES[index % 3], rows(1 + index % 2), 512, 32, Prologue::Norm, Epilogue::Qkv(16));
         cases.push(qkv.packed_case(&mixed));
     }
-    for &format in kernels.matvec.iter().take(1) {
+    for &format in formats.iter().take(1) {
         cases.push(shape(DType::BF16, 1, 256, 40, Prologue::Norm, Epilogue::GateUp).packed_case(&[Some(format), None]));
     }
-    for (index, &format) in kernels.matmul.iter().enumerate() {
+    for (index, &format) in formats.iter().enumerate() {
         let depth = odd_depth(format);
         let padded = Layout::strided(&[19, depth], &[depth as i64 + 3, 1], 1);
         cases.push(packed_matmul_case(DType::F32, format, &padded, 21, None));
         cases.push(packed_matmul_case(PRODUCT_TYPES[1 + index % 2], format, &padded, 33, None));
         cases.push(packed_matmul_case(DType::BF16, format, &Layout::contiguous(&[70, 512]), 72, None));
     }
-    for (index, &format) in kernels.chosen.iter().enumerate() {
+    for (index, &format) in formats.iter().enumerate() {
         let depth = odd_depth(format);
         let shared = Layout::strided(&[2, 3, 1, depth], &[depth as i64, 0, 0, 1], 0);
         cases.push(packed_matmul_case(PRODUCT_TYPES[index % 3], format, &shared, 40, Some(4)));
@@ -63,14 +63,11 @@ pub fn packed_matmul_case(dtype: DType, format: Format, lhs: &Layout, width: usi
     let (batch, depth) = (&lhs.shape[..lhs.shape.len() - 2], lhs.shape[lhs.shape.len() - 1]);
     let rows: Vec<usize> = choices.into_iter().chain([width]).collect();
     let (matrix, packing) = b.packed(format, dtype, &rows, depth);
-    let op = PackedMatmul {
-        lhs: b.tensor(dtype, lhs.clone(), Fill::random()),
-        matrix,
-        packing,
-        choice: choices.map(|_| b.dense(DType::I32, batch, Fill::cycle([2.0, 0.0, -1.0, 1.0, 99.0, 2.0]))),
-        out: b.output(dtype, lhs.size() / depth * width),
-    };
-    b.finish(format!("{dtype} {:?} by {rows:?} of {format}", lhs.shape), Anchor::PackedMatmul(Box::new(op)))
+    let input = b.tensor(dtype, lhs.clone(), Fill::random());
+    let routing = choices.map(|_| b.dense(DType::I32, batch, Fill::cycle([2.0, 0.0, -1.0, 1.0, 99.0, 2.0])));
+    let weight = Weight { matrix, packing: Some(packing), result: b.output(dtype, lhs.size() / depth * width) };
+    let op = Product::plain(input, routing, weight);
+    b.finish(format!("{dtype} {:?} by {rows:?} of {format}", lhs.shape), Anchor::Product(Box::new(op)))
 }
 
 impl Builder {

@@ -162,6 +162,10 @@ impl<'a> Pass<'a> {
         let needed: Vec<bool> = site.places().iter().map(|&at| self.active[at]).collect();
         let pulled = match (op, &cotangents[..]) {
             (Op::Attention(options), [Some(g)]) => rules::attention_vjp(options, &inputs, g, &needed)?,
+            (Op::TopK(k), [Some(g), ..]) => {
+                let (_, positions) = inputs[0].topk(*k, 1);
+                vec![Some(index::gather(&[1], &inputs[0], &[positions], g)?)]
+            }
             (Op::DeltaRule, _) => {
                 cotangents.resize(2, None);
                 let whole = or_zeros(cotangents, &[inputs[2].clone(), inputs[5].clone()])?;

@@ -1,4 +1,4 @@
-// The products of a matvec on the ordinary arithmetic units.
+// A product of up to ROWS rows with dense weights, on the ordinary arithmetic units.
 //
 // A team of LANES threads takes one task at a time: one segment of one slot, in ROUNDS steps of LOADS vectors a thread.
 
@@ -43,7 +43,7 @@ template <class T> DEVICE void accumulate(float2& sums, Weights weights, Weights
     }
 }
 
-DEVICE void multiply(const Args& a, const Source* sources, int slots, f32* sums) {
+DEVICE void multiply(const Args& a, const Rows& rows, const Source* sources, int slots, f32* sums) {
     float2 running[ROWS] = {};
     const auto fetch = [&](Batch& batch, int index) {
         const Step step(index, slots);
@@ -55,7 +55,7 @@ DEVICE void multiply(const Args& a, const Source* sources, int slots, f32* sums)
     const auto use = [&](const Batch& batch, int index) {
         const Step step(index, slots);
         EACH(ROWS, LOADS) {
-            const Weights* inputs = (const Weights*)input_row(a, i) + step.first_vector;
+            const Weights* inputs = (const Weights*)input_row(a, rows.row(i == 0 ? 0 : min(i, rows.count - 1))) + step.first_vector;
             accumulate<T>(running[i], batch.weights[e], step.has(e) ? inputs[e * LANES] : Weights{});
         }
         if (index % ROUNDS < ROUNDS - 1) return;
@@ -68,7 +68,17 @@ DEVICE void multiply(const Args& a, const Source* sources, int slots, f32* sums)
     pipeline<Batch>((slots * SEGMENTS + TEAMS - 1) / TEAMS * ROUNDS, fetch, begin, use);
 }
 
-DEVICE void look_ahead(const Args& a, int slot, const Source& source) {
-    const i64 bytes = min(a.prefetch_bytes - (i64)slot * DEPTH * (i64)sizeof(T), DEPTH * (i64)sizeof(T));
-    if (bytes > 0) prefetch(source, bytes);
+KERNEL(THREADS + FINISHERS, RESIDENT) product(const __grid_constant__ Args a) {
+    __shared__ Source sources[SLOTS];
+    f32* sums = (f32*)(shared_memory + INPUT_BYTES);
+    const Rows rows(a);
+    const Slots slots = find_sources(a, rows, sources, 1, [&](int slot, Source source) {
+        const i64 bytes = min(a.prefetch_bytes - (i64)slot * DEPTH * (i64)sizeof(T), DEPTH * (i64)sizeof(T));
+        if (bytes > 0) prefetch(source, bytes);
+    });
+#if SHARED_INPUT
+    if (blockIdx.x == 0 && threadIdx.x == THREADS) prefetch_body(a);
+#endif
+    await_inputs();
+    multiply_and_finish(a, rows, sums, slots.count, [&] { multiply(a, rows, sources, slots.count, sums); });
 }

@@ -1,4 +1,4 @@
-// A matvec of up to ROWS rows of a half type, on tensor cores.
+// A product of up to ROWS rows with dense weights of a half type, on tensor cores.
 //
 // Each warp is one segment: it takes every SEGMENTS-th run of 32 elements of all rows and slots, straight from memory
 // into fragments. A thread's eight neighbours stand for other positions of the run than the instruction thinks, but for
@@ -23,16 +23,17 @@ DEVICE void multiply_tile(f32 (&sums)[4], uint4 upper, uint4 lower, uint4 weight
     mma(sums, {upper.z, lower.z, upper.w, lower.w}, {weights.z, weights.w});
 }
 
-KERNEL(THREADS, 1) matvec(const __grid_constant__ Args a) {
+KERNEL(THREADS, 1) product(const __grid_constant__ Args a) {
     __shared__ const T* sources[SLOTS];
-    find_sources(a, sources, SLOTS, [&](int, const T* source) {
-        if (a.prefetch_bytes >= SLOTS) prefetch(source, min(a.prefetch_bytes / SLOTS, DEPTH * (i64)sizeof(T)));
+    const Rows rows(a);
+    find_sources(a, rows, sources, SLOTS, [&](int, const T* source) {
+        if (a.prefetch_bytes >= SLOTS) prefetch(source, min((i64)a.prefetch_bytes / SLOTS, DEPTH * (i64)sizeof(T)));
     });
     const int segment = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
     const int start = 32 * segment + 8 * quarter;
     const T *weights[TILES], *inputs[GROUPS];
     EACH(TILES, 1) weights[i] = sources[8 * i + line] + start;
-    EACH(GROUPS, 1) inputs[i] = a.input + min(blockIdx.y * ROWS + 8 * i + line, a.rows - 1) * a.input_pitch + start;
+    EACH(GROUPS, 1) inputs[i] = input_row(a, rows.row(min(8 * i + line, rows.count - 1))) + start;
     await_inputs();
 
     f32 running[ROW_TILES][TILES][4] = {};
@@ -56,5 +57,5 @@ KERNEL(THREADS, 1) matvec(const __grid_constant__ Args a) {
         const f32* pair = running[i / 2][e] + i % 2 * 2;
         *(float2*)&sums[(segment * ROWS + 8 * i + line) * PITCH + 8 * e + 2 * quarter] = {pair[0], pair[1]};
     }
-    finish(a, sums, PITCH, threadIdx.x, THREADS, [] { __syncthreads(); });
+    finish(a, rows, sums, PITCH, threadIdx.x, THREADS, [] { __syncthreads(); });
 }

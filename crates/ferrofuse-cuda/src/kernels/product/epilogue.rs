@@ -1,0 +1,169 @@
+//! Generates `Epilogue<N>`, which tells a block its share of an epilogue's points, their columns, and how to run them.
+
+use ferrofuse_ir::{Access, Body, Expr, Product, Value};
+
+use super::sources;
+use crate::kernels::body::{Arguments, Space, Writer};
+use crate::kernels::packed::Decoders;
+
+/// The most experts of a token whose sum is unrolled.
+const MOST_SUMMED: usize = 16;
+
+/// A pointwise epilogue whose first group of axes is the row, and whose second numbers its points.
+pub struct Epilogue<'a> {
+    op: &'a Product,
+    decoders: Option<&'a Decoders>,
+    space: Space,
+    /// The rows of the product for each of its own. Above 1, load `n` is from the n-th of them.
+    fan: usize,
+}
+
+/// How the points of all epilogues are dealt out to blocks.
+#[derive(Clone, Copy)]
+pub struct Deal {
+    /// The columns that a block has room for.
+    pub slots: usize,
+    /// The slots that are multiplied together, and so must have one format and one row of the input.
+    pub together: usize,
+    /// The most neighbouring points that a thread finishes together.
+    pub width: usize,
+}
+
+impl<'a> Epilogue<'a> {
+    pub fn new(op: &'a Product, decoders: Option<&'a Decoders>, body: &Body, fan: usize) -> Self {
+        let guide = body.loads().find(|load| op.weight_of(load).is_some());
+        Epilogue { op, decoders, space: Space::arranged(body, 1, guide), fan }
+    }
+
+    /// The points in one row.
+    pub fn points(&self) -> usize {
+        self.space.count(self.space.row_axes())
+    }
+
+    /// The columns that one point loads.
+    pub fn columns(&self) -> usize {
+        self.products().count()
+    }
+
+    /// The fewest slots that a block needs.
+    pub fn fewest_slots(&self, deal: Deal) -> usize {
+        self.columns() * self.unit(deal)
+    }
+
+    pub fn blocks(&self, deal: Deal) -> usize {
+        self.points().div_ceil(self.share(deal))
+    }
+
+    /// The points of a block.
+    fn share(&self, deal: Deal) -> usize {
+        (deal.slots / self.fewest_slots(deal)).max(1) * self.unit(deal)
+    }
+
+    /// What the slots of each load are a multiple of.
+    fn unit(&self, deal: Deal) -> usize {
+        self.width(deal).max(if self.fan > 1 || !self.is_uniform() { deal.together } else { 1 })
+    }
+
+    fn width(&self, deal: Deal) -> usize {
+        let innermost = self.space.row_axes().last().map_or(1, |axis| self.space.body.dims[axis]);
+        1 << (innermost | deal.width).trailing_zeros()
+    }
+
+    /// Whether all of its weights have one format.
+    fn is_uniform(&self) -> bool {
+        let mut formats = self.products().map(|(.., weight)| self.decoders.map(|decoders| decoders.numbers[weight]));
+        let first = formats.next();
+        formats.all(|format| Some(format) == first)
+    }
+
+    /// The struct for the epilogue with this number.
+    pub fn source(&self, number: usize, deal: Deal, arguments: &mut Arguments) -> String {
+        let (columns, unit, width, is_uniform) = (self.columns(), self.unit(deal), self.width(deal), self.is_uniform());
+        let mut text = format!(
+            "template <> struct Epilogue<{number}> {{
+const Args& a;
+static constexpr int COLUMNS = {columns}, UNIT = {unit}, WIDTH = {width};
+static constexpr bool IS_UNIFORM = {is_uniform};
+"
+        );
+        for (name, count) in [("points", self.points()), ("share", self.share(deal)), ("blocks", self.blocks(deal))] {
+            text += &format!("DEVICE int {name}() const {{ return {}; }}\n", arguments.int("i32", count));
+        }
+        let mut writer = Writer::pointwise(&self.space, arguments, 1);
+        writer
+            .block("DEVICE Source weights(int point, int load, int expert) const", |writer| self.write_weights(writer));
+        text += &writer.finish();
+        let mut writer = Writer::pointwise(&self.space, arguments, width);
+        let run = "template <class P> DEVICE void run(int row, int vector, bool live, const P& products) const";
+        writer.block(run, |writer| self.write_run(writer));
+        text + &writer.finish() + "};\n"
+    }
+
+    /// Each load from a result, with the number of the weight that the result comes from.
+    fn products(&self) -> impl Iterator<Item = (Value, &Access, usize)> {
+        self.space.values().filter_map(|value| match self.space.expr(value) {
+            Expr::Load(load) => {
+                Some((value, load, self.op.weights.iter().position(|weight| weight.result == load.param)?))
+            }
+            _ => None,
+        })
+    }
+
+    fn write_weights(&self, writer: &mut Writer) {
+        writer.coordinates(self.space.row_axes(), "point");
+        // The loads of a sum over experts differ only in their row.
+        let distinct = if self.fan > 1 { 1 } else { self.columns() };
+        for (number, (_, load, weight)) in self.products().take(distinct).enumerate() {
+            let mut column = load.at.clone();
+            column.strides[self.space.outer_axes()].fill(0);
+            let varying = writer.sum(&column, writer.index);
+            let line = sources::line(self.op, self.decoders, weight, (column.offset, &varying), writer.arguments);
+            let condition = if number + 1 < distinct { format!("if (load == {number}) ") } else { String::new() };
+            writer.line(format!("{condition}return {line};"));
+        }
+    }
+
+    /// Writes all that needs no product before the wait for them.
+    fn write_run(&self, writer: &mut Writer) {
+        let space = &self.space;
+        writer.coordinates(space.outer_axes(), "row");
+        writer.coordinates(space.row_axes(), "vector");
+        let mut late = vec![false; space.body.instrs.len()];
+        self.products().for_each(|(value, ..)| late[value.index()] = true);
+        for value in space.values() {
+            late[value.index()] |= space.expr(value).operands().iter().any(|operand| late[operand.index()]);
+        }
+        writer.values(space.values().filter(|value| !late[value.index()]));
+        writer.line("products.wait();");
+        for (number, (value, ..)) in self.products().enumerate() {
+            writer.line(format!("T product{number}[WIDTH]; products.read({number}, product{number});"));
+            writer.define(value, &format!("product{number}[e]"));
+        }
+        writer.values(space.values());
+        space.body.stores.iter().for_each(|store| writer.store(store, "live"));
+    }
+}
+
+/// If all that a routed product does with its result is to sum it over the experts of each token: that epilogue as a
+/// pointwise one whose first axis runs over the tokens, and the number of experts.
+pub fn unrolled_sum(op: &Product) -> Option<(Body, usize)> {
+    let ([weight], [body]) = (&op.weights[..], &op.epilogues[..]) else { return None };
+    let (outer, &[fan]) = body.split_dims() else { return None };
+    let mut loads = body.loads().filter(|load| load.param == weight.result);
+    let (Some(load), None) = (loads.next(), loads.next()) else { return None };
+
+    let (width, tokens, taken) = (weight.width() as i64, op.rows() / fan, load.at.over(&body.dims));
+    let token_axes = usize::from(tokens > 1);
+    let runs_over_tokens = tokens == 1 || taken.axes().next() == Some((tokens, fan as i64 * width));
+    let runs_over_experts = op.rows().is_multiple_of(fan) && taken.strides[outer.len()] == width;
+    if !(fan <= MOST_SUMMED && outer.len() > token_axes && runs_over_tokens && runs_over_experts) {
+        return None;
+    }
+    let (low, high) = taken.select(token_axes..outer.len()).span();
+    let mut unrolled = body.with_rows_unrolled();
+    if tokens == 1 {
+        unrolled.dims.insert(0, 1);
+        unrolled.affines_mut().for_each(|at| at.strides.insert(0, 0));
+    }
+    (low >= 0 && high < width).then_some((unrolled, fan))
+}

@@ -1,0 +1,68 @@
+//! Plans a [`Product`]: as one shader as far as that goes, and else stage by stage.
+
+use ferrofuse_ir::{Anchor, ParamId, Product};
+
+use super::{matmul, matvec};
+use crate::plan::{Misfit, Planner};
+use crate::target::MATVEC_ROWS;
+
+pub(crate) fn plan(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
+    if is_matvec(op) && planner.scope(|planner| fused(planner, op)).is_ok() {
+        return Ok(());
+    }
+    planner.scope(|planner| staged(planner, op))
+}
+
+fn is_matvec(op: &Product) -> bool {
+    op.is_linear_layer() && op.routing.is_none() && op.rows() <= MATVEC_ROWS
+}
+
+/// One shader, but for a prologue that is large or stores to memory, and for epilogues that reduce.
+fn fused(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
+    let fits = op.input.layout.size() <= planner.target.prologue_elements();
+    let stores_only_input =
+        op.prologue.iter().flat_map(|body| &body.stores).all(|store| store.to.param == op.input.param);
+    let keeps_prologue = fits && stores_only_input;
+    let consumed = op.weights.iter().filter(|weight| op.is_consumed(weight)).map(|weight| weight.result);
+    let kept: Vec<ParamId> = consumed.chain(keeps_prologue.then_some(op.input.param)).collect();
+
+    let mut op = spilled(planner, op, &kept);
+    if let Some(prologue) = op.prologue.take_if(|_| !keeps_prologue) {
+        planner.map(&prologue)?;
+    }
+    let dtype = planner.dtype(op.input.param);
+    let (op, reducing) = op.split_at_reductions(dtype, |len| planner.local(dtype, &[len]).param);
+    planner.push(matvec::step(planner, &op)?);
+    reducing.iter().try_for_each(|body| planner.map(body))
+}
+
+/// The stages one after the other. Each can then be cut up by itself.
+fn staged(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
+    let op = spilled(planner, op, &[]);
+    op.prologue.iter().try_for_each(|body| planner.map(body))?;
+    for weight in &op.weights {
+        match weight.packing {
+            Some(_) if is_matvec(&op) => matvec::packed_columns(planner, &op.input, weight, 0..weight.width())?,
+            Some(_) => return Err(Misfit::Packed),
+            None => matmul::plan(planner, &op.matmul(weight))?,
+        }
+    }
+    op.epilogues.iter().try_for_each(|body| planner.map(body))
+}
+
+/// The product with a temporary in place of each local parameter that is not `kept`.
+fn spilled(planner: &mut Planner, op: &Product, kept: &[ParamId]) -> Product {
+    let dtype = planner.dtype(op.input.param);
+    let results = op.weights.iter().map(|weight| (weight.result, weight.width()));
+    let mut temporaries = Vec::new();
+    for (param, width) in results.chain([(op.input.param, op.depth())]) {
+        if planner.is_local(param) && !kept.contains(&param) {
+            temporaries.push((param, planner.temporary(dtype, &[op.rows(), width]).param));
+        }
+    }
+    let mut anchor = Anchor::Product(Box::new(op.clone()));
+    anchor
+        .map_params(|param| temporaries.iter().find(|(local, _)| *local == param).map_or(param, |&(_, stored)| stored));
+    let Anchor::Product(op) = anchor else { unreachable!("mapping keeps the kind of anchor") };
+    *op
+}
