@@ -151,7 +151,8 @@ def encoded(folder: Path) -> dict[str, Any]:
 
 def prompts(folder: Path) -> dict[str, Any]:
     tokenizer, messages = AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": ""}]
-    return {"prompts": [tokenizer.apply_chat_template(messages, tools=tools, tokenize=False) for tools in (None, [])]}
+    offers: list[Any] = [None, []]
+    return {"prompts": [tokenizer.apply_chat_template(messages, tools=tools, tokenize=False) for tools in offers]}
 
 
 def main() -> None:

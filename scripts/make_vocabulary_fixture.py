@@ -9,7 +9,7 @@ from pathlib import Path
 import gguf
 
 FOLDER = Path(__file__).resolve().parent.parent / "crates/ferrofuse-lm/tests/fixtures/gguf-vocabulary"
-TEXT = "He'S we'll camelCase приВет e\u0301té 1234567   89 a+=`b`~/\n/(x, y).z\r\n\n  中文かな한글，ok٣٤ $5  "
+TEXT = "He'S we'll camelCase приВет e\u0301té 1234567   89 a+=`b`~/\n/(x, y).z\r\n\n  \u3000中文かな한글，ok٣٤ $5  "
 NAMES = """default falcon gpt-2 phi-2 mpt olmo jais gigachat a.x-4.0 mellum exaone4 trillion granite-docling smollm
 starcoder refact command-r codeshell exaone minerva-7b llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2
 smaug-bpe dbrx chatglm-bpe qwen2 deepseek-r1-qwen kormo megrez stablelm2 hunyuan solar-open grok-2 qwen35 seed-coder

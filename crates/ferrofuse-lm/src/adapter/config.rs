@@ -128,7 +128,7 @@ fn check_supported(fields: &Object) -> Result<()> {
     }
     let is_known = |field: &str| HONOURED.contains(&field) || HARMLESS.contains(&field);
     match fields.iter().find(|&(field, value)| !is_known(field) && !files::is_off(value)) {
-        Some((field, _)) => refuse(field, "only plain LoRA is supported"),
+        Some((field, _)) => refuse(field, "only the settings of plain LoRA are supported; remove it if it is a note"),
         None => Ok(()),
     }
 }

@@ -169,6 +169,9 @@ impl Config {
 
 /// Turns `64.0` into `64`: JSON makes no difference between them, and some writers give the first.
 fn whole_numbers(value: &Value) -> Value {
+    if let Value::Array(items) = value {
+        return items.iter().map(whole_numbers).collect();
+    }
     match value.as_f64() {
         Some(number) if value.is_f64() && number.fract() == 0.0 && number.abs() < 1e15 => Value::from(number as i64),
         _ => value.clone(),

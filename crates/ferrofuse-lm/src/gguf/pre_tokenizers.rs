@@ -18,8 +18,9 @@ const BLOOM: &str = r" ?[^(\s|.,!?\x{2026}\x{3002}\x{FF0C}\x{3001}\x{964}\x{6D4}
 const UPPER: &str = r"[[\p{L}\p{M}]&&[^a-z]]";
 const LOWER: &str = r"[[\p{L}\p{M}]&&[^A-Z]]";
 
-const DEEPSEEK_SCRIPTS: &str = r"[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]+";
-const DEEPSEEK_PUNCTUATION: &str = r"\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002}]+";
+/// In llama.cpp, a range never matches the white space that lies within it.
+const DEEPSEEK_SCRIPTS: &str = r"[[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]&&\S]+";
+const DEEPSEEK_PUNCTUATION: &str = r"\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3001}\x{3002}]+";
 /// The letters that have a case, as DeepSeek LLM's tokenizer lists them.
 const DEEPSEEK_LETTERS: &str = concat!(
     r"A-Za-z\x{B5}\x{C0}-\x{D6}\x{D8}-\x{F6}\x{F8}-\x{1BA}\x{1BC}-\x{1BF}\x{1C4}-\x{293}\x{295}-\x{2AF}",

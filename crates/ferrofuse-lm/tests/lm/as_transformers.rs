@@ -277,11 +277,12 @@ fn generation_settings_are_followed_or_refused_by_name() {
     };
     for file in ["generation_config.json", "config.json"] {
         let model = with(file, json!({"do_sample": true, "top_p": 0.5, "stop_strings": "END", "num_beams": 1}));
+        edit(&model, file, json!({"eos_token_id": [1.0, 2.0]}));
         for model in [converted(&model), model] {
             let options = fixtures::generator(model).default_options();
             let sampling = options.sampling;
             assert_eq!((sampling.temperature, sampling.top_k, sampling.top_p), (1.0, 50, 0.5));
-            assert_eq!(options.stop, ["END"]);
+            assert_eq!((options.stop, options.end_tokens), (vec!["END".to_owned()], vec![1, 2]));
         }
         for (field, value) in [("num_beams", json!(4)), ("suppress_tokens", json!([3])), ("typical_p", json!(0.9))] {
             let model = with(file, json!({"do_sample": true, field: value}));
