@@ -27,7 +27,7 @@ pub enum Needs {
 impl Needs {
     pub fn fetch_options(self) -> FetchOptions {
         let mut options = FetchOptions::default();
-        (options.check_memory, options.check_tokenizer) = (self != Needs::Files, self != Needs::Weights);
+        (options.check_memory, options.text) = (self != Needs::Files, self != Needs::Weights);
         options.check_template = self == Needs::Files;
         options
     }

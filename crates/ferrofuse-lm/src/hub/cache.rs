@@ -110,12 +110,15 @@ impl RepoCache {
         self.link(commit, &file.name, &file.etag)
     }
 
-    /// Gives a blob a name in a snapshot, in place of any link that leads nowhere.
+    /// Gives a blob a name in a snapshot. Where no link can be made, or it cannot be followed, the blob is moved there.
     pub fn link(&self, commit: &str, name: &str, etag: &str) -> Result<()> {
         let path = self.snapshot(commit).join(name);
         create_parent(&path).map_err(|error| self.unwritable(&error))?;
-        _ = fs::remove_file(&path);
-        if symlink(&link_target(name, etag, MAIN_SEPARATOR_STR), &path).is_ok() && path.is_file() {
+        if !path.is_file() {
+            _ = fs::remove_file(&path);
+            _ = symlink(&link_target(name, etag, MAIN_SEPARATOR_STR), &path);
+        }
+        if path.is_file() {
             return Ok(());
         }
         fs::rename(self.blobs().join(etag), &path).map_err(|error| self.unwritable(&error))

@@ -16,7 +16,7 @@ pub(super) fn model(path: &Path, load: &LoadOptions, options: &FetchOptions) -> 
     if options.check_memory {
         memory::fitting_context(&model, load.batch, load.context.is_none())?;
     }
-    if options.check_tokenizer {
+    if options.text {
         Tokenizer::load_with(path, load)?;
     }
     Ok(())

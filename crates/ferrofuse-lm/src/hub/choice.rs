@@ -5,7 +5,6 @@ use std::path::Path;
 
 use ferrofuse::io::gguf_parts;
 
-use crate::checkpoint::{INDEX, SINGLE_FILE};
 use crate::{Error, Result};
 
 pub(super) const CONFIG: &str = "config.json";
@@ -23,7 +22,7 @@ pub(super) enum Choice {
 
 pub(super) fn choose(names: &Names, tag: Option<&str>) -> Result<Choice> {
     let files = gguf_files(names);
-    let has_weights = names.contains(SINGLE_FILE) || names.contains(INDEX);
+    let has_weights = names.iter().any(|name| name.ends_with(".safetensors") && !name.contains('/'));
     if tag.is_none() && names.contains(CONFIG) && (has_weights || files.is_empty()) {
         return Ok(Choice::Checkpoint);
     }

@@ -2,27 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use super::api::{RemoteFile, Tree};
+use super::api::{RemoteFile, Tree, TreeEntry};
 use super::cache::{RepoCache, entries, files_within};
 use super::choice::{self, CONFIG, Choice, Names};
 use super::client::Client;
 use super::headers::StandIn;
 use super::{FetchOptions, Headers, Hub, ModelId, check, is_inner_path};
 use crate::checkpoint::{Config, INDEX, SINGLE_FILE, choose_shards};
-use crate::{ChatTemplate, Error, LoadOptions, Result};
-
-/// The tokenizer is last, so that a fetch that broke off never leaves a model that runs without the others.
-const TEXT_FILES: [&str; 8] = [
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "processor_config.json",
-    "tokenizer.json",
-];
-const TEMPLATES_FOLDER: &str = "additional_chat_templates/";
+use crate::text::{TOKENIZER, is_text_file};
+use crate::{ChatTemplate, Error, LoadOptions, Result, adapter};
 
 /// A model at one commit, which all its files come from.
 pub(super) struct Snapshot<'a> {
@@ -104,11 +92,13 @@ impl<'a> Snapshot<'a> {
         self.link_unchanged()?;
         if let Choice::Checkpoint = self.choice {
             self.fetch_file(CONFIG)?;
+            self.check_adapter(load)?;
             if !self.has_weights() {
                 check::config(&self.folder, load)?;
             }
         }
-        self.small_files().try_for_each(|name| self.fetch_file(name))?;
+        self.small_files(options.text).try_for_each(|name| self.fetch_file(name))?;
+        self.check_adapter(load)?;
         if !self.has_weights() {
             let files = self.describe_weights()?;
             self.check_headers(&files, load, options)?;
@@ -121,6 +111,15 @@ impl<'a> Snapshot<'a> {
         }
         self.record()?;
         Ok(self.model_in(&self.folder))
+    }
+
+    /// The loader's refusal of a model with an adapter beside it, with remedies that work for an id.
+    fn check_adapter(&self, load: &LoadOptions) -> Result<()> {
+        adapter::check_is_chosen(&self.model_in(&self.folder), load).map_err(|_| {
+            let apply = format!("to apply it, give the adapter {}", self.folder.display());
+            let omit = format!("to do without, download the model to a folder and delete {}", adapter::CONFIG_FILE);
+            Error::Hub(format!("it holds both a model and an adapter; {apply}; {omit}"))
+        })
     }
 
     /// Without the list of files, a template that was never fetched looks like a model that has none.
@@ -146,19 +145,26 @@ impl<'a> Snapshot<'a> {
         }
         let stand_in = match self.choice {
             Choice::Checkpoint => {
-                self.stand_in(self.small_files().filter(|&name| name != INDEX && self.has(name)), &[])?
+                self.stand_in(self.small_files(true).filter(|&name| name != INDEX && self.has(name)), &[])?
             }
-            Choice::Gguf(_) => self.stand_in(self.small_files(), &self.describe_weights()?)?,
+            Choice::Gguf(_) => self.stand_in(std::iter::empty(), &self.describe_weights()?)?,
         };
         let path = self.model_in(stand_in.folder());
         Ok(stand_in.into_headers(path))
     }
 
-    /// The files of a checkpoint beside its weights.
-    fn small_files(&self) -> impl Iterator<Item = &str> {
+    /// The files of a checkpoint beside its weights, in the order in which they are fetched.
+    ///
+    /// The adapter's config and the tokenizer are last in their groups, so that a fetch that broke off never leaves a
+    /// model that runs without the files before them.
+    fn small_files(&self, with_text: bool) -> impl Iterator<Item = &str> {
         let index = (!self.names.contains(SINGLE_FILE)).then_some(INDEX);
-        let templates = self.names.iter().map(String::as_str).filter(|name| name.starts_with(TEMPLATES_FOLDER));
-        let all = [CONFIG].into_iter().chain(index).chain(templates).chain(TEXT_FILES);
+        let adapter =
+            self.names.contains(adapter::CONFIG_FILE).then_some([adapter::WEIGHTS_FILE, adapter::CONFIG_FILE]);
+        let mut text =
+            Vec::from_iter(self.names.iter().map(String::as_str).filter(|name| with_text && is_text_file(name)));
+        text.sort_by_key(|&name| name == TOKENIZER);
+        let all = [CONFIG].into_iter().chain(index).chain(adapter.into_iter().flatten()).chain(text);
         all.filter(|&name| matches!(self.choice, Choice::Checkpoint) && self.names.contains(name))
     }
 
@@ -198,7 +204,7 @@ impl<'a> Snapshot<'a> {
     }
 
     fn check_headers(&self, weights: &[RemoteFile], load: &LoadOptions, options: &FetchOptions) -> Result<()> {
-        let stand_in = self.stand_in(self.small_files(), weights)?;
+        let stand_in = self.stand_in(self.small_files(options.text), weights)?;
         let checked = check::model(&self.model_in(stand_in.folder()), load, options);
         checked.map_err(|error| stand_in.of_repository(&self.cache.repository, error))
     }
@@ -230,13 +236,15 @@ impl<'a> Snapshot<'a> {
         self.cache.store(&self.commit, file, self.client).map_err(|error| of_file(&file.name, error))
     }
 
-    /// Takes over the files that another commit left in the cache, so that an update loses none that it did not change.
+    /// Takes over the cached files of the revision's previous commit, so that an update loses none that it did not change.
     fn link_unchanged(&self) -> Result<()> {
+        let previous = self.cache.commit(self.revision).filter(|previous| *previous != self.commit);
+        let (Some(previous), Some(tree)) = (previous, &self.new_tree) else { return Ok(()) };
         let blobs = entries(&self.cache.blobs());
-        for (name, entry) in self.new_tree.iter().flatten() {
-            let is_cached = blobs.contains(entry.etag()) && self.cache.blobs().join(entry.etag()).is_file();
-            if is_cached && self.names.contains(name) && !self.has(name) {
-                self.cache.link(&self.commit, name, entry.etag())?;
+        for name in files_within(&self.cache.snapshot(&previous)) {
+            let etag = tree.get(&name).map(TreeEntry::etag).filter(|&etag| blobs.contains(etag));
+            if let Some(etag) = etag.filter(|etag| self.cache.blobs().join(etag).is_file()) {
+                self.cache.link(&self.commit, &name, etag)?;
             }
         }
         Ok(())

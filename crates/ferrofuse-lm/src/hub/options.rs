@@ -55,15 +55,15 @@ pub struct FetchOptions {
     pub update: bool,
     /// Refuses a model that does not fit on the device; on by default.
     pub check_memory: bool,
-    /// Refuses a model whose tokenizer is missing or not supported; on by default.
-    pub check_tokenizer: bool,
+    /// Fetches the tokenizer and the chat templates too, and refuses a tokenizer that cannot be loaded; on by default.
+    pub text: bool,
     /// Refuses cached files without a chat template while the Hub cannot say whether the model has one; off by default.
     pub check_template: bool,
 }
 
 impl Default for FetchOptions {
     fn default() -> FetchOptions {
-        FetchOptions { update: false, check_memory: true, check_tokenizer: true, check_template: false }
+        FetchOptions { update: false, check_memory: true, text: true, check_template: false }
     }
 }
 

@@ -14,6 +14,8 @@ mod tokenizer;
 mod tokenizer_config;
 
 pub(crate) use files::TextFiles;
+#[cfg(feature = "hub")]
+pub(crate) use files::{TOKENIZER, is_text_file};
 pub(crate) use spelling::sentence_piece_decoder;
 pub(crate) use stops::StopStrings;
 pub use stream::TextStream;

@@ -15,7 +15,7 @@ pub(super) const TEMPLATE_FILE: &str = "chat_template.jinja";
 /// Holds a file `NAME.jinja` for each further template.
 pub(super) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 /// The files that may have a `chat_template` field. The last two are those of a model with a vision tower.
-const JSON_FILES: [&str; 3] = [TOKENIZER_CONFIG, "chat_template.json", "processor_config.json"];
+pub(super) const JSON_FILES: [&str; 3] = [TOKENIZER_CONFIG, "chat_template.json", "processor_config.json"];
 
 /// The sources of templates, by name.
 pub(super) type Templates = BTreeMap<String, String>;

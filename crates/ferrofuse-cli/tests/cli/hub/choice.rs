@@ -72,6 +72,42 @@ fn the_default_gguf_file_does_not_depend_on_what_is_cached() {
 }
 
 #[test]
+fn a_pull_keeps_the_other_files_that_did_not_change() {
+    let machine = Machine::serving(files("gguf"));
+    text(&mut machine.run("pull MODEL:BF16"));
+    machine.hub.push("main", NEWER, files("gguf"));
+    text(&mut machine.run("pull MODEL:Q8_0"));
+    assert_replies(machine.ask("tiny/chat:BF16").env("HF_HUB_OFFLINE", "1"));
+}
+
+#[test]
+fn an_adapter_beside_the_weights_is_not_passed_over() {
+    let machine = Machine::serving(files("adapters/llama").into_iter().chain(files("llama")).collect());
+    let logits = |model: &str, adapter: &[&str]| {
+        let out = machine.home.path().join("logits.npy");
+        text(machine.run(&format!("logits {model} --tokens 1,2,3 --out")).arg(&out).args(adapter));
+        std::fs::read(out).unwrap()
+    };
+    assert_fails(&mut machine.run("pull MODEL"), 1, "both a model and an adapter");
+    let with_adapter = logits(MODEL, &["--adapter", machine.snapshot().to_str().unwrap()]);
+    assert_eq!(with_adapter, logits("llama", &["--adapter", "adapters/llama"]));
+    assert_ne!(with_adapter, logits("llama", &[]));
+}
+
+#[test]
+fn text_files_are_fetched_when_a_command_needs_them() {
+    let (mut files, template) = (files("chat"), "additional_chat_templates/tool_use.jinja");
+    files.insert(template.to_owned(), files["chat_template.jinja"].clone());
+    files.insert("onnx/tokenizer.json".to_owned(), files["tokenizer.json"].clone());
+    let machine = Machine::serving(files);
+    json(&mut machine.run("bench MODEL --prompt-tokens 2 --new-tokens 2 --runs 1"));
+    assert_fails(machine.ask(MODEL).env("HF_HUB_OFFLINE", "1"), 1, "is not in the cache");
+    assert_replies(&mut machine.ask(MODEL));
+    text(&mut machine.run("pull MODEL"));
+    assert!(machine.snapshot().join(template).is_file() && !machine.snapshot().join("onnx").exists());
+}
+
+#[test]
 fn a_program_loads_by_id() {
     let machine = Machine::new();
     let (mut options, load) = (HubOptions::new(machine.home.path().join("hub")), LoadOptions::default());
