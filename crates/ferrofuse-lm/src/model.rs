@@ -80,6 +80,10 @@ pub struct Model {
     context: usize,
     /// The most bytes that reading the weights holds at once.
     pub(crate) loading_bytes: u64,
+    /// What the network was built from.
+    pub(crate) config: Config,
+    /// What it was loaded with.
+    pub(crate) options: LoadOptions,
 }
 
 impl Model {
@@ -187,7 +191,8 @@ impl Model {
             adapter.attach(&mut decoder)?;
         }
         let vocabulary = config.size("vocab_size")?;
-        Ok(Model { decoder: Arc::new(decoder), device, dtype, vocabulary, context, loading_bytes })
+        let (decoder, options) = (Arc::new(decoder), options.clone());
+        Ok(Model { decoder, device, dtype, vocabulary, context, loading_bytes, config, options })
     }
 }
 

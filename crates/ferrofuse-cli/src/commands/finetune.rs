@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use ferrofuse_lm::Model;
-use ferrofuse_lm::finetune::{DataOptions, Dataset, Decay, Existing, RunFolder, Settings, Trainer};
+use ferrofuse_lm::finetune::{Columns, DataOptions, Dataset, Decay, Existing, RunFolder, Settings, Trainer};
 use indicatif::{HumanBytes, ProgressBar};
 use serde::Serialize;
 
@@ -23,9 +23,12 @@ const LOG_EVERY: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The examples: JSON lines with `messages`, `prompt` and `completion`, `text`, or `input_ids`
-    #[arg(long, value_name = "FILE.jsonl")]
+    /// The examples: conversations, prompts with completions, or texts, as JSON, .csv, .tsv, .parquet or .txt
+    #[arg(long, value_name = "FILE")]
     data: PathBuf,
+    /// The fields to learn from, as in prompt=q,completion=a; also text, messages, system, and ignore=NAME
+    #[arg(long, value_name = "PART=NAME,...")]
+    columns: Option<Columns>,
     /// The folder for the adapter, the checkpoint and the loss curve
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
@@ -130,10 +133,15 @@ pub fn run(args: Args) -> Result<()> {
     let (model, data) = load(&args)?;
     let default_steps = (DEFAULT_PASSES * data.examples().len()).div_ceil(args.batch).max(LEAST_DEFAULT_STEPS);
     let steps = args.steps.map_or(default_steps, NonZeroUsize::get);
+    let preview = data.preview().replace('\n', "\n  | ");
     let mut trainer = Trainer::new(&model, data, &args.settings(steps))?;
     let folder = RunFolder::open(&args.out, args.existing(), &mut trainer)?;
     let (done, (training, held_out)) = (trainer.history().losses.len(), trainer.example_counts());
+    if folder.has_new_tokens() {
+        notice!("the run began with a release that made other tokens of this data; it goes on with corrected ones");
+    }
     if done < steps {
+        notice!("the first example, with ⟦ ⟧ around what is learnt:\n  | {preview}");
         notice!("training on {training} examples with {held_out} held out; {done} of {steps} steps are done");
     } else {
         notice!("the run already has {done} steps; to train it further, raise --steps");
@@ -166,7 +174,11 @@ fn load(args: &Args) -> Result<(Model, Dataset)> {
     let mut options = DataOptions::new(&model);
     options.max_length = args.max_length.map_or(options.max_length, NonZeroUsize::get);
     options.skip_long = args.skip_long;
+    options.columns = args.columns.clone().unwrap_or_default();
     let data = Dataset::load(&args.data, &base, &options)?;
+    if !data.ignored().is_empty() {
+        notice!("these fields are not used: {:?}", data.ignored());
+    }
     if !data.skipped().is_empty() {
         notice!("warning: left out the lines with more than {} tokens: {:?}", options.max_length, data.skipped());
     }

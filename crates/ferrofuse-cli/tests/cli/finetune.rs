@@ -61,6 +61,30 @@ fn a_tiny_model_learns_a_reply() {
 }
 
 #[test]
+fn a_model_that_did_not_stop_at_its_templates_end_does_after_training() {
+    let (out, model) =
+        (TempDir::new().unwrap(), with_template("{% for m in messages %}{{ m.content }}<turn>{% endfor %}"));
+    let data = out.path().join("data.csv");
+    fs::write(&data, "id;q;a\n1;Capital?;Quill\n").unwrap();
+    let mut command = ferrofuse("finetune --batch 1 --learning-rate 0.01 --columns prompt=q,completion=a --data");
+    let output = command.arg(&data).arg("--out").arg(out.path()).arg(model.path()).output().unwrap();
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert!(said.contains("not used: [\"id\"]") && said.contains("| Capital?<turn>⟦Quill<turn>⟧\n"), "{said}");
+    assert_eq!(replies(model.path().to_str().unwrap(), out.path(), "Capital?"), ["Quill\n"; 2]);
+}
+
+#[test]
+fn an_adapter_keeps_the_template_that_it_was_trained_with() {
+    let (first, second) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let other = with_template("Hello. {{ messages | map(attribute='content') | join }}");
+    text(finetune(&first, "--steps 1").arg("--chat-template").arg(other.path().join("chat_template.jinja")));
+    let output = finetune(&second, "--steps 1").arg("--adapter").arg(first.path()).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("| Hello. What is"), "{output:?}");
+    let template = |folder: &TempDir| fs::read(folder.path().join("chat_template.jinja")).unwrap();
+    assert_eq!(template(&second), template(&other));
+}
+
+#[test]
 #[ignore = "downloads SmolLM2-135M-Instruct (270 MB)"]
 fn smollm2_learns_a_made_up_fact() {
     let (model, out) = ("HuggingFaceTB/SmolLM2-135M-Instruct", TempDir::new().unwrap());
@@ -182,9 +206,24 @@ fn a_stored_checkpoint_resumes_and_one_of_a_later_version_is_refused() {
     assert_eq!(io::load_safetensors(&path).unwrap()["optimizer.steps"].item::<i32>().unwrap(), 3);
 
     let (arrays, mut metadata) = io::load_safetensors_with_metadata(stored).unwrap();
-    assert_eq!(metadata.insert("version".into(), "2".into()).unwrap(), "1");
+    assert_eq!(metadata.insert("version".into(), "3".into()).unwrap(), "1");
     io::save_safetensors_with_metadata(path, arrays, metadata).unwrap();
     assert_fails(&mut finetune(&out, arguments), 1, "newer release");
+}
+
+/// Version 1 gave a text in this run's data a second start token. The fixture is never written again.
+#[test]
+fn a_stored_run_goes_on_when_its_data_now_gives_other_tokens() {
+    let resume = |model: &str, data: &str| {
+        let out = TempDir::new().unwrap();
+        fs::copy(fixture("runs/two-starts-version-1.safetensors"), out.path().join(STATE)).unwrap();
+        let mut command = ferrofuse(&format!("finetune {model} --data {data} --batch 2 --steps 3 --rank 1 --resume"));
+        String::from_utf8(command.arg("--out").arg(out.path()).output().unwrap().stderr).unwrap()
+    };
+    let said = resume("chat", "runs/two-starts.jsonl");
+    assert!(said.contains("goes on with corrected ones") && said.contains("step 3: "), "{said}");
+    assert!(resume("chat", "fact.jsonl").contains("`data` had other tokens"));
+    assert!(resume("chat --random-weights", "runs/two-starts.jsonl").contains("`model` had other weights"));
 }
 
 #[test]

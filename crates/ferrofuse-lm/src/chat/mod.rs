@@ -71,6 +71,17 @@ impl Conversation {
         (self.messages.clone(), options)
     }
 
+    /// The text of the conversation, reshaped as for a request if the template refuses it.
+    pub(crate) fn render(
+        &self,
+        template: &ChatTemplate,
+        style: Option<CallStyle>,
+        opens_reply: bool,
+    ) -> Result<String> {
+        let (mut messages, options) = self.template_input(style);
+        mend::render(template, &mut messages, &mut ChatOptions { add_generation_prompt: opens_reply, ..options })
+    }
+
     /// The tools that the model is shown.
     fn offered(&self) -> &[Value] {
         if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }

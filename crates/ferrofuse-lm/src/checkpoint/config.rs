@@ -75,6 +75,11 @@ impl Config {
         Config(fields)
     }
 
+    /// All the fields.
+    pub fn fields(&self) -> &Object {
+        &self.0
+    }
+
     /// Changes a field.
     pub fn set(&mut self, field: &str, value: impl Into<Value>) {
         self.0.insert(field.to_owned(), value.into());

@@ -2,8 +2,8 @@
 
 use ferrofuse::{Array, DType, Device, random};
 
+use super::Settings;
 use super::examples::Example;
-use super::{Dataset, Settings};
 use crate::Result;
 
 /// More held-out examples than this cost time and say little more.
@@ -33,10 +33,10 @@ pub(super) struct Batches {
 }
 
 impl Batches {
-    pub fn new(data: Dataset, settings: &Settings) -> Result<Batches> {
-        let (count, seed) = (data.examples.len(), settings.seed);
+    pub fn new(examples: Vec<Example>, settings: &Settings) -> Result<Batches> {
+        let (count, seed) = (examples.len(), settings.seed);
         let held = ((count as f64 * settings.held_out) as usize).min(MAX_HELD_OUT).min(count - 1);
-        let mut ranked: Vec<(usize, Example)> = shuffled(count, seed, 0)?.into_iter().zip(data.examples).collect();
+        let mut ranked: Vec<(usize, Example)> = shuffled(count, seed, 0)?.into_iter().zip(examples).collect();
         ranked.sort_by_key(|&(rank, _)| rank);
         let mut training: Vec<Example> = ranked.into_iter().map(|(_, example)| example).collect();
         let mut held_out = training.split_off(count - held);

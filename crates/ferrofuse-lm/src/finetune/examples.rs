@@ -1,16 +1,14 @@
-//! Turns one record of a data file into tokens, and marks those that are to be learnt.
+//! One sequence to train on: its tokens, and which of them are learnt.
 
 use std::ops::Range;
-use std::path::Path;
 
-use serde::Deserialize;
-use serde_json::Value;
+use crate::Tokenizer;
 
-use super::turns::{is_learnt, messages};
-use crate::chat::CallStyle;
-use crate::{ChatOptions, ChatTemplate, Conversation, Error, Message, Result, Tokenizer};
+/// The marks around the learnt parts of a preview.
+const MARKS: [char; 2] = ['⟦', '⟧'];
+/// A preview keeps this many characters of each end of a long part.
+const SHOWN_AT_EACH_END: usize = 300;
 
-/// One sequence to train on.
 pub(super) struct Example {
     pub tokens: Vec<u32>,
     /// The tokens that count in the loss. Nothing predicts the first, so it never does.
@@ -18,7 +16,7 @@ pub(super) struct Example {
 }
 
 impl Example {
-    fn learnt_from(start: usize, tokens: Vec<u32>) -> Example {
+    pub fn learnt_from(start: usize, tokens: Vec<u32>) -> Example {
         Example { learnt: std::iter::once(start.max(1)..tokens.len()).collect(), tokens }
     }
 
@@ -26,117 +24,57 @@ impl Example {
     pub fn weight(&self) -> usize {
         self.learnt.iter().map(Range::len).sum()
     }
-}
 
-/// The example in a record that gives token ids, and so needs no tokenizer.
-pub(super) fn from_ids(record: &Value) -> Result<Vec<Example>> {
-    if !record["labels"].is_null() && record["labels"] != record["input_ids"] {
-        return Err(invalid("`labels` that differ from `input_ids` are not supported; use `messages`"));
-    }
-    let hides = |mask: &Value| mask.as_array().is_some_and(|mask| mask.iter().any(|bit| bit == 0 || bit == false));
-    let mut fields = record.as_object().into_iter().flatten();
-    if let Some((name, _)) = fields.find(|(name, value)| name.contains("_mask") && hides(value)) {
-        return Err(invalid(format!(
-            "`{name}` leaves tokens out, which is not supported; drop padding, or use `messages`"
-        )));
-    }
-    let tokens =
-        Vec::deserialize(&record["input_ids"]).map_err(|_| invalid("`input_ids` must be a list of token ids"))?;
-    Ok(vec![Example::learnt_from(0, tokens)])
-}
-
-/// A model's way from text to tokens.
-pub(super) struct Encoder {
-    tokenizer: Tokenizer,
-    template: ChatTemplate,
-    style: Option<CallStyle>,
-    end_token: Option<u32>,
-}
-
-impl Encoder {
-    pub fn load(model: &Path) -> Result<Encoder> {
-        let (tokenizer, template) = (Tokenizer::load(model)?, ChatTemplate::load(model)?.timeless());
-        let end_token = template.special_token("eos_token").and_then(|token| tokenizer.token_id(token));
-        Ok(Encoder { style: CallStyle::of(&template), tokenizer, template, end_token })
+    /// Whether each token counts in the loss.
+    pub fn mask(&self) -> Vec<bool> {
+        let mut mask = vec![false; self.tokens.len()];
+        self.learnt.iter().cloned().flatten().for_each(|at| mask[at] = true);
+        mask
     }
 
-    pub fn examples(&self, record: &Value) -> Result<Vec<Example>> {
-        let has = |field: &str| !record[field].is_null();
-        if has("messages") {
-            self.conversation(record, &messages(record, "messages", None)?, 0)
-        } else if has("prompt") && has("completion") {
-            self.completion(record)
-        } else if has("text") {
-            self.continuation("", text(record, "text")?)
-        } else {
-            let fields: Vec<&String> = record.as_object().into_iter().flat_map(|fields| fields.keys()).collect();
-            let wanted = "an example is an object with `messages`, with `prompt` and `completion`, or with `text`";
-            Err(invalid(format!("{wanted}; this has the fields {fields:?}")))
-        }
-    }
-
-    fn completion(&self, record: &Value) -> Result<Vec<Example>> {
-        if !self.template.exists() {
-            return self.continuation(text(record, "prompt")?, text(record, "completion")?);
-        }
-        let prompt = messages(record, "prompt", Some("user"))?;
-        let completion = messages(record, "completion", Some("assistant"))?;
-        self.conversation(record, &[&prompt[..], &completion[..]].concat(), prompt.len())
-    }
-
-    /// Plain text and an end token, of which what follows `prompt` is learnt.
-    fn continuation(&self, prompt: &str, rest: &str) -> Result<Vec<Example>> {
-        if rest.trim().is_empty() {
-            return Err(invalid("the text to learn is empty"));
-        }
-        let mut tokens = self.tokenizer.encode(&[prompt, rest].concat())?;
-        tokens.extend(self.end_token.filter(|end| tokens.last() != Some(end)));
-        Ok(vec![Example::learnt_from(shared_length(&self.tokenizer.encode(prompt)?, &tokens), tokens)])
-    }
-
-    /// The replies from message `first` on, each after the prompt that the model would be given for it.
-    ///
-    /// They share one example, unless the template rewrites earlier turns, as one does that drops old reasoning.
-    fn conversation(&self, record: &Value, messages: &[Message], first: usize) -> Result<Vec<Example>> {
-        if !self.template.exists() {
-            return Err(invalid("the model has no chat template for `messages`; use `prompt` and `completion`"));
-        }
-        let tools = Option::deserialize(&record["tools"]).map_err(|_| invalid("`tools` must be a list"))?;
-        let (tools, mut examples): (Vec<Value>, Vec<Example>) = (tools.unwrap_or_default(), Vec::new());
-        for reply in (first..messages.len()).rev() {
-            if !is_learnt(&messages[reply])? {
-                continue;
-            }
-            let tokens = self.render(&messages[..=reply], &tools, false)?;
-            let start = shared_length(&self.render(&messages[..reply], &tools, true)?, &tokens);
-            let own = Example::learnt_from(start, tokens);
-            match examples.last_mut().filter(|longer| longer.tokens.starts_with(&own.tokens)) {
-                Some(longer) => longer.learnt.extend(own.learnt),
-                None => examples.push(own),
-            }
-        }
-        if examples.is_empty() { Err(invalid("there is no `assistant` message to learn")) } else { Ok(examples) }
-    }
-
-    /// The tokens that a server would make of some messages.
-    fn render(&self, messages: &[Message], tools: &[Value], add_generation_prompt: bool) -> Result<Vec<u32>> {
-        let conversation =
-            Conversation { messages: messages.to_vec(), tools: tools.to_vec(), ..Conversation::default() };
-        let (messages, options) = conversation.template_input(self.style);
-        let options = ChatOptions { add_generation_prompt, ..options };
-        self.tokenizer.encode_verbatim(&self.template.render(&messages, &options)?)
+    /// The text, special tokens included, with marks around what is learnt. Without a tokenizer it has the ids.
+    pub fn preview(&self, tokenizer: Option<&Tokenizer>) -> String {
+        let spelling =
+            |token: u32| tokenizer.map_or_else(|| format!("{token} ").into_bytes(), |t| t.token_bytes(token));
+        let marked: Vec<(u32, bool)> = self.tokens.iter().copied().zip(self.mask()).collect();
+        let part = |run: &[(u32, bool)]| {
+            let bytes: Vec<u8> = run.iter().flat_map(|&(token, _)| spelling(token)).collect();
+            let text = printable(&String::from_utf8_lossy(&bytes));
+            if run[0].1 { format!("{}{text}{}", MARKS[0], MARKS[1]) } else { text }
+        };
+        marked.chunk_by(|a, b| a.1 == b.1).map(part).collect()
     }
 }
 
-fn text<'a>(object: &'a Value, field: &str) -> Result<&'a str> {
-    let problem = if object[field].is_null() { "is missing" } else { "must be a string" };
-    object[field].as_str().ok_or_else(|| invalid(format!("`{field}` {problem}")))
+/// Adds a reply to the examples of its conversation, which come last reply first. It shares the example of a later reply
+/// if that starts with the same tokens, as it does unless the template rewrites earlier turns.
+pub(super) fn add_reply(examples: &mut Vec<Example>, reply: Example) {
+    match examples.last_mut().filter(|longer| longer.tokens.starts_with(&reply.tokens)) {
+        Some(longer) => longer.learnt.extend(reply.learnt),
+        None => examples.push(reply),
+    }
 }
 
-fn shared_length(a: &[u32], b: &[u32]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+/// Tells one set of examples from another, by their tokens and which of those are learnt.
+pub(super) fn digest(examples: &[Example]) -> u64 {
+    let numbers = examples.iter().flat_map(|Example { tokens, learnt }| {
+        let bounds = learnt.iter().flat_map(|range| [range.start, range.end]);
+        let layout = [tokens.len(), learnt.len()].into_iter().chain(bounds);
+        layout.map(|number| number as u32).chain(tokens.iter().copied())
+    });
+    super::fnv1a(numbers.flat_map(u32::to_le_bytes))
 }
 
-fn invalid(problem: impl Into<String>) -> Error {
-    Error::Invalid(problem.into())
+/// A text without its middle if it is long, and with escapes for the characters that a terminal would act on.
+fn printable(text: &str) -> String {
+    let escaped = |letters: &[char]| -> String {
+        let is_plain = |letter: char| !letter.is_control() || letter == '\n' || letter == '\t';
+        letters.iter().map(|&c| if is_plain(c) { c.to_string() } else { c.escape_default().to_string() }).collect()
+    };
+    let letters: Vec<char> = text.chars().collect();
+    if letters.len() <= 3 * SHOWN_AT_EACH_END {
+        return escaped(&letters);
+    }
+    let (head, tail) = (&letters[..SHOWN_AT_EACH_END], &letters[letters.len() - SHOWN_AT_EACH_END..]);
+    format!("{} … {} more characters … {}", escaped(head), letters.len() - 2 * SHOWN_AT_EACH_END, escaped(tail))
 }

@@ -8,13 +8,13 @@ use ferrofuse::{eval, io};
 use ferrofuse_nn::Module;
 use serde_json::{Value, json};
 
-use super::{History, Trainer, curve};
+use super::{History, Trainer, curve, identity, version_1};
 use crate::{Error, Result, adapter};
 
 /// All that resuming needs is in this one file, so no moment of a save leaves parts that disagree.
 const STATE_FILE: &str = "training_state.safetensors";
 /// Rises when a release writes a checkpoint that earlier ones would misread.
-const VERSION: &str = "1";
+const VERSION: &str = "2";
 const CURVE_FILE: &str = "loss.svg";
 const LOCK_FILE: &str = ".lock";
 /// Files are written here and then moved up. What a killed run leaves here is cleared by the next save.
@@ -36,6 +36,9 @@ pub enum Existing {
 /// Where a run is saved. While this lives, no other run can open the folder.
 pub struct RunFolder {
     path: PathBuf,
+    /// The text files of the adapter that this run replaces, which would change how the new one is prompted.
+    stale: Vec<PathBuf>,
+    has_new_tokens: bool,
     _lock: File,
 }
 
@@ -43,11 +46,26 @@ impl RunFolder {
     /// Opens or makes the folder. To resume it brings `trainer` to the checkpoint there, if one was written yet.
     pub fn open(path: impl AsRef<Path>, existing: Existing, trainer: &mut Trainer) -> Result<RunFolder> {
         let path = path.as_ref();
-        let folder = RunFolder { path: path.to_owned(), _lock: lock(path)? };
+        if path.join("config.json").exists() {
+            let problem = "it holds a model's config.json, and an adapter needs a folder of its own";
+            return Err(Error::file(path, format!("{problem}; to resume a run from there, move {STATE_FILE} to one")));
+        }
+        let mut folder =
+            RunFolder { path: path.to_owned(), stale: Vec::new(), has_new_tokens: false, _lock: lock(path)? };
         let found = RESULTS.into_iter().find(|name| path.join(name).exists());
+        let foreign = trainer.adapter_files.foreign(path);
         match (found, existing) {
-            (None, _) | (_, Existing::Overwrite) => {}
-            (Some(STATE_FILE), Existing::Resume) => restore(&path.join(STATE_FILE), trainer)?,
+            (None, _) => {
+                if let Some(name) = foreign.first() {
+                    let problem = format!("it holds {name}, which the adapter would take for its own");
+                    return Err(Error::file(path, format!("{problem}; choose another folder")));
+                }
+            }
+            (_, Existing::Overwrite) => {
+                let stale = foreign.iter().filter(|&name| !trainer.adapter_files.0.contains_key(name));
+                folder.stale = stale.map(|name| path.join(name)).collect();
+            }
+            (Some(STATE_FILE), Existing::Resume) => folder.has_new_tokens = restore(&path.join(STATE_FILE), trainer)?,
             (Some(STATE_FILE), Existing::Refuse) => {
                 let remedy = "go on with --resume, replace it with --overwrite, or choose another folder";
                 return Err(Error::file(path, format!("it already holds a run; {remedy}")));
@@ -58,6 +76,11 @@ impl RunFolder {
             }
         }
         Ok(folder)
+    }
+
+    /// Whether the run was resumed from a checkpoint of version 1, and its data now gives other tokens than it did.
+    pub fn has_new_tokens(&self) -> bool {
+        self.has_new_tokens
     }
 
     /// Writes the checkpoint, the curve, and the adapter for the model called `base`. Each file changes at once.
@@ -73,14 +96,20 @@ impl RunFolder {
         let metadata = [("version", VERSION), ("run", &run), ("history", &history)];
         io::save_safetensors_with_metadata(drafts.join(STATE_FILE), trainer.state.parameters(), metadata)?;
         adapter::write_weights(&drafts.join(adapter::WEIGHTS_FILE), &trainer.state.factors)?;
-        write(&drafts.join(adapter::CONFIG_FILE), &format!("{:#}\n", adapter::config(&trainer.decoder, base)))?;
-        write(&drafts.join(CURVE_FILE), &curve::svg(&trainer.history))?;
+        write(&drafts.join(adapter::CONFIG_FILE), format!("{:#}\n", adapter::config(&trainer.decoder, base)))?;
+        write(&drafts.join(CURVE_FILE), curve::svg(&trainer.history))?;
+        trainer.adapter_files.0.iter().try_for_each(|(name, bytes)| write(&drafts.join(name), bytes))?;
 
-        for name in RESULTS {
-            let path = self.path.join(name);
-            fs::rename(drafts.join(name), &path).map_err(|error| Error::file(&path, error))?;
+        for path in self.stale.iter().filter(|path| path.exists()) {
+            fs::remove_file(path).map_err(|error| Error::file(path, error))?;
         }
-        fs::remove_dir(&drafts).map_err(|error| Error::file(&drafts, error))
+        for name in RESULTS.into_iter().chain(trainer.adapter_files.0.keys().map(String::as_str)) {
+            let path = self.path.join(name);
+            make_parent(&path)
+                .and_then(|()| fs::rename(drafts.join(name), &path))
+                .map_err(|error| Error::file(&path, error))?;
+        }
+        fs::remove_dir_all(&drafts).map_err(|error| Error::file(&drafts, error))
     }
 }
 
@@ -94,39 +123,36 @@ fn lock(folder: &Path) -> Result<File> {
     }
 }
 
-fn restore(path: &Path, trainer: &mut Trainer) -> Result<()> {
-    let (arrays, metadata) = trainer.device.scope(|| io::load_safetensors_with_metadata(path))?;
+/// Returns whether the run's data now gives other tokens than it did, as only that of version 1 can.
+fn restore(path: &Path, trainer: &mut Trainer) -> Result<bool> {
+    let (arrays, metadata) = trainer.base.device().scope(|| io::load_safetensors_with_metadata(path))?;
     let field = |name: &str| metadata.get(name).map_or("", String::as_str);
-    if let Some(version) = metadata.get("version").filter(|&version| version != VERSION) {
+    let version = metadata.get("version").map_or("1", String::as_str);
+    if version != VERSION && version != "1" {
         return Err(Error::file(path, format!("its format has the version {version}; resume it with a newer release")));
     }
     let damaged = |_| Error::file(path, "this is not the checkpoint of a run");
-    let saved: Value = serde_json::from_str(field("run")).map_err(damaged)?;
+    let mut saved = Value::Object(serde_json::from_str(field("run")).map_err(damaged)?);
     let history: History = serde_json::from_str(field("history")).map_err(damaged)?;
 
-    let mut own = trainer.identity.as_object().into_iter().flatten();
-    if let Some((name, value)) = own.find(|&(name, value)| !is_same(&saved[name], value)) {
-        let remedy = "resume it as it was started, or choose another folder";
-        let difference = match name.as_str() {
-            "data" => "had other tokens: the examples, the tokenizer or the chat template have changed".to_owned(),
-            _ => format!("is {}, not {value}", saved[name]),
-        };
-        return Err(Error::file(path, format!("this run's `{name}` {difference}; {remedy}")));
+    let has_new_tokens = version == "1" && version_1::migrate(&mut saved, trainer)?;
+    if let Some(difference) = identity::difference(&saved, &trainer.identity) {
+        return Err(Error::file(path, format!("{difference}; resume it as it was started, or choose another folder")));
     }
     if let Some((name, _)) = trainer.state.parameters().into_iter().find(|(name, _)| !arrays.contains_key(name)) {
         return Err(Error::file(path, format!("`{name}` is missing")));
     }
     trainer.state.update(&arrays).map_err(|error| Error::file(path, error))?;
     trainer.history = history;
-    Ok(eval(&trainer.state)?)
+    eval(&trainer.state)?;
+    Ok(has_new_tokens)
 }
 
-/// Reading a float from JSON may change its last bit, so `own` is read the same way.
-fn is_same(saved: &Value, own: &Value) -> bool {
-    serde_json::from_str::<Value>(&own.to_string()).is_ok_and(|own| own == *saved)
+fn write(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
+    let attempt = |mut file: File| file.write_all(bytes.as_ref()).and_then(|()| file.sync_all());
+    make_parent(path).and_then(|()| File::create(path)).and_then(attempt).map_err(|error| Error::file(path, error))
 }
 
-fn write(path: &Path, text: &str) -> Result<()> {
-    let attempt = |mut file: File| file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
-    File::create(path).and_then(attempt).map_err(|error| Error::file(path, error))
+fn make_parent(path: &Path) -> std::io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
 }

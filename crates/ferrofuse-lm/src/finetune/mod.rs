@@ -16,22 +16,34 @@
 //! # Ok::<(), ferrofuse_lm::Error>(())
 //! ```
 
+mod adapter_files;
 mod batches;
 mod curve;
 mod dataset;
+mod encoder;
 mod examples;
 mod folder;
-mod records;
+mod formats;
+mod identity;
+mod replies;
+mod rows;
 mod settings;
 mod trainer;
-mod turns;
+mod version_1;
 
 pub use dataset::{DataOptions, Dataset};
 pub use folder::{Existing, RunFolder};
+pub use rows::Columns;
 pub use settings::{Decay, Settings};
 pub use trainer::{History, Step, Trainer};
 
-/// FNV-1a: a digest that tells inputs apart and never changes between releases.
-fn digest(bytes: impl IntoIterator<Item = u8>) -> u64 {
+use crate::Error;
+
+fn invalid(problem: impl Into<String>) -> Error {
+    Error::Invalid(problem.into())
+}
+
+/// A digest that tells inputs apart and never changes between releases.
+fn fnv1a(bytes: impl IntoIterator<Item = u8>) -> u64 {
     bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }

@@ -1,19 +1,20 @@
 //! Trains an adapter. Forward pass, backward pass and update are one compiled step.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ferrofuse::{
-    Array, Compiled, CompiledStateful, DType, Device, Tree, compile, compile_stateful, eval, random, s, value_and_grad,
+    Array, Compiled, CompiledStateful, DType, Tree, compile, compile_stateful, eval, random, value_and_grad,
 };
 use ferrofuse_nn::losses::{CrossEntropyOptions, cross_entropy_in_chunks};
 use ferrofuse_nn::optim::{AdamW, Optimizer, clip_grad_norm};
 use ferrofuse_nn::{Linear, Lora, Module, Parameters};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::adapter_files::AdapterFiles;
 use super::batches::{Batch, Batches, Inputs};
-use super::{Dataset, Settings};
+use super::dataset::Origin;
+use super::{Dataset, Settings, identity};
 use crate::{Decoder, Error, Model, Result, adapter};
 
 const MAX_GRADIENT_NORM: f64 = 1.0;
@@ -54,13 +55,16 @@ pub struct Step {
 
 /// Trains LoRA factors beside a model's weights, which stay as they are and may be quantised.
 pub struct Trainer {
-    pub(super) device: Device,
+    /// The model as it was loaded.
+    pub(super) base: Model,
     /// The model with its first factors.
     pub(super) decoder: Arc<Decoder>,
     pub(super) state: State,
     pub(super) history: History,
     /// Everything that the result depends on, by name.
     pub(super) identity: Value,
+    pub(super) origin: Origin,
+    pub(super) adapter_files: AdapterFiles,
     batches: Batches,
     update: CompiledStateful<Update, (Array, Array)>,
     measure: Compiled<Measure, Array>,
@@ -70,24 +74,23 @@ impl Trainer {
     /// A run at its start. One whose longest batch cannot fit on the device is refused.
     pub fn new(model: &Model, data: Dataset, settings: &Settings) -> Result<Trainer> {
         settings.check()?;
-        let device = model.device().clone();
-        let mut identity = json!(settings);
-        identity["data"] = format!("{:016x}", data.digest()).into();
-        identity["dtype"] = model.dtype().name().into();
-        identity["model"] = format!("{:016x}", fingerprint(model.decoder())?).into();
+        let identity = identity::of(model, &data, settings)?;
+        let Dataset { examples, origin, adapter_files, .. } = data;
 
-        let decoder = Arc::new(device.scope(|| adapted(model.decoder(), settings))?);
+        let decoder = Arc::new(model.device().scope(|| adapted(model.decoder(), settings))?);
         let factors = adapter::factors(&decoder);
         let optimizer = Optimizer::new(AdamW::new().weight_decay(0.0), settings.schedule(), &factors);
-        let (state, batches) = (State { factors, optimizer }, Batches::new(data, settings)?);
+        let (state, batches) = (State { factors, optimizer }, Batches::new(examples, settings)?);
         let loss_scale = if model.dtype() == DType::F16 { F16_LOSS_SCALE } else { 1.0 };
         let update = compile_stateful(update(decoder.clone(), settings.recompute, loss_scale));
-        let base = decoder.clone();
+        let measured = decoder.clone();
         let measure: Measure =
-            Box::new(move |(factors, (tokens, targets))| base.with(factors).loss(tokens, targets, false));
+            Box::new(move |(factors, (tokens, targets))| measured.with(factors).loss(tokens, targets, false));
         let (measure, history) = (compile(measure), History::default());
 
-        let trainer = Trainer { device, decoder, state, history, identity, batches, update, measure };
+        let base = model.clone();
+        let trainer =
+            Trainer { base, decoder, state, history, identity, origin, adapter_files, batches, update, measure };
         eval(&trainer.state)?;
         trainer.check_memory()?;
         Ok(trainer)
@@ -103,9 +106,9 @@ impl Trainer {
         self.batches.counts()
     }
 
-    /// Trains on the next batch. After an error the factors are of no use, and cannot be saved.
+    /// Trains on the next batch. A loss or a gradient that is not finite is an error, and the step does not count.
     pub fn step(&mut self) -> Result<Step> {
-        let (loss, norm, tokens) = self.device.clone().scope(|| {
+        let (loss, norm, tokens) = self.base.device().clone().scope(|| {
             let batch = self.batches.at(self.history.losses.len())?;
             let (loss, norm) = self.update.call(&mut self.state, &batch.inputs);
             eval(&(&loss, &norm, &self.state))?;
@@ -133,7 +136,7 @@ impl Trainer {
     }
 
     fn mean_loss(&self, batches: impl Iterator<Item = Batch>) -> Result<f32> {
-        self.device.scope(|| {
+        self.base.device().scope(|| {
             let (mut sum, mut count) = (0.0, 0);
             for Batch { inputs, weight, .. } in batches {
                 let loss: f32 = self.measure.call(&(self.state.factors.clone(), inputs)).item()?;
@@ -144,8 +147,8 @@ impl Trainer {
     }
 
     fn check_memory(&self) -> Result<()> {
-        let needed = self.device.scope(|| self.update.memory(&self.state, &self.batches.largest()))? as u64;
-        match self.device.available_memory() {
+        let needed = self.base.device().scope(|| self.update.memory(&self.state, &self.batches.largest()))? as u64;
+        match self.base.device().available_memory() {
             Some(free) if needed > free => Err(Error::Invalid(format!(
                 "the longest batch needs {} MiB and the device has {} MiB free; \
                  use --recompute, or a smaller --batch or --max-length",
@@ -196,19 +199,6 @@ fn adapted(decoder: &Decoder, settings: &Settings) -> Result<Decoder> {
         _ => Ok(()),
     })?;
     Ok(decoder)
-}
-
-/// Tells one model from another, wherever it is kept: by the name, type, shape and first values of each parameter.
-fn fingerprint(decoder: &Decoder) -> Result<u64> {
-    let parameters: BTreeMap<String, &Array> = decoder.parameters().into_iter().collect();
-    let starts: Vec<Array> = parameters.values().map(|parameter| parameter.flatten().slice(s![..256])).collect();
-    eval(&starts)?;
-    let mut bytes: Vec<u8> = Vec::new();
-    for ((name, parameter), start) in parameters.into_iter().zip(starts) {
-        bytes.extend(format!("{name} {} {:?}", parameter.dtype(), parameter.shape()).bytes());
-        bytes.extend(start.to_bytes()?);
-    }
-    Ok(super::digest(bytes))
 }
 
 fn finite(value: f32, name: &str, step: usize) -> Result<f32> {

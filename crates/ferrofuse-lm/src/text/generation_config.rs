@@ -53,6 +53,11 @@ impl TextFiles {
         Ok(options)
     }
 
+    /// The end tokens that the configs name, whatever else those hold.
+    pub fn end_tokens(&self) -> Result<Vec<u32>> {
+        Config::from(self.generation_config()?.1).token_ids(END_TOKENS)
+    }
+
     /// The model's fields overlaid with the adapter's, with the end tokens of all configs; and the last file read.
     pub(super) fn generation_config(&self) -> Result<(PathBuf, Object)> {
         let config = Config::load(&self.model)?;

@@ -3,6 +3,7 @@
 mod export;
 mod files;
 mod generation_config;
+mod pieces;
 mod python_json;
 mod python_str;
 mod spelling;
