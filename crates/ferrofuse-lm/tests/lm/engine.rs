@@ -44,7 +44,7 @@ pub fn tokens(reply: &[Output]) -> Vec<u32> {
     reply.iter().map(|output| output.token).collect()
 }
 
-fn alone(session: &mut Session, request: &Request) -> Vec<u32> {
+pub fn alone(session: &mut Session, request: &Request) -> Vec<u32> {
     session.start(&[&request.prompt], std::slice::from_ref(&request.sampling), request.max_tokens.unwrap()).unwrap();
     std::iter::from_fn(|| session.next_tokens().unwrap()).flatten().collect()
 }

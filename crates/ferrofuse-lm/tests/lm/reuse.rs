@@ -1,10 +1,12 @@
 //! What the engine's cache holds changes no reply, and tells nothing of another request's prompt.
 
+use std::collections::BTreeMap;
+
 use ferrofuse::{Array, DType, Device, s};
 use ferrofuse_lm::{ChatFormat, Conversation, Engine, LoadOptions, Logprobs, Message, Model, Output, Request, Session};
 use serde_json::json;
 
-use crate::engine::{engine, prompt, request, run, run_one, tokens};
+use crate::engine::{alone, engine, prompt, request, run, run_one, tokens};
 use crate::fixtures::{self, assert_close, folder, model, with_template};
 
 fn scored(prompt: Vec<u32>, max_tokens: usize) -> Request {
@@ -208,5 +210,44 @@ fn salts_separate_the_cache_entirely() {
         let expected = [0, 0, if name == "llama" { 128 } else { 0 }, 150, 150];
         let counts = later.map(|(salt, length)| cached(&mut engine, &salted(salt, length)).min(150));
         assert_eq!(counts, expected, "{name}");
+    }
+}
+
+/// Repeats, later turns, branches, salts and cancellations, at random and in a cache that is always short.
+#[test]
+fn any_mix_of_requests_gives_the_replies_of_each_alone() {
+    for (name, bytes) in [("llama", 100 << 10), ("qwen3.5", 240 << 10)] {
+        let (model, mut state) = (model(name), 1u64);
+        let mut below = |limit: usize| {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+            (state >> 33) as usize % limit
+        };
+        let (mut engine, mut session) = (engine(&model, Some(bytes)), Session::new(&model, 1).unwrap());
+        let (mut texts, mut due) = (vec![prompt(1, 128)], BTreeMap::new());
+        for step in 0.. {
+            if step < 600 && due.len() < 6 && below(2) == 0 {
+                let earlier = &texts[texts.len() - 1 - below(texts.len().min(6))];
+                let kept = [earlier.len(), 1 + below(earlier.len())][below(2)].min(150);
+                let added = [0, 0, 5, 70][below(4)];
+                let mut asked = request([&earlier[..kept], &prompt(step % 30, added)].concat(), 1 + below(30));
+                (asked.branches, asked.cache_salt) = (vec![kept / 2, kept], ["", "", "", "a"][below(4)].to_owned());
+                let reply = alone(&mut session, &asked);
+                texts.extend([asked.prompt.clone(), [&asked.prompt[..], &reply].concat()]);
+                due.insert(engine.add(asked).unwrap(), reply);
+            }
+            if let Some(&id) = due.keys().nth(below(60)) {
+                engine.cancel(id);
+                due.remove(&id);
+            }
+            for (id, output) in engine.step().unwrap() {
+                assert_eq!(output.unwrap().token, due.get_mut(&id).unwrap().remove(0), "{name}, step {step}");
+            }
+            due.retain(|_, reply| !reply.is_empty());
+            if step >= 600 && engine.is_idle() {
+                break;
+            }
+        }
+        let stats = engine.stats();
+        assert!(due.is_empty() && stats.pages_in_use == 0 && stats.cached_tokens > 0, "{name}: {stats:?}");
     }
 }
