@@ -112,7 +112,7 @@ fn completions(model: &Served, prompts: Prompts, n: usize) -> Result<Vec<Request
             Prompt::Text(text) => {
                 let tokenizer = format(model)?.tokenizer();
                 tokenizer.check_length(&text, model.context)?;
-                tokenizer.encode(&text)?
+                tokenizer.encode_in_pieces(&text)?
             }
             Prompt::Tokens(tokens) => tokens,
         };

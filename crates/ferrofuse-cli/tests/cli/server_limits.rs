@@ -51,6 +51,18 @@ fn a_body_of_many_small_values_takes_little_memory() {
     }
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn a_long_text_is_tokenised_in_little_memory() {
+    let server = Server::start("chat --context 131072 --cache-memory 32M");
+    let text = "xq ".repeat(340_000);
+    server.json(COMPLETIONS, &json!({"prompt": "a"}));
+    let before = peak(&server);
+    assert_eq!(server.post(COMPLETIONS, &json!({"prompt": text})).status(), 400);
+    assert_eq!(server.post(CHAT, &json!({"messages": [{"role": "user", "content": text}]})).status(), 400);
+    assert!(peak(&server) - before <= 80, "{} MiB", peak(&server) - before);
+}
+
 #[test]
 fn a_large_reply_is_whole_and_takes_less_memory_than_its_text() {
     let server = Server::start("chat --cache-memory 8M");

@@ -162,9 +162,9 @@ impl ChatFormat {
         let (mut messages, mut options) = conversation.template_input(self.style);
         let text = mend::render(&self.template, &mut messages, &mut options)?;
         self.tokenizer.check_length(&text, self.context)?;
-        let mut request = self.completion(self.tokenizer.encode_verbatim(&text)?);
+        let mut request = self.completion(self.tokenizer.encode_verbatim_in_pieces(&text)?);
         for rest in self.rewritable_ends(&messages, options, &text) {
-            let tokens = self.tokenizer.encode_verbatim(rest)?.len();
+            let tokens = self.tokenizer.encode_verbatim_in_pieces(rest)?.len();
             request.branches.extend(request.prompt.len().checked_sub(tokens));
         }
         let thinking = match text.trim_end() {
