@@ -13,6 +13,7 @@ mod fuzz;
 mod generation;
 mod gguf_file;
 mod histories;
+mod kernels;
 mod models;
 mod reuse;
 mod sampling;

@@ -6,6 +6,7 @@ mod delta_rule;
 mod devices;
 mod donation;
 mod errors;
+mod experts;
 mod files;
 mod fusion;
 mod gradients;
