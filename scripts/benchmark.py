@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -100,6 +100,25 @@ def gpu_more(args: argparse.Namespace) -> Iterator[Figure]:
         yield Figure(f"{shape}, decode {how}", "tokens/s", rate)
 
 
+def gguf_rates(args: argparse.Namespace, file: Path, batches: Sequence[int]) -> dict[str, float]:
+    def bench(prompt: int, *flags: object) -> Any:
+        return run(args.binary, "bench", file, "--device", "cuda", "--json", "--prompt-tokens", prompt, *flags)
+
+    decodes = {batch: bench(128, "--batch", batch, "--runs", 3 if batch == 1 else 1) for batch in batches}
+    rates = {f"decode, batch {batch}": report["decode_tok_s"] for batch, report in decodes.items()}
+    return rates | {"prefill": bench(2048, "--new-tokens", 4)["prefill_tok_s"]}
+
+
+def gpu_gguf(args: argparse.Namespace) -> Iterator[Figure]:
+    recorded = json.loads((ROOT / "docs" / "benchmarks" / "peers" / "llama-cpp-h100.json").read_text())
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "model.gguf")
+        for shape, theirs in recorded.items():
+            subprocess.run([sys.executable, SCRIPTS / "make_gguf.py", shape, "Q4_K_M", file], check=True)
+            for phase, rate in gguf_rates(args, file, (1, 4, 16, 64)).items():
+                yield Figure(f"{shape} Q4_K_M {phase}", "tokens/s", rate, "llama.cpp", theirs[phase])
+
+
 def gpu_kernels(args: argparse.Namespace) -> Iterator[Figure]:
     peers = run("torch_kernels.py")
     for part, unit in (("bandwidth", "TB/s"), ("attention", "µs")):
@@ -145,6 +164,7 @@ def cpu_models(args: argparse.Namespace) -> Iterator[Figure]:
 SUITES = {
     "gpu-models": gpu_models,
     "gpu-more": gpu_more,
+    "gpu-gguf": gpu_gguf,
     "gpu-kernels": gpu_kernels,
     "cpu-models": cpu_models,
     "cpu-arrays": cpu_arrays,
@@ -171,7 +191,7 @@ def main() -> None:
         parser.error(f"there is no suite {', '.join(unknown)}")
     if "cpu-models" in args.suites and not args.gguf:
         parser.error("cpu-models needs --gguf")
-    if any(suite.endswith(("models", "more")) for suite in args.suites):
+    if any(suite.endswith(("models", "more", "gguf")) for suite in args.suites):
         args.binary = args.binary or build()
     if any(suite.endswith(("kernels", "arrays")) for suite in args.suites):
         args.arrays = args.arrays or build("-p", "ferrofuse", "--features", "cuda", "--bench", "arrays")

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-CHARTED = {"gpu-models": "H100", "gpu-kernels": "H100", "cpu-models": "CPU", "cpu-arrays": "CPU"}
+CHARTED = {"gpu-gguf": "H100", "gpu-models": "H100", "gpu-kernels": "H100", "cpu-models": "CPU", "cpu-arrays": "CPU"}
 WIN, LOSS = "#2a7f62", "#c0504d"
 
 

@@ -62,6 +62,10 @@ def qwen3_5(value_heads: int, **sizes: Any) -> Config:
     return decoder("qwen3_5_text", vocab_size=248320, **sizes) | extras
 
 
+def experts(count: int, hidden: int) -> Config:
+    return {"num_experts": count, "num_experts_per_tok": 8, "moe_intermediate_size": hidden}
+
+
 def tiny(model_type: str, layers: int = 2, **rest: Any) -> Config:
     return decoder(model_type, width=64, layers=layers, heads=(4, 2, 32), mlp=128, vocab_size=256, **rest)
 
@@ -96,6 +100,13 @@ SHAPES: dict[str, Config] = {
     "qwen3.5-0.8b": qwen3_5(16, width=1024, layers=24, heads=(8, 2, 256), mlp=3584) | TIED,
     "qwen3.5-4b": qwen3_5(32, width=2560, layers=32, heads=(16, 4, 256), mlp=9216) | TIED,
     "qwen3.5-9b": qwen3_5(32, width=4096, layers=32, heads=(16, 4, 256), mlp=12288),
+    "qwen3.6-27b": qwen3_5(48, width=5120, layers=64, heads=(24, 4, 256), mlp=17408),
+    "qwen3-30b-a3b": decoder("qwen3_moe", width=2048, layers=48, heads=(32, 4, 128), mlp=6144, norm_topk_prob=True)
+    | QWEN3
+    | experts(128, 768),
+    "qwen3.5-35b-a3b": qwen3_5(32, width=2048, layers=40, heads=(16, 2, 256), mlp=512)
+    | experts(256, 512)
+    | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 512},
     "tiny-llama": tiny("llama", rope_scaling=llama3_scaling(8.0, trained=64)) | TINY_ROPE | TIED,
     "tiny-mistral": tiny("mistral", sliding_window=48) | TINY_ROPE,
     "tiny-qwen2": tiny("qwen2") | TINY_ROPE,
