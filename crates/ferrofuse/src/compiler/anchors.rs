@@ -11,7 +11,9 @@ use super::top_k;
 use crate::graph::Op;
 
 /// The step that computes vertex `id`. Whatever it reads must be stored, which for a view means a copy.
-pub(super) fn step(flow: &Flow, id: Id, op: &Op) -> Step {
+///
+/// Attention takes a copy of the views that `is_free_to_copy` names.
+pub(super) fn step(flow: &Flow, id: Id, op: &Op, is_free_to_copy: impl Fn(Id) -> bool) -> Step {
     let inputs = &flow[id].inputs;
     let strided = |index: usize| operand(flow, inputs[index], Some);
     let rows = |index: usize| operand(flow, inputs[index], as_rows);
@@ -32,12 +34,15 @@ pub(super) fn step(flow: &Flow, id: Id, op: &Op) -> Step {
             Anchor::Product(Box::new(Product::plain(lhs, routing, weight)))
         }
         Op::Attention(options) => {
+            let heads = |index: usize| {
+                if is_free_to_copy(inputs[index]) { operand(flow, inputs[index], |_| None) } else { rows(index) }
+            };
             let mut optional = (3..inputs.len()).map(strided);
             let mut next_if = |present: bool| present.then(|| optional.next()).flatten();
             Anchor::Attention(Box::new(Attention {
-                q: rows(0),
-                k: rows(1),
-                v: rows(2),
+                q: heads(0),
+                k: heads(1),
+                v: heads(2),
                 page_table: next_if(options.has_page_table),
                 lengths: next_if(options.has_lengths),
                 mask: next_if(options.has_mask),

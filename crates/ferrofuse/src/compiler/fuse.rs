@@ -160,8 +160,14 @@ impl Fuser<'_> {
         if let Kind::Op(Op::Reduce(..)) = vertex.kind {
             return requests.len() == 1;
         }
+        let each = |&(group, id): &Request| self.groups[group].space.evaluations(self.groups[group].get(id).map);
+        let evaluations = || requests.iter().map(each).sum::<usize>();
+        let is_pointwise = |&(group, _): &Request| self.groups[group].space.row_axes == 0;
+        // Users that each take their own part of a product can all become its epilogues.
+        if self.facts[id].follows_product && requests.iter().all(is_pointwise) && evaluations() <= vertex.size() {
+            return true;
+        }
         let group = &self.groups[requests[0].0];
-        let evaluations = || requests.iter().map(|&(_, id)| group.space.evaluations(group.get(id).map)).sum::<usize>();
         requests.iter().all(|request| request.0 == requests[0].0)
             && requests.len() <= 4
             && (group.space.size() <= SMALL_KERNEL || evaluations() <= 2 * vertex.size())
@@ -287,7 +293,11 @@ impl Fuser<'_> {
             Op::Output(_) => self.need(flow[id].inputs[0], id),
             Op::Put(_) | Op::SliceUpdate(_) => self.add_update(id, op),
             _ => {
-                let step = anchors::step(flow, id, op);
+                // An epilogue stores a part of a product, such as the queries of a joined q, k and v. Reading that part
+                // where it lies would have the whole stored, and keep the other parts' users from being epilogues.
+                let is_part =
+                    |view: Id| self.facts[view].follows_product && flow.size(view) < flow.size(flow.base(view));
+                let step = anchors::step(flow, id, op, is_part);
                 step.reads.iter().for_each(|&read| self.need(read, id));
                 step.writes.iter().for_each(|&written| self.stored[written] = true);
                 self.anchors.push((id, step));

@@ -129,6 +129,29 @@ fn a_decode_step_takes_five_kernels_a_layer() {
     });
 }
 
+#[test]
+fn a_joined_projection_takes_its_bias_and_cache_writes_as_epilogues() {
+    on_own_stream(|_| {
+        let (weight, bias) = (noisy(&[3 * WIDTH, WIDTH], 1), noisy(&[3 * WIDTH], 2));
+        let attend = |cache: &mut (Array, Array), (x, position): &(Array, Array), after: fn(Array) -> Array| {
+            let joined = after(x.matmul(&weight.t()) * 0.1 + &bias);
+            let part =
+                |at: usize| joined.slice(s![.., at * WIDTH..(at + 1) * WIDTH]).reshape(shape![x.dim(0), -1, 1, HEAD]);
+            let slot = position.reshape(&[-1, 1, 1, 1]);
+            *cache = (cache.0.put(2, &[&slot], &part(1)), cache.1.put(2, &[&slot], &part(2)));
+            scaled_dot_product_attention(&part(0), &cache.0, &cache.1, &AttentionOptions::new())
+        };
+        for batch in [1, 2] {
+            let step = compile_stateful(|cache: &mut _, input: &_| attend(cache, input, |array| array));
+            let caches = || (noisy(&[batch, WIDTH / HEAD, 8, HEAD], 3), noisy(&[batch, WIDTH / HEAD, 8, HEAD], 4));
+            let input = (noisy(&[batch, WIDTH], 5), evaluated(Array::from_slice(&vec![3; batch], &[batch])));
+            let got = step.call(&mut caches(), &input);
+            assert_eq!(launches(&got), 2, "with a batch of {batch}");
+            assert_close(&floats(&got), &floats(&attend(&mut caches(), &input, evaluated)), 2e-5);
+        }
+    });
+}
+
 /// On the interpreter, which merges products as CUDA does, whatever device the other tests use.
 #[test]
 fn large_products_of_one_input_become_one_without_holding_weights_twice() {
