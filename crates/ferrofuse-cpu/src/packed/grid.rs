@@ -12,11 +12,23 @@ use crate::simd::unrolled;
 
 /// A 1 in each byte.
 const ONES: u64 = u64::MAX / 0xff;
+const ZEROS: u64 = GRID_ZERO as u64 * ONES;
 
-/// For each eight signs, a 1 in the byte of each code that is negated.
-static NEGATED: [u64; 256] = negated(false);
+/// Gives eight integers of a grid their signs, and adds [`GRID_ZERO`] to each: `(bytes ^ flip) + add`.
+///
+/// The results have seven bits, so no byte carries into the next.
+#[derive(Clone, Copy)]
+struct Change {
+    flip: u64,
+    add: u64,
+}
+
+/// The change for each eight signs.
+static SIGNS: [Change; 256] = negations(false);
 /// The same for the first seven signs, where the count of all eight is even.
-static NEGATED_EVEN: [u64; 256] = negated(true);
+static EVEN_SIGNS: [Change; 256] = negations(true);
+/// The changes that add 1 and -1 to integers of either sign, whose lowest seven bits are given.
+static OFFSETS: [Change; 2] = [Change { flip: ZEROS, add: ONES }, Change { flip: ZEROS, add: ONES.wrapping_neg() }];
 
 /// `None` for a format without a grid.
 pub(super) fn unpacker(format: Format) -> Option<Unpack> {
@@ -52,19 +64,17 @@ unsafe fn unpack<D: Description>(from: Address, values: usize, to: Unpacked) {
     }
 }
 
-/// Eight codes of a block, each plus [`GRID_ZERO`], so that no byte carries into the next.
+/// Eight codes of a block, each plus [`GRID_ZERO`].
 #[inline(always)]
 fn eight_codes<D: Description>(block: &[u8], eight: usize) -> u64 {
     let Meaning::Grid(grid, signs) = D::BLOCK.codes.meaning else { return 0 };
-    let (entries, zeros) = (entries(block, &D::BLOCK.codes, grid, eight), GRID_ZERO as u64 * ONES);
-    let stored = signs.bits().read(block, eight) as usize;
-    let negated = match signs {
-        Signs::Each(_) => NEGATED[stored],
-        Signs::EvenParity(_) => NEGATED_EVEN[stored],
-        // In seven bits, adding the zero to an integer of either sign flips the highest.
-        Signs::Offset(_) => return ((entries & (0x7f * ONES)) ^ zeros) + ONES - stored as u64 * 2 * ONES,
+    let (entries, stored) = (entries(block, &D::BLOCK.codes, grid, eight), signs.bits().read(block, eight) as usize);
+    let (entries, Change { flip, add }) = match signs {
+        Signs::Each(_) => (entries, SIGNS[stored]),
+        Signs::EvenParity(_) => (entries, EVEN_SIGNS[stored]),
+        Signs::Offset(_) => (entries & (0x7f * ONES), OFFSETS[stored]),
     };
-    ((entries | zeros) ^ (negated * 0x7f)) + negated
+    (entries ^ flip).wrapping_add(add)
 }
 
 /// The bytes of the grid for eight codes: one vector, or two.
@@ -78,12 +88,15 @@ fn entries(block: &[u8], codes: &Field, grid: Grid, eight: usize) -> u64 {
     vector(first) | vector(second) << 32
 }
 
-const fn negated(even: bool) -> [u64; 256] {
-    let (mut table, mut at) = ([0; 256], 0);
+/// An integer is negated as in two's complement: its seven bits are flipped, and 1 is added.
+const fn negations(even: bool) -> [Change; 256] {
+    let (mut table, mut at) = ([Change { flip: ZEROS, add: 0 }; 256], 0);
     while at < 8 * 256 {
         let (stored, code) = (at / 8, at % 8);
         let sign = if even && code == 7 { usize::count_ones(stored) as usize } else { stored >> code };
-        table[stored] |= (sign as u64 & 1) << (8 * code);
+        let one = (sign as u64 & 1) << (8 * code);
+        table[stored].flip ^= one * 0x7f;
+        table[stored].add |= one;
         at += 1;
     }
     table

@@ -76,8 +76,11 @@ impl Factor {
         match *self {
             Factor::Half(at) => f16::from_le_bytes([block[at], block[at + 1]]).to_f32(),
             Factor::SplitHalf(pieces) => {
-                let piece = |index: usize| pieces.read(block, index) << (index * pieces.width);
-                f16::from_bits((0..pieces.count()).map(piece).sum::<u32>() as u16).to_f32()
+                let mut bits = 0;
+                for index in 0..pieces.count() {
+                    bits |= pieces.read(block, index) << (index * pieces.width);
+                }
+                f16::from_bits(bits as u16).to_f32()
             }
             Factor::E8M0(at) => e8m0(block[at]),
             Factor::Beside | Factor::BesideRow => beside,
@@ -103,6 +106,7 @@ impl Term {
 
 impl Block {
     /// The groups of one block.
+    #[inline]
     pub const fn groups(&self) -> usize {
         self.values / self.group
     }

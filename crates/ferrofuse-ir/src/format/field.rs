@@ -71,6 +71,7 @@ static E4M3: [f32; 256] = {
 
 impl Bits {
     /// The length of the sequence.
+    #[inline]
     pub const fn count(&self) -> usize {
         self.runs[0].count * self.runs[1].count * self.runs[2].count
     }
@@ -94,6 +95,7 @@ impl Bits {
 
 impl Field {
     /// The bits of each integer.
+    #[inline]
     pub const fn width(&self) -> usize {
         match self.high {
             Some(high) => self.low.width + high.width,

@@ -20,5 +20,6 @@ pub use gguf_header::GgufValue;
 pub use npy::{load_npy, save_npy};
 pub use npz::{load_npz, save_npz, save_npz_compressed};
 pub use safetensors::{
-    load_safetensors, load_safetensors_with_metadata, save_safetensors, save_safetensors_with_metadata,
+    load_safetensors, load_safetensors_with_float8, load_safetensors_with_metadata, save_safetensors,
+    save_safetensors_with_metadata,
 };

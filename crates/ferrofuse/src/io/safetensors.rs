@@ -54,7 +54,14 @@ const DTYPES: [(DType, Dtype); 13] = [
 /// # Ok::<(), ferrofuse::Error>(())
 /// ```
 pub fn load_safetensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Array>> {
-    load(path.as_ref()).map(|(arrays, _)| arrays)
+    load(path.as_ref(), &[]).map(|(arrays, _)| arrays)
+}
+
+/// [`load_safetensors`], which gives the tensors of the 8-bit floats E4M3 and E8M0 as their bytes, in `u8`.
+///
+/// They are the codes and the scales of [`Quantized::from_scaled`](crate::Quantized::from_scaled).
+pub fn load_safetensors_with_float8(path: impl AsRef<Path>) -> Result<BTreeMap<String, Array>> {
+    load(path.as_ref(), &[Dtype::F8_E4M3, Dtype::F8_E8M0]).map(|(arrays, _)| arrays)
 }
 
 /// [`load_safetensors`], and the strings that the file holds beside its tensors.
@@ -71,7 +78,7 @@ pub fn load_safetensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Array
 pub fn load_safetensors_with_metadata(
     path: impl AsRef<Path>,
 ) -> Result<(BTreeMap<String, Array>, BTreeMap<String, String>)> {
-    load(path.as_ref())
+    load(path.as_ref(), &[])
 }
 
 /// Computes named arrays and writes them to a safetensors file. One array at a time is copied to the host.
@@ -109,14 +116,18 @@ pub fn save_safetensors_with_metadata(
     save(path.as_ref(), file::by_name(arrays)?, &metadata.collect())
 }
 
-fn load(path: &Path) -> Result<(BTreeMap<String, Array>, Metadata)> {
+/// Tensors of the types `as_bytes` are read as `u8`.
+fn load(path: &Path, as_bytes: &[Dtype]) -> Result<(BTreeMap<String, Array>, Metadata)> {
     file::read(path, |file, _| {
         let file = TensorFile::new(path, file)?;
         let (mut header, start) = read_header((&*file.file.lock()).take(file.length as u64))?;
         let metadata: Option<Metadata> = serde_json::from_value(header.remove(METADATA_KEY).unwrap_or_default())
             .map_err(|error| within("the metadata", &json_error(error)))?;
         let mut arrays = BTreeMap::new();
-        for (name, info) in read_entries(header, file.length - start)? {
+        for (name, mut info) in read_entries(header, file.length - start)? {
+            if as_bytes.contains(&info.dtype) {
+                info.dtype = Dtype::U8;
+            }
             let (from, to) = info.data_offsets;
             let failed = |error| Array::failed(within(format_args!("tensor `{name}` of {}", path.display()), &error));
             let array = tensor(&file, start + from..start + to, &info).unwrap_or_else(failed);
