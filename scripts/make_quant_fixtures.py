@@ -50,7 +50,11 @@ def float_formats(rng: np.random.Generator) -> dict[str, NDArray[np.generic]]:
     values = torch.from_numpy(codes).view(torch.float8_e4m3fn).float().numpy()
     for group in [32, 64, 128]:
         name, scales = f"FP8 in groups of {group}", rng.uniform(0.01, 0.03, (ROWS, DEPTH // group)).astype(np.float32)
-        arrays |= {f"{name}.words": codes, f"{name}.scales": scales, f"{name}.numbers": values * scales.repeat(group, 1)}
+        arrays |= {
+            f"{name}.words": codes,
+            f"{name}.scales": scales,
+            f"{name}.numbers": values * scales.repeat(group, 1),
+        }
     return arrays
 
 

@@ -7,7 +7,7 @@ use ferrofuse::{Array, Arrays, DType, Format, Quantized, async_eval, compile, ev
 use ferrofuse_nn::{Module, Weight};
 
 use crate::checkpoint::{Config, Tensors};
-use crate::quantization::Scheme;
+use crate::quantization::{Method, Scheme};
 use crate::{Decoder, Error, Result, memory, random_weights};
 
 /// Where weights come from.
@@ -20,12 +20,16 @@ pub(crate) enum Source<'a> {
 /// Gives each parameter its lazy value, in its own type. Returns the most bytes that [`read`] will hold at once.
 pub(crate) fn fill(decoder: &mut Decoder, mut source: Source, asked: Option<Scheme>) -> Result<u64> {
     let (mut costs, mut overheads) = (Costs::default(), HashMap::new());
+    let method = source.method()?;
     decoder.try_update(|layer, weight: &mut Weight| {
         let stored = source.weight(layer, weight)?;
         let conversion = Conversion { dtype: weight.dtype(), scheme: asked.filter(|s| s.changes(layer, &stored)) };
         *weight = conversion.apply(&stored);
         weight.check()?;
-        overheads.insert(layer.to_owned(), costs.overhead(&stored, conversion)?);
+        // Repacking holds the original, and one step between that and the result.
+        let is_repacked = stored.quantized().is_some_and(|packed| method.repacks(packed.format()));
+        let repacking = if is_repacked { memory::bytes(&stored).saturating_mul(2) } else { 0 };
+        overheads.insert(layer.to_owned(), costs.overhead(&stored, conversion)?.saturating_add(repacking));
         Ok::<_, Error>(())
     })?;
     if let Source::Tensors(mut tensors) = source {
@@ -87,13 +91,23 @@ impl Decoder {
 }
 
 impl Source<'_> {
+    fn method(&self) -> Result<Method> {
+        match self {
+            Source::Tensors(tensors) => Ok(tensors.method),
+            Source::Blanks(config, _) => Method::of(config),
+        }
+    }
+
     /// The weight of a layer as it is stored.
     fn weight(&mut self, layer: &str, blank: &Weight) -> Result<Weight> {
         match self {
             Source::Tensors(tensors) => tensors.weight(layer, &blank.shape()),
             Source::Blanks(config, dtype) => {
-                let scheme = Scheme::configured(config, layer)?.filter(|scheme| scheme.changes(layer, blank));
-                Ok(Conversion { dtype: *dtype, scheme }.apply(blank))
+                let shape = blank.shape();
+                Ok(match Method::of(config)?.expected_format(config, layer, shape[shape.len() - 1])? {
+                    Some(format) => random_weights::packed_blank(format, &shape, *dtype).into(),
+                    None => blank.astype(*dtype),
+                })
             }
         }
     }

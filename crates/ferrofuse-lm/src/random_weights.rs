@@ -3,21 +3,50 @@
 use ferrofuse::{Array, DType, Format, Quantized, random, s};
 use ferrofuse_nn::Weight;
 
-/// A weight with the shape, the type and the affine format of `blank`. No dense one is made on the way to a packed one.
+/// About the root mean square of random 4-bit floats, and of random 8-bit ones that are below 256.
+const FP4_SIZE: f32 = 3.0;
+const FP8_SIZE: f32 = 64.0;
+
+/// A weight with the shape, the type and the format of `blank`. No dense one is made on the way to a packed one.
 pub(crate) fn weight_like(blank: &Weight, seed: u64) -> Weight {
-    let Some(Format::Affine { bits, group }) = blank.quantized().map(Quantized::format) else {
+    let Some(format) = blank.quantized().map(Quantized::format) else {
         return array_like(&blank.dense(), seed).into();
     };
-    let shape = blank.shape();
-    let (rows, depth) = (&shape[..shape.len() - 1], shape[shape.len() - 1]);
-    let (count, words) = (rows.iter().product::<usize>(), depth / 32 * bits);
-    let factors = random::bits(&random::key(seed), &[1, count + words]) | 1;
-    let product = factors.slice(s![.., ..count]).t() * factors.slice(s![.., count..]);
-    let codes = (&product ^ (&product >> 16)).reshape([rows, &[words]].concat());
+    let random_words = |shape: &[usize]| {
+        let (count, words) = (shape[..shape.len() - 1].iter().product::<usize>(), shape[shape.len() - 1]);
+        let factors = random::bits(&random::key(seed), &[1, count + words]) | 1;
+        let product = factors.slice(s![.., ..count]).t() * factors.slice(s![.., count..]);
+        (&product ^ (&product >> 16)).reshape(shape)
+    };
+    packed(format, &blank.shape(), blank.dtype(), random_words).into()
+}
 
-    let span = (12.0 / depth as f32).sqrt();
-    let each = |value: f32| Array::full([rows, &[depth / group]].concat(), value).astype(blank.dtype());
-    Quantized::from_affine(codes, each(span / ((1 << bits) - 1) as f32), each(-span / 2.0), bits, group).into()
+/// A weight that has only the sizes of one in a format that a folder's config can name.
+pub(crate) fn packed_blank(format: Format, shape: &[usize], dtype: DType) -> Quantized {
+    packed(format, shape, dtype, |shape| Array::zeros(shape, DType::U32))
+}
+
+/// A weight with these `u32` words, and with scales that keep activations near unit size if the words are random.
+fn packed(format: Format, shape: &[usize], dtype: DType, words: impl Fn(&[usize]) -> Array) -> Quantized {
+    let (rows, depth) = (&shape[..shape.len() - 1], shape[shape.len() - 1]);
+    let (blocks, size) = (depth / format.block_values(), (depth as f32).sqrt().recip());
+    let words = words(&[rows, &[blocks * format.block_words()]].concat());
+    let each = |count: usize, value: f32, dtype: DType| Array::full([rows, &[count]].concat(), value).astype(dtype);
+    let exponents = |scale: f32| each(blocks, 127.0 + scale.log2().round(), DType::U8);
+    // Without the lowest bit of its exponent, no 8-bit float is NaN.
+    let finite = (&words & 0xf7f7_f7f7u32).astype(format.word());
+    let packed = match format {
+        Format::Affine { bits, group } => {
+            let span = 12f32.sqrt() * size;
+            let [scales, biases] = [span / ((1 << bits) - 1) as f32, -span / 2.0].map(|term| each(blocks, term, dtype));
+            Quantized::from_affine(words, scales, biases, bits, group)
+        }
+        Format::Mxfp4Planar => Quantized::from_scaled(words, exponents(size / FP4_SIZE), format),
+        Format::Mxfp8 => Quantized::from_scaled(finite, exponents(size / FP8_SIZE), format),
+        Format::NVFP4 => Quantized::from_scaled(finite, each(1, size / FP4_SIZE / FP8_SIZE, DType::F32), format),
+        _ => Quantized::from_scaled(finite, each(blocks, size / FP8_SIZE, DType::F32), format),
+    };
+    packed.astype(dtype)
 }
 
 /// Uniform weights that keep activations near unit size. Vectors, which are norms and biases, stay as they are.

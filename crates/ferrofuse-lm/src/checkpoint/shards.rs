@@ -7,6 +7,7 @@ use ferrofuse::io;
 use ferrofuse_nn::Weight;
 
 use super::{Config, files};
+use crate::quantization::Method;
 use crate::{Error, Result};
 
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
@@ -74,12 +75,13 @@ pub(super) fn read(folder: &Path, config: &Config) -> Result<HashMap<String, Wei
     if shards.is_empty() {
         return Err(files::lacking(folder, &format!("weights: neither {SINGLE_FILE} nor {INDEX}")));
     }
+    let load = if Method::of(config)?.has_float8() { io::load_safetensors_with_float8 } else { io::load_safetensors };
     let mut tensors = HashMap::new();
     for path in shards.iter().map(|shard| folder.join(shard)) {
         if !path.exists() {
             return Err(files::missing(&path));
         }
-        for (name, tensor) in io::load_safetensors(&path)? {
+        for (name, tensor) in load(path)? {
             tensors.insert(text_model_name(&name), tensor.into());
         }
     }

@@ -3,10 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use ferrofuse::{Array, DType, Quantized, s, stack};
+use ferrofuse::{Array, DType, Tree, s, stack};
 use ferrofuse_nn::Weight;
 
 use super::{Config, shards};
+use crate::quantization::Method;
 use crate::{Error, Result, gguf};
 
 /// Mapped tensors by name. None is read until it is evaluated.
@@ -18,6 +19,7 @@ pub(crate) struct Tensors {
     biases_are_optional: bool,
     /// Whether norms that scale by `1 + w` are stored as that sum.
     norms_are_summed: bool,
+    pub method: Method,
 }
 
 impl Tensors {
@@ -39,7 +41,13 @@ impl Tensors {
             }
             norms_are_summed |= is_transposed || is_gguf;
         }
-        Ok(Tensors { stored, taken: HashSet::new(), biases_are_optional: is_gguf, norms_are_summed })
+        Ok(Tensors {
+            stored,
+            taken: HashSet::new(),
+            biases_are_optional: is_gguf,
+            norms_are_summed,
+            method: Method::of(config)?,
+        })
     }
 
     /// Forgets the tensors that play no part in the model.
@@ -49,7 +57,11 @@ impl Tensors {
 
     /// Fails if a tensor was left over: without it the model would run, and be wrong.
     pub fn finish(self) -> Result<()> {
-        match self.stored.keys().filter(|&name| !self.taken.contains(name)).min() {
+        let left = self
+            .stored
+            .iter()
+            .filter(|&(name, tensor)| !self.taken.contains(name) && !self.method.can_ignore(name, tensor));
+        match left.map(|(name, _)| name).min() {
             Some(name) => Err(Error::tensor(name, "is in the checkpoint, but the config has no place for it")),
             None => Ok(()),
         }
@@ -65,10 +77,11 @@ impl Tensors {
     /// The weight of a layer as it is stored, which must have this shape.
     pub fn weight(&mut self, layer: &str, shape: &[usize]) -> Result<Weight> {
         let name = format!("{layer}.weight");
-        self.join_affine(layer, shape[shape.len() - 1])?;
+        self.method.stack_experts(&mut self.stored, layer, shape[0]);
+        self.method.join(&mut self.stored, &name, shape)?;
         match (name.split_once(".experts."), shape) {
             (Some((mlp, weight)), &[count, outputs, inputs]) if !self.stored.contains_key(&name) => {
-                Ok(self.experts(mlp, weight, [count, outputs, inputs])?.into())
+                self.experts(mlp, weight, [count, outputs, inputs])
             }
             _ => self.take(&name, shape),
         }
@@ -84,36 +97,24 @@ impl Tensors {
         Ok(if is_summed { stored.astype(DType::F32) - 1.0 } else { stored }.astype(blank.dtype()))
     }
 
-    /// Makes one weight of a layer's words, scales and biases, if it has those. Their sizes tell the format.
-    fn join_affine(&mut self, layer: &str, depth: usize) -> Result<()> {
-        let name = |part: &str| format!("{layer}.{part}");
-        if !self.stored.contains_key(&name("scales")) {
-            return Ok(());
-        }
-        let mut part =
-            |part: &str| Ok::<_, Error>(self.stored.remove(&name(part)).ok_or_else(|| missing(&name(part)))?.dense());
-        let (words, scales, biases) = (part("weight")?, part("scales")?, part("biases")?);
-        let (bits, group) = (32 * words.dim(-1) / depth, depth / scales.dim(-1).max(1));
-        let packed = Quantized::from_affine(words, scales, biases, bits, group);
-        let problem = |error: ferrofuse::Error| format!("is no packed form of rows of {depth}: {}", error.message());
-        packed.check().map_err(|error| Error::tensor(&name("weight"), problem(error)))?;
-        self.stored.insert(name("weight"), packed.into());
-        Ok(())
-    }
-
     /// One projection of all of a layer's experts. They are stored one by one, or stacked with gate and up joined.
-    fn experts(&mut self, layer: &str, weight: &str, [count, outputs, inputs]: [usize; 3]) -> Result<Array> {
+    fn experts(&mut self, layer: &str, weight: &str, [count, outputs, inputs]: [usize; 3]) -> Result<Weight> {
         let name = |rest: &str| format!("{layer}.experts.{rest}");
         if !self.stored.contains_key(&name("gate_up_proj")) {
             let expert = |index| self.get(&name(&format!("{index}.{weight}")), &[outputs, inputs]);
             let experts: Vec<Array> = (0..count).map(expert).collect::<Result<_>>()?;
-            return Ok(stack(&experts, 0));
+            return Ok(stack(&experts, 0).into());
         }
-        let mut joined = || self.get(&name("gate_up_proj"), &[count, 2 * outputs, inputs]);
+        let mut half = |first: usize| {
+            let joined = self.take(&name("gate_up_proj"), &[count, 2 * outputs, inputs])?;
+            let cut = joined.map_arrays(|part| part.slice(s![.., first..first + outputs]));
+            // Kernels read packed rows only where they lie one after another.
+            Ok(if cut.quantized().is_some() { cut.map_arrays(Array::copy) } else { cut })
+        };
         match weight {
-            "gate_proj.weight" => Ok(joined()?.slice(s![.., ..outputs])),
-            "up_proj.weight" => Ok(joined()?.slice(s![.., outputs..])),
-            _ => self.get(&name("down_proj"), &[count, outputs, inputs]),
+            "gate_proj.weight" => half(0),
+            "up_proj.weight" => half(outputs),
+            _ => self.take(&name("down_proj"), &[count, outputs, inputs]),
         }
     }
 
@@ -122,6 +123,7 @@ impl Tensors {
     }
 
     fn take(&mut self, name: &str, shape: &[usize]) -> Result<Weight> {
+        self.method.join(&mut self.stored, name, shape)?;
         let tensor = self.stored.get(name).ok_or_else(|| missing(name))?;
         self.taken.insert(name.to_owned());
         tensor.check()?;

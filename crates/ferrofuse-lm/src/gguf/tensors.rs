@@ -50,6 +50,8 @@ pub(crate) fn read_tensors(path: &Path, config: &Config) -> Result<HashMap<Strin
     let io::Gguf { metadata, mut arrays, quantized, .. } = io::load_gguf(path)?;
     // These are part of the config.
     arrays.retain(|name, _| !rope::FACTORS.contains(&name.as_str()));
+    // These serve only to quantise activations to 4 bits.
+    arrays.retain(|name, _| !name.ends_with(".input_scale"));
     let architecture = metadata.get("general.architecture").and_then(io::GgufValue::as_str).unwrap_or_default();
     let blocks = metadata.get(&format!("{architecture}.block_count")).and_then(io::GgufValue::as_integer).unwrap_or(0);
     let dense = arrays.into_iter().map(|(name, array)| (name, Weight::from(array)));

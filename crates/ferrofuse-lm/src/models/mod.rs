@@ -51,7 +51,7 @@ pub(crate) struct Family {
 impl Family {
     /// The family that a config names.
     pub fn of(config: &Config) -> Result<Family> {
-        quantization::check_supported(config)?;
+        quantization::Method::of(config)?;
         let model_type: String = config.required("model_type")?;
         let found = FAMILIES.iter().find(|(name, _)| *name == model_type.trim_end_matches("_text"));
         found.map(|&(_, family)| family).ok_or_else(|| {

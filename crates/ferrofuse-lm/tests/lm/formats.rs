@@ -20,7 +20,7 @@ const JOINED_HYBRID: &str = "gguf-joined/dense-Q8_0.gguf";
 const JOINED_CHAT: &str = "gguf-joined/chat-BF16.gguf";
 
 /// The logits of all but the last tokens in one pass, and of those one by one.
-fn logits(path: impl AsRef<Path>, options: &LoadOptions, tokens: &[u32]) -> Vec<f32> {
+pub fn logits(path: impl AsRef<Path>, options: &LoadOptions, tokens: &[u32]) -> Vec<f32> {
     let mut session = Session::new(&Model::load(path, options).unwrap(), 1).unwrap();
     let (first, rest) = tokens.split_at(tokens.len() - 2);
     let passes = [first].into_iter().chain(rest.chunks(1));
@@ -33,7 +33,7 @@ fn in_bits(bits: usize) -> LoadOptions {
     options
 }
 
-fn format_of(model: &Model, layer: &str) -> Option<Format> {
+pub fn format_of(model: &Model, layer: &str) -> Option<Format> {
     let weights = model.decoder().find::<Weight>();
     weights.iter().find(|(name, _)| name.ends_with(layer)).unwrap().1.quantized().map(|packed| packed.format())
 }
@@ -126,8 +126,8 @@ fn an_mlx_folder_gives_mlx_lms_logits() {
     assert_eq!(format_of(&model, "mlp.gate"), Some(Format::Affine { bits: 8, group: 64 }));
 
     let other = fixtures::copy("mlx");
-    fixtures::edit(&other, "config.json", json!({"quantization": {"bits": 4, "mode": "mxfp4"}}));
-    assert_fails(Model::load(&other, &in_f32()), "mxfp4");
+    fixtures::edit(&other, "config.json", json!({"quantization": {"bits": 4, "mode": "mxfp6"}}));
+    assert_fails(Model::load(&other, &in_f32()), "mxfp6");
 }
 
 #[test]

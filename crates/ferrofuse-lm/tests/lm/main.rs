@@ -15,6 +15,7 @@ mod gguf_file;
 mod histories;
 mod kernels;
 mod models;
+mod quantized;
 mod reuse;
 mod sampling;
 mod scheduling;

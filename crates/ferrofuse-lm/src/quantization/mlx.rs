@@ -1,0 +1,62 @@
+//! MLX's folders, in each of its modes.
+
+use ferrofuse::{Array, DType, Format, Quantized};
+use serde_json::Value;
+
+use super::parts::{FLOATS, Parts};
+use super::{Scheme, floats};
+use crate::checkpoint::Config;
+use crate::{Error, Result};
+
+/// The largest 4-bit float times the largest 8-bit one. A `global_scale` is the weight that these two stand for.
+const NVFP4_REACH: f32 = 6.0 * 448.0;
+
+/// The format that a section of a config describes, if any.
+pub(super) fn format(section: &Config) -> Result<Option<Format>> {
+    match section.optional::<String>("mode")?.as_deref().unwrap_or("affine") {
+        "affine" => {
+            let scheme = |bits| Scheme { bits, group: section.optional_size("group_size")?.unwrap_or(64) }.checked();
+            Ok(section.optional_size("bits")?.map(scheme).transpose()?.map(Scheme::format))
+        }
+        "mxfp4" => Ok(Some(Format::Mxfp4Planar)),
+        "mxfp8" => Ok(Some(Format::Mxfp8)),
+        "nvfp4" => Ok(Some(Format::NVFP4)),
+        mode => Err(Error::config("quantization", format!("has the mode `{mode}`, which is not supported"))),
+    }
+}
+
+/// The format that a config gives a layer.
+pub(super) fn configured(config: &Config, layer: &str) -> Result<Option<Format>> {
+    let section = config.nested("quantization")?;
+    let name = layer.replace(".experts.", ".switch_mlp.");
+    match section.optional(&name)?.or(section.optional(&format!("language_model.{name}"))?) {
+        Some(Value::Object(own)) => format(&Config::from(own)),
+        Some(Value::Bool(false)) => Ok(None),
+        _ => format(&section),
+    }
+}
+
+/// A weight in the format that the sizes and types of its parts tell.
+pub(super) fn read(parts: &mut Parts) -> Result<Quantized> {
+    let words = parts.take_matrix("weight", &[DType::U32])?;
+    let scales = parts.take_matrix("scales", &[&FLOATS[..], &[DType::U8]].concat())?;
+    let (bits, group) = (32 * words.dim(-1) / parts.depth, parts.depth / scales.dim(-1));
+    if scales.dtype() != DType::U8 {
+        return Ok(Quantized::from_affine(words, scales, parts.take("biases", &FLOATS)?, bits, group));
+    }
+    match (bits, group) {
+        (4, 32) => Ok(Quantized::from_scaled(words, scales, Format::Mxfp4Planar)),
+        (8, 32) => Ok(Quantized::from_scaled(words, scales, Format::Mxfp8)),
+        (4, 16) => {
+            let row_scales = if parts.has("global_scale") {
+                parts.take_row_scales("global_scale")? / NVFP4_REACH
+            } else {
+                Array::ones(parts.shape(&[parts.rows, 1]), DType::F32).copy()
+            };
+            floats::nvfp4(parts, &words, &scales, row_scales)
+        }
+        _ => {
+            Err(parts.error("scales", &format!("stands for {bits} bits in groups of {group}, which is no mode of MLX")))
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! Quantised weights of a model: those that a folder stores, and those that the user asks for.
+
+mod floats;
+mod integers;
+mod method;
+mod mlx;
+mod parts;
+mod scheme;
+
+pub(crate) use method::Method;
+pub(crate) use scheme::Scheme;
+pub use scheme::Unquantized;
