@@ -24,7 +24,8 @@ pub(crate) struct Settings {
     pub buffers: Option<usize>,
     /// A cap on the workgroups of one dispatch.
     pub groups: Option<usize>,
-    /// Whether compiling a kernel also translates it for an Apple GPU, and fails if that does.
+    /// Whether compiling a kernel also translates it for an Apple GPU, and fails if that does. The device then
+    /// also guards against silent failures as it does on Metal.
     pub check_metal: bool,
 }
 

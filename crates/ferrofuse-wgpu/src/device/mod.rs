@@ -1,10 +1,12 @@
 //! The [`Backend`] of an open adapter.
 
+mod budget;
 mod gpu;
 mod pipelines;
 mod program;
 mod queue;
 mod recent;
+mod tally;
 
 use std::sync::Arc;
 
@@ -13,11 +15,13 @@ use ferrofuse_ir::{
 };
 use wgpu::BufferUsages;
 
+use self::budget::Budget;
 use self::gpu::Gpu;
 use self::pipelines::Pipelines;
 use self::program::{Compiled, Stage, bind};
 use self::queue::{Dispatch, Mark, Queue, Span};
 use self::recent::Recent;
+use self::tally::Tally;
 use crate::metal::metal_source;
 use crate::plan::{Place, Plan, unheld_type};
 use crate::settings::{Settings, wants_metal_source};
@@ -33,6 +37,10 @@ pub(crate) struct Device {
     programs: Arc<Recent<Kernel, Program>>,
     target: Target,
     capabilities: Capabilities,
+    /// The adapter's budget as it is now.
+    budget: Arc<dyn Fn() -> Option<Budget> + Send + Sync>,
+    /// Whether to do without errors from wgpu for memory past the budget and for work that fails, as on Metal.
+    fails_silently: bool,
     check_metal: bool,
     show_metal: bool,
 }
@@ -40,12 +48,18 @@ pub(crate) struct Device {
 impl Device {
     pub fn open(adapter: &wgpu::Adapter, name: &str, settings: &Settings) -> Result<Device> {
         let target = Target::of(adapter, settings);
+        let gpu = Gpu::open(adapter, name, target.features)?;
+        let fails_silently = adapter.get_info().backend == wgpu::Backend::Metal || settings.check_metal;
+        let tally = fails_silently.then(|| Tally::new(&gpu)).transpose()?;
+        let (memory_bytes, adapter) = (Budget::of(adapter).map(|budget| budget.total), adapter.clone());
         Ok(Device {
-            queue: Arc::new(Queue::new(Gpu::open(adapter, name, target.features)?, target.work)),
+            queue: Arc::new(Queue::new(gpu, target.work, tally)),
             pipelines: Arc::default(),
             programs: Arc::default(),
-            capabilities: target.capabilities(name),
+            capabilities: Capabilities { memory_bytes, ..target.capabilities(name) },
             target,
+            budget: Arc::new(move || Budget::of(&adapter)),
+            fails_silently,
             check_metal: settings.check_metal,
             show_metal: wants_metal_source(),
         })
@@ -124,11 +138,12 @@ impl Backend for Device {
     }
 
     fn free_bytes(&self) -> Option<u64> {
-        None
+        (self.budget)().map(Budget::free)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Memory> {
-        if bytes > self.target.buffer_bytes {
+        let is_over_budget = self.fails_silently && self.free_bytes().is_some_and(|free| bytes as u64 > free);
+        if bytes > self.target.buffer_bytes || is_over_budget {
             return Err(BackendError::OutOfMemory(bytes));
         }
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
@@ -209,6 +224,42 @@ mod tests {
     use ferrofuse_ir::conformance::{Builder, Fill};
 
     use super::*;
+
+    #[test]
+    #[ignore = "needs an adapter"]
+    fn memory_past_metals_budget_is_refused() {
+        let mut device = crate::adapter::open_device(0, "check-metal").unwrap();
+        device.budget = Arc::new(|| Some(Budget { total: 4096, used: 3072 }));
+        assert_eq!(device.free_bytes(), Some(1024));
+        assert_eq!(device.allocate(1280).err(), Some(BackendError::OutOfMemory(1280)));
+        assert!(device.allocate(1024).is_ok());
+    }
+
+    #[test]
+    #[ignore = "needs an adapter"]
+    fn work_that_metal_abandons_is_an_error_at_the_next_read() {
+        for staged_ahead in [false, true] {
+            let (device, b) = (crate::adapter::open_device(0, "check-metal").unwrap(), Builder::over(&[64], 0));
+            b.emit(b.constant(DType::U8, 7.0));
+            let program = device.compile(&[&b.map("").kernel]).unwrap().remove(0);
+            let out = Binding::from(device.allocate(256).unwrap());
+            let launch = Launch { program, bindings: vec![out.clone()], workspace: None };
+            let read = || {
+                let mut bytes = [0; 4];
+                if staged_ahead {
+                    device.expect_read(&out, bytes.len());
+                }
+                device.read(&out, &device.fence()?, &mut bytes).map(|()| bytes)
+            };
+            device.launch(&launch).unwrap();
+            assert_eq!(read(), Ok([7; 4]));
+
+            device.launch(&launch).unwrap();
+            device.queue.abandon_batch();
+            device.launch(&launch).unwrap();
+            assert!(read().unwrap_err().to_string().contains("it abandoned work"));
+        }
+    }
 
     #[test]
     #[ignore = "needs an adapter"]

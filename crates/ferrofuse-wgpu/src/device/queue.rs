@@ -8,6 +8,7 @@ use rustc_hash::FxHashSet;
 use wgpu::{BufferUsages, COPY_BUFFER_ALIGNMENT};
 
 use super::gpu::{Gpu, Submission};
+use super::tally::Tally;
 
 /// The commands after which a batch is submitted, so that the GPU works while the host goes on.
 const BATCH_COMMANDS: usize = 256;
@@ -43,7 +44,15 @@ pub(super) struct Dispatch {
 #[derive(Debug)]
 pub(super) struct Mark {
     pub submission: Submission,
-    staged: Mutex<Vec<(Span, wgpu::Buffer)>>,
+    staged: Mutex<Vec<(Span, Staged)>>,
+}
+
+/// A buffer that the host can map, which a queued copy fills. Its last bytes are for the counter of a [`Tally`].
+#[derive(Debug)]
+struct Staged {
+    buffer: wgpu::Buffer,
+    /// What that counter should be.
+    passes: u32,
 }
 
 enum Command {
@@ -64,6 +73,8 @@ struct Batch {
     written: usize,
     /// What the host will read after the next fence.
     expected: Vec<Span>,
+    /// The increments of a [`Tally`] that have been queued since the device was opened.
+    passes: u32,
     last: Submission,
 }
 
@@ -71,6 +82,7 @@ struct Batch {
 pub(super) struct Queue {
     pub gpu: Gpu,
     work_limit: u64,
+    tally: Option<Tally>,
     batch: Mutex<Batch>,
     spare_staging: Mutex<Vec<wgpu::Buffer>>,
 }
@@ -108,8 +120,8 @@ impl Batch {
 }
 
 impl Queue {
-    pub fn new(gpu: Gpu, work_limit: u64) -> Queue {
-        Queue { gpu, work_limit, batch: Mutex::default(), spare_staging: Mutex::default() }
+    pub fn new(gpu: Gpu, work_limit: u64, tally: Option<Tally>) -> Queue {
+        Queue { gpu, work_limit, tally, batch: Mutex::default(), spare_staging: Mutex::default() }
     }
 
     /// Queues dispatches that use these buffers. Without a list of buffers they are submitted at once.
@@ -134,15 +146,15 @@ impl Queue {
     pub fn copy(&self, from: &Span, to: &Span) -> Result<()> {
         let (from, to) = (from.aligned(), to.aligned());
         if from.buffer != to.buffer {
-            self.batch.lock().copy(from, to);
+            self.push_copy(&mut self.batch.lock(), from, to);
             return self.gpu.check();
         }
         let detour = self.gpu.buffer(from.piece(0).bytes as usize, BufferUsages::COPY_SRC | BufferUsages::COPY_DST)?;
         let mut batch = self.batch.lock();
         for index in 0..(from.bytes as usize).div_ceil(TRANSFER_BYTES) {
             let middle = from.piece(index).within(&detour);
-            batch.copy(from.piece(index), middle.clone());
-            batch.copy(middle, to.piece(index));
+            self.push_copy(&mut batch, from.piece(index), middle.clone());
+            self.push_copy(&mut batch, middle, to.piece(index));
         }
         Ok(())
     }
@@ -185,6 +197,9 @@ impl Queue {
     pub fn mark(&self) -> Result<Mark> {
         let mut batch = self.batch.lock();
         let mut staged = Vec::new();
+        if !batch.expected.is_empty() {
+            self.count_pass(&mut batch);
+        }
         for span in std::mem::take(&mut batch.expected) {
             let staging = self.stage(&mut batch, &span)?;
             staged.push((span, staging));
@@ -200,6 +215,7 @@ impl Queue {
         }
         for (index, into) in into.chunks_mut(TRANSFER_BYTES).enumerate() {
             let (piece, mut batch) = (from.piece(index), self.batch.lock());
+            self.count_pass(&mut batch);
             let staging = self.stage(&mut batch, &piece.aligned())?;
             let submission = self.submit(&mut batch)?;
             drop(batch);
@@ -208,34 +224,69 @@ impl Queue {
         self.gpu.wait(after.submission)
     }
 
-    /// Queues a copy of whole words into a buffer that the host can map.
-    fn stage(&self, batch: &mut Batch, words: &Span) -> Result<wgpu::Buffer> {
+    /// Queues a copy of whole words for the host. A pass must have been counted just before, so that no earlier contents
+    /// of the buffer can pass for these.
+    fn stage(&self, batch: &mut Batch, words: &Span) -> Result<Staged> {
         let bytes = (words.bytes as usize).max(SMALL_READ);
         let spare = if bytes == SMALL_READ { self.spare_staging.lock().pop() } else { None };
-        let staging =
-            spare.map_or_else(|| self.gpu.buffer(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST), Ok)?;
-        batch.copy(words.clone(), words.within(&staging));
-        Ok(staging)
+        let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
+        let buffer = spare.map_or_else(|| self.gpu.buffer(bytes + Tally::BYTES, usage), Ok)?;
+        batch.copy(words.clone(), words.within(&buffer));
+        if let Some(Tally { counter, .. }) = &self.tally {
+            batch.copy(counter.clone(), Span { offset: bytes as u64, ..counter.within(&buffer) });
+        }
+        Ok(Staged { buffer, passes: batch.passes })
     }
 
     /// Waits for the submission that fills a staging buffer, and reads it from byte `skip` on.
-    fn fetch(&self, staging: wgpu::Buffer, filled: Submission, skip: u64, into: &mut [u8]) -> Result<()> {
+    fn fetch(&self, Staged { buffer, passes }: Staged, filled: Submission, skip: u64, into: &mut [u8]) -> Result<()> {
         let (sender, mapped) = mpsc::channel();
-        staging.map_async(wgpu::MapMode::Read, .., move |outcome| _ = sender.send(outcome));
+        buffer.map_async(wgpu::MapMode::Read, .., move |outcome| _ = sender.send(outcome));
         self.gpu.wait(filled)?;
         // Another thread that waits may be the one to run the callback.
-        let view = mapped.recv().ok().and_then(Result::ok).and_then(|()| staging.get_mapped_range(..).ok());
+        let view = mapped.recv().ok().and_then(Result::ok).and_then(|()| buffer.get_mapped_range(..).ok());
         let view = view.ok_or_else(|| self.gpu.lose("its memory could not be read"))?;
+        if self.tally.is_some() && !view.ends_with(&passes.to_le_bytes()) {
+            return Err(self.gpu.lose("it abandoned work, as it does when it runs out of memory or of time"));
+        }
         into.copy_from_slice(&view[skip as usize..][..into.len()]);
         drop(view);
-        staging.unmap();
-        if staging.size() == SMALL_READ as u64 {
-            self.spare_staging.lock().push(staging);
+        buffer.unmap();
+        if buffer.size() == (SMALL_READ + Tally::BYTES) as u64 {
+            self.spare_staging.lock().push(buffer);
         }
         Ok(())
     }
 
+    fn push_copy(&self, batch: &mut Batch, from: Span, to: Span) {
+        self.end_pass(batch);
+        batch.copy(from, to);
+    }
+
+    /// Counts the compute pass that the batch ends with, if it does.
+    fn end_pass(&self, batch: &mut Batch) {
+        if matches!(batch.commands.last(), Some(Command::Dispatch(_))) {
+            self.count_pass(batch);
+        }
+    }
+
+    fn count_pass(&self, batch: &mut Batch) {
+        if let Some(tally) = &self.tally {
+            batch.commands.push(Command::Dispatch(tally.increment.clone()));
+            batch.passes = batch.passes.wrapping_add(1);
+        }
+    }
+
+    /// Loses the commands that have not been submitted, as a GPU does that abandons them.
+    #[cfg(test)]
+    pub fn abandon_batch(&self) {
+        let mut batch = self.batch.lock();
+        self.end_pass(&mut batch);
+        batch.commands.clear();
+    }
+
     fn submit(&self, batch: &mut Batch) -> Result<Submission> {
+        self.end_pass(batch);
         let commands = std::mem::take(&mut batch.commands);
         batch.buffers.clear();
         batch.work = 0;
