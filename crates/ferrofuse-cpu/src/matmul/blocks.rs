@@ -7,6 +7,9 @@ use crate::memory::{Address, Scratch};
 use crate::packed::{Matrix, Workspace};
 use crate::product::{Panels, Products, STRIP, TILE_ROWS, Tile};
 
+/// The most parts of the lines whose products are added up in `f32`. The sums of such runs are added in `f64`.
+const RUN_PARTS: usize = 128;
+
 pub(super) struct Blocks {
     pub products: &'static Products,
     /// The elements of a line, and the words of it that are taken at a time.
@@ -74,10 +77,13 @@ impl Blocks {
         let held = if in_one_pass { STRIP } else { count.next_multiple_of(STRIP) };
         let (_scratch, [start, spare, sums]) = Scratch::with_parts([stride * depth, STRIP * depth, held * stride]);
         let panels = Panels { start, width: products.panel, stride: products.panel * depth };
-        for first in (0..*length).step_by(depth * products.per_word) {
+        let is_long = products.words(*length) > RUN_PARTS * depth;
+        let mut totals = vec![0f64; if is_long { count * lanes } else { 0 }];
+        for (number, first) in (0..*length).step_by(depth * products.per_word).enumerate() {
+            let (add, ends_run) = (number % RUN_PARTS > 0, number % RUN_PARTS == RUN_PARTS - 1);
             let part = first..(first + depth * products.per_word).min(*length);
             let (rows, words, upcoming) = ([spare.cast_const(); TILE_ROWS], products.words(part.len()), spare.cast());
-            let mut tile = Tile { rows, step: 1, panels, lanes, words, sums, stride, add: first > 0, upcoming };
+            let mut tile = Tile { rows, step: 1, panels, lanes, words, sums, stride, add, upcoming };
             // SAFETY: the caller vouches for the lines, and the scratch memory has room for each use.
             unsafe {
                 lines.pack(0..lanes, &part, panels, products);
@@ -88,11 +94,26 @@ impl Blocks {
                         tile.sums = sums.add((line - strip.start) * stride);
                         (products.tile)(&tile);
                     }
+                    if is_long && (ends_run || part.end == *length) {
+                        add_to_totals(sums, stride, lanes, &mut totals[strip.start * lanes..strip.end * lanes]);
+                    }
                     if part.end == *length {
                         finish(sums, stride, strip);
                     }
                 }
             }
+        }
+    }
+}
+
+/// Adds rows of `lanes` sums, `stride` apart, to their totals, and replaces each sum by its rounded total.
+unsafe fn add_to_totals(sums: *mut f32, stride: usize, lanes: usize, totals: &mut [f64]) {
+    for (row, totals) in totals.chunks_mut(lanes).enumerate() {
+        // SAFETY: the caller vouches for a row of sums for each row of totals.
+        let sums = unsafe { std::slice::from_raw_parts_mut(sums.add(row * stride), lanes) };
+        for (sum, total) in sums.iter_mut().zip(totals) {
+            *total += f64::from(*sum);
+            *sum = *total as f32;
         }
     }
 }

@@ -8,6 +8,10 @@ use crate::simd::{STREAMS, Vector, prefetch, sum_each, vectorized};
 /// How far ahead of its use memory is asked for, in bytes.
 const AHEAD: usize = 1024;
 
+/// The most vectors of a line that are added up in `f32`, whose rounding error grows with their number. The sums of
+/// such runs are added in `f64`.
+const RUN_VECTORS: usize = 512;
+
 /// `sums[row][line] = Σ input[row][i] · matrix[line][i]`.
 pub(crate) struct Dots {
     /// The words of each row, padded with zeros to whole vectors.
@@ -58,6 +62,13 @@ macro_rules! for_row_groups {
 }
 
 pub(super) unsafe fn dots<V: Vector, E: Float>(dots: &Dots) {
+    let is_long = dots.length > RUN_VECTORS * V::LANES * V::PER_WORD;
+    // SAFETY: the caller's promise.
+    unsafe { if is_long { dot_lines::<V, E, true>(dots) } else { dot_lines::<V, E, false>(dots) } }
+}
+
+/// Short lines, such as attention's keys, get code of their own, in which keeping totals costs nothing.
+unsafe fn dot_lines<V: Vector, E: Float, const LONG: bool>(dots: &Dots) {
     vectorized!(V, {
         let each = dots.lines.div_ceil(STREAMS);
         for first in 0..each {
@@ -66,31 +77,55 @@ pub(super) unsafe fn dots<V: Vector, E: Float>(dots: &Dots) {
                 *line = (first + stream * each).min(dots.lines - 1);
             }
             // SAFETY: the caller's promise covers these lines and rows.
-            unsafe { for_row_groups!(V, dots.rows, dot_rows::<V, E>(dots, lines)) }
+            unsafe { for_row_groups!(V, dots.rows, dot_rows::<V, E, LONG>(dots, lines)) }
         }
     })
 }
 
 #[inline(always)]
-unsafe fn dot_rows<V: Vector, E: Float, const R: usize>(dots: &Dots, lines: [usize; STREAMS], first_row: usize) {
+unsafe fn dot_rows<V: Vector, E: Float, const LONG: bool, const R: usize>(
+    dots: &Dots,
+    lines: [usize; STREAMS],
+    first_row: usize,
+) {
     let each = V::PER_WORD * V::LANES;
     let mut starts = [std::ptr::null::<E>(); STREAMS];
     for (start, line) in starts.iter_mut().zip(lines) {
         *start = dots.matrix.at(line as i64 * dots.matrix_stride);
     }
     let input = dots.input.wrapping_add(first_row * dots.input_stride);
-    let mut sums = [[V::zero(); STREAMS]; R];
+    let (whole, rest) = (dots.length / each, dots.length % each);
+    let mut totals = [[0f64; STREAMS]; R];
+    let mut first = 0;
     // SAFETY: the caller vouches for the input, the matrix and the sums.
     unsafe {
-        let (whole, rest) = (dots.length / each, dots.length % each);
-        for vector in 0..whole {
-            dot_vector(&mut sums, (input, dots.input_stride), starts, vector, each);
-        }
-        if rest > 0 {
-            dot_vector(&mut sums, (input, dots.input_stride), starts, whole, rest);
-        }
-        for (row, sums) in sums.into_iter().enumerate() {
-            for (sum, line) in sum_each(sums).into_iter().zip(lines) {
+        let last_run = loop {
+            let mut sums = [[V::zero(); STREAMS]; R];
+            let end = if LONG { whole.min(first + RUN_VECTORS) } else { whole };
+            for vector in first..end {
+                dot_vector(&mut sums, (input, dots.input_stride), starts, vector, each);
+            }
+            if end == whole {
+                if rest > 0 {
+                    dot_vector(&mut sums, (input, dots.input_stride), starts, whole, rest);
+                }
+                break sums;
+            }
+            for (totals, sums) in totals.iter_mut().zip(sums) {
+                for (total, sum) in totals.iter_mut().zip(sum_each(sums)) {
+                    *total += f64::from(sum);
+                }
+            }
+            first = end;
+        };
+        for (row, sums) in last_run.into_iter().enumerate() {
+            let mut sums = sum_each(sums);
+            if LONG {
+                for (sum, total) in sums.iter_mut().zip(totals[row]) {
+                    *sum = (total + f64::from(*sum)) as f32;
+                }
+            }
+            for (sum, line) in sums.into_iter().zip(lines) {
                 *dots.sums.add((first_row + row) * dots.sums_stride + line) = sum;
             }
         }

@@ -2,15 +2,12 @@
 
 use ferrofuse_ir::{Body, Expr};
 
-use super::{BUSY_THREADS, team_for};
+use super::{BUSY_THREADS, CHUNK_TERMS, team_for};
 use crate::plan::{Grid, Misfit, Planner, Step};
 use crate::shader::{BodyCode, Shader, fill};
 
 /// The elements of a row that a thread takes when there are threads to spare.
 const LEAST_EACH: usize = 8;
-
-/// The most elements of a row that a thread takes, which bounds both its time and the rounding of its sum.
-const MOST_EACH: usize = 2048;
 
 /// The number of rows, and the points of each.
 pub(super) fn shape(body: &Body) -> (usize, usize) {
@@ -40,7 +37,7 @@ pub(crate) fn runs_wanted(body: &Body) -> Option<usize> {
     let ((rows, length), team) = (shape(body), team(body));
     let each = length / team;
     let to_fill = if each > 16 * LEAST_EACH { (BUSY_THREADS / (rows * team)).min(each / LEAST_EACH) } else { 1 };
-    Some(to_fill.max(each.div_ceil(MOST_EACH))).filter(|&runs| runs > 1)
+    Some(to_fill.max(each.div_ceil(CHUNK_TERMS))).filter(|&runs| runs > 1)
 }
 
 /// Declares `run_rows(group, thread)`, and gives the loop iterations of a thread in one call.

@@ -2,7 +2,7 @@
 
 use ferrofuse_ir::{Access, BinaryOp, Body, DType, Expr, Indirect, Layout, Matmul, ReduceOp, Store, Tensor};
 
-use super::matvec;
+use super::{CHUNK_TERMS, matvec};
 use crate::plan::{Grid, Misfit, Operand, Planner, Role, Tile};
 use crate::shader::{Shader, fill, narrowed};
 use crate::target::{MATVEC_ROWS, THREADS, Target};
@@ -115,7 +115,10 @@ fn in_squares(planner: &mut Planner, tile: &Tile, product: &Product) -> Result<(
 
     let mut shader = Shader::new(planner);
     tile.operands.iter().for_each(|operand| operand.declare(&mut shader, rank));
-    shader.constants(&[("SIDE", side), ("SLAB", slab)]);
+    // A result of a half type hides the rounding of a longer chunk.
+    let chunk = if dtype == DType::F32 { CHUNK_TERMS } else { 16 * CHUNK_TERMS };
+    shader.constants(&[("SIDE", side), ("SLAB", slab), ("CHUNK", chunk)]);
+    shader.flag("IN_CHUNKS", depth > chunk);
     shader.sizes(&[("rows", rows), ("columns", columns), ("depth", depth), ("choices", rhs_shape[rank + 2])]);
     shader.flag("LHS_DEEP", deep[0]);
     shader.flag("RHS_DEEP", deep[1]);
@@ -143,7 +146,7 @@ fn with_matrices(edge: usize) -> String {
         (0..8).map(one).collect()
     };
     let store = "coopStoreT(sums$i$j, &patches[thread / 32u * EDGE * EDGE], EDGE);\n\
-                 put_patch(square, row + $iu * EDGE, column + $ju * EDGE, thread);\n";
+                 put_patch(square, row + $iu * EDGE, column + $ju * EDGE, $iu * 4u + $ju, thread);\n";
     fill(
         include_str!("matmul_matrices.wgsl"),
         &[

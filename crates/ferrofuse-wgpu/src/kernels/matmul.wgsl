@@ -47,6 +47,7 @@ fn put_row(square: Square, row: u32, column: u32, sums: vec4<f32>) {
 fn run(group: u32, thread: u32) {
     let square = square_of(group);
     var sums = array<mat4x4<f32>, SPAN * SPAN>();
+    var earlier = array<mat4x4<f32>, SPAN * SPAN>();
     var next = array(lhs_run(square, 0u, thread), rhs_run(square, 0u, thread));
     for (var first = 0u; first < args.depth; first += SLAB) {
         keep_run(0u, thread, LHS_DEEP, next[0]);
@@ -63,9 +64,18 @@ fn run(group: u32, thread: u32) {
                 sums[index] = add_block(sums[index], left, right);
             }
         }
+        if IN_CHUNKS && (first + SLAB) % CHUNK == 0u {
+            for (var index = 0u; index < SPAN * SPAN; index++) {
+                earlier[index] += sums[index];
+                sums[index] = mat4x4<f32>();
+            }
+        }
         workgroupBarrier();
     }
     for (var index = 0u; index < SPAN * SPAN; index++) {
+        if IN_CHUNKS {
+            sums[index] += earlier[index];
+        }
         let row = thread / 16u * 4u + index / SPAN * 64u;
         let column = thread % 16u * 4u + index % SPAN * 64u;
         put_row(square, row, column, sums[index][0]);

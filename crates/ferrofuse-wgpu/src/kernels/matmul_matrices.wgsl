@@ -29,11 +29,21 @@ fn runs_of(square: Square, step: u32, thread: u32) -> array<Eight, 2u * RUNS> {
     return runs;
 }
 
-// Stores the subgroup's patch of sums, which it has just written.
-fn put_patch(square: Square, row: u32, column: u32, thread: u32) {
+// The thread's share of each patch, summed over the chunks so far. Metal cannot add two cooperative matrices.
+const SHARE = EDGE * EDGE / 32u;
+var<private> totals: array<f32, 8u * SHARE>;
+
+// Stores the subgroup's patch of sums with this number, which it has just written. A later chunk stores it again.
+fn put_patch(square: Square, row: u32, column: u32, number: u32, thread: u32) {
     workgroupBarrier();
-    for (var index = thread % 32u; index < EDGE * EDGE; index += 32u) {
-        put(square, row + index / EDGE, column + index % EDGE, patches[thread / 32u * EDGE * EDGE + index]);
+    for (var part = 0u; part < SHARE; part++) {
+        let index = part * 32u + thread % 32u;
+        var sum = patches[thread / 32u * EDGE * EDGE + index];
+        if IN_CHUNKS {
+            sum += totals[number * SHARE + part];
+            totals[number * SHARE + part] = sum;
+        }
+        put(square, row + index / EDGE, column + index % EDGE, sum);
     }
     workgroupBarrier();
 }
@@ -42,32 +52,35 @@ fn run(group: u32, thread: u32) {
     let square = square_of(group);
     let row = thread / 64u * 2u * EDGE;
     let column = thread / 32u % 2u * 4u * EDGE;
-    // The sums start from zeros in memory, since Metal does not say what a matrix holds by default.
-    patches[thread] = 0.0;
-    workgroupBarrier();
-    $declare
     var next = runs_of(square, 0u, thread);
-    for (var first = 0u; first < args.depth; first += SLAB) {
-        for (var index = 0u; index < RUNS; index++) {
-            keep_run(0u, index * THREADS + thread, LHS_DEEP, next[2u * index]);
-            keep_run(1u, index * THREADS + thread, RHS_DEEP, next[2u * index + 1u]);
-        }
+    for (var start = 0u; start < args.depth; start += CHUNK) {
+        let end = min(start + CHUNK, args.depth);
+        // The sums start from zeros in memory, since Metal does not say what a matrix holds by default.
+        patches[thread] = 0.0;
         workgroupBarrier();
-        if first + SLAB < args.depth {
-            next = runs_of(square, first + SLAB, thread);
+        $declare
+        for (var first = start; first < end; first += SLAB) {
+            for (var index = 0u; index < RUNS; index++) {
+                keep_run(0u, index * THREADS + thread, LHS_DEEP, next[2u * index]);
+                keep_run(1u, index * THREADS + thread, RHS_DEEP, next[2u * index + 1u]);
+            }
+            workgroupBarrier();
+            if first + SLAB < args.depth {
+                next = runs_of(square, first + SLAB, thread);
+            }
+            for (var step = 0u; step < SLAB; step += EDGE) {
+                let left = row * PITCH + step;
+                let right = (SIDE + column) * PITCH + step;
+                let left0 = coopLoadT<Left>(&slabs[left], PITCH);
+                let left1 = coopLoadT<Left>(&slabs[left + EDGE * PITCH], PITCH);
+                let right0 = coopLoad<Right>(&slabs[right], PITCH);
+                let right1 = coopLoad<Right>(&slabs[right + EDGE * PITCH], PITCH);
+                let right2 = coopLoad<Right>(&slabs[right + 2u * EDGE * PITCH], PITCH);
+                let right3 = coopLoad<Right>(&slabs[right + 3u * EDGE * PITCH], PITCH);
+                $multiply
+            }
+            workgroupBarrier();
         }
-        for (var step = 0u; step < SLAB; step += EDGE) {
-            let left = row * PITCH + step;
-            let right = (SIDE + column) * PITCH + step;
-            let left0 = coopLoadT<Left>(&slabs[left], PITCH);
-            let left1 = coopLoadT<Left>(&slabs[left + EDGE * PITCH], PITCH);
-            let right0 = coopLoad<Right>(&slabs[right], PITCH);
-            let right1 = coopLoad<Right>(&slabs[right + EDGE * PITCH], PITCH);
-            let right2 = coopLoad<Right>(&slabs[right + 2u * EDGE * PITCH], PITCH);
-            let right3 = coopLoad<Right>(&slabs[right + 3u * EDGE * PITCH], PITCH);
-            $multiply
-        }
-        workgroupBarrier();
+        $store
     }
-    $store
 }

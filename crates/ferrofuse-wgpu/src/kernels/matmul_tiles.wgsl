@@ -1,5 +1,7 @@
 // What the matmul kernels share. A workgroup computes a square of SIDE outputs, SLAB steps of the depth at a time.
 //
+// With IN_CHUNKS, the sums start from zero again after each CHUNK steps, and are added to those of the earlier chunks.
+//
 // A *line* is a row of the left operand or a column of the right one. An operand is *deep* if its lines are
 // contiguous; otherwise neighbouring lines are.
 

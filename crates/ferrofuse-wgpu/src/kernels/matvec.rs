@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ferrofuse_ir::{Access, Body, Expr, Layout, Packing, Product, Store, Tensor, Weight};
 
-use super::{map, packed, team_for};
+use super::{CHUNK_TERMS, map, packed, team_for};
 use crate::plan::{Grid, Misfit, Planner, Step, is_aligned};
 use crate::shader::{BodyCode, Combine, Shader, Use, fill};
 use crate::target::{MATVEC_ROWS, THREADS};
@@ -68,6 +68,7 @@ pub(super) fn step(planner: &Planner, op: &Product) -> Result<Step, Misfit> {
 
     let mut shader = Shader::new(planner);
     shader.constants(&[("ROWS", rows), ("DEPTH", depth), ("TEAM", team), ("STEPS", steps), ("ROUNDS", rounds)]);
+    shader.constants(&[("CHUNK_STEPS", CHUNK_TERMS / 2)]);
     shader.team_function("team_sum", Combine::Sums, 1..team);
     let prologue_trips = declare_input(&mut shader, op);
 

@@ -6,6 +6,8 @@ fn share_$n(group: u32, thread: u32) {
         let point = min(wanted, POINTS_$n - 1u);
         let columns = columns_$n(point);
         var sums = array<vec4<f32>, ROWS>();
+        // What earlier chunks of steps have added up to.
+        var earlier = array<vec4<f32>, ROWS>();
         for (var step = 0u; step < STEPS; step++) {
             let at = (step * TEAM + lane) * 8u;
             let valid = select(remaining(DEPTH, at), 8u, DEPTH % (8u * TEAM) == 0u);
@@ -13,12 +15,17 @@ fn share_$n(group: u32, thread: u32) {
             for (var row = 0u; row < ROWS; row++) {
                 let x = input(row, at, valid);
                 sums[row] += vec4($products);
+                if STEPS > CHUNK_STEPS && step % CHUNK_STEPS == CHUNK_STEPS - 1u {
+                    earlier[row] += sums[row];
+                    sums[row] = vec4(0.0);
+                }
             }
         }
         // Lane `r` finishes row `r`.
         var mine = vec4(0.0);
         for (var row = 0u; row < ROWS; row++) {
-            mine = select(mine, team_sum(thread, sums[row]), row == lane);
+            let sum = select(sums[row], earlier[row] + sums[row], STEPS > CHUNK_STEPS);
+            mine = select(mine, team_sum(thread, sum), row == lane);
         }
         if lane < ROWS && wanted < POINTS_$n {
             finish_$n(lane, point, mine);

@@ -16,6 +16,10 @@ use crate::target::THREADS;
 /// The threads that a large GPU needs to be kept busy.
 const BUSY_THREADS: usize = 1 << 15;
 
+/// The most terms that a thread adds to one `f32` sum, whose rounding error then stays below 1.6e-5 of their size. A
+/// longer sum is taken in chunks, and the sums of those are added.
+const CHUNK_TERMS: usize = 1024;
+
 /// The threads, a power of two within a workgroup, that share `length` elements at about `each` for a thread.
 fn team_for(length: usize, each: usize) -> usize {
     length.div_ceil(each).next_power_of_two().min(THREADS)

@@ -11,6 +11,7 @@ mod files;
 mod fusion;
 mod gradients;
 mod laziness;
+mod long_sums;
 mod norms;
 mod ops;
 mod oracle;
