@@ -38,5 +38,6 @@ pub(crate) fn schedule(flow: &Flow, wanted: &[Id], updates: &[(Id, Id)], device:
     schedule.drop_dead_steps(&pinned);
     hoist::hoist(&mut schedule, updates, device);
     products::fuse_products(&mut schedule, &pinned, device);
+    schedule.delay_fills();
     schedule
 }

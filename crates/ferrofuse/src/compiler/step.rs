@@ -48,6 +48,23 @@ impl Schedule {
         self.steps.reverse();
     }
 
+    /// Moves each step that reads nothing, such as a fill, down to the first step that reads its result.
+    ///
+    /// The graph lists the zeros that a concatenation starts from before the parts, so in a chain of concatenations all
+    /// results would otherwise take their memory before the first is computed.
+    pub(super) fn delay_fills(&mut self) {
+        let mut first_reader = vec![usize::MAX; self.values.len()];
+        for (position, step) in self.steps.iter().enumerate().rev() {
+            step.reads.iter().for_each(|&id| first_reader[id] = position);
+        }
+        let mut steps: Vec<_> = std::mem::take(&mut self.steps).into_iter().enumerate().collect();
+        steps.sort_by_key(|(position, step)| {
+            let reader = step.writes.iter().map(|&id| first_reader[id]).min().filter(|_| step.reads.is_empty());
+            reader.unwrap_or(*position)
+        });
+        self.steps = steps.into_iter().map(|(_, step)| step).collect();
+    }
+
     /// Adds a value of the type and length of `like`.
     pub(super) fn add_value(&mut self, like: Id, local: bool) -> Id {
         self.values.push(Param { local, ..self.values[like] });

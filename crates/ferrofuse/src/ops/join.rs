@@ -1,6 +1,7 @@
 //! Joining arrays, and splitting one.
 
 use std::borrow::Borrow;
+use std::cmp::Reverse;
 
 use super::helpers::{along, example};
 use super::promote::promote_types;
@@ -44,10 +45,16 @@ fn join(arrays: &[&Array], axis: i64) -> Result<Array> {
         [a, b] if a.shape() == b.shape() && rank < shape::MAX_RANK => join_halves(a, b, axis)?.reshaped(&shape),
         _ => {
             let dtype = arrays.iter().map(|array| array.dtype()).fold(first.dtype(), promote_types);
-            let (mut joined, mut start) = (Array::literal(0, &shape, dtype)?, 0);
-            for array in arrays {
-                joined = joined.slice_update(&along(axis, start..start + array.dim(axis)), array);
+            let (mut parts, mut start) = (Vec::with_capacity(arrays.len()), 0);
+            for &array in arrays {
+                parts.push((start..start + array.dim(axis), array));
                 start += array.dim(axis);
+            }
+            // The largest part is computed before the result takes memory, so that a chain of joins holds two at a time.
+            parts.sort_by_key(|(range, _)| Reverse(range.len()));
+            let mut joined = Array::literal(0, &shape, dtype)?;
+            for (range, array) in parts {
+                joined = joined.slice_update(&along(axis, range), array);
             }
             Ok(joined)
         }

@@ -168,3 +168,32 @@ fn ops_that_read_other_elements_do_not_run_in_place() {
     drop(x);
     assert!(moved.to_vec::<i32>().unwrap().into_iter().eq([0].into_iter().chain(0..99_999)));
 }
+
+#[test]
+fn an_array_that_grows_in_a_loop_takes_a_few_times_its_last_size() {
+    const COUNT: usize = 300;
+    const ROW: usize = 4096;
+    type Grow = fn(&Array, &Array) -> Array;
+    let ways: [(Grow, bool); 4] = [
+        (|out, row| concatenate(&[out, row], 0), false),
+        (|out, row| concatenate(&[row, out], 0), true),
+        (|out, row| out.pad(&[(0, 1), (0, 0)]).slice_update(s![-1..], row), false),
+        (
+            |out, row| {
+                let larger = Array::ones(&[out.dim(0) + 1, ROW], DType::F32);
+                larger.slice_update(s![..-1], out).slice_update(s![-1..], row)
+            },
+            false,
+        ),
+    ];
+    for (way, (grow, prepends)) in ways.into_iter().enumerate() {
+        on_own_stream(|_| {
+            let start = evaluated(Array::zeros(&[1, ROW], DType::F32));
+            let out = (1..COUNT).fold(start.clone(), |out, row| grow(&out, &(&start + row)));
+            let added = added_peak(|| eval(&out).unwrap());
+            assert!(added <= 5 * out.nbytes(), "way {way} takes {added} bytes for {}", out.nbytes());
+            let want: Vec<f32> = (0..COUNT).map(|row| if prepends { COUNT - 1 - row } else { row } as f32).collect();
+            assert_eq!((floats(&out.min(1)), floats(&out.max(1))), (want.clone(), want));
+        });
+    }
+}
