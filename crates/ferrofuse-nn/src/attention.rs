@@ -1,9 +1,9 @@
 //! Multi-head attention.
 
 use ferrofuse::fast::{AttentionOptions, scaled_dot_product_attention};
-use ferrofuse::{Array, DType, ErrorKind, random, shape};
+use ferrofuse::{Array, DType, ErrorKind, Result, random, shape};
 
-use crate::numbers::{attempt, require};
+use crate::numbers::require;
 use crate::{Linear, Module};
 
 /// Projects queries, keys and values, attends with several heads, and projects the result.
@@ -19,28 +19,33 @@ pub struct MultiHeadAttention {
 
 impl MultiHeadAttention {
     /// A layer to train from scratch. `heads` must divide `width`.
+    #[track_caller]
     pub fn random(key: &Array, width: usize, heads: usize, bias: bool, dtype: DType) -> MultiHeadAttention {
-        let [q_proj, k_proj, v_proj, out_proj] =
-            random::split(key).map(|key| Linear::random(&key, width, width, bias, dtype));
+        let [for_q, for_k, for_v, for_out] = random::split(key);
+        let q_proj = Linear::random(&for_q, width, width, bias, dtype);
+        let k_proj = Linear::random(&for_k, width, width, bias, dtype);
+        let v_proj = Linear::random(&for_v, width, width, bias, dtype);
+        let out_proj = Linear::random(&for_out, width, width, bias, dtype);
         MultiHeadAttention { q_proj, k_proj, v_proj, out_proj, heads }
     }
 
     /// From `[batch, tokens, width]` each to the shape of `queries`. `options` say which keys a query sees.
+    #[track_caller]
     pub fn forward(&self, queries: &Array, keys: &Array, values: &Array, options: &AttentionOptions) -> Array {
-        let [q, k, v] = [(&self.q_proj, queries), (&self.k_proj, keys), (&self.v_proj, values)]
-            .map(|(projection, x)| self.split_heads(&projection.forward(x)));
-        let attended = scaled_dot_product_attention(&q, &k, &v, options);
-        self.out_proj.forward(&attended.swapaxes(1, 2).flatten_axes(2, 3))
+        Array::op("MultiHeadAttention::forward", &[queries, keys, values], || {
+            let q = self.split_heads(&self.q_proj.forward(queries))?;
+            let k = self.split_heads(&self.k_proj.forward(keys))?;
+            let v = self.split_heads(&self.v_proj.forward(values))?;
+            let attended = scaled_dot_product_attention(&q, &k, &v, options);
+            Ok(self.out_proj.forward(&attended.swapaxes(1, 2).flatten_axes(2, 3)))
+        })
     }
 
-    fn split_heads(&self, x: &Array) -> Array {
-        attempt(&[x], || {
-            let (heads, given) = (self.heads, x.shape());
-            let fits = x.ndim() == 3 && heads > 0 && x.dim(2).is_multiple_of(heads);
-            require(fits, ErrorKind::Shape, || {
-                format!("{given:?} is not [batch, tokens, a multiple of {heads} heads]")
-            })?;
-            Ok(x.reshape(shape![x.dim(0), x.dim(1), heads, x.dim(2) / heads]).swapaxes(1, 2))
-        })
+    fn split_heads(&self, x: &Array) -> Result<Array> {
+        x.check()?;
+        let (heads, given) = (self.heads, x.shape());
+        let fits = x.ndim() == 3 && heads > 0 && x.dim(2).is_multiple_of(heads);
+        require(fits, ErrorKind::Shape, || format!("{given:?} is not [batch, tokens, a multiple of {heads} heads]"))?;
+        Ok(x.reshape(shape![x.dim(0), x.dim(1), heads, x.dim(2) / heads]).swapaxes(1, 2))
     }
 }

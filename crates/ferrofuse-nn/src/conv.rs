@@ -39,8 +39,12 @@ impl<const N: usize> Conv<N> {
         Conv { options, ..self }
     }
 
+    #[track_caller]
     fn add_bias(&self, convolved: Array) -> Array {
-        self.bias.iter().fold(convolved, |sum, bias| sum + bias)
+        match &self.bias {
+            Some(bias) => convolved + bias,
+            None => convolved,
+        }
     }
 }
 

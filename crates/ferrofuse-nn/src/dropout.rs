@@ -3,7 +3,7 @@
 use ferrofuse::{Array, ErrorKind, random, r#where};
 
 use crate::Module;
-use crate::numbers::{attempt, in_full_precision, require};
+use crate::numbers::{in_full_precision, require};
 
 /// While training, sets random elements to zero and scales up the others, so that the mean stays.
 #[derive(Clone, Copy, Debug, Module)]
@@ -19,8 +19,9 @@ impl Dropout {
     }
 
     /// With a random key, which should be new at each step, it drops elements. With `None` it returns `x`.
+    #[track_caller]
     pub fn forward<'a>(&self, x: &Array, key: impl Into<Option<&'a Array>>) -> Array {
-        attempt(&[x], || {
+        Array::op("Dropout::forward", &[x], || {
             let dropped = self.probability;
             let message = || format!("dropout needs a probability of at least 0 and below 1, not {dropped}");
             require((0.0..1.0).contains(&dropped), ErrorKind::Value, message)?;

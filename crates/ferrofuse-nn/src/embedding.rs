@@ -1,6 +1,6 @@
 //! The look-up table from ids to vectors.
 
-use ferrofuse::{Array, DType};
+use ferrofuse::{Array, DType, r#where};
 
 use crate::{Module, Weight};
 
@@ -22,10 +22,18 @@ impl Embedding {
         Embedding::new(Array::zeros(&[count, width], dtype))
     }
 
-    /// From integer ids of any shape to `[.., width]`.
+    /// From integer ids of any shape to `[.., width]`. An id outside `0..count` gives a vector of NaN.
     #[track_caller]
     pub fn forward(&self, ids: &Array) -> Array {
-        self.weight.rows(ids)
+        Array::op("Embedding::forward", &[ids], || {
+            let rows = self.weight.rows(ids);
+            rows.check()?;
+            // A narrow type may not hold the count.
+            let ids = if ids.dtype().size() < 4 { ids.astype(DType::I32) } else { ids.clone() };
+            let is_known = ids.greater_equal(0) & ids.less(self.weight.shape()[0]);
+            let is_known = (ids.ndim()..rows.ndim()).fold(is_known, |is_known, _| is_known.expand_dims(-1));
+            Ok(r#where(&is_known, rows, f64::NAN))
+        })
     }
 
     /// From `[.., width]` to a score for each id, `[.., count]`: the output layer of a model with tied weights.

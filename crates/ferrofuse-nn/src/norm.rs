@@ -1,8 +1,8 @@
 //! Normalisation layers.
 
-use ferrofuse::{Array, DType, ErrorKind, Result, Tree, fast, shape};
+use ferrofuse::{Array, DType, ErrorKind, Result, Tree, fast, shape, r#where};
 
-use crate::numbers::{attempt, in_full_precision, require, widened};
+use crate::numbers::{in_full_precision, require, widened};
 use crate::{Frozen, Module};
 
 /// Divides the last axis by its root mean square, and scales each channel.
@@ -96,8 +96,9 @@ impl GroupNorm {
     }
 
     /// Normalises `[batch, .., channels]`.
+    #[track_caller]
     pub fn forward(&self, x: &Array) -> Array {
-        attempt(&[x], || {
+        Array::op("GroupNorm::forward", &[x], || {
             self.affine.check(x)?;
             let (groups, channels) = (self.groups, x.dim(-1));
             let divides = groups > 0 && channels.is_multiple_of(groups);
@@ -141,14 +142,18 @@ impl BatchNorm {
     }
 
     /// Normalises `[batch, .., channels]` by the running statistics.
+    #[track_caller]
     pub fn forward(&self, x: &Array) -> Array {
-        attempt(&[x], || self.affine.check(x).map(|()| self.normalize(x, &self.running_mean, &self.running_var)))
+        Array::op("BatchNorm::forward", &[x], || {
+            self.affine.check(x).map(|()| self.normalize(x, &self.running_mean, &self.running_var))
+        })
     }
 
     /// Normalises `[batch, .., channels]` by its own statistics. Return those beside the loss, and track them.
+    #[track_caller]
     pub fn forward_training(&self, x: &Array) -> (Array, BatchStatistics) {
         let count = x.size() / x.dim(-1).max(1);
-        let rows = attempt(&[x], || {
+        let rows = Array::op("BatchNorm::forward_training", &[x], || {
             self.affine.check(x)?;
             require(count > 1, ErrorKind::Shape, || {
                 "a batch norm needs two or more values of each channel".to_owned()
@@ -156,14 +161,20 @@ impl BatchNorm {
             Ok(widened(x).reshape(shape![count, x.dim(-1)]))
         });
         let (mean, variance) = (rows.mean(0), rows.var(0));
-        let normalized = self.normalize(x, &mean, &variance);
+        let normalized = Array::op("BatchNorm::forward_training", &[x], || Ok(self.normalize(x, &mean, &variance)));
         (normalized, BatchStatistics { mean, variance: variance * (count as f64 / (count as f64 - 1.0)) })
     }
 
-    /// Moves the running statistics toward those of a batch.
+    /// Moves the running statistics toward those of a batch, unless those have failed or are not all finite.
+    #[track_caller]
     pub fn track(&mut self, batch: &BatchStatistics) {
-        for (running, seen) in [(&mut self.running_mean.0, &batch.mean), (&mut self.running_var.0, &batch.variance)] {
-            *running = &*running * (1.0 - self.momentum) + seen.stop_gradient().astype(DType::F32) * self.momentum;
+        if batch.mean.check().and(batch.variance.check()).is_err() {
+            return;
+        }
+        let [mean, variance] = [&batch.mean, &batch.variance].map(|seen| seen.stop_gradient().astype(DType::F32));
+        let is_finite = (mean.isfinite() & variance.isfinite()).all(..);
+        for (running, seen) in [(&mut self.running_mean.0, mean), (&mut self.running_var.0, variance)] {
+            *running = r#where(&is_finite, &*running * (1.0 - self.momentum) + seen * self.momentum, &*running);
         }
     }
 

@@ -18,7 +18,8 @@ pub(crate) fn require(holds: bool, kind: ErrorKind, message: impl FnOnce() -> St
     if holds { Ok(()) } else { Err(Error::new(kind, message())) }
 }
 
-/// What `build` makes of `inputs`, or a failed array if it or one of them fails.
-pub(crate) fn attempt(inputs: &[&Array], build: impl FnOnce() -> Result<Array>) -> Array {
-    inputs.iter().try_for_each(|input| input.check()).and_then(|()| build()).unwrap_or_else(Array::failed)
+/// The op `name`, which is `f` of one array [`in_full_precision`].
+#[track_caller]
+pub(crate) fn op_in_full_precision(name: &'static str, x: &Array, f: impl FnOnce(&Array) -> Array) -> Array {
+    Array::op(name, &[x], || Ok(in_full_precision(x, f)))
 }

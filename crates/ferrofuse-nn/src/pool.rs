@@ -3,7 +3,7 @@
 use ferrofuse::{Array, ErrorKind, Result, Slice};
 
 use crate::Module;
-use crate::numbers::{attempt, in_full_precision, require};
+use crate::numbers::{in_full_precision, require};
 
 /// The largest element or the mean of each window over `N` axes of `[batch, axes.., channels]`.
 ///
@@ -50,8 +50,9 @@ impl<const N: usize> Pool<N> {
     }
 
     /// From `[batch, axes.., channels]` to `[batch, windows.., channels]`.
+    #[track_caller]
     pub fn forward(&self, x: &Array) -> Array {
-        attempt(&[x], || {
+        Array::op("Pool::forward", &[x], || {
             self.check(x)?;
             let widths = [&[(0, 0)], &self.padding.map(|width| (width, width))[..], &[(0, 0)]].concat();
             let outside = if self.takes_max { f64::NEG_INFINITY } else { 0.0 };

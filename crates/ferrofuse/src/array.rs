@@ -77,7 +77,12 @@ impl Array {
     }
 
     /// The size of one axis; a negative one counts from the back. It is 0 if there is no such axis.
+    ///
+    /// For a failed array it is 1, so that a loop over the axis runs once and passes the error on.
     pub fn dim(&self, axis: impl Integer) -> usize {
+        if self.0.error.is_some() {
+            return 1;
+        }
         shape::axis(axis, self.ndim()).map_or(0, |axis| self.0.shape[axis])
     }
 

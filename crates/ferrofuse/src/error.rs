@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use ferrofuse_ir::BackendError;
 
+use crate::graph::Node;
+
 /// A result whose error is ferrofuse's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -58,6 +60,8 @@ struct Call {
     op: &'static str,
     operands: String,
     location: &'static Location<'static>,
+    /// When it failed, in the order in which nodes are made.
+    time: u64,
 }
 
 /// Returns an error of the given [`ErrorKind`] with a formatted message.
@@ -85,9 +89,14 @@ impl Error {
         Error(Arc::new(Details { kind, message: message.into(), call: None }))
     }
 
+    /// Whether an op failed with this before a time in the order in which nodes are made.
+    pub(crate) fn predates(&self, time: u64) -> bool {
+        self.0.call.as_ref().is_some_and(|call| call.time < time)
+    }
+
     /// The same error as that of a call to `op`. It replaces any inner call, which the caller never made.
     pub(crate) fn in_call(&self, op: &'static str, operands: String, location: &'static Location<'static>) -> Error {
-        let call = Some(Call { op, operands, location });
+        let call = Some(Call { op, operands, location, time: Node::next_id() });
         Error(Arc::new(Details { kind: self.0.kind, message: self.0.message.clone(), call }))
     }
 
@@ -114,7 +123,7 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(Call { op, operands, location }) = &self.0.call {
+        if let Some(Call { op, operands, location, .. }) = &self.0.call {
             write!(f, "{op}({operands}) at {location}: ")?;
         }
         f.write_str(&self.0.message)

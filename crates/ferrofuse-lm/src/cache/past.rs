@@ -31,6 +31,11 @@ impl Placement {
         Placement { batch: batch.clone(), offsets: &positions - entries * page_size, positions, is_real, pages }
     }
 
+    /// The tokens with 0 for padding, whose own ids may lie outside the vocabulary.
+    pub fn embeddable(&self, tokens: &Array) -> Array {
+        self.is_real.as_ref().map_or(tokens.clone(), |is_real| r#where(is_real, tokens, 0))
+    }
+
     /// Writes `[batch, heads, tokens, size]` into a pool of pages.
     fn write(&self, pool: &mut Array, new: &Array) {
         let per_token = |index: &Array| index.expand_dims(1).expand_dims(3);

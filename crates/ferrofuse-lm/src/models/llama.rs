@@ -71,7 +71,7 @@ impl Decoder {
     /// The hidden states of the next tokens of the sequences in `batch`, which it adds to the cache.
     pub fn forward_cached(&self, tokens: &Array, batch: &Batch, cache: &mut Cache) -> Array {
         let placement = Placement::new(tokens, batch, cache.size().page_size);
-        self.run(tokens, cache.pasts(&placement))
+        self.run(&placement.embeddable(tokens), cache.pasts(&placement))
     }
 
     /// From hidden states `[.., width]` to a score for each token of the vocabulary.

@@ -3,7 +3,7 @@
 use ferrofuse::{Array, DType, ErrorKind, Result, checkpoint, custom_vjp, promote_types, s, shape, vjp, r#where};
 
 use super::Reduction;
-use crate::numbers::{attempt, require, widened};
+use crate::numbers::{require, widened};
 
 /// How many logits [`cross_entropy_in_chunks`] makes at a time unless it is told otherwise.
 const LOGITS_AT_ONCE: usize = 1 << 26;
@@ -75,6 +75,8 @@ impl CrossEntropyOptions {
         if let Some(mask) = &self.mask {
             weights *= mask.broadcast_to(targets.shape());
         }
+        // A target beyond the classes spoils the gradient as it does the loss, so that no optimizer takes the step.
+        let weights = r#where(&(losses.isnan() & weights.not_equal(0)), f64::NAN, weights);
         let (losses, total) = (r#where(&weights.equal(0), 0, losses) * &weights, weights.sum(..));
         match self.reduction {
             Reduction::Mean => losses.sum(..) / r#where(&total.equal(0), 1, total),
@@ -86,7 +88,7 @@ impl CrossEntropyOptions {
 
 /// The cross-entropy of `logits`, `[.., classes]`, with integer `targets`, `[..]`.
 ///
-/// A negative target is not counted. One beyond the classes gives NaN, unless it is masked.
+/// A negative target is not counted. One beyond the classes gives NaN in the loss and its gradient, unless it is masked.
 ///
 /// ```
 /// # use ferrofuse::{Array, DType};
@@ -95,8 +97,9 @@ impl CrossEntropyOptions {
 /// assert!((loss.item::<f32>()? - 4f32.ln()).abs() < 1e-6);
 /// # Ok::<(), ferrofuse::Error>(())
 /// ```
+#[track_caller]
 pub fn cross_entropy(logits: &Array, targets: &Array, options: &CrossEntropyOptions) -> Array {
-    attempt(&[logits, targets], || {
+    Array::op("cross_entropy", &[logits, targets], || {
         options.check(logits, targets)?;
         Ok(options.reduce(&options.each(logits, targets), targets))
     })
@@ -106,18 +109,22 @@ pub fn cross_entropy(logits: &Array, targets: &Array, options: &CrossEntropyOpti
 ///
 /// `head` takes `[rows, width]` to `[rows, classes]`, each row by itself. The gradient of `hidden` is finished while a
 /// chunk's logits are there, so a frozen head runs once. One that is trained runs a second time for its own gradient.
+#[track_caller]
 pub fn cross_entropy_in_chunks(
     head: impl Fn(&Array) -> Array,
     hidden: &Array,
     targets: &Array,
     options: &CrossEntropyOptions,
 ) -> Array {
-    attempt(&[hidden, targets], || {
+    let rows = Array::op("cross_entropy_in_chunks", &[hidden, targets], || {
         options.check(hidden, targets)?;
+        Ok(hidden.reshape(shape![targets.size(), hidden.dim(-1)]))
+    });
+    // This is the caller's code, so an error in it keeps its own line.
+    let sample = head(&rows.slice(s![..1]));
+    Array::op("cross_entropy_in_chunks", &[hidden, targets], || {
+        rows.check().and(sample.check())?;
         let (count, flat) = (targets.size(), targets.flatten());
-        let rows = hidden.reshape(shape![count, hidden.dim(-1)]);
-        let sample = head(&rows.slice(s![..1]));
-        sample.check()?;
         let size = options.chunk_rows.unwrap_or(1 << (LOGITS_AT_ONCE / sample.dim(-1).max(1)).max(1).ilog2());
         let mut losses = rows.device().scope(|| Array::zeros(&[count], widened(&sample).dtype()));
         for start in (0..count).step_by(size) {

@@ -3,7 +3,7 @@
 use ferrofuse::{Array, Arrays, DType, ErrorKind, Operand, Tree, r#where};
 
 use crate::Module;
-use crate::numbers::{attempt, in_full_precision, require, widened};
+use crate::numbers::{in_full_precision, require, widened};
 
 /// The length of all elements of a tree as one vector, in at least `f32`.
 pub fn global_norm(arrays: &impl Arrays) -> Array {
@@ -12,9 +12,10 @@ pub fn global_norm(arrays: &impl Arrays) -> Array {
 }
 
 /// The gradients, scaled down if their [`global_norm`] is above `max_norm`, and that norm from before.
+#[track_caller]
 pub fn clip_grad_norm<T: Tree + Clone>(gradients: &T, max_norm: f64) -> (T, Array) {
     let norm = global_norm(gradients);
-    let factor = attempt(&[], || {
+    let factor = Array::op("clip_grad_norm", &[&norm], || {
         require(max_norm > 0.0, ErrorKind::Value, || format!("gradients cannot be clipped to a norm of {max_norm}"))?;
         Ok((max_norm / (&norm + 1e-6)).minimum(1))
     });
@@ -37,10 +38,12 @@ impl<M: Module + Clone> Accumulator<M> {
     }
 
     /// Adds the gradients of a mean loss over `weight` items: the examples or the counted tokens of their batch.
+    #[track_caller]
     pub fn add(&mut self, gradients: &M, weight: impl Operand) {
         let mut terms = gradients.arrays().into_iter();
         let fits = terms.clone().map(Array::shape).eq(self.sums.arrays().into_iter().map(Array::shape));
-        self.weight = attempt(terms.as_slice(), || {
+        self.weight = Array::op("Accumulator::add", &[], || {
+            terms.clone().try_for_each(Array::check)?;
             require(fits, ErrorKind::Shape, || "the gradients are unlike the parameters".to_owned())?;
             Ok(&self.weight + &weight)
         });

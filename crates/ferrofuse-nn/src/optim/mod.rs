@@ -23,7 +23,7 @@ mod schedule;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ferrofuse::{Array, DType, Device, Error, ErrorKind, Result, Tree, value_and_grad};
+use ferrofuse::{Array, Arrays, DType, Device, Error, ErrorKind, Result, Tree, value_and_grad, r#where};
 
 pub use self::gradients::{Accumulator, clip_grad_norm, global_norm};
 pub use self::rules::{Adam, AdamW, Progress, Rule, Sgd};
@@ -35,7 +35,8 @@ use crate::{Module, Parameters};
 /// Moves the [trainable](Module::trainable) parameters of a module by a [`Rule`].
 ///
 /// It is a module itself: [`save`](Module::save) and [`load`](Module::load) it with the model to go on exactly. For a
-/// parameter of a half type it keeps the `f32` value and rounds from that, so that small steps are not lost.
+/// parameter of a half type it keeps the `f32` value and rounds from that, so that small steps are not lost. Where
+/// something else has changed the parameter since, the next step starts from the parameter.
 #[derive(Clone, Debug, Module)]
 pub struct Optimizer {
     #[module(setting)]
@@ -56,7 +57,7 @@ struct Slot {
 }
 
 impl Optimizer {
-    /// An optimizer for `model` with the values that it has now. The learning rate is a number or a [`Schedule`].
+    /// An optimizer for the parameters of `model`. The learning rate is a number or a [`Schedule`].
     pub fn new(rule: impl Rule, learning_rate: impl Into<Schedule>, model: &impl Module) -> Optimizer {
         let slot = |parameter: Array| {
             let wide = widened(&parameter);
@@ -76,7 +77,7 @@ impl Optimizer {
         Optimizer { max_norm: Some(max_norm), ..self }
     }
 
-    /// The number of updates so far, an `i32`.
+    /// The number of updates so far, an `i32`. Those that were skipped do not count.
     pub fn steps(&self) -> &Array {
         &self.steps
     }
@@ -89,39 +90,84 @@ impl Optimizer {
     /// Updates `model` by the gradient of `loss`, and returns the loss from before.
     ///
     /// That may be a tree whose first array is the loss. If anything fails, so does the result, and nothing changes.
+    /// Nor does anything change if the loss or the gradients' [`global_norm`] is not finite; the loss is then NaN.
     #[track_caller]
     pub fn step<M: Module + Clone, O: Tree + Clone>(&mut self, model: &mut M, loss: impl Fn(&M) -> O) -> O {
-        let (value, gradients) = value_and_grad(|chosen: &Parameters| loss(&model.with(chosen)))(&model.trainable());
-        match self.update(model, &gradients) {
-            Ok(()) => value,
-            Err(error) => value.map_arrays(|_| Array::failed(error.clone())),
+        let (mut value, gradients) =
+            value_and_grad(|chosen: &Parameters| loss(&model.with(chosen)))(&model.trainable());
+        let loss = value.arrays().first().map(|&loss| loss.clone());
+        let is_taken = Array::op("Optimizer::step", &[], || self.update_if_finite(model, &gradients, loss.as_ref()));
+        if is_taken.check().is_err() {
+            return value.map_arrays(|_| is_taken.clone());
         }
+        let mut shown = loss.map(|loss| r#where(&is_taken.to(loss.device()), loss, f64::NAN));
+        value.visit_mut(&mut |array| {
+            if let Some(shown) = shown.take() {
+                *array = shown;
+            }
+        });
+        value
     }
 
     /// Updates `model` by `gradients`, which have the names of its parameters. After an error nothing has changed.
     ///
+    /// If their [`global_norm`] is not finite, the update is skipped, as [`Optimizer::steps`] shows.
+    ///
     /// Like any op this is lazy: outside a compiled step, evaluate the model and the optimizer after each update.
+    #[track_caller]
     pub fn update(&mut self, model: &mut impl Module, gradients: &impl Module) -> Result<()> {
+        Array::op("Optimizer::update", &[], || self.update_if_finite(model, gradients, None)).check()
+    }
+
+    /// Gives a bool that says whether the update is taken. The device decides that, so a compiled step can skip too.
+    fn update_if_finite(
+        &mut self,
+        model: &mut impl Module,
+        gradients: &impl Module,
+        loss: Option<&Array>,
+    ) -> Result<Array> {
         self.rule.check().and(self.schedule.check())?;
         let mut parameters = model.trainable();
         let known = parameters.keys().eq(self.state.keys());
         require(known, ErrorKind::Value, || "the optimizer was made for a module with other parameters".to_owned())?;
-        let mut gradients = matching(&parameters, gradients)?;
-        if let Some(max_norm) = self.max_norm {
-            gradients = clip_grad_norm(&gradients, max_norm).0;
+        let gradients = matching(&parameters, gradients)?;
+        let (gradients, norm) = match self.max_norm {
+            Some(max_norm) => clip_grad_norm(&gradients, max_norm),
+            None => (gradients.clone(), global_norm(&gradients)),
+        };
+        let mut is_taken = norm.isfinite().to(self.steps.device());
+        if let Some(loss) = loss {
+            is_taken &= loss.isfinite().all(..).to(self.steps.device());
         }
-        let (steps, mut state) = (&self.steps + 1, self.state.clone());
-        let progress = Progress { learning_rate: self.learning_rate(), step: steps.astype(DType::F32) };
-        for ((parameter, slot), gradient) in parameters.values_mut().zip(state.values_mut()).zip(&gradients) {
-            let exact = slot.master.as_mut().unwrap_or(parameter);
-            *exact = self.rule.apply(exact, gradient, &mut slot.moments, &progress);
-            if let Some(master) = &slot.master {
-                *parameter = master.clone();
+        is_taken.check()?;
+
+        let progress = Progress { learning_rate: self.learning_rate(), step: (&self.steps + 1).astype(DType::F32) };
+        let mut state = self.state.clone();
+        for (((name, parameter), slot), gradient) in parameters.iter_mut().zip(state.values_mut()).zip(&gradients) {
+            slot.arrays().into_iter().try_for_each(|kept| check_fit(name, kept, parameter))?;
+            let mut moments = slot.moments.clone();
+            let next = self.rule.apply(&slot.exact(parameter), gradient, &mut moments, &progress);
+            for (kept, moment) in slot.moments.iter_mut().zip(moments) {
+                *kept = r#where(&is_taken, moment, &*kept);
             }
+            if let Some(master) = &mut slot.master {
+                *master = r#where(&is_taken, &next, &*master);
+            }
+            *parameter = r#where(&is_taken, next.astype(parameter.dtype()), &*parameter);
         }
         model.update(&parameters)?;
-        (self.steps, self.state) = (steps, state);
-        Ok(())
+        (self.steps, self.state) = (&self.steps + is_taken.astype(DType::I32), state);
+        Ok(is_taken)
+    }
+}
+
+impl Slot {
+    /// The parameter in at least `f32`: the master copy, wherever that still rounds to it.
+    fn exact(&self, parameter: &Array) -> Array {
+        match &self.master {
+            Some(master) => r#where(&master.astype(parameter.dtype()).equal(parameter), master, widened(parameter)),
+            None => widened(parameter),
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Tests of the modules.
 
+mod errors;
 mod layers;
 mod module;
 mod pytorch;

@@ -6,7 +6,7 @@ use ferrofuse::{
 };
 use ferrofuse_nn::losses::{CrossEntropyOptions, Reduction, cross_entropy, cross_entropy_in_chunks, mse};
 use ferrofuse_nn::optim::{Accumulator, Adam, AdamW, Optimizer, Sgd};
-use ferrofuse_nn::{Dropout, Frozen, GroupNorm, Init, Linear, Module, Parameters, Pool, Weight};
+use ferrofuse_nn::{BatchNorm, Dropout, Frozen, GroupNorm, Init, Linear, Module, Parameters, Pool, Weight};
 
 use crate::pytorch::{Network, assert_near, loss, network, recorded};
 
@@ -163,6 +163,80 @@ fn a_failed_step_changes_nothing() {
     let wrong = Parameters::from([("0.bias".into(), normal(0, &[5])), ("1.bias".into(), normal(0, &[5]))]);
     assert!(model.update(&wrong).unwrap_err().message().contains("`1.bias` has the shape [3]"));
     assert_eq!(bytes(&(&optimizer, &model)), before);
+}
+
+#[test]
+fn a_step_starts_from_weights_that_changed_after_the_optimizer_was_made() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let filled = |values: [f32; 2]| Array::from(values).astype(DType::BF16);
+    filled([3.0, -2.0]).save(file.path()).unwrap();
+    let step = compile_stateful(|(optimizer, weight): &mut (Optimizer, Array), (): &()| {
+        optimizer.step(weight, |weight| weight.sum(..))
+    });
+    let stepped = |state: &mut (Optimizer, Array)| {
+        eval(&step.call(state, &())).unwrap();
+        state.1.astype(F32).to_vec::<f32>().unwrap()
+    };
+    let mut state = (Optimizer::new(Sgd::new(), 0.5, &filled([0.0; 2])), filled([0.0; 2]));
+    state.1.load(file.path()).unwrap();
+    assert_eq!(stepped(&mut state), [2.5, -2.5]);
+    // So does one after a part has been set in the middle of training.
+    state.1 = state.1.slice_update(s![0], 8);
+    assert_eq!(stepped(&mut state), [7.5, -3.0]);
+}
+
+#[test]
+fn a_step_that_is_not_finite_shows_in_the_loss_and_changes_nothing() {
+    type Loss = fn(&Array, &Array) -> Array;
+    let (labels, zero) = (Array::from([0, 7]), Array::scalar(0.0f32));
+    let cases: [(Loss, Array, Array); 4] = [
+        (|y, labels| cross_entropy(y, labels, &CrossEntropyOptions::new()), Array::from([0, 2]), labels),
+        // A finite loss with an infinite gradient, a gradient whose square overflows, and an infinite loss alone.
+        (|y, at| (y - y.stop_gradient() + at).sqrt().sum(..), &zero + 1, zero.clone()),
+        (|y, factor| (y * factor).sum(..), &zero + 1, &zero + 1e30),
+        (|y, shift| y.sum(..) + shift, zero.clone(), &zero + f64::INFINITY),
+    ];
+    for (number, (loss, good, bad)) in cases.into_iter().enumerate() {
+        for (dtype, clips, compiles) in [(F32, false, true), (DType::BF16, true, true), (DType::BF16, false, false)] {
+            let (model, x) = (Linear::random(&random::key(0), 4, 3, true, dtype), normal(1, &[2, 4]).astype(dtype));
+            let optimizer = Optimizer::new(AdamW::new(), 0.1, &model);
+            let mut state = (if clips { optimizer.clip_norm(1.0) } else { optimizer }, model);
+            let plain = |(optimizer, model): &mut (Optimizer, Linear), input: &Array| {
+                optimizer.step(model, |model| loss(&model.forward(&x).astype(F32), input))
+            };
+            let compiled = compile_stateful(plain);
+            let step = |state: &mut _, input| if compiles { compiled.call(state, input) } else { plain(state, input) };
+            assert!(step(&mut state, &good).item::<f32>().unwrap().is_finite());
+            let before = bytes(&state);
+            assert!(step(&mut state, &bad).item::<f32>().unwrap().is_nan(), "case {number}");
+            assert_eq!(bytes(&state), before, "case {number}");
+            assert!(step(&mut state, &good).item::<f32>().unwrap().is_finite());
+            assert_eq!(state.0.steps().item::<i32>().unwrap(), 2);
+        }
+    }
+}
+
+#[test]
+fn an_accumulated_update_with_a_wrong_label_is_skipped() {
+    let (mut model, x) = (Linear::random(&random::key(0), 4, 3, true, F32), normal(1, &[2, 4]));
+    let (mut optimizer, mut sum) = (Optimizer::new(Adam::new(), 0.1, &model), Accumulator::new(&model));
+    let masked = CrossEntropyOptions::new().mask(&Array::from([true, false]));
+    for (options, steps) in [(CrossEntropyOptions::new(), 0), (masked, 1)] {
+        let before = bytes(&model);
+        sum.add(&grad(|model: &Linear| cross_entropy(&model.forward(&x), &Array::from([0, 7]), &options))(&model), 2);
+        optimizer.update(&mut model, &sum.take()).unwrap();
+        assert_eq!((optimizer.steps().item::<i32>().unwrap(), bytes(&model) == before), (steps, steps == 0));
+    }
+}
+
+#[test]
+fn a_bad_batch_leaves_running_statistics_alone() {
+    let mut norm = BatchNorm::new(2, 1e-5, 0.5, F32);
+    let before = bytes(&norm);
+    for batch in [Array::from([[1.0, 2.0], [f32::NAN, 4.0]]), normal(0, &[2, 3])] {
+        norm.track(&norm.forward_training(&batch).1);
+        assert_eq!(bytes(&norm), before);
+    }
 }
 
 #[test]

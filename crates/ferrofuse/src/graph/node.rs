@@ -56,10 +56,11 @@ pub(crate) struct Recipe {
     pub inputs: Inputs,
 }
 
+static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+
 impl Node {
     pub fn next_id() -> u64 {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        NEXT.fetch_add(1, Ordering::Relaxed)
+        NEXT_ID.fetch_add(1, Ordering::Relaxed)
     }
 
     #[inline]
@@ -115,12 +116,23 @@ impl Drop for Node {
 }
 
 impl Array {
-    /// Runs the body of a public op, with the inputs' device as the current one.
+    /// Runs the body of an op, a layer or a loss, with the first input's device as the current one.
     ///
-    /// A failed input comes back as it is. Any other failure, in `build` or in an op that it calls, is reported as this
-    /// op's, at the caller's line.
+    /// An input that has failed comes back as it is, and any other array that had failed before keeps its error. A
+    /// failure in `build`, or in an op that it calls, is reported as this op's, at the caller's line.
+    ///
+    /// ```
+    /// # use ferrofuse::{Array, DType};
+    /// #[track_caller]
+    /// fn gram(x: &Array, y: &Array) -> Array {
+    ///     Array::op("gram", &[x, y], || Ok(x.matmul(&y.t())))
+    /// }
+    ///
+    /// let error = gram(&Array::ones(&[2, 3], DType::F32), &Array::ones(&[2, 4], DType::F32)).check().unwrap_err();
+    /// assert_eq!((error.op(), error.location().unwrap().line()), (Some("gram"), line!() - 1));
+    /// ```
     #[track_caller]
-    pub(crate) fn op(name: &'static str, inputs: &[&Array], build: impl FnOnce() -> Result<Array>) -> Array {
+    pub fn op(name: &'static str, inputs: &[&Array], build: impl FnOnce() -> Result<Array>) -> Array {
         let [array] = Array::ops(name, inputs, || build().map(|array| [array]));
         array
     }
@@ -136,10 +148,15 @@ impl Array {
             return std::array::from_fn(|_| failed.clone());
         }
         let _scope = inputs.first().map(|input| input.0.device.stream_in_use().enter());
+        let began = NEXT_ID.load(Ordering::Relaxed);
         let built = build().and_then(|arrays| arrays.iter().try_for_each(Array::check).map(|()| arrays));
         let location = Location::caller();
         built.unwrap_or_else(|error| {
-            let failed = Array::failed_call(&error, name, inputs, location);
+            let failed = if error.predates(began) {
+                Array::failed(error)
+            } else {
+                Array::failed_call(&error, name, inputs, location)
+            };
             std::array::from_fn(|_| failed.clone())
         })
     }

@@ -1,6 +1,6 @@
 //! Errors travel with the value and name the op, its operands and the caller's line.
 
-use ferrofuse::{Array, DType, ErrorKind, eval, fast, s, shape};
+use ferrofuse::{Array, DType, ErrorKind, concatenate, eval, fast, s, shape, stack};
 
 fn matrix() -> Array {
     Array::zeros(&[2, 3], DType::F32)
@@ -18,7 +18,26 @@ fn the_first_error_wins_and_names_its_call() {
             "{text}"
         );
     }
-    assert_eq!((bad.dim(0), bad.ndim()), (0, 0));
+    assert_eq!((bad.dim(0), bad.ndim()), (1, 0));
+}
+
+#[test]
+fn a_loop_over_a_failed_array_passes_its_error_on() {
+    let (bad, line) = (matrix().matmul(&matrix()), line!());
+    let rows: Vec<Array> = (0..bad.dim(0)).map(|row| bad.slice(s![row])).collect();
+    let last = bad.slice(s![.., bad.dim(-1) - 1]);
+    let total = rows.iter().fold(Array::zeros(&[3], DType::F32), |total, row| total + row);
+    for result in [stack(&rows, 0), concatenate(&rows, 0), last, total] {
+        let error = result.check().unwrap_err();
+        assert_eq!((error.op(), error.location().map(|at| at.line())), (Some("matmul"), Some(line)));
+    }
+}
+
+#[test]
+fn an_op_of_ones_own_does_not_claim_an_earlier_error() {
+    let (weight, line) = (matrix().reshape(&[7]), line!());
+    let error = Array::op("layer", &[&matrix()], || Ok(matrix() * &weight)).check().unwrap_err();
+    assert_eq!((error.op(), error.location().map(|at| at.line())), (Some("reshape"), Some(line)));
 }
 
 #[test]
