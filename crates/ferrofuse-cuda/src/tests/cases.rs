@@ -150,6 +150,20 @@ pub fn matvecs() -> Vec<Case> {
     cases
 }
 
+/// Products in `f32` that are deep enough to be taken in parts, in each way that they can run.
+pub fn deep_products() -> Vec<Case> {
+    let (dense, transposed) = (Layout::contiguous, |rows, columns| Layout::contiguous(&[columns, rows]).select([1, 0]));
+    vec![
+        matmul_case(F32, &dense(&[2, 40_000]), &transposed(40_000, 3), false),
+        matmul_case(F32, &dense(&[40, 3072]), &transposed(3072, 9), false),
+        matmul_case(F32, &transposed(5, 2100), &dense(&[2100, 70]), false),
+        matmul_case(F32, &dense(&[3, 4, 1500]), &dense(&[3, 1500, 6]), false),
+        matmul_case(F32, &dense(&[2, 9, 1500]), &dense(&[3, 1500, 6]), true),
+        matmul_case(F32, &dense(&[2, 1, 40_001]), &dense(&[3, 2, 40_001]).select([0, 2, 1]), true),
+        matmul_case(F32, &dense(&[2, 1, 40_000]), &dense(&[3, 2, 40_000]).select([0, 2, 1]), true),
+    ]
+}
+
 /// Sorts with several rounds of merging, a scatter whose lines share their indices, a batch with too many strides,
 /// and many rows that choose among few matrices.
 pub fn others() -> Vec<Case> {

@@ -39,6 +39,12 @@ fn large_matvecs() {
 
 #[test]
 #[ignore = "needs a CUDA device"]
+fn deep_products() {
+    check(&*open(), &cases::deep_products());
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
 fn large_sorts_and_batches() {
     check(&*open(), &cases::others());
 }
@@ -95,7 +101,10 @@ fn lengths_offsets_and_scalars_stay_out_of_the_source() {
 
 /// The kernels of the suite and of our own cases, but for those whose modules compile their own.
 fn suite() -> Vec<(String, Kernel)> {
-    let own = [cases::bodies(), cases::matvecs(), cases::others()].into_iter().flatten().map(|case: Case| case.kernel);
+    let own = [cases::bodies(), cases::matvecs(), cases::deep_products(), cases::others()]
+        .into_iter()
+        .flatten()
+        .map(|case: Case| case.kernel);
     let mut all: Vec<_> = conformance::kernels(&kernels::capabilities(String::new(), 1 << 36, &Target::typical(90)));
     all.extend(own);
     all.retain(|kernel| !matches!(kernel.anchor, Anchor::Attention(_) | Anchor::DeltaRule(_)));

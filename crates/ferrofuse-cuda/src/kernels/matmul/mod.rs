@@ -1,10 +1,11 @@
 //! Plans a [`Matmul`]: as calls of cuBLASLt where it takes the operands, and else as a launch of our own.
 
 mod own;
+mod parts;
 
 use ferrofuse_ir::{DType, Matmul, Param, Tensor};
 
-use crate::plan::{Gemm, Operand, Place, Step, Target};
+use crate::plan::{Gemm, Operand, Place, Plan, Step, Target};
 
 /// The most calls of cuBLASLt for a batch that one stride does not describe.
 const MOST_CALLS: usize = 64;
@@ -34,8 +35,17 @@ struct Axis {
 
 const SINGLE: Axis = Axis { size: 1, left: 0, right: 0 };
 
-/// With `library` false, cuBLASLt has turned the product down.
-pub fn steps(op: &Matmul, params: &[Param], target: &Target, library: bool) -> Vec<Step> {
+/// Appends the launches of a product. With `library` false, cuBLASLt has turned it down.
+pub fn append(plan: &mut Plan, op: &Matmul, params: &mut Vec<Param>, target: &Target, library: bool) {
+    let ([_, depth], _) = matrix(&op.lhs);
+    if params[op.out].dtype == DType::F32 && depth > parts::PART && op.routing.is_none() {
+        parts::append(plan, op, params, target, library);
+    } else {
+        plan.steps.extend(steps(op, params, target, library));
+    }
+}
+
+fn steps(op: &Matmul, params: &[Param], target: &Target, library: bool) -> Vec<Step> {
     let product = Product::new(op, params[op.out].dtype);
     let known_type = product.dtype != DType::BF16 || target.arch >= 80;
     (library && known_type && op.routing.is_none())

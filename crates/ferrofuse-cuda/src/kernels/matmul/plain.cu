@@ -2,6 +2,9 @@
 
 constexpr int THREADS = 256, SIDE = 64, SLICE = 16;
 
+// After this many terms a running sum moves into an f64, so that its rounding errors do not add up.
+constexpr int TERMS = 512;
+
 // Copies SLICE steps along k of SIDE rows or columns, with neighbouring threads on neighbouring elements.
 DEVICE void load_slice(f32 (&to)[SLICE][SIDE + 4], const T* from, i64 lines, i64 line_step, i64 depth, i64 depth_step) {
     UNROLL for (int n = 0; n < SIDE * SLICE / THREADS; n++) {
@@ -22,6 +25,7 @@ KERNEL(THREADS) multiply_squares(const __grid_constant__ Product p) {
     const int row = threadIdx.x / 16 * 4, column = threadIdx.x % 16 * 4;
     const T *lhs = at.lhs + top * p.lhs_steps[0], *rhs = at.rhs + start * p.rhs_steps[1];
     f32 sums[4][4] = {};
+    f64 totals[4][4] = {};
     for (i64 k = 0; k < p.k; k += SLICE) {
         load_slice(left, lhs + k * p.lhs_steps[1], p.m - top, p.lhs_steps[0], p.k - k, p.lhs_steps[1]);
         load_slice(right, rhs + k * p.rhs_steps[0], p.n - start, p.rhs_steps[1], p.k - k, p.rhs_steps[0]);
@@ -31,10 +35,12 @@ KERNEL(THREADS) multiply_squares(const __grid_constant__ Product p) {
             UNROLL for (int n = 0; n < 16; n++) sums[n / 4][n % 4] = fmaf(a.at[n / 4], b.at[n % 4], sums[n / 4][n % 4]);
         }
         __syncthreads();
+        if ((k + SLICE) % TERMS != 0) continue;
+        UNROLL for (int n = 0; n < 16; n++) totals[n / 4][n % 4] += sums[n / 4][n % 4], sums[n / 4][n % 4] = 0;
     }
     UNROLL for (int n = 0; n < 16; n++) {
         const i64 y = top + row + n / 4, x = start + column + n % 4;
-        if (y < p.m && x < p.n) at.out[y * p.n + x] = narrow<T>(sums[n / 4][n % 4]);
+        if (y < p.m && x < p.n) at.out[y * p.n + x] = narrow<T>(totals[n / 4][n % 4] + sums[n / 4][n % 4]);
     }
 }
 
@@ -47,11 +53,16 @@ KERNEL(THREADS) multiply_thin(const __grid_constant__ Product p) {
     if (column >= p.n) return;
     const Matrices at = matrices(p, blockIdx.x / (p.m * across));
     const T *lhs = at.lhs + row * p.lhs_steps[0], *rhs = at.rhs + column * p.rhs_steps[1];
-    f32 sum = 0;
-    _Pragma("unroll 4") for (i64 k = threadIdx.x % 32 * VECTOR; k < p.k; k += 32 * VECTOR) {
-        const Pack<T, VECTOR> a = load<VECTOR>(lhs + k), b = load<VECTOR>(rhs + k);
-        UNROLL for (int n = 0; n < VECTOR; n++) sum = fmaf(widen(a.at[n]), widen(b.at[n]), sum);
+    f64 total = 0;
+    for (i64 start = 0; start < p.k; start += 32 * TERMS) {
+        const i64 end = min(start + 32 * TERMS, p.k);
+        f32 part = 0;
+        _Pragma("unroll 4") for (i64 k = start + threadIdx.x % 32 * VECTOR; k < end; k += 32 * VECTOR) {
+            const Pack<T, VECTOR> a = load<VECTOR>(lhs + k), b = load<VECTOR>(rhs + k);
+            UNROLL for (int n = 0; n < VECTOR; n++) part = fmaf(widen(a.at[n]), widen(b.at[n]), part);
+        }
+        total += part;
     }
-    sum = lanes_sum(sum);
+    const f32 sum = lanes_sum((f32)total);
     if (threadIdx.x % 32 == 0) at.out[row * p.n + column] = narrow<T>(sum);
 }

@@ -44,7 +44,7 @@ template <class T> DEVICE void accumulate(float2& sums, Weights weights, Weights
 }
 
 DEVICE void multiply(const Args& a, const Rows& rows, const Source* sources, int slots, f32* sums) {
-    float2 running[ROWS] = {};
+    Total totals[ROWS] = {};
     const auto fetch = [&](Batch& batch, int index) {
         const Step step(index, slots);
         if (!step.live) return;
@@ -54,15 +54,17 @@ DEVICE void multiply(const Args& a, const Rows& rows, const Source* sources, int
     const auto begin = [&](auto fetch_first) { prepare_input(a, fetch_first); };
     const auto use = [&](const Batch& batch, int index) {
         const Step step(index, slots);
+        float2 running[ROWS] = {};
         EACH(ROWS, LOADS) {
             const Weights* inputs = (const Weights*)input_row(a, rows.row(i == 0 ? 0 : min(i, rows.count - 1))) + step.first_vector;
             accumulate<T>(running[i], batch.weights[e], step.has(e) ? inputs[e * LANES] : Weights{});
         }
+        EACH(1, ROWS) totals[e] += running[e].x + running[e].y;
         if (index % ROUNDS < ROUNDS - 1) return;
         EACH(1, ROWS) {
-            const f32 sum = lanes_sum<LANES>(running[e].x + running[e].y);
+            const f32 sum = lanes_sum<LANES>(totals[e]);
             if (step.live && threadIdx.x % LANES == 0) sums[(step.segment * ROWS + e) * slots + step.slot] = sum;
-            running[e] = {};
+            totals[e] = 0;
         }
     };
     pipeline<Batch>((slots * SEGMENTS + TEAMS - 1) / TEAMS * ROUNDS, fetch, begin, use);

@@ -46,7 +46,7 @@ pub fn plan(op: &Product, params: &[Param], target: &Target, library: bool) -> R
             if let Some(packing) = &weight.packing {
                 return Err(packing.unsupported());
             }
-            plan.steps.extend(matmul::steps(&op.matmul(weight), &params, target, library));
+            matmul::append(&mut plan, &op.matmul(weight), &mut params, target, library);
         }
         body::append_all(&mut plan, &op.epilogues, &params, target);
     }

@@ -3,6 +3,13 @@
 // A block takes some points of one epilogue. Each column that they load is a slot: first one for each point's first
 // load, then one for each point's second, and so on. Each load's slots are padded to the epilogue's UNIT.
 
+// What a thread adds the steps of a sum in. The rounding errors of a very long one would add up in f32.
+#if DEPTH > 32768
+typedef f64 Total;
+#else
+typedef f32 Total;
+#endif
+
 // Calls `work` with the block's epilogue, its first point and its number of points.
 template <int INDEX = 0, class Work> DEVICE void with_share(const Args& a, int block, Work work) {
     const Epilogue<INDEX> epilogue{a};

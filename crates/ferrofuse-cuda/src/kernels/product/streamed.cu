@@ -74,7 +74,7 @@ template <class F> struct Sums {
 #else
 // The same on the ordinary arithmetic units, for f32 and for bf16 on sm_75.
 template <class F> struct Sums {
-    f32 totals[2][ROWS] = {};
+    Total totals[2][ROWS] = {};
     const T* inputs[ROWS];
     int first;
 

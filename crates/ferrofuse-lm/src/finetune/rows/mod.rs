@@ -114,7 +114,7 @@ impl<'a> RowReader<'a> {
             // Token ids were made from the text beside them.
             Some(_) if form == Part::Ids => false,
             Some(part @ (Part::System | Part::Tools | Part::Variables)) => !fields.is_named(part) || form == Part::Text,
-            Some(Part::Input) => !(is_chosen && form != Part::Completion) && !row.is_repeated_by(field),
+            Some(Part::Input) => (!is_chosen || form == Part::Completion) && !row.is_repeated_by(field),
             // Beside a conversation or a text, this is who wrote it.
             Some(Part::Prompt) if field.key == "user" => false,
             Some(_) => !is_chosen && !row.is_repeated_by(field),
