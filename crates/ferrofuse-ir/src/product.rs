@@ -2,6 +2,9 @@
 
 use crate::{Access, Body, DType, Expr, Layout, Packing, ParamId, Store, Tensor};
 
+/// The most experts of a token whose sum is unrolled.
+const MOST_SUMMED: usize = 16;
+
 /// Products of one input with one or more weights, fused with the work before and after them.
 ///
 /// It means: run the prologue, then every product, then every epilogue. A back end may do just that, with scratch
@@ -136,6 +139,30 @@ impl Product {
             fused.epilogues.push(copy);
         }
         (fused, reducing)
+    }
+
+    /// If all that a routed product does with its result is to sum it over the experts of each token: that epilogue as
+    /// a pointwise one whose first axis runs over the tokens, and the number of experts.
+    pub fn unrolled_sum(&self) -> Option<(Body, usize)> {
+        let ([weight], [body]) = (&self.weights[..], &self.epilogues[..]) else { return None };
+        let (outer, &[fan]) = body.split_dims() else { return None };
+        let mut loads = body.loads().filter(|load| load.param == weight.result);
+        let (Some(load), None) = (loads.next(), loads.next()) else { return None };
+
+        let (width, tokens, taken) = (weight.width() as i64, self.rows() / fan, load.at.over(&body.dims));
+        let token_axes = usize::from(tokens > 1);
+        let runs_over_tokens = tokens == 1 || taken.axes().next() == Some((tokens, fan as i64 * width));
+        let runs_over_experts = self.rows().is_multiple_of(fan) && taken.strides[outer.len()] == width;
+        if !(fan <= MOST_SUMMED && outer.len() > token_axes && runs_over_tokens && runs_over_experts) {
+            return None;
+        }
+        let (low, high) = taken.select(token_axes..outer.len()).span();
+        let mut unrolled = body.with_rows_unrolled();
+        if tokens == 1 {
+            unrolled.dims.insert(0, 1);
+            unrolled.affines_mut().for_each(|at| at.strides.insert(0, 0));
+        }
+        (low >= 0 && high < width).then_some((unrolled, fan))
     }
 
     /// The product with one of the weights, which is dense.

@@ -8,11 +8,14 @@ use crate::settings::{FEATURES, Settings};
 /// The threads of a full workgroup. Every adapter allows this many.
 pub(crate) const THREADS: usize = 256;
 
-/// The workgroup memory that is kept free for reductions.
+/// The workgroup memory that is kept free for reductions and padding.
 const SCRATCH_BYTES: usize = 8 << 10;
 
 /// The most rows of a matrix-vector kernel.
 pub(crate) const MATVEC_ROWS: usize = 8;
+
+/// The most rows of a routed product that takes epilogues: 32 tokens with 8 experts each.
+const ROUTED_ROWS: usize = 256;
 
 /// What an adapter offers, less what the settings give up.
 #[derive(Clone, Debug)]
@@ -119,10 +122,10 @@ impl Target {
             max_allocation: self.buffer_bytes,
             // Two buffers are kept for parameters that need more than one binding.
             max_params: self.buffers - 2,
-            fused_rows: FusedRows { dense: MATVEC_ROWS, packed: MATVEC_ROWS, routed: 0 },
+            fused_rows: FusedRows { dense: MATVEC_ROWS, packed: MATVEC_ROWS, routed: ROUTED_ROWS },
             prologue_elements: self.prologue_elements(),
             merges_products: false,
-            packed: PackedKernels { formats: Format::all().collect(), most_rows: |_| MATVEC_ROWS, routed: false },
+            packed: PackedKernels::of(Format::all()),
         }
     }
 

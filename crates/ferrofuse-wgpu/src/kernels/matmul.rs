@@ -1,11 +1,11 @@
 //! Batched matrix products.
 
-use ferrofuse_ir::{Access, BinaryOp, Body, DType, Expr, Indirect, Layout, Matmul, ReduceOp, Store, Tensor};
+use ferrofuse_ir::{Access, BinaryOp, Body, DType, Expr, Format, Indirect, Matmul, Packing, ReduceOp, Store, Tensor};
 
-use super::{CHUNK_TERMS, matvec};
-use crate::plan::{Grid, Misfit, Operand, Planner, Role, Tile};
-use crate::shader::{Shader, fill, narrowed};
-use crate::target::{MATVEC_ROWS, THREADS, Target};
+use super::squares::Squares;
+use super::{linear, matvec};
+use crate::plan::{Misfit, Operand, Planner, Role, Tile};
+use crate::shader::Shader;
 
 /// Up to this many rows or columns, most of a square would be padding.
 const THIN: usize = 4;
@@ -13,65 +13,115 @@ const THIN: usize = 4;
 /// The greatest depth that one workgroup sums by itself.
 const MOST_DEPTH: i64 = 1 << 18;
 
-/// The squares that are enough to fill a large GPU.
-const MANY_SQUARES: usize = 128;
+/// The names of the operands that lie beside a packed one.
+const BESIDE: [&str; 2] = ["scales", "biases"];
 
 /// The common axes are the batch, the rows and the columns. `lhs` adds the depth, and `rhs` the choices and the depth.
-pub(crate) fn plan(planner: &mut Planner, op: &Matmul) -> Result<(), Misfit> {
-    let (left, right): (Vec<_>, Vec<_>) = (op.lhs.layout.axes().collect(), op.rhs.layout.axes().collect());
-    let ([batch @ .., rows, depth], [leading @ .., down, columns]) = (&left[..], &right[..]) else {
-        return Err(Misfit::Bindings);
-    };
+///
+/// With a packing, `rhs` has words in place of the depth, and the arrays beside it have its axes too.
+pub(crate) fn plan(planner: &mut Planner, op: &Matmul, packing: Option<&Packing>) -> Result<(), Misfit> {
+    let left: Vec<_> = op.lhs.layout.axes().collect();
+    let [batch @ .., rows, depth] = &left[..] else { return Err(Misfit::Bindings) };
+    let width = op.rhs.layout.shape[op.rhs.layout.shape.len() - 1];
     let repeated = |axes: &[(usize, i64)]| axes.iter().map(|&(size, _)| (size, 0)).collect::<Vec<_>>();
-    let (rhs_batch, choices) =
-        if op.routing.is_some() { (repeated(batch), leading[0]) } else { (leading.into(), (1, 0)) };
-    let shape: Vec<usize> = batch.iter().chain([rows, columns]).map(|&(size, _)| size).collect();
+    let right = |name, tensor: &Tensor| {
+        let axes: Vec<_> = tensor.layout.axes().collect();
+        let (leading, matrix) = axes.split_at(axes.len() - 2);
+        let (batch, choices) =
+            if op.routing.is_some() { (repeated(batch), leading[0]) } else { (leading.into(), (1, 0)) };
+        Operand::new(name, Role::Read8, tensor, batch.into_iter().chain([(rows.0, 0), matrix[1], choices, matrix[0]]))
+    };
+    let shape: Vec<usize> = batch.iter().chain([rows]).map(|&(size, _)| size).chain([width]).collect();
 
-    let lhs = Operand::new("lhs", Role::Read8, &op.lhs, [batch, &[*rows, (columns.0, 0), *depth]].concat());
-    let rhs =
-        Operand::new("rhs", Role::Read8, &op.rhs, rhs_batch.into_iter().chain([(rows.0, 0), *columns, choices, *down]));
+    let lhs = Operand::new("lhs", Role::Read8, &op.lhs, [batch, &[*rows, (width, 0), *depth]].concat());
     let out = Operand::packed("out", Role::Write, op.out, &shape, &Vec::from_iter(0..shape.len()));
     let choice = op.routing.as_ref().map(|choice| {
-        Operand::new("choice", Role::Read, choice, choice.layout.axes().chain(repeated(&[*rows, *columns])))
+        Operand::new("choice", Role::Read, choice, choice.layout.axes().chain([(rows.0, 0), (width, 0)]))
     });
-    planner.tiled(&Tile::new(shape.len(), [lhs, rhs, out].into_iter().chain(choice)), &plan_tile)
+    let beside = packing.iter().flat_map(|packing| &packing.beside).zip(BESIDE);
+    let beside = beside.map(|(tensor, name)| right(name, &tensor.transposed()));
+    let tile = Tile::new(shape.len(), [lhs, right("rhs", &op.rhs), out].into_iter().chain(choice).chain(beside));
+    planner.tiled(&tile, &|planner, tile| plan_tile(planner, tile, packing.map(|packing| packing.format)))
 }
 
-/// The sizes of a tile.
-struct Product {
+/// The sizes of a tile, and the form of its operands.
+pub(super) struct Sizes {
     /// The number of batch axes.
-    rank: usize,
-    batch: usize,
-    rows: usize,
-    columns: usize,
-    depth: usize,
+    pub rank: usize,
+    pub batch: usize,
+    pub rows: usize,
+    pub columns: usize,
+    pub depth: usize,
+    /// The matrices that a routing chooses from; 1 without one.
+    pub choices: usize,
+    pub is_routed: bool,
+    /// The format of the right operand, if it is packed.
+    pub format: Option<Format>,
     /// Whether the depth is the contiguous axis, of the left and of the right operand.
     deep: [bool; 2],
 }
 
-fn plan_tile(planner: &mut Planner, tile: &Tile) -> Result<(), Misfit> {
+fn plan_tile(planner: &mut Planner, tile: &Tile, format: Option<Format>) -> Result<(), Misfit> {
     let [lhs, rhs, out] = std::array::from_fn(|index| &tile.operands[index].tensor);
     let rank = tile.origin.len() - 2;
     let [rows, columns, depth] = std::array::from_fn(|axis| lhs.layout.shape[rank + axis]);
     let deep = [lhs, rhs].map(|tensor| tensor.layout.strides.last() == Some(&1));
-    let product = Product { rank, batch: lhs.layout.shape[..rank].iter().product(), rows, columns, depth, deep };
+    let (batch, choices) = (lhs.layout.shape[..rank].iter().product(), rhs.layout.shape[rank + 2]);
+    let is_routed = tile.find("choice").is_some();
+    let sizes = Sizes { rank, batch, rows, columns, depth, choices, is_routed, format, deep };
 
-    let is_single = product.batch == 1 && tile.find("choice").is_none();
+    let (is_few, has_room) =
+        (matvec::suits(batch * rows, is_routed.then_some(choices)), linear::is_possible(planner.target));
+    if format.is_some() {
+        if is_few || !has_room {
+            return as_matvec(planner, tile, &sizes);
+        }
+        return match planner.scope(|planner| linear::plan(planner, tile, &sizes)) {
+            Err(Misfit::Trips) => as_matvec(planner, tile, &sizes),
+            outcome => outcome,
+        };
+    }
     // Only a reduction can be cut along the depth.
     let is_too_deep = depth as i64 > planner.binding_elements(lhs.param).min(MOST_DEPTH);
-    if is_single && rows <= MATVEC_ROWS && deep == [true; 2] && !is_too_deep {
-        let pick =
-            |tensor: &Tensor, axes: [usize; 2]| Tensor { param: tensor.param, layout: tensor.layout.select(axes) };
-        let (input, matrix) = (pick(lhs, [rank, rank + 2]), pick(rhs, [rank + 1, rank + 3]));
-        return matvec::plain(planner, input, (matrix, None), pick(out, [rank, rank + 1]));
+    let is_linear = deep == [true; 2] && !is_too_deep;
+    if is_linear && batch == 1 && !is_routed && is_few {
+        return as_matvec(planner, tile, &sizes);
+    }
+    let gains_by_groups = is_linear && has_room && !is_few && columns > THIN && linear::groups_rows(&sizes);
+    if gains_by_groups && planner.scope(|planner| linear::plan(planner, tile, &sizes)).is_ok() {
+        return Ok(());
     }
     if rows.min(columns) <= THIN || depth == 1 || is_too_deep {
         return planner.map(&as_reduction(planner.dtype(out.param), tile));
     }
-    match in_squares(planner, tile, &product) {
+    match in_squares(planner, tile, &sizes) {
         Err(Misfit::Trips) => planner.map(&as_reduction(planner.dtype(out.param), tile)),
         outcome => outcome,
     }
+}
+
+fn with_axes(tensor: &Tensor, axes: impl IntoIterator<Item = usize>) -> Tensor {
+    Tensor { param: tensor.param, layout: tensor.layout.select(axes) }
+}
+
+/// The right operand of a tile as `[choices, columns, depth]`, and its packing.
+pub(super) fn line_tensors(tile: &Tile, sizes: &Sizes) -> (Tensor, Option<Packing>) {
+    let lines = |tensor: &Tensor| with_axes(tensor, [sizes.rank + 2, sizes.rank + 1, sizes.rank + 3]);
+    let beside = BESIDE.iter().filter_map(|name| tile.find(name)).map(lines).collect();
+    (lines(&tile.operands[1].tensor), sizes.format.map(|format| Packing { format, beside }))
+}
+
+/// Plans a tile whose batch meets the same matrices, but for a routing, as a matrix-vector product.
+fn as_matvec(planner: &mut Planner, tile: &Tile, sizes: &Sizes) -> Result<(), Misfit> {
+    let (lhs, out, rank) = (&tile.operands[0].tensor, &tile.operands[2].tensor, sizes.rank);
+    let Some(layout) = out.layout.reshape(&[sizes.batch * sizes.rows, sizes.columns]) else {
+        // Cutting has left the rows of the result unevenly spaced.
+        let outermost = out.layout.shape.iter().position(|&size| size > 1).unwrap_or(0);
+        return planner.in_pieces(tile, outermost, 1, &|planner, tile| plan_tile(planner, tile, sizes.format));
+    };
+    let input = with_axes(lhs, (0..=rank).chain([rank + 2]));
+    let routing = tile.find("choice").map(|choice| with_axes(choice, 0..rank));
+    matvec::plain(planner, (input, routing), line_tensors(tile, sizes), Tensor { param: out.param, layout })
 }
 
 /// The product as a body whose rows run along the depth.
@@ -100,61 +150,27 @@ fn as_reduction(dtype: DType, tile: &Tile) -> Body {
     body
 }
 
-fn in_squares(planner: &mut Planner, tile: &Tile, product: &Product) -> Result<(), Misfit> {
-    let &Product { rank, batch, rows, columns, depth, deep } = product;
-    let Tensor { param, layout: Layout { shape: rhs_shape, .. } } = &tile.operands[1].tensor;
-    let dtype = planner.dtype(*param);
-    let squares = |side: usize| batch * rows.div_ceil(side) * columns.div_ceil(side);
-    let (side, slab, kernel) = match matrix_edge(planner.target, dtype) {
-        Some(edge) => (8 * edge, 32, with_matrices(edge)),
-        None if rows.min(columns) >= 128 && squares(128) >= MANY_SQUARES => {
-            (128, 16, include_str!("matmul.wgsl").into())
-        }
-        None => (64, 32, include_str!("matmul.wgsl").into()),
-    };
+fn in_squares(planner: &mut Planner, tile: &Tile, sizes: &Sizes) -> Result<(), Misfit> {
+    let &Sizes { rank, batch, rows, columns, depth, deep, .. } = sizes;
+    let dtype = planner.dtype(tile.operands[1].tensor.param);
+    let count = |side: usize| batch * rows.div_ceil(side) * columns.div_ceil(side);
+    let squares = Squares::new(planner.target, dtype, deep, rows.min(columns), count(128));
+    let Squares { side, slab, .. } = squares;
 
     let mut shader = Shader::new(planner);
     tile.operands.iter().for_each(|operand| operand.declare(&mut shader, rank));
-    // A result of a half type hides the rounding of a longer chunk.
-    let chunk = if dtype == DType::F32 { CHUNK_TERMS } else { 16 * CHUNK_TERMS };
-    shader.constants(&[("SIDE", side), ("SLAB", slab), ("CHUNK", chunk)]);
-    shader.flag("IN_CHUNKS", depth > chunk);
-    shader.sizes(&[("rows", rows), ("columns", columns), ("depth", depth), ("choices", rhs_shape[rank + 2])]);
-    shader.flag("LHS_DEEP", deep[0]);
-    shader.flag("RHS_DEEP", deep[1]);
+    squares.declare(&mut shader, dtype, depth);
+    declare_choice(&mut shader, sizes);
+    shader.sizes(&[("rows", rows), ("columns", columns), ("depth", depth)]);
     shader.flag("IS_WHOLE", rows % side == 0 && columns % side == 0 && depth % slab == 0);
-    shader.function("rounded(x: f32) -> f32", &narrowed(dtype, "x"));
-    let chosen = tile.find("choice").map(|_| "clamp_index_i32(load_choice(choice_at(batch, 0u, 0u)), args.choices)");
-    shader.function("chosen(batch: u32) -> u32", chosen.unwrap_or("0u"));
     shader.declare(include_str!("matmul_tiles.wgsl"));
-
-    let work = side * side * depth / THREADS;
-    let grid = Grid { groups: squares(side), threads: THREADS, work, trips: 2 * depth };
-    planner.push(shader.finish(&kernel, grid)?);
+    planner.push(shader.finish(&squares.kernel, squares.grid(count(side), depth))?);
     Ok(())
 }
 
-/// The edge of the cooperative matrices that hold this type exactly, if the target has any.
-fn matrix_edge(target: &Target, dtype: DType) -> Option<usize> {
-    target.matrix_side.filter(|&edge| (edge == 8 || dtype == DType::F16) && target.shared_bytes >= 32 << 10)
-}
-
-/// The kernel for cooperative matrices. WGSL has no arrays of them, so the eight sums are spelled out.
-fn with_matrices(edge: usize) -> String {
-    let each = |statement: &str| -> String {
-        let one = |index: usize| fill(statement, &[("i", &(index / 4).to_string()), ("j", &(index % 4).to_string())]);
-        (0..8).map(one).collect()
-    };
-    let store = "coopStoreT(sums$i$j, &patches[thread / 32u * EDGE * EDGE], EDGE);\n\
-                 put_patch(square, row + $iu * EDGE, column + $ju * EDGE, $iu * 4u + $ju, thread);\n";
-    fill(
-        include_str!("matmul_matrices.wgsl"),
-        &[
-            ("shape", &format!("{edge}x{edge}")),
-            ("element", if edge == 8 { "f32" } else { "f16" }),
-            ("declare", &each("var sums$i$j = coopLoadT<Sums>(&patches[0], EDGE);\n")),
-            ("multiply", &each("sums$i$j = coopMultiplyAdd(left$i, right$j, sums$i$j);\n")),
-            ("store", &each(store)),
-        ],
-    )
+/// Declares `chosen(batch)`, the matrix that one of the batch meets.
+pub(super) fn declare_choice(shader: &mut Shader, sizes: &Sizes) {
+    shader.sizes(&[("choices", sizes.choices)]);
+    let routed = "clamp_index_i32(load_choice(choice_at(batch, 0u, 0u)), args.choices)";
+    shader.function("chosen(batch: u32) -> u32", if sizes.is_routed { routed } else { "0u" });
 }

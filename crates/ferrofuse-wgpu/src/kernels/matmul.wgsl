@@ -44,8 +44,7 @@ fn put_row(square: Square, row: u32, column: u32, sums: vec4<f32>) {
     put(square, row, column + 3u, sums.w);
 }
 
-fn run(group: u32, thread: u32) {
-    let square = square_of(group);
+fn multiply(square: Square, thread: u32) {
     var sums = array<mat4x4<f32>, SPAN * SPAN>();
     var earlier = array<mat4x4<f32>, SPAN * SPAN>();
     var next = array(lhs_run(square, 0u, thread), rhs_run(square, 0u, thread));

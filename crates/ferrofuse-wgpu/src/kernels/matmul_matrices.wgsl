@@ -1,6 +1,6 @@
 // A tiled matrix product by cooperative matrices. Each of 4 by 2 subgroups keeps 2 by 4 matrices of sums.
 //
-// A slab lies in workgroup memory with each line contiguous.
+// A slab lies in workgroup memory with each line contiguous, in cells of CELL elements.
 alias Left = coop_mat$shape<$element, A>;
 alias Right = coop_mat$shape<$element, B>;
 alias Sums = coop_mat$shape<f32, C>;
@@ -8,15 +8,15 @@ alias Sums = coop_mat$shape<f32, C>;
 const EDGE = SIDE / 8u;
 const RUNS = SIDE * SLAB / 8u / THREADS;
 // Lines start 16 bytes further apart than they need to, which spreads them over the banks.
-const PITCH = SLAB + EDGE / 2u;
-var<workgroup> slabs: array<$element, 2u * SIDE * PITCH>;
+const PITCH = (SLAB + EDGE / 2u) / CELL;
+var<workgroup> slabs: array<$cell, 2u * SIDE * PITCH>;
 var<workgroup> patches: array<f32, 8u * EDGE * EDGE>;
 
 fn keep_run(slab: u32, index: u32, is_deep: bool, run: Eight) {
     let start = run_start(index, is_deep);
-    let at = (slab * SIDE + start.x) * PITCH + start.y;
-    for (var offset = 0u; offset < 8u; offset++) {
-        slabs[at + offset * select(PITCH, 1u, is_deep)] = $element(run[offset / 4u][offset % 4u]);
+    let at = (slab * SIDE + start.x) * PITCH + start.y / CELL;
+    for (var offset = 0u; offset < 8u / CELL; offset++) {
+        slabs[at + offset * select(PITCH, 1u, is_deep)] = $cell($part);
     }
 }
 
@@ -48,8 +48,7 @@ fn put_patch(square: Square, row: u32, column: u32, number: u32, thread: u32) {
     workgroupBarrier();
 }
 
-fn run(group: u32, thread: u32) {
-    let square = square_of(group);
+fn multiply(square: Square, thread: u32) {
     let row = thread / 64u * 2u * EDGE;
     let column = thread / 32u % 2u * 4u * EDGE;
     var next = runs_of(square, 0u, thread);
@@ -65,10 +64,9 @@ fn run(group: u32, thread: u32) {
                 keep_run(1u, index * THREADS + thread, RHS_DEEP, next[2u * index + 1u]);
             }
             workgroupBarrier();
-            if first + SLAB < args.depth {
-                next = runs_of(square, first + SLAB, thread);
-            }
-            for (var step = 0u; step < SLAB; step += EDGE) {
+            // With no branch around them, these loads can travel while matrices multiply. The last slab comes twice.
+            next = runs_of(square, select(first, first + SLAB, first + SLAB < args.depth), thread);
+            for (var step = 0u; step < SLAB / CELL; step += EDGE / CELL) {
                 let left = row * PITCH + step;
                 let right = (SIDE + column) * PITCH + step;
                 let left0 = coopLoadT<Left>(&slabs[left], PITCH);

@@ -1,9 +1,4 @@
-// What the matmul kernels share. A workgroup computes a square of SIDE outputs, SLAB steps of the depth at a time.
-//
-// With IN_CHUNKS, the sums start from zero again after each CHUNK steps, and are added to those of the earlier chunks.
-//
-// A *line* is a row of the left operand or a column of the right one. An operand is *deep* if its lines are
-// contiguous; otherwise neighbouring lines are.
+// The squares of a dense product, each within one matrix of the batch.
 
 struct Square { batch: u32, row: u32, column: u32, rhs_start: u32 }
 
@@ -12,12 +7,6 @@ fn square_of(group: u32) -> Square {
     let row = take_digit(&rest, divide_up(args.rows, SIDE)) * SIDE;
     let column = take_digit(&rest, divide_up(args.columns, SIDE)) * SIDE;
     return Square(rest, row, column, rhs_at(rest, 0u, 0u, chosen(rest), 0u) - rhs_at(rest, 0u, 0u, 0u, 0u));
-}
-
-// The line and the step at which run number `index` of a slab starts. A run is eight contiguous elements.
-fn run_start(index: u32, is_deep: bool) -> vec2<u32> {
-    let deep = vec2(index / (SLAB / 8u), index % (SLAB / 8u) * 8u);
-    return select(vec2(index % (SIDE / 8u) * 8u, index / (SIDE / 8u)), deep, is_deep);
 }
 
 // How many elements of a run lie inside its operand.
@@ -46,3 +35,5 @@ fn put(square: Square, row: u32, column: u32, value: f32) {
         store_out(out_at(square.batch, place.x, place.y), rounded(value));
     }
 }
+
+fn run(group: u32, thread: u32) { multiply(square_of(group), thread); }

@@ -1,19 +1,27 @@
-// The groups of one epilogue of a matrix-vector product. A team takes a point, and computes the columns that it loads.
+// The groups of one epilogue of a matrix-vector product. A team takes EACH points of ROWS rows, and computes the
+// columns that they load. That is up to four lines of weights, which share each load of the input.
 fn share_$n(group: u32, thread: u32) {
     let lane = thread % TEAM;
+    let team = thread / TEAM;
     for (var round = 0u; round < ROUNDS; round++) {
-        let wanted = ((group * ROUNDS + round) * THREADS + thread) / TEAM;
-        let point = min(wanted, POINTS_$n - 1u);
-        let columns = columns_$n(point);
+        var wanted = ((group * ROUNDS + round) * TEAMS + team) / FAN;
+        let first_point = take_digit(&wanted, divide_up(POINTS_$n, EACH_$n)) * EACH_$n;
+        let first_row = select(0u, min(wanted, args.row_sets - 1u) * FAN + team % FAN, BY_ROW);
+        let expert = chosen(first_row);
+        let first_start = input_start(first_row);
+        $lines
         var sums = array<vec4<f32>, ROWS>();
         // What earlier chunks of steps have added up to.
         var earlier = array<vec4<f32>, ROWS>();
         for (var step = 0u; step < STEPS; step++) {
-            let at = (step * TEAM + lane) * 8u;
-            let valid = select(remaining(DEPTH, at), 8u, DEPTH % (8u * TEAM) == 0u);
-            let weights = array($weights);
+            let unit = step * TEAM + lane;
+            if IS_PACKED && DEPTH % (UNIT * TEAM) != 0u && unit >= DEPTH / UNIT {
+                break;
+            }
+            $weights
             for (var row = 0u; row < ROWS; row++) {
-                let x = input(row, at, valid);
+                let start = select(input_start(row), first_start, BY_ROW);
+                $inputs
                 sums[row] += vec4($products);
                 if STEPS > CHUNK_STEPS && step % CHUNK_STEPS == CHUNK_STEPS - 1u {
                     earlier[row] += sums[row];
@@ -21,24 +29,28 @@ fn share_$n(group: u32, thread: u32) {
                 }
             }
         }
-        // Lane `r` finishes row `r`.
+        // Each lane finishes one point of one row.
         var mine = vec4(0.0);
         for (var row = 0u; row < ROWS; row++) {
             let sum = select(sums[row], earlier[row] + sums[row], STEPS > CHUNK_STEPS);
-            mine = select(mine, team_sum(thread, sum), row == lane);
+            mine = select(mine, team_sum(thread, sum), row == lane / EACH_$n);
         }
-        if lane < ROWS && wanted < POINTS_$n {
-            finish_$n(lane, point, mine);
+        let point = first_point + lane % EACH_$n;
+        let local = loaded(thread, rotated(mine, lane % EACH_$n * COLUMNS_$n));
+        let is_real = team < TEAMS && wanted < args.row_sets && point < POINTS_$n;
+        if is_real && team % FAN == 0u && lane < ROWS * EACH_$n {
+            finish_$n(wanted + lane / EACH_$n, point, local);
         }
     }
 }
 
-fn columns_$n(point: u32) -> vec4<u32> {
+fn columns_$n(wanted: u32) -> vec4<u32> {
+    let point = min(wanted, POINTS_$n - 1u);
     $coordinates
     return vec4($columns);
 }
 
-fn finish_$n(c0: u32, point: u32, local: vec4<f32>) {
+fn finish_$n(c0: u32, point: u32, local: Loaded) {
     $coordinates
     $epilogue
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod attention;
 pub(crate) mod delta_rule;
+mod linear;
 pub(crate) mod map;
 mod matmul;
 mod matvec;
@@ -10,6 +11,7 @@ pub(crate) mod product;
 pub(crate) mod scan;
 pub(crate) mod scatter;
 pub(crate) mod sort;
+mod squares;
 
 use crate::target::THREADS;
 

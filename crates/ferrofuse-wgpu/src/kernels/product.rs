@@ -4,7 +4,6 @@ use ferrofuse_ir::{Anchor, ParamId, Product};
 
 use super::{matmul, matvec};
 use crate::plan::{Misfit, Planner};
-use crate::target::MATVEC_ROWS;
 
 pub(crate) fn plan(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
     if is_matvec(op) && planner.scope(|planner| fused(planner, op)).is_ok() {
@@ -14,21 +13,25 @@ pub(crate) fn plan(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
 }
 
 fn is_matvec(op: &Product) -> bool {
-    op.is_linear_layer() && op.routing.is_none() && op.rows() <= MATVEC_ROWS
+    let experts = op.routing.as_ref().map(|_| op.weights[0].matrix.layout.shape[0]);
+    op.is_linear_layer() && matvec::suits(op.rows(), experts)
 }
 
-/// One shader, but for a prologue that is large or stores to memory, and for epilogues that reduce.
+/// One shader, but for a prologue that is large, and for epilogues that reduce over a head.
 fn fused(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
-    let fits = op.input.layout.size() <= planner.target.prologue_elements();
-    let stores_only_input =
-        op.prologue.iter().flat_map(|body| &body.stores).all(|store| store.to.param == op.input.param);
-    let keeps_prologue = fits && stores_only_input;
-    let consumed = op.weights.iter().filter(|weight| op.is_consumed(weight)).map(|weight| weight.result);
+    let keeps_prologue = op.input.layout.size() <= planner.target.prologue_elements();
+    let sum = op.unrolled_sum().filter(|_| op.routing.is_some() && planner.is_local(op.weights[0].result));
+    let consumed =
+        op.weights.iter().filter(|weight| sum.is_some() || op.is_consumed(weight)).map(|weight| weight.result);
     let kept: Vec<ParamId> = consumed.chain(keeps_prologue.then_some(op.input.param)).collect();
 
     let mut op = spilled(planner, op, &kept);
     if let Some(prologue) = op.prologue.take_if(|_| !keeps_prologue) {
         planner.map(&prologue)?;
+    }
+    if let Some((sum, _)) = sum {
+        planner.push(matvec::step(planner, &Product { epilogues: vec![sum], ..op })?);
+        return Ok(());
     }
     let dtype = planner.dtype(op.input.param);
     let (op, reducing) = op.split_at_reductions(dtype, |len| planner.local(dtype, &[len]).param);
@@ -40,13 +43,7 @@ fn fused(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
 fn staged(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
     let op = spilled(planner, op, &[]);
     op.prologue.iter().try_for_each(|body| planner.map(body))?;
-    for weight in &op.weights {
-        match weight.packing {
-            Some(_) if is_matvec(&op) => matvec::packed_columns(planner, &op.input, weight, 0..weight.width())?,
-            Some(_) => return Err(Misfit::Packed),
-            None => matmul::plan(planner, &op.matmul(weight))?,
-        }
-    }
+    op.weights.iter().try_for_each(|weight| matmul::plan(planner, &op.matmul(weight), weight.packing.as_ref()))?;
     op.epilogues.iter().try_for_each(|body| planner.map(body))
 }
 

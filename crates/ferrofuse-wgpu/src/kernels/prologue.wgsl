@@ -1,21 +1,24 @@
 // The input of a matrix-vector product, which each workgroup computes for itself.
 //
-// Element `i` lies in bank `i % 8` at place `i / 8`, so that threads which read eight elements each do not collide.
-const PITCH = (ROWS * DEPTH + 7u) / 8u;
-var<workgroup> computed: array<f32, 8u * PITCH>;
+// A spare word follows every PAD_EVERY elements, so that threads which read a run each do not collide in a bank.
+var<workgroup> computed: array<f32, COMPUTED + COMPUTED / PAD_EVERY>;
+// Only the first workgroup stores what the prologue leaves in memory.
+var<private> is_first_group: bool;
 
-fn store_local(at: u32, value: f32) { computed[at % 8u * PITCH + at / 8u] = value; }
+fn padded(at: u32) -> u32 { return at + at / PAD_EVERY; }
+
+fn store_local(at: u32, value: f32) { computed[padded(at)] = value; }
 
 fn load_computed(first: u32, offset: u32, valid: u32) -> f32 {
     let is_valid = offset < valid;
-    let at = select(0u, first, is_valid);
-    let aligned = offset * PITCH + at / 8u;
-    let unaligned = select(0u, (at + offset) % 8u * PITCH + (at + offset) / 8u, is_valid);
+    let aligned = padded(select(0u, first, valid > 0u)) + offset;
+    let unaligned = padded(select(0u, first + offset, is_valid));
     return select(0.0, computed[select(unaligned, aligned, DEPTH % 8u == 0u)], is_valid);
 }
 
-fn input(row: u32, at: u32, valid: u32) -> Eight {
-    let first = row * DEPTH + at;
+fn input_start(row: u32) -> u32 { return row * DEPTH; }
+
+fn input(first: u32, valid: u32) -> Eight {
     return Eight(
         load_computed(first, 0u, valid), load_computed(first, 1u, valid),
         load_computed(first, 2u, valid), load_computed(first, 3u, valid),
@@ -24,7 +27,8 @@ fn input(row: u32, at: u32, valid: u32) -> Eight {
     );
 }
 
-fn prologue(thread: u32) {
+fn prologue(group: u32, thread: u32) {
+    is_first_group = group == 0u;
     for (var round = 0u; round < PROLOGUE_ROUNDS; round++) {
         run_rows(round, thread);
     }

@@ -2,11 +2,15 @@
 
 use ferrofuse_ir::{DType, Sort, Tensor};
 
+use super::BUSY_THREADS;
 use crate::plan::{Grid, Misfit, Operand, Planner, Role, Tile};
-use crate::shader::{MAX_ELEMENTS, register};
+use crate::shader::{MAX_ELEMENTS, Shader, register};
 
 /// The sorted runs that one pass joins.
 const WAYS: usize = 8;
+
+/// The longest row, such as a router's scores, that is sorted by comparing all pairs while the GPU has threads to spare.
+const SHORT: usize = 256;
 
 /// The common axis is that of the rows.
 pub(crate) fn plan(planner: &mut Planner, op: &Sort) -> Result<(), Misfit> {
@@ -21,6 +25,11 @@ fn plan_tile(planner: &mut Planner, tile: &Tile) -> Result<(), Misfit> {
     if rows * length > MAX_ELEMENTS {
         return Err(Misfit::Bindings);
     }
+    if length <= SHORT && rows * length <= BUSY_THREADS {
+        let grid = Grid::of_teams(rows * length, 1, length);
+        planner.push(shader(planner, tile).finish(include_str!("sort_short.wgsl"), grid)?);
+        return Ok(());
+    }
     let passes = (length - 1).checked_ilog(WAYS).map_or(1, |last| last + 1);
     let orders = [tile.operands[1].tensor.clone(), planner.temporary(DType::I32, &[rows, length])];
     (0..passes).try_for_each(|pass| {
@@ -29,16 +38,24 @@ fn plan_tile(planner: &mut Planner, tile: &Tile) -> Result<(), Misfit> {
     })
 }
 
-/// One pass, over sorted runs of length `run` in the order `from`, or in the input's own order.
-fn merge(planner: &mut Planner, input: &Operand, from: Option<&Tensor>, to: &Tensor, run: usize) -> Result<(), Misfit> {
-    let ([rows, length], element) = (to.dims(), register(planner.dtype(input.tensor.param)));
-    let order = Operand { name: "order", role: Role::Write, tensor: to.clone() };
-    let before = from.map(|from| Operand { name: "before", role: Role::Read, tensor: from.clone() });
-    let mut shader = Tile::new(1, [input.clone(), order].into_iter().chain(before)).shader(planner);
-    shader.constants(&[("WAYS", WAYS)]);
-    shader.sizes(&[("rows", rows), ("length", length), ("run", run)]);
+/// A shader with the operands of a tile, of which the first is the input, and with its sizes and `precedes(a, b)`.
+fn shader<'p>(planner: &'p Planner, tile: &Tile) -> Shader<'p> {
+    let ([rows, length], element) = (tile.dims(), register(planner.dtype(tile.operands[0].tensor.param)));
+    let mut shader = tile.shader(planner);
+    shader.sizes(&[("rows", rows), ("length", length)]);
     shader.declare(&format!("alias Element = {element};\n"));
     shader.function("precedes(a: Element, b: Element) -> bool", &format!("precedes_{element}(a, b)"));
+    shader
+}
+
+/// One pass, over sorted runs of length `run` in the order `from`, or in the input's own order.
+fn merge(planner: &mut Planner, input: &Operand, from: Option<&Tensor>, to: &Tensor, run: usize) -> Result<(), Misfit> {
+    let [rows, length] = to.dims();
+    let order = Operand { name: "order", role: Role::Write, tensor: to.clone() };
+    let before = from.map(|from| Operand { name: "before", role: Role::Read, tensor: from.clone() });
+    let mut shader = shader(planner, &Tile::new(1, [input.clone(), order].into_iter().chain(before)));
+    shader.constants(&[("WAYS", WAYS)]);
+    shader.sizes(&[("run", run)]);
     let position = if from.is_some() { "u32(load_before(before_at(row, index)))" } else { "index" };
     shader.function("position(row: u32, index: u32) -> u32", position);
     let grid = Grid::of_teams(rows * length, 1, 2 * WAYS * (run.ilog2() as usize + 2));

@@ -29,8 +29,6 @@ pub(crate) enum Misfit {
     Bindings,
     /// A thread would loop more often than the target allows.
     Trips,
-    /// It multiplies many rows by packed weights.
-    Packed,
 }
 
 /// A plan in the making. Its parameters are the kernel's, followed by temporaries.
@@ -59,7 +57,6 @@ impl Plan {
                 target.buffers,
                 size_text(target.binding_bytes)
             ))),
-            Err(Misfit::Packed) => Err(unsupported("packed weights must be decoded by a map first".into())),
             Err(Misfit::Trips) => Err(unsupported("its rows are too long for a software adapter; use the CPU".into())),
         }
     }

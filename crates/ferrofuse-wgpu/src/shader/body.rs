@@ -11,12 +11,14 @@ use crate::plan::span_of;
 /// The pieces of a body's code.
 ///
 /// Local parameters have no memory behind them: load number `n` from one is `local[n]`, and a store to one calls
-/// `store_local(at, value)`.
+/// `store_local(at, value)`. Every workgroup repeats a body that does so, and its other stores need `is_first_group`.
 pub(crate) struct BodyCode<'b> {
     body: &'b Body,
     varying: Vec<u64>,
     /// The size of each axis.
     sizes: Vec<String>,
+    /// Whether those are constants.
+    is_fixed: bool,
     /// The expression for each value that is no reduction.
     values: Vec<String>,
     /// The statement for each store.
@@ -31,7 +33,7 @@ impl<'b> BodyCode<'b> {
         let mut writer = Writer { shader, body, local_loads: 0 };
         let values = body.instrs.iter().map(|instr| writer.expression(instr)).collect();
         let stores = body.stores.iter().map(|store| writer.store(store)).collect();
-        BodyCode { body, varying: body.varying_axes(), sizes, values, stores }
+        BodyCode { body, varying: body.varying_axes(), sizes, is_fixed: fixed, values, stores }
     }
 
     /// A bound on the loop iterations inside the library functions that one point calls.
@@ -99,6 +101,11 @@ impl<'b> BodyCode<'b> {
     fn along_row(&self, team: usize, each: &str) -> String {
         let axes = self.body.dims.len() - self.body.row_axes..self.body.dims.len();
         let (count, coordinates) = (self.count(axes.clone()), self.coordinates("along", axes));
+        if self.is_fixed && self.body.split_dims().1.iter().product::<usize>().is_multiple_of(team) {
+            // A compiler can unroll a constant number of turns, and then start their loads together.
+            let head = format!("for (var turn = 0u; turn < {count} / {team}u; turn++)");
+            return format!("{head} {{\nlet along = turn * {team}u + lane;\n{coordinates}{each}}}\n");
+        }
         format!("for (var along = lane; along < {count}; along += {team}u) {{\n{coordinates}{each}}}\n")
     }
 
@@ -195,7 +202,9 @@ impl Writer<'_, '_> {
         }
         if to.indirect.is_empty() {
             let (view, at) = self.direct(to, Use::Store);
-            return format!("store_{view}({at}, v{});\n", value.0);
+            let statement = format!("store_{view}({at}, v{});\n", value.0);
+            let is_repeated = self.body.stores.iter().any(|store| self.shader.planner.is_local(store.to.param));
+            return if is_repeated { format!("if is_first_group {{ {statement} }}\n") } else { statement };
         }
         let ((view, mut at), mut conditions) = (self.direct(to, Use::RacingStore), Vec::new());
         for part in &to.indirect {

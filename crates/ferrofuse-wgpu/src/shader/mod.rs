@@ -27,6 +27,9 @@ use crate::target::Target;
 /// The most elements of a view, and the most points of a shader.
 pub(crate) const MAX_ELEMENTS: usize = i32::MAX as usize;
 
+/// What the names of the views that several uses may share start with.
+const SHARED: &str = "param";
+
 /// A view's place in its shader's list.
 #[derive(Clone, Copy)]
 pub(crate) struct ViewId(usize);
@@ -134,13 +137,19 @@ impl<'p> Shader<'p> {
         ViewId(self.views.len() - 1)
     }
 
+    /// A view of the elements in `span` that no other use shares, and its name.
+    pub fn own_view(&mut self, param: ParamId, span: (i64, i64), used: Use) -> (ViewId, String) {
+        let name = format!("own{}", self.views.len());
+        (self.view(&name, param, span, &[used]), name)
+    }
+
     /// A view of the elements in `span`, and its name. Uses of a parameter share one unless they lie far apart.
     pub fn shared_view(&mut self, param: ParamId, span: (i64, i64), used: Use) -> (ViewId, String) {
         let reach = self.planner.binding_elements(param);
         let is_near =
             |view: &View| view.param == param && span.0 <= view.span.1 + reach && view.span.0 <= span.1 + reach;
-        let near = self.views.iter().position(is_near).map(ViewId);
-        let id = near.unwrap_or_else(|| self.view(format!("p{}", self.views.len()), param, span, &[]));
+        let near = self.views.iter().position(|view| view.name.starts_with(SHARED) && is_near(view)).map(ViewId);
+        let id = near.unwrap_or_else(|| self.view(format!("{SHARED}{}", self.views.len()), param, span, &[]));
         let view = &mut self.views[id.0];
         view.span = (view.span.0.min(span.0), view.span.1.max(span.1));
         view.uses.push(used);

@@ -21,6 +21,8 @@ pub(crate) enum Use {
     Load8 {
         aligned: bool,
     },
+    /// Loads four words at a time, as `fetch_x(index)`.
+    LoadVectors,
     Store,
     /// Stores where two threads may write one element.
     RacingStore,
@@ -77,7 +79,7 @@ impl View {
         };
         let mut code: String = (0..self.segments(target).len()).map(binding).collect();
         let wide = self.uses.iter().any(|used| matches!(used, Use::Load8 { .. }));
-        if self.uses.contains(&Use::Load) || wide {
+        if self.uses.contains(&Use::Load) || self.uses.contains(&Use::LoadVectors) || wide {
             code += &self.fetcher(storage, target);
         }
         if self.uses.contains(&Use::Load) || (wide && storage != Storage::Vectors) {
@@ -99,6 +101,7 @@ impl View {
     fn storage(&self, target: &Target) -> Storage {
         let aligned = |aligned| self.uses.contains(&Use::Load8 { aligned });
         match (self.dtype.size(), self.is_written()) {
+            (_, false) if self.uses.contains(&Use::LoadVectors) => Storage::Vectors,
             (_, false) if aligned(true) && !aligned(false) => Storage::Vectors,
             (4.., _) => Storage::Elements,
             (_, false) => Storage::Words,

@@ -5,6 +5,7 @@ mod conformance;
 mod features;
 mod limits;
 mod metal;
+mod products;
 mod queue;
 
 use std::sync::Arc;

@@ -6,9 +6,6 @@ use super::sources;
 use crate::kernels::body::{Arguments, Space, Writer};
 use crate::kernels::packed::Decoders;
 
-/// The most experts of a token whose sum is unrolled.
-const MOST_SUMMED: usize = 16;
-
 /// A pointwise epilogue whose first group of axes is the row, and whose second numbers its points.
 pub struct Epilogue<'a> {
     op: &'a Product,
@@ -142,28 +139,4 @@ static constexpr bool IS_UNIFORM = {is_uniform};
         writer.values(space.values());
         space.body.stores.iter().for_each(|store| writer.store(store, "live"));
     }
-}
-
-/// If all that a routed product does with its result is to sum it over the experts of each token: that epilogue as a
-/// pointwise one whose first axis runs over the tokens, and the number of experts.
-pub fn unrolled_sum(op: &Product) -> Option<(Body, usize)> {
-    let ([weight], [body]) = (&op.weights[..], &op.epilogues[..]) else { return None };
-    let (outer, &[fan]) = body.split_dims() else { return None };
-    let mut loads = body.loads().filter(|load| load.param == weight.result);
-    let (Some(load), None) = (loads.next(), loads.next()) else { return None };
-
-    let (width, tokens, taken) = (weight.width() as i64, op.rows() / fan, load.at.over(&body.dims));
-    let token_axes = usize::from(tokens > 1);
-    let runs_over_tokens = tokens == 1 || taken.axes().next() == Some((tokens, fan as i64 * width));
-    let runs_over_experts = op.rows().is_multiple_of(fan) && taken.strides[outer.len()] == width;
-    if !(fan <= MOST_SUMMED && outer.len() > token_axes && runs_over_tokens && runs_over_experts) {
-        return None;
-    }
-    let (low, high) = taken.select(token_axes..outer.len()).span();
-    let mut unrolled = body.with_rows_unrolled();
-    if tokens == 1 {
-        unrolled.dims.insert(0, 1);
-        unrolled.affines_mut().for_each(|at| at.strides.insert(0, 0));
-    }
-    (low >= 0 && high < width).then_some((unrolled, fan))
 }

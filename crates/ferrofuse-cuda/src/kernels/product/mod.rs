@@ -76,7 +76,7 @@ fn fused(plan: &mut Plan, op: &Product, params: &mut Vec<Param>, target: &Target
     let dtype = params[op.input.param].dtype;
     let sums_in_place =
         op.routing.is_some() && params[op.weights[0].result].local && routing::rarely_shares_experts(op);
-    let (op, reducing, routing) = match epilogue::unrolled_sum(op).filter(|_| sums_in_place) {
+    let (op, reducing, routing) = match op.unrolled_sum().filter(|_| sums_in_place) {
         Some((sum, fan)) => (Product { epilogues: vec![sum], ..op.clone() }, Vec::new(), Routing::ByToken { fan }),
         None => {
             let (op, reducing) = op.split_at_reductions(dtype, |len| add_local(params, dtype, len));

@@ -29,3 +29,48 @@ fn from_e4m3(bits: vec4<u32>) -> vec4<f32> {
     let numbers = select(normal, vec4<f32>(magnitudes) * 0x1p-9f, magnitudes < vec4(8u));
     return select(numbers, -numbers, bits != magnitudes);
 }
+
+// Four codes that lie `stride` bits apart, less their zero point. Each becomes part of the mantissa of a float in which
+// its lowest bit stands for 1. That takes a bitwise operation and a subtraction, where a conversion is often slower.
+fn four_codes(word: u32, stride: u32, width: u32, zero: f32) -> vec4<f32> {
+    let places = vec4(0u, stride, 0u, stride);
+    let powers = (vec4(150u) - places) << vec4(23u);
+    let codes = vec2(word, word >> (2u * stride)).xxyy & (vec4((1u << width) - 1u) << places);
+    return bitcast<vec4<f32>>(codes | powers) - (bitcast<vec4<f32>>(powers) + zero);
+}
+
+// The 32 bits that start `shift` bits into a pair of words.
+fn funnel_shift(low: u32, high: u32, shift: u32) -> u32 { return (low >> shift) | ((high << 1u) << (31u - shift)); }
+
+// `words[index % 4]`. A computed index could move the vector out of the registers.
+fn pick_word(words: vec4<u32>, index: u32) -> u32 {
+    let pair = select(words.xy, words.zw, (index & 2u) != 0u);
+    return select(pair.x, pair.y, (index & 1u) != 0u);
+}
+
+// 32 weights, as two halves of 16 codes with a scale and a bias for each half.
+struct Run { codes: array<Eight, 4>, scales: vec2<f32>, biases: vec2<f32> }
+
+// Where the first half of run number `unit` starts, if the second starts `gap` numbers later.
+fn run_origin(unit: u32, gap: u32) -> u32 { return unit / (gap / 16u) * 2u * gap + unit % (gap / 16u) * 16u; }
+
+fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+
+fn dot_sixteen(a: Eight, b: Eight, x: Eight, y: Eight) -> f32 {
+    return add_dot(add_dot(add_dot(dot(a[0], x[0]), a[1], x[1]), b[0], y[0]), b[1], y[1]);
+}
+
+// The product of a run with its inputs, but for the biases.
+fn dot_run(weights: Run, x: array<Eight, 4>) -> f32 {
+    let low = dot_sixteen(weights.codes[0], weights.codes[1], x[0], x[1]);
+    return dot(weights.scales, vec2(low, dot_sixteen(weights.codes[2], weights.codes[3], x[2], x[3])));
+}
+
+// What the biases of a run are multiplied by.
+fn half_sums(x: array<Eight, 4>) -> vec2<f32> {
+    let low = x[0] + x[1];
+    let high = x[2] + x[3];
+    return vec2(dot(low[0] + low[1], vec4(1.0)), dot(high[0] + high[1], vec4(1.0)));
+}
