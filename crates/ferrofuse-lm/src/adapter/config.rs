@@ -26,13 +26,16 @@ const HONOURED: [&str; 11] = [
 ];
 /// Notes, settings of training alone, and those that only tune a feature which another turns on. Any further setting
 /// must be off. Where `bias` or `modules_to_save` has an effect, there are tensors that no layer takes.
-const HARMLESS: [&str; 19] = [
+const HARMLESS: [&str; 22] = [
     "auto_mapping",
     "base_model_name_or_path",
     "peft_version",
     "revision",
     "task_type",
+    "unsloth_training_method",
+    "unsloth_load_in_4bit",
     "inference_mode",
+    "merge_weights",
     "runtime_config",
     "lora_dropout",
     "fan_in_fan_out",

@@ -17,6 +17,8 @@ use crate::{Decoder, Error, LoadOptions, Result};
 
 pub(crate) const CONFIG_FILE: &str = "adapter_config.json";
 pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+/// The checkpoint beside a training run's adapter. It has all that resuming needs, so no save leaves parts that disagree.
+pub(crate) const STATE_FILE: &str = "training_state.safetensors";
 /// What PEFT puts before a model's own names.
 const PREFIX: &str = "base_model.model.";
 /// PEFT saves the head's own weight with its factors, and loads it in the place of the model's.
@@ -25,8 +27,9 @@ const SAVED_HEAD: &str = "lm_head.base_layer.weight";
 /// Fails if a model's folder also holds an adapter, and options name none.
 ///
 /// transformers applies such an adapter only where PEFT is installed, and the weights may have it merged in already.
+/// A training run never changes the weights, so beside its checkpoint they are the base model.
 pub(crate) fn check_is_chosen(model: &Path, options: &LoadOptions) -> Result<()> {
-    if options.adapter.is_some() || !model.join(CONFIG_FILE).is_file() {
+    if options.adapter.is_some() || !model.join(CONFIG_FILE).is_file() || model.join(STATE_FILE).is_file() {
         return Ok(());
     }
     let remedy = format!("to apply it, give this folder as the adapter too; to do without, move {CONFIG_FILE} away");

@@ -9,10 +9,9 @@ use ferrofuse_nn::Module;
 use serde_json::{Value, json};
 
 use super::{History, Trainer, curve, identity, version_1};
-use crate::{Error, Result, adapter};
+use crate::adapter::{self, STATE_FILE};
+use crate::{Error, Result};
 
-/// All that resuming needs is in this one file, so no moment of a save leaves parts that disagree.
-const STATE_FILE: &str = "training_state.safetensors";
 /// Rises when a release writes a checkpoint that earlier ones would misread.
 const VERSION: &str = "2";
 const CURVE_FILE: &str = "loss.svg";
@@ -47,8 +46,14 @@ impl RunFolder {
     pub fn open(path: impl AsRef<Path>, existing: Existing, trainer: &mut Trainer) -> Result<RunFolder> {
         let path = path.as_ref();
         if path.join("config.json").exists() {
-            let problem = "it holds a model's config.json, and an adapter needs a folder of its own";
-            return Err(Error::file(path, format!("{problem}; to resume a run from there, move {STATE_FILE} to one")));
+            if existing != Existing::Resume || !path.join(STATE_FILE).exists() {
+                return Err(Error::file(
+                    path,
+                    "it holds a model's config.json, and a new run needs a folder of its own",
+                ));
+            }
+            // The text files here are the model's, and no save may replace them.
+            trainer.adapter_files.0.clear();
         }
         let mut folder =
             RunFolder { path: path.to_owned(), stale: Vec::new(), has_new_tokens: false, _lock: lock(path)? };

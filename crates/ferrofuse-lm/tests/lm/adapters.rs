@@ -127,6 +127,7 @@ fn settings_that_change_nothing_in_peft_change_nothing_here() {
         json!({"init_lora_weights": "eva", "eva_config": {"rho": 2.0}, "target_modules": "all-linear"}),
         json!({"target_modules": "(?!.*visual).*_proj", "exclude_modules": "lm_head"}),
         json!({"target_modules": SHORT_NAMES, "layers_to_transform": [0, 1]}),
+        json!({"unsloth_training_method": "qlora", "merge_weights": true, "enable_lora": null}),
     ] {
         let adapter = copy("adapters/llama");
         edit(&adapter, "adapter_config.json", fields);
@@ -162,6 +163,10 @@ fn an_adapter_in_the_models_own_folder_is_applied_only_if_it_is_named() {
         assert_close(&logits_of(path, &options, &reference("llama").0), &values(&case("llama").1["logits"]));
     }
     assert_fails(Model::load(folder("adapters/llama"), &in_f32()), "it holds an adapter");
+
+    // The weights beside a training run are its base.
+    fs::write(model.path().join("training_state.safetensors"), "").unwrap();
+    assert_close(&logits_of(&model, &in_f32(), &reference("llama").0), &reference("llama").1);
 }
 
 #[test]

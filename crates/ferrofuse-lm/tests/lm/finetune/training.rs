@@ -123,3 +123,17 @@ fn text_files_that_are_no_adapters_are_never_replaced() {
     let own = base(PLAIN);
     assert_fails(train(own.path(), row, own.path(), Existing::Overwrite), "it holds a model");
 }
+
+#[test]
+fn a_run_in_its_models_folder_resumes_and_leaves_the_model_as_it_is() {
+    let (out, row) = (TempDir::new().unwrap(), r#"{"prompt": "Q", "completion": "A"}"#);
+    let (own, config) = (base(&PLAIN.replace("</s>", "<turn>")), json!({"eos_token_id": 1}));
+    edit(&own, "generation_config.json", config.clone());
+    train(own.path(), row, out.path(), Existing::Refuse).unwrap();
+    for name in ["training_state.safetensors", "adapter_model.safetensors", "adapter_config.json"] {
+        fs::copy(out.path().join(name), own.path().join(name)).unwrap();
+    }
+    assert_eq!(train(own.path(), row, own.path(), Existing::Resume).unwrap(), 2);
+    assert_eq!(read_json(&own.path().join("generation_config.json")), config);
+    assert_fails(train(own.path(), row, own.path(), Existing::Overwrite), "it holds a model");
+}
