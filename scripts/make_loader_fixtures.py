@@ -112,6 +112,14 @@ SPELLINGS = [
     "{{ 'a~' ~ small ~ '}}' ~ schema.min ~ schema['enum'][0] ~ (big * 2) ~ plain * small }}",
     "~{# ~ #}{%- set x = small ~ big if small < plain else 0 -%} {{ x }}{% raw %}{{ a ~ b }}{% endraw %}",
     "{% if small ~ '' == '1e-07' %}{{ {'k': 'v' ~ small}['k'] + 'w' ~ small | abs }}{% endif %}",
+    r"{{ '{\n' | indent(4, first=true) }}|{{ 'a\n\nb\r\nc\rd\n\n' | indent }}|{{ '' | indent(2, true) }}",
+    r"{{ 'a\n\nb\n' | indent('> ', blank=true) }}|{{ schema | tojson(indent=1) | indent(width=3) }}",
+    "{{- '<a>' | safe + schema.enum[1] + '\"&/' | safe + schema | tojson -}} {{ '<' + '>' + '&' | safe + '<' }}",
+    "{%- set x = '<' | safe -%} {{ '<' + x }} {{ '<' ~ x ~ x + '<' }} {{ x ~ x + '<' }} {{ x | trim + '<' }}",
+    "{{ '\"a/b\\'' | e }} {{ '<' | escape | e + '>' }} {{ ('a\\n<' | safe | indent(1)) + '<' }} {{ '+' | safe }}",
+    "{{ 1 + 2 - 3 + -4 * -1 + plain }} {{ ([1] + [2, 1 + 2]) | join | safe }} {{ 'a' + ('b' if 1 + 1 > 1 else 'c') }}",
+    "{% for x in [1] + [2] if x + 1 is not none %}{{ {'in': 'a' | safe}.in + '<' if not x + 1 == 2 }}{% endfor %}",
+    "{% macro m(a='x' + '<') %}{{ a }}{% endmacro %}{{+ m() + '<' }} {{ m(a='<' | safe + '<') + '>' ~ nothing }}",
 ]
 
 

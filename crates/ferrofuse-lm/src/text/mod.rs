@@ -3,6 +3,8 @@
 mod export;
 mod files;
 mod generation_config;
+mod jinja_filters;
+mod operators;
 mod pieces;
 mod python_json;
 mod python_str;

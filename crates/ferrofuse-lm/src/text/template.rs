@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::files::TextFiles;
-use super::python_str;
 use super::template_files::{DEFAULT, TOOL_USE, Templates};
 use super::tokenizer_config::TokenizerConfig;
+use super::{jinja_filters, python_str};
 use crate::checkpoint::files::Object;
 use crate::{Error, LoadOptions, Result, gguf};
 
@@ -175,10 +175,8 @@ impl ChatTemplate {
         context.insert("messages".to_owned(), serde_json::json!(messages));
         context.insert("add_generation_prompt".to_owned(), options.add_generation_prompt.into());
 
-        let (context, mut source) = (minijinja::Value::from(Serde(&context)), plain_jinja(source));
-        if source.contains('~') && python_str::has_exponent(&context, 0) {
-            source = python_str::spell_concatenations(&source);
-        }
+        let context = minijinja::Value::from(Serde(&context));
+        let source = jinja_filters::with_operators(plain_jinja(source), &context);
         let render = || environment(self.time)?.render_named_str("template", &source, context);
         render().map_err(|error| Error::Template(error.to_string()))
     }
@@ -191,6 +189,7 @@ fn environment(time: Option<Timestamp>) -> Result<Environment<'static>, minijinj
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     python_str::install(&mut environment);
+    jinja_filters::install(&mut environment);
     environment.add_filter("tojson", super::python_json::tojson);
     // minijinja iterates over `none`, and Jinja does not.
     environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());

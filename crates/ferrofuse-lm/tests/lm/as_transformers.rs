@@ -262,7 +262,7 @@ fn the_users_template_takes_the_place_of_all_of_the_models() {
 }
 
 #[test]
-fn templates_spell_floats_as_python_does() {
+fn templates_spell_indent_and_escape_as_jinja_does() {
     for (source, expected) in Vec::<(String, String)>::deserialize(recorded("spellings")).unwrap() {
         assert_eq!(prompt(&ChatTemplate::new(&source, &[]), recorded("floats")), expected, "{source}");
     }
@@ -289,7 +289,7 @@ fn generation_settings_are_followed_or_refused_by_name() {
             assert_fails(Generator::load(model, &in_f32()), &format!("{file}: `{field}` is {value}"));
         }
     }
-    let unused = with("generation_config.json", json!({"typical_p": 0.9, "suppress_tokens": [], "min_length": 0}));
+    let unused = with("generation_config.json", json!({"typical_p": 0.9, "suppress_tokens": [], "min_length": 1}));
     edit(&unused, "config.json", json!({"do_sample": true}));
     assert_eq!(fixtures::generator(unused).default_options().sampling.temperature, 0.0);
 }
