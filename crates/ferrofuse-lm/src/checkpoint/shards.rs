@@ -37,11 +37,15 @@ pub(super) fn find(folder: &Path, config: &Config) -> Result<BTreeSet<String>> {
     choose_shards(folder, &names, config)
 }
 
-/// Which of a model's files hold its weights, in transformers' order of preference. Only an index is read from `folder`.
-pub(crate) fn choose_shards(folder: &Path, names: &BTreeSet<String>, config: &Config) -> Result<BTreeSet<String>> {
+/// The one of a model's files that holds or lists its weights, in transformers' order of preference.
+pub(crate) fn weights_or_index(names: &BTreeSet<String>, config: &Config) -> Result<Option<String>> {
     let named = config.optional::<String>("transformers_weights")?.filter(|name| is_file_name(name));
-    let mut choices = named.into_iter().chain([SINGLE_FILE, INDEX].map(str::to_owned));
-    let listed = match choices.find(|name| names.contains(name)) {
+    Ok(named.into_iter().chain([SINGLE_FILE, INDEX].map(str::to_owned)).find(|name| names.contains(name)))
+}
+
+/// Which of a model's files hold its weights. Only an index is read from `folder`.
+pub(crate) fn choose_shards(folder: &Path, names: &BTreeSet<String>, config: &Config) -> Result<BTreeSet<String>> {
+    let listed = match weights_or_index(names, config)? {
         Some(index) if index.ends_with(".json") => shard_names(&folder.join(index))?,
         single => single.into_iter().collect(),
     };

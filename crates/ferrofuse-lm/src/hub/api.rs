@@ -22,7 +22,7 @@ pub(super) type Tree = BTreeMap<String, TreeEntry>;
 /// A file of a commit, with the fields that Python's client saves.
 #[derive(Deserialize, Serialize)]
 pub(super) struct TreeEntry {
-    size: u64,
+    pub size: u64,
     blob_id: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     lfs_sha256: Option<String>,

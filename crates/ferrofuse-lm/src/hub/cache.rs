@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::api::{RemoteFile, Tree};
 use super::client::Client;
+use super::download::is_intact;
 use super::is_commit;
 use crate::{Error, Result};
 
@@ -94,14 +95,14 @@ impl RepoCache {
         _ = create_parent(&path).and_then(|()| fs::write(&path, serde_json::to_vec(&saved)?));
     }
 
-    /// Downloads a file unless its blob is here, and gives it its name only once it is whole.
+    /// Downloads a file unless its blob is here and intact, and gives it its name only once it is whole.
     pub fn store(&self, commit: &str, file: &RemoteFile, client: &Client) -> Result<()> {
         let _lock = self.lock(file, client).map_err(|error| self.unwritable(&error))?;
         if self.snapshot(commit).join(&file.name).is_file() {
             return Ok(());
         }
         let blob = self.blobs().join(&file.etag);
-        if !blob.metadata().is_ok_and(|blob| blob.len() == file.size) {
+        if !is_intact(&blob, file.size, &file.etag).unwrap_or(false) {
             let partial = blob.with_added_extension(INCOMPLETE);
             create_parent(&partial).map_err(|error| self.unwritable(&error))?;
             client.download(file, &partial)?;
@@ -137,7 +138,7 @@ impl RepoCache {
         Ok(lock)
     }
 
-    fn unwritable(&self, error: &io::Error) -> Error {
+    pub fn unwritable(&self, error: &io::Error) -> Error {
         Error::Hub(format!("cannot write to {}: {error}; set HF_HOME to another folder", self.folder.display()))
     }
 }

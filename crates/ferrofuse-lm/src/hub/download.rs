@@ -22,8 +22,7 @@ impl Client {
     /// Completes the file at `path`, which holds the start of `file` or nothing. On success it is whole and undamaged.
     pub fn download(&self, file: &RemoteFile, path: &Path) -> Result<()> {
         let on_disk = |error: io::Error| Error::file(path, error);
-        let mut partial =
-            File::options().read(true).write(true).create(true).truncate(false).open(path).map_err(on_disk)?;
+        let mut partial = File::options().write(true).create(true).truncate(false).open(path).map_err(on_disk)?;
         let mut damaged = 0;
         loop {
             let mut done = partial.seek(io::SeekFrom::End(0)).map_err(on_disk)?;
@@ -35,7 +34,7 @@ impl Client {
                 progress(done);
                 Ok(())
             })?;
-            if done == file.size && has_hash(file, &mut partial).map_err(on_disk)? {
+            if is_intact(path, file.size, &file.etag).map_err(on_disk)? {
                 return partial.sync_all().map_err(on_disk);
             }
             partial.set_len(0).map_err(on_disk)?;
@@ -93,21 +92,24 @@ impl Client {
     }
 }
 
-/// Whether a download has the hash in its ETag. A mirror's ETag may be no hash, and then there is nothing to compare.
-fn has_hash(file: &RemoteFile, download: &mut File) -> io::Result<bool> {
-    let mut hash = if is_hash(&file.etag, 2 * digest::SHA256_OUTPUT_LEN) {
+/// Whether a file has this size, and the hash in an ETag. A mirror's ETag may be no hash, and then the size must do.
+pub(super) fn is_intact(path: &Path, size: u64, etag: &str) -> io::Result<bool> {
+    let mut file = File::open(path)?;
+    if file.metadata()?.len() != size {
+        return Ok(false);
+    }
+    let mut hash = if is_hash(etag, 2 * digest::SHA256_OUTPUT_LEN) {
         digest::Context::new(&digest::SHA256)
-    } else if is_hash(&file.etag, 2 * digest::SHA1_OUTPUT_LEN) {
+    } else if is_hash(etag, 2 * digest::SHA1_OUTPUT_LEN) {
         let mut git_object = digest::Context::new(&digest::SHA1_FOR_LEGACY_USE_ONLY);
-        git_object.update(format!("blob {}\0", file.size).as_bytes());
+        git_object.update(format!("blob {size}\0").as_bytes());
         git_object
     } else {
         return Ok(true);
     };
     let mut block = vec![0; BUFFER_BYTES];
-    download.rewind()?;
-    while let count @ 1.. = download.read(&mut block)? {
+    while let count @ 1.. = file.read(&mut block)? {
         hash.update(&block[..count]);
     }
-    Ok(hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect::<String>() == file.etag)
+    Ok(hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect::<String>() == etag)
 }

@@ -6,10 +6,11 @@ use super::api::{RemoteFile, Tree, TreeEntry};
 use super::cache::{RepoCache, entries, files_within};
 use super::choice::{self, CONFIG, Choice, Names};
 use super::client::Client;
+use super::download::is_intact;
 use super::headers::StandIn;
 use super::{FetchOptions, Headers, Hub, ModelId, check, is_inner_path};
-use crate::checkpoint::{Config, INDEX, SINGLE_FILE, choose_shards};
-use crate::text::{TOKENIZER, is_text_file};
+use crate::checkpoint::{Config, SINGLE_FILE, Tensors, choose_shards, weights_or_index};
+use crate::text::needed;
 use crate::{ChatTemplate, Error, LoadOptions, Result, adapter};
 
 /// A model at one commit, which all its files come from.
@@ -21,7 +22,7 @@ pub(super) struct Snapshot<'a> {
     folder: PathBuf,
     names: Names,
     choice: Choice,
-    /// The list of files if the Hub just gave it. It is saved once the model has been fetched.
+    /// The list of files, if the Hub just gave it.
     new_tree: Option<Tree>,
 }
 
@@ -69,6 +70,8 @@ impl<'a> Snapshot<'a> {
 
     fn listed(hub: &'a Hub, id: &'a ModelId, commit: &str, tree: Tree) -> Result<Snapshot<'a>> {
         let snapshot = Snapshot::new(hub, id, commit, tree.keys().cloned().collect())?;
+        // Even if this fetch fails, a later one without the Hub then knows what the cache lacks.
+        snapshot.cache.save_tree(commit, &tree);
         Ok(Snapshot { new_tree: Some(tree), ..snapshot })
     }
 
@@ -91,14 +94,11 @@ impl<'a> Snapshot<'a> {
     pub fn fetch(&self, load: &LoadOptions, options: &FetchOptions) -> Result<PathBuf> {
         self.link_unchanged()?;
         if let Choice::Checkpoint = self.choice {
-            self.fetch_file(CONFIG)?;
-            self.check_adapter(load)?;
-            if !self.has_weights() {
-                check::config(&self.folder, load)?;
-            }
+            self.fetch_small_files(load, options)?;
         }
-        self.small_files(options.text).try_for_each(|name| self.fetch_file(name))?;
-        self.check_adapter(load)?;
+        if options.update {
+            self.weight_files()?.iter().try_for_each(|name| self.forget_if_damaged(name))?;
+        }
         if !self.has_weights() {
             let files = self.describe_weights()?;
             self.check_headers(&files, load, options)?;
@@ -113,9 +113,37 @@ impl<'a> Snapshot<'a> {
         Ok(self.model_in(&self.folder))
     }
 
+    /// The files of a checkpoint beside its weights. One that is whole but for files that play no part needs no network.
+    fn fetch_small_files(&self, load: &LoadOptions, options: &FetchOptions) -> Result<()> {
+        let fetch = |name: &str| {
+            if options.update {
+                self.forget_if_damaged(name)?;
+            }
+            self.fetch_file(name)
+        };
+        fetch(CONFIG)?;
+        let has_weights = self.has_weights();
+        if !has_weights {
+            self.check_adapter(load)?;
+            check::config(&self.folder, load)?;
+        }
+        self.index()?.as_deref().map_or(Ok(()), fetch)?;
+
+        let text: Vec<&str> = needed::among(&self.names).filter(|_| options.text).collect();
+        let wants_all = options.update || !has_weights || text.last().is_some_and(|last| !self.has(last));
+        let has_adapter = self.names.contains(adapter::CONFIG_FILE) && !self.names.contains(adapter::STATE_FILE);
+        if has_adapter && (wants_all || load.adapter.is_none()) {
+            // The config is last, since it alone makes a folder count as an adapter's.
+            let files = [adapter::WEIGHTS_FILE, adapter::CONFIG_FILE];
+            files.into_iter().filter(|&name| self.names.contains(name)).try_for_each(fetch)?;
+        }
+        text.into_iter().filter(|name| wants_all || needed::matters(name, &self.folder, load)).try_for_each(fetch)?;
+        self.check_adapter(load)
+    }
+
     /// The loader's refusal of a model with an adapter beside it, with remedies that work for an id.
     fn check_adapter(&self, load: &LoadOptions) -> Result<()> {
-        adapter::check_is_chosen(&self.model_in(&self.folder), load).map_err(|_| {
+        adapter::check_is_chosen(&self.folder, load).map_err(|_| {
             let apply = format!("to apply it, give the adapter {}", self.folder.display());
             let omit = format!("to do without, download the model to a folder and delete {}", adapter::CONFIG_FILE);
             Error::Hub(format!("it holds both a model and an adapter; {apply}; {omit}"))
@@ -140,32 +168,22 @@ impl<'a> Snapshot<'a> {
             self.fetch_file(CONFIG)?;
             self.record()?;
         }
-        if self.has_weights() {
-            return Ok(Headers::of_whole(self.model_in(&self.folder)));
+        // An index without its shards would pass for a damaged model.
+        if self.has_weights() || (matches!(self.choice, Choice::Checkpoint) && !Tensors::exist(&self.folder)?) {
+            return Ok(Headers::in_cache(self.model_in(&self.folder)));
         }
         let stand_in = match self.choice {
-            Choice::Checkpoint => {
-                self.stand_in(self.small_files(true).filter(|&name| name != INDEX && self.has(name)), &[])?
-            }
-            Choice::Gguf(_) => self.stand_in(std::iter::empty(), &self.describe_weights()?)?,
+            Choice::Checkpoint => self.stand_in(None, &[])?,
+            Choice::Gguf(_) => self.stand_in(None, &self.describe_weights()?)?,
         };
         let path = self.model_in(stand_in.folder());
         Ok(stand_in.into_headers(path))
     }
 
-    /// The files of a checkpoint beside its weights, in the order in which they are fetched.
-    ///
-    /// The adapter's config and the tokenizer are last in their groups, so that a fetch that broke off never leaves a
-    /// model that runs without the files before them.
-    fn small_files(&self, with_text: bool) -> impl Iterator<Item = &str> {
-        let index = (!self.names.contains(SINGLE_FILE)).then_some(INDEX);
-        let adapter =
-            self.names.contains(adapter::CONFIG_FILE).then_some([adapter::WEIGHTS_FILE, adapter::CONFIG_FILE]);
-        let mut text =
-            Vec::from_iter(self.names.iter().map(String::as_str).filter(|name| with_text && is_text_file(name)));
-        text.sort_by_key(|&name| name == TOKENIZER);
-        let all = [CONFIG].into_iter().chain(index).chain(adapter.into_iter().flatten()).chain(text);
-        all.filter(|&name| matches!(self.choice, Choice::Checkpoint) && self.names.contains(name))
+    /// The file that lists a checkpoint's shards, if it has one. Its config must be in the cache by now.
+    fn index(&self) -> Result<Option<String>> {
+        let Choice::Checkpoint = self.choice else { return Ok(None) };
+        Ok(weights_or_index(&self.names, &Config::load(&self.folder)?)?.filter(|name| name.ends_with(".json")))
     }
 
     /// The files of weights. A checkpoint's config and index must be in the cache by now.
@@ -204,14 +222,17 @@ impl<'a> Snapshot<'a> {
     }
 
     fn check_headers(&self, weights: &[RemoteFile], load: &LoadOptions, options: &FetchOptions) -> Result<()> {
-        let stand_in = self.stand_in(self.small_files(options.text), weights)?;
+        let stand_in = self.stand_in(self.index()?.as_deref(), weights)?;
         let checked = check::model(&self.model_in(stand_in.folder()), load, options);
         checked.map_err(|error| stand_in.of_repository(&self.cache.repository, error))
     }
 
-    fn stand_in<'n>(&self, mut small: impl Iterator<Item = &'n str>, weights: &[RemoteFile]) -> Result<StandIn> {
+    fn stand_in(&self, index: Option<&str>, weights: &[RemoteFile]) -> Result<StandIn> {
         let stand_in = StandIn::new(&self.cache)?;
-        small.try_for_each(|name| stand_in.copy(&self.folder, name))?;
+        if let Choice::Checkpoint = self.choice {
+            let small = [CONFIG].into_iter().chain(index).chain(needed::among(&self.names));
+            small.filter(|name| self.has(name)).try_for_each(|name| stand_in.copy(&self.folder, name))?;
+        }
         for file in weights {
             stand_in.add_header(self.client, file).map_err(|error| of_file(&file.name, error))?;
         }
@@ -220,6 +241,17 @@ impl<'a> Snapshot<'a> {
 
     fn fetch_file(&self, name: &str) -> Result<()> {
         if self.has(name) { Ok(()) } else { self.store(&self.describe(name)?) }
+    }
+
+    /// Takes a file out of the snapshot unless it is what the Hub lists. Other programs cache files unchecked.
+    fn forget_if_damaged(&self, name: &str) -> Result<()> {
+        let (path, listed) = (self.folder.join(name), self.new_tree.as_ref().and_then(|tree| tree.get(name)));
+        let Some(listed) = listed.filter(|_| self.has(name)) else { return Ok(()) };
+        if is_intact(&path, listed.size, listed.etag()).map_err(|error| Error::file(&path, error))? {
+            return Ok(());
+        }
+        self.client.notice(&format!("the cached {name} is not the Hub's, and is fetched again"));
+        std::fs::remove_file(path).map_err(|error| self.cache.unwritable(&error))
     }
 
     fn describe(&self, name: &str) -> Result<RemoteFile> {
@@ -252,7 +284,6 @@ impl<'a> Snapshot<'a> {
 
     /// Makes the revision stand for this commit. Until now, a failure has left the one before it in use.
     fn record(&self) -> Result<()> {
-        self.new_tree.iter().for_each(|tree| self.cache.save_tree(&self.commit, tree));
         self.cache.set_commit(self.revision, &self.commit)
     }
 }

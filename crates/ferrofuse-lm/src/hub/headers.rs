@@ -10,10 +10,13 @@ use ferrofuse::io::gguf_tensor_ranges;
 use tempfile::TempDir;
 
 use super::api::RemoteFile;
-use super::cache::{RepoCache, create_parent};
+use super::cache::{RepoCache, create_parent, entries};
 use super::client::Client;
 use crate::{Error, Result};
 
+const FOLDER_PREFIX: &str = "ferrofuse-headers-";
+/// Locked while its folder is in use, and empty until it is locked.
+const LOCK_FILE: &str = ".lock";
 /// The first request is for this many bytes of a file.
 const FIRST_BYTES: u64 = 8 << 10;
 const MAX_HEADER_BYTES: u64 = 128 << 20;
@@ -26,7 +29,7 @@ const MAX_SETTINGS_BYTES: u64 = 8 << 10;
 #[derive(Debug)]
 pub struct Headers {
     path: PathBuf,
-    _folder: Option<TempDir>,
+    _folder: Option<StandIn>,
 }
 
 impl Headers {
@@ -35,25 +38,42 @@ impl Headers {
         &self.path
     }
 
-    /// A model that is whole needs no stand-in.
-    pub(super) fn of_whole(path: PathBuf) -> Headers {
+    /// A model that needs no stand-in.
+    pub(super) fn in_cache(path: PathBuf) -> Headers {
         Headers { path, _folder: None }
     }
 }
 
-/// The temporary folder, while it is filled.
-pub(super) struct StandIn(TempDir);
+/// The temporary folder. If a killed run leaves one behind, the next to be made removes it.
+#[derive(Debug)]
+pub(super) struct StandIn {
+    _lock: File,
+    folder: TempDir,
+}
 
 impl StandIn {
     pub fn new(cache: &RepoCache) -> Result<StandIn> {
         // Windows reserves a file's whole size, and the cache's disk is the one that must have that room anyway.
         let parent = if cfg!(windows) { cache.folder.clone() } else { std::env::temp_dir() };
-        let create = |()| tempfile::Builder::new().prefix("ferrofuse-headers-").tempdir_in(&parent);
-        fs::create_dir_all(&parent).and_then(create).map(StandIn).map_err(|error| Error::file(&parent, error))
+        entries(&parent)
+            .iter()
+            .filter(|name| name.starts_with(FOLDER_PREFIX))
+            .for_each(|name| remove_if_abandoned(&parent.join(name)));
+        let create = || {
+            fs::create_dir_all(&parent)?;
+            let folder = tempfile::Builder::new().prefix(FOLDER_PREFIX).tempdir_in(&parent)?;
+            let mut lock = File::create(folder.path().join(LOCK_FILE))?;
+            // On a file system without locks, the folder never counts as abandoned.
+            if lock.lock().is_ok() {
+                lock.write_all(b"locked")?;
+            }
+            Ok(StandIn { _lock: lock, folder })
+        };
+        create().map_err(|error: io::Error| Error::file(&parent, error))
     }
 
     pub fn folder(&self) -> &Path {
-        self.0.path()
+        self.folder.path()
     }
 
     pub fn copy(&self, snapshot: &Path, name: &str) -> Result<()> {
@@ -86,7 +106,16 @@ impl StandIn {
     }
 
     pub fn into_headers(self, path: PathBuf) -> Headers {
-        Headers { path, _folder: Some(self.0) }
+        Headers { path, _folder: Some(self) }
+    }
+}
+
+/// The system lets go of a lock however its process ends.
+fn remove_if_abandoned(folder: &Path) {
+    let lock = folder.join(LOCK_FILE);
+    let was_locked = lock.symlink_metadata().is_ok_and(|lock| lock.is_file() && lock.len() > 0);
+    if was_locked && File::options().write(true).open(&lock).is_ok_and(|lock| lock.try_lock().is_ok()) {
+        _ = fs::remove_dir_all(folder);
     }
 }
 

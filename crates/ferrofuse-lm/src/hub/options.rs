@@ -51,7 +51,7 @@ impl HubOptions {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct FetchOptions {
-    /// Moves a branch or tag to its newest commit. By default it stays at the commit that the cache has.
+    /// Moves a branch or tag to its newest commit, and fetches damaged files again. By default the cache is trusted.
     pub update: bool,
     /// Refuses a model that does not fit on the device; on by default.
     pub check_memory: bool,

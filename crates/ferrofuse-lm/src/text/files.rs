@@ -5,19 +5,8 @@ use std::path::{Path, PathBuf};
 use crate::checkpoint::files::{self, Object};
 use crate::{LoadOptions, Result, gguf};
 
-pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(super) const TOKENIZER: &str = "tokenizer.json";
 pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-
-/// Whether the tokenizer, a chat template or the generation config is read from the file at this path within a model.
-#[cfg(feature = "hub")]
-pub(crate) fn is_text_file(name: &str) -> bool {
-    use super::generation_config::GENERATION_CONFIG;
-    use super::template_files::{JSON_FILES, TEMPLATE_FILE, TEMPLATE_FOLDER};
-    use super::tokenizer_config::OLDER_FILES;
-
-    let mut known = [TOKENIZER, GENERATION_CONFIG, TEMPLATE_FILE].into_iter().chain(JSON_FILES).chain(OLDER_FILES);
-    known.any(|known| known == name) || Path::new(name).parent() == Some(Path::new(TEMPLATE_FOLDER))
-}
 
 /// The places that a model's text files come from. What an adapter has takes the place of the model's.
 #[derive(Clone, Debug)]

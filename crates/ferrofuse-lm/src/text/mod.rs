@@ -4,6 +4,8 @@ mod export;
 mod files;
 mod generation_config;
 mod jinja_filters;
+#[cfg(feature = "hub")]
+pub(crate) mod needed;
 mod operators;
 mod pieces;
 mod python_json;
@@ -17,8 +19,6 @@ mod tokenizer;
 mod tokenizer_config;
 
 pub(crate) use files::TextFiles;
-#[cfg(feature = "hub")]
-pub(crate) use files::{TOKENIZER, is_text_file};
 pub(crate) use spelling::sentence_piece_decoder;
 pub(crate) use stops::StopStrings;
 pub use stream::TextStream;

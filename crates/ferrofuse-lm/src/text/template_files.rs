@@ -46,7 +46,7 @@ fn users_templates(path: &Path) -> Result<Templates> {
 }
 
 /// Those of the first place that has any: Jinja files, or a JSON file.
-fn templates_in(model: &Path) -> Result<Templates> {
+pub(super) fn templates_in(model: &Path) -> Result<Templates> {
     let mut templates = if gguf::is_file(model) { Templates::new() } else { jinja_files(model)? };
     for name in JSON_FILES {
         if templates.is_empty() {

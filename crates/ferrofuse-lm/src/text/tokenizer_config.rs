@@ -12,7 +12,8 @@ use crate::checkpoint::Config;
 use crate::checkpoint::files::{self, Object};
 use crate::{Error, Result};
 
-/// The files that count only where the config has no `added_tokens_decoder`.
+pub(super) const LISTED_TOKENS: &str = "added_tokens_decoder";
+/// The files that count only where the config has no [`LISTED_TOKENS`].
 pub(super) const OLDER_FILES: [&str; 2] = ["special_tokens_map.json", "added_tokens.json"];
 /// Each of these is a list of special tokens, or an object of named ones.
 const EXTRA_TOKENS: [&str; 2] = ["extra_special_tokens", "additional_special_tokens"];
@@ -37,7 +38,7 @@ impl TokenizerConfig {
     pub fn load(source: &TextFiles) -> Result<TokenizerConfig> {
         let (path, mut fields) = source.beside_config(TOKENIZER_CONFIG)?;
         let mut older_tokens = BTreeMap::new();
-        if !fields.contains_key("added_tokens_decoder") {
+        if !fields.contains_key(LISTED_TOKENS) {
             let [token_map, added_tokens] = OLDER_FILES.map(|name| source.beside_config(name));
             fields.extend(token_map?.1);
             let (path, added_tokens) = added_tokens?;
@@ -128,8 +129,8 @@ impl TokenizerConfig {
         let older = self.older_tokens.iter().filter(|(_, token)| !is_added(tokenizer, token));
         let mut listed: BTreeMap<u64, AddedToken> =
             older.map(|(&id, token)| (id, AddedToken::from(token, is_special(token)))).collect();
-        for (id, entry) in config.optional::<Object>("added_tokens_decoder")?.unwrap_or_default() {
-            let invalid = || Error::config("added_tokens_decoder", format!("has an invalid entry for `{id}`"));
+        for (id, entry) in config.optional::<Object>(LISTED_TOKENS)?.unwrap_or_default() {
+            let invalid = || Error::config(LISTED_TOKENS, format!("has an invalid entry for `{id}`"));
             let token = added_token(&entry, entry["special"] == true).ok_or_else(invalid)?;
             listed.insert(id.parse().map_err(|_| invalid())?, token);
         }

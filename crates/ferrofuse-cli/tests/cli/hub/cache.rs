@@ -195,3 +195,96 @@ fn remove_follows_no_link_out_of_the_repository() {
         assert!(shared.join(name).exists() && !machine.cached("").exists());
     }
 }
+
+#[test]
+fn a_pull_fetches_damaged_files_again() {
+    let shard = "model-00002-of-00002.safetensors";
+    for name in ["config.json", "chat_template.jinja", "model.safetensors.index.json", shard] {
+        for newer in [None, Some(NEWER)] {
+            let (machine, sound) = (Machine::new(), &files("chat")[name]);
+            text(&mut machine.run("pull MODEL"));
+            let mut damaged = sound.clone();
+            *damaged.last_mut().unwrap() ^= 1;
+            fs::write(machine.snapshot().join(name), damaged).unwrap();
+            newer.iter().for_each(|commit| machine.hub.push("main", commit, files("chat")));
+            let path = text(&mut machine.run("pull MODEL"));
+            assert_eq!(&fs::read(Path::new(path.trim_end()).join(name)).unwrap(), sound, "{name}");
+        }
+    }
+}
+
+#[test]
+fn without_the_hub_only_the_files_that_change_a_result_are_missed() {
+    let further = ["added_tokens.json", "special_tokens_map.json", "chat_template.json", "processor_config.json"];
+    let mut served = edited("tokenizer_config.json", "{", r#"{"added_tokens_decoder": {}, "#);
+    served.extend(further.into_iter().chain(["generation_config.json"]).map(|name| (name.to_owned(), b"{}".to_vec())));
+    served.insert("additional_chat_templates/rag.jinja".to_owned(), b"{{ documents }}".to_vec());
+    let machine = Machine::serving(served);
+    assert_replies(&mut machine.ask(MODEL));
+    let remove = |name: &str| fs::remove_file(machine.snapshot().join(name)).unwrap();
+    let offline = || {
+        let mut command = machine.ask(MODEL);
+        command.env("HF_HUB_OFFLINE", "1");
+        command
+    };
+
+    further.into_iter().chain(["additional_chat_templates/rag.jinja"]).for_each(remove);
+    machine.hub.take_requests();
+    assert_replies(&mut offline());
+    assert_replies(&mut machine.ask(MODEL));
+    assert!(machine.hub.take_requests().is_empty());
+
+    remove("chat_template.jinja");
+    assert_replies(offline().args(["--chat-template", "chat/chat_template.jinja"]));
+    assert_fails(&mut offline(), 1, "chat_template.jinja is not in the cache");
+    assert_replies(&mut machine.ask(MODEL));
+    remove("generation_config.json");
+    assert_fails(&mut offline(), 1, "generation_config.json is not in the cache");
+}
+
+#[test]
+fn a_file_that_could_not_be_fetched_is_missed_offline_too() {
+    let mut served = files("chat");
+    served.insert("added_tokens.json".to_owned(), b"{}".to_vec());
+    let machine = Machine::serving(served);
+    machine.fill(&files("chat"));
+    machine.hub.set_faults(|request| request.path.ends_with(".json").then(|| Fault::Reply("404 Not Found".to_owned())));
+    assert_fails(&mut machine.ask(MODEL), 1, "added_tokens.json");
+    assert_fails(machine.ask(MODEL).env("HF_HUB_OFFLINE", "1"), 1, "added_tokens.json is not in the cache");
+}
+
+#[test]
+fn the_index_that_a_config_names_is_fetched() {
+    let index = "best.safetensors.index.json";
+    let mut served = edited("config.json", "{", &format!(r#"{{"transformers_weights": "{index}", "#));
+    let shards = served.remove("model.safetensors.index.json").unwrap();
+    served.extend([(index.to_owned(), shards), ("model.safetensors".to_owned(), b"another model".to_vec())]);
+    assert_replies(&mut Machine::serving(served).ask(MODEL));
+}
+
+#[cfg(unix)]
+#[test]
+fn the_headers_of_a_killed_run_are_removed_and_those_of_a_live_one_are_not() {
+    use std::sync::mpsc::channel;
+
+    let (stalled, other, scratch) = (Machine::new(), Machine::serving(files("gguf")), tempfile::tempdir().unwrap());
+    let ((arrive, arrived), (release, released)) = (channel(), channel::<()>());
+    stalled.hub.set_faults(move |request| {
+        (request.is_get && request.path.starts_with("/storage/")).then(|| {
+            _ = arrive.send(());
+            _ = released.recv();
+            Fault::Dropped
+        })
+    });
+    let mut run = stalled.run("pull MODEL").env("TMPDIR", scratch.path()).spawn().unwrap();
+    arrived.recv().unwrap();
+    let folders_after_a_plan = || {
+        json(other.run("plan MODEL:Q8_0").env("TMPDIR", scratch.path()));
+        scratch.path().read_dir().unwrap().count()
+    };
+    let while_alive = folders_after_a_plan();
+    run.kill().unwrap();
+    run.wait().unwrap();
+    drop(release);
+    assert_eq!((while_alive, folders_after_a_plan()), (1, 0));
+}
