@@ -13,9 +13,18 @@ const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// The delimiter of a table with one column, where a comma is text. No text holds a NUL.
 const NO_DELIMITER: u8 = 0;
 
-/// Whether a text's first line names two or more of an example's parts, with tabs between them.
+/// Whether a text's first line states a delimiter, or names two or more of an example's parts with tabs between them.
 pub(super) fn starts_with_header(text: &str, columns: &Columns) -> bool {
-    known_names(text, b'\t', columns) >= 2
+    known_names(text, b'\t', columns) >= 2 || stated_delimiter(text).is_some()
+}
+
+/// The delimiter that a first line such as `sep=;` names for Excel, which may quote that line or pad it with cells.
+fn stated_delimiter(text: &str) -> Option<u8> {
+    let (key, value) = text.lines().next()?.trim_start_matches('"').split_once('=')?;
+    let (&delimiter, rest) = value.as_bytes().split_first()?;
+    let is_padding = rest.iter().all(|byte| *byte == delimiter || b"\" ".contains(byte) || DELIMITERS.contains(byte));
+    let is_mark = delimiter == b'\t' || (delimiter.is_ascii_punctuation() && delimiter != b'"');
+    (key.eq_ignore_ascii_case("sep") && is_mark && is_padding).then_some(delimiter)
 }
 
 /// The rows of a table whose lines end in `\n`.
@@ -30,10 +39,15 @@ pub(super) struct Records {
 }
 
 impl Records {
-    /// The delimiter is the one that finds the most known names in the header, or else the most names.
-    pub fn new(text: String, columns: &Columns) -> Records {
+    /// Unless it is stated, the delimiter is the one that finds the most known names in the header, or the most names.
+    pub fn new(mut text: String, columns: &Columns) -> Records {
+        let stated = stated_delimiter(&text);
+        if stated.is_some() {
+            // Its line end stays, so that the lines keep their numbers.
+            text.replace_range(..text.find('\n').unwrap_or(text.len()), "");
+        }
         let merit = |&delimiter: &u8| (known_names(&text, delimiter, columns), first_row(&text, delimiter).len());
-        let best = DELIMITERS.into_iter().max_by_key(merit).unwrap_or(b',');
+        let best = stated.or_else(|| DELIMITERS.into_iter().max_by_key(merit)).unwrap_or(b',');
         let (known, width) = merit(&best);
         let delimiter = if width > 1 { best } else { NO_DELIMITER };
         // Some programs quote the cells of a TSV file, and for others a quote is a character like any other.

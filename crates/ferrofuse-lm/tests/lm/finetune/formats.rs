@@ -68,6 +68,10 @@ fn a_table_gives_the_same_examples_however_it_was_saved() {
             "Answer;Question;Id\n\"Teal; très joli\";Colour, in a word?;1\n\"Say \"\"me\"\"\nand go\";Who?".into(),
         ),
         ("a.csv", clean.replace("prompt", ",prompt").replace("\"Colour", "0,\"Colour").replace("Who?", "1,Who?")),
+        ("a.csv", format!("\u{feff}sep=,\r\n{clean}")),
+        ("a.csv", format!("\"SEP=,\",\n{clean}")),
+        ("a.csv", format!("sep=^\n{}", tabs.replace('\t', "^"))),
+        ("a.txt", format!("sep=\t\n{tabs}")),
         ("a.tsv", tabs.to_owned()),
         ("a.csv", tabs.to_owned()),
     ];
@@ -102,6 +106,7 @@ fn an_ambiguous_table_is_refused_at_its_line() {
         assert_fails(examples(PLAIN, "a.csv", format!("{start}{row}"), ""), problem);
     }
     assert_fails(examples(PLAIN, "a.csv", "My data,\n\nprompt,completion\nQ,A\n", ""), "line 1: a table starts with");
+    assert_fails(examples(PLAIN, "a.csv", "sep=;\nprompt;completion\nQ;A;B\n", ""), "line 3: column 3");
     assert_fails(examples(PLAIN, "a.csv", "Colour?,Teal\nShape?,Round\n", ""), "--columns");
     assert_fails(examples(PLAIN, "a.csv", "prompt,answer,answer\nQ,A,B\n", ""), "two columns are called `answer`");
     assert_fails(examples(PLAIN, "a.csv", b"prompt,completion\nQ,caf\xe9\n", ""), "line 2: the text is not UTF-8");
