@@ -97,12 +97,17 @@ fn take_lease(file: &Arc<TensorFile>) -> io::Result<()> {
         std::thread::Builder::new().name("file leases".to_owned()).spawn(watch)?;
     }
     leased.push(Arc::downgrade(file));
-    // The usual signal ends a process that does not handle it, while this one is ignored.
+    // A lease makes this process the owner, who is signalled when a writer comes. Until that is undone, the signal is
+    // one that is ignored by default, since the usual one ends the process.
     fcntl(file, F_SETSIG, libc::SIGURG)?;
-    fcntl(file, libc::F_SETLEASE, libc::F_RDLCK).map(drop)
+    fcntl(file, libc::F_SETLEASE, libc::F_RDLCK)?;
+    // The lease is held whatever this answers, and must be watched.
+    drop(fcntl(file, libc::F_SETOWN, 0));
+    Ok(())
 }
 
 fn watch() {
+    let mut polled = Instant::now();
     loop {
         std::thread::sleep(POLL_INTERVAL);
         let files: Vec<Arc<TensorFile>> = {
@@ -113,9 +118,10 @@ fn watch() {
             }
             leased.iter().filter_map(Weak::upgrade).collect()
         };
-        let polled = Instant::now();
+        let was_suspended = polled.elapsed() > COPY_TIMEOUT;
+        polled = Instant::now();
         for file in files {
-            if let Err(error) = yield_to_writer(&file, polled) {
+            if let Err(error) = yield_to_writer(&file, polled, was_suspended) {
                 // Arrays that must never change are about to, and no caller is there to be told.
                 let _ = writeln!(io::stderr(), "error: cannot keep the tensors of {}: {error}", file.path.display());
                 std::process::exit(1);
@@ -125,13 +131,17 @@ fn watch() {
 }
 
 /// If a writer waits for the file, copies its mapped parts one at a time and gives up the lease.
-fn yield_to_writer(file: &TensorFile, polled: Instant) -> io::Result<()> {
+fn yield_to_writer(file: &TensorFile, polled: Instant, was_suspended: bool) -> io::Result<()> {
     let mut lease = file.mapper.0.lock();
     let Lease::Held(parts) = &*lease else { return Ok(()) };
     if fcntl(file, libc::F_GETLEASE, 0)? == libc::F_RDLCK {
         return Ok(());
     }
     let parts: Vec<Arc<Part>> = parts.iter().filter_map(Weak::upgrade).collect();
+    if was_suspended && !parts.is_empty() {
+        // The writer may be through already, and other threads would compute with its bytes during the copy.
+        file.check_unchanged()?;
+    }
     for part in &parts {
         if polled.elapsed() > COPY_TIMEOUT {
             return Err(io::Error::other("another program is about to write to it, and copying them takes too long"));
@@ -158,5 +168,19 @@ fn is_on_fuse(file: &TensorFile) -> bool {
     unsafe {
         libc::fstatfs(file.file.lock().as_raw_fd(), system.as_mut_ptr()) == 0
             && i128::from(system.assume_init().f_type) == i128::from(libc::FUSE_SUPER_MAGIC)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lease_signals_nobody() {
+        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        let file = TensorFile::new(&path, std::fs::File::open(&path).unwrap()).unwrap();
+        take_lease(&file).unwrap();
+        assert_eq!(fcntl(&file, libc::F_GETLEASE, 0).unwrap(), libc::F_RDLCK);
+        assert_eq!(fcntl(&file, libc::F_GETOWN, 0).unwrap(), 0);
     }
 }
