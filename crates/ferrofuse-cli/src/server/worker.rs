@@ -97,11 +97,11 @@ impl Worker {
                 Ok(job) => job,
                 Err(TryRecvError::Empty | TryRecvError::Disconnected) => return !self.engine.is_idle(),
             };
-            for (request, client) in job {
-                match self.engine.add(request) {
-                    Ok(id) => drop(self.clients.insert(id, client)),
-                    Err(error) => drop(client.outputs.send(Err(error))),
-                }
+            let (requests, clients): (Vec<_>, Vec<_>) = job.into_iter().unzip();
+            match self.engine.add_group(requests) {
+                Ok(ids) => self.clients.extend(ids.into_iter().zip(clients)),
+                // One choice's error ends the whole response.
+                Err(error) => drop(clients[0].outputs.send(Err(error))),
             }
         }
     }

@@ -261,6 +261,16 @@ fn a_full_queue_refuses_until_a_client_leaves() {
 }
 
 #[test]
+fn a_request_with_many_choices_leaves_room_for_another() {
+    let server = Server::start("qwen3.5 --random-weights --max-sequences 2");
+    let mut many = long_stream(250_000);
+    many["n"] = 5.into();
+    let _running = server.post(COMPLETIONS, &many);
+    server.await_metric("ferrofuse_requests_running 2");
+    assert_eq!(events(server.post(COMPLETIONS, &long_stream(3))).len(), 3);
+}
+
+#[test]
 fn sigterm_lets_a_running_reply_finish() {
     let mut server = Server::start("llama --random-weights");
     let running = server.post(COMPLETIONS, &long_stream(2000));

@@ -105,11 +105,11 @@ fn adjustments(sequences: &[&Sequence]) -> Option<(Array, Array, Array)> {
 }
 
 fn masks(sequences: &[&Sequence], words: usize) -> Option<Array> {
-    sequences.iter().find(|sequence| sequence.request.grammar.is_some())?;
+    sequences.iter().find(|sequence| sequence.masks.allowed().is_some())?;
     let mut bits = Vec::with_capacity(sequences.len() * words);
     for sequence in sequences {
-        match &sequence.request.grammar {
-            Some(grammar) => bits.extend(grammar.allowed().iter().copied().chain(repeat(0)).take(words)),
+        match sequence.masks.allowed() {
+            Some(allowed) => bits.extend(allowed.iter().copied().chain(repeat(0)).take(words)),
             None => bits.resize(bits.len() + words, u32::MAX),
         }
     }

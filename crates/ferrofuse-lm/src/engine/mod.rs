@@ -3,6 +3,7 @@
 mod budget;
 mod choose;
 mod hidden;
+mod masks;
 mod pages;
 mod request;
 mod runner;
@@ -11,17 +12,23 @@ mod sequence;
 mod snapshots;
 mod work;
 
-use ferrofuse::{Array, Device, eval};
+use std::time::{Duration, Instant};
+
+use ferrofuse::{Array, Device, async_eval};
 
 use self::budget::Budget;
 use self::choose::{Chooser, Chosen};
 use self::hidden::HiddenStates;
+use self::masks::{MaskThread, Masks};
 pub use self::request::{Logprobs, Output, Request, RequestId};
 use self::runner::Runner;
 use self::scheduler::Scheduler;
 use self::sequence::Sequence;
 use self::work::{Row, Work};
-use crate::{Model, Result};
+use crate::{Model, Result, sampling};
+
+/// How long a step with nothing else to do waits for a mask, before it lets its caller add and cancel requests.
+const MASK_WAIT: Duration = Duration::from_millis(1);
 
 /// How much an [`Engine`] takes on.
 #[derive(Clone, Debug, Default)]
@@ -83,9 +90,11 @@ pub struct Engine {
     chooser: Chooser,
     /// The tokens that the last step chose. The device may still be computing them.
     unread: Vec<(Vec<Row>, Chosen)>,
-    /// The result of its last pass that chose none. The next step waits for that, or all chunks of a long prompt would
-    /// be queued on the device before a later request had its turn.
-    unfinished: Option<Array>,
+    /// For its passes that chose none, whether each row is finite. The next step waits for these, so the chunks of a
+    /// long prompt are not all queued on the device before a later request has its turn.
+    unchecked: Vec<(Vec<Row>, Array)>,
+    /// Whether a request was cancelled since the last step.
+    has_cancelled: bool,
 }
 
 impl Engine {
@@ -101,7 +110,8 @@ impl Engine {
             hidden_states: HiddenStates::new(model, budget.pages)?,
             chooser: Chooser::new(model, budget.lanes)?,
             unread: Vec::new(),
-            unfinished: None,
+            unchecked: Vec::new(),
+            has_cancelled: false,
         })
     }
 
@@ -117,12 +127,26 @@ impl Engine {
 
     /// Queues a request. Those that came first get a place first.
     pub fn add(&mut self, request: Request) -> Result<RequestId> {
-        request.check(self.model.vocabulary(), self.context())?;
-        Ok(self.scheduler.add(Sequence::new(request, &self.model, self.context())))
+        Ok(self.add_group(vec![request])?[0])
+    }
+
+    /// Queues all of one client's requests, such as several choices for a prompt, or none if one is refused.
+    ///
+    /// A group takes any places that are free, and gives up those over an equal share when others wait.
+    pub fn add_group(&mut self, requests: Vec<Request>) -> Result<Vec<RequestId>> {
+        requests.iter().try_for_each(|request| request.check(self.model.vocabulary(), self.context()))?;
+        let (thread, size) = (MaskThread::default(), requests.len());
+        let sequence = |mut request: Request| {
+            let masks = Masks::new(request.grammar.take(), thread.clone(), size);
+            Sequence::new(request, masks, &self.model, self.context())
+        };
+        let sequences = requests.into_iter().map(sequence).collect();
+        Ok(self.scheduler.add_group(sequences))
     }
 
     /// Ends a request, if it has not ended. What was computed for it stays for later prompts to reuse.
     pub fn cancel(&mut self, id: RequestId) {
+        self.has_cancelled |= self.scheduler.get(id).is_some();
         self.scheduler.remove(id);
     }
 
@@ -141,9 +165,20 @@ impl Engine {
     /// An error beside an id ends that request. An error of the step is the device's, and ends the engine's use.
     pub fn step(&mut self) -> Result<Vec<(RequestId, Result<Output>)>> {
         self.model.device().clone().scope(|| {
+            let is_busy = !self.unread.is_empty() || !self.unchecked.is_empty();
+            let wait = if is_busy && !self.scheduler.only_awaits_masks() { Duration::ZERO } else { MASK_WAIT };
+            let mut outputs = self.scheduler.collect_masks(Instant::now() + wait);
+            // A group that is alone delays nobody by waiting, and its batches then do not depend on timing.
+            if self.scheduler.only_awaits_masks() {
+                return Ok(outputs);
+            }
+            // What a cancelled request left is checked before a newcomer can get it.
+            let must_check = std::mem::take(&mut self.has_cancelled) && self.stats().waiting > 0;
             // The passes take their tokens on the device, so a GPU stays busy while the host reads them and makes masks.
             // On the CPU the two would compete for the cores, and tokens would only come later.
-            let mut outputs = if self.model.device() == &Device::cpu() { self.read()? } else { Vec::new() };
+            if must_check || self.model.device() == &Device::cpu() {
+                outputs.extend(self.read()?);
+            }
             let (plan, mut passes) = (self.scheduler.plan(), Vec::new());
             self.runner.reserve(&self.model, self.budget.cache_size(self.scheduler.pages_touched()).pages)?;
             for work in plan {
@@ -170,7 +205,9 @@ impl Engine {
                     let chosen = self.chooser.choose(hidden, &rows, &sequences)?;
                     self.unread.push((rows, chosen));
                 } else {
-                    self.unfinished = Some(hidden);
+                    let is_finite = hidden.isfinite().all(-1);
+                    async_eval(&is_finite)?;
+                    self.unchecked.push((rows, is_finite));
                 }
             }
             Ok(outputs)
@@ -178,10 +215,16 @@ impl Engine {
     }
 
     fn read(&mut self) -> Result<Vec<(RequestId, Result<Output>)>> {
-        self.unfinished.take().iter().try_for_each(eval)?;
+        for (rows, is_finite) in std::mem::take(&mut self.unchecked) {
+            let overflowed = rows.iter().zip(is_finite.to_vec::<bool>()?).filter(|&(_, is_finite)| !is_finite);
+            overflowed.for_each(|(row, _)| self.scheduler.mark_overflow(row));
+        }
         let mut outputs = Vec::new();
         for (rows, chosen) in std::mem::take(&mut self.unread) {
             for (row, (token, logprobs)) in rows.iter().zip(chosen.read()?) {
+                if sampling::check_token(token).is_err() {
+                    self.scheduler.mark_overflow(row);
+                }
                 outputs.extend(self.scheduler.accept(row.id, token, logprobs).map(|output| (row.id, output)));
             }
         }

@@ -204,16 +204,24 @@ impl Pages {
         self.release(&pages);
     }
 
-    /// Forgets what a sequence's pages hold, as far back as nothing else relies on them, and returns those.
-    pub fn forget(&mut self, owned: &[usize]) -> Vec<usize> {
-        let mut forgotten: Vec<usize> = Vec::new();
-        for &index in owned.iter().rev() {
-            let page = &mut self.pages[index];
-            if page.users > 1 || page.children.iter().any(|child| forgotten.last() != Some(child)) {
+    /// The scope and the tokens of a sequence's pages.
+    pub fn contents(&self, pages: &[usize]) -> (&Scope, Vec<u32>) {
+        let tokens = pages.iter().flat_map(|&page| &self.pages[page].tokens).copied().collect();
+        (&self.pages[pages[0]].sharing.scope, tokens)
+    }
+
+    /// Frees the pages that a sequence has released, as far back as nothing else relies on them, and returns those.
+    pub fn forget(&mut self, released: &[usize]) -> Vec<usize> {
+        let mut forgotten = Vec::new();
+        for &index in released.iter().rev() {
+            let page = &self.pages[index];
+            if page.users > 0 || !page.children.is_empty() {
                 break;
             }
-            page.tokens.clear();
-            page.prompt_end = None;
+            if self.idle.remove(&page.idle_since).is_some() {
+                self.unlink(index);
+                self.free.push(index);
+            }
             forgotten.push(index);
         }
         forgotten

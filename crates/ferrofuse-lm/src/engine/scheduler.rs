@@ -4,6 +4,7 @@
 //! prefix, as soon as the work on it is planned.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use ferrofuse::Device;
 
@@ -14,7 +15,7 @@ use super::snapshots::Snapshots;
 use super::work::{Row, Work};
 use super::{EngineStats, Logprobs, Output, RequestId};
 use crate::session::{Layout, PAGE_SIZE};
-use crate::{Error, Model, Result};
+use crate::{Model, Result};
 
 /// A shorter stretch of tokens is read again rather than given a snapshot, which costs a pass of its own.
 const LEAST_SNAPSHOT_GAIN: usize = 16;
@@ -42,6 +43,8 @@ pub(super) struct Scheduler {
     /// In the order of arrival.
     sequences: BTreeMap<RequestId, Sequence>,
     next_id: u64,
+    /// The first sequence for which the last step had no room.
+    blocked: Option<RequestId>,
     pages: Pages,
     snapshots: Snapshots,
     free_lanes: Vec<usize>,
@@ -58,6 +61,7 @@ impl Scheduler {
             shortest_first: false,
             sequences: BTreeMap::new(),
             next_id: 0,
+            blocked: None,
             pages: Pages::new(budget.pages),
             snapshots: Snapshots::new(budget.empty_slot() + 1..budget.cache_size(0).slots),
             free_lanes: (0..budget.lanes).rev().collect(),
@@ -66,10 +70,15 @@ impl Scheduler {
         }
     }
 
-    pub fn add(&mut self, sequence: Sequence) -> RequestId {
-        self.next_id += 1;
-        self.sequences.insert(RequestId(self.next_id), sequence);
-        RequestId(self.next_id)
+    pub fn add_group(&mut self, sequences: Vec<Sequence>) -> Vec<RequestId> {
+        let group = self.next_id;
+        let add = |(rank, mut sequence): (usize, Sequence)| {
+            (sequence.group, sequence.rank) = (group, rank);
+            self.next_id += 1;
+            self.sequences.insert(RequestId(self.next_id), sequence);
+            RequestId(self.next_id)
+        };
+        sequences.into_iter().enumerate().map(add).collect()
     }
 
     pub fn get(&self, id: RequestId) -> Option<&Sequence> {
@@ -78,7 +87,25 @@ impl Scheduler {
 
     pub fn remove(&mut self, id: RequestId) {
         self.vacate(id);
-        self.sequences.remove(&id);
+        let Some(Sequence { group, .. }) = self.sequences.remove(&id) else { return };
+        let later = self.sequences.range_mut(id..).map(|(_, sequence)| sequence);
+        later.take_while(|sequence| sequence.group == group).for_each(|sequence| sequence.rank -= 1);
+    }
+
+    /// Takes the masks that are ready by the `deadline`, and removes the sequences whose grammars have failed.
+    pub fn collect_masks(&mut self, deadline: Instant) -> Vec<(RequestId, Result<Output>)> {
+        let failure = |(&id, sequence): (&RequestId, &mut Sequence)| {
+            sequence.masks.collect(deadline).err().map(|error| (id, Err(error)))
+        };
+        let failures: Vec<_> = self.sequences.iter_mut().filter_map(failure).collect();
+        failures.iter().for_each(|&(id, _)| self.remove(id));
+        failures
+    }
+
+    /// Whether there is one group alone, and it waits for a mask.
+    pub fn only_awaits_masks(&self) -> bool {
+        let groups = || self.sequences.values().map(|sequence| sequence.group);
+        groups().next() == groups().next_back() && self.sequences.values().any(|sequence| sequence.masks.is_pending())
     }
 
     /// No page from this one on has been used.
@@ -97,13 +124,12 @@ impl Scheduler {
 
     /// The work of the next step: a token for every reply under way, and then prompts.
     pub fn plan(&mut self) -> Vec<Work> {
-        let ids: Vec<RequestId> = self.sequences.keys().copied().collect();
-        let mut rows = Vec::new();
-        for id in ids {
-            if self.sequences[&id].is_decoding() && self.make_room(id) {
-                rows.push(self.advance(id, 1));
-            }
-        }
+        self.make_way();
+        let decoding = self.sequences.iter().filter(|(_, sequence)| sequence.is_decoding());
+        let mut ids: Vec<RequestId> = decoding.map(|(&id, _)| id).collect();
+        ids.iter().for_each(|&id| self.make_room(id));
+        ids.retain(|id| self.sequences[id].place.is_some());
+        let rows: Vec<Row> = ids.into_iter().map(|id| self.advance(id, 1)).collect();
         let chunk = self.chunks[usize::from(!rows.is_empty())];
         if !rows.is_empty() {
             self.work.push(Work::Pass(rows));
@@ -119,8 +145,8 @@ impl Scheduler {
     fn plan_prompts(&mut self, mut tokens_left: usize) {
         loop {
             let pending = self.admit_waiting();
-            let rank = |pending: &&Pending| (if self.shortest_first { pending.tokens } else { 0 }, pending.id);
-            match pending.iter().min_by_key(rank) {
+            let order = |pending: &&Pending| (if self.shortest_first { pending.tokens } else { 0 }, pending.id);
+            match pending.iter().min_by_key(order) {
                 Some(first) if tokens_left > 0 => tokens_left -= self.prefill(first.id, tokens_left),
                 first => {
                     self.shortest_first = first.is_some() && !self.shortest_first;
@@ -130,18 +156,24 @@ impl Scheduler {
         }
     }
 
-    /// Admits sequences in their order while there is room, and returns those that have tokens to read.
+    /// Admits sequences by rank and then by arrival while there is room, and returns those that have tokens to read.
     fn admit_waiting(&mut self) -> Vec<Pending> {
-        let waiting = self.sequences.iter().filter(|(_, sequence)| sequence.place.is_none());
+        let waits = |sequence: &Sequence| sequence.place.is_none() && !sequence.masks.is_pending();
+        let waiting = self.sequences.iter().filter(|(_, sequence)| waits(sequence));
+        let mut waiting: Vec<_> = waiting.map(|(&id, sequence)| (sequence.rank, id)).collect();
+        waiting.sort_unstable();
         let mut pending = Vec::new();
-        for id in waiting.map(|(&id, _)| id).collect::<Vec<_>>() {
+        for (_, id) in waiting {
             match self.admit(id) {
                 Admission::Admitted => {}
                 Admission::Follows(leader) => {
                     let read = self.sequences[&leader].place.as_ref().map_or(0, |place| place.length);
                     pending.push(Pending { id: leader, tokens: self.sequences[&id].tokens.len() - read });
                 }
-                Admission::NoRoom => break,
+                Admission::NoRoom => {
+                    self.blocked = Some(id);
+                    break;
+                }
             }
         }
         let reading = self.sequences.iter().filter(|(_, sequence)| sequence.unread == 0 && sequence.backlog() > 0);
@@ -157,46 +189,70 @@ impl Scheduler {
             self.pages.record(&place.pages, &sequence.tokens[..place.length]);
         }
         self.totals.generated_tokens += 1;
-        match output {
-            Ok(Output { finish_reason: None, .. }) => {}
-            Err(Error::NotFinite) => self.discard(id),
-            _ => self.remove(id),
+        if !matches!(output, Ok(Output { finish_reason: None, .. })) {
+            self.remove(id);
         }
         Some(output)
     }
 
-    /// Removes a sequence with all that it computed. A NaN there would spread to whoever shared or reused the memory.
-    fn discard(&mut self, id: RequestId) {
-        let Some(Sequence { tokens, place, sharing, .. }) = self.sequences.remove(&id) else { return };
-        self.snapshots.forget(&sharing.scope, &tokens);
-        if let Some(Place { lane, pages, .. }) = place {
-            self.work.push(Work::ClearPages(self.pages.forget(&pages)));
-            self.pages.release(&pages);
-            self.free_lanes.push(lane);
+    /// Notes that a row's result is not finite, so that nothing of its sequence stays in the cache.
+    pub fn mark_overflow(&mut self, row: &Row) {
+        match self.sequences.get_mut(&row.id).and_then(|sequence| sequence.place.as_mut()) {
+            Some(place) => place.has_overflowed = true,
+            None => self.discard(&row.pages),
         }
+    }
+
+    /// Drops released pages and their snapshots. A NaN there would spread to whoever shared or reused the memory.
+    fn discard(&mut self, pages: &[usize]) {
+        let (scope, tokens) = self.pages.contents(pages);
+        self.snapshots.forget(scope, &tokens);
+        self.work.push(Work::ClearPages(self.pages.forget(pages)));
     }
 
     fn running(&self) -> usize {
         self.budget.lanes - self.free_lanes.len()
     }
 
-    /// Finds a page for a sequence's next token, if need be at the cost of the latest ones, itself included.
-    fn make_room(&mut self, id: RequestId) -> bool {
-        loop {
-            let Some(Sequence { place: Some(place), sharing, .. }) = self.sequences.get_mut(&id) else { return false };
-            if self.pages.extend(&mut place.pages, place.length + 1, sharing) {
-                return true;
-            }
-            let latest = self.sequences.iter().rfind(|(_, sequence)| sequence.place.is_some());
-            self.vacate(latest.map_or(id, |(&latest, _)| latest));
-            self.totals.preemptions += 1;
+    /// The rank and the id of the running sequence that has the least claim to its place.
+    fn last_running(&self) -> Option<(usize, RequestId)> {
+        let running = self.sequences.iter().filter(|(_, sequence)| sequence.place.is_some());
+        running.map(|(&id, sequence)| (sequence.rank, id)).max()
+    }
+
+    /// Takes a place from a group that has more than its share, if a sequence of lower rank waits for one.
+    fn make_way(&mut self) {
+        if let Some(blocked) = self.blocked.take().and_then(|id| self.sequences.get(&id))
+            && let Some((rank, last)) = self.last_running()
+            && rank > blocked.rank
+        {
+            self.preempt(last);
         }
+    }
+
+    /// Finds a page for a sequence's next token, if need be by preempting others or itself.
+    fn make_room(&mut self, id: RequestId) {
+        while let Some(Sequence { place: Some(place), sharing, .. }) = self.sequences.get_mut(&id)
+            && !self.pages.extend(&mut place.pages, place.length + 1, sharing)
+        {
+            self.preempt(self.last_running().map_or(id, |(_, last)| last));
+        }
+    }
+
+    fn preempt(&mut self, id: RequestId) {
+        self.vacate(id);
+        self.totals.preemptions += 1;
     }
 
     /// Gives a waiting sequence a place, with as much of it as the cache holds already.
     fn admit(&mut self, id: RequestId) -> Admission {
         let sequence = &self.sequences[&id];
-        let (Some(&lane), 0) = (self.free_lanes.last(), sequence.unread) else { return Admission::NoRoom };
+        // Without a free lane, only a sequence that may preempt another needs to know whether it has to yet.
+        let is_hopeless =
+            self.free_lanes.is_empty() && self.last_running().is_some_and(|(rank, _)| rank <= sequence.rank);
+        if is_hopeless || sequence.unread > 0 {
+            return Admission::NoRoom;
+        }
         let (Sequence { tokens, sharing, .. }, scope) = (sequence, &sequence.sharing.scope);
         let (prefix, branches) = self.cached_prefix(sequence);
         if let Some((&leader, _)) = self.sequences.iter().find(|(_, other)| other.leads(sequence, prefix.length)) {
@@ -207,7 +263,7 @@ impl Scheduler {
             return Admission::NoRoom;
         }
 
-        self.free_lanes.pop();
+        let Some(lane) = self.free_lanes.pop() else { return Admission::NoRoom };
         let (pages, copy) = self.pages.take(&prefix, tokens.len(), sharing);
         self.work.extend(copy.map(|(from, to)| Work::CopyPage { from, to }));
         if self.budget.is_hybrid() {
@@ -225,7 +281,7 @@ impl Scheduler {
             self.totals.prompt_tokens += sequence.tokens.len() as u64;
             self.totals.cached_tokens += prefix.length as u64;
         }
-        sequence.place = Some(Place { lane, pages, length: prefix.length, branches });
+        sequence.place = Some(Place { lane, pages, length: prefix.length, branches, has_overflowed: false });
         if let Some(page) = prefix.last_page().filter(|_| prefix.length == sequence.tokens.len()) {
             let row = self.advance(id, 0);
             self.work.push(Work::Recall { row, page });
@@ -308,6 +364,9 @@ impl Scheduler {
         if let Some(place) = self.sequences.get_mut(&id).and_then(|sequence| sequence.place.take()) {
             self.pages.release(&place.pages);
             self.free_lanes.push(place.lane);
+            if place.has_overflowed {
+                self.discard(&place.pages);
+            }
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 
+use super::masks::Masks;
 use super::pages::{Scope, Sharing};
 use super::{Logprobs, Output, Request};
 use crate::session::PAGE_SIZE;
@@ -16,6 +17,8 @@ pub(super) struct Place {
     pub length: usize,
     /// The lengths at which its recurrent state is to be kept.
     pub branches: Vec<usize>,
+    /// Whether one of its passes gave a result that is not finite.
+    pub has_overflowed: bool,
 }
 
 /// A change to one logit: the repetition penalty's factor, and then a sum.
@@ -28,8 +31,13 @@ pub(super) struct Adjustment {
 pub(super) const NO_ADJUSTMENT: Adjustment = Adjustment { factor: 1.0, shift: 0.0 };
 
 pub(super) struct Sequence {
-    /// Its prompt has moved to `tokens`.
+    /// Its prompt has moved to `tokens`, and its grammar to `masks`.
     pub request: Request,
+    pub masks: Masks,
+    /// The same for the sequences that were added together.
+    pub group: u64,
+    /// How many of its group are ahead of it and have not ended. A lower rank has the first claim to a place.
+    pub rank: usize,
     /// The prompt, and the reply as far as the host has read it.
     pub tokens: Vec<u32>,
     pub prompt_length: usize,
@@ -47,7 +55,7 @@ pub(super) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(mut request: Request, model: &Model, context: usize) -> Sequence {
+    pub fn new(mut request: Request, masks: Masks, model: &Model, context: usize) -> Sequence {
         let tokens = std::mem::take(&mut request.prompt);
         let length_class = model.decoder().rope().length_class(tokens.len());
         let scope = Scope { salt: request.cache_salt.as_str().into(), length_class };
@@ -63,6 +71,9 @@ impl Sequence {
         Sequence {
             limit: tokens.len().saturating_add(request.max_tokens.unwrap_or(context)).min(context),
             request,
+            masks,
+            group: 0,
+            rank: 0,
             prompt_length: tokens.len(),
             sharing: Sharing { scope, partial_from },
             tokens,
@@ -81,7 +92,8 @@ impl Sequence {
 
     /// How many tokens must go into passes before the next can be chosen: none if it waits or has all of its own.
     pub fn backlog(&self) -> usize {
-        self.place.as_ref().filter(|_| self.length() < self.limit).map_or(0, |place| self.length() - place.length)
+        let goes_on = self.length() < self.limit && !self.masks.would_be_late(self.unread);
+        self.place.as_ref().filter(|_| goes_on).map_or(0, |place| self.length() - place.length)
     }
 
     /// Whether it is past its prompt, and one more token in a pass gives it the next.
@@ -109,8 +121,8 @@ impl Sequence {
             true => Some(FinishReason::Stop),
             false => (self.tokens.len() == self.limit).then_some(FinishReason::Length),
         };
-        if let (Some(grammar), None) = (&mut self.request.grammar, finish_reason) {
-            grammar.advance(token)?;
+        if finish_reason.is_none() {
+            self.masks.advance(token)?;
         }
         let logprobs = logprobs.zip(self.request.logprobs).map(|(mut logprobs, count)| {
             logprobs.top.truncate(count);

@@ -217,6 +217,43 @@ fn a_reply_may_fill_the_whole_cache_and_bad_requests_are_refused() {
 }
 
 #[test]
+fn a_cancelled_request_leaves_no_nan_behind() {
+    for name in ["qwen3", "qwen3.5-moe"] {
+        let model = spoilt_by(36, name);
+        let mut session = Session::new(&model, 1).unwrap();
+        let start: Vec<u32> = (0..70).map(|at| at % 36).collect();
+        // It is cancelled after its whole prompt, and after the first and the second chunk of a long one.
+        for (length, steps) in [(9, 1), (400, 1), (400, 2)] {
+            let mut engine = engine(&model, None);
+            // Prompts are read in short chunks beside a reply.
+            let beside = engine.add(request(vec![5, 6, 7], 9)).unwrap();
+            engine.step().unwrap();
+            let id = engine.add(request([start.clone(), vec![36; length]].concat(), 9)).unwrap();
+            (0..steps).for_each(|_| drop(engine.step().unwrap()));
+            engine.cancel(id);
+            engine.cancel(beside);
+            for later in [request([&start[..], &[1]].concat(), 1), request(vec![9, 8, 7], 2)] {
+                let reply = run_one(&mut engine, &later);
+                assert_eq!((tokens(&reply), reply[0].cached_tokens), (alone(&mut session, &later), 0), "{name}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_nan_that_is_still_unread_reaches_no_newcomer() {
+    let (spoilt, later) = (request(vec![1, 2, 3, 4, 5, 36], 2), request(vec![9, 8], 2));
+    let expected = alone(&mut Session::new(&spoilt_by(36, "llama"), 1).unwrap(), &later);
+    // The cache has one page, and a step is planned while the last one is unread.
+    let mut engine = engine(&Device::named("interpreter").scope(|| spoilt_by(36, "llama")), Some(20 << 10));
+    assert_eq!(engine.stats().pages, 1);
+    let id = engine.add(spoilt).unwrap();
+    engine.step().unwrap();
+    engine.cancel(id);
+    assert_eq!(tokens(&run_one(&mut engine, &later)), expected);
+}
+
+#[test]
 fn logits_that_are_not_finite_end_only_their_request() {
     for name in ["qwen3", "qwen3.5-moe"] {
         let model = spoilt_by(36, name);

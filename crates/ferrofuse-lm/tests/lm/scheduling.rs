@@ -1,9 +1,12 @@
 //! No request keeps the others waiting. Time is counted in steps.
 
-use ferrofuse_lm::{Engine, Model, Request, RequestId};
+use std::collections::BTreeMap;
 
-use crate::engine::{engine, prompt, request, run, run_one};
-use crate::fixtures::{folder, in_f32};
+use ferrofuse::Device;
+use ferrofuse_lm::{Engine, GrammarCompiler, Model, Request, RequestId, Tokenizer};
+
+use crate::engine::{engine, prompt, request, run, run_one, tokens};
+use crate::fixtures::{folder, in_f32, model};
 
 fn long_engine(name: &str) -> Engine {
     let mut options = in_f32();
@@ -42,6 +45,71 @@ fn a_short_request_passes_long_prompts() {
             assert!(steps <= most, "{name}: {length} tokens took {steps} steps");
         }
         assert_eq!(engine.stats().generated_tokens, 5);
+    }
+}
+
+/// Copies of a request that draw their tokens with different seeds.
+fn choices(request: &Request, count: u64) -> Vec<Request> {
+    let choice = |seed| {
+        let mut request = request.clone();
+        (request.sampling.temperature, request.sampling.seed) = (1.0, Some(seed));
+        request
+    };
+    (0..count).map(choice).collect()
+}
+
+/// Runs a group, with `other` added after some steps. Returns the group's replies, and the steps that `other` waited.
+fn run_beside(engine: &mut Engine, group: &[Request], other: &Request, after: usize) -> (Vec<Vec<u32>>, usize) {
+    let ids = engine.add_group(group.to_vec()).unwrap();
+    let mut replies: BTreeMap<_, _> = ids.into_iter().map(|id| (id, Vec::new())).collect();
+    let (mut step, mut waited) = (0, None);
+    while step <= after || !engine.is_idle() {
+        if step == after {
+            engine.add(other.clone()).unwrap();
+        }
+        step += 1;
+        for (id, output) in engine.step().unwrap() {
+            match replies.get_mut(&id) {
+                Some(reply) => reply.push(output.unwrap().token),
+                None => waited = waited.or(Some(step - after)),
+            }
+        }
+    }
+    assert_eq!(engine.stats().pages_in_use, 0);
+    (replies.into_values().collect(), waited.unwrap())
+}
+
+#[test]
+fn many_choices_make_way_for_another_request() {
+    // The lanes run out, or else the pages. The interpreter plans a step while the last one is unread, as a GPU does.
+    let (roomy, short) = (None, Some(80 << 10));
+    for (name, device, bytes, length) in [
+        ("llama", "cpu", roomy, 70),
+        ("qwen3.5", "cpu", roomy, 70),
+        ("llama", "cpu", short, 70),
+        ("llama", "interpreter", short, 14),
+    ] {
+        let group = choices(&request(prompt(1, 9), length), if bytes == roomy { 20 } else { 6 });
+        let expected: Vec<_> = run(&mut engine(&model(name), None), &group).iter().map(|reply| tokens(reply)).collect();
+        let mut engine = engine(&Device::named(device).scope(|| model(name)), bytes);
+        let (replies, waited) = run_beside(&mut engine, &group, &request(vec![5], 3), 3);
+        assert!(waited <= 6 && engine.stats().preemptions > 0, "{name} on {device} in {bytes:?}: {waited} steps");
+        assert_eq!(replies, expected, "{name} on {device} in {bytes:?}");
+    }
+}
+
+#[test]
+fn masks_from_the_background_give_the_same_replies() {
+    let (on_cpu, tokenizer) = (model("chat"), Tokenizer::load(folder("chat")).unwrap());
+    let compiler = GrammarCompiler::new(&tokenizer, on_cpu.vocabulary(), &[1]).unwrap();
+    let mut masked = request(vec![5, 6], 40);
+    (masked.grammar, masked.end_tokens) = (Some(compiler.lark("start: /([a-f][0-9]){3}/").unwrap()), vec![1]);
+    for (device, count) in [("cpu", 18), ("interpreter", 2)] {
+        let group = choices(&masked, count);
+        let expected: Vec<_> = run(&mut engine(&on_cpu, None), &group).iter().map(|reply| tokens(reply)).collect();
+        assert!(expected.iter().all(|reply| reply.len() == 7 && reply[6] == 1), "{expected:?}");
+        let mut engine = engine(&Device::named(device).scope(|| model("chat")), Some(1 << 20));
+        assert_eq!(run_beside(&mut engine, &group, &request(vec![7], 6), 6).0, expected, "{device}");
     }
 }
 
