@@ -16,11 +16,14 @@ use crate::plan::{Plan, Target};
 /// The text that comes before every kernel's source.
 pub const PRELUDE: &str = include_str!("prelude.cu");
 
+/// The most rows of a packed product on tensor cores. Its time grows faster with the rows than cuBLASLt's does, while
+/// decoding the matrix for that library costs the same for any number.
+const PACKED_ROWS: usize = 256;
+
 /// What the kernels can do on a card with this much memory.
 pub fn capabilities(description: String, memory: usize, target: &Target) -> Capabilities {
-    // A packed product's time grows faster with the rows than cuBLASLt's, but decoding the matrix first has a fixed cost.
     fn packed_rows<const ARCH: u32>(dtype: DType) -> usize {
-        if product::has_tensor_cores(dtype, ARCH) { 256 } else { 8 }
+        if product::has_tensor_cores(dtype, ARCH) { PACKED_ROWS } else { 8 }
     }
     let most_rows = if target.arch >= 80 { packed_rows::<80> } else { packed_rows::<75> };
     Capabilities {

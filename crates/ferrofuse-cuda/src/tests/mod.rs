@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ferrofuse_ir::conformance::{self, Builder, Case, Fill, check};
 use ferrofuse_ir::{Access, Anchor, Backend, BinaryOp, Binding, DType, Kernel, Launch, ReduceOp};
 
-use crate::plan::Target;
+use crate::plan::{Step, Target};
 use crate::{kernels, offline};
 
 fn open() -> Arc<dyn Backend> {
@@ -109,6 +109,18 @@ fn suite() -> Vec<(String, Kernel)> {
     all.extend(own);
     all.retain(|kernel| !matches!(kernel.anchor, Anchor::Attention(_) | Anchor::DeltaRule(_)));
     all.into_iter().enumerate().map(|(number, kernel)| (format!("{} {number}", kernel.anchor.name()), kernel)).collect()
+}
+
+#[test]
+fn products_fit_the_shared_memory_of_each_kind_of_card() {
+    for target in [75, 80, 90].map(Target::typical) {
+        for (name, kernel) in suite().iter().filter(|(_, kernel)| matches!(kernel.anchor, Anchor::Product(_))) {
+            for step in kernels::plan(kernel, &target).unwrap().steps {
+                let Step::Dispatch(dispatch) = step else { continue };
+                assert!(dispatch.shared_bytes <= target.shared_bytes, "{name} takes too much on sm_{}", target.arch);
+            }
+        }
+    }
 }
 
 #[test]

@@ -15,7 +15,7 @@ struct Source {
 DEVICE void copy_piece(u32 to, const u8* from, int bytes, bool is_needed) {
 #if ARCH >= 80
     asm volatile("{ .reg .pred needed; setp.ne.b32 needed, %3, 0;\n"
-                 "@needed cp.async.cg.shared.global" COPY_HINT " [%0], [%1], 16, %2; }" ::"r"(to), "l"(from), "r"(bytes),
+                 "@needed cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(to), "l"(from), "r"(bytes),
                  "r"((u32)is_needed)
                  : "memory");
 #else

@@ -7,6 +7,8 @@ use crate::plan::{Arg, Dispatch, Plan, defines};
 
 /// The most rows for which each block looks through the routing by itself.
 const SCANNED_ROWS: usize = 128;
+/// With this many experts for each row, rows are not grouped.
+const EXPERTS_FOR_EACH_ROW: usize = 4;
 /// The most experts whose counts the grouping keeps in shared memory.
 const MOST_GROUPED_EXPERTS: usize = 8192;
 
@@ -66,7 +68,7 @@ impl Routing {
 
 /// Whether so few rows meet the same expert that reading it again, mostly from the L2 cache, beats looking for them.
 pub fn rarely_shares_experts(op: &Product) -> bool {
-    4 * op.rows() <= experts(op)
+    EXPERTS_FOR_EACH_ROW * op.rows() <= experts(op)
 }
 
 /// Appends the launch that groups rows into `tiles` tiles of `height`, and gives its table.

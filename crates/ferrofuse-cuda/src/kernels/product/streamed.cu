@@ -154,7 +154,6 @@ KERNEL(THREADS + FINISHERS, RESIDENT) product(const __grid_constant__ Args a) {
     if (rows.count == 0) return;
     const Slots slots = find_sources(a, rows, sources, TILE, no_look_ahead);
 #endif
-    if (EARLY_RELEASE) release_next();
 
     multiply_and_finish(a, rows, sums, a.pitch, [&] {
         const int tiles = divide_up(slots.count, TILE), together = FORMATS == 1 || slots.is_uniform ? tiles : slots.each_load / TILE;
