@@ -1,4 +1,4 @@
-// For each line, the power of two that brings its largest magnitude between 2^14 and 2^15, near the top of a half float.
+// For each line, the power of two that brings its largest magnitude between 2^14 and 2^15, near the top of an f16.
 fn run(group: u32, thread: u32) {
     let wanted = (group * THREADS + thread) / TEAM;
     let line = min(wanted, args.lines - 1u);
@@ -15,4 +15,6 @@ fn run(group: u32, thread: u32) {
 
 fn larger(numbers: Eight) -> vec4<f32> { return max(abs(numbers[0]), abs(numbers[1])); }
 
-fn run_bounds(weights: Run, reach: f32) -> vec4<f32> { return (abs(weights.scales) * reach + abs(weights.biases)).xyxy; }
+fn run_bounds(weights: Run, reach: f32) -> vec4<f32> {
+    return (abs(weights.scales) * reach + abs(weights.biases)).xyxy;
+}

@@ -60,8 +60,8 @@ impl Deal<'_> {
         epilogue.size() / epilogue.dims[0]
     }
 
-    /// The loads of an epilogue from the results, each with the number of its weight. Those of a sum over experts differ
-    /// only in their row, and count as one.
+    /// The loads of an epilogue from the results, each with the number of its weight. Those of a sum over experts
+    /// differ only in their row, and count as one.
     fn columns<'b>(&self, epilogue: &'b Body) -> Vec<(&'b Access, usize)> {
         let weight = |load: &Access| self.op.weights.iter().position(|weight| weight.result == load.param);
         epilogue.loads().filter_map(|load| Some((load, weight(load)?))).step_by(self.fan).collect()
@@ -95,7 +95,7 @@ impl Deal<'_> {
     }
 }
 
-/// One shader for a product whose results all go to pointwise epilogues, or to an [unrolled sum](Product::unrolled_sum).
+/// One shader for a product whose results all go to pointwise epilogues, or to a [`Product::unrolled_sum`].
 pub(super) fn step(planner: &Planner, op: &Product) -> Result<Step, Misfit> {
     let fan = op.rows() / op.epilogues[0].dims[0];
     let deal = Deal { op, by_row: op.routing.is_some() || op.rows() > MATVEC_ROWS, fan };

@@ -1,6 +1,6 @@
 //! Decoders of packed weights, generated from each format's description.
 //!
-//! A decoder is straight-line code for a few numbers of one block, from number `first` on. Only `first` is unknown here,
+//! A decoder is straight-line code for a few numbers of one block, from number `first` on. Only `first` is unknown,
 //! and it has few values, so trying them all shows which loads can be shared and which shifts are constant.
 
 use ferrofuse_ir::{Bits, Block, Factor, Field, Format, Meaning, Packing, Signs, Tensor, Term};

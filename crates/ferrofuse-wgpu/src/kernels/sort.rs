@@ -9,7 +9,7 @@ use crate::shader::{MAX_ELEMENTS, Shader, register};
 /// The sorted runs that one pass joins.
 const WAYS: usize = 8;
 
-/// The longest row, such as a router's scores, that is sorted by comparing all pairs while the GPU has threads to spare.
+/// The longest row, such as a router's scores, that is sorted by comparing all pairs if there are threads to spare.
 const SHORT: usize = 256;
 
 /// The common axis is that of the rows.
