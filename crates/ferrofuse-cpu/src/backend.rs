@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use ferrofuse_ir::{
     Backend, BackendError, Binding, Capabilities, DType, Fence, FusedRows, Handle, HostBytes, Kernel, Launch, Memory,
-    PackedKernels, Program, Recording, Result,
+    Program, Recording, Result,
 };
 
 use crate::memory::{Address, Allocation, resolve};
 use crate::pool::Cost;
 use crate::program::{Call, Compiled};
 use crate::queue::Queue;
-use crate::{InstructionSet, machine, matvec, packed};
+use crate::{InstructionSet, machine, matvec};
 
 /// Work below this is done sooner than the queue's thread can be woken.
 const WORTH_QUEUEING: Cost = 20_000;
@@ -49,7 +49,7 @@ impl Cpu {
             fused_rows: FusedRows { dense: matvec::MAX_ROWS, packed: matvec::MAX_ROWS, routed: 8 * matvec::MAX_ROWS },
             prologue_elements: 1 << 20,
             merges_products: false,
-            packed: PackedKernels::of(packed::formats()),
+            packed_rows: |_| usize::MAX,
         };
         Cpu { set, capabilities, queue: Arc::default() }
     }

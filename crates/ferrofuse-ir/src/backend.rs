@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::{DType, FusedRows, Kernel, PackedKernels};
+use crate::{DType, FusedRows, Kernel};
 
 /// The result of a back end's method.
 pub type Result<T, E = BackendError> = std::result::Result<T, E>;
@@ -96,8 +96,15 @@ pub struct Capabilities {
     pub prologue_elements: usize,
     /// Whether one wide product beats several narrow ones by enough to move weights side by side.
     pub merges_products: bool,
-    /// The packed weights that products can take.
-    pub packed: PackedKernels,
+    /// For operands of a type, the most rows of a packed product without a routing. Past that, decoding is faster.
+    pub packed_rows: fn(DType) -> usize,
+}
+
+impl Capabilities {
+    /// Whether a product of this many rows takes its weights packed.
+    pub fn multiplies_packed(&self, dtype: DType, rows: usize, routed: bool) -> bool {
+        routed || rows <= (self.packed_rows)(dtype)
+    }
 }
 
 /// Why a back end could not do something. Each message names the cause and, where there is one, the remedy.

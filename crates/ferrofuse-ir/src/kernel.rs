@@ -138,7 +138,7 @@ impl Anchor {
             Anchor::Map(body) => of_body(body).collect(),
             Anchor::Product(op) => {
                 let weights = op.weights.iter_mut().flat_map(|Weight { matrix, packing, result }| {
-                    let beside = packing.iter_mut().flat_map(|packing| &mut packing.beside);
+                    let beside = packing.iter_mut().flat_map(|packing| &mut packing.scales_and_biases);
                     [matrix].into_iter().chain(beside).map(|tensor| &mut tensor.param).chain([result])
                 });
                 let bodies = op.prologue.iter_mut().chain(&mut op.epilogues).flat_map(of_body);

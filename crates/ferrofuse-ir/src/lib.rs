@@ -37,7 +37,7 @@ pub use interpret::Interpreter;
 pub use kernel::{Anchor, Kernel, Param, ParamId};
 pub use layout::{Dims, Layout, Strides};
 pub use ops::{BinaryOp, ReduceOp, UnaryOp};
-pub use packed::{PackedKernels, Packing};
+pub use packed::Packing;
 pub use product::{FusedRows, Matmul, Product, Weight};
 pub use scalar::Scalar;
 pub use verify::VerifyError;

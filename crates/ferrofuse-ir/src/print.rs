@@ -77,7 +77,7 @@ impl Display for Tensor {
 impl Display for Packing {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         write!(f, "{}", self.format)?;
-        self.beside.iter().try_for_each(|tensor| write!(f, ", with {tensor}"))
+        self.scales_and_biases.iter().try_for_each(|tensor| write!(f, ", with {tensor}"))
     }
 }
 

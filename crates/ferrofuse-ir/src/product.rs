@@ -195,7 +195,7 @@ impl Weight {
 
     /// The matrix, and any scales and biases beside it.
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        [&self.matrix].into_iter().chain(self.packing.iter().flat_map(|packing| &packing.beside))
+        [&self.matrix].into_iter().chain(self.packing.iter().flat_map(|packing| &packing.scales_and_biases))
     }
 }
 

@@ -1,6 +1,6 @@
 //! The features and limits that kernels are planned for.
 
-use ferrofuse_ir::{Binding, Capabilities, DType, Format, FusedRows, PackedKernels};
+use ferrofuse_ir::{Binding, Capabilities, DType, FusedRows};
 use wgpu::{CooperativeScalarType, Features};
 
 use crate::settings::{FEATURES, Settings};
@@ -125,7 +125,7 @@ impl Target {
             fused_rows: FusedRows { dense: MATVEC_ROWS, packed: MATVEC_ROWS, routed: ROUTED_ROWS },
             prologue_elements: self.prologue_elements(),
             merges_products: false,
-            packed: PackedKernels::of(Format::all()),
+            packed_rows: |_| usize::MAX,
         }
     }
 

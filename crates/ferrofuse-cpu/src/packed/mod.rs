@@ -19,7 +19,7 @@ use std::ops::Range;
 use std::slice;
 use std::sync::OnceLock;
 
-use ferrofuse_ir::{Block, DType, Factor, Format, Meaning, Packing, Param, Result, Tensor, e8m0};
+use ferrofuse_ir::{Block, DType, Factor, Meaning, Packing, Param, Result, Tensor, e8m0};
 
 use crate::InstructionSet;
 use crate::matvec::Rows;
@@ -65,11 +65,6 @@ pub(crate) struct Workspace {
     unpacked: Unpacked,
 }
 
-/// The formats that have kernels.
-pub(crate) fn formats() -> impl Iterator<Item = Format> {
-    Format::all().filter(|&format| Loops::new(format, InstructionSet::Scalar).is_some())
-}
-
 impl Workspace {
     fn new(codes: usize, terms: usize) -> Workspace {
         let terms = terms + MAX_LANES;
@@ -92,7 +87,10 @@ impl Matrix {
     ) -> Result<Matrix> {
         let (block, word_size) = (packing.format.block(), packing.format.word().size());
         let line_bytes = data.layout.shape[data.layout.shape.len() - 1] * word_size;
-        let beside = packing.beside.iter().map(|terms| (terms.clone(), Products::new(set, params[terms.param].dtype)));
+        let beside = packing
+            .scales_and_biases
+            .iter()
+            .map(|terms| (terms.clone(), Products::new(set, params[terms.param].dtype)));
         Ok(Matrix {
             block,
             length: line_bytes / block.bytes * block.values,

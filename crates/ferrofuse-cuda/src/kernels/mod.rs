@@ -9,7 +9,7 @@ mod packed;
 mod product;
 mod sequence;
 
-use ferrofuse_ir::{Anchor, Capabilities, DType, Format, FusedRows, Kernel, PackedKernels, Result};
+use ferrofuse_ir::{Anchor, Capabilities, DType, FusedRows, Kernel, Result};
 
 use crate::plan::{Plan, Target};
 
@@ -37,7 +37,7 @@ pub fn capabilities(description: String, memory: usize, target: &Target) -> Capa
         // A prologue that does not fit in shared memory runs as a launch of its own.
         prologue_elements: 1 << 22,
         merges_products: true,
-        packed: PackedKernels { most_rows, ..PackedKernels::of(Format::all()) },
+        packed_rows: most_rows,
     }
 }
 

@@ -46,9 +46,7 @@ impl Case {
             Anchor::Product(op) => {
                 let (dtype, rows, routed) = (params[op.input.param].dtype, op.rows(), op.routing.is_some());
                 let small_prologue = op.prologue.is_none() || rows * op.depth() <= capabilities.prologue_elements;
-                let mut packings = op.weights.iter().flat_map(|weight| &weight.packing);
-                let known = packings.all(|packing| capabilities.packed.multiplies(packing.format, dtype, rows, routed));
-                few_params && small_prologue && known
+                few_params && small_prologue && (!op.is_packed() || capabilities.multiplies_packed(dtype, rows, routed))
             }
             _ => true,
         };

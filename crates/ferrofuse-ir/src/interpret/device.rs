@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 
 use super::Buffer;
 use crate::{
-    Backend, BackendError, Binding, Capabilities, DType, Fence, Format, FusedRows, Handle, Kernel, Launch, Memory,
-    PackedKernels, Program, Result,
+    Backend, BackendError, Binding, Capabilities, DType, Fence, FusedRows, Handle, Kernel, Launch, Memory, Program,
+    Result,
 };
 
 /// What fresh memory holds: NaN in every float type, so that reading it by mistake shows.
@@ -33,7 +33,7 @@ impl Interpreter {
             fused_rows: FusedRows { dense: 8, packed: 8, routed: 64 },
             prologue_elements: 1 << 15,
             merges_products: true,
-            packed: PackedKernels::of(Format::all()),
+            packed_rows: |_| usize::MAX,
         };
         Interpreter { capabilities }
     }

@@ -21,12 +21,17 @@ fn multiply(op: &Product, weight: &Weight, index: usize, buffers: &[Buffer]) -> 
     let expert = |routing: &Tensor| buffers[routing.param].get(routing.layout.position(index) as usize);
     let met = op.routing.as_ref().map_or(index, |routing| clamp(expert(routing), weight.matrix.layout.shape[0]));
     let mut packing = weight.packing.clone();
-    packing.iter_mut().flat_map(|packing| &mut packing.beside).for_each(|terms| *terms = matrix(terms, met));
+    packing.iter_mut().flat_map(|packing| &mut packing.scales_and_biases).for_each(|terms| *terms = matrix(terms, met));
     dots(&matrix(&op.input, index), &matrix(&weight.matrix, met), packing.as_ref(), buffers)
 }
 
 /// The numbers of one row of a packed matrix.
-fn decoded(words: &Tensor, Packing { format, beside }: &Packing, row: usize, buffers: &[Buffer]) -> Vec<f64> {
+fn decoded(
+    words: &Tensor,
+    Packing { format, scales_and_biases: beside }: &Packing,
+    row: usize,
+    buffers: &[Buffer],
+) -> Vec<f64> {
     let (block, [_, length]) = (format.block(), words.dims());
     let start = (words.layout.offset as usize + row * length) * format.word().size();
     let mut numbers = vec![0.0; length / format.block_words() * block.values];

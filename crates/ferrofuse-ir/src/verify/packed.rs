@@ -5,7 +5,12 @@ use crate::{DType, Dims, Factor, Packing, Tensor};
 
 impl Verifier<'_> {
     /// Checks that `words`, of at least one axis, and what lies beside it hold rows of `depth` numbers.
-    pub(super) fn packed(&self, words: &Tensor, Packing { format, beside }: &Packing, depth: usize) -> Checked {
+    pub(super) fn packed(
+        &self,
+        words: &Tensor,
+        Packing { format, scales_and_biases: beside }: &Packing,
+        depth: usize,
+    ) -> Checked {
         ensure!(format.exists(), "there is no format of {format}");
         ensure!(depth.is_multiple_of(format.block_values()), "a row of {depth} is not whole blocks of {format}");
         let (blocks, rows) = (depth / format.block_values(), &words.layout.shape[..words.layout.shape.len() - 1]);

@@ -107,7 +107,7 @@ fn tensors_mut(anchor: &mut Anchor) -> Vec<&mut Tensor> {
             let weights = op.weights.iter_mut().flat_map(|weight| {
                 [&mut weight.matrix]
                     .into_iter()
-                    .chain(weight.packing.iter_mut().flat_map(|packing| &mut packing.beside))
+                    .chain(weight.packing.iter_mut().flat_map(|packing| &mut packing.scales_and_biases))
             });
             weights.chain([&mut op.input]).chain(&mut op.routing).collect()
         }

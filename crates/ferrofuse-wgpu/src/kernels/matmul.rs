@@ -38,7 +38,7 @@ pub(crate) fn plan(planner: &mut Planner, op: &Matmul, packing: Option<&Packing>
     let choice = op.routing.as_ref().map(|choice| {
         Operand::new("choice", Role::Read, choice, choice.layout.axes().chain([(rows.0, 0), (width, 0)]))
     });
-    let beside = packing.iter().flat_map(|packing| &packing.beside).zip(BESIDE);
+    let beside = packing.iter().flat_map(|packing| &packing.scales_and_biases).zip(BESIDE);
     let beside = beside.map(|(tensor, name)| right(name, &tensor.transposed()));
     let tile = Tile::new(shape.len(), [lhs, right("rhs", &op.rhs), out].into_iter().chain(choice).chain(beside));
     planner.tiled(&tile, &|planner, tile| plan_tile(planner, tile, packing.map(|packing| packing.format)))
@@ -108,7 +108,7 @@ fn with_axes(tensor: &Tensor, axes: impl IntoIterator<Item = usize>) -> Tensor {
 pub(super) fn line_tensors(tile: &Tile, sizes: &Sizes) -> (Tensor, Option<Packing>) {
     let lines = |tensor: &Tensor| with_axes(tensor, [sizes.rank + 2, sizes.rank + 1, sizes.rank + 3]);
     let beside = BESIDE.iter().filter_map(|name| tile.find(name)).map(lines).collect();
-    (lines(&tile.operands[1].tensor), sizes.format.map(|format| Packing { format, beside }))
+    (lines(&tile.operands[1].tensor), sizes.format.map(|format| Packing { format, scales_and_biases: beside }))
 }
 
 /// Plans a tile whose batch meets the same matrices, but for a routing, as a matrix-vector product.

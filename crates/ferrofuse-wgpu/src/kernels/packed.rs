@@ -92,7 +92,7 @@ impl Decoder {
             let within_line = if factor == Factor::BesideRow { "0u" } else { "block" };
             format!("load_{view}({} + {within_line})", line_start(shader, id, &tensor.layout))
         };
-        let beside = packing.beside.iter().zip(block.factors_beside()).map(element).collect();
+        let beside = packing.scales_and_biases.iter().zip(block.factors_beside()).map(element).collect();
         Decoder { block, view, firsts, beside, preamble, bound: Vec::new(), origins: Vec::new() }
     }
 

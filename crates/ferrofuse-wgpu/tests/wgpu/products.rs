@@ -79,7 +79,7 @@ fn product_of_sizes(row_sizes: [f64; 3], line_sizes: [f64; 3]) -> Case {
         |length: usize, sizes: [f64; 3]| Fill::each(move |at, rng| rng.uniform(-1.0, 1.0) * sizes[at / length % 3]);
     let (matrix, mut packing) = b.packed(AFFINE, BF16, &[width], depth);
     // Neighbouring results share a tolerance, so many neighbouring lines share a size.
-    packing.beside = (0..2).map(|_| b.dense(BF16, &[width, 2], sized(2 * width / 3, line_sizes))).collect();
+    packing.scales_and_biases = (0..2).map(|_| b.dense(BF16, &[width, 2], sized(2 * width / 3, line_sizes))).collect();
     let input = b.dense(BF16, &[rows, depth], sized(depth, row_sizes));
     let weight = Weight { matrix, packing: Some(packing), result: b.output(BF16, rows * width) };
     let op = Product::plain(input, None, weight);

@@ -1,15 +1,10 @@
-//! Products with quantised weights: a primitive where the device has a kernel for the format, and else other ops.
-
-use ferrofuse_ir::ReduceOp;
+//! Products with quantised weights: a primitive, or past the rows that the device multiplies packed, other ops.
 
 use super::Quantized;
 use crate::error::ensure;
 use crate::graph::{Mark, Op};
 use crate::ops::{example, is_tuned};
 use crate::{Array, Arrays, DType, Result, Tree, custom_vjp, promote_types, shape};
-
-/// Without a kernel, up to this many rows each decode the weights anew, rather than have them stored.
-const FEW_ROWS: usize = 4;
 
 /// The input, the weights, and which of them each product uses.
 type Operands = (Array, Quantized, Option<Array>);
@@ -85,22 +80,10 @@ pub(crate) fn multiply(x: &Array, weight: &Quantized, choice: Option<&Array>) ->
     let device = x.device().queue()?.capabilities();
     let rows: usize = x.shape()[..x.ndim() - 1].iter().product();
     let plain = is_tuned(dtype) && !shape.contains(&0);
-    if plain && device.packed.multiplies(format, dtype, rows, choice.is_some()) {
+    if plain && device.multiplies_packed(dtype, rows, choice.is_some()) {
         return Array::primitive(Op::PackedMatmul(format), &(x, weight, choice).arrays(), &result, dtype);
     }
-    if !plain || rows > choice.map_or(FEW_ROWS, |_| FEW_ROWS.max(shape[0])) {
-        return dense(x, &weight.dequantize().swapaxes(-1, -2), choice).checked();
-    }
-    // With weights for each row, no number is used twice, so the compiler decodes them inside the sum.
-    let decoded = match choice {
-        Some(choice) => weight.decode(Some(&choice.maximum(0).expand_dims(-1).spread(&result[..x.ndim() - 1])?))?,
-        None => {
-            let each = weight.map_arrays(|part| part.broadcast_to([&[rows], part.shape()].concat()));
-            each.decode(None)?
-        }
-    };
-    let terms = (x.cast(DType::F32)?.expand_dims(-2) * decoded).checked()?;
-    terms.reduce(ReduceOp::Sum, &[terms.ndim() - 1])?.reshaped(&result)?.cast(dtype)
+    dense(x, &weight.dequantize().swapaxes(-1, -2), choice).checked()
 }
 
 /// The product with decoded matrices. As in the primitive, a choice below 0 is the first.

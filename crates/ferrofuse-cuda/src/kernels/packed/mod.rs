@@ -70,13 +70,13 @@ impl Decoder {
         };
         let (block, blocks) = (packing.format.block(), LARGEST_CHUNK / packing.format.block_values());
         let mut planes = vec![Plane::new(&weight.matrix, blocks * packing.format.block_words(), params)];
-        let beside = packing.beside.iter().zip(block.factors_beside());
+        let beside = packing.scales_and_biases.iter().zip(block.factors_beside());
         planes.extend(beside.map(|(tensor, factor)| Plane::new(tensor, factor.per_row(blocks), params)));
 
         let names = Names {
             block,
             blocks: format!("Blocks<{}, {}, {}>", block.values, block.bytes, planes[0].alignment),
-            beside: packing.beside.first().map_or(DType::F32, |tensor| params[tensor.param].dtype),
+            beside: packing.scales_and_biases.first().map_or(DType::F32, |tensor| params[tensor.param].dtype),
         };
         let bias = block.bias.map_or("NoBias".into(), |bias| names.term(bias, 2));
         let decoder = format!("Packed<{}, {}, {bias}>", names.field(block.codes, 1), names.term(block.scale, 1));

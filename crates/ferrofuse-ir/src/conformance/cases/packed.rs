@@ -6,9 +6,9 @@ use crate::{
     Anchor, Capabilities, DType, Factor, Format, Layout, Meaning, Packing, Product, Scalar, Tensor, Term, Weight,
 };
 
-/// Each format that the device has kernels for, in each kind of product and each type.
+/// Each format, in each kind of product and each type.
 pub fn packed(capabilities: &Capabilities) -> Vec<Case> {
-    let (formats, mut cases) = (&capabilities.packed.formats, Vec::new());
+    let (formats, mut cases) = (Vec::from_iter(Format::all()), Vec::new());
     let rows = |wanted: usize| wanted.min(capabilities.fused_rows.packed.max(1));
     let shape = |dtype, rows, depth, width, prologue, epilogue| MatvecShape {
         dtype,
@@ -97,7 +97,7 @@ impl Builder {
         let fill = Fill::with(move |param, rng| {
             (0..param.len / format.block_words()).flat_map(|_| random_block(format, &factors, rng)).collect()
         });
-        (tensor(format.word(), blocks * format.block_words(), fill), Packing { format, beside })
+        (tensor(format.word(), blocks * format.block_words(), fill), Packing { format, scales_and_biases: beside })
     }
 }
 

@@ -33,11 +33,10 @@ pub struct RoutedShape {
 }
 
 /// Both products in each type, dense and packed, for one token, a few and many.
-pub fn routed(capabilities: &Capabilities) -> Vec<Case> {
+pub fn routed(_: &Capabilities) -> Vec<Case> {
     let formats = [None, Some(Format::Q4_K), Some(Format::Q8_0), Some(Format::Affine { bits: 4, group: 64 })];
-    let formats = formats.into_iter().filter(|format| format.is_none() || capabilities.packed.routed);
     let mut cases = Vec::new();
-    for (index, format) in formats.enumerate() {
+    for (index, format) in formats.into_iter().enumerate() {
         for (turn, (tokens, experts)) in [(1, [4, 9]), (3, [2, 5]), (11, [3, 4]), (50, [3, 5])].into_iter().enumerate()
         {
             let (dtype, depth) = (PRODUCT_TYPES[(index + turn + 1) % 3], if index == 1 { 256 } else { 192 });
