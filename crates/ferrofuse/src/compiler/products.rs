@@ -193,7 +193,8 @@ impl Pass<'_> {
         let fits = fused.params - 1 + step.reads.len() + stored <= self.device.max_params;
         // What it stores is there only when the whole product has run.
         let by_weights = weights.iter().flat_map(|weight| weight.tensors()).map(|tensor| tensor.param);
-        let by_epilogues = epilogues.iter().flat_map(Body::loads).map(|load| load.param);
+        let updated = fused.inherits.iter().map(|&(old, _)| old);
+        let by_epilogues = epilogues.iter().flat_map(Body::loads).map(|load| load.param).chain(updated);
         let by_steps = self.done[at + 1..].iter().chain(earlier).flat_map(|step| step.reads.iter().copied());
         let is_needed_sooner = by_weights.chain(by_epilogues).chain(by_steps).any(|read| step.writes.contains(&read));
         if routing.is_some() || is_needed_sooner || !(is_whole && is_small && is_simple && fits) {

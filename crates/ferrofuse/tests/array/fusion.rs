@@ -152,6 +152,23 @@ fn a_joined_projection_takes_its_bias_and_cache_writes_as_epilogues() {
     });
 }
 
+#[test]
+fn the_input_of_a_product_may_be_used_again_by_what_follows_it() {
+    let weight = noisy(&[8, 16], 1);
+    let followers: [fn(&Array, &Array) -> Array; 3] = [
+        |input, product| input.put(1, &[&Array::arange(8).reshape(&[1, 8])], product),
+        |input, product| input.slice(s![.., 8..]) * product,
+        |input, product| input * product.sum_keepdims(-1),
+    ];
+    for (rows, follow) in [1, 3].into_iter().flat_map(|rows| followers.map(|follow| (rows, follow))) {
+        let run = |after: fn(Array) -> Array| {
+            let input = after(noisy(&[rows, 16], 2).tanh());
+            floats(&follow(&input, &after(input.matmul(&weight.t()))))
+        };
+        assert_close(&run(|array| array), &run(evaluated), 2e-5);
+    }
+}
+
 /// On the interpreter, which merges products as CUDA does, whatever device the other tests use.
 #[test]
 fn large_products_of_one_input_become_one_without_holding_weights_twice() {
