@@ -40,7 +40,7 @@ mod sampling;
 mod session;
 mod text;
 
-pub use cache::{Batch, Cache, CacheSize};
+pub use cache::{Batch, Cache, CacheSize, KeyValues, LayerCache, LayerState, Pass};
 pub use chat::{ChatFormat, Conversation, Grammar, GrammarCompiler, ReplyParser, ReplyPart, ToolChoice};
 #[doc(hidden)]
 pub use checkpoint::load_text;

@@ -2,7 +2,7 @@
 
 use ferrofuse::Arrays;
 
-use crate::{Error, Model, Result, session};
+use crate::{Cache, CacheSize, Error, Model, Result, session};
 
 /// The most bytes that a run holds on its device at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +32,13 @@ impl MemoryPlan {
     /// The sum of the three parts.
     pub fn total_bytes(&self) -> u64 {
         self.weight_bytes.saturating_add(self.cache_bytes).saturating_add(self.scratch_bytes)
+    }
+}
+
+impl Cache {
+    /// An empty cache on the model's device. It takes memory when it is first evaluated or used.
+    pub fn new(model: &Model, size: CacheSize) -> Cache {
+        model.device().scope(|| Cache::of(&model.decoder().states(), model.dtype(), size))
     }
 }
 

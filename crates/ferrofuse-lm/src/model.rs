@@ -142,7 +142,7 @@ impl Model {
 
     /// Whether, within the context, a token's rotation depends on the length of its sequence.
     pub(crate) fn rotates_by_length(&self) -> bool {
-        self.decoder.rope().length_class(self.context) > 0
+        self.decoder.length_class(self.context) > 0
     }
 
     /// The bytes of all weights.

@@ -1,53 +1,48 @@
-//! Copies a page or a recurrent slot within the cache, so that two sequences can go on from one start; clears pages.
+//! Copies a page or a recurrent slot, so that two sequences can go on from one start; clears pages.
 
 use ferrofuse::{Array, async_eval};
 
-use super::{Cache, Layer};
+use super::{Cache, Pool};
 use crate::Result;
 
 impl Cache {
-    /// Starts to copy one page over another, in every layer.
-    pub(crate) fn copy_page(&mut self, from: usize, to: usize) -> Result<()> {
-        copy(self.page_pools().collect(), from, to)
+    /// Starts to copy one page over another, in every layer of a pool.
+    pub(crate) fn copy_page(&mut self, pool: Pool, from: usize, to: usize) -> Result<()> {
+        // The parts are read first, so that nothing else holds an array when it is written, and it stays where it is.
+        let parts = read(self.paged_arrays(pool), from)?;
+        write(self.paged_arrays(pool), to, parts);
+        Ok(async_eval(self)?)
     }
 
-    /// Starts to fill pages with zeros, in every layer.
-    pub(crate) fn clear_pages(&mut self, pages: &[usize]) -> Result<()> {
-        for page in pages.iter().map(|&page| Array::scalar(page as i32)) {
-            for pool in self.page_pools() {
-                let zeros = Array::zeros([&[1], &pool.shape()[1..]].concat(), pool.dtype());
-                *pool = pool.put(0, &[&page], &zeros);
-            }
+    /// Starts to fill pages with zeros, in every layer of a pool.
+    pub(crate) fn clear_pages(&mut self, pool: Pool, pages: &[usize]) -> Result<()> {
+        for &page in pages {
+            let blank = |array: &mut Array| Array::zeros([&[1], &array.shape()[1..]].concat(), array.dtype());
+            let blanks = self.paged_arrays(pool).map(blank).collect();
+            write(self.paged_arrays(pool), page, blanks);
             async_eval(self)?;
         }
         Ok(())
     }
 
-    /// Starts to copy one recurrent slot over another, in every layer.
+    /// Starts to copy a recurrent slot over another, in every layer.
     pub(crate) fn copy_slot(&mut self, from: usize, to: usize) -> Result<()> {
-        let pools = self.layers.iter_mut().filter_map(|layer| match layer {
-            Layer::Recurrent { ring, state } => Some([ring, state]),
-            Layer::Paged { .. } => None,
-        });
-        copy(pools.flatten().collect(), from, to)
-    }
-
-    fn page_pools(&mut self) -> impl Iterator<Item = &mut Array> {
-        let pools = self.layers.iter_mut().filter_map(|layer| match layer {
-            Layer::Paged { keys, values } => Some([keys, values]),
-            Layer::Recurrent { .. } => None,
-        });
-        pools.flatten()
+        let parts = read(self.slot_arrays(), from)?;
+        write(self.slot_arrays(), to, parts);
+        Ok(async_eval(self)?)
     }
 }
 
-fn copy(mut pools: Vec<&mut Array>, from: usize, to: usize) -> Result<()> {
-    let (from, to) = (Array::from([from as i32]), Array::scalar(to as i32));
-    // The parts are read first, so that nothing else holds a pool when it is written, and it stays where it is.
-    let parts: Vec<Array> = pools.iter().map(|pool| pool.take(&from, 0)).collect();
+fn read<'a>(arrays: impl Iterator<Item = &'a mut Array>, index: usize) -> Result<Vec<Array>> {
+    let index = Array::from([index as i32]);
+    let parts: Vec<Array> = arrays.map(|array| array.take(&index, 0)).collect();
     async_eval(&parts)?;
-    for (pool, part) in pools.iter_mut().zip(parts) {
-        **pool = pool.put(0, &[&to], &part);
+    Ok(parts)
+}
+
+fn write<'a>(arrays: impl Iterator<Item = &'a mut Array>, index: usize, parts: Vec<Array>) {
+    let index = Array::scalar(index as i32);
+    for (array, part) in arrays.zip(parts) {
+        *array = array.put(0, &[&index], &part);
     }
-    Ok(async_eval(&pools.iter().map(|pool| (**pool).clone()).collect::<Vec<_>>())?)
 }

@@ -1,26 +1,24 @@
-//! What a model keeps of its sequences between passes: pages of keys and values, and slots of recurrent state.
+//! What a model keeps of its sequences between passes: the paged KV cache, and slots of recurrent state.
 //!
 //! The cache only stores. Whoever runs the model decides which pages and which slot belong to which sequence, and says
 //! so in each pass's [`Batch`].
 
+mod batch;
 mod copy;
-mod past;
+mod layer;
+mod pass;
+mod state;
 
 use std::ops::Range;
 
 use ferrofuse::{Array, DType, Tree, concatenate, eval, s};
 
-pub(crate) use self::past::{Past, Placement};
-use crate::{Model, Result};
-
-/// What one layer keeps.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum LayerShape {
-    /// A key and a value for each token and head. With a window, only the latest are read.
-    Paged { heads: usize, head_size: usize, window: Option<usize> },
-    /// For each sequence, a convolution's last input rows and the delta rule's state.
-    Recurrent { taps: usize, channels: usize, state: [usize; 3] },
-}
+pub use self::batch::Batch;
+pub use self::layer::{KeyValues, LayerCache};
+pub use self::pass::Pass;
+use self::state::AttentionState;
+pub use self::state::LayerState;
+use crate::Result;
 
 /// How much a [`Cache`] holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +26,8 @@ pub(crate) enum LayerShape {
 pub struct CacheSize {
     /// The pages of keys and values, which all sequences share.
     pub pages: usize,
+    /// The same for layers with a window. If these are fewer, each pass needs a [`Batch::window_page_table`].
+    pub window_pages: usize,
     /// The tokens in a page.
     pub page_size: usize,
     /// The recurrent states, one for each sequence. Only hybrid models use them.
@@ -35,38 +35,24 @@ pub struct CacheSize {
 }
 
 impl CacheSize {
-    /// So many pages of `page_size` tokens, and so many slots.
+    /// So many pages of `page_size` tokens in every layer, and so many slots.
     pub fn new(pages: usize, page_size: usize, slots: usize) -> CacheSize {
-        CacheSize { pages, page_size, slots }
+        CacheSize { pages, window_pages: pages, page_size, slots }
+    }
+
+    fn pages_in(&self, pool: Pool) -> usize {
+        match pool {
+            Pool::Full => self.pages,
+            Pool::Window => self.window_pages,
+        }
     }
 }
 
-/// The sequences of one pass, and where each lies in the cache. All arrays are `I32`.
-#[derive(Clone, Debug, Tree)]
-#[non_exhaustive]
-pub struct Batch {
-    /// `[batch]`: each sequence's length with this pass's tokens.
-    pub lengths: Array,
-    /// `[batch, pages]`: each sequence's pages, in order. Entries past its length are not used.
-    pub page_table: Array,
-    /// `[batch]`: how many of each row's tokens are real, if not all.
-    ///
-    /// The real ones come last. The padding before them changes nothing in the cache, so a count of 0 idles a row.
-    pub counts: Option<Array>,
-    /// `[batch]`: each sequence's recurrent slot. Without it row `i` has slot `i`, which spares copying the states.
-    pub slots: Option<Array>,
-    /// `[batch]`: the length of each sequence's whole prompt, if a pass may end elsewhere.
-    ///
-    /// Dynamic NTK and LongRoPE then rotate a prompt by its length, and each later token by its own position, however
-    /// they are cut into passes. Without it they go by the last position of the pass.
-    pub prompt_lengths: Option<Array>,
-}
-
-impl Batch {
-    /// A batch without padding, in which row `i` has slot `i`.
-    pub fn new(lengths: Array, page_table: Array) -> Batch {
-        Batch { lengths, page_table, counts: None, slots: None, prompt_lengths: None }
-    }
+/// The layers whose pages are numbered together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pool {
+    Full,
+    Window,
 }
 
 /// The memory of all layers. As the state of a compiled step it is written in place.
@@ -78,28 +64,30 @@ pub struct Cache {
 }
 
 #[derive(Clone, Tree)]
-enum Layer {
-    /// Each `[pages, heads, page_size, head_size]`.
-    Paged { keys: Array, values: Array },
-    /// `[slots, taps, channels]`, where position `p` has row `p % taps`, and `[slots, heads, key_size, value_size]`.
-    Recurrent { ring: Array, state: Array },
+struct Layer {
+    /// Each `[pages, heads, page_size, size]`.
+    paged: Option<KeyValues>,
+    /// `[slots, taps, channels]`, where position `p` has row `p % taps`.
+    ring: Option<Array>,
+    /// `[slots, heads, key_size, value_size]`.
+    recurrent: Option<Array>,
 }
 
 impl Cache {
-    /// An empty cache on the model's device. It takes memory when it is first evaluated or used.
-    pub fn new(model: &Model, size: CacheSize) -> Cache {
-        let layer = |shape| match shape {
-            LayerShape::Paged { heads, head_size, .. } => {
-                let pages = || Array::zeros(&[size.pages, heads, size.page_size, head_size], model.dtype());
-                Layer::Paged { keys: pages(), values: pages() }
-            }
-            LayerShape::Recurrent { taps, channels, state: [heads, keys, values] } => Layer::Recurrent {
-                ring: Array::zeros(&[size.slots, taps, channels], model.dtype()),
-                state: Array::zeros(&[size.slots, heads, keys, values], DType::F32),
-            },
+    /// An empty cache on the current device.
+    pub(crate) fn of(states: &[LayerState], dtype: DType, size: CacheSize) -> Cache {
+        let paged = |AttentionState { heads, key_size, value_size, window }| {
+            let pool = if window.is_some() { Pool::Window } else { Pool::Full };
+            let pages = |width| Array::zeros(&[size.pages_in(pool), heads, size.page_size, width], dtype);
+            KeyValues { keys: pages(key_size), values: pages(value_size), pool: Some(pool) }
         };
-        let layers = model.device().scope(|| model.decoder().cache_shapes().into_iter().map(layer).collect());
-        Cache { layers, size }
+        let slots = |shape: &[usize], dtype| Array::zeros([&[size.slots], shape].concat(), dtype);
+        let layer = |state: &LayerState| Layer {
+            paged: state.attention.map(paged),
+            ring: state.convolution.map(|shape| slots(&shape, dtype)),
+            recurrent: state.delta_rule.map(|shape| slots(&shape, DType::F32)),
+        };
+        Cache { layers: states.iter().map(layer).collect(), size }
     }
 
     /// How much it holds.
@@ -107,43 +95,48 @@ impl Cache {
         self.size
     }
 
-    /// Adds pages until there are `pages`, keeping what the present ones hold.
+    /// Adds pages until every layer has `pages`, keeping what the present ones hold.
     pub fn grow(&mut self, pages: usize) -> Result<()> {
-        if pages <= self.size.pages {
+        [Pool::Full, Pool::Window].into_iter().try_for_each(|pool| self.grow_pool(pool, pages))
+    }
+
+    pub(crate) fn grow_pool(&mut self, pool: Pool, pages: usize) -> Result<()> {
+        if pages <= self.size.pages_in(pool) {
             return Ok(());
         }
-        for layer in &mut self.layers {
-            let Layer::Paged { keys, values } = layer else { continue };
-            // One array at a time, so that only one is ever held twice.
-            for pool in [keys, values] {
-                let added = [pages - pool.dim(0), pool.dim(1), pool.dim(2), pool.dim(3)];
-                let grown = concatenate(&[&*pool, &pool.device().scope(|| Array::zeros(&added, pool.dtype()))], 0);
-                eval(&grown)?;
-                *pool = grown;
-            }
+        // One array at a time, so that only one is ever held twice.
+        for array in self.paged_arrays(pool) {
+            let added = [pages - array.dim(0), array.dim(1), array.dim(2), array.dim(3)];
+            let grown = concatenate(&[&*array, &array.device().scope(|| Array::zeros(&added, array.dtype()))], 0);
+            eval(&grown)?;
+            *array = grown;
         }
-        self.size.pages = pages;
+        match pool {
+            Pool::Full => self.size.pages = pages,
+            Pool::Window => self.size.window_pages = pages,
+        }
         Ok(())
     }
 
     /// Empties recurrent slots, which a new sequence needs. Pages need no clearing.
     pub fn clear_slots(&mut self, cleared: Range<usize>) {
-        for layer in &mut self.layers {
-            let Layer::Recurrent { ring, state } = layer else { continue };
-            for slots in [ring, state] {
-                *slots = slots.slice_update(s![cleared.clone()], 0);
-            }
+        for slots in self.slot_arrays() {
+            *slots = slots.slice_update(s![cleared.clone()], 0);
         }
     }
 
     /// The most that [`Cache::grow`] holds besides the grown cache.
-    pub(crate) fn largest_pool_bytes(&self) -> usize {
-        let bytes = |layer: &Layer| if let Layer::Paged { keys, .. } = layer { keys.nbytes() } else { 0 };
-        self.layers.iter().map(bytes).max().unwrap_or(0)
+    pub(crate) fn largest_paged_bytes(&self) -> usize {
+        let paged = self.layers.iter().filter_map(|layer| layer.paged.as_ref());
+        paged.map(|paged| paged.keys.nbytes().max(paged.values.nbytes())).max().unwrap_or(0)
     }
 
-    /// Each layer's view of the cache for one pass.
-    pub(crate) fn pasts<'a>(&'a mut self, placement: &'a Placement) -> impl Iterator<Item = Past<'a>> {
-        self.layers.iter_mut().map(|layer| Past::stored(placement, layer))
+    fn paged_arrays(&mut self, pool: Pool) -> impl Iterator<Item = &mut Array> {
+        let paged = self.layers.iter_mut().filter_map(|layer| layer.paged.as_mut());
+        paged.filter(move |paged| paged.pool == Some(pool)).flat_map(|paged| [&mut paged.keys, &mut paged.values])
+    }
+
+    fn slot_arrays(&mut self) -> impl Iterator<Item = &mut Array> {
+        self.layers.iter_mut().flat_map(|layer| layer.ring.iter_mut().chain(&mut layer.recurrent))
     }
 }

@@ -52,7 +52,7 @@ impl Budget {
         let mut pages = ((bytes - slots.unwrap_or(0) * slot_bytes) / page_bytes).max(1) as usize;
         if options.cache_bytes.is_none() {
             // Every device can index an array of this size.
-            let indexable = GIB as usize / cache(1, 0).largest_pool_bytes().max(1);
+            let indexable = GIB as usize / cache(1, 0).largest_paged_bytes().max(1);
             pages = pages.min(lanes * pages_each).min(indexable.max(pages_each));
         }
         Ok(Budget { pages, lanes, snapshots, context: model.context().min(pages * PAGE_SIZE), grows })

@@ -25,6 +25,7 @@ use self::runner::Runner;
 use self::scheduler::Scheduler;
 use self::sequence::Sequence;
 use self::work::{Row, Work};
+use crate::cache::Pool;
 use crate::{Model, Result, sampling};
 
 /// How long a step with nothing else to do waits for a mask, before it lets its caller add and cancel requests.
@@ -183,9 +184,13 @@ impl Engine {
             self.runner.reserve(&self.model, self.budget.cache_size(self.scheduler.pages_touched()).pages)?;
             for work in plan {
                 match work {
-                    Work::CopyPage { from, to } => self.runner.cache.copy_page(from, to)?,
+                    Work::CopyPage { from, to } => [Pool::Full, Pool::Window]
+                        .into_iter()
+                        .try_for_each(|pool| self.runner.cache.copy_page(pool, from, to))?,
                     Work::CopySlot { from, to } => self.runner.cache.copy_slot(from, to)?,
-                    Work::ClearPages(pages) => self.runner.cache.clear_pages(&pages)?,
+                    Work::ClearPages(pages) => [Pool::Full, Pool::Window]
+                        .into_iter()
+                        .try_for_each(|pool| self.runner.cache.clear_pages(pool, &pages))?,
                     Work::Pass(rows) => {
                         let hidden = self.runner.pass(&rows, self.chooser.latest())?;
                         self.hidden_states.keep(&rows[0], &hidden)?;

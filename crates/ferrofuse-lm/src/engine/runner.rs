@@ -128,6 +128,6 @@ fn forward(model: &Model, cache: &mut Cache, pass: &Pass) -> Array {
     let tokens = r#where(&pass.tokens.equal(LATEST), pass.latest.take(&lanes, 0).expand_dims(1), &pass.tokens);
     let page_table = pass.places.slice(s![.., 3..]);
     let (counts, prompt_lengths) = (pass.padded.map(|()| counts), pass.prompt_lengths.clone());
-    let batch = Batch { lengths, page_table, counts, slots: Some(lanes), prompt_lengths };
+    let batch = Batch { lengths, page_table, window_page_table: None, counts, slots: Some(lanes), prompt_lengths };
     model.decoder().forward_cached(&tokens, &batch, cache).slice(s![.., -1])
 }

@@ -57,7 +57,7 @@ pub(super) struct Sequence {
 impl Sequence {
     pub fn new(mut request: Request, masks: Masks, model: &Model, context: usize) -> Sequence {
         let tokens = std::mem::take(&mut request.prompt);
-        let length_class = model.decoder().rope().length_class(tokens.len());
+        let length_class = model.decoder().length_class(tokens.len());
         let scope = Scope { salt: request.cache_salt.as_str().into(), length_class };
         let partial_from = request.branches.iter().max().map_or(tokens.len(), |&last| last.min(tokens.len()));
         // A draw depends on the seed and the length alone, so recomputing a sequence does not change its reply.

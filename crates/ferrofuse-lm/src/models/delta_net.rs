@@ -5,7 +5,7 @@ use ferrofuse_nn::{Linear, Module, RmsNorm};
 
 use super::{Sizes, silu};
 use crate::Result;
-use crate::cache::{LayerShape, Past};
+use crate::cache::{LayerCache, LayerState};
 use crate::checkpoint::Config;
 
 const MAX_TAPS: usize = 16;
@@ -63,12 +63,12 @@ impl DeltaNet {
         })
     }
 
-    pub fn forward(&self, x: &Array, past: &mut Past) -> Array {
+    pub fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
         let Heads { keys, key_size, value_size, .. } = self.heads;
         let (batch, tokens, key_width) = (x.dim(0), x.dim(1), keys * key_size);
         let split = |x: Array, size: usize| x.reshape(shape![batch, tokens, -1, size]);
 
-        let mixed = silu(&self.convolve(&self.in_proj_qkv.forward(x), past));
+        let mixed = silu(&cache.convolve(&self.in_proj_qkv.forward(x), &self.filters.squeeze(1)));
         let unit = unit_length(&split(mixed.slice(s![.., .., ..2 * key_width]), key_size));
         let (q, k) = (unit.slice(s![.., .., ..keys]), unit.slice(s![.., .., keys..]));
         let v = split(mixed.slice(s![.., .., 2 * key_width..]), value_size);
@@ -76,24 +76,16 @@ impl DeltaNet {
         let beta = self.in_proj_b.forward(x).astype(DType::F32).sigmoid();
         let step = (self.in_proj_a.forward(x).astype(DType::F32) + &self.dt_bias).logaddexp(0.0);
         let log_decay = -self.log_decay_rate.exp() * step;
-        let out = past.delta_rule(&q, &k, &v, &log_decay, &beta);
+        let out = cache.delta_rule(&q, &k, &v, &log_decay, &beta);
 
         let gated = self.norm.forward(&out) * silu(&split(self.in_proj_z.forward(x), value_size));
         self.out_proj.forward(&gated.reshape(shape![batch, tokens, -1]))
     }
 
-    pub fn cache_shape(&self) -> LayerShape {
+    pub fn state(&self) -> LayerState {
         let Heads { key_size, values, value_size, .. } = self.heads;
         let (channels, taps) = (self.filters.dim(0), self.filters.dim(2));
-        LayerShape::Recurrent { taps, channels, state: [values, key_size, value_size] }
-    }
-
-    /// Each channel's filter over its token and the few before it.
-    fn convolve(&self, x: &Array, past: &mut Past) -> Array {
-        let (tokens, taps) = (x.dim(1), self.filters.dim(2));
-        let rows = past.with_earlier_rows(x, taps);
-        let term = |tap| rows.slice(s![.., tap..tap + tokens]).astype(DType::F32) * self.filters.slice(s![.., 0, tap]);
-        (1..taps).fold(term(0), |sum, tap| sum + term(tap)).astype(x.dtype())
+        LayerState::default().convolution(taps, channels).delta_rule(values, key_size, value_size)
     }
 }
 

@@ -1,12 +1,12 @@
 //! Llama: a pre-norm decoder with rotary, grouped-query attention and a gated MLP. The other families build on it.
 
-use ferrofuse::fast::RopeOptions;
-use ferrofuse::{Array, checkpoint, s, shape};
+use ferrofuse::fast::AttentionOptions;
+use ferrofuse::{Array, s, shape};
 use ferrofuse_nn::{Embedding, Linear, Module, RmsNorm};
 
 use super::{Family, FeedForward, Mixer, Sizes, silu};
 use crate::Result;
-use crate::cache::{Batch, Cache, LayerShape, Past, Placement};
+use crate::cache::{Batch, Cache, LayerCache, LayerState, Pass};
 use crate::checkpoint::{Config, Rotated};
 
 pub(super) const FAMILY: Family = Family {
@@ -59,19 +59,18 @@ impl Decoder {
 
     /// The hidden states `[batch, tokens, width]` of whole sequences `[batch, tokens]`, with no cache.
     pub fn forward(&self, tokens: &Array) -> Array {
-        self.run(tokens, Past::nothing(tokens))
+        self.run(tokens, &mut Pass::whole(tokens))
     }
 
     /// [`Decoder::forward`], whose gradient computes the inside of each block again instead of keeping it.
     pub(crate) fn forward_in_checkpoints(&self, tokens: &Array) -> Array {
-        let apply = |block: &Block, x: &Array| block.forward(x, &mut Past::whole(tokens));
-        self.layers.iter().fold(self.embed_tokens.forward(tokens), |x, block| checkpoint(|x| apply(block, x))(&x))
+        self.run(tokens, &mut Pass::whole(tokens).in_checkpoints())
     }
 
     /// The hidden states of the next tokens of the sequences in `batch`, which it adds to the cache.
     pub fn forward_cached(&self, tokens: &Array, batch: &Batch, cache: &mut Cache) -> Array {
-        let placement = Placement::new(tokens, batch, cache.size().page_size);
-        self.run(&placement.embeddable(tokens), cache.pasts(&placement))
+        let mut pass = Pass::cached(&[(tokens, batch)], cache);
+        self.run(&pass.tokens(), &mut pass)
     }
 
     /// From hidden states `[.., width]` to a score for each token of the vocabulary.
@@ -88,19 +87,22 @@ impl Decoder {
         self.sizes.width
     }
 
-    /// How queries and keys are rotated.
-    pub(crate) fn rope(&self) -> &RopeOptions {
-        &self.sizes.rope
+    /// Lengths of one class rotate their tokens alike.
+    pub(crate) fn length_class(&self, length: usize) -> usize {
+        self.sizes.rope.length_class(length)
     }
 
     /// What each layer keeps of a sequence.
-    pub(crate) fn cache_shapes(&self) -> Vec<LayerShape> {
-        self.layers.iter().map(|block| block.mixer.cache_shape()).collect()
+    pub(crate) fn states(&self) -> Vec<LayerState> {
+        self.layers.iter().map(|block| block.mixer.state()).collect()
     }
 
-    fn run<'a>(&self, tokens: &Array, pasts: impl Iterator<Item = Past<'a>>) -> Array {
-        let embedded = self.embed_tokens.forward(tokens);
-        self.layers.iter().zip(pasts).fold(embedded, |x, (block, mut past)| block.forward(&x, &mut past))
+    pub(crate) fn run(&self, tokens: &Array, pass: &mut Pass) -> Array {
+        let mut x = self.embed_tokens.forward(tokens);
+        for (index, block) in self.layers.iter().enumerate() {
+            x = pass.layer(index, &x, |x, cache| block.forward(x, cache));
+        }
+        x
     }
 }
 
@@ -123,8 +125,8 @@ impl Block {
         }
     }
 
-    fn forward(&self, x: &Array, past: &mut Past) -> Array {
-        let x = x + self.mixer.forward(&self.input_layernorm.forward(x), past);
+    fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
+        let x = x + self.mixer.forward(&self.input_layernorm.forward(x), cache);
         &x + self.mlp.forward(&self.post_attention_layernorm.forward(&x))
     }
 }
@@ -163,13 +165,13 @@ impl Attention {
         }
     }
 
-    pub fn forward(&self, x: &Array, past: &mut Past) -> Array {
+    pub fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
         let Sizes { heads, kv_heads, head_size, .. } = self.sizes;
         let (batch, tokens) = (x.dim(0), x.dim(1));
         let project = |linear: &Linear, heads: usize| linear.forward(x).reshape(shape![batch, tokens, heads, -1]);
         let rotate = |x: Array, norm: &Option<RmsNorm>| {
             let x = norm.as_ref().map_or(x.clone(), |norm| norm.forward(&x));
-            past.rotate(&x.swapaxes(1, 2), &self.sizes.rope)
+            cache.rotate(&x.swapaxes(1, 2), &self.sizes.rope)
         };
 
         let queries = project(&self.q_proj, heads);
@@ -177,15 +179,16 @@ impl Attention {
         let k = rotate(project(&self.k_proj, kv_heads), &self.k_norm);
         let v = project(&self.v_proj, kv_heads).swapaxes(1, 2);
 
-        let mut mixed = past.attend(&q, &k, &v, self.window).swapaxes(1, 2);
+        let mut mixed = cache.attend(&q, &k, &v, &AttentionOptions::new().causal().window(self.window)).swapaxes(1, 2);
         if self.gated {
             mixed *= queries.slice(s![.., .., .., head_size..]).sigmoid();
         }
         self.o_proj.forward(&mixed.reshape(shape![batch, tokens, -1]))
     }
 
-    pub fn cache_shape(&self) -> LayerShape {
-        LayerShape::Paged { heads: self.sizes.kv_heads, head_size: self.sizes.head_size, window: self.window }
+    pub fn state(&self) -> LayerState {
+        let Sizes { kv_heads, head_size, .. } = self.sizes;
+        LayerState::default().attention(kv_heads, head_size, head_size, self.window)
     }
 }
 

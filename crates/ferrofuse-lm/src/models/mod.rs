@@ -17,7 +17,7 @@ use self::experts::MixtureOfExperts;
 pub use self::llama::Decoder;
 use self::llama::{Attention, Mlp};
 use self::sizes::Sizes;
-use crate::cache::{LayerShape, Past};
+use crate::cache::{LayerCache, LayerState};
 use crate::checkpoint::{Config, Rotated};
 use crate::{Error, Result, quantization};
 
@@ -93,17 +93,17 @@ enum FeedForward {
 }
 
 impl Mixer {
-    fn forward(&self, x: &Array, past: &mut Past) -> Array {
+    fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
         match self {
-            Mixer::Attention { self_attn } => self_attn.forward(x, past),
-            Mixer::DeltaNet { linear_attn } => linear_attn.forward(x, past),
+            Mixer::Attention { self_attn } => self_attn.forward(x, cache),
+            Mixer::DeltaNet { linear_attn } => linear_attn.forward(x, cache),
         }
     }
 
-    fn cache_shape(&self) -> LayerShape {
+    fn state(&self) -> LayerState {
         match self {
-            Mixer::Attention { self_attn } => self_attn.cache_shape(),
-            Mixer::DeltaNet { linear_attn } => linear_attn.cache_shape(),
+            Mixer::Attention { self_attn } => self_attn.state(),
+            Mixer::DeltaNet { linear_attn } => linear_attn.state(),
         }
     }
 }

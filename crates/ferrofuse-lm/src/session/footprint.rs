@@ -23,7 +23,7 @@ pub(crate) fn cache_bytes(model: &Model, batch: usize, context: usize) -> u64 {
 /// What the cache holds twice while it grows to that size: one array. The steps give up their scratch meanwhile.
 pub(crate) fn growth_bytes(model: &Model, batch: usize, context: usize) -> u64 {
     let size = Layout::new(model, batch).cache_size(Layout::capacity_before(context));
-    Cache::new(model, size).largest_pool_bytes() as u64
+    Cache::new(model, size).largest_paged_bytes() as u64
 }
 
 /// The most bytes that such a run needs besides the weights and the cache.

@@ -2,7 +2,7 @@
 
 use ferrofuse::{Array, Device};
 
-use crate::cache::LayerShape;
+use crate::cache::LayerState;
 use crate::{CacheSize, Model};
 
 pub(crate) const PAGE_SIZE: usize = 64;
@@ -25,11 +25,12 @@ impl Layout {
         // Padding costs the CPU its full price, while a GPU only fills up on long passes.
         let (tokens, granule) = if model.device() == &Device::cpu() { (512, 4) } else { (2048, 32) };
         let chunk = (tokens / batch.max(1).next_power_of_two()).max(granule);
-        let windows = model.decoder().cache_shapes().into_iter().filter_map(|shape| match shape {
-            LayerShape::Paged { window, .. } => Some(window),
-            LayerShape::Recurrent { .. } => None,
-        });
-        let widest = windows.collect::<Option<Vec<_>>>().and_then(|windows| windows.into_iter().max());
+        let windows = model.decoder().states();
+        let widest = windows
+            .iter()
+            .map(LayerState::window)
+            .collect::<Option<Vec<_>>>()
+            .and_then(|windows| windows.into_iter().max());
         Layout { batch, chunk, granule, ring: widest.map(|window| (window + chunk).div_ceil(PAGE_SIZE) + 1) }
     }
 

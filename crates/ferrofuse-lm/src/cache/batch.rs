@@ -1,0 +1,111 @@
+//! Where the sequences of a pass lie in the cache, and from that where each of its tokens does.
+
+use ferrofuse::{Array, Tree, s, r#where};
+
+use super::Pool;
+
+/// The sequences of one pass, and where each lies in the cache. All arrays are `I32`.
+#[derive(Clone, Debug, Tree)]
+#[non_exhaustive]
+pub struct Batch {
+    /// `[batch]`: each sequence's length with this pass's tokens.
+    pub lengths: Array,
+    /// `[batch, pages]`: each sequence's pages, in order. Entries past its length are not used.
+    pub page_table: Array,
+    /// The same for layers with a window, if theirs are other pages. Entries before the window may name any page of
+    /// the sequence.
+    pub window_page_table: Option<Array>,
+    /// `[batch]`: how many of each row's tokens are real, if not all.
+    ///
+    /// The real ones come last. The padding before them changes nothing in the cache, so a count of 0 idles a row.
+    pub counts: Option<Array>,
+    /// `[batch]`: each sequence's recurrent slot. Without it row `i` has slot `i`, which spares copying the states.
+    pub slots: Option<Array>,
+    /// `[batch]`: the length of each sequence's whole prompt, if a pass may end elsewhere.
+    ///
+    /// Dynamic NTK and LongRoPE then rotate a prompt by its length, and each later token by its own position, however
+    /// they are cut into passes. Without it they go by the last position of the pass.
+    pub prompt_lengths: Option<Array>,
+}
+
+impl Batch {
+    /// A batch without padding, in which row `i` has slot `i`.
+    pub fn new(lengths: Array, page_table: Array) -> Batch {
+        Batch { lengths, page_table, window_page_table: None, counts: None, slots: None, prompt_lengths: None }
+    }
+
+    pub(super) fn table(&self, pool: Pool) -> &Array {
+        self.window_page_table.as_ref().filter(|_| pool == Pool::Window).unwrap_or(&self.page_table)
+    }
+}
+
+/// A rectangle of tokens in a pass: one row for each sequence of its batch.
+pub(super) struct Segment {
+    pub batch: Batch,
+    /// `[batch, tokens]`, as is the field below.
+    pub positions: Array,
+    /// Which tokens are not padding, if any may be.
+    is_real: Option<Array>,
+}
+
+impl Segment {
+    pub fn new(tokens: &Array, batch: &Batch) -> Segment {
+        let from_end = tokens.dim(1) as i32 - indices(tokens, tokens.dim(1));
+        Segment {
+            batch: batch.clone(),
+            positions: (batch.lengths.expand_dims(1) - &from_end).maximum(0),
+            is_real: batch.counts.as_ref().map(|counts| from_end.less_equal(counts.expand_dims(1))),
+        }
+    }
+
+    /// `[batch, tokens]` with `fill` for the padding.
+    pub fn pad_with(&self, values: &Array, fill: i32) -> Array {
+        self.is_real.as_ref().map_or(values.clone(), |is_real| r#where(is_real, values, fill))
+    }
+
+    /// `[batch, tokens, heads]`, with zeros for padding.
+    pub fn zero_padding(&self, x: &Array) -> Array {
+        self.is_real.as_ref().map_or(x.clone(), |is_real| r#where(&is_real.expand_dims(2), x, 0.0))
+    }
+
+    /// The recurrent state of the batch's sequences.
+    pub fn load(&self, slots: &Array) -> Array {
+        self.batch.slots.as_ref().map_or(slots.clone(), |chosen| slots.take(chosen, 0))
+    }
+
+    pub fn store(&self, slots: &mut Array, new: Array) {
+        *slots = match &self.batch.slots {
+            Some(chosen) => {
+                let column = (1..new.ndim()).fold(chosen.clone(), |column, _| column.expand_dims(1));
+                slots.put(0, &[&column], &new)
+            }
+            None => new,
+        };
+    }
+
+    /// The rows of a ring that come before `x` and then those of `x`, and the ring with the last of them.
+    pub fn through_ring(&self, ring: &Array, x: &Array) -> (Array, Array) {
+        let (tokens, taps) = (x.dim(1), ring.dim(1));
+        let count = taps - 1 + tokens;
+        let from_end = count as i32 - indices(x, count).expand_dims(1);
+        let places = (self.batch.lengths.reshape(&[-1, 1, 1]) - &from_end) % taps;
+        if tokens == 1 && self.batch.counts.is_none() {
+            // A decode step writes one row, and moves none.
+            let ring = ring.put(1, &[&places.slice(s![.., -1..])], x);
+            return (ring.take_along_axis(&places, 1), ring);
+        }
+        // Rows from the ring stand in for the padding too, so the first real token sees the previous `taps - 1` inputs.
+        let is_new = match &self.batch.counts {
+            Some(counts) => from_end.less_equal(counts.reshape(&[-1, 1, 1])),
+            None => from_end.less_equal(tokens),
+        };
+        let new = x.take(&(indices(x, count) - (taps - 1)).maximum(0), 1);
+        let rows = r#where(&is_new, new, ring.take_along_axis(&places, 1));
+        let updated = ring.put(1, &[&places.slice(s![.., tokens..])], &rows.slice(s![.., tokens..]));
+        (rows, updated)
+    }
+}
+
+pub(super) fn indices(beside: &Array, count: usize) -> Array {
+    beside.device().scope(|| Array::arange(count))
+}

@@ -1,0 +1,120 @@
+//! How a layer's tokens meet each other and those before them: through the cache, or with none, as in training.
+
+use ferrofuse::fast::{self, AttentionOptions, RopeOptions};
+use ferrofuse::{Array, DType, Tree, concatenate, s};
+
+use super::pass::Placement;
+use super::{Layer, Pool};
+
+/// One layer's view of a [`Pass`](super::Pass).
+///
+/// # Panics
+///
+/// In a pass with a cache, a method panics if the layer has not declared the [`LayerState`](super::LayerState) for it.
+pub struct LayerCache<'a> {
+    pub(super) positions: &'a Array,
+    pub(super) lengths: Option<&'a Array>,
+    pub(super) placement: Option<&'a Placement>,
+    pub(super) kept: Option<&'a mut Layer>,
+}
+
+/// A layer's keys and values up to the end of a pass, which later layers may attend to as well.
+#[derive(Clone, Tree)]
+pub struct KeyValues {
+    pub(super) keys: Array,
+    pub(super) values: Array,
+    /// Absent without a cache.
+    #[tree(skip)]
+    pub(super) pool: Option<Pool>,
+}
+
+impl<'a> LayerCache<'a> {
+    /// Each token's position in its sequence: `I32 [batch, tokens]`.
+    pub fn positions(&self) -> &Array {
+        self.positions
+    }
+
+    /// Rotates `[batch, heads, tokens, size]` by each token's position in its sequence.
+    pub fn rotate(&self, x: &Array, options: &RopeOptions) -> Array {
+        match self.placement.and_then(|placement| placement.rotation_lengths.as_ref()) {
+            Some(lengths) => fast::rope_at_lengths(x, self.positions, lengths, options),
+            None => fast::rope(x, self.positions, options),
+        }
+    }
+
+    /// Attention over the earlier keys and values and the new ones. All are `[batch, heads, tokens, size]`.
+    ///
+    /// `options` say whether it is causal, and give its window and scale. The pages and the lengths are added here.
+    pub fn attend(&mut self, q: &Array, k: &Array, v: &Array, options: &AttentionOptions) -> Array {
+        let key_values = self.append(k, v);
+        self.attend_to(q, &key_values, options)
+    }
+
+    /// The first half of [`LayerCache::attend`]: adds keys and values to those of the earlier tokens.
+    pub fn append(&mut self, k: &Array, v: &Array) -> KeyValues {
+        let Some((placement, paged)) = self.state("attention", |layer| &mut layer.paged) else {
+            return KeyValues { keys: k.clone(), values: v.clone(), pool: None };
+        };
+        let pool = paged.pool.unwrap_or(Pool::Full);
+        placement.write(pool, &mut paged.keys, k);
+        placement.write(pool, &mut paged.values, v);
+        paged.clone()
+    }
+
+    /// The second half: attention over the keys and values of this layer, or of an earlier one in the same pass.
+    pub fn attend_to(&self, q: &Array, key_values: &KeyValues, options: &AttentionOptions) -> Array {
+        let KeyValues { keys, values, pool } = key_values;
+        let Some((placement, pool)) = self.placement.zip(*pool) else {
+            let options = self.lengths.into_iter().fold(options.clone(), AttentionOptions::lengths);
+            return fast::scaled_dot_product_attention(q, keys, values, &options);
+        };
+        let mixed = placement.by_segment([&q.swapaxes(1, 2)], |segment, [q]| {
+            let options = options.clone().page_table(segment.batch.table(pool)).lengths(&segment.batch.lengths);
+            fast::scaled_dot_product_attention(&q.swapaxes(1, 2), keys, values, &options).swapaxes(1, 2)
+        });
+        mixed.swapaxes(1, 2)
+    }
+
+    /// A causal, depthwise convolution of `[batch, tokens, channels]` with `[channels, taps]`, summed in `f32`.
+    pub fn convolve(&mut self, x: &Array, filters: &Array) -> Array {
+        let taps = filters.dim(1);
+        let filter = |rows: Array| {
+            let tokens = rows.dim(1) + 1 - taps.min(rows.dim(1));
+            let term = |tap| rows.slice(s![.., tap..tap + tokens]).astype(DType::F32) * filters.slice(s![.., tap]);
+            (1..taps).fold(term(0), |sum, tap| sum + term(tap)).astype(x.dtype())
+        };
+        let Some((placement, ring)) = self.state("convolution", |layer| &mut layer.ring) else {
+            return filter(concatenate(&[&zeros(x, &[x.dim(0), taps - 1, x.dim(2)], x.dtype()), x], 1));
+        };
+        placement.by_segment([x], |segment, [x]| {
+            let (rows, updated) = segment.through_ring(&segment.load(ring), &x);
+            segment.store(ring, updated);
+            filter(rows)
+        })
+    }
+
+    /// [`fast::gated_delta_rule`], from the state that the earlier tokens left.
+    pub fn delta_rule(&mut self, q: &Array, k: &Array, v: &Array, log_decay: &Array, beta: &Array) -> Array {
+        let Some((placement, state)) = self.state("delta rule", |layer| &mut layer.recurrent) else {
+            let empty = zeros(v, &[v.dim(0), v.dim(2), k.dim(3), v.dim(3)], DType::F32);
+            return fast::gated_delta_rule(q, k, v, log_decay, beta, &empty).0;
+        };
+        placement.by_segment([q, k, v, log_decay, beta], |segment, [q, k, v, log_decay, beta]| {
+            let (log_decay, beta) = (segment.zero_padding(&log_decay), segment.zero_padding(&beta));
+            let (out, updated) = fast::gated_delta_rule(&q, &k, &v, &log_decay, &beta, &segment.load(state));
+            segment.store(state, updated);
+            out
+        })
+    }
+
+    /// A part of what the layer keeps, if the pass has a cache.
+    fn state<T>(&mut self, name: &str, part: fn(&mut Layer) -> &mut Option<T>) -> Option<(&'a Placement, &mut T)> {
+        let placement = self.placement?;
+        let state = self.kept.as_deref_mut().and_then(|layer| part(layer).as_mut());
+        Some((placement, state.unwrap_or_else(|| panic!("the model has declared no state for this layer's {name}"))))
+    }
+}
+
+fn zeros(beside: &Array, shape: &[usize], dtype: DType) -> Array {
+    beside.device().scope(|| Array::zeros(shape, dtype))
+}

@@ -1,0 +1,143 @@
+//! One run of some tokens through a model's layers, with or without a cache.
+
+use ferrofuse::{Array, Tree, checkpoint, concatenate, s};
+
+use super::batch::{Segment, indices};
+use super::{Batch, Cache, LayerCache, Pool};
+
+/// What a model's forward pass gets besides its tokens: their positions, and each layer's part of the cache.
+///
+/// A pass may be *ragged*: `[1, tokens]`, a flat run of tokens from many sequences. So tokens may meet only inside the
+/// methods of a [`LayerCache`], and all else in a model must treat each alone.
+pub struct Pass<'a> {
+    tokens: Array,
+    positions: Array,
+    /// `[batch]`, if whole sequences are padded on the right.
+    lengths: Option<Array>,
+    cached: Option<(Placement, &'a mut Cache)>,
+    in_checkpoints: bool,
+}
+
+impl<'a> Pass<'a> {
+    /// A pass over whole sequences, `[batch, tokens]`, of which nothing is kept.
+    pub fn whole(tokens: &Array) -> Pass<'a> {
+        let positions = indices(tokens, tokens.dim(1)).broadcast_to(tokens.shape());
+        Pass { tokens: tokens.clone(), positions, lengths: None, cached: None, in_checkpoints: false }
+    }
+
+    /// Makes the gradient of a pass without a cache compute the inside of each layer again, instead of keeping it.
+    pub fn in_checkpoints(self) -> Pass<'a> {
+        Pass { in_checkpoints: true, ..self }
+    }
+
+    /// A pass of an encoder over whole sequences that are padded on the right. `lengths` is `[batch]`.
+    pub fn padded(tokens: &Array, lengths: &Array) -> Pass<'a> {
+        Pass { lengths: Some(lengths.clone()), ..Pass::whole(tokens) }
+    }
+
+    /// A pass that adds tokens to the sequences of one or more batches. With several it is ragged, in their order.
+    pub(crate) fn cached(batches: &[(&Array, &Batch)], cache: &'a mut Cache) -> Pass<'a> {
+        let segments: Vec<Segment> = batches.iter().map(|(tokens, batch)| Segment::new(tokens, batch)).collect();
+        // The ids of padding may lie outside the vocabulary.
+        let tokens = join(segments.iter().zip(batches).map(|(segment, (tokens, _))| segment.pad_with(tokens, 0)));
+        let positions = join(segments.iter().map(|segment| segment.positions.clone()));
+        let placement = Placement::new(segments, cache.size.page_size);
+        Pass { tokens, positions, lengths: None, cached: Some((placement, cache)), in_checkpoints: false }
+    }
+
+    /// The tokens to give the model.
+    pub(crate) fn tokens(&self) -> Array {
+        self.tokens.clone()
+    }
+
+    /// Each token's position in its sequence, as `I32` in the shape of the tokens.
+    pub fn positions(&self) -> &Array {
+        &self.positions
+    }
+
+    /// Runs one layer on its input. `index` is its place among the model's [`LayerState`](super::LayerState)s.
+    pub fn layer<I, O: Tree>(&mut self, index: usize, input: &I, layer: impl Fn(&I, &mut LayerCache) -> O) -> O {
+        let (positions, lengths) = (&self.positions, self.lengths.as_ref());
+        let uncached = |input: &I| layer(input, &mut LayerCache { positions, lengths, placement: None, kept: None });
+        match &mut self.cached {
+            Some((placement, cache)) => {
+                let (placement, kept) = (Some(&*placement), cache.layers.get_mut(index));
+                layer(input, &mut LayerCache { positions, lengths, placement, kept })
+            }
+            None if self.in_checkpoints => checkpoint(uncached)(input),
+            None => uncached(input),
+        }
+    }
+}
+
+/// Where the tokens of a pass lie in the cache. All layers share it, and its arrays have the shape of the tokens.
+pub(super) struct Placement {
+    segments: Vec<Segment>,
+    /// The page that each token is written to, in each pool. For padding there is no such page.
+    full_pages: Array,
+    window_pages: Array,
+    /// The place in that page.
+    offsets: Array,
+    /// The length by which each token is rotated, if the batches give the lengths of their prompts.
+    pub rotation_lengths: Option<Array>,
+}
+
+impl Placement {
+    fn new(segments: Vec<Segment>, page_size: usize) -> Placement {
+        let entries = |segment: &Segment| segment.positions.floor_divide(page_size);
+        let pages = |pool| {
+            let of = |segment: &Segment| segment.batch.table(pool).take_along_axis(&entries(segment), 1);
+            join(segments.iter().map(|segment| segment.pad_with(&of(segment), i32::MAX)))
+        };
+        let rotation_lengths = |segment: &Segment| {
+            Some((&segment.positions + 1).maximum(segment.batch.prompt_lengths.as_ref()?.expand_dims(1)))
+        };
+        Placement {
+            full_pages: pages(Pool::Full),
+            window_pages: pages(Pool::Window),
+            offsets: join(segments.iter().map(|segment| &segment.positions - entries(segment) * page_size)),
+            rotation_lengths: segments.iter().map(rotation_lengths).collect::<Option<Vec<_>>>().map(join),
+            segments,
+        }
+    }
+
+    /// Writes `[batch, heads, tokens, size]` into an array of pages.
+    pub fn write(&self, pool: Pool, array: &mut Array, new: &Array) {
+        let pages = if pool == Pool::Window { &self.window_pages } else { &self.full_pages };
+        let per_token = |index: &Array| index.expand_dims(1).expand_dims(3);
+        *array = array.put([0, 2], &[&per_token(pages), &per_token(&self.offsets)], new);
+    }
+
+    /// Applies `op` to each segment's own `[batch, tokens, ..]` part of some arrays, and joins the results.
+    pub fn by_segment<const N: usize>(
+        &self,
+        arrays: [&Array; N],
+        mut op: impl FnMut(&Segment, [Array; N]) -> Array,
+    ) -> Array {
+        if let [segment] = &self.segments[..] {
+            return op(segment, arrays.map(Array::clone));
+        }
+        let mut end = 0;
+        join(self.segments.iter().map(|segment| {
+            let run = end..end + segment.positions.size();
+            end = run.end;
+            let part = |x: &Array| x.slice(s![.., run.clone()]).reshape(with_leading(segment.positions.shape(), x));
+            op(segment, arrays.map(part))
+        }))
+    }
+}
+
+/// The `[batch, tokens, ..]` of one segment as it is, or those of several as one flat run.
+fn join(parts: impl IntoIterator<Item = Array>) -> Array {
+    let parts: Vec<Array> = parts.into_iter().collect();
+    if let [part] = &parts[..] {
+        return part.clone();
+    }
+    let flat = |part: &Array| part.reshape(with_leading(&[1, part.dim(0) * part.dim(1)], part));
+    concatenate(&parts.iter().map(flat).collect::<Vec<_>>(), 1)
+}
+
+/// The shape of `x` with other sizes for its first two axes.
+fn with_leading(leading: &[usize], x: &Array) -> Vec<usize> {
+    leading.iter().chain(x.shape().iter().skip(2)).copied().collect()
+}

@@ -1,0 +1,50 @@
+//! What a layer declares that it keeps of a sequence. Memory is planned, allocated and paged from this alone.
+
+/// What one layer keeps between passes. The default is nothing, and the parts combine.
+///
+/// ```
+/// use ferrofuse_lm::LayerState;
+///
+/// let sliding = LayerState::default().attention(8, 128, 128, Some(4096));
+/// let linear = LayerState::default().convolution(4, 8192).delta_rule(32, 128, 128);
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LayerState {
+    pub(super) attention: Option<AttentionState>,
+    /// `[taps, channels]`.
+    pub(super) convolution: Option<[usize; 2]>,
+    /// `[value heads, key size, value size]`.
+    pub(super) delta_rule: Option<[usize; 3]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct AttentionState {
+    pub heads: usize,
+    pub key_size: usize,
+    pub value_size: usize,
+    pub window: Option<usize>,
+}
+
+impl LayerState {
+    /// A paged KV cache, for [`LayerCache::attend`](super::LayerCache::attend).
+    ///
+    /// With a `window`, pages that lie further back may be given up, so no query may look beyond it.
+    pub fn attention(self, kv_heads: usize, key_size: usize, value_size: usize, window: Option<usize>) -> LayerState {
+        LayerState { attention: Some(AttentionState { heads: kv_heads, key_size, value_size, window }), ..self }
+    }
+
+    /// Each sequence's last inputs, for [`LayerCache::convolve`](super::LayerCache::convolve).
+    pub fn convolution(self, taps: usize, channels: usize) -> LayerState {
+        LayerState { convolution: Some([taps, channels]), ..self }
+    }
+
+    /// Each sequence's recurrent state, for [`LayerCache::delta_rule`](super::LayerCache::delta_rule).
+    pub fn delta_rule(self, value_heads: usize, key_size: usize, value_size: usize) -> LayerState {
+        LayerState { delta_rule: Some([value_heads, key_size, value_size]), ..self }
+    }
+
+    /// The window of its KV cache, if it has both.
+    pub(crate) fn window(&self) -> Option<usize> {
+        self.attention?.window
+    }
+}
