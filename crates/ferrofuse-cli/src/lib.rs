@@ -57,6 +57,7 @@ enum Command {
 
 /// Runs the command that the process's arguments name, and prints any error.
 pub fn main() -> ExitCode {
+    output::show_warnings();
     let outcome = match Command::parse() {
         Command::Generate(args) => generate::run(args),
         Command::Chat(args) => chat::run(args),

@@ -8,7 +8,7 @@ use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ferrofuse::{DType, Device};
 use ferrofuse_lm::hub::Headers;
-use ferrofuse_lm::{LoadOptions, Model, Unquantized};
+use ferrofuse_lm::{LoadOptions, Model, ReasoningEffort, Unquantized};
 
 use crate::hub::{self, Needs};
 use crate::usage;
@@ -60,6 +60,22 @@ enum Precision {
     F32,
     Bf16,
     F16,
+}
+
+#[derive(clap::Args)]
+pub struct ReasoningArgs {
+    /// Ask a reasoning model to answer at once
+    #[arg(long, conflicts_with = "reasoning_effort")]
+    no_think: bool,
+    /// How long a reasoning model is to think: none, minimal, low, medium, high, xhigh or max
+    #[arg(long, value_name = "LEVEL")]
+    reasoning_effort: Option<ReasoningEffort>,
+}
+
+impl ReasoningArgs {
+    pub fn effort(&self) -> Option<ReasoningEffort> {
+        self.reasoning_effort.or(self.no_think.then_some(ReasoningEffort::None))
+    }
 }
 
 impl ModelArgs {

@@ -27,6 +27,7 @@ mod error;
 pub mod finetune;
 mod generator;
 mod gguf;
+mod grammar;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod loading;
@@ -41,13 +42,14 @@ mod session;
 mod text;
 
 pub use cache::{Batch, Cache, CacheSize, KeyValues, LayerCache, LayerState, Pass};
-pub use chat::{ChatFormat, Conversation, Grammar, GrammarCompiler, ReplyParser, ReplyPart, ToolChoice};
+pub use chat::{ChatFormat, Conversation, ReasoningEffort, ReplyParser, ReplyPart, ToolChoice, dialect};
 #[doc(hidden)]
 pub use checkpoint::load_text;
 pub use convert::convert;
 pub use engine::{Engine, EngineOptions, EngineStats, Logprobs, Output, Request, RequestId};
 pub use error::{Error, Result};
 pub use generator::{FinishReason, GenerateOptions, Generator, Reply};
+pub use grammar::{Grammar, GrammarCompiler};
 pub use memory::MemoryPlan;
 pub use model::{LoadOptions, Model};
 pub use models::Decoder;

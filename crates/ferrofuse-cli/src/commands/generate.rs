@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::sampling::SamplingArgs;
 use crate::hub::Needs;
-use crate::options::ModelArgs;
+use crate::options::{ModelArgs, ReasoningArgs};
 use crate::{output, usage};
 
 #[derive(clap::Args)]
@@ -21,11 +21,10 @@ pub struct Args {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
     /// Continue the prompt as it is, without the chat template
-    #[arg(long, conflicts_with_all = ["system", "no_think"])]
+    #[arg(long, conflicts_with_all = ["system", "no_think", "reasoning_effort"])]
     raw: bool,
-    /// Ask a reasoning model to answer at once
-    #[arg(long)]
-    no_think: bool,
+    #[command(flatten)]
+    reasoning: ReasoningArgs,
     /// The most tokens of the reply [default: until the model ends it or the context is full]
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
@@ -82,8 +81,8 @@ fn tokens(generator: &Generator, args: &Args, text: String) -> Result<Vec<u32>> 
     }
     let messages: Vec<Message> = args.system.iter().map(Message::system).chain([Message::user(text)]).collect();
     let mut options = ChatOptions::default();
-    if args.no_think {
-        options.variables.insert("enable_thinking".to_owned(), false.into());
+    if let Some(effort) = args.reasoning.effort() {
+        effort.apply(generator.template(), &mut options.variables);
     }
     Ok(generator.chat_prompt(&messages, &options)?)
 }

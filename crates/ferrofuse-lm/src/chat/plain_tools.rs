@@ -2,8 +2,11 @@
 
 use serde_json::Value;
 
-use super::tags::{CALL, END_CALL};
+use super::dialect::Hermes;
 use crate::Message;
+
+const CALL: &str = Hermes::CALL;
+const END_CALL: &str = Hermes::END_CALL;
 
 /// The conversation with only system, user and assistant text.
 pub(super) fn rewrite(messages: &[Message], tools: &[Value]) -> Vec<Message> {

@@ -2,48 +2,39 @@
 
 use serde_json::{Value, json};
 
-use super::grammar::{Enforcement, json_rule};
-use super::style::CallStyle;
-use super::tags::{ARGS, CALL_ID, END_CALL, END_THINK, THINK};
-use super::{Conversation, Grammar, GrammarCompiler, Thinking, ToolChoice};
-use crate::{Error, Result, Tokenizer};
+use super::lark::Lark;
+use super::prompt::{Opening, ReplyForm};
+use crate::grammar::{Enforcement, json_rule};
+use crate::{Conversation, Error, Grammar, GrammarCompiler, Result, Tokenizer};
 
 /// What a reply must follow.
 pub(super) struct Rules<'a> {
     conversation: &'a Conversation,
     tokenizer: &'a Tokenizer,
-    style: CallStyle,
-    thinking: Thinking,
+    form: ReplyForm,
     functions: Vec<Function<'a>>,
 }
 
 struct Function<'a> {
     name: &'a str,
     is_strict: bool,
-    /// The expression for its arguments. They are JSON in every style, since only then can their schema be enforced.
+    /// The expression for its arguments. They are JSON in every dialect, since only then can their schema be enforced.
     arguments: String,
 }
 
 impl<'a> Rules<'a> {
     /// The rules of a reply, or `None` if it is free.
-    pub fn of(
-        conversation: &'a Conversation,
-        tokenizer: &'a Tokenizer,
-        style: CallStyle,
-        thinking: Thinking,
-    ) -> Result<Option<Rules<'a>>> {
-        let mut functions: Vec<&Value> = conversation.offered().iter().map(|tool| &tool["function"]).collect();
-        if let ToolChoice::Named(name) = &conversation.tool_choice {
-            functions.retain(|function| function["name"] == *name);
-        }
-        if conversation.must_call() && functions.is_empty() {
-            return Err(Error::Invalid("the tool choice asks for a tool that is not among the tools".to_owned()));
-        }
-        if conversation.allows_prose() && functions.iter().all(|function| function["strict"] != true) {
+    pub fn of(conversation: &'a Conversation, tokenizer: &'a Tokenizer, form: ReplyForm) -> Result<Option<Rules<'a>>> {
+        let functions: Vec<&Value> = conversation.callable().collect();
+        let allows_all = functions.len() == conversation.offered().len();
+        if conversation.allows_prose() && allows_all && functions.iter().all(|function| function["strict"] != true) {
             return Ok(None);
         }
+        if conversation.schema.is_some() && form.opening == Opening::WithinContent {
+            return Err(Error::Invalid("a reply that continues a message cannot be held to a schema".to_owned()));
+        }
         let functions = functions.into_iter().map(Function::new).collect::<Result<_>>()?;
-        Ok(Some(Rules { conversation, tokenizer, style, thinking, functions }))
+        Ok(Some(Rules { conversation, tokenizer, form, functions }))
     }
 
     pub fn compile(mut self, compiler: &GrammarCompiler) -> Result<Grammar> {
@@ -54,77 +45,42 @@ impl<'a> Rules<'a> {
     }
 
     fn lark(&self) -> Result<String> {
-        let (think, opener) = (self.tag(THINK), self.tag(self.style.opener()));
-        let start = match self.thinking {
-            Thinking::Never => "start: answer".to_owned(),
-            Thinking::Maybe => format!(r#"start: ({think} thought "\n\n")? answer"#),
-            Thinking::Begun => r#"start: thought "\n\n" answer"#.to_owned(),
+        let (conversation, form) = (self.conversation, self.form);
+        let mut lark = Lark::new(self.tokenizer, form, conversation);
+        let reasoning = self.reasoning(&mut lark);
+        let content_opener = match form.opening {
+            Opening::WithinContent => String::new(),
+            _ => lark.literal(form.dialect.syntax().content_opener),
         };
-        let mut rules = vec![start, "TEXT: /(?s:.*)/".to_owned(), self.until("thought", "TEXT", END_THINK)];
         let mut answers = Vec::new();
-        if let Some(schema) = self.conversation.schema.as_ref().filter(|_| !self.conversation.must_call()) {
-            rules.push(format!("value: {}", json_rule(schema, Enforcement::Exact)?));
-            answers.push("value");
+        if let Some(schema) = conversation.schema.as_ref().filter(|_| !conversation.must_call()) {
+            answers.push(format!("{content_opener} {}", lark.rule(&json_rule(schema, Enforcement::Exact)?)));
         }
-        if self.conversation.allows_prose() {
-            rules.extend([self.prose(), self.until("opening", "PROSE", self.style.opener())]);
-            answers.push("PROSE");
-        } else {
-            rules.push(format!("opening: {opener}"));
+        if conversation.allows_prose() {
+            answers.push(format!("{content_opener} {}", Lark::PROSE));
         }
+        self.functions.iter().for_each(|function| lark.add_function(function.name, &function.arguments));
         if !self.functions.is_empty() {
-            rules.extend(self.calls());
-            answers.push(if self.style == CallStyle::Bare { "opening? calls" } else { "opening calls" });
+            answers.push(form.dialect.calls_rule(&mut lark));
+        } else if !conversation.offered().is_empty() {
+            // The model is shown tools and may call none, so it must not open a call.
+            form.dialect.syntax().call_markers.iter().for_each(|marker| lark.forbid_in_prose(marker));
         }
-        rules.push(format!("answer: {}", answers.join(" | ")));
-        Ok(rules.join("\n"))
+        Ok(lark.finish(&format!("{reasoning} ({})", answers.join(" | "))))
     }
 
-    /// The terminal for free text, which does not start as reasoning or as an unmarked call does.
-    fn prose(&self) -> String {
-        let starts = [(self.thinking == Thinking::Maybe, THINK), (self.style.may_be_unmarked(), r"(\[\s*)?\{")];
-        let excluded = starts.iter().filter(|(applies, _)| *applies);
-        excluded.fold("PROSE: TEXT".to_owned(), |rule, (_, start)| format!(r"{rule} & ~/\s*{start}(?s:.*)/"))
-    }
-
-    /// The rules up to `calls`, which is what follows the first opener.
-    fn calls(&self) -> Vec<String> {
-        let (mut rules, mut choices) = (Vec::new(), Vec::new());
-        for (index, Function { name, arguments, .. }) in self.functions.iter().enumerate() {
-            rules.push(format!("arguments_{index}: {arguments}"));
-            choices.push(self.call(name, &format!("arguments_{index}")));
+    /// The expression for all that comes before the answer.
+    fn reasoning(&self, lark: &mut Lark) -> String {
+        let Some(tags) = self.form.reasoning else { return String::new() };
+        let rest = |lark: &mut Lark| format!("{} {}", lark.text_until(tags.close), lark.literal(tags.gap));
+        match self.form.opening {
+            Opening::Turn => {
+                lark.forbid_at_start_of_prose(tags.open);
+                format!("({} {})?", lark.literal(tags.open), rest(lark))
+            }
+            Opening::Reasoning | Opening::WithinReasoning => rest(lark),
+            Opening::Answer | Opening::WithinContent => String::new(),
         }
-        let (opener, end) = (self.tag(self.style.opener()), self.tag(END_CALL));
-        let (before, between, after) = match self.style {
-            CallStyle::Tagged => (r#""\n""#, format!(r#""\n" {end} "\n" {opener} "\n""#), format!(r#""\n" {end}"#)),
-            CallStyle::Bare => ("", r#""; ""#.to_owned(), String::new()),
-            CallStyle::List => (r#"/ ?\[/"#, r#"", ""#.to_owned(), r#""]""#.to_owned()),
-            CallStyle::Named => ("", opener, String::new()),
-        };
-        let more = if self.conversation.allows_one_call() { String::new() } else { format!("({between} call)*") };
-        rules.extend([format!("call: {}", choices.join(" | ")), format!("calls: {before} call {more} {after}")]);
-        rules
-    }
-
-    fn call(&self, name: &str, arguments: &str) -> String {
-        let (name, id) = (json!(name), self.tag(CALL_ID));
-        let key = match self.style {
-            CallStyle::Named => return format!("{name} ({id} /[0-9A-Za-z]{{9}}/)? {} {arguments}", self.tag(ARGS)),
-            CallStyle::Bare => "parameters",
-            CallStyle::Tagged | CallStyle::List => "arguments",
-        };
-        format!(r#"{} {arguments} "}}""#, json!(format!(r#"{{"name": {name}, "{key}": "#)))
-    }
-
-    /// The rule for some text up to and with the first `tag`.
-    fn until(&self, rule: &str, text: &str, tag: &str) -> String {
-        let manner = if self.tokenizer.special_id(tag).is_some() { "" } else { "[lazy]" };
-        format!("{rule}{manner}: {text} {}", self.tag(tag))
-    }
-
-    /// No text matches a special token, so a tag that is one goes by its id.
-    fn tag(&self, tag: &str) -> String {
-        self.tokenizer.special_id(tag).map_or_else(|| json!(tag).to_string(), |id| format!("<[{id}]>"))
     }
 }
 

@@ -4,32 +4,26 @@
 //! move the system text, and DeepSeek's open the reasoning in the prompt and leave it out of the reply. So the prompt is
 //! always rendered as a server would, and only the reply is taken from the finished conversation.
 
-use serde_json::Value;
-
 use super::invalid;
-use crate::chat::CallStyle;
+use crate::chat::{Opening, PromptWriter};
+use crate::dialect::ReasoningTags;
 use crate::{ChatTemplate, Conversation, Message, Result};
 
-const THINK: &str = "<think>";
-const END_THINK: &str = "</think>";
 /// The content of a message whose place in a template's text is looked for.
 const PROBE: &str = "probe_message";
 
 /// A chat template, and what probing it has shown.
 pub(super) struct ChatWriter {
-    template: ChatTemplate,
-    style: Option<CallStyle>,
+    writer: PromptWriter,
     /// What the template writes after a reply's content.
     pub closing: String,
-    knows_reasoning: bool,
     drops_system: bool,
 }
 
 impl ChatWriter {
     pub fn new(template: ChatTemplate) -> ChatWriter {
-        let (style, knows_reasoning) =
-            (CallStyle::of(&template), template.mentions(THINK) || template.mentions(END_THINK));
-        let mut writer = ChatWriter { template, style, closing: String::new(), knows_reasoning, drops_system: false };
+        let mut writer =
+            ChatWriter { writer: PromptWriter::new(template), closing: String::new(), drops_system: false };
         let plain = Conversation::default();
         let answered =
             writer.render(&plain, &[Message::user("?"), Message::assistant(PROBE)], false).unwrap_or_default();
@@ -45,49 +39,53 @@ impl ChatWriter {
         if self.drops_system && history.iter().any(|turn| turn.role == "system" && !turn.content.trim().is_empty()) {
             return Err(invalid("the chat template leaves out the system text; put it into the user's message"));
         }
-        self.render(conversation, history, true)
+        let prompt = self.writer.render(&part(conversation, history), true)?;
+        prompt.log_repairs();
+        Ok(prompt.text)
     }
 
     /// What the model is to write after `prompt`, for message `index`.
     pub fn reply(&self, conversation: &Conversation, index: usize, prompt: &str) -> Result<String> {
         let own = self.own_text(&conversation.messages[index]);
-        let opening = self.opening(prompt).1;
-        if opening == Reasoning::Closed && !own.reasoning.is_empty() {
+        let opening = self.writer.opening(prompt).1;
+        if opening == Opening::Answer && !own.reasoning.is_empty() {
             return Err(invalid(
                 "the reply has reasoning, but the chat template's prompt leaves no room for any; \
                  give the row `\"chat_template_kwargs\": {\"enable_thinking\": true}`",
             ));
         }
         let whole = self.render(conversation, &conversation.messages[..=index], false).unwrap_or_default();
-        let closes_reasoning = |text: &str| text.contains(END_THINK) && !text.trim_start().starts_with(THINK);
+        let ReasoningTags { open, close, padding, gap } = self.writer.reasoning.unwrap_or(ReasoningTags::THINK);
+        let closes_reasoning = |text: &str| text.contains(close) && !text.trim_start().starts_with(open);
         if let Some(text) = whole.strip_prefix(prompt)
             && own.check(text).is_ok()
-            && (opening != Reasoning::Open || closes_reasoning(text))
+            && (opening != Opening::Reasoning || closes_reasoning(text))
         {
             return Ok(text.to_owned());
         }
 
         let answer = self.answer(conversation, &conversation.messages[index], own.answer)?;
-        let after_reasoning = answer.trim_start().trim_start_matches(THINK).trim_start().strip_prefix(END_THINK);
+        let after_reasoning = answer.trim_start().trim_start_matches(open).trim_start().strip_prefix(close);
         let (reasoning, bare) = (own.reasoning, after_reasoning.unwrap_or(&answer).trim_start());
         Ok(match opening {
-            Reasoning::Open => format!("{reasoning}\n{END_THINK}\n\n{bare}"),
-            Reasoning::Closed => bare.to_owned(),
-            Reasoning::Unopened if reasoning.is_empty() || !self.knows_reasoning => answer,
-            Reasoning::Unopened => format!("{THINK}\n{reasoning}\n{END_THINK}\n\n{bare}"),
+            Opening::Reasoning => format!("{reasoning}{padding}{close}{gap}{bare}"),
+            Opening::Answer => bare.to_owned(),
+            _ if reasoning.is_empty() || self.writer.reasoning.is_none() => answer,
+            _ => format!("{open}{padding}{reasoning}{padding}{close}{gap}{bare}"),
         })
     }
 
     /// The parts of a reply that the data gives, and that must be learnt however the template lays them out.
     pub fn own_text<'a>(&self, reply: &'a Message) -> OwnText<'a> {
-        let field = reply.extra.get("reasoning_content").and_then(Value::as_str).unwrap_or_default().trim();
-        let inline = reply.content.split_once(END_THINK).filter(|_| self.knows_reasoning && field.is_empty());
-        let inline =
-            inline.map(|(reasoning, answer)| (reasoning.trim().trim_start_matches(THINK).trim(), answer.trim_start()));
-        let (reasoning, answer) =
-            inline.filter(|(reasoning, _)| !reasoning.contains(THINK)).unwrap_or((field, &reply.content));
-        let calls = reply.extra.get("tool_calls").and_then(Value::as_array).into_iter().flatten();
-        OwnText { reasoning, answer, calls: calls.filter_map(|call| call["function"]["name"].as_str()).collect() }
+        let field = reply.reasoning().unwrap_or_default().trim();
+        let inline = self.writer.reasoning.filter(|_| field.is_empty()).and_then(|tags| {
+            let (reasoning, answer) = reply.content.split_once(tags.close)?;
+            let reasoning = reasoning.trim().trim_start_matches(tags.open).trim();
+            (!reasoning.contains(tags.open)).then_some((reasoning, answer.trim_start()))
+        });
+        let (reasoning, answer) = inline.unwrap_or((field, &reply.content));
+        let calls = reply.calls().iter().filter_map(|call| call["function"]["name"].as_str());
+        OwnText { reasoning, answer, calls: calls.collect() }
     }
 
     /// How the template writes a reply without its reasoning. After a lone question it has no history to rewrite.
@@ -97,36 +95,21 @@ impl ChatWriter {
         let turns = [Message::user("?"), answer];
         let (prompt, whole) =
             (self.render(conversation, &turns[..1], true)?, self.render(conversation, &turns, false)?);
-        let head = self.opening(&prompt).0;
+        let head = self.writer.opening(&prompt).0;
         let text = whole.strip_prefix(head).or_else(|| Some(whole.strip_prefix(head.trim_end())?.trim_start()));
         let problem = "the chat template opens a reply in one way for a prompt, and in another in a conversation";
         text.map(str::to_owned).ok_or_else(|| invalid(format!("{problem}, so what follows the prompt is not known")))
     }
 
-    /// A prompt up to any tags of reasoning at its end, and what those tags say.
-    fn opening<'a>(&self, prompt: &'a str) -> (&'a str, Reasoning) {
-        let before = |text: &'a str, tag: &str| text.trim_end().strip_suffix(tag).filter(|_| self.knows_reasoning);
-        match (before(prompt, THINK), before(prompt, END_THINK)) {
-            (Some(head), _) => (head, Reasoning::Open),
-            (_, Some(head)) => (before(head, THINK).unwrap_or(head), Reasoning::Closed),
-            _ => (prompt, Reasoning::Unopened),
-        }
-    }
-
-    /// The text of some messages, with the tools and the variables of `conversation`.
     fn render(&self, conversation: &Conversation, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
-        let (tools, variables) = (conversation.tools.clone(), conversation.variables.clone());
-        let part = Conversation { messages: messages.to_vec(), tools, variables, ..Conversation::default() };
-        part.render(&self.template, self.style, add_generation_prompt)
+        Ok(self.writer.render(&part(conversation, messages), add_generation_prompt)?.text)
     }
 }
 
-/// Where a prompt leaves the reasoning.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Reasoning {
-    Unopened,
-    Open,
-    Closed,
+/// Some messages, with the tools and the variables of `conversation`.
+fn part(conversation: &Conversation, messages: &[Message]) -> Conversation {
+    let (tools, variables) = (conversation.tools.clone(), conversation.variables.clone());
+    Conversation { messages: messages.to_vec(), tools, variables, ..Conversation::default() }
 }
 
 /// What a reply says.

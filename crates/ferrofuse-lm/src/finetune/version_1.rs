@@ -15,7 +15,7 @@ use super::dataset::Origin;
 use super::examples::{self, Example};
 use super::identity::hex;
 use super::{Trainer, formats};
-use crate::chat::CallStyle;
+use crate::chat::PromptWriter;
 use crate::{ChatOptions, ChatTemplate, Conversation, Decoder, Message, Result, Tokenizer};
 
 /// Brings a `saved` identity to the current version. Returns whether the same data now gives other tokens.
@@ -49,7 +49,7 @@ fn weights_digest(decoder: &Decoder) -> Result<u64> {
 fn data_digest(origin: &Origin) -> Option<u64> {
     let (tokenizer, template) =
         (Tokenizer::load(&origin.model).ok()?, ChatTemplate::load(&origin.model).ok()?.timeless());
-    let encoder = Encoder { style: CallStyle::of(&template), tokenizer, template };
+    let encoder = Encoder { writer: PromptWriter::new(template.clone()), tokenizer, template };
     let mut all = Vec::new();
     for (_, record) in formats::json_records(&origin.data).ok()? {
         let examples = encoder.examples(&record.ok()?)?;
@@ -63,7 +63,7 @@ fn data_digest(origin: &Origin) -> Option<u64> {
 struct Encoder {
     tokenizer: Tokenizer,
     template: ChatTemplate,
-    style: Option<CallStyle>,
+    writer: PromptWriter,
 }
 
 impl Encoder {
@@ -100,7 +100,7 @@ impl Encoder {
         let render = |messages: &[Message], add_generation_prompt: bool| {
             let tools = record["tools"].as_array().cloned().unwrap_or_default();
             let conversation = Conversation { messages: messages.to_vec(), tools, ..Conversation::default() };
-            let (messages, options) = conversation.template_input(self.style);
+            let (messages, options) = self.writer.input(&conversation);
             let text = self.template.render(&messages, &ChatOptions { add_generation_prompt, ..options }).ok()?;
             self.tokenizer.encode_verbatim_in_pieces(&text).ok()
         };

@@ -1,18 +1,21 @@
 //! Makes a model's `tokenizer.json` and `tokenizer_config.json` from a GGUF file's metadata.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
 use ferrofuse::io::GgufValue;
 use serde_json::{Value, json};
 
-use super::vocabulary::Kind;
+use super::vocabulary::{Algorithm, Kind};
 use super::{Metadata, Vocabulary, object, pre_tokenizers};
 use crate::Result;
 use crate::checkpoint::files::Object;
-use crate::text::sentence_piece_decoder;
+use crate::text::{bert_normalizer, sentence_piece_decoder};
 
 /// No real piece of SentencePiece comes near this, and the work on one grows with the square of its length.
 const MAX_PIECE_BYTES: usize = 256;
+/// What WordPiece puts before a piece that does not start a word.
+const WITHIN_WORD: &str = "##";
 /// What the template `chatml` stands for.
 const CHATML: &str = concat!(
     r"{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}",
@@ -50,24 +53,34 @@ pub(super) fn config(metadata: Metadata) -> Result<Object> {
 
 /// The fields of `tokenizer.json`.
 pub(super) fn describe(metadata: Metadata) -> Result<Object> {
-    let (vocabulary, key) = (Vocabulary::read(metadata)?, "tokenizer.ggml.model");
+    let vocabulary = Vocabulary::read(metadata)?;
+    let Some(algorithm) = vocabulary.algorithm else {
+        let key = "tokenizer.ggml.model";
+        let name = metadata.text(key).unwrap_or_default();
+        return Err(metadata.error(key, format!("is `{name}`, and only gpt2, llama, gemma4 and bert are supported")));
+    };
     // The converter fills the vocabulary up to the rows of the embedding. Those ids have no text.
     let count = vocabulary.kinds.iter().rposition(|&kind| kind != Kind::Unused).map_or(0, |last| last + 1);
-    let ids: Ids = vocabulary.entries().take(count).map(|(id, token)| (token, id)).collect();
-    let mut fields = match metadata.text(key) {
-        Some("gpt2") => byte_level(metadata, &ids)?,
-        Some("llama") => sentence_piece(&vocabulary, &ids)?,
-        other => return Err(metadata.error(key, format!("is {other:?}, and only gpt2 and llama are supported"))),
+    let spell = |(id, token)| match algorithm {
+        Algorithm::WordPiece => word_piece_spelling(token, vocabulary.kinds[id]),
+        _ => Cow::Borrowed(token),
     };
-    fields["model"]["type"] = "BPE".into();
+    let spellings: Vec<Cow<str>> = vocabulary.entries().take(count).map(spell).collect();
+    let ids: Ids = spellings.iter().map(AsRef::as_ref).zip(0..).collect();
+    let mut fields = match algorithm {
+        Algorithm::ByteLevel => byte_level(metadata, &ids)?,
+        Algorithm::SentencePiece => sentence_piece(&vocabulary, &ids)?,
+        Algorithm::CharacterLevel => character_level(&vocabulary, &ids)?,
+        Algorithm::WordPiece => word_piece(&vocabulary)?,
+    };
     fields["model"]["vocab"] = json!(ids);
-    fields["added_tokens"] = added_tokens(&vocabulary);
+    fields["added_tokens"] = added_tokens(&vocabulary, &spellings);
     fields["post_processor"] = post_processor(&vocabulary);
     Ok(object(fields))
 }
 
 /// The tokens that are matched whole, before a text is split.
-fn added_tokens(vocabulary: &Vocabulary) -> Value {
+fn added_tokens(vocabulary: &Vocabulary, spellings: &[Cow<str>]) -> Value {
     // Phi-3's tokens swallow the white space after them, and llama.cpp knows that only by the model's name.
     let name = vocabulary.metadata.text("general.name").unwrap_or_default().to_lowercase();
     let is_phi3 = name.contains("phi-3") || name.contains("phi3");
@@ -83,7 +96,7 @@ fn added_tokens(vocabulary: &Vocabulary) -> Value {
             "single_word": false, "lstrip": false, "rstrip": rstrip, "normalized": false,
         }))
     };
-    vocabulary.entries().filter_map(added).collect()
+    spellings.iter().map(AsRef::as_ref).enumerate().filter_map(added).collect()
 }
 
 /// What puts a start token before a plain text, and an end token after it, where the model wants them.
@@ -97,8 +110,8 @@ fn post_processor(vocabulary: &Vocabulary) -> Value {
     json!({"type": "TemplateProcessing", "single": pieces, "pair": pieces, "special_tokens": tokens})
 }
 
-/// Byte-level BPE. llama.cpp does not normalise a text, even where the original tokenizer does.
-fn byte_level(metadata: Metadata, ids: &Ids) -> Result<Value> {
+/// The merges that a file lists.
+fn listed_merges<'a>(metadata: Metadata<'a>, ids: &Ids) -> Result<Vec<(&'a str, &'a str)>> {
     let key = "tokenizer.ggml.merges";
     let (mut merges, mut seen) = (Vec::new(), HashSet::new());
     for merge in metadata.texts(key)? {
@@ -110,6 +123,16 @@ fn byte_level(metadata: Metadata, ids: &Ids) -> Result<Value> {
         }
         merges.push((a, b));
     }
+    Ok(merges)
+}
+
+/// The step that splits a text into the matches of a pattern, and what lies between them.
+fn split(pattern: impl AsRef<str>) -> Value {
+    json!({"type": "Split", "pattern": {"Regex": pattern.as_ref()}, "behavior": "Isolated", "invert": false})
+}
+
+/// Byte-level BPE. llama.cpp does not normalise a text, even where the original tokenizer does.
+fn byte_level(metadata: Metadata, ids: &Ids) -> Result<Value> {
     let key = "tokenizer.ggml.metaspace.prepend_scheme";
     if let Some(scheme) = metadata.text(key).filter(|&scheme| scheme != "never") {
         return Err(metadata.error(key, format!("is `{scheme}`, which is not supported for byte-level BPE")));
@@ -117,13 +140,11 @@ fn byte_level(metadata: Metadata, ids: &Ids) -> Result<Value> {
 
     let pre = pre_tokenizers::of(metadata)?;
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-    let split =
-        |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
     let steps: Vec<Value> = pre.patterns.iter().map(split).chain([bytes.clone()]).collect();
     Ok(json!({
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "decoder": bytes,
-        "model": {"merges": merges, "ignore_merges": pre.ignores_merges},
+        "model": {"type": "BPE", "merges": listed_merges(metadata, ids)?, "ignore_merges": pre.ignores_merges},
     }))
 }
 
@@ -142,13 +163,52 @@ fn sentence_piece(vocabulary: &Vocabulary, ids: &Ids) -> Result<Value> {
     let halves = pieces.iter().flat_map(|(_, piece)| piece.char_indices().skip(1).map(|(at, _)| piece.split_at(at)));
     let merges: Vec<_> = halves.filter(|(a, b)| ids.contains_key(a) && ids.contains_key(b)).collect();
 
-    let adds_space = metadata.flag("tokenizer.ggml.add_space_prefix").unwrap_or(true);
+    Ok(over_characters(vocabulary, &merges, metadata.flag("tokenizer.ggml.add_space_prefix").unwrap_or(true)))
+}
+
+/// Gemma 4's BPE, whose merges never join a line end to other text.
+fn character_level(vocabulary: &Vocabulary, ids: &Ids) -> Result<Value> {
+    let mut fields = over_characters(vocabulary, &listed_merges(vocabulary.metadata, ids)?, false);
+    fields["pre_tokenizer"] = split(r"\n+");
+    Ok(fields)
+}
+
+/// BPE that writes a space as a low bar, and a character that it lacks as bytes.
+fn over_characters(vocabulary: &Vocabulary, merges: &[(&str, &str)], adds_space: bool) -> Value {
     let mut normalizers = vec![json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"})];
     normalizers.extend(adds_space.then(|| json!({"type": "Prepend", "prepend": "▁"})));
     let unknown = vocabulary.entries().find(|&(id, _)| vocabulary.kinds[id] == Kind::Unknown).map(|(_, token)| token);
-    Ok(json!({
+    json!({
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "decoder": sentence_piece_decoder(adds_space),
-        "model": {"merges": merges, "byte_fallback": true, "fuse_unk": true, "unk_token": unknown},
+        "model": {"type": "BPE", "merges": merges, "byte_fallback": true, "fuse_unk": true, "unk_token": unknown},
+    })
+}
+
+/// BERT's tokenizer. A file that does not say otherwise is uncased.
+fn word_piece(vocabulary: &Vocabulary) -> Result<Value> {
+    let metadata = vocabulary.metadata;
+    let missing = || metadata.error("tokenizer.ggml.unknown_token_id", "is missing");
+    let (id, unknown) = vocabulary.special("unknown").ok_or_else(missing)?;
+    let lowercase = metadata.flag("tokenizer.ggml.normalizer.lowercase").unwrap_or(true);
+    let strip_accents = metadata.flag("tokenizer.ggml.normalizer.strip_accents").unwrap_or(lowercase);
+    Ok(json!({
+        "normalizer": bert_normalizer(lowercase, Some(strip_accents), true),
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "decoder": {"type": "WordPiece", "prefix": WITHIN_WORD, "cleanup": true},
+        "model": {
+            "type": "WordPiece", "unk_token": word_piece_spelling(unknown, vocabulary.kinds[id]),
+            "continuing_subword_prefix": WITHIN_WORD, "max_input_chars_per_word": 100,
+        },
     }))
+}
+
+/// llama.cpp's converter marks the pieces that start a word with a low bar, in place of marking the others.
+fn word_piece_spelling(token: &str, kind: Kind) -> Cow<'_, str> {
+    let is_reserved = kind == Kind::Control || (token.starts_with('[') && token.ends_with(']'));
+    match token.strip_prefix('▁') {
+        Some(start) => start.into(),
+        None if is_reserved => token.into(),
+        None => format!("{WITHIN_WORD}{token}").into(),
+    }
 }

@@ -2,6 +2,7 @@
 
 use super::{Metadata, pre_tokenizers};
 use crate::Result;
+use crate::text::infill::spellings;
 
 /// Tokens that end a reply.
 const END_TOKENS: [&str; 24] = [
@@ -40,23 +41,17 @@ struct Infill {
     ends_reply: bool,
 }
 
-#[rustfmt::skip]
 const INFILL: [Infill; 6] = [
-    Infill { keys: &["prefix", "fim_pre"], ends_reply: false, spellings: &[
-        "<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<｜fim▁begin｜>", "<PRE>", "▁<PRE>", "<|code_prefix|>", "<|prefix|>",
-    ] },
-    Infill { keys: &["suffix", "fim_suf"], ends_reply: false, spellings: &[
-        "<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<｜fim▁hole｜>", "<SUF>", "▁<SUF>", "<|code_suffix|>", "<|suffix|>",
-    ] },
-    Infill { keys: &["middle", "fim_mid"], ends_reply: false, spellings: &[
-        "<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<｜fim▁end｜>", "<MID>", "▁<MID>", "<|code_middle|>", "<|middle|>",
-    ] },
-    Infill { keys: &["fim_pad"], ends_reply: true, spellings: &["<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"] },
-    Infill { keys: &["fim_rep"], ends_reply: true, spellings: &[
-        "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>",
-    ] },
-    Infill { keys: &["fim_sep"], ends_reply: true, spellings: &["<|file_sep|>"] },
+    Infill { keys: &["prefix", "fim_pre"], spellings: spellings::PREFIX, ends_reply: false },
+    Infill { keys: &["suffix", "fim_suf"], spellings: spellings::SUFFIX, ends_reply: false },
+    Infill { keys: &["middle", "fim_mid"], spellings: spellings::MIDDLE, ends_reply: false },
+    Infill { keys: &["fim_pad"], spellings: spellings::PADDING, ends_reply: true },
+    Infill { keys: &["fim_rep"], spellings: spellings::REPOSITORY, ends_reply: true },
+    Infill { keys: &["fim_sep"], spellings: spellings::FILE_SEPARATOR, ends_reply: true },
 ];
+
+/// As the format spells it.
+const SEPARATOR: &str = "seperator";
 
 /// The markers within a reply in the Harmony format, which are shown.
 const HARMONY_MARKERS: [&str; 4] = ["<|channel|>", "<|message|>", "<|start|>", "<|constrain|>"];
@@ -74,8 +69,23 @@ pub(super) enum Kind {
     Byte,
 }
 
+/// How a text is split into tokens.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Algorithm {
+    /// BPE over bytes, as in GPT-2.
+    ByteLevel,
+    /// BPE over characters, by the scores of pieces, as in Llama 2.
+    SentencePiece,
+    /// BPE over characters, by a list of merges, as in Gemma 4.
+    CharacterLevel,
+    /// The longest pieces of each word, as in BERT.
+    WordPiece,
+}
+
 pub(super) struct Vocabulary<'a> {
     pub metadata: Metadata<'a>,
+    /// `None` for one that is not supported.
+    pub algorithm: Option<Algorithm>,
     pub tokens: &'a [String],
     pub kinds: Vec<Kind>,
     pub end_tokens: Vec<usize>,
@@ -89,7 +99,14 @@ impl<'a> Vocabulary<'a> {
             Some(types) => types[..tokens.len()].iter().map(|&number| kind(number)).collect(),
             None => vec![Kind::Normal; tokens.len()],
         };
-        let mut vocabulary = Vocabulary { metadata, tokens, kinds, end_tokens: Vec::new() };
+        let algorithm = match metadata.text("tokenizer.ggml.model") {
+            Some("gpt2") => Some(Algorithm::ByteLevel),
+            Some("llama") => Some(Algorithm::SentencePiece),
+            Some("gemma4") => Some(Algorithm::CharacterLevel),
+            Some("bert") => Some(Algorithm::WordPiece),
+            _ => None,
+        };
+        let mut vocabulary = Vocabulary { metadata, algorithm, tokens, kinds, end_tokens: Vec::new() };
         vocabulary.assign_roles();
         Ok(vocabulary)
     }
@@ -135,27 +152,37 @@ impl<'a> Vocabulary<'a> {
         }
     }
 
-    pub fn is_sentence_piece(&self) -> bool {
-        self.metadata.text("tokenizer.ggml.model") == Some("llama")
-    }
-
     /// The id and the spelling of a token such as `bos`.
     pub fn special(&self, name: &str) -> Option<(usize, &'a str)> {
         let given = self.metadata.integer(&format!("tokenizer.ggml.{name}_token_id"));
         let given = given.and_then(|id| usize::try_from(id).ok()).filter(|&id| id < self.tokens.len());
-        let usual = ["unknown", "bos", "eos"].iter().position(|&usual| usual == name && self.is_sentence_piece());
-        let id = given.or(usual)?;
+        let usual: &[(&str, usize)] = match self.algorithm {
+            Some(Algorithm::SentencePiece) => &[("unknown", 0), ("bos", 1), ("eos", 2)],
+            Some(Algorithm::WordPiece) => &[("unknown", 100), ("bos", 101), (SEPARATOR, 102)],
+            _ => &[],
+        };
+        let id = given.or_else(|| usual.iter().find(|&&(usual, _)| usual == name).map(|&(_, id)| id))?;
         self.tokens.get(id).map(|token| (id, token.as_str()))
     }
 
     /// The token before a text, if the model wants one.
     pub fn start(&self) -> Option<(usize, &'a str)> {
-        let by_default = || self.is_sentence_piece() || pre_tokenizers::of(self.metadata).is_ok_and(|pre| pre.adds_bos);
-        self.special("bos").filter(|_| self.metadata.flag("tokenizer.ggml.add_bos_token").unwrap_or_else(by_default))
+        let flag = self.metadata.flag("tokenizer.ggml.add_bos_token");
+        let adds = match self.algorithm? {
+            Algorithm::WordPiece => return self.special("cls").or(self.special("bos")),
+            Algorithm::ByteLevel => flag.unwrap_or(pre_tokenizers::of(self.metadata).is_ok_and(|pre| pre.adds_bos)),
+            Algorithm::SentencePiece => flag.unwrap_or(true),
+            // The first files of Gemma 4 wrongly say that it wants none.
+            Algorithm::CharacterLevel => true,
+        };
+        self.special("bos").filter(|_| adds)
     }
 
     /// The token after a plain text, if the model wants one.
     pub fn end(&self) -> Option<(usize, &'a str)> {
+        if self.algorithm == Some(Algorithm::WordPiece) {
+            return self.special(SEPARATOR);
+        }
         self.special("eos").filter(|_| self.metadata.flag("tokenizer.ggml.add_eos_token") == Some(true))
     }
 

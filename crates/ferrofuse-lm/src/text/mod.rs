@@ -3,7 +3,9 @@
 mod export;
 mod files;
 mod generation_config;
+pub(crate) mod infill;
 mod jinja_filters;
+mod message;
 #[cfg(feature = "hub")]
 pub(crate) mod needed;
 mod operators;
@@ -19,8 +21,11 @@ mod tokenizer;
 mod tokenizer_config;
 
 pub(crate) use files::TextFiles;
+pub(crate) use infill::InfillTokens;
+pub use message::Message;
 pub(crate) use spelling::sentence_piece_decoder;
 pub(crate) use stops::StopStrings;
 pub use stream::TextStream;
-pub use template::{ChatOptions, ChatTemplate, Message};
+pub use template::{ChatOptions, ChatTemplate};
 pub use tokenizer::Tokenizer;
+pub(crate) use tokenizer_config::bert_normalizer;

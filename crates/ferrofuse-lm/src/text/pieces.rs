@@ -26,7 +26,7 @@ impl Tokenizer {
     }
 
     /// The same for [`Tokenizer::encode_verbatim`].
-    pub(crate) fn encode_verbatim_in_pieces(&self, text: &str) -> Result<Vec<u32>> {
+    pub fn encode_verbatim_in_pieces(&self, text: &str) -> Result<Vec<u32>> {
         let mut tokens = Vec::new();
         self.append_pieces(text, &mut tokens).map(|()| tokens)
     }

@@ -6,13 +6,14 @@ pub(crate) struct StopStrings {
     stops: Vec<String>,
     /// Once a stop string is found, that and all after it.
     held: String,
-    found: bool,
+    /// Which one that is.
+    found: Option<usize>,
 }
 
 impl StopStrings {
     pub fn new(stops: &[String]) -> StopStrings {
         let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
-        StopStrings { stops, held: String::new(), found: false }
+        StopStrings { stops, held: String::new(), found: None }
     }
 
     pub fn strings(&self) -> &[String] {
@@ -22,8 +23,11 @@ impl StopStrings {
     /// Takes more text, and returns what is now certain to come before any stop string.
     pub fn push(&mut self, text: &str) -> String {
         self.held.push_str(text);
-        let stop = self.stops.iter().filter_map(|stop| self.held.find(stop)).min();
-        self.found = stop.is_some();
+        // Of two that start at one place, the shorter is complete first.
+        let found =
+            self.stops.iter().enumerate().filter_map(|(at, stop)| Some((self.held.find(stop)?, stop.len(), at)));
+        let (stop, index) = found.min().map(|(start, _, index)| (start, index)).unzip();
+        self.found = index;
         let may_stop = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[start..]));
         let certain = stop.or_else(|| self.held.char_indices().map(|(start, _)| start).find(may_stop));
         self.held.drain(..certain.unwrap_or(self.held.len())).collect()
@@ -31,11 +35,11 @@ impl StopStrings {
 
     /// Returns what only looked like the start of a stop string.
     pub fn flush(&mut self) -> String {
-        if self.found { String::new() } else { std::mem::take(&mut self.held) }
+        if self.found.is_some() { String::new() } else { std::mem::take(&mut self.held) }
     }
 
-    pub fn found(&self) -> bool {
-        self.found
+    pub fn found(&self) -> Option<&str> {
+        self.found.map(|index| self.stops[index].as_str())
     }
 
     /// How many characters have come in and not gone out.

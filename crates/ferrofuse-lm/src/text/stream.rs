@@ -35,6 +35,12 @@ impl TextStream {
         stream
     }
 
+    /// Makes the stream spell out every special token.
+    pub fn keeping_special_tokens(mut self) -> TextStream {
+        self.decoder.kept = self.decoder.tokenizer.special_ids();
+        self
+    }
+
     /// Makes the text continue `prompt`. Some tokenizers drop the space before a first word, but not a later one.
     pub fn continuing(mut self, prompt: &[u32]) -> Result<TextStream> {
         self.decoder.settle(prompt[prompt.len().saturating_sub(CONTEXT_TOKENS)..].to_vec())?;
@@ -60,6 +66,11 @@ impl TextStream {
 
     /// Whether a stop string has appeared. No text follows one.
     pub fn stopped(&self) -> bool {
+        self.stop_string().is_some()
+    }
+
+    /// The stop string that has appeared, if one has.
+    pub fn stop_string(&self) -> Option<&str> {
         self.stops.found()
     }
 

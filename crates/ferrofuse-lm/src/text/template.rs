@@ -7,13 +7,12 @@ use jiff::{Timestamp, ZonedDateTime};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::files::TextFiles;
 use super::template_files::{DEFAULT, TOOL_USE, Templates};
 use super::tokenizer_config::TokenizerConfig;
-use super::{jinja_filters, python_str};
+use super::{Message, jinja_filters, python_str};
 use crate::checkpoint::files::Object;
 use crate::{Error, LoadOptions, Result, gguf};
 
@@ -21,41 +20,6 @@ use crate::{Error, LoadOptions, Result, gguf};
 const FUEL: u64 = 50_000_000;
 /// 26 July 2024, which Llama 3's templates print where they have no clock.
 const STOPPED_AT: Timestamp = Timestamp::constant(1_721_952_000, 0);
-
-/// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Message {
-    /// Who speaks: `system`, `user`, `assistant` or `tool`.
-    pub role: String,
-    /// What is said.
-    pub content: String,
-    /// Whatever else the template may read, such as `tool_calls` or `reasoning_content`.
-    #[serde(flatten)]
-    pub extra: Map<String, Value>,
-}
-
-impl Message {
-    /// A turn of any role.
-    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Message {
-        Message { role: role.into(), content: content.into(), extra: Map::new() }
-    }
-
-    /// Instructions for the model.
-    pub fn system(content: impl Into<String>) -> Message {
-        Message::new("system", content)
-    }
-
-    /// A turn of the user.
-    pub fn user(content: impl Into<String>) -> Message {
-        Message::new("user", content)
-    }
-
-    /// A turn of the model.
-    pub fn assistant(content: impl Into<String>) -> Message {
-        Message::new("assistant", content)
-    }
-}
 
 /// What a template is told besides the messages.
 #[derive(Clone, Debug)]
@@ -131,7 +95,7 @@ impl ChatTemplate {
     }
 
     /// Whether the template's source holds some text, such as a tag that the model writes.
-    pub(crate) fn mentions(&self, text: &str) -> bool {
+    pub fn mentions(&self, text: &str) -> bool {
         [DEFAULT, TOOL_USE].into_iter().filter_map(|name| self.source(name)).any(|source| source.contains(text))
     }
 
@@ -172,7 +136,7 @@ impl ChatTemplate {
         let mut context = self.special_tokens.clone();
         context.extend(["tools", "documents"].map(|name| (name.to_owned(), Value::Null)));
         context.extend(options.variables.clone());
-        context.insert("messages".to_owned(), serde_json::json!(messages));
+        context.insert("messages".to_owned(), messages.iter().map(Message::for_template).collect());
         context.insert("add_generation_prompt".to_owned(), options.add_generation_prompt.into());
 
         let context = minijinja::Value::from(Serde(&context));

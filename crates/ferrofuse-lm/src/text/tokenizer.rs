@@ -75,10 +75,15 @@ impl Tokenizer {
         self.0.decode(tokens, true).map_err(failure)
     }
 
-    /// The same, but with the special tokens in `kept`.
+    /// The text of some tokens, with the special ones spelled out.
+    pub fn decode_verbatim(&self, tokens: &[u32]) -> Result<String> {
+        self.0.decode(tokens, false).map_err(failure)
+    }
+
+    /// The text of some tokens, with only the special ones in `kept`.
     pub(super) fn decode_keeping(&self, tokens: &[u32], kept: &[u32]) -> Result<String> {
-        let shown = tokens.iter().copied().filter(|token| kept.contains(token) || !self.is_special(*token));
-        self.0.decode(&shown.collect::<Vec<_>>(), false).map_err(failure)
+        let shown = tokens.iter().copied().filter(|token| !self.is_special(*token) || kept.contains(token));
+        self.decode_verbatim(&shown.collect::<Vec<_>>())
     }
 
     /// The id of the token that is spelled `token`.
@@ -106,13 +111,21 @@ impl Tokenizer {
         self.token_id(token).filter(|&id| self.is_special(id))
     }
 
+    pub(super) fn special_ids(&self) -> Vec<u32> {
+        let added = self.0.get_added_vocabulary().get_added_tokens_decoder();
+        added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect()
+    }
+
     fn added(&self, token: u32) -> Option<&tokenizers::AddedToken> {
         self.0.get_added_vocabulary().get_added_tokens_decoder().get(&token)
     }
 }
 
 fn missing(path: &Path) -> Error {
-    match ["tokenizer.model", "tekken.json", "vocab.json"].into_iter().find(|name| path.with_file_name(name).exists()) {
+    match ["tokenizer.model", "tekken.json", "vocab.json", "vocab.txt"]
+        .into_iter()
+        .find(|name| path.with_file_name(name).exists())
+    {
         Some(name) => {
             let remedy = "load the tokenizer in transformers and save it, which writes this one";
             Error::file(path, format!("the file is missing, and {name} is not read; {remedy}"))

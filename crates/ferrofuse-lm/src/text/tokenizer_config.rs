@@ -90,6 +90,13 @@ impl TokenizerConfig {
             if self.class == "LlamaTokenizer" {
                 set_metaspace(tokenizer, add_prefix_space.unwrap_or(true), config.flag("legacy")?)?;
             }
+            if self.class == "BertTokenizer" {
+                let is_on = |field| config.optional(field).map(|flag: Option<bool>| flag.unwrap_or(true));
+                let strip_accents = config.optional("strip_accents")?;
+                let normalizer =
+                    bert_normalizer(is_on("do_lower_case")?, strip_accents, is_on("tokenize_chinese_chars")?);
+                tokenizer.with_normalizer(Some(component::<NormalizerWrapper>(&normalizer)?)).map_err(invalid)?;
+            }
             return Ok(());
         }
 
@@ -181,6 +188,14 @@ fn set_metaspace(tokenizer: &mut tokenizers::Tokenizer, add_prefix_space: bool, 
     tokenizer.with_pre_tokenizer(Some(component::<PreTokenizerWrapper>(&metaspace)?));
     tokenizer.with_decoder(Some(component::<DecoderWrapper>(&decoder)?));
     Ok(())
+}
+
+/// BERT's normaliser, as `tokenizer.json` describes one. By default accents go where the case does.
+pub(crate) fn bert_normalizer(lowercase: bool, strip_accents: Option<bool>, splits_chinese: bool) -> Value {
+    json!({
+        "type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": splits_chinese,
+        "strip_accents": strip_accents, "lowercase": lowercase,
+    })
 }
 
 /// One step of a tokenizer, from its description.

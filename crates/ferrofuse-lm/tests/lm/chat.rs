@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::fixtures::{assert_fails, with_template};
 
 const PLAIN: &str = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}";
-const BARE: &str = "{{ tools | tojson }}{{ messages[0].content }}";
+const BARE: &str = "{{ tools | tojson }}{# <|python_tag|> #}{{ messages[0].content }}";
 const TAGGED: &str = "{{ tools | tojson }} use <tool_call>, after <think></think>. {{ messages[0].content }}";
 const THINKING: &str = "{{ tools | tojson }}<tool_call></think>{% if add_generation_prompt %}<think>\n{% endif %}";
 const LIST: &str = "{{ tools | tojson }}{# [TOOL_CALLS] #}";

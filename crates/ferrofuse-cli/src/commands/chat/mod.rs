@@ -16,7 +16,7 @@ use serde_json::json;
 use self::input::Input;
 use super::sampling::SamplingArgs;
 use crate::hub::Needs;
-use crate::options::ModelArgs;
+use crate::options::{ModelArgs, ReasoningArgs};
 use crate::output;
 
 const HELP: &str =
@@ -27,9 +27,8 @@ pub struct Args {
     /// Instructions that come before the conversation
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
-    /// Ask a reasoning model to answer at once
-    #[arg(long)]
-    no_think: bool,
+    #[command(flatten)]
+    reasoning: ReasoningArgs,
     /// The most tokens of a reply [default: until the model ends it or the context is full]
     #[arg(long, value_name = "N")]
     max_tokens: Option<std::num::NonZeroUsize>,
@@ -87,9 +86,7 @@ impl Chat {
         let (engine, format) = (Engine::new(generator.model(), &options)?, ChatFormat::new(&generator));
         let mut conversation = Conversation::default();
         conversation.messages.extend(args.system.iter().map(Message::system));
-        if args.no_think {
-            conversation.variables.insert("enable_thinking".to_owned(), false.into());
-        }
+        conversation.reasoning_effort = args.reasoning.effort();
         // A template that takes no turn at all should say so before one is typed.
         let mut probe = conversation.clone();
         probe.messages.push(Message::user("?"));

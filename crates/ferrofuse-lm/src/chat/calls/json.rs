@@ -1,118 +1,96 @@
-//! Calls whose arguments are JSON. These pass on as the model writes them.
+//! Calls of the form `{"name": NAME, "arguments": {...}}`, and arguments in JSON.
 
 use serde_json::{Map, Value};
 
-use super::{Arguments, Head, escaped};
-use crate::chat::tags::{ARGS, CALL, CALL_ID, END_CALL, Miss, PYTHON_TAG, Scan, TOOL_CALLS, after, first, name, strip};
+use super::relaxed::RelaxedJson;
+use super::{Arguments, Call};
+use crate::chat::dialect::Syntax;
+use crate::chat::scan::{Miss, Scan, after, first, require};
 
-const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
+const ARGUMENT_KEYS: [&str; 3] = ["arguments", "parameters", "args"];
+/// The other keys of a call. With any further one, an object may be something else, such as a tool's description.
+const OTHER_KEYS: [&str; 4] = ["name", "function", "type", "id"];
+
+type Object = Map<String, Value>;
 
 /// Reads `{"name": NAME, "arguments": {`, which may open a list. An object of any other form is read whole.
-pub(super) fn head(text: &str) -> Scan<Head> {
-    let mut rest = after(after(text, "[").unwrap_or(text), "{")?;
-    let (mut nesting, mut json) = (Nesting::at(1), "{".to_owned());
-    while nesting.depth > 0 {
-        rest = nesting.take(rest, &mut json)?;
-        if let Some(name) = (nesting.depth == 2).then(|| name_before_arguments(&json)).flatten() {
-            return Ok(Head::open(&name, JsonArguments::inside(1), rest));
+pub(super) fn head<'a>(text: &'a str, syntax: &'static Syntax) -> Scan<(Call, &'a str)> {
+    read(inside_object(text)?, syntax, |_| true)
+}
+
+/// The same where nothing has announced a call, so that it must have a call's keys and no others.
+pub(super) fn bare_head<'a>(text: &'a str, syntax: &'static Syntax) -> Scan<(Call, &'a str)> {
+    let keys = || ARGUMENT_KEYS.into_iter().chain(OTHER_KEYS);
+    let rest = inside_object(text)?;
+    let first_key = first(["\"", "'"].map(|quote| after(rest, quote)))?;
+    first(keys().map(|key| after(first_key, key)))?;
+    read(rest, syntax, |call| call.keys().all(|key| keys().any(|known| known == key)))
+}
+
+fn inside_object(text: &str) -> Scan<&str> {
+    after(after(text, "[").unwrap_or(text), "{")
+}
+
+fn read<'a>(mut rest: &'a str, syntax: &'static Syntax, accepts: impl Fn(&Object) -> bool) -> Scan<(Call, &'a str)> {
+    let (mut reader, mut json) = (RelaxedJson::in_object(syntax), "{".to_owned());
+    while reader.depth() > 0 {
+        rest = reader.take(rest, &mut json)?;
+        if let Some(call) = (reader.depth() == 2).then(|| before_arguments(&json)).flatten()
+            && let Some(name) = name(&call)
+        {
+            let arguments = JsonArguments { reader, outer_depth: 1, are_closed: false };
+            return require(accepts(&call)).map(|()| (Call::open(name, Arguments::Json(arguments)), rest));
         }
     }
-    let (name, arguments) = whole(&json).ok_or(Miss::Never)?;
-    Ok(Head { name, arguments: Value::from(arguments).to_string(), reader: None, bytes_left: rest.len() })
+    let outer: Object = serde_json::from_str(&json).map_err(|_| Miss::Never)?;
+    // OpenAI's API has the call within a `function`.
+    let call = outer.get("function").and_then(Value::as_object).unwrap_or(&outer);
+    require(accepts(call))?;
+    let (name, arguments) = name(call).zip(arguments(call)).ok_or(Miss::Never)?;
+    Ok((Call::whole(name, arguments), rest))
 }
 
-/// Reads `NAME[ARGS]{`, where an id may follow the name.
-pub(super) fn named_head(text: &str) -> Scan<Head> {
-    let is_end = |character: char| character == '[' || character.is_whitespace();
-    let (function, rest) = name(text.trim_start(), is_end)?;
-    let after_id = strip(rest, CALL_ID).and_then(|id| strip(name(id, is_end)?.1, ARGS));
-    let rest = after(first([strip(rest, ARGS), after_id])?, "{")?;
-    Ok(Head::open(function, JsonArguments::inside(0), rest))
-}
-
-/// The function's name, if `json` is a call up to the brace that opens its arguments.
-fn name_before_arguments(json: &str) -> Option<String> {
+/// The call so far, if `json` ends with the brace that opens its arguments.
+fn before_arguments(json: &str) -> Option<Object> {
     let key = json.strip_suffix('{')?.trim_end().strip_suffix(':')?.trim_end().strip_suffix('"')?.rsplit('"').next()?;
-    let call: Value = ARGUMENT_KEYS.contains(&key).then(|| serde_json::from_str(&format!("{json}}}}}")))?.ok()?;
-    call["name"].as_str().map(str::to_owned)
+    ARGUMENT_KEYS.contains(&key).then(|| serde_json::from_str(&format!("{json}}}}}")))?.ok()
 }
 
-fn whole(json: &str) -> Option<(String, Map<String, Value>)> {
-    let call: Value = serde_json::from_str(json).ok()?;
-    let arguments = match ARGUMENT_KEYS.iter().find_map(|key| call.get(key)) {
-        None | Some(Value::Null) => Map::new(),
-        Some(Value::String(text)) if text.trim().is_empty() => Map::new(),
-        Some(Value::String(text)) => serde_json::from_str(text).ok()?,
-        Some(value) => value.as_object()?.clone(),
-    };
-    Some((call["name"].as_str()?.to_owned(), arguments))
+fn name(call: &Object) -> Option<&str> {
+    call.get("name").or(call.get("function"))?.as_str()
+}
+
+fn arguments(call: &Object) -> Option<Object> {
+    match ARGUMENT_KEYS.iter().find_map(|&key| call.get(key)) {
+        None | Some(Value::Null) => Some(Map::new()),
+        Some(Value::String(text)) if text.trim().is_empty() => Some(Map::new()),
+        Some(Value::String(text)) => serde_json::from_str(text).ok(),
+        Some(value) => value.as_object().cloned(),
+    }
 }
 
 #[derive(Clone)]
 pub(in crate::chat) struct JsonArguments {
-    nesting: Nesting,
+    reader: RelaxedJson,
     /// The depth of what holds the arguments. What is left of that after them is passed over.
     outer_depth: usize,
     are_closed: bool,
 }
 
 impl JsonArguments {
-    fn inside(outer_depth: usize) -> Arguments {
-        Arguments::Json(JsonArguments { nesting: Nesting::at(outer_depth + 1), outer_depth, are_closed: false })
+    pub(super) fn new(syntax: &'static Syntax) -> JsonArguments {
+        JsonArguments { reader: RelaxedJson::in_object(syntax), outer_depth: 0, are_closed: false }
     }
 
-    pub fn read(&mut self, text: &mut &str, json: &mut String) -> bool {
+    pub(super) fn read(&mut self, text: &mut &str, json: &mut String) -> bool {
         let mut passed_over = String::new();
-        while self.nesting.depth > 0 {
-            match self.nesting.take(text, if self.are_closed { &mut passed_over } else { json }) {
+        while self.reader.depth() > 0 {
+            match self.reader.take(text, if self.are_closed { &mut passed_over } else { json }) {
                 Ok(rest) => *text = rest,
                 Err(miss) => return miss == Miss::Never,
             }
-            self.are_closed |= self.nesting.depth == self.outer_depth;
+            self.are_closed |= self.reader.depth() == self.outer_depth;
         }
         true
-    }
-}
-
-/// Follows the brackets and strings of JSON, which need not be valid.
-#[derive(Clone)]
-struct Nesting {
-    depth: usize,
-    in_string: bool,
-    after_backslash: bool,
-}
-
-impl Nesting {
-    fn at(depth: usize) -> Nesting {
-        Nesting { depth, in_string: false, after_backslash: false }
-    }
-
-    /// Moves a character from `text` to `json`, escaped if the model forgot to. A tag that ends the call is a miss.
-    fn take<'a>(&mut self, text: &'a str, json: &mut String) -> Scan<&'a str> {
-        let tag = match self.in_string {
-            // An argument may hold a tag, but one that starts a line shows that a quote is missing.
-            true => strip(text, "\n").and_then(|line| strip(line, END_CALL)),
-            false => first([CALL, END_CALL, PYTHON_TAG, TOOL_CALLS].map(|tag| strip(text, tag))),
-        };
-        if tag != Err(Miss::Never) {
-            return Err(tag.err().unwrap_or(Miss::Never));
-        }
-        let character = text.chars().next().ok_or(Miss::NotYet)?;
-        let (taken, rest) = text.split_at(character.len_utf8());
-        match (std::mem::take(&mut self.after_backslash), character) {
-            (true, '"' | '\\' | '/' | 'b' | 'f' | 'n' | 'r' | 't' | 'u') => {}
-            (true, _) => json.push('\\'),
-            (false, '"') => self.in_string = !self.in_string,
-            (false, _) if self.in_string => self.after_backslash = character == '\\',
-            (false, '{' | '[') => self.depth += 1,
-            (false, '}' | ']') => self.depth -= 1,
-            (false, _) => {}
-        }
-        if self.in_string && character < ' ' {
-            json.push_str(&escaped(taken));
-        } else {
-            json.push(character);
-        }
-        Ok(rest)
     }
 }

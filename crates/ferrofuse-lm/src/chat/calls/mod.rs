@@ -1,40 +1,63 @@
 //! Reads a tool call while it is written: first its head, which makes it certain, and then its arguments, as JSON.
+//!
+//! These are the forms that several dialects share.
 
 mod json;
+mod relaxed;
+mod tools;
 mod types;
 mod xml;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use self::json::JsonArguments;
+pub use self::tools::Tools;
+pub(super) use self::xml::FUNCTION;
 use self::xml::XmlArguments;
-use super::tags::{Miss, Scan, first};
+use super::dialect::{Mark, Place, Syntax};
+use super::scan::{Miss, Scan, after, first, require};
+
+/// The pattern of a text that [`bare_json`] may take for a call.
+pub(super) const STARTS_AS_JSON: &str = r"\s*(\[\s*)?\{(?s:.*)";
+/// What models put around a call in place of their own markers.
+const WRAPPERS: [(&str, &str); 9] = [
+    ("```json", "```"),
+    ("```xml", "```"),
+    ("```tool_call", "```"),
+    ("```", "```"),
+    ("<tools>", "</tools>"),
+    ("<tool>", "</tool>"),
+    ("<function_call>", "</function_call>"),
+    ("<response>", "</response>"),
+    ("<json>", "</json>"),
+];
 
 /// A call up to where it can no longer be mistaken for other text.
-pub(super) struct Head {
-    pub name: String,
+pub struct Call {
+    pub(super) name: String,
     /// The start of the arguments, or all of them.
-    pub arguments: String,
+    pub(super) arguments: String,
     /// Reads the rest of them, if there is one.
-    pub reader: Option<Arguments>,
-    /// How many bytes of the text come after the head.
-    pub bytes_left: usize,
+    pub(super) reader: Option<Arguments>,
+    /// What ends it, besides the dialect's own closer.
+    pub(super) closer: Option<&'static str>,
 }
 
-impl Head {
-    /// The head of a call in any style.
-    pub fn read(text: &str, tools: &[Value]) -> Scan<Head> {
-        first([json::head(text), xml::head(text, tools), json::named_head(text)])
+impl Call {
+    /// A call that has been read to the end of its arguments.
+    pub fn whole(name: &str, arguments: Map<String, Value>) -> Call {
+        Call { name: name.to_owned(), arguments: Value::from(arguments).to_string(), reader: None, closer: None }
     }
 
-    /// The head of a call that nothing marks. Other JSON must not pass for one, so its function must be known.
-    pub fn read_unmarked(text: &str, tools: &[Value]) -> Scan<Head> {
-        json::head(text).and_then(|head| function(tools, &head.name).map(|_| head).ok_or(Miss::Never))
+    /// A call that has been read up to and with the brace that opens its arguments. They are streamed as they come.
+    ///
+    /// They may have bare keys, single quotes, the syntax's string delimiter, Python's literals and trailing commas.
+    pub fn with_json_arguments(name: &str, syntax: &'static Syntax) -> Call {
+        Call::open(name, Arguments::Json(JsonArguments::new(syntax)))
     }
 
-    /// A head whose arguments have just opened, with `rest` to come.
-    fn open(name: &str, reader: Arguments, rest: &str) -> Head {
-        Head { name: name.to_owned(), arguments: "{".to_owned(), reader: Some(reader), bytes_left: rest.len() }
+    fn open(name: &str, reader: Arguments) -> Call {
+        Call { name: name.to_owned(), arguments: "{".to_owned(), reader: Some(reader), closer: None }
     }
 }
 
@@ -54,12 +77,60 @@ impl Arguments {
     }
 }
 
-fn function<'a>(tools: &'a [Value], name: &str) -> Option<&'a Value> {
-    tools.iter().map(|tool| &tool["function"]).find(|function| function["name"] == name)
+/// A call in JSON or XML, after a marker that has announced one. Its function may be any.
+pub(super) fn marked<'a>(text: &'a str, tools: &Tools, syntax: &'static Syntax) -> Scan<(Mark, &'a str)> {
+    require(!tools.is_empty())?;
+    let (call, rest) = first([json::head(text, syntax), xml::head(text, tools, syntax)])?;
+    Ok((Mark::Call(call), rest))
+}
+
+/// A call whose marker the model has left out: after another call, in XML anywhere, or as the start of the answer.
+pub(super) fn unmarked<'a>(
+    text: &'a str,
+    place: Place,
+    tools: &Tools,
+    syntax: &'static Syntax,
+) -> Scan<(Mark, &'a str)> {
+    if place == Place::AfterCall {
+        return marked(text, tools, syntax);
+    }
+    require(tools.forgives_any())?;
+    let in_xml = |text| xml::head(text, tools, syntax);
+    let in_either = |text| first([json::bare_head(text, syntax), in_xml(text)]);
+    let wrapped = WRAPPERS.into_iter().map(|(opener, closer)| {
+        let (call, rest) = in_either(after(text, opener)?)?;
+        Ok((Call { closer: Some(closer), ..call }, rest))
+    });
+    let (call, rest) = match place {
+        Place::AnswerStart => first([in_either(text), first(wrapped)])?,
+        Place::Reasoning | Place::Content => in_xml(text)?,
+        _ => return Err(Miss::Never),
+    };
+    require(tools.forgives(&call.name)).map(|()| (Mark::Call(call), rest))
+}
+
+/// A call that is only a JSON object, or the first of a list of them.
+pub(super) fn bare_json<'a>(
+    text: &'a str,
+    syntax: &'static Syntax,
+    accepts: impl Fn(&str) -> bool,
+) -> Scan<(Mark, &'a str)> {
+    let (call, rest) = json::bare_head(text, syntax)?;
+    require(accepts(&call.name)).map(|()| (Mark::Call(call), rest))
 }
 
 /// A text as it is written between the quotes of a JSON string.
 fn escaped(text: &str) -> String {
     let quoted = Value::from(text).to_string();
     quoted[1..quoted.len() - 1].to_owned()
+}
+
+/// JSON's spelling of Python's `None`, `True` and `False`. Any other word stays as it is.
+fn json_literal(word: &str) -> &str {
+    match word {
+        "None" => "null",
+        "True" => "true",
+        "False" => "false",
+        other => other,
+    }
 }

@@ -4,6 +4,8 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
+use super::json_literal;
+
 /// What a parameter may be.
 #[derive(Clone, Default)]
 pub(super) struct Types {
@@ -39,12 +41,7 @@ impl Types {
 
     /// The JSON of a whole value.
     pub fn json(&self, text: &str) -> String {
-        let literal = match text.trim() {
-            "None" => "null",
-            "True" => "true",
-            "False" => "false",
-            other => other,
-        };
+        let literal = json_literal(text.trim());
         match serde_json::from_str(literal) {
             Ok(value) if !self.allows_strings() || self.allows_literal(&value) => literal.to_owned(),
             _ => Value::from(text).to_string(),

@@ -1,5 +1,7 @@
 //! Grammars that a reply must match, as masks over the vocabulary. llguidance does the matching.
 
+mod schema;
+
 use std::fmt::Display;
 use std::sync::Arc;
 
@@ -8,7 +10,7 @@ use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTr
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
-use super::schema::{self, MAX_BRANCHING};
+use self::schema::MAX_BRANCHING;
 use crate::{Error, Result, Tokenizer};
 
 /// Well over the items that an optional property or an alternative adds to a row of the Earley parser.
@@ -87,7 +89,7 @@ impl Clone for Grammar {
 
 /// What becomes of a schema's keywords that cannot be enforced.
 #[derive(PartialEq, Eq)]
-pub(super) enum Enforcement {
+pub(crate) enum Enforcement {
     /// They are errors.
     Exact,
     /// They are passed over.
@@ -95,7 +97,7 @@ pub(super) enum Enforcement {
 }
 
 /// The expression for the JSON values of a schema.
-pub(super) fn json_rule(schema: &Value, enforcement: Enforcement) -> Result<String> {
+pub(crate) fn json_rule(schema: &Value, enforcement: Enforcement) -> Result<String> {
     if !schema.is_object() {
         return Err(Error::Invalid("a JSON schema must be an object".to_owned()));
     }

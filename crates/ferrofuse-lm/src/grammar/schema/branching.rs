@@ -8,7 +8,7 @@ use super::resolve;
 use crate::{Error, Result};
 
 /// The parser's time for a token grows with the square of this, and all replies wait for it.
-pub(in crate::chat) const MAX_BRANCHING: usize = 2048;
+pub(in crate::grammar) const MAX_BRANCHING: usize = 2048;
 
 pub(super) fn check(root: &Value) -> Result<()> {
     match (Branching { root, known: HashMap::new() }).of(root) {

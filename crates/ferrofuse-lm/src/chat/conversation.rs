@@ -1,0 +1,86 @@
+//! What a model is asked in a chat.
+
+use serde_json::{Map, Value};
+
+use crate::{Error, Message, ReasoningEffort, Result};
+
+/// Whether the reply calls tools.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ToolChoice {
+    /// The model decides.
+    #[default]
+    Auto,
+    /// It calls none.
+    None,
+    /// It calls at least one.
+    Required,
+    /// It calls this one, once.
+    Named(String),
+}
+
+/// What the model is to reply to, and in which form.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Conversation {
+    /// The turns so far. The arguments in `tool_calls` are objects, or else the text that the model wrote.
+    pub messages: Vec<Message>,
+    /// The functions that may be called, each as `{"type": "function", "function": {"name": .., "parameters": ..}}`.
+    pub tools: Vec<Value>,
+    /// Whether they are.
+    pub tool_choice: ToolChoice,
+    /// Only these may be called, though the model is shown all. The prompt then stays the same from turn to turn.
+    pub allowed_tools: Option<Vec<String>>,
+    /// Allows one call at most.
+    pub single_call: bool,
+    /// The JSON schema of a reply that is no call.
+    pub schema: Option<Value>,
+    /// The reply ends before the first of these in its content.
+    pub stop: Vec<String>,
+    /// How long the model is to think; by default the template decides.
+    pub reasoning_effort: Option<ReasoningEffort>,
+    /// The reply goes on with the last message, which is the assistant's: with its content, or else its reasoning.
+    pub continue_last_message: bool,
+    /// Further variables for the template, such as `enable_thinking`. They win over `reasoning_effort`.
+    pub variables: Map<String, Value>,
+}
+
+impl Conversation {
+    /// The tools that the model is shown.
+    pub(super) fn offered(&self) -> &[Value] {
+        if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }
+    }
+
+    /// The functions among them that it may call.
+    pub(super) fn callable(&self) -> impl Iterator<Item = &Value> {
+        self.offered().iter().map(|tool| &tool["function"]).filter(|function| {
+            let is_it = |name: &String| function["name"] == *name;
+            let is_chosen = if let ToolChoice::Named(name) = &self.tool_choice { is_it(name) } else { true };
+            is_chosen && self.allowed_tools.as_ref().is_none_or(|allowed| allowed.iter().any(is_it))
+        })
+    }
+
+    /// Fails if the choice of tools names one that is not there.
+    pub(super) fn check_tools(&self) -> Result<()> {
+        let is_unknown = |name: &&String| self.tools.iter().all(|tool| tool["function"]["name"] != **name);
+        if let Some(name) = self.allowed_tools.iter().flatten().find(is_unknown) {
+            return Err(Error::Invalid(format!("the allowed tool `{name}` is not among the tools")));
+        }
+        if self.must_call() && self.callable().next().is_none() {
+            return Err(Error::Invalid("the tool choice asks for a tool that is not among the tools".to_owned()));
+        }
+        Ok(())
+    }
+
+    pub(super) fn must_call(&self) -> bool {
+        matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
+    }
+
+    pub(super) fn allows_one_call(&self) -> bool {
+        self.single_call || matches!(self.tool_choice, ToolChoice::Named(_))
+    }
+
+    pub(super) fn allows_prose(&self) -> bool {
+        !self.must_call() && self.schema.is_none()
+    }
+}

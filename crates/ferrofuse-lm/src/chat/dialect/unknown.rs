@@ -1,0 +1,27 @@
+//! What stands in for a dialect that is not known. It guesses nothing, and so leaves the model's own calls as content.
+//!
+//! A call that a grammar enforces is written between Hermes' tags, which no other text is mistaken for.
+
+use super::{Dialect, Hermes, Lark, Mark, Place, Scan, Syntax, Tools, after};
+use crate::ChatTemplate;
+use crate::chat::calls;
+
+pub(in crate::chat) struct Unknown;
+
+impl Dialect for Unknown {
+    fn recognizes(&self, _: &ChatTemplate) -> bool {
+        false
+    }
+
+    fn syntax(&self) -> &'static Syntax {
+        Hermes.syntax()
+    }
+
+    fn read_mark<'a>(&self, text: &'a str, _: Place, tools: &Tools) -> Scan<(Mark, &'a str)> {
+        calls::marked(after(text, Hermes::CALL)?, tools, self.syntax())
+    }
+
+    fn calls_rule(&self, lark: &mut Lark) -> String {
+        Hermes.calls_rule(lark)
+    }
+}

@@ -1,0 +1,127 @@
+//! Builds a reply's grammar in llguidance's Lark, from the pieces that a dialect names.
+
+use serde_json::json;
+
+use super::prompt::ReplyForm;
+use crate::{Conversation, Tokenizer};
+
+/// The terminal for any text.
+const TEXT: &str = "TEXT";
+
+/// A grammar while it is written. Its methods return expressions, which may be put side by side.
+pub struct Lark<'a> {
+    tokenizer: &'a Tokenizer,
+    markers: Vec<&'static str>,
+    allows_prose: bool,
+    allows_one_call: bool,
+    /// The name of each function, and the rule for its arguments.
+    functions: Vec<(&'a str, String)>,
+    /// The patterns of the texts that are no prose.
+    exclusions: Vec<String>,
+    rules: Vec<String>,
+}
+
+impl<'a> Lark<'a> {
+    /// The terminal for an answer in words.
+    pub(super) const PROSE: &'static str = "PROSE";
+
+    pub(super) fn new(tokenizer: &'a Tokenizer, form: ReplyForm, conversation: &Conversation) -> Lark<'a> {
+        Lark {
+            tokenizer,
+            markers: form.markers(true),
+            allows_prose: conversation.allows_prose(),
+            allows_one_call: conversation.allows_one_call(),
+            functions: Vec::new(),
+            exclusions: Vec::new(),
+            rules: Vec::new(),
+        }
+    }
+
+    /// A fixed text. No text matches a special token, so a marker in it that is one goes by its id.
+    pub fn literal(&self, mut text: &str) -> String {
+        let mut pieces = Vec::new();
+        while !text.is_empty() {
+            let found = self.markers.iter().filter_map(|marker| Some((text.find(marker)?, marker.len()))).min();
+            let (piece, rest) = text.split_at(match found {
+                Some((0, length)) => length,
+                Some((at, _)) => at,
+                None => text.len(),
+            });
+            let special = self.tokenizer.special_id(piece).filter(|_| self.markers.contains(&piece));
+            pieces.push(special.map_or_else(|| json!(piece).to_string(), |id| format!("<[{id}]>")));
+            text = rest;
+        }
+        pieces.join(" ")
+    }
+
+    /// Prose, if the reply may have any, up to and with the first `marker`.
+    pub fn prose_until(&mut self, marker: &str) -> String {
+        if self.allows_prose { self.until(Lark::PROSE, marker) } else { self.rule(&self.literal(marker)) }
+    }
+
+    /// Keeps prose from matching a regular expression, such as that of a call without a marker.
+    pub fn exclude_from_prose(&mut self, pattern: &str) {
+        self.exclusions.push(pattern.to_owned());
+    }
+
+    /// One call of any function. `write` makes the expression for one, from its name and that for its arguments.
+    pub fn call(&mut self, write: impl Fn(&Lark, &str, &str) -> String) -> String {
+        let choices: Vec<String> = self.functions.iter().map(|(name, rule)| write(self, name, rule)).collect();
+        self.rule(&choices.join(" | "))
+    }
+
+    /// As many such calls as the reply may make, with a fixed text between them.
+    pub fn calls(&mut self, between: &str, write: impl Fn(&Lark, &str, &str) -> String) -> String {
+        let call = self.call(write);
+        if self.allows_one_call { call } else { format!("{call} ({} {call})*", self.literal(between)) }
+    }
+
+    /// The call `{"name": NAME, "KEY": ARGUMENTS}`.
+    pub fn json_call(&self, name: &str, key: &str, arguments: &str) -> String {
+        format!(r#"{} {arguments} "}}""#, json!(format!(r#"{{"name": {}, "{key}": "#, json!(name))))
+    }
+
+    pub(super) fn text_until(&mut self, marker: &str) -> String {
+        self.until(TEXT, marker)
+    }
+
+    pub(super) fn forbid_at_start_of_prose(&mut self, text: &str) {
+        self.exclude_from_prose(&format!(r"\s*{}(?s:.*)", pattern_of(text)));
+    }
+
+    pub(super) fn forbid_in_prose(&mut self, text: &str) {
+        self.exclude_from_prose(&format!("(?s:.*){}(?s:.*)", pattern_of(text)));
+    }
+
+    pub(super) fn add_function(&mut self, name: &'a str, arguments: &str) {
+        let rule = self.rule(arguments);
+        self.functions.push((name, rule));
+    }
+
+    /// Gives an expression a name.
+    pub(super) fn rule(&mut self, expression: &str) -> String {
+        self.rule_in_manner("", expression)
+    }
+
+    /// The whole grammar.
+    pub(super) fn finish(self, start: &str) -> String {
+        let exclusions: String = self.exclusions.iter().map(|pattern| format!(" & ~/{pattern}/")).collect();
+        let terminals = format!("{TEXT}: /(?s:.*)/\n{}: {TEXT}{exclusions}", Lark::PROSE);
+        format!("start: {start}\n{terminals}\n{}", self.rules.join("\n"))
+    }
+
+    fn until(&mut self, terminal: &str, marker: &str) -> String {
+        let manner = if self.tokenizer.special_id(marker).is_some() { "" } else { "[lazy]" };
+        self.rule_in_manner(manner, &format!("{terminal} {}", self.literal(marker)))
+    }
+
+    fn rule_in_manner(&mut self, manner: &str, expression: &str) -> String {
+        let name = format!("rule_{}", self.rules.len());
+        self.rules.push(format!("{name}{manner}: {expression}"));
+        name
+    }
+}
+
+fn pattern_of(text: &str) -> String {
+    regex::escape(text).replace('/', r"\/")
+}

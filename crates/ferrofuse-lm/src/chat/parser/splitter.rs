@@ -1,0 +1,316 @@
+//! Follows a reply from place to place, by what its dialect says of each marker.
+
+use super::ReplyPart;
+use super::draft::Draft;
+use crate::chat::calls::{Arguments, Call, Tools};
+use crate::chat::dialect::{Mark, Place};
+use crate::chat::prompt::{Opening, ReplyForm};
+use crate::chat::scan::{self, Miss, Scan, after, first};
+use crate::{Conversation, Tokenizer};
+
+#[derive(Clone)]
+enum State {
+    At(Place),
+    /// The prompt has opened the reasoning, which some models then do again.
+    Reopening,
+    /// In reasoning, at a call that was only a thought.
+    RejectedDraft,
+    /// The answer is the JSON value that was asked for, in which a marker is only text.
+    Verbatim,
+    Arguments(Box<Arguments>),
+    /// After a call's closer, which may be repeated.
+    AfterCloser,
+    Done,
+}
+
+#[derive(Clone)]
+pub(super) struct Splitter {
+    state: State,
+    /// Text that cannot be given out yet.
+    held: String,
+    /// The parts that are ready.
+    parts: Vec<ReplyPart>,
+    draft: Option<Draft>,
+    /// Whether white space that comes now follows markup, and so is only layout.
+    after_markup: bool,
+    /// Whether more text may come.
+    is_open: bool,
+    /// What ends the latest call, besides the dialect's own closer.
+    wrapper_closer: Option<&'static str>,
+    form: ReplyForm,
+    tools: Tools,
+    special_markers: Vec<&'static str>,
+    single_call: bool,
+    has_schema: bool,
+}
+
+impl Splitter {
+    pub fn new(conversation: &Conversation, form: ReplyForm, tokenizer: &Tokenizer) -> Splitter {
+        let tools = Tools::of(conversation);
+        let mut special_markers = form.markers(!tools.is_empty());
+        special_markers.retain(|marker| tokenizer.special_id(marker).is_some());
+        Splitter {
+            state: match form.opening {
+                Opening::Turn => State::At(Place::Start),
+                Opening::Reasoning => State::Reopening,
+                Opening::WithinReasoning => State::At(Place::Reasoning),
+                Opening::Answer | Opening::WithinContent => State::At(Place::AnswerStart),
+            },
+            held: String::new(),
+            parts: Vec::new(),
+            draft: None,
+            after_markup: form.opening == Opening::Reasoning,
+            is_open: true,
+            wrapper_closer: None,
+            form,
+            tools,
+            special_markers,
+            single_call: conversation.allows_one_call(),
+            has_schema: conversation.schema.is_some(),
+        }
+    }
+
+    /// The markers that are special tokens.
+    pub fn special_markers(&self) -> &[&'static str] {
+        &self.special_markers
+    }
+
+    pub fn push(&mut self, text: &str) -> Vec<ReplyPart> {
+        self.held.push_str(text);
+        if let Some(draft) = &mut self.draft {
+            draft.text.push_str(text);
+        }
+        while let Some(next) = self.advance() {
+            self.state = next;
+        }
+        std::mem::take(&mut self.parts)
+    }
+
+    pub fn finish(&mut self) -> Vec<ReplyPart> {
+        self.is_open = false;
+        let mut parts = self.push("");
+        while let Some(draft) = &self.draft {
+            if let Some(calls) = draft.confirmed(if self.single_call { 1 } else { usize::MAX }) {
+                parts.extend(calls);
+                self.draft = None;
+            } else {
+                self.state = self.reject_draft();
+                parts.extend(self.push(""));
+            }
+        }
+        parts
+    }
+
+    /// Gives out nothing more.
+    pub fn stop(&mut self) {
+        (self.state, self.draft) = (State::Done, None);
+    }
+
+    pub fn is_reasoning(&self) -> bool {
+        self.draft.is_some() || matches!(self.state, State::At(Place::Reasoning) | State::Reopening)
+    }
+
+    pub fn is_done(&self) -> bool {
+        matches!(self.state, State::Done)
+    }
+
+    pub fn withheld(&self) -> usize {
+        self.draft.as_ref().map_or(&self.held, |draft| &draft.text).chars().count()
+    }
+
+    /// Gives out what the present state can, and returns the next if that is known.
+    fn advance(&mut self) -> Option<State> {
+        if self.after_markup {
+            self.keep_last(self.held.trim_start().len());
+            self.after_markup = self.held.is_empty();
+        }
+        match &mut self.state {
+            State::At(Place::Start) => self.read_opening(Place::Start, State::At(Place::AnswerStart)),
+            State::At(Place::AnswerStart) => {
+                let text = if self.has_schema { State::Verbatim } else { State::At(Place::Content) };
+                self.read_opening(Place::AnswerStart, text)
+            }
+            State::At(Place::AfterCall) => self.follow_call(Place::AfterCall),
+            State::AfterCloser => self.follow_call(Place::AnswerStart),
+            &mut State::At(place) => self.read_text(place, false),
+            State::RejectedDraft => {
+                self.state = State::At(Place::Reasoning);
+                self.read_text(Place::Reasoning, true)
+            }
+            State::Reopening => match after(&self.held, self.form.reasoning?.open).map(str::len) {
+                Ok(left) => Some(self.enter(Place::Reasoning, left)),
+                Err(miss) => self.unless_open(miss, State::At(Place::Reasoning)),
+            },
+            State::Verbatim => {
+                self.give(Place::Content, self.held.len());
+                None
+            }
+            State::Arguments(reader) => {
+                let (mut rest, mut json) = (self.held.as_str(), String::new());
+                let has_ended = reader.read(&mut rest, &mut json);
+                self.keep_last(if has_ended || self.is_open { rest.len() } else { 0 });
+                if !json.is_empty() {
+                    self.add(ReplyPart::Arguments(json));
+                }
+                has_ended.then(|| self.after_call())
+            }
+            State::Done => None,
+        }
+    }
+
+    /// The markup that the held text has at `start`, and how many bytes follow it.
+    fn read_mark(&self, start: usize, place: Place) -> Scan<(Mark, usize)> {
+        let text = &self.held[start..];
+        let tag = match (self.form.reasoning, place) {
+            (Some(tags), Place::Start) => after(text, tags.open).map(|rest| (Mark::Enter(Place::Reasoning), rest)),
+            (Some(tags), Place::Reasoning) => {
+                after(text, tags.close).map(|rest| (Mark::Enter(Place::AnswerStart), rest))
+            }
+            _ => Err(Miss::Never),
+        };
+        let (mark, rest) = first([tag, self.form.dialect.read_mark(text, place, &self.tools)])?;
+        match mark {
+            Mark::Call(call) if place == Place::Reasoning && !self.tools.forgives(&call.name) => Err(Miss::Never),
+            mark => Ok((mark, rest.len())),
+        }
+    }
+
+    /// Follows the markup at a place where no text has come yet. Without any, the state is `otherwise`.
+    fn read_opening(&mut self, place: Place, otherwise: State) -> Option<State> {
+        match self.read_mark(0, place) {
+            Ok((mark, left)) => self.follow(mark, left),
+            Err(miss) => self.unless_open(miss, otherwise),
+        }
+    }
+
+    /// Gives out reasoning or content up to the next markup, less the white space before that.
+    fn read_text(&mut self, place: Place, mut skips_marker: bool) -> Option<State> {
+        let syntax = self.form.dialect.syntax();
+        let closer = self.form.reasoning.filter(|_| place == Place::Reasoning).map(|tags| tags.close);
+        let of_calls = if self.tools.is_empty() { &[] } else { syntax.call_markers };
+        let markers = [closer.as_slice(), syntax.markers, of_calls].concat();
+        let mut searched = 0;
+        while let Some((offset, marker)) = scan::find(&self.held[searched..], &markers) {
+            let start = searched + offset;
+            let is_markup = marker.is_some() && !std::mem::take(&mut skips_marker);
+            let miss = if marker.is_some() { Miss::Never } else { Miss::NotYet };
+            match if is_markup { self.read_mark(start, place) } else { Err(miss) } {
+                Ok((mark, left)) => {
+                    self.give(place, self.held[..start].trim_end().len());
+                    if place == Place::Reasoning && matches!(mark, Mark::Call(_)) {
+                        self.draft = Some(Draft::new(self.held.clone()));
+                    }
+                    return self.follow(mark, left);
+                }
+                Err(Miss::NotYet) if self.is_open => {
+                    self.give(place, self.held[..start].trim_end().len());
+                    return None;
+                }
+                Err(_) => match marker.filter(|marker| self.special_markers.contains(marker)) {
+                    Some(special) => {
+                        self.held.replace_range(start..start + special.len(), "");
+                        searched = start;
+                    }
+                    None => searched = self.held.ceil_char_boundary(start + 1),
+                },
+            }
+        }
+        let may_meet_markup = self.is_open && !markers.is_empty();
+        self.give(place, if may_meet_markup { self.held.trim_end().len() } else { self.held.len() });
+        None
+    }
+
+    fn follow(&mut self, mark: Mark, bytes_left: usize) -> Option<State> {
+        match mark {
+            Mark::Enter(place) => Some(self.enter(place, bytes_left)),
+            Mark::Call(call) => {
+                self.keep_last(bytes_left);
+                Some(self.begin_call(call))
+            }
+            Mark::Unfinished if self.is_open => None,
+            Mark::Unfinished => {
+                self.held.clear();
+                None
+            }
+        }
+    }
+
+    fn enter(&mut self, place: Place, bytes_left: usize) -> State {
+        self.keep_last(bytes_left);
+        self.after_markup = true;
+        State::At(place)
+    }
+
+    fn begin_call(&mut self, call: Call) -> State {
+        let meant = self.tools.find(&call.name).and_then(|function| function["name"].as_str());
+        self.add(ReplyPart::Call(meant.unwrap_or(&call.name).to_owned()));
+        self.add(ReplyPart::Arguments(call.arguments));
+        self.wrapper_closer = call.closer.or(self.wrapper_closer);
+        call.reader.map_or_else(|| self.after_call(), |reader| State::Arguments(reader.into()))
+    }
+
+    fn after_call(&self) -> State {
+        if self.single_call && self.draft.is_none() { State::Done } else { State::At(Place::AfterCall) }
+    }
+
+    /// Passes over what closes a call, up to the next call or to text.
+    fn follow_call(&mut self, place: Place) -> Option<State> {
+        let separators = if place == Place::AfterCall { ",;]}" } else { "" };
+        let is_separator = |character: char| character.is_whitespace() || separators.contains(character);
+        self.keep_last(self.held.trim_start_matches(is_separator).len());
+        let of_reasoning = self.form.reasoning.filter(|_| self.draft.is_some()).map(|tags| tags.close);
+        let closers = [self.wrapper_closer, self.form.dialect.syntax().call_closer, of_reasoning];
+        match first(closers.into_iter().flatten().map(|closer| after(&self.held, closer).map(|_| closer))) {
+            Ok(closer) => {
+                self.keep_last(self.held.len() - closer.len());
+                self.wrapper_closer.take_if(|wrapper| *wrapper == closer);
+                if let Some(draft) = &mut self.draft {
+                    draft.is_closed |= Some(closer) == of_reasoning;
+                }
+                return Some(State::AfterCloser);
+            }
+            // A closer that the end of the reply cuts short is no content either.
+            Err(Miss::NotYet) => return None,
+            Err(Miss::Never) if self.held.is_empty() => return None,
+            Err(Miss::Never) => {}
+        }
+        let Some(draft) = &self.draft else { return self.read_opening(place, State::At(Place::Content)) };
+        match self.read_mark(0, place) {
+            Ok((Mark::Call(call), left)) if !draft.is_closed && self.tools.forgives(&call.name) => {
+                self.follow(Mark::Call(call), left)
+            }
+            Err(Miss::NotYet) if self.is_open => None,
+            _ => Some(self.reject_draft()),
+        }
+    }
+
+    fn reject_draft(&mut self) -> State {
+        self.held = self.draft.take().map(|draft| draft.text).unwrap_or_default();
+        self.wrapper_closer = None;
+        State::RejectedDraft
+    }
+
+    /// The state after a miss, unless more text may yet turn that into a match.
+    fn unless_open(&self, miss: Miss, next: State) -> Option<State> {
+        (miss == Miss::Never || !self.is_open).then_some(next)
+    }
+
+    fn keep_last(&mut self, bytes: usize) {
+        self.held.drain(..self.held.len() - bytes);
+    }
+
+    /// Gives out the first bytes of the held text.
+    fn give(&mut self, place: Place, bytes: usize) {
+        let part = if place == Place::Reasoning { ReplyPart::Reasoning } else { ReplyPart::Content };
+        if bytes > 0 {
+            self.parts.push(part(self.held.drain(..bytes).collect()));
+        }
+    }
+
+    fn add(&mut self, part: ReplyPart) {
+        match &mut self.draft {
+            Some(draft) => draft.add(part),
+            None => self.parts.push(part),
+        }
+    }
+}
