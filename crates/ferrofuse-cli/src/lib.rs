@@ -20,7 +20,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use crate::commands::{
-    bench, chat, convert, devices, finetune, generate, list, logits, perplexity, plan, pull, remove, serve,
+    bench, chat, convert, devices, embed, finetune, generate, list, logits, perplexity, plan, pull, remove, serve,
 };
 
 /// Runs language models on the CPU or a GPU.
@@ -33,6 +33,8 @@ enum Command {
     Chat(chat::Args),
     /// Serve a model over HTTP, with OpenAI's API
     Serve(serve::Args),
+    /// Give a vector for each of some texts
+    Embed(embed::Args),
     /// Write the logits after each of some tokens to a .npy file
     Logits(logits::Args),
     /// Measure how well a model predicts a text
@@ -62,6 +64,7 @@ pub fn main() -> ExitCode {
         Command::Generate(args) => generate::run(args),
         Command::Chat(args) => chat::run(args),
         Command::Serve(args) => serve::run(args),
+        Command::Embed(args) => embed::run(args),
         Command::Logits(args) => logits::run(args),
         Command::Perplexity(args) => perplexity::run(args),
         Command::Convert(args) => convert::run(args),

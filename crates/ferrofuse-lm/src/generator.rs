@@ -77,6 +77,7 @@ impl Generator {
 
     /// The tokens of a conversation.
     pub fn chat_prompt(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
+        self.model().check_generates()?;
         let text = self.template.render(messages, options)?;
         self.tokenizer.check_length(&text, self.model().context())?;
         self.tokenizer.encode_verbatim(&text)

@@ -18,10 +18,12 @@
 #![forbid(unsafe_code)]
 
 mod adapter;
+mod bytes;
 mod cache;
 mod chat;
 mod checkpoint;
 mod convert;
+mod embedding;
 mod engine;
 mod error;
 pub mod finetune;
@@ -38,7 +40,6 @@ mod perplexity;
 mod quantization;
 mod random_weights;
 mod sampling;
-mod session;
 mod text;
 
 pub use cache::{Batch, Cache, CacheSize, KeyValues, LayerCache, LayerState, Pass};
@@ -46,7 +47,8 @@ pub use chat::{ChatFormat, Conversation, ReasoningEffort, ReplyParser, ReplyPart
 #[doc(hidden)]
 pub use checkpoint::load_text;
 pub use convert::convert;
-pub use engine::{Engine, EngineOptions, EngineStats, Logprobs, Output, Request, RequestId};
+pub use embedding::Embedder;
+pub use engine::{Engine, EngineOptions, EngineStats, Logprobs, Output, Request, RequestId, Session};
 pub use error::{Error, Result};
 pub use generator::{FinishReason, GenerateOptions, Generator, Reply};
 pub use grammar::{Grammar, GrammarCompiler};
@@ -56,5 +58,4 @@ pub use models::Decoder;
 pub use perplexity::Perplexity;
 pub use quantization::Unquantized;
 pub use sampling::{Sampler, Sampling};
-pub use session::Session;
 pub use text::{ChatOptions, ChatTemplate, Message, TextStream, Tokenizer};

@@ -8,7 +8,7 @@ use ferrofuse_nn::{Module, Weight};
 
 use crate::checkpoint::{Config, Tensors};
 use crate::quantization::{Method, Scheme};
-use crate::{Decoder, Error, Result, memory, random_weights};
+use crate::{Decoder, Error, Result, bytes, random_weights};
 
 /// Where weights come from.
 pub(crate) enum Source<'a> {
@@ -28,7 +28,7 @@ pub(crate) fn fill(decoder: &mut Decoder, mut source: Source, asked: Option<Sche
         weight.check()?;
         // Repacking holds the original, and one step between that and the result.
         let is_repacked = stored.quantized().is_some_and(|packed| method.repacks(packed.format()));
-        let repacking = if is_repacked { memory::bytes(&stored).saturating_mul(2) } else { 0 };
+        let repacking = if is_repacked { bytes::total(&stored).saturating_mul(2) } else { 0 };
         overheads.insert(layer.to_owned(), costs.overhead(&stored, conversion)?.saturating_add(repacking));
         Ok::<_, Error>(())
     })?;
@@ -38,7 +38,7 @@ pub(crate) fn fill(decoder: &mut Decoder, mut source: Source, asked: Option<Sche
     }
     let (mut held, mut peak) = (0u64, 0);
     for (layer, weight) in in_reading_order(decoder) {
-        held = held.saturating_add(memory::bytes(weight));
+        held = held.saturating_add(bytes::total(weight));
         peak = held.saturating_add(overheads[&layer]).max(peak);
     }
     Ok(peak)
@@ -138,7 +138,7 @@ impl Costs {
         let converts = conversion.scheme.is_some() || (format.is_none() && stored.dtype() != conversion.dtype);
         // A stack of experts may be cut from a tensor that holds two.
         let sources = if stored.shape().len() == 3 { 2 } else { u64::from(converts) };
-        let source_bytes = memory::bytes(stored).saturating_mul(sources);
+        let source_bytes = bytes::total(stored).saturating_mul(sources);
         if !converts {
             return Ok(source_bytes);
         }
@@ -147,7 +147,7 @@ impl Costs {
             Entry::Vacant(unknown) => {
                 let allocated = compile(|stored: &Weight| conversion.apply(stored)).memory(stored)? as u64;
                 // A device may hand out a slightly larger block that it has.
-                *unknown.insert((allocated + allocated / 16).saturating_sub(memory::bytes(&conversion.apply(stored))))
+                *unknown.insert((allocated + allocated / 16).saturating_sub(bytes::total(&conversion.apply(stored))))
             }
         };
         Ok(source_bytes.saturating_add(temporaries))

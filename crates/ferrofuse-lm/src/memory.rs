@@ -1,8 +1,7 @@
 //! The memory that a run needs, known before anything is allocated.
 
-use ferrofuse::Arrays;
-
-use crate::{Cache, CacheSize, Error, Model, Result, session};
+use crate::engine::footprint;
+use crate::{Error, Model, Result};
 
 /// The most bytes that a run holds on its device at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,12 +17,12 @@ pub struct MemoryPlan {
 
 impl MemoryPlan {
     pub(crate) fn new(model: &Model, batch: usize, context: usize) -> Result<MemoryPlan> {
-        Ok(MemoryPlan::with_scratch(model, batch, context, session::scratch_bytes(model, batch, context)?))
+        Ok(MemoryPlan::with_scratch(model, batch, context, footprint::scratch_bytes(model, batch, context)?))
     }
 
     fn with_scratch(model: &Model, batch: usize, context: usize, scratch_bytes: u64) -> MemoryPlan {
-        let growth = session::growth_bytes(model, batch, context).saturating_sub(scratch_bytes);
-        let cache_bytes = session::cache_bytes(model, batch, context).saturating_add(growth);
+        let growth = footprint::growth_bytes(model, batch, context).saturating_sub(scratch_bytes);
+        let cache_bytes = footprint::cache_bytes(model, batch, context).saturating_add(growth);
         let weight_bytes = model.weight_bytes();
         let converting = model.loading_bytes.saturating_sub(weight_bytes).saturating_sub(cache_bytes);
         MemoryPlan { weight_bytes, cache_bytes, scratch_bytes: scratch_bytes.max(converting) }
@@ -33,19 +32,6 @@ impl MemoryPlan {
     pub fn total_bytes(&self) -> u64 {
         self.weight_bytes.saturating_add(self.cache_bytes).saturating_add(self.scratch_bytes)
     }
-}
-
-impl Cache {
-    /// An empty cache on the model's device. It takes memory when it is first evaluated or used.
-    pub fn new(model: &Model, size: CacheSize) -> Cache {
-        model.device().scope(|| Cache::of(&model.decoder().states(), model.dtype(), size))
-    }
-}
-
-/// The bytes of some arrays. One too large to exist counts as the largest number.
-pub(crate) fn bytes(arrays: &impl Arrays) -> u64 {
-    let each = arrays.arrays().into_iter().map(|array| array.check().map_or(u64::MAX, |()| array.nbytes() as u64));
-    each.fold(0, u64::saturating_add)
 }
 
 /// The model's context if it fits on the device. If not, the longest that does, but only if it `may_shrink`.
@@ -59,7 +45,7 @@ pub(crate) fn fitting_context(model: &Model, batch: usize, may_shrink: bool) -> 
         return Ok(model.context());
     }
     let longest = |scratch| longest_context(model.context(), |context| total(context, scratch) <= free);
-    let scratch = longest(0).map_or(Ok(0), |context| session::scratch_bytes(model, batch, context))?;
+    let scratch = longest(0).map_or(Ok(0), |context| footprint::scratch_bytes(model, batch, context))?;
     match longest(scratch) {
         Some(context) if context == model.context() || may_shrink => Ok(context),
         fits => {

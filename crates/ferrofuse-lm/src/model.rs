@@ -6,6 +6,7 @@ use std::sync::Arc;
 use ferrofuse::{Array, Arrays, DType, Device};
 
 use crate::adapter::{self, Adapter};
+use crate::cache::{Cache, CacheSize, LayerState};
 use crate::checkpoint::{Config, Tensors};
 use crate::loading::{self, Source};
 use crate::quantization::Scheme;
@@ -140,6 +141,21 @@ impl Model {
         self.context
     }
 
+    /// Whether it predicts tokens. An encoder does not, nor does a decoder without its head; both give embeddings.
+    pub fn generates(&self) -> bool {
+        self.decoder.has_head() && !self.is_encoder()
+    }
+
+    pub(crate) fn check_generates(&self) -> Result<()> {
+        let problem = "this model gives embeddings, and cannot generate; use `ferrofuse embed` or /v1/embeddings";
+        if self.generates() { Ok(()) } else { Err(Error::Unsupported(problem.to_owned())) }
+    }
+
+    /// Whether it keeps no state, and so must read each text whole.
+    pub(crate) fn is_encoder(&self) -> bool {
+        self.decoder.states().iter().all(|state| *state == LayerState::default())
+    }
+
     /// Whether, within the context, a token's rotation depends on the length of its sequence.
     pub(crate) fn rotates_by_length(&self) -> bool {
         self.decoder.length_class(self.context) > 0
@@ -147,7 +163,7 @@ impl Model {
 
     /// The bytes of all weights.
     pub fn weight_bytes(&self) -> u64 {
-        memory::bytes(self.decoder())
+        crate::bytes::total(self.decoder())
     }
 
     /// A model whose parameters are still lazy: the checkpoint's tensors, or else blanks of their sizes.
@@ -193,6 +209,13 @@ impl Model {
         let vocabulary = config.size("vocab_size")?;
         let (decoder, options) = (Arc::new(decoder), options.clone());
         Ok(Model { decoder, device, dtype, vocabulary, context, loading_bytes, config, options })
+    }
+}
+
+impl Cache {
+    /// An empty cache on the model's device. It takes memory when it is first evaluated or used.
+    pub fn new(model: &Model, size: CacheSize) -> Cache {
+        model.device().scope(|| Cache::of(&model.decoder().states(), model.dtype(), size))
     }
 }
 

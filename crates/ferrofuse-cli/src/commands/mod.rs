@@ -4,6 +4,7 @@ pub mod bench;
 pub mod chat;
 pub mod convert;
 pub mod devices;
+pub mod embed;
 pub mod finetune;
 pub mod generate;
 pub mod list;

@@ -2,6 +2,7 @@
 
 mod chat;
 mod commands;
+mod embed;
 mod finetune;
 mod hub;
 mod quantized;

@@ -34,6 +34,21 @@ impl Batch {
         Batch { lengths, page_table, window_page_table: None, counts: None, slots: None, prompt_lengths: None }
     }
 
+    /// Each row's own part of an array that has one for each slot.
+    pub(crate) fn per_row(&self, slots: &Array) -> Array {
+        self.slots.as_ref().map_or(slots.clone(), |chosen| slots.take(chosen, 0))
+    }
+
+    pub(crate) fn set_per_row(&self, slots: &mut Array, new: Array) {
+        *slots = match &self.slots {
+            Some(chosen) => {
+                let column = (1..new.ndim()).fold(chosen.clone(), |column, _| column.expand_dims(1));
+                slots.put(0, &[&column], &new)
+            }
+            None => new,
+        };
+    }
+
     pub(super) fn table(&self, pool: Pool) -> &Array {
         self.window_page_table.as_ref().filter(|_| pool == Pool::Window).unwrap_or(&self.page_table)
     }
@@ -66,21 +81,6 @@ impl Segment {
     /// `[batch, tokens, heads]`, with zeros for padding.
     pub fn zero_padding(&self, x: &Array) -> Array {
         self.is_real.as_ref().map_or(x.clone(), |is_real| r#where(&is_real.expand_dims(2), x, 0.0))
-    }
-
-    /// The recurrent state of the batch's sequences.
-    pub fn load(&self, slots: &Array) -> Array {
-        self.batch.slots.as_ref().map_or(slots.clone(), |chosen| slots.take(chosen, 0))
-    }
-
-    pub fn store(&self, slots: &mut Array, new: Array) {
-        *slots = match &self.batch.slots {
-            Some(chosen) => {
-                let column = (1..new.ndim()).fold(chosen.clone(), |column, _| column.expand_dims(1));
-                slots.put(0, &[&column], &new)
-            }
-            None => new,
-        };
     }
 
     /// The rows of a ring that come before `x` and then those of `x`, and the ring with the last of them.

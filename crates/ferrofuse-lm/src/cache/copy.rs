@@ -25,10 +25,9 @@ impl Cache {
         Ok(())
     }
 
-    /// Starts to copy a recurrent slot over another, in every layer.
-    pub(crate) fn copy_slot(&mut self, from: usize, to: usize) -> Result<()> {
-        let parts = read(self.slot_arrays(), from)?;
-        write(self.slot_arrays(), to, parts);
+    /// Starts to copy a recurrent slot of another cache over one of this, in every layer.
+    pub(crate) fn copy_slot(&mut self, source: &mut Cache, from: usize, to: usize) -> Result<()> {
+        write(self.slot_arrays(), to, read(source.slot_arrays(), from)?);
         Ok(async_eval(self)?)
     }
 }

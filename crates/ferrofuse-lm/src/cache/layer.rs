@@ -87,8 +87,8 @@ impl<'a> LayerCache<'a> {
             return filter(concatenate(&[&zeros(x, &[x.dim(0), taps - 1, x.dim(2)], x.dtype()), x], 1));
         };
         placement.by_segment([x], |segment, [x]| {
-            let (rows, updated) = segment.through_ring(&segment.load(ring), &x);
-            segment.store(ring, updated);
+            let (rows, updated) = segment.through_ring(&segment.batch.per_row(ring), &x);
+            segment.batch.set_per_row(ring, updated);
             filter(rows)
         })
     }
@@ -101,8 +101,8 @@ impl<'a> LayerCache<'a> {
         };
         placement.by_segment([q, k, v, log_decay, beta], |segment, [q, k, v, log_decay, beta]| {
             let (log_decay, beta) = (segment.zero_padding(&log_decay), segment.zero_padding(&beta));
-            let (out, updated) = fast::gated_delta_rule(&q, &k, &v, &log_decay, &beta, &segment.load(state));
-            segment.store(state, updated);
+            let (out, updated) = fast::gated_delta_rule(&q, &k, &v, &log_decay, &beta, &segment.batch.per_row(state));
+            segment.batch.set_per_row(state, updated);
             out
         })
     }

@@ -15,7 +15,7 @@ use crate::checkpoint::files::Object;
 use crate::checkpoint::{INDEX, NESTED_PREFIX, SINGLE_FILE, shard_name};
 use crate::quantization::Scheme;
 use crate::text::TextFiles;
-use crate::{Decoder, Error, LoadOptions, Model, Result, memory};
+use crate::{Decoder, Error, LoadOptions, Model, Result};
 
 /// A file is closed once it has this many bytes, so no more than that and one tensor is in memory.
 const SHARD_BYTES: usize = 1 << 29;
@@ -113,7 +113,7 @@ fn write_tensors(
             shards.push(Vec::new());
             room = SHARD_BYTES;
         }
-        let bytes = memory::bytes(&arrays(&tensor));
+        let bytes = crate::bytes::total(&arrays(&tensor));
         (room, total) = (room.saturating_sub(bytes as usize), total + bytes);
         let last = shards.len() - 1;
         shards[last].push(tensor);
@@ -124,7 +124,7 @@ fn write_tensors(
         let file = if count == 1 { SINGLE_FILE.to_owned() } else { shard_name(number, count) };
         for tensor in &shard {
             eval(&arrays(tensor))?;
-            done += memory::bytes(&arrays(tensor));
+            done += crate::bytes::total(&arrays(tensor));
             if progress(done, total).is_break() {
                 return Err(Error::Stopped);
             }

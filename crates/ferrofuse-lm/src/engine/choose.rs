@@ -1,91 +1,118 @@
 //! From hidden states to tokens: the head, penalties and biases, the grammars' masks, the draw and log-probabilities.
 //!
-//! This is compiled apart from the layers, so that a request with other settings does not compile those again.
+//! Outside the steady step this is compiled apart from the layers, so that a request with other settings does not
+//! compile those again, and so that the host can work out penalties and masks while they run.
 
 use std::iter::repeat;
 
-use ferrofuse::{Array, CompiledStateful, DType, Tree, async_eval, compile_stateful, eval, s, shape, r#where};
+use ferrofuse::{Array, CompiledStateful, DType, Tree, async_eval, compile_stateful, s, shape, r#where};
 
-use super::Logprobs;
-use super::request::MAX_LOGPROBS;
-use super::runner::NO_LANE;
+use super::packing::NO_LANE;
+use super::request::{Logprobs, MAX_LOGPROBS};
 use super::sequence::{Adjustment, NO_ADJUSTMENT, Sequence};
 use super::work::Row;
-use crate::{Model, Result, Sampler, Sampling};
+use crate::Result;
+use crate::model::Model;
+use crate::sampling::{Sampler, Sampling};
 
-const LEAST_ADJUSTMENTS: usize = 256;
+pub(super) const LEAST_ADJUSTMENTS: usize = 256;
 /// Pads a row's adjusted tokens. It is outside every vocabulary.
 const NO_TOKEN: i32 = i32::MAX;
 
-type Choose = Box<dyn Fn(&mut Array, &Choice) -> Chosen + Send + Sync>;
+type Choose = Box<dyn Fn(&mut Array, &(Choice, Candidates)) -> Chosen + Send + Sync>;
 
-/// A stage that no row uses is absent.
-#[derive(Clone, Tree)]
-struct Choice {
-    hidden: Array,
-    /// `[batch, 2]`: each row's length and lane.
-    places: Array,
+/// How the tokens of a batch are chosen. A stage that no row uses is absent.
+#[derive(Clone, Default, Tree)]
+pub(super) struct Choice {
     /// `[batch, count]`: some tokens, and the factors and shifts of their logits.
-    adjustments: Option<(Array, Array, Array)>,
+    pub adjustments: Option<(Array, Array, Array)>,
     /// `[batch, vocabulary / 32]`: a bit for each token that is allowed.
     masks: Option<Array>,
-    sampler: Sampler,
-    wants_logprob: Option<()>,
-    wants_top: Option<()>,
+    pub sampler: Sampler,
+    report: Report,
 }
 
-/// The next token of each row, on the device.
+/// What is reported besides a token.
+#[derive(Clone, Copy, Default, Tree)]
+pub(super) enum Report {
+    #[default]
+    Nothing,
+    Logprob,
+    Top,
+}
+
+/// The rows to choose for.
+#[derive(Clone, Tree)]
+pub(super) struct Candidates {
+    /// `[batch, width]`.
+    pub hidden: Array,
+    /// `[batch]`, as is the field below.
+    pub lengths: Array,
+    pub lanes: Array,
+}
+
+/// A token for each row, on the device.
 #[derive(Clone, Tree)]
 pub(super) struct Chosen {
-    tokens: Array,
+    /// `[batch, 1]`.
+    pub tokens: Array,
     logprobs: Option<Array>,
     /// `[batch, count]`: the highest log-probabilities, and their tokens.
     top: Option<(Array, Array)>,
 }
 
-pub(super) struct Chooser {
-    /// `[lanes]`: the token that was chosen last in each.
-    latest: Array,
-    choose: CompiledStateful<Choose, Chosen>,
-    vocabulary: usize,
-}
+pub(super) struct Chooser(pub CompiledStateful<Choose, Chosen>);
 
 impl Chooser {
-    pub fn new(model: &Model, lanes: usize) -> Result<Chooser> {
-        let latest = model.device().scope(|| Array::zeros(&[lanes], DType::I32));
-        eval(&latest)?;
-        let (model, vocabulary) = (model.clone(), model.vocabulary());
-        let choose: Choose = Box::new(move |latest, choice| choice.make(&model, latest));
-        Ok(Chooser { latest, choose: compile_stateful(choose), vocabulary })
+    pub fn new(model: &Model) -> Chooser {
+        let model = model.clone();
+        Chooser(compile_stateful(Box::new(move |latest: &mut Array, (choice, rows): &(Choice, Candidates)| {
+            let chosen = choice.make(&model, &rows.hidden, &rows.lengths);
+            *latest = latest.put(0, &[&rows.lanes], &chosen.tokens.squeeze(1));
+            chosen
+        })))
     }
 
-    pub fn latest(&self) -> &Array {
-        &self.latest
-    }
-
-    /// Starts to choose a token for each row of a pass. A row has no sequence if that has ended since.
-    pub fn choose(&mut self, hidden: Array, rows: &[Row], sequences: &[Option<&Sequence>]) -> Result<Chosen> {
-        let batch = hidden.dim(0);
-        // Rows that nobody reads repeat a real one, and so add no stage.
-        let stand_in = sequences.iter().copied().flatten().next();
-        let padded = sequences.iter().copied().chain(repeat(None)).take(batch);
-        let sequences: Vec<&Sequence> = padded.filter_map(|sequence| sequence.or(stand_in)).collect();
-        let places = rows.iter().map(|row| [row.length as i32, row.lane as i32]).chain(repeat([1, NO_LANE]));
-        // The adjustments hold the repetition penalty.
-        let sampling = |sequence: &&Sequence| Sampling { repetition_penalty: 1.0, ..sequence.request.sampling };
-        let logprobs = sequences.iter().filter_map(|sequence| sequence.request.logprobs).max();
-        let choice = Choice {
-            hidden,
-            places: Array::from_slice(&places.take(batch).flatten().collect::<Vec<_>>(), &[batch, 2]),
-            adjustments: adjustments(&sequences),
-            masks: masks(&sequences, self.vocabulary.div_ceil(32)),
-            sampler: Sampler::new(&sequences.iter().map(sampling).collect::<Vec<_>>(), self.vocabulary)?,
-            wants_logprob: logprobs.map(drop),
-            wants_top: logprobs.filter(|&count| count > 0).map(drop),
+    /// Starts to choose a token for each row, and to note it in `latest`. `hidden` may have rows of padding after those.
+    pub fn choose(&self, latest: &mut Array, hidden: Array, rows: &[Row], choice: Choice) -> Result<Chosen> {
+        let column = |padding: i32, value: fn(&Row) -> usize| {
+            let values = rows.iter().map(|row| value(row) as i32).chain(repeat(padding)).take(hidden.dim(0));
+            Array::from_slice(&values.collect::<Vec<_>>(), &[hidden.dim(0)])
         };
-        let chosen = self.choose.call(&mut self.latest, &choice);
+        let (lengths, lanes) = (column(1, |row| row.length), column(NO_LANE, |row| row.lane));
+        let chosen = self.0.call(latest, &(choice, Candidates { hidden, lengths, lanes }));
         async_eval(&chosen)?;
         Ok(chosen)
+    }
+}
+
+impl Choice {
+    /// For a batch of so many rows. Those after the sequences repeat the first, and so add no stage.
+    pub fn new(sequences: &[&Sequence], rows: usize, vocabulary: usize) -> Result<Choice> {
+        let sequences: Vec<&Sequence> = sequences.iter().chain(repeat(&sequences[0])).copied().take(rows).collect();
+        // The adjustments hold the repetition penalty.
+        let sampling = |sequence: &&Sequence| Sampling { repetition_penalty: 1.0, ..sequence.request.sampling };
+        Ok(Choice {
+            adjustments: adjustments(&sequences),
+            masks: masks(&sequences, vocabulary.div_ceil(32)),
+            sampler: Sampler::new(&sequences.iter().map(sampling).collect::<Vec<_>>(), vocabulary)?,
+            report: Report::of(sequences.iter().filter_map(|sequence| sequence.request.logprobs).max()),
+        })
+    }
+
+    /// `hidden` is `[batch, width]`, and `lengths` counts the random draws.
+    pub fn make(&self, model: &Model, hidden: &Array, lengths: &Array) -> Chosen {
+        let own = model.decoder().logits(hidden).astype(DType::F32);
+        let (batch, vocabulary) = (own.dim(0), own.dim(1));
+        let logits = self.adjustments.as_ref().map_or(own.clone(), |(tokens, factors, shifts)| {
+            let before = own.take_along_axis(tokens, 1);
+            own.put(1, &[tokens], &(r#where(&before.less(0.0), &before * factors, &before / factors) + shifts))
+        });
+        let allowed = self.masks.as_ref().map(|masks| {
+            let bits = (masks.expand_dims(2) >> Array::arange(32).astype(DType::U32)) & 1;
+            bits.reshape(shape![batch, -1]).slice(s![.., ..vocabulary]).equal(1)
+        });
+        Chosen::new(self.sampler.sample(&logits, lengths, allowed.as_ref()), &own, self.report)
     }
 }
 
@@ -116,30 +143,28 @@ fn masks(sequences: &[&Sequence], words: usize) -> Option<Array> {
     Some(Array::from_slice(&bits, &[sequences.len(), words]))
 }
 
-impl Choice {
-    fn make(&self, model: &Model, latest: &mut Array) -> Chosen {
-        let own = model.decoder().logits(&self.hidden).astype(DType::F32);
-        let (batch, vocabulary) = (own.dim(0), own.dim(1));
-        let logits = self.adjustments.as_ref().map_or(own.clone(), |(tokens, factors, shifts)| {
-            let before = own.take_along_axis(tokens, 1);
-            own.put(1, &[tokens], &(r#where(&before.less(0.0), &before * factors, &before / factors) + shifts))
-        });
-        let allowed = self.masks.as_ref().map(|masks| {
-            let bits = (masks.expand_dims(2) >> Array::arange(32).astype(DType::U32)) & 1;
-            bits.reshape(shape![batch, -1]).slice(s![.., ..vocabulary]).equal(1)
-        });
-        let tokens = self.sampler.sample(&logits, &self.places.slice(s![.., 0]), allowed.as_ref());
-        *latest = latest.put(0, &[&self.places.slice(s![.., 1])], &tokens.squeeze(1));
-        let logprobs = own.log_softmax(-1);
-        Chosen {
-            logprobs: self.wants_logprob.map(|()| logprobs.take_along_axis(&tokens, 1)),
-            top: self.wants_top.map(|()| logprobs.topk(MAX_LOGPROBS.min(vocabulary), -1)),
-            tokens,
+impl Report {
+    /// For a request that asks for so many of the likeliest tokens.
+    pub fn of(top: Option<usize>) -> Report {
+        match top {
+            None => Report::Nothing,
+            Some(0) => Report::Logprob,
+            Some(_) => Report::Top,
         }
     }
 }
 
 impl Chosen {
+    /// Some tokens, with what is reported of their `logits`, `F32 [batch, vocabulary]`.
+    pub fn new(tokens: Array, logits: &Array, report: Report) -> Chosen {
+        let logprobs = logits.log_softmax(-1);
+        Chosen {
+            logprobs: (!matches!(report, Report::Nothing)).then(|| logprobs.take_along_axis(&tokens, 1)),
+            top: matches!(report, Report::Top).then(|| logprobs.topk(MAX_LOGPROBS.min(logits.dim(1)), -1)),
+            tokens,
+        }
+    }
+
     /// Waits for the tokens.
     pub fn read(&self) -> Result<Vec<(u32, Option<Logprobs>)>> {
         let ids = |tokens: &Array| tokens.to_vec::<i32>().map(|ids| ids.into_iter().map(i32::cast_unsigned));

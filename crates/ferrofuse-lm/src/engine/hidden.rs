@@ -5,8 +5,9 @@
 
 use ferrofuse::{Array, async_eval, eval};
 
-use super::work::Row;
-use crate::{Model, Result};
+use super::packing::Placed;
+use crate::Result;
+use crate::model::Model;
 
 /// `[pages, width]`.
 pub(super) struct HiddenStates(Array);
@@ -22,10 +23,15 @@ impl HiddenStates {
         (model.decoder().width() * model.dtype().size()) as u64
     }
 
-    /// Starts to store the state after a row, `[1, width]`, if that ends its prompt.
-    pub fn keep(&mut self, row: &Row, hidden: &Array) -> Result<()> {
-        let Some(page) = row.prompt_end() else { return Ok(()) };
-        self.0 = self.0.put(0, &[&Array::scalar(page as i32)], hidden);
+    /// Starts to store the states after those rows of a pass that end their prompts. `last` is `[rows, width]`.
+    pub fn keep(&mut self, rows: &[Placed], last: &Array) -> Result<()> {
+        let ends = rows.iter().filter_map(|placed| Some((placed.row.prompt_end()? as i32, placed.last as i32)));
+        let (pages, places): (Vec<i32>, Vec<i32>) = ends.unzip();
+        if pages.is_empty() || self.0.size() == 0 {
+            return Ok(());
+        }
+        let states = last.take(&Array::from_slice(&places, &[places.len()]), 0);
+        self.0 = self.0.put(0, &[&Array::from_slice(&pages, &[pages.len(), 1])], &states);
         Ok(async_eval(&self.0)?)
     }
 

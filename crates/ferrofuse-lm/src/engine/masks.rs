@@ -62,6 +62,14 @@ impl Masks {
         Masks { grammar, pending: None, in_background, overrun: Duration::ZERO, thread, alive: Arc::new(()) }
     }
 
+    pub fn none() -> Masks {
+        Masks::new(None, MaskThread::default(), 1)
+    }
+
+    pub fn has_grammar(&self) -> bool {
+        self.grammar.is_some() || self.is_pending()
+    }
+
     /// A bit for each token that may come next, unless all may.
     pub fn allowed(&self) -> Option<&[u32]> {
         debug_assert!(!self.is_pending(), "no token is chosen before its mask is ready");

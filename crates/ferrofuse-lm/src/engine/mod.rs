@@ -1,67 +1,47 @@
-//! Serves many requests at once: continuous batching over a paged cache of fixed size, with prefixes reused.
+//! The one runner: continuous batching over a paged KV cache, with prefixes reused.
+//!
+//! In each step the scheduler decides what is read, the packer lays that out as passes, the runner queues those on the
+//! device, and the chooser draws the next tokens. The host waits only for the results of the step before.
 
 mod budget;
 mod choose;
+pub(crate) mod footprint;
 mod hidden;
 mod masks;
+mod packing;
 mod pages;
+mod policy;
+mod readout;
 mod request;
 mod runner;
 mod scheduler;
 mod sequence;
+mod session;
 mod snapshots;
+mod stats;
+mod steady;
+mod step;
+mod warm_up;
+mod windows;
 mod work;
 
-use std::time::{Duration, Instant};
-
-use ferrofuse::{Array, Device, async_eval};
-
 use self::budget::Budget;
-use self::choose::{Chooser, Chosen};
+pub use self::budget::EngineOptions;
+use self::choose::Chooser;
 use self::hidden::HiddenStates;
 use self::masks::{MaskThread, Masks};
+use self::policy::Policy;
+use self::readout::Reader;
 pub use self::request::{Logprobs, Output, Request, RequestId};
+pub(crate) use self::request::{Pooling, Reduction};
 use self::runner::Runner;
 use self::scheduler::Scheduler;
 use self::sequence::Sequence;
-use self::work::{Row, Work};
-use crate::cache::Pool;
-use crate::{Model, Result, sampling};
-
-/// How long a step with nothing else to do waits for a mask, before it lets its caller add and cancel requests.
-const MASK_WAIT: Duration = Duration::from_millis(1);
-
-/// How much an [`Engine`] takes on.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct EngineOptions {
-    /// The bytes of the cache; by default a share of the device's free memory.
-    pub cache_bytes: Option<u64>,
-    /// The most sequences that run at once; by default 16 on the CPU and 128 on a GPU.
-    pub max_sequences: Option<usize>,
-}
-
-/// What an [`Engine`] holds now, and what it has done so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct EngineStats {
-    /// The requests that have a place in the cache.
-    pub running: usize,
-    /// The requests that wait for one.
-    pub waiting: usize,
-    /// The pages of the cache.
-    pub pages: usize,
-    /// Those that running requests hold. The others are free, or keep a prefix until they are needed.
-    pub pages_in_use: usize,
-    /// The tokens of all prompts that were started.
-    pub prompt_tokens: u64,
-    /// Those of them that the cache already held.
-    pub cached_tokens: u64,
-    /// The tokens of all replies.
-    pub generated_tokens: u64,
-    /// How often a request had to give up its place, to be recomputed later.
-    pub preemptions: u64,
-}
+pub use self::session::Session;
+pub use self::stats::EngineStats;
+use self::step::Unread;
+use crate::Result;
+use crate::model::Model;
 
 /// Runs requests together, a token at a time. Requests may come and go between any two steps.
 ///
@@ -85,15 +65,17 @@ pub struct EngineStats {
 pub struct Engine {
     model: Model,
     budget: Budget,
+    policy: Policy,
     scheduler: Scheduler,
     runner: Runner,
     hidden_states: HiddenStates,
     chooser: Chooser,
-    /// The tokens that the last step chose. The device may still be computing them.
-    unread: Vec<(Vec<Row>, Chosen)>,
-    /// For its passes that chose none, whether each row is finite. The next step waits for these, so the chunks of a
-    /// long prompt are not all queued on the device before a later request has its turn.
-    unchecked: Vec<(Vec<Row>, Array)>,
+    reader: Reader,
+    /// The results of the last step, in the order in which they are taken. The device may still be computing them.
+    unread: Vec<Unread>,
+    /// Whether a step is queued before the last one is read. On the CPU that would compete with the threads that want
+    /// the tokens, which would only get them later.
+    runs_ahead: bool,
     /// Whether a request was cancelled since the last step.
     has_cancelled: bool,
 }
@@ -102,16 +84,22 @@ impl Engine {
     /// An idle engine. It takes the memory of its cache at once, unless it runs one sequence at a time and has no
     /// `cache_bytes`: then the cache grows as it is used, up to the model's context.
     pub fn new(model: &Model, options: &EngineOptions) -> Result<Engine> {
-        let budget = Budget::new(model, options)?;
+        Engine::with_budget(model, Budget::new(model, options)?)
+    }
+
+    fn with_budget(model: &Model, budget: Budget) -> Result<Engine> {
+        let policy = Policy::of(model.device());
         Ok(Engine {
             model: model.clone(),
             budget,
-            scheduler: Scheduler::new(model, budget),
+            policy,
+            scheduler: Scheduler::new(model, budget, RequestId::default()),
             runner: Runner::new(model, budget)?,
-            hidden_states: HiddenStates::new(model, budget.pages)?,
-            chooser: Chooser::new(model, budget.lanes)?,
+            hidden_states: HiddenStates::new(model, if budget.reuses { budget.pages } else { 0 })?,
+            chooser: Chooser::new(model),
+            reader: Reader::new(model),
             unread: Vec::new(),
-            unchecked: Vec::new(),
+            runs_ahead: policy.is_accelerator,
             has_cancelled: false,
         })
     }
@@ -135,6 +123,9 @@ impl Engine {
     ///
     /// A group takes any places that are free, and gives up those over an equal share when others wait.
     pub fn add_group(&mut self, requests: Vec<Request>) -> Result<Vec<RequestId>> {
+        if requests.iter().any(|request| request.pooling.is_none()) {
+            self.model.check_generates()?;
+        }
         requests.iter().try_for_each(|request| request.check(self.model.vocabulary(), self.context()))?;
         let (thread, size) = (MaskThread::default(), requests.len());
         let sequence = |mut request: Request| {
@@ -159,80 +150,5 @@ impl Engine {
     /// What it holds now, and what it has done so far.
     pub fn stats(&self) -> EngineStats {
         self.scheduler.stats()
-    }
-
-    /// Starts the next passes, and returns the tokens of the ones before: at most one for each request.
-    ///
-    /// An error beside an id ends that request. An error of the step is the device's, and ends the engine's use.
-    pub fn step(&mut self) -> Result<Vec<(RequestId, Result<Output>)>> {
-        self.model.device().clone().scope(|| {
-            let is_busy = !self.unread.is_empty() || !self.unchecked.is_empty();
-            let wait = if is_busy && !self.scheduler.only_awaits_masks() { Duration::ZERO } else { MASK_WAIT };
-            let mut outputs = self.scheduler.collect_masks(Instant::now() + wait);
-            // A group that is alone delays nobody by waiting, and its batches then do not depend on timing.
-            if self.scheduler.only_awaits_masks() {
-                return Ok(outputs);
-            }
-            // What a cancelled request left is checked before a newcomer can get it.
-            let must_check = std::mem::take(&mut self.has_cancelled) && self.stats().waiting > 0;
-            // The passes take their tokens on the device, so a GPU stays busy while the host reads them and makes masks.
-            // On the CPU the two would compete for the cores, and tokens would only come later.
-            if must_check || self.model.device() == &Device::cpu() {
-                outputs.extend(self.read()?);
-            }
-            let (plan, mut passes) = (self.scheduler.plan(), Vec::new());
-            self.runner.reserve(&self.model, self.budget.cache_size(self.scheduler.pages_touched()).pages)?;
-            for work in plan {
-                match work {
-                    Work::CopyPage { from, to } => [Pool::Full, Pool::Window]
-                        .into_iter()
-                        .try_for_each(|pool| self.runner.cache.copy_page(pool, from, to))?,
-                    Work::CopySlot { from, to } => self.runner.cache.copy_slot(from, to)?,
-                    Work::ClearPages(pages) => [Pool::Full, Pool::Window]
-                        .into_iter()
-                        .try_for_each(|pool| self.runner.cache.clear_pages(pool, &pages))?,
-                    Work::Pass(rows) => {
-                        let hidden = self.runner.pass(&rows, self.chooser.latest())?;
-                        self.hidden_states.keep(&rows[0], &hidden)?;
-                        passes.push((hidden, rows));
-                    }
-                    Work::Recall { row, page } => {
-                        let hidden = self.hidden_states.recall(page)?;
-                        self.hidden_states.keep(&row, &hidden)?;
-                        passes.push((hidden, vec![row]));
-                    }
-                }
-            }
-            outputs.extend(self.read()?);
-            for (hidden, rows) in passes {
-                let sequences: Vec<_> = rows.iter().map(|row| self.scheduler.get(row.id)).collect();
-                if rows.iter().all(|row| row.is_last) && sequences.iter().any(Option::is_some) {
-                    let chosen = self.chooser.choose(hidden, &rows, &sequences)?;
-                    self.unread.push((rows, chosen));
-                } else {
-                    let is_finite = hidden.isfinite().all(-1);
-                    async_eval(&is_finite)?;
-                    self.unchecked.push((rows, is_finite));
-                }
-            }
-            Ok(outputs)
-        })
-    }
-
-    fn read(&mut self) -> Result<Vec<(RequestId, Result<Output>)>> {
-        for (rows, is_finite) in std::mem::take(&mut self.unchecked) {
-            let overflowed = rows.iter().zip(is_finite.to_vec::<bool>()?).filter(|&(_, is_finite)| !is_finite);
-            overflowed.for_each(|(row, _)| self.scheduler.mark_overflow(row));
-        }
-        let mut outputs = Vec::new();
-        for (rows, chosen) in std::mem::take(&mut self.unread) {
-            for (row, (token, logprobs)) in rows.iter().zip(chosen.read()?) {
-                if sampling::check_token(token).is_err() {
-                    self.scheduler.mark_overflow(row);
-                }
-                outputs.extend(self.scheduler.accept(row.id, token, logprobs).map(|output| (row.id, output)));
-            }
-        }
-        Ok(outputs)
     }
 }

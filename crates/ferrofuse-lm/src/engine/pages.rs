@@ -7,7 +7,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::session::PAGE_SIZE;
+use super::budget::{Budget, PAGE_SIZE};
+use super::windows::WindowPages;
 
 /// What two sequences must have in common, besides their tokens, to share any of the cache.
 #[derive(Clone, Default, PartialEq)]
@@ -58,6 +59,10 @@ impl Prefix {
         self.length = length;
     }
 
+    pub fn pages(&self) -> &[usize] {
+        &self.pages
+    }
+
     pub fn last_page(&self) -> Option<usize> {
         self.pages.last().copied()
     }
@@ -69,30 +74,34 @@ impl Prefix {
 }
 
 pub(super) struct Pages {
+    count: usize,
+    /// Those that have been handed out so far, which happens in their order.
     pages: Vec<Page>,
     /// The pages that start a sequence.
     roots: Vec<usize>,
-    /// Those that hold nothing. The ones that were never used come last in turn, and in their order.
+    /// Those that hold nothing again.
     free: Vec<usize>,
-    touched: usize,
     idle: BTreeMap<u64, usize>,
     clock: u64,
+    /// If any layer has a window.
+    pub windows: Option<WindowPages>,
 }
 
 impl Pages {
-    pub fn new(count: usize) -> Pages {
-        let (pages, free) = (vec![Page::default(); count], (0..count).rev().collect());
-        Pages { pages, roots: Vec::new(), free, touched: 0, idle: BTreeMap::new(), clock: 0 }
+    pub fn new(budget: Budget) -> Pages {
+        let windows = budget.window.map(|window| WindowPages::new(window, budget.window_pages));
+        let (pages, roots, free, idle) = Default::default();
+        Pages { count: budget.pages, pages, roots, free, idle, clock: 0, windows }
     }
 
     /// How many pages no sequence uses.
     pub fn available(&self) -> usize {
-        self.free.len() + self.idle.len()
+        self.count - self.pages.len() + self.free.len() + self.idle.len()
     }
 
     /// No page from this one on has been handed out.
     pub fn touched(&self) -> usize {
-        self.touched
+        self.pages.len()
     }
 
     /// The longest start of `tokens` that may be reused.
@@ -170,8 +179,9 @@ impl Pages {
     /// Adds pages to a sequence until they hold `tokens`, and says whether there were enough.
     pub fn extend(&mut self, owned: &mut Vec<usize>, tokens: usize, sharing: &Sharing) -> bool {
         while owned.len() * PAGE_SIZE < tokens {
-            let Some(page) = self.free.pop().or_else(|| self.evict()) else { return false };
-            self.touched = self.touched.max(page + 1);
+            let Some(page) = self.free.pop().or_else(|| self.untouched()).or_else(|| self.evict()) else {
+                return false;
+            };
             let parent = owned.last().copied();
             self.pages[page] = Page { sharing: sharing.clone(), parent, users: 1, ..Page::default() };
             self.children(parent).push(page);
@@ -249,6 +259,13 @@ impl Pages {
         }
     }
 
+    fn untouched(&mut self) -> Option<usize> {
+        (self.pages.len() < self.count).then(|| {
+            self.pages.push(Page::default());
+            self.pages.len() - 1
+        })
+    }
+
     fn evict(&mut self) -> Option<usize> {
         let (_, page) = self.idle.pop_first()?;
         self.unlink(page);
@@ -258,6 +275,7 @@ impl Pages {
     fn unlink(&mut self, page: usize) {
         debug_assert!(self.pages[page].children.is_empty(), "only a leaf leaves the tree");
         self.children(self.pages[page].parent).retain(|&sibling| sibling != page);
+        self.windows.iter_mut().for_each(|windows| windows.detach(page));
     }
 
     fn children(&mut self, parent: Option<usize>) -> &mut Vec<usize> {

@@ -1,14 +1,16 @@
 //! What goes into the engine, and what comes out.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
-use crate::{Error, FinishReason, Grammar, Result, Sampling};
+use crate::sampling::Sampling;
+use crate::{Error, FinishReason, Grammar, Result};
 
 /// The most alternatives that come with a token.
 pub(super) const MAX_LOGPROBS: usize = 20;
 
 /// Names a request of one engine. A later request has a greater id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub(super) u64);
 
 /// A prompt, and how to continue it.
@@ -19,8 +21,10 @@ pub struct Request {
     pub prompt: Vec<u32>,
     /// How each token is chosen.
     pub sampling: Sampling,
-    /// The most tokens of the reply; by default as many as the context holds.
+    /// The most tokens of the reply; by default as many as the context holds. With 0 only the prompt is read.
     pub max_tokens: Option<usize>,
+    /// No end token is chosen until the reply has so many tokens, unless a grammar allows nothing else.
+    pub min_tokens: usize,
     /// The reply ends with any of these tokens.
     pub end_tokens: Vec<u32>,
     /// Taken off a token's logit for each time that the reply holds it.
@@ -31,6 +35,8 @@ pub struct Request {
     pub logit_bias: BTreeMap<u32, f32>,
     /// Asks for each token's log-probability, and for those of so many of the likeliest, at most 20.
     pub logprobs: Option<usize>,
+    /// The same for the tokens of the prompt. Then all of it is computed, whatever the cache holds.
+    pub prompt_logprobs: Option<usize>,
     /// What the reply must match.
     pub grammar: Option<Grammar>,
     /// The lengths at which later prompts are expected to part from this one, such as the end of a chat's messages.
@@ -40,6 +46,8 @@ pub struct Request {
     pub branches: Vec<usize>,
     /// Requests share nothing in the cache unless this is the same.
     pub cache_salt: String,
+    /// Asks for an embedding in place of a reply.
+    pub(crate) pooling: Option<Pooling>,
 }
 
 impl Request {
@@ -48,23 +56,32 @@ impl Request {
         Request { prompt, ..Request::default() }
     }
 
+    /// A request for the embedding of some tokens.
+    pub(crate) fn pooled(tokens: Vec<u32>, pooling: Pooling) -> Request {
+        Request { max_tokens: Some(0), pooling: Some(pooling), ..Request::new(tokens) }
+    }
+
+    /// The same, for the mean of all hidden states.
+    pub(super) fn mean_of(tokens: Vec<u32>) -> Request {
+        let (positions, reduction) = (0..tokens.len(), Reduction::Mean);
+        Request::pooled(tokens, Pooling { positions, reduction, dimensions: usize::MAX, normalises: false })
+    }
+
     /// Says why an engine with this vocabulary and context would refuse the request.
     pub fn check(&self, vocabulary: usize, context: usize) -> Result<()> {
         let invalid = |message: &str| Err(Error::Invalid(message.to_owned()));
         self.sampling.check()?;
-        if self.prompt.is_empty() {
-            return invalid("the prompt is empty");
+        let tokens = self.prompt.len() + usize::from(self.max_tokens != Some(0));
+        if tokens > context {
+            return Err(Error::ContextFull { tokens, context });
         }
-        if self.prompt.len() >= context {
-            return Err(Error::ContextFull { tokens: self.prompt.len() + 1, context });
+        check_tokens(&self.prompt, vocabulary)?;
+        self.logit_bias.keys().try_for_each(|&token| check_in_vocabulary(token, vocabulary))?;
+        let fits = |pooling: &Pooling| self.max_tokens == Some(0) && pooling.positions.end <= self.prompt.len();
+        if !self.pooling.iter().all(fits) {
+            return invalid("a request for an embedding must keep its prompt and its `max_tokens` of 0");
         }
-        if let Some(token) = self.prompt.iter().chain(self.logit_bias.keys()).find(|&&id| id as usize >= vocabulary) {
-            return invalid(&format!("the token {token} is outside the vocabulary of {vocabulary}"));
-        }
-        if self.max_tokens == Some(0) {
-            return invalid("a reply must be allowed at least one token");
-        }
-        if self.logprobs > Some(MAX_LOGPROBS) {
+        if self.logprobs.max(self.prompt_logprobs) > Some(MAX_LOGPROBS) {
             return invalid(&format!("at most {MAX_LOGPROBS} log-probabilities come with a token"));
         }
         if !self.logit_bias.values().chain([&self.frequency_penalty, &self.presence_penalty]).all(|x| x.is_finite()) {
@@ -74,11 +91,59 @@ impl Request {
     }
 }
 
-/// The next token of a reply.
+/// Fails unless there are tokens, all within the vocabulary.
+pub(super) fn check_tokens(tokens: &[u32], vocabulary: usize) -> Result<()> {
+    if tokens.is_empty() {
+        return Err(Error::Invalid("the prompt is empty".to_owned()));
+    }
+    tokens.iter().try_for_each(|&token| check_in_vocabulary(token, vocabulary))
+}
+
+fn check_in_vocabulary(token: u32, vocabulary: usize) -> Result<()> {
+    if token as usize >= vocabulary {
+        return Err(Error::Invalid(format!("the token {token} is outside the vocabulary of {vocabulary}")));
+    }
+    Ok(())
+}
+
+/// How the hidden states of a text become one vector.
+#[derive(Clone)]
+pub(crate) struct Pooling {
+    /// The tokens that count; at least one.
+    pub positions: Range<usize>,
+    pub reduction: Reduction,
+    /// The vector is cut to so many values, and after that scaled to length 1 if it `normalises`.
+    pub dimensions: usize,
+    pub normalises: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Reduction {
+    Mean,
+    /// The sum over the square root of the count.
+    ScaledSum,
+    Max,
+}
+
+impl Pooling {
+    /// From the sum or the maximum of the hidden states.
+    pub(super) fn finish(&self, mut vector: Vec<f32>) -> Vec<f32> {
+        vector.truncate(self.dimensions);
+        let divisor = match self.reduction {
+            _ if self.normalises => vector.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt().max(1e-12),
+            Reduction::Mean => self.positions.len() as f64,
+            Reduction::ScaledSum => (self.positions.len() as f64).sqrt(),
+            Reduction::Max => 1.0,
+        };
+        vector.into_iter().map(|x| (f64::from(x) / divisor) as f32).collect()
+    }
+}
+
+/// The next token of a reply, or the one result of a request that allows none.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Output {
-    /// The token.
+    /// The token, or [`Output::NO_TOKEN`].
     pub token: u32,
     /// If the request asked for them.
     pub logprobs: Option<Logprobs>,
@@ -86,6 +151,15 @@ pub struct Output {
     pub finish_reason: Option<FinishReason>,
     /// How many of the prompt's tokens the cache already held.
     pub cached_tokens: usize,
+    /// In a request's first output, if it asked for them: those of each token of the prompt but the first.
+    pub prompt_logprobs: Vec<Logprobs>,
+    /// Empty unless the request came from an [`Embedder`](crate::Embedder).
+    pub embedding: Vec<f32>,
+}
+
+impl Output {
+    /// Stands for the token of a request whose `max_tokens` is 0. It is outside every vocabulary.
+    pub const NO_TOKEN: u32 = u32::MAX;
 }
 
 /// The model's own log-probabilities, before any penalty, bias, grammar or temperature.
@@ -96,4 +170,12 @@ pub struct Logprobs {
     pub chosen: f32,
     /// The likeliest tokens with theirs, in order.
     pub top: Vec<(u32, f32)>,
+}
+
+impl Logprobs {
+    pub(super) fn keeping(mut self, top: usize) -> Logprobs {
+        self.top.truncate(top);
+        self.top.shrink_to_fit();
+        self
+    }
 }

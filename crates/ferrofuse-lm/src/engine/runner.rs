@@ -1,133 +1,173 @@
-//! Runs passes through the model's layers, as compiled functions of a few rounded sizes.
+//! Runs passes through the model's layers as compiled functions, and owns the memory that they update.
 
-use std::iter::{repeat, repeat_n};
+use ferrofuse::{
+    Array, Arrays, CompiledStateful, DType, Tree, async_eval, compile_stateful, concatenate, eval, s, shape,
+};
 
-use ferrofuse::{Array, Arrays, CompiledStateful, Device, Tree, async_eval, compile_stateful, eval, s, r#where};
-
-use super::budget::Budget;
+use super::budget::{Budget, PAGE_SIZE};
+use super::choose::{Choice, Chosen};
+use super::packing::{Packer, PassInput, Placed};
+use super::policy::power_of_four;
+use super::steady::{Resident, Steady};
 use super::work::Row;
-use crate::session::{Layout, PAGE_SIZE};
-use crate::{Batch, Cache, Model, Result};
+use crate::Result;
+use crate::cache::{Cache, CacheSize, Pass, Pool};
+use crate::model::Model;
 
-/// The lane of a row that only pads a batch. Whatever is written there is dropped.
-pub(super) const NO_LANE: i32 = i32::MAX;
-/// Stands for the token that the device chose last in the row's lane.
-const LATEST: i32 = -1;
 const LEAST_TABLE_WIDTH: usize = 16;
 
-type Forward = CompiledStateful<Box<dyn Fn(&mut Cache, &Pass) -> Array + Send + Sync>, Array>;
+type Forward = CompiledStateful<Box<dyn Fn(&mut Memory, &PassInput) -> Hidden + Send + Sync>, Hidden>;
 
+/// What every pass may update.
 #[derive(Clone, Tree)]
-struct Pass {
-    /// `[batch, size]`, with each row's padding first.
-    tokens: Array,
-    /// `[batch, 3 + pages]`: each row's length, its count of real tokens, its lane and its page table.
-    places: Array,
-    /// `[batch]`, if the rotation depends on them.
-    prompt_lengths: Option<Array>,
-    /// `[lanes]`.
-    latest: Array,
-    /// Present if a pass of this shape may hold padding.
-    padded: Option<()>,
+pub(super) struct Memory {
+    pub cache: Cache,
+    /// `[lanes]`: the token that was chosen last in each, so that the next pass need not wait for the host.
+    pub latest: Array,
+}
+
+/// The result of a pass.
+#[derive(Clone, Tree)]
+pub(super) struct Hidden {
+    /// `[rows, width]`: after the last token of each row.
+    pub last: Array,
+    /// `[tokens, width]`: after each token of the prompts, if that was asked for.
+    pub all: Option<Array>,
 }
 
 pub(super) struct Runner {
-    pub cache: Cache,
-    /// Apart, so that prompts of many lengths do not push out the plans that every step needs.
-    prefill: Forward,
-    decode: Forward,
-    layout: Layout,
-    is_cpu: bool,
-    rotates_by_length: bool,
-    widest_table: usize,
+    model: Model,
+    budget: Budget,
+    packer: Packer,
+    /// One tree, as the steady step updates both.
+    state: (Memory, Option<Resident>),
+    /// A cache of recurrent slots alone.
+    snapshots: Cache,
+    passes: Passes,
+}
+
+/// Each kind is compiled apart, so that prompts of many lengths do not push out the plans that every step needs.
+struct Passes {
+    replies: Forward,
+    prompts: Forward,
+    both: Forward,
+    steady: Steady,
+}
+
+impl Memory {
+    /// It takes memory when it is first evaluated or used.
+    pub fn new(model: &Model, size: CacheSize) -> Memory {
+        let latest = model.device().scope(|| Array::zeros(&[size.slots], DType::I32));
+        Memory { cache: Cache::new(model, size), latest }
+    }
 }
 
 impl Runner {
     pub fn new(model: &Model, budget: Budget) -> Result<Runner> {
-        let cache = Cache::new(model, budget.cache_size(0));
-        cache.arrays().into_iter().try_for_each(eval)?;
-        Ok(Runner {
-            cache,
-            prefill: compiled(model),
-            decode: compiled(model),
-            layout: Layout::new(model, 1),
-            is_cpu: model.device() == &Device::cpu(),
-            rotates_by_length: model.rotates_by_length(),
-            widest_table: budget.context.div_ceil(PAGE_SIZE),
-        })
+        let memory = Memory::new(model, budget.cache_size(0));
+        let snapshots = Cache::new(model, CacheSize::new(0, PAGE_SIZE, budget.snapshots));
+        (&memory, &snapshots).arrays().into_iter().try_for_each(eval)?;
+        let (packer, passes) = (Packer::new(model, budget), Passes::new(model));
+        Ok(Runner { model: model.clone(), budget, packer, state: (memory, None), snapshots, passes })
     }
 
-    /// Makes sure that the cache has so many pages.
-    pub fn reserve(&mut self, model: &Model, pages: usize) -> Result<()> {
-        if pages > self.cache.size().pages {
-            // The passes that were compiled for the smaller cache will not run again.
-            (self.prefill, self.decode) = (compiled(model), compiled(model));
-        }
-        self.cache.grow(pages)
+    pub fn memory(&mut self) -> &mut Memory {
+        &mut self.state.0
     }
 
-    /// Starts a pass, and returns the hidden state of each row's last token. Rows of padding may follow those.
-    pub fn pass(&mut self, rows: &[Row], latest: &Array) -> Result<Array> {
-        let (batch, size) = (self.batch_size(rows.len()), self.layout.rounded(rows[0].tokens.len().max(1)));
-        let width = self.table_width(rows.iter().map(|row| row.pages.len()).max().unwrap_or(0));
-        let (mut tokens, mut places) = (Vec::new(), Vec::new());
-        for row in rows {
-            let count = row.tokens.len().max(1);
-            let real = row.tokens.iter().map(|&token| token as i32).chain([LATEST]);
-            tokens.extend(repeat_n(0, size - count).chain(real).take(size));
-            let table = row.pages.iter().copied().chain(repeat(0)).take(width);
-            places.extend([row.length, count, row.lane].into_iter().chain(table).map(|value| value as i32));
+    /// Makes sure that the cache has the pages below `end`.
+    pub fn reserve(&mut self, end: usize) -> Result<()> {
+        let (cache, size) = (&mut self.state.0.cache, self.budget.cache_size(end));
+        if size.pages <= cache.size().pages {
+            return Ok(());
         }
-        tokens.resize(batch * size, 0);
-        for _ in rows.len()..batch {
-            places.extend([1, 0, NO_LANE].into_iter().chain(repeat_n(0, width)));
-        }
-        let prompt_lengths = || {
-            let lengths = rows.iter().map(|row| row.prompt_length as i32).chain(repeat(1));
-            Array::from_slice(&lengths.take(batch).collect::<Vec<_>>(), &[batch])
+        // The passes that were compiled for the smaller cache will not run again.
+        self.passes = Passes::new(&self.model);
+        cache.grow_pool(Pool::Window, size.window_pages)?;
+        cache.grow_pool(Pool::Full, size.pages)
+    }
+
+    /// Starts to give a lane the recurrent state of a snapshot, or an empty one.
+    pub fn resume(&mut self, lane: usize, snapshot: Option<usize>) -> Result<()> {
+        let cache = &mut self.state.0.cache;
+        let Some(snapshot) = snapshot else {
+            cache.clear_slots(lane..lane + 1);
+            return Ok(async_eval(cache)?);
         };
-        let pass = Pass {
-            tokens: Array::from_slice(&tokens, &[batch, size]),
-            places: Array::from_slice(&places, &[batch, 3 + width]),
-            prompt_lengths: self.rotates_by_length.then(prompt_lengths),
-            latest: latest.clone(),
-            padded: (size > 1 || self.batch_size(batch - 1) == batch).then_some(()),
-        };
-        let hidden = if size > 1 { &self.prefill } else { &self.decode }.call(&mut self.cache, &pass);
-        async_eval(&hidden)?;
-        Ok(hidden)
+        cache.copy_slot(&mut self.snapshots, snapshot, lane)
     }
 
-    /// A row of padding costs the CPU its full price, and a GPU next to nothing.
-    fn batch_size(&self, rows: usize) -> usize {
-        match (self.is_cpu, rows) {
-            (true, ..=8) | (false, ..=2) => rows,
-            (true, _) => rows.next_multiple_of(rows.next_power_of_two() / 4),
-            (false, ..=64) => rows.next_power_of_two(),
-            (false, _) => rows.next_multiple_of(rows.next_power_of_two() / 4),
+    pub fn snapshot(&mut self, lane: usize, snapshot: usize) -> Result<()> {
+        self.snapshots.copy_slot(&mut self.state.0.cache, lane, snapshot)
+    }
+
+    /// Makes the next steady step upload its inputs, since a lane may have changed hands.
+    pub fn interrupt(&mut self) {
+        self.passes.steady.interrupt();
+    }
+
+    /// Starts the passes that read some rows.
+    pub fn read(&mut self, replies: Vec<Row>, prompts: Vec<Row>) -> Result<Vec<(Hidden, Vec<Placed>)>> {
+        self.interrupt();
+        let width = self.table_width(replies.iter().chain(&prompts));
+        let run = |(input, rows): (PassInput, Vec<Placed>)| {
+            let forward = match (&input.replies, &input.prompts) {
+                (Some(_), None) => &self.passes.replies,
+                (None, _) => &self.passes.prompts,
+                (Some(_), Some(_)) => &self.passes.both,
+            };
+            let hidden = forward.call(&mut self.state.0, &input);
+            async_eval(&hidden)?;
+            Ok((hidden, rows))
+        };
+        self.packer.pack(replies, prompts, width).into_iter().map(run).collect()
+    }
+
+    /// Starts a steady step, which reads the replies and chooses their next tokens.
+    pub fn read_and_choose(&mut self, replies: &[Row], choice: impl FnOnce() -> Result<Choice>) -> Result<Chosen> {
+        if !self.passes.steady.continues(replies) {
+            let segment = self.packer.replies_alone(replies, self.table_width(replies.iter()));
+            Resident::upload(&mut self.state, segment, choice()?)?;
         }
+        self.passes.steady.step(&mut self.state, replies)
     }
 
     /// Attention is laid out for the table's width, so that follows the longest row, in few steps.
-    fn table_width(&self, pages: usize) -> usize {
-        let mut width = LEAST_TABLE_WIDTH;
-        while width < pages {
-            width *= 4;
-        }
-        width.min(self.widest_table)
+    fn table_width<'a>(&self, rows: impl Iterator<Item = &'a Row>) -> usize {
+        let pages = rows.map(|row| row.pages.len()).max().unwrap_or(0);
+        let width = match self.budget.grows {
+            // Growing compiles the passes again in any case.
+            true => (self.state.0.cache.size().pages / self.budget.lanes).max(pages.next_power_of_two()),
+            false => power_of_four(pages.max(LEAST_TABLE_WIDTH)),
+        };
+        width.min(self.budget.context.div_ceil(PAGE_SIZE))
     }
 }
 
-fn compiled(model: &Model) -> Forward {
-    let model = model.clone();
-    compile_stateful(Box::new(move |cache: &mut Cache, pass: &Pass| forward(&model, cache, pass)))
+impl Passes {
+    fn new(model: &Model) -> Passes {
+        Passes { replies: compiled(model), prompts: compiled(model), both: compiled(model), steady: Steady::new(model) }
+    }
 }
 
-fn forward(model: &Model, cache: &mut Cache, pass: &Pass) -> Array {
-    let [lengths, counts, lanes] = [0, 1, 2].map(|column| pass.places.slice(s![.., column]));
-    let tokens = r#where(&pass.tokens.equal(LATEST), pass.latest.take(&lanes, 0).expand_dims(1), &pass.tokens);
-    let page_table = pass.places.slice(s![.., 3..]);
-    let (counts, prompt_lengths) = (pass.padded.map(|()| counts), pass.prompt_lengths.clone());
-    let batch = Batch { lengths, page_table, window_page_table: None, counts, slots: Some(lanes), prompt_lengths };
-    model.decoder().forward_cached(&tokens, &batch, cache).slice(s![.., -1])
+pub(super) fn compiled(model: &Model) -> Forward {
+    let model = model.clone();
+    compile_stateful(Box::new(move |memory: &mut Memory, input: &PassInput| forward(&model, memory, input)))
+}
+
+fn forward(model: &Model, memory: &mut Memory, PassInput { replies, prompts, keeps_all }: &PassInput) -> Hidden {
+    let reply_tokens = replies.as_ref().map(|replies| replies.tokens_with(&memory.latest));
+    let replies = reply_tokens.iter().zip(replies).map(|(tokens, replies)| (tokens, &replies.batch));
+    let batches: Vec<_> = replies.chain(prompts.iter().map(|prompts| (&prompts.tokens, &prompts.batch))).collect();
+    let mut pass = match batches[..] {
+        [(tokens, batch)] if model.is_encoder() => Pass::padded(tokens, &batch.lengths),
+        _ => Pass::cached(&batches, &mut memory.cache),
+    };
+    let flat = model.decoder().run(&pass.tokens(), &mut pass).flatten_axes(0, 1);
+
+    let first_prompt = reply_tokens.as_ref().map_or(0, Array::size);
+    let (of_replies, of_prompts) = (flat.slice(s![..first_prompt]), flat.slice(s![first_prompt..]));
+    let Some(prompts) = prompts else { return Hidden { last: of_replies, all: None } };
+    let ends = of_prompts.reshape(shape![prompts.tokens.dim(0), prompts.tokens.dim(1), -1]).slice(s![.., -1]);
+    Hidden { last: concatenate(&[of_replies, ends], 0), all: keeps_all.then_some(of_prompts) }
 }

@@ -2,27 +2,36 @@
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 
+use super::budget::PAGE_SIZE;
 use super::masks::Masks;
 use super::pages::{Scope, Sharing};
-use super::{Logprobs, Output, Request};
-use crate::session::PAGE_SIZE;
-use crate::{FinishReason, Model, Result, sampling};
+use super::readout::Readout;
+use super::request::{Logprobs, Output, Request};
+use super::work::Then;
+use crate::model::Model;
+use crate::{Error, FinishReason, Result, sampling};
+
+/// Added to the logit of an end token that comes too early. It is finite, in case a grammar allows nothing else.
+const TOO_EARLY: f32 = -1e30;
 
 /// Where a running sequence lies.
 pub(super) struct Place {
     pub lane: usize,
     pub pages: Vec<usize>,
+    /// Which of those have a page beside them that it holds in the layers with a window.
+    pub window: Range<usize>,
     /// The tokens that have gone into a pass.
     pub length: usize,
-    /// The lengths at which its recurrent state is to be kept.
+    /// The lengths at which later prompts may resume, for which its recurrent state and its window are kept.
     pub branches: Vec<usize>,
     /// Whether one of its passes gave a result that is not finite.
     pub has_overflowed: bool,
 }
 
 /// A change to one logit: the repetition penalty's factor, and then a sum.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Adjustment {
     pub factor: f32,
     pub shift: f32,
@@ -47,6 +56,11 @@ pub(super) struct Sequence {
     pub place: Option<Place>,
     /// Known once it has first been given a place.
     pub cached_tokens: Option<usize>,
+    pub readout: Readout,
+    /// The positions whose hidden states the readout still needs.
+    pub unreported: Range<usize>,
+    /// Whether it keeps its place when its reply ends or overflows, as in a session.
+    pub stays: bool,
     pub adjustments: BTreeMap<u32, Adjustment>,
     /// How often the reply holds each token, if that is penalised.
     counts: BTreeMap<u32, usize>,
@@ -56,19 +70,20 @@ pub(super) struct Sequence {
 
 impl Sequence {
     pub fn new(mut request: Request, masks: Masks, model: &Model, context: usize) -> Sequence {
+        let (readout, unreported) = Readout::of(&request);
         let tokens = std::mem::take(&mut request.prompt);
         let length_class = model.decoder().length_class(tokens.len());
         let scope = Scope { salt: request.cache_salt.as_str().into(), length_class };
         let partial_from = request.branches.iter().max().map_or(tokens.len(), |&last| last.min(tokens.len()));
         // A draw depends on the seed and the length alone, so recomputing a sequence does not change its reply.
         request.sampling.seed.get_or_insert_with(|| RandomState::new().hash_one(0));
-        let biases = request.logit_bias.iter().map(|(&token, &shift)| (token, Adjustment { shift, ..NO_ADJUSTMENT }));
-        let mut adjustments: BTreeMap<_, _> = biases.collect();
+        let mut adjustments = BTreeMap::new();
         let factor = request.sampling.repetition_penalty;
         if factor != 1.0 {
-            tokens.iter().for_each(|&token| adjustments.entry(token).or_insert(NO_ADJUSTMENT).factor = factor);
+            adjustments.extend(tokens.iter().map(|&token| (token, Adjustment { factor, ..NO_ADJUSTMENT })));
         }
-        Sequence {
+        let shifted: Vec<u32> = request.logit_bias.keys().chain(&request.end_tokens).copied().collect();
+        let mut sequence = Sequence {
             limit: tokens.len().saturating_add(request.max_tokens.unwrap_or(context)).min(context),
             request,
             masks,
@@ -80,9 +95,14 @@ impl Sequence {
             unread: 0,
             place: None,
             cached_tokens: None,
+            readout,
+            unreported,
+            stays: false,
             adjustments,
             counts: BTreeMap::new(),
-        }
+        };
+        shifted.into_iter().for_each(|token| sequence.adjust(token));
+        sequence
     }
 
     /// Its length with the unread tokens.
@@ -90,10 +110,39 @@ impl Sequence {
         self.tokens.len() + self.unread
     }
 
-    /// How many tokens must go into passes before the next can be chosen: none if it waits or has all of its own.
+    /// The tokens that have gone into a pass since it got its place.
+    pub fn cached_length(&self) -> usize {
+        self.place.as_ref().map_or(0, |place| place.length)
+    }
+
+    /// How many tokens must go into passes before its next output: none if it waits or has all of its own.
     pub fn backlog(&self) -> usize {
-        let goes_on = self.length() < self.limit && !self.masks.would_be_late(self.unread);
+        let is_due = self.length() < self.limit || self.length() == self.prompt_length;
+        let goes_on = is_due && !self.masks.would_be_late(self.unread);
         self.place.as_ref().filter(|_| goes_on).map_or(0, |place| self.length() - place.length)
+    }
+
+    /// What follows when so many more tokens have been read.
+    pub fn after(&self, count: usize) -> Then {
+        match count == self.backlog() {
+            true if self.length() < self.limit => Then::Choose,
+            true if !self.stays => Then::Finish,
+            _ => Then::Read,
+        }
+    }
+
+    /// Whether its tokens can be chosen with no word from the host between them.
+    pub fn is_self_contained(&self) -> bool {
+        self.adjustments.is_empty() && !self.has_penalties() && !self.masks.has_grammar()
+    }
+
+    /// Makes it a prompt of what the cache holds and some more tokens, and asks for their logits.
+    pub fn append(&mut self, tokens: &[u32]) {
+        self.tokens.truncate(self.cached_length());
+        self.unreported = self.tokens.len()..self.tokens.len() + tokens.len();
+        self.tokens.extend(tokens);
+        (self.prompt_length, self.limit) = (self.tokens.len(), self.tokens.len());
+        self.readout = Readout::Logits(Vec::new());
     }
 
     /// Whether it is past its prompt, and one more token in a pass gives it the next.
@@ -124,21 +173,59 @@ impl Sequence {
         if finish_reason.is_none() {
             self.masks.advance(token)?;
         }
-        let logprobs = logprobs.zip(self.request.logprobs).map(|(mut logprobs, count)| {
-            logprobs.top.truncate(count);
-            logprobs
-        });
-        Ok(Output { token, logprobs, finish_reason, cached_tokens: self.cached_tokens.unwrap_or(0) })
+        self.output(token, logprobs.zip(self.request.logprobs).map(|(all, top)| all.keeping(top)), finish_reason)
+    }
+
+    /// The output of a request that allows no token, once its prompt has been read.
+    pub fn finish(&mut self) -> Result<Output> {
+        if self.place.as_ref().is_some_and(|place| place.has_overflowed) {
+            return Err(Error::NotFinite);
+        }
+        self.output(Output::NO_TOKEN, None, Some(FinishReason::Length))
+    }
+
+    fn output(
+        &mut self,
+        token: u32,
+        logprobs: Option<Logprobs>,
+        finish_reason: Option<FinishReason>,
+    ) -> Result<Output> {
+        let (cached_tokens, prompt_logprobs, embedding) = (self.cached_tokens.unwrap_or(0), Vec::new(), Vec::new());
+        let mut output = Output { token, logprobs, finish_reason, cached_tokens, prompt_logprobs, embedding };
+        std::mem::take(&mut self.readout).finish(&mut output)?;
+        Ok(output)
+    }
+
+    fn has_penalties(&self) -> bool {
+        let Request { sampling, frequency_penalty, presence_penalty, .. } = &self.request;
+        sampling.repetition_penalty != 1.0 || *frequency_penalty != 0.0 || *presence_penalty != 0.0
     }
 
     fn penalise(&mut self, token: u32) {
-        let Request { sampling, frequency_penalty, presence_penalty, logit_bias, .. } = &self.request;
-        if sampling.repetition_penalty == 1.0 && *frequency_penalty == 0.0 && *presence_penalty == 0.0 {
-            return;
+        if self.has_penalties() {
+            *self.counts.entry(token).or_insert(0) += 1;
+            self.adjust(token);
         }
-        let count = self.counts.entry(token).or_insert(0);
-        *count += 1;
-        let shift = logit_bias.get(&token).unwrap_or(&0.0) - presence_penalty - frequency_penalty * *count as f32;
-        self.adjustments.insert(token, Adjustment { factor: sampling.repetition_penalty, shift });
+        if self.tokens.len() - self.prompt_length == self.request.min_tokens {
+            self.request.end_tokens.clone().into_iter().for_each(|token| self.adjust(token));
+        }
+    }
+
+    /// Brings a token's adjustment up to date with the reply.
+    fn adjust(&mut self, token: u32) {
+        let Request { sampling, frequency_penalty, presence_penalty, logit_bias, min_tokens, end_tokens, .. } =
+            &self.request;
+        let mut adjustment = self.adjustments.remove(&token).unwrap_or(NO_ADJUSTMENT);
+        adjustment.shift = logit_bias.get(&token).copied().unwrap_or(0.0);
+        if let Some(&count) = self.counts.get(&token) {
+            adjustment.factor = sampling.repetition_penalty;
+            adjustment.shift = adjustment.shift - presence_penalty - frequency_penalty * count as f32;
+        }
+        if self.tokens.len() - self.prompt_length < *min_tokens && end_tokens.contains(&token) {
+            adjustment.shift = TOO_EARLY;
+        }
+        if adjustment != NO_ADJUSTMENT {
+            self.adjustments.insert(token, adjustment);
+        }
     }
 }

@@ -1,7 +1,5 @@
 //! Remembers which recurrent slots hold the state after which tokens. A hybrid model can resume only from those.
 
-use std::ops::Range;
-
 use super::pages::Scope;
 
 struct Snapshot {
@@ -21,8 +19,8 @@ impl Snapshot {
 pub(super) struct Snapshots(Vec<Snapshot>);
 
 impl Snapshots {
-    pub fn new(slots: Range<usize>) -> Snapshots {
-        Snapshots(slots.map(|slot| Snapshot { slot, scope: Scope::default(), tokens: Vec::new() }).collect())
+    pub fn new(count: usize) -> Snapshots {
+        Snapshots((0..count).map(|slot| Snapshot { slot, scope: Scope::default(), tokens: Vec::new() }).collect())
     }
 
     /// The length of the longest start of `tokens` that has a snapshot.

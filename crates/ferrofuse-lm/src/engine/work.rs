@@ -1,19 +1,31 @@
 //! What the scheduler asks of the device.
 
-use super::RequestId;
+use std::ops::Range;
+
+use super::request::RequestId;
+use crate::cache::Pool;
 
 pub(super) enum Work {
     CopyPage {
+        pool: Pool,
         from: usize,
         to: usize,
     },
-    CopySlot {
-        from: usize,
-        to: usize,
+    ClearPages(Pool, Vec<usize>),
+    /// Gives a lane the recurrent state of a snapshot, or an empty one.
+    Resume {
+        lane: usize,
+        snapshot: Option<usize>,
     },
-    ClearPages(Vec<usize>),
-    /// One token for each of several sequences, or several tokens for one.
-    Pass(Vec<Row>),
+    Snapshot {
+        lane: usize,
+        snapshot: usize,
+    },
+    /// One token for each of the `replies`, and any number for each of the `prompts`. No sequence is in it twice.
+    Read {
+        replies: Vec<Row>,
+        prompts: Vec<Row>,
+    },
     /// In place of a pass, for a prompt that is cached whole: the hidden state that was kept with `page`.
     Recall {
         row: Row,
@@ -21,7 +33,8 @@ pub(super) enum Work {
     },
 }
 
-/// One sequence's part in a pass.
+/// One sequence's part in a step.
+#[derive(Clone, Default)]
 pub(super) struct Row {
     pub id: RequestId,
     pub lane: usize,
@@ -31,13 +44,34 @@ pub(super) struct Row {
     pub length: usize,
     pub prompt_length: usize,
     pub pages: Vec<usize>,
-    /// Whether the sequence ends here, so that its next token is to be chosen.
-    pub is_last: bool,
+    /// Empty if no layer has a window.
+    pub window_pages: Vec<usize>,
+    /// The positions whose hidden states are to be scored, pooled or turned into logits.
+    pub readout: Range<usize>,
+    pub then: Then,
+}
+
+/// What follows a row.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Then {
+    /// More of its sequence is read.
+    #[default]
+    Read,
+    /// The next token is chosen.
+    Choose,
+    /// Its request ends without a token.
+    Finish,
 }
 
 impl Row {
-    /// If the reply starts after this row, the page in which the prompt ends. Such a row has a pass to itself.
+    /// If the prompt ends with this row, the page in which it does.
     pub fn prompt_end(&self) -> Option<usize> {
-        self.pages.last().copied().filter(|_| self.is_last && self.length == self.prompt_length)
+        self.pages.last().copied().filter(|_| self.then != Then::Read && self.length == self.prompt_length)
+    }
+
+    /// Whether this is `before` with one more token, on the same pages.
+    pub fn follows(&self, before: &Row) -> bool {
+        (self.id, self.lane, self.length) == (before.id, before.lane, before.length + 1)
+            && (&self.pages, &self.window_pages) == (&before.pages, &before.window_pages)
     }
 }

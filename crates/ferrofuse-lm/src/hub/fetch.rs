@@ -10,6 +10,7 @@ use super::download::is_intact;
 use super::headers::StandIn;
 use super::{FetchOptions, Headers, Hub, ModelId, check, is_inner_path};
 use crate::checkpoint::{Config, SINGLE_FILE, Tensors, choose_shards, weights_or_index};
+use crate::embedding::is_config_file;
 use crate::text::needed;
 use crate::{ChatTemplate, Error, LoadOptions, Result, adapter};
 
@@ -129,6 +130,7 @@ impl<'a> Snapshot<'a> {
         }
         self.index()?.as_deref().map_or(Ok(()), fetch)?;
 
+        self.names.iter().filter(|name| options.text && is_config_file(name)).try_for_each(|name| fetch(name))?;
         let text: Vec<&str> = needed::among(&self.names).filter(|_| options.text).collect();
         let wants_all = options.update || !has_weights || text.last().is_some_and(|last| !self.has(last));
         let has_adapter = self.names.contains(adapter::CONFIG_FILE) && !self.names.contains(adapter::STATE_FILE);

@@ -82,6 +82,15 @@ impl Decoder {
         }
     }
 
+    /// The hidden states after the final norm.
+    pub(crate) fn last_hidden_state(&self, hidden: &Array) -> Array {
+        self.norm.forward(hidden)
+    }
+
+    pub(crate) fn has_head(&self) -> bool {
+        self.lm_head.is_some() || self.sizes.tied
+    }
+
     /// The size of a hidden state.
     pub(crate) fn width(&self) -> usize {
         self.sizes.width

@@ -210,7 +210,6 @@ fn a_reply_may_fill_the_whole_cache_and_bad_requests_are_refused() {
     assert_fails(engine.add(Request::new(vec![1; context])), "context");
     assert_fails(engine.add(Request::new(Vec::new())), "empty");
     assert_fails(engine.add(Request::new(vec![37])), "vocabulary");
-    assert_fails(engine.add(request(vec![1], 0)), "at least one");
     let mut options = EngineOptions::default();
     options.cache_bytes = Some(100);
     assert_fails(Engine::new(&model, &options), "too small");
@@ -218,7 +217,7 @@ fn a_reply_may_fill_the_whole_cache_and_bad_requests_are_refused() {
 
 #[test]
 fn a_cancelled_request_leaves_no_nan_behind() {
-    for name in ["qwen3", "qwen3.5-moe"] {
+    for name in ["qwen3", "qwen2", "qwen3.5-moe"] {
         let model = spoilt_by(36, name);
         let mut session = Session::new(&model, 1).unwrap();
         let start: Vec<u32> = (0..70).map(|at| at % 36).collect();
@@ -255,7 +254,7 @@ fn a_nan_that_is_still_unread_reaches_no_newcomer() {
 
 #[test]
 fn logits_that_are_not_finite_end_only_their_request() {
-    for name in ["qwen3", "qwen3.5-moe"] {
+    for name in ["qwen3", "qwen2", "qwen3.5-moe"] {
         let model = spoilt_by(36, name);
         let (mut engine, mut session) = (engine(&model, None), Session::new(&model, 1).unwrap());
         let start: Vec<u32> = (0..70).map(|at| at % 36).collect();

@@ -3,30 +3,24 @@
 //! The device runs its work in order. So a page or a slot can be promised to the next sequence, or offered as a
 //! prefix, as soon as the work on it is planned.
 
+mod admission;
+
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use ferrofuse::Device;
-
-use super::budget::Budget;
-use super::pages::{Pages, Prefix, Scope};
-use super::sequence::{Place, Sequence};
+use self::admission::Admission;
+use super::budget::{Budget, PAGE_SIZE};
+use super::packing::Packer;
+use super::pages::{Pages, Scope};
+use super::policy::Policy;
+use super::request::{Logprobs, Output, RequestId};
+use super::sequence::Sequence;
 use super::snapshots::Snapshots;
-use super::work::{Row, Work};
-use super::{EngineStats, Logprobs, Output, RequestId};
-use crate::session::{Layout, PAGE_SIZE};
-use crate::{Model, Result};
-
-/// A shorter stretch of tokens is read again rather than given a snapshot, which costs a pass of its own.
-const LEAST_SNAPSHOT_GAIN: usize = 16;
-
-/// What became of a waiting sequence.
-enum Admission {
-    Admitted,
-    /// It waits for a running sequence, which is reading a prefix that they share.
-    Follows(RequestId),
-    NoRoom,
-}
+use super::stats::EngineStats;
+use super::work::{Row, Then, Work};
+use crate::Result;
+use crate::cache::Pool;
+use crate::model::Model;
 
 /// A sequence with tokens to read, and how many are left until it or a follower starts its reply.
 struct Pending {
@@ -36,8 +30,10 @@ struct Pending {
 
 pub(super) struct Scheduler {
     budget: Budget,
-    /// The most prompt tokens of a step, when it runs alone and when replies wait for it.
-    chunks: [usize; 2],
+    policy: Policy,
+    packer: Packer,
+    /// Whether only prompts are read for now.
+    pub holds_replies: bool,
     /// Whether the next step reads the shortest prompts first, rather than the oldest.
     shortest_first: bool,
     /// In the order of arrival.
@@ -53,17 +49,19 @@ pub(super) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(model: &Model, budget: Budget) -> Scheduler {
-        let chunk = Layout::new(model, 1).chunk;
+    /// Its ids come after `last_id`.
+    pub fn new(model: &Model, budget: Budget, last_id: RequestId) -> Scheduler {
         Scheduler {
             budget,
-            chunks: [chunk, if model.device() == &Device::cpu() { chunk / 4 } else { chunk }],
+            policy: Policy::of(model.device()),
+            packer: Packer::new(model, budget),
+            holds_replies: false,
             shortest_first: false,
             sequences: BTreeMap::new(),
-            next_id: 0,
+            next_id: last_id.0,
             blocked: None,
-            pages: Pages::new(budget.pages),
-            snapshots: Snapshots::new(budget.empty_slot() + 1..budget.cache_size(0).slots),
+            pages: Pages::new(budget),
+            snapshots: Snapshots::new(budget.snapshots),
             free_lanes: (0..budget.lanes).rev().collect(),
             work: Vec::new(),
             totals: EngineStats { pages: budget.pages, ..EngineStats::default() },
@@ -83,6 +81,27 @@ impl Scheduler {
 
     pub fn get(&self, id: RequestId) -> Option<&Sequence> {
         self.sequences.get(&id)
+    }
+
+    pub fn get_mut(&mut self, id: RequestId) -> Option<&mut Sequence> {
+        self.sequences.get_mut(&id)
+    }
+
+    pub fn last_id(&self) -> RequestId {
+        RequestId(self.next_id)
+    }
+
+    /// See [`Sequence::append`]. The budget must have room for every sequence's whole context.
+    pub fn append(&mut self, id: RequestId, tokens: &[u32]) {
+        let Some(sequence) = self.sequences.get_mut(&id) else { return };
+        sequence.append(tokens);
+        if let Some(place) = &mut sequence.place {
+            self.pages.extend(&mut place.pages, sequence.tokens.len(), &sequence.sharing);
+        }
+    }
+
+    pub fn has_prompts_to_read(&self) -> bool {
+        self.sequences.values().any(|sequence| sequence.cached_length() < sequence.prompt_length)
     }
 
     pub fn remove(&mut self, id: RequestId) {
@@ -122,38 +141,74 @@ impl Scheduler {
         EngineStats { running, waiting: self.sequences.len() - running, pages_in_use, ..self.totals }
     }
 
-    /// The work of the next step: a token for every reply under way, and then prompts.
+    /// The work of the next step: a token for every reply under way, and prompts beside them.
     pub fn plan(&mut self) -> Vec<Work> {
         self.make_way();
-        let decoding = self.sequences.iter().filter(|(_, sequence)| sequence.is_decoding());
+        let decoding = self.sequences.iter().filter(|(_, sequence)| !self.holds_replies && sequence.is_decoding());
         let mut ids: Vec<RequestId> = decoding.map(|(&id, _)| id).collect();
         ids.iter().for_each(|&id| self.make_room(id));
         ids.retain(|id| self.sequences[id].place.is_some());
-        let rows: Vec<Row> = ids.into_iter().map(|id| self.advance(id, 1)).collect();
-        let chunk = self.chunks[usize::from(!rows.is_empty())];
-        if !rows.is_empty() {
-            self.work.push(Work::Pass(rows));
+
+        // Newcomers copy pages before the passes run, so they must not count on what those will write.
+        let mut pending = self.admit_waiting();
+        let mut replies: Vec<Row> = ids.into_iter().map(|id| self.advance(id, 1)).collect();
+        replies.sort_unstable_by_key(|row| row.lane);
+        let whole = if replies.is_empty() { self.policy.chunk } else { self.policy.chunk_beside_replies };
+        let (mut room, has_replies) = (whole, !replies.is_empty());
+
+        // A second round reads on after a snapshot, and starts those that waited for a prompt of the first.
+        loop {
+            let prompts = self.plan_prompts(&mut pending, &mut room, whole);
+            let read: Vec<RequestId> = prompts.iter().map(|row| row.id).collect();
+            if !replies.is_empty() || !prompts.is_empty() {
+                replies.iter().chain(&prompts).for_each(|row| self.slide_window(row.id));
+                self.work.push(Work::Read { replies: std::mem::take(&mut replies), prompts });
+            }
+            if read.is_empty() {
+                break;
+            }
+            read.into_iter().for_each(|id| self.keep_branch(id));
+            pending = self.admit_waiting();
         }
-        self.plan_prompts(chunk);
+        self.shortest_first = !self.shortest_first && !pending.is_empty();
+        if !has_replies && room == whole && !pending.is_empty() {
+            // The windows of the others have left no page for any prompt.
+            self.last_running().into_iter().for_each(|(_, last)| self.preempt(last));
+        }
         std::mem::take(&mut self.work)
     }
 
-    /// Admits what fits, and reads up to `tokens_left` tokens of prompts.
+    /// The rows that read prompts, in the `room` that is left of the `whole` of a step.
     ///
     /// Steps take turns in favouring the oldest and the shortest, so a long prompt neither holds up a short one nor is
-    /// starved by many. Prompts of one length are read in their order, and no pass is split to share a step.
-    fn plan_prompts(&mut self, mut tokens_left: usize) {
-        loop {
-            let pending = self.admit_waiting();
-            let order = |pending: &&Pending| (if self.shortest_first { pending.tokens } else { 0 }, pending.id);
-            match pending.iter().min_by_key(order) {
-                Some(first) if tokens_left > 0 => tokens_left -= self.prefill(first.id, tokens_left),
-                first => {
-                    self.shortest_first = first.is_some() && !self.shortest_first;
-                    return;
-                }
+    /// starved by many. Prompts of one length are read in their order.
+    fn plan_prompts(&mut self, pending: &mut [Pending], room: &mut usize, whole: usize) -> Vec<Row> {
+        pending.sort_by_key(|pending| (if self.shortest_first { pending.tokens } else { 0 }, pending.id));
+        let mut rows: Vec<Row> = Vec::new();
+        for &mut Pending { id, .. } in pending {
+            if *room == 0 || rows.iter().any(|row| row.id == id) {
+                continue;
+            }
+            let (wanted, _) = self.packer.share(self.readable(id), *room, whole);
+            let count = self.hold_window(id, wanted);
+            if count > 0 {
+                *room -= self.packer.share(count, *room, whole).1;
+                rows.push(self.advance(id, count));
+            }
+            // What is left of the step is for the rest of this prompt, in the next round.
+            if count > 0 && self.sequences[&id].unread == 0 && self.sequences[&id].backlog() > 0 {
+                break;
             }
         }
+        rows
+    }
+
+    /// How many tokens of a sequence's prompt one pass may take. Recurrent state can be kept only where a pass ends.
+    fn readable(&self, id: RequestId) -> usize {
+        let sequence = &self.sequences[&id];
+        let branches = sequence.place.iter().filter(|_| self.budget.is_hybrid).flat_map(|place| &place.branches);
+        let ahead = branches.map(|branch| branch.saturating_sub(sequence.cached_length())).filter(|&ahead| ahead > 0);
+        ahead.fold(sequence.backlog(), usize::min)
     }
 
     /// Admits sequences by rank and then by arrival while there is room, and returns those that have tokens to read.
@@ -176,7 +231,7 @@ impl Scheduler {
                 }
             }
         }
-        let reading = self.sequences.iter().filter(|(_, sequence)| sequence.unread == 0 && sequence.backlog() > 0);
+        let reading = self.sequences.iter().filter(|(_, sequence)| sequence.backlog() > 0 && !sequence.is_decoding());
         pending.extend(reading.map(|(&id, sequence)| Pending { id, tokens: sequence.backlog() }));
         pending
     }
@@ -185,18 +240,28 @@ impl Scheduler {
     pub fn accept(&mut self, id: RequestId, token: u32, logprobs: Option<Logprobs>) -> Option<Result<Output>> {
         let sequence = self.sequences.get_mut(&id)?;
         let output = sequence.accept(token, logprobs);
-        if let Some(place) = &sequence.place {
+        if let Some(place) = sequence.place.as_ref().filter(|_| self.budget.reuses) {
             self.pages.record(&place.pages, &sequence.tokens[..place.length]);
         }
         self.totals.generated_tokens += 1;
-        if !matches!(output, Ok(Output { finish_reason: None, .. })) {
+        if !sequence.stays && !matches!(output, Ok(Output { finish_reason: None, .. })) {
             self.remove(id);
         }
         Some(output)
     }
 
+    /// Ends a request that allows no token, unless it has been removed since.
+    pub fn finish(&mut self, id: RequestId) -> Option<Result<Output>> {
+        let output = self.sequences.get_mut(&id)?.finish();
+        self.remove(id);
+        Some(output)
+    }
+
     /// Notes that a row's result is not finite, so that nothing of its sequence stays in the cache.
     pub fn mark_overflow(&mut self, row: &Row) {
+        if !self.budget.reuses {
+            return;
+        }
         match self.sequences.get_mut(&row.id).and_then(|sequence| sequence.place.as_mut()) {
             Some(place) => place.has_overflowed = true,
             None => self.discard(&row.pages),
@@ -207,7 +272,12 @@ impl Scheduler {
     fn discard(&mut self, pages: &[usize]) {
         let (scope, tokens) = self.pages.contents(pages);
         self.snapshots.forget(scope, &tokens);
-        self.work.push(Work::ClearPages(self.pages.forget(pages)));
+        let beside = |&page: &usize| self.pages.windows.as_ref()?.beside(page);
+        let window_pages: Vec<Option<usize>> = pages.iter().rev().map(beside).collect();
+        let forgotten = self.pages.forget(pages);
+        self.work
+            .push(Work::ClearPages(Pool::Window, window_pages.into_iter().take(forgotten.len()).flatten().collect()));
+        self.work.push(Work::ClearPages(Pool::Full, forgotten));
     }
 
     fn running(&self) -> usize {
@@ -233,9 +303,24 @@ impl Scheduler {
     /// Finds a page for a sequence's next token, if need be by preempting others or itself.
     fn make_room(&mut self, id: RequestId) {
         while let Some(Sequence { place: Some(place), sharing, .. }) = self.sequences.get_mut(&id)
-            && !self.pages.extend(&mut place.pages, place.length + 1, sharing)
+            && !(self.pages.extend(&mut place.pages, place.length + 1, sharing) && self.hold_window(id, 1) == 1)
         {
             self.preempt(self.last_running().map_or(id, |(_, last)| last));
+        }
+    }
+
+    /// Finds pages in the layers with a window for up to `count` more tokens of a sequence, and returns for how many.
+    fn hold_window(&mut self, id: RequestId, count: usize) -> usize {
+        let place = self.sequences.get_mut(&id).and_then(|sequence| sequence.place.as_mut());
+        let Some((windows, place)) = self.pages.windows.as_mut().zip(place) else { return count };
+        windows.hold(&place.pages, &mut place.window, place.length + count) - place.length
+    }
+
+    /// Gives back the pages that a sequence's window has passed. No row of this step may get them.
+    fn slide_window(&mut self, id: RequestId) {
+        let place = self.sequences.get_mut(&id).and_then(|sequence| sequence.place.as_mut());
+        if let Some((windows, place)) = self.pages.windows.as_mut().zip(place) {
+            windows.slide(&place.pages, &mut place.window, place.length, &place.branches);
         }
     }
 
@@ -244,129 +329,59 @@ impl Scheduler {
         self.totals.preemptions += 1;
     }
 
-    /// Gives a waiting sequence a place, with as much of it as the cache holds already.
-    fn admit(&mut self, id: RequestId) -> Admission {
-        let sequence = &self.sequences[&id];
-        // Without a free lane, only a sequence that may preempt another needs to know whether it has to yet.
-        let is_hopeless =
-            self.free_lanes.is_empty() && self.last_running().is_some_and(|(rank, _)| rank <= sequence.rank);
-        if is_hopeless || sequence.unread > 0 {
-            return Admission::NoRoom;
-        }
-        let (Sequence { tokens, sharing, .. }, scope) = (sequence, &sequence.sharing.scope);
-        let (prefix, branches) = self.cached_prefix(sequence);
-        if let Some((&leader, _)) = self.sequences.iter().find(|(_, other)| other.leads(sequence, prefix.length)) {
-            return Admission::Follows(leader);
-        }
-        // Each running sequence is left a page to grow into, so that the newcomer is not thrown out again at once.
-        if self.pages.needed(&prefix, tokens.len()) + self.running() > self.pages.available() {
-            return Admission::NoRoom;
-        }
-
-        let Some(lane) = self.free_lanes.pop() else { return Admission::NoRoom };
-        let (pages, copy) = self.pages.take(&prefix, tokens.len(), sharing);
-        self.work.extend(copy.map(|(from, to)| Work::CopyPage { from, to }));
-        if self.budget.is_hybrid() {
-            let from = self.snapshots.touch(scope, &tokens[..prefix.length]).unwrap_or(self.budget.empty_slot());
-            self.work.push(Work::CopySlot { from, to: lane });
-            // A branch that lies behind is needed only later, and must outlast what is cached until then.
-            for &branch in sequence.request.branches.iter().filter(|&&branch| branch < prefix.length) {
-                self.snapshots.refresh(scope, &tokens[..branch]);
-                self.pages.refresh(scope, &tokens[..branch]);
-            }
-        }
-        let sequence = self.sequences.get_mut(&id).expect("a queued sequence");
-        if sequence.cached_tokens.is_none() {
-            sequence.cached_tokens = Some(prefix.length);
-            self.totals.prompt_tokens += sequence.tokens.len() as u64;
-            self.totals.cached_tokens += prefix.length as u64;
-        }
-        sequence.place = Some(Place { lane, pages, length: prefix.length, branches, has_overflowed: false });
-        if let Some(page) = prefix.last_page().filter(|_| prefix.length == sequence.tokens.len()) {
-            let row = self.advance(id, 0);
-            self.work.push(Work::Recall { row, page });
-        }
-        Admission::Admitted
-    }
-
-    /// Where a waiting sequence can resume, and the lengths after that at which a hybrid model is to keep its state.
-    fn cached_prefix(&self, sequence: &Sequence) -> (Prefix, Vec<usize>) {
-        let (tokens, scope) = (&sequence.tokens, &sequence.sharing.scope);
-        let has_state = !self.budget.is_hybrid() || self.snapshots.longest(scope, tokens) == tokens.len();
-        if tokens.len() == sequence.prompt_length
-            && has_state
-            && let Some(whole) = self.pages.find_prompt(scope, tokens)
-        {
-            return (whole, Vec::new());
-        }
-        // The last token goes through the model, for its logits.
-        let mut prefix = self.pages.find(scope, &tokens[..tokens.len() - 1]);
-        if !self.budget.is_hybrid() {
-            return (prefix, Vec::new());
-        }
-        // Where this prompt parts from an earlier one, as after a shared system message, the next may too.
-        let mut branches = [&[prefix.length], &sequence.request.branches[..]].concat();
-        prefix.truncate(self.snapshots.longest(scope, &tokens[..prefix.length]));
-        branches.retain(|&branch| branch >= prefix.length + LEAST_SNAPSHOT_GAIN);
-        (prefix, branches)
-    }
-
-    /// Plans passes over at most `most` tokens of one sequence, and returns how many.
-    fn prefill(&mut self, id: RequestId, most: usize) -> usize {
-        let mut done = 0;
-        while let sequence @ Sequence { place: Some(place), unread: 0, .. } = &self.sequences[&id]
-            && done < most
-        {
-            let branch = place.branches.iter().filter_map(|branch| branch.checked_sub(place.length + 1)).min();
-            let count = sequence.backlog().min(most - done).min(branch.map_or(usize::MAX, |before| before + 1));
-            let row = self.advance(id, count);
-            let ends_prompt = row.prompt_end().is_some();
-            self.work.push(Work::Pass(vec![row]));
-            if ends_prompt {
-                self.keep_state(id, Snapshots::replace);
-            } else if branch == Some(count - 1) {
-                self.keep_state(id, Snapshots::keep);
-            }
-            done += count;
-        }
-        done
-    }
-
     /// The row that takes a running sequence `count` tokens further.
     fn advance(&mut self, id: RequestId, count: usize) -> Row {
         let sequence = self.sequences.get_mut(&id).expect("a queued sequence");
-        let is_last = count == sequence.backlog();
+        let then = sequence.after(count);
         let place = sequence.place.as_mut().expect("a running sequence");
         let known = &sequence.tokens[..sequence.tokens.len().min(place.length + count)];
         let tokens = known[place.length..].to_vec();
-        self.pages.record(&place.pages, known);
+        if self.budget.reuses {
+            self.pages.record(&place.pages, known);
+        }
         place.length += count;
-        sequence.unread += usize::from(is_last);
+        sequence.unread += usize::from(then != Then::Read);
+        let readout = sequence.unreported.start..sequence.unreported.end.min(place.length);
+        sequence.unreported.start += readout.len();
         let pages = place.pages[..place.length.div_ceil(PAGE_SIZE)].to_vec();
+        let window_pages =
+            self.pages.windows.as_ref().map_or(Vec::new(), |windows| windows.table(&pages, &place.window));
         let (lane, length, prompt_length) = (place.lane, place.length, sequence.prompt_length);
-        let row = Row { id, lane, tokens, length, prompt_length, pages, is_last };
+        let row = Row { id, lane, tokens, length, prompt_length, pages, window_pages, readout, then };
         if let Some(page) = row.prompt_end() {
             self.pages.end_prompt(page, length);
         }
         row
     }
 
+    /// Keeps a running sequence's recurrent state if it has come to a branch or to the end of its prompt.
+    fn keep_branch(&mut self, id: RequestId) {
+        let Some(Sequence { place: Some(place), prompt_length, unread, .. }) = self.sequences.get(&id) else { return };
+        if place.length == *prompt_length && *unread > 0 {
+            self.keep_state(id, Snapshots::replace);
+        } else if place.branches.contains(&place.length) {
+            self.keep_state(id, Snapshots::keep);
+        }
+    }
+
     /// Copies a running sequence's recurrent state to the slot that `find_slot` gives, if any.
     fn keep_state(&mut self, id: RequestId, find_slot: fn(&mut Snapshots, &Scope, &[u32]) -> Option<usize>) {
         let Some(Sequence { place: Some(place), tokens, sharing, .. }) = self.sequences.get(&id) else { return };
         let slot = find_slot(&mut self.snapshots, &sharing.scope, &tokens[..place.length]);
-        self.work.extend(slot.map(|to| Work::CopySlot { from: place.lane, to }));
+        self.work.extend(slot.map(|snapshot| Work::Snapshot { lane: place.lane, snapshot }));
     }
 
     /// Takes a sequence's place away. What it computed stays until the memory is needed.
     fn vacate(&mut self, id: RequestId) {
         self.keep_state(id, Snapshots::keep);
-        if let Some(place) = self.sequences.get_mut(&id).and_then(|sequence| sequence.place.take()) {
-            self.pages.release(&place.pages);
-            self.free_lanes.push(place.lane);
-            if place.has_overflowed {
-                self.discard(&place.pages);
-            }
+        let Some(place) = self.sequences.get_mut(&id).and_then(|sequence| sequence.place.take()) else { return };
+        if let Some(windows) = &mut self.pages.windows {
+            place.pages[place.window].iter().for_each(|&page| windows.release(page, true));
+        }
+        self.pages.release(&place.pages);
+        self.free_lanes.push(place.lane);
+        if place.has_overflowed {
+            self.discard(&place.pages);
         }
     }
 }

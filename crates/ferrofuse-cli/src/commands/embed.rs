@@ -1,0 +1,102 @@
+//! `ferrofuse embed`: a vector for each of some texts.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::IsTerminal;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use ferrofuse::{Array, Device, io};
+use ferrofuse_lm::{Embedder, Engine, EngineOptions, Request};
+use serde_json::json;
+
+use crate::hub::Needs;
+use crate::options::ModelArgs;
+use crate::{output, usage};
+
+/// So many texts at a time are sorted by length, since those of one length share a pass.
+const SORTED_TOGETHER: usize = 1024;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// The texts [default: each line of standard input]
+    #[arg(value_name = "TEXT", help_heading = None)]
+    texts: Vec<String>,
+    /// Write an f32 array [texts, dimensions], in place of a line of JSON for each text
+    #[arg(long, value_name = "FILE.npy", help_heading = None)]
+    out: Option<PathBuf>,
+    /// Put this one of the model's prompts, such as query, before each text
+    #[arg(long, value_name = "NAME", help_heading = None)]
+    prompt_name: Option<String>,
+    /// Keep only so many values of each vector
+    #[arg(long, value_name = "N", help_heading = None)]
+    dimensions: Option<NonZeroUsize>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let texts = if args.texts.is_empty() { read_lines()? } else { args.texts };
+    let (path, load) = args.model.prepare(Needs::Text)?;
+    let embedder = args.prompt_name.iter().try_fold(Embedder::load(path, &load)?, |own, name| own.with_prompt(name))?;
+    let mut engine = Engine::new(embedder.model(), &EngineOptions::default())?;
+    let (longest, dimensions) = (embedder.max_tokens().min(engine.context()), args.dimensions.map(NonZeroUsize::get));
+
+    let (mut values, mut truncated) = (Vec::new(), Vec::new());
+    let mut request = |(number, text): (usize, &String)| {
+        let (tokens, is_truncated) = embedder.truncated_tokens(text, longest)?;
+        truncated.extend(is_truncated.then_some(number));
+        embedder.request(tokens, dimensions).with_context(|| format!("text {number}"))
+    };
+    let bar = output::progress(texts.len() as u64, "{wide_bar} {pos}/{len} {eta}")?;
+    for (first, texts) in (1..).step_by(SORTED_TOGETHER).zip(texts.chunks(SORTED_TOGETHER)) {
+        let requests = (first..).zip(texts).map(&mut request).collect::<Result<_>>()?;
+        let vectors = embed(&mut engine, requests, || bar.inc(1))?;
+        match args.out {
+            Some(_) => values.extend(vectors.into_iter().flatten()),
+            None => bar.suspend(|| vectors.iter().try_for_each(output::json))?,
+        }
+    }
+    drop(bar);
+    if let Some(first) = truncated.first() {
+        notice!("warning: {} of the texts were cut to {longest} tokens; the first is text {first}", truncated.len());
+    }
+    let Some(out) = args.out else { return Ok(()) };
+    let shape = [texts.len(), values.len() / texts.len()];
+    io::save_npy(&out, &Device::cpu().scope(|| Array::from_slice(&values, &shape)))?;
+    if args.model.json {
+        output::json(&json!({"out": out.to_string_lossy(), "shape": shape}))?;
+    }
+    Ok(())
+}
+
+/// The vectors, in the order of the requests.
+fn embed(engine: &mut Engine, requests: Vec<Request>, progress: impl Fn()) -> Result<Vec<Vec<f32>>> {
+    let (mut vectors, mut indices) = (vec![Vec::new(); requests.len()], BTreeMap::new());
+    let mut waiting: VecDeque<(usize, Request)> = requests.into_iter().enumerate().collect();
+    waiting.make_contiguous().sort_by_key(|(_, request)| request.prompt.len());
+    while !waiting.is_empty() || !engine.is_idle() {
+        while indices.len() < 2 * engine.max_sequences()
+            && let Some((index, request)) = waiting.pop_front()
+        {
+            indices.insert(engine.add(request)?, index);
+        }
+        for (id, output) in engine.step()? {
+            let index = indices.remove(&id).context("the engine gave a result that was not asked for")?;
+            vectors[index] = output?.embedding;
+            progress();
+        }
+    }
+    Ok(vectors)
+}
+
+fn read_lines() -> Result<Vec<String>> {
+    if std::io::stdin().is_terminal() {
+        usage::wrong("give the texts as arguments, or pipe them in, one a line");
+    }
+    let text = std::io::read_to_string(std::io::stdin()).context("cannot read the texts from standard input")?;
+    // The byte-order mark comes from the editor, not from the writer.
+    let lines: Vec<String> = text.strip_prefix('\u{feff}').unwrap_or(&text).lines().map(str::to_owned).collect();
+    ensure!(!lines.is_empty(), "standard input is empty; give the texts as arguments, or pipe them in");
+    Ok(lines)
+}

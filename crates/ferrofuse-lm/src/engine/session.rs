@@ -1,0 +1,152 @@
+//! A batch of sequences that start together and advance in step, on an engine that runs nothing else.
+
+use ferrofuse::{Array, DType, concatenate, stack};
+
+use super::Engine;
+use super::budget::{Budget, PAGE_SIZE};
+use super::masks::Masks;
+use super::request::{Output, Request, RequestId, check_tokens};
+use super::sequence::Sequence;
+use crate::model::{Model, check_batch};
+use crate::sampling::Sampling;
+use crate::{Error, Result};
+
+/// A batch of sequences that start together. It reuses no prefix, and takes no more memory than
+/// [`Model::plan`] says.
+pub struct Session {
+    engine: Engine,
+    /// None until there are tokens.
+    ids: Vec<RequestId>,
+    /// Tokens that have been read and not yet returned.
+    outputs: Vec<(RequestId, Result<Output>)>,
+    tokens_left: usize,
+}
+
+impl Session {
+    /// A session of `batch` empty sequences. Its cache grows as it is used, up to the model's context.
+    pub fn new(model: &Model, batch: usize) -> Result<Session> {
+        check_batch(batch)?;
+        let mut engine = Engine::with_budget(model, Budget::exact(model, batch, model.context()))?;
+        // No other thread wants the CPU's cores for these tokens.
+        engine.runs_ahead = true;
+        Ok(Session { engine, ids: Vec::new(), outputs: Vec::new(), tokens_left: 0 })
+    }
+
+    /// The model that it runs.
+    pub fn model(&self) -> &Model {
+        &self.engine.model
+    }
+
+    /// Makes room for sequences of `tokens` now, so that the cache does not grow on the way there.
+    pub fn reserve(&mut self, tokens: usize) -> Result<()> {
+        if tokens > self.model().context() {
+            return Err(Error::ContextFull { tokens, context: self.model().context() });
+        }
+        self.engine.runner.reserve(self.engine.budget.lanes * tokens.div_ceil(PAGE_SIZE))
+    }
+
+    /// Starts each sequence afresh from its prompt. [`Session::next_tokens`] then gives up to `max_tokens` for each.
+    pub fn start(&mut self, prompts: &[&[u32]], sampling: &[Sampling], max_tokens: usize) -> Result<()> {
+        let longest = self.check(prompts)?;
+        self.check_rows(sampling.len())?;
+        sampling.iter().try_for_each(Sampling::check)?;
+        self.reset();
+        self.reserve(longest)?;
+        // The last token is never read, so it needs no room.
+        self.tokens_left = max_tokens.min(self.model().context() - longest + 1);
+        if self.tokens_left == 0 {
+            return Ok(());
+        }
+        let max_tokens = Some(self.tokens_left);
+        let request = |(prompt, sampling): (&&[u32], &Sampling)| Request {
+            sampling: sampling.clone(),
+            max_tokens,
+            ..Request::new(prompt.to_vec())
+        };
+        self.add(prompts.iter().zip(sampling).map(request));
+        self.read_prompts()
+    }
+
+    /// The next token of each sequence; `None` after `max_tokens`, or when the context is full.
+    ///
+    /// It is [`Error::NotFinite`] if any sequence has such logits.
+    pub fn next_tokens(&mut self) -> Result<Option<Vec<u32>>> {
+        if self.tokens_left == 0 {
+            return Ok(None);
+        }
+        while self.outputs.len() < self.ids.len() {
+            self.outputs.extend(self.engine.step()?);
+        }
+        self.engine.scheduler.holds_replies = false;
+        self.tokens_left -= 1;
+        self.outputs.sort_by_key(|&(id, _)| id);
+        self.outputs.drain(..).map(|(_, output)| Ok(output?.token)).collect::<Result<_>>().map(Some)
+    }
+
+    /// Appends tokens to the sequences, and returns the logits after each: `F32 [batch, tokens, vocabulary]`.
+    ///
+    /// Where rows differ in length, the logits of a shorter one come last, after values that mean nothing.
+    pub fn logits(&mut self, rows: &[&[u32]]) -> Result<Array> {
+        let longest = self.check(rows)?;
+        let read = |&id: &RequestId| self.engine.scheduler.get(id).map_or(0, Sequence::cached_length);
+        self.reserve(self.ids.iter().map(read).max().unwrap_or(0) + longest)?;
+        if self.ids.is_empty() {
+            self.add(rows.iter().map(|row| Request::new(row.to_vec())));
+        }
+        self.engine.collect()?;
+        (self.outputs, self.tokens_left) = (Vec::new(), 0);
+        self.ids.iter().zip(rows).for_each(|(&id, row)| self.engine.scheduler.append(id, row));
+        self.read_prompts()?;
+        self.engine.collect()?;
+
+        let device = self.model().device().clone();
+        let padded = |&id: &RequestId| {
+            let logits = self.engine.scheduler.get_mut(id)?.readout.take_logits()?;
+            Some(concatenate(&[Array::zeros(&[longest - logits.dim(0), logits.dim(1)], DType::F32), logits], 0))
+        };
+        Ok(device.scope(|| stack(&self.ids.iter().filter_map(padded).collect::<Vec<_>>(), 0)))
+    }
+
+    /// Empties the sequences. The cache keeps its size.
+    pub fn reset(&mut self) {
+        // From the last, so that each gets its lane again.
+        self.ids.drain(..).rev().for_each(|id| self.engine.cancel(id));
+        self.engine.unread.clear();
+        (self.outputs, self.tokens_left) = (Vec::new(), 0);
+    }
+
+    fn add(&mut self, requests: impl Iterator<Item = Request>) {
+        let sequence = |request| {
+            let mut sequence = Sequence::new(request, Masks::none(), self.model(), usize::MAX);
+            sequence.stays = true;
+            sequence
+        };
+        let sequences = requests.map(sequence).collect();
+        self.ids = self.engine.scheduler.add_group(sequences);
+    }
+
+    /// Queues all passes over the prompts. No reply goes on until the first tokens have been returned.
+    fn read_prompts(&mut self) -> Result<()> {
+        self.engine.scheduler.holds_replies = true;
+        while self.engine.scheduler.has_prompts_to_read() {
+            self.outputs.extend(self.engine.step()?);
+        }
+        Ok(())
+    }
+
+    /// The length of the longest row, if the rows can be fed to the model.
+    fn check(&self, rows: &[&[u32]]) -> Result<usize> {
+        self.model().check_generates()?;
+        self.check_rows(rows.len())?;
+        rows.iter().try_for_each(|row| check_tokens(row, self.model().vocabulary()))?;
+        Ok(rows.iter().map(|row| row.len()).max().unwrap_or(0))
+    }
+
+    fn check_rows(&self, rows: usize) -> Result<()> {
+        let batch = self.engine.budget.lanes;
+        if rows != batch {
+            return Err(Error::Invalid(format!("{rows} rows were given to a batch of {batch}")));
+        }
+        Ok(())
+    }
+}

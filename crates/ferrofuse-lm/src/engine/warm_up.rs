@@ -1,0 +1,101 @@
+//! Compiles the kernels of a server's first requests, by running made-up ones.
+
+use super::Engine;
+use super::request::Request;
+use super::scheduler::Scheduler;
+use crate::Result;
+use crate::sampling::Sampling;
+
+/// A pass is compiled when it first runs, and recorded for replay once its buffers have settled.
+const STEPS: usize = 3;
+
+impl Engine {
+    /// Compiles the kernels for prompts of any length and batches of any size, greedy and with each of the `samplings`.
+    ///
+    /// It empties the cache and the stats, and does nothing unless the engine is idle. The CPU compiles no kernels.
+    pub fn warm_up(&mut self, samplings: &[Sampling]) -> Result<()> {
+        if !self.policy.is_accelerator || !self.is_idle() || self.context() < 4 {
+            return Ok(());
+        }
+        let mut warm_up = WarmUp { engine: self, requests: 0 };
+        warm_up.prompts()?;
+        if warm_up.engine.model.generates() {
+            let mut others = samplings.iter().filter(|&sampling| *sampling != Sampling::default());
+            warm_up.batches(&Sampling::default(), true)?;
+            others.try_for_each(|sampling| warm_up.batches(sampling, false))?;
+        }
+        // The last step clears what a request may have spoilt.
+        self.step()?;
+        self.step()?;
+        self.scheduler = Scheduler::new(&self.model, self.budget, self.scheduler.last_id());
+        Ok(())
+    }
+}
+
+struct WarmUp<'a> {
+    engine: &'a mut Engine,
+    requests: usize,
+}
+
+impl WarmUp<'_> {
+    /// A prompt of each octave alone, and the same again, which finds it in the cache.
+    fn prompts(&mut self) -> Result<()> {
+        for length in self.lengths() {
+            let mut request = self.request(length, 1);
+            if !self.engine.model.generates() {
+                request = Request::mean_of(request.prompt);
+            }
+            for _ in 0..2 {
+                self.engine.add(request.clone())?;
+                while !self.engine.is_idle() {
+                    self.engine.step()?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Replies in batches of each size, if asked also with prompts beside them.
+    fn batches(&mut self, sampling: &Sampling, with_prompts: bool) -> Result<()> {
+        let (policy, lanes, mut replies) = (self.engine.policy, self.engine.budget.lanes, Vec::new());
+        let mut last_beside_prompts = 0;
+        while replies.len() < lanes {
+            let rows = policy.decode_rows(replies.len() + 1).min(lanes);
+            let steps_to_read = (rows - replies.len()).div_ceil(policy.chunk / policy.tile);
+            while replies.len() < rows {
+                let request = Request { sampling: sampling.clone(), ..self.request(2, usize::MAX) };
+                replies.push(self.engine.add(request)?);
+            }
+            self.steps(steps_to_read + STEPS)?;
+            let beside_prompts = policy.decode_rows_beside_prompts(rows);
+            if with_prompts && rows < lanes && beside_prompts > last_beside_prompts {
+                last_beside_prompts = beside_prompts;
+                for length in self.lengths().filter(|&length| length >= policy.tile) {
+                    let request = self.request(length, 1);
+                    let id = self.engine.add(request)?;
+                    self.steps(2)?;
+                    self.engine.cancel(id);
+                }
+            }
+        }
+        replies.into_iter().for_each(|id| self.engine.cancel(id));
+        Ok(())
+    }
+
+    /// One of each octave up to a chunk.
+    fn lengths(&self) -> impl Iterator<Item = usize> + use<> {
+        let longest = self.engine.policy.chunk.min(self.engine.context() - 1);
+        std::iter::successors(Some(longest), |&length| (length > 32).then_some(length.next_power_of_two() / 2))
+    }
+
+    /// A request that shares nothing with the others.
+    fn request(&mut self, length: usize, max_tokens: usize) -> Request {
+        self.requests += 1;
+        let prompt = (0..length).map(|at| ((self.requests + at) % self.engine.model.vocabulary()) as u32).collect();
+        Request { max_tokens: Some(max_tokens), cache_salt: self.requests.to_string(), ..Request::new(prompt) }
+    }
+
+    fn steps(&mut self, count: usize) -> Result<()> {
+        (0..count).try_for_each(|_| self.engine.step().map(drop))
+    }
+}
