@@ -1,4 +1,4 @@
-//! `ferrofuse serve`: OpenAI's API over HTTP.
+//! `ferrofuse serve`: OpenAI's and Anthropic's APIs over HTTP.
 
 use std::net::TcpListener;
 
@@ -21,6 +21,9 @@ pub struct Args {
     /// 0 takes any free port
     #[arg(long, default_value_t = 8080)]
     port: u16,
+    /// The name that the API gives the model; a request may use any [default: MODEL]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    served_model_name: Option<String>,
     /// The key that clients must send
     #[arg(long, value_name = "KEY", env = "FERROFUSE_API_KEY", hide_env_values = true)]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
@@ -57,8 +60,8 @@ pub fn run(args: Args) -> Result<()> {
     let mut options = EngineOptions::default();
     (options.cache_bytes, options.max_sequences) = (args.cache_memory, args.max_sequences.map(usize::from));
     let engine = Engine::new(&model, &options)?;
-    let (url, name, device, context) =
-        (format!("http://{address}/v1"), args.model.model, model.device(), engine.context());
+    let name = args.served_model_name.unwrap_or(args.model.model);
+    let (url, device, context) = (format!("http://{address}/v1"), model.device(), engine.context());
     if context < model.context() {
         notice!("warning: the cache holds {context} tokens, less than the model's context; see --cache-memory");
     }

@@ -1,102 +1,128 @@
-//! Follows one reply from the engine's tokens to text, reasoning and tool calls.
+//! Follows one reply from the engine's tokens to the events of its text, reasoning and tool calls.
 
-use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 
-use ferrofuse_lm::{FinishReason, ReplyParser, ReplyPart, TextStream};
+use ferrofuse_lm::{FinishReason, Output, ReplyParser, ReplyPart, Request, TextStream};
 use futures_util::{Stream, stream};
 
-use super::delta::{Call, Delta, End, Score};
 use super::error::Result;
+use super::events::{Call, Delta, Event, Finish, Kind, Score, Usage};
+use super::stamps::random_id;
 use super::worker::{self, Outputs};
 
 pub struct Choice {
-    index: usize,
-    outputs: Outputs,
     /// Without a tokenizer, the text is the token ids.
     text: Option<TextStream>,
+    /// Present in a chat.
     parser: Option<ReplyParser>,
+    max_tokens: Option<usize>,
     /// Those of the tokens whose text is still held back.
     scores: Vec<Score>,
-    tokens: usize,
-    reasoning_tokens: usize,
+    usage: Usage,
     /// How many have come out of `text`.
     characters: usize,
+    open: Option<Kind>,
     calls: usize,
 }
 
 impl Choice {
-    pub fn new(index: usize, outputs: Outputs, text: Option<TextStream>, parser: Option<ReplyParser>) -> Choice {
-        let scores = Vec::new();
-        Choice { index, outputs, text, parser, scores, tokens: 0, reasoning_tokens: 0, characters: 0, calls: 0 }
+    pub fn new(request: &Request, text: Option<TextStream>, parser: Option<ReplyParser>) -> Choice {
+        Choice {
+            text,
+            parser,
+            max_tokens: request.max_tokens,
+            scores: Vec::new(),
+            usage: Usage { prompt: request.prompt.len(), ..Usage::default() },
+            characters: 0,
+            open: None,
+            calls: 0,
+        }
     }
 
     /// A delta for each token. After the last, or an error, the request leaves the engine.
-    pub fn deltas(self) -> impl Stream<Item = Result<Delta>> {
-        stream::unfold(Some(self), |choice| async {
-            let mut choice = choice?;
-            let delta = choice.next().await;
-            let goes_on = delta.as_ref().is_ok_and(|delta| delta.end.is_none());
-            Some((delta, goes_on.then_some(choice)))
+    pub fn deltas(self, index: usize, outputs: Outputs) -> impl Stream<Item = Result<Delta>> {
+        stream::unfold(Some((self, outputs)), move |state| async move {
+            let (mut choice, mut outputs) = state?;
+            let delta = worker::next(&mut outputs).await.and_then(|output| choice.take(index, output));
+            let goes_on = delta.as_ref().is_ok_and(|delta| delta.finish.is_none());
+            Some((delta, goes_on.then_some((choice, outputs))))
         })
     }
 
-    async fn next(&mut self) -> Result<Delta> {
-        let output = self.outputs.recv().await.ok_or_else(worker::stopped)??;
-        let (mut delta, mut reason) = (Delta { index: self.index, ..Delta::default() }, output.finish_reason);
-        let mut text = String::new();
+    fn take(&mut self, index: usize, output: Output) -> Result<Delta> {
+        let (mut events, mut text, reason) = (Vec::new(), String::new(), output.finish_reason);
+        self.usage.cached = output.cached_tokens;
+        self.usage.reply += 1;
         if reason != Some(FinishReason::Stop) {
             let (token, offset) = (output.token, self.characters + self.text.as_ref().map_or(0, TextStream::withheld));
-            self.scores.extend(output.logprobs.map(|logprobs| Score { token, logprobs, offset }));
+            self.scores.extend(output.logprobs.map(|logprobs| Score { token, logprobs: Some(logprobs), offset }));
             text = self.text.as_mut().map_or_else(|| Ok(format!(" {token}")), |text| text.push(token))?;
         }
-        if let Some(stream) = &mut self.text {
-            text += &reason.map_or(Ok(String::new()), |_| stream.finish())?;
-            reason = stream.stopped().then_some(FinishReason::Stop).or(reason);
+        if let Some(stream) = self.text.as_mut().filter(|_| reason.is_some()) {
+            text += &stream.finish()?;
         }
-        self.tokens += 1;
         self.characters += text.chars().count();
-        self.parse(text, reason.is_some(), &mut delta);
-        if self.parser.as_ref().is_some_and(ReplyParser::is_done) {
-            reason = Some(FinishReason::Stop);
+        for part in self.parse(text, reason.is_some()) {
+            self.add(part, &mut events);
         }
-        delta.scores = self.due_scores(reason.is_some());
-        delta.end = reason.map(|reason| End {
-            reason: match reason {
-                FinishReason::Length => "length",
-                _ if self.calls > 0 => "tool_calls",
-                _ => "stop",
-            },
-            tokens: self.tokens,
-            reasoning_tokens: self.reasoning_tokens,
-            cached_tokens: output.cached_tokens,
-        });
-        Ok(delta)
+        let finish = self.finish(reason);
+        if finish.is_some() {
+            events.extend(self.open.take().map(Event::Close));
+        }
+        Ok(Delta { index, events, scores: self.due_scores(finish.is_some()), usage: self.usage, finish })
     }
 
-    fn parse(&mut self, text: String, is_last: bool, delta: &mut Delta) {
-        let Some(parser) = &mut self.parser else { return delta.content = text };
+    fn parse(&mut self, text: String, is_last: bool) -> Vec<ReplyPart> {
+        let Some(parser) = &mut self.parser else { return vec![ReplyPart::Content(text)] };
         let was_reasoning = parser.is_reasoning();
         let mut parts = parser.push(&text);
-        self.reasoning_tokens += usize::from(was_reasoning || parser.is_reasoning());
+        self.usage.reasoning += usize::from(was_reasoning || parser.is_reasoning());
         if is_last {
             parts.extend(parser.finish());
         }
-        for part in parts {
-            match part {
-                ReplyPart::Content(text) => delta.content += &text,
-                ReplyPart::Reasoning(text) => delta.reasoning += &text,
-                ReplyPart::Call(name) => {
-                    // Mistral's templates accept only ids of nine characters.
-                    let head = Some((random_id()[..9].to_owned(), name));
-                    delta.add_call(Call { index: self.calls, head, arguments: String::new() });
-                    self.calls += 1;
-                }
-                ReplyPart::Arguments(arguments) => {
-                    delta.add_call(Call { index: self.calls - 1, head: None, arguments });
-                }
-                _ => {}
+        parts
+    }
+
+    fn add(&mut self, part: ReplyPart, events: &mut Vec<Event>) {
+        let (kind, text) = match (part, &self.open) {
+            (ReplyPart::Content(text), _) => (Kind::Content, text),
+            (ReplyPart::Reasoning(text), _) => (Kind::Reasoning, text),
+            (ReplyPart::Arguments(text), Some(call @ Kind::Call(_))) => (call.clone(), text),
+            (ReplyPart::Call(name), _) => {
+                // Mistral's templates accept only ids of nine characters.
+                let call = Call { index: self.calls, id: random_id()[..9].to_owned(), name };
+                self.calls += 1;
+                return self.enter(&Kind::Call(Arc::new(call)), events);
             }
+            _ => return,
+        };
+        if !text.is_empty() {
+            self.enter(&kind, events);
+            events.push(Event::Text(kind, text));
         }
+    }
+
+    /// Opens a block, unless it is the open one.
+    fn enter(&mut self, kind: &Kind, events: &mut Vec<Event>) {
+        if self.open.as_ref() != Some(kind) {
+            events.extend(self.open.replace(kind.clone()).map(Event::Close));
+            events.push(Event::Open(kind.clone()));
+        }
+    }
+
+    /// Why the reply has ended, if it has. The engine knows only of end tokens and lengths.
+    fn finish(&self, reason: Option<FinishReason>) -> Option<Finish> {
+        let is_done = self.text.as_ref().is_some_and(TextStream::stopped)
+            || self.parser.as_ref().is_some_and(ReplyParser::is_done);
+        Some(match if is_done { FinishReason::Stop } else { reason? } {
+            FinishReason::Length if self.max_tokens == Some(self.usage.reply) => Finish::MaxTokens,
+            FinishReason::Length => Finish::ContextFull,
+            _ if self.calls > 0 => Finish::Calls,
+            _ => match self.parser.as_ref().and_then(ReplyParser::stop_string) {
+                Some(stop) => Finish::StopString(stop.to_owned()),
+                None => Finish::Turn,
+            },
+        })
     }
 
     /// A token's score goes out with the start of its text, so those of a stop string never do.
@@ -109,9 +135,4 @@ impl Choice {
         let due = self.scores.partition_point(|score| is_whole || score.offset + unparsed < self.characters);
         self.scores.drain(..due).collect()
     }
-}
-
-/// Sixteen hexadecimal digits.
-pub fn random_id() -> String {
-    format!("{:016x}", RandomState::new().hash_one(0))
 }

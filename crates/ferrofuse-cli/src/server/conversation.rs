@@ -1,105 +1,200 @@
-//! Reads the messages, the tools and the response format of a chat request.
+//! What the three chat APIs have in common, once each has unpacked its own shapes: turns, tools, schemas, reasoning.
 
-use ferrofuse_lm::{Conversation, Message, ToolChoice};
+use ferrofuse_lm::{Conversation, Message, ReasoningEffort};
 use serde_json::{Map, Value, json};
 
 use super::error::{ApiError, Result};
-use super::fields::Fields;
+use super::fields::{Fields, typed};
 
 const MAX_SCHEMA_BYTES: usize = 64 << 10;
 const MAX_TOOLS: usize = 128;
 
-pub fn read(fields: &mut Fields) -> Result<Conversation> {
-    let mut conversation = Conversation::default();
-    let messages: Vec<Map<String, Value>> = fields.required("messages")?;
-    if messages.is_empty() {
-        return Err(ApiError::field("messages", "is empty"));
+/// Builds the messages of OpenAI's chat format, which templates expect, from a flat list of items or blocks.
+#[derive(Default)]
+pub struct History(Vec<Map<String, Value>>);
+
+impl History {
+    /// A system message joins one just before it, and the assistant's text joins its reasoning and calls.
+    pub fn say(&mut self, role: &str, text: String) {
+        match role {
+            "system" | "developer" => append(self.turn("system"), "content", text),
+            "assistant" => append(self.turn("assistant"), "content", text),
+            _ => append(self.new_turn(role), "content", text),
+        }
     }
-    for (index, entry) in messages.into_iter().enumerate() {
-        let calls = entry.get("tool_calls").and_then(Value::as_array).into_iter().flatten();
-        let mut arguments = calls.filter_map(|call| call["function"]["arguments"].as_str());
-        arguments.try_for_each(|json| fields.count_embedded(json))?;
-        let message =
-            Message::from_openai(entry).map_err(|problem| ApiError::field(&format!("messages[{index}]"), problem))?;
-        conversation.messages.push(message);
+
+    pub fn reason(&mut self, text: String) {
+        append(self.turn("assistant"), "reasoning_content", text);
     }
-    conversation.tools = tools(fields)?;
-    conversation.tool_choice = fields.optional("tool_choice")?.map_or(Ok(ToolChoice::Auto), tool_choice)?;
-    conversation.single_call = fields.optional("parallel_tool_calls")? == Some(false);
-    conversation.schema = fields.optional("response_format")?.map_or(Ok(None), response_schema)?;
-    conversation.schema.iter().try_for_each(|schema| check_size("response_format", schema))?;
-    conversation.variables = variables(fields)?;
-    Ok(conversation)
+
+    /// The arguments are an object, or its JSON.
+    pub fn call(&mut self, id: String, name: String, arguments: Value) {
+        let call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+        match self.turn("assistant").entry("tool_calls").or_insert(Value::Null) {
+            Value::Array(calls) => calls.push(call),
+            none => *none = json!([call]),
+        }
+    }
+
+    pub fn result(&mut self, id: String, text: String) {
+        let turn = self.new_turn("tool");
+        turn.insert("tool_call_id".to_owned(), id.into());
+        append(turn, "content", text);
+    }
+
+    pub fn into_messages(self, name: &str, fields: &mut Fields) -> Result<Vec<Message>> {
+        check_filled(name, &self.0)?;
+        self.0.into_iter().map(|entry| message(name, entry, fields)).collect()
+    }
+
+    fn turn(&mut self, role: &str) -> &mut Map<String, Value> {
+        match self.0.iter().enumerate().next_back() {
+            Some((index, last)) if last["role"] == role => &mut self.0[index],
+            _ => self.new_turn(role),
+        }
+    }
+
+    fn new_turn(&mut self, role: &str) -> &mut Map<String, Value> {
+        let index = self.0.len();
+        self.0.push(Map::from_iter([("role".to_owned(), role.into())]));
+        &mut self.0[index]
+    }
 }
 
-fn tools(fields: &mut Fields) -> Result<Vec<Value>> {
-    let tools: Vec<Value> = fields.optional("tools")?.unwrap_or_default();
-    if tools.len() > MAX_TOOLS {
+fn append(turn: &mut Map<String, Value>, key: &str, text: String) {
+    match turn.entry(key).or_insert(Value::Null) {
+        Value::String(earlier) if !earlier.is_empty() => *earlier += &format!("\n\n{text}"),
+        empty => *empty = text.into(),
+    }
+}
+
+pub fn check_filled<T>(name: &str, list: &[T]) -> Result<()> {
+    if list.is_empty() { Err(ApiError::field(name, "is empty")) } else { Ok(()) }
+}
+
+/// A message in OpenAI's chat format.
+pub fn message(name: &str, entry: Map<String, Value>, fields: &mut Fields) -> Result<Message> {
+    let calls = entry.get("tool_calls").and_then(Value::as_array).into_iter().flatten();
+    let mut arguments = calls.filter_map(|call| call["function"]["arguments"].as_str());
+    arguments.try_for_each(|json| fields.count_embedded(json))?;
+    Message::from_openai(entry).map_err(|problem| ApiError::field(name, problem))
+}
+
+/// The text of a content: a string, or a list of parts that all hold text.
+pub fn text(name: &str, content: Value) -> Result<String> {
+    let part = |part: &Value| {
+        let text = match part["type"].as_str() {
+            Some("refusal") => &part["refusal"],
+            Some("document") if part["source"]["type"] == "text" => &part["source"]["data"],
+            _ => &part["text"],
+        };
+        let problem = || format!("has a part of the type {} without text; only text is supported", part["type"]);
+        text.as_str().map(str::to_owned).ok_or_else(|| ApiError::field(name, problem()))
+    };
+    match content {
+        Value::Null => Ok(String::new()),
+        Value::String(text) => Ok(text),
+        Value::Array(parts) => Ok(parts.iter().map(part).collect::<Result<Vec<_>>>()?.join("\n")),
+        _ => Err(ApiError::field(name, "must have a content that is a string or a list of parts")),
+    }
+}
+
+/// Whether the last message is a reply in words, which the model could go on with.
+pub fn ends_with_reply(messages: &[Message]) -> bool {
+    let is_reply = |last: &Message| last.role == "assistant" && !last.extra.contains_key("tool_calls");
+    messages.last().is_some_and(is_reply)
+}
+
+/// A tool in OpenAI's chat format, from one that has its name, description and `strict` at the top.
+pub fn function(tool: &Value, parameters: &Value) -> Value {
+    let mut function = json!({"name": tool["name"], "description": tool["description"].as_str().unwrap_or_default()});
+    if !parameters.is_null() {
+        function["parameters"] = parameters.clone();
+    }
+    if tool["strict"] == true {
+        function["strict"] = true.into();
+    }
+    json!({"type": "function", "function": function})
+}
+
+/// Offers the model a tool in OpenAI's chat format.
+pub fn offer(conversation: &mut Conversation, name: &str, tool: Value) -> Result<()> {
+    if conversation.tools.len() == MAX_TOOLS {
         return Err(ApiError::field("tools", format!("has more than {MAX_TOOLS} entries")));
     }
-    for (index, tool) in tools.iter().enumerate() {
-        let (field, parameters) = (format!("tools[{index}]"), &tool["function"]["parameters"]);
-        let is_named = tool["function"]["name"].as_str().is_some_and(|name| !name.is_empty());
-        if tool["type"] != "function" || !is_named || !(parameters.is_null() || parameters.is_object()) {
-            return Err(ApiError::field(&field, "must be a function with a name, and any parameters as a schema"));
-        }
-        check_size(&field, parameters)?;
+    let parameters = &tool["function"]["parameters"];
+    let is_named = tool["function"]["name"].as_str().is_some_and(|name| !name.is_empty());
+    if tool["type"] != "function" || !is_named || !(parameters.is_null() || parameters.is_object()) {
+        return Err(ApiError::field(name, "must be a function with a name, and any parameters as a schema"));
     }
-    Ok(tools)
+    check_size(name, parameters)?;
+    conversation.tools.push(tool);
+    Ok(())
 }
 
-fn tool_choice(choice: Value) -> Result<ToolChoice> {
-    match (choice.as_str(), choice["function"]["name"].as_str()) {
-        (Some("auto"), _) => Ok(ToolChoice::Auto),
-        (Some("none"), _) => Ok(ToolChoice::None),
-        (Some("required"), _) => Ok(ToolChoice::Required),
-        (_, Some(name)) => Ok(ToolChoice::Named(name.to_owned())),
-        _ => Err(ApiError::field("tool_choice", "must be auto, none, required or a named function")),
-    }
-}
-
-fn response_schema(format: Value) -> Result<Option<Value>> {
-    let field = "response_format";
-    match format["type"].as_str() {
-        Some("text") => check_keys(field, &format, &["type"]).map(|()| None),
-        Some("json_object") => check_keys(field, &format, &["type"]).map(|()| Some(json!({"type": "object"}))),
-        Some("json_schema") => {
-            check_keys(field, &format, &["type", "json_schema"])?;
-            let named = &format["json_schema"];
-            check_keys("response_format.json_schema", named, &["name", "description", "strict", "schema"])?;
-            Ok(Some(if named["schema"].is_null() { json!({}) } else { named["schema"].clone() }))
-        }
-        _ => Err(ApiError::field(field, "must have the type text, json_object or json_schema")),
-    }
+/// The schema of a format whose `type` is text, json_object or json_schema, and which has any `schema` beside that.
+pub fn format_schema(name: &str, format: &Value) -> Result<Option<Value>> {
+    check_keys(name, format, &["type", "name", "description", "strict", "schema"])?;
+    let schema = match (format["type"].as_str(), &format["schema"]) {
+        (Some("text"), Value::Null) => return Ok(None),
+        (Some("json_object"), Value::Null) => json!({"type": "object"}),
+        (Some("json_schema"), Value::Null) => json!({}),
+        (Some("json_object" | "json_schema"), schema) => schema.clone(),
+        _ => return Err(ApiError::field(name, "must have the type text, json_object or json_schema")),
+    };
+    check_size(name, &schema).map(|()| Some(schema))
 }
 
 /// A schema in the wrong place must not pass for one that is enforced.
-fn check_keys(field: &str, object: &Value, known: &[&str]) -> Result<()> {
-    let object = object.as_object().ok_or_else(|| ApiError::field(field, "must be an object"))?;
+pub fn check_keys(name: &str, object: &Value, known: &[&str]) -> Result<()> {
+    let object = object.as_object().ok_or_else(|| ApiError::field(name, "must be an object"))?;
     match object.iter().find(|(key, value)| !value.is_null() && !known.contains(&key.as_str())) {
         Some((key, _)) => {
-            let problem = "is not supported; a schema goes in `response_format.json_schema.schema`";
-            Err(ApiError::field(&format!("{field}.{key}"), problem).code("unsupported_parameter"))
+            let problem = format!("is not supported; the keys are {}", known.join(", "));
+            Err(ApiError::unsupported(&format!("{name}.{key}"), problem))
         }
         None => Ok(()),
     }
 }
 
-fn variables(fields: &mut Fields) -> Result<Map<String, Value>> {
-    let mut variables: Map<String, Value> = fields.optional("chat_template_kwargs")?.unwrap_or_default();
-    if let Some(effort) = fields.optional::<String>("reasoning_effort")? {
-        if effort != "none" {
-            let error = ApiError::field("reasoning_effort", "is not supported, except as `none`");
-            return Err(error.code("unsupported_parameter"));
-        }
-        variables.entry("enable_thinking").or_insert(false.into());
-    }
-    Ok(variables)
-}
-
-fn check_size(field: &str, schema: &Value) -> Result<()> {
+pub fn check_size(name: &str, schema: &Value) -> Result<()> {
     match schema.to_string().len() {
         ..=MAX_SCHEMA_BYTES => Ok(()),
-        bytes => Err(ApiError::field(field, format!("has a schema of {bytes} bytes; the limit is {MAX_SCHEMA_BYTES}"))),
+        bytes => Err(ApiError::field(name, format!("has a schema of {bytes} bytes; the limit is {MAX_SCHEMA_BYTES}"))),
     }
+}
+
+/// Reads the template's variables, and how much to reason under any API's or server's name for that.
+pub fn read_reasoning(conversation: &mut Conversation, fields: &mut Fields) -> Result<()> {
+    conversation.variables = fields.optional("chat_template_kwargs")?.unwrap_or_default();
+    let mut is_on = None;
+    for name in ["enable_thinking", "think", "thinking", "reasoning", "reasoning_effort"] {
+        let (switch, level) = match fields.optional(name)? {
+            None => continue,
+            Some(Value::Bool(switch)) => (Some(switch), Value::Null),
+            Some(Value::Object(mut options)) => {
+                let by_type = options.get("type").map(|kind| kind != "disabled");
+                let level = options.remove("effort").unwrap_or_default();
+                (by_type.or(options.get("enabled").and_then(Value::as_bool)), level)
+            }
+            Some(level) => (None, level),
+        };
+        is_on = switch.or(is_on);
+        conversation.reasoning_effort = effort(name, level)?.or(conversation.reasoning_effort);
+    }
+    match is_on {
+        Some(false) => conversation.reasoning_effort = Some(ReasoningEffort::None),
+        Some(true) if conversation.reasoning_effort.is_none() => {
+            conversation.variables.entry("enable_thinking").or_insert(true.into());
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+pub fn effort(name: &str, level: Value) -> Result<Option<ReasoningEffort>> {
+    let level =
+        typed::<Option<String>>(name, level)?.filter(|level| !["", "auto", "default"].contains(&level.as_str()));
+    let effort = level.map(|level| level.parse()).transpose();
+    effort.map_err(|error| ApiError::field(name, format_args!("is not valid: {error}")))
 }

@@ -8,41 +8,49 @@ use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::{Map, Value};
 
 use super::error::{ApiError, Result};
-use super::prompts::Prompts;
+use super::prompts::{Prompt, Prompts};
 use super::values::{MAX_VALUES, ValueBudget};
+use super::{conventions, surrogates};
 
-/// These cannot change a reply, and are skipped unread. The server has one model, whatever name a client knows it by.
-const HARMLESS: &[&str] =
-    &["model", "metadata", "store", "service_tier", "prediction", "prompt_cache_options", "prompt_cache_retention"];
+/// Objects whose entries count as fields: Ollama's options, and what a client forgot to merge into the body.
+const WRAPPERS: [&str; 2] = ["options", "extra_body"];
 
-/// Options that are not supported, each with the JSON of the value that asks for nothing.
-const NEUTRAL: &[(&str, &str)] = &[
-    ("echo", "false"),
-    ("best_of", "1"),
-    ("suffix", r#""""#),
-    ("modalities", r#"["text"]"#),
-    ("verbosity", r#""medium""#),
-];
+/// The fields of a route that are not parsed as the others are.
+#[derive(Clone, Copy, Default)]
+pub struct Layout {
+    /// The one that holds texts or token ids in bulk.
+    pub prompts: Option<&'static str>,
+    /// Those that other routes skip unread.
+    pub kept: &'static [&'static str],
+}
+
+impl Layout {
+    pub const PLAIN: Layout = Layout { prompts: None, kept: &[] };
+}
 
 /// The fields that have not been taken. One that is null counts as absent.
 #[derive(Default)]
 pub struct Fields {
+    layout: Layout,
     values: Map<String, Value>,
     prompts: Option<Prompts>,
     budget: ValueBudget,
-    /// Whether the parser is within `prompt`, which an error should then name.
-    in_prompt: bool,
+    /// Whether the parser is within the prompts, which an error should then name.
+    in_prompts: bool,
 }
 
 impl Fields {
-    pub fn parse(body: &[u8]) -> Result<Fields> {
-        let (mut fields, mut parser) = (Fields::default(), serde_json::Deserializer::from_slice(body));
+    pub fn parse(mut body: Vec<u8>, layout: Layout) -> Result<Fields> {
+        surrogates::replace_lone(&mut body);
+        let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body);
+        let (mut fields, mut parser) =
+            (Fields { layout, ..Fields::default() }, serde_json::Deserializer::from_slice(json));
         let outcome = parser.deserialize_map(&mut fields).and_then(|()| parser.end());
         fields.check_budget()?;
         match outcome {
-            Ok(()) => Ok(fields),
-            Err(error) if fields.in_prompt && error.is_data() => {
-                Err(ApiError::field("prompt", format_args!("is not valid: {error}")))
+            Ok(()) => WRAPPERS.into_iter().try_for_each(|name| fields.unwrap(name)).map(|()| fields),
+            Err(error) if fields.in_prompts && error.is_data() => {
+                Err(ApiError::field(fields.prompts_name(), format_args!("is not valid: {error}")))
             }
             Err(error) => {
                 Err(ApiError::new(StatusCode::BAD_REQUEST, format!("the body is not a JSON object: {error}")))
@@ -56,13 +64,30 @@ impl Fields {
         self.check_budget()
     }
 
-    pub fn prompts(&mut self) -> Result<Prompts> {
-        self.prompts.take().ok_or_else(|| ApiError::field("prompt", "is missing"))
+    /// The field that the layout names, which may hold one prompt or several.
+    pub fn prompts(&mut self) -> Result<Vec<Prompt>> {
+        match self.prompts.take() {
+            None => Err(ApiError::field(self.prompts_name(), "is missing")),
+            Some(Prompts::Token(_)) => Err(ApiError::field(self.prompts_name(), "must be a string or a list")),
+            Some(Prompts::One(prompt)) => Ok(vec![prompt]),
+            Some(Prompts::Many(prompts)) => Ok(prompts),
+        }
+    }
+
+    /// A field, without taking it.
+    pub fn peek(&self, name: &str) -> Option<&Value> {
+        self.values.get(name)
+    }
+
+    /// Of several names for one field, the first that the request uses, or else the first. The others are dropped.
+    pub fn name(&mut self, names: &[&'static str]) -> &'static str {
+        let used = names.iter().copied().find(|name| self.values.contains_key(*name)).unwrap_or(names[0]);
+        self.values.retain(|name, _| name == used || !names.contains(&name.as_str()));
+        used
     }
 
     pub fn optional<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
-        let value = self.values.remove(name).map(serde_json::from_value).transpose();
-        value.map_err(|error| ApiError::field(name, format_args!("is not valid: {error}")))
+        self.values.remove(name).map(|value| typed(name, value)).transpose()
     }
 
     pub fn required<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
@@ -87,12 +112,24 @@ impl Fields {
 
     /// Refuses whatever is left, unless it could not have changed the reply.
     pub fn finish(self) -> Result<()> {
-        let is_neutral = |name: &str, value: &Value| NEUTRAL.contains(&(name, &value.to_string()));
-        let left = self.values.iter().find(|(name, value)| !is_neutral(name, value)).map(|(name, _)| name.as_str());
-        match left.or(self.prompts.map(|_| "prompt")) {
-            Some(name) => Err(ApiError::field(name, "is not supported").code("unsupported_parameter")),
+        let asks = |name: &str, value| !conventions::is_harmless(name) && !conventions::is_neutral(name, value);
+        match self.values.iter().find(|(name, value)| asks(name, value)) {
+            Some((name, _)) => Err(ApiError::unsupported(name, "is not supported")),
             None => Ok(()),
         }
+    }
+
+    /// Makes fields of an object's entries, where the request does not have them already.
+    fn unwrap(&mut self, name: &str) -> Result<()> {
+        let entries: Map<String, Value> = self.optional(name)?.unwrap_or_default();
+        for (name, value) in entries.into_iter().filter(|(_, value)| !value.is_null()) {
+            self.values.entry(name).or_insert(value);
+        }
+        Ok(())
+    }
+
+    fn prompts_name(&self) -> &'static str {
+        self.layout.prompts.unwrap_or_default()
     }
 
     fn check_budget(&self) -> Result<()> {
@@ -101,6 +138,11 @@ impl Fields {
         }
         Ok(())
     }
+}
+
+/// A field, or a part of one, as a type.
+pub fn typed<T: DeserializeOwned>(name: &str, value: Value) -> Result<T> {
+    serde_json::from_value(value).map_err(|error| ApiError::field(name, format_args!("is not valid: {error}")))
 }
 
 impl<'de> Visitor<'de> for &mut Fields {
@@ -112,12 +154,12 @@ impl<'de> Visitor<'de> for &mut Fields {
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
         while let Some(name) = entries.next_key::<String>()? {
-            if HARMLESS.contains(&name.as_str()) {
+            if conventions::is_harmless(&name) && !self.layout.kept.contains(&name.as_str()) {
                 entries.next_value::<IgnoredAny>()?;
-            } else if name == "prompt" {
-                self.in_prompt = true;
+            } else if self.layout.prompts == Some(&name) {
+                self.in_prompts = true;
                 self.prompts = entries.next_value()?;
-                self.in_prompt = false;
+                self.in_prompts = false;
             } else {
                 self.values.insert(name, entries.next_value_seed(&mut self.budget)?);
             }

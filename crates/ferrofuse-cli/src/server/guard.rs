@@ -10,7 +10,8 @@ use ring::digest::{SHA256, digest};
 use subtle::ConstantTimeEq;
 
 use super::Service;
-use super::error::ApiError;
+use super::api::messages;
+use super::error::{ApiError, as_anthropic};
 
 pub struct Access {
     pub key: Option<String>,
@@ -24,17 +25,17 @@ impl Access {
 
     fn accepts_key(&self, headers: &HeaderMap) -> bool {
         let Some(key) = &self.key else { return true };
-        let given = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
-        let Some((_, given)) = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer ")) else {
-            return false;
-        };
+        let authorization = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
+        let bearer = authorization.and_then(|(scheme, given)| scheme.eq_ignore_ascii_case(b"Bearer ").then_some(given));
+        let mut given = bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
         // Comparing digests hides the key's length too.
-        digest(&SHA256, given).as_ref().ct_eq(digest(&SHA256, key.as_bytes()).as_ref()).into()
+        given.any(|given| digest(&SHA256, given).as_ref().ct_eq(digest(&SHA256, key.as_bytes()).as_ref()).into())
     }
 }
 
 pub async fn guard(State(service): State<Arc<Service>>, request: Request, next: Next) -> Response {
     let (access, origin) = (&service.access, request.headers().get(header::ORIGIN).cloned());
+    let is_anthropic = request.uri().path().starts_with(messages::PATH);
     // A browser sends some requests without asking first, so it is not enough to keep the answer from the page.
     let mut response = if origin.as_ref().is_some_and(|origin| !access.allows_origin(origin)) {
         ApiError::new(StatusCode::FORBIDDEN, "requests from this origin need --allow-origin").into_response()
@@ -43,7 +44,7 @@ pub async fn guard(State(service): State<Arc<Service>>, request: Request, next: 
     } else if request.uri().path() == "/health" || access.accepts_key(request.headers()) {
         next.run(request).await
     } else {
-        let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
+        let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
         ApiError::new(StatusCode::UNAUTHORIZED, message).code("invalid_api_key").into_response()
     };
     if let Some(origin) = origin.filter(|origin| access.allows_origin(origin)) {
@@ -51,11 +52,12 @@ pub async fn guard(State(service): State<Arc<Service>>, request: Request, next: 
         response.headers_mut().insert(header::VARY, HeaderValue::from_static("Origin"));
     }
     service.responses.count(response.status());
-    response
+    if is_anthropic { as_anthropic(response) } else { response }
 }
 
 fn preflight(headers: &HeaderMap) -> Response {
-    let mut response = (StatusCode::NO_CONTENT, [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST")]).into_response();
+    let mut response =
+        (StatusCode::NO_CONTENT, [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE")]).into_response();
     if let Some(wanted) = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_HEADERS, wanted.clone());
     }

@@ -4,6 +4,8 @@ use std::convert::Infallible;
 use std::iter::{self, once};
 
 use axum::body::Body;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
 
@@ -44,7 +46,7 @@ impl LazyJson {
     }
 
     /// A short body has its length stated, and a long one comes in chunks.
-    pub fn into_body(self) -> Body {
+    fn into_body(self) -> Body {
         let mut pieces = self.pieces().fuse();
         let mut chunks = iter::from_fn(move || {
             let mut chunk = pieces.next()?;
@@ -74,6 +76,12 @@ impl LazyJson {
                 enclosed('{', fields.into_iter().map(|(key, value)| (format!("{}:", Value::from(key)), value)), '}')
             }
         }
+    }
+}
+
+impl IntoResponse for LazyJson {
+    fn into_response(self) -> Response {
+        ([(header::CONTENT_TYPE, "application/json")], self.into_body()).into_response()
     }
 }
 

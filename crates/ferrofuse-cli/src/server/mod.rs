@@ -1,21 +1,30 @@
-//! An HTTP server with OpenAI's API. One thread runs the engine, and another serves all connections.
+//! An HTTP server with OpenAI's and Anthropic's APIs. One thread runs the engine, and another serves all connections.
+//!
+//! ```text
+//! body ─ fields ─ api (reads) ─ conversation, settings ─ request ─ worker ─ choice ─ events ─ api (writes) ─ respond
+//! ```
 
+mod api;
+mod body;
 mod choice;
-mod complete;
 mod connections;
+mod conventions;
 mod conversation;
-mod delta;
 mod error;
+mod events;
 mod fields;
 mod guard;
 mod lazy_json;
-mod logprobs;
 mod metrics;
 mod prompts;
 mod request;
+mod respond;
 mod routes;
+mod served;
+mod settings;
+mod stamps;
+mod surrogates;
 mod values;
-mod wire;
 mod worker;
 
 use std::net::TcpListener;
@@ -29,7 +38,7 @@ use futures_util::future::{Either, select};
 use tokio::sync::{Semaphore, oneshot};
 
 pub use self::guard::Access;
-use self::request::Served;
+use self::served::Served;
 use crate::signals::Signals;
 
 /// Compiling a grammar recurses over its schema.
@@ -53,10 +62,9 @@ pub struct Setup {
 
 /// What the handlers share.
 struct Service {
-    name: String,
     started: u64,
     /// The threads that read requests hold only this, so that none keeps the queue, and with it the engine, alive.
-    model: Arc<Served>,
+    served: Arc<Served>,
     access: Access,
     large_readers: Arc<Semaphore>,
     queue: worker::Queue,
@@ -66,11 +74,11 @@ struct Service {
 /// Serves until a signal comes and the running replies have ended. `announce` runs once signals are handled.
 pub fn run(listener: TcpListener, setup: Setup, announce: impl FnOnce() -> Result<()>) -> Result<()> {
     let Setup { name, engine, format, vocabulary, access, max_waiting } = setup;
-    let model = Arc::new(Served { format, vocabulary, context: engine.context() });
-    let (started, responses) = (wire::now(), metrics::Responses::default());
+    let served = Arc::new(Served { name, format, vocabulary, context: engine.context(), store: Arc::default() });
+    let (started, responses) = (stamps::now(), metrics::Responses::default());
     let (queue, worker) = worker::new(engine, max_waiting);
     let large_readers = Arc::new(Semaphore::new(LARGE_READERS));
-    let service = Arc::new(Service { name, started, model, access, large_readers, queue, responses });
+    let service = Arc::new(Service { started, served, access, large_readers, queue, responses });
 
     let (alive, ended) = oneshot::channel::<()>();
     let worker = std::thread::Builder::new().name("engine".to_owned()).stack_size(STACK_BYTES).spawn(move || {

@@ -1,11 +1,10 @@
-//! Reads the `prompt` of a completion straight into its final form, as it may hold millions of token ids.
+//! Reads prompts straight into their final form, as they may hold millions of token ids.
 
 use std::fmt::{self, Formatter};
 
 use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Unexpected, Visitor};
 
-/// The most replies that one request may ask for.
-pub const MAX_CHOICES: usize = 128;
+const MAX_PROMPTS: usize = 2048;
 
 pub enum Prompt {
     Text(String),
@@ -46,8 +45,8 @@ impl<'de> Visitor<'de> for PromptsVisitor {
         let (mut tokens, mut prompts) = (Vec::new(), Vec::new());
         while let Some(item) = items.next_element()? {
             match item {
-                _ if prompts.len() == MAX_CHOICES => {
-                    return Err(Error::custom(format_args!("it asks for more than {MAX_CHOICES} choices")));
+                _ if prompts.len() == MAX_PROMPTS => {
+                    return Err(Error::custom(format_args!("it has more than {MAX_PROMPTS} entries")));
                 }
                 Prompts::Token(token) if prompts.is_empty() => tokens.push(token),
                 Prompts::One(prompt) if tokens.is_empty() => prompts.push(prompt),

@@ -72,7 +72,11 @@ impl Queue {
     }
 }
 
-pub fn stopped() -> ApiError {
+pub async fn next(outputs: &mut Outputs) -> Result<Output> {
+    Ok(outputs.recv().await.ok_or_else(stopped)??)
+}
+
+fn stopped() -> ApiError {
     ApiError::internal("the engine has stopped; the server's log says why")
 }
 

@@ -9,10 +9,6 @@ mod quantized;
 mod run;
 #[cfg(unix)]
 mod server;
-#[cfg(unix)]
-mod server_isolation;
-#[cfg(unix)]
-mod server_limits;
 mod smollm2;
 #[cfg(unix)]
 mod terminal;

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use ferrofuse_lm::Tokenizer;
 use serde_json::{Value, json};
 
-use super::delta::Score;
-use super::lazy_json::LazyJson;
-use super::request::Api;
+use super::choices::Api;
+use crate::server::events::Score;
+use crate::server::lazy_json::LazyJson;
 
 /// Stands for minus infinity, which JSON lacks.
 const LEAST_LOGPROB: f32 = -9999.0;
@@ -36,7 +36,9 @@ impl LogprobsWriter {
             }
             Api::Completions => vec![
                 column("tokens", |writer, score| writer.text(score.token).into()),
-                column("token_logprobs", |_, score| score.logprobs.chosen.max(LEAST_LOGPROB).into()),
+                column("token_logprobs", |_, score| {
+                    score.logprobs.as_ref().map(|own| own.chosen.max(LEAST_LOGPROB)).into()
+                }),
                 column("top_logprobs", Self::top_by_text),
                 column("text_offset", |_, score| score.offset.into()),
             ],
@@ -44,6 +46,7 @@ impl LogprobsWriter {
     }
 
     fn chat_entry(&self, Score { token, logprobs, .. }: &Score) -> Value {
+        let Some(logprobs) = logprobs else { return Value::Null };
         let entry = |&(token, logprob): &(u32, f32)| {
             let (text, bytes) = (self.text(token), self.bytes(token));
             json!({"token": text, "logprob": logprob.max(LEAST_LOGPROB), "bytes": bytes})
@@ -54,6 +57,7 @@ impl LogprobsWriter {
     }
 
     fn top_by_text(&self, Score { token, logprobs, .. }: &Score) -> Value {
+        let Some(logprobs) = logprobs else { return Value::Null };
         let all = logprobs.top.iter().copied().chain([(*token, logprobs.chosen)]);
         all.map(|(token, logprob)| (self.text(token), logprob.max(LEAST_LOGPROB))).collect()
     }

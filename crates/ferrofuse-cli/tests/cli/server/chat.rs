@@ -1,91 +1,9 @@
-//! `ferrofuse serve` on the loopback, with the tiny chat model.
-
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+//! OpenAI's chat completions, and what completions share with them.
 
 use serde_json::{Value, json};
-use ureq::http::{Request, Response};
 
-use crate::run::{self, ask, ferrofuse, read_json, with_template};
-
-pub const CHAT: &str = "/v1/chat/completions";
-pub const COMPLETIONS: &str = "/v1/completions";
-const KEEP_ALIVE: &str = ": keep-alive";
-
-pub struct Server {
-    pub child: Child,
-    pub url: String,
-}
-
-impl Server {
-    pub fn start(arguments: &str) -> Server {
-        Server::spawn(&mut ferrofuse(&format!("serve {arguments} --dtype f32 --port 0 --json")))
-    }
-
-    pub fn spawn(command: &mut Command) -> Server {
-        let mut child = command.env("FERROFUSE_API_KEY", "secret").stdout(Stdio::piped()).spawn().unwrap();
-        let line = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        let url = serde_json::from_str::<Value>(&line).unwrap()["url"].as_str().unwrap().replace("/v1", "");
-        Server { child, url }
-    }
-
-    pub fn send(&self, method: &str, path: &str, headers: &[(&str, &str)], body: &str) -> Response<ureq::Body> {
-        let request = Request::builder().method(method).uri(format!("{}{path}", self.url));
-        let request = headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
-        let config = ureq::Agent::config_builder().proxy(None).http_status_as_error(false);
-        let agent = config.timeout_global(Some(Duration::from_secs(300))).build().new_agent();
-        agent.run(request.body(body).unwrap()).unwrap()
-    }
-
-    pub fn post(&self, path: &str, body: &Value) -> Response<ureq::Body> {
-        self.send("POST", path, &[("authorization", "Bearer secret")], &body.to_string())
-    }
-
-    pub fn json(&self, path: &str, body: &Value) -> Value {
-        serde_json::from_reader(self.post(path, body).into_body().into_reader()).unwrap()
-    }
-
-    fn terminate(&self) {
-        assert!(Command::new("sh").arg("-c").arg(format!("kill {}", self.child.id())).status().unwrap().success());
-    }
-
-    /// Waits until the metrics hold a line.
-    pub fn await_metric(&self, line: &str) {
-        let holds = |_| {
-            std::thread::sleep(Duration::from_millis(20));
-            let mut response = self.send("GET", "/metrics", &[("authorization", "Bearer secret")], "");
-            response.body_mut().read_to_string().unwrap().lines().any(|metric| metric == line)
-        };
-        assert!((0..3000).any(holds), "{line}");
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.child.kill().and_then(|()| self.child.wait()).unwrap();
-    }
-}
-
-pub fn events(response: Response<ureq::Body>) -> Vec<Value> {
-    let text = response.into_body().read_to_string().unwrap();
-    let events = text.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
-    let events = events.filter(|&event| event != KEEP_ALIVE);
-    events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
-}
-
-/// The question that transformers answered, with more fields.
-pub fn question(fields: Value) -> Value {
-    let part = json!({"type": "text", "text": read_json("chat/expected.json")["question"]});
-    let mut body = json!({"model": "any", "messages": [{"role": "user", "content": [part]}], "max_tokens": 24});
-    body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-    body
-}
-
-fn long_stream(tokens: usize) -> Value {
-    json!({"prompt": [1, 2, 3], "max_tokens": tokens, "ignore_eos": true, "stream": true})
-}
+use super::{CHAT, COMPLETIONS, Server, events, question};
+use crate::run::{self, ask, with_template};
 
 #[test]
 fn whole_and_streamed_replies_equal_generate() {
@@ -185,14 +103,6 @@ fn harmless_oddities_are_accepted() {
 }
 
 #[test]
-fn a_stream_that_waits_is_kept_alive() {
-    let server = Server::start("qwen3.5 --random-weights --max-sequences 1");
-    let _running = server.post(COMPLETIONS, &long_stream(250_000));
-    let waiting = server.post(COMPLETIONS, &long_stream(1)).into_body().into_reader();
-    assert_eq!(BufReader::new(waiting).lines().next().unwrap().unwrap(), KEEP_ALIVE);
-}
-
-#[test]
 fn token_ids_need_no_tokenizer() {
     let server = Server::start("qwen3.5 --random-weights --context 256");
     let body = json!({"prompt": [[1, 2], [3]], "max_tokens": 3, "logit_bias": {"9": 100}, "logprobs": 2});
@@ -210,15 +120,15 @@ fn bad_requests_are_refused_with_their_cause() {
     let user = |content| json!({"messages": [{"role": "user", "content": content}]});
     let cases = [
         (json!({"messages": null}), 400, "`messages` is missing"),
-        (json!({"temperature": 3}), 400, "`temperature`"),
+        (json!({"temperature": 300}), 400, "`temperature`"),
         (json!({"n": "two"}), 400, "`n`"),
-        (json!({"reasoning_effort": "high"}), 400, "not supported"),
+        (json!({"reasoning_effort": "great"}), 400, "`reasoning_effort`"),
         (json!({"logit_bias": {"275": 1}}), 400, "vocabulary"),
         (json!({"tool_choice": "required"}), 400, "not among the tools"),
         (user(json!([{"type": "image_url"}])), 400, "only text"),
         (user(json!("x".repeat(2000))), 400, "context"),
         (user(json!("x".repeat(7 << 20))), 400, "context"),
-        (json!({"response_format": {"type": "json_object", "schema": {}}}), 400, "`response_format.schema`"),
+        (json!({"response_format": {"type": "json_object", "json_schema": {}}}), 400, "`response_format.json_schema`"),
         (
             json!({"response_format": {"type": "json_schema", "json_schema": {"type": "array"}}}),
             400,
@@ -234,67 +144,5 @@ fn bad_requests_are_refused_with_their_cause() {
         let error: Value = serde_json::from_reader(response.into_body().into_reader()).unwrap();
         assert!(error["error"]["message"].as_str().unwrap().contains(mention), "{error}");
     }
-    assert_eq!(server.post("/v1/embeddings", &json!({})).status(), 404);
-}
-
-#[test]
-fn keys_and_origins_are_checked() {
-    let server = Server::start("chat --allow-origin http://localhost:3000");
-    let get = |path, headers: &[_]| server.send("GET", path, headers, "").status().as_u16();
-    let (key, wrong) = (("authorization", "Bearer secret"), ("authorization", "Bearer secre"));
-    assert_eq!([get("/v1/models", &[key]), get("/health", &[])], [200; 2]);
-    assert_eq!([get("/v1/models", &[]), get("/v1/models", &[wrong]), get("/metrics", &[])], [401; 3]);
-    assert_eq!(get("/v1/models", &[key, ("origin", "http://localhost:4000")]), 403);
-    let preflight = server.send("OPTIONS", CHAT, &[("origin", "http://localhost:3000")], "");
-    assert_eq!(preflight.headers()["access-control-allow-origin"], "http://localhost:3000");
-}
-
-#[test]
-fn a_full_queue_refuses_until_a_client_leaves() {
-    let server = Server::start("qwen3.5 --random-weights --max-sequences 1 --max-queue 0");
-    let mut running = server.post(COMPLETIONS, &long_stream(250_000)).into_body().into_reader();
-    running.read_exact(&mut [0]).unwrap();
-    assert_eq!(server.post(COMPLETIONS, &long_stream(1)).status(), 429);
-    drop(running);
-    server.await_metric("ferrofuse_cache_pages_in_use 0");
-    assert_eq!(server.post(COMPLETIONS, &long_stream(1)).status(), 200);
-}
-
-#[test]
-fn a_request_with_many_choices_leaves_room_for_another() {
-    let server = Server::start("qwen3.5 --random-weights --max-sequences 2");
-    let mut many = long_stream(250_000);
-    many["n"] = 5.into();
-    let _running = server.post(COMPLETIONS, &many);
-    server.await_metric("ferrofuse_requests_running 2");
-    assert_eq!(events(server.post(COMPLETIONS, &long_stream(3))).len(), 3);
-}
-
-#[test]
-fn sigterm_lets_a_running_reply_finish() {
-    let mut server = Server::start("llama --random-weights");
-    let running = server.post(COMPLETIONS, &long_stream(2000));
-    server.terminate();
-    assert_eq!(events(running).len(), 2000);
-    assert!(server.child.wait().unwrap().success());
-}
-
-#[test]
-fn a_second_signal_does_not_wait_for_a_request_that_is_being_read() {
-    let slow = "{% for _ in range(99999) if messages[1] %}{% set _ = ('a' * 9999999) | upper %}{% endfor %}";
-    let model = with_template(slow);
-    let mut server = Server::start(&model.path().display().to_string());
-    let body = json!({"messages": [{"role": "system", "content": ""}, {"role": "user", "content": ""}]}).to_string();
-    let mut client = TcpStream::connect(server.url.strip_prefix("http://").unwrap()).unwrap();
-    let head = format!("POST {CHAT} HTTP/1.1\r\nauthorization: Bearer secret\r\ncontent-length: {}", body.len());
-    write!(client, "{head}\r\n\r\n{body}").unwrap();
-    for _ in 0..2 {
-        std::thread::sleep(Duration::from_millis(300));
-        server.terminate();
-    }
-    let ends = |_| {
-        std::thread::sleep(Duration::from_millis(50));
-        server.child.try_wait().unwrap().is_some()
-    };
-    assert!((0..200).any(ends));
+    assert_eq!(server.post("/v1/images", &json!({})).status(), 404);
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::{CHAT, COMPLETIONS, Server, events, question};
 use crate::run::fixture;
-use crate::server::{CHAT, COMPLETIONS, Server, events, question};
 
 fn connect(server: &Server) -> TcpStream {
     let stream = TcpStream::connect(server.url.strip_prefix("http://").unwrap()).unwrap();

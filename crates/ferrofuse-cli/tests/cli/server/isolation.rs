@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
+use super::{CHAT, COMPLETIONS, Server, question};
 use crate::run::{changed, ferrofuse};
-use crate::server::{CHAT, COMPLETIONS, Server, question};
 
 #[test]
 fn each_field_that_names_a_client_separates_the_cache() {

@@ -1,0 +1,101 @@
+//! OpenAI's Responses API.
+
+mod input;
+mod item;
+mod output;
+mod store;
+mod tools;
+
+use ferrofuse_lm::Conversation;
+use serde_json::{Map, Value, json};
+
+use self::output::Writer;
+use self::store::Draft;
+pub use self::store::Store;
+use self::tools::Tools;
+use crate::server::Served;
+use crate::server::body::Reader;
+use crate::server::conversation::{self, History};
+use crate::server::error::{ApiError, Result};
+use crate::server::fields::{Fields, Layout};
+use crate::server::request::Job;
+use crate::server::settings::Settings;
+use crate::server::stamps::{now, random_id};
+
+pub const READER: Reader<(Job, Writer)> =
+    Reader { layout: Layout { prompts: None, kept: &["metadata", "store"] }, read };
+
+fn read(served: &Served, mut fields: Fields) -> Result<(Job, Writer)> {
+    let mut response = unanswered(served, &fields);
+    let settings = Settings::read(&mut fields, None)?;
+    let (mut conversation, mut history) = (Conversation::default(), History::default());
+    if let Some(instructions) = fields.optional::<String>("instructions")?.filter(|text| !text.is_empty()) {
+        history.say("system", instructions);
+    }
+    let items = input::items(&served.store, &mut fields)?;
+    let is_stored = fields.optional("store")? != Some(false);
+    let draft = is_stored.then(|| Draft::new(served.store.clone(), &items));
+    let tools = Tools::read(&mut conversation, &mut fields, &items)?;
+    input::tell(&mut history, items)?;
+    conversation.messages = history.into_messages("input", &mut fields)?;
+    let text: Map<String, Value> = fields.optional("text")?.unwrap_or_default();
+    if let Some(format) = text.get("format").filter(|format| !format.is_null()) {
+        conversation.schema = conversation::format_schema("text.format", format)?;
+    }
+    conversation::read_reasoning(&mut conversation, &mut fields)?;
+    let seals_reasoning = read_include(&mut fields)?;
+    // It has no option that applies here.
+    fields.optional::<Value>("stream_options")?;
+    fields.finish()?;
+
+    let job = Job::chat(served, conversation, &settings)?;
+    let sampling = &job.requests[0].sampling;
+    // A float's shortest spelling gives the client its own 0.7 back.
+    for (name, value) in [("temperature", sampling.temperature), ("top_p", sampling.top_p)] {
+        response[name] = value.to_string().parse::<f64>().ok().into();
+    }
+    response["max_output_tokens"] = settings.max_tokens.into();
+    Ok((job, Writer::new(response, tools, seals_reasoning, draft)))
+}
+
+/// The response before it has any output. It repeats most of the request.
+fn unanswered(served: &Served, fields: &Fields) -> Value {
+    let mut response = json!({
+        "id": format!("resp_{}", random_id()),
+        "object": "response",
+        "created_at": now(),
+        "completed_at": null,
+        "status": "in_progress",
+        "model": served.name,
+        "output": [],
+        "usage": null,
+        "error": null,
+        "incomplete_details": null,
+        "background": false,
+        "truncation": "disabled",
+    });
+    let repeated = [
+        ("instructions", Value::Null),
+        ("previous_response_id", Value::Null),
+        ("tools", json!([])),
+        ("tool_choice", json!("auto")),
+        ("parallel_tool_calls", json!(true)),
+        ("text", json!({"format": {"type": "text"}})),
+        ("reasoning", Value::Null),
+        ("metadata", json!({})),
+        ("store", json!(true)),
+    ];
+    for (name, default) in repeated {
+        response[name] = fields.peek(name).cloned().unwrap_or(default);
+    }
+    response
+}
+
+/// Whether reasoning is to come as `encrypted_content` too. The rest of what can be included is about hosted tools.
+fn read_include(fields: &mut Fields) -> Result<bool> {
+    let included: Vec<String> = fields.optional("include")?.unwrap_or_default();
+    if included.iter().any(|name| name == "message.output_text.logprobs") {
+        return Err(ApiError::unsupported("include", "asks for log-probabilities, which only chat completions give"));
+    }
+    Ok(included.iter().any(|name| name == "reasoning.encrypted_content"))
+}

@@ -1,0 +1,42 @@
+//! What a request is read against.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use ferrofuse_lm::{ChatFormat, Tokenizer};
+
+use super::api::responses::Store;
+use super::error::{ApiError, Result};
+use super::prompts::Prompt;
+
+pub struct Served {
+    pub name: String,
+    /// Absent where the model has no tokenizer.
+    pub format: Option<ChatFormat>,
+    pub vocabulary: usize,
+    pub context: usize,
+    pub store: Arc<Store>,
+}
+
+impl Served {
+    pub fn format(&self) -> Result<&ChatFormat> {
+        let problem = "this model has no tokenizer; send token ids as the prompt of /v1/completions";
+        self.format.as_ref().ok_or_else(|| ApiError::new(StatusCode::BAD_REQUEST, problem))
+    }
+
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.format().map(ChatFormat::tokenizer)
+    }
+
+    /// The tokens of a prompt to continue.
+    pub fn tokens(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+        match prompt {
+            Prompt::Text(text) => {
+                let tokenizer = self.tokenizer()?;
+                tokenizer.check_length(text, self.context)?;
+                Ok(tokenizer.encode_in_pieces(text)?)
+            }
+            Prompt::Tokens(tokens) => Ok(tokens.clone()),
+        }
+    }
+}

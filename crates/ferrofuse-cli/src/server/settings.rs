@@ -1,0 +1,174 @@
+//! Reads how replies are sampled and where they end, under the names of any API or other server.
+
+use std::collections::BTreeMap;
+
+use ferrofuse_lm::{Request, TextStream};
+use serde::Deserialize;
+use serde_json::{Number, Value};
+
+use super::error::{ApiError, Result};
+use super::fields::{Fields, typed};
+use crate::commands::sampling::SamplingArgs;
+
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+/// Of all stop strings together. The time that a token takes to check grows with it.
+const MAX_ALL_STOPS_BYTES: usize = 16 << 10;
+/// Each step uploads as many for every running reply as any of them has.
+const MAX_BIASES: usize = 16_384;
+/// The bias that bans a token.
+const BAN: f32 = -100.0;
+/// The fields that name a client or a cache. Requests share a cache only if they agree in all of them.
+const CACHE_FIELDS: [&str; 4] = ["user", "safety_identifier", "prompt_cache_key", "cache_salt"];
+const MAX_CACHE_FIELD_BYTES: usize = 4096;
+const MAX_TOKENS_NAMES: &[&str] =
+    &["max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens", "n_predict", "num_predict"];
+
+/// What all choices of a request have in common, where that differs from the model's defaults.
+pub struct Settings {
+    /// How many choices each prompt gets.
+    pub n: usize,
+    pub stream: bool,
+    pub logprobs: Option<usize>,
+    pub max_tokens: Option<usize>,
+    pub stop: Vec<String>,
+    pub cache_salt: String,
+    shows_special_tokens: bool,
+    stop_tokens: Vec<u32>,
+    ignore_eos: bool,
+    sampling: SamplingArgs,
+    frequency_penalty: f32,
+    presence_penalty: f32,
+    logit_bias: BTreeMap<u32, f32>,
+}
+
+impl Settings {
+    /// The settings for one choice without log-probabilities, as APIs differ in how they ask for more.
+    pub fn read(fields: &mut Fields, default_max_tokens: Option<usize>) -> Result<Settings> {
+        let name = fields.name(MAX_TOKENS_NAMES);
+        // To llama.cpp and Ollama, -1 and -2 mean no limit.
+        let max_tokens = fields.within(name, -2..=i64::MAX)?.map(|count| usize::try_from(count).ok());
+        let stop_tokens: Vec<u32> = fields.optional("stop_token_ids")?.unwrap_or_default();
+        if stop_tokens.len() > MAX_STOPS {
+            return Err(ApiError::field("stop_token_ids", format!("has more than {MAX_STOPS} entries")));
+        }
+        Ok(Settings {
+            n: 1,
+            stream: fields.flag("stream")?,
+            logprobs: None,
+            max_tokens: max_tokens.unwrap_or(default_max_tokens),
+            stop: stop(fields)?,
+            cache_salt: cache_salt(fields)?,
+            shows_special_tokens: fields.optional("skip_special_tokens")? == Some(false),
+            stop_tokens,
+            ignore_eos: fields.flag("ignore_eos")?,
+            sampling: sampling(fields)?,
+            frequency_penalty: fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+            presence_penalty: fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+            logit_bias: logit_bias(fields)?,
+        })
+    }
+
+    pub fn adjust(&self, text: TextStream) -> TextStream {
+        if self.shows_special_tokens { text.keeping_special_tokens() } else { text }
+    }
+
+    pub fn apply(&self, request: &mut Request) -> Result<()> {
+        if self.ignore_eos && request.grammar.is_some() {
+            return Err(ApiError::field("ignore_eos", "cannot go with a schema or a forced tool call"));
+        }
+        if self.ignore_eos {
+            request.end_tokens.clear();
+        }
+        request.end_tokens.extend(&self.stop_tokens);
+        self.sampling.apply(&mut request.sampling);
+        (request.max_tokens, request.logprobs) = (self.max_tokens, self.logprobs);
+        (request.frequency_penalty, request.presence_penalty) = (self.frequency_penalty, self.presence_penalty);
+        request.logit_bias = self.logit_bias.clone();
+        request.cache_salt = self.cache_salt.clone();
+        Ok(())
+    }
+}
+
+fn sampling(fields: &mut Fields) -> Result<SamplingArgs> {
+    // To llama.cpp, a temperature below 0 is greedy too.
+    let temperature = fields.within("temperature", -1.0..=100.0)?.map(|temperature: f32| temperature.max(0.0));
+    let is_greedy = fields.optional("do_sample")? == Some(false);
+    let name = fields.name(&["repetition_penalty", "repeat_penalty"]);
+    let repetition_penalty = fields.within(name, 0.01..=100.0)?;
+    let has_no_window = fields.peek("repeat_last_n").is_some_and(|tokens| tokens == 0);
+    Ok(SamplingArgs {
+        temperature: if is_greedy { Some(0.0) } else { temperature },
+        // Some clients switch it off with -1.
+        top_k: fields.within("top_k", -1..=i32::MAX)?.map(|count| count.max(0) as usize),
+        top_p: fields.within("top_p", 0.0..=1.0)?,
+        min_p: fields.within("min_p", 0.0..=1.0)?,
+        repetition_penalty: if has_no_window { Some(1.0) } else { repetition_penalty },
+        seed: seed(fields)?,
+    })
+}
+
+fn seed(fields: &mut Fields) -> Result<Option<u64>> {
+    let name = fields.name(&["seed", "random_seed"]);
+    let Some(seed) = fields.optional::<Number>(name)? else { return Ok(None) };
+    match (seed.as_i64(), seed.as_u64()) {
+        // As in llama.cpp, Ollama and vLLM, this asks for a random one.
+        (Some(-1), _) => Ok(None),
+        (Some(seed), _) => Ok(Some(seed.cast_unsigned())),
+        (None, Some(seed)) => Ok(Some(seed)),
+        (None, None) => Err(ApiError::field(name, "must be whole")),
+    }
+}
+
+fn stop(fields: &mut Fields) -> Result<Vec<String>> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a string or a list of strings")]
+    enum Stop {
+        One(String),
+        Many(Vec<String>),
+    }
+
+    let name = fields.name(&["stop", "stop_sequences"]);
+    let stop = match fields.optional(name)? {
+        None => Vec::new(),
+        Some(Stop::One(stop)) => vec![stop],
+        Some(Stop::Many(stop)) => stop,
+    };
+    let sizes = || stop.iter().map(String::len);
+    if stop.len() > MAX_STOPS || sizes().max() > Some(MAX_STOP_BYTES) || sizes().sum::<usize>() > MAX_ALL_STOPS_BYTES {
+        let limit = format!("{MAX_STOPS} strings of up to {MAX_STOP_BYTES} bytes, and {MAX_ALL_STOPS_BYTES} in all");
+        return Err(ApiError::field(name, format!("may hold {limit}")));
+    }
+    Ok(stop)
+}
+
+/// OpenAI's object of biases by token, or llama.cpp's list of pairs, in which `false` bans a token.
+fn logit_bias(fields: &mut Fields) -> Result<BTreeMap<u32, f32>> {
+    let name = "logit_bias";
+    let pairs: Vec<(u32, Value)> = match fields.optional(name)? {
+        None => Vec::new(),
+        Some(list @ Value::Array(_)) => typed(name, list)?,
+        Some(object) => typed::<BTreeMap<u32, Value>>(name, object)?.into_iter().collect(),
+    };
+    if pairs.len() > MAX_BIASES {
+        return Err(ApiError::field(name, format!("has more than {MAX_BIASES} entries")));
+    }
+    let entry = |(token, bias): (u32, Value)| match bias.as_f64() {
+        Some(bias @ -100.0..=100.0) => Ok((token, bias as f32)),
+        None if bias == false => Ok((token, BAN)),
+        _ => Err(ApiError::field(name, "must hold values from -100 to 100")),
+    };
+    pairs.into_iter().map(entry).collect()
+}
+
+pub fn cache_salt(fields: &mut Fields) -> Result<String> {
+    CACHE_FIELDS.into_iter().map(|name| salt(name, &fields.optional(name)?.unwrap_or_default())).collect()
+}
+
+/// What one field that names a client adds to the cache's salt.
+pub fn salt(name: &str, value: &Value) -> Result<String> {
+    match value.to_string() {
+        json if json.len() <= MAX_CACHE_FIELD_BYTES => Ok(json + ","),
+        _ => Err(ApiError::field(name, format!("is over {MAX_CACHE_FIELD_BYTES} bytes"))),
+    }
+}
