@@ -41,6 +41,7 @@ mod quantization;
 mod random_weights;
 mod sampling;
 mod text;
+mod vocabularies;
 
 pub use cache::{Batch, Cache, CacheSize, KeyValues, LayerCache, LayerState, Pass};
 pub use chat::{ChatFormat, Conversation, ReasoningEffort, ReplyParser, ReplyPart, ToolChoice, dialect};

@@ -61,3 +61,14 @@ fn a_turn_that_the_template_refuses_or_that_gets_no_answer_is_forgotten() {
     assert_eq!((replies.len(), &replies[0]["text"], &replies[1]["prompt_tokens"]), (2, &"".into(), &3.into()));
     assert!(notes.contains("Not that.") && notes.contains("no answer"), "{notes}");
 }
+
+#[test]
+fn the_effort_reaches_the_template_and_a_repair_is_logged_once() {
+    let model = with_template(
+        "{{ raise_exception('No.') if messages[0].role == 'system' or reasoning_effort == 'high' }}{{ reasoning_effort }}",
+    );
+    let arguments = format!("{} --max-tokens 2 --system s --reasoning-effort high", model.path().display());
+    let (replies, notes) = talk(&arguments, "a\nb\n");
+    assert_eq!(replies[0]["prompt_tokens"], "xhigh".len());
+    assert_eq!(notes.matches("so the system message becomes the user's").count(), 1, "{notes}");
+}

@@ -10,8 +10,8 @@ const TEXT: &str = "TEXT";
 
 /// A grammar while it is written. Its methods return expressions, which may be put side by side.
 pub struct Lark<'a> {
-    tokenizer: &'a Tokenizer,
-    markers: Vec<&'static str>,
+    /// The markers that are special tokens, with their ids.
+    special_markers: Vec<(&'static str, u32)>,
     allows_prose: bool,
     allows_one_call: bool,
     /// The name of each function, and the rule for its arguments.
@@ -25,10 +25,10 @@ impl<'a> Lark<'a> {
     /// The terminal for an answer in words.
     pub(super) const PROSE: &'static str = "PROSE";
 
-    pub(super) fn new(tokenizer: &'a Tokenizer, form: ReplyForm, conversation: &Conversation) -> Lark<'a> {
+    pub(super) fn new(tokenizer: &Tokenizer, form: ReplyForm, conversation: &Conversation) -> Lark<'a> {
+        let with_id = |marker| Some((marker, tokenizer.special_id(marker)?));
         Lark {
-            tokenizer,
-            markers: form.markers(true),
+            special_markers: form.markers(true).into_iter().filter_map(with_id).collect(),
             allows_prose: conversation.allows_prose(),
             allows_one_call: conversation.allows_one_call(),
             functions: Vec::new(),
@@ -38,20 +38,13 @@ impl<'a> Lark<'a> {
     }
 
     /// A fixed text. No text matches a special token, so a marker in it that is one goes by its id.
-    pub fn literal(&self, mut text: &str) -> String {
-        let mut pieces = Vec::new();
-        while !text.is_empty() {
-            let found = self.markers.iter().filter_map(|marker| Some((text.find(marker)?, marker.len()))).min();
-            let (piece, rest) = text.split_at(match found {
-                Some((0, length)) => length,
-                Some((at, _)) => at,
-                None => text.len(),
-            });
-            let special = self.tokenizer.special_id(piece).filter(|_| self.markers.contains(&piece));
-            pieces.push(special.map_or_else(|| json!(piece).to_string(), |id| format!("<[{id}]>")));
-            text = rest;
+    pub fn literal(&self, text: &str) -> String {
+        let found = self.special_markers.iter().filter_map(|&(marker, id)| Some((text.split_once(marker)?, id)));
+        match found.min_by_key(|((before, _), _)| before.len()) {
+            Some(((before, after), id)) => format!("{} <[{id}]> {}", self.literal(before), self.literal(after)),
+            None if text.is_empty() => String::new(),
+            None => json!(text).to_string(),
         }
-        pieces.join(" ")
     }
 
     /// Prose, if the reply may have any, up to and with the first `marker`.
@@ -111,7 +104,7 @@ impl<'a> Lark<'a> {
     }
 
     fn until(&mut self, terminal: &str, marker: &str) -> String {
-        let manner = if self.tokenizer.special_id(marker).is_some() { "" } else { "[lazy]" };
+        let manner = if self.special_markers.iter().any(|&(special, _)| special == marker) { "" } else { "[lazy]" };
         self.rule_in_manner(manner, &format!("{terminal} {}", self.literal(marker)))
     }
 

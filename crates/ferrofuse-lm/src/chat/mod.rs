@@ -65,6 +65,11 @@ impl ChatFormat {
         &self.stop_strings
     }
 
+    /// The special tokens that set reasoning apart. A reply's text that is not parsed needs them to be readable.
+    pub fn reasoning_markers(&self) -> Vec<u32> {
+        self.writer.reasoning_markers().into_iter().filter_map(|marker| self.tokenizer.special_id(marker)).collect()
+    }
+
     /// A request to continue some tokens, with the model's own sampling and end tokens.
     pub fn completion(&self, prompt: Vec<u32>) -> Request {
         Request { prompt, ..self.defaults.clone() }

@@ -88,6 +88,12 @@ impl PromptWriter {
         self.dialect.map_or(&[], |dialect| dialect.syntax().end_tokens)
     }
 
+    /// The markers in a reply that calls no tools.
+    pub(super) fn reasoning_markers(&self) -> Vec<&'static str> {
+        let dialect = self.dialect.unwrap_or(&Unknown);
+        ReplyForm { dialect, reasoning: self.reasoning, opening: Opening::Turn }.markers(false)
+    }
+
     /// What the template is given for the next turn, before any repair.
     pub fn input(&self, conversation: &Conversation) -> (Vec<Message>, ChatOptions) {
         let mut options = ChatOptions { add_generation_prompt: true, variables: conversation.variables.clone() };

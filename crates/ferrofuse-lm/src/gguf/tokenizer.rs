@@ -10,7 +10,7 @@ use super::vocabulary::{Algorithm, Kind};
 use super::{Metadata, Vocabulary, object, pre_tokenizers};
 use crate::Result;
 use crate::checkpoint::files::Object;
-use crate::text::{bert_normalizer, sentence_piece_decoder};
+use crate::vocabularies::{bert_normalizer, sentence_piece_decoder};
 
 /// No real piece of SentencePiece comes near this, and the work on one grows with the square of its length.
 const MAX_PIECE_BYTES: usize = 256;

@@ -2,7 +2,7 @@
 
 use super::{Metadata, pre_tokenizers};
 use crate::Result;
-use crate::text::infill::spellings;
+use crate::vocabularies::infill;
 
 /// Tokens that end a reply.
 const END_TOKENS: [&str; 24] = [
@@ -42,12 +42,12 @@ struct Infill {
 }
 
 const INFILL: [Infill; 6] = [
-    Infill { keys: &["prefix", "fim_pre"], spellings: spellings::PREFIX, ends_reply: false },
-    Infill { keys: &["suffix", "fim_suf"], spellings: spellings::SUFFIX, ends_reply: false },
-    Infill { keys: &["middle", "fim_mid"], spellings: spellings::MIDDLE, ends_reply: false },
-    Infill { keys: &["fim_pad"], spellings: spellings::PADDING, ends_reply: true },
-    Infill { keys: &["fim_rep"], spellings: spellings::REPOSITORY, ends_reply: true },
-    Infill { keys: &["fim_sep"], spellings: spellings::FILE_SEPARATOR, ends_reply: true },
+    Infill { keys: &["prefix", "fim_pre"], spellings: infill::PREFIX, ends_reply: false },
+    Infill { keys: &["suffix", "fim_suf"], spellings: infill::SUFFIX, ends_reply: false },
+    Infill { keys: &["middle", "fim_mid"], spellings: infill::MIDDLE, ends_reply: false },
+    Infill { keys: &["fim_pad"], spellings: infill::PADDING, ends_reply: true },
+    Infill { keys: &["fim_rep"], spellings: infill::REPOSITORY, ends_reply: true },
+    Infill { keys: &["fim_sep"], spellings: infill::FILE_SEPARATOR, ends_reply: true },
 ];
 
 /// As the format spells it.

@@ -2,24 +2,7 @@
 
 use super::Tokenizer;
 use crate::Result;
-
-/// The spellings that each token has in some vocabulary.
-#[rustfmt::skip]
-pub(crate) mod spellings {
-    pub const PREFIX: &[&str] = &[
-        "<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<｜fim▁begin｜>", "<PRE>", "▁<PRE>", "<|code_prefix|>", "<|prefix|>",
-    ];
-    pub const SUFFIX: &[&str] = &[
-        "<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<｜fim▁hole｜>", "<SUF>", "▁<SUF>", "<|code_suffix|>", "<|suffix|>",
-    ];
-    pub const MIDDLE: &[&str] = &[
-        "<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<｜fim▁end｜>", "<MID>", "▁<MID>", "<|code_middle|>", "<|middle|>",
-    ];
-    pub const PADDING: &[&str] = &["<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"];
-    pub const REPOSITORY: &[&str] = &["<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"];
-    pub const FILE_SEPARATOR: &[&str] = &["<|file_sep|>"];
-    pub const END: &[&str] = &["<|endoftext|>", "▁<EOT>", "<EOT>"];
-}
+use crate::vocabularies::infill::{END, FILE_SEPARATOR, MIDDLE, PADDING, PREFIX, REPOSITORY, SUFFIX};
 
 /// A vocabulary's tokens for filling in the middle.
 pub(crate) struct InfillTokens {
@@ -32,7 +15,6 @@ pub(crate) struct InfillTokens {
 
 impl InfillTokens {
     pub fn of(tokenizer: &Tokenizer) -> Option<InfillTokens> {
-        use spellings::{END, FILE_SEPARATOR, MIDDLE, PADDING, PREFIX, REPOSITORY, SUFFIX};
         let find = |spellings: &[&str]| spellings.iter().find_map(|spelling| tokenizer.token_id(spelling));
         let ends = [PREFIX, SUFFIX, MIDDLE, PADDING, REPOSITORY, FILE_SEPARATOR, END].into_iter().filter_map(find);
         Some(InfillTokens { prefix: find(PREFIX)?, suffix: find(SUFFIX)?, middle: find(MIDDLE)?, ends: ends.collect() })

@@ -3,7 +3,7 @@
 mod export;
 mod files;
 mod generation_config;
-pub(crate) mod infill;
+mod infill;
 mod jinja_filters;
 mod message;
 #[cfg(feature = "hub")]
@@ -23,9 +23,7 @@ mod tokenizer_config;
 pub(crate) use files::TextFiles;
 pub(crate) use infill::InfillTokens;
 pub use message::Message;
-pub(crate) use spelling::sentence_piece_decoder;
 pub(crate) use stops::StopStrings;
 pub use stream::TextStream;
 pub use template::{ChatOptions, ChatTemplate};
 pub use tokenizer::Tokenizer;
-pub(crate) use tokenizer_config::bert_normalizer;

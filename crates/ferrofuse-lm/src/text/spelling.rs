@@ -1,6 +1,5 @@
 //! From a token as a vocabulary spells it to the bytes that it stands for.
 
-use serde_json::{Value, json};
 use tokenizers::DecoderWrapper;
 
 pub(super) fn bytes(spelling: &str, decoder: Option<&DecoderWrapper>) -> Vec<u8> {
@@ -13,14 +12,6 @@ pub(super) fn bytes(spelling: &str, decoder: Option<&DecoderWrapper>) -> Vec<u8>
         Some(byte) => vec![byte],
         None => spelling.replace('▁', " ").into_bytes(),
     }
-}
-
-/// The decoder of a SentencePiece vocabulary, as `tokenizer.json` describes one.
-pub(crate) fn sentence_piece_decoder(strips_first_space: bool) -> Value {
-    let spaces = json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "});
-    let mut steps = vec![spaces, json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
-    steps.extend(strips_first_space.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
-    json!({"type": "Sequence", "decoders": steps})
 }
 
 pub(super) fn is_byte_level(decoder: &DecoderWrapper) -> bool {

@@ -30,15 +30,20 @@ impl TextStream {
 
     /// A stream that spells out the special tokens among `tags`, and leaves the stop strings in its text to a parser.
     pub(crate) fn for_parser(tokenizer: &Tokenizer, stops: &[String], tags: &[&str]) -> TextStream {
-        let mut stream = TextStream { stops: StopStrings::new(&[]), ..TextStream::new(tokenizer, stops) };
-        stream.decoder.kept = tags.iter().filter_map(|tag| tokenizer.special_id(tag)).collect();
-        stream
+        let kept: Vec<u32> = tags.iter().filter_map(|tag| tokenizer.special_id(tag)).collect();
+        TextStream { stops: StopStrings::new(&[]), ..TextStream::new(tokenizer, stops) }.keeping(&kept)
+    }
+
+    /// Makes the stream spell out these special tokens.
+    pub fn keeping(mut self, tokens: &[u32]) -> TextStream {
+        self.decoder.kept.extend(tokens);
+        self
     }
 
     /// Makes the stream spell out every special token.
-    pub fn keeping_special_tokens(mut self) -> TextStream {
-        self.decoder.kept = self.decoder.tokenizer.special_ids();
-        self
+    pub fn keeping_special_tokens(self) -> TextStream {
+        let all = self.decoder.tokenizer.special_ids();
+        self.keeping(&all)
     }
 
     /// Makes the text continue `prompt`. Some tokenizers drop the space before a first word, but not a later one.

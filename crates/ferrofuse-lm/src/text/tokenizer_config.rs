@@ -10,6 +10,7 @@ use super::files::{TOKENIZER_CONFIG, TextFiles};
 use super::spelling::is_byte_level;
 use crate::checkpoint::Config;
 use crate::checkpoint::files::{self, Object};
+use crate::vocabularies::{bert_normalizer, sentence_piece_decoder};
 use crate::{Error, Result};
 
 pub(super) const LISTED_TOKENS: &str = "added_tokens_decoder";
@@ -183,19 +184,11 @@ fn set_metaspace(tokenizer: &mut tokenizers::Tokenizer, add_prefix_space: bool, 
         (true, true) => "always",
     };
     let metaspace = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
-    let decoder = super::spelling::sentence_piece_decoder(add_prefix_space);
+    let decoder = sentence_piece_decoder(add_prefix_space);
     tokenizer.with_normalizer(None::<NormalizerWrapper>).map_err(invalid)?;
     tokenizer.with_pre_tokenizer(Some(component::<PreTokenizerWrapper>(&metaspace)?));
     tokenizer.with_decoder(Some(component::<DecoderWrapper>(&decoder)?));
     Ok(())
-}
-
-/// BERT's normaliser, as `tokenizer.json` describes one. By default accents go where the case does.
-pub(crate) fn bert_normalizer(lowercase: bool, strip_accents: Option<bool>, splits_chinese: bool) -> Value {
-    json!({
-        "type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": splits_chinese,
-        "strip_accents": strip_accents, "lowercase": lowercase,
-    })
 }
 
 /// One step of a tokenizer, from its description.

@@ -114,6 +114,38 @@ fn sentencepiece_has_its_usual_ids_where_a_file_names_none() {
     assert_eq!(encode(&file.set_text("general.name", "Phi3").save()), stripped);
 }
 
+/// A file with only these tokens, of which the first few are control tokens.
+fn with_vocabulary(algorithm: &str, tokens: &[&str], controls: usize) -> GgufFile {
+    let mut file = GgufFile::open(VOCABULARY);
+    file.metadata.retain(|key, _| !key.starts_with("tokenizer."));
+    let kinds = (0..tokens.len()).map(|id| if id < controls { CONTROL } else { NORMAL }).collect();
+    file.set_text("tokenizer.ggml.model", algorithm).set("tokenizer.ggml.token_type", Integers(kinds));
+    file.set("tokenizer.ggml.tokens", Strings(tokens.iter().map(|&token| token.to_owned()).collect()));
+    file
+}
+
+#[test]
+fn word_pieces_are_the_longest_of_each_word_and_a_text_is_framed() {
+    let mut file = with_vocabulary("bert", &["[UNK]", "[CLS]", "[SEP]", "▁ca", "▁cafe", "s", "▁!", "▁Café"], 3);
+    for (id, name) in (0..).zip(["unknown", "cls", "seperator"]) {
+        file.set(&format!("tokenizer.ggml.{name}_token_id"), Integer(id));
+    }
+    let tokenizer = Tokenizer::load(file.save()).unwrap();
+    assert_eq!(tokenizer.encode("Cafés! cat cas").unwrap(), [1, 4, 5, 6, 0, 3, 5, 2]);
+    assert_eq!(tokenizer.decode(&[1, 4, 5, 3, 2]).unwrap(), "cafes ca");
+    let cased = Tokenizer::load(file.set("tokenizer.ggml.normalizer.lowercase", Bool(false)).save()).unwrap();
+    assert_eq!(cased.encode_verbatim("Cafés").unwrap(), [7, 5]);
+}
+
+#[test]
+fn gemmas_merges_join_characters_and_a_text_always_has_a_start_token() {
+    let mut file = with_vocabulary("gemma4", &["<bos>", "a", "▁", "▁a", "\n", "\n\n", "<0xC3>", "<0xA9>"], 1);
+    file.set("tokenizer.ggml.merges", Strings(vec!["▁ a".to_owned(), "\n \n".to_owned()]));
+    file.set("tokenizer.ggml.bos_token_id", Integer(0)).set("tokenizer.ggml.add_bos_token", Bool(false));
+    let (tokenizer, text, ids) = (Tokenizer::load(file.save()).unwrap(), "a a\n\né ", [0, 1, 3, 5, 6, 7, 2]);
+    assert_eq!((tokenizer.encode(text).unwrap(), tokenizer.decode(&ids).unwrap()), (ids.to_vec(), text.to_owned()));
+}
+
 #[test]
 fn a_prompt_has_one_start_token_where_the_file_asks_for_it() {
     let render = |path: &Path| {

@@ -26,7 +26,7 @@ fn model_for(template: &str) -> Generator {
     with_template(template, markers)
 }
 
-fn with_tools() -> Conversation {
+pub fn with_tools() -> Conversation {
     let properties = json!({"city": {"type": "string", "maxLength": 4}, "days": {"enum": [1, 2]}});
     let parameters = json!({"type": "object", "properties": properties, "required": ["city", "days"]});
     let mut conversation = Conversation::default();
@@ -65,7 +65,7 @@ fn parse_tokens(generator: &Generator, conversation: &Conversation, tokens: &[u3
 
 /// Checks how a reply splits, as tokens and in pieces of several sizes.
 #[track_caller]
-fn assert_splits(generator: &Generator, conversation: &Conversation, text: &str, expected: &Value) {
+pub fn assert_splits(generator: &Generator, conversation: &Conversation, text: &str, expected: &Value) {
     let tokens = generator.tokenizer().encode_verbatim(text).unwrap();
     assert_eq!(&parse_tokens(generator, conversation, &tokens), expected, "{text:?} as tokens");
     for size in [1, 3, 1000] {
@@ -75,14 +75,14 @@ fn assert_splits(generator: &Generator, conversation: &Conversation, text: &str,
     }
 }
 
-fn allows(generator: &Generator, conversation: &Conversation, text: &str) -> bool {
+pub fn allows(generator: &Generator, conversation: &Conversation, text: &str) -> bool {
     let mut grammar = ChatFormat::new(generator).request(conversation).unwrap().0.grammar.unwrap();
     let tokens = generator.tokenizer().encode_verbatim(&format!("{text}</s>")).unwrap();
     tokens.into_iter().all(|token| grammar.advance(token).is_ok())
 }
 
 /// A reply of the tiny model, whose random weights leave all the work to the grammar.
-fn generate(generator: &Generator, conversation: &Conversation, seed: u64) -> Value {
+pub fn generate(generator: &Generator, conversation: &Conversation, seed: u64) -> Value {
     let format = ChatFormat::new(generator);
     let (mut request, mut options) = (format.request(conversation).unwrap().0, EngineOptions::default());
     (request.sampling.temperature, request.sampling.seed, options.max_sequences) = (1.0, Some(seed), Some(1));
@@ -217,6 +217,9 @@ fn a_stop_string_counts_only_in_the_content() {
     let text = format!("<think>42?</think>4<tool_call>{AS_JSON}</tool_call>2, 420<tool_call>{AS_JSON}");
     assert_splits(&generator, &conversation, &text, &json!(["42?", "42, ", [["weather", {"city": "42", "days": 2}]]]));
     assert_splits(&generator, &conversation, "It is 4", &json!(["", "It is 4", []]));
+    let mut parser = parser(&generator, &conversation);
+    parser.push(&text);
+    assert_eq!(parser.stop_string(), Some("42"));
 }
 
 #[test]

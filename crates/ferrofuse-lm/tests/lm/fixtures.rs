@@ -39,6 +39,28 @@ pub fn with_template(template: &str, markers: &[&str]) -> Generator {
     generator(folder.path())
 }
 
+/// The chat model with another template, and with up to 16 added tokens in place of those that merges make.
+pub fn with_tokens(template: &str, tokens: &[&str], special: bool) -> Generator {
+    generator(folder_with_tokens(template, tokens, special).path())
+}
+
+pub fn folder_with_tokens(template: &str, tokens: &[&str], special: bool) -> TempDir {
+    const FIRST_MERGED: u64 = 259;
+    let folder = copy("chat");
+    fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    let mut tokenizer = read_json(&folder.path().join("tokenizer.json"));
+    tokenizer["model"]["merges"] = Value::Array(Vec::new());
+    tokenizer["model"]["vocab"].as_object_mut().unwrap().retain(|_, id| id.as_u64() < Some(FIRST_MERGED));
+    let added = tokenizer["added_tokens"].as_array_mut().unwrap();
+    for (id, &token) in (FIRST_MERGED..).zip(tokens) {
+        let mut entry = added[0].clone();
+        (entry["id"], entry["content"], entry["special"]) = (id.into(), token.into(), special.into());
+        added.push(entry);
+    }
+    edit(&folder, "tokenizer.json", tokenizer);
+    folder
+}
+
 /// A model's logits after each of some tokens.
 pub fn logits_of(path: impl AsRef<Path>, options: &LoadOptions, tokens: &[u32]) -> Vec<f32> {
     Session::new(&Model::load(path, options).unwrap(), 1).unwrap().logits(&[tokens]).unwrap().to_vec().unwrap()

@@ -202,3 +202,14 @@ fn the_preview_is_short_and_holds_no_control_characters() {
     let long = preview(json!({"text": "x".repeat(996)}));
     assert!(long.contains("x … 400 more characters … x") && long.ends_with("x</s>⟧"), "{long}");
 }
+
+#[test]
+fn reasoning_is_learnt_between_the_tags_of_the_templates_dialect() {
+    // As Gemma 4's template does, this closes the channel in a prompt, and leaves it out of a conversation.
+    let closed = "{{ '<|channel>thought\n<channel|>' if add_generation_prompt and not enable_thinking }}";
+    let gemma = template("{{ m.content }}</s>", "") + closed;
+    let mut row = chat(&[("user", "q"), ("assistant", "a")]);
+    assert_eq!(read(&gemma, row.clone()).unwrap(), ["[q]<|channel>thought\n<channel|>«a</s>»"]);
+    (row["messages"][1]["reasoning"], row["chat_template_kwargs"]) = ("r".into(), json!({"enable_thinking": true}));
+    assert_eq!(read(&gemma, row).unwrap(), ["[q]«<|channel>thought\nr\n<channel|>a</s>»"]);
+}
