@@ -87,11 +87,13 @@ impl Error {
         Error::File { path: path.to_owned(), problem: problem.to_string() }
     }
 
-    pub(crate) fn config(field: &str, problem: impl Display) -> Error {
+    /// The error for a field of a config. `problem` goes on from its name, as in "is missing".
+    pub fn config(field: &str, problem: impl Display) -> Error {
         Error::Config { field: field.to_owned(), problem: problem.to_string() }
     }
 
-    pub(crate) fn tensor(name: &str, problem: impl Display) -> Error {
+    /// The same for a tensor.
+    pub fn tensor(name: &str, problem: impl Display) -> Error {
         Error::Tensor { name: name.to_owned(), problem: problem.to_string() }
     }
 

@@ -3,6 +3,7 @@
 //! A [`Generator`] goes from a conversation to a streamed reply. Below it, a [`Session`] runs a [`Model`] on tokens,
 //! and below that a [`Decoder`], a [`Cache`] and a [`Sampler`] are plain array code for a loop of your own.
 //! An [`Engine`] serves many requests at once, and a [`ChatFormat`] makes those for conversations with tools.
+//! To add a model family, build its [`Architecture`] from [`blocks`], and [`register`] it.
 //!
 //! ```no_run
 //! use ferrofuse_lm::{ChatOptions, Generator, LoadOptions, Message};
@@ -18,6 +19,8 @@
 #![forbid(unsafe_code)]
 
 mod adapter;
+mod architecture;
+pub mod blocks;
 mod bytes;
 mod cache;
 mod chat;
@@ -32,6 +35,7 @@ mod gguf;
 mod grammar;
 #[cfg(feature = "hub")]
 pub mod hub;
+mod load_options;
 mod loading;
 mod memory;
 mod model;
@@ -40,11 +44,15 @@ mod perplexity;
 mod quantization;
 mod random_weights;
 mod sampling;
+mod source;
+mod tensors;
 mod text;
 mod vocabularies;
 
+pub use architecture::{Architecture, Decoder, Export, Family, Transformer};
 pub use cache::{Batch, Cache, CacheSize, KeyValues, LayerCache, LayerState, Pass};
 pub use chat::{ChatFormat, Conversation, ReasoningEffort, ReplyParser, ReplyPart, ToolChoice, dialect};
+pub use checkpoint::Config;
 #[doc(hidden)]
 pub use checkpoint::load_text;
 pub use convert::convert;
@@ -52,11 +60,14 @@ pub use embedding::Embedder;
 pub use engine::{Engine, EngineOptions, EngineStats, Logprobs, Output, Request, RequestId, Session};
 pub use error::{Error, Result};
 pub use generator::{FinishReason, GenerateOptions, Generator, Reply};
+pub use gguf::{GgufFile, GgufLayout};
 pub use grammar::{Grammar, GrammarCompiler};
+pub use load_options::LoadOptions;
 pub use memory::MemoryPlan;
-pub use model::{LoadOptions, Model};
-pub use models::Decoder;
+pub use model::Model;
+pub use models::register;
 pub use perplexity::Perplexity;
 pub use quantization::Unquantized;
 pub use sampling::{Sampler, Sampling};
+pub use tensors::{Tensors, take_rows};
 pub use text::{ChatOptions, ChatTemplate, Message, TextStream, Tokenizer};

@@ -6,8 +6,9 @@ use std::collections::{HashMap, HashSet};
 use ferrofuse::{Array, Arrays, DType, Format, Quantized, async_eval, compile, eval};
 use ferrofuse_nn::{Module, Weight};
 
-use crate::checkpoint::{Config, Tensors};
+use crate::checkpoint::{Config, layer_index};
 use crate::quantization::{Method, Scheme};
+use crate::tensors::Tensors;
 use crate::{Decoder, Error, Result, bytes, random_weights};
 
 /// Where weights come from.
@@ -65,7 +66,7 @@ pub(crate) fn randomise(decoder: &mut Decoder) -> Result<()> {
 /// The embedding and the head take the most room to convert, so they go first.
 fn in_reading_order(decoder: &Decoder) -> Vec<(String, &Weight)> {
     let mut weights = decoder.find::<Weight>();
-    weights.sort_by_key(|(layer, _)| layer.starts_with("model.layers."));
+    weights.sort_by_key(|(layer, _)| layer_index(layer).is_some());
     weights
 }
 

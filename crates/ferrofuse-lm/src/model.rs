@@ -1,75 +1,22 @@
 //! A model on a device: how it is loaded, and what its users need to know of it.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use ferrofuse::{Array, Arrays, DType, Device};
 
 use crate::adapter::{self, Adapter};
 use crate::cache::{Cache, CacheSize, LayerState};
-use crate::checkpoint::{Config, Tensors};
+use crate::checkpoint::Config;
+use crate::load_options::check_context;
 use crate::loading::{self, Source};
 use crate::quantization::Scheme;
-use crate::{Decoder, Error, MemoryPlan, Result, Unquantized, gguf, memory, models};
+use crate::tensors::Tensors;
+use crate::{Decoder, Error, LoadOptions, MemoryPlan, Result, Unquantized, gguf, memory, source};
 
 /// The context of a model whose config names none.
 const DEFAULT_CONTEXT: usize = 2048;
-/// Positions are 32-bit, and must stay so when they are rounded up to whole pages and chunks.
-const MAX_CONTEXT: usize = 1 << 30;
-const MAX_BATCH: usize = 1 << 16;
-
-/// How to load a model.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct LoadOptions {
-    /// Where to run; by default the current device.
-    pub device: Option<Device>,
-    /// The float type to run in; by default that of the weights.
-    pub dtype: Option<DType>,
-    /// The most tokens of a sequence; by default the model's own limit, or as many as fit.
-    pub context: Option<usize>,
-    /// How many sequences the memory must suffice for; by default 1.
-    pub batch: usize,
-    /// Makes up the weights instead of reading them, which is enough to measure speed.
-    pub random_weights: bool,
-    /// Quantises the weights to this many bits while they are loaded; by default they stay as they are stored.
-    pub bits: Option<usize>,
-    /// With `bits`, how many weights share a scale; by default 64.
-    pub group_size: usize,
-    /// The folder of a LoRA adapter in PEFT's format, to run beside the weights. Its tokenizer, chat template and
-    /// generation config take the place of the model's.
-    pub adapter: Option<PathBuf>,
-    /// A file with a Jinja chat template, to use in place of the model's or the adapter's own.
-    pub chat_template: Option<PathBuf>,
-}
-
-impl Default for LoadOptions {
-    fn default() -> LoadOptions {
-        LoadOptions {
-            device: None,
-            dtype: None,
-            context: None,
-            batch: 1,
-            random_weights: false,
-            bits: None,
-            group_size: 64,
-            adapter: None,
-            chat_template: None,
-        }
-    }
-}
-
-impl LoadOptions {
-    /// Names the first size that is out of its range.
-    pub fn check(&self) -> Result<()> {
-        self.context.iter().try_for_each(|&context| check_range("the context", context, MAX_CONTEXT))?;
-        check_batch(self.batch)
-    }
-}
-
-pub(crate) fn check_batch(batch: usize) -> Result<()> {
-    check_range("the batch", batch, MAX_BATCH)
-}
+const TIED: &str = "tie_word_embeddings";
 
 /// A network with its weights on a device. Clones share them.
 #[derive(Clone)]
@@ -103,7 +50,7 @@ impl Model {
 
     /// The memory that a run with a full context will need. It loads no weights.
     pub fn plan(path: impl AsRef<Path>, options: &LoadOptions) -> Result<MemoryPlan> {
-        let has_weights = !options.random_weights && Tensors::exist(path.as_ref())?;
+        let has_weights = !options.random_weights && source::has_tensors(path.as_ref())?;
         let model = Model::unread(path.as_ref(), options, has_weights)?;
         MemoryPlan::new(&model, options.batch, model.context)
     }
@@ -111,8 +58,8 @@ impl Model {
     /// What `options.bits` will leave as it is stored, if anything. It reads only the config.
     pub fn unquantized(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Option<Unquantized>> {
         let Some(scheme) = Scheme::asked(options)? else { return Ok(None) };
-        let config = Config::load(path.as_ref())?;
-        let blank = Device::cpu().scope(|| models::Family::of(&config)?.build(&config, DType::F32))?;
+        let (family, config) = source::family(path.as_ref())?;
+        let blank = Device::cpu().scope(|| (family.build)(&config, DType::F32))?;
         Ok(Unquantized::of(&blank, scheme))
     }
 
@@ -171,14 +118,18 @@ impl Model {
         options.check()?;
         let device = options.device.clone().unwrap_or_else(Device::current);
         device.check()?;
-        let config = Config::load(folder)?;
-        let family = models::Family::of(&config)?;
+        let (family, mut config) = source::family(folder)?;
         adapter::check_is_chosen(folder, options)?;
-        let mut config = family.complete(&config);
-        let mut tensors = with_tensors.then(|| device.scope(|| Tensors::open(folder, &config))).transpose()?;
+        let open = |config: &Config| source::tensors(folder, &family, config);
+        let mut tensors = with_tensors.then(|| device.scope(|| open(&config))).transpose()?;
+        let mut lacks_head = false;
         if let Some(tensors) = &mut tensors {
-            tensors.skip(|name| family.is_harmless(name));
-            tensors.resolve_head(folder, &mut config)?;
+            tensors.resolve_head(&mut config, open)?;
+            // sentence-transformers saves a decoder without its head. The network then gets none of its own.
+            lacks_head = !tensors.has_head() && !config.flag(TIED)? && folder.join("modules.json").is_file();
+            if lacks_head {
+                config.set(TIED, true);
+            }
         }
         let open = |folder| device.scope(|| Adapter::open(folder, &family));
         let mut adapter = options.adapter.as_deref().map(open).transpose()?;
@@ -186,17 +137,26 @@ impl Model {
             adapter.provide_head(&mut config, tensors.as_mut())?;
         }
         let stored = tensors.as_ref().and_then(Tensors::dtype).or(config.dtype()?);
-        let dtype = options.dtype.or(stored).unwrap_or(DType::BF16);
+        let dtype = options
+            .dtype
+            .or(stored.filter(|&dtype| dtype != DType::F16 || !family.overflows_f16))
+            .unwrap_or(DType::BF16);
         if !dtype.is_half() && dtype != DType::F32 {
             return Err(Error::Invalid(format!("a model runs in f32, bf16 or f16, not in {dtype}")));
         }
         let context = options.context.or(config.optional_size("max_position_embeddings")?).unwrap_or(DEFAULT_CONTEXT);
-        check_range("the context", context, MAX_CONTEXT)?;
+        check_context(context)?;
         if gguf::is_file(folder) {
             gguf::choose_rope_factors(&mut config, context)?;
         }
 
-        let mut decoder = device.scope(|| family.build(&config, dtype))?;
+        let mut decoder = device.scope(|| (family.build)(&config, dtype))?;
+        if lacks_head {
+            decoder.disable_head();
+        }
+        if let Some(most) = decoder.max_positions().filter(|&most| context > most) {
+            return Err(Error::Invalid(format!("the context is {context}, but this model has only {most} positions")));
+        }
         decoder.arrays().into_iter().try_for_each(Array::check)?;
         let blanks = Source::Blanks(&config, stored.filter(|_| !options.random_weights).unwrap_or(dtype));
         let (source, scheme) = (tensors.map_or(blanks, Source::Tensors), Scheme::asked(options)?);
@@ -217,11 +177,4 @@ impl Cache {
     pub fn new(model: &Model, size: CacheSize) -> Cache {
         model.device().scope(|| Cache::of(&model.decoder().states(), model.dtype(), size))
     }
-}
-
-fn check_range(name: &str, value: usize, most: usize) -> Result<()> {
-    if !(1..=most).contains(&value) {
-        return Err(Error::Invalid(format!("{name} is {value}, but must be from 1 to {most}")));
-    }
-    Ok(())
 }

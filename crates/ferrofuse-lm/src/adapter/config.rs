@@ -6,8 +6,8 @@ use fancy_regex::Regex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::checkpoint::Config;
 use crate::checkpoint::files::{self, Object};
+use crate::checkpoint::{Config, layer_index};
 use crate::{Error, Result};
 
 /// The settings that are read here.
@@ -96,7 +96,7 @@ impl LoraConfig {
 
     /// Whether PEFT would give a layer factors. It passes over the stored ones of any other.
     pub fn targets(&self, layer: &str) -> bool {
-        let block = layer.split('.').find_map(|part| part.parse().ok());
+        let block = layer_index(layer);
         let in_blocks = self.blocks.is_empty() || block.is_some_and(|block| self.blocks.contains(&block));
         let is_target = match &self.targets {
             None => true,

@@ -10,12 +10,13 @@ use ferrofuse_nn::{Linear, Lora, Module, Parameters};
 use serde_json::{Value, json};
 
 use self::config::LoraConfig;
-use crate::checkpoint::files::Object;
-use crate::checkpoint::{Config, Tensors, text_model_name};
-use crate::models::Family;
+use crate::architecture::Family;
+use crate::checkpoint::files::{self, Object};
+use crate::checkpoint::{Config, text_model_name};
+use crate::tensors::Tensors;
 use crate::{Decoder, Error, LoadOptions, Result};
 
-pub(crate) const CONFIG_FILE: &str = "adapter_config.json";
+pub(crate) const CONFIG_FILE: &str = files::ADAPTER_CONFIG;
 pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 /// The checkpoint beside a training run's adapter. It has all that resuming needs, so no save leaves parts that disagree.
 pub(crate) const STATE_FILE: &str = "training_state.safetensors";
@@ -56,7 +57,7 @@ impl Adapter {
             return Err(Error::file(&path, problem));
         }
         let mut tensors = BTreeMap::new();
-        for (name, tensor) in io::load_safetensors(&path)?.into_iter().filter(|(name, _)| !family.is_harmless(name)) {
+        for (name, tensor) in io::load_safetensors(&path)?.into_iter().filter(|(name, _)| !family.ignores(name)) {
             let name = name.trim_start_matches(PREFIX);
             tensors.insert(text_model_name(name), (name.to_owned(), tensor));
         }

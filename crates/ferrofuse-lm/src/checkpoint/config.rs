@@ -1,7 +1,5 @@
 //! A model's configuration, read field by field so that each error names its field.
 
-use std::path::Path;
-
 use ferrofuse::DType;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -11,6 +9,7 @@ use crate::{Error, Result};
 
 /// No real model comes near this size, and the product of two such sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 28;
+pub(crate) const MAX_LAYERS: usize = 1024;
 /// What a `text_config` takes from the config around it, where it has none of its own.
 const INHERITED: [&str; 2] = ["model_type", "eos_token_id"];
 /// These describe how the whole model is stored, so the outer config decides them.
@@ -18,7 +17,7 @@ const STORAGE: [&str; 5] = ["dtype", "torch_dtype", "quantization", "quantizatio
 
 /// The fields of a `config.json`, or of an object in one. A field that is `null` counts as absent.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Config(Object);
+pub struct Config(Object);
 
 impl From<Object> for Config {
     fn from(fields: Object) -> Config {
@@ -32,16 +31,15 @@ impl From<Config> for Object {
     }
 }
 
-impl Config {
-    /// Reads the text model's config from a folder's `config.json`, or from a GGUF file.
-    pub fn load(folder: &Path) -> Result<Config> {
-        files::check_is_whole(folder)?;
-        let name = "config.json";
-        Config(files::model_object(folder, name)?.ok_or_else(|| files::lacking(folder, name))?).into_text_config()
+impl From<Config> for Value {
+    fn from(config: Config) -> Value {
+        config.0.into()
     }
+}
 
+impl Config {
     /// The nested `text_config` with what it needs of these fields, or all of them if there is none.
-    pub fn into_text_config(self) -> Result<Config> {
+    pub(crate) fn into_text_config(self) -> Result<Config> {
         let Some(mut text) = self.optional("text_config")?.map(Config) else { return Ok(self) };
         text.inherit(&self, &INHERITED);
         text.0.extend(STORAGE.into_iter().filter_map(|field| Some((field.to_owned(), self.get(field)?.clone()))));
@@ -83,6 +81,23 @@ impl Config {
     /// Changes a field.
     pub fn set(&mut self, field: &str, value: impl Into<Value>) {
         self.0.insert(field.to_owned(), value.into());
+    }
+
+    /// Sets a field if it is absent.
+    pub fn set_default(&mut self, field: &str, value: impl Into<Value>) {
+        if self.get(field).is_none() {
+            self.set(field, value);
+        }
+    }
+
+    /// Sets all the fields that another config has.
+    pub fn extend(&mut self, other: Config) {
+        self.0.extend(other.0);
+    }
+
+    /// Takes a field out.
+    pub fn remove(&mut self, field: &str) {
+        self.0.shift_remove(field);
     }
 
     /// A field as it is written, unless it is absent.
@@ -152,7 +167,7 @@ impl Config {
     }
 
     /// The token ids in a field that holds one or a list. Negative ids stand for none.
-    pub fn token_ids(&self, field: &str) -> Result<Vec<u32>> {
+    pub(crate) fn token_ids(&self, field: &str) -> Result<Vec<u32>> {
         let ids: Vec<i64> = match self.0.get(field) {
             Some(Value::Array(_)) => self.required(field)?,
             _ => self.optional(field)?.into_iter().collect(),
@@ -161,7 +176,7 @@ impl Config {
     }
 
     /// The float type that the weights are said to have.
-    pub fn dtype(&self) -> Result<Option<DType>> {
+    pub(crate) fn dtype(&self) -> Result<Option<DType>> {
         let name: Option<String> = self.optional("dtype")?.or(self.optional("torch_dtype")?);
         Ok(match name.as_deref() {
             Some("bfloat16") => Some(DType::BF16),

@@ -7,10 +7,12 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 
-use crate::{Error, Result, adapter, gguf};
+use crate::{Error, Result};
 
 /// A JSON object.
 pub(crate) type Object = Map<String, Value>;
+
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 
 /// The only key of the object that transformers writes for a float that is not finite.
 pub(super) const FLOAT_TAG: &str = "__float__";
@@ -53,16 +55,6 @@ fn tag_floats(json: &str) -> String {
     STRING_OR_FLOAT.replace_all(json, tag).into_owned()
 }
 
-/// The object in one of a model's JSON files, or what stands for it if the model is a GGUF file.
-pub(crate) fn model_object(model: &Path, name: &str) -> Result<Option<Object>> {
-    if gguf::is_file(model) { gguf::json_file(model, name) } else { read_object(&model.join(name)) }
-}
-
-/// The file that [`model_object`] reads.
-pub(crate) fn model_path(model: &Path, name: &str) -> PathBuf {
-    if gguf::is_file(model) { model.to_owned() } else { model.join(name) }
-}
-
 /// Whether a field's value leaves its feature off: `null`, `false`, or an empty list or object.
 pub(crate) fn is_off(value: &Value) -> bool {
     match value {
@@ -86,15 +78,23 @@ pub(crate) fn check_is_whole(model: &Path) -> Result<()> {
 /// The error for a folder that lacks some part of a checkpoint, with the remedy for what it holds instead.
 pub(crate) fn lacking(folder: &Path, part: &str) -> Error {
     let has = |name: &str| folder.join(name).exists();
-    let remedy = match gguf::first_in(folder) {
+    let remedy = match first_gguf_file(folder) {
         Some(file) => format!("; to use a GGUF file, give its path, {}", file.display()),
-        None if has(adapter::CONFIG_FILE) => "; it holds an adapter, so give that with its base model".to_owned(),
+        None if has(ADAPTER_CONFIG) => "; it holds an adapter, so give that with its base model".to_owned(),
         None if has("config.json") && (has("pytorch_model.bin") || has("pytorch_model.bin.index.json")) => {
             "; pickles such as pytorch_model.bin are not read, so save the model as safetensors".to_owned()
         }
         None => String::new(),
     };
     Error::file(folder, format!("this folder has no {part}{remedy}"))
+}
+
+fn first_gguf_file(folder: &Path) -> Option<PathBuf> {
+    folder.read_dir().ok()?.flatten().map(|entry| entry.path()).filter(|path| has_gguf_extension(path)).min()
+}
+
+pub(crate) fn has_gguf_extension(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "gguf")
 }
 
 /// The error for a file that must be there.

@@ -13,8 +13,9 @@ const FRACTION: &str = "partial_rotary_factor";
 const TRAINED: &str = "original_max_position_embeddings";
 
 /// Which channels of a head a family rotates.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Rotated {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rotated {
+    /// Every one.
     All,
     /// The first `partial_rotary_factor` of them, or this share if the config has none.
     Share(f32),

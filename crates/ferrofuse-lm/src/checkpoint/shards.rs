@@ -7,7 +7,6 @@ use ferrofuse::io;
 use ferrofuse_nn::Weight;
 
 use super::{Config, files};
-use crate::quantization::Method;
 use crate::{Error, Result};
 
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
@@ -31,7 +30,7 @@ fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
 }
 
 /// The files with a folder's weights. There may be none.
-pub(super) fn find(folder: &Path, config: &Config) -> Result<BTreeSet<String>> {
+pub(crate) fn find(folder: &Path, config: &Config) -> Result<BTreeSet<String>> {
     let entries = folder.read_dir().map_err(|error| Error::file(folder, error))?;
     let names = entries.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect();
     choose_shards(folder, &names, config)
@@ -74,12 +73,12 @@ fn is_file_name(name: &str) -> bool {
 }
 
 /// The tensors of a folder, under the names of a text model in transformers.
-pub(super) fn read(folder: &Path, config: &Config) -> Result<HashMap<String, Weight>> {
+pub(crate) fn read(folder: &Path, config: &Config, has_float8: bool) -> Result<HashMap<String, Weight>> {
     let shards = find(folder, config)?;
     if shards.is_empty() {
         return Err(files::lacking(folder, &format!("weights: neither {SINGLE_FILE} nor {INDEX}")));
     }
-    let load = if Method::of(config)?.has_float8() { io::load_safetensors_with_float8 } else { io::load_safetensors };
+    let load = if has_float8 { io::load_safetensors_with_float8 } else { io::load_safetensors };
     let mut tensors = HashMap::new();
     for path in shards.iter().map(|shard| folder.join(shard)) {
         if !path.exists() {
@@ -94,7 +93,14 @@ pub(super) fn read(folder: &Path, config: &Config) -> Result<HashMap<String, Wei
 
 /// The name in a text model of a tensor that a checkpoint or an adapter stores.
 pub(crate) fn text_model_name(stored: &str) -> String {
-    let name = stored.strip_prefix(NESTED_PREFIX).unwrap_or(stored).trim_start_matches(OUTER_PREFIX);
-    let name = name.replace(".switch_mlp.", ".experts.");
-    if BASE_MODEL_PARTS.iter().any(|part| name.starts_with(part)) { format!("model.{name}") } else { name }
+    let nested = stored.strip_prefix(NESTED_PREFIX);
+    let name = nested.unwrap_or(stored).trim_start_matches(OUTER_PREFIX).replace(".switch_mlp.", ".experts.");
+    let starts_with = |parts: &[&str]| parts.iter().any(|part| name.starts_with(part));
+    let lacks_prefix = starts_with(&BASE_MODEL_PARTS) || (nested.is_some() && !starts_with(&["model.", "lm_head."]));
+    if lacks_prefix { format!("model.{name}") } else { name }
+}
+
+/// The layer that a tensor or a module is part of, which is the first number in its name.
+pub(crate) fn layer_index(name: &str) -> Option<usize> {
+    name.split('.').find_map(|part| part.parse().ok())
 }

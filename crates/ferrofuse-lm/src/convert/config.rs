@@ -5,35 +5,41 @@ use std::path::Path;
 use ferrofuse_nn::{Linear, Module};
 use serde_json::{Value, json};
 
-use crate::checkpoint::files::{self, Object};
+use crate::architecture::Export;
+use crate::checkpoint::Config;
+use crate::checkpoint::files::Object;
 use crate::quantization::Scheme;
-use crate::{Model, Result};
+use crate::{Model, Result, source};
 
 /// These describe how the source was stored.
 const OUTDATED: [&str; 4] = ["quantization", "quantization_config", "torch_dtype", "transformers_weights"];
 /// These are looked for outside a `text_config`.
 const OUTER: [&str; 3] = ["architectures", "bos_token_id", "eos_token_id"];
 
-pub(super) fn new(source: &Path, model: &Model, scheme: Option<Scheme>) -> Result<Object> {
-    let mut config = files::model_object(source, "config.json")?.unwrap_or_default();
+pub(super) fn new(source: &Path, model: &Model, export: &Export, scheme: Option<Scheme>) -> Result<Config> {
+    let mut config = source::json_file(source, "config.json")?.unwrap_or_default();
     config.retain(|field, _| !OUTDATED.contains(&field.as_str()));
-    let mut config = as_whole_model(config);
+    if export.nests_config {
+        config = as_whole_model(config);
+    }
 
     let has_head = model.decoder().find::<Linear>().iter().any(|(layer, _)| layer == "lm_head");
     let dtype = model.dtype().name().replace('f', "float");
     let shared = [("dtype".to_owned(), json!(dtype)), ("tie_word_embeddings".to_owned(), json!(!has_head))];
     config.extend(shared.clone());
-    match config.get_mut("text_config") {
-        Some(Value::Object(text)) => {
-            text.extend(shared);
-            add_old_spellings(text);
-        }
-        _ => add_old_spellings(&mut config),
-    }
+    let text = match config.get_mut("text_config") {
+        Some(Value::Object(text)) => text,
+        _ => &mut config,
+    };
+    text.extend(shared);
+    add_old_spellings(text);
+    let mut spelled_out = Config::from(text.clone());
+    (export.config)(&mut spelled_out)?;
+    *text = spelled_out.into();
     if let Some(Scheme { bits, group }) = scheme {
         config.insert("quantization".to_owned(), json!({"group_size": group, "bits": bits, "mode": "affine"}));
     }
-    Ok(config)
+    Ok(config.into())
 }
 
 /// mlx-lm knows a text model only by the name of the whole, under which transformers expects a `text_config`.
@@ -48,12 +54,7 @@ fn as_whole_model(config: Object) -> Object {
 
 /// Repeats some fields as mlx-lm spells them, which would otherwise take its defaults without a word.
 fn add_old_spellings(config: &mut Object) {
-    let field = |name: &str| config.get(name).cloned().unwrap_or_default();
-    let (rotation, layers) = (field("rope_parameters"), field("layer_types"));
-    let layers = layers.as_array().filter(|kinds| kinds.contains(&"linear_attention".into()));
-    let first_full = layers.and_then(|kinds| kinds.iter().position(|kind| kind == "full_attention"));
-    config.extend(first_full.map(|layer| ("full_attention_interval".to_owned(), json!(layer + 1))));
-
+    let rotation = config.get("rope_parameters").cloned().unwrap_or_default();
     let is_scaled = rotation["rope_type"].as_str().is_some_and(|kind| kind != "default");
     let spellings = [
         ("num_experts", config.get("num_local_experts").cloned()),

@@ -11,11 +11,12 @@ use ferrofuse::{Array, concatenate, eval, io, s};
 use ferrofuse_nn::{Linear, Module, Weight};
 use serde_json::{Value, json};
 
+use crate::architecture::Export;
 use crate::checkpoint::files::Object;
-use crate::checkpoint::{INDEX, NESTED_PREFIX, SINGLE_FILE, shard_name};
+use crate::checkpoint::{Config, INDEX, NESTED_PREFIX, SINGLE_FILE, shard_name};
 use crate::quantization::Scheme;
 use crate::text::TextFiles;
-use crate::{Decoder, Error, LoadOptions, Model, Result};
+use crate::{Decoder, Error, LoadOptions, Model, Result, models};
 
 /// A file is closed once it has this many bytes, so no more than that and one tensor is in memory.
 const SHARD_BYTES: usize = 1 << 29;
@@ -38,9 +39,14 @@ pub fn convert(
     destination::check(&out)?;
     let scheme = Scheme::asked(options)?;
     let model = Model::unread(source, &LoadOptions { bits: None, ..options.clone() }, true)?;
-    let config = config::new(source, &model, scheme)?;
+    if !model.decoder().has_head() {
+        let problem = "an embedding model cannot be converted; to quantise it, give the bits when it is loaded";
+        return Err(Error::Unsupported(problem.to_owned()));
+    }
+    let export = models::family_of(&model.config)?.export;
+    let config = config::new(source, &model, &export, scheme)?;
     let text_files = TextFiles::new(source, options).export()?;
-    let tensors = tensors(&merged(model.decoder(), scheme)?, scheme, &config);
+    let tensors = tensors(&merged(model.decoder(), scheme)?, &export, scheme, &config);
     drop(model);
 
     destination::fill(&out, |folder| {
@@ -67,9 +73,8 @@ fn merged(decoder: &Decoder, scheme: Option<Scheme>) -> Result<Decoder> {
 }
 
 /// The parameters, under the names that files give them.
-fn tensors(decoder: &Decoder, scheme: Option<Scheme>, config: &Object) -> Vec<Tensor> {
+fn tensors(decoder: &Decoder, export: &Export, scheme: Option<Scheme>, config: &Config) -> Vec<Tensor> {
     let (mut tensors, mut gate) = (Vec::new(), None);
-    let joins_experts = config["model_type"].as_str().is_some_and(|name| name.starts_with("qwen3_5"));
     for (layer, weight) in decoder.find::<Weight>() {
         let keeps = weight.quantized().is_some_and(|packed| Some(packed.format()) == scheme.map(Scheme::format));
         let weight = if keeps { weight.clone() } else { weight.dense().into() };
@@ -79,7 +84,7 @@ fn tensors(decoder: &Decoder, scheme: Option<Scheme>, config: &Object) -> Vec<Te
         tensors.push(match layer.split_once(".experts.") {
             None => parts(&layer),
             Some((mlp, name)) if scheme.is_some() => parts(&format!("{mlp}.switch_mlp.{name}")),
-            Some((mlp, name)) if !joins_experts => {
+            Some((mlp, name)) if !export.joins_experts => {
                 let stack = weight.dense();
                 (0..stack.dim(0)).map(|at| (format!("{mlp}.experts.{at}.{name}.weight"), stack.slice(s![at]))).collect()
             }
@@ -96,10 +101,11 @@ fn tensors(decoder: &Decoder, scheme: Option<Scheme>, config: &Object) -> Vec<Te
     let of_weights = decoder.weight_parts();
     let others = decoder.parameters().into_iter().filter(|(name, _)| !of_weights.contains(name));
     tensors.extend(others.map(|(name, array)| vec![(name, array.clone())]));
-    for (name, _) in tensors.iter_mut().flatten().filter(|_| config.contains_key("text_config")) {
+    for (name, _) in tensors.iter_mut().flatten().filter(|_| config.get("text_config").is_some()) {
         *name = name.strip_prefix("model.").map_or(name.clone(), |rest| format!("{NESTED_PREFIX}{rest}"));
     }
-    tensors
+    let exported = |(name, array)| (export.tensor)(name, array, config);
+    tensors.into_iter().map(|tensor| tensor.into_iter().map(exported).collect()).collect()
 }
 
 fn write_tensors(

@@ -15,7 +15,9 @@ use super::adapter_files::AdapterFiles;
 use super::batches::{Batch, Batches, Inputs};
 use super::dataset::Origin;
 use super::{Dataset, Settings, identity};
-use crate::{Decoder, Error, Model, Result, adapter};
+use crate::checkpoint::layer_index;
+use crate::quantization::is_router;
+use crate::{Decoder, Error, Model, Pass, Result, adapter};
 
 const MAX_GRADIENT_NORM: f64 = 1.0;
 /// In `f16` the loss is multiplied by this, or the small gradients of a mean over many tokens would round to zero.
@@ -74,6 +76,11 @@ impl Trainer {
     /// A run at its start. One whose longest batch cannot fit on the device is refused.
     pub fn new(model: &Model, data: Dataset, settings: &Settings) -> Result<Trainer> {
         settings.check()?;
+        if !model.decoder().has_head() {
+            return Err(Error::Unsupported(
+                "this model gives embeddings, and cannot be trained to predict tokens".into(),
+            ));
+        }
         let identity = identity::of(model, &data, settings)?;
         let Dataset { examples, origin, adapter_files, .. } = data;
 
@@ -165,7 +172,8 @@ impl Decoder {
     ///
     /// Only some of the logits exist at a time. With `recompute`, a gradient keeps one array for each layer.
     pub fn loss(&self, tokens: &Array, targets: &Array, recompute: bool) -> Array {
-        let hidden = if recompute { self.forward_in_checkpoints(tokens) } else { self.forward(tokens) };
+        let pass = Pass::whole(tokens);
+        let hidden = self.run(tokens, &mut if recompute { pass.in_checkpoints() } else { pass });
         cross_entropy_in_chunks(|rows| self.logits(rows), &hidden, targets, &CrossEntropyOptions::new())
     }
 }
@@ -189,10 +197,12 @@ fn adapted(decoder: &Decoder, settings: &Settings) -> Result<Decoder> {
         return Ok(decoder);
     }
     let has_experts = decoder.find::<Linear>().iter().any(|(name, _)| name.contains(".experts."));
+    let is_adapted =
+        |name: &str| layer_index(name).is_some() && !is_router(name) && !(has_experts && name.contains(".mlp."));
     // The order of the examples has the key of the seed itself.
     let (key, mut count) = (random::key(!settings.seed), 0);
     decoder.try_update(|name, layer: &mut Linear| match layer.shape()[..] {
-        [outputs, inputs] if name.starts_with("model.layers.") && !(has_experts && name.contains(".mlp.")) => {
+        [outputs, inputs] if is_adapted(name) => {
             count += 1;
             layer.adapt(Lora::random(&random::fold_in(&key, count), inputs, outputs, settings.rank, settings.scale()))
         }

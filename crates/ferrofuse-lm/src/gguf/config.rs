@@ -2,23 +2,13 @@
 
 use std::path::Path;
 
-use ferrofuse::io::Gguf;
+use ferrofuse::Device;
+use ferrofuse::io::{self, Gguf};
 use serde_json::json;
 
 use super::{Metadata, object, rope};
-use crate::checkpoint::files::Object;
 use crate::checkpoint::{Config, MAX_HEAD_SIZE};
 use crate::{Error, Result};
-
-/// Each architecture, with its `model_type`.
-const ARCHITECTURES: &[(&str, &str)] = &[
-    ("llama", "llama"),
-    ("qwen2", "qwen2"),
-    ("qwen3", "qwen3"),
-    ("qwen3moe", "qwen3_moe"),
-    ("qwen35", "qwen3_5_text"),
-    ("qwen35moe", "qwen3_5_moe_text"),
-];
 
 /// The keys after the architecture's name, with their fields.
 const SIZES: &[(&str, &str)] = &[
@@ -34,79 +24,130 @@ const SIZES: &[(&str, &str)] = &[
     ("expert_used_count", "num_experts_per_tok"),
     ("expert_feed_forward_length", "moe_intermediate_size"),
     ("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
-    ("full_attention_interval", "full_attention_interval"),
-    ("ssm.conv_kernel", "linear_conv_kernel_dim"),
-    ("ssm.state_size", "linear_key_head_dim"),
-    ("ssm.group_count", "linear_num_key_heads"),
-    ("ssm.time_step_rank", "linear_num_value_heads"),
 ];
 
-pub(super) fn read(path: &Path, gguf: &Gguf) -> Result<Object> {
-    let metadata = Metadata { path, values: &gguf.metadata };
-    if metadata.text("general.type") == Some("adapter") {
-        return Err(Error::file(path, "this is an adapter, not a model; adapters are read in PEFT's format only"));
-    }
-    let key = "general.architecture";
-    let name = metadata.text(key).ok_or_else(|| metadata.error(key, "is missing"))?;
-    let Some((_, model_type)) = ARCHITECTURES.iter().find(|(known, _)| *known == name) else {
-        let names = ARCHITECTURES.iter().map(|&(name, _)| name).collect::<Vec<_>>().join(", ");
-        return Err(Error::Unsupported(format!("the architecture `{name}` is not supported; these are: {names}")));
-    };
-    let mut fields = metadata.fields(name, SIZES)?;
-    let (sizes, integer) = (Config::from(fields.clone()), |key: &str| metadata.integer(&format!("{name}.{key}")));
-
-    check_supported(metadata, name)?;
-    for (field, size) in default_sizes(&sizes)? {
-        fields.entry(field).or_insert(size.into());
-    }
-
-    let has = |tensor: &str| gguf.arrays.contains_key(tensor) || gguf.quantized.contains_key(tensor);
-    // Layers that only predict further tokens follow the model's own.
-    let layers = (sizes.size("num_hidden_layers")? as i64).saturating_sub(integer("nextn_predict_layers").unwrap_or(0));
-    let with = |tensor: &str, layer: i64| has(&format!("blk.{layer}.{tensor}"));
-    let present = || (0..layers).take_while(|&layer| with("attn_norm.weight", layer));
-    let has_bias =
-        |stems: &[&str]| present().any(|layer| stems.iter().any(|stem| with(&format!("{stem}.bias"), layer)));
-    fields.extend(object(json!({
-        "model_type": model_type,
-        "num_hidden_layers": layers,
-        "vocab_size": vocabulary(gguf)?,
-        "tie_word_embeddings": !has("output.weight"),
-        "attention_bias": has_bias(&["attn_q", "attn_k", "attn_v", "attn_qkv", "attn_output"]),
-        "mlp_bias": has_bias(&["ffn_gate", "ffn_up", "ffn_down"]),
-    })));
-    if fields.contains_key("num_experts") {
-        let dense: Vec<i64> = present().filter(|&layer| !with("ffn_gate_inp.weight", layer)).collect();
-        fields.extend(object(json!({"norm_topk_prob": true, "decoder_sparse_step": 1, "mlp_only_layers": dense})));
-    }
-    if let Some(width) = integer("ssm.inner_size") {
-        let kind = |layer| if with("ssm_a", layer) { "linear_attention" } else { "full_attention" };
-        fields.extend(object(json!({
-            "linear_value_head_dim": width / sizes.size("linear_num_value_heads")? as i64,
-            "layer_types": present().map(kind).collect::<Vec<_>>(),
-        })));
-    }
-    let head_size = Config::from(fields.clone()).size_up_to("head_dim", MAX_HEAD_SIZE)?;
-    fields.extend(rope::fields(metadata, name, head_size, gguf)?);
-    Ok(fields)
+/// A GGUF file, for a family to make its config from. Keys go without the architecture's name that starts them.
+pub struct GgufFile<'a> {
+    path: &'a Path,
+    contents: Gguf,
+    pub(crate) architecture: String,
 }
 
-/// Fails on a key that would make llama.cpp compute something else than the family here does.
-fn check_supported(metadata: Metadata, architecture: &str) -> Result<()> {
-    let key = |name: &str| format!("{architecture}.{name}");
-    if architecture == "llama" && metadata.integer(&key("expert_count")).is_some_and(|count| count > 0) {
-        return Err(Error::Unsupported("Llama with experts is not supported".to_owned()));
+impl<'a> GgufFile<'a> {
+    pub(crate) fn open(path: &'a Path) -> Result<GgufFile<'a>> {
+        let contents = Device::cpu().scope(|| io::load_gguf(path))?;
+        let metadata = Metadata { path, values: &contents.metadata };
+        if metadata.text("general.type") == Some("adapter") {
+            return Err(Error::file(path, "this is an adapter, not a model; adapters are read in PEFT's format only"));
+        }
+        let key = "general.architecture";
+        let architecture = metadata.text(key).ok_or_else(|| metadata.error(key, "is missing"))?.to_owned();
+        Ok(GgufFile { path, contents, architecture })
     }
-    if metadata.values.contains_key("prism.hadamard.version") {
-        return Err(Error::Unsupported("weights with a Hadamard transform folded in are not supported".to_owned()));
+
+    /// The config that a family makes of the file, with the fields that are alike for all.
+    pub(crate) fn config(&self, model_type: &str, own: fn(&GgufFile) -> Result<Config>) -> Result<Config> {
+        self.check_supported()?;
+        let mut config = own(self)?;
+        config.set_default("model_type", model_type);
+        config.set("vocab_size", self.rows("token_embd.weight")?);
+        config.set("tie_word_embeddings", !self.has("output.weight"));
+        Ok(config)
     }
-    if metadata.flag(&key("attention.causal")) == Some(false) {
-        return Err(metadata.error(&key("attention.causal"), "is false, and only causal attention is supported"));
+
+    /// The config of a model like Llama or Qwen3, with or without experts: its sizes, biases and rotation.
+    ///
+    /// `may_rotate_part` says whether the family can rotate a part of each head.
+    pub fn usual_config(&self, may_rotate_part: bool) -> Result<Config> {
+        let mut config = self.fields(SIZES)?;
+        for (field, size) in default_sizes(&config)? {
+            config.set_default(field, size);
+        }
+        // Layers that only predict further tokens follow the model's own.
+        let extra = self.integer("nextn_predict_layers").unwrap_or(0);
+        let layers = (config.size("num_hidden_layers")? as i64).saturating_sub(extra);
+        let with = |tensor: &str, layer: i64| self.has(&format!("blk.{layer}.{tensor}"));
+        let present = || (0..layers).take_while(|&layer| with("attn_norm.weight", layer));
+        let has_bias =
+            |stems: &[&str]| present().any(|layer| stems.iter().any(|stem| with(&format!("{stem}.bias"), layer)));
+        config.set("num_hidden_layers", layers);
+        config.set("attention_bias", has_bias(&["attn_q", "attn_k", "attn_v", "attn_qkv", "attn_output"]));
+        config.set("mlp_bias", has_bias(&["ffn_gate", "ffn_up", "ffn_down"]));
+        if config.get("num_experts").is_some() {
+            let dense: Vec<i64> = present().filter(|&layer| !with("ffn_gate_inp.weight", layer)).collect();
+            let routing = json!({"norm_topk_prob": true, "decoder_sparse_step": 1, "mlp_only_layers": dense});
+            config.extend(object(routing).into());
+        }
+        let rotation = self.rotation(config.size_up_to("head_dim", MAX_HEAD_SIZE)?, may_rotate_part)?;
+        config.extend(rotation);
+        Ok(config)
     }
-    if metadata.integer(&key("expert_group_count")).is_some_and(|count| count > 1) {
-        return Err(metadata.error(&key("expert_group_count"), "is above 1, and experts in groups are not supported"));
+
+    /// The fields that describe the rotation of heads of this size, in the old spelling and as `rope_parameters`.
+    pub fn rotation(&self, head_size: usize, may_rotate_part: bool) -> Result<Config> {
+        Ok(rope::fields(self.metadata(), &self.architecture, head_size, may_rotate_part, &self.contents)?.into())
     }
-    Ok(())
+
+    /// Those of some keys that the file has, each as the field that is paired with it. Each must be a single value.
+    pub fn fields(&self, keys: &[(&str, &str)]) -> Result<Config> {
+        Ok(self.metadata().fields(&self.architecture, keys)?.into())
+    }
+
+    /// A key that holds an integer.
+    pub fn integer(&self, key: &str) -> Option<i64> {
+        self.metadata().integer(&self.key(key))
+    }
+
+    /// A key that holds a list of integers, or of truth values as 0 and 1.
+    pub fn integers(&self, key: &str) -> Option<&[i64]> {
+        self.metadata().integers(&self.key(key))
+    }
+
+    /// A key that holds a number.
+    pub fn number(&self, key: &str) -> Option<f64> {
+        self.metadata().number(&self.key(key))
+    }
+
+    /// Whether there is a tensor of this name, such as `blk.0.attn_v.weight`.
+    pub fn has(&self, tensor: &str) -> bool {
+        self.contents.arrays.contains_key(tensor) || self.contents.quantized.contains_key(tensor)
+    }
+
+    /// The rows of a tensor that must be there.
+    pub fn rows(&self, tensor: &str) -> Result<usize> {
+        match (self.contents.quantized.get(tensor), self.contents.arrays.get(tensor)) {
+            (Some(packed), _) => Ok(packed.shape().first().copied().unwrap_or(0)),
+            (_, Some(array)) => Ok(array.check().map(|()| array.dim(0))?),
+            _ => Err(Error::tensor(tensor, "is missing from the file")),
+        }
+    }
+
+    /// The error for a key that is missing or cannot be followed.
+    pub fn error(&self, key: &str, problem: &str) -> Error {
+        self.metadata().error(&self.key(key), problem)
+    }
+
+    fn key(&self, key: &str) -> String {
+        format!("{}.{key}", self.architecture)
+    }
+
+    fn metadata(&self) -> Metadata<'_> {
+        Metadata { path: self.path, values: &self.contents.metadata }
+    }
+
+    /// Fails on a key that would make llama.cpp compute something else than any family here does.
+    fn check_supported(&self) -> Result<()> {
+        if self.contents.metadata.contains_key("prism.hadamard.version") {
+            return Err(Error::Unsupported("weights with a Hadamard transform folded in are not supported".to_owned()));
+        }
+        if self.metadata().flag(&self.key("attention.causal")) == Some(false) {
+            return Err(self.error("attention.causal", "is false, and only causal attention is supported"));
+        }
+        if self.integer("expert_group_count").is_some_and(|count| count > 1) {
+            return Err(self.error("expert_group_count", "is above 1, and experts in groups are not supported"));
+        }
+        Ok(())
+    }
 }
 
 /// What llama.cpp takes for the sizes that a file leaves out. transformers' defaults are others.
@@ -118,14 +159,4 @@ fn default_sizes(sizes: &Config) -> Result<Vec<(&'static str, usize)>> {
         defaults.extend([("moe_intermediate_size", hidden / active), ("shared_expert_intermediate_size", hidden)]);
     }
     Ok(defaults)
-}
-
-/// The rows of the embedding.
-fn vocabulary(gguf: &Gguf) -> Result<usize> {
-    let name = "token_embd.weight";
-    match (gguf.quantized.get(name), gguf.arrays.get(name)) {
-        (Some(packed), _) => Ok(packed.shape().first().copied().unwrap_or(0)),
-        (_, Some(array)) => Ok(array.check().map(|()| array.dim(0))?),
-        _ => Err(Error::tensor(name, "is missing from the file")),
-    }
 }

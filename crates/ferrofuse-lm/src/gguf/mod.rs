@@ -2,7 +2,7 @@
 
 mod config;
 mod generation;
-mod joined;
+mod layout;
 mod pre_tokenizers;
 mod rope;
 mod tensors;
@@ -10,37 +10,28 @@ mod tokenizer;
 mod vocabulary;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use ferrofuse::Device;
 use ferrofuse::io::{self, GgufValue};
 use serde_json::Value;
 
+pub use self::config::GgufFile;
+pub use self::layout::GgufLayout;
 pub(crate) use self::rope::choose_rope_factors;
 pub(crate) use self::tensors::read_tensors;
 use self::vocabulary::Vocabulary;
-use crate::checkpoint::files::Object;
+use crate::checkpoint::files::{self, Object};
 use crate::{Error, Result};
 
 /// Whether a model's path is that of a GGUF file rather than a folder.
 pub(crate) fn is_file(model: &Path) -> bool {
-    model.is_file() || (!model.is_dir() && has_extension(model))
+    model.is_file() || (!model.is_dir() && files::has_gguf_extension(model))
 }
 
-/// The first of the GGUF files in a folder.
-pub(crate) fn first_in(folder: &Path) -> Option<PathBuf> {
-    folder.read_dir().ok()?.flatten().map(|entry| entry.path()).filter(|path| has_extension(path)).min()
-}
-
-fn has_extension(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension == "gguf")
-}
-
-/// What a folder would hold in the JSON file `name`.
+/// What a folder would hold in the JSON file `name`, other than the config, which is the family's to make.
 pub(crate) fn json_file(path: &Path, name: &str) -> Result<Option<Object>> {
     let metadata = || io::load_gguf_metadata(path);
     Ok(Some(match name {
-        "config.json" => config::read(path, &Device::cpu().scope(|| io::load_gguf(path))?)?,
         "generation_config.json" => generation::config(Metadata { path, values: &metadata()? })?,
         "tokenizer.json" => tokenizer::describe(Metadata { path, values: &metadata()? })?,
         "tokenizer_config.json" => tokenizer::config(Metadata { path, values: &metadata()? })?,

@@ -15,16 +15,19 @@ use crate::checkpoint::files::Object;
 pub(super) const FACTORS: [&str; 3] = ["rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"];
 const DEFAULT_BASE: f64 = 10_000.0;
 
-pub(super) fn fields(metadata: Metadata, architecture: &str, head_size: usize, gguf: &Gguf) -> Result<Object> {
+pub(super) fn fields(
+    metadata: Metadata,
+    architecture: &str,
+    head_size: usize,
+    may_be_partial: bool,
+    gguf: &Gguf,
+) -> Result<Object> {
     let key = format!("{architecture}.rope.dimension_count");
     let (head_size, rotated) = (head_size as i64, metadata.integer(&key).unwrap_or(head_size as i64));
-    let may_be_partial = architecture.starts_with("qwen35");
     if rotated != head_size && !(may_be_partial && (1..head_size).contains(&rotated)) {
         return Err(metadata.error(&key, format!("is {rotated}, but a head has {head_size} channels")));
     }
-    // The size is rounded down from this, so a share that a float cannot hold must not fall short.
-    let fraction = rotated as f32 / head_size as f32;
-    let fraction = if (head_size as f32 * fraction) as i64 == rotated { fraction } else { fraction.next_up() };
+    let fraction = share(rotated as usize, head_size as usize);
     let base = metadata.number(&format!("{architecture}.rope.freq_base")).unwrap_or(DEFAULT_BASE);
 
     // Programs that read a converted config look for the rotation in either place.
@@ -34,6 +37,12 @@ pub(super) fn fields(metadata: Metadata, architecture: &str, head_size: usize, g
     parameters.extend(fields.clone());
     fields.extend(object(json!({"rope_scaling": scaling, "rope_parameters": parameters})));
     Ok(fields)
+}
+
+/// A `partial_rotary_factor`. The part is found from it by rounding down, so it must not fall short.
+fn share(part: usize, whole: usize) -> f32 {
+    let fraction = part as f32 / whole as f32;
+    if (whole as f32 * fraction) as usize == part { fraction } else { fraction.next_up() }
 }
 
 /// The config's `rope_scaling`, which is `null` if there is none.

@@ -9,10 +9,10 @@ use super::client::Client;
 use super::download::is_intact;
 use super::headers::StandIn;
 use super::{FetchOptions, Headers, Hub, ModelId, check, is_inner_path};
-use crate::checkpoint::{Config, SINGLE_FILE, Tensors, choose_shards, weights_or_index};
+use crate::checkpoint::{SINGLE_FILE, choose_shards, weights_or_index};
 use crate::embedding::is_config_file;
 use crate::text::needed;
-use crate::{ChatTemplate, Error, LoadOptions, Result, adapter};
+use crate::{ChatTemplate, Error, LoadOptions, Result, adapter, source};
 
 /// A model at one commit, which all its files come from.
 pub(super) struct Snapshot<'a> {
@@ -171,7 +171,7 @@ impl<'a> Snapshot<'a> {
             self.record()?;
         }
         // An index without its shards would pass for a damaged model.
-        if self.has_weights() || (matches!(self.choice, Choice::Checkpoint) && !Tensors::exist(&self.folder)?) {
+        if self.has_weights() || (matches!(self.choice, Choice::Checkpoint) && !source::has_tensors(&self.folder)?) {
             return Ok(Headers::in_cache(self.model_in(&self.folder)));
         }
         let stand_in = match self.choice {
@@ -185,14 +185,14 @@ impl<'a> Snapshot<'a> {
     /// The file that lists a checkpoint's shards, if it has one. Its config must be in the cache by now.
     fn index(&self) -> Result<Option<String>> {
         let Choice::Checkpoint = self.choice else { return Ok(None) };
-        Ok(weights_or_index(&self.names, &Config::load(&self.folder)?)?.filter(|name| name.ends_with(".json")))
+        Ok(weights_or_index(&self.names, &source::config(&self.folder)?)?.filter(|name| name.ends_with(".json")))
     }
 
     /// The files of weights. A checkpoint's config and index must be in the cache by now.
     fn weight_files(&self) -> Result<Vec<String>> {
         match &self.choice {
             Choice::Gguf(first) => Ok(choice::parts(first)),
-            Choice::Checkpoint => match choose_shards(&self.folder, &self.names, &Config::load(&self.folder)?)? {
+            Choice::Checkpoint => match choose_shards(&self.folder, &self.names, &source::config(&self.folder)?)? {
                 shards if !shards.is_empty() => Ok(Vec::from_iter(shards)),
                 _ if self.client.offline => Err(not_cached(SINGLE_FILE)),
                 _ => Err(Error::Hub("it has no weights in safetensors or GGUF files".to_owned())),

@@ -1,16 +1,17 @@
 //! Qwen2 and Qwen2.5: Llama, with biases on queries, keys and values, and a sliding window in the later layers.
 
-use super::llama::{self, Block};
-use super::sizes::layer_type;
-use super::{Attention, Decoder, Family, Mlp, Sizes};
+use ferrofuse::DType;
+
 use crate::Result;
+use crate::architecture::{Decoder, Family, Transformer};
+use crate::blocks::{Attention, Block, Mlp, Sizes, layer_type};
 use crate::checkpoint::Config;
+use crate::gguf::GgufLayout;
 
 /// The layers that see everything, where a config asks for a window and does not say.
 const DEFAULT_FULL_LAYERS: usize = 28;
 
 pub(super) const FAMILY: Family = Family {
-    build,
     defaults: &[
         ("vocab_size", 151_936),
         ("hidden_size", 4096),
@@ -21,19 +22,22 @@ pub(super) const FAMILY: Family = Family {
         ("max_position_embeddings", 32_768),
         ("sliding_window", 4096),
     ],
-    ..llama::FAMILY
+    gguf: Some(GgufLayout::new("qwen2")),
+    ..Family::new("qwen2", build)
 };
 
-fn build(config: &Config, sizes: &Sizes) -> Result<Decoder> {
+fn build(config: &Config, dtype: DType) -> Result<Decoder> {
+    let sizes = &Sizes::read(config, dtype)?;
     let hidden = config.size("intermediate_size")?;
-    Decoder::new(sizes, |layer| {
+    let network = Transformer::new(sizes, |layer| {
         let attention = Attention {
             o_proj: sizes.linear(sizes.heads * sizes.head_size, sizes.width),
             window: layer_window(config, layer)?,
             ..Attention::new(sizes, true)
         };
         Ok(Block::new(sizes, attention, Mlp::new(sizes, hidden, false)))
-    })
+    });
+    Ok(network?.into())
 }
 
 /// The model's sliding window, if it uses one.

@@ -1,12 +1,15 @@
 //! Qwen3: Llama, with each head's query and key normalised. Its sparse models have experts in place of the MLP.
 
-use super::llama::{self, Block};
-use super::{Attention, Decoder, Family, FeedForward, MixtureOfExperts, Mlp, Sizes, qwen2};
+use ferrofuse::DType;
+
+use super::qwen2;
 use crate::Result;
+use crate::architecture::{Decoder, Family, Transformer};
+use crate::blocks::{Attention, Block, FeedForward, MixtureOfExperts, Mlp, Sizes};
 use crate::checkpoint::Config;
+use crate::gguf::GgufLayout;
 
 pub(super) const DENSE: Family = Family {
-    build,
     defaults: &[
         ("vocab_size", 151_936),
         ("hidden_size", 4096),
@@ -18,11 +21,11 @@ pub(super) const DENSE: Family = Family {
         ("head_dim", 128),
         ("sliding_window", 4096),
     ],
-    ..llama::FAMILY
+    gguf: Some(GgufLayout::new("qwen3")),
+    ..Family::new("qwen3", build)
 };
 
 pub(super) const SPARSE: Family = Family {
-    build: build_with_experts,
     defaults: &[
         ("vocab_size", 151_936),
         ("hidden_size", 2048),
@@ -36,35 +39,36 @@ pub(super) const SPARSE: Family = Family {
         ("num_experts", 128),
         ("num_experts_per_tok", 8),
     ],
-    ..llama::FAMILY
+    gguf: Some(GgufLayout::new("qwen3moe")),
+    ..Family::new("qwen3_moe", build_with_experts)
 };
 
-fn build(config: &Config, sizes: &Sizes) -> Result<Decoder> {
-    Decoder::new(sizes, |layer| {
+fn build(config: &Config, dtype: DType) -> Result<Decoder> {
+    let sizes = &Sizes::read(config, dtype)?;
+    let network = Transformer::new(sizes, |layer| {
         let attention = Attention { window: qwen2::layer_window(config, layer)?, ..attention(config, sizes)? };
         Ok(Block::new(sizes, attention, mlp(config, sizes)?))
-    })
+    });
+    Ok(network?.into())
 }
 
-fn build_with_experts(config: &Config, sizes: &Sizes) -> Result<Decoder> {
+fn build_with_experts(config: &Config, dtype: DType) -> Result<Decoder> {
+    let sizes = &Sizes::read(config, dtype)?;
     let dense_layers: Vec<usize> = config.optional("mlp_only_layers")?.unwrap_or_default();
     let sparse_step = config.optional_size("decoder_sparse_step")?.unwrap_or(1);
-    Decoder::new(sizes, |layer| {
+    let network = Transformer::new(sizes, |layer| {
         let attention = Attention { window: qwen2::window(config)?, ..attention(config, sizes)? };
         if dense_layers.contains(&layer) || !(layer + 1).is_multiple_of(sparse_step) {
             return Ok(Block::new(sizes, attention, mlp(config, sizes)?));
         }
         let experts = MixtureOfExperts::new(config, sizes, config.flag("norm_topk_prob")?)?;
         Ok(Block::new(sizes, attention, FeedForward::Sparse(experts)))
-    })
+    });
+    Ok(network?.into())
 }
 
 pub(super) fn attention(config: &Config, sizes: &Sizes) -> Result<Attention> {
-    Ok(Attention {
-        q_norm: Some(sizes.norm(sizes.head_size)),
-        k_norm: Some(sizes.norm(sizes.head_size)),
-        ..Attention::new(sizes, config.flag("attention_bias")?)
-    })
+    Ok(Attention::new(sizes, config.flag("attention_bias")?).with_head_norms())
 }
 
 pub(super) fn mlp(config: &Config, sizes: &Sizes) -> Result<Mlp> {

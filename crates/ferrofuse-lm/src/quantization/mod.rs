@@ -8,5 +8,5 @@ mod parts;
 mod scheme;
 
 pub(crate) use method::Method;
-pub(crate) use scheme::Scheme;
 pub use scheme::Unquantized;
+pub(crate) use scheme::{Scheme, is_router};

@@ -3,10 +3,10 @@
 use ferrofuse::Format;
 use ferrofuse_nn::{Module, Weight};
 
-use crate::{Decoder, Error, LoadOptions, Result};
+use crate::{Error, LoadOptions, Result};
 
 /// The layers that choose experts. They are tiny, and an error in them changes which weights run.
-const ROUTERS: [&str; 2] = [".mlp.gate", ".shared_expert_gate"];
+const ROUTERS: [&str; 4] = [".mlp.gate", ".shared_expert_gate", ".router", ".router.proj"];
 pub(super) const GROUP_SIZES: [usize; 3] = [128, 64, 32];
 
 /// An affine format for a whole model.
@@ -54,8 +54,8 @@ pub struct Unquantized {
 }
 
 impl Unquantized {
-    pub(crate) fn of(decoder: &Decoder, scheme: Scheme) -> Option<Unquantized> {
-        let weights = decoder.find::<Weight>();
+    pub(crate) fn of(network: &impl Module, scheme: Scheme) -> Option<Unquantized> {
+        let weights = network.find::<Weight>();
         let size = |(_, weight): &(String, &Weight)| weight.shape().iter().map(|&size| size as f64).product::<f64>();
         let share_left = |group: usize| {
             let left = weights.iter().filter(|(layer, weight)| !is_router(layer) && !has_whole_groups(weight, group));
@@ -67,7 +67,7 @@ impl Unquantized {
     }
 }
 
-pub(super) fn is_router(layer: &str) -> bool {
+pub(crate) fn is_router(layer: &str) -> bool {
     ROUTERS.iter().any(|router| layer.ends_with(router))
 }
 

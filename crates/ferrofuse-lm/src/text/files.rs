@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::checkpoint::files::{self, Object};
-use crate::{LoadOptions, Result, gguf};
+use crate::{LoadOptions, Result, gguf, source};
 
 pub(super) const TOKENIZER: &str = "tokenizer.json";
 pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
@@ -32,7 +32,7 @@ impl TextFiles {
     /// The object in a JSON file that belongs with the tokenizer's config. It is empty if there is no such file.
     pub(super) fn beside_config(&self, name: &str) -> Result<(PathBuf, Object)> {
         let home = self.home_of(TOKENIZER_CONFIG);
-        Ok((files::model_path(home, name), files::model_object(home, name)?.unwrap_or_default()))
+        Ok((source::json_path(home, name), source::json_file(home, name)?.unwrap_or_default()))
     }
 
     /// The text of a file, or of what stands for it in a GGUF file.

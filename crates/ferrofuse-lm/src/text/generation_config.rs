@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::files::TextFiles;
 use crate::checkpoint::Config;
 use crate::checkpoint::files::{self, Object};
-use crate::{ChatTemplate, Error, GenerateOptions, Result, Sampling, Tokenizer};
+use crate::{ChatTemplate, Error, GenerateOptions, Result, Sampling, Tokenizer, source};
 
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 const END_TOKENS: &str = "eos_token_id";
@@ -60,9 +60,9 @@ impl TextFiles {
 
     /// The model's fields overlaid with the adapter's, with the end tokens of all configs; and the last file read.
     pub(super) fn generation_config(&self) -> Result<(PathBuf, Object)> {
-        let config = Config::load(&self.model)?;
-        let mut layers = vec![match files::model_object(&self.model, GENERATION_CONFIG)? {
-            Some(fields) => (files::model_path(&self.model, GENERATION_CONFIG), fields),
+        let config = source::config(&self.model)?;
+        let mut layers = vec![match source::json_file(&self.model, GENERATION_CONFIG)? {
+            Some(fields) => (source::json_path(&self.model, GENERATION_CONFIG), fields),
             None => (self.model.join("config.json"), settings_in(&config)),
         }];
         if let Some(path) = self.adapter.as_ref().map(|folder| folder.join(GENERATION_CONFIG)) {

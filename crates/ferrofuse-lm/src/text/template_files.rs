@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::files::{TOKENIZER_CONFIG, TextFiles};
 use crate::checkpoint::files;
-use crate::{Error, Result, gguf};
+use crate::{Error, Result, gguf, source};
 
 pub(super) const DEFAULT: &str = "default";
 pub(super) const TOOL_USE: &str = "tool_use";
@@ -50,8 +50,8 @@ pub(super) fn templates_in(model: &Path) -> Result<Templates> {
     let mut templates = if gguf::is_file(model) { Templates::new() } else { jinja_files(model)? };
     for name in JSON_FILES {
         if templates.is_empty() {
-            let fields = files::model_object(model, name)?.unwrap_or_default();
-            templates = from_field(fields.get("chat_template"), &files::model_path(model, name))?;
+            let fields = source::json_file(model, name)?.unwrap_or_default();
+            templates = from_field(fields.get("chat_template"), &source::json_path(model, name))?;
         }
     }
     Ok(templates)

@@ -7,7 +7,7 @@ use super::files::{TOKENIZER, TOKENIZER_CONFIG, TextFiles};
 use super::spelling;
 use super::tokenizer_config::TokenizerConfig;
 use crate::checkpoint::files;
-use crate::{Error, LoadOptions, Result, gguf};
+use crate::{Error, LoadOptions, Result, gguf, source};
 
 /// A text with no more bytes than this for each token of the context is cheap enough to encode whole.
 const CHEAP_BYTES_PER_TOKEN: usize = 8;
@@ -33,7 +33,7 @@ impl Tokenizer {
 
     pub(crate) fn open(source: &TextFiles) -> Result<Tokenizer> {
         let home = source.home_of(TOKENIZER);
-        let path = files::model_path(home, TOKENIZER);
+        let path = source::json_path(home, TOKENIZER);
         let json = TextFiles::text(home, TOKENIZER)?.ok_or_else(|| missing(&path))?;
         let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| Error::file(&path, error))?;
         if !gguf::is_file(source.home_of(TOKENIZER_CONFIG)) {

@@ -11,7 +11,7 @@ use super::spelling::is_byte_level;
 use crate::checkpoint::Config;
 use crate::checkpoint::files::{self, Object};
 use crate::vocabularies::{bert_normalizer, sentence_piece_decoder};
-use crate::{Error, Result};
+use crate::{Error, Result, source};
 
 pub(super) const LISTED_TOKENS: &str = "added_tokens_decoder";
 /// The files that count only where the config has no [`LISTED_TOKENS`].
@@ -155,7 +155,7 @@ impl TokenizerConfig {
 
 /// transformers passes over the class that a Mistral's files name.
 fn is_mistral(model: &Path) -> Result<bool> {
-    let config = files::model_object(model, "config.json")?.unwrap_or_default();
+    let config = source::json_file(model, "config.json")?.unwrap_or_default();
     Ok(config.get("model_type").and_then(Value::as_str).is_some_and(|name| name.starts_with("mistral")))
 }
 

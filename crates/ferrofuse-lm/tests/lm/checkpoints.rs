@@ -81,7 +81,7 @@ fn a_bad_field_is_named() {
         ("llama", "num_key_value_heads", json!(3)),
         ("llama", "num_hidden_layers", json!(1_000_000)),
         ("llama", "rms_norm_eps", json!(-1)),
-        ("llama", "hidden_act", json!("gelu")),
+        ("llama", "hidden_act", json!("xielu")),
         ("mistral", "sliding_window", json!(0)),
         ("qwen3-moe", "num_experts_per_tok", json!(6)),
         ("qwen3.5-moe", "linear_num_key_heads", json!(3)),
@@ -91,7 +91,7 @@ fn a_bad_field_is_named() {
         assert_fails(load_with(name, json!({field: value})), &format!("`{field}`"));
     }
     assert_fails(load_with("llama", json!({"head_dim": null, "hidden_size": 21})), "`num_attention_heads` is 4");
-    assert_fails(load_with("llama", json!({"model_type": "gpt2"})), "`gpt2` is not supported; these are: llama");
+    assert_fails(load_with("llama", json!({"model_type": "t5"})), "`t5` is not supported; these are: llama");
 }
 
 #[test]

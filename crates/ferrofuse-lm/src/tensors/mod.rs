@@ -1,62 +1,41 @@
 //! The tensors in a checkpoint's files, and which of them fills each parameter of a model.
 
+mod edit;
+mod head;
+
 use std::collections::{HashMap, HashSet};
-use std::path::Path;
 
 use ferrofuse::{Array, DType, Tree, s, stack};
 use ferrofuse_nn::Weight;
 
-use super::{Config, shards};
+pub use self::edit::take_rows;
 use crate::quantization::Method;
-use crate::{Error, Result, gguf};
+use crate::{Error, Result};
 
-/// Mapped tensors by name. None is read until it is evaluated.
-pub(crate) struct Tensors {
-    pub(super) stored: HashMap<String, Weight>,
+/// A checkpoint's mapped tensors, by name. None is read until it is evaluated.
+pub struct Tensors {
+    stored: HashMap<String, Weight>,
     /// The tensors that a parameter has asked for.
     taken: HashSet<String>,
-    /// Whether a bias that is not stored is zero, as llama.cpp takes it to be.
+    /// Whether a bias that is not stored is zero.
     biases_are_optional: bool,
-    /// Whether norms that scale by `1 + w` are stored as that sum.
-    norms_are_summed: bool,
-    pub method: Method,
+    /// The name of the token embedding.
+    embedding: &'static str,
+    pub(crate) method: Method,
 }
 
 impl Tensors {
-    /// Whether a model has weights at all.
-    pub fn exist(model: &Path) -> Result<bool> {
-        Ok(gguf::is_file(model) || !shards::find(model, &Config::load(model)?)?.is_empty())
-    }
-
-    /// Maps the tensors of a GGUF file or a folder.
-    pub fn open(model: &Path, config: &Config) -> Result<Tensors> {
-        let is_gguf = gguf::is_file(model);
-        let mut stored = if is_gguf { gguf::read_tensors(model, config)? } else { shards::read(model, config)? };
-        let mut norms_are_summed = false;
-        for (_, filters) in stored.iter_mut().filter(|(name, _)| name.ends_with(".linear_attn.conv1d.weight")) {
-            // mlx-lm transposes conv1d weights, and stores norms as `1 + w`.
-            let is_transposed = matches!(filters.shape()[..], [_, taps, 1] if taps > 1);
-            if is_transposed {
-                *filters = filters.dense().swapaxes(1, 2).into();
-            }
-            norms_are_summed |= is_transposed || is_gguf;
-        }
-        Ok(Tensors {
-            stored,
-            taken: HashSet::new(),
-            biases_are_optional: is_gguf,
-            norms_are_summed,
-            method: Method::of(config)?,
-        })
-    }
-
-    /// Forgets the tensors that play no part in the model.
-    pub fn skip(&mut self, is_harmless: impl Fn(&str) -> bool) {
-        self.stored.retain(|name, _| !is_harmless(name));
+    pub(crate) fn new(
+        stored: HashMap<String, Weight>,
+        method: Method,
+        embedding: &'static str,
+        biases_are_optional: bool,
+    ) -> Tensors {
+        Tensors { stored, taken: HashSet::new(), biases_are_optional, embedding, method }
     }
 
     /// Fails if a tensor was left over: without it the model would run, and be wrong.
-    pub fn finish(self) -> Result<()> {
+    pub(crate) fn finish(self) -> Result<()> {
         let left = self
             .stored
             .iter()
@@ -68,14 +47,14 @@ impl Tensors {
     }
 
     /// The type that the weights are stored in, if a model can run in it. GGUF's blocks have none.
-    pub fn dtype(&self) -> Option<DType> {
-        let part = |name: &str| self.stored.get(&format!("model.embed_tokens.{name}"));
+    pub(crate) fn dtype(&self) -> Option<DType> {
+        let part = |name: &str| self.stored.get(&format!("{}.{name}", self.embedding));
         let stored = part("scales").or(part("weight")).filter(|stored| stored.quantized().is_none())?.dtype();
         (stored.is_half() || stored == DType::F32).then_some(stored)
     }
 
     /// The weight of a layer as it is stored, which must have this shape.
-    pub fn weight(&mut self, layer: &str, shape: &[usize]) -> Result<Weight> {
+    pub(crate) fn weight(&mut self, layer: &str, shape: &[usize]) -> Result<Weight> {
         let name = format!("{layer}.weight");
         self.method.stack_experts(&mut self.stored, layer, shape[0]);
         self.method.join(&mut self.stored, &name, shape)?;
@@ -88,20 +67,18 @@ impl Tensors {
     }
 
     /// The value of any other parameter, with the shape and the type of `blank`.
-    pub fn parameter(&mut self, name: &str, blank: &Array) -> Result<Array> {
+    pub(crate) fn parameter(&mut self, name: &str, blank: &Array) -> Result<Array> {
         if self.biases_are_optional && name.ends_with(".bias") && !self.stored.contains_key(name) {
             return Ok(blank.clone());
         }
-        let stored = self.get(name, blank.shape())?;
-        let is_summed = self.norms_are_summed && name.ends_with("norm.weight") && !name.contains(".linear_attn.");
-        Ok(if is_summed { stored.astype(DType::F32) - 1.0 } else { stored }.astype(blank.dtype()))
+        Ok(self.dense(name, blank.shape())?.astype(blank.dtype()))
     }
 
     /// One projection of all of a layer's experts. They are stored one by one, or stacked with gate and up joined.
     fn experts(&mut self, layer: &str, weight: &str, [count, outputs, inputs]: [usize; 3]) -> Result<Weight> {
         let name = |rest: &str| format!("{layer}.experts.{rest}");
         if !self.stored.contains_key(&name("gate_up_proj")) {
-            let expert = |index| self.get(&name(&format!("{index}.{weight}")), &[outputs, inputs]);
+            let expert = |index| self.dense(&name(&format!("{index}.{weight}")), &[outputs, inputs]);
             let experts: Vec<Array> = (0..count).map(expert).collect::<Result<_>>()?;
             return Ok(stack(&experts, 0).into());
         }
@@ -118,7 +95,7 @@ impl Tensors {
         }
     }
 
-    fn get(&mut self, name: &str, shape: &[usize]) -> Result<Array> {
+    fn dense(&mut self, name: &str, shape: &[usize]) -> Result<Array> {
         self.take(name, shape).map(|stored| stored.dense())
     }
 

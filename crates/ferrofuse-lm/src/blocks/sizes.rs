@@ -1,33 +1,52 @@
 //! The part of a config that every family shares.
 
 use ferrofuse::DType;
-use ferrofuse::fast::RopeOptions;
 use ferrofuse_nn::{Linear, RmsNorm};
 
-use crate::checkpoint::{Config, MAX_HEAD_SIZE, Rotated, files, read_rope};
+use super::{Activation, Rope};
+use crate::checkpoint::{Config, MAX_HEAD_SIZE, MAX_LAYERS, Rotated, files, read_rope};
 use crate::{Error, Result};
 
-const MAX_LAYERS: usize = 1024;
 const DEFAULT_EPS: f32 = 1e-6;
 
+/// The sizes and settings that most configs have, under transformers' usual names.
 #[derive(Clone, Debug)]
-pub(super) struct Sizes {
+#[non_exhaustive]
+pub struct Sizes {
+    /// `vocab_size`.
     pub vocabulary: usize,
+    /// `hidden_size`.
     pub width: usize,
+    /// `num_hidden_layers`.
     pub layers: usize,
+    /// `num_attention_heads`.
     pub heads: usize,
+    /// `num_key_value_heads`, or else as many as `heads`.
     pub kv_heads: usize,
+    /// `head_dim`, or else the width over the heads.
     pub head_size: usize,
-    pub rope: RopeOptions,
+    /// `rope_parameters`, or their older spellings.
+    pub rope: Rope,
+    /// `hidden_act`, or else SiLU.
+    pub activation: Activation,
+    /// `rms_norm_eps`.
     pub eps: f32,
+    /// Whether [`Sizes::norm`] scales by `1 + weight`. No config says so: it is for the family to set.
     pub zero_centered_norms: bool,
-    /// Whether the embedding is also the head.
+    /// `tie_word_embeddings`: whether the embedding is also the head.
     pub tied: bool,
+    /// The float type of the parameters.
     pub dtype: DType,
 }
 
 impl Sizes {
-    pub fn read(config: &Config, rotated: Rotated, dtype: DType) -> Result<Sizes> {
+    /// Reads and checks them, for a family that rotates whole heads.
+    pub fn read(config: &Config, dtype: DType) -> Result<Sizes> {
+        Sizes::read_rotating(config, dtype, Rotated::All)
+    }
+
+    /// The same for any family.
+    pub fn read_rotating(config: &Config, dtype: DType, rotated: Rotated) -> Result<Sizes> {
         check_supported(config)?;
         let (width, layers) = (config.size("hidden_size")?, config.size_up_to("num_hidden_layers", MAX_LAYERS)?);
         let heads = config.size("num_attention_heads")?;
@@ -49,7 +68,8 @@ impl Sizes {
             heads,
             kv_heads,
             head_size,
-            rope: read_rope(config, head_size, rotated)?,
+            rope: Rope(read_rope(config, head_size, rotated)?),
+            activation: Activation::read(config, "hidden_act")?.unwrap_or(Activation::Silu),
             eps: config.positive("rms_norm_eps")?.unwrap_or(DEFAULT_EPS),
             zero_centered_norms: false,
             tied: config.flag("tie_word_embeddings")?,
@@ -71,10 +91,6 @@ impl Sizes {
 
 /// Fails on a field that would make transformers compute something else than any family here does.
 fn check_supported(config: &Config) -> Result<()> {
-    let activation: Option<String> = config.optional("hidden_act")?;
-    if let Some(other) = activation.filter(|name| name != "silu" && name != "swish") {
-        return Err(Error::config("hidden_act", format!("is `{other}`, and only `silu` is supported")));
-    }
     if config.optional("is_causal")? == Some(false) {
         return Err(Error::config("is_causal", "is false, and only causal attention is supported"));
     }
@@ -85,7 +101,7 @@ fn check_supported(config: &Config) -> Result<()> {
 }
 
 /// Whether `layer_types` makes a layer `special` rather than `full_attention`; `None` if the config has no such list.
-pub(super) fn layer_type(config: &Config, layer: usize, special: &str) -> Result<Option<bool>> {
+pub fn layer_type(config: &Config, layer: usize, special: &str) -> Result<Option<bool>> {
     let Some(types) = config.optional::<Vec<String>>("layer_types")? else { return Ok(None) };
     match types.get(layer).map(String::as_str) {
         Some("full_attention") => Ok(Some(false)),

@@ -3,16 +3,17 @@
 use ferrofuse::{Array, DType, s, shape};
 use ferrofuse_nn::{Linear, Module, RmsNorm};
 
-use super::{Sizes, silu};
-use crate::Result;
+use super::{Activation, Sizes};
 use crate::cache::{LayerCache, LayerState};
 use crate::checkpoint::Config;
+use crate::{Error, Result};
 
 const MAX_TAPS: usize = 16;
 const UNIT_LENGTH_EPS: f32 = 1e-6;
 
+/// Linear attention by the gated delta rule.
 #[derive(Clone, Module)]
-pub(super) struct DeltaNet {
+pub struct DeltaNet {
     in_proj_qkv: Linear,
     in_proj_z: Linear,
     in_proj_b: Linear,
@@ -38,7 +39,11 @@ struct Heads {
 }
 
 impl DeltaNet {
+    /// The layer that a config's `linear_*` fields describe.
     pub fn new(config: &Config, sizes: &Sizes) -> Result<DeltaNet> {
+        if sizes.activation != Activation::Silu {
+            return Err(Error::config("hidden_act", "must be `silu` in a model with Gated DeltaNet layers"));
+        }
         let heads = Heads {
             keys: config.divisor("linear_num_key_heads", "linear_num_value_heads")?,
             key_size: config.size("linear_key_head_dim")?,
@@ -63,10 +68,12 @@ impl DeltaNet {
         })
     }
 
+    /// From `[batch, tokens, width]` to the same.
     pub fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
         let Heads { keys, key_size, value_size, .. } = self.heads;
         let (batch, tokens, key_width) = (x.dim(0), x.dim(1), keys * key_size);
         let split = |x: Array, size: usize| x.reshape(shape![batch, tokens, -1, size]);
+        let silu = |x: &Array| Activation::Silu.apply(x);
 
         let mixed = silu(&cache.convolve(&self.in_proj_qkv.forward(x), &self.filters.squeeze(1)));
         let unit = unit_length(&split(mixed.slice(s![.., .., ..2 * key_width]), key_size));
@@ -82,6 +89,7 @@ impl DeltaNet {
         self.out_proj.forward(&gated.reshape(shape![batch, tokens, -1]))
     }
 
+    /// Its convolution's last inputs, and the delta rule's state.
     pub fn state(&self) -> LayerState {
         let Heads { key_size, values, value_size, .. } = self.heads;
         let (channels, taps) = (self.filters.dim(0), self.filters.dim(2));

@@ -1,0 +1,129 @@
+//! A network of any architecture, as one type.
+
+use std::hash::Hasher;
+use std::sync::Arc;
+
+use ferrofuse::fast::RopeOptions;
+use ferrofuse::{Array, Arrays, DType, ErrorKind, Tree};
+use ferrofuse_nn::Module;
+
+use super::Architecture;
+use crate::blocks::Rope;
+use crate::cache::{Batch, Cache, LayerState, Pass};
+
+/// The network of a model, whatever its [`Architecture`]. Its parameters are named as in transformers.
+pub struct Decoder {
+    network: Box<dyn Network>,
+    rotations: Arc<[RopeOptions]>,
+    has_head: bool,
+}
+
+trait Network: Architecture {
+    fn cloned(&self) -> Box<dyn Network>;
+}
+
+impl<A: Architecture + Clone> Network for A {
+    fn cloned(&self) -> Box<dyn Network> {
+        Box::new(self.clone())
+    }
+}
+
+impl<A: Architecture + Clone> From<A> for Decoder {
+    fn from(network: A) -> Decoder {
+        // Arrays are lazy, so this computes nothing.
+        let has_head = network.head(&Array::zeros(&[1, network.width()], DType::F32)).is_some();
+        let rotations = network.find::<Rope>().into_iter().map(|(_, rope)| rope.0.clone()).collect();
+        Decoder { rotations, has_head, network: Box::new(network) }
+    }
+}
+
+impl Decoder {
+    /// The hidden states `[batch, tokens, width]` of whole sequences `[batch, tokens]`, with no cache.
+    pub fn forward(&self, tokens: &Array) -> Array {
+        self.run(tokens, &mut Pass::whole(tokens))
+    }
+
+    /// The hidden states of the next tokens of the sequences in `batch`, which it adds to the cache.
+    pub fn forward_cached(&self, tokens: &Array, batch: &Batch, cache: &mut Cache) -> Array {
+        let mut pass = Pass::cached(&[(tokens, batch)], cache);
+        self.run(&pass.tokens(), &mut pass)
+    }
+
+    /// The hidden states of the tokens of any pass.
+    pub fn run(&self, tokens: &Array, pass: &mut Pass) -> Array {
+        self.network.forward(tokens, pass)
+    }
+
+    /// Hidden states after the final norm, which is what transformers calls `last_hidden_state`.
+    pub fn last_hidden_state(&self, hidden: &Array) -> Array {
+        self.network.final_norm(hidden)
+    }
+
+    /// From hidden states `[.., width]` to a score for each token of the vocabulary. It fails without a head.
+    pub fn logits(&self, hidden: &Array) -> Array {
+        let logits = self.network.head(&self.last_hidden_state(hidden)).filter(|_| self.has_head);
+        let problem = "this model gives embeddings, and has no head to predict tokens with";
+        logits.unwrap_or_else(|| Array::failed(ferrofuse::Error::new(ErrorKind::Value, problem)))
+    }
+
+    /// Whether it predicts tokens, which an encoder does not.
+    pub fn has_head(&self) -> bool {
+        self.has_head
+    }
+
+    /// Marks a network whose checkpoint was saved without the head.
+    pub(crate) fn disable_head(&mut self) {
+        self.has_head = false;
+    }
+
+    /// The size of a hidden state.
+    pub fn width(&self) -> usize {
+        self.network.width()
+    }
+
+    pub(crate) fn max_positions(&self) -> Option<usize> {
+        self.network.max_positions()
+    }
+
+    /// What each layer keeps of a sequence.
+    pub(crate) fn states(&self) -> Vec<LayerState> {
+        self.network.states()
+    }
+
+    /// Lengths of one class rotate their tokens alike.
+    pub(crate) fn length_class(&self, length: usize) -> usize {
+        self.rotations.iter().map(|rotation| rotation.length_class(length)).max().unwrap_or(0)
+    }
+}
+
+impl Clone for Decoder {
+    fn clone(&self) -> Decoder {
+        Decoder { network: self.network.cloned(), rotations: self.rotations.clone(), has_head: self.has_head }
+    }
+}
+
+impl Arrays for Decoder {
+    fn visit<'a>(&'a self, f: &mut dyn FnMut(&'a Array)) {
+        self.network.visit(f);
+    }
+
+    fn structure(&self, state: &mut dyn Hasher) {
+        self.network.structure(state);
+    }
+}
+
+impl Tree for Decoder {
+    fn visit_mut(&mut self, f: &mut dyn FnMut(&mut Array)) {
+        self.network.visit_mut(f);
+    }
+}
+
+impl Module for Decoder {
+    fn children<'a>(&'a self, f: &mut dyn FnMut(&str, &'a dyn Module)) {
+        self.network.children(f);
+    }
+
+    fn children_mut(&mut self, f: &mut dyn FnMut(&str, &mut dyn Module)) {
+        self.network.children_mut(f);
+    }
+}

@@ -1,0 +1,39 @@
+//! What a model family gives the runtime: its network, and how its checkpoints are stored.
+
+mod decoder;
+mod family;
+mod transformer;
+
+use ferrofuse::Array;
+use ferrofuse_nn::Module;
+
+pub use self::decoder::Decoder;
+pub use self::family::{Export, Family};
+pub use self::transformer::Transformer;
+use crate::cache::{LayerState, Pass};
+
+/// The network of a model family, as plain array code. [`Transformer`] is the usual one.
+///
+/// Its parameters are filled from the checkpoint's tensors of the same names. Caching, batching, quantising and
+/// training follow from these methods.
+pub trait Architecture: Module + Send + Sync {
+    /// The size of a hidden state.
+    fn width(&self) -> usize;
+
+    /// What each layer keeps of a sequence, in the order of the indices that [`Pass::layer`] is given.
+    fn states(&self) -> Vec<LayerState>;
+
+    /// From tokens `[batch, tokens]` to hidden states `[batch, tokens, width]`.
+    fn forward(&self, tokens: &Array, pass: &mut Pass) -> Array;
+
+    /// The norm that follows the last layer, if there is one. Generation applies it only to the tokens that it scores.
+    fn final_norm(&self, hidden: &Array) -> Array;
+
+    /// From what [`Architecture::final_norm`] gives to logits. An encoder has none.
+    fn head(&self, normalised: &Array) -> Option<Array>;
+
+    /// The most tokens that a sequence can have at all, as with a table of learned positions.
+    fn max_positions(&self) -> Option<usize> {
+        None
+    }
+}

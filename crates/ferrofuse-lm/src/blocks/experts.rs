@@ -1,0 +1,103 @@
+//! A mixture of experts: a router sends each token to a few of many small MLPs, all on the device.
+
+use ferrofuse::{Array, DType};
+use ferrofuse_nn::{Linear, Module};
+
+use super::{Activation, Mlp, Sizes};
+use crate::checkpoint::Config;
+use crate::{Error, Result};
+
+/// Gated MLPs, with each projection of all of them as one stack. Name the field that holds them `experts`.
+#[derive(Clone, Module)]
+pub struct Experts {
+    gate_proj: Linear,
+    up_proj: Linear,
+    down_proj: Linear,
+    #[module(setting)]
+    activation: Activation,
+    /// How many of them a token goes to.
+    #[module(setting)]
+    active: usize,
+}
+
+impl Experts {
+    /// The experts that a config describes. `active_field` holds how many of them a token goes to.
+    pub fn new(config: &Config, sizes: &Sizes, active_field: &str) -> Result<Experts> {
+        let count = config.optional_size("num_local_experts")?.map_or_else(|| config.size("num_experts"), Ok)?;
+        let (active, hidden) = (config.size(active_field)?, config.size("moe_intermediate_size")?);
+        if active > count {
+            return Err(Error::config(active_field, format!("is {active}, but there are {count} experts")));
+        }
+        let stack = |inputs, outputs| Linear::zero_stack(count, inputs, outputs, sizes.dtype);
+        Ok(Experts {
+            gate_proj: stack(sizes.width, hidden),
+            up_proj: stack(sizes.width, hidden),
+            down_proj: stack(hidden, sizes.width),
+            activation: sizes.activation,
+            active,
+        })
+    }
+
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.gate_proj.shape()[0]
+    }
+
+    /// Each token's experts and their `f32` weights, both `[batch, tokens, active]`: the top of a softmax over a
+    /// router's scores. With `normalise` a token's weights add up to 1.
+    pub fn route(&self, scores: &Array, normalise: bool) -> (Array, Array) {
+        let (weights, choices) = scores.astype(DType::F32).softmax(-1).topk(self.active, -1);
+        (choices, if normalise { &weights / weights.sum_keepdims(-1) } else { weights })
+    }
+
+    /// The weighted sum of what its chosen experts make of each token of `[batch, tokens, width]`.
+    pub fn forward(&self, x: &Array, choices: &Array, weights: &Array) -> Array {
+        let weights = weights.astype(x.dtype());
+        let rows = x.expand_dims(-2).expand_dims(-2);
+        let gate = self.activation.apply(&self.gate_proj.forward_chosen(&rows, choices));
+        let hidden = gate * self.up_proj.forward_chosen(&rows, choices);
+        (self.down_proj.forward_chosen(&hidden, choices).squeeze(-2) * weights.expand_dims(-1)).sum(-2)
+    }
+}
+
+/// [`Experts`] with a linear router, and perhaps one more that all tokens share.
+#[derive(Clone, Module)]
+pub struct MixtureOfExperts {
+    gate: Linear,
+    experts: Experts,
+    #[module(flatten)]
+    shared: Option<SharedExpert>,
+    #[module(setting)]
+    normalise: bool,
+}
+
+/// An expert that every token goes to, by a gate of its own.
+#[derive(Clone, Module)]
+struct SharedExpert {
+    shared_expert: Mlp,
+    shared_expert_gate: Linear,
+}
+
+impl MixtureOfExperts {
+    /// The mixture that a config describes. For `normalise`, see [`Experts::route`].
+    pub fn new(config: &Config, sizes: &Sizes, normalise: bool) -> Result<MixtureOfExperts> {
+        let experts = Experts::new(config, sizes, "num_experts_per_tok")?;
+        Ok(MixtureOfExperts { gate: sizes.linear(sizes.width, experts.count()), experts, shared: None, normalise })
+    }
+
+    /// The same with a shared expert of `hidden` channels.
+    pub fn with_shared_expert(self, sizes: &Sizes, hidden: usize) -> MixtureOfExperts {
+        let (shared_expert, shared_expert_gate) = (Mlp::new(sizes, hidden, false), sizes.linear(sizes.width, 1));
+        MixtureOfExperts { shared: Some(SharedExpert { shared_expert, shared_expert_gate }), ..self }
+    }
+
+    /// From `[batch, tokens, width]` to the same.
+    pub fn forward(&self, x: &Array) -> Array {
+        let (choices, weights) = self.experts.route(&self.gate.forward(x), self.normalise);
+        let mixed = self.experts.forward(x, &choices, &weights);
+        match &self.shared {
+            Some(shared) => mixed + shared.shared_expert_gate.forward(x).sigmoid() * shared.shared_expert.forward(x),
+            None => mixed,
+        }
+    }
+}

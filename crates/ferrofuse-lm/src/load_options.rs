@@ -1,0 +1,75 @@
+//! What a user can choose when a model is loaded.
+
+use std::path::PathBuf;
+
+use ferrofuse::{DType, Device};
+
+use crate::{Error, Result};
+
+/// Positions are 32-bit, and must stay so when they are rounded up to whole pages and chunks.
+const MAX_CONTEXT: usize = 1 << 30;
+const MAX_BATCH: usize = 1 << 16;
+
+/// How to load a model.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LoadOptions {
+    /// Where to run; by default the current device.
+    pub device: Option<Device>,
+    /// The float type to run in; by default that of the weights.
+    pub dtype: Option<DType>,
+    /// The most tokens of a sequence; by default the model's own limit, or as many as fit.
+    pub context: Option<usize>,
+    /// How many sequences the memory must suffice for; by default 1.
+    pub batch: usize,
+    /// Makes up the weights instead of reading them, which is enough to measure speed.
+    pub random_weights: bool,
+    /// Quantises the weights to this many bits while they are loaded; by default they stay as they are stored.
+    pub bits: Option<usize>,
+    /// With `bits`, how many weights share a scale; by default 64.
+    pub group_size: usize,
+    /// The folder of a LoRA adapter in PEFT's format, to run beside the weights. Its tokenizer, chat template and
+    /// generation config take the place of the model's.
+    pub adapter: Option<PathBuf>,
+    /// A file with a Jinja chat template, to use in place of the model's or the adapter's own.
+    pub chat_template: Option<PathBuf>,
+}
+
+impl Default for LoadOptions {
+    fn default() -> LoadOptions {
+        LoadOptions {
+            device: None,
+            dtype: None,
+            context: None,
+            batch: 1,
+            random_weights: false,
+            bits: None,
+            group_size: 64,
+            adapter: None,
+            chat_template: None,
+        }
+    }
+}
+
+impl LoadOptions {
+    /// Names the first size that is out of its range.
+    pub fn check(&self) -> Result<()> {
+        self.context.iter().try_for_each(|&context| check_context(context))?;
+        check_batch(self.batch)
+    }
+}
+
+pub(crate) fn check_batch(batch: usize) -> Result<()> {
+    check_range("the batch", batch, MAX_BATCH)
+}
+
+pub(crate) fn check_context(context: usize) -> Result<()> {
+    check_range("the context", context, MAX_CONTEXT)
+}
+
+fn check_range(name: &str, value: usize, most: usize) -> Result<()> {
+    if !(1..=most).contains(&value) {
+        return Err(Error::Invalid(format!("{name} is {value}, but must be from 1 to {most}")));
+    }
+    Ok(())
+}

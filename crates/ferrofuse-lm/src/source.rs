@@ -1,0 +1,72 @@
+//! Opens a model's path, be it a folder or a GGUF file, as the files and the tensors of its family's checkpoint.
+
+use std::path::{Path, PathBuf};
+
+use crate::architecture::Family;
+use crate::checkpoint::files::{self, Object};
+use crate::checkpoint::{Config, shards};
+use crate::gguf::{self, GgufFile};
+use crate::quantization::Method;
+use crate::tensors::Tensors;
+use crate::{Error, Result, models};
+
+const CONFIG: &str = "config.json";
+
+/// The object in one of a model's JSON files, or what stands for it if the model is a GGUF file.
+pub(crate) fn json_file(model: &Path, name: &str) -> Result<Option<Object>> {
+    match (gguf::is_file(model), name) {
+        (true, CONFIG) => Ok(Some(gguf_config(model)?.into())),
+        (true, _) => gguf::json_file(model, name),
+        (false, _) => files::read_object(&model.join(name)),
+    }
+}
+
+/// The file that [`json_file`] reads.
+pub(crate) fn json_path(model: &Path, name: &str) -> PathBuf {
+    if gguf::is_file(model) { model.to_owned() } else { model.join(name) }
+}
+
+/// The text model's config, as it is stored.
+pub(crate) fn config(model: &Path) -> Result<Config> {
+    files::check_is_whole(model)?;
+    Config::from(json_file(model, CONFIG)?.ok_or_else(|| files::lacking(model, CONFIG))?).into_text_config()
+}
+
+/// A model's family, and the config that it is built from.
+pub(crate) fn family(model: &Path) -> Result<(Family, Config)> {
+    let config = config(model)?;
+    Method::of(&config)?;
+    let family = models::family_of(&config)?;
+    Ok((family, family.complete(&config)?))
+}
+
+/// Whether a model has weights at all.
+pub(crate) fn has_tensors(model: &Path) -> Result<bool> {
+    Ok(gguf::is_file(model) || !shards::find(model, &config(model)?)?.is_empty())
+}
+
+/// Maps a model's tensors on the current device, under the names of its parameters.
+pub(crate) fn tensors(model: &Path, family: &Family, config: &Config) -> Result<Tensors> {
+    let (layout, method) = (family.gguf.filter(|_| gguf::is_file(model)), Method::of(config)?);
+    let stored = match &layout {
+        Some(layout) => gguf::read_tensors(model, config, layout)?,
+        None => shards::read(model, config, method.has_float8())?,
+    };
+    // llama.cpp takes a bias that is not stored to be zero.
+    let mut tensors = Tensors::new(stored, method, family.embedding, layout.is_some());
+    tensors.remove(|name| family.ignores(name));
+    layout.map_or(family.sanitize, |layout| layout.restore)(&mut tensors, config)?;
+    Ok(tensors)
+}
+
+fn gguf_config(path: &Path) -> Result<Config> {
+    let file = GgufFile::open(path)?;
+    let known: Vec<_> =
+        models::families().iter().filter_map(|family| Some((family.model_type, family.gguf?))).collect();
+    let Some((model_type, layout)) = known.iter().find(|(_, layout)| layout.architecture == file.architecture) else {
+        let (name, names) = (&file.architecture, Vec::from_iter(known.iter().map(|(_, layout)| layout.architecture)));
+        let problem = format!("the architecture `{name}` is not supported; these are: {}", names.join(", "));
+        return Err(Error::Unsupported(problem));
+    };
+    file.config(model_type, layout.config)
+}
