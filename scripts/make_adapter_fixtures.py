@@ -17,6 +17,9 @@ PROMPT = 9
 ADAPTERS: dict[str, dict[str, Any]] = {
     "llama": {"use_rslora": True, "rank_pattern": {"up_proj": 2}, "alpha_pattern": {r"layers\.1\..*\.q_proj": 7}},
     "qwen3.5": {},
+    "gemma4-moe": {"target_modules": [f"{name}_proj" for name in ["q", "k", "v", "o", "up"]]},
+    "gemma4-small": {},
+    "gpt2": {"fan_in_fan_out": True},
     # The first has a head of its own, and the second's is tied to its embedding.
     "qwen3": {"target_modules": ["q_proj", "lm_head"]},
     "qwen3.5-moe": {"target_modules": ["q_proj", "lm_head"]},
@@ -37,7 +40,8 @@ def write_adapter(name: str, options: dict[str, Any]) -> None:
     expected = {"logits": output.logits[0].detach(), "loss": output.loss.detach()}
     for key, factor in model.named_parameters():
         if factor.grad is not None:
-            expected[key.removeprefix("base_model.model.").replace(".default.", ".")] = factor.grad
+            own_name = key.removeprefix("base_model.model.").replace(".language_model.", ".")
+            expected[own_name.replace(".default.", ".")] = factor.grad
     folder = FIXTURES / "adapters" / name
     shutil.rmtree(folder, ignore_errors=True)
     model.save_pretrained(str(folder))

@@ -29,7 +29,7 @@ def randomise(name: str, weight: torch.Tensor) -> None:
         weight.uniform_(-5, 1)  # Some heads remember for hundreds of tokens, and some forget at once.
     elif weight.ndim > 1:
         weight.normal_(0, weight.shape[-1] ** -0.5)
-    elif "norm" in name:
+    elif "norm" in name or ".ln_" in name:
         weight.add_(torch.randn_like(weight), alpha=0.2)
     else:
         weight.normal_(0, 0.3)
@@ -45,6 +45,9 @@ def random_model(config: Config, seed: int = 0, device: str = "cpu") -> Any:
         model = auto_class(config).from_config(parsed, dtype=torch.float32, **ANY_SIZES)
     for name, weight in model.named_parameters():
         randomise(name, weight)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.copy_(torch.empty_like(buffer).uniform_(0.5, 1.5).bfloat16())
     return model.eval()
 
 

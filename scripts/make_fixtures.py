@@ -15,9 +15,9 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from make_checkpoint import logits, random_model, random_tokens
+from make_checkpoint import logits, random_model, random_tokens, randomise
 from shapes import Config, shape
 
 FIXTURES = Path(__file__).resolve().parent.parent / "crates/ferrofuse-lm/tests/fixtures"
@@ -29,6 +29,7 @@ TOKENS = 70
 SIZES = {"hidden_size": 20, "intermediate_size": 27, "vocab_size": 37, "head_dim": 6}
 EXPERTS = {"num_experts": 5, "moe_intermediate_size": 7}
 HYBRID = {"head_dim": 16, "linear_key_head_dim": 6, "linear_value_head_dim": 5}
+GEMMA4 = {"sliding_window": 9, "final_logit_softcapping": 2.5, "global_head_dim": 18}
 MODELS: dict[str, Config] = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": 9},
@@ -37,6 +38,11 @@ MODELS: dict[str, Config] = {
     "qwen3-moe": EXPERTS | {"mlp_only_layers": [0]},
     "qwen3.5": HYBRID,
     "qwen3.5-moe": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 9},
+    "gemma3": {"sliding_window": 9},
+    "gemma4": GEMMA4,
+    "gemma4-moe": GEMMA4 | EXPERTS,
+    "gemma4-small": GEMMA4 | {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 37},
+    "gpt2": {"n_inner": 27, "n_positions": 75, "scale_attn_by_inverse_layer_idx": True},
 }
 # Rotations for the Llama model. Its 70 tokens pass the 24 at which dynamic NTK and LongRoPE switch.
 TRAINED = {"original_max_position_embeddings": 24}
@@ -76,15 +82,29 @@ def save(model: Any, name: str, shard_size: str = "1GB") -> Path:
     folder = FIXTURES / name
     shutil.rmtree(folder, ignore_errors=True)
     model.bfloat16().save_pretrained(folder, max_shard_size=shard_size)
-    (folder / "generation_config.json").unlink()
+    (folder / "generation_config.json").unlink(missing_ok=True)
     return folder
 
 
 def write_model(name: str, changes: Config) -> None:
-    model = random_model(shape(f"tiny-{name}", SIZES | changes))
+    sizes = {"n_embd": 20, "vocab_size": 37} if name == "gpt2" else SIZES
+    model = random_model(shape(f"tiny-{name}", sizes | changes))
     tokens = random_tokens(model, TOKENS)
     expected = {"tokens": np.array(tokens, dtype=np.uint32), "logits": logits(model, tokens)}
     save_file(expected, save(model, name) / "expected.safetensors")
+
+
+@torch.no_grad()
+def write_bert() -> None:
+    """Saved with the head of pre-training, which gives its names a prefix."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 20, "intermediate_size": 27, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = AutoModelForMaskedLM.from_config(AutoConfig.for_model("bert", vocab_size=37, max_position_embeddings=75, **sizes))
+    for name, weight in model.named_parameters():
+        randomise(name.lower(), weight)
+    tokens = random_tokens(model, TOKENS)
+    states = model.eval().bert(torch.tensor([tokens])).last_hidden_state[0].numpy()
+    save_file({"tokens": np.array(tokens, dtype=np.uint32), "states": states}, save(model, "bert") / "expected.safetensors")
 
 
 def write_scalings() -> None:
@@ -170,6 +190,7 @@ def main() -> None:
     args = parser.parse_args()
     for name, changes in MODELS.items():
         write_model(name, changes)
+    write_bert()
     write_scalings()
     write_chat_model()
     if args.smollm2:

@@ -70,6 +70,19 @@ def tiny(model_type: str, layers: int = 2, **rest: Any) -> Config:
     return decoder(model_type, width=64, layers=layers, heads=(4, 2, 32), mlp=128, vocab_size=256, **rest)
 
 
+def gemma4(layers: int, pattern: int, **rest: Any) -> Config:
+    """What Gemma 4 adds to a decoder; the last of every `pattern` layers has no window."""
+    kinds = ["sliding_attention" if (layer + 1) % pattern else "full_attention" for layer in range(layers)]
+    return {
+        "num_hidden_layers": layers,
+        "layer_types": kinds,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+        "tie_word_embeddings": True,
+        **rest,
+    }
+
+
 TIED = {"tie_word_embeddings": True}
 SMOLLM2 = {"vocab_size": 49152, "rope_theta": 1e5, "rms_norm_eps": 1e-5, "max_position_embeddings": 8192}
 LLAMA3 = {"vocab_size": 128256, "rope_theta": 5e5, "rms_norm_eps": 1e-5, "max_position_embeddings": 131072}
@@ -88,6 +101,17 @@ TINY_VISION = {
     "patch_size": 2,
     "num_position_embeddings": 4,
 }
+TINY_SIGLIP = {
+    "hidden_size": 4,
+    "intermediate_size": 4,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 4,
+    "patch_size": 2,
+}
+TINY_GEMMA = {"sliding_window": 48, "max_position_embeddings": 4096}
+TINY_GEMMA4 = TINY_GEMMA | {"global_head_dim": 64}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 
 SHAPES: dict[str, Config] = {
     "smollm2-135m": decoder("llama", width=576, layers=30, heads=(9, 3, 64), mlp=1536) | SMOLLM2 | TIED,
@@ -107,6 +131,10 @@ SHAPES: dict[str, Config] = {
     "qwen3.5-35b-a3b": qwen3_5(32, width=2048, layers=40, heads=(16, 2, 256), mlp=512)
     | experts(256, 512)
     | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 512},
+    "gemma-4-26b-a4b": decoder("gemma4_text", width=2816, layers=30, heads=(16, 8, 256), mlp=2112, vocab_size=262144)
+    | gemma4(30, 6, sliding_window=1024, global_head_dim=512, max_position_embeddings=262144)
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 2}
+    | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
     "tiny-llama": tiny("llama", rope_scaling=llama3_scaling(8.0, trained=64)) | TINY_ROPE | TIED,
     "tiny-mistral": tiny("mistral", sliding_window=48) | TINY_ROPE,
     "tiny-qwen2": tiny("qwen2") | TINY_ROPE,
@@ -122,6 +150,34 @@ SHAPES: dict[str, Config] = {
     "tiny-qwen3.5-moe": tiny("qwen3_5_moe_text", layers=4, shared_expert_intermediate_size=32)
     | TINY_HYBRID
     | TINY_EXPERTS,
+    "tiny-gemma3": {
+        "model_type": "gemma3",
+        "text_config": tiny("gemma3_text", layers=3, sliding_window_pattern=2, query_pre_attn_scalar=11)
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+        | TINY_GEMMA
+        | TIED,
+        "vision_config": TINY_SIGLIP,
+        "mm_tokens_per_image": 1,
+    },
+    "tiny-gemma4": {
+        "model_type": "gemma4_unified",
+        "text_config": tiny("gemma4_unified_text") | gemma4(3, 3) | TINY_GEMMA4 | KEYS_AS_VALUES,
+        "vision_config": None,
+    },
+    "tiny-gemma4-moe": tiny("gemma4_text")
+    | gemma4(2, 2, enable_moe_block=True, num_experts=8, top_k_experts=2, moe_intermediate_size=32)
+    | TINY_GEMMA4
+    | KEYS_AS_VALUES,
+    "tiny-gemma4-small": {
+        "model_type": "gemma4",
+        "text_config": tiny("gemma4_text")
+        | gemma4(4, 2, num_kv_shared_layers=2, use_double_wide_mlp=True)
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 256}
+        | TINY_GEMMA4,
+        "vision_config": None,
+    },
+    "tiny-olmo2": tiny("olmo2", eos_token_id=1) | TINY_ROPE,
+    "tiny-gpt2": {"model_type": "gpt2", "vocab_size": 256, "n_embd": 64, "n_layer": 2, "n_head": 4},
 }
 
 

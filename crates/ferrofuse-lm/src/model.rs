@@ -30,6 +30,8 @@ pub struct Model {
     pub(crate) loading_bytes: u64,
     /// What the network was built from.
     pub(crate) config: Config,
+    /// Whether PEFT knows its layers by their names beside a vision tower.
+    pub(crate) nests_adapters: bool,
     /// What it was loaded with.
     pub(crate) options: LoadOptions,
 }
@@ -168,7 +170,8 @@ impl Model {
         }
         let vocabulary = config.size("vocab_size")?;
         let (decoder, options) = (Arc::new(decoder), options.clone());
-        Ok(Model { decoder, device, dtype, vocabulary, context, loading_bytes, config, options })
+        let nests_adapters = family.export.nests_adapters && source::is_nested(folder)?;
+        Ok(Model { decoder, device, dtype, vocabulary, context, loading_bytes, config, nests_adapters, options })
     }
 }
 

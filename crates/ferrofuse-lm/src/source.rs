@@ -40,6 +40,12 @@ pub(crate) fn family(model: &Path) -> Result<(Family, Config)> {
     Ok((family, family.complete(&config)?))
 }
 
+/// Whether a folder's text model is nested in a larger one.
+pub(crate) fn is_nested(model: &Path) -> Result<bool> {
+    Ok(!gguf::is_file(model)
+        && files::read_object(&model.join(CONFIG))?.is_some_and(|config| config.contains_key("text_config")))
+}
+
 /// Whether a model has weights at all.
 pub(crate) fn has_tensors(model: &Path) -> Result<bool> {
     Ok(gguf::is_file(model) || !shards::find(model, &config(model)?)?.is_empty())

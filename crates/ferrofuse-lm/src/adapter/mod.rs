@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use self::config::LoraConfig;
 use crate::architecture::Family;
 use crate::checkpoint::files::{self, Object};
-use crate::checkpoint::{Config, text_model_name};
+use crate::checkpoint::{Config, nested_name, text_model_name};
 use crate::tensors::Tensors;
 use crate::{Decoder, Error, LoadOptions, Result};
 
@@ -115,23 +115,25 @@ pub(crate) fn factors(decoder: &Decoder) -> Parameters {
 }
 
 /// Writes [`factors`] as an adapter's weights.
-pub(crate) fn write_weights(path: &Path, factors: &Parameters) -> Result<()> {
-    let named = factors.iter().map(|(name, factor)| (format!("{PREFIX}{name}"), factor));
+pub(crate) fn write_weights(path: &Path, factors: &Parameters, is_nested: bool) -> Result<()> {
+    let named = factors.iter().map(|(name, factor)| (format!("{PREFIX}{}", peft_name(name, is_nested)), factor));
     Ok(io::save_safetensors_with_metadata(path, named, [("format", "pt")])?)
 }
 
 /// The config of the adapter that `decoder` has, over the model called `base`.
-pub(crate) fn config(decoder: &Decoder, base: &str) -> Value {
-    let sizes = |(name, lora): (String, &Lora)| (name, (lora.rank(), lora.scale() * lora.rank() as f64));
+pub(crate) fn config(decoder: &Decoder, base: &str, is_nested: bool) -> Value {
+    let sizes =
+        |(name, lora): (String, &Lora)| (peft_name(&name, is_nested), (lora.rank(), lora.scale() * lora.rank() as f64));
     let layers: BTreeMap<String, (usize, f64)> = decoder.find().into_iter().map(sizes).collect();
     let (rank, alpha) = layers.values().next().copied().unwrap_or_default();
     let others = || layers.iter().filter(|&(_, &own)| own != (rank, alpha));
     let number = |x: f64| if x.fract() == 0.0 { json!(x as i64) } else { json!(x) };
 
-    // A short name stands for every layer that ends in it.
+    // A short name stands for every layer that ends in it, also in a vision tower.
     let short = |name: &String| name.rsplit('.').next().unwrap_or_default().to_owned();
     let mut targets: BTreeSet<String> = layers.keys().map(short).collect();
-    if decoder.find::<Linear>().iter().any(|(name, _)| targets.contains(&short(name)) && !layers.contains_key(name)) {
+    let is_left_out = |name: &String| targets.contains(&short(name)) && !layers.contains_key(name);
+    if is_nested || decoder.find::<Linear>().iter().any(|(name, _)| is_left_out(name)) {
         targets = layers.keys().cloned().collect();
     }
     json!({
@@ -147,4 +149,8 @@ pub(crate) fn config(decoder: &Decoder, base: &str) -> Value {
         "alpha_pattern": Object::from_iter(others().map(|(name, own)| (name.clone(), number(own.1)))),
         "inference_mode": true,
     })
+}
+
+fn peft_name(name: &str, is_nested: bool) -> String {
+    if is_nested { nested_name(name) } else { name.to_owned() }
 }

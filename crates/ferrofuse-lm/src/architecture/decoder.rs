@@ -8,7 +8,7 @@ use ferrofuse::{Array, Arrays, DType, ErrorKind, Tree};
 use ferrofuse_nn::Module;
 
 use super::Architecture;
-use crate::blocks::Rope;
+use crate::blocks::{LearnedPositions, Rope};
 use crate::cache::{Batch, Cache, LayerState, Pass};
 
 /// The network of a model, whatever its [`Architecture`]. Its parameters are named as in transformers.
@@ -81,8 +81,9 @@ impl Decoder {
         self.network.width()
     }
 
+    /// The most tokens that a sequence can have at all.
     pub(crate) fn max_positions(&self) -> Option<usize> {
-        self.network.max_positions()
+        self.find::<LearnedPositions>().into_iter().map(|(_, positions)| positions.count).min()
     }
 
     /// What each layer keeps of a sequence.

@@ -45,6 +45,8 @@ pub struct Export {
     pub joins_experts: bool,
     /// Whether a text model's config is always nested in that of the whole, the only name that mlx-lm knows.
     pub nests_config: bool,
+    /// Whether PEFT adapts a nested text model as a part of the whole, so that an adapter needs the nested names.
+    pub nests_adapters: bool,
     /// Adds to the text model's config what other programs need spelled out.
     pub config: fn(&mut Config) -> Result<()>,
     /// The name and the layout of a tensor in the file, given the whole config that is written.
@@ -56,6 +58,7 @@ impl Export {
     pub const PLAIN: Export = Export {
         joins_experts: false,
         nests_config: false,
+        nests_adapters: false,
         config: |_| Ok(()),
         tensor: |name, array, _| (name, array),
     };

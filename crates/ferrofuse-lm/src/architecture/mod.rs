@@ -31,9 +31,4 @@ pub trait Architecture: Module + Send + Sync {
 
     /// From what [`Architecture::final_norm`] gives to logits. An encoder has none.
     fn head(&self, normalised: &Array) -> Option<Array>;
-
-    /// The most tokens that a sequence can have at all, as with a table of learned positions.
-    fn max_positions(&self) -> Option<usize> {
-        None
-    }
 }

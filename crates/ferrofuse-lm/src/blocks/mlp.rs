@@ -1,7 +1,8 @@
 //! The gated MLP, and the activations that configs name.
 
 use ferrofuse::{Array, DType};
-use ferrofuse_nn::{Linear, Module, gelu, gelu_tanh, relu};
+use ferrofuse_nn::activations::{gelu, gelu_tanh, relu};
+use ferrofuse_nn::{Linear, Module};
 
 use super::Sizes;
 use crate::checkpoint::Config;

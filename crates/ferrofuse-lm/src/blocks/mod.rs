@@ -5,6 +5,7 @@ mod block;
 mod delta_net;
 mod experts;
 mod mlp;
+mod positions;
 mod rope;
 mod sizes;
 
@@ -16,6 +17,7 @@ pub use self::block::{Block, FeedForward, Mixer};
 pub use self::delta_net::DeltaNet;
 pub use self::experts::{Experts, MixtureOfExperts};
 pub use self::mlp::{Activation, Mlp};
+pub use self::positions::LearnedPositions;
 pub use self::rope::Rope;
 pub use self::sizes::{Sizes, layer_type};
 use crate::cache::{LayerCache, LayerState};

@@ -100,6 +100,11 @@ pub(crate) fn text_model_name(stored: &str) -> String {
     if lacks_prefix { format!("model.{name}") } else { name }
 }
 
+/// The inverse of [`text_model_name`], for a text model that is nested in a larger one.
+pub(crate) fn nested_name(name: &str) -> String {
+    name.strip_prefix("model.").map_or(name.to_owned(), |rest| format!("{NESTED_PREFIX}{rest}"))
+}
+
 /// The layer that a tensor or a module is part of, which is the first number in its name.
 pub(crate) fn layer_index(name: &str) -> Option<usize> {
     name.split('.').find_map(|part| part.parse().ok())

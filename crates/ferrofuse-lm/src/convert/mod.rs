@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::architecture::Export;
 use crate::checkpoint::files::Object;
-use crate::checkpoint::{Config, INDEX, NESTED_PREFIX, SINGLE_FILE, shard_name};
+use crate::checkpoint::{Config, INDEX, SINGLE_FILE, nested_name, shard_name};
 use crate::quantization::Scheme;
 use crate::text::TextFiles;
 use crate::{Decoder, Error, LoadOptions, Model, Result, models};
@@ -102,7 +102,7 @@ fn tensors(decoder: &Decoder, export: &Export, scheme: Option<Scheme>, config: &
     let others = decoder.parameters().into_iter().filter(|(name, _)| !of_weights.contains(name));
     tensors.extend(others.map(|(name, array)| vec![(name, array.clone())]));
     for (name, _) in tensors.iter_mut().flatten().filter(|_| config.get("text_config").is_some()) {
-        *name = name.strip_prefix("model.").map_or(name.clone(), |rest| format!("{NESTED_PREFIX}{rest}"));
+        *name = nested_name(name);
     }
     let exported = |(name, array)| (export.tensor)(name, array, config);
     tensors.into_iter().map(|tensor| tensor.into_iter().map(exported).collect()).collect()

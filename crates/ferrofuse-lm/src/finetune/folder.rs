@@ -100,8 +100,12 @@ impl RunFolder {
         let (run, history) = (trainer.identity.to_string(), json!(trainer.history).to_string());
         let metadata = [("version", VERSION), ("run", &run), ("history", &history)];
         io::save_safetensors_with_metadata(drafts.join(STATE_FILE), trainer.state.parameters(), metadata)?;
-        adapter::write_weights(&drafts.join(adapter::WEIGHTS_FILE), &trainer.state.factors)?;
-        write(&drafts.join(adapter::CONFIG_FILE), format!("{:#}\n", adapter::config(&trainer.decoder, base)))?;
+        let is_nested = trainer.base.nests_adapters;
+        adapter::write_weights(&drafts.join(adapter::WEIGHTS_FILE), &trainer.state.factors, is_nested)?;
+        write(
+            &drafts.join(adapter::CONFIG_FILE),
+            format!("{:#}\n", adapter::config(&trainer.decoder, base, is_nested)),
+        )?;
         write(&drafts.join(CURVE_FILE), curve::svg(&trainer.history))?;
         trainer.adapter_files.0.iter().try_for_each(|(name, bytes)| write(&drafts.join(name), bytes))?;
 

@@ -1,5 +1,9 @@
 //! The model families, a file for each, and the registry that finds the one for a checkpoint.
 
+mod bert;
+mod gemma3;
+mod gemma4;
+mod gpt2;
 mod llama;
 mod mistral;
 mod qwen2;
@@ -12,8 +16,20 @@ use crate::architecture::Family;
 use crate::checkpoint::Config;
 use crate::{Error, Result};
 
-const BUILT_IN: &[Family] =
-    &[llama::FAMILY, mistral::FAMILY, qwen2::FAMILY, qwen3::DENSE, qwen3::SPARSE, qwen3_5::DENSE, qwen3_5::SPARSE];
+const BUILT_IN: &[Family] = &[
+    llama::FAMILY,
+    mistral::FAMILY,
+    qwen2::FAMILY,
+    qwen3::DENSE,
+    qwen3::SPARSE,
+    qwen3_5::DENSE,
+    qwen3_5::SPARSE,
+    gemma3::FAMILY,
+    gemma4::FAMILY,
+    gemma4::UNIFIED,
+    gpt2::FAMILY,
+    bert::FAMILY,
+];
 
 static REGISTERED: RwLock<Vec<Family>> = RwLock::new(Vec::new());
 

@@ -142,7 +142,7 @@ fn add_interval(config: &mut Config) -> Result<()> {
 
 fn gguf_config(file: &GgufFile) -> Result<Config> {
     let mut config = file.usual_config(true)?;
-    config.set("model_type", if config.get("num_experts").is_some() { "qwen3_5_moe_text" } else { "qwen3_5_text" });
+    config.set("model_type", if file.architecture == "qwen35moe" { "qwen3_5_moe_text" } else { "qwen3_5_text" });
     config.extend(file.fields(&[
         ("full_attention_interval", "full_attention_interval"),
         ("ssm.conv_kernel", "linear_conv_kernel_dim"),

@@ -8,6 +8,7 @@ mod checkpoints;
 mod dialects;
 mod embeddings;
 mod engine;
+mod families;
 mod finetune;
 mod fixtures;
 mod formats;

@@ -67,6 +67,31 @@ fn qwen3_5_with_experts() {
 }
 
 #[test]
+fn gemma3_beside_a_vision_tower() {
+    check_family("gemma3");
+}
+
+#[test]
+fn gemma4_with_keys_as_values() {
+    check_family("gemma4");
+}
+
+#[test]
+fn gemma4_with_experts() {
+    check_family("gemma4-moe");
+}
+
+#[test]
+fn gemma4_with_per_layer_embeddings_and_a_shared_cache() {
+    check_family("gemma4-small");
+}
+
+#[test]
+fn gpt2() {
+    check_family("gpt2");
+}
+
+#[test]
 fn every_rope_scaling() {
     let (tokens, _) = reference("llama");
     for case in fixtures::read_json(&fixtures::folder("scalings.json")).as_array().unwrap() {
@@ -98,7 +123,7 @@ fn half_precision_stays_near_f32() {
 fn sequences_in_a_batch_do_not_see_each_other() {
     const SIZE: usize = 8;
     let ints = |values: &[i32], shape: &[usize]| Array::from_slice(values, shape);
-    for name in ["llama", "qwen3.5"] {
+    for name in ["llama", "qwen3.5", "gemma4-small", "gpt2"] {
         let (model, (tokens, expected)) = (fixtures::model(name), reference(name));
         let mut cache = Cache::new(&model, CacheSize::new(9, 4, 3));
         let (mut lengths, mut logits) = ([0, 0], [Vec::new(), Vec::new()]);
@@ -125,7 +150,7 @@ fn sequences_in_a_batch_do_not_see_each_other() {
 /// Long enough for several chunks, for the cache to grow, and for a sliding window to reuse its pages.
 #[test]
 fn a_long_sequence_equals_one_pass_without_a_cache() {
-    for name in ["mistral", "qwen3.5"] {
+    for name in ["mistral", "qwen3.5", "gemma4-small"] {
         let model = fixtures::model(name);
         let tokens: Vec<u32> = (0..1300u32).map(|index| (index * index / 7 + index) % 37).collect();
         let whole = without_cache(&model, &tokens).to_vec().unwrap();

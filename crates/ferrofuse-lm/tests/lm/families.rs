@@ -1,0 +1,190 @@
+//! What is particular to single families: their files in each format, their older configs, and their limits.
+//! `scripts/make_gemma_fixtures.py` makes Gemma's GGUF files and MLX folders.
+
+use std::collections::BTreeMap;
+
+use ferrofuse::io::{self, GgufValue};
+use ferrofuse::{Array, DType, Format, s};
+use ferrofuse_lm::{LoadOptions, Model, Pass, convert};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::fixtures::{
+    self, assert_close, assert_fails, copy, edit, folder, in_f32, logits_of, read_json, reference, unwatched,
+};
+use crate::formats::{format_of, logits};
+use crate::gguf_file::GgufFile;
+
+const PACKED: &str = "gemma/gemma4-packed/model.gguf";
+
+#[track_caller]
+fn assert_is(name: &str, model: impl AsRef<std::path::Path>) {
+    let (tokens, expected) = reference(name);
+    assert_close(&logits(model, &in_f32(), &tokens), &expected);
+}
+
+/// A fixture with some fields of its text model's config changed, and those that are `null` taken out.
+fn with_config(name: &str, fields: Value) -> TempDir {
+    let model = copy(name);
+    let mut whole = read_json(&model.path().join("config.json"));
+    let config = if whole.get("text_config").is_some() { &mut whole["text_config"] } else { &mut whole };
+    let config = config.as_object_mut().unwrap();
+    config.extend(fields.as_object().unwrap().clone());
+    config.retain(|_, value| !value.is_null());
+    std::fs::write(model.path().join("config.json"), whole.to_string()).unwrap();
+    model
+}
+
+fn with_tensors(name: &str, change: impl FnOnce(&mut BTreeMap<String, Array>)) -> TempDir {
+    let model = copy(name);
+    let path = model.path().join("model.safetensors");
+    let mut tensors = io::load_safetensors(&path).unwrap();
+    change(&mut tensors);
+    io::save_safetensors(path, tensors).unwrap();
+    model
+}
+
+/// A GGUF file with the tokenizer of another, since it has none.
+fn with_tokenizer(name: &str) -> GgufFile {
+    let mut file = GgufFile::open(name);
+    let other = GgufFile::open("gguf-joined/chat-BF16.gguf").metadata;
+    file.metadata.extend(other.into_iter().filter(|(key, _)| key.starts_with("tokenizer.")));
+    file
+}
+
+#[test]
+fn gemma_gives_transformers_logits_through_llama_cpps_converter() {
+    for name in ["gemma4", "gemma4-moe", "gemma4-small"] {
+        assert_is(name, folder(&format!("gemma/{name}.gguf")));
+    }
+    assert_is("gemma/gemma3", folder("gemma/gemma3/model.gguf"));
+    assert_is("gemma/gemma4-packed", folder(PACKED));
+    let model = fixtures::model(PACKED);
+    for layer in ["embed_tokens_per_layer", "0.self_attn.v_proj", "experts.up_proj", "experts.down_proj"] {
+        assert_eq!(format_of(&model, layer), Some(Format::Q8_0), "{layer}");
+    }
+}
+
+#[test]
+fn gemma_in_mlx_folders_gives_mlx_lms_logits() {
+    for name in ["gemma/gemma3-mlx", "gemma/gemma4-mlx"] {
+        assert_is(name, folder(name));
+    }
+}
+
+#[test]
+fn a_converted_gemma_or_gpt2_is_the_model() {
+    let mut in_bits = in_f32();
+    (in_bits.bits, in_bits.group_size) = (Some(4), 32);
+    let dense = ["gemma3", "gemma/gemma3/model.gguf", "gemma4", "gemma4-moe", "gemma4-small", PACKED, "gpt2"];
+    let quantised = ["gemma/gemma3-mlx", PACKED, "gpt2"];
+    let runs = dense.map(|name| (name, in_f32())).into_iter().chain(quantised.map(|name| (name, in_bits.clone())));
+    for (source, options) in runs {
+        let (out, tokens) = (TempDir::new().unwrap(), &reference("gpt2").0[..12]);
+        let file = source.ends_with(".gguf").then(|| with_tokenizer(source));
+        convert(file.as_ref().map_or(folder(source), GgufFile::save), &out, &options, unwatched).unwrap();
+        assert_close(&logits_of(&out, &in_f32(), tokens), &logits_of(folder(source), &options, tokens));
+    }
+}
+
+#[test]
+fn gemmas_configs_mean_the_same_as_they_were_published() {
+    let third = json!({
+        "rope_parameters": null, "layer_types": null, "tie_word_embeddings": null, "sliding_window_pattern": 2,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    });
+    assert_is("gemma3", with_config("gemma3", third));
+    let fourth = json!({"per_layer_config": null, "global_head_dim": 18, "num_global_key_value_heads": 1});
+    // Without `attention_k_eq_v`, the second of these has no effect.
+    for name in ["gemma4", "gemma4-small"] {
+        assert_is(name, with_config(name, fourth.clone()));
+    }
+}
+
+#[test]
+fn gemma4s_unused_keys_and_towers_are_passed_over() {
+    let with = |name: &str| {
+        with_tensors("gemma4-small", |tensors| drop(tensors.insert(name.to_owned(), Array::zeros(&[3], DType::F32))))
+    };
+    assert_is("gemma4-small", with("model.language_model.layers.2.self_attn.k_proj.weight"));
+    assert_is("gemma4-small", with("model.audio_tower.layers.0.norm.weight"));
+    assert_fails(Model::load(with("model.language_model.layers.2.router.scale"), &in_f32()), "no place");
+}
+
+#[test]
+fn what_a_family_cannot_follow_is_refused_by_name() {
+    for (name, field, value) in [
+        ("gemma3", "use_bidirectional_attention", json!(true)),
+        ("gemma4", "use_bidirectional_attention", json!("all")),
+        ("gemma4", "per_layer_config", json!({"2": {"sliding_window": 4}})),
+        ("gemma4", "rope_parameters", json!({"rope_theta": 1e4})),
+        ("gemma4-moe", "top_k_experts", json!(6)),
+        ("gemma4-small", "num_kv_shared_layers", json!(3)),
+        ("gemma4-small", "per_layer_config", json!({"3": {"head_dim": 18}})),
+        ("gemma4-small", "vocab_size_per_layer_input", json!(30)),
+        ("gpt2", "add_cross_attention", json!(true)),
+        ("bert", "position_embedding_type", json!("relative_key")),
+        ("bert", "is_decoder", json!(true)),
+    ] {
+        assert_fails(Model::load(with_config(name, json!({field: value})), &in_f32()), &format!("`{field}`"));
+    }
+    for (key, value) in [
+        ("gemma4.attention.sliding_window_pattern", GgufValue::Integers(vec![1, 0])),
+        ("gemma4.rope.dimension_count_swa", GgufValue::Integer(2)),
+    ] {
+        assert_fails(Model::load(GgufFile::open("gemma/gemma4.gguf").set(key, value).save(), &in_f32()), key);
+    }
+}
+
+#[test]
+fn gemma_does_not_run_in_f16_unless_that_is_asked_for() {
+    let halved =
+        |name| with_tensors(name, |all| all.values_mut().for_each(|tensor| *tensor = tensor.astype(DType::F16)));
+    let dtype = |name| Model::load(halved(name), &LoadOptions::default()).unwrap().dtype();
+    assert_eq!([dtype("gemma3"), dtype("gpt2")], [DType::BF16, DType::F16]);
+}
+
+#[test]
+fn gpt2_loads_as_it_was_published_and_has_only_its_positions() {
+    let published = with_tensors("gpt2", |tensors| {
+        *tensors = tensors.iter().map(|(name, tensor)| (name.replace("transformer.", ""), tensor.clone())).collect();
+        tensors.insert("h.0.attn.bias".to_owned(), Array::ones(&[1, 1, 75, 75], DType::F32));
+    });
+    assert_is("gpt2", &published);
+    assert_eq!(fixtures::model("gpt2").context(), 75);
+    let mut options = in_f32();
+    options.context = Some(76);
+    assert_fails(Model::load(&published, &options), "only 75 positions");
+}
+
+#[test]
+fn bert_gives_transformers_states_alone_and_padded() {
+    let expected = io::load_safetensors(folder("bert/expected.safetensors")).unwrap();
+    let (tokens, states) = (expected["tokens"].expand_dims(0), expected["states"].to_vec::<f32>().unwrap());
+    let older = with_tensors("bert", |tensors| {
+        let renamed = |name: &str| name.replace("bert.", "").replace("Norm.weight", "Norm.gamma");
+        *tensors = tensors.iter().map(|(name, tensor)| (renamed(name), tensor.clone())).collect();
+    });
+    for model in [fixtures::model("bert"), Model::load(older, &in_f32()).unwrap()] {
+        let decoder = model.decoder();
+        assert_close(&decoder.forward(&tokens).to_vec().unwrap(), &states);
+        // The padding reaches past the table of positions.
+        let padded = ferrofuse::concatenate(&[&tokens, &tokens.slice(s![.., ..10])], 1);
+        let hidden = decoder.run(&padded, &mut Pass::padded(&padded, &Array::from([70])));
+        assert_close(&hidden.slice(s![.., ..70]).to_vec().unwrap(), &states);
+        assert!(decoder.logits(&hidden).check().unwrap_err().to_string().contains("no head"));
+    }
+    assert_fails(convert(folder("bert"), TempDir::new().unwrap(), &in_f32(), unwatched), "embedding model");
+}
+
+#[test]
+fn a_decoder_that_sentence_transformers_saved_needs_no_head() {
+    let model = with_tensors("qwen3", |tensors| drop(tensors.remove("lm_head.weight").unwrap()));
+    assert_fails(Model::load(&model, &in_f32()), "`lm_head.weight` is missing");
+    edit(&model, "modules.json", json!({}));
+    let tokens = Array::from_slice(&[3, 1, 4], &[1, 3]);
+    let [headless, whole] = [Model::load(&model, &in_f32()).unwrap(), fixtures::model("qwen3")];
+    assert!(!headless.decoder().has_head() && whole.decoder().has_head());
+    let states = |model: &Model| model.decoder().forward(&tokens).to_vec::<f32>().unwrap();
+    assert_eq!(states(&headless), states(&whole));
+}
