@@ -99,12 +99,16 @@ def write_bert() -> None:
     """Saved with the head of pre-training, which gives its names a prefix."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 20, "intermediate_size": 27, "num_hidden_layers": 2, "num_attention_heads": 4}
-    model = AutoModelForMaskedLM.from_config(AutoConfig.for_model("bert", vocab_size=37, max_position_embeddings=75, **sizes))
+    model = AutoModelForMaskedLM.from_config(
+        AutoConfig.for_model("bert", vocab_size=37, max_position_embeddings=75, **sizes)
+    )
     for name, weight in model.named_parameters():
         randomise(name.lower(), weight)
     tokens = random_tokens(model, TOKENS)
     states = model.eval().bert(torch.tensor([tokens])).last_hidden_state[0].numpy()
-    save_file({"tokens": np.array(tokens, dtype=np.uint32), "states": states}, save(model, "bert") / "expected.safetensors")
+    save_file(
+        {"tokens": np.array(tokens, dtype=np.uint32), "states": states}, save(model, "bert") / "expected.safetensors"
+    )
 
 
 def write_scalings() -> None:

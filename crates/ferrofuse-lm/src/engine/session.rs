@@ -7,7 +7,8 @@ use super::budget::{Budget, PAGE_SIZE};
 use super::masks::Masks;
 use super::request::{Output, Request, RequestId, check_tokens};
 use super::sequence::Sequence;
-use crate::model::{Model, check_batch};
+use crate::load_options::check_batch;
+use crate::model::Model;
 use crate::sampling::Sampling;
 use crate::{Error, Result};
 
