@@ -31,7 +31,7 @@ impl<'a> Pass<'a> {
     }
 
     /// A pass of an encoder over whole sequences that are padded on the right. `lengths` is `[batch]`.
-    pub(crate) fn padded(tokens: &Array, lengths: &Array) -> Pass<'a> {
+    pub fn padded(tokens: &Array, lengths: &Array) -> Pass<'a> {
         Pass { lengths: Some(lengths.clone()), ..Pass::whole(tokens) }
     }
 
