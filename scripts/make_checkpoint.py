@@ -45,6 +45,9 @@ def random_model(config: Config, seed: int = 0, device: str = "cpu") -> Any:
         model = auto_class(config).from_config(parsed, dtype=torch.float32, **ANY_SIZES)
     for name, weight in model.named_parameters():
         randomise(name, weight)
+        # Gemma 4 leaves the scaling of its scores to these norms. Without it, f32's rounding alone exceeds 1e-4.
+        if config["model_type"].startswith("gemma4") and name.endswith("k_norm.weight"):
+            weight.div_(4)
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.copy_(torch.empty_like(buffer).uniform_(0.5, 1.5).bfloat16())

@@ -87,7 +87,10 @@ fn gradients_equal_pefts() {
         ferrofuse::eval(&(&loss, &gradients)).unwrap();
         assert_close(&values(&loss), &values(&expected["loss"]));
         assert_eq!(gradients.len(), expected.len() - 2);
-        gradients.iter().for_each(|(name, gradient)| assert_close(&values(gradient), &values(&expected[name])));
+        for (factor, gradient) in &gradients {
+            let error = fixtures::relative_error(&values(gradient), &values(&expected[factor]));
+            assert!(error < 1e-4, "{name}: the gradient of {factor} is off by {error:e}");
+        }
     }
 }
 
