@@ -35,12 +35,12 @@ pub fn with_tools() -> Conversation {
     conversation
 }
 
-fn parser(generator: &Generator, conversation: &Conversation) -> ReplyParser {
+pub fn parser(generator: &Generator, conversation: &Conversation) -> ReplyParser {
     ChatFormat::new(generator).request(conversation).unwrap().1
 }
 
 /// The reasoning, the content and the calls of a reply. Arguments that are not JSON stay text.
-fn parse(mut parser: ReplyParser, pieces: impl Iterator<Item = String>) -> Value {
+pub fn parse(mut parser: ReplyParser, pieces: impl Iterator<Item = String>) -> Value {
     let mut parts: Vec<_> = pieces.flat_map(|piece| parser.push(&piece)).collect();
     parts.extend(parser.finish());
     let (mut reasoning, mut content, mut calls) = (String::new(), String::new(), Vec::new());

@@ -1,10 +1,12 @@
 //! Gemma 4's and gpt-oss's replies, the slips that models make in every dialect, and a dialect from outside.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use ferrofuse_lm::dialect::{self, Call, Dialect, Lark, Mark, Miss, Place, Scan, Syntax, Tools};
 use ferrofuse_lm::{ChatFormat, ChatTemplate, Conversation, Generator, Message, ToolChoice};
 use serde_json::{Value, json};
 
-use crate::chat::{allows, assert_splits, generate, with_tools};
+use crate::chat::{allows, assert_splits, generate, parse, parser, with_tools};
 use crate::fixtures::{with_template, with_tokens};
 
 pub const GEMMA: &str = "{{ tools or '' }}{% for m in messages %}<|turn>{{ m.role }}\n{{ m.content }}\
@@ -237,6 +239,60 @@ fn an_unknown_dialect_is_not_guessed_at() {
     assert_splits(&generator, &conversation, &as_llama, &json!(["", as_llama, []]));
     conversation.tool_choice = ToolChoice::Named("weather".to_owned());
     assert_eq!(generate(&generator, &conversation, 0)[2][0][0], "weather");
+}
+
+#[test]
+fn any_jumble_of_markup_splits_the_same_whole_and_by_characters() {
+    let shared = [
+        "{",
+        "}",
+        "[",
+        "]",
+        "\"",
+        "'",
+        ",",
+        ":",
+        "\n",
+        " ",
+        "\\",
+        "u0",
+        "é",
+        "1",
+        "None",
+        "weather",
+        "<",
+        "```",
+        "</function>",
+        "<function=weather>",
+        "<parameter=city>",
+        "</parameter>",
+        r#"{"name": "weather", "arguments": {"#,
+        ARGUMENTS,
+    ];
+    let of_gemma = [&GEMMA_TOKENS[..5], &["thought", "call:weather{", "<|tool_call>call:weather{a:"]].concat();
+    let of_harmony = [&HARMONY_TOKENS[..5], &["analysis", "final", " to=functions.weather", "<|message|>{"]].concat();
+    let dialects = [
+        (HERMES, &["<tool_call>", "</tool_call>", "<think>", "</think>"][..], 0),
+        ("{{ tools }}<|python_tag|>", &["<|python_tag|>"], 1),
+        ("{{ tools }}[ARGS][/THINK]", &["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"], 5),
+        (GEMMA, &of_gemma, 5),
+        (HARMONY, &of_harmony, 5),
+    ];
+    let mut hasher = DefaultHasher::new();
+    let mut draw = |count: usize| {
+        count.hash(&mut hasher);
+        hasher.finish() as usize % count
+    };
+    for (template, own, special) in dialects {
+        let fresh = parser(&with_tokens(template, &own[..special], true), &thinking());
+        for _ in 0..1000 {
+            let pieces =
+                (0..draw(14)).map(|_| if draw(5) < 2 { own[draw(own.len())] } else { shared[draw(shared.len())] });
+            let text: String = pieces.collect();
+            let by_characters = parse(fresh.clone(), text.chars().map(String::from));
+            assert_eq!(parse(fresh.clone(), [text.clone()].into_iter()), by_characters, "{text:?}");
+        }
+    }
 }
 
 /// Calls of the form `@@NAME {...}`.

@@ -120,3 +120,18 @@ fn sentencepiece_spaces_and_bytes_survive_streaming() {
     assert_eq!(pieces(stream().continuing(&[0]).unwrap(), &[1, 2]), [" b", "", "\u{fffd}"]);
     assert_eq!(pieces(stream(), &[2, 3, 2, 0]).concat(), "é\u{fffd} a");
 }
+
+#[test]
+fn berts_config_says_whether_case_and_accents_count() {
+    let folder = TempDir::new().unwrap();
+    let vocabulary = json!({"[UNK]": 0, "cafe": 1, "café": 2, "Café": 3});
+    let mut model = json!({"type": "WordPiece", "vocab": vocabulary, "unk_token": "[UNK]"});
+    (model["continuing_subword_prefix"], model["max_input_chars_per_word"]) = ("##".into(), 100.into());
+    edit(&folder, "tokenizer.json", json!({"model": model}));
+    for (lowercase, strip_accents, id) in [(true, None, 1), (true, Some(false), 2), (false, None, 3)] {
+        let config =
+            json!({"tokenizer_class": "BertTokenizer", "do_lower_case": lowercase, "strip_accents": strip_accents});
+        edit(&folder, "tokenizer_config.json", config);
+        assert_eq!(Tokenizer::load(&folder).unwrap().encode_verbatim("Café").unwrap(), [id]);
+    }
+}

@@ -34,7 +34,7 @@ impl RelaxedJson {
         self.closers.len()
     }
 
-    /// Moves a character or a word from `text` to `json`. A marker that breaks the call off is a miss.
+    /// Moves a character, a word or some of a string from `text` to `json`. A marker that breaks the call off is a miss.
     pub fn take<'a>(&mut self, text: &'a str, json: &mut String) -> Scan<&'a str> {
         match self.quote {
             Some(quote) => self.take_in_string(text, quote, json),
@@ -64,8 +64,10 @@ impl RelaxedJson {
         if !is_raw && let Some(escape) = text.strip_prefix('\\') {
             return take_escape(escape, quote, json);
         }
-        let (character, rest) = text.split_at(text.ceil_char_boundary(1));
-        json.push_str(&escaped(character));
+        let may_matter = |character: char| matches!(character, '\\' | '\n' | '}') || quote.starts_with(character);
+        let end = text.char_indices().skip(1).find(|&(_, character)| may_matter(character));
+        let (plain, rest) = text.split_at(end.map_or(text.len(), |(at, _)| at));
+        json.push_str(&escaped(plain));
         Ok(rest)
     }
 

@@ -85,7 +85,7 @@ impl Dialect for Harmony {
 /// Reads a header word by word, as models put the recipient before or after the channel, and name several channels.
 fn header<'a>(text: &'a str, tools: &Tools) -> Scan<(Mark, &'a str)> {
     let (header, body) = text.split_once(MESSAGE).map_or((text, None), |(header, body)| (header, Some(body)));
-    require(header.len() <= MAX_HEADER_BYTES && !header.trim().contains('\n'))?;
+    require(header.len() <= MAX_HEADER_BYTES && !header.trim_start().contains('\n'))?;
     let Some(body) = body else {
         return if header.trim_start().starts_with(RECIPIENT) && !header.contains("functions.") {
             Err(Miss::NotYet)
