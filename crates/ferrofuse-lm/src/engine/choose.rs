@@ -96,8 +96,16 @@ impl Choice {
             adjustments: adjustments(&sequences),
             masks: masks(&sequences, vocabulary.div_ceil(32)),
             sampler: Sampler::new(&sequences.iter().map(sampling).collect::<Vec<_>>(), vocabulary)?,
-            report: Report::of(sequences.iter().filter_map(|sequence| sequence.request.logprobs).max()),
+            report: Report::for_replies(&sequences),
         })
+    }
+
+    /// For the steady step, whose sampler keeps track of the repetition penalty on the device.
+    pub fn resident(sequences: &[&Sequence], vocabulary: usize) -> Result<Choice> {
+        let samplings: Vec<Sampling> = sequences.iter().map(|sequence| sequence.request.sampling.clone()).collect();
+        let mut sampler = Sampler::new(&samplings, vocabulary)?;
+        adjustments(sequences).iter().for_each(|(penalised, ..)| sampler.observe(penalised));
+        Ok(Choice { sampler, report: Report::for_replies(sequences), ..Choice::default() })
     }
 
     /// `hidden` is `[batch, width]`, and `lengths` counts the random draws.
@@ -144,6 +152,10 @@ fn masks(sequences: &[&Sequence], words: usize) -> Option<Array> {
 }
 
 impl Report {
+    fn for_replies(sequences: &[&Sequence]) -> Report {
+        Report::of(sequences.iter().filter_map(|sequence| sequence.request.logprobs).max())
+    }
+
     /// For a request that asks for so many of the likeliest tokens.
     pub fn of(top: Option<usize>) -> Report {
         match top {

@@ -42,7 +42,7 @@ pub(crate) fn scratch_bytes(model: &Model, batch: usize, context: usize) -> Resu
         let chunk = Policy::of(model.device()).chunk;
 
         // All passes share their scratch. The longest has one prompt, or as many as fit.
-        let (forward, mut in_passes, mut inputs) = (runner::compiled(model), 0, 0);
+        let (forward, mut in_passes, mut inputs, mut resident) = (runner::compiled(model), 0, 0, 0);
         let (longest, _) = packer.share(context, chunk, chunk);
         let most_rows = batch.min(chunk / packer.share(2, chunk, chunk).1);
         for (rows, length) in [(1, longest), (most_rows, context.min(chunk / most_rows))] {
@@ -55,7 +55,11 @@ pub(crate) fn scratch_bytes(model: &Model, batch: usize, context: usize) -> Resu
         if model.generates() {
             let mut replies = packer.replies_alone(&blank_rows(batch, 1), 0);
             widen(&mut replies, context);
-            in_passes = in_passes.max(choosing_bytes(model, &memory, replies)?);
+            let every_stage =
+                Sampling { repetition_penalty: 2.0, temperature: 1.0, top_k: 2, top_p: 0.5, ..Sampling::default() };
+            let sampler = Sampler::new(&vec![every_stage; batch], model.vocabulary())?;
+            resident = bytes::total(&sampler);
+            in_passes = in_passes.max(choosing_bytes(model, &memory, replies, sampler)?);
         }
         // Other sampling packs a little differently, and a device may hand out a slightly larger block that it has.
         in_passes += in_passes / 16;
@@ -63,15 +67,14 @@ pub(crate) fn scratch_bytes(model: &Model, batch: usize, context: usize) -> Resu
         let hidden_states = (batch * model.decoder().width() * model.dtype().size()) as u64;
         let rounding = |array: &Array| array.nbytes().next_multiple_of(ALIGNMENT) - array.nbytes();
         let rounding: usize = (model.decoder(), &memory).arrays().into_iter().map(rounding).sum();
-        Ok((in_passes + rounding + SMALL_BUFFER_BYTES) as u64 + COPIES * (inputs + hidden_states))
+        Ok((in_passes + rounding + SMALL_BUFFER_BYTES) as u64 + resident + COPIES * (inputs + hidden_states))
     })
 }
 
-/// The scratch of a decode step and of its choice, with every stage of the sampling.
-fn choosing_bytes(model: &Model, memory: &Memory, replies: Segment) -> Result<usize> {
+/// The scratch of a decode step and of its choice.
+fn choosing_bytes(model: &Model, memory: &Memory, replies: Segment, sampler: Sampler) -> Result<usize> {
     let (rows, mut choice) = (replies.tokens.dim(0), Choice::default());
-    let sampling = Sampling { temperature: 1.0, top_k: 2, top_p: 0.5, ..Sampling::default() };
-    choice.sampler = Sampler::new(&vec![sampling; rows], model.vocabulary())?;
+    choice.sampler = sampler;
     let lengths = replies.batch.lengths.clone();
     let state = (memory.clone(), Some(Resident { batch: replies.batch, choice: choice.clone() }));
     let steady = Steady::new(model).step.memory(&state, &())?;

@@ -133,7 +133,9 @@ impl Sequence {
 
     /// Whether its tokens can be chosen with no word from the host between them.
     pub fn is_self_contained(&self) -> bool {
-        self.adjustments.is_empty() && !self.has_penalties() && !self.masks.has_grammar()
+        let Request { frequency_penalty, presence_penalty, logit_bias, .. } = &self.request;
+        let shifts = *frequency_penalty != 0.0 || *presence_penalty != 0.0 || !logit_bias.is_empty();
+        !shifts && !self.is_too_short() && !self.masks.has_grammar()
     }
 
     /// Makes it a prompt of what the cache holds and some more tokens, and asks for their logits.
@@ -196,13 +198,13 @@ impl Sequence {
         Ok(output)
     }
 
-    fn has_penalties(&self) -> bool {
-        let Request { sampling, frequency_penalty, presence_penalty, .. } = &self.request;
-        sampling.repetition_penalty != 1.0 || *frequency_penalty != 0.0 || *presence_penalty != 0.0
+    fn is_too_short(&self) -> bool {
+        self.tokens.len() - self.prompt_length < self.request.min_tokens
     }
 
     fn penalise(&mut self, token: u32) {
-        if self.has_penalties() {
+        let Request { sampling, frequency_penalty, presence_penalty, .. } = &self.request;
+        if sampling.repetition_penalty != 1.0 || *frequency_penalty != 0.0 || *presence_penalty != 0.0 {
             *self.counts.entry(token).or_insert(0) += 1;
             self.adjust(token);
         }
@@ -213,15 +215,14 @@ impl Sequence {
 
     /// Brings a token's adjustment up to date with the reply.
     fn adjust(&mut self, token: u32) {
-        let Request { sampling, frequency_penalty, presence_penalty, logit_bias, min_tokens, end_tokens, .. } =
-            &self.request;
+        let Request { sampling, frequency_penalty, presence_penalty, logit_bias, end_tokens, .. } = &self.request;
         let mut adjustment = self.adjustments.remove(&token).unwrap_or(NO_ADJUSTMENT);
         adjustment.shift = logit_bias.get(&token).copied().unwrap_or(0.0);
         if let Some(&count) = self.counts.get(&token) {
             adjustment.factor = sampling.repetition_penalty;
             adjustment.shift = adjustment.shift - presence_penalty - frequency_penalty * count as f32;
         }
-        if self.tokens.len() - self.prompt_length < *min_tokens && end_tokens.contains(&token) {
+        if self.is_too_short() && end_tokens.contains(&token) {
             adjustment.shift = TOO_EARLY;
         }
         if adjustment != NO_ADJUSTMENT {

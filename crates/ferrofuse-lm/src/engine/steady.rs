@@ -79,7 +79,9 @@ impl Resident {
 
     fn step(&mut self, model: &Model, Memory { cache, latest }: &mut Memory) -> Chosen {
         self.batch.lengths = &self.batch.lengths + 1;
-        let hidden = model.decoder().forward_cached(&self.batch.per_row(latest).expand_dims(1), &self.batch, cache);
+        let tokens = self.batch.per_row(latest).expand_dims(1);
+        let hidden = model.decoder().forward_cached(&tokens, &self.batch, cache);
+        self.choice.sampler.observe(&tokens);
         let chosen = self.choice.make(model, &hidden.squeeze(1), &self.batch.lengths);
         self.batch.set_per_row(latest, chosen.tokens.squeeze(1));
         chosen

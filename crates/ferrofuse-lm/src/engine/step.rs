@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ferrofuse::{Array, async_eval, concatenate, s};
+use ferrofuse::{Array, async_eval, s};
 
 use super::Engine;
 use super::choose::{Choice, Chosen};
@@ -105,7 +105,7 @@ impl Engine {
             Work::Read { replies, prompts } if prompts.is_empty() && self.are_steady(&replies) => {
                 let choice = || {
                     let sequences: Vec<_> = replies.iter().filter_map(|row| self.scheduler.get(row.id)).collect();
-                    Choice::new(&sequences, replies.len(), self.model.vocabulary())
+                    Choice::resident(&sequences, self.model.vocabulary())
                 };
                 let chosen = self.runner.read_and_choose(&replies, choice)?;
                 started.unread.push(Unread::Tokens(replies, chosen));
@@ -169,7 +169,7 @@ impl Engine {
     }
 }
 
-/// Some rows of all `states`, and after them any others until there are `count`.
+/// Some rows of all `states`, and after them padding until there are `count`.
 fn gather(states: &[Array], places: &[usize], count: usize) -> Array {
     if let [only] = states
         && only.dim(0) == count
@@ -177,6 +177,14 @@ fn gather(states: &[Array], places: &[usize], count: usize) -> Array {
     {
         return only.clone();
     }
-    let places: Vec<i32> = places.iter().map(|&place| place as i32).cycle().take(count).collect();
-    concatenate(states, 0).take(&Array::from_slice(&places, &[count]), 0)
+    // Each part is written by itself, since joining them would take another kernel for each number of parts.
+    let mut targets = vec![i32::MAX; states.iter().map(|part| part.dim(0)).sum()];
+    (0..).zip(places).for_each(|(target, &place)| targets[place] = target);
+    let (mut gathered, mut rest) = (Array::zeros(&[count, states[0].dim(1)], states[0].dtype()), &targets[..]);
+    for part in states {
+        let own;
+        (own, rest) = rest.split_at(part.dim(0));
+        gathered = gathered.put(0, &[&Array::from_slice(own, &[own.len(), 1])], part);
+    }
+    gathered
 }

@@ -10,19 +10,23 @@ use crate::sampling::Sampling;
 const STEPS: usize = 3;
 
 impl Engine {
-    /// Compiles the kernels for prompts of any length and batches of any size, greedy and with each of the `samplings`.
+    /// Compiles the kernels for prompts of any length and batches of any size, greedy and with the sampling `defaults`.
     ///
+    /// That includes what clients usually change in those: the temperature and top-p.
     /// It empties the cache and the stats, and does nothing unless the engine is idle. The CPU compiles no kernels.
-    pub fn warm_up(&mut self, samplings: &[Sampling]) -> Result<()> {
+    pub fn warm_up(&mut self, defaults: &[Sampling]) -> Result<()> {
         if !self.policy.is_accelerator || !self.is_idle() || self.context() < 4 {
             return Ok(());
         }
         let mut warm_up = WarmUp { engine: self, requests: 0 };
         warm_up.prompts()?;
         if warm_up.engine.model.generates() {
-            let mut others = samplings.iter().filter(|&sampling| *sampling != Sampling::default());
-            warm_up.batches(&Sampling::default(), true)?;
-            others.try_for_each(|sampling| warm_up.batches(sampling, false))?;
+            let greedy = Sampling::default();
+            warm_up.batches(&[&greedy], true)?;
+            for sampling in defaults.iter().flat_map(usual_changes).filter(|sampling| *sampling != greedy) {
+                warm_up.batches(&[&sampling], false)?;
+                warm_up.batches(&[&sampling, &greedy], false)?;
+            }
         }
         // The last step clears what a request may have spoilt.
         self.step()?;
@@ -32,21 +36,31 @@ impl Engine {
     }
 }
 
+/// Other values of a setting share its kernels, unless they switch a stage on or off.
+fn usual_changes(default: &Sampling) -> [Sampling; 4] {
+    let with = |temperature, top_p| Sampling { temperature, top_p, ..default.clone() };
+    [with(0.0, 1.0), default.clone(), with(1.0, 1.0), with(1.0, 0.5)]
+}
+
 struct WarmUp<'a> {
     engine: &'a mut Engine,
     requests: usize,
 }
 
 impl WarmUp<'_> {
-    /// A prompt of each octave alone, and the same again, which finds it in the cache.
+    /// A prompt of each octave alone, and then several together. Each comes again, and finds itself in the cache.
     fn prompts(&mut self) -> Result<()> {
-        for length in self.lengths() {
-            let mut request = self.request(length, 1);
+        let lengths: Vec<usize> = self.lengths().collect();
+        let short = lengths[lengths.len() - 1];
+        let alone = lengths.iter().map(|&length| vec![length]);
+        let pairs = lengths.iter().skip(1).flat_map(|&length| [vec![length; 2], vec![length, 2]]);
+        for group in alone.chain(pairs).chain([vec![1], vec![short; 3]]) {
+            let mut requests: Vec<Request> = group.into_iter().map(|length| self.request(length, 1)).collect();
             if !self.engine.model.generates() {
-                request = Request::mean_of(request.prompt);
+                requests = requests.into_iter().map(|request| Request::mean_of(request.prompt)).collect();
             }
             for _ in 0..2 {
-                self.engine.add(request.clone())?;
+                self.engine.add_group(requests.clone())?;
                 while !self.engine.is_idle() {
                     self.engine.step()?;
                 }
@@ -55,15 +69,16 @@ impl WarmUp<'_> {
         Ok(())
     }
 
-    /// Replies in batches of each size, if asked also with prompts beside them.
-    fn batches(&mut self, sampling: &Sampling, with_prompts: bool) -> Result<()> {
+    /// Replies in batches of each size, which take turns in their sampling; if asked, also with prompts beside them.
+    fn batches(&mut self, samplings: &[&Sampling], with_prompts: bool) -> Result<()> {
         let (policy, lanes, mut replies) = (self.engine.policy, self.engine.budget.lanes, Vec::new());
         let mut last_beside_prompts = 0;
         while replies.len() < lanes {
             let rows = policy.decode_rows(replies.len() + 1).min(lanes);
             let steps_to_read = (rows - replies.len()).div_ceil(policy.chunk / policy.tile);
             while replies.len() < rows {
-                let request = Request { sampling: sampling.clone(), ..self.request(2, usize::MAX) };
+                let sampling = samplings[replies.len() % samplings.len()].clone();
+                let request = Request { sampling, ..self.request(2, usize::MAX) };
                 replies.push(self.engine.add(request)?);
             }
             self.steps(steps_to_read + STEPS)?;

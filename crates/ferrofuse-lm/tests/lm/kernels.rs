@@ -1,10 +1,11 @@
-//! The kernels that each family's layers take in a decode step.
+//! The kernels that a step launches, and those that a warm engine has yet to compile.
 
 use ferrofuse::Device;
-use ferrofuse_lm::{Model, Sampling, Session};
+use ferrofuse_lm::{Engine, EngineOptions, Model, Sampling, Session};
 use serde_json::json;
 
-use crate::fixtures::{copy, in_f32, read_json};
+use crate::engine::{engine, prompt, request, run, run_one, tokens};
+use crate::fixtures::{copy, in_f32, model, read_json};
 
 /// The kernels of one step on the CPU, with so many layers of a kind.
 fn kernels_of_a_step(family: &str, (layers, kind): (usize, &str), packed: bool) -> u64 {
@@ -53,5 +54,62 @@ fn each_family_keeps_its_count_of_kernels_a_layer() {
             (family, kind, more - fewer)
         });
         assert_eq!(found, expected, "packed: {packed}");
+    }
+}
+
+#[test]
+fn a_steady_step_launches_five_kernels_beside_its_layers_and_one_more_for_a_repetition_penalty() {
+    let device = Device::cpu().new_stream();
+    let mut session = Session::new(&device.scope(|| model("llama")), 1).unwrap();
+    for (penalty, expected) in [(1.0, 5), (1.3, 6)] {
+        let mut sampling = Sampling::default();
+        sampling.repetition_penalty = penalty;
+        session.start(&[&[1, 2, 3]], &[sampling], 40).unwrap();
+        let mut launches_after = |tokens| {
+            (0..tokens).for_each(|_| drop(session.next_tokens().unwrap()));
+            device.counters().launches
+        };
+        let before = launches_after(4);
+        assert_eq!(launches_after(20) - before, 20 * (2 * 5 + expected));
+    }
+}
+
+#[test]
+fn prompts_and_replies_share_one_pass() {
+    let device = Device::cpu().new_stream();
+    let model = device.scope(|| model("llama"));
+    let launches_of_a_step = |lengths: &[u32]| {
+        let mut engine = engine(&model, None);
+        engine.add(request(vec![5, 6], 9)).unwrap();
+        engine.step().unwrap();
+        lengths.iter().for_each(|&length| _ = engine.add(request(prompt(length, length), 9)).unwrap());
+        let before = device.counters().launches;
+        engine.step().unwrap();
+        assert_eq!(engine.step().unwrap().len(), 1 + lengths.len());
+        device.counters().launches - before
+    };
+    assert_eq!(launches_of_a_step(&[3, 9, 20, 33]), launches_of_a_step(&[70]));
+}
+
+#[test]
+#[ignore = "needs a GPU or software Vulkan"]
+fn a_warm_engine_compiles_no_kernel_for_its_first_requests() {
+    for name in ["qwen2", "qwen3.5"] {
+        let (device, mut options) = (Device::named("wgpu"), EngineOptions::default());
+        (options.cache_bytes, options.max_sequences) = (Some(8 << 20), Some(8));
+        let mut warm = Engine::new(&device.scope(|| model(name)), &options).unwrap();
+        warm.warm_up(&[Sampling::default()]).unwrap();
+        assert_eq!((warm.stats().prompt_tokens, warm.is_idle()), (0, true));
+
+        let compiled = device.counters().compilations;
+        let mut requests = [5, 70, 300, 41].map(|length| request(prompt(length % 30, length), 4 + length as usize % 7));
+        requests[1].sampling.temperature = 0.7;
+        let alone = run_one(&mut warm, &request(prompt(7, 90), 5));
+        let together = run(&mut warm, &requests);
+        assert_eq!(device.counters().compilations, compiled, "{name}");
+
+        let mut on_cpu = engine(&Device::cpu().scope(|| model(name)), None);
+        assert_eq!(tokens(&alone), tokens(&run_one(&mut on_cpu, &request(prompt(7, 90), 5))), "{name}");
+        assert_eq!(tokens(&together[2]), tokens(&run_one(&mut on_cpu, &requests[2])), "{name}");
     }
 }
