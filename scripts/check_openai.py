@@ -2,14 +2,23 @@
 
 import argparse
 import json
+import math
 from typing import Any, Literal
 
 import openai
 import pydantic
 
-from load_test import serve
+from load_test import Server, serve
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+# The first values of sentence-transformers' vectors.
+VECTORS = {
+    "The tide is high.": [-0.024232, 0.039048, 0.11804, -0.05487],
+    "Paris is the capital of France.": [0.100705, 0.037153, 0.028226, -0.041668],
+}
 KEY = "a key for this check"
+FLAGS = ["--api-key", KEY, "--dtype", "f32", "--cache-memory", "400M"]
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 30}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Today's weather", "parameters": CITY}}]
@@ -23,6 +32,14 @@ class Place(pydantic.BaseModel):
 class Answer(pydantic.BaseModel):
     place: Place
     certain: bool
+
+
+def connect(server: Server) -> Any:
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    client = openai.OpenAI(base_url=server.url, api_key=KEY, max_retries=0, http_client=direct)
+    # The client's types are generated from OpenAI's specification, and it can hold every response to them.
+    client._strict_response_validation = True
+    return client
 
 
 def ask(client: Any, **options: Any) -> Any:
@@ -93,6 +110,38 @@ def check_tools(client: Any) -> None:
     assert free.content or all(list(json.loads(call.function.arguments)) == ["city"] for call in free.tool_calls)
 
 
+def streamed_response(client: Any, **request: Any) -> Any:
+    with client.responses.stream(model="any", max_output_tokens=60, **request) as stream:
+        return stream.get_final_response()
+
+
+def check_responses(client: Any) -> None:
+    plain = client.responses.create(model="any", input=QUESTION)
+    assert plain.output_text == ask(client).choices[0].message.content and plain.status == "completed", plain
+    assert streamed_response(client, input=QUESTION).output_text == plain.output_text
+    assert client.responses.retrieve(plain.id) == plain
+    client.responses.delete(plain.id)
+    parsed = client.responses.parse(model="any", input=QUESTION, text_format=Answer)
+    assert isinstance(parsed.output_parsed, Answer), parsed
+
+
+def check_response_tools(client: Any) -> None:
+    tools = [{"type": "function", "name": "weather", "parameters": CITY, "strict": False}, {"type": "web_search"}]
+    forced = {"tools": tools, "tool_choice": {"type": "function", "name": "weather"}}
+    items: list[Any] = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    previous = None
+    for _ in range(3):
+        stored = streamed_response(client, input=items[-1:], previous_response_id=previous, **forced)
+        (call,) = stored.output
+        assert (call.name, list(json.loads(call.arguments))) == ("weather", ["city"]), stored
+        resent = client.responses.create(model="any", input=items, store=False, **forced)
+        assert resent.output[0].arguments == call.arguments
+        assert resent.usage.input_tokens_details.cached_tokens == stored.usage.input_tokens
+        items += [call, {"type": "function_call_output", "call_id": call.call_id, "output": "snow"}]
+        previous = stored.id
+    assert client.responses.create(model="any", input=items, tools=tools, max_output_tokens=20).output
+
+
 def check_errors(client: Any) -> None:
     too_long = [{"role": "user", "content": "word " * 9000}]
     cases: list[tuple[Any, dict[str, Any], type[Any], str]] = [
@@ -109,20 +158,30 @@ def check_errors(client: Any) -> None:
             raise AssertionError(f"no error {code}")
 
 
+def check_embeddings(client: Any) -> None:
+    # Unless told otherwise, the client asks for base64. It checks a response's types before it decodes that.
+    client._strict_response_validation = False
+    for options in [{}, {"encoding_format": "float"}]:
+        reply = client.embeddings.create(model="any", input=list(VECTORS), **options)
+        for entry, expected in zip(reply.data, VECTORS.values(), strict=True):
+            assert len(entry.embedding) == 384 and math.dist(entry.embedding[:4], expected) < 1e-5, entry
+    short = client.embeddings.create(model="any", input="The tide is high.", dimensions=64).data[0].embedding
+    assert len(short) == 64 and math.isclose(math.hypot(*short), 1, rel_tol=1e-5)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOLLM2)
     args = parser.parse_args()
-    with serve(args.binary, args.model, ["--api-key", KEY, "--dtype", "f32", "--cache-memory", "400M"]) as server:
-        # The client's types are generated from OpenAI's specification, and it can hold every response to them.
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        client = openai.OpenAI(base_url=server.url, api_key=KEY, max_retries=0, http_client=direct)
-        client._strict_response_validation = True
+    with serve(args.binary, args.model, FLAGS) as server:
         checks = [check_plain_and_streamed, check_text, check_sampling, check_completions, check_schema, check_tools]
-        for check in [*checks, check_errors]:
-            check(client)
+        for check in [*checks, check_responses, check_response_tools, check_errors]:
+            check(connect(server))
             print("ok", check.__name__.removeprefix("check_"), flush=True)
+    with serve(args.binary, MINILM, FLAGS) as server:
+        check_embeddings(connect(server))
+        print("ok embeddings")
 
 
 if __name__ == "__main__":

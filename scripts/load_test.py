@@ -24,13 +24,20 @@ class Server:
     url: str
     pid: int
 
-    async def send(self, path: str, body: bytes | None) -> tuple[int, asyncio.StreamReader, asyncio.StreamWriter]:
-        """The status of a response, and the connection with its body still to be read."""
+    async def connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         address = urllib.parse.urlsplit(self.url)
-        reader, writer = await asyncio.open_connection(address.hostname, address.port)
+        return await asyncio.open_connection(address.hostname, address.port)
+
+    @staticmethod
+    def request(path: str, body: bytes | None) -> bytes:
         # In HTTP/1.0 a body comes as it is, and ends with the connection.
         head = f"{'GET' if body is None else 'POST'} {path} HTTP/1.0\r\nContent-Length: {len(body or b'')}\r\n\r\n"
-        writer.write(head.encode() + (body or b""))
+        return head.encode() + (body or b"")
+
+    async def send(self, path: str, body: bytes | None) -> tuple[int, asyncio.StreamReader, asyncio.StreamWriter]:
+        """The status of a response, and the connection with its body still to be read."""
+        reader, writer = await self.connect()
+        writer.write(self.request(path, body))
         return int((await reader.readuntil(b"\r\n\r\n")).split()[1]), reader, writer
 
 

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use anyhow::{Context, Result, bail};
 use clap::builder::NonEmptyStringValueParser;
 use clap::value_parser;
-use ferrofuse_lm::{ChatFormat, Engine, EngineOptions, Generator, Model};
+use ferrofuse_lm::{ChatFormat, Embedder, Engine, EngineOptions, Generator, Model};
 use serde_json::json;
 
 use crate::hub::Needs;
@@ -56,32 +56,34 @@ pub fn run(args: Args) -> Result<()> {
         notice!("warning: anyone who can reach {address} can use the model; set FERROFUSE_API_KEY or --api-key");
     }
 
-    let (model, format) = load(&args)?;
+    let (model, format, embedder) = load(&args)?;
     let mut options = EngineOptions::default();
     (options.cache_bytes, options.max_sequences) = (args.cache_memory, args.max_sequences.map(usize::from));
-    let engine = Engine::new(&model, &options)?;
+    let mut engine = Engine::new(&model, &options)?;
+    engine.warm_up(format.as_ref().map(|format| format.completion(Vec::new()).sampling).as_slice())?;
     let name = args.served_model_name.unwrap_or(args.model.model);
-    let (url, device, context) = (format!("http://{address}/v1"), model.device(), engine.context());
+    let (url, device, context) = (format!("http://{address}/v1"), model.device().clone(), engine.context());
     if context < model.context() {
         notice!("warning: the cache holds {context} tokens, less than the model's context; see --cache-memory");
     }
     let access = Access { key: args.api_key, origins: args.allow_origin };
-    let (vocabulary, max_waiting) = (model.vocabulary(), args.max_queue.into());
-    let setup = Setup { name: name.clone(), engine, format, vocabulary, access, max_waiting };
+    let setup =
+        Setup { name: name.clone(), model, engine, format, embedder, access, max_waiting: args.max_queue.into() };
     server::run(listener, setup, || match args.model.json {
         true => output::json(&json!({"url": url, "model": name, "device": device.to_string(), "context": context})),
         false => output::text(&format!("serving {name} at {url}, on {device}, with a context of {context} tokens\n")),
     })
 }
 
-fn load(args: &Args) -> Result<(Model, Option<ChatFormat>)> {
+fn load(args: &Args) -> Result<(Model, Option<ChatFormat>, Option<Embedder>)> {
     let (path, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Text })?;
     load.random_weights = args.random_weights;
     if args.random_weights && path.is_dir() && !path.join("tokenizer.json").exists() {
-        return Ok((Model::load(path, &load)?, None));
+        return Ok((Model::load(path, &load)?, None, None));
     }
-    let generator = Generator::load(path, &load)?;
-    Ok((generator.model().clone(), Some(ChatFormat::new(&generator))))
+    let generator = Generator::load(&path, &load)?;
+    let embedder = Embedder::for_model(generator.model(), generator.tokenizer(), path)?;
+    Ok((generator.model().clone(), Some(ChatFormat::new(&generator)), embedder))
 }
 
 /// A number of bytes. Every unit is a power of 1024.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ferrofuse_lm::{FinishReason, Output, ReplyParser, ReplyPart, Request, TextStream};
 use futures_util::{Stream, stream};
 
+use super::echo::Echo;
 use super::error::Result;
 use super::events::{Call, Delta, Event, Finish, Kind, Score, Usage};
 use super::stamps::random_id;
@@ -16,10 +17,14 @@ pub struct Choice {
     /// Present in a chat.
     parser: Option<ReplyParser>,
     max_tokens: Option<usize>,
+    /// The prompt, until it has been given back.
+    echo: Option<Arc<Echo>>,
+    /// Evaluations drop an echo's last score as the reply's, so there even an end token or a stop string has one.
+    scores_all: bool,
     /// Those of the tokens whose text is still held back.
     scores: Vec<Score>,
     usage: Usage,
-    /// How many have come out of `text`.
+    /// How many have been echoed or have come out of `text`.
     characters: usize,
     open: Option<Kind>,
     calls: usize,
@@ -31,12 +36,19 @@ impl Choice {
             text,
             parser,
             max_tokens: request.max_tokens,
+            echo: None,
+            scores_all: request.prompt_logprobs.is_some(),
             scores: Vec::new(),
             usage: Usage { prompt: request.prompt.len(), ..Usage::default() },
             characters: 0,
             open: None,
             calls: 0,
         }
+    }
+
+    /// Makes the text start with the prompt.
+    pub fn after(self, echo: Option<Arc<Echo>>) -> Choice {
+        Choice { echo, ..self }
     }
 
     /// A delta for each token. After the last, or an error, the request leaves the engine.
@@ -52,10 +64,18 @@ impl Choice {
     fn take(&mut self, index: usize, output: Output) -> Result<Delta> {
         let (mut events, mut text, reason) = (Vec::new(), String::new(), output.finish_reason);
         self.usage.cached = output.cached_tokens;
-        self.usage.reply += 1;
-        if reason != Some(FinishReason::Stop) {
-            let (token, offset) = (output.token, self.characters + self.text.as_ref().map_or(0, TextStream::withheld));
+        if let Some(echo) = self.echo.take() {
+            self.scores.extend(echo.scores(output.prompt_logprobs).filter(|_| self.scores_all));
+            self.characters = echo.text.chars().count();
+            self.add(ReplyPart::Content(echo.text.clone()), &mut events);
+        }
+        let (token, offset) = (output.token, self.characters + self.text.as_ref().map_or(0, TextStream::withheld));
+        let (is_token, is_end) = (token != Output::NO_TOKEN, reason == Some(FinishReason::Stop));
+        self.usage.reply += usize::from(is_token);
+        if is_token && (!is_end || self.scores_all) {
             self.scores.extend(output.logprobs.map(|logprobs| Score { token, logprobs: Some(logprobs), offset }));
+        }
+        if is_token && !is_end {
             text = self.text.as_mut().map_or_else(|| Ok(format!(" {token}")), |text| text.push(token))?;
         }
         if let Some(stream) = self.text.as_mut().filter(|_| reason.is_some()) {
@@ -65,6 +85,8 @@ impl Choice {
         for part in self.parse(text, reason.is_some()) {
             self.add(part, &mut events);
         }
+        // With a limit of no tokens, a prompt that opens reasoning has still led to none.
+        self.usage.reasoning = self.usage.reasoning.min(self.usage.reply);
         let finish = self.finish(reason);
         if finish.is_some() {
             events.extend(self.open.take().map(Event::Close));
@@ -132,7 +154,9 @@ impl Choice {
         }
         let unparsed = self.parser.as_ref().map_or(0, ReplyParser::withheld);
         let is_whole = is_last && unparsed == 0 && !self.text.as_ref().is_some_and(TextStream::stopped);
-        let due = self.scores.partition_point(|score| is_whole || score.offset + unparsed < self.characters);
+        let due = self
+            .scores
+            .partition_point(|score| self.scores_all || is_whole || score.offset + unparsed < self.characters);
         self.scores.drain(..due).collect()
     }
 }

@@ -85,6 +85,11 @@ impl IntoResponse for LazyJson {
     }
 }
 
+/// A float with no more digits than tell it from the next: 0.7, where widening it would give 0.699999988079071.
+pub fn shortest(value: f32) -> Value {
+    value.to_string().parse::<f64>().ok().into()
+}
+
 /// Values with commas between them, each after its label.
 fn enclosed(
     open: char,

@@ -10,6 +10,7 @@ mod choice;
 mod connections;
 mod conventions;
 mod conversation;
+mod echo;
 mod error;
 mod events;
 mod fields;
@@ -33,7 +34,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use ferrofuse_lm::{ChatFormat, Engine};
+use ferrofuse_lm::{ChatFormat, Embedder, Engine, Model};
 use futures_util::future::{Either, select};
 use tokio::sync::{Semaphore, oneshot};
 
@@ -52,10 +53,12 @@ const GRACE_SECONDS: usize = 5;
 
 pub struct Setup {
     pub name: String,
+    pub model: Model,
     pub engine: Engine,
     /// Absent where the model has no tokenizer.
     pub format: Option<ChatFormat>,
-    pub vocabulary: usize,
+    /// Present where it is an embedding model.
+    pub embedder: Option<Embedder>,
     pub access: Access,
     pub max_waiting: usize,
 }
@@ -73,8 +76,9 @@ struct Service {
 
 /// Serves until a signal comes and the running replies have ended. `announce` runs once signals are handled.
 pub fn run(listener: TcpListener, setup: Setup, announce: impl FnOnce() -> Result<()>) -> Result<()> {
-    let Setup { name, engine, format, vocabulary, access, max_waiting } = setup;
-    let served = Arc::new(Served { name, format, vocabulary, context: engine.context(), store: Arc::default() });
+    let Setup { name, model, engine, format, embedder, access, max_waiting } = setup;
+    let (generates, vocabulary, context) = (model.generates(), model.vocabulary(), engine.context());
+    let served = Arc::new(Served { name, format, embedder, generates, vocabulary, context, store: Arc::default() });
     let (started, responses) = (stamps::now(), metrics::Responses::default());
     let (queue, worker) = worker::new(engine, max_waiting);
     let large_readers = Arc::new(Semaphore::new(LARGE_READERS));

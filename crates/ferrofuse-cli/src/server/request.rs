@@ -1,9 +1,13 @@
 //! Turns what any API asks for, a conversation or prompts with their settings, into work for the engine.
 
+use std::sync::Arc;
+
+use axum::http::StatusCode;
 use ferrofuse_lm::{Conversation, Error, Request, TextStream};
 
 use super::Served;
 use super::choice::Choice;
+use super::echo::Echo;
 use super::error::{ApiError, Result};
 use super::prompts::Prompt;
 use super::settings::Settings;
@@ -22,13 +26,15 @@ pub struct Job {
 impl Job {
     /// The next turn of a conversation.
     pub fn chat(served: &Served, mut conversation: Conversation, settings: &Settings) -> Result<Job> {
-        let (format, mut job) = (served.format()?, Job::empty(settings));
+        let (mut job, format) = (Job::empty(served, settings)?, served.format()?);
         conversation.stop = settings.stop.clone();
         let (request, parser) = format.request(&conversation)?;
-        job.add(served, request, settings, |request| {
+        let request = prepare(served, request, settings)?;
+        for _ in 0..settings.n {
             let text = settings.adjust(parser.text_stream(format.tokenizer()));
-            Ok(Choice::new(request, Some(text), Some(parser.clone())))
-        })?;
+            job.choices.push(Choice::new(&request, Some(text), Some(parser.clone())));
+        }
+        job.requests.extend(copies(request, settings.n));
         Ok(job)
     }
 
@@ -42,44 +48,58 @@ impl Job {
         if prompts.len() * settings.n > MAX_CHOICES {
             return Err(ApiError::field("prompt", format!("and `n` ask for more than {MAX_CHOICES} choices")));
         }
-        let (format, mut job) = (served.format.as_ref(), Job::empty(settings));
+        let (mut job, format, tokenizer) =
+            (Job::empty(served, settings)?, served.format.as_ref(), served.tokenizer().ok());
         let stop = [settings.stop.as_slice(), format.map_or(&[][..], |format| format.stop_strings())].concat();
+        let mut echoed = 0;
         for prompt in prompts {
             let request = match (suffix, format) {
                 (Some(suffix), _) => infill(served, &prompt, suffix)?,
                 (None, Some(format)) => format.completion(served.tokens(&prompt)?),
                 (None, None) => Request::new(served.tokens(&prompt)?),
             };
-            job.add(served, request, settings, |request| {
-                let text = format.map(|format| settings.adjust(TextStream::new(format.tokenizer(), &stop)));
-                Ok(Choice::new(request, text.map(|text| text.continuing(&request.prompt)).transpose()?, None))
-            })?;
+            // One prompt that is refused saves encoding the others.
+            let request = prepare(served, request, settings)?;
+            echoed += if settings.echo { settings.n * request.prompt.len() } else { 0 };
+            if echoed > served.max_listed_tokens() {
+                let problem = format!("would give back more than {} tokens", served.max_listed_tokens());
+                return Err(ApiError::field("echo", problem));
+            }
+            let echo =
+                settings.echo.then(|| Echo::new(tokenizer, prompt, &request.prompt).map(Arc::new)).transpose()?;
+            for _ in 0..settings.n {
+                let text = tokenizer.map(|tokenizer| settings.adjust(TextStream::new(tokenizer, &stop)));
+                let text = text.map(|text| text.continuing(&request.prompt)).transpose()?;
+                job.choices.push(Choice::new(&request, text, None).after(echo.clone()));
+            }
+            job.requests.extend(copies(request, settings.n));
         }
         Ok(job)
     }
 
-    fn empty(settings: &Settings) -> Job {
-        Job { requests: Vec::new(), choices: Vec::new(), stream: settings.stream }
-    }
-
-    /// Adds the choices for one prompt.
-    fn add(
-        &mut self,
-        served: &Served,
-        mut request: Request,
-        settings: &Settings,
-        choice: impl Fn(&Request) -> Result<Choice>,
-    ) -> Result<()> {
-        settings.apply(&mut request)?;
-        request.check(served.vocabulary, served.context)?;
-        for index in 0..settings.n as u64 {
-            let mut request = request.clone();
-            request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(index << 32));
-            self.choices.push(choice(&request)?);
-            self.requests.push(request);
+    fn empty(served: &Served, settings: &Settings) -> Result<Job> {
+        if !served.generates {
+            return Err(ApiError::new(
+                StatusCode::BAD_REQUEST,
+                "this model is an encoder, and serves only /v1/embeddings",
+            ));
         }
-        Ok(())
+        Ok(Job { requests: Vec::new(), choices: Vec::new(), stream: settings.stream })
     }
+}
+
+fn prepare(served: &Served, mut request: Request, settings: &Settings) -> Result<Request> {
+    settings.apply(&mut request)?;
+    request.check(served.vocabulary, served.context)?;
+    Ok(request)
+}
+
+/// One for each choice, with a seed of its own.
+fn copies(request: Request, n: usize) -> impl Iterator<Item = Request> {
+    (0u64..).zip(std::iter::repeat_n(request, n)).map(|(index, mut request)| {
+        request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(index << 32));
+        request
+    })
 }
 
 fn infill(served: &Served, prompt: &Prompt, suffix: &str) -> Result<Request> {

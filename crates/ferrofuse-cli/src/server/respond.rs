@@ -18,6 +18,7 @@ use super::error::{ApiError, Result};
 use super::events::{Delta, Reply};
 use super::lazy_json::LazyJson;
 use super::request::Job;
+use super::worker::Places;
 
 /// The longest silence of a stream, so that no client or proxy gives up on a reply that waits.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
@@ -69,7 +70,7 @@ type Deltas = BoxStream<'static, Result<Delta>>;
 pub async fn answer<W: Wire>(service: Arc<Service>, reader: Reader<(Job, W)>, body: Body) -> Result<Response> {
     let (Job { requests, choices, stream }, wire) = reader.take(&service, body).await?;
     let count = choices.len();
-    let choices = choices.into_iter().zip(service.queue.submit(requests)?).enumerate();
+    let choices = choices.into_iter().zip(service.queue.submit(requests, Places::OneEach)?).enumerate();
     let mut deltas =
         stream::select_all(choices.map(|(index, (choice, outputs))| choice.deltas(index, outputs).boxed()));
     if stream {

@@ -10,7 +10,7 @@ use axum::routing::{MethodRouter, get, post};
 use axum::{Router, middleware};
 use serde_json::{Value, json};
 
-use super::api::{chat, completions, messages, responses, tokens};
+use super::api::{chat, completions, embeddings, messages, responses, tokens};
 use super::body::Reader;
 use super::error::{ApiError, Result, json_response};
 use super::lazy_json::LazyJson;
@@ -28,6 +28,7 @@ pub fn router(service: Arc<Service>) -> Router {
         .route("/v1/responses/{id}", get(stored_response).delete(delete_response))
         .route(messages::PATH, replying(messages::READER))
         .route("/v1/messages/count_tokens", reading(messages::COUNT_TOKENS))
+        .route("/v1/embeddings", post(embeddings::answer))
         .route("/tokenize", reading(tokens::TOKENIZE))
         .route("/detokenize", reading(tokens::DETOKENIZE))
         .route("/v1/models", get(models))

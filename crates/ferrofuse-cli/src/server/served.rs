@@ -3,16 +3,22 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use ferrofuse_lm::{ChatFormat, Tokenizer};
+use ferrofuse_lm::{ChatFormat, Embedder, Tokenizer};
 
 use super::api::responses::Store;
 use super::error::{ApiError, Result};
 use super::prompts::Prompt;
 
+const MAX_LISTED_TOKENS: usize = 1 << 18;
+
 pub struct Served {
     pub name: String,
     /// Absent where the model has no tokenizer.
     pub format: Option<ChatFormat>,
+    /// Present where it is an embedding model.
+    pub embedder: Option<Embedder>,
+    /// An encoder does not.
+    pub generates: bool,
     pub vocabulary: usize,
     pub context: usize,
     pub store: Arc<Store>,
@@ -26,6 +32,11 @@ impl Served {
 
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
         self.format().map(ChatFormat::tokenizer)
+    }
+
+    /// The most of its own tokens that one request can have echoed or decoded.
+    pub fn max_listed_tokens(&self) -> usize {
+        MAX_LISTED_TOKENS.max(self.context)
     }
 
     /// The tokens of a prompt to continue.

@@ -31,11 +31,14 @@ pub struct Settings {
     pub stream: bool,
     pub logprobs: Option<usize>,
     pub max_tokens: Option<usize>,
+    /// Whether each choice starts with its prompt.
+    pub echo: bool,
     pub stop: Vec<String>,
     pub cache_salt: String,
     shows_special_tokens: bool,
     stop_tokens: Vec<u32>,
     ignore_eos: bool,
+    min_tokens: usize,
     sampling: SamplingArgs,
     frequency_penalty: f32,
     presence_penalty: f32,
@@ -56,12 +59,14 @@ impl Settings {
             n: 1,
             stream: fields.flag("stream")?,
             logprobs: None,
+            echo: false,
             max_tokens: max_tokens.unwrap_or(default_max_tokens),
             stop: stop(fields)?,
             cache_salt: cache_salt(fields)?,
             shows_special_tokens: fields.optional("skip_special_tokens")? == Some(false),
             stop_tokens,
             ignore_eos: fields.flag("ignore_eos")?,
+            min_tokens: fields.optional("min_tokens")?.unwrap_or(0),
             sampling: sampling(fields)?,
             frequency_penalty: fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
             presence_penalty: fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
@@ -74,15 +79,17 @@ impl Settings {
     }
 
     pub fn apply(&self, request: &mut Request) -> Result<()> {
-        if self.ignore_eos && request.grammar.is_some() {
-            return Err(ApiError::field("ignore_eos", "cannot go with a schema or a forced tool call"));
+        if (self.ignore_eos || self.min_tokens > 0) && request.grammar.is_some() {
+            let name = if self.ignore_eos { "ignore_eos" } else { "min_tokens" };
+            return Err(ApiError::field(name, "cannot go with a schema or a forced tool call"));
         }
         if self.ignore_eos {
             request.end_tokens.clear();
         }
         request.end_tokens.extend(&self.stop_tokens);
         self.sampling.apply(&mut request.sampling);
-        (request.max_tokens, request.logprobs) = (self.max_tokens, self.logprobs);
+        (request.min_tokens, request.max_tokens) = (self.min_tokens, self.max_tokens);
+        (request.logprobs, request.prompt_logprobs) = (self.logprobs, self.logprobs.filter(|_| self.echo));
         (request.frequency_penalty, request.presence_penalty) = (self.frequency_penalty, self.presence_penalty);
         request.logit_bias = self.logit_bias.clone();
         request.cache_salt = self.cache_salt.clone();

@@ -16,15 +16,23 @@ pub type Outputs = UnboundedReceiver<ferrofuse_lm::Result<Output>>;
 
 struct Client {
     outputs: UnboundedSender<ferrofuse_lm::Result<Output>>,
-    _place: Option<OwnedSemaphorePermit>,
+    _place: Option<Arc<OwnedSemaphorePermit>>,
+}
+
+/// How many places in the queue the parts of one HTTP request take.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Places {
+    OneEach,
+    /// For texts to embed, which are many and end with their prompts.
+    OneForAll,
 }
 
 /// The choices of one request. They reach the engine together, so that their batches do not depend on timing.
-type Job = Vec<(Request, Client)>;
+type Group = Vec<(Request, Client)>;
 
 /// The handlers' end. The worker ends when this is dropped and all replies are done.
 pub struct Queue {
-    jobs: mpsc::Sender<Job>,
+    jobs: mpsc::Sender<Group>,
     /// One for each reply that may run or wait.
     places: Arc<Semaphore>,
     capacity: usize,
@@ -33,7 +41,7 @@ pub struct Queue {
 
 pub struct Worker {
     engine: Engine,
-    jobs: mpsc::Receiver<Job>,
+    jobs: mpsc::Receiver<Group>,
     clients: HashMap<RequestId, Client>,
     stats: Arc<Mutex<EngineStats>>,
 }
@@ -47,16 +55,20 @@ pub fn new(engine: Engine, max_waiting: usize) -> (Queue, Worker) {
 
 impl Queue {
     /// Queues all of the requests, or none.
-    pub fn submit(&self, requests: Vec<Request>) -> Result<Vec<Outputs>> {
-        if requests.len() > self.capacity {
+    pub fn submit(&self, requests: Vec<Request>, places: Places) -> Result<Vec<Outputs>> {
+        let count = if places == Places::OneEach { requests.len() } else { 1 };
+        if count > self.capacity {
             return Err(ApiError::field("n", format!("asks for more than the {} choices that fit", self.capacity)));
         }
-        let mut places = self.places.clone().try_acquire_many_owned(requests.len() as u32).map_err(|_| {
+        let mut permits = self.places.clone().try_acquire_many_owned(count as u32).map_err(|_| {
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again shortly").code("queue_full")
         })?;
+        let mut place = None;
         let connect = |request| {
+            // When the permits run out, the last is shared.
+            place = permits.split(1).map(Arc::new).or(place.take());
             let (outputs, receiver) = unbounded_channel();
-            ((request, Client { outputs, _place: places.split(1) }), receiver)
+            ((request, Client { outputs, _place: place.clone() }), receiver)
         };
         let (job, receivers) = requests.into_iter().map(connect).unzip();
         self.jobs.send(job).map_err(|_| stopped())?;

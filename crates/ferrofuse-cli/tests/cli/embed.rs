@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use crate::run::{assert_fails, changed, ferrofuse, json, read_json, text};
 
 /// The chat model with the files of a recorded case, the texts, and sentence-transformers' vectors for them.
-fn case(index: usize) -> (TempDir, Vec<String>, Vec<f32>) {
+pub fn case(index: usize) -> (TempDir, Vec<String>, Vec<f32>) {
     let (folder, recorded) = (changed("chat", json!({})), read_json("embeddings.json"));
     std::fs::create_dir(folder.path().join("1_Pooling")).unwrap();
     for (name, content) in recorded["cases"][index]["files"].as_object().unwrap() {
@@ -19,7 +19,7 @@ fn case(index: usize) -> (TempDir, Vec<String>, Vec<f32>) {
     (folder, serde_json::from_value(recorded["texts"].clone()).unwrap(), vectors.concat())
 }
 
-fn assert_close(actual: &[f32], expected: &[f32]) {
+pub fn assert_close(actual: &[f32], expected: &[f32]) {
     assert_eq!(actual.len(), expected.len());
     assert!(actual.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-4), "{actual:?}\n{expected:?}");
 }

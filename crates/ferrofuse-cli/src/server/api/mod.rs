@@ -3,6 +3,7 @@
 pub mod chat;
 mod choices;
 pub mod completions;
+pub mod embeddings;
 mod logprobs;
 pub mod messages;
 pub mod responses;

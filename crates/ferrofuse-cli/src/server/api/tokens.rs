@@ -10,9 +10,6 @@ use crate::server::fields::{Fields, Layout};
 use crate::server::lazy_json::LazyJson;
 use crate::server::prompts::Prompt;
 
-/// The most tokens that are decoded at once, unless the context is longer.
-const MAX_DECODED: usize = 1 << 18;
-
 pub const TOKENIZE: Reader<LazyJson> = Reader { layout: Layout::PLAIN, read: tokenize };
 pub const DETOKENIZE: Reader<LazyJson> =
     Reader { layout: Layout { prompts: Some("tokens"), kept: &[] }, read: detokenize };
@@ -47,7 +44,7 @@ fn detokenize(served: &Served, mut fields: Fields) -> Result<LazyJson> {
         return Err(ApiError::field("tokens", "must be a list of token ids"));
     };
     fields.finish()?;
-    let limit = MAX_DECODED.max(served.context);
+    let limit = served.max_listed_tokens();
     if tokens.len() > limit {
         return Err(ApiError::field("tokens", format!("has more than {limit} entries")));
     }

@@ -3,6 +3,7 @@
 mod chat;
 mod completions;
 mod conventions;
+mod embeddings;
 mod isolation;
 mod lifecycle;
 mod limits;
@@ -26,7 +27,9 @@ pub const COMPLETIONS: &str = "/v1/completions";
 const RESPONSES: &str = "/v1/responses";
 const MESSAGES: &str = "/v1/messages";
 const COUNT_TOKENS: &str = "/v1/messages/count_tokens";
-const POSTED: [&str; 7] = [CHAT, COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, "/tokenize", "/detokenize"];
+const EMBEDDINGS: &str = "/v1/embeddings";
+const POSTED: [&str; 8] =
+    [CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS, "/tokenize", "/detokenize"];
 const KEEP_ALIVE: &str = ": keep-alive";
 
 pub struct Server {

@@ -18,6 +18,7 @@ use crate::server::body::Reader;
 use crate::server::conversation::{self, History};
 use crate::server::error::{ApiError, Result};
 use crate::server::fields::{Fields, Layout};
+use crate::server::lazy_json::shortest;
 use crate::server::request::Job;
 use crate::server::settings::Settings;
 use crate::server::stamps::{now, random_id};
@@ -43,17 +44,14 @@ fn read(served: &Served, mut fields: Fields) -> Result<(Job, Writer)> {
         conversation.schema = conversation::format_schema("text.format", format)?;
     }
     conversation::read_reasoning(&mut conversation, &mut fields)?;
-    let seals_reasoning = read_include(&mut fields)?;
+    let seals_reasoning = read_include(&mut fields)? || !is_stored;
     // It has no option that applies here.
     fields.optional::<Value>("stream_options")?;
     fields.finish()?;
 
     let job = Job::chat(served, conversation, &settings)?;
     let sampling = &job.requests[0].sampling;
-    // A float's shortest spelling gives the client its own 0.7 back.
-    for (name, value) in [("temperature", sampling.temperature), ("top_p", sampling.top_p)] {
-        response[name] = value.to_string().parse::<f64>().ok().into();
-    }
+    (response["temperature"], response["top_p"]) = (shortest(sampling.temperature), shortest(sampling.top_p));
     response["max_output_tokens"] = settings.max_tokens.into();
     Ok((job, Writer::new(response, tools, seals_reasoning, draft)))
 }
