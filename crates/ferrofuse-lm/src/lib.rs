@@ -1,8 +1,8 @@
 //! Language models on ferrofuse: checkpoints, generation and chat.
 //!
-//! A [`Generator`] goes from a conversation to a streamed reply. Below it, a [`Session`] runs a [`Model`] on tokens,
-//! and below that a [`Decoder`], a [`Cache`] and a [`Sampler`] are plain array code for a loop of your own.
-//! An [`Engine`] serves many requests at once, and a [`ChatFormat`] makes those for conversations with tools.
+//! A [`Generator`] goes from a conversation to a streamed reply. Below it, an [`Engine`] runs a [`Model`] on many
+//! requests at once, which a [`ChatFormat`] or an [`Embedder`] makes, and a [`Session`] is an engine for one batch.
+//! Below those, a [`Decoder`], a [`Cache`] and a [`Sampler`] are plain array code for a loop of your own.
 //! To add a model family, build its [`Architecture`] from [`blocks`], and [`register`] it.
 //!
 //! ```no_run
@@ -59,7 +59,7 @@ pub use convert::convert;
 pub use embedding::Embedder;
 pub use engine::{Engine, EngineOptions, EngineStats, Logprobs, Output, Request, RequestId, Session};
 pub use error::{Error, Result};
-pub use generator::{FinishReason, GenerateOptions, Generator, Reply};
+pub use generator::{Generator, Reply};
 pub use gguf::{GgufFile, GgufLayout};
 pub use grammar::{Grammar, GrammarCompiler};
 pub use load_options::LoadOptions;
@@ -68,6 +68,6 @@ pub use model::Model;
 pub use models::register;
 pub use perplexity::Perplexity;
 pub use quantization::Unquantized;
-pub use sampling::{Sampler, Sampling};
+pub use sampling::{FinishReason, GenerateOptions, Sampler, Sampling};
 pub use tensors::{Tensors, take_rows};
 pub use text::{ChatOptions, ChatTemplate, Message, TextStream, Tokenizer};

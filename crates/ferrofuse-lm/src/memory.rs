@@ -1,7 +1,9 @@
-//! The memory that a run needs, known before anything is allocated.
+//! The memory that a run needs, known before anything is allocated, and so whether a model may be loaded.
+
+use std::path::Path;
 
 use crate::engine::footprint;
-use crate::{Error, Model, Result};
+use crate::{Error, LoadOptions, Model, Result, source};
 
 /// The most bytes that a run holds on its device at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,6 +15,23 @@ pub struct MemoryPlan {
     pub cache_bytes: u64,
     /// The values inside a pass, or what converting the weights holds beyond the other two parts, if that is more.
     pub scratch_bytes: u64,
+}
+
+impl Model {
+    /// Loads the checkpoint in a folder or a GGUF file. A run that cannot fit on the device is refused before any weight
+    /// is read.
+    pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Model> {
+        let model = Model::unread(path.as_ref(), options, !options.random_weights)?;
+        let context = fitting_context(&model, options.batch, options.context.is_none())?;
+        model.read(context)
+    }
+
+    /// The memory that a run with a full context will need. It loads no weights.
+    pub fn plan(path: impl AsRef<Path>, options: &LoadOptions) -> Result<MemoryPlan> {
+        let has_weights = !options.random_weights && source::has_tensors(path.as_ref())?;
+        let model = Model::unread(path.as_ref(), options, has_weights)?;
+        MemoryPlan::new(&model, options.batch, model.context())
+    }
 }
 
 impl MemoryPlan {

@@ -12,7 +12,7 @@ use crate::load_options::check_context;
 use crate::loading::{self, Source};
 use crate::quantization::Scheme;
 use crate::tensors::Tensors;
-use crate::{Decoder, Error, LoadOptions, MemoryPlan, Result, Unquantized, gguf, memory, source};
+use crate::{Decoder, Error, LoadOptions, Result, Unquantized, gguf, source};
 
 /// The context of a model whose config names none.
 const DEFAULT_CONTEXT: usize = 2048;
@@ -37,24 +37,14 @@ pub struct Model {
 }
 
 impl Model {
-    /// Loads the checkpoint in a folder or a GGUF file. A run that cannot fit on the device is refused before any weight
-    /// is read.
-    pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Model> {
-        let mut model = Model::unread(path.as_ref(), options, !options.random_weights)?;
-        model.context = memory::fitting_context(&model, options.batch, options.context.is_none())?;
-        let decoder = Arc::make_mut(&mut model.decoder);
-        if options.random_weights {
-            model.device.scope(|| loading::randomise(decoder))?;
+    /// Gives an unread model its context and its weights.
+    pub(crate) fn read(mut self, context: usize) -> Result<Model> {
+        let decoder = Arc::make_mut(&mut self.decoder);
+        if self.options.random_weights {
+            self.device.scope(|| loading::randomise(decoder))?;
         }
         loading::read(decoder)?;
-        Ok(model)
-    }
-
-    /// The memory that a run with a full context will need. It loads no weights.
-    pub fn plan(path: impl AsRef<Path>, options: &LoadOptions) -> Result<MemoryPlan> {
-        let has_weights = !options.random_weights && source::has_tensors(path.as_ref())?;
-        let model = Model::unread(path.as_ref(), options, has_weights)?;
-        MemoryPlan::new(&model, options.batch, model.context)
+        Ok(Model { context, ..self })
     }
 
     /// What `options.bits` will leave as it is stored, if anything. It reads only the config.

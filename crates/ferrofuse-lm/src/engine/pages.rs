@@ -89,9 +89,8 @@ pub(super) struct Pages {
 
 impl Pages {
     pub fn new(budget: Budget) -> Pages {
-        let windows = budget.window.map(|window| WindowPages::new(window, budget.window_pages));
         let (pages, roots, free, idle) = Default::default();
-        Pages { count: budget.pages, pages, roots, free, idle, clock: 0, windows }
+        Pages { count: budget.pages, pages, roots, free, idle, clock: 0, windows: WindowPages::new(budget) }
     }
 
     /// How many pages no sequence uses.

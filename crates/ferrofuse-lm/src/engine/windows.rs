@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::budget::PAGE_SIZE;
+use super::budget::{Budget, PAGE_SIZE};
 
 struct Entry {
     window_page: usize,
@@ -25,6 +25,8 @@ struct Rank {
 pub(super) struct WindowPages {
     window: usize,
     count: usize,
+    /// The most that one sequence holds while it reads a chunk, which would otherwise evict all windows that are kept.
+    most_held: usize,
     /// By the page of the tree.
     entries: BTreeMap<usize, Entry>,
     /// Those that were used and hold nothing. With the ones in `entries` they are the first so many.
@@ -34,8 +36,13 @@ pub(super) struct WindowPages {
 }
 
 impl WindowPages {
-    pub fn new(window: usize, count: usize) -> WindowPages {
-        WindowPages { window, count, entries: BTreeMap::new(), free: Vec::new(), idle: BTreeMap::new(), clock: 0 }
+    /// `None` if no layer has a window.
+    pub fn new(budget: Budget) -> Option<WindowPages> {
+        let (count, one) = (budget.window_pages, budget.pages_of_window());
+        let is_short = budget.reuses && count < budget.pages;
+        let most_held = if is_short { count.saturating_sub(2 * one).max(count.midpoint(one)) } else { count };
+        let (entries, free, idle) = Default::default();
+        Some(WindowPages { window: budget.window?, count, most_held, entries, free, idle, clock: 0 })
     }
 
     /// The window page beside a page of the tree.
@@ -60,7 +67,7 @@ impl WindowPages {
     ///
     /// Returns the length that it may now reach.
     pub fn hold(&mut self, pages: &[usize], held: &mut Range<usize>, tokens: usize) -> usize {
-        while held.end * PAGE_SIZE < tokens && self.acquire(pages[held.end]) {
+        while held.end * PAGE_SIZE < tokens && held.len() < self.most_held && self.acquire(pages[held.end]) {
             held.end += 1;
         }
         tokens.min(held.end * PAGE_SIZE)

@@ -1,11 +1,13 @@
 //! Chooses the next token from logits, on the device.
 
 mod cutoff;
+mod reply;
 
 use std::hash::{BuildHasher, RandomState};
 
 use ferrofuse::{Array, DType, Element, Tree, concatenate, random, s, r#where};
 
+pub use self::reply::{FinishReason, GenerateOptions};
 use crate::{Error, Result};
 
 /// The tokens of a group. A draw picks a group and then one of its tokens, which takes few random numbers.

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use ferrofuse_lm::{Embedder, Request};
+use ferrofuse::io;
+use ferrofuse_lm::{Embedder, Request, Tokenizer};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -41,6 +42,25 @@ fn every_pooling_of_a_decoder_equals_sentence_transformers() {
             assert_close(&run_one(&mut engine, request)[0].embedding, &expected);
         }
     }
+}
+
+#[test]
+fn an_encoder_gives_the_mean_of_transformers_states_in_any_batch_and_no_reply() {
+    let expected = io::load_safetensors(folder("bert/expected.safetensors")).unwrap();
+    let (tokens, model) = (expected["tokens"].to_vec::<u32>().unwrap(), fixtures::model("bert"));
+    let tokenizer = Tokenizer::load(folder("chat")).unwrap();
+    let embedder = Embedder::for_model(&model, &tokenizer, folder("bert")).unwrap().unwrap();
+    let mut engine = engine(&model, None);
+    // More texts than places, and more tokens than a step takes. The longest fills the table of positions.
+    let text = |length: usize| tokens.iter().copied().cycle().take(length).collect::<Vec<_>>();
+    let lengths = [70, 1, 75, 66, 2, 9, 11].into_iter().cycle().take(40);
+    let requests: Vec<Request> = lengths.map(|length| embedder.request(text(length), None).unwrap()).collect();
+    let together = run(&mut engine, &requests);
+    assert_close(&together[0][0].embedding, &expected["states"].mean(0).to_vec().unwrap());
+    for (request, together) in requests.iter().zip(together) {
+        assert_close(&together[0].embedding, &run_one(&mut engine, request)[0].embedding);
+    }
+    assert_fails(engine.add(Request::new(vec![1])), "cannot generate");
 }
 
 #[test]

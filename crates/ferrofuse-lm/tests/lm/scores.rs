@@ -1,10 +1,10 @@
 //! The log-probabilities of a prompt, and requests that allow no token or must have some.
 
 use ferrofuse::{Array, Device};
-use ferrofuse_lm::{FinishReason, Model, Output, Request};
+use ferrofuse_lm::{Engine, EngineOptions, FinishReason, Model, Output, Request};
 
 use crate::engine::{engine, prompt, request, run, run_one, tokens};
-use crate::fixtures::{assert_close, assert_fails, model, reference, spoilt_by};
+use crate::fixtures::{assert_close, assert_fails, folder, in_f32, model, reference, spoilt_by};
 
 pub fn scoring(prompt: Vec<u32>, max_tokens: usize, top: usize) -> Request {
     let mut request = request(prompt, max_tokens);
@@ -49,9 +49,14 @@ fn a_prompts_log_probabilities_equal_transformers_also_when_it_is_cached() {
 /// The prompts have many lengths and share passes with each other and with a reply.
 #[test]
 fn ragged_passes_score_each_prompt_as_one_pass_without_a_cache_does() {
-    for (name, device, longest) in
-        [("llama", "cpu", 900), ("qwen2", "cpu", 900), ("qwen3.5", "cpu", 900), ("qwen2", "interpreter", 140)]
-    {
+    for (name, device, longest) in [
+        ("llama", "cpu", 900),
+        ("qwen2", "cpu", 900),
+        ("qwen3.5", "cpu", 900),
+        ("gemma4-small", "cpu", 900),
+        ("gpt2", "cpu", 70),
+        ("qwen2", "interpreter", 140),
+    ] {
         let mut engine = engine(&Device::named(device).scope(|| model(name)), None);
         let beside = engine.add(request(vec![5, 6], 400)).unwrap();
         let requests = [3, 17, 17, 40, longest, 64].map(|length| scoring(prompt(length % 30, length), 0, 0));
@@ -68,18 +73,23 @@ fn ragged_passes_score_each_prompt_as_one_pass_without_a_cache_does() {
 
 #[test]
 fn a_prompt_that_gives_up_its_place_is_scored_once_and_whole() {
-    let model = model("llama");
-    let mut engine = engine(&model, Some(220 << 10));
-    // Together they leave one page, which the replies outgrow while the prompt is read.
-    let long = scoring(prompt(1, 64 * (engine.stats().pages as u32 - 4)), 0, 0);
-    for seed in [2, 3] {
-        engine.add(request(prompt(seed, 62), 70)).unwrap();
+    let mut load = in_f32();
+    (load.device, load.context) = (Some(Device::cpu()), Some(4096));
+    for name in ["llama", "qwen2", "qwen3.5"] {
+        let (model, mut options) = (Model::load(folder(name), &load).unwrap(), EngineOptions::default());
+        (options.cache_bytes, options.max_sequences) = (Some(4 << 20), Some(2));
+        let mut engine = Engine::new(&model, &options).unwrap();
+        // The second of the group has its first chunk read, and then makes way for a newcomer.
+        let shorter = scoring(prompt(2, 700), 0, 0);
+        let ids = engine.add_group(vec![request(prompt(1, 2000), 20), shorter.clone()]).unwrap();
+        engine.step().unwrap();
+        engine.add(request(vec![5], 2)).unwrap();
+        engine.step().unwrap();
+        let mut outputs = std::iter::repeat_with(|| engine.step().unwrap()).flatten();
+        let output = outputs.find(|&(id, _)| id == ids[1]).unwrap().1.unwrap();
+        assert_eq!(engine.stats().preemptions, 1, "{name}");
+        assert_close(&scores(&output), &Device::cpu().scope(|| scores_without_cache(&model, &shorter.prompt)));
     }
-    engine.step().unwrap();
-    let id = engine.add(long.clone()).unwrap();
-    let mut steps = std::iter::repeat_with(|| engine.step().unwrap()).flatten();
-    let output = steps.find(|&(own, _)| own == id).unwrap().1.unwrap();
-    assert_close(&scores(&output), &scores_without_cache(&model, &long.prompt));
 }
 
 #[test]
