@@ -19,6 +19,7 @@ ADAPTERS: dict[str, dict[str, Any]] = {
     "qwen3.5": {},
     "gemma4-moe": {"target_modules": [f"{name}_proj" for name in ["q", "k", "v", "o", "up"]]},
     "gemma4-small": {},
+    "gpt-oss": {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]},
     "gpt2": {"fan_in_fan_out": True},
     # The first has a head of its own, and the second's is tied to its embedding.
     "qwen3": {"target_modules": ["q_proj", "lm_head"]},

@@ -27,6 +27,8 @@ def randomise(name: str, weight: torch.Tensor) -> None:
     """Keeps activations near unit size and norms away from one, so that any mistake moves the logits."""
     if name.endswith("A_log"):
         weight.uniform_(-5, 1)  # Some heads remember for hundreds of tokens, and some forget at once.
+    elif name.endswith("sinks"):
+        weight.normal_(1, 1)
     elif weight.ndim > 1:
         weight.normal_(0, weight.shape[-1] ** -0.5)
     elif "norm" in name or ".ln_" in name:

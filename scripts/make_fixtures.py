@@ -42,6 +42,7 @@ MODELS: dict[str, Config] = {
     "gemma4": GEMMA4,
     "gemma4-moe": GEMMA4 | EXPERTS,
     "gemma4-small": GEMMA4 | {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 37},
+    "gpt-oss": {"sliding_window": 9, "swiglu_limit": 1.5},
     "gpt2": {"n_inner": 27, "n_positions": 75, "scale_attn_by_inverse_layer_idx": True},
 }
 # Rotations for the Llama model. Its 70 tokens pass the 24 at which dynamic NTK and LongRoPE switch.

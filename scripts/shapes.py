@@ -135,6 +135,8 @@ SHAPES: dict[str, Config] = {
     | gemma4(30, 6, sliding_window=1024, global_head_dim=512, max_position_embeddings=262144)
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 2}
     | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+    "gpt-oss-20b": decoder("gpt_oss", width=2880, layers=24, heads=(64, 8, 64), mlp=2880, vocab_size=201088)
+    | {"num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128, "rms_norm_eps": 1e-5},
     "tiny-llama": tiny("llama", rope_scaling=llama3_scaling(8.0, trained=64)) | TINY_ROPE | TIED,
     "tiny-mistral": tiny("mistral", sliding_window=48) | TINY_ROPE,
     "tiny-qwen2": tiny("qwen2") | TINY_ROPE,
@@ -176,6 +178,7 @@ SHAPES: dict[str, Config] = {
         | TINY_GEMMA4,
         "vision_config": None,
     },
+    "tiny-gpt-oss": tiny("gpt_oss", num_local_experts=5, num_experts_per_tok=2, sliding_window=48),
     "tiny-olmo2": tiny("olmo2", eos_token_id=1) | TINY_ROPE,
     "tiny-gpt2": {"model_type": "gpt2", "vocab_size": 256, "n_embd": 64, "n_layer": 2, "n_head": 4},
 }

@@ -9,6 +9,6 @@ mod quantized;
 mod run;
 #[cfg(unix)]
 mod server;
-mod smollm2;
 #[cfg(unix)]
 mod terminal;
+mod trained;

@@ -49,8 +49,8 @@ pub struct Export {
     pub nests_adapters: bool,
     /// Adds to the text model's config what other programs need spelled out.
     pub config: fn(&mut Config) -> Result<()>,
-    /// The name and the layout of a tensor in the file, given the whole config that is written.
-    pub tensor: fn(String, Array, &Config) -> (String, Array),
+    /// What a tensor becomes in the file, by name, given the whole config that is written.
+    pub tensor: fn(String, Array, &Config) -> Vec<(String, Array)>,
 }
 
 impl Export {
@@ -60,7 +60,7 @@ impl Export {
         nests_config: false,
         nests_adapters: false,
         config: |_| Ok(()),
-        tensor: |name, array, _| (name, array),
+        tensor: |name, array, _| vec![(name, array)],
     };
 }
 

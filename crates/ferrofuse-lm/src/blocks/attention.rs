@@ -22,6 +22,8 @@ pub struct Attention {
     pub q_norm: Option<RmsNorm>,
     /// The same for keys.
     pub k_norm: Option<RmsNorm>,
+    /// A learned score for each head, which takes a share of its softmax.
+    pub sinks: Option<Array>,
     /// Rotates both.
     pub rope: Rope,
     /// Whether each head of `q_proj` is followed by a gate for that head's output.
@@ -49,6 +51,7 @@ impl Attention {
             o_proj: linear(sizes.heads * sizes.head_size, sizes.width),
             q_norm: None,
             k_norm: None,
+            sinks: None,
             rope: sizes.rope.clone(),
             gated: false,
             window: None,
@@ -78,11 +81,12 @@ impl Attention {
         let k = rotate(project(&self.k_proj, kv_heads), &self.k_norm);
         let v = project(&self.v_proj, kv_heads).swapaxes(1, 2);
 
-        let mut options = AttentionOptions::new().causal().window(self.window);
-        if let Some(scale) = self.scale {
-            options = options.scale(scale);
-        }
-        let mut mixed = cache.attend(&q, &k, &v, &options).swapaxes(1, 2);
+        let scaled = self.scale.into_iter().fold(AttentionOptions::new(), AttentionOptions::scale);
+        let mixed = match &self.sinks {
+            Some(sinks) => cache.attend_with_sinks([&q, &k, &v], sinks, self.window, &scaled),
+            None => cache.attend(&q, &k, &v, &scaled.causal().window(self.window)),
+        };
+        let mut mixed = mixed.swapaxes(1, 2);
         if self.gated {
             mixed *= queries.slice(s![.., .., .., head_size..]).sigmoid();
         }
@@ -92,7 +96,8 @@ impl Attention {
     /// Its KV cache.
     pub fn state(&self) -> LayerState {
         let Sizes { kv_heads, head_size, .. } = self.sizes;
-        LayerState::default().attention(kv_heads, head_size, head_size, self.window)
+        let state = LayerState::default().attention(kv_heads, head_size, head_size, self.window);
+        if self.sinks.is_some() { state.sinks() } else { state }
     }
 }
 

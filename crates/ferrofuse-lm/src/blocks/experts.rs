@@ -7,6 +7,13 @@ use super::{Activation, Mlp, Sizes};
 use crate::checkpoint::Config;
 use crate::{Error, Result};
 
+/// Each token's experts and their `f32` weights, both `[batch, tokens, active]`: the top of a softmax over a router's
+/// scores. With `normalise` a token's weights add up to 1.
+pub fn top_experts(scores: &Array, active: usize, normalise: bool) -> (Array, Array) {
+    let (weights, choices) = scores.astype(DType::F32).softmax(-1).topk(active, -1);
+    (choices, if normalise { &weights / weights.sum_keepdims(-1) } else { weights })
+}
+
 /// Gated MLPs, with each projection of all of them as one stack. Name the field that holds them `experts`.
 #[derive(Clone, Module)]
 pub struct Experts {
@@ -43,11 +50,9 @@ impl Experts {
         self.gate_proj.shape()[0]
     }
 
-    /// Each token's experts and their `f32` weights, both `[batch, tokens, active]`: the top of a softmax over a
-    /// router's scores. With `normalise` a token's weights add up to 1.
+    /// [`top_experts`], for as many as a token goes to.
     pub fn route(&self, scores: &Array, normalise: bool) -> (Array, Array) {
-        let (weights, choices) = scores.astype(DType::F32).softmax(-1).topk(self.active, -1);
-        (choices, if normalise { &weights / weights.sum_keepdims(-1) } else { weights })
+        top_experts(scores, self.active, normalise)
     }
 
     /// The weighted sum of what its chosen experts make of each token of `[batch, tokens, width]`.
@@ -79,7 +84,7 @@ struct SharedExpert {
 }
 
 impl MixtureOfExperts {
-    /// The mixture that a config describes. For `normalise`, see [`Experts::route`].
+    /// The mixture that a config describes. For `normalise`, see [`top_experts`].
     pub fn new(config: &Config, sizes: &Sizes, normalise: bool) -> Result<MixtureOfExperts> {
         let experts = Experts::new(config, sizes, "num_experts_per_tok")?;
         Ok(MixtureOfExperts { gate: sizes.linear(sizes.width, experts.count()), experts, shared: None, normalise })

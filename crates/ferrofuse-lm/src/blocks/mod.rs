@@ -15,7 +15,7 @@ use ferrofuse_nn::Module;
 pub use self::attention::{Attention, join_heads, split_heads};
 pub use self::block::{Block, FeedForward, Mixer};
 pub use self::delta_net::DeltaNet;
-pub use self::experts::{Experts, MixtureOfExperts};
+pub use self::experts::{Experts, MixtureOfExperts, top_experts};
 pub use self::mlp::{Activation, Mlp};
 pub use self::positions::LearnedPositions;
 pub use self::rope::Rope;

@@ -7,6 +7,7 @@ mod batch;
 mod copy;
 mod layer;
 mod pass;
+mod sinks;
 mod state;
 
 use std::ops::Range;
@@ -76,9 +77,10 @@ struct Layer {
 impl Cache {
     /// An empty cache on the current device.
     pub(crate) fn of(states: &[LayerState], dtype: DType, size: CacheSize) -> Cache {
-        let paged = |AttentionState { heads, key_size, value_size, window }| {
+        let paged = |AttentionState { heads, key_size, value_size, window, has_sinks }| {
             let pool = if window.is_some() { Pool::Window } else { Pool::Full };
-            let pages = |width| Array::zeros(&[size.pages_in(pool), heads, size.page_size, width], dtype);
+            let count = size.pages_in(pool) + usize::from(has_sinks && window.is_none());
+            let pages = |width| Array::zeros(&[count, heads, size.page_size, width], dtype);
             KeyValues { keys: pages(key_size), values: pages(value_size), pool: Some(pool) }
         };
         let slots = |shape: &[usize], dtype| Array::zeros([&[size.slots], shape].concat(), dtype);
@@ -104,9 +106,10 @@ impl Cache {
         if pages <= self.size.pages_in(pool) {
             return Ok(());
         }
+        let more = pages - self.size.pages_in(pool);
         // One array at a time, so that only one is ever held twice.
         for array in self.paged_arrays(pool) {
-            let added = [pages - array.dim(0), array.dim(1), array.dim(2), array.dim(3)];
+            let added = [more, array.dim(1), array.dim(2), array.dim(3)];
             let grown = concatenate(&[&*array, &array.device().scope(|| Array::zeros(&added, array.dtype()))], 0);
             eval(&grown)?;
             *array = grown;

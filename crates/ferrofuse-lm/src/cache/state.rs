@@ -23,6 +23,7 @@ pub(super) struct AttentionState {
     pub key_size: usize,
     pub value_size: usize,
     pub window: Option<usize>,
+    pub has_sinks: bool,
 }
 
 impl LayerState {
@@ -30,7 +31,17 @@ impl LayerState {
     ///
     /// With a `window`, pages that lie further back may be given up, so no query may look beyond it.
     pub fn attention(self, kv_heads: usize, key_size: usize, value_size: usize, window: Option<usize>) -> LayerState {
-        LayerState { attention: Some(AttentionState { heads: kv_heads, key_size, value_size, window }), ..self }
+        LayerState {
+            attention: Some(AttentionState { heads: kv_heads, key_size, value_size, window, has_sinks: false }),
+            ..self
+        }
+    }
+
+    /// After [`LayerState::attention`], for [`LayerCache::attend_with_sinks`](super::LayerCache::attend_with_sinks).
+    ///
+    /// Without a window, the KV cache then ends in a spare page of zeros.
+    pub fn sinks(self) -> LayerState {
+        LayerState { attention: self.attention.map(|state| AttentionState { has_sinks: true, ..state }), ..self }
     }
 
     /// Each sequence's last inputs, for [`LayerCache::convolve`](super::LayerCache::convolve).

@@ -105,7 +105,7 @@ fn tensors(decoder: &Decoder, export: &Export, scheme: Option<Scheme>, config: &
         *name = nested_name(name);
     }
     let exported = |(name, array)| (export.tensor)(name, array, config);
-    tensors.into_iter().map(|tensor| tensor.into_iter().map(exported).collect()).collect()
+    tensors.into_iter().map(|tensor| tensor.into_iter().flat_map(exported).collect()).collect()
 }
 
 fn write_tensors(

@@ -57,9 +57,10 @@ struct Prices {
 
 impl Prices {
     fn of(model: &Model) -> Prices {
-        let price = |pages, window_pages, slots| {
+        let total = |pages, window_pages, slots| {
             bytes::total(&Cache::new(model, CacheSize { pages, window_pages, page_size: PAGE_SIZE, slots }))
         };
+        let price = |pages, window_pages, slots| total(pages, window_pages, slots) - total(0, 0, 0);
         Prices { page: price(1, 0, 0), window_page: price(0, 1, 0), slot: price(0, 0, 1) }
     }
 }

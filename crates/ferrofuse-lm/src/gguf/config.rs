@@ -59,6 +59,7 @@ impl<'a> GgufFile<'a> {
     ///
     /// `may_rotate_part` says whether the family can rotate a part of each head.
     pub fn usual_config(&self, may_rotate_part: bool) -> Result<Config> {
+        self.check_is_causal()?;
         let mut config = self.fields(SIZES)?;
         for (field, size) in default_sizes(&config)? {
             config.set_default(field, size);
@@ -81,6 +82,14 @@ impl<'a> GgufFile<'a> {
         let rotation = self.rotation(config.size_up_to("head_dim", MAX_HEAD_SIZE)?, may_rotate_part)?;
         config.extend(rotation);
         Ok(config)
+    }
+
+    /// Fails if the file says that its tokens see those after them.
+    pub fn check_is_causal(&self) -> Result<()> {
+        if self.metadata().flag(&self.key("attention.causal")) == Some(false) {
+            return Err(self.error("attention.causal", "is false, and only causal attention is supported"));
+        }
+        Ok(())
     }
 
     /// The fields that describe the rotation of heads of this size, in the old spelling and as `rope_parameters`.
@@ -139,9 +148,6 @@ impl<'a> GgufFile<'a> {
     fn check_supported(&self) -> Result<()> {
         if self.contents.metadata.contains_key("prism.hadamard.version") {
             return Err(Error::Unsupported("weights with a Hadamard transform folded in are not supported".to_owned()));
-        }
-        if self.metadata().flag(&self.key("attention.causal")) == Some(false) {
-            return Err(self.error("attention.causal", "is false, and only causal attention is supported"));
         }
         if self.integer("expert_group_count").is_some_and(|count| count > 1) {
             return Err(self.error("expert_group_count", "is above 1, and experts in groups are not supported"));

@@ -8,6 +8,7 @@ use crate::architecture::{Architecture, Decoder, Family};
 use crate::blocks::{Activation, LearnedPositions, join_heads, split_heads};
 use crate::cache::{LayerCache, LayerState, Pass};
 use crate::checkpoint::{Config, MAX_LAYERS};
+use crate::gguf::{GgufFile, GgufLayout};
 use crate::tensors::Tensors;
 use crate::{Error, Result};
 
@@ -25,6 +26,25 @@ pub(super) const FAMILY: Family = Family {
     // The heads of pre-training.
     ignored_modules: &["pooler", "cls"],
     sanitize,
+    gguf: Some(GgufLayout {
+        architecture: "bert",
+        config: gguf_config,
+        names: &[
+            ("token_embd", "embeddings.word_embeddings"),
+            ("position_embd", "embeddings.position_embeddings"),
+            ("token_types", "embeddings.token_type_embeddings"),
+            ("token_embd_norm", "embeddings.LayerNorm"),
+            ("attn_q", "attention.self.query"),
+            ("attn_k", "attention.self.key"),
+            ("attn_v", "attention.self.value"),
+            ("attn_output", "attention.output.dense"),
+            ("attn_output_norm", "attention.output.LayerNorm"),
+            ("ffn_up", "intermediate.dense"),
+            ("ffn_down", "output.dense"),
+            ("layer_output_norm", "output.LayerNorm"),
+        ],
+        restore,
+    }),
     ..Family::new("bert", build)
 };
 
@@ -151,4 +171,22 @@ impl Output {
 fn sanitize(tensors: &mut Tensors, _: &Config) -> Result<()> {
     tensors.rename(|name| name.trim_start_matches("bert.").replace(".gamma", ".weight").replace(".beta", ".bias"));
     Ok(())
+}
+
+fn gguf_config(file: &GgufFile) -> Result<Config> {
+    let mut config = file.fields(&[
+        ("block_count", "num_hidden_layers"),
+        ("context_length", "max_position_embeddings"),
+        ("embedding_length", "hidden_size"),
+        ("feed_forward_length", "intermediate_size"),
+        ("attention.head_count", "num_attention_heads"),
+        ("attention.layer_norm_epsilon", "layer_norm_eps"),
+    ])?;
+    config.set("type_vocab_size", file.rows("token_types.weight")?);
+    Ok(config)
+}
+
+fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
+    tensors.rename(|name| name.replace("model.layers.", "encoder.layer.").replace("self_attn.", "attention.self."));
+    tensors.split("qkv_proj", &["query", "key", "value"], |_| config.size("hidden_size"))
 }

@@ -153,10 +153,10 @@ fn sanitize(tensors: &mut Tensors, _: &Config) -> Result<()> {
     Ok(())
 }
 
-fn exported(name: String, array: Array, config: &Config) -> (String, Array) {
+fn exported(name: String, array: Array, config: &Config) -> Vec<(String, Array)> {
     let name = if config.get("quantization").is_some() { name.replacen(PREFIX, MLX_PREFIX, 1) } else { name };
     let array = if is_transposed(&name) { array.t().copy() } else { array };
-    (name, array)
+    vec![(name, array)]
 }
 
 fn is_transposed(stored: &str) -> bool {

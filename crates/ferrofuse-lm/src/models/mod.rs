@@ -4,6 +4,7 @@ mod bert;
 mod gemma3;
 mod gemma4;
 mod gpt2;
+mod gpt_oss;
 mod llama;
 mod mistral;
 mod qwen2;
@@ -27,6 +28,7 @@ const BUILT_IN: &[Family] = &[
     gemma3::FAMILY,
     gemma4::FAMILY,
     gemma4::UNIFIED,
+    gpt_oss::FAMILY,
     gpt2::FAMILY,
     bert::FAMILY,
 ];

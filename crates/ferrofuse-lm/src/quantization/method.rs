@@ -55,6 +55,8 @@ pub(crate) enum Method {
     CompressedTensors {
         block: [Option<usize>; 2],
     },
+    /// Only the experts are quantised. Their parts come with the names that compressed-tensors gives them.
+    Mxfp4,
 }
 
 impl Method {
@@ -69,7 +71,7 @@ impl Method {
             bits if known.contains(&bits) => Ok(()),
             bits => Err(unsupported(&format!("codes of {bits} bits"))),
         };
-        match one_of(&section, "quant_method", &["awq", "gptq", "fp8", "compressed-tensors"])?.as_deref() {
+        match one_of(&section, "quant_method", &["awq", "gptq", "fp8", "mxfp4", "compressed-tensors"])?.as_deref() {
             Some("awq") => {
                 check_bits(&[4])?;
                 one_of(&section, "version", &["gemm"])?;
@@ -91,6 +93,7 @@ impl Method {
                 one_of(&section, "expert_dtype", &["fp8"])?;
                 Ok(Method::Fp8 { block: block_size(&section, "weight_block_size")? })
             }
+            Some("mxfp4") => Ok(Method::Mxfp4),
             Some(_) => compressed_tensors(&section),
             None => Err(Error::config(FIELD, "has no `quant_method`")),
         }
@@ -105,7 +108,7 @@ impl Method {
     pub fn repacks(self, format: Format) -> bool {
         match self {
             Method::Mlx => format == Format::NVFP4,
-            Method::Awq { .. } | Method::Gptq { .. } => true,
+            Method::Awq { .. } | Method::Gptq { .. } | Method::Mxfp4 => true,
             Method::Fp8 { .. } => false,
             Method::CompressedTensors { .. } => matches!(format, Format::NVFP4 | Format::Mxfp4Planar),
         }
@@ -126,6 +129,7 @@ impl Method {
                 integers::compressed_tensors(&mut parts)?
             }
             Method::CompressedTensors { .. } if parts.has("weight_packed") => floats::compressed_fp4(&mut parts)?,
+            Method::Mxfp4 => floats::compressed_fp4(&mut parts)?,
             Method::Fp8 { block } | Method::CompressedTensors { block } => {
                 floats::fp8(&mut parts, self.scales(), block)?
             }
@@ -144,7 +148,7 @@ impl Method {
         let is_zero_bias =
             || name.ends_with(".bias") && tensor.dense().equal(0).all(..).item::<bool>().is_ok_and(|all_zero| all_zero);
         match self {
-            Method::Mlx | Method::Awq { .. } => false,
+            Method::Mlx | Method::Awq { .. } | Method::Mxfp4 => false,
             Method::Gptq { .. } => is_zero_bias(),
             Method::Fp8 { .. } | Method::CompressedTensors { .. } => HINTS.iter().any(|hint| name.ends_with(hint)),
         }
@@ -164,6 +168,7 @@ impl Method {
         let format = match self {
             _ if is_router(layer) => None,
             Method::Mlx => mlx::configured(config, layer)?,
+            Method::Mxfp4 => layer.contains(".experts.").then_some(Format::Mxfp4Planar),
             _ if is_left_out || !layer.starts_with("model.layers.") => None,
             Method::Awq { group } | Method::Gptq { group, .. } => affine(section.optional_size("bits")?, group),
             Method::Fp8 { block } => fp8(block[1]),
@@ -186,7 +191,7 @@ impl Method {
         match self {
             Method::Mlx | Method::Awq { .. } | Method::Gptq { .. } => "scales",
             Method::Fp8 { .. } => "weight_scale_inv",
-            Method::CompressedTensors { .. } => "weight_scale",
+            Method::CompressedTensors { .. } | Method::Mxfp4 => "weight_scale",
         }
     }
 }

@@ -29,7 +29,7 @@ pub(super) fn format(section: &Config) -> Result<Option<Format>> {
 pub(super) fn configured(config: &Config, layer: &str) -> Result<Option<Format>> {
     let section = config.nested("quantization")?;
     let name = layer.replace(".experts.", ".switch_mlp.");
-    match section.optional(&name)?.or(section.optional(&format!("language_model.{name}"))?) {
+    match [layer, &name, &format!("language_model.{name}")].into_iter().find_map(|name| section.get(name)).cloned() {
         Some(Value::Object(own)) => format(&Config::from(own)),
         Some(Value::Bool(false)) => Ok(None),
         _ => format(&section),

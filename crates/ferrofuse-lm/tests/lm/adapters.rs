@@ -14,7 +14,7 @@ use crate::fixtures::{
 };
 
 /// The last two adapters have factors for the head, which the last model ties to its embedding.
-const MODELS: [&str; 7] = ["llama", "qwen3.5", "gemma4-small", "gemma4-moe", "gpt2", "qwen3", "qwen3.5-moe"];
+const MODELS: [&str; 8] = ["llama", "qwen3.5", "gemma4-small", "gemma4-moe", "gpt-oss", "gpt2", "qwen3", "qwen3.5-moe"];
 const WEIGHTS: &str = "adapter_model.safetensors";
 const SAVED_HEAD: &str = "base_model.model.lm_head.base_layer.weight";
 const SHORT_NAMES: [&str; 7] = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];

@@ -1,5 +1,5 @@
 //! What is particular to single families: their files in each format, their older configs, and their limits.
-//! `scripts/make_gemma_fixtures.py` makes Gemma's GGUF files and MLX folders.
+//! `scripts/make_family_fixtures.py` makes the GGUF files and the MLX folders.
 
 use std::collections::BTreeMap;
 
@@ -16,6 +16,7 @@ use crate::formats::{format_of, logits};
 use crate::gguf_file::GgufFile;
 
 const PACKED: &str = "gemma/gemma4-packed/model.gguf";
+const MXFP4_FILE: &str = "gpt-oss-mxfp4.gguf";
 
 #[track_caller]
 fn assert_is(name: &str, model: impl AsRef<std::path::Path>) {
@@ -66,18 +67,42 @@ fn gemma_gives_transformers_logits_through_llama_cpps_converter() {
 }
 
 #[test]
-fn gemma_in_mlx_folders_gives_mlx_lms_logits() {
-    for name in ["gemma/gemma3-mlx", "gemma/gemma4-mlx"] {
+fn gpt_oss_keeps_its_experts_in_mxfp4_and_gives_transformers_logits() {
+    for (source, format) in [("gpt-oss-mxfp4", Format::Mxfp4Planar), (MXFP4_FILE, Format::MXFP4)] {
+        assert_is("gpt-oss-mxfp4", folder(source));
+        for layer in ["experts.gate_proj", "experts.up_proj", "experts.down_proj"] {
+            assert_eq!(format_of(&fixtures::model(source), layer), Some(format), "{layer}");
+        }
+    }
+    let config_alone = copy("gpt-oss-mxfp4");
+    std::fs::remove_file(config_alone.path().join("model.safetensors")).unwrap();
+    let planned = Model::plan(&config_alone, &in_f32()).unwrap().weight_bytes;
+    assert_eq!(planned, fixtures::model("gpt-oss-mxfp4").weight_bytes());
+}
+
+#[test]
+fn mlx_folders_give_mlx_lms_logits() {
+    for name in ["gemma/gemma3-mlx", "gemma/gemma4-mlx", "gpt-oss-mlx"] {
         assert_is(name, folder(name));
     }
 }
 
 #[test]
-fn a_converted_gemma_or_gpt2_is_the_model() {
+fn a_converted_model_of_each_is_the_model() {
     let mut in_bits = in_f32();
     (in_bits.bits, in_bits.group_size) = (Some(4), 32);
-    let dense = ["gemma3", "gemma/gemma3/model.gguf", "gemma4", "gemma4-moe", "gemma4-small", PACKED, "gpt2"];
-    let quantised = ["gemma/gemma3-mlx", PACKED, "gpt2"];
+    let dense = [
+        "gemma3",
+        "gemma/gemma3/model.gguf",
+        "gemma4",
+        "gemma4-moe",
+        "gemma4-small",
+        PACKED,
+        "gpt2",
+        "gpt-oss",
+        MXFP4_FILE,
+    ];
+    let quantised = ["gpt-oss-mxfp4", "gemma/gemma3-mlx", PACKED, "gpt2"];
     let runs = dense.map(|name| (name, in_f32())).into_iter().chain(quantised.map(|name| (name, in_bits.clone())));
     for (source, options) in runs {
         let (out, tokens) = (TempDir::new().unwrap(), &reference("gpt2").0[..12]);
@@ -122,6 +147,7 @@ fn what_a_family_cannot_follow_is_refused_by_name() {
         ("gemma4-small", "num_kv_shared_layers", json!(3)),
         ("gemma4-small", "per_layer_config", json!({"3": {"head_dim": 18}})),
         ("gemma4-small", "vocab_size_per_layer_input", json!(30)),
+        ("gpt-oss", "num_experts_per_tok", json!(6)),
         ("gpt2", "add_cross_attention", json!(true)),
         ("bert", "position_embedding_type", json!("relative_key")),
         ("bert", "is_decoder", json!(true)),
@@ -165,7 +191,7 @@ fn bert_gives_transformers_states_alone_and_padded() {
         let renamed = |name: &str| name.replace("bert.", "").replace("Norm.weight", "Norm.gamma");
         *tensors = tensors.iter().map(|(name, tensor)| (renamed(name), tensor.clone())).collect();
     });
-    for model in [fixtures::model("bert"), Model::load(older, &in_f32()).unwrap()] {
+    for model in [fixtures::model("bert"), Model::load(older, &in_f32()).unwrap(), fixtures::model("bert.gguf")] {
         let decoder = model.decoder();
         assert_close(&decoder.forward(&tokens).to_vec().unwrap(), &states);
         // The padding reaches past the table of positions.

@@ -47,6 +47,11 @@ fn each_family_keeps_its_count_of_kernels_a_layer() {
         ("qwen3.5", "linear_attention", 7),
         ("qwen3.5-moe", "full_attention", 8),
         ("qwen3.5-moe", "linear_attention", 10),
+        ("gemma3", "sliding_attention", 5),
+        ("gemma4", "full_attention", 7),
+        ("gemma4-moe", "full_attention", 12),
+        ("gpt-oss", "full_attention", 8),
+        ("gpt-oss", "sliding_attention", 10),
     ];
     for packed in [false, true] {
         let found = expected.map(|(family, kind, _)| {

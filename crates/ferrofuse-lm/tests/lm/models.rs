@@ -87,6 +87,11 @@ fn gemma4_with_per_layer_embeddings_and_a_shared_cache() {
 }
 
 #[test]
+fn gpt_oss() {
+    check_family("gpt-oss");
+}
+
+#[test]
 fn gpt2() {
     check_family("gpt2");
 }
@@ -123,7 +128,7 @@ fn half_precision_stays_near_f32() {
 fn sequences_in_a_batch_do_not_see_each_other() {
     const SIZE: usize = 8;
     let ints = |values: &[i32], shape: &[usize]| Array::from_slice(values, shape);
-    for name in ["llama", "qwen3.5", "gemma4-small", "gpt2"] {
+    for name in ["llama", "qwen3.5", "gemma4-small", "gpt-oss", "gpt2"] {
         let (model, (tokens, expected)) = (fixtures::model(name), reference(name));
         let mut cache = Cache::new(&model, CacheSize::new(9, 4, 3));
         let (mut lengths, mut logits) = ([0, 0], [Vec::new(), Vec::new()]);
@@ -150,7 +155,7 @@ fn sequences_in_a_batch_do_not_see_each_other() {
 /// Long enough for several chunks, for the cache to grow, and for a sliding window to reuse its pages.
 #[test]
 fn a_long_sequence_equals_one_pass_without_a_cache() {
-    for name in ["mistral", "qwen3.5", "gemma4-small"] {
+    for name in ["mistral", "qwen3.5", "gemma4-small", "gpt-oss"] {
         let model = fixtures::model(name);
         let tokens: Vec<u32> = (0..1300u32).map(|index| (index * index / 7 + index) % 37).collect();
         let whole = without_cache(&model, &tokens).to_vec().unwrap();

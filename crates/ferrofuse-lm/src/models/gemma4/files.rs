@@ -142,6 +142,7 @@ fn sanitize(tensors: &mut Tensors, config: &Config) -> Result<()> {
 }
 
 fn gguf_config(file: &GgufFile) -> Result<Config> {
+    file.check_is_causal()?;
     let mut config = file.fields(&[
         ("block_count", "num_hidden_layers"),
         ("context_length", "max_position_embeddings"),
@@ -241,6 +242,6 @@ fn spell_out(family: &Family, config: &mut Config) -> Result<()> {
     Ok(())
 }
 
-fn exported(name: String, array: Array, _: &Config) -> (String, Array) {
-    (name.replace(".switch_mlp.", MLX_EXPERTS), array)
+fn exported(name: String, array: Array, _: &Config) -> Vec<(String, Array)> {
+    vec![(name.replace(".switch_mlp.", MLX_EXPERTS), array)]
 }

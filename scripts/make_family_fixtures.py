@@ -1,4 +1,4 @@
-"""Writes the Gemma models of ferrofuse-lm's tests as GGUF files and MLX folders, with those projects' own converters.
+"""Writes the tests' Gemma, gpt-oss and BERT as GGUF files and MLX folders, with those projects' own converters.
 
 It starts from what make_fixtures.py wrote. The logits beside the files are transformers' and mlx-lm's.
 """
@@ -15,7 +15,10 @@ from typing import Any
 import mlx.core as mx
 import mlx_lm
 import numpy as np
+import torch
 from safetensors.numpy import load_file
+from safetensors.torch import save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from make_checkpoint import logits, random_model, random_tokens
 from make_fixtures import FIXTURES, write_json
@@ -25,8 +28,10 @@ from shapes import Config, shape
 OUT = FIXTURES / "gemma"
 # The models have no tokenizers.
 CONVERT = """
-import sys, convert_hf_to_gguf, conversion.gemma
-conversion.gemma.Gemma3Model.set_vocab = conversion.gemma.Gemma4Model.set_vocab = lambda self: self._set_vocab_none()
+import sys, convert_hf_to_gguf
+from conversion import bert, gemma, gpt_oss
+for model in [bert.BertModel, gemma.Gemma3Model, gemma.Gemma4Model, gpt_oss.GptOssModel]:
+    model.set_vocab = lambda self: self._set_vocab_none()
 for arguments in sys.argv[1:]:
     sys.argv[1:] = arguments.split("\\n")
     convert_hf_to_gguf.main()
@@ -79,14 +84,38 @@ def packable_source(source: Path, config: Config) -> tuple[list[int], np.ndarray
     return tokens, logits(model, tokens)
 
 
-def write_mlx(source: Path, name: str, tokens: list[int], old_spellings: Config) -> None:
-    source = shutil.copytree(source, source.with_name(name))
+@torch.no_grad()
+def write_mxfp4(folder: Path) -> list[int]:
+    """gpt-oss as it is published, with random codes. transformers decodes them for the reference."""
+    model = random_model(shape("tiny-gpt-oss", PACKABLE | {"intermediate_size": 64, "num_local_experts": 3}))
+    tensors = {name: weight.bfloat16() for name, weight in model.state_dict().items()}
+    for name, weight in model.named_parameters():
+        if name.endswith("_proj"):
+            experts, inputs, outputs = weight.shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(122, 125, blocks.shape[:-1], dtype=torch.uint8)
+            weight.copy_(convert_moe_packed_tensors(blocks, scales))
+            del tensors[name]
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = model.config.to_diff_dict() | {"architectures": ["GptOssForCausalLM"], "dtype": "bfloat16"}
+    rotation = config.pop("rope_parameters")
+    published = {"rope_theta": rotation.pop("rope_theta"), "rope_scaling": rotation}
+    write_json(folder / "config.json", config | published | {"quantization_config": {"quant_method": "mxfp4"}})
+    tokens = random_tokens(model, 12)
+    save_logits(folder, tokens, logits(model, tokens))
+    return tokens
+
+
+def write_mlx(source: Path, folder: Path, scratch: Path, tokens: list[int], old_spellings: Config) -> None:
+    source = shutil.copytree(source, scratch / folder.name)
     config = json.loads((source / "config.json").read_text(encoding="utf-8"))
-    config["text_config"] |= old_spellings
+    config.get("text_config", config).update(old_spellings)
     write_json(source / "config.json", config | {"vocab_size": PACKABLE["vocab_size"]})
     for file in ["tokenizer.json", "tokenizer_config.json"]:
         shutil.copy(FIXTURES / "chat" / file, source)
-    folder = OUT / name
+    shutil.rmtree(folder, ignore_errors=True)
     mlx_lm.convert(str(source), str(folder), quantize=True, q_bits=4, q_group_size=32, dtype="bfloat16")
     model = mlx_lm.load(str(folder))[0]
     model.set_dtype(mx.float32)
@@ -106,7 +135,13 @@ def main() -> None:
         packable = scratch / "packable"
         tokens, rows = packable_source(packable, shape("tiny-gemma4-small", PACKABLE | EVERY_FEATURE))
         save_logits(fresh("gemma4-packed"), tokens, rows)
+        mxfp4 = FIXTURES / "gpt-oss-mxfp4"
+        # mlx-lm always rounds the ends of YaRN's ramp, which is the default.
+        yarn = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+        write_mlx(mxfp4, FIXTURES / "gpt-oss-mlx", scratch, write_mxfp4(mxfp4), {"rope_scaling": yarn})
         runs: list[list[Any]] = [
+            [mxfp4, "--outtype", "bf16", "--outfile", FIXTURES / "gpt-oss-mxfp4.gguf"],
+            [FIXTURES / "bert", "--outtype", "bf16", "--outfile", FIXTURES / "bert.gguf"],
             [gemma3_source(scratch), "--outtype", "bf16", "--outfile", OUT / "gemma3/model.gguf"],
             [packable, "--outtype", "q8_0", "--fuse-qkv", "--outfile", OUT / "gemma4-packed/model.gguf"],
         ]
@@ -115,10 +150,10 @@ def main() -> None:
         arguments = ["\n".join(map(str, [with_vocabulary(source, scratch), *flags])) for source, *flags in runs]
         subprocess.run([sys.executable, "-c", CONVERT, *arguments], cwd=args.llama_cpp, check=True)
 
-        write_mlx(packable, "gemma4-mlx", tokens, EVERY_FEATURE)
+        write_mlx(packable, OUT / "gemma4-mlx", scratch, tokens, EVERY_FEATURE)
         tokens, _ = packable_source(scratch / "third", shape("tiny-gemma3", PACKABLE))
         old = {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
-        write_mlx(scratch / "third", "gemma3-mlx", tokens, old)
+        write_mlx(scratch / "third", OUT / "gemma3-mlx", scratch, tokens, old)
 
 
 if __name__ == "__main__":
