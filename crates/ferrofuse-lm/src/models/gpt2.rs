@@ -153,8 +153,9 @@ fn sanitize(tensors: &mut Tensors, _: &Config) -> Result<()> {
     Ok(())
 }
 
+/// Dense weights go without a prefix, as they were published, which both transformers and mlx-lm read.
 fn exported(name: String, array: Array, config: &Config) -> Vec<(String, Array)> {
-    let name = if config.get("quantization").is_some() { name.replacen(PREFIX, MLX_PREFIX, 1) } else { name };
+    let name = name.replacen(PREFIX, if config.get("quantization").is_some() { MLX_PREFIX } else { "" }, 1);
     let array = if is_transposed(&name) { array.t().copy() } else { array };
     vec![(name, array)]
 }

@@ -91,7 +91,7 @@ fn a_bad_field_is_named() {
         assert_fails(load_with(name, json!({field: value})), &format!("`{field}`"));
     }
     assert_fails(load_with("llama", json!({"head_dim": null, "hidden_size": 21})), "`num_attention_heads` is 4");
-    assert_fails(load_with("llama", json!({"model_type": "t5"})), "`t5` is not supported; these are: llama");
+    assert_fails(load_with("llama", json!({"model_type": "t5"})), "`t5` is not supported; these are: ");
 }
 
 #[test]

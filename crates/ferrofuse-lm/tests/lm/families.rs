@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 
 use ferrofuse::io::{self, GgufValue};
 use ferrofuse::{Array, DType, Format, s};
-use ferrofuse_lm::{LoadOptions, Model, Pass, convert};
+use ferrofuse_lm::blocks::{Attention, Block, Mlp, Sizes};
+use ferrofuse_lm::{Config, Decoder, Family, LoadOptions, Model, Pass, Result, Transformer, convert, register};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -213,4 +214,17 @@ fn a_decoder_that_sentence_transformers_saved_needs_no_head() {
     assert!(!headless.decoder().has_head() && whole.decoder().has_head());
     let states = |model: &Model| model.decoder().forward(&tokens).to_vec::<f32>().unwrap();
     assert_eq!(states(&headless), states(&whole));
+}
+
+#[test]
+fn a_registered_family_loads_by_its_model_type() {
+    fn build(config: &Config, dtype: DType) -> Result<Decoder> {
+        let sizes = &Sizes::read(config, dtype)?;
+        let mlp = Mlp::new(sizes, config.size("intermediate_size")?, true);
+        Ok(Transformer::new(sizes, |_| Ok(Block::new(sizes, Attention::new(sizes, true), mlp.clone())))?.into())
+    }
+    let model = with_config("llama", json!({"model_type": "with_biases"}));
+    assert_fails(Model::load(&model, &in_f32()), "`with_biases` is not supported");
+    register(Family::new("with_biases", build));
+    assert_is("llama", &model);
 }

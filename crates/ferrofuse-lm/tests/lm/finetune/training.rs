@@ -29,7 +29,7 @@ fn quick(batch: usize) -> Settings {
 
 #[test]
 fn the_first_loss_follows_from_transformers_logits_whatever_the_padding() {
-    for name in ["llama", "qwen3.5", "qwen3.5-moe"] {
+    for name in ["llama", "qwen3.5", "qwen3.5-moe", "gemma4-moe", "gpt-oss", "gpt2"] {
         let (model, (tokens, logits), lengths) = (model(name), reference(name), [5, 40]);
         let surprise =
             |(row, &next): (&[f32], &u32)| row.iter().map(|x| x.exp()).sum::<f32>().ln() - row[next as usize];
@@ -79,6 +79,20 @@ fn train(base: &Path, data: &str, out: &Path, existing: Existing) -> Result<usiz
     let run = RunFolder::open(out, existing, &mut trainer)?;
     trainer.step()?;
     run.save(&trainer, "base").map(|()| trainer.history().losses.len())
+}
+
+#[test]
+fn an_adapter_for_a_nested_gemma_has_the_names_of_pefts_own() {
+    let out = TempDir::new().unwrap();
+    train(&folder("gemma4-small"), r#"{"input_ids": [5, 6, 7]}"#, out.path(), Existing::Refuse).unwrap();
+    let names = |adapter: &Path| -> Vec<String> {
+        let factors = ferrofuse::io::load_safetensors(adapter.join("adapter_model.safetensors")).unwrap();
+        factors.into_keys().filter(|name| name.contains(".layers.")).collect()
+    };
+    assert_eq!(names(out.path()), names(&folder("adapters/gemma4-small")));
+    let mut options = in_f32();
+    options.adapter = Some(out.path().to_owned());
+    Model::load(folder("gemma4-small"), &options).unwrap();
 }
 
 #[test]
