@@ -19,6 +19,7 @@ pub struct Block {
 /// The half of a [`Block`] that lets tokens see each other.
 #[derive(Clone, Module)]
 #[non_exhaustive]
+#[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
 pub enum Mixer {
     /// Called `self_attn`.
     Attention(#[module(name = "self_attn")] Attention),

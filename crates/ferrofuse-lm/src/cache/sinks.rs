@@ -24,7 +24,7 @@ impl LayerCache<'_> {
             let Some(window) = window else { return sinks.whole(q) };
             // Each sequence is one page.
             let rows = indices(q, q.dim(0));
-            let batch = Batch::new(&rows * 0 + q.dim(2), rows.expand_dims(1));
+            let batch = Batch::new(rows.zeros_like() + q.dim(2), rows.expand_dims(1));
             return sinks.in_window(&q.swapaxes(1, 2), &batch, &batch.page_table, window).swapaxes(1, 2);
         };
         let mixed = placement.by_segment([&q.swapaxes(1, 2)], |segment, [q]| match window {

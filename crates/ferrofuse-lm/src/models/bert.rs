@@ -134,7 +134,7 @@ impl Architecture for Bert {
     fn forward(&self, tokens: &Array, pass: &mut Pass) -> Array {
         let Embeddings { word_embeddings, position_embeddings, token_type_embeddings, norm } = &self.embeddings;
         // A single text is all of the first type.
-        let first_type = token_type_embeddings.forward(&(tokens * 0));
+        let first_type = token_type_embeddings.forward(&tokens.zeros_like());
         let mut x = norm.forward(&(word_embeddings.forward(tokens) + first_type + position_embeddings.forward(pass)));
         for (index, block) in self.layers.iter().enumerate() {
             x = pass.layer(index, &x, |x, cache| block.forward(x, cache));
