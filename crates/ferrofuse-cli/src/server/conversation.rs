@@ -1,6 +1,6 @@
 //! What the three chat APIs have in common, once each has unpacked its own shapes: turns, tools, schemas, reasoning.
 
-use ferrofuse_lm::{Conversation, Message, ReasoningEffort};
+use ferrofuse_lm::{Conversation, Message, ReasoningEffort, ToolChoice};
 use serde_json::{Map, Value, json};
 
 use super::error::{ApiError, Result};
@@ -99,10 +99,12 @@ pub fn text(name: &str, content: Value) -> Result<String> {
     }
 }
 
-/// Whether the last message is a reply in words, which the model could go on with.
-pub fn ends_with_reply(messages: &[Message]) -> bool {
+/// Whether the last message is a reply in words, and no schema or forced call shows that a new one is wanted.
+pub fn awaits_continuation(conversation: &Conversation) -> bool {
     let is_reply = |last: &Message| last.role == "assistant" && !last.extra.contains_key("tool_calls");
-    messages.last().is_some_and(is_reply)
+    let is_free =
+        conversation.schema.is_none() && matches!(conversation.tool_choice, ToolChoice::Auto | ToolChoice::None);
+    is_free && conversation.messages.last().is_some_and(is_reply)
 }
 
 /// A tool in OpenAI's chat format, from one that has its name, description and `strict` at the top.

@@ -34,7 +34,6 @@ pub fn read_conversation(fields: &mut Fields) -> Result<Conversation> {
     for (index, entry) in messages.into_iter().enumerate() {
         conversation.messages.push(conversation::message(&format!("messages[{index}]"), entry, fields)?);
     }
-    conversation.continue_last_message = continues(fields, conversation::ends_with_reply(&conversation.messages))?;
     for (index, tool) in fields.optional::<Vec<Value>>("tools")?.into_iter().flatten().enumerate() {
         conversation::offer(&mut conversation, &format!("tools[{index}]"), tool)?;
     }
@@ -43,16 +42,17 @@ pub fn read_conversation(fields: &mut Fields) -> Result<Conversation> {
     }
     conversation.single_call = fields.optional("parallel_tool_calls")? == Some(false);
     conversation.schema = schema(fields)?;
+    conversation.continue_last_message = continues(fields, conversation::awaits_continuation(&conversation))?;
     conversation::read_reasoning(&mut conversation, fields)?;
     Ok(conversation)
 }
 
 /// A last reply is continued, as in llama.cpp and Ollama, unless vLLM's two fields say otherwise.
-fn continues(fields: &mut Fields, ends_with_reply: bool) -> Result<bool> {
+fn continues(fields: &mut Fields, by_default: bool) -> Result<bool> {
     match (fields.optional("continue_final_message")?, fields.optional("add_generation_prompt")?) {
         (Some(true), Some(true)) => Err(ApiError::field("continue_final_message", "excludes `add_generation_prompt`")),
         (Some(true), _) => Ok(true),
-        (None, None | Some(false)) if ends_with_reply => Ok(true),
+        (None, None | Some(false)) if by_default => Ok(true),
         (_, Some(false)) => {
             Err(ApiError::unsupported("add_generation_prompt", "can be false only to continue a reply"))
         }

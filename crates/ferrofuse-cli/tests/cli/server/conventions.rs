@@ -92,6 +92,8 @@ fn a_last_reply_is_continued_unless_a_new_one_is_asked_for() {
     for fields in [json!({"continue_final_message": false}), json!({"add_generation_prompt": true})] {
         assert_eq!(content(&server, with(&begun, fields)), "It is the wren.");
     }
+    // Agents ask for the summary of a finished conversation in this way.
+    assert_eq!(content(&server, with(&begun, json!({"json_schema": {"const": [1]}, "think": false}))), "[1]");
 }
 
 #[test]

@@ -91,7 +91,7 @@ fn tools_in_a_namespace_and_custom_tools_are_called_as_they_were_declared() {
         "<tool_call>\n{\"name\": \"sea__tide\", \"arguments\": {}}\n</tool_call>",
         "\n<tool_call>\n{\"name\": \"patch\", \"arguments\": {\"input\": \"a\\n\\\"b\\\"\"}}\n</tool_call>",
     ]);
-    let sea = json!({"type": "namespace", "name": "sea", "description": "", "tools": [responses_tide()]});
+    let sea = json!({"type": "namespace", "name": "sea", "description": "Ports.", "tools": [responses_tide()]});
     let body = json!({"input": "Go.", "tools": [sea, {"type": "custom", "name": "patch"}], "stream": true});
     let events = typed_events(server.post(RESPONSES, &body));
     let response = &events[events.len() - 1]["response"];
@@ -100,6 +100,11 @@ fn tools_in_a_namespace_and_custom_tools_are_called_as_they_were_declared() {
     assert_eq!([&custom["type"], &custom["name"], &custom["input"]], ["custom_tool_call", "patch", "a\n\"b\""]);
     let delta = events.iter().find(|event| event["type"] == "response.custom_tool_call_input.delta").unwrap();
     assert_eq!(delta["delta"], custom["input"]);
+
+    let flat =
+        with(&responses_tide(), json!({"name": "sea__tide", "description": "Tides.\n\nAbout all sea tools: Ports."}));
+    let same = server.json(RESPONSES, &json!({"input": "Go.", "tools": [flat, body["tools"][1]]}));
+    assert_eq!(input_tokens(&same).1, input_tokens(response).0);
 
     let result = json!({"type": "custom_tool_call_output", "call_id": custom["call_id"], "output": "Done"});
     let next = json!({"input": [result], "previous_response_id": response["id"], "stream": false});
@@ -163,6 +168,7 @@ fn what_cannot_be_done_is_named() {
         (json!({"conversation": "conv_1"}), "`conversation`"),
         (json!({"top_logprobs": 2}), "`top_logprobs`"),
         (json!({"tool_choice": {"type": "web_search"}}), "`tool_choice`"),
+        (json!({"tools": [{"type": "namespace", "name": "x".repeat(300)}]}), "256 bytes"),
         (json!({"tools": [3]}), "`tools[0]`"),
         (json!({"text": {"format": {"type": "grammar"}}}), "`text.format`"),
     ];

@@ -59,9 +59,9 @@ pub fn read(fields: &mut Fields) -> Result<Conversation> {
         add_turn(&mut history, &name, typed(&name, turn)?)?;
     }
     conversation.messages = history.into_messages("messages", fields)?;
-    conversation.continue_last_message = conversation::ends_with_reply(&conversation.messages);
     read_tools(&mut conversation, fields)?;
     read_output(&mut conversation, fields)?;
+    conversation.continue_last_message = conversation::awaits_continuation(&conversation);
     Ok(conversation)
 }
 

@@ -46,7 +46,10 @@ pub fn items(store: &Store, fields: &mut Fields) -> Result<Vec<Item>> {
         Some(Value::String(text)) => vec![json!({"role": "user", "content": text})],
         Some(items) => typed("input", items)?,
     };
-    let previous = fields.optional::<String>("previous_response_id")?.map(|id| store.previous(&id)).transpose()?;
+    let previous = fields
+        .optional::<String>("previous_response_id")?
+        .map(|id| store.conversation(&id).ok_or_else(forgotten))
+        .transpose()?;
     // What comes from the store has the limits of a body.
     let mut bytes = 0;
     let mut recall = |json: &str| {
@@ -59,7 +62,7 @@ pub fn items(store: &Store, fields: &mut Fields) -> Result<Vec<Item>> {
         serde_json::from_str::<Value>(json).map_err(ApiError::internal)
     };
     let mut items = Vec::new();
-    for json in previous.iter().flat_map(|previous| previous.items()) {
+    for json in previous.iter().flat_map(|previous| previous.lines()) {
         items.push(Item { name: "previous_response_id".to_owned(), value: recall(json)? });
     }
     for (index, mut value) in input.into_iter().enumerate() {
@@ -74,6 +77,12 @@ pub fn items(store: &Store, fields: &mut Fields) -> Result<Vec<Item>> {
     Ok(items)
 }
 
+fn forgotten() -> ApiError {
+    let problem = "names a response that was not found; send the whole conversation as `input`";
+    ApiError::field("previous_response_id", problem).code("previous_response_not_found")
+}
+
+/// Adds the items to a history.
 pub fn tell(history: &mut History, items: Vec<Item>) -> Result<()> {
     for Item { name, mut value } in items {
         match value["type"].as_str().unwrap_or("message") {

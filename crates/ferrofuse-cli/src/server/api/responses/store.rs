@@ -1,6 +1,14 @@
 //! Keeps the latest responses in memory, each with all the items before it, so that none depends on an older one.
+//!
+//! They are JSON text in one ring buffer, in which the newest overwrite the oldest. As allocations of their own, they
+//! would fragment the heap as they come and go. A record has a line for each item:
+//!
+//! ```text
+//! │ input items │ output items │ response │
+//! ```
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use axum::http::StatusCode;
@@ -9,103 +17,102 @@ use serde_json::Value;
 use super::input::Item;
 use crate::server::error::{ApiError, Result};
 
-const MAX_BYTES: usize = 64 << 20;
-/// About what a string costs beside its text.
-const STRING_BYTES: usize = 48;
-
-/// All is held as JSON text, which takes far less memory than its values.
-pub struct Stored {
-    input: Vec<Box<str>>,
-    output: Vec<Box<str>>,
-    response: Box<str>,
-}
-
-impl Stored {
-    /// The conversation up to the end of this response.
-    pub fn items(&self) -> impl Iterator<Item = &str> {
-        self.input.iter().chain(&self.output).map(AsRef::as_ref)
-    }
-
-    fn bytes(&self) -> usize {
-        self.items().chain([&*self.response]).map(|json| json.len() + STRING_BYTES).sum()
-    }
-}
+const CAPACITY: usize = 64 << 20;
 
 #[derive(Default)]
-pub struct Store(Mutex<Shelf>);
+pub struct Store(Mutex<Ring>);
 
 #[derive(Default)]
-struct Shelf {
-    responses: HashMap<String, Arc<Stored>>,
-    /// Their ids, the oldest first.
-    order: VecDeque<String>,
-    bytes: usize,
+struct Ring {
+    bytes: VecDeque<u8>,
+    /// How many have left at the front. Positions count these too.
+    dropped: usize,
+    records: HashMap<String, Record>,
+    /// The id and the length of each record in `bytes`, even if it was deleted.
+    order: VecDeque<(String, usize)>,
+}
+
+struct Record {
+    items: Range<usize>,
+    outputs: Vec<Range<usize>>,
+    response: Range<usize>,
 }
 
 impl Store {
     pub fn response(&self, id: &str) -> Result<String> {
-        self.get(id).map(|stored| stored.response.to_string()).ok_or_else(not_found)
+        self.read(id, |record| Some(&record.response)).ok_or_else(not_found)
     }
 
-    pub fn previous(&self, id: &str) -> Result<Arc<Stored>> {
-        let problem = "names a response that was not found; send the whole conversation as `input`";
-        self.get(id).ok_or_else(|| ApiError::field("previous_response_id", problem).code("previous_response_not_found"))
+    /// The conversation up to the end of a response, an item on each line.
+    pub fn conversation(&self, id: &str) -> Option<String> {
+        self.read(id, |record| Some(&record.items))
     }
 
     /// An output item, whose id is its kind, its response's id and its place, with underscores between them.
-    pub fn item(&self, id: &str) -> Option<Box<str>> {
+    pub fn item(&self, id: &str) -> Option<String> {
         let (response, index) = id.split_once('_')?.1.split_once('_')?;
-        self.get(&format!("resp_{response}"))?.output.get(index.parse::<usize>().ok()?).cloned()
+        self.read(&format!("resp_{response}"), |record| record.outputs.get(index.parse::<usize>().ok()?))
     }
 
     pub fn delete(&self, id: &str) -> Result<()> {
-        let mut shelf = self.lock();
-        shelf.bytes -= shelf.responses.remove(id).ok_or_else(not_found)?.bytes();
-        shelf.order.retain(|kept| kept != id);
-        Ok(())
+        self.lock().records.remove(id).map(drop).ok_or_else(not_found)
     }
 
-    fn insert(&self, id: &str, stored: Stored) {
-        let mut shelf = self.lock();
-        shelf.bytes += stored.bytes();
-        shelf.responses.insert(id.to_owned(), Arc::new(stored));
-        shelf.order.push_back(id.to_owned());
-        while shelf.bytes > MAX_BYTES
-            && let Some(oldest) = shelf.order.pop_front()
-        {
-            shelf.bytes -= shelf.responses.remove(&oldest).map_or(0, |stored| stored.bytes());
-        }
+    fn read(&self, id: &str, part: impl Fn(&Record) -> Option<&Range<usize>>) -> Option<String> {
+        let ring = self.lock();
+        let Range { start, end } = part(ring.records.get(id)?)?;
+        String::from_utf8(ring.bytes.range(start - ring.dropped..end - ring.dropped).copied().collect()).ok()
     }
 
-    fn get(&self, id: &str) -> Option<Arc<Stored>> {
-        self.lock().responses.get(id).cloned()
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Shelf> {
+    fn lock(&self) -> MutexGuard<'_, Ring> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Ring {
+    fn insert(&mut self, id: &str, input: &str, outputs: &[String], response: &str) {
+        let length = input.len() + outputs.iter().map(String::len).sum::<usize>() + response.len();
+        while self.bytes.len() + length > CAPACITY {
+            let Some((oldest, length)) = self.order.pop_front() else { return };
+            self.records.remove(&oldest);
+            self.bytes.drain(..length);
+            self.dropped += length;
+        }
+        // Its pages take memory only once they are written.
+        self.bytes.reserve_exact(CAPACITY - self.bytes.len());
+        let start = self.append(input).start;
+        let outputs = outputs.iter().map(|line| self.append(line)).collect();
+        let response = self.append(response);
+        self.records.insert(id.to_owned(), Record { items: start..response.start, outputs, response });
+        self.order.push_back((id.to_owned(), length));
+    }
+
+    fn append(&mut self, text: &str) -> Range<usize> {
+        let start = self.dropped + self.bytes.len();
+        self.bytes.extend(text.as_bytes());
+        start..start + text.len()
     }
 }
 
 /// The input of a response that will be stored if it comes to an end.
 pub struct Draft {
     store: Arc<Store>,
-    input: Vec<Box<str>>,
+    input: String,
 }
 
 impl Draft {
     pub fn new(store: Arc<Store>, input: &[Item]) -> Draft {
-        Draft { store, input: input.iter().map(|item| json(&item.value)).collect() }
+        Draft { store, input: input.iter().map(|item| line(&item.value)).collect() }
     }
 
     pub fn store(self, response: &Value) {
-        let output = response["output"].as_array().into_iter().flatten().map(json).collect();
-        let stored = Stored { input: self.input, output, response: json(response) };
-        self.store.insert(response["id"].as_str().unwrap_or_default(), stored);
+        let outputs: Vec<String> = response["output"].as_array().into_iter().flatten().map(line).collect();
+        self.store.lock().insert(response["id"].as_str().unwrap_or_default(), &self.input, &outputs, &line(response));
     }
 }
 
-fn json(value: &Value) -> Box<str> {
-    value.to_string().into()
+fn line(value: &Value) -> String {
+    format!("{value}\n")
 }
 
 fn not_found() -> ApiError {

@@ -1,6 +1,6 @@
 //! Offers a response's tools as plain functions, which is all that templates know, and remembers what each was.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use ferrofuse_lm::{Conversation, ToolChoice};
 use serde_json::{Value, json};
@@ -12,6 +12,8 @@ use crate::server::fields::Fields;
 
 /// A custom tool takes free text, which the model writes as this one argument.
 pub const CUSTOM_PARAMETER: &str = "input";
+/// Each tool in a namespace repeats its name.
+const MAX_NAMESPACE_BYTES: usize = 256;
 
 /// A tool as the client declared it.
 #[derive(Clone)]
@@ -57,9 +59,7 @@ impl Tools {
         let mut function = match tool["type"].as_str() {
             Some("function") => conversation::function(tool, &tool["parameters"]),
             Some("custom") => conversation::function(tool, &custom_parameters(&tool["format"])),
-            Some("namespace") if namespace.is_none() => {
-                return members(tool).try_for_each(|member| self.add(conversation, field, member, Some(name()?)));
-            }
+            Some("namespace") if namespace.is_none() => return self.add_namespace(conversation, field, tool),
             // The others are hosted, or built into OpenAI's models.
             Some(_) => return Ok(()),
             None => return Err(ApiError::field(field, "must have a type")),
@@ -72,10 +72,28 @@ impl Tools {
         Ok(())
     }
 
+    fn add_namespace(&mut self, conversation: &mut Conversation, field: &str, namespace: &Value) -> Result<()> {
+        let name = namespace["name"].as_str().filter(|name| name.len() <= MAX_NAMESPACE_BYTES);
+        let name = name
+            .ok_or_else(|| ApiError::field(field, format!("must have a name of up to {MAX_NAMESPACE_BYTES} bytes")))?;
+        let first = conversation.tools.len();
+        members(namespace).try_for_each(|member| self.add(conversation, field, member, Some(name)))?;
+        // Templates have no place for what is said of all its tools, so the first of them says it.
+        if let Some(about) = namespace["description"].as_str().filter(|about| !about.is_empty())
+            && let Some(tool) = conversation.tools.get_mut(first)
+            && let Value::String(own) = &mut tool["function"]["description"]
+        {
+            *own += &format!("\n\nAbout all {name} tools: {about}");
+        }
+        Ok(())
+    }
+
     fn read_choice(&self, conversation: &mut Conversation, choice: &Value) -> Result<()> {
         let mut mode = choice;
         if choice["type"] == "allowed_tools" {
-            conversation.allowed_tools = Some(members(choice).flat_map(|tool| self.meant_by(tool)).collect());
+            let mut names = BTreeSet::new();
+            members(choice).for_each(|tool| names.extend(self.meant_by(tool)));
+            conversation.allowed_tools = Some(names.into_iter().collect());
             mode = &choice["mode"];
         }
         conversation.tool_choice = match (mode.as_str(), self.meant_by(choice).as_slice()) {
