@@ -65,7 +65,7 @@ impl Generator {
         let max_tokens = options.max_tokens.map_or(room, |limit| limit.min(room));
         self.session.start(&[prompt], std::slice::from_ref(&options.sampling), max_tokens)?;
         Ok(Reply {
-            text: TextStream::new(&self.tokenizer, &options.stop).continuing(prompt)?,
+            text: TextStream::new(&self.tokenizer, &options.stop).keeping(&options.shown_tokens).continuing(prompt)?,
             session: &mut self.session,
             end_tokens: options.end_tokens.clone(),
             tokens: Vec::new(),

@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use ferrofuse_lm::{ChatOptions, FinishReason, Generator, Message};
+use ferrofuse_lm::{ChatFormat, ChatOptions, FinishReason, Generator, Message};
 use serde_json::json;
 
 use super::sampling::SamplingArgs;
@@ -47,6 +47,9 @@ pub fn run(args: Args) -> Result<()> {
     args.sampling.apply(&mut options.sampling);
     options.max_tokens = args.max_tokens;
     options.stop.extend(args.stop);
+    if !args.raw {
+        options.shown_tokens = ChatFormat::new(&generator).reasoning_markers();
+    }
     let context = generator.model().context();
     let mut reply = generator.generate(&prompt, &options)?;
     if args.model.json {

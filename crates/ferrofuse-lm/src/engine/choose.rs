@@ -91,7 +91,7 @@ impl Choice {
     pub fn new(sequences: &[&Sequence], rows: usize, vocabulary: usize) -> Result<Choice> {
         let sequences: Vec<&Sequence> = sequences.iter().chain(repeat(&sequences[0])).copied().take(rows).collect();
         // The adjustments hold the repetition penalty.
-        let sampling = |sequence: &&Sequence| Sampling { repetition_penalty: 1.0, ..sequence.request.sampling };
+        let sampling = |sequence: &&Sequence| Sampling { repetition_penalty: 1.0, ..sequence.request.sampling.clone() };
         Ok(Choice {
             adjustments: adjustments(&sequences),
             masks: masks(&sequences, vocabulary.div_ceil(32)),

@@ -22,6 +22,9 @@ pub(super) fn config(metadata: Metadata) -> Result<Object> {
     if metadata.integer("general.sampling.penalty_last_n") == Some(0) {
         fields.remove("repetition_penalty");
     }
+    if let Some(tokens) = metadata.integers("tokenizer.ggml.suppress_tokens") {
+        fields.insert("suppress_tokens".to_owned(), tokens.into());
+    }
     fields.insert("eos_token_id".to_owned(), Vocabulary::read(metadata)?.end_tokens.into());
     Ok(fields)
 }
@@ -31,14 +34,8 @@ fn check_supported(metadata: Metadata) -> Result<()> {
     let is_on = |key: &&str| {
         metadata.number(key).is_some_and(|value| value != 0.0)
             || metadata.text(key).is_some_and(|text| !text.is_empty())
-            || metadata.integers(key).is_some_and(|list| !list.is_empty())
     };
-    let keys = [
-        "general.sampling.mirostat",
-        "general.sampling.xtc_probability",
-        "general.sampling.sequence",
-        "tokenizer.ggml.suppress_tokens",
-    ];
+    let keys = ["general.sampling.mirostat", "general.sampling.xtc_probability", "general.sampling.sequence"];
     let refuse = |key| Err(metadata.error(key, "is set, which is not supported; remove it to do without"));
     keys.into_iter().find(is_on).map_or(Ok(()), refuse)
 }

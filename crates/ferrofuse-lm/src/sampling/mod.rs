@@ -17,6 +17,8 @@ const GROUP: usize = 256;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
+    /// These tokens are never chosen.
+    pub suppressed_tokens: Vec<u32>,
     /// Above 1, makes the tokens that the sequence already holds less likely.
     pub repetition_penalty: f32,
     /// Divides the logits. At 0, the default, the likeliest token is always taken.
@@ -33,7 +35,15 @@ pub struct Sampling {
 
 impl Default for Sampling {
     fn default() -> Sampling {
-        Sampling { repetition_penalty: 1.0, temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: None }
+        Sampling {
+            suppressed_tokens: Vec::new(),
+            repetition_penalty: 1.0,
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            seed: None,
+        }
     }
 }
 
@@ -63,6 +73,8 @@ impl Sampling {
 /// alone, not on the rest of the batch. The default is greedy, for a batch of any size.
 #[derive(Clone, Default, Tree)]
 pub struct Sampler {
+    /// `[batch, tokens]`, padded with [`Sampler::NO_TOKEN`].
+    suppressed: Option<Array>,
     penalty: Option<Penalty>,
     draw: Option<Draw>,
 }
@@ -97,7 +109,11 @@ impl Sampler {
             factor: column(rows, |row| row.repetition_penalty),
             seen: Array::zeros(&[rows.len(), vocabulary], DType::Bool),
         });
-        Ok(Sampler { penalty, draw: (!rows.iter().all(Sampling::is_greedy)).then(|| Draw::new(rows)) })
+        Ok(Sampler {
+            suppressed: suppressed(rows),
+            penalty,
+            draw: (!rows.iter().all(Sampling::is_greedy)).then(|| Draw::new(rows)),
+        })
     }
 
     /// Notes the tokens `[batch, tokens]` of a pass, for the repetition penalty. Ids past the vocabulary are ignored.
@@ -112,6 +128,9 @@ impl Sampler {
     /// `lengths`, `[batch]`, counts the random draws. Where `allowed` is false, a token is never chosen.
     pub fn sample(&self, logits: &Array, lengths: &Array, allowed: Option<&Array>) -> Array {
         let mut logits = logits.astype(DType::F32);
+        if let Some(tokens) = &self.suppressed {
+            logits = logits.put(1, &[tokens], &Array::full(&tokens.shape(), f32::NEG_INFINITY));
+        }
         if let Some(Penalty { factor, seen }) = &self.penalty {
             logits = r#where(seen, r#where(&logits.less(0.0), &logits * factor, &logits / factor), &logits);
         }
@@ -128,6 +147,13 @@ impl Sampler {
         // Either way of choosing finds this maximum already.
         r#where(&logits.max_keepdims(-1).isfinite(), tokens, Sampler::NO_TOKEN)
     }
+}
+
+fn suppressed(rows: &[Sampling]) -> Option<Array> {
+    let width = rows.iter().map(|row| row.suppressed_tokens.len()).max().filter(|&width| width > 0)?;
+    let id = |row: &Sampling, at: usize| row.suppressed_tokens.get(at).and_then(|&token| i32::try_from(token).ok());
+    let ids = rows.iter().flat_map(|row| (0..width).map(move |at| id(row, at).unwrap_or(Sampler::NO_TOKEN)));
+    Some(Array::from_slice(&ids.collect::<Vec<_>>(), &[rows.len(), width]))
 }
 
 /// Fails for [`Sampler::NO_TOKEN`].

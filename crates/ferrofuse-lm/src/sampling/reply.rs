@@ -14,6 +14,8 @@ pub struct GenerateOptions {
     pub end_tokens: Vec<u32>,
     /// The reply ends before any of these texts.
     pub stop: Vec<String>,
+    /// The special tokens that the reply's text spells out, such as the markers around reasoning.
+    pub shown_tokens: Vec<u32>,
 }
 
 /// Why a reply ended.

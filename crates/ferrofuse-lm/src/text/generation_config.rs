@@ -14,10 +14,10 @@ const END_TOKENS: &str = "eos_token_id";
 /// What transformers samples with where a config does not say.
 const DEFAULT_TOP_K: i64 = 50;
 
-const SUPPORTED: [&str; 7] =
-    ["do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop_strings"];
+const SUPPORTED: [&str; 8] =
+    ["do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop_strings", "suppress_tokens"];
 /// The other settings that change transformers' tokens, each with the number that turns it off, if one does.
-const UNSUPPORTED: [(&str, Option<f64>); 20] = [
+const UNSUPPORTED: [(&str, Option<f64>); 19] = [
     ("num_beams", Some(1.0)),
     ("penalty_alpha", Some(0.0)),
     ("guidance_scale", Some(1.0)),
@@ -30,7 +30,6 @@ const UNSUPPORTED: [(&str, Option<f64>); 20] = [
     ("force_words_ids", None),
     ("constraints", None),
     ("sequence_bias", None),
-    ("suppress_tokens", None),
     ("begin_suppress_tokens", None),
     ("forced_bos_token_id", None),
     ("forced_eos_token_id", None),
@@ -106,6 +105,7 @@ fn parse(config: &Config) -> Result<GenerateOptions> {
     }
     let top_k = config.optional("top_k")?.or(samples.then_some(DEFAULT_TOP_K));
     let sampling = Sampling {
+        suppressed_tokens: config.token_ids("suppress_tokens")?,
         repetition_penalty: config.optional("repetition_penalty")?.unwrap_or(plain.repetition_penalty),
         temperature: if samples { config.optional("temperature")?.unwrap_or(1.0) } else { 0.0 },
         top_k: top_k.and_then(|count: i64| count.try_into().ok()).unwrap_or(plain.top_k),

@@ -92,6 +92,15 @@ fn end_tokens_are_known_by_their_spelling_whatever_their_type() {
 }
 
 #[test]
+fn suppressed_tokens_are_read_and_outlast_a_conversion() {
+    let mut file = GgufFile::open(CHAT);
+    let path = file.set("tokenizer.ggml.suppress_tokens", Integers(vec![7, 9])).save();
+    for generator in [fixtures::generator(&path), fixtures::generator(converted(&path))] {
+        assert_eq!(generator.default_options().sampling.suppressed_tokens, [7, 9]);
+    }
+}
+
+#[test]
 fn unused_ids_have_no_text_and_a_padding_token_may_be_ordinary() {
     let mut file = GgufFile::open(HYBRID);
     file.set_token(287, "[PAD287]", UNUSED).set("tokenizer.ggml.padding_token_id", Integer(260));
@@ -232,7 +241,6 @@ fn what_would_change_llama_cpps_result_is_refused_by_name() {
         ("llama.rope.dimension_count", Integer(4)),
         ("llama.rope.scaling.type", text("spiral")),
         ("general.sampling.mirostat", Integer(2)),
-        ("tokenizer.ggml.suppress_tokens", Integers(vec![7])),
     ] {
         assert_fails(Generator::load(GgufFile::open(CHAT).set(key, value).save(), &in_f32()), key);
     }

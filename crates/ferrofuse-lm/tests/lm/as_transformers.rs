@@ -284,7 +284,9 @@ fn generation_settings_are_followed_or_refused_by_name() {
             assert_eq!((sampling.temperature, sampling.top_k, sampling.top_p), (1.0, 50, 0.5));
             assert_eq!((options.stop, options.end_tokens), (vec!["END".to_owned()], vec![1, 2]));
         }
-        for (field, value) in [("num_beams", json!(4)), ("suppress_tokens", json!([3])), ("typical_p", json!(0.9))] {
+        for (field, value) in
+            [("num_beams", json!(4)), ("begin_suppress_tokens", json!([3])), ("typical_p", json!(0.9))]
+        {
             let model = with(file, json!({"do_sample": true, field: value}));
             assert_fails(Generator::load(model, &in_f32()), &format!("{file}: `{field}` is {value}"));
         }

@@ -42,6 +42,27 @@ fn the_generation_config_gives_the_defaults() {
 }
 
 #[test]
+fn a_reply_leaves_transformers_at_the_first_suppressed_token() {
+    let (folder, usual) = (copy("chat"), expected::<Vec<u32>>("reply"));
+    let first = usual.iter().position(|&token| token == usual[5]).unwrap();
+    edit(&folder, "generation_config.json", json!({"suppress_tokens": [usual[5], 100_000]}));
+    let tokens = reply(&mut generator(&folder), |_| ()).1;
+    assert!(tokens.starts_with(&usual[..first]) && !tokens.contains(&usual[5]), "{tokens:?}");
+}
+
+#[test]
+fn a_special_token_is_spelled_out_only_if_asked() {
+    let mut generator = generator(folder("chat"));
+    for (shown, text) in [(vec![], ""), (vec![2], "<turn>")] {
+        let only_turn = |options: &mut GenerateOptions| {
+            options.sampling.suppressed_tokens = (0..275).filter(|&token| token != 2).collect();
+            (options.max_tokens, options.shown_tokens) = (Some(1), shown);
+        };
+        assert_eq!(reply(&mut generator, only_turn).0, text);
+    }
+}
+
+#[test]
 fn a_fault_of_the_generation_config_names_that_file() {
     for (fields, problem) in [
         (json!({"top_k": "many"}), "`top_k` has an invalid type"),

@@ -36,6 +36,12 @@ fn assert_shares(tokens: &[i32], weights: [f32; 5]) {
 }
 
 #[test]
+fn a_suppressed_token_gives_its_share_to_the_others() {
+    let tokens = draw(&logits(), None, |sampling| sampling.suppressed_tokens = vec![599, 255, u32::MAX]);
+    assert_shares(&tokens, [0.0, 0.25, 0.2, 0.0, 0.05]);
+}
+
+#[test]
 fn temperature_takes_a_power_of_the_probabilities() {
     for temperature in [0.5, 1.0, 2.0] {
         let weights = PROBABILITIES.map(|(_, probability)| probability.powf(1.0 / temperature));
