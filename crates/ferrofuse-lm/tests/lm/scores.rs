@@ -54,6 +54,7 @@ fn ragged_passes_score_each_prompt_as_one_pass_without_a_cache_does() {
         ("qwen2", "cpu", 900),
         ("qwen3.5", "cpu", 900),
         ("gemma4-small", "cpu", 900),
+        ("gpt-oss", "cpu", 900),
         ("gpt2", "cpu", 70),
         ("qwen2", "interpreter", 140),
     ] {
