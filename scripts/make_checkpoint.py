@@ -29,6 +29,8 @@ def randomise(name: str, weight: torch.Tensor) -> None:
         weight.uniform_(-5, 1)  # Some heads remember for hundreds of tokens, and some forget at once.
     elif name.endswith("sinks"):
         weight.normal_(1, 1)
+    elif name.endswith(("norm.scale", "_input.query")):
+        weight.normal_(0, 1)
     elif weight.ndim > 1:
         weight.normal_(0, weight.shape[-1] ** -0.5)
     elif "norm" in name or ".ln_" in name:
@@ -53,11 +55,14 @@ def random_model(config: Config, seed: int = 0, device: str = "cpu") -> Any:
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.copy_(torch.empty_like(buffer).uniform_(0.5, 1.5).bfloat16())
+        elif name.endswith(("expert_bias", "e_score_correction_bias")):
+            randomise(name, buffer)
     return model.eval()
 
 
 def random_tokens(model: Any, count: int) -> list[int]:
-    return torch.randint(model.config.get_text_config().vocab_size, (count,)).tolist()
+    config = model.config.get_text_config()
+    return torch.randint(getattr(config, "unpadded_vocab_size", config.vocab_size), (count,)).tolist()
 
 
 @torch.no_grad()

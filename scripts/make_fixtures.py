@@ -43,8 +43,21 @@ MODELS: dict[str, Config] = {
     "gemma4-moe": GEMMA4 | EXPERTS,
     "gemma4-small": GEMMA4 | {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 37},
     "gpt-oss": {"sliding_window": 9, "swiglu_limit": 1.5},
+    "mixtral": {"intermediate_size": 7},
+    "ministral3": {},
+    "phi3": {"hidden_size": 24, "head_dim": 8, "sliding_window": 9},
+    "qwen3-next": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 9},
+    "lfm2": {},
+    "lfm2-moe": EXPERTS,
+    "lfm3": {"sliding_window": 9, "head_dim": 8},
+    "glm4-moe-lite": {"moe_intermediate_size": 7},
+    "qwen4": HYBRID,
+    "inkling2": {"intermediate_size": 7, "vocab_size": 40},
+    "inkling2-loop": {"intermediate_size": 7, "vocab_size": 40},
     "gpt2": {"n_inner": 27, "n_positions": 75, "scale_attn_by_inverse_layer_idx": True},
 }
+# The models whose attention is of a kind that only they have, and whose gradient is recorded too.
+WITH_GRADIENT = ["glm4-moe-lite", "inkling2-loop", "qwen4"]
 # Rotations for the Llama model. Its 70 tokens pass the 24 at which dynamic NTK and LongRoPE switch.
 TRAINED = {"original_max_position_embeddings": 24}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -92,6 +105,11 @@ def write_model(name: str, changes: Config) -> None:
     model = random_model(shape(f"tiny-{name}", sizes | changes))
     tokens = random_tokens(model, TOKENS)
     expected = {"tokens": np.array(tokens, dtype=np.uint32), "logits": logits(model, tokens)}
+    if name in WITH_GRADIENT:
+        ids = torch.tensor([tokens])
+        loss = torch.nn.functional.cross_entropy(model(ids[:, :-1], use_cache=False).logits[0], ids[0, 1:])
+        (gradient,) = torch.autograd.grad(loss, model.get_input_embeddings().weight)
+        expected["gradient"] = gradient[: SIZES["vocab_size"]].numpy()
     save_file(expected, save(model, name) / "expected.safetensors")
 
 

@@ -27,6 +27,10 @@ TEMPLATES = {
     "meta-llama-Llama-3.2-3B-Instruct": ["<|eot_id|>"],
     "mistralai-Mistral-Nemo-Instruct-2407": ["</s>"],
     "mistralai-Ministral-3-14B-Reasoning-2512": ["</s>"],
+    "GLM-4.7-Flash": [],
+    "LFM2-8B-A1B": ["<|im_end|>"],
+    "thinkingmachines-Inkling-2-Small": ["<|content_model_end_sampling|>"],
+    "LFM3": ["<|im_end|>"],
 }
 STOP = {"type": "object", "properties": {"hour": {"type": "integer"}, "Note": {"type": "string"}}, "required": ["hour"]}
 PROPERTIES = {
@@ -96,7 +100,7 @@ def reply(prompt: str | None, whole: str | None, last: Json, ends: list[str]) ->
     if prompt is None or whole is None or not whole.startswith(prompt):
         return None
     text = whole[len(prompt) :]
-    text = text[: min(text.find(end) for end in ends if end in text)]
+    text = text[: min((text.find(end) for end in ends if end in text), default=None)]
     reasoning = last.get("reasoning") or last.get("reasoning_content") or ""
     functions = [made["function"] for made in last.get("tool_calls", [])]
     calls = [[function["name"], function["arguments"]] for function in functions if function["name"] in text]

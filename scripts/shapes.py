@@ -111,6 +111,43 @@ TINY_SIGLIP = {
 }
 TINY_GEMMA = {"sliding_window": 48, "max_position_embeddings": 4096}
 TINY_GEMMA4 = TINY_GEMMA | {"global_head_dim": 64}
+TINY_MINISTRAL = TINY_YARN | {
+    "rope_theta": 1e4,
+    "original_max_position_embeddings": 16,
+    "factor": 256.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.4,
+}
+TINY_LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.5, 2.0],
+    "long_factor": [2.0, 3.0, 7.0],
+}
+INKLING_LAYERS = ["hybrid_sliding", "hybrid", "hybrid_sliding", "hybrid_sliding", "hybrid"]
+TINY_INKLING = {
+    "unpadded_vocab_size": 37,
+    "eos_token_id": 1,
+    "swa_num_attention_heads": 3,
+    "swa_num_key_value_heads": 1,
+    "swa_head_dim": 5,
+    "sliding_window_size": 9,
+    "d_rel": 3,
+    "rel_extent": 11,
+    "log_scaling_n_floor": 13,
+    "n_routed_experts": 3,
+    "num_experts_per_tok": 2,
+    "qk_l2_clip_threshold": 1.5,
+    "rel_l2_clip_threshold": 1.0,
+    "n_layers_per_attn_res_block": 2,
+    "mlp_gate_softcap": 1.5,
+    "mlp_up_softcap": 2.5,
+    "final_logit_softcapping": 3.5,
+    "route_scale": 2.0,
+    "pad_token_id": None,
+}
+TINY_LOOP = {"core_start": 1, "core_end": 4, "num_passes": 3, "gate_rank": 3, "is_varloop": False}
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 
 SHAPES: dict[str, Config] = {
@@ -137,6 +174,8 @@ SHAPES: dict[str, Config] = {
     | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
     "gpt-oss-20b": decoder("gpt_oss", width=2880, layers=24, heads=(64, 8, 64), mlp=2880, vocab_size=201088)
     | {"num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128, "rms_norm_eps": 1e-5},
+    "glm-4.7-flash": {"model_type": "glm4_moe_lite"},
+    "inkling-2-mini": {"model_type": "inkling2_loop_text"},
     "tiny-llama": tiny("llama", rope_scaling=llama3_scaling(8.0, trained=64)) | TINY_ROPE | TIED,
     "tiny-mistral": tiny("mistral", sliding_window=48) | TINY_ROPE,
     "tiny-qwen2": tiny("qwen2") | TINY_ROPE,
@@ -179,6 +218,40 @@ SHAPES: dict[str, Config] = {
         "vision_config": None,
     },
     "tiny-gpt-oss": tiny("gpt_oss", num_local_experts=5, num_experts_per_tok=2, sliding_window=48),
+    "tiny-mixtral": tiny("mixtral", num_local_experts=5),
+    "tiny-ministral3": {
+        "model_type": "mistral3",
+        "text_config": tiny("ministral3", rope_parameters=TINY_MINISTRAL, max_position_embeddings=4096),
+        "vision_config": TINY_SIGLIP | {"model_type": "pixtral", "head_dim": 4},
+        "tie_word_embeddings": False,
+    },
+    "tiny-phi3": decoder("phi3", width=24, layers=2, heads=(3, 1, 8), mlp=128, vocab_size=256, sliding_window=48)
+    | {"rope_parameters": TINY_LONGROPE, "original_max_position_embeddings": 256, "max_position_embeddings": 4096}
+    | {"pad_token_id": None, "eos_token_id": 1},
+    "tiny-qwen3-next": tiny("qwen3_next", layers=3, shared_expert_intermediate_size=32)
+    | TINY_HYBRID
+    | TINY_EXPERTS
+    | {"full_attention_interval": 2, "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.25}},
+    "tiny-lfm2": tiny("lfm2", layers=3, layer_types=["conv", "full_attention", "conv"], block_multiple_of=5) | TIED,
+    "tiny-lfm2-moe": tiny("lfm2_moe", layers=3, layer_types=["conv", "full_attention", "conv"], num_dense_layers=1)
+    | {"rms_norm_eps": 1e-5}
+    | TINY_EXPERTS
+    | TIED,
+    "tiny-lfm3": tiny("lfm3", layers=3, layer_types=["conv", "sliding_attention", "full_attention"], sliding_window=48)
+    | {"pad_token_id": None}
+    | TIED,
+    "tiny-glm4-moe-lite": decoder("glm4_moe_lite", width=64, layers=2, heads=(3, 3, 6), mlp=128, vocab_size=256)
+    | {"q_lora_rank": 11, "kv_lora_rank": 13, "qk_nope_head_dim": 5, "qk_rope_head_dim": 6, "v_head_dim": 7}
+    | {"n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    | {"first_k_dense_replace": 1, "scoring_func": "sigmoid"},
+    "tiny-qwen4": tiny("qwen4_text", layers=3, hc_count=3, hc_lowrank=5, output_gate_type="sigmoid")
+    | TINY_HYBRID
+    | {"full_attention_interval": 2, "indexer_n_heads": 9, "indexer_head_dim": 6}
+    | {"indexer_budget": 12, "indexer_compress_ratio": 3},
+    "tiny-inkling2": tiny("inkling2_text", layers=3, layer_types=INKLING_LAYERS[:3]) | TINY_INKLING,
+    "tiny-inkling2-loop": tiny("inkling2_loop_text", layers=5, layer_types=INKLING_LAYERS)
+    | TINY_INKLING
+    | {"n_layers_per_attn_res_block": 1, "loop_config": TINY_LOOP},
     "tiny-olmo2": tiny("olmo2", eos_token_id=1) | TINY_ROPE,
     "tiny-gpt2": {"model_type": "gpt2", "vocab_size": 256, "n_embd": 64, "n_layer": 2, "n_head": 4},
 }

@@ -69,5 +69,5 @@ pub use models::register;
 pub use perplexity::Perplexity;
 pub use quantization::Unquantized;
 pub use sampling::{FinishReason, GenerateOptions, Sampler, Sampling};
-pub use tensors::{Tensors, take_rows};
+pub use tensors::{Tensors, join_rows, take_rows};
 pub use text::{ChatOptions, ChatTemplate, Message, TextStream, Tokenizer};

@@ -70,7 +70,8 @@ fn gguf_config(path: &Path) -> Result<Config> {
     let known: Vec<_> =
         models::families().iter().filter_map(|family| Some((family.model_type, family.gguf?))).collect();
     let Some((model_type, layout)) = known.iter().find(|(_, layout)| layout.architecture == file.architecture) else {
-        let (name, names) = (&file.architecture, Vec::from_iter(known.iter().map(|(_, layout)| layout.architecture)));
+        let (name, mut names) = (&file.architecture, Vec::from_iter(known.iter().map(|(_, own)| own.architecture)));
+        names.dedup();
         let problem = format!("the architecture `{name}` is not supported; these are: {}", names.join(", "));
         return Err(Error::Unsupported(problem));
     };

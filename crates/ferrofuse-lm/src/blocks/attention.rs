@@ -1,7 +1,7 @@
 //! Causal grouped-query attention (GQA) with rotary positions (RoPE).
 
 use ferrofuse::fast::AttentionOptions;
-use ferrofuse::{Array, s, shape};
+use ferrofuse::{Array, DType, s, shape};
 use ferrofuse_nn::{Linear, Module, RmsNorm};
 
 use super::{Rope, Sizes};
@@ -22,6 +22,8 @@ pub struct Attention {
     pub q_norm: Option<RmsNorm>,
     /// The same for keys.
     pub k_norm: Option<RmsNorm>,
+    /// Makes one gate for each head's output.
+    pub g_proj: Option<Linear>,
     /// A learned score for each head, which takes a share of its softmax.
     pub sinks: Option<Array>,
     /// Rotates both.
@@ -35,6 +37,9 @@ pub struct Attention {
     /// What the scores are multiplied by, if not by one over the root of the head size.
     #[module(setting)]
     pub scale: Option<f32>,
+    /// `(beta, period)`, if a query is multiplied by `1 + beta · ln(1 + ⌊position / period⌋)`.
+    #[module(setting)]
+    pub query_growth: Option<(f32, usize)>,
     /// The numbers of heads, and their size.
     #[module(setting)]
     pub sizes: Sizes,
@@ -51,11 +56,13 @@ impl Attention {
             o_proj: linear(sizes.heads * sizes.head_size, sizes.width),
             q_norm: None,
             k_norm: None,
+            g_proj: None,
             sinks: None,
             rope: sizes.rope.clone(),
             gated: false,
             window: None,
             scale: None,
+            query_growth: None,
             sizes: sizes.clone(),
         }
     }
@@ -68,6 +75,20 @@ impl Attention {
 
     /// From `[batch, tokens, width]` to the same.
     pub fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
+        let scaled = self.scale.into_iter().fold(AttentionOptions::new(), AttentionOptions::scale);
+        self.forward_by(x, cache, |cache, [q, k, v]| match &self.sinks {
+            Some(sinks) => cache.attend_with_sinks([q, k, v], sinks, self.window, &scaled),
+            None => cache.attend(q, k, v, &scaled.causal().window(self.window)),
+        })
+    }
+
+    /// The same, with another way to attend. It gets queries, keys and values, and sees to any scale, window or sinks.
+    pub fn forward_by(
+        &self,
+        x: &Array,
+        cache: &mut LayerCache,
+        attend: impl FnOnce(&mut LayerCache, [&Array; 3]) -> Array,
+    ) -> Array {
         let Sizes { heads, kv_heads, head_size, .. } = self.sizes;
         let (batch, tokens) = (x.dim(0), x.dim(1));
         let project = |linear: &Linear, heads: usize| linear.forward(x).reshape(shape![batch, tokens, heads, -1]);
@@ -77,18 +98,20 @@ impl Attention {
         };
 
         let queries = project(&self.q_proj, heads);
-        let q = rotate(queries.slice(s![.., .., .., ..head_size]), &self.q_norm);
+        let mut q = rotate(queries.slice(s![.., .., .., ..head_size]), &self.q_norm);
+        if let Some((beta, period)) = self.query_growth {
+            let growth = (cache.positions().floor_divide(period) + 1).astype(DType::F32).log() * beta + 1.0;
+            q *= growth.astype(x.dtype()).expand_dims(1).expand_dims(3);
+        }
         let k = rotate(project(&self.k_proj, kv_heads), &self.k_norm);
         let v = project(&self.v_proj, kv_heads).swapaxes(1, 2);
 
-        let scaled = self.scale.into_iter().fold(AttentionOptions::new(), AttentionOptions::scale);
-        let mixed = match &self.sinks {
-            Some(sinks) => cache.attend_with_sinks([&q, &k, &v], sinks, self.window, &scaled),
-            None => cache.attend(&q, &k, &v, &scaled.causal().window(self.window)),
-        };
-        let mut mixed = mixed.swapaxes(1, 2);
+        let mut mixed = attend(cache, [&q, &k, &v]).swapaxes(1, 2);
         if self.gated {
             mixed *= queries.slice(s![.., .., .., head_size..]).sigmoid();
+        }
+        if let Some(gate) = &self.g_proj {
+            mixed *= gate.forward(x).sigmoid().expand_dims(3);
         }
         self.o_proj.forward(&mixed.reshape(shape![batch, tokens, -1]))
     }

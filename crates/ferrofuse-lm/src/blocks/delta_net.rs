@@ -1,23 +1,20 @@
 //! Gated DeltaNet: a short causal convolution and then the gated delta rule, whose state does not grow with the text.
 
-use ferrofuse::{Array, DType, s, shape};
+use ferrofuse::{Array, DType, concatenate, s, shape};
 use ferrofuse_nn::{Linear, Module, RmsNorm};
 
-use super::{Activation, Sizes};
+use super::{Activation, MAX_TAPS, Sizes};
 use crate::cache::{LayerCache, LayerState};
 use crate::checkpoint::Config;
 use crate::{Error, Result};
 
-const MAX_TAPS: usize = 16;
 const UNIT_LENGTH_EPS: f32 = 1e-6;
 
 /// Linear attention by the gated delta rule.
 #[derive(Clone, Module)]
 pub struct DeltaNet {
-    in_proj_qkv: Linear,
-    in_proj_z: Linear,
-    in_proj_b: Linear,
-    in_proj_a: Linear,
+    #[module(flatten)]
+    projections: Projections,
     /// `[channels, 1, taps]`.
     #[module(name = "conv1d.weight")]
     filters: Array,
@@ -28,6 +25,25 @@ pub struct DeltaNet {
     out_proj: Linear,
     #[module(setting)]
     heads: Heads,
+    /// Whether the output's gate is a sigmoid rather than SiLU.
+    #[module(setting)]
+    has_sigmoid_gate: bool,
+}
+
+#[derive(Clone, Module)]
+#[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
+enum Projections {
+    Apart {
+        in_proj_qkv: Linear,
+        in_proj_z: Linear,
+        in_proj_b: Linear,
+        in_proj_a: Linear,
+    },
+    /// Each has all that belongs to one key head before all that belongs to the next.
+    Joined {
+        in_proj_qkvz: Linear,
+        in_proj_ba: Linear,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -53,10 +69,12 @@ impl DeltaNet {
         let value_width = heads.values * heads.value_size;
         let channels = 2 * heads.keys * heads.key_size + value_width;
         Ok(DeltaNet {
-            in_proj_qkv: sizes.linear(sizes.width, channels),
-            in_proj_z: sizes.linear(sizes.width, value_width),
-            in_proj_b: sizes.linear(sizes.width, heads.values),
-            in_proj_a: sizes.linear(sizes.width, heads.values),
+            projections: Projections::Apart {
+                in_proj_qkv: sizes.linear(sizes.width, channels),
+                in_proj_z: sizes.linear(sizes.width, value_width),
+                in_proj_b: sizes.linear(sizes.width, heads.values),
+                in_proj_a: sizes.linear(sizes.width, heads.values),
+            },
             filters: Array::zeros(&[channels, 1, config.size_up_to("linear_conv_kernel_dim", MAX_TAPS)?], sizes.dtype),
             log_decay_rate: Array::zeros(&[heads.values], DType::F32),
             dt_bias: Array::zeros(&[heads.values], DType::F32),
@@ -65,7 +83,41 @@ impl DeltaNet {
             norm: RmsNorm::new(heads.value_size, sizes.eps * heads.key_size as f32, sizes.dtype),
             out_proj: sizes.linear(value_width, sizes.width),
             heads,
+            has_sigmoid_gate: false,
         })
+    }
+
+    /// The same with two joined projections, `in_proj_qkvz` and `in_proj_ba`.
+    pub fn joined(config: &Config, sizes: &Sizes) -> Result<DeltaNet> {
+        let apart = DeltaNet::new(config, sizes)?;
+        let Heads { keys, key_size, values, value_size } = apart.heads;
+        let in_proj_qkvz = sizes.linear(sizes.width, 2 * (keys * key_size + values * value_size));
+        let in_proj_ba = sizes.linear(sizes.width, 2 * values);
+        Ok(DeltaNet { projections: Projections::Joined { in_proj_qkvz, in_proj_ba }, ..apart })
+    }
+
+    /// The same, with a sigmoid in place of the SiLU that gates its output.
+    pub fn gated_by_sigmoid(self) -> DeltaNet {
+        DeltaNet { has_sigmoid_gate: true, ..self }
+    }
+
+    /// The convolution's input, the output's gate, and what the strength and the decay of each head come from.
+    fn project(&self, x: &Array) -> [Array; 4] {
+        let (qkvz, ba) = match &self.projections {
+            Projections::Apart { in_proj_qkv, in_proj_z, in_proj_b, in_proj_a } => {
+                return [in_proj_qkv, in_proj_z, in_proj_b, in_proj_a].map(|linear| linear.forward(x));
+            }
+            Projections::Joined { in_proj_qkvz, in_proj_ba } => (in_proj_qkvz.forward(x), in_proj_ba.forward(x)),
+        };
+        let Heads { keys, key_size, values, value_size } = self.heads;
+        let (batch, tokens, each) = (x.dim(0), x.dim(1), values / keys);
+        let part = |joined: &Array, start: usize, size: usize| {
+            let by_head = joined.reshape(shape![batch, tokens, keys, -1]);
+            by_head.slice(s![.., .., .., start..start + size]).reshape(shape![batch, tokens, -1])
+        };
+        let [q, k] = [0, key_size].map(|start| part(&qkvz, start, key_size));
+        let [v, z] = [0, each * value_size].map(|start| part(&qkvz, 2 * key_size + start, each * value_size));
+        [concatenate(&[q, k, v], -1), z, part(&ba, 0, each), part(&ba, each, each)]
     }
 
     /// From `[batch, tokens, width]` to the same.
@@ -75,17 +127,19 @@ impl DeltaNet {
         let split = |x: Array, size: usize| x.reshape(shape![batch, tokens, -1, size]);
         let silu = |x: &Array| Activation::Silu.apply(x);
 
-        let mixed = silu(&cache.convolve(&self.in_proj_qkv.forward(x), &self.filters.squeeze(1)));
+        let [qkv, z, b, a] = self.project(x);
+        let mixed = silu(&cache.convolve(&qkv, &self.filters.squeeze(1)));
         let unit = unit_length(&split(mixed.slice(s![.., .., ..2 * key_width]), key_size));
         let (q, k) = (unit.slice(s![.., .., ..keys]), unit.slice(s![.., .., keys..]));
         let v = split(mixed.slice(s![.., .., 2 * key_width..]), value_size);
 
-        let beta = self.in_proj_b.forward(x).astype(DType::F32).sigmoid();
-        let step = (self.in_proj_a.forward(x).astype(DType::F32) + &self.dt_bias).logaddexp(0.0);
+        let beta = b.astype(DType::F32).sigmoid();
+        let step = (a.astype(DType::F32) + &self.dt_bias).logaddexp(0.0);
         let log_decay = -self.log_decay_rate.exp() * step;
         let out = cache.delta_rule(&q, &k, &v, &log_decay, &beta);
 
-        let gated = self.norm.forward(&out) * silu(&split(self.in_proj_z.forward(x), value_size));
+        let z = split(z, value_size);
+        let gated = self.norm.forward(&out) * if self.has_sigmoid_gate { z.sigmoid() } else { silu(&z) };
         self.out_proj.forward(&gated.reshape(shape![batch, tokens, -1]))
     }
 

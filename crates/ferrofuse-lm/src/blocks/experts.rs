@@ -14,6 +14,35 @@ pub fn top_experts(scores: &Array, active: usize, normalise: bool) -> (Array, Ar
     (choices, if normalise { &weights / weights.sum_keepdims(-1) } else { weights })
 }
 
+/// Chooses experts by a sigmoid of each one's own score.
+#[derive(Clone, Copy, Debug)]
+pub struct SigmoidRouting {
+    active: usize,
+    /// What is added to the sum that a token's weights are divided by, if they are.
+    eps: Option<f32>,
+    scale: f32,
+}
+
+impl SigmoidRouting {
+    /// From `num_experts_per_tok`, `norm_topk_prob` and `routed_scaling_factor`. `eps` guards the normalising.
+    pub fn read(config: &Config, eps: f32) -> Result<SigmoidRouting> {
+        Ok(SigmoidRouting {
+            active: config.size("num_experts_per_tok")?,
+            eps: config.optional("norm_topk_prob")?.unwrap_or(true).then_some(eps),
+            scale: config.positive("routed_scaling_factor")?.unwrap_or(1.0),
+        })
+    }
+
+    /// Like [`top_experts`]. A `bias` sways the choice, and not the weights.
+    pub fn route(&self, scores: &Array, bias: Option<&Array>) -> (Array, Array) {
+        let gates = scores.astype(DType::F32).sigmoid();
+        let (_, choices) = bias.map_or(gates.clone(), |bias| &gates + bias).topk(self.active, -1);
+        let weights = gates.take_along_axis(&choices, -1);
+        let weights = self.eps.map_or(weights.clone(), |eps| &weights / (weights.sum_keepdims(-1) + eps));
+        (choices, weights * self.scale)
+    }
+}
+
 /// Gated MLPs, with each projection of all of them as one stack. Name the field that holds them `experts`.
 #[derive(Clone, Module)]
 pub struct Experts {
@@ -45,6 +74,16 @@ impl Experts {
         })
     }
 
+    /// The name that a stored tensor has here, if it is an expert's with a [numbered](Mlp::NUMBERED) projection.
+    pub fn from_numbered(name: &str) -> String {
+        with_projections(name, Mlp::NUMBERED.iter().map(|&(own, numbered)| (numbered, own)))
+    }
+
+    /// The inverse of [`Experts::from_numbered`].
+    pub fn to_numbered(name: &str) -> String {
+        with_projections(name, Mlp::NUMBERED.iter().copied())
+    }
+
     /// How many there are.
     pub fn count(&self) -> usize {
         self.gate_proj.shape()[0]
@@ -57,12 +96,27 @@ impl Experts {
 
     /// The weighted sum of what its chosen experts make of each token of `[batch, tokens, width]`.
     pub fn forward(&self, x: &Array, choices: &Array, weights: &Array) -> Array {
+        self.forward_gating(x, choices, weights, |gate, up| self.activation.apply(&gate) * up)
+    }
+
+    /// The same, with another way to combine the outputs of `gate_proj` and `up_proj`.
+    pub fn forward_gating(
+        &self,
+        x: &Array,
+        choices: &Array,
+        weights: &Array,
+        gating: impl Fn(Array, Array) -> Array,
+    ) -> Array {
         let weights = weights.astype(x.dtype());
         let rows = x.expand_dims(-2).expand_dims(-2);
-        let gate = self.activation.apply(&self.gate_proj.forward_chosen(&rows, choices));
-        let hidden = gate * self.up_proj.forward_chosen(&rows, choices);
+        let hidden = gating(self.gate_proj.forward_chosen(&rows, choices), self.up_proj.forward_chosen(&rows, choices));
         (self.down_proj.forward_chosen(&hidden, choices).squeeze(-2) * weights.expand_dims(-1)).sum(-2)
     }
+}
+
+fn with_projections<'a>(name: &str, changes: impl Iterator<Item = (&'a str, &'a str)>) -> String {
+    let changes = changes.filter(|_| name.contains(".experts."));
+    changes.fold(name.to_owned(), |name, (old, new)| name.replace(&format!(".{old}."), &format!(".{new}.")))
 }
 
 /// [`Experts`] with a linear router, and perhaps one more that all tokens share.

@@ -60,6 +60,9 @@ pub struct Mlp {
 }
 
 impl Mlp {
+    /// The numbers that some families call its projections by, for [`Renamed`](super::Renamed).
+    pub const NUMBERED: &[(&str, &str)] = &[("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3")];
+
     /// An MLP with `hidden` channels inside.
     pub fn new(sizes: &Sizes, hidden: usize, bias: bool) -> Mlp {
         Mlp {

@@ -3,6 +3,7 @@
 use ferrofuse::fast::{self, AttentionOptions, RopeOptions};
 use ferrofuse::{Array, DType, Tree, concatenate, s};
 
+use super::batch::Segment;
 use super::pass::Placement;
 use super::{Layer, Pool};
 
@@ -22,10 +23,17 @@ pub struct LayerCache<'a> {
 #[derive(Clone, Tree)]
 pub struct KeyValues {
     pub(super) keys: Array,
-    pub(super) values: Array,
+    /// Absent if the keys are the values too.
+    pub(super) values: Option<Array>,
     /// Absent without a cache.
     #[tree(skip)]
     pub(super) pool: Option<Pool>,
+}
+
+impl KeyValues {
+    pub(super) fn both(&self) -> [&Array; 2] {
+        [&self.keys, self.values.as_ref().unwrap_or(&self.keys)]
+    }
 }
 
 impl<'a> LayerCache<'a> {
@@ -53,18 +61,20 @@ impl<'a> LayerCache<'a> {
     /// The first half of [`LayerCache::attend`]: adds keys and values to those of the earlier tokens.
     pub fn append(&mut self, k: &Array, v: &Array) -> KeyValues {
         let Some((placement, paged)) = self.state("attention", |layer| &mut layer.paged) else {
-            return KeyValues { keys: k.clone(), values: v.clone(), pool: None };
+            return KeyValues { keys: k.clone(), values: Some(v.clone()), pool: None };
         };
         let pool = paged.pool.unwrap_or(Pool::Full);
         placement.write(pool, &mut paged.keys, k);
-        placement.write(pool, &mut paged.values, v);
+        if let Some(values) = &mut paged.values {
+            placement.write(pool, values, v);
+        }
         paged.clone()
     }
 
     /// The second half: attention over the keys and values of this layer, or of an earlier one in the same pass.
     pub fn attend_to(&self, q: &Array, key_values: &KeyValues, options: &AttentionOptions) -> Array {
-        let KeyValues { keys, values, pool } = key_values;
-        let Some((placement, pool)) = self.placement.zip(*pool) else {
+        let [keys, values] = key_values.both();
+        let Some((placement, pool)) = self.placement.zip(key_values.pool) else {
             let options = self.lengths.into_iter().fold(options.clone(), AttentionOptions::lengths);
             return fast::scaled_dot_product_attention(q, keys, values, &options);
         };
@@ -76,21 +86,28 @@ impl<'a> LayerCache<'a> {
     }
 
     /// A causal, depthwise convolution of `[batch, tokens, channels]` with `[channels, taps]`, summed in `f32`.
+    ///
+    /// Each token may also have filters of its own: `[batch, tokens, channels, taps]`.
     pub fn convolve(&mut self, x: &Array, filters: &Array) -> Array {
-        let taps = filters.dim(1);
-        let filter = |rows: Array| {
+        let (taps, by_token) = (filters.dim(-1), filters.ndim() > 2);
+        let filter = |rows: Array, filters: &Array| {
             let tokens = rows.dim(1) + 1 - taps.min(rows.dim(1));
-            let term = |tap| rows.slice(s![.., tap..tap + tokens]).astype(DType::F32) * filters.slice(s![.., tap]);
+            let weights = |tap| if by_token { filters.slice(s![.., .., .., tap]) } else { filters.slice(s![.., tap]) };
+            let term = |tap: usize| rows.slice(s![.., tap..tap + tokens]).astype(DType::F32) * weights(tap);
             (1..taps).fold(term(0), |sum, tap| sum + term(tap)).astype(x.dtype())
         };
         let Some((placement, ring)) = self.state("convolution", |layer| &mut layer.ring) else {
-            return filter(concatenate(&[&zeros(x, &[x.dim(0), taps - 1, x.dim(2)], x.dtype()), x], 1));
+            return filter(concatenate(&[&zeros(x, &[x.dim(0), taps - 1, x.dim(2)], x.dtype()), x], 1), filters);
         };
-        placement.by_segment([x], |segment, [x]| {
-            let (rows, updated) = segment.through_ring(&segment.batch.per_row(ring), &x);
+        let mut through_ring = |segment: &Segment, x: &Array, filters: &Array| {
+            let (rows, updated) = segment.through_ring(&segment.batch.per_row(ring), x);
             segment.batch.set_per_row(ring, updated);
-            filter(rows)
-        })
+            filter(rows, filters)
+        };
+        if by_token {
+            return placement.by_segment([x, filters], |segment, [x, filters]| through_ring(segment, &x, &filters));
+        }
+        placement.by_segment([x], |segment, [x]| through_ring(segment, &x, filters))
     }
 
     /// [`fast::gated_delta_rule`], from the state that the earlier tokens left.

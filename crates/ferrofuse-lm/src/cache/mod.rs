@@ -8,6 +8,7 @@ mod copy;
 mod layer;
 mod pass;
 mod sinks;
+mod sparse;
 mod state;
 
 use std::ops::Range;
@@ -81,7 +82,7 @@ impl Cache {
             let pool = if window.is_some() { Pool::Window } else { Pool::Full };
             let count = size.pages_in(pool) + usize::from(has_sinks && window.is_none());
             let pages = |width| Array::zeros(&[count, heads, size.page_size, width], dtype);
-            KeyValues { keys: pages(key_size), values: pages(value_size), pool: Some(pool) }
+            KeyValues { keys: pages(key_size), values: value_size.map(pages), pool: Some(pool) }
         };
         let slots = |shape: &[usize], dtype| Array::zeros([&[size.slots], shape].concat(), dtype);
         let layer = |state: &LayerState| Layer {
@@ -131,12 +132,14 @@ impl Cache {
     /// The most that [`Cache::grow`] holds besides the grown cache.
     pub(crate) fn largest_paged_bytes(&self) -> usize {
         let paged = self.layers.iter().filter_map(|layer| layer.paged.as_ref());
-        paged.map(|paged| paged.keys.nbytes().max(paged.values.nbytes())).max().unwrap_or(0)
+        paged.flat_map(KeyValues::both).map(Array::nbytes).max().unwrap_or(0)
     }
 
     fn paged_arrays(&mut self, pool: Pool) -> impl Iterator<Item = &mut Array> {
         let paged = self.layers.iter_mut().filter_map(|layer| layer.paged.as_mut());
-        paged.filter(move |paged| paged.pool == Some(pool)).flat_map(|paged| [&mut paged.keys, &mut paged.values])
+        paged
+            .filter(move |paged| paged.pool == Some(pool))
+            .flat_map(|paged| [&mut paged.keys].into_iter().chain(&mut paged.values))
     }
 
     fn slot_arrays(&mut self) -> impl Iterator<Item = &mut Array> {

@@ -21,7 +21,8 @@ pub struct LayerState {
 pub(super) struct AttentionState {
     pub heads: usize,
     pub key_size: usize,
-    pub value_size: usize,
+    /// Absent if the keys are the values too.
+    pub value_size: Option<usize>,
     pub window: Option<usize>,
     pub has_sinks: bool,
 }
@@ -32,16 +33,28 @@ impl LayerState {
     /// With a `window`, pages that lie further back may be given up, so no query may look beyond it.
     pub fn attention(self, kv_heads: usize, key_size: usize, value_size: usize, window: Option<usize>) -> LayerState {
         LayerState {
-            attention: Some(AttentionState { heads: kv_heads, key_size, value_size, window, has_sinks: false }),
+            attention: Some(AttentionState {
+                heads: kv_heads,
+                key_size,
+                value_size: Some(value_size),
+                window,
+                has_sinks: false,
+            }),
             ..self
         }
     }
 
-    /// After [`LayerState::attention`], for [`LayerCache::attend_with_sinks`](super::LayerCache::attend_with_sinks).
+    /// After [`LayerState::attention`], for [`LayerCache::attend_with_sinks`](super::LayerCache::attend_with_sinks) or
+    /// [`LayerCache::attend_by_distance`](super::LayerCache::attend_by_distance).
     ///
     /// Without a window, the KV cache then ends in a spare page of zeros.
     pub fn sinks(self) -> LayerState {
         LayerState { attention: self.attention.map(|state| AttentionState { has_sinks: true, ..state }), ..self }
+    }
+
+    /// After [`LayerState::attention`], for a layer that gives one array as both keys and values. It is kept once.
+    pub fn keys_as_values(self) -> LayerState {
+        LayerState { attention: self.attention.map(|state| AttentionState { value_size: None, ..state }), ..self }
     }
 
     /// Each sequence's last inputs, for [`LayerCache::convolve`](super::LayerCache::convolve).

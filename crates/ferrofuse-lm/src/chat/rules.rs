@@ -52,12 +52,13 @@ impl<'a> Rules<'a> {
             Opening::WithinContent => String::new(),
             _ => lark.literal(form.dialect.syntax().content_opener),
         };
+        let closer = lark.literal(form.dialect.syntax().content_closer.unwrap_or_default());
         let mut answers = Vec::new();
         if let Some(schema) = conversation.schema.as_ref().filter(|_| !conversation.must_call()) {
-            answers.push(format!("{content_opener} {}", lark.rule(&json_rule(schema, Enforcement::Exact)?)));
+            answers.push(format!("{content_opener} {} {closer}", lark.rule(&json_rule(schema, Enforcement::Exact)?)));
         }
         if conversation.allows_prose() {
-            answers.push(format!("{content_opener} {}", Lark::PROSE));
+            answers.push(format!("{content_opener} {} {closer}", Lark::PROSE));
         }
         self.functions.iter().for_each(|function| lark.add_function(function.name, &function.arguments));
         if !self.functions.is_empty() {

@@ -21,6 +21,23 @@ pub enum Rotated {
     Share(f32),
 }
 
+impl Config {
+    /// Gives the rotation a family's own `rope_theta`, if the config has none in either place.
+    pub fn set_default_base(&mut self, base: f32) -> Result<()> {
+        self.set_default(BASE, self.nested("rope_parameters")?.positive(BASE)?.unwrap_or(base));
+        Ok(())
+    }
+
+    /// The object that describes the rotation: `rope_scaling`, or else `rope_parameters`.
+    pub fn rotation(&self) -> Result<Config> {
+        self.nested(section(self)?)
+    }
+}
+
+fn section(config: &Config) -> Result<&'static str> {
+    Ok(if config.nested("rope_scaling")?.fields().is_empty() { "rope_parameters" } else { "rope_scaling" })
+}
+
 /// The rotation of heads with `head_size` channels.
 pub(crate) fn read_rope(config: &Config, head_size: usize, rotated: Rotated) -> Result<RopeOptions> {
     let config = parameters(config)?;
@@ -50,8 +67,7 @@ pub(crate) fn read_rope(config: &Config, head_size: usize, rotated: Rotated) -> 
 /// The rotation's fields as transformers gathers them: those of `rope_scaling`, or else of `rope_parameters`, and a
 /// few from the top level.
 fn parameters(config: &Config) -> Result<Config> {
-    let scaling: Object = config.optional("rope_scaling")?.unwrap_or_default();
-    let section = if scaling.is_empty() { "rope_parameters" } else { "rope_scaling" };
+    let section = section(config)?;
     let fields: Object = config.optional(section)?.unwrap_or_default();
     if let Some(kind) = fields.keys().find(|key| key.ends_with("_attention")) {
         return Err(Error::config(section, format!("has an entry for `{kind}`, but this family has one rotation")));

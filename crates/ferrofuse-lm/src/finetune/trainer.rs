@@ -197,8 +197,8 @@ fn adapted(decoder: &Decoder, settings: &Settings) -> Result<Decoder> {
         return Ok(decoder);
     }
     let has_experts = decoder.find::<Linear>().iter().any(|(name, _)| name.contains(".experts."));
-    let is_adapted =
-        |name: &str| layer_index(name).is_some() && !is_router(name) && !(has_experts && name.contains(".mlp."));
+    let is_in_mlp = |name: &str| name.contains(".mlp.") || name.contains(".feed_forward.");
+    let is_adapted = |name: &str| layer_index(name).is_some() && !is_router(name) && !(has_experts && is_in_mlp(name));
     // The order of the examples has the key of the seed itself.
     let (key, mut count) = (random::key(!settings.seed), 0);
     decoder.try_update(|name, layer: &mut Linear| match layer.shape()[..] {

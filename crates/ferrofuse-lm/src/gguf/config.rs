@@ -10,6 +10,7 @@ use super::{Metadata, object, rope};
 use crate::checkpoint::{Config, MAX_HEAD_SIZE};
 use crate::{Error, Result};
 
+const SIGMOID_GATING: i64 = 2;
 /// The keys after the architecture's name, with their fields.
 const SIZES: &[(&str, &str)] = &[
     ("block_count", "num_hidden_layers"),
@@ -88,6 +89,14 @@ impl<'a> GgufFile<'a> {
     pub fn check_is_causal(&self) -> Result<()> {
         if self.metadata().flag(&self.key("attention.causal")) == Some(false) {
             return Err(self.error("attention.causal", "is false, and only causal attention is supported"));
+        }
+        Ok(())
+    }
+
+    /// Fails unless the file says that its experts are chosen by sigmoids.
+    pub fn check_routes_by_sigmoid(&self) -> Result<()> {
+        if self.integer("expert_gating_func") != Some(SIGMOID_GATING) {
+            return Err(self.error("expert_gating_func", "does not name a sigmoid, and no other is supported here"));
         }
         Ok(())
     }

@@ -98,8 +98,11 @@ impl<'a> Metadata<'a> {
                 GgufValue::Integer(integer) => Value::from(*integer),
                 GgufValue::Float(float) => Value::from(*float),
                 GgufValue::String(text) => Value::from(text.as_str()),
-                GgufValue::Integers(layers) if layers.iter().all(|&size| size == layers[0]) => {
-                    Value::from(*layers.first()?)
+                // A layer that lacks a part has 0 for its size.
+                GgufValue::Integers(layers)
+                    if layers.iter().all(|size| *size == 0 || Some(size) == layers.iter().max()) =>
+                {
+                    Value::from(*layers.iter().max()?)
                 }
                 _ => return Some(Err(self.error(&key, "differs between layers, which is not supported"))),
             };

@@ -95,7 +95,7 @@ fn patterns(name: &str) -> Option<Vec<String>> {
         "seed-coder" => vec![format!(r"{CONTRACTIONS}|{LEAD}\p{{L}}+|{DIGIT}|{PUNCTUATION}|{SPACES}")],
         "ufakzeka" => vec![format!(r"{LEAD}\p{{L}}+|{DIGIT}|{PUNCTUATION}[\r\n]*|{SPACES}")],
         "tekken" | "pixtral" => vec![cased_words("", DIGIT)],
-        "gpt-4o" | "llama4" | "kanana2" | "talkie" | "minimax-m2" => {
+        "gpt-4o" | "llama4" | "kanana2" | "talkie" | "inkling2" | "minimax-m2" => {
             vec![cased_words(&format!("(?:{CONTRACTIONS})?"), UP_TO_THREE_DIGITS)]
         }
         "bloom" | "poro-chat" | "gpt3-finnish" => list(&[BLOOM]),

@@ -1,6 +1,6 @@
 //! A GGUF file's rotation as llama.cpp computes it, in the fields of a config.
 //!
-//! For these architectures llama.cpp reads none of the `rope.scaling.yarn_*` keys, although its converter writes them.
+//! For most architectures llama.cpp reads none of the `rope.scaling.yarn_*` keys, although its converter writes them.
 
 use ferrofuse::DType;
 use ferrofuse::io::Gguf;
@@ -58,7 +58,8 @@ fn scaling(metadata: Metadata, architecture: &str, pairs: usize, gguf: &Gguf) ->
     let read = |name: &str| gguf.arrays.get(name).map(|factors| factors.astype(DType::F32).to_vec::<f32>()).transpose();
     let [any_length, short, long] = FACTORS.map(read);
     let stored = match (kind, any_length?, short?, long?) {
-        ("longrope", None, Some(short), Some(long)) => Some((short, long)),
+        // Phi-3's files have the factors, and name no type.
+        ("longrope" | "linear", None, Some(short), Some(long)) => Some((short, long)),
         ("none" | "linear", Some(factors), None, None) => Some((factors.clone(), factors)),
         ("none" | "linear" | "longrope" | "yarn", None, None, None) => None,
         _ => {

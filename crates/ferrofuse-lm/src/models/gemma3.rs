@@ -198,7 +198,7 @@ fn add_old_spellings(config: &mut Config) -> Result<()> {
 }
 
 /// Beside a vision tower, the text model has the names that it was published with, which mlx-lm needs.
-fn exported(name: String, array: Array, config: &Config) -> Vec<(String, Array)> {
+pub(super) fn exported(name: String, array: Array, config: &Config) -> Vec<(String, Array)> {
     let name = name.replacen(NESTED_PREFIX, "model.", 1);
     vec![(if config.get("text_config").is_some() { format!("language_model.{name}") } else { name }, array)]
 }

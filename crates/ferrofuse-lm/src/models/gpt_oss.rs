@@ -134,7 +134,7 @@ impl Experts {
 fn prepare(config: &mut Config) -> Result<()> {
     config.set_default("attention_bias", true);
     config.set_default("rms_norm_eps", 1e-5);
-    config.set_default("rope_theta", config.nested("rope_parameters")?.positive("rope_theta")?.unwrap_or(150_000.0));
+    config.set_default_base(150_000.0)?;
     let yarn =
         json!({"rope_type": "yarn", "factor": 32.0, "truncate": false, "original_max_position_embeddings": 4096});
     config.set_default("rope_parameters", yarn);

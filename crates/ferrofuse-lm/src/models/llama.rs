@@ -3,12 +3,12 @@
 use ferrofuse::DType;
 use ferrofuse_nn::Weight;
 
+use crate::Result;
 use crate::architecture::{Decoder, Family, Transformer};
 use crate::blocks::{Attention, Block, Mlp, Sizes};
 use crate::checkpoint::Config;
 use crate::gguf::{GgufFile, GgufLayout};
 use crate::tensors::{Tensors, take_rows};
-use crate::{Error, Result};
 
 pub(super) const FAMILY: Family = Family {
     defaults: &[
@@ -31,13 +31,15 @@ fn build(config: &Config, dtype: DType) -> Result<Decoder> {
 }
 
 fn gguf_config(file: &GgufFile) -> Result<Config> {
-    if file.integer("expert_count").is_some_and(|count| count > 0) {
-        return Err(Error::Unsupported("Llama with experts is not supported".to_owned()));
+    let mut config = file.usual_config(false)?;
+    if let Some(count) = file.integer("expert_count").filter(|&count| count > 0) {
+        config.set("model_type", "mixtral");
+        config.set("num_local_experts", count);
     }
-    file.usual_config(false)
+    Ok(config)
 }
 
-fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
+pub(super) fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
     let was_joined = tensors.names().any(|name| name.contains(".qkv_proj."));
     tensors.split_qkv(config)?;
     let (heads, kv_heads) = (config.size("num_attention_heads")?, config.size("num_key_value_heads")?);

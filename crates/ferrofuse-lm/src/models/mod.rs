@@ -3,13 +3,21 @@
 mod bert;
 mod gemma3;
 mod gemma4;
+mod glm4_moe_lite;
 mod gpt2;
 mod gpt_oss;
+mod inkling2;
+mod lfm;
 mod llama;
+mod ministral3;
 mod mistral;
+mod mixtral;
+mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
+mod qwen3_next;
+mod qwen4;
 
 use std::sync::{PoisonError, RwLock};
 
@@ -20,15 +28,26 @@ use crate::{Error, Result};
 const BUILT_IN: &[Family] = &[
     llama::FAMILY,
     mistral::FAMILY,
+    mixtral::FAMILY,
+    ministral3::FAMILY,
+    phi3::FAMILY,
     qwen2::FAMILY,
     qwen3::DENSE,
     qwen3::SPARSE,
+    qwen3_next::FAMILY,
     qwen3_5::DENSE,
     qwen3_5::SPARSE,
+    qwen4::FAMILY,
     gemma3::FAMILY,
     gemma4::FAMILY,
     gemma4::UNIFIED,
     gpt_oss::FAMILY,
+    lfm::SECOND,
+    lfm::SPARSE,
+    lfm::THIRD,
+    glm4_moe_lite::FAMILY,
+    inkling2::PLAIN,
+    inkling2::LOOPED,
     gpt2::FAMILY,
     bert::FAMILY,
 ];

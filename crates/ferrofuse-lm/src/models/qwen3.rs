@@ -54,17 +54,21 @@ fn build(config: &Config, dtype: DType) -> Result<Decoder> {
 
 fn build_with_experts(config: &Config, dtype: DType) -> Result<Decoder> {
     let sizes = &Sizes::read(config, dtype)?;
-    let dense_layers: Vec<usize> = config.optional("mlp_only_layers")?.unwrap_or_default();
-    let sparse_step = config.optional_size("decoder_sparse_step")?.unwrap_or(1);
     let network = Transformer::new(sizes, |layer| {
         let attention = Attention { window: qwen2::window(config)?, ..attention(config, sizes)? };
-        if dense_layers.contains(&layer) || !(layer + 1).is_multiple_of(sparse_step) {
+        if !has_experts(config, layer)? {
             return Ok(Block::new(sizes, attention, mlp(config, sizes)?));
         }
         let experts = MixtureOfExperts::new(config, sizes, config.flag("norm_topk_prob")?)?;
         Ok(Block::new(sizes, attention, FeedForward::Sparse(experts)))
     });
     Ok(network?.into())
+}
+
+pub(super) fn has_experts(config: &Config, layer: usize) -> Result<bool> {
+    let dense_layers: Vec<usize> = config.optional("mlp_only_layers")?.unwrap_or_default();
+    let sparse_step = config.optional_size("decoder_sparse_step")?.unwrap_or(1);
+    Ok(!dense_layers.contains(&layer) && (layer + 1).is_multiple_of(sparse_step))
 }
 
 pub(super) fn attention(config: &Config, sizes: &Sizes) -> Result<Attention> {

@@ -62,7 +62,7 @@ pub(super) const SPARSE: Family = Family {
     ..DENSE
 };
 
-const GGUF: GgufLayout = GgufLayout {
+pub(super) const GGUF: GgufLayout = GgufLayout {
     architecture: "qwen35",
     config: gguf_config,
     names: &[
@@ -71,6 +71,8 @@ const GGUF: GgufLayout = GgufLayout {
         ("ssm_beta", "linear_attn.in_proj_b"),
         ("ssm_alpha", "linear_attn.in_proj_a"),
         ("ssm_beta_alpha", "linear_attn.in_proj_ba"),
+        ("ssm_ba", "linear_attn.in_proj_ba"),
+        ("ssm_in", "linear_attn.in_proj_qkvz"),
         ("ssm_conv1d", "linear_attn.conv1d"),
         ("ssm_a", "linear_attn.A_log"),
         ("ssm_dt.bias", "linear_attn.dt_bias"),
@@ -82,34 +84,39 @@ const GGUF: GgufLayout = GgufLayout {
 
 fn build(config: &Config, dtype: DType) -> Result<Decoder> {
     let sizes = &sizes(config, dtype)?;
-    hybrid(config, sizes, qwen3::mlp(config, sizes)?.into())
+    hybrid(config, sizes, DeltaNet::new, |_| Ok(qwen3::mlp(config, sizes)?.into()))
 }
 
 fn build_with_experts(config: &Config, dtype: DType) -> Result<Decoder> {
     let (sizes, shared_size) = (&sizes(config, dtype)?, config.size("shared_expert_intermediate_size")?);
     let experts = MixtureOfExperts::new(config, sizes, true)?.with_shared_expert(sizes, shared_size);
-    hybrid(config, sizes, FeedForward::Sparse(experts))
+    hybrid(config, sizes, DeltaNet::new, |_| Ok(FeedForward::Sparse(experts.clone())))
 }
 
-fn sizes(config: &Config, dtype: DType) -> Result<Sizes> {
+pub(super) fn sizes(config: &Config, dtype: DType) -> Result<Sizes> {
     Ok(Sizes { zero_centered_norms: true, ..Sizes::read_rotating(config, dtype, Rotated::Share(0.25))? })
 }
 
-fn hybrid(config: &Config, sizes: &Sizes, mlp: FeedForward) -> Result<Decoder> {
+pub(super) fn hybrid(
+    config: &Config,
+    sizes: &Sizes,
+    delta_net: fn(&Config, &Sizes) -> Result<DeltaNet>,
+    mlp: impl Fn(usize) -> Result<FeedForward>,
+) -> Result<Decoder> {
     let interval = config.optional_size("full_attention_interval")?.unwrap_or(DEFAULT_ATTENTION_INTERVAL);
     let network = Transformer::new(sizes, |layer| {
         let is_recurrent = layer_type(config, layer, "linear_attention")?;
         let mixer = if is_recurrent.unwrap_or(!(layer + 1).is_multiple_of(interval)) {
-            Mixer::DeltaNet(DeltaNet::new(config, sizes)?)
+            Mixer::DeltaNet(delta_net(config, sizes)?)
         } else {
             gated_attention(config, sizes)?.into()
         };
-        Ok(Block::new(sizes, mixer, mlp.clone()))
+        Ok(Block::new(sizes, mixer, mlp(layer)?))
     });
     Ok(network?.into())
 }
 
-fn gated_attention(config: &Config, sizes: &Sizes) -> Result<Attention> {
+pub(super) fn gated_attention(config: &Config, sizes: &Sizes) -> Result<Attention> {
     let (outputs, bias) = (2 * sizes.heads * sizes.head_size, config.flag("attention_bias")?);
     let q_proj = Linear::zeros(sizes.width, outputs, bias, sizes.dtype);
     Ok(Attention { q_proj, gated: true, ..qwen3::attention(config, sizes)? })
@@ -132,7 +139,7 @@ fn center_norms(tensors: &mut Tensors) {
 }
 
 /// mlx-lm does not read `layer_types`.
-fn add_interval(config: &mut Config) -> Result<()> {
+pub(super) fn add_interval(config: &mut Config) -> Result<()> {
     let kinds: Vec<String> = config.optional("layer_types")?.unwrap_or_default();
     if let Some(first_full) = kinds.iter().position(|kind| kind == "full_attention") {
         config.set("full_attention_interval", first_full + 1);
@@ -140,7 +147,7 @@ fn add_interval(config: &mut Config) -> Result<()> {
     Ok(())
 }
 
-fn gguf_config(file: &GgufFile) -> Result<Config> {
+pub(super) fn gguf_config(file: &GgufFile) -> Result<Config> {
     let mut config = file.usual_config(true)?;
     config.set("model_type", if file.architecture == "qwen35moe" { "qwen3_5_moe_text" } else { "qwen3_5_text" });
     config.extend(file.fields(&[
@@ -160,17 +167,10 @@ fn gguf_config(file: &GgufFile) -> Result<Config> {
 fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
     let keys = config.divisor("linear_num_key_heads", "linear_num_value_heads")?;
     let (values, value_size) = (config.size("linear_num_value_heads")?, config.size("linear_value_head_dim")?);
-    // A Gated DeltaNet's input projection has the name that joined queries, keys and values have in other layers.
-    let kinds: Vec<String> = config.required("layer_types")?;
-    tensors.rename(|name| match layer_index(name).and_then(|layer| kinds.get(layer)) {
-        Some(kind) if kind == "linear_attention" => name.replace("self_attn.qkv_proj", "linear_attn.in_proj_qkv"),
-        _ => name.to_owned(),
-    });
-    tensors.split_qkv(config)?;
+    restore_layers(tensors, config)?;
     tensors.split("in_proj_qkvz", &["in_proj_qkv", "in_proj_z"], |_| Ok(values * value_size))?;
     tensors.split("in_proj_ba", &["in_proj_b", "in_proj_a"], |_| Ok(values))?;
 
-    let named = |part: &'static str| move |name: &str| name.split('.').any(|module| module == part);
     for part in ["in_proj_qkv", "in_proj_z", "conv1d"] {
         tensors.update(named(part), |tensor| grouped(tensor, [keys, values], value_size));
     }
@@ -180,11 +180,27 @@ fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
     if values > keys {
         tensors.update(named("out_proj"), |tensor| tensor.clone().with_columns_transposed(keys, values / keys));
     }
+    Ok(())
+}
+
+/// Undoes all that the converter did but join projections and reorder heads.
+pub(super) fn restore_layers(tensors: &mut Tensors, config: &Config) -> Result<()> {
+    // A Gated DeltaNet's input projection has the name that joined queries, keys and values have in other layers.
+    let kinds: Vec<String> = config.required("layer_types")?;
+    tensors.rename(|name| match layer_index(name).and_then(|layer| kinds.get(layer)) {
+        Some(kind) if kind == "linear_attention" => name.replace("self_attn.qkv_proj", "linear_attn.in_proj_qkv"),
+        _ => name.to_owned(),
+    });
+    tensors.split_qkv(config)?;
     tensors.update(named("A_log"), |negated| (-negated.dense()).log());
     tensors.update(named("conv1d"), |filters| filters.dense().expand_dims(1));
     tensors.update(named("shared_expert_gate"), |row| row.dense().reshape(&[1, -1]));
     center_norms(tensors);
     Ok(())
+}
+
+fn named(part: &'static str) -> impl Fn(&str) -> bool {
+    move |name| name.split('.').any(|module| module == part)
 }
 
 /// A GGUF file tiles the value heads over the key heads, rather than groups them by those. They are a tensor's last

@@ -6,7 +6,7 @@ use ferrofuse_nn::{Module, Weight};
 use crate::{Error, LoadOptions, Result};
 
 /// The layers that choose experts. They are tiny, and an error in them changes which weights run.
-const ROUTERS: [&str; 4] = [".mlp.gate", ".shared_expert_gate", ".router", ".router.proj"];
+const ROUTERS: [&str; 4] = [".gate", ".shared_expert_gate", ".router", ".router.proj"];
 pub(super) const GROUP_SIZES: [usize; 3] = [128, 64, 32];
 
 /// An affine format for a whole model.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrofuse::{Array, DType, Tree, s};
+use ferrofuse::{Array, Arrays, DType, Tree, concatenate, s};
 use ferrofuse_nn::Weight;
 
 use super::Tensors;
@@ -23,6 +23,14 @@ impl Tensors {
     /// Adds a tensor, or replaces one.
     pub fn insert(&mut self, name: String, tensor: impl Into<Weight>) {
         self.stored.insert(name, tensor.into());
+    }
+
+    /// Takes out the weight of this name and shape, if there is one. Parts that it was quantised into go with it.
+    pub fn extract(&mut self, name: &str, shape: &[usize]) -> Result<Option<Weight>> {
+        self.method.join(&mut self.stored, name, shape)?;
+        let weight = self.stored.contains_key(name).then(|| self.take(name, shape)).transpose()?;
+        self.stored.remove(name);
+        Ok(weight)
     }
 
     /// Forgets the tensors whose names are chosen.
@@ -74,4 +82,15 @@ pub fn take_rows(tensor: &Weight, order: impl Iterator<Item = usize>) -> Weight 
     let count = order.len() / DType::U32.size();
     let order = Array::from_host(Arc::new(order), &[count], DType::U32);
     tensor.map_arrays(|part| part.take(&order, 0))
+}
+
+/// The rows of one tensor and then those of another. They stay packed only if both have the same format.
+pub fn join_rows(first: &Weight, second: &Weight) -> Weight {
+    let format = |tensor: &Weight| tensor.quantized().map(|packed| packed.format());
+    if format(first) != format(second) {
+        return concatenate(&[first.dense(), second.dense()], 0).into();
+    }
+    let (mut joined, mut rest) = (first.clone(), second.arrays().into_iter());
+    joined.visit_mut(&mut |part| *part = concatenate(&Vec::from_iter([&*part].into_iter().chain(rest.next())), 0));
+    joined
 }

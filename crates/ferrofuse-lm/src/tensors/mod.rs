@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use ferrofuse::{Array, DType, Tree, s, stack};
 use ferrofuse_nn::Weight;
 
-pub use self::edit::take_rows;
+pub use self::edit::{join_rows, take_rows};
 use crate::quantization::Method;
 use crate::{Error, Result};
 

@@ -1,4 +1,4 @@
-//! Gemma 4's and gpt-oss's replies, the slips that models make in every dialect, and a dialect from outside.
+//! Each family's own replies, the slips that models make in every dialect, and a dialect from outside.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -20,6 +20,18 @@ pub const HARMONY: &str = "{{ reasoning_effort }}{% for tool in tools or [] %}{{
     {{ m.tool_calls[0].id if m.tool_calls }}<|end|>{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}";
 pub const HARMONY_TOKENS: [&str; 7] =
     ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"];
+const GLM: &str = "{{ tools }}<tool_call><arg_key></think><think>";
+const GLM_TOKENS: [&str; 6] = ["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"];
+const LFM2: &str = "List of tools: {{ tools }}{% for m in messages %}{{ m.content }}{% endfor %}";
+const LFM2_TOKENS: [&str; 2] = ["<|tool_call_start|>", "<|tool_call_end|>"];
+const INKLING: &str = "{{ tools }}<|content_invoke_tool_json|><|end_message|>";
+const INKLING_TOKENS: [&str; 5] = [
+    "<|message_model|>",
+    "<|content_thinking|>",
+    "<|content_text|>",
+    "<|content_invoke_tool_json|>",
+    "<|end_message|>",
+];
 const HERMES: &str = "{{ tools }}<tool_call></think><think>\n";
 
 const ARGUMENTS: &str = r#"{"city": "Oslo", "days": 2}"#;
@@ -112,6 +124,94 @@ fn harmonys_messages_go_where_their_headers_say() {
         for (text, expected) in &cases {
             assert_splits(&generator, &with_tools(), text, expected);
         }
+    }
+}
+
+#[test]
+fn glms_tagged_arguments_are_typed_by_their_schema() {
+    let pair = |key: &str, value: &str| format!("<arg_key>{key}</arg_key><arg_value>{value}</arg_value>");
+    let calling = |arguments: &str| format!("<tool_call>weather{arguments}</tool_call>");
+    let oslo = calling(&[pair("city", "Oslo"), pair("days", "2")].concat());
+    let with = |arguments: Value| json!(["", "", [["weather", arguments]]]);
+    let odd = "\n2 </arg_value> \"<\n";
+    let cases = [
+        (format!("Hm.</think>Wait.{oslo}{oslo}"), json!(["Hm.", "Wait.", [call(), call()]])),
+        (format!("</think>{}", oslo.replace("><", ">\n<").replace("weather", "weather\n")), with(call()[1].clone())),
+        (format!("</think>{}", calling(&pair("city", odd))), with(json!({"city": odd}))),
+        (format!("</think>{}", calling(&pair("city", ""))), with(json!({"city": ""}))),
+        (format!("</think>{}", calling("")), with(json!({}))),
+        (format!("</think>{}", calling(ARGUMENTS)), with(call()[1].clone())),
+        (format!("Hm.{oslo}"), json!(["Hm.", "", [call()]])),
+    ];
+    let mut forced = with_tools();
+    forced.tool_choice = ToolChoice::Named("weather".to_owned());
+    for generator in both_kinds(GLM, &GLM_TOKENS) {
+        for (text, expected) in &cases {
+            assert_splits(&generator, &with_tools(), text, expected);
+        }
+        assert!(
+            allows(&generator, &forced, &cases[5].0) && !allows(&generator, &forced, &cases[5].0.replace('2', "3"))
+        );
+    }
+}
+
+#[test]
+fn lfm2s_python_calls_become_json() {
+    let listed = |calls: &str| format!("<|tool_call_start|>[{calls}]<|tool_call_end|>");
+    let (oslo, unpacked) = (r#"weather(city="Oslo", days=2)"#, format!("weather(**{ARGUMENTS})"));
+    let with = |arguments: Value| json!(["", "", [["weather", arguments]]]);
+    let cases = [
+        (listed(&format!("{oslo}, {oslo}")) + "Wait.", json!(["", "Wait.", [call(), call()]])),
+        (listed(&format!("{unpacked}, {unpacked}")), json!(["", "", [call(), call()]])),
+        (listed(&format!(r#"{{"name": "weather", "arguments": {ARGUMENTS}}}"#)), json!(["", "", [call()]])),
+        (listed("weather()"), with(json!({}))),
+        (
+            listed(r#"weather(a='f(x=1), it\'s', b = [None, {'c': True}], d=-1.5,)"#),
+            with(json!({"a": "f(x=1), it's", "b": [null, {"c": true}], "d": -1.5})),
+        ),
+        (oslo.to_owned(), json!(["", oslo, []])),
+    ];
+    let mut forced = with_tools();
+    forced.tool_choice = ToolChoice::Named("weather".to_owned());
+    for (seed, generator) in (0..).zip(both_kinds(LFM2, &LFM2_TOKENS)) {
+        for (text, expected) in &cases {
+            assert_splits(&generator, &with_tools(), text, expected);
+        }
+        assert_eq!(generate(&generator, &forced, seed)[2][0][0], "weather");
+        assert!(allows(&generator, &forced, &listed(&unpacked)));
+
+        // This template would leave out the calls in a history.
+        let (mut history, mut step) = (with_tools(), Message::assistant(""));
+        let function = json!({"name": "weather", "arguments": {"city": "Oslo", "tags": [null, true]}});
+        step.extra.insert("tool_calls".to_owned(), json!([{"function": function}]));
+        history.messages.extend([step, Message::new("tool", "Dry.")]);
+        let prompt = generator.tokenizer().decode_verbatim(&ChatFormat::new(&generator).prompt(&history).unwrap());
+        assert!(prompt.unwrap().ends_with(&(listed(r#"weather(city="Oslo", tags=[None, True])"#) + "Dry.")));
+    }
+}
+
+#[test]
+fn inklings_messages_go_where_their_first_tokens_say() {
+    let [message, thinking, text, invoke, end] = INKLING_TOKENS;
+    let (thought, said) = (format!("{thinking}Hm.{end}{message}"), |words: &str| format!("{text}{words}{end}"));
+    let oslo = format!(r#"weather{invoke}{{"name":"weather","args":{ARGUMENTS}}}{end}"#);
+    let (mut forced, mut value) = (with_tools(), with_tools());
+    (forced.tool_choice, value.schema) = (ToolChoice::Named("weather".to_owned()), Some(json!({"const": 1})));
+    let cases = [
+        (format!("{thought}{}", said("A <b>")), json!(["Hm.", "A <b>", []])),
+        (oslo.clone(), json!(["", "", [call()]])),
+        (
+            format!("{thought}{}{message}{oslo}{message}{oslo}", said("Wait.")),
+            json!(["Hm.", "Wait.", [call(), call()]]),
+        ),
+    ];
+    for generator in both_kinds(INKLING, &INKLING_TOKENS) {
+        for (text, expected) in &cases {
+            assert_splits(&generator, &with_tools(), text, expected);
+        }
+        assert!(allows(&generator, &forced, &format!("{thought}{oslo}")) && !allows(&generator, &forced, &said("No.")));
+        assert!(allows(&generator, &value, &said("1")) && !allows(&generator, &value, &said("2")));
+        assert_splits(&generator, &value, &format!("{thought}{}", said("1")), &json!(["Hm.", "1", []]));
     }
 }
 
@@ -271,12 +371,17 @@ fn any_jumble_of_markup_splits_the_same_whole_and_by_characters() {
     ];
     let of_gemma = [&GEMMA_TOKENS[..5], &["thought", "call:weather{", "<|tool_call>call:weather{a:"]].concat();
     let of_harmony = [&HARMONY_TOKENS[..5], &["analysis", "final", " to=functions.weather", "<|message|>{"]].concat();
+    let of_glm = [&GLM_TOKENS[..], &["</think>", "<tool_call>weather<arg_key>city</arg_key><arg_value>"]].concat();
+    let of_lfm2 = [&LFM2_TOKENS[..], &["<|tool_call_start|>[weather(", "(", ")", "=", "**"]].concat();
     let dialects = [
         (HERMES, &["<tool_call>", "</tool_call>", "<think>", "</think>"][..], 0),
         ("{{ tools }}<|python_tag|>", &["<|python_tag|>"], 1),
         ("{{ tools }}[ARGS][/THINK]", &["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"], 5),
         (GEMMA, &of_gemma, 5),
         (HARMONY, &of_harmony, 5),
+        (GLM, &of_glm, 6),
+        (LFM2, &of_lfm2, 2),
+        (INKLING, &INKLING_TOKENS, 5),
     ];
     let mut hasher = DefaultHasher::new();
     let mut draw = |count: usize| {

@@ -1,12 +1,15 @@
 //! What is particular to single families: their files in each format, their older configs, and their limits.
-//! `scripts/make_family_fixtures.py` makes the GGUF files and the MLX folders.
+//! `scripts/make_family_fixtures.py` and `make_converted_fixtures.py` make the GGUF files and the MLX folders.
 
 use std::collections::BTreeMap;
 
 use ferrofuse::io::{self, GgufValue};
-use ferrofuse::{Array, DType, Format, s};
+use ferrofuse::{Array, Arrays, DType, Format, s};
 use ferrofuse_lm::blocks::{Attention, Block, Mlp, Sizes};
-use ferrofuse_lm::{Config, Decoder, Family, LoadOptions, Model, Pass, Result, Transformer, convert, register};
+use ferrofuse_lm::{
+    Cache, CacheSize, Config, Decoder, Family, LoadOptions, Model, Pass, Result, Transformer, convert, register,
+};
+use ferrofuse_nn::{Module, Parameters};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -18,6 +21,20 @@ use crate::gguf_file::GgufFile;
 
 const PACKED: &str = "gemma/gemma4-packed/model.gguf";
 const MXFP4_FILE: &str = "gpt-oss-mxfp4.gguf";
+
+/// The fixtures that have a GGUF file of the same name.
+const CONVERTED: [&str; 10] = [
+    "mixtral",
+    "ministral3",
+    "phi3",
+    "qwen3-next",
+    "lfm2",
+    "lfm2-moe",
+    "lfm3",
+    "glm4-moe-lite",
+    "inkling2",
+    "inkling2-loop",
+];
 
 #[track_caller]
 fn assert_is(name: &str, model: impl AsRef<std::path::Path>) {
@@ -68,6 +85,78 @@ fn gemma_gives_transformers_logits_through_llama_cpps_converter() {
 }
 
 #[test]
+fn llama_cpps_files_and_our_conversions_give_transformers_logits() {
+    // In a longer context, Phi-3's file would take LongRoPE's other factors.
+    let mut options = in_f32();
+    options.context = Some(100);
+    for name in CONVERTED {
+        let ((tokens, expected), file) = (reference(name), with_tokenizer(&format!("{name}.gguf")));
+        println!("{name}");
+        assert_close(&logits(file.save(), &options, &tokens), &expected);
+        for source in [folder(name), file.save()] {
+            let out = TempDir::new().unwrap();
+            convert(source, &out, &in_f32(), unwatched).unwrap();
+            assert_is(name, &out);
+            // Another program finds each tensor where transformers put it.
+            let read = |folder: &std::path::Path| io::load_safetensors(folder.join("model.safetensors")).unwrap();
+            let published = read(&folder(name));
+            for (tensor, written) in read(out.path()) {
+                let found = published.get(&tensor).or(published.get(&format!("language_model.{tensor}")));
+                assert_eq!(found.map(Array::shape), Some(written.shape()), "{tensor}");
+            }
+        }
+    }
+}
+
+#[test]
+fn gradients_through_latent_biased_and_sparse_attention_are_pytorchs() {
+    const EMBEDDING: &str = "model.embed_tokens.weight";
+    for name in ["glm4-moe-lite", "inkling2-loop", "qwen4"] {
+        let expected = io::load_safetensors(folder(name).join("expected.safetensors")).unwrap();
+        let (model, tokens) = (fixtures::model(name), expected["tokens"].astype(DType::I32).expand_dims(0));
+        let embedding = model.decoder().parameters().into_iter().filter(|(name, _)| name == EMBEDDING);
+        let embedding: Parameters = embedding.map(|(name, table)| (name, table.clone())).collect();
+        let (inputs, targets) = (tokens.slice(s![.., ..-1]), tokens.slice(s![.., 1..]));
+        let gradient =
+            ferrofuse::grad(|own: &Parameters| model.decoder().with(own).loss(&inputs, &targets, true))(&embedding);
+        assert_close(&gradient[EMBEDDING].to_vec().unwrap(), &expected["gradient"].to_vec().unwrap());
+    }
+}
+
+#[test]
+fn phi3_takes_the_long_factors_past_its_trained_length_and_by_their_old_name() {
+    // The fixture's factors change places, and keep the magnitude of its 256 trained tokens in 4,096.
+    let rotation = json!({
+        "type": "su", "short_factor": [2, 3, 7], "long_factor": [1, 1.5, 2], "attention_factor": 1.5f64.sqrt(),
+    });
+    let fields = json!({
+        "rope_parameters": null, "rope_scaling": rotation, "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 24,
+    });
+    let (tokens, expected) = reference("phi3");
+    assert_close(&logits_of(with_config("phi3", fields), &in_f32(), &tokens), &expected);
+}
+
+#[test]
+fn glm_keeps_one_compressed_vector_for_each_token_and_drops_its_extra_layer() {
+    let cache = Cache::new(&fixtures::model("glm4-moe-lite"), CacheSize::new(1, 1, 1));
+    assert_eq!(cache.arrays().into_iter().map(Array::size).collect::<Vec<_>>(), [13 + 6; 2]);
+    let with = |name: &str| {
+        with_tensors("glm4-moe-lite", |tensors| drop(tensors.insert(name.to_owned(), Array::zeros(&[3], DType::F32))))
+    };
+    assert_is("glm4-moe-lite", with("model.layers.2.eh_proj.weight"));
+    assert_fails(Model::load(with("model.layers.3.eh_proj.weight"), &in_f32()), "no place");
+}
+
+#[test]
+fn inkling_keeps_its_published_experts_packed_and_gives_transformers_logits() {
+    assert_is("inkling2-packed", folder("inkling2-packed"));
+    let model = fixtures::model("inkling2-packed");
+    let formats = ["0.mlp.experts.up_proj", "1.mlp.experts.down_proj"].map(|layer| format_of(&model, layer));
+    assert_eq!(formats, [Some(Format::NVFP4), Some(Format::Fp8 { group: 32 })]);
+}
+
+#[test]
 fn gpt_oss_keeps_its_experts_in_mxfp4_and_gives_transformers_logits() {
     for (source, format) in [("gpt-oss-mxfp4", Format::Mxfp4Planar), (MXFP4_FILE, Format::MXFP4)] {
         assert_is("gpt-oss-mxfp4", folder(source));
@@ -102,8 +191,9 @@ fn a_converted_model_of_each_is_the_model() {
         "gpt2",
         "gpt-oss",
         MXFP4_FILE,
+        "qwen4",
     ];
-    let quantised = ["gpt-oss-mxfp4", "gemma/gemma3-mlx", PACKED, "gpt2"];
+    let quantised = ["inkling2-packed", "gpt-oss-mxfp4", "gemma/gemma3-mlx", PACKED, "gpt2"];
     let runs = dense.map(|name| (name, in_f32())).into_iter().chain(quantised.map(|name| (name, in_bits.clone())));
     for (source, options) in runs {
         let (out, tokens) = (TempDir::new().unwrap(), &reference("gpt2").0[..12]);
@@ -149,6 +239,14 @@ fn what_a_family_cannot_follow_is_refused_by_name() {
         ("gemma4-small", "per_layer_config", json!({"3": {"head_dim": 18}})),
         ("gemma4-small", "vocab_size_per_layer_input", json!(30)),
         ("gpt-oss", "num_experts_per_tok", json!(6)),
+        ("glm4-moe-lite", "n_group", json!(5)),
+        ("glm4-moe-lite", "mlp_layer_types", json!(["dense"])),
+        ("inkling2", "scoring_func", json!("softmax")),
+        ("inkling2", "swa_num_key_value_heads", json!(2)),
+        ("qwen4", "indexer_compress_ratio", json!(5)),
+        ("qwen4", "output_gate_type", json!("relu")),
+        ("lfm2", "layer_types", json!(["conv", "sliding_attention", "conv"])),
+        ("lfm3", "rope_parameters", json!({"rope_theta": 1e4})),
         ("gpt2", "add_cross_attention", json!(true)),
         ("bert", "position_embedding_type", json!("relative_key")),
         ("bert", "is_decoder", json!(true)),

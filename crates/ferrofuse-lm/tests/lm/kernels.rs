@@ -15,6 +15,8 @@ fn kernels_of_a_step(family: &str, (layers, kind): (usize, &str), packed: bool) 
     let config = if whole.get("text_config").is_some() { &mut whole["text_config"] } else { &mut whole };
     config["num_hidden_layers"] = json!(layers);
     config["layer_types"] = json!([vec!["full_attention"], vec![kind; layers - 1]].concat());
+    config["mlp_layer_types"] = json!(vec!["sparse"; layers]);
+    config["n_layers_per_attn_res_block"] = json!(6);
     config["mlp_only_layers"] = json!([]);
     config["decoder_sparse_step"] = json!(1);
     // Sizes that are whole groups, so that every matrix can be packed.
@@ -52,14 +54,26 @@ fn each_family_keeps_its_count_of_kernels_a_layer() {
         ("gemma4-moe", "full_attention", 12),
         ("gpt-oss", "full_attention", 8),
         ("gpt-oss", "sliding_attention", 10),
+        ("mixtral", "full_attention", 7),
+        ("ministral3", "full_attention", 5),
+        ("phi3", "full_attention", 11),
+        ("qwen3-next", "linear_attention", 15),
+        ("qwen4", "linear_attention", 13),
+        ("qwen4", "full_attention", 25),
+        ("lfm2", "conv", 5),
+        ("lfm2-moe", "conv", 7),
+        ("lfm3", "sliding_attention", 5),
+        ("inkling2", "hybrid_sliding", 31),
+        ("inkling2", "hybrid", 31),
+        ("glm4-moe-lite", "full_attention", 17),
     ];
-    for packed in [false, true] {
-        let found = expected.map(|(family, kind, _)| {
+    let found = [false, true].map(|packed| {
+        expected.map(|(family, kind, _)| {
             let [fewer, more] = [3, 4].map(|layers| kernels_of_a_step(family, (layers, kind), packed));
             (family, kind, more - fewer)
-        });
-        assert_eq!(found, expected, "packed: {packed}");
-    }
+        })
+    });
+    assert_eq!(found, [expected; 2], "dense, and then packed");
 }
 
 #[test]

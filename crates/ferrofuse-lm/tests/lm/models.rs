@@ -92,6 +92,61 @@ fn gpt_oss() {
 }
 
 #[test]
+fn mixtral() {
+    check_family("mixtral");
+}
+
+#[test]
+fn ministral3_beside_a_vision_tower() {
+    check_family("ministral3");
+}
+
+#[test]
+fn phi3() {
+    check_family("phi3");
+}
+
+#[test]
+fn qwen3_next() {
+    check_family("qwen3-next");
+}
+
+#[test]
+fn qwen4_past_its_indexers_budget() {
+    check_family("qwen4");
+}
+
+#[test]
+fn lfm2() {
+    check_family("lfm2");
+}
+
+#[test]
+fn lfm2_with_experts() {
+    check_family("lfm2-moe");
+}
+
+#[test]
+fn lfm3() {
+    check_family("lfm3");
+}
+
+#[test]
+fn glm4_moe_lite() {
+    check_family("glm4-moe-lite");
+}
+
+#[test]
+fn inkling2() {
+    check_family("inkling2");
+}
+
+#[test]
+fn inkling2_with_a_loop() {
+    check_family("inkling2-loop");
+}
+
+#[test]
 fn gpt2() {
     check_family("gpt2");
 }
@@ -128,7 +183,18 @@ fn half_precision_stays_near_f32() {
 fn sequences_in_a_batch_do_not_see_each_other() {
     const SIZE: usize = 8;
     let ints = |values: &[i32], shape: &[usize]| Array::from_slice(values, shape);
-    for name in ["llama", "qwen3.5", "gemma4-small", "gpt-oss", "gpt2"] {
+    for name in [
+        "llama",
+        "qwen3.5",
+        "gemma4-small",
+        "gpt-oss",
+        "gpt2",
+        "ministral3",
+        "lfm3",
+        "glm4-moe-lite",
+        "inkling2",
+        "qwen4",
+    ] {
         let (model, (tokens, expected)) = (fixtures::model(name), reference(name));
         let mut cache = Cache::new(&model, CacheSize::new(9, 4, 3));
         let (mut lengths, mut logits) = ([0, 0], [Vec::new(), Vec::new()]);

@@ -216,9 +216,16 @@ fn salts_separate_the_cache_entirely() {
 /// Repeats, later turns, branches, salts and cancellations, at random and in a cache that is always short.
 #[test]
 fn any_mix_of_requests_gives_the_replies_of_each_alone() {
-    for (name, bytes) in
-        [("llama", 100 << 10), ("qwen3.5", 240 << 10), ("mistral", 70 << 10), ("gemma4-small", 250 << 10)]
-    {
+    for (name, bytes) in [
+        ("llama", 100 << 10),
+        ("qwen3.5", 240 << 10),
+        ("mistral", 70 << 10),
+        ("gemma4-small", 250 << 10),
+        ("lfm3", 150 << 10),
+        ("inkling2", 200 << 10),
+        ("qwen4", 240 << 10),
+        ("glm4-moe-lite", 90 << 10),
+    ] {
         let (model, mut state) = (model(name), 1u64);
         let mut below = |limit: usize| {
             state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);

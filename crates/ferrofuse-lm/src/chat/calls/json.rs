@@ -82,6 +82,16 @@ impl JsonArguments {
         JsonArguments { reader: RelaxedJson::in_object(syntax), outer_depth: 0, are_closed: false }
     }
 
+    /// Those of a Python call, after its parenthesis.
+    pub(super) fn by_keywords(syntax: &'static Syntax) -> JsonArguments {
+        JsonArguments { reader: RelaxedJson::within(syntax, &[')']), outer_depth: 0, are_closed: false }
+    }
+
+    /// Those of a Python call, after `(**{`.
+    pub(super) fn unpacked(syntax: &'static Syntax) -> JsonArguments {
+        JsonArguments { reader: RelaxedJson::within(syntax, &[')', '}']), outer_depth: 1, are_closed: false }
+    }
+
     pub(super) fn read(&mut self, text: &mut &str, json: &mut String) -> bool {
         let mut passed_over = String::new();
         while self.reader.depth() > 0 {

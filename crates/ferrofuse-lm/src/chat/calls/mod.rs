@@ -3,6 +3,7 @@
 //! These are the forms that several dialects share.
 
 mod json;
+pub(super) mod python;
 mod relaxed;
 mod tools;
 mod types;
@@ -12,8 +13,8 @@ use serde_json::{Map, Value};
 
 use self::json::JsonArguments;
 pub use self::tools::Tools;
-pub(super) use self::xml::FUNCTION;
 use self::xml::XmlArguments;
+pub(super) use self::xml::{END_KEY, END_VALUE, FUNCTION, KEY, VALUE, in_pairs};
 use super::dialect::{Mark, Place, Syntax};
 use super::scan::{Miss, Scan, after, first, require};
 

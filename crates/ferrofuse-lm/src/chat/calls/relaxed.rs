@@ -9,7 +9,7 @@ use crate::chat::scan::{self, Miss, Scan, after, first, require, strip};
 #[derive(Clone)]
 pub(super) struct RelaxedJson {
     syntax: &'static Syntax,
-    /// The bracket that closes each object or list that is open.
+    /// The bracket that closes each object or list that is open. A parenthesis closes Python's keyword arguments.
     closers: Vec<char>,
     /// What closes the string that is open.
     quote: Option<&'static str>,
@@ -27,7 +27,16 @@ enum Next {
 impl RelaxedJson {
     /// A reader after the brace that opens an object.
     pub fn in_object(syntax: &'static Syntax) -> RelaxedJson {
-        RelaxedJson { syntax, closers: vec!['}'], quote: None, next: Next::Key }
+        RelaxedJson::within(syntax, &['}'])
+    }
+
+    /// A reader before a key, within what these close.
+    pub fn within(syntax: &'static Syntax, closers: &[char]) -> RelaxedJson {
+        RelaxedJson { syntax, closers: closers.to_vec(), quote: None, next: Next::Key }
+    }
+
+    fn is_in_keywords(&self) -> bool {
+        self.closers.last() == Some(&')')
     }
 
     pub fn depth(&self) -> usize {
@@ -78,6 +87,11 @@ impl RelaxedJson {
             marker => return marker.and_then(|(marker, rest)| self.take_marker(marker, text, rest, json)),
         }
         let rest = &text[character.len_utf8()..];
+        let (last_closer, character) = match character {
+            ')' if self.is_in_keywords() => (")", '}'),
+            '=' if self.is_in_keywords() => (")", ':'),
+            other => (if self.is_in_keywords() { ")" } else { "}" }, other),
+        };
         match character {
             '"' | '\'' => {
                 self.open_string(if character == '"' { "\"" } else { "'" }, json);
@@ -96,8 +110,8 @@ impl RelaxedJson {
                 self.next = Next::Punctuation;
             }
             ':' => self.next = Next::Value,
-            ',' => match first([after(rest, "}"), after(rest, "]")]) {
-                Err(Miss::Never) => self.next = if self.closers.last() == Some(&'}') { Next::Key } else { Next::Value },
+            ',' => match first([after(rest, last_closer), after(rest, "]")]) {
+                Err(Miss::Never) => self.next = if self.closers.last() == Some(&']') { Next::Value } else { Next::Key },
                 trailing => return trailing.map(|_| rest),
             },
             _ if character.is_whitespace() => {}
@@ -123,7 +137,7 @@ impl RelaxedJson {
         }
         // A model that closes the call after a whole value has only left out brackets.
         require(Some(marker) == self.syntax.call_closer && self.next == Next::Punctuation)?;
-        json.extend(self.closers.pop());
+        json.extend(self.closers.pop().map(|closer| if closer == ')' { '}' } else { closer }));
         Ok(text)
     }
 
@@ -135,14 +149,15 @@ impl RelaxedJson {
     /// A number, a literal, or a key or a string without quotes.
     fn take_word<'a>(&mut self, text: &'a str, json: &mut String) -> Scan<&'a str> {
         let is_key = self.next == Next::Key;
-        let ends: Vec<&str> =
-            self.markers().chain([",", "{", "}", "[", "]", "\"", "\n"]).chain(is_key.then_some(":")).collect();
+        let after_key = if self.is_in_keywords() { "=" } else { ":" };
+        let own_ends = is_key.then_some(after_key).into_iter().chain(self.is_in_keywords().then_some(")"));
+        let ends: Vec<&str> = self.markers().chain([",", "{", "}", "[", "]", "\"", "\n"]).chain(own_ends).collect();
         let (length, end) = scan::find(text, &ends).ok_or(Miss::NotYet)?;
         let (end, word) = (end.ok_or(Miss::NotYet)?, text[..length].trim_end());
         let literal = json_literal(word);
         let is_literal = ["null", "true", "false"].contains(&literal) || word.starts_with(|c: char| !c.is_alphabetic());
         let is_string = self.next == Next::Value && self.syntax.string_delimiter.is_some() && !is_literal;
-        if is_string || (is_key && end == ":") {
+        if is_string || (is_key && end == after_key) {
             json.push_str(&format!("\"{}\"", escaped(word)));
         } else {
             json.push_str(literal);

@@ -1,4 +1,5 @@
-//! Calls of the form `<function=NAME><parameter=KEY>VALUE</parameter>...</function>`.
+//! Calls of the form `<function=NAME><parameter=KEY>VALUE</parameter>...</function>`, and arguments of the form
+//! `<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>`.
 
 use serde_json::Value;
 
@@ -11,24 +12,29 @@ pub(in crate::chat) const FUNCTION: &str = "<function=";
 const END_FUNCTION: &str = "</function>";
 const PARAMETER: &str = "<parameter=";
 const END_PARAMETER: &str = "</parameter>";
+pub(in crate::chat) const KEY: &str = "<arg_key>";
+pub(in crate::chat) const END_KEY: &str = "</arg_key>";
+pub(in crate::chat) const VALUE: &str = "<arg_value>";
+pub(in crate::chat) const END_VALUE: &str = "</arg_value>";
 
 /// Reads `<function=NAME>`. In Llama's models JSON follows it, in place of the parameters.
 pub(super) fn head<'a>(text: &'a str, tools: &Tools, syntax: &'static Syntax) -> Scan<(Call, &'a str)> {
     let (name, rest) = named_tag(text, FUNCTION)?;
-    let call_closer = syntax.call_closer.unwrap_or(END_FUNCTION);
-    let in_xml = goes_on(rest, call_closer).map(|()| {
-        let schema = tools.find(name).map(|function| function["parameters"].clone()).unwrap_or_default();
-        let reader = XmlArguments { schema, call_closer, parameter: None, separator: "" };
-        (Call::open(name, Arguments::Xml(reader)), rest)
-    });
+    let tags = Tags { in_pairs: false, call_closer: syntax.call_closer.unwrap_or(END_FUNCTION) };
+    let in_xml = tags.open_call(name, rest, tools).map(|call| (call, rest));
     let in_json = |rest| (Call { closer: Some(END_FUNCTION), ..Call::with_json_arguments(name, syntax) }, rest);
     first([in_xml, after(rest, "{").map(in_json)])
+}
+
+/// The call of a function whose name has been read, if `rest` goes on with pairs of a key and a value.
+pub(in crate::chat) fn in_pairs(name: &str, rest: &str, tools: &Tools, call_closer: &'static str) -> Scan<Call> {
+    Tags { in_pairs: true, call_closer }.open_call(name, rest, tools)
 }
 
 #[derive(Clone)]
 pub(in crate::chat) struct XmlArguments {
     schema: Value,
-    call_closer: &'static str,
+    tags: Tags,
     /// The one whose value is being written.
     parameter: Option<Parameter>,
     separator: &'static str,
@@ -36,14 +42,14 @@ pub(in crate::chat) struct XmlArguments {
 
 impl XmlArguments {
     pub(super) fn read(&mut self, text: &mut &str, json: &mut String) -> bool {
-        while self.parameter.as_mut().is_none_or(|parameter| parameter.read(text, self.call_closer, json)) {
+        while self.parameter.as_mut().is_none_or(|parameter| parameter.read(text, self.tags, json)) {
             self.parameter = None;
-            let (key, rest) = match named_tag(text, PARAMETER) {
+            let (key, rest) = match self.tags.key(text) {
                 Ok((_, "")) | Err(Miss::NotYet) => break,
                 Ok(tag) => tag,
-                Err(Miss::Never) => return close(text, self.call_closer, json),
+                Err(Miss::Never) => return self.tags.close(text, json),
             };
-            *text = rest.strip_prefix('\n').unwrap_or(rest);
+            *text = self.tags.unpadded(rest);
             json.push_str(&format!("{}\"{}\":", std::mem::replace(&mut self.separator, ","), escaped(key)));
             let types = Types::of(&self.schema, key);
             self.parameter = Some(Parameter { types, held: String::new(), is_quoted: false });
@@ -63,8 +69,8 @@ struct Parameter {
 
 impl Parameter {
     /// Says whether the value has ended.
-    fn read(&mut self, text: &mut &str, call_closer: &str, json: &mut String) -> bool {
-        let mut ends = text.match_indices(['\n', '<']).map(|(at, _)| (at, end_of_value(&text[at..], call_closer)));
+    fn read(&mut self, text: &mut &str, tags: Tags, json: &mut String) -> bool {
+        let mut ends = text.match_indices(['\n', '<']).map(|(at, _)| (at, tags.end_of_value(&text[at..])));
         let (length, end) = ends.find(|(_, end)| *end != Err(Miss::Never)).unwrap_or((text.len(), Err(Miss::NotYet)));
         self.held.push_str(&text[..length]);
         *text = end.unwrap_or(&text[length..]);
@@ -88,25 +94,56 @@ fn named_tag<'a>(text: &'a str, opening: &str) -> Scan<(&'a str, &'a str)> {
     Ok((name.trim().trim_matches('"'), strip(rest, ">")?))
 }
 
-/// Whether a parameter or the end of the call comes next.
-fn goes_on(text: &str, call_closer: &str) -> Scan<()> {
-    first([PARAMETER, END_FUNCTION, call_closer].map(|tag| after(text, tag))).map(drop)
+/// How a call's arguments are marked.
+#[derive(Clone, Copy)]
+struct Tags {
+    /// Whether a key and its value each have tags around them, rather than one parameter's around the value.
+    in_pairs: bool,
+    call_closer: &'static str,
 }
 
-/// What follows a value that ends here. A value may hold an end tag, so that counts only if the call goes on after it.
-fn end_of_value<'a>(text: &'a str, call_closer: &str) -> Scan<&'a str> {
-    let text = text.strip_prefix('\n').unwrap_or(text);
-    let closed = strip(text, END_PARAMETER).and_then(|rest| goes_on(rest, call_closer).map(|()| rest));
-    let left_open = strip(text, END_FUNCTION).and_then(|rest| after(rest, call_closer)).map(|_| text);
-    first([closed, left_open])
-}
-
-/// Ends a call, unless more text must show how. One that breaks off stays without its brace, so that it is not run.
-fn close(text: &mut &str, call_closer: &str, json: &mut String) -> bool {
-    let end = first([after(text, END_FUNCTION), after(text, call_closer).map(|_| *text)]);
-    if let Ok(rest) = end {
-        *text = rest;
-        json.push('}');
+impl Tags {
+    fn open_call(self, name: &str, rest: &str, tools: &Tools) -> Scan<Call> {
+        self.goes_on(rest)?;
+        let schema = tools.find(name).map(|function| function["parameters"].clone()).unwrap_or_default();
+        Ok(Call::open(name, Arguments::Xml(XmlArguments { schema, tags: self, parameter: None, separator: "" })))
     }
-    end != Err(Miss::NotYet)
+
+    /// The next key, and what follows the tag that opens its value.
+    fn key(self, text: &str) -> Scan<(&str, &str)> {
+        if !self.in_pairs {
+            return named_tag(text, PARAMETER);
+        }
+        let (key, rest) = name(after(text, KEY)?, |character| character == '<')?;
+        Ok((key.trim(), after(strip(rest, END_KEY)?, VALUE)?))
+    }
+
+    /// A parameter's value stands on lines of its own.
+    fn unpadded(self, text: &str) -> &str {
+        text.strip_prefix('\n').filter(|_| !self.in_pairs).unwrap_or(text)
+    }
+
+    /// Whether an argument or the end of the call comes next.
+    fn goes_on(self, text: &str) -> Scan<()> {
+        let next = if self.in_pairs { KEY } else { PARAMETER };
+        first([next, END_FUNCTION, self.call_closer].map(|tag| after(text, tag))).map(drop)
+    }
+
+    /// What follows a value that ends here. It may hold an end tag, so that counts only if the call goes on after it.
+    fn end_of_value(self, text: &str) -> Scan<&str> {
+        let (text, end) = (self.unpadded(text), if self.in_pairs { END_VALUE } else { END_PARAMETER });
+        let closed = strip(text, end).and_then(|rest| self.goes_on(rest).map(|()| rest));
+        let left_open = strip(text, END_FUNCTION).and_then(|rest| after(rest, self.call_closer)).map(|_| text);
+        first([closed, left_open])
+    }
+
+    /// Ends a call, unless more text must show how. One that breaks off stays without its brace, so that it is not run.
+    fn close(self, text: &mut &str, json: &mut String) -> bool {
+        let end = first([after(text, END_FUNCTION), after(text, self.call_closer).map(|_| *text)]);
+        if let Ok(rest) = end {
+            *text = rest;
+            json.push('}');
+        }
+        end != Err(Miss::NotYet)
+    }
 }

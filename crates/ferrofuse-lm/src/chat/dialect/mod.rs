@@ -3,8 +3,11 @@
 //! A chat template writes the prompt, and a [`Dialect`] reads the reply. [`register`] adds one to those built in.
 
 mod gemma4;
+mod glm;
 mod harmony;
 mod hermes;
+mod inkling;
+mod lfm2;
 mod llama;
 mod mistral;
 mod unknown;
@@ -20,8 +23,18 @@ pub use super::scan::{Miss, Scan, after, first, name, require, strip};
 use crate::{ChatTemplate, ReasoningEffort};
 
 /// The more particular ones come first.
-const BUILT_IN: [&dyn Dialect; 6] =
-    [&harmony::Harmony, &gemma4::Gemma4, &Hermes, &mistral::NamedCalls, &mistral::ListedCalls, &llama::Llama];
+const BUILT_IN: &[&dyn Dialect] = &[
+    &harmony::Harmony,
+    &gemma4::Gemma4,
+    &inkling::Inkling,
+    &glm::Glm,
+    &lfm2::Lfm2 { template_writes_calls: true },
+    &Hermes,
+    &lfm2::Lfm2 { template_writes_calls: false },
+    &mistral::NamedCalls,
+    &mistral::ListedCalls,
+    &llama::Llama,
+];
 
 static REGISTERED: RwLock<Vec<&dyn Dialect>> = RwLock::new(Vec::new());
 
@@ -33,7 +46,7 @@ pub fn register(dialect: &'static dyn Dialect) {
 /// The dialect that a template is written in, if that is known.
 pub(super) fn of(template: &ChatTemplate) -> Option<&'static dyn Dialect> {
     let registered = REGISTERED.read().unwrap_or_else(PoisonError::into_inner).clone();
-    registered.into_iter().chain(BUILT_IN).find(|dialect| dialect.recognizes(template))
+    registered.into_iter().chain(BUILT_IN.iter().copied()).find(|dialect| dialect.recognizes(template))
 }
 
 /// How a family of models marks reasoning and tool calls.
@@ -78,6 +91,8 @@ pub struct Syntax {
     pub reasoning: &'static [ReasoningTags],
     /// What comes before the content of a reply.
     pub content_opener: &'static str,
+    /// The marker after it, if the reply's end token does not follow at once.
+    pub content_closer: Option<&'static str>,
     /// The texts at which markup may start in any reply. Those that are special tokens are never shown.
     pub markers: &'static [&'static str],
     /// Further ones for a reply that may call tools.
@@ -95,6 +110,7 @@ impl Syntax {
     pub const PLAIN: Syntax = Syntax {
         reasoning: &[ReasoningTags::THINK],
         content_opener: "",
+        content_closer: None,
         markers: &[],
         call_markers: &[],
         call_closer: None,

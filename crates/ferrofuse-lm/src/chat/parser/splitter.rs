@@ -142,8 +142,9 @@ impl Splitter {
                 Err(miss) => self.unless_open(miss, State::At(Place::Reasoning)),
             },
             State::Verbatim => {
-                self.give(Place::Content, self.held.len());
-                None
+                let closer = scan::find(&self.held, self.form.dialect.syntax().content_closer.as_slice());
+                self.give(Place::Content, closer.map_or(self.held.len(), |(at, _)| at));
+                closer?.1.map(|_| State::Done)
             }
             State::Arguments(reader) => {
                 let (mut rest, mut json) = (self.held.as_str(), String::new());

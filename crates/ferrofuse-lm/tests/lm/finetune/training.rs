@@ -29,7 +29,19 @@ fn quick(batch: usize) -> Settings {
 
 #[test]
 fn the_first_loss_follows_from_transformers_logits_whatever_the_padding() {
-    for name in ["llama", "qwen3.5", "qwen3.5-moe", "gemma4-moe", "gpt-oss", "gpt2"] {
+    let others = [
+        "mixtral",
+        "ministral3",
+        "phi3",
+        "qwen3-next",
+        "qwen4",
+        "lfm2",
+        "lfm2-moe",
+        "lfm3",
+        "glm4-moe-lite",
+        "inkling2",
+    ];
+    for name in ["llama", "qwen3.5", "qwen3.5-moe", "gemma4-moe", "gpt-oss", "gpt2"].into_iter().chain(others) {
         let (model, (tokens, logits), lengths) = (model(name), reference(name), [5, 40]);
         let surprise =
             |(row, &next): (&[f32], &u32)| row.iter().map(|x| x.exp()).sum::<f32>().ln() - row[next as usize];
