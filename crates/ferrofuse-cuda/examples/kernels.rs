@@ -85,6 +85,9 @@ fn jobs() -> Vec<Job> {
         decoder(&format!("packed {format}, 8b"), rows, [4096, 14_336, VOCABULARY], [32, 8, 128], Some(format))
     };
     jobs.extend(Format::all().flat_map(|format| packed(format, 1)));
+    for rows in [1, 4, 16] {
+        jobs.extend(decoder("packed Q4_K, 27b", rows, [5120, 17_408, VOCABULARY], [48, 8, 128], Some(Format::Q4_K)));
+    }
     for format in [Format::Q4_K, Format::Q6_K] {
         jobs.extend([4, 8, 16, 32, 64, 256].into_iter().flat_map(|rows| packed(format, rows)));
     }

@@ -40,26 +40,33 @@ DEVICE void copy_tile(void* to, const TensorMap& map, int4 at, Barrier& done) {
                  : "memory");
 }
 
-// DEPTH buffers that a copying warp fills and other warps drain, in turn. Uses are numbered from 0.
-template <int DEPTH> struct Ring {
-    Barrier full[DEPTH], empty[DEPTH];
+// Starts to copy a run of bytes. Both addresses and the length are multiples of 16.
+DEVICE void copy_run(u32 to, const void* from, u32 bytes, Barrier& done) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(shared_address(&done))
+                 : "memory");
+}
+
+// LENGTH buffers that a copying warp fills and other warps drain, in turn. Uses are numbered from 0.
+template <int LENGTH> struct Ring {
+    Barrier full[LENGTH], empty[LENGTH];
 
     DEVICE void init(u32 draining_warps) {
-        for (int stage = 0; stage < DEPTH; stage++) {
+        for (int stage = 0; stage < LENGTH; stage++) {
             full[stage].init(1);
             empty[stage].init(draining_warps);
         }
     }
     // Waits until the buffer is free, and gives the barrier at which copies of `bytes` must count.
     DEVICE Barrier& begin_fill(u32 use, u32 bytes) {
-        empty[use % DEPTH].wait(use / DEPTH - 1);
-        if (lane_index() == 0) full[use % DEPTH].arrive_and_announce(bytes);
+        empty[use % LENGTH].wait(use / LENGTH - 1);
+        if (lane_index() == 0) full[use % LENGTH].arrive_and_announce(bytes);
         __syncwarp();
-        return full[use % DEPTH];
+        return full[use % LENGTH];
     }
-    DEVICE void await(u32 use) { full[use % DEPTH].wait(use / DEPTH); }
+    DEVICE void await(u32 use) { full[use % LENGTH].wait(use / LENGTH); }
     DEVICE void release(u32 use) {
-        if (lane_index() == 0) empty[use % DEPTH].arrive();
+        if (lane_index() == 0) empty[use % LENGTH].arrive();
     }
 };
 

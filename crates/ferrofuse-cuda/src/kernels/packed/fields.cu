@@ -215,6 +215,8 @@ template <class Low> struct InPlace {
 // The chunk of one line in each of its planes: the blocks, and any scales and biases beside them.
 struct Line {
     const u8* planes[PLANES];
+    // The numbers from the start of this lane's first run to the end of the line.
+    int left;
 };
 
 struct E8M0 { u8 exponent; };
@@ -245,9 +247,10 @@ struct NoMultiplier {
 };
 struct NoBias {};
 
-// A scale or a bias: factor · multiplier / DIVISOR.
+// A scale or a bias: factor · multiplier / DIVISOR. It is 0 past the end of the line, where a stage may hold anything.
 template <class Factor, class Multiplier, int DIVISOR> struct Term {
     static DEVICE f32 read(const Line& line, int fixed) {
-        return Factor::read(line, fixed) * (1.0f / DIVISOR) * Multiplier::read(line.planes[0], fixed);
+        const f32 term = Factor::read(line, fixed) * (1.0f / DIVISOR) * Multiplier::read(line.planes[0], fixed);
+        return DEPTH % (2 * STEP) == 0 || fixed < line.left ? term : 0.0f;
     }
 };

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use ferrofuse_ir::{Bits, Block, DType, Factor, Field, Grid, Meaning, Param, Signs, Tensor, Term, Weight};
 
-/// The templates. They need `T`, `DEPTH`, `PLANES`, `FORMATS` and `TENSOR_CORES`.
+/// The templates. They need `T`, `DEPTH`, `PLANES`, `FORMATS`, `SPAN`, `BULK` and `TENSOR_CORES`.
 const TEMPLATES: &str = concat!(include_str!("fields.cu"), include_str!("decode.cu"), include_str!("stage.cu"));
 
 /// The lines of weights that a warp decodes together.
@@ -17,16 +17,12 @@ pub const LARGEST_CHUNK: usize = 256;
 /// How the lines of one weight are staged in shared memory and decoded.
 #[derive(PartialEq)]
 pub struct Decoder {
-    /// The C++ type.
-    definition: String,
+    /// The C++ type that decodes.
+    name: String,
     grid: Option<Grid>,
-    /// The numbers of a line that a stage holds.
+    /// The numbers of a line that a warp takes at a time.
     pub chunk: usize,
-    /// The bytes of a stage, which holds a tile of lines.
-    pub stage_bytes: usize,
-    /// The bytes of a whole line in memory.
-    pub line_bytes: usize,
-    planes: usize,
+    planes: Vec<Plane>,
 }
 
 /// The distinct decoders of a product's weights.
@@ -37,6 +33,7 @@ pub struct Decoders {
 }
 
 /// The blocks of a weight, or the scales or the biases beside them.
+#[derive(PartialEq)]
 struct Plane {
     chunk_bytes: usize,
     line_bytes: usize,
@@ -56,9 +53,10 @@ impl Plane {
         Plane { chunk_bytes: elements * size, line_bytes: length * size, alignment }
     }
 
-    /// The aligned bytes that hold a chunk wherever it starts.
-    fn window(&self) -> usize {
-        (self.chunk_bytes + 16 - self.alignment).next_multiple_of(16)
+    /// The aligned bytes that hold a span of so many chunks wherever it starts.
+    fn window(&self, span: usize) -> usize {
+        let chunks = if self.line_bytes > self.chunk_bytes { span } else { 1 };
+        (chunks * self.chunk_bytes + 16 - self.alignment).next_multiple_of(16)
     }
 }
 
@@ -66,7 +64,12 @@ impl Decoder {
     fn new(weight: &Weight, params: &[Param]) -> Decoder {
         let Some(packing) = &weight.packing else {
             let plane = Plane::new(&weight.matrix, STEP, params);
-            return Decoder::staged(&format!("Dense<{}>", plane.alignment), None, STEP, &[plane]);
+            return Decoder {
+                name: format!("Dense<{}>", plane.alignment),
+                grid: None,
+                chunk: STEP,
+                planes: vec![plane],
+            };
         };
         let (block, blocks) = (packing.format.block(), LARGEST_CHUNK / packing.format.block_values());
         let mut planes = vec![Plane::new(&weight.matrix, blocks * packing.format.block_words(), params)];
@@ -79,27 +82,35 @@ impl Decoder {
             beside: packing.scales_and_biases.first().map_or(DType::F32, |tensor| params[tensor.param].dtype),
         };
         let bias = block.bias.map_or("NoBias".into(), |bias| names.term(bias, 2));
-        let decoder = format!("Packed<{}, {}, {bias}>", names.field(block.codes, 1), names.term(block.scale, 1));
+        let name = format!("Packed<{}, {}, {bias}>", names.field(block.codes, 1), names.term(block.scale, 1));
         let grid = if let Meaning::Grid(grid, _) = block.codes.meaning { Some(grid) } else { None };
-        Decoder::staged(&decoder, grid, LARGEST_CHUNK, &planes)
+        Decoder { name, grid, chunk: LARGEST_CHUNK, planes }
     }
 
-    fn staged(decoder: &str, grid: Option<Grid>, chunk: usize, planes: &[Plane]) -> Decoder {
-        let (mut list, mut start) = (String::new(), 0);
-        for (number, plane @ Plane { chunk_bytes, line_bytes, alignment }) in planes.iter().enumerate() {
-            list += &format!(", Plane<{number}, {start}, {chunk_bytes}, {line_bytes}, {alignment}>");
-            start += plane.window();
-        }
+    /// The bytes of a chunk of one line in memory.
+    pub fn chunk_bytes(&self) -> usize {
+        self.planes.iter().map(|plane| plane.chunk_bytes).sum()
+    }
+
+    /// The bytes of a whole line in memory.
+    pub fn line_bytes(&self) -> usize {
+        self.planes.iter().map(|plane| plane.line_bytes).sum()
+    }
+
+    /// The bytes of a stage, which holds a span of so many chunks for a tile of lines.
+    pub fn stage_bytes(&self, span: usize) -> usize {
         // Lines that are an odd number of 16 bytes apart fall in different banks.
-        let pitch = start | 16;
-        Decoder {
-            definition: format!("Staging<{decoder}, {chunk}, {pitch}{list}>"),
-            grid,
-            chunk,
-            stage_bytes: TILE * pitch,
-            line_bytes: planes.iter().map(|plane| plane.line_bytes).sum(),
-            planes: planes.len(),
+        TILE * (self.planes.iter().map(|plane| plane.window(span)).sum::<usize>() | 16)
+    }
+
+    /// The C++ type that stages and decodes.
+    fn definition(&self, span: usize) -> String {
+        let (mut list, mut start) = (String::new(), 0);
+        for (number, plane @ Plane { chunk_bytes, line_bytes, alignment }) in self.planes.iter().enumerate() {
+            list += &format!(", Plane<{number}, {start}, {chunk_bytes}, {line_bytes}, {alignment}>");
+            start += plane.window(span);
         }
+        format!("Staging<{}, {}, {}{list}>", self.name, self.chunk, self.stage_bytes(span) / TILE)
     }
 }
 
@@ -120,7 +131,8 @@ impl Decoders {
 
     /// The static shared memory for the grids and for the sources of so many lines.
     pub fn shared_bytes(&self, lines: usize) -> usize {
-        self.grids().map(|grid| grid.bytes.len()).sum::<usize>() + lines * 8 * (self.largest(|each| each.planes) + 1)
+        self.grids().map(|grid| grid.bytes.len()).sum::<usize>()
+            + lines * 8 * (self.largest(|each| each.planes.len()) + 1)
     }
 
     fn grids(&self) -> impl Iterator<Item = Grid> {
@@ -128,9 +140,9 @@ impl Decoders {
     }
 
     /// The templates, `Format<0>`, `Format<1>` and so on, and `load_grids`, which needs a barrier after it.
-    pub fn source(&self) -> String {
-        let (planes, formats) = (self.largest(|decoder| decoder.planes), self.all.len());
-        let mut text = format!("constexpr int PLANES = {planes}, FORMATS = {formats};\n{TEMPLATES}");
+    pub fn source(&self, span: usize) -> String {
+        let (planes, formats) = (self.largest(|decoder| decoder.planes.len()), self.all.len());
+        let mut text = format!("constexpr int PLANES = {planes}, FORMATS = {formats}, SPAN = {span};\n{TEMPLATES}");
         let mut loads = String::new();
         for Grid { name, bytes, .. } in self.grids() {
             let (count, mut words) = (bytes.len() / 4, String::new());
@@ -146,8 +158,8 @@ struct Table_{name} {{ static DEVICE u32* words() {{ __shared__ __align__(8) u32
                 "    for (int at = threadIdx.x; at < {count}; at += blockDim.x) Table_{name}::words()[at] = stored_{name}[at];\n"
             );
         }
-        for (number, Decoder { definition, .. }) in self.all.iter().enumerate() {
-            text += &format!("template <> struct Format<{number}> : {definition} {{}};\n");
+        for (number, decoder) in self.all.iter().enumerate() {
+            text += &format!("template <> struct Format<{number}> : {} {{}};\n", decoder.definition(span));
         }
         text + &format!("DEVICE void load_grids() {{\n{loads}}}\n")
     }

@@ -1,9 +1,17 @@
-// Brings a chunk of 16 lines of weights into a stage in shared memory, as they are stored.
+// Brings SPAN chunks of a tile of 16 lines of weights into a stage in shared memory, as they are stored.
 //
-// The four lanes that will decode lines g and g + 8 copy them, so a warp waits for no other. Copies are aligned, so a
-// chunk lies in its window as far from the start as it is from a multiple of 16 bytes in memory.
+// Copies are aligned, so a span lies in its window as far from the start as it is from a multiple of 16 bytes in memory.
+// With BULK, the copy engine takes a line at a time. Threads' own copies of 16 bytes make several times as many requests
+// of the L2 cache, because lines are staggered over the banks, and that limits a card with memory as fast as Hopper's.
 
 constexpr int TILE = 16;
+
+// The shuffle tells the compiler that all lanes have the same number.
+DEVICE int uniform_warp() { return __shfl_sync(ALL_LANES, warp_index(), 0); }
+
+// The same value, which the compiler must now keep in a register instead of computing it again in each round of a loop.
+template <class V> DEVICE V held(V value) { return __shfl_sync(ALL_LANES, value, lane_index()); }
+template <class V> DEVICE V* held(V* pointer) { return (V*)held((u64)pointer); }
 
 // The start of a line in each plane, and the number of its format.
 struct Source {
@@ -11,63 +19,102 @@ struct Source {
     int format;
 };
 
-// If `is_needed`, starts to copy the first `bytes` of 16 to an address in shared memory, and fills the rest with zeros.
-DEVICE void copy_piece(u32 to, const u8* from, int bytes, bool is_needed) {
-#if ARCH >= 80
-    asm volatile("{ .reg .pred needed; setp.ne.b32 needed, %3, 0;\n"
-                 "@needed cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(to), "l"(from), "r"(bytes),
-                 "r"((u32)is_needed)
-                 : "memory");
+// Tells when a stage has come. Threads' own copies need none, since they are awaited by groups.
+#if BULK
+typedef Barrier Arrival;
 #else
-    if (!is_needed) return;
+struct Arrival {
+    DEVICE void init(u32) {}
+    DEVICE void wait(u32) {}
+};
+#endif
+
+// COUNT arrivals, each for so many tiles. They need a barrier before their first use.
+template <int COUNT> DEVICE Arrival* make_arrivals(int tiles) {
+    __shared__ Arrival arrivals[COUNT];
+    if (threadIdx.x < COUNT) arrivals[threadIdx.x].init(tiles * TILE);
+#if BULK
+    publish_shared();
+#endif
+    return arrivals;
+}
+
+// Starts to copy the first `bytes` of 16 to an address in shared memory, and fills the rest with zeros.
+DEVICE void copy_piece(u32 to, const u8* from, int bytes) {
+#if ARCH >= 80
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+#else
     Words words = bytes > 0 ? bitcast<Words>(__ldcs((const uint4*)from)) : Words{};
     EACH(4, 1) words.at[i] &= __funnelshift_lc(~0u, 0, max(8 * bytes - 32 * i, 0));
     *(Words*)__cvta_shared_to_generic(to) = words;
 #endif
 }
 
-// A plane whose lines have LINE_BYTES, of which a chunk needs BYTES. Chunks start at multiples of ALIGNMENT, and lie at
-// START in a line of a stage.
+// A plane whose lines have LINE_BYTES, of which a chunk needs BYTES. Chunks start at multiples of ALIGNMENT, and a span
+// lies at START in a line of a stage. A span is named by its first chunk.
 template <int NUMBER, int START, int BYTES, int LINE_BYTES, int ALIGNMENT> struct Plane {
-    // Where one chunk's bytes are all of them, as for a scale of the whole line, each chunk takes them again.
-    static constexpr int ADVANCE = LINE_BYTES > BYTES ? BYTES : 0, PIECES = (BYTES + 16 - ALIGNMENT + 15) / 16;
+    // Where one chunk's bytes are all of them, as for a scale of the whole line, each span takes them again.
+    static constexpr int ADVANCE = LINE_BYTES > BYTES ? BYTES : 0, SPAN_BYTES = BYTES + (SPAN - 1) * ADVANCE;
+    static constexpr int PIECES = divide_up(SPAN_BYTES + 16 - ALIGNMENT, 16);
 
-    static DEVICE const u8* start(const Source& source, int chunk) { return source.planes[NUMBER] + chunk * ADVANCE; }
-    static DEVICE int skew(const Source& source, int chunk) { return ALIGNMENT == 16 ? 0 : (u32)(u64)start(source, chunk) % 16; }
+    static DEVICE int skew(const Source& source, int span) {
+        return ALIGNMENT == 16 ? 0 : (u32)(u64)(source.planes[NUMBER] + span * ADVANCE) % 16;
+    }
+    static DEVICE const u8* window(const Source& source, int span) { return source.planes[NUMBER] + (span * ADVANCE - skew(source, span)); }
+    // From the start of the window to the end of the line.
+    static DEVICE int left(const Source& source, int span) { return skew(source, span) + LINE_BYTES - span * ADVANCE; }
 
-    static DEVICE void copy(u32 to, const Source& source, int chunk) {
-        const int skipped = skew(source, chunk), own = 16 * quarter(), left = skipped + LINE_BYTES - chunk * ADVANCE - own;
-        const u8* from = source.planes[NUMBER] + (chunk * ADVANCE - skipped + own);
-        EACH(divide_up(PIECES, 4), 1) {
-            const bool is_needed = 64 * i + 48 < BYTES || 64 * i + own < skipped + BYTES;
-            // Past its end a line reads as zeros, which every format decodes to finite numbers.
-            const int bytes = LINE_BYTES % BYTES == 0 ? 16 : clamp(left - 64 * i, 0, 16);
-            copy_piece(to + own + START + 64 * i, from + 64 * i, bytes, is_needed);
+#if BULK
+    static DEVICE u32 run_bytes(const Source& source, int span) {
+        return (min(skew(source, span) + SPAN_BYTES, left(source, span)) + 15) & ~15;
+    }
+    static DEVICE void copy(u32 line, const Source& source, int span, Barrier& done) {
+        copy_run(line + START, window(source, span), run_bytes(source, span), done);
+    }
+#else
+    template <int COPIERS, int PITCH> static DEVICE void copy(u32 stage, const Source* tile, int span, u32 copier) {
+        EACH(divide_up(TILE * PIECES, COPIERS), 1) {
+            const u32 piece = i * COPIERS + copier, line = piece / PIECES, own = 16 * (piece % PIECES);
+            if (TILE * PIECES % COPIERS != 0 && line >= TILE) break;
+            // Past its end a line reads as zeros.
+            const bool is_inside = ALIGNMENT == 16 && LINE_BYTES % SPAN_BYTES == 0;
+            const int bytes = is_inside ? 16 : clamp(left(tile[line], span) - (int)own, 0, 16);
+            copy_piece(stage + line * PITCH + START + own, window(tile[line], span) + own, bytes);
         }
     }
+#endif
 
-    static DEVICE void find(Line& line, const u8* staged, const Source& source, int chunk) {
-        line.planes[NUMBER] = staged + START + skew(source, chunk);
+    static DEVICE void find(Line& line, const u8* staged, const Source& source, int span, int within) {
+        line.planes[NUMBER] = staged + START + skew(source, span) + within * ADVANCE;
     }
 
     static DEVICE void prefetch_line(const Source& source) { prefetch(source.planes[NUMBER], LINE_BYTES); }
 };
 
-// A decoder and the planes that it reads. A chunk has CHUNK numbers, and takes PITCH bytes of a stage.
+// A decoder and the planes that it reads. A chunk has CHUNK numbers, and a line takes PITCH bytes of a stage.
 template <class Decoder, int CHUNK_, int PITCH, class... Planes> struct Staging : Decoder {
     static constexpr int CHUNK = CHUNK_, CHUNKS = (DEPTH + CHUNK - 1) / CHUNK, STEPS = CHUNK / STEP, STAGE_BYTES = TILE * PITCH;
 
-    static DEVICE void copy(u8* stage, const Source* tile, int chunk) {
-        const Source lines[2] = {tile[fragment_row()], tile[fragment_row() + 8]};
-        const u32 upper = shared_address(stage) + fragment_row() * PITCH;
-        EACH(2, 1) (Planes::copy(upper + 8 * PITCH * i, lines[i], chunk), ...);
+    // WARPS neighbouring warps start to fill a stage.
+    template <int WARPS> static DEVICE void copy(u8* stage, const Source* tile, int span, Arrival& arrival) {
+#if BULK
+        constexpr int LINES = TILE / WARPS;
+        if (lane_index() >= LINES) return;
+        const int line = warp_index() % WARPS * LINES + lane_index();
+        const Source source = tile[line];
+        arrival.arrive_and_announce((Planes::run_bytes(source, span) + ...));
+        (Planes::copy(shared_address(stage) + line * PITCH, source, span, arrival), ...);
+#else
+        (Planes::template copy<32 * WARPS, PITCH>(shared_address(stage), tile, span, threadIdx.x % (32 * WARPS)), ...);
+#endif
     }
 
-    // This lane's upper or lower line.
-    static DEVICE Line line(const u8* stage, const Source* tile, int chunk, int lower) {
+    // One of the span's chunks of this lane's upper or lower line.
+    static DEVICE Line line(const u8* stage, const Source* tile, int span, int within, int lower) {
         const int number = fragment_row() + 8 * lower;
         Line line;
-        (Planes::find(line, stage + number * PITCH, tile[number], chunk), ...);
+        line.left = DEPTH - (span + within) * CHUNK - RUN * quarter();
+        (Planes::find(line, stage + number * PITCH, tile[number], span, within), ...);
         return line;
     }
 

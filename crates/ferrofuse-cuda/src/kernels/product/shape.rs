@@ -51,7 +51,7 @@ impl Problem<'_> {
     }
 
     /// The fewest slots that give each epilogue room for a point.
-    pub fn fewest_slots(&self, deal: Deal) -> usize {
+    fn fewest_slots(&self, deal: Deal) -> usize {
         self.epilogues.iter().map(|epilogue| epilogue.fewest_slots(deal)).max().unwrap_or(1)
     }
 

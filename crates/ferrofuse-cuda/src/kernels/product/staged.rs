@@ -4,8 +4,8 @@ use super::epilogue::Deal;
 use super::has_tensor_cores;
 use super::routing::{self, Routing};
 use super::shape::{Problem, Shape};
-use crate::kernels::packed::{Decoders, LARGEST_CHUNK, STEP, TILE};
-use crate::kernels::sequence::{self, FRAGMENTS};
+use crate::kernels::packed::{Decoder, Decoders, LARGEST_CHUNK, STEP, TILE};
+use crate::kernels::sequence::{self, FRAGMENTS, HOPPER};
 use crate::plan::{Plan, defines};
 
 /// Static shared memory besides the decoders' own: for the driver, a prologue's reductions and a list of rows.
@@ -22,12 +22,13 @@ const STREAMED_WARPS: usize = 8;
 /// The blocks of `streamed.cu` that share a multiprocessor, and the most columns of each.
 const STREAMED_RESIDENT: usize = 2;
 const STREAMED_SLOTS: usize = 256;
-/// The most columns where there are blocks for many experts. Smaller blocks even out the last wave.
-const EXPERT_SLOTS: usize = 128;
-/// The weights that a warp has on their way: four stages of 4-bit ones.
-const RING_BYTES: usize = 9472;
+/// The weights that a team has on their way for each of its warps, and the most stages that they take.
+const RING_BYTES: usize = 7168;
+const MOST_STAGES: usize = 8;
+/// The bytes of a line that the copy engine should get at once. Shorter runs leave it slower than the memory.
+const RUN_BYTES: usize = 512;
 /// The weights that each multiprocessor asks for while it waits for its inputs.
-const PREFETCH_BYTES: usize = 128 << 10;
+const PREFETCH_BYTES: usize = 64 << 10;
 /// The most threads that a block has only for its epilogue.
 const MOST_FINISHERS: usize = 64;
 
@@ -35,6 +36,8 @@ const TILED_WARPS: usize = 8;
 /// The most rows of a block of `tiled.cu`, and the tiles of weights that each of its warps takes.
 const TILED_ROWS: usize = 64;
 const TILES_OF_WARP: usize = 1;
+/// The chunks of its stages, if the copy engine fills them.
+const TILED_SPAN: usize = 2;
 /// The blocks for each multiprocessor that splitting the depth aims at.
 const SPLIT_RESIDENT: usize = 2;
 
@@ -46,19 +49,23 @@ pub fn shape(problem: &Problem, decoders: &Decoders) -> Shape {
         Routing::Grouped => op.rows() >= TILED_ROWS_OF_EXPERT * routing::experts(op),
         Routing::ByToken { .. } | Routing::Scanned => false,
     };
-    let mut shape = if tensor_cores && has_many_rows {
-        tiled(problem, decoders)
+    // The copy engine cannot fill the rest of a line's last chunk with zeros, which dense weights need.
+    let needs_zeros = !op.depth().is_multiple_of(STEP) && op.weights.iter().any(|weight| weight.packing.is_none());
+    let bulk = target.arch >= 90 && !needs_zeros;
+    let (mut shape, span) = if tensor_cores && has_many_rows {
+        tiled(problem, decoders, bulk)
     } else {
-        streamed(problem, decoders, tensor_cores)
+        streamed(problem, decoders, tensor_cores, bulk)
     };
-    shape.preamble += &defines(&[("TENSOR_CORES", &u8::from(tensor_cores))]);
-    shape.preamble += &(sequence::source(dtype, &[], &[FRAGMENTS]) + &decoders.source());
+    shape.preamble += &defines(&[("TENSOR_CORES", &u8::from(tensor_cores)), ("BULK", &u8::from(bulk))]);
+    shape.preamble += &sequence::source(dtype, &[], &[FRAGMENTS, if bulk { HOPPER } else { "" }]);
+    shape.preamble += &decoders.source(span);
     shape.shared_bytes += SLACK_BYTES;
     shape
 }
 
-/// The shape for `streamed.cu`.
-fn streamed(problem: &Problem, decoders: &Decoders, tensor_cores: bool) -> Shape {
+/// The shape for `streamed.cu`, and the chunks of a stage.
+fn streamed(problem: &Problem, decoders: &Decoders, tensor_cores: bool, bulk: bool) -> (Shape, usize) {
     let Problem { op, routing, target, .. } = *problem;
     let most_rows = if tensor_cores { 8 } else { 4 };
     // The rows of a block, and about how many blocks with the same columns have any.
@@ -69,15 +76,12 @@ fn streamed(problem: &Problem, decoders: &Decoders, tensor_cores: bool) -> Shape
     };
     let wave = (STREAMED_RESIDENT * target.multiprocessors / row_tiles).max(1);
     let width = if rows > 1 { 4 } else { 1 };
-    let mut deal = problem.in_waves(wave, Deal { slots: STREAMED_SLOTS, together: TILE, width });
-    if row_tiles > 8 {
-        deal.slots = deal.slots.min(EXPERT_SLOTS.max(problem.fewest_slots(deal)));
-    }
+    let deal = problem.in_waves(wave, Deal { slots: STREAMED_SLOTS, together: TILE, width });
 
     // The input and the sums take at most their shares of the memory, and each warp at least a stage of the rest.
     let room = target.shared_bytes - RESERVED_BYTES - decoders.shared_bytes(STREAMED_SLOTS);
-    let (stage_bytes, mut warps) = (decoders.largest(|decoder| decoder.stage_bytes), STREAMED_WARPS);
-    while warps > 1 && warps * stage_bytes > room / 2 {
+    let (stage_bytes, mut warps) = (|span| decoders.largest(|decoder| decoder.stage_bytes(span)), STREAMED_WARPS);
+    while warps > 1 && warps * stage_bytes(1) > room / 2 {
         warps /= 2;
     }
     let runs_prologue = op.prologue.is_some() && routing == Routing::Unrouted && op.rows() <= rows;
@@ -88,21 +92,29 @@ fn streamed(problem: &Problem, decoders: &Decoders, tensor_cores: bool) -> Shape
     let chunks = op.depth().div_ceil(decoders.largest(|decoder| decoder.chunk));
     let segments = segments(warps, [deal.slots / TILE, chunks], room / 11 / segment_bytes);
     let taken = target.shared_bytes - room + input_bytes + segments * segment_bytes;
-    let spare = (target.shared_bytes / STREAMED_RESIDENT).saturating_sub(taken) / warps;
+    let teams = warps / segments;
+    let spare = ((target.shared_bytes / STREAMED_RESIDENT).saturating_sub(taken) / teams).min(segments * RING_BYTES);
+    // Each warp takes some rounds of chunks from a stage. Two stages must fit, unless one holds all of a team's work.
+    let wanted = if bulk { RUN_BYTES.div_ceil(segments * decoders.largest(Decoder::chunk_bytes)) } else { 1 };
+    let stages = |span| (chunks.div_ceil(span) * (deal.slots / TILE).div_ceil(teams)).min(2);
+    let mut spans = (1..=wanted.min(chunks.div_ceil(segments))).rev().map(|rounds| segments * rounds);
+    let span = spans.find(|&span| stages(span) * stage_bytes(span) <= spare).unwrap_or(segments);
     // Before sm_80 copies are not asynchronous, so further stages would gain nothing.
-    let ring_bytes = if target.arch < 80 { stage_bytes } else { spare.min(RING_BYTES).max(stage_bytes) / 16 * 16 };
+    let ring_bytes =
+        stage_bytes(span) * if target.arch < 80 { 1 } else { (spare / stage_bytes(span)).clamp(1, MOST_STAGES) };
 
     let most_points = problem.epilogues.iter().map(|epilogue| deal.slots / epilogue.columns()).max().unwrap_or(0);
     let finishers = (rows * most_points / width).next_multiple_of(32);
     let prefetch_bytes = PREFETCH_BYTES * target.multiprocessors / (problem.blocks(deal) * row_tiles);
-    let prefetched_lines = prefetch_bytes / decoders.largest(|decoder| decoder.line_bytes);
-    Shape {
+    let prefetched_lines = prefetch_bytes / decoders.largest(Decoder::line_bytes);
+    let shape = Shape {
         kernel: include_str!("streamed.cu"),
         preamble: defines(&[
             ("RESIDENT", &STREAMED_RESIDENT),
             ("SLOTS", &STREAMED_SLOTS),
             ("SEGMENTS", &segments),
             ("RING_BYTES", &ring_bytes),
+            ("MOST_STAGES", &MOST_STAGES),
         ]),
         sizes: vec![("pitch", pitch), ("prefetched_lines", prefetched_lines)],
         threads: 32 * warps,
@@ -112,8 +124,9 @@ fn streamed(problem: &Problem, decoders: &Decoders, tensor_cores: bool) -> Shape
         depth_parts: 1,
         input_alignment: 16 / problem.dtype.size(),
         input_bytes,
-        shared_bytes: input_bytes + warps * ring_bytes + segments * segment_bytes,
-    }
+        shared_bytes: input_bytes + teams * ring_bytes + segments * segment_bytes,
+    };
+    (shape, span)
 }
 
 /// How many of a block's warps share a tile, up to `most`, so that the busiest has the fewest chunks.
@@ -122,10 +135,11 @@ fn segments(warps: usize, [tiles, chunks]: [usize; 2], most: usize) -> usize {
     choices.min_by_key(|&segments| tiles.div_ceil(warps / segments) * chunks.div_ceil(segments)).unwrap_or(1)
 }
 
-/// The shape for `tiled.cu`.
-fn tiled(problem: &Problem, decoders: &Decoders) -> Shape {
+/// The shape for `tiled.cu`, and the chunks of a stage.
+fn tiled(problem: &Problem, decoders: &Decoders, bulk: bool) -> (Shape, usize) {
     let Problem { op, routing, target, .. } = *problem;
-    let ring_bytes = 2 * TILES_OF_WARP * decoders.largest(|decoder| decoder.stage_bytes);
+    let span = if bulk { TILED_SPAN } else { 1 };
+    let ring_bytes = 2 * TILES_OF_WARP * decoders.largest(|decoder| decoder.stage_bytes(span));
     let deal = |warps: usize| Deal { slots: warps * TILES_OF_WARP * TILE, together: TILES_OF_WARP * TILE, width: 8 };
     // The sums take the place of the stages.
     let dynamic_bytes =
@@ -152,7 +166,7 @@ fn tiled(problem: &Problem, decoders: &Decoders) -> Shape {
     let parts = if may_split { (resident.min(SPLIT_RESIDENT) * target.multiprocessors / blocks).max(1) } else { 1 };
     let chunks = op.depth().div_ceil(LARGEST_CHUNK);
     let chunks_each = chunks.div_ceil(parts).max(2);
-    Shape {
+    let shape = Shape {
         kernel: include_str!("tiled.cu"),
         preamble: defines(&[
             ("RESIDENT", &resident),
@@ -170,5 +184,6 @@ fn tiled(problem: &Problem, decoders: &Decoders) -> Shape {
         input_alignment: 8,
         input_bytes: 0,
         shared_bytes: dynamic_bytes(rows, warps),
-    }
+    };
+    (shape, span)
 }

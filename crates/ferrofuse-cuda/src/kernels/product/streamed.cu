@@ -1,41 +1,71 @@
 // A product of up to ROWS rows whose weights are packed or routed. It runs at the rate of reading them.
 //
 // A team of SEGMENTS warps takes a tile of 16 slots at a time, and each of its warps every SEGMENTS-th chunk of that.
-// Each warp keeps a ring of stages on their way, and waits for no other until all its sums are done.
+// Each team keeps a ring of stages on their way, and waits for no other until all its sums are done.
 
 constexpr int TEAMS = THREADS / 32 / SEGMENTS, PIECE = 16 / sizeof(T);
 
-// A warp's place in its work.
+// A place in a team's work.
 struct Cursor {
-    int tile, chunk, stage;
+    int tile, span, stage;
 
-    DEVICE Cursor(int first_tile) : tile(first_tile + warp_index() / SEGMENTS), chunk(warp_index() % SEGMENTS), stage(0) {}
-
-    template <class F> static constexpr int stages() { return RING_BYTES / F::STAGE_BYTES < 8 ? RING_BYTES / F::STAGE_BYTES : 8; }
-
-    template <class F> DEVICE u8* staged() const {
-        return shared_memory + INPUT_BYTES + warp_index() * RING_BYTES + stage * F::STAGE_BYTES;
+    template <class F> static constexpr int stages() {
+        return RING_BYTES / F::STAGE_BYTES < MOST_STAGES ? RING_BYTES / F::STAGE_BYTES : MOST_STAGES;
     }
 
     // Moves on, and says whether that is to another tile.
     template <class F> DEVICE bool advance() {
         stage = stage + 1 == stages<F>() ? 0 : stage + 1;
-        chunk += SEGMENTS;
-        if (chunk < F::CHUNKS) return false;
-        tile += TEAMS, chunk = warp_index() % SEGMENTS;
+        span += SPAN;
+        if (span < F::CHUNKS) return false;
+        tile += TEAMS, span = 0;
         return true;
     }
 };
 
-template <class F> DEVICE void fetch(Cursor& next, const Source* sources, int end_tile) {
-    if (next.tile < end_tile) F::copy(next.staged<F>(), sources + TILE * next.tile, next.chunk);
-    commit_copies();
-    next.advance<F>();
-}
+// A team's stages, and the cursor that fills them.
+struct Pipeline {
+    const int team, segment;
+    const Source* const sources;
+    Arrival* const arrivals;
+    Cursor next;
+    int end_tile;
+    // A bit for each stage.
+    u32 phases = 0;
 
-template <class F> DEVICE void fill_ring(Cursor& next, const Source* sources, int end_tile) {
-    _Pragma("unroll 1") for (int stage = 0; stage < Cursor::stages<F>(); stage++) fetch<F>(next, sources, end_tile);
-}
+    DEVICE Pipeline(const Source* sources, Arrival* all)
+        : team(TEAMS == 1 ? 0 : uniform_warp() / SEGMENTS), segment(uniform_warp() % SEGMENTS), sources(sources),
+          arrivals(all + team * MOST_STAGES) {}
+
+    DEVICE Cursor start(int first_tile) const { return {first_tile + team, 0, 0}; }
+
+    template <class F> DEVICE u8* staged(const Cursor& at) const {
+        return shared_memory + INPUT_BYTES + team * RING_BYTES + at.stage * F::STAGE_BYTES;
+    }
+
+    DEVICE void sync() const {
+        if (SEGMENTS == 1) __syncwarp();
+        else barrier_wait(3 + team, 32 * SEGMENTS);
+    }
+
+    template <class F> DEVICE void fetch() {
+        if (next.tile < end_tile) F::template copy<SEGMENTS>(staged<F>(next), sources + TILE * next.tile, next.span, arrivals[next.stage]);
+        if (!BULK) commit_copies();
+        next.advance<F>();
+    }
+
+    // Starts on the tiles from `first` to `end`, which have one format.
+    template <class F> DEVICE void fill(int first, int end) {
+        next = start(first), end_tile = end;
+        _Pragma("unroll 1") for (int stage = 0; stage < Cursor::stages<F>(); stage++) fetch<F>();
+    }
+
+    template <class F> DEVICE void await(const Cursor& at) {
+        arrivals[at.stage].wait(phases >> at.stage);
+        phases ^= 1 << at.stage;
+        if (!BULK) await_copies<Cursor::stages<F>() - 1>(), sync();
+    }
+};
 
 // The 16 bytes of a row at a position, or zeros past its end.
 template <class F> DEVICE uint4 input_piece(const T* row, int position) {
@@ -111,28 +141,32 @@ template <class F> struct Sums {
 };
 #endif
 
-// Multiplies the tiles from `first_tile` to `end_tile`, which have one format. `next` has filled the ring.
+// Multiplies the tiles that the pipeline has started on.
 template <class F>
-DEVICE void multiply(const Args& a, const Rows& rows, const Source* sources, int first_tile, int end_tile, int each_load,
-                     Cursor& next, f32* partial_sums) {
+DEVICE void multiply(const Args& a, const Rows& rows, Pipeline& pipeline, int first_tile, int each_load, f32* partial_sums) {
     Sums<F> sums;
-    Cursor now(first_tile);
-    _Pragma("unroll 1") while (now.tile < end_tile) {
-        const int tile = now.tile;
-        sums.load_inputs(a, rows, FAN == 1 ? 0 : TILE * tile / each_load, now.chunk);
-        await_copies<Cursor::stages<F>() - 1>();
-        __syncwarp();
-        const Source* lines = sources + TILE * tile;
-        sums.add(F::line(now.staged<F>(), lines, now.chunk, 0), F::line(now.staged<F>(), lines, now.chunk, 1));
-        __syncwarp();
-        fetch<F>(next, sources, end_tile);
-        if (now.advance<F>()) sums.flush(partial_sums + warp_index() % SEGMENTS * ROWS * a.pitch + TILE * tile, a.pitch);
+    Cursor now = pipeline.start(first_tile);
+    _Pragma("unroll 1") while (now.tile < pipeline.end_tile) {
+        const int tile = now.tile, load = FAN == 1 ? 0 : TILE * tile / each_load;
+        const Source* lines = pipeline.sources + TILE * tile;
+        const u8* stage = pipeline.staged<F>(now);
+        _Pragma("unroll 1") for (int round = 0; round < SPAN / SEGMENTS; round++) {
+            const int within = round * SEGMENTS + pipeline.segment;
+            const bool is_inside = F::CHUNKS % SPAN == 0 || now.span + within < F::CHUNKS;
+            if (is_inside) sums.load_inputs(a, rows, load, now.span + within);
+            if (round == 0) pipeline.await<F>(now);
+            if (is_inside) sums.add(F::line(stage, lines, now.span, within, 0), F::line(stage, lines, now.span, within, 1));
+        }
+        pipeline.sync();
+        pipeline.fetch<F>();
+        if (now.advance<F>()) sums.flush(partial_sums + pipeline.segment * ROWS * a.pitch + TILE * tile, a.pitch);
     }
 }
 
 KERNEL(THREADS + FINISHERS, RESIDENT) product(const __grid_constant__ Args a) {
     __shared__ Source sources[SLOTS];
-    f32* sums = (f32*)(shared_memory + INPUT_BYTES + THREADS / 32 * RING_BYTES);
+    f32* sums = (f32*)(shared_memory + INPUT_BYTES + TEAMS * RING_BYTES);
+    Arrival* arrivals = make_arrivals<TEAMS * MOST_STAGES>(1);
     const auto look_ahead = [&](int slot, const Source& source) {
         if (slot < a.prefetched_lines) with_format(source.format, [&](auto format) { format.prefetch_line(source); });
     };
@@ -157,16 +191,15 @@ KERNEL(THREADS + FINISHERS, RESIDENT) product(const __grid_constant__ Args a) {
 
     multiply_and_finish(a, rows, sums, a.pitch, [&] {
         const int tiles = divide_up(slots.count, TILE), together = FORMATS == 1 || slots.is_uniform ? tiles : slots.each_load / TILE;
-        Cursor next(0);
+        Pipeline pipeline(sources, arrivals);
         const auto begin = [&](int first) {
-            next = Cursor(first);
-            with_format(sources[TILE * first].format, [&](auto format) { fill_ring<decltype(format)>(next, sources, first + together); });
+            with_format(sources[TILE * first].format, [&](auto format) { pipeline.fill<decltype(format)>(first, first + together); });
         };
         prepare_input(a, [&] { begin(0); });
         _Pragma("unroll 1") for (int first = 0; first < tiles; first += together) {
             if (FORMATS > 1 && first > 0) begin(first);
             with_format(sources[TILE * first].format, [&](auto format) {
-                multiply<decltype(format)>(a, rows, sources, first, first + together, slots.each_load, next, sums);
+                multiply<decltype(format)>(a, rows, pipeline, first, slots.each_load, sums);
             });
         }
     });
