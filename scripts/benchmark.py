@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -100,13 +100,14 @@ def gpu_more(args: argparse.Namespace) -> Iterator[Figure]:
         yield Figure(f"{shape}, decode {how}", "tokens/s", rate)
 
 
-def gguf_rates(args: argparse.Namespace, file: Path, batches: Sequence[int]) -> dict[str, float]:
-    def bench(prompt: int, *flags: object) -> Any:
-        return run(args.binary, "bench", file, "--device", "cuda", "--json", "--prompt-tokens", prompt, *flags)
-
-    decodes = {batch: bench(128, "--batch", batch, "--runs", 3 if batch == 1 else 1) for batch in batches}
-    rates = {f"decode, batch {batch}": report["decode_tok_s"] for batch, report in decodes.items()}
-    return rates | {"prefill": bench(2048, "--new-tokens", 4)["prefill_tok_s"]}
+def gguf_figures(args: argparse.Namespace, name: str, file: Path, on_h100: dict[str, float]) -> Iterator[Figure]:
+    """llama.cpp's rates were recorded on an H100, and say nothing of another card."""
+    decodes = {f"decode, batch {n}": (128, "--batch", n, "--runs", 3 if n == 1 else 1) for n in (1, 4, 16, 64)}
+    for phase, flags in (decodes | {"prefill": (2048, "--new-tokens", 4)}).items():
+        report = run(args.binary, "bench", file, "--device", "cuda", "--json", "--prompt-tokens", *flags)
+        rate = report["prefill_tok_s" if phase == "prefill" else "decode_tok_s"]
+        peer, theirs = ("llama.cpp", on_h100[phase]) if "H100" in report["device"] else (None, None)
+        yield Figure(f"{name} {phase}", "tokens/s", rate, peer, theirs)
 
 
 def gpu_gguf(args: argparse.Namespace) -> Iterator[Figure]:
@@ -115,8 +116,7 @@ def gpu_gguf(args: argparse.Namespace) -> Iterator[Figure]:
         file = Path(folder, "model.gguf")
         for shape, theirs in recorded.items():
             subprocess.run([sys.executable, SCRIPTS / "make_gguf.py", shape, "Q4_K_M", file], check=True)
-            for phase, rate in gguf_rates(args, file, (1, 4, 16, 64)).items():
-                yield Figure(f"{shape} Q4_K_M {phase}", "tokens/s", rate, "llama.cpp", theirs[phase])
+            yield from gguf_figures(args, f"{shape} Q4_K_M", file, theirs)
 
 
 def gpu_kernels(args: argparse.Namespace) -> Iterator[Figure]:
