@@ -129,7 +129,7 @@ impl Sampler {
     pub fn sample(&self, logits: &Array, lengths: &Array, allowed: Option<&Array>) -> Array {
         let mut logits = logits.astype(DType::F32);
         if let Some(tokens) = &self.suppressed {
-            logits = logits.put(1, &[tokens], &Array::full(&tokens.shape(), f32::NEG_INFINITY));
+            logits = logits.put(1, &[tokens], &Array::full(tokens.shape(), f32::NEG_INFINITY));
         }
         if let Some(Penalty { factor, seen }) = &self.penalty {
             logits = r#where(seen, r#where(&logits.less(0.0), &logits * factor, &logits / factor), &logits);

@@ -153,6 +153,7 @@ pub enum Place {
 }
 
 /// What a piece of markup means.
+#[expect(clippy::large_enum_variant, reason = "a mark is followed at once, and never stored")]
 pub enum Mark {
     /// The text that follows is at this place. White space around the markup is dropped.
     Enter(Place),
