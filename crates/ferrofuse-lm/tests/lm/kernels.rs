@@ -56,6 +56,7 @@ fn each_family_keeps_its_count_of_kernels_a_layer() {
         ("gpt-oss", "sliding_attention", 10),
         ("mixtral", "full_attention", 7),
         ("ministral3", "full_attention", 5),
+        // With LongRoPE on a part of each head.
         ("phi3", "full_attention", 11),
         ("qwen3-next", "linear_attention", 15),
         ("qwen4", "linear_attention", 13),

@@ -62,7 +62,12 @@ enum Filters {
     /// `[channels, 1, taps]`.
     Fixed(#[module(name = "conv1d.weight")] Array),
     /// `[taps, channels]`, to which each token adds taps for each head. Both start with the newest input's.
-    Dynamic { static_weight: Array, weight_proj: Linear },
+    Dynamic {
+        static_weight: Array,
+        /// No linear layer, so that it gets no adapter: PEFT would not find the factors under this name.
+        #[module(name = "weight_proj.weight")]
+        weight_proj: Array,
+    },
 }
 
 impl Attention {
@@ -82,7 +87,7 @@ impl Attention {
             true => Filters::Fixed(Array::zeros(&[channels, 1, taps], DType::F32)),
             false => Filters::Dynamic {
                 static_weight: Array::zeros(&[taps, channels], DType::F32),
-                weight_proj: sizes.linear(sizes.width, kv_heads * taps),
+                weight_proj: Array::zeros(&[kv_heads * taps, sizes.width], sizes.dtype),
             },
         };
         let convolved = Convolved { linear: sizes.linear(sizes.width, channels), sconv };
@@ -153,7 +158,7 @@ impl Convolved {
             Filters::Fixed(filters) => filters.squeeze(1),
             Filters::Dynamic { static_weight, weight_proj } => {
                 let (batch, tokens, taps) = (x.dim(0), x.dim(1), static_weight.dim(0));
-                let own = weight_proj.forward(x).astype(DType::F32).reshape(shape![batch, tokens, -1, 1, taps]);
+                let own = x.matmul(&weight_proj.t()).astype(DType::F32).reshape(shape![batch, tokens, -1, 1, taps]);
                 let sum = own + static_weight.t().reshape(shape![-1, head_size, taps]);
                 sum.reshape(shape![batch, tokens, -1, taps]).flip(-1)
             }
