@@ -4,7 +4,9 @@ use std::path::Path;
 
 use crate::sampling::{FinishReason, GenerateOptions};
 use crate::text::TextFiles;
-use crate::{ChatOptions, ChatTemplate, LoadOptions, Message, Model, Result, Session, TextStream, Tokenizer};
+use crate::{
+    ChatOptions, ChatTemplate, Draft, EngineStats, LoadOptions, Message, Model, Result, Session, TextStream, Tokenizer,
+};
 
 /// Generates text, one reply at a time.
 pub struct Generator {
@@ -34,6 +36,11 @@ impl Generator {
     /// The model.
     pub fn model(&self) -> &Model {
         self.session.model()
+    }
+
+    /// Turns speculative decoding on or off.
+    pub fn set_draft(&mut self, draft: &Draft) -> Result<()> {
+        self.session.set_draft(draft)
     }
 
     /// The model's tokenizer.
@@ -94,6 +101,11 @@ impl Reply<'_> {
     /// Why the reply ended, once it has.
     pub fn finish_reason(&self) -> Option<FinishReason> {
         self.finish_reason
+    }
+
+    /// What the generator has done so far, over all of its replies.
+    pub fn stats(&self) -> EngineStats {
+        self.session.stats()
     }
 
     /// Takes one more token, and returns the text that it brings.

@@ -57,7 +57,9 @@ pub use checkpoint::Config;
 pub use checkpoint::load_text;
 pub use convert::convert;
 pub use embedding::Embedder;
-pub use engine::{Engine, EngineOptions, EngineStats, Logprobs, Output, Request, RequestId, Session};
+pub use engine::{
+    Draft, DraftModel, Engine, EngineOptions, EngineStats, Logprobs, Output, Request, RequestId, Session,
+};
 pub use error::{Error, Result};
 pub use generator::{Generator, Reply};
 pub use gguf::{GgufFile, GgufLayout};

@@ -8,6 +8,7 @@ use ferrofuse_lm::{Error, Model, Sampling, Session};
 use indicatif::HumanBytes;
 use serde::Serialize;
 
+use super::draft::DraftArgs;
 use super::sampling::SamplingArgs;
 use crate::hub::Needs;
 use crate::options::{self, ModelArgs};
@@ -16,6 +17,7 @@ use crate::{output, usage};
 const WARM_UPS: usize = 3;
 
 #[derive(clap::Args)]
+#[command(mut_arg("draft", |draft| draft.default_value("none")))]
 pub struct Args {
     /// The length of each prompt
     #[arg(long, value_name = "N", default_value = "512")]
@@ -32,6 +34,8 @@ pub struct Args {
     /// Make up the weights, so that a config.json is enough
     #[arg(long)]
     random_weights: bool,
+    #[command(flatten)]
+    draft: DraftArgs,
     #[command(flatten, next_help_heading = "Sampling options (greedy by default)")]
     sampling: SamplingArgs,
     #[command(flatten)]
@@ -47,6 +51,9 @@ struct Report {
     decode_tok_s: f64,
     first_token_ms: f64,
     kernels_per_token: u64,
+    /// In one run, as is the field below.
+    drafted_tokens: u64,
+    accepted_tokens: u64,
     weight_bytes: u64,
     peak_bytes: u64,
 }
@@ -64,6 +71,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut sampling = Sampling::default();
     args.sampling.apply(&mut sampling);
     let mut workload = Workload::new(&model, batch, prompt, sampling, args.random_weights)?;
+    workload.session.set_draft(&args.draft.load(&args.model, &model, None)?)?;
     // A pass is compiled when it first runs, and recorded for replay once its buffers have settled.
     for _ in 0..WARM_UPS {
         workload.time(steps.min(WARM_UPS))?;
@@ -77,6 +85,8 @@ pub fn run(args: Args) -> Result<()> {
         decode_tok_s: (batch * steps) as f64 / decode,
         first_token_ms: prefill * 1e3,
         kernels_per_token: runs[0].decode_kernels / steps as u64,
+        drafted_tokens: runs[0].drafted_tokens,
+        accepted_tokens: runs[0].accepted_tokens,
         weight_bytes: model.weight_bytes(),
         peak_bytes: model.device().memory().peak as u64,
     };
@@ -89,6 +99,8 @@ struct Run {
     /// From then until it has the last.
     decode: Duration,
     decode_kernels: u64,
+    drafted_tokens: u64,
+    accepted_tokens: u64,
 }
 
 struct Workload {
@@ -111,12 +123,18 @@ impl Workload {
     fn time(&mut self, steps: usize) -> Result<Run> {
         let device = self.session.model().device().clone();
         let prompts: Vec<&[u32]> = self.prompts.iter().map(Vec::as_slice).collect();
-        let start = Instant::now();
+        let (before, start) = (self.session.stats(), Instant::now());
         self.session.start(&prompts, &self.sampling, 1 + steps)?;
         self.step()?;
         let (prefill, launched) = (start.elapsed(), device.counters().launches);
         while self.step()? {}
-        Ok(Run { prefill, decode: start.elapsed() - prefill, decode_kernels: device.counters().launches - launched })
+        Ok(Run {
+            prefill,
+            decode: start.elapsed() - prefill,
+            decode_kernels: device.counters().launches - launched,
+            drafted_tokens: self.session.stats().drafted_tokens - before.drafted_tokens,
+            accepted_tokens: self.session.stats().accepted_tokens - before.accepted_tokens,
+        })
     }
 
     /// Takes the next tokens, if there are any. Made-up weights may overflow, which does not change their speed.

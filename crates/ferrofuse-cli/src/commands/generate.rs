@@ -7,6 +7,7 @@ use clap::builder::NonEmptyStringValueParser;
 use ferrofuse_lm::{ChatFormat, ChatOptions, FinishReason, Generator, Message};
 use serde_json::json;
 
+use super::draft::DraftArgs;
 use super::sampling::SamplingArgs;
 use crate::hub::Needs;
 use crate::options::{ModelArgs, ReasoningArgs};
@@ -32,6 +33,8 @@ pub struct Args {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
     stop: Vec<String>,
     #[command(flatten)]
+    draft: DraftArgs,
+    #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
     model: ModelArgs,
@@ -41,6 +44,7 @@ pub fn run(args: Args) -> Result<()> {
     let text = args.prompt.clone().map_or_else(read_prompt, Ok)?;
     let (folder, load) = args.model.prepare(Needs::Text)?;
     let mut generator = Generator::load(folder, &load)?;
+    generator.set_draft(&args.draft.load(&args.model, generator.model(), Some(generator.tokenizer()))?)?;
     let prompt = tokens(&generator, &args, text)?;
 
     let mut options = generator.default_options();
@@ -54,8 +58,14 @@ pub fn run(args: Args) -> Result<()> {
     let mut reply = generator.generate(&prompt, &options)?;
     if args.model.json {
         let text = reply.by_ref().collect::<Result<String, _>>()?;
-        let (tokens, reason) = (reply.tokens(), reply.finish_reason());
-        output::json(&json!({"text": text, "tokens": tokens, "prompt_tokens": prompt.len(), "finish_reason": reason}))?;
+        output::json(&json!({
+            "text": text,
+            "tokens": reply.tokens(),
+            "prompt_tokens": prompt.len(),
+            "drafted_tokens": reply.stats().drafted_tokens,
+            "accepted_tokens": reply.stats().accepted_tokens,
+            "finish_reason": reply.finish_reason(),
+        }))?;
     } else {
         reply.try_for_each(|piece| output::text(&piece?))?;
         output::text("\n")?;

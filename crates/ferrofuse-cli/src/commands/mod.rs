@@ -4,6 +4,7 @@ pub mod bench;
 pub mod chat;
 pub mod convert;
 pub mod devices;
+mod draft;
 pub mod embed;
 pub mod finetune;
 pub mod generate;

@@ -8,6 +8,7 @@ use clap::value_parser;
 use ferrofuse_lm::{ChatFormat, Embedder, Engine, EngineOptions, Generator, Model};
 use serde_json::json;
 
+use super::draft::DraftArgs;
 use crate::hub::Needs;
 use crate::options::ModelArgs;
 use crate::output;
@@ -44,6 +45,8 @@ pub struct Args {
     #[arg(long)]
     random_weights: bool,
     #[command(flatten)]
+    draft: DraftArgs,
+    #[command(flatten)]
     model: ModelArgs,
 }
 
@@ -59,6 +62,7 @@ pub fn run(args: Args) -> Result<()> {
     let (model, format, embedder) = load(&args)?;
     let mut options = EngineOptions::default();
     (options.cache_bytes, options.max_sequences) = (args.cache_memory, args.max_sequences.map(usize::from));
+    options.draft = args.draft.load(&args.model, &model, format.as_ref().map(ChatFormat::tokenizer))?;
     let mut engine = Engine::new(&model, &options)?;
     engine.warm_up(format.as_ref().map(|format| format.completion(Vec::new()).sampling).as_slice())?;
     let name = args.served_model_name.unwrap_or(args.model.model);

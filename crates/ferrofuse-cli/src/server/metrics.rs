@@ -25,6 +25,8 @@ pub fn text(stats: EngineStats, responses: &Responses) -> String {
         ("prompt_tokens_total", "Tokens of prompts.", stats.prompt_tokens),
         ("cached_tokens_total", "Tokens of prompts that the cache already held.", stats.cached_tokens),
         ("generated_tokens_total", "Tokens of replies.", stats.generated_tokens),
+        ("drafted_tokens_total", "Tokens that were guessed and verified.", stats.drafted_tokens),
+        ("accepted_tokens_total", "Guessed tokens that a reply then chose.", stats.accepted_tokens),
         ("preemptions_total", "Replies that gave up their place, to be recomputed.", stats.preemptions),
     ];
     let mut text = String::new();

@@ -17,9 +17,31 @@ fn generate_prints_the_reply_as_text_or_json() {
         "text": expected["text"],
         "tokens": expected["reply"],
         "prompt_tokens": expected["prompt"].as_array().unwrap().len(),
+        "drafted_tokens": 0,
+        "accepted_tokens": 0,
         "finish_reason": "length",
     });
-    assert_eq!(json(&mut ask("chat")), report);
+    assert_eq!(json(ask("chat").args(["--draft", "none"])), report);
+}
+
+#[test]
+fn a_draft_changes_no_token_and_is_counted() {
+    let generate = || ferrofuse("generate chat --raw --prompt abc --dtype f32 --max-tokens 200");
+    let plain = json(generate().args(["--draft", "none"]));
+    for draft in ["lookup".into(), fixture("chat")] {
+        let reply = json(generate().arg("--draft").arg(draft));
+        let [drafted, accepted] = ["drafted_tokens", "accepted_tokens"].map(|key| reply[key].as_u64().unwrap());
+        assert!(reply["tokens"] == plain["tokens"] && (1..=drafted).contains(&accepted), "{reply}");
+    }
+    let stop: String = plain["text"].as_str().unwrap().chars().skip(30).take(4).collect();
+    let stopped = |draft: std::path::PathBuf| json(generate().args(["--stop", &stop, "--draft"]).arg(draft));
+    let [plain, drafted] = ["none".into(), fixture("chat")].map(stopped);
+    assert_eq!((&drafted["tokens"], &drafted["finish_reason"]), (&plain["tokens"], &json!("stop")));
+
+    let bench = || ferrofuse("bench llama --runs 1 --prompt-tokens 200 --new-tokens 40");
+    assert_eq!(json(&mut bench())["drafted_tokens"], 0);
+    assert_ne!(json(bench().arg("--draft").arg(fixture("llama")))["accepted_tokens"], 0);
+    assert_fails(bench().arg("--draft").arg(fixture("chat")), 1, "chat cannot draft for this model");
 }
 
 #[test]

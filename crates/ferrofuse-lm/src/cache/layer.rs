@@ -4,6 +4,7 @@ use ferrofuse::fast::{self, AttentionOptions, RopeOptions};
 use ferrofuse::{Array, DType, Tree, concatenate, s};
 
 use super::batch::Segment;
+use super::journal::Entry;
 use super::pass::Placement;
 use super::{Layer, Pool};
 
@@ -17,6 +18,8 @@ pub struct LayerCache<'a> {
     pub(super) lengths: Option<&'a Array>,
     pub(super) placement: Option<&'a Placement>,
     pub(super) kept: Option<&'a mut Layer>,
+    /// In a tentative pass, this takes the inputs in place of the recurrent state.
+    pub(super) journal: Option<&'a mut Entry>,
 }
 
 /// A layer's keys and values up to the end of a pass, which later layers may attend to as well.
@@ -96,12 +99,15 @@ impl<'a> LayerCache<'a> {
             let term = |tap: usize| rows.slice(s![.., tap..tap + tokens]).astype(DType::F32) * weights(tap);
             (1..taps).fold(term(0), |sum, tap| sum + term(tap)).astype(x.dtype())
         };
+        let is_final = self.journal.as_mut().map(|entry| entry.convolution = Some(x.clone())).is_none();
         let Some((placement, ring)) = self.state("convolution", |layer| &mut layer.ring) else {
             return filter(concatenate(&[&zeros(x, &[x.dim(0), taps - 1, x.dim(2)], x.dtype()), x], 1), filters);
         };
         let mut through_ring = |segment: &Segment, x: &Array, filters: &Array| {
             let (rows, updated) = segment.through_ring(&segment.batch.per_row(ring), x);
-            segment.batch.set_per_row(ring, updated);
+            if is_final {
+                segment.batch.set_per_row(ring, updated);
+            }
             filter(rows, filters)
         };
         if by_token {
@@ -112,6 +118,8 @@ impl<'a> LayerCache<'a> {
 
     /// [`fast::gated_delta_rule`], from the state that the earlier tokens left.
     pub fn delta_rule(&mut self, q: &Array, k: &Array, v: &Array, log_decay: &Array, beta: &Array) -> Array {
+        let inputs = || (k.clone(), v.clone(), log_decay.clone(), beta.clone());
+        let is_final = self.journal.as_mut().map(|entry| entry.delta_rule = Some(inputs())).is_none();
         let Some((placement, state)) = self.state("delta rule", |layer| &mut layer.recurrent) else {
             let empty = zeros(v, &[v.dim(0), v.dim(2), k.dim(3), v.dim(3)], DType::F32);
             return fast::gated_delta_rule(q, k, v, log_decay, beta, &empty).0;
@@ -119,7 +127,9 @@ impl<'a> LayerCache<'a> {
         placement.by_segment([q, k, v, log_decay, beta], |segment, [q, k, v, log_decay, beta]| {
             let (log_decay, beta) = (segment.zero_padding(&log_decay), segment.zero_padding(&beta));
             let (out, updated) = fast::gated_delta_rule(&q, &k, &v, &log_decay, &beta, &segment.batch.per_row(state));
-            segment.batch.set_per_row(state, updated);
+            if is_final {
+                segment.batch.set_per_row(state, updated);
+            }
             out
         })
     }

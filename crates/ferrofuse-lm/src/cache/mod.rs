@@ -5,6 +5,7 @@
 
 mod batch;
 mod copy;
+mod journal;
 mod layer;
 mod pass;
 mod sinks;
@@ -16,6 +17,7 @@ use std::ops::Range;
 use ferrofuse::{Array, DType, Tree, concatenate, eval, s};
 
 pub use self::batch::Batch;
+pub(crate) use self::journal::Journal;
 pub use self::layer::{KeyValues, LayerCache};
 pub use self::pass::Pass;
 use self::state::AttentionState;

@@ -3,6 +3,7 @@
 use ferrofuse::{Array, Tree, checkpoint, concatenate, s};
 
 use super::batch::{Segment, indices};
+use super::journal::{Entry, Journal};
 use super::{Batch, Cache, LayerCache, Pool};
 
 /// What a model's forward pass gets besides its tokens: their positions, and each layer's part of the cache.
@@ -16,13 +17,22 @@ pub struct Pass<'a> {
     lengths: Option<Array>,
     cached: Option<(Placement, &'a mut Cache)>,
     in_checkpoints: bool,
+    /// An entry for each layer if the pass is tentative, and else none.
+    journal: Vec<Entry>,
 }
 
 impl<'a> Pass<'a> {
     /// A pass over whole sequences, `[batch, tokens]`, of which nothing is kept.
     pub fn whole(tokens: &Array) -> Pass<'a> {
         let positions = indices(tokens, tokens.dim(1)).broadcast_to(tokens.shape());
-        Pass { tokens: tokens.clone(), positions, lengths: None, cached: None, in_checkpoints: false }
+        Pass {
+            tokens: tokens.clone(),
+            positions,
+            lengths: None,
+            cached: None,
+            in_checkpoints: false,
+            journal: Vec::new(),
+        }
     }
 
     /// Makes the gradient of a pass without a cache compute the inside of each layer again, instead of keeping it.
@@ -42,7 +52,23 @@ impl<'a> Pass<'a> {
         let tokens = join(segments.iter().zip(batches).map(|(segment, (tokens, _))| segment.pad_with(tokens, 0)));
         let positions = join(segments.iter().map(|segment| segment.positions.clone()));
         let placement = Placement::new(segments, cache.size.page_size);
-        Pass { tokens, positions, lengths: None, cached: Some((placement, cache)), in_checkpoints: false }
+        Pass {
+            tokens,
+            positions,
+            lengths: None,
+            cached: Some((placement, cache)),
+            in_checkpoints: false,
+            journal: Vec::new(),
+        }
+    }
+
+    /// The same for one batch, whose recurrent state stays as it is until [`Cache::commit`].
+    pub(crate) fn tentative(tokens: &Array, batch: &Batch, cache: &'a mut Cache) -> Pass<'a> {
+        Pass { journal: vec![Entry::default(); cache.layers.len()], ..Pass::cached(&[(tokens, batch)], cache) }
+    }
+
+    pub(crate) fn into_journal(self) -> Journal {
+        Journal(self.journal)
     }
 
     /// The tokens to give the model.
@@ -58,11 +84,16 @@ impl<'a> Pass<'a> {
     /// Runs one layer on its input. `index` is its place among the model's [`LayerState`](super::LayerState)s.
     pub fn layer<I, O: Tree>(&mut self, index: usize, input: &I, layer: impl Fn(&I, &mut LayerCache) -> O) -> O {
         let (positions, lengths) = (&self.positions, self.lengths.as_ref());
-        let uncached = |input: &I| layer(input, &mut LayerCache { positions, lengths, placement: None, kept: None });
+        let uncached = |input: &I| {
+            layer(input, &mut LayerCache { positions, lengths, placement: None, kept: None, journal: None })
+        };
         match &mut self.cached {
             Some((placement, cache)) => {
                 let (placement, kept) = (Some(&*placement), cache.layers.get_mut(index));
-                layer(input, &mut LayerCache { positions, lengths, placement, kept })
+                layer(
+                    input,
+                    &mut LayerCache { positions, lengths, placement, kept, journal: self.journal.get_mut(index) },
+                )
             }
             None if self.in_checkpoints => checkpoint(uncached)(input),
             None => uncached(input),
@@ -83,7 +114,7 @@ pub(super) struct Placement {
 }
 
 impl Placement {
-    fn new(segments: Vec<Segment>, page_size: usize) -> Placement {
+    pub fn new(segments: Vec<Segment>, page_size: usize) -> Placement {
         let entries = |segment: &Segment| segment.positions.floor_divide(page_size);
         let pages = |pool| {
             let of = |segment: &Segment| segment.batch.table(pool).take_along_axis(&entries(segment), 1);

@@ -1,5 +1,6 @@
 //! Divides the cache's memory among pages, running sequences and snapshots.
 
+use super::draft::Draft;
 use super::hidden::HiddenStates;
 use super::policy::Policy;
 use crate::cache::{Cache, CacheSize, LayerState};
@@ -27,6 +28,8 @@ pub struct EngineOptions {
     pub cache_bytes: Option<u64>,
     /// The most sequences that run at once; by default 16 on the CPU and 128 on a GPU.
     pub max_sequences: Option<usize>,
+    /// Speculative decoding, with which a step may give a request several outputs; by default none.
+    pub draft: Draft,
 }
 
 #[derive(Clone, Copy)]
@@ -44,6 +47,8 @@ pub(super) struct Budget {
     pub grows: bool,
     /// Whether what a sequence has computed is kept for later prompts.
     pub reuses: bool,
+    /// Whether a prompt that parts from an earlier one in its last page writes over that, instead of copying it.
+    pub overwrites: bool,
     /// Whether the model has recurrent state.
     pub is_hybrid: bool,
 }
@@ -80,6 +85,7 @@ impl Budget {
             context,
             grows: true,
             reuses: false,
+            overwrites: false,
             is_hybrid,
         };
         let (windows, chunk) = (lanes * budget.pages_of_window(), Policy::of(model.device()).chunk / PAGE_SIZE);

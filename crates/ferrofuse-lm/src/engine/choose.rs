@@ -44,7 +44,7 @@ pub(super) enum Report {
 /// The rows to choose for.
 #[derive(Clone, Tree)]
 pub(super) struct Candidates {
-    /// `[batch, width]`.
+    /// `[batch, width]`, or the logits for a chooser that comes after the head.
     pub hidden: Array,
     /// `[batch]`, as is the field below.
     pub lengths: Array,
@@ -66,8 +66,16 @@ pub(super) struct Chooser(pub CompiledStateful<Choose, Chosen>);
 impl Chooser {
     pub fn new(model: &Model) -> Chooser {
         let model = model.clone();
+        Chooser::with(move |hidden| model.decoder().logits(hidden))
+    }
+
+    pub fn after_head() -> Chooser {
+        Chooser::with(Array::clone)
+    }
+
+    fn with(head: impl Fn(&Array) -> Array + Send + Sync + 'static) -> Chooser {
         Chooser(compile_stateful(Box::new(move |latest: &mut Array, (choice, rows): &(Choice, Candidates)| {
-            let chosen = choice.make(&model, &rows.hidden, &rows.lengths);
+            let chosen = choice.make(&head(&rows.hidden), &rows.lengths);
             *latest = latest.put(0, &[&rows.lanes], &chosen.tokens.squeeze(1));
             chosen
         })))
@@ -108,9 +116,9 @@ impl Choice {
         Ok(Choice { sampler, report: Report::for_replies(sequences), ..Choice::default() })
     }
 
-    /// `hidden` is `[batch, width]`, and `lengths` counts the random draws.
-    pub fn make(&self, model: &Model, hidden: &Array, lengths: &Array) -> Chosen {
-        let own = model.decoder().logits(hidden).astype(DType::F32);
+    /// `logits` is `[batch, vocabulary]`, and `lengths` counts the random draws.
+    pub fn make(&self, logits: &Array, lengths: &Array) -> Chosen {
+        let own = logits.astype(DType::F32);
         let (batch, vocabulary) = (own.dim(0), own.dim(1));
         let logits = self.adjustments.as_ref().map_or(own.clone(), |(tokens, factors, shifts)| {
             let before = own.take_along_axis(tokens, 1);

@@ -1,10 +1,12 @@
 //! The one runner: continuous batching over a paged KV cache, with prefixes reused.
 //!
 //! In each step the scheduler decides what is read, the packer lays that out as passes, the runner queues those on the
-//! device, and the chooser draws the next tokens. The host waits only for the results of the step before.
+//! device, and the chooser draws the next tokens. The host waits only for the results of the step before. A step that
+//! verifies drafts is the exception: its results decide where the next one starts.
 
 mod budget;
 mod choose;
+mod draft;
 pub(crate) mod footprint;
 mod hidden;
 mod masks;
@@ -21,6 +23,7 @@ mod snapshots;
 mod stats;
 mod steady;
 mod step;
+mod verify;
 mod warm_up;
 mod windows;
 mod work;
@@ -28,6 +31,8 @@ mod work;
 use self::budget::Budget;
 pub use self::budget::EngineOptions;
 use self::choose::Chooser;
+use self::draft::Drafter;
+pub use self::draft::{Draft, DraftModel};
 use self::hidden::HiddenStates;
 use self::masks::{MaskThread, Masks};
 use self::policy::Policy;
@@ -70,6 +75,9 @@ pub struct Engine {
     runner: Runner,
     hidden_states: HiddenStates,
     chooser: Chooser,
+    drafter: Option<Drafter>,
+    /// Chooses from the logits of a pass over drafts.
+    draft_chooser: Chooser,
     reader: Reader,
     /// The results of the last step, in the order in which they are taken. The device may still be computing them.
     unread: Vec<Unread>,
@@ -84,7 +92,14 @@ impl Engine {
     /// An idle engine. It takes the memory of its cache at once, unless it runs one sequence at a time and has no
     /// `cache_bytes`: then the cache grows as it is used, up to the model's context.
     pub fn new(model: &Model, options: &EngineOptions) -> Result<Engine> {
-        Engine::with_budget(model, Budget::new(model, options)?)
+        let mut engine = Engine::with_budget(model, Budget::new(model, options)?)?;
+        engine.set_draft(&options.draft)?;
+        Ok(engine)
+    }
+
+    fn set_draft(&mut self, draft: &Draft) -> Result<()> {
+        self.drafter = Drafter::new(draft, &self.model, self.budget)?;
+        Ok(())
     }
 
     fn with_budget(model: &Model, budget: Budget) -> Result<Engine> {
@@ -97,6 +112,8 @@ impl Engine {
             runner: Runner::new(model, budget)?,
             hidden_states: HiddenStates::new(model, if budget.reuses { budget.pages } else { 0 })?,
             chooser: Chooser::new(model),
+            drafter: None,
+            draft_chooser: Chooser::after_head(),
             reader: Reader::new(model),
             unread: Vec::new(),
             runs_ahead: policy.is_accelerator,

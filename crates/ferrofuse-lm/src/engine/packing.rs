@@ -104,6 +104,12 @@ impl Packer {
         self.segment(&replies.iter().map(|row| Some(Tile::whole(row))).collect::<Vec<_>>(), 1, width, false)
     }
 
+    /// The rectangle of some replies with their drafts.
+    pub fn drafts(&self, rows: &[Row], width: usize) -> Segment {
+        let length = self.policy.verified_length(rows.iter().map(|row| row.tokens.len()).max().unwrap_or(1));
+        self.segment(&rows.iter().map(|row| Some(Tile::whole(row))).collect::<Vec<_>>(), length, width, true)
+    }
+
     fn can_tile(&self) -> bool {
         !self.budget.is_hybrid && !self.is_encoder
     }

@@ -83,6 +83,7 @@ pub(super) struct Pages {
     free: Vec<usize>,
     idle: BTreeMap<u64, usize>,
     clock: u64,
+    overwrites: bool,
     /// If any layer has a window.
     pub windows: Option<WindowPages>,
 }
@@ -90,7 +91,16 @@ pub(super) struct Pages {
 impl Pages {
     pub fn new(budget: Budget) -> Pages {
         let (pages, roots, free, idle) = Default::default();
-        Pages { count: budget.pages, pages, roots, free, idle, clock: 0, windows: WindowPages::new(budget) }
+        Pages {
+            count: budget.pages,
+            pages,
+            roots,
+            free,
+            idle,
+            clock: 0,
+            overwrites: budget.overwrites,
+            windows: WindowPages::new(budget),
+        }
     }
 
     /// How many pages no sequence uses.
@@ -161,10 +171,13 @@ impl Pages {
         let mut partial = prefix.pages.get(owned.len()).copied();
         // A page that holds nothing else and has no writer is simply continued.
         let is_spare = |page: &Page| {
-            page.users == 0 && page.prompt_end.is_none() && page.tokens.len() == prefix.length % PAGE_SIZE
+            let holds_more = page.prompt_end.is_some() || page.tokens.len() > prefix.length % PAGE_SIZE;
+            page.users == 0 && (!holds_more || (self.overwrites && page.children.is_empty()))
         };
         if let Some(page) = partial.take_if(|page| is_spare(&self.pages[*page])) {
-            self.pages[page].sharing = sharing.clone();
+            let spare = &mut self.pages[page];
+            (spare.sharing, spare.prompt_end) = (sharing.clone(), None);
+            spare.tokens.truncate(prefix.length % PAGE_SIZE);
             owned.push(page);
         }
         self.acquire(&owned);

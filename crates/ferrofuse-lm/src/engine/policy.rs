@@ -5,6 +5,8 @@
 
 use ferrofuse::Device;
 
+const LONGEST_DRAFT: usize = 7;
+
 #[derive(Clone, Copy)]
 pub(super) struct Policy {
     /// The most prompt tokens of a step.
@@ -15,6 +17,8 @@ pub(super) struct Policy {
     pub tile: usize,
     /// Up to so many replies are decoded without padding.
     pub exact_rows: usize,
+    /// The most tokens of a pass that verifies drafts. Up to there it costs little more than a plain one.
+    pub verified: usize,
     /// The sequences that run at once by default.
     pub sequences: usize,
     /// Whether the device has memory and cores of its own, and compiles its kernels.
@@ -28,6 +32,7 @@ const CPU: Policy = Policy {
     chunk_beside_replies: 128,
     tile: 16,
     exact_rows: 8,
+    verified: 8,
     sequences: 16,
     is_accelerator: false,
     granule: 4,
@@ -38,6 +43,7 @@ const GPU: Policy = Policy {
     chunk_beside_replies: 2048,
     tile: 128,
     exact_rows: 2,
+    verified: 16,
     sequences: 128,
     is_accelerator: true,
     granule: 32,
@@ -51,6 +57,16 @@ impl Policy {
     /// The length of the row for so many tokens of a prompt.
     pub fn row_length(&self, tokens: usize) -> usize {
         if tokens == 1 { 1 } else { four_an_octave(tokens).next_multiple_of(self.granule) }
+    }
+
+    /// The most tokens that are drafted for each of so many replies.
+    pub fn draft_depth(&self, replies: usize) -> usize {
+        (self.verified / replies.next_power_of_two()).saturating_sub(1).min(LONGEST_DRAFT)
+    }
+
+    /// The length of the row for so many tokens that are verified.
+    pub fn verified_length(&self, tokens: usize) -> usize {
+        if self.is_accelerator { tokens.next_power_of_two() } else { tokens }
     }
 
     /// The rows of a pass that decodes so many replies.

@@ -6,9 +6,10 @@ use ferrofuse::{
 
 use super::budget::{Budget, PAGE_SIZE};
 use super::choose::{Choice, Chosen};
-use super::packing::{Packer, PassInput, Placed};
+use super::packing::{Packer, PassInput, Placed, Segment};
 use super::policy::power_of_four;
 use super::steady::{Resident, Steady};
+use super::verify::Verifier;
 use super::work::Row;
 use crate::Result;
 use crate::cache::{Cache, CacheSize, Pass, Pool};
@@ -52,6 +53,7 @@ struct Passes {
     prompts: Forward,
     both: Forward,
     steady: Steady,
+    drafts: Verifier,
 }
 
 impl Memory {
@@ -132,6 +134,16 @@ impl Runner {
         self.passes.steady.step(&mut self.state, replies)
     }
 
+    pub fn pack_drafts(&self, rows: &[Row]) -> Segment {
+        self.packer.drafts(rows, self.table_width(rows.iter()))
+    }
+
+    /// The passes over drafts, and the memory to run them on.
+    pub fn verifier(&mut self) -> (&Verifier, &mut Memory) {
+        self.interrupt();
+        (&self.passes.drafts, &mut self.state.0)
+    }
+
     /// Attention is laid out for the table's width, so that follows the longest row, in few steps.
     fn table_width<'a>(&self, rows: impl Iterator<Item = &'a Row>) -> usize {
         let pages = rows.map(|row| row.pages.len()).max().unwrap_or(0);
@@ -146,7 +158,13 @@ impl Runner {
 
 impl Passes {
     fn new(model: &Model) -> Passes {
-        Passes { replies: compiled(model), prompts: compiled(model), both: compiled(model), steady: Steady::new(model) }
+        Passes {
+            replies: compiled(model),
+            prompts: compiled(model),
+            both: compiled(model),
+            steady: Steady::new(model),
+            drafts: Verifier::new(model),
+        }
     }
 }
 

@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 
 use super::budget::PAGE_SIZE;
+use super::draft::Speculation;
 use super::masks::Masks;
 use super::pages::{Scope, Sharing};
 use super::readout::Readout;
@@ -57,6 +58,7 @@ pub(super) struct Sequence {
     /// Known once it has first been given a place.
     pub cached_tokens: Option<usize>,
     pub readout: Readout,
+    pub speculation: Speculation,
     /// The positions whose hidden states the readout still needs.
     pub unreported: Range<usize>,
     /// Whether it keeps its place when its reply ends or overflows, as in a session.
@@ -96,6 +98,7 @@ impl Sequence {
             place: None,
             cached_tokens: None,
             readout,
+            speculation: Speculation::default(),
             unreported,
             stays: false,
             adjustments,
@@ -108,6 +111,11 @@ impl Sequence {
     /// Its length with the unread tokens.
     pub fn length(&self) -> usize {
         self.tokens.len() + self.unread
+    }
+
+    /// How many more tokens it may get after the unread ones.
+    pub fn tokens_left(&self) -> usize {
+        self.limit.saturating_sub(self.length())
     }
 
     /// The tokens that have gone into a pass since it got its place.
@@ -166,6 +174,7 @@ impl Sequence {
     pub fn accept(&mut self, token: u32, logprobs: Option<Logprobs>) -> Result<Output> {
         self.tokens.push(token);
         self.unread -= 1;
+        self.speculation.record.note_token();
         sampling::check_token(token)?;
         self.penalise(token);
         let finish_reason = match self.request.end_tokens.contains(&token) {

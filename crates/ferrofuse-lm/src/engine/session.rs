@@ -1,12 +1,14 @@
 //! A batch of sequences that start together and advance in step, on an engine that runs nothing else.
 
+use std::collections::{BTreeMap, VecDeque};
+
 use ferrofuse::{Array, DType, concatenate, stack};
 
-use super::Engine;
 use super::budget::{Budget, PAGE_SIZE};
 use super::masks::Masks;
 use super::request::{Output, Request, RequestId, check_tokens};
 use super::sequence::Sequence;
+use super::{Draft, Engine, EngineStats};
 use crate::load_options::check_batch;
 use crate::model::Model;
 use crate::sampling::Sampling;
@@ -19,7 +21,7 @@ pub struct Session {
     /// None until there are tokens.
     ids: Vec<RequestId>,
     /// Tokens that have been read and not yet returned.
-    outputs: Vec<(RequestId, Result<Output>)>,
+    outputs: BTreeMap<RequestId, VecDeque<Result<Output>>>,
     tokens_left: usize,
 }
 
@@ -30,12 +32,24 @@ impl Session {
         let mut engine = Engine::with_budget(model, Budget::exact(model, batch, model.context()))?;
         // No other thread wants the CPU's cores for these tokens.
         engine.runs_ahead = true;
-        Ok(Session { engine, ids: Vec::new(), outputs: Vec::new(), tokens_left: 0 })
+        Ok(Session { engine, ids: Vec::new(), outputs: BTreeMap::new(), tokens_left: 0 })
     }
 
     /// The model that it runs.
     pub fn model(&self) -> &Model {
         &self.engine.model
+    }
+
+    /// Turns speculative decoding on or off. A draft model's memory is not in the plan.
+    ///
+    /// The sequences may then be several tokens ahead of those that were returned.
+    pub fn set_draft(&mut self, draft: &Draft) -> Result<()> {
+        self.engine.set_draft(draft)
+    }
+
+    /// What it has done so far.
+    pub fn stats(&self) -> EngineStats {
+        self.engine.stats()
     }
 
     /// Makes room for sequences of `tokens` now, so that the cache does not grow on the way there.
@@ -75,13 +89,13 @@ impl Session {
         if self.tokens_left == 0 {
             return Ok(None);
         }
-        while self.outputs.len() < self.ids.len() {
-            self.outputs.extend(self.engine.step()?);
+        while self.ids.iter().any(|id| self.outputs.get(id).is_none_or(VecDeque::is_empty)) {
+            self.step()?;
         }
         self.engine.scheduler.holds_replies = false;
         self.tokens_left -= 1;
-        self.outputs.sort_by_key(|&(id, _)| id);
-        self.outputs.drain(..).map(|(_, output)| Ok(output?.token)).collect::<Result<_>>().map(Some)
+        let next: Vec<_> = self.outputs.values_mut().filter_map(VecDeque::pop_front).collect();
+        next.into_iter().map(|output| Ok(output?.token)).collect::<Result<_>>().map(Some)
     }
 
     /// Appends tokens to the sequences, and returns the logits after each: `F32 [batch, tokens, vocabulary]`.
@@ -95,7 +109,7 @@ impl Session {
             self.add(rows.iter().map(|row| Request::new(row.to_vec())));
         }
         self.engine.collect()?;
-        (self.outputs, self.tokens_left) = (Vec::new(), 0);
+        (self.outputs, self.tokens_left) = (BTreeMap::new(), 0);
         self.ids.iter().zip(rows).for_each(|(&id, row)| self.engine.scheduler.append(id, row));
         self.read_prompts()?;
         self.engine.collect()?;
@@ -113,7 +127,7 @@ impl Session {
         // From the last, so that each gets its lane again.
         self.ids.drain(..).rev().for_each(|id| self.engine.cancel(id));
         self.engine.unread.clear();
-        (self.outputs, self.tokens_left) = (Vec::new(), 0);
+        (self.outputs, self.tokens_left) = (BTreeMap::new(), 0);
     }
 
     fn add(&mut self, requests: impl Iterator<Item = Request>) {
@@ -130,7 +144,14 @@ impl Session {
     fn read_prompts(&mut self) -> Result<()> {
         self.engine.scheduler.holds_replies = true;
         while self.engine.scheduler.has_prompts_to_read() {
-            self.outputs.extend(self.engine.step()?);
+            self.step()?;
+        }
+        Ok(())
+    }
+
+    fn step(&mut self) -> Result<()> {
+        for (id, output) in self.engine.step()? {
+            self.outputs.entry(id).or_default().push_back(output);
         }
         Ok(())
     }

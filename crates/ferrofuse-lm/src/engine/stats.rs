@@ -18,6 +18,10 @@ pub struct EngineStats {
     pub cached_tokens: u64,
     /// The tokens of all replies.
     pub generated_tokens: u64,
+    /// The tokens that were guessed and went into a pass.
+    pub drafted_tokens: u64,
+    /// Those of them that a reply then chose.
+    pub accepted_tokens: u64,
     /// How often a request had to give up its place, to be recomputed later.
     pub preemptions: u64,
 }

@@ -82,7 +82,7 @@ impl Resident {
         let tokens = self.batch.per_row(latest).expand_dims(1);
         let hidden = model.decoder().forward_cached(&tokens, &self.batch, cache);
         self.choice.sampler.observe(&tokens);
-        let chosen = self.choice.make(model, &hidden.squeeze(1), &self.batch.lengths);
+        let chosen = self.choice.make(&model.decoder().logits(&hidden.squeeze(1)), &self.batch.lengths);
         self.batch.set_per_row(latest, chosen.tokens.squeeze(1));
         chosen
     }

@@ -8,7 +8,7 @@ use super::Engine;
 use super::choose::{Choice, Chosen};
 use super::packing::Placed;
 use super::readout::Part;
-use super::request::{Output, RequestId};
+use super::request::{Logprobs, Output, RequestId};
 use super::runner::Hidden;
 use super::sequence::Sequence;
 use super::work::{Row, Then, Work};
@@ -17,7 +17,7 @@ use crate::{Result, sampling};
 /// How long a step with nothing else to do waits for a mask, before it lets its caller add and cancel requests.
 const MASK_WAIT: Duration = Duration::from_millis(1);
 
-type Outputs = Vec<(RequestId, Result<Output>)>;
+pub(super) type Outputs = Vec<(RequestId, Result<Output>)>;
 
 /// A result that the host has yet to take.
 pub(super) enum Unread {
@@ -36,10 +36,13 @@ struct Started {
     states: Vec<Array>,
     /// Each row, with its place among all of those.
     rows: Vec<(Row, usize)>,
+    /// Those of drafts, which are not left unread.
+    outputs: Outputs,
 }
 
 impl Engine {
-    /// Starts the next passes, and returns the outputs of the ones before: at most one for each request.
+    /// Starts the next passes, and returns the outputs of the ones before: at most one for each request, or
+    /// with a [`Draft`](super::Draft) any number, in their order.
     ///
     /// An error beside an id ends that request. An error of the step is the device's, and ends the engine's use.
     pub fn step(&mut self) -> Result<Vec<(RequestId, Result<Output>)>> {
@@ -55,11 +58,20 @@ impl Engine {
             if must_check || !self.runs_ahead {
                 outputs.extend(self.collect()?);
             }
+            if self.drafter.as_ref().is_some_and(|drafter| drafter.has_guess(self.scheduler.replies_alone())) {
+                // A draft starts from the last token, which should not have to wait for it.
+                if !self.unread.is_empty() || !outputs.is_empty() {
+                    outputs.extend(self.collect()?);
+                    return Ok(outputs);
+                }
+                self.drafter.iter_mut().try_for_each(|drafter| drafter.propose(self.scheduler.replies_alone()))?;
+            }
             let (plan, mut started) = (self.scheduler.plan(), Started::default());
             self.runner.reserve(self.scheduler.pages_touched())?;
             plan.into_iter().try_for_each(|work| self.start(work, &mut started))?;
             // The passes take their tokens on the device, so it stays busy while the host reads them and makes masks.
             outputs.extend(self.collect()?);
+            outputs.append(&mut started.outputs);
             self.conclude(started)?;
             Ok(outputs)
         })
@@ -85,15 +97,25 @@ impl Engine {
                 }
                 Unread::Tokens(rows, chosen) => {
                     for (row, (token, logprobs)) in rows.iter().zip(chosen.read()?) {
-                        if sampling::check_token(token).is_err() {
-                            self.scheduler.mark_overflow(row);
-                        }
-                        outputs.extend(self.scheduler.accept(row.id, token, logprobs).map(|output| (row.id, output)));
+                        outputs.extend(self.accept(row, token, logprobs));
                     }
                 }
             }
         }
         Ok(outputs)
+    }
+
+    /// Gives a row's sequence the token that was chosen for it, unless it has been removed since.
+    pub(super) fn accept(
+        &mut self,
+        row: &Row,
+        token: u32,
+        logprobs: Option<Logprobs>,
+    ) -> Option<(RequestId, Result<Output>)> {
+        if sampling::check_token(token).is_err() {
+            self.scheduler.mark_overflow(row);
+        }
+        self.scheduler.accept(row.id, token, logprobs).map(|output| (row.id, output))
     }
 
     fn start(&mut self, work: Work, started: &mut Started) -> Result<()> {
@@ -115,6 +137,7 @@ impl Engine {
                 let passes = self.runner.read(replies, prompts)?;
                 passes.into_iter().try_for_each(|(hidden, rows)| self.add_pass(hidden, rows, started))
             }
+            Work::Verify(rows) => self.verify(&rows).map(|outputs| started.outputs = outputs),
             Work::Recall { row, page } => {
                 self.runner.interrupt();
                 let hidden = Hidden { last: self.hidden_states.recall(page)?, all: None };
@@ -146,7 +169,7 @@ impl Engine {
     }
 
     /// Starts to choose a token for each row that is due one, with one read of the head, and to check the others.
-    fn conclude(&mut self, Started { unread, states, rows }: Started) -> Result<()> {
+    fn conclude(&mut self, Started { unread, states, rows, .. }: Started) -> Result<()> {
         self.unread = unread;
         let is_due = |(row, _): &(Row, usize)| row.then == Then::Choose && self.scheduler.get(row.id).is_some();
         let (due, others): (Vec<_>, Vec<_>) = rows.into_iter().partition(is_due);

@@ -18,6 +18,8 @@ impl Engine {
         if !self.policy.is_accelerator || !self.is_idle() || self.context() < 4 {
             return Ok(());
         }
+        // Drafts would take the place of the steps that are to be compiled.
+        let drafter = self.drafter.take();
         let mut warm_up = WarmUp { engine: self, requests: 0 };
         warm_up.prompts()?;
         if warm_up.engine.model.generates() {
@@ -32,6 +34,7 @@ impl Engine {
         self.step()?;
         self.step()?;
         self.scheduler = Scheduler::new(&self.model, self.budget, self.scheduler.last_id());
+        self.drafter = drafter;
         Ok(())
     }
 }

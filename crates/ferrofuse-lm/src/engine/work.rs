@@ -26,6 +26,8 @@ pub(super) enum Work {
         replies: Vec<Row>,
         prompts: Vec<Row>,
     },
+    /// The last token and the draft of each reply. Their sequences move on only as those are accepted.
+    Verify(Vec<Row>),
     /// In place of a pass, for a prompt that is cached whole: the hidden state that was kept with `page`.
     Recall {
         row: Row,

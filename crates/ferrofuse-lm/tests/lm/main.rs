@@ -6,6 +6,7 @@ mod as_transformers;
 mod chat;
 mod checkpoints;
 mod dialects;
+mod drafts;
 mod embeddings;
 mod engine;
 mod families;

@@ -14,6 +14,7 @@ use ferrofuse_lm::{
 use serde_json::json;
 
 use self::input::Input;
+use super::draft::DraftArgs;
 use super::sampling::SamplingArgs;
 use crate::hub::Needs;
 use crate::options::{ModelArgs, ReasoningArgs};
@@ -32,6 +33,8 @@ pub struct Args {
     /// The most tokens of a reply [default: until the model ends it or the context is full]
     #[arg(long, value_name = "N")]
     max_tokens: Option<std::num::NonZeroUsize>,
+    #[command(flatten)]
+    draft: DraftArgs,
     #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
@@ -83,6 +86,7 @@ impl Chat {
         let generator = Generator::load(path, &load)?;
         let mut options = EngineOptions::default();
         options.max_sequences = Some(1);
+        options.draft = args.draft.load(&args.model, generator.model(), Some(generator.tokenizer()))?;
         let (engine, format) = (Engine::new(generator.model(), &options)?, ChatFormat::new(&generator));
         let mut conversation = Conversation::default();
         conversation.messages.extend(args.system.iter().map(Message::system));
@@ -105,7 +109,7 @@ impl Chat {
         let Ok((mut request, parser)) = self.ask(text).inspect_err(|error| notice!("{error}")) else { return Ok(()) };
         self.args.sampling.apply(&mut request.sampling);
         request.max_tokens = self.args.max_tokens.map(Into::into);
-        let prompt_tokens = request.prompt.len();
+        let (prompt_tokens, before) = (request.prompt.len(), self.engine.stats());
         let Reply { content, reasoning, tokens, cached_tokens, finish_reason } = self.generate(request, parser)?;
         if self.args.model.json {
             output::json(&json!({
@@ -113,6 +117,8 @@ impl Chat {
                 "reasoning": reasoning,
                 "prompt_tokens": prompt_tokens,
                 "cached_tokens": cached_tokens,
+                "drafted_tokens": self.engine.stats().drafted_tokens - before.drafted_tokens,
+                "accepted_tokens": self.engine.stats().accepted_tokens - before.accepted_tokens,
                 "finish_reason": finish_reason,
             }))?;
         } else {

@@ -4,6 +4,7 @@
 //! prefix, as soon as the work on it is planned.
 
 mod admission;
+mod drafts;
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -151,6 +152,10 @@ impl Scheduler {
 
         // Newcomers copy pages before the passes run, so they must not count on what those will write.
         let mut pending = self.admit_waiting();
+        if let Some(rows) = self.take_drafts(if pending.is_empty() { &ids } else { &[] }) {
+            self.work.push(Work::Verify(rows));
+            return std::mem::take(&mut self.work);
+        }
         let mut replies: Vec<Row> = ids.into_iter().map(|id| self.advance(id, 1)).collect();
         replies.sort_unstable_by_key(|row| row.lane);
         let whole = if replies.is_empty() { self.policy.chunk } else { self.policy.chunk_beside_replies };
@@ -343,15 +348,31 @@ impl Scheduler {
         sequence.unread += usize::from(then != Then::Read);
         let readout = sequence.unreported.start..sequence.unreported.end.min(place.length);
         sequence.unreported.start += readout.len();
-        let pages = place.pages[..place.length.div_ceil(PAGE_SIZE)].to_vec();
-        let window_pages =
-            self.pages.windows.as_ref().map_or(Vec::new(), |windows| windows.table(&pages, &place.window));
-        let (lane, length, prompt_length) = (place.lane, place.length, sequence.prompt_length);
-        let row = Row { id, lane, tokens, length, prompt_length, pages, window_pages, readout, then };
+        let length = place.length;
+        let row = Row { readout, then, ..self.row(id, length, tokens) };
         if let Some(page) = row.prompt_end() {
             self.pages.end_prompt(page, length);
         }
         row
+    }
+
+    /// The row of a running sequence whose `tokens` end at `length`.
+    fn row(&self, id: RequestId, length: usize, tokens: Vec<u32>) -> Row {
+        let Sequence { place, prompt_length, .. } = &self.sequences[&id];
+        let place = place.as_ref().expect("a running sequence");
+        let pages = place.pages[..length.div_ceil(PAGE_SIZE)].to_vec();
+        let window_pages =
+            self.pages.windows.as_ref().map_or(Vec::new(), |windows| windows.table(&pages, &place.window));
+        Row {
+            id,
+            lane: place.lane,
+            tokens,
+            length,
+            prompt_length: *prompt_length,
+            pages,
+            window_pages,
+            ..Row::default()
+        }
     }
 
     /// Keeps a running sequence's recurrent state if it has come to a branch or to the end of its prompt.

@@ -1,0 +1,83 @@
+//! Drafts with a smaller model, on an engine of its own.
+//!
+//! Each draft is a short request to that engine. Its prefix reuse finds where the last draft went wrong, whatever the
+//! model keeps, and with the same seed it draws from the same noise as the reply.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use crate::engine::budget::Budget;
+use crate::engine::sequence::Sequence;
+use crate::engine::{Engine, EngineOptions, Request};
+use crate::model::Model;
+use crate::{Error, LoadOptions, Result, Tokenizer};
+
+/// A smaller model whose tokens mean the same as those of the model that it drafts for.
+#[derive(Clone)]
+pub struct DraftModel(Model);
+
+impl DraftModel {
+    /// Loads a checkpoint with the options of `target`, but for its adapter and its template.
+    ///
+    /// It is refused unless it spells every token as the target's `tokenizer` does, or without one, unless the
+    /// vocabularies have the same size.
+    pub fn load(path: impl AsRef<Path>, target: &Model, tokenizer: Option<&Tokenizer>) -> Result<DraftModel> {
+        let path = path.as_ref();
+        let refuse =
+            |why: String| Err(Error::Invalid(format!("{} cannot draft for this model: {why}", path.display())));
+        let device = Some(target.device().clone());
+        let options = LoadOptions { device, adapter: None, chat_template: None, batch: 1, ..target.options.clone() };
+        let blank = Model::unread(path, &options, false)?;
+        if !blank.generates() {
+            return refuse("it gives embeddings".to_owned());
+        }
+        let (size, wanted) = (blank.vocabulary(), target.vocabulary());
+        if let Some(tokenizer) = tokenizer {
+            // Models of one family pad their vocabularies to different sizes, with ids that spell nothing.
+            let own = Tokenizer::load_with(path, &options)?;
+            let spellings = |token: u32| (token, [&own, tokenizer].map(|each| each.token_bytes(token)));
+            if let Some((token, both)) = (0..wanted as u32).map(spellings).find(|(_, [own, wanted])| own != wanted) {
+                let [own, wanted] = both.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+                return refuse(format!("its token {token} is {own:?}, not {wanted:?}"));
+            }
+        } else if size != wanted {
+            return refuse(format!("its vocabulary has {size} tokens, not {wanted}"));
+        }
+        Model::load(path, &options).map(DraftModel)
+    }
+
+    /// An engine for so many drafts at once.
+    pub(super) fn engine(&self, sequences: usize) -> Result<Engine> {
+        let options = EngineOptions { max_sequences: Some(sequences), ..EngineOptions::default() };
+        Engine::with_budget(&self.0, Budget { overwrites: true, ..Budget::new(&self.0, &options)? })
+    }
+}
+
+impl fmt::Debug for DraftModel {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("DraftModel").finish_non_exhaustive()
+    }
+}
+
+/// Up to so many tokens to follow each sequence. One that the model cannot take, as past its context, gets none.
+pub(super) fn propose(engine: &mut Engine, wanted: &[(&mut Sequence, usize)]) -> Result<Vec<Vec<u32>>> {
+    let (mut drafts, mut places) = (vec![Vec::new(); wanted.len()], BTreeMap::new());
+    for (place, (sequence, depth)) in wanted.iter().enumerate().filter(|(_, (_, depth))| *depth > 0) {
+        let Request { sampling, logit_bias, cache_salt, .. } = &sequence.request;
+        let request = Request {
+            sampling: sampling.clone(),
+            logit_bias: logit_bias.clone(),
+            cache_salt: cache_salt.clone(),
+            max_tokens: Some(*depth),
+            ..Request::new(sequence.tokens.clone())
+        };
+        places.extend(engine.add(request).map(|id| (id, place)));
+    }
+    while !engine.is_idle() {
+        for (id, output) in engine.step()? {
+            drafts[places[&id]].extend(output.map(|output| output.token));
+        }
+    }
+    Ok(drafts)
+}

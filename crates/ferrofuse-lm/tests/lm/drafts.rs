@@ -1,0 +1,244 @@
+//! Speculative decoding changes no reply: each is compared with that of an engine without drafts.
+
+use ferrofuse::Device;
+use ferrofuse_lm::{
+    Draft, DraftModel, Engine, EngineOptions, GrammarCompiler, Model, Output, Request, Sampling, Session, Tokenizer,
+};
+use serde_json::json;
+
+use crate::engine::{engine, prompt, request, run, run_one, tokens};
+use crate::fixtures::{self, assert_close, assert_fails, folder, in_f32, model, spoilt_by};
+
+fn drafting(model: &Model, draft: &Draft, sequences: usize, cache_bytes: u64) -> Engine {
+    let mut options = EngineOptions::default();
+    (options.cache_bytes, options.max_sequences, options.draft) = (Some(cache_bytes), Some(sequences), draft.clone());
+    Engine::new(model, &options).unwrap()
+}
+
+fn drafted_by(name: &str, target: &Model) -> Draft {
+    Draft::Model(DraftModel::load(folder(name), target, None).unwrap())
+}
+
+/// A request whose bias leaves three tokens, so that its reply repeats itself in part and any guess may be right.
+fn repetitive(seed: u32, length: u32, max_tokens: usize) -> Request {
+    let mut request = request(prompt(seed, length), max_tokens);
+    (request.logit_bias, request.logprobs) = ([3, 4, 5].map(|token| (token, 30.0)).into(), Some(2));
+    if seed % 2 == 1 {
+        (request.sampling.temperature, request.sampling.seed) = (0.8, Some(seed.into()));
+    }
+    request
+}
+
+#[track_caller]
+fn assert_same(replies: &[Vec<Output>], expected: &[Vec<Output>]) {
+    let chosen = |reply: &[Output]| -> Vec<f32> {
+        reply.iter().filter_map(|output| Some(output.logprobs.as_ref()?.chosen)).chain([1.0]).collect()
+    };
+    for (reply, expected) in replies.iter().zip(expected) {
+        assert_eq!(tokens(reply), tokens(expected));
+        assert_eq!(reply.last().unwrap().finish_reason, expected.last().unwrap().finish_reason);
+        assert_close(&chosen(reply), &chosen(expected));
+    }
+}
+
+#[track_caller]
+fn assert_some_right_and_some_wrong(engine: &Engine) {
+    let stats = engine.stats();
+    assert!(0 < stats.accepted_tokens && stats.accepted_tokens < stats.drafted_tokens, "{stats:?}");
+}
+
+#[test]
+fn replies_are_the_same_in_every_kind_of_model_alone_and_in_batches() {
+    let pairs = [
+        ("llama", "qwen3.5"),
+        ("mistral", "llama"),
+        ("qwen3-moe", "mistral"),
+        ("qwen3.5", "llama"),
+        ("qwen3.5-moe", "qwen3.5"),
+        ("gemma4", "llama"),
+        ("gpt-oss", "llama"),
+        ("glm4-moe-lite", "llama"),
+        ("lfm3", "llama"),
+        ("inkling2-loop", "lfm2"),
+        ("qwen4", "llama"),
+    ];
+    for (name, small) in pairs {
+        let (model, requests) =
+            (model(name), [0, 1, 2, 3, 5].map(|seed| repetitive(seed, 30 + 7 * seed, 50 + 9 * seed as usize)));
+        let expected = run(&mut engine(&model, None), &requests);
+        for (draft, sequences) in [(Draft::Lookup, 1), (Draft::Lookup, 3), (drafted_by(small, &model), 2)] {
+            println!("{name} with {draft:?} in batches of {sequences}");
+            let mut engine = drafting(&model, &draft, sequences, 4 << 20);
+            assert_same(&run(&mut engine, &requests), &expected);
+            assert_some_right_and_some_wrong(&engine);
+        }
+    }
+}
+
+#[test]
+fn drafts_leave_a_cache_that_later_prompts_reuse_even_when_memory_is_short() {
+    for (name, bytes) in [("llama", 80 << 10), ("qwen3.5", 124 << 10), ("qwen2", 90 << 10)] {
+        let (model, mut first) = (model(name), [0, 1, 2].map(|seed| repetitive(seed, 50, 140)));
+        let mut plain = engine(&model, None);
+        // This reply ends in the middle of a draft.
+        (first[2].end_tokens, first[2].min_tokens) = (vec![3, 4, 5], 133);
+        first[2].logit_bias.insert(6, 20.0);
+        let expected = run(&mut plain, &first);
+        for draft in [Draft::Lookup, drafted_by(name, &model)] {
+            println!("{name} with {draft:?}");
+            let mut engine = drafting(&model, &draft, 3, bytes);
+            assert_same(&run(&mut engine, &first), &expected);
+            assert!(engine.stats().preemptions > 0 && engine.stats().accepted_tokens > 0, "{:?}", engine.stats());
+
+            let mut next = first[2].clone();
+            next.prompt = [next.prompt.clone(), tokens(&run_one(&mut engine, &next)), vec![7, 8]].concat();
+            (next.max_tokens, next.min_tokens) = (Some(20), 10);
+            let reply = run_one(&mut engine, &next);
+            assert_eq!(reply[0].cached_tokens, next.prompt.len() - 3);
+            assert_same(&[reply], &[run_one(&mut plain, &next)]);
+        }
+    }
+}
+
+#[test]
+fn penalties_and_grammars_apply_to_each_token_of_a_draft() {
+    let (model, tokenizer) = (model("chat"), Tokenizer::load(folder("chat")).unwrap());
+    let compiler = GrammarCompiler::new(&tokenizer, model.vocabulary(), &[0]).unwrap();
+    let mut requests = [0, 1, 2, 3].map(|seed| repetitive(seed, 20, 80));
+    (requests[0].frequency_penalty, requests[0].presence_penalty) = (0.3, 0.5);
+    requests[1].sampling.repetition_penalty = 1.5;
+    for request in &mut requests[2..] {
+        request.grammar = Some(compiler.lark("start: /(xqxq[jz]-){20}/").unwrap());
+        request.logit_bias.clear();
+    }
+    let expected = run(&mut engine(&model, None), &requests);
+    for (request, expected) in requests.iter().zip(expected) {
+        // The masks of several choices are computed in the background.
+        for choices in [1, 2] {
+            let mut engine = drafting(&model, &Draft::Lookup, 2, 4 << 20);
+            let (ids, mut replies) = (engine.add_group(vec![request.clone(); choices]).unwrap(), Vec::new());
+            while !engine.is_idle() {
+                let outputs = engine.step().unwrap().into_iter().filter(|(id, _)| *id == ids[0]);
+                replies.extend(outputs.map(|(_, output)| output.unwrap()));
+            }
+            assert_same(&[replies], std::slice::from_ref(&expected));
+            assert!(engine.stats().accepted_tokens > 0);
+        }
+    }
+}
+
+#[test]
+fn a_model_that_drafts_for_itself_is_always_right_and_soon_goes_deepest() {
+    for name in ["llama", "mistral", "qwen3.5"] {
+        let (model, mut request) = (model(name), request(prompt(1, 40), 160));
+        let sampling = &mut request.sampling;
+        (sampling.temperature, sampling.seed, sampling.repetition_penalty) = (1.0, Some(7), 1.2);
+        let (mut engine, mut steps) = (drafting(&model, &drafted_by(name, &model), 1, 4 << 20), 0);
+        engine.add(request).unwrap();
+        while !engine.is_idle() {
+            steps += usize::from(!engine.step().unwrap().is_empty());
+        }
+        let stats = engine.stats();
+        assert!(stats.accepted_tokens == stats.drafted_tokens && steps <= 24, "{name}: {steps} steps, {stats:?}");
+    }
+}
+
+#[test]
+fn few_tokens_are_drafted_where_they_are_wrong_or_the_batch_is_large() {
+    let (model, mut request) = (model("llama"), request(prompt(1, 10), 200));
+    // The draft model knows nothing of `min_tokens`, and so keeps to a token that the reply may not choose.
+    (request.logit_bias, request.end_tokens, request.min_tokens) = ([(5, 50.0)].into(), vec![5], 200);
+    let mut engine = drafting(&model, &drafted_by("qwen3", &model), 8, 4 << 20);
+    run(&mut engine, &vec![request.clone(); 5]);
+    assert_eq!(engine.stats().drafted_tokens, 0);
+    run_one(&mut engine, &request);
+    assert!((1..30).contains(&engine.stats().drafted_tokens), "{:?}", engine.stats());
+}
+
+#[test]
+fn auto_drafts_only_for_dense_models_on_the_cpu() {
+    let on_accelerator = Device::named("interpreter").scope(|| model("llama"));
+    let on_cpu =
+        ["llama", "gemma3", "qwen3-moe", "gpt-oss-mxfp4", "qwen3.5"].map(|name| Device::cpu().scope(|| model(name)));
+    let drafts = |model: &Model| {
+        let mut engine = drafting(model, &Draft::Auto, 1, 4 << 20);
+        run_one(&mut engine, &repetitive(0, 4, 36));
+        engine.stats().drafted_tokens > 0
+    };
+    assert_eq!((on_cpu.each_ref().map(drafts), drafts(&on_accelerator)), ([true, true, false, false, false], false));
+}
+
+/// On any device but the CPU, the host is a step behind when it decides to draft, and rows are rounded.
+#[test]
+fn drafts_take_turns_with_overlapped_steps() {
+    for name in ["llama", "qwen3.5"] {
+        let requests = [0, 1].map(|seed| repetitive(seed, 40, 30));
+        let on_accelerator = Device::named("interpreter").scope(|| model(name));
+        let mut drafting = drafting(&on_accelerator, &Draft::Lookup, 2, 1 << 20);
+        assert_same(&run(&mut drafting, &requests), &run(&mut engine(&model(name), None), &requests));
+        assert!(drafting.stats().accepted_tokens > 0);
+    }
+}
+
+#[test]
+fn a_session_drafts_between_steady_steps_up_to_the_end_of_the_context() {
+    for name in ["llama", "mistral", "qwen3.5"] {
+        let (mut options, mut sampling) = (in_f32(), Sampling::default());
+        (options.context, sampling.suppressed_tokens, sampling.repetition_penalty) =
+            (Some(128), (3..37).collect(), 1.1);
+        let model = Model::load(folder(name), &options).unwrap();
+        let replies = |draft: Draft| {
+            let mut session = Session::new(&model, 2).unwrap();
+            session.set_draft(&draft).unwrap();
+            session.start(&[&prompt(1, 9), &prompt(2, 9)], &[sampling.clone(), sampling.clone()], 1000).unwrap();
+            let tokens: Vec<_> = std::iter::from_fn(|| session.next_tokens().unwrap()).collect();
+            assert_eq!((tokens.len(), session.stats().accepted_tokens > 0), (120, !matches!(draft, Draft::None)));
+            tokens
+        };
+        for draft in [Draft::Lookup, drafted_by(name, &model)] {
+            assert_eq!(replies(draft), replies(Draft::None), "{name}");
+        }
+    }
+}
+
+#[test]
+fn a_wrong_draft_that_overflows_does_no_harm() {
+    let mut never_verified = 0;
+    for name in ["llama", "mistral"] {
+        // The bias settles it for the model, but not for a draft model with far larger logits.
+        let (spoilt, mut request, small) = (spoilt_by(36, name), request(vec![1, 2, 3], 60), fixtures::copy("llama"));
+        request.logit_bias = [(5, 100.0)].into();
+        request.sampling.suppressed_tokens = (0..36).filter(|&token| token != 5).collect();
+        for scale in [1e6, -1e6] {
+            let weights = small.path().join("model.safetensors");
+            std::fs::copy(folder("llama/model.safetensors"), &weights).unwrap();
+            fixtures::edit_tensor(&weights, "model.norm.weight", |weight| weight * scale);
+            let draft = Draft::Model(DraftModel::load(&small, &spoilt, None).unwrap());
+            let mut engine = drafting(&spoilt, &draft, 1, 4 << 20);
+            assert_eq!(tokens(&run_one(&mut engine, &request)), [5; 60], "{name}");
+            never_verified += usize::from(engine.stats().drafted_tokens == 0);
+        }
+    }
+    assert!(never_verified >= 2, "with one sign or the other, the first draft overflows");
+}
+
+#[test]
+fn a_draft_model_that_does_not_match_is_refused_by_name() {
+    let (chat, tokenizer) = (model("chat"), Tokenizer::load(folder("chat")).unwrap());
+    let load = |path: &std::path::Path, tokenizer| DraftModel::load(path, &chat, tokenizer);
+    assert_fails(
+        load(&folder("llama"), None),
+        "llama cannot draft for this model: its vocabulary has 37 tokens, not 275",
+    );
+    assert_fails(load(&folder("bert"), None), "bert cannot draft for this model: it gives embeddings");
+    let respelled = fixtures::folder_with_tokens("", &["<other>"], true);
+    assert_fails(load(respelled.path(), Some(&tokenizer)), "its token 259 is \"<other>\", not");
+
+    // A shorter context only ends the drafts.
+    let short = fixtures::copy("chat");
+    fixtures::edit(&short, "config.json", json!({"max_position_embeddings": 30}));
+    let mut drafting = drafting(&chat, &Draft::Model(load(short.path(), Some(&tokenizer)).unwrap()), 1, 4 << 20);
+    let request = [request(prompt(1, 10), 60)];
+    assert_same(&run(&mut drafting, &request), &run(&mut engine(&chat, None), &request));
+    assert!((1..30).contains(&drafting.stats().accepted_tokens));
+}
