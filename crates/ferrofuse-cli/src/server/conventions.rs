@@ -16,10 +16,11 @@ const HARMLESS: &[&str] = &[
     "usage", "provider", "route", "request_id", "session_id", "chat_id", "priority", "include_reasoning", "ttl",
     // How llama.cpp and Ollama load and run a model
     "cache_prompt", "n_cache_reuse", "id_slot", "slot_id", "timings_per_token", "return_progress", "sse_ping_interval",
-    "reasoning_format", "keep_alive", "num_ctx", "num_batch", "num_thread", "num_gpu", "main_gpu", "low_vram", "numa",
+    "keep_alive", "num_ctx", "num_batch", "num_thread", "num_gpu", "main_gpu", "low_vram", "numa",
     "use_mmap", "use_mlock", "f16_kv",
-    // The order and the windows of samplers, and the settings of those that `NEUTRAL` keeps off
-    "samplers", "sampler_order", "repeat_last_n", "repetition_context_size", "penalize_nl", "penalize_newline",
+    // What llama.cpp and Ollama have stopped reading
+    "penalize_nl", "penalize_newline",
+    // The settings of samplers that `NEUTRAL` keeps off
     "mirostat_tau", "mirostat_eta", "dynatemp_exponent", "dry_base", "dry_allowed_length", "dry_penalty_last_n",
     "dry_sequence_breakers", "xtc_threshold", "spaces_between_special_tokens",
 ];
@@ -31,18 +32,35 @@ const NEUTRAL: &[(&str, &str)] = &[
     ("function_call", r#""none""#),
     ("function_call", r#""auto""#),
     ("add_special_tokens", "true"),
+    ("add_bos_token", "true"),
+    ("detokenize", "true"),
+    ("reasoning_format", r#""auto""#),
+    ("reasoning_format", r#""deepseek""#),
+    ("reasoning_format", r#""parsed""#),
+    ("reasoning_budget", "-1"),
+    ("reasoning_budget_tokens", "-1"),
+    ("thinking_budget", "-1"),
+    ("thinking_budget_tokens", "-1"),
+    ("thinking_token_budget", "-1"),
     ("parse_special", "true"),
     ("truncate_prompt_tokens", "-1"),
     ("length_penalty", "1"),
     ("num_beams", "1"),
     ("typical_p", "1"),
     ("tfs_z", "1"),
+    ("tfs", "1"),
     ("top_n_sigma", "-1"),
     ("top_n_sigma", "0"),
     ("min_keep", "0"),
     ("min_keep", "1"),
     ("t_max_predict_ms", "-1"),
     ("t_max_predict_ms", "0"),
+    // Every value of these asks for something.
+    ("prompt_logprobs", "null"),
+    ("allowed_token_ids", "null"),
+    ("normalize", "null"),
+    ("use_activation", "null"),
+    ("embd_normalize", "null"),
 ];
 
 pub fn is_harmless(name: &str) -> bool {

@@ -1,5 +1,7 @@
 //! What the three chat APIs have in common, once each has unpacked its own shapes: turns, tools, schemas, reasoning.
 
+use std::collections::HashMap;
+
 use ferrofuse_lm::{Conversation, Message, ReasoningEffort, ToolChoice};
 use serde_json::{Map, Value, json};
 
@@ -44,7 +46,9 @@ impl History {
 
     pub fn into_messages(self, name: &str, fields: &mut Fields) -> Result<Vec<Message>> {
         check_filled(name, &self.0)?;
-        self.0.into_iter().map(|entry| message(name, entry, fields)).collect()
+        let mut messages = self.0.into_iter().map(|entry| message(name, entry, fields)).collect::<Result<Vec<_>>>()?;
+        order_results(&mut messages);
+        Ok(messages)
     }
 
     fn turn(&mut self, role: &str) -> &mut Map<String, Value> {
@@ -78,6 +82,20 @@ pub fn message(name: &str, entry: Map<String, Value>, fields: &mut Fields) -> Re
     let mut arguments = calls.filter_map(|call| call["function"]["arguments"].as_str());
     arguments.try_for_each(|json| fields.count_embedded(json))?;
     Message::from_openai(entry).map_err(|problem| ApiError::field(name, problem))
+}
+
+/// The APIs pair results with calls by their ids, but most templates show no id and leave a model only the order.
+pub fn order_results(messages: &mut [Message]) {
+    for step in messages.chunk_by_mut(|_, next| next.role == "tool") {
+        let Some((turn, results)) = step.split_first_mut() else { continue };
+        let calls = turn.extra.get("tool_calls").and_then(Value::as_array).into_iter().flatten();
+        let places: HashMap<&str, usize> =
+            calls.enumerate().filter_map(|(place, call)| Some((call["id"].as_str()?, place))).collect();
+        let place = |result: &Message| places.get(result.extra.get("tool_call_id")?.as_str()?).copied();
+        if results.iter().all(|result| place(result).is_some()) {
+            results.sort_by_cached_key(place);
+        }
+    }
 }
 
 /// The text of a content: a string, or a list of parts that all hold text.
@@ -145,6 +163,15 @@ pub fn format_schema(name: &str, format: &Value) -> Result<Option<Value>> {
         _ => return Err(ApiError::field(name, "must have the type text, json_object or json_schema")),
     };
     check_size(name, &schema).map(|()| Some(schema))
+}
+
+/// The entries of a field that is an object of some known options, without those that are null.
+pub fn options(name: &str, known: &[&str], fields: &mut Fields) -> Result<Map<String, Value>> {
+    let Some(object) = fields.optional(name)? else { return Ok(Map::new()) };
+    check_keys(name, &object, known)?;
+    let mut options: Map<String, Value> = typed(name, object)?;
+    options.retain(|_, value| !value.is_null());
+    Ok(options)
 }
 
 /// A schema in the wrong place must not pass for one that is enforced.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::body::Body;
-use axum::extract::{Path, State};
+use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
@@ -51,12 +51,21 @@ fn reading(reader: Reader<LazyJson>) -> MethodRouter<Arc<Service>> {
     post(move |service: Shared, body: Body| async move { reader.take(&service, body).await })
 }
 
-async fn stored_response(service: Shared, Path(id): Path<String>) -> Result<Response> {
-    service.served.store.response(&id).map(json_response)
+/// An id needs no escapes, so one that has them is simply not found.
+fn last_segment(uri: &Uri) -> &str {
+    uri.path().rsplit('/').next().unwrap_or_default()
 }
 
-async fn delete_response(service: Shared, Path(id): Path<String>) -> Result<Response> {
-    service.served.store.delete(&id)?;
+async fn stored_response(service: Shared, uri: Uri) -> Result<Response> {
+    if uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "stream=true")) {
+        return Err(ApiError::unsupported("stream", "is not supported for a stored response"));
+    }
+    service.served.store.response(last_segment(&uri)).map(json_response)
+}
+
+async fn delete_response(service: Shared, uri: Uri) -> Result<Response> {
+    let id = last_segment(&uri);
+    service.served.store.delete(id)?;
     Ok(json_response(json!({"id": id, "object": "response", "deleted": true})))
 }
 

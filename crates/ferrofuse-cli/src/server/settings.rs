@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ferrofuse_lm::{Request, TextStream};
+use ferrofuse_lm::{Request, Sampling, TextStream};
 use serde::Deserialize;
 use serde_json::{Number, Value};
 
@@ -42,6 +42,9 @@ pub struct Settings {
     sampling: SamplingArgs,
     frequency_penalty: f32,
     presence_penalty: f32,
+    penalty_window: Option<usize>,
+    /// llama.cpp's list of the stages of sampling.
+    samplers: Option<Vec<String>>,
     logit_bias: BTreeMap<u32, f32>,
 }
 
@@ -70,6 +73,8 @@ impl Settings {
             sampling: sampling(fields)?,
             frequency_penalty: fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
             presence_penalty: fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+            penalty_window: penalty_window(fields)?,
+            samplers: samplers(fields)?,
             logit_bias: logit_bias(fields)?,
         })
     }
@@ -91,9 +96,10 @@ impl Settings {
         (request.min_tokens, request.max_tokens) = (self.min_tokens, self.max_tokens);
         (request.logprobs, request.prompt_logprobs) = (self.logprobs, self.logprobs.filter(|_| self.echo));
         (request.frequency_penalty, request.presence_penalty) = (self.frequency_penalty, self.presence_penalty);
+        request.penalty_window = self.penalty_window;
         request.logit_bias = self.logit_bias.clone();
         request.cache_salt = self.cache_salt.clone();
-        Ok(())
+        self.samplers.as_ref().map_or(Ok(()), |samplers| check_samplers(samplers, request))
     }
 }
 
@@ -103,16 +109,50 @@ fn sampling(fields: &mut Fields) -> Result<SamplingArgs> {
     let is_greedy = fields.optional("do_sample")? == Some(false);
     let name = fields.name(&["repetition_penalty", "repeat_penalty"]);
     let repetition_penalty = fields.within(name, 0.01..=100.0)?;
-    let has_no_window = fields.peek("repeat_last_n").is_some_and(|tokens| tokens == 0);
     Ok(SamplingArgs {
         temperature: if is_greedy { Some(0.0) } else { temperature },
         // Some clients switch it off with -1.
         top_k: fields.within("top_k", -1..=i32::MAX)?.map(|count| count.max(0) as usize),
         top_p: fields.within("top_p", 0.0..=1.0)?,
         min_p: fields.within("min_p", 0.0..=1.0)?,
-        repetition_penalty: if has_no_window { Some(1.0) } else { repetition_penalty },
+        repetition_penalty,
         seed: seed(fields)?,
     })
+}
+
+fn penalty_window(fields: &mut Fields) -> Result<Option<usize>> {
+    let name = fields.name(&["repeat_last_n", "repetition_context_size"]);
+    // The whole sequence is -1 to llama.cpp and Ollama, and 0 to mlx-lm, whose name is the second.
+    let window = fields.within(name, -1..=i64::MAX)?.and_then(|tokens| usize::try_from(tokens).ok());
+    Ok(window.filter(|&tokens| tokens > 0 || name == "repeat_last_n"))
+}
+
+fn samplers(fields: &mut Fields) -> Result<Option<Vec<String>>> {
+    Ok(fields.optional::<Vec<String>>("samplers")?.filter(|samplers| !samplers.is_empty()))
+}
+
+/// The stages have one order here, so a list must name those that act on the request, and in that order.
+fn check_samplers(samplers: &[String], request: &Request) -> Result<()> {
+    let Sampling { repetition_penalty, temperature, top_k, top_p, min_p, .. } = request.sampling;
+    let penalises = repetition_penalty != 1.0 || request.frequency_penalty != 0.0 || request.presence_penalty != 0.0;
+    let draws = temperature > 0.0;
+    let stages = [
+        ("penalties", penalises),
+        ("temperature", temperature != 1.0),
+        ("top_k", draws && top_k > 0),
+        ("top_p", draws && top_p < 1.0),
+        ("min_p", draws && min_p > 0.0),
+    ];
+    let acting: Vec<&str> = stages.into_iter().filter_map(|(name, acts)| acts.then_some(name)).collect();
+    let place = |name: &str| samplers.iter().position(|listed| listed == name);
+    // The temperature keeps the ranks of the tokens, so it may come on either side of `top_k`.
+    let precedes = |first, second| (first, second) == ("temperature", "top_k") || place(first) < place(second);
+    let fits =
+        |(index, &stage)| place(stage).is_some() && acting[index + 1..].iter().all(|&later| precedes(stage, later));
+    if acting.iter().enumerate().all(fits) {
+        return Ok(());
+    }
+    Err(ApiError::unsupported("samplers", format!("must be left out, or have {} in this order", acting.join(", "))))
 }
 
 fn seed(fields: &mut Fields) -> Result<Option<u64>> {
@@ -135,16 +175,19 @@ fn stop(fields: &mut Fields) -> Result<Vec<String>> {
         Many(Vec<String>),
     }
 
-    let name = fields.name(&["stop", "stop_sequences"]);
-    let stop = match fields.optional(name)? {
-        None => Vec::new(),
-        Some(Stop::One(stop)) => vec![stop],
-        Some(Stop::Many(stop)) => stop,
-    };
-    let sizes = || stop.iter().map(String::len);
-    if stop.len() > MAX_STOPS || sizes().max() > Some(MAX_STOP_BYTES) || sizes().sum::<usize>() > MAX_ALL_STOPS_BYTES {
-        let limit = format!("{MAX_STOPS} strings of up to {MAX_STOP_BYTES} bytes, and {MAX_ALL_STOPS_BYTES} in all");
-        return Err(ApiError::field(name, format!("may hold {limit}")));
+    let mut stop = Vec::new();
+    for name in ["stop", "stop_sequences"] {
+        match fields.optional(name)? {
+            None => {}
+            Some(Stop::One(one)) => stop.push(one),
+            Some(Stop::Many(many)) => stop.extend(many),
+        }
+        let (longest, all) = (stop.iter().map(String::len).max(), stop.iter().map(String::len).sum::<usize>());
+        if stop.len() > MAX_STOPS || longest > Some(MAX_STOP_BYTES) || all > MAX_ALL_STOPS_BYTES {
+            let limit =
+                format!("{MAX_STOPS} strings of up to {MAX_STOP_BYTES} bytes, and {MAX_ALL_STOPS_BYTES} in all");
+            return Err(ApiError::field(name, format!("may hold {limit}")));
+        }
     }
     Ok(stop)
 }

@@ -31,6 +31,8 @@ pub struct Request {
     pub frequency_penalty: f32,
     /// Taken off the logit of each token that the reply holds.
     pub presence_penalty: f32,
+    /// These two and the repetition penalty see only so many of the latest tokens; by default all.
+    pub penalty_window: Option<usize>,
     /// Added to the logits of some tokens.
     pub logit_bias: BTreeMap<u32, f32>,
     /// Asks for each token's log-probability, and for those of so many of the likeliest, at most 20.

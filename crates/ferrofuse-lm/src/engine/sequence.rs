@@ -40,6 +40,13 @@ pub(super) struct Adjustment {
 
 pub(super) const NO_ADJUSTMENT: Adjustment = Adjustment { factor: 1.0, shift: 0.0 };
 
+/// How often a token is among those that the penalties see.
+#[derive(Clone, Copy, Default)]
+struct Count {
+    in_prompt: usize,
+    in_reply: usize,
+}
+
 pub(super) struct Sequence {
     /// Its prompt has moved to `tokens`, and its grammar to `masks`.
     pub request: Request,
@@ -64,8 +71,8 @@ pub(super) struct Sequence {
     /// Whether it keeps its place when its reply ends or overflows, as in a session.
     pub stays: bool,
     pub adjustments: BTreeMap<u32, Adjustment>,
-    /// How often the reply holds each token, if that is penalised.
-    counts: BTreeMap<u32, usize>,
+    /// Empty without a penalty.
+    counts: BTreeMap<u32, Count>,
     /// The length at which it ends.
     limit: usize,
 }
@@ -79,12 +86,13 @@ impl Sequence {
         let partial_from = request.branches.iter().max().map_or(tokens.len(), |&last| last.min(tokens.len()));
         // A draw depends on the seed and the length alone, so recomputing a sequence does not change its reply.
         request.sampling.seed.get_or_insert_with(|| RandomState::new().hash_one(0));
-        let mut adjustments = BTreeMap::new();
-        let factor = request.sampling.repetition_penalty;
-        if factor != 1.0 {
-            adjustments.extend(tokens.iter().map(|&token| (token, Adjustment { factor, ..NO_ADJUSTMENT })));
+        let mut counts = BTreeMap::<u32, Count>::new();
+        if request.sampling.repetition_penalty != 1.0 {
+            let seen = tokens.iter().rev().take(request.penalty_window.unwrap_or(usize::MAX));
+            seen.for_each(|&token| counts.entry(token).or_default().in_prompt += 1);
         }
-        let shifted: Vec<u32> = request.logit_bias.keys().chain(&request.end_tokens).copied().collect();
+        let adjusted: Vec<u32> =
+            counts.keys().chain(request.logit_bias.keys()).chain(&request.end_tokens).copied().collect();
         let mut sequence = Sequence {
             limit: tokens.len().saturating_add(request.max_tokens.unwrap_or(context)).min(context),
             request,
@@ -101,10 +109,10 @@ impl Sequence {
             speculation: Speculation::default(),
             unreported,
             stays: false,
-            adjustments,
-            counts: BTreeMap::new(),
+            adjustments: BTreeMap::new(),
+            counts,
         };
-        shifted.into_iter().for_each(|token| sequence.adjust(token));
+        adjusted.into_iter().for_each(|token| sequence.adjust(token));
         sequence
     }
 
@@ -141,9 +149,10 @@ impl Sequence {
 
     /// Whether its tokens can be chosen with no word from the host between them.
     pub fn is_self_contained(&self) -> bool {
-        let Request { frequency_penalty, presence_penalty, logit_bias, .. } = &self.request;
+        let Request { sampling, frequency_penalty, presence_penalty, penalty_window, logit_bias, .. } = &self.request;
         let shifts = *frequency_penalty != 0.0 || *presence_penalty != 0.0 || !logit_bias.is_empty();
-        !shifts && !self.is_too_short() && !self.masks.has_grammar()
+        let forgets = sampling.repetition_penalty != 1.0 && penalty_window.is_some_and(|window| window < self.limit);
+        !shifts && !forgets && !self.is_too_short() && !self.masks.has_grammar()
     }
 
     /// Makes it a prompt of what the cache holds and some more tokens, and asks for their logits.
@@ -214,28 +223,44 @@ impl Sequence {
     fn penalise(&mut self, token: u32) {
         let Request { sampling, frequency_penalty, presence_penalty, .. } = &self.request;
         if sampling.repetition_penalty != 1.0 || *frequency_penalty != 0.0 || *presence_penalty != 0.0 {
-            *self.counts.entry(token).or_insert(0) += 1;
+            self.counts.entry(token).or_default().in_reply += 1;
             self.adjust(token);
+            if let Some(position) =
+                self.request.penalty_window.and_then(|window| (self.tokens.len() - 1).checked_sub(window))
+            {
+                self.forget(position);
+            }
         }
         if self.tokens.len() - self.prompt_length == self.request.min_tokens {
             self.request.end_tokens.clone().into_iter().for_each(|token| self.adjust(token));
         }
     }
 
+    /// Takes the token that has left the window out of the penalties.
+    fn forget(&mut self, position: usize) {
+        let token = self.tokens[position];
+        let Count { in_prompt, in_reply } = self.counts.entry(token).or_default();
+        let count = if position < self.prompt_length { in_prompt } else { in_reply };
+        // The prompt is counted only for a repetition penalty.
+        *count = count.saturating_sub(1);
+        self.adjust(token);
+    }
+
     /// Brings a token's adjustment up to date with the reply.
     fn adjust(&mut self, token: u32) {
         let Request { sampling, frequency_penalty, presence_penalty, logit_bias, end_tokens, .. } = &self.request;
-        let mut adjustment = self.adjustments.remove(&token).unwrap_or(NO_ADJUSTMENT);
-        adjustment.shift = logit_bias.get(&token).copied().unwrap_or(0.0);
-        if let Some(&count) = self.counts.get(&token) {
-            adjustment.factor = sampling.repetition_penalty;
-            adjustment.shift = adjustment.shift - presence_penalty - frequency_penalty * count as f32;
+        let Count { in_prompt, in_reply } = self.counts.get(&token).copied().unwrap_or_default();
+        let factor = if in_prompt + in_reply > 0 { sampling.repetition_penalty } else { 1.0 };
+        let mut adjustment = Adjustment { factor, shift: logit_bias.get(&token).copied().unwrap_or(0.0) };
+        if in_reply > 0 {
+            adjustment.shift = adjustment.shift - presence_penalty - frequency_penalty * in_reply as f32;
         }
         if self.is_too_short() && end_tokens.contains(&token) {
             adjustment.shift = TOO_EARLY;
         }
-        if adjustment != NO_ADJUSTMENT {
-            self.adjustments.insert(token, adjustment);
-        }
+        match adjustment == NO_ADJUSTMENT {
+            true => self.adjustments.remove(&token),
+            false => self.adjustments.insert(token, adjustment),
+        };
     }
 }

@@ -13,7 +13,7 @@ use crate::server::fields::{Fields, Layout};
 use crate::server::request::Job;
 use crate::server::settings::Settings;
 
-pub const READER: Reader<(Job, Writer)> = Reader { layout: Layout { prompts: None, kept: &["repeat_last_n"] }, read };
+pub const READER: Reader<(Job, Writer)> = Reader { layout: Layout::PLAIN, read };
 
 fn read(served: &Served, mut fields: Fields) -> Result<(Job, Writer)> {
     let mut settings = Settings::read(&mut fields, None)?;
@@ -34,6 +34,9 @@ pub fn read_conversation(fields: &mut Fields) -> Result<Conversation> {
     for (index, entry) in messages.into_iter().enumerate() {
         conversation.messages.push(conversation::message(&format!("messages[{index}]"), entry, fields)?);
     }
+    conversation::order_results(&mut conversation.messages);
+    // The template writes them, so vLLM's default for a chat is false.
+    fields.flag("add_special_tokens")?;
     for (index, tool) in fields.optional::<Vec<Value>>("tools")?.into_iter().flatten().enumerate() {
         conversation::offer(&mut conversation, &format!("tools[{index}]"), tool)?;
     }

@@ -11,8 +11,7 @@ use crate::server::settings::Settings;
 /// What this API gives unless told otherwise.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-pub const READER: Reader<(Job, Writer)> =
-    Reader { layout: Layout { prompts: Some("prompt"), kept: &["repeat_last_n"] }, read };
+pub const READER: Reader<(Job, Writer)> = Reader { layout: Layout { prompts: Some("prompt"), kept: &[] }, read };
 
 fn read(served: &Served, mut fields: Fields) -> Result<(Job, Writer)> {
     let mut settings = Settings::read(&mut fields, Some(DEFAULT_MAX_TOKENS))?;

@@ -18,8 +18,6 @@ fn tokenize(served: &Served, mut fields: Fields) -> Result<LazyJson> {
     let (tokenizer, with_pieces) = (served.tokenizer()?.clone(), fields.flag("with_pieces")?);
     let tokens = if fields.peek("messages").is_some() {
         let conversation = chat::read_conversation(&mut fields)?;
-        // The template writes them.
-        fields.flag("add_special_tokens")?;
         fields.finish()?;
         served.format()?.prompt(&conversation)?
     } else {

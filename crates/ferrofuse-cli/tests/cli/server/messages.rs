@@ -134,6 +134,7 @@ fn what_cannot_be_done_is_named_and_an_overflow_can_be_counted() {
         (user(json!([3])), "only text"),
         (json!({"tool_choice": {"type": "some"}}), "`tool_choice`"),
         (json!({"mcp_servers": [{}]}), "`mcp_servers`"),
+        (json!({"output_config": {"schema": {}}}), "`output_config.schema`"),
         (long.clone(), "prompt is too long"),
     ];
     for (fields, mention) in cases {

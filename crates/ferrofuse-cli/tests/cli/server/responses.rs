@@ -171,7 +171,12 @@ fn what_cannot_be_done_is_named() {
         (json!({"tools": [{"type": "namespace", "name": "x".repeat(300)}]}), "256 bytes"),
         (json!({"tools": [3]}), "`tools[0]`"),
         (json!({"text": {"format": {"type": "grammar"}}}), "`text.format`"),
+        (json!({"text": {"schema": {}}}), "`text.schema`"),
     ];
+    for (rest, mention) in [("%FF", "no response"), ("resp_0?stream=true", "`stream`")] {
+        let error = read(server.call("GET", &format!("{RESPONSES}/{rest}")));
+        assert!(error["error"]["message"].as_str().unwrap().contains(mention), "{error}");
+    }
     for (fields, mention) in cases {
         server.assert_refuses(RESPONSES, &with(&json!({"input": "Hi"}), fields), mention);
     }

@@ -2,7 +2,7 @@
 
 use ferrofuse_lm::{Conversation, ReasoningEffort, ToolChoice};
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::server::conversation::{self, History, text};
 use crate::server::error::{ApiError, Result};
@@ -119,8 +119,8 @@ fn read_tools(conversation: &mut Conversation, fields: &mut Fields) -> Result<()
 
 /// The reply's schema, and how much thinking comes before it.
 fn read_output(conversation: &mut Conversation, fields: &mut Fields) -> Result<()> {
-    let mut config: Map<String, Value> = fields.optional("output_config")?.unwrap_or_default();
-    let format = config.remove("format").filter(|format| !format.is_null()).or(fields.optional("output_format")?);
+    let mut config = conversation::options("output_config", &["format", "effort", "task_budget"], fields)?;
+    let format = config.remove("format").or(fields.optional("output_format")?);
     if let Some(format) = format {
         conversation.schema = conversation::format_schema("output_config.format", &format)?;
     }

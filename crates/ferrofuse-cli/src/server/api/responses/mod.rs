@@ -7,7 +7,7 @@ mod store;
 mod tools;
 
 use ferrofuse_lm::Conversation;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use self::output::Writer;
 use self::store::Draft;
@@ -39,8 +39,8 @@ fn read(served: &Served, mut fields: Fields) -> Result<(Job, Writer)> {
     let tools = Tools::read(&mut conversation, &mut fields, &items)?;
     input::tell(&mut history, items)?;
     conversation.messages = history.into_messages("input", &mut fields)?;
-    let text: Map<String, Value> = fields.optional("text")?.unwrap_or_default();
-    if let Some(format) = text.get("format").filter(|format| !format.is_null()) {
+    let text = conversation::options("text", &["format", "verbosity"], &mut fields)?;
+    if let Some(format) = text.get("format") {
         conversation.schema = conversation::format_schema("text.format", format)?;
     }
     conversation::read_reasoning(&mut conversation, &mut fields)?;
