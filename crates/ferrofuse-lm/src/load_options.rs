@@ -33,6 +33,8 @@ pub struct LoadOptions {
     pub adapter: Option<PathBuf>,
     /// A file with a Jinja chat template, to use in place of the model's or the adapter's own.
     pub chat_template: Option<PathBuf>,
+    /// Loads the multi-token prediction head too, for [`Draft::Head`](crate::Draft::Head). It fails without one.
+    pub draft_head: bool,
 }
 
 impl Default for LoadOptions {
@@ -47,6 +49,7 @@ impl Default for LoadOptions {
             group_size: 64,
             adapter: None,
             chat_template: None,
+            draft_head: false,
         }
     }
 }

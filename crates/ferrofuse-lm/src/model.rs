@@ -111,6 +111,9 @@ impl Model {
         let device = options.device.clone().unwrap_or_else(Device::current);
         device.check()?;
         let (family, mut config) = source::family(folder)?;
+        if options.draft_head {
+            config.ask_for_draft_head();
+        }
         adapter::check_is_chosen(folder, options)?;
         let open = |config: &Config| source::tensors(folder, &family, config);
         let mut tensors = with_tensors.then(|| device.scope(|| open(&config))).transpose()?;
@@ -143,6 +146,13 @@ impl Model {
         }
 
         let mut decoder = device.scope(|| (family.build)(&config, dtype))?;
+        if options.draft_head && !decoder.has_draft_head() {
+            let problem = format!(
+                "a model of the type `{}` has no multi-token prediction head that can draft",
+                family.model_type
+            );
+            return Err(Error::Unsupported(problem));
+        }
         if lacks_head {
             decoder.disable_head();
         }

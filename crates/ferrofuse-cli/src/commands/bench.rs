@@ -66,6 +66,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     let (folder, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Weights })?;
     (load.context, load.batch, load.random_weights) = (Some(context), batch, args.random_weights);
+    load.draft_head = args.draft.needs_head();
     let model = Model::load(folder, &load)?;
 
     let mut sampling = Sampling::default();

@@ -11,12 +11,17 @@ use crate::options::ModelArgs;
 
 #[derive(clap::Args)]
 pub struct DraftArgs {
-    /// Where guesses of the next tokens come from: auto, none, lookup, or a smaller model with the same tokens
+    /// Where guesses of the next tokens come from: auto, none, lookup, mtp (the model's own head), or a smaller model with the same tokens
     #[arg(long, value_name = "SOURCE", default_value = "auto", value_parser = NonEmptyStringValueParser::new())]
     draft: String,
 }
 
 impl DraftArgs {
+    /// Whether the model must be loaded with its multi-token prediction head.
+    pub fn needs_head(&self) -> bool {
+        self.draft == "mtp"
+    }
+
     /// Fetches and loads the draft model, if one is named.
     pub fn load(&self, args: &ModelArgs, target: &Model, tokenizer: Option<&Tokenizer>) -> Result<Draft> {
         let load = |name: &str| -> Result<DraftModel> {
@@ -34,6 +39,7 @@ impl DraftArgs {
             "auto" => Draft::Auto,
             "none" => Draft::None,
             "lookup" => Draft::Lookup,
+            "mtp" => Draft::Head,
             name => Draft::Model(load(name).with_context(|| format!("--draft {name}"))?),
         })
     }

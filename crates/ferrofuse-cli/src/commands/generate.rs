@@ -42,7 +42,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let text = args.prompt.clone().map_or_else(read_prompt, Ok)?;
-    let (folder, load) = args.model.prepare(Needs::Text)?;
+    let (folder, mut load) = args.model.prepare(Needs::Text)?;
+    load.draft_head = args.draft.needs_head();
     let mut generator = Generator::load(folder, &load)?;
     generator.set_draft(&args.draft.load(&args.model, generator.model(), Some(generator.tokenizer()))?)?;
     let prompt = tokens(&generator, &args, text)?;

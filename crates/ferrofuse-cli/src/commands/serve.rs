@@ -81,6 +81,7 @@ pub fn run(args: Args) -> Result<()> {
 
 fn load(args: &Args) -> Result<(Model, Option<ChatFormat>, Option<Embedder>)> {
     let (path, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Text })?;
+    load.draft_head = args.draft.needs_head();
     load.random_weights = args.random_weights;
     if args.random_weights && path.is_dir() && !path.join("tokenizer.json").exists() {
         return Ok((Model::load(path, &load)?, None, None));

@@ -42,6 +42,11 @@ fn a_draft_changes_no_token_and_is_counted() {
     assert_eq!(json(&mut bench())["drafted_tokens"], 0);
     assert_ne!(json(bench().arg("--draft").arg(fixture("llama")))["accepted_tokens"], 0);
     assert_fails(bench().arg("--draft").arg(fixture("chat")), 1, "chat cannot draft for this model");
+    assert_fails(bench().args(["--draft", "mtp"]), 1, "has no multi-token prediction head");
+    for model in ["qwen3.5-mtp", "qwen3.5-moe --random-weights"] {
+        let bench = format!("bench {model} --runs 1 --prompt-tokens 8 --new-tokens 8 --draft mtp");
+        assert_ne!(json(&mut ferrofuse(&bench))["drafted_tokens"], 0);
+    }
 }
 
 #[test]

@@ -71,6 +71,23 @@ impl Decoder {
         self.has_head
     }
 
+    /// Guesses with the multi-token prediction head what follows `tokens`, `[batch, 1]`, which the layers have not read.
+    ///
+    /// It returns a state, which is `before` for the step after, and the logits. It fails without such a head.
+    pub fn draft(&self, tokens: &Array, before: Option<&Array>, batch: &Batch, cache: &mut Cache) -> (Array, Array) {
+        let mut pass = Pass::of_draft_head(tokens, batch, cache);
+        let failed =
+            || Array::failed(ferrofuse::Error::new(ErrorKind::Value, "no multi-token prediction head is loaded"));
+        let state = self.network.draft(&pass.tokens(), before, &mut pass).unwrap_or_else(failed);
+        let logits = self.network.head(&state).unwrap_or_else(failed);
+        (state, logits)
+    }
+
+    pub(crate) fn has_draft_head(&self) -> bool {
+        let tokens = Array::zeros(&[1, 1], DType::I32);
+        self.network.draft(&tokens, None, &mut Pass::whole(&tokens)).is_some()
+    }
+
     /// Marks a network whose checkpoint was saved without the head.
     pub(crate) fn disable_head(&mut self) {
         self.has_head = false;

@@ -31,4 +31,11 @@ pub trait Architecture: Module + Send + Sync {
 
     /// From what [`Architecture::final_norm`] gives to logits. An encoder has none.
     fn head(&self, normalised: &Array) -> Option<Array>;
+
+    /// A step of the multi-token prediction head, if it has one: from tokens to states for [`Architecture::head`].
+    ///
+    /// `before` is the result of its last step. In the first, it starts from what the layers left in the cache.
+    fn draft(&self, _tokens: &Array, _before: Option<&Array>, _pass: &mut Pass) -> Option<Array> {
+        None
+    }
 }

@@ -3,7 +3,7 @@
 use ferrofuse::fast::{self, AttentionOptions, RopeOptions};
 use ferrofuse::{Array, DType, Tree, concatenate, s};
 
-use super::batch::Segment;
+use super::batch::{Segment, indices};
 use super::journal::Entry;
 use super::pass::Placement;
 use super::{Layer, Pool};
@@ -82,7 +82,11 @@ impl<'a> LayerCache<'a> {
             return fast::scaled_dot_product_attention(q, keys, values, &options);
         };
         let mixed = placement.by_segment([&q.swapaxes(1, 2)], |segment, [q]| {
-            let options = options.clone().page_table(segment.batch.table(pool)).lengths(&segment.batch.lengths);
+            let table = segment.batch.table(pool);
+            let mut options = options.clone().page_table(table).lengths(&segment.batch.lengths);
+            if placement.hides_first {
+                options = options.mask(&indices(&q, table.dim(1) * keys.dim(2)).greater(0));
+            }
             fast::scaled_dot_product_attention(&q.swapaxes(1, 2), keys, values, &options).swapaxes(1, 2)
         });
         mixed.swapaxes(1, 2)

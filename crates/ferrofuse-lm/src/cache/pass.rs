@@ -67,6 +67,13 @@ impl<'a> Pass<'a> {
         Pass { journal: vec![Entry::default(); cache.layers.len()], ..Pass::cached(&[(tokens, batch)], cache) }
     }
 
+    /// A tentative pass in which no token sees the first of its sequence, for which a draft head has no state.
+    pub(crate) fn of_draft_head(tokens: &Array, batch: &Batch, cache: &'a mut Cache) -> Pass<'a> {
+        let mut pass = Pass::tentative(tokens, batch, cache);
+        pass.cached.iter_mut().for_each(|(placement, _)| placement.hides_first = true);
+        pass
+    }
+
     pub(crate) fn into_journal(self) -> Journal {
         Journal(self.journal)
     }
@@ -111,6 +118,8 @@ pub(super) struct Placement {
     offsets: Array,
     /// The length by which each token is rotated, if the batches give the lengths of their prompts.
     pub rotation_lengths: Option<Array>,
+    /// Whether attention leaves out each sequence's first key.
+    pub hides_first: bool,
 }
 
 impl Placement {
@@ -129,6 +138,7 @@ impl Placement {
             offsets: join(segments.iter().map(|segment| &segment.positions - entries(segment) * page_size)),
             rotation_lengths: segments.iter().map(rotation_lengths).collect::<Option<Vec<_>>>().map(join),
             segments,
+            hides_first: false,
         }
     }
 

@@ -7,6 +7,8 @@ use serde_json::Value;
 use super::files::{self, Object};
 use crate::{Error, Result};
 
+const DRAFT_HEAD: &str = "ferrofuse_draft_head";
+
 /// No real model comes near this size, and the product of two such sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 28;
 pub(crate) const MAX_LAYERS: usize = 1024;
@@ -122,6 +124,15 @@ impl Config {
     /// A switch that is off unless it is given.
     pub fn flag(&self, field: &str) -> Result<bool> {
         Ok(self.optional(field)?.unwrap_or(false))
+    }
+
+    /// Whether the model is to be loaded with its multi-token prediction head.
+    pub fn wants_draft_head(&self) -> bool {
+        self.get(DRAFT_HEAD).is_some()
+    }
+
+    pub(crate) fn ask_for_draft_head(&mut self) {
+        self.set(DRAFT_HEAD, true);
     }
 
     /// A size that may be absent.

@@ -27,7 +27,7 @@ pub(super) struct Choice {
     /// `[batch, count]`: some tokens, and the factors and shifts of their logits.
     pub adjustments: Option<(Array, Array, Array)>,
     /// `[batch, vocabulary / 32]`: a bit for each token that is allowed.
-    masks: Option<Array>,
+    pub masks: Option<Array>,
     pub sampler: Sampler,
     report: Report,
 }

@@ -9,6 +9,7 @@ use ferrofuse::{Array, CompiledStateful, Tree, async_eval, compile_stateful};
 
 use super::Engine;
 use super::choose::Choice;
+use super::draft::head::{self, HeadPass};
 use super::packing::Segment;
 use super::runner::Memory;
 use super::sequence::Sequence;
@@ -21,7 +22,7 @@ use crate::model::Model;
 /// How long a group that is alone waits for the masks of one draft. After that the rest of the draft is dropped.
 const MASK_WAIT: Duration = Duration::from_millis(100);
 
-type Compiled<I, O> = CompiledStateful<Box<dyn Fn(&mut Memory, &I) -> O + Send + Sync>, O>;
+pub(super) type Compiled<I, O> = CompiledStateful<Box<dyn Fn(&mut Memory, &I) -> O + Send + Sync>, O>;
 
 /// The result of a pass over drafts.
 #[derive(Clone, Tree)]
@@ -35,6 +36,7 @@ pub(super) struct Verified {
 
 /// The compiled passes.
 pub(super) struct Verifier {
+    pub head: HeadPass,
     read: Compiled<Segment, Verified>,
     /// Takes how many of each row's tokens are dropped.
     commit: Compiled<(Segment, Journal, Array), ()>,
@@ -42,7 +44,7 @@ pub(super) struct Verifier {
 
 impl Verifier {
     pub fn new(model: &Model) -> Verifier {
-        let model = model.clone();
+        let (head, model) = (head::compiled(model), model.clone());
         let read = move |memory: &mut Memory, Segment { tokens, batch }: &Segment| {
             let mut pass = Pass::tentative(tokens, batch, &mut memory.cache);
             let hidden = model.decoder().run(&pass.tokens(), &mut pass).flatten_axes(0, 1);
@@ -52,13 +54,15 @@ impl Verifier {
         let commit = |memory: &mut Memory, (segment, journal, dropped): &(Segment, Journal, Array)| {
             memory.cache.commit(journal, &segment.tokens, &segment.batch, dropped);
         };
-        Verifier { read: compile_stateful(Box::new(read)), commit: compile_stateful(Box::new(commit)) }
+        Verifier { head, read: compile_stateful(Box::new(read)), commit: compile_stateful(Box::new(commit)) }
     }
 }
 
 impl Engine {
     /// Reads rows of a reply's last token and its draft, and waits for the tokens that they give.
-    pub(super) fn verify(&mut self, rows: &[Row]) -> Result<Outputs> {
+    pub(super) fn verify(&mut self, rows: &mut [Row]) -> Result<Outputs> {
+        self.draft_with_head(rows)?;
+        let rows = &*rows;
         let segment = self.runner.pack_drafts(rows);
         let (verifier, memory) = self.runner.verifier();
         let verified = verifier.read.call(memory, &segment);

@@ -1,6 +1,7 @@
 //! The model families, a file for each, and the registry that finds the one for a checkpoint.
 
 mod bert;
+mod draft_head;
 mod gemma3;
 mod gemma4;
 mod glm4_moe_lite;

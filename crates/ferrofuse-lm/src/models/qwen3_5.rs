@@ -3,6 +3,7 @@
 use ferrofuse::DType;
 use ferrofuse_nn::{Linear, Weight};
 
+use super::draft_head::{self, WithDraftHead};
 use super::qwen3;
 use crate::Result;
 use crate::architecture::{Decoder, Export, Family, Transformer};
@@ -29,7 +30,7 @@ pub(super) const DENSE: Family = Family {
         ("linear_num_key_heads", 16),
         ("linear_num_value_heads", 32),
     ],
-    // The multi-token prediction head.
+    // The multi-token prediction head, unless it is asked for.
     ignored_modules: &["mtp"],
     sanitize,
     gguf: Some(GGUF),
@@ -112,8 +113,12 @@ pub(super) fn hybrid(
             gated_attention(config, sizes)?.into()
         };
         Ok(Block::new(sizes, mixer, mlp(layer)?))
-    });
-    Ok(network?.into())
+    })?;
+    if !config.wants_draft_head() {
+        return Ok(network.into());
+    }
+    let layer = Block::new(sizes, gated_attention(config, sizes)?, mlp(sizes.layers)?);
+    Ok(WithDraftHead::new(network, layer, sizes).into())
 }
 
 pub(super) fn gated_attention(config: &Config, sizes: &Sizes) -> Result<Attention> {
@@ -134,7 +139,9 @@ fn sanitize(tensors: &mut Tensors, _: &Config) -> Result<()> {
 }
 
 fn center_norms(tensors: &mut Tensors) {
-    let is_summed = |name: &str| name.ends_with("norm.weight") && !name.contains(".linear_attn.");
+    let is_summed = |name: &str| {
+        (name.ends_with("norm.weight") && !name.contains(".linear_attn.")) || name.contains(".pre_fc_norm_")
+    };
     tensors.update(is_summed, |sum| sum.dense().astype(DType::F32) - 1.0);
 }
 
@@ -195,6 +202,7 @@ pub(super) fn restore_layers(tensors: &mut Tensors, config: &Config) -> Result<(
     tensors.update(named("A_log"), |negated| (-negated.dense()).log());
     tensors.update(named("conv1d"), |filters| filters.dense().expand_dims(1));
     tensors.update(named("shared_expert_gate"), |row| row.dense().reshape(&[1, -1]));
+    draft_head::restore(tensors, config)?;
     center_norms(tensors);
     Ok(())
 }

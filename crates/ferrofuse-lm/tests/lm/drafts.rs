@@ -1,13 +1,14 @@
 //! Speculative decoding changes no reply: each is compared with that of an engine without drafts.
 
-use ferrofuse::Device;
+use ferrofuse::{Array, Device};
 use ferrofuse_lm::{
-    Draft, DraftModel, Engine, EngineOptions, GrammarCompiler, Model, Output, Request, Sampling, Session, Tokenizer,
+    Batch, Cache, CacheSize, Draft, DraftModel, Engine, EngineOptions, GrammarCompiler, Model, Output, Request,
+    Sampling, Session, Tokenizer,
 };
 use serde_json::json;
 
 use crate::engine::{engine, prompt, request, run, run_one, tokens};
-use crate::fixtures::{self, assert_close, assert_fails, folder, in_f32, model, spoilt_by};
+use crate::fixtures::{self, assert_close, assert_fails, folder, in_f32, model, reference, spoilt_by};
 
 fn drafting(model: &Model, draft: &Draft, sequences: usize, cache_bytes: u64) -> Engine {
     let mut options = EngineOptions::default();
@@ -220,6 +221,71 @@ fn a_wrong_draft_that_overflows_does_no_harm() {
         }
     }
     assert!(never_verified >= 2, "with one sign or the other, the first draft overflows");
+}
+
+fn with_head(name: &str) -> ferrofuse_lm::Result<Model> {
+    let mut options = in_f32();
+    options.draft_head = true;
+    Model::load(folder(name), &options)
+}
+
+#[test]
+fn the_heads_drafts_equal_those_of_transformers_layers() {
+    let (tokens, expected) = reference("qwen3.5-mtp");
+    for name in ["qwen3.5-mtp", "qwen3.5-mtp.gguf"] {
+        let model = with_head(name).unwrap();
+        let (mut cache, mut before, mut found) = (Cache::new(&model, CacheSize::new(3, 4, 1)), None, Vec::new());
+        let batch = |length: usize| Batch::new(Array::from([length as i32]), Array::from_slice(&[2, 0, 1], &[1, 3]));
+        let row = |range: std::ops::Range<usize>| Array::from_slice(&tokens[range.clone()], &[1, range.len()]);
+        for range in [0..5, 5..6, 6..9] {
+            let _ = model.decoder().forward_cached(&row(range.clone()), &batch(range.end), &mut cache);
+        }
+        for at in 9..12 {
+            let (state, logits) = model.decoder().draft(&row(at..at + 1), before.as_ref(), &batch(at + 1), &mut cache);
+            found.extend(logits.to_vec::<f32>().unwrap());
+            before = Some(state);
+        }
+        assert_close(&found, &expected);
+    }
+    assert_fails(with_head("llama"), "`llama` has no multi-token prediction head");
+    assert_fails(with_head("qwen3.5-moe"), "mtp.fc.weight");
+}
+
+#[test]
+fn the_head_changes_no_reply_and_drafts_alike_after_a_reused_prefix() {
+    let (headed, requests) =
+        (with_head("qwen3.5-mtp").unwrap(), [0, 1, 2, 3].map(|seed| repetitive(seed, 50 + seed, 60)));
+    let expected = run(&mut engine(&model("qwen3.5-mtp.gguf"), None), &requests);
+    for sequences in [1, 2, 4] {
+        let mut engine = drafting(&headed, &Draft::Head, sequences, 4 << 20);
+        assert_same(&run(&mut engine, &requests), &expected);
+        assert_some_right_and_some_wrong(&engine);
+    }
+
+    // The engine's guesses are the head's: a reply whose every draft is one token deep accepts just those.
+    let mut engine = drafting(&headed, &Draft::Head, 1, 4 << 20);
+    for length in 50..90 {
+        let history = [prompt(2, 52), tokens(&expected[2])].concat();
+        let (mut request, before) = (repetitive(2, 1, 3), engine.stats().accepted_tokens);
+        request.prompt = history[..length].to_vec();
+        let reply = tokens(&run_one(&mut engine, &request));
+        let accepted = engine.stats().accepted_tokens - before;
+
+        let mut cache = Cache::new(&headed, CacheSize::new(1, 128, 1));
+        let batch = |length: usize| Batch::new(Array::from([length as i32]), Array::from_slice(&[0], &[1, 1]));
+        let _ = headed.decoder().forward_cached(
+            &Array::from_slice(&request.prompt, &[1, length]),
+            &batch(length),
+            &mut cache,
+        );
+        let (_, logits) =
+            headed.decoder().draft(&Array::from_slice(&reply[..1], &[1, 1]), None, &batch(length + 1), &mut cache);
+        let logits = logits.to_vec::<f32>().unwrap();
+        let is_right = (3..6).all(|other| logits[other] <= logits[reply[1] as usize]);
+        assert_eq!(accepted, u64::from(is_right), "after {length} tokens");
+    }
+    assert!(engine.stats().cached_tokens > 0);
+    assert_some_right_and_some_wrong(&engine);
 }
 
 #[test]

@@ -82,7 +82,8 @@ struct Reply {
 
 impl Chat {
     fn new(args: Args) -> Result<Chat> {
-        let (path, load) = args.model.prepare(Needs::Text)?;
+        let (path, mut load) = args.model.prepare(Needs::Text)?;
+        load.draft_head = args.draft.needs_head();
         let generator = Generator::load(path, &load)?;
         let mut options = EngineOptions::default();
         options.max_sequences = Some(1);

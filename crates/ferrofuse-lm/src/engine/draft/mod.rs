@@ -1,5 +1,6 @@
 //! Guesses the next tokens of replies, so that one pass can verify several.
 
+pub(super) mod head;
 mod lookup;
 mod model;
 mod record;
@@ -13,8 +14,8 @@ use super::Engine;
 use super::budget::Budget;
 use super::policy::Policy;
 use super::sequence::Sequence;
-use crate::Result;
 use crate::model::Model;
+use crate::{Error, Result};
 
 /// Where the guesses for speculative decoding come from. They change a token only where logits tie within rounding.
 #[derive(Clone, Debug, Default)]
@@ -27,6 +28,8 @@ pub enum Draft {
     Auto,
     /// What followed the last tokens earlier in the prompt or the reply.
     Lookup,
+    /// What the model's multi-token prediction head gives. It needs [`LoadOptions::draft_head`](crate::LoadOptions).
+    Head,
     /// What a smaller model would write.
     Model(DraftModel),
 }
@@ -43,8 +46,13 @@ pub(super) struct Speculation {
 pub(super) struct Drafter {
     policy: Policy,
     vocabulary: usize,
-    /// That of the draft model. Without one, drafts are looked up.
-    engine: Option<Box<Engine>>,
+    source: Source,
+}
+
+enum Source {
+    Lookup,
+    Head,
+    Model(Box<Engine>),
 }
 
 impl Drafter {
@@ -53,27 +61,32 @@ impl Drafter {
         let policy = Policy::of(model.device());
         // Each token that is verified reads its own experts, whose matrices are stacked.
         let has_experts = || model.decoder().arrays().into_iter().any(|weights| weights.ndim() > 2);
-        let engine = match draft {
+        let source = match draft {
             Draft::None => return Ok(None),
             Draft::Auto if policy.is_accelerator || budget.is_hybrid || has_experts() => return Ok(None),
-            Draft::Auto | Draft::Lookup => None,
-            Draft::Model(small) => Some(Box::new(small.engine(budget.lanes.min(policy.verified / 2))?)),
+            Draft::Auto | Draft::Lookup => Source::Lookup,
+            Draft::Head if model.options.draft_head => Source::Head,
+            Draft::Head => return Err(Error::Invalid("the model was loaded without `draft_head`".to_owned())),
+            Draft::Model(small) => Source::Model(Box::new(small.engine(budget.lanes.min(policy.verified / 2))?)),
         };
-        Ok(Some(Drafter { policy, vocabulary: model.vocabulary(), engine }))
+        Ok(Some(Drafter { policy, vocabulary: model.vocabulary(), source }))
     }
 
     /// Whether any reply of a batch would get a draft, to judge by the tokens that the host has read.
     pub fn has_guess(&self, replies: Vec<&mut Sequence>) -> bool {
-        let has_guess = |(sequence, depth)| depth > 0 && (self.engine.is_some() || !look_up(sequence, 1).is_empty());
+        let always_guesses = !matches!(self.source, Source::Lookup);
+        let has_guess = |(sequence, depth)| depth > 0 && (always_guesses || !look_up(sequence, 1).is_empty());
         self.depths(replies).into_iter().any(has_guess)
     }
 
     /// Gives the replies of a batch their drafts. The host must have read all of their tokens.
     pub fn propose(&mut self, replies: Vec<&mut Sequence>) -> Result<()> {
         let mut wanted = self.depths(replies);
-        let drafts = match &mut self.engine {
-            Some(engine) => model::propose(engine, &wanted)?,
-            None => wanted.iter_mut().map(|(sequence, depth)| look_up(sequence, *depth)).collect(),
+        let drafts = match &mut self.source {
+            // These only hold the place of the head's tokens.
+            Source::Head => wanted.iter().map(|&(_, depth)| vec![0; depth]).collect(),
+            Source::Model(engine) => model::propose(engine, &wanted)?,
+            Source::Lookup => wanted.iter_mut().map(|(sequence, depth)| look_up(sequence, *depth)).collect(),
         };
         for ((sequence, _), draft) in wanted.into_iter().zip(drafts) {
             let is_known = |&token: &u32| (token as usize) < self.vocabulary;

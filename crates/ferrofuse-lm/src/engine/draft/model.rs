@@ -27,7 +27,14 @@ impl DraftModel {
         let refuse =
             |why: String| Err(Error::Invalid(format!("{} cannot draft for this model: {why}", path.display())));
         let device = Some(target.device().clone());
-        let options = LoadOptions { device, adapter: None, chat_template: None, batch: 1, ..target.options.clone() };
+        let options = LoadOptions {
+            device,
+            adapter: None,
+            chat_template: None,
+            batch: 1,
+            draft_head: false,
+            ..target.options.clone()
+        };
         let blank = Model::unread(path, &options, false)?;
         if !blank.generates() {
             return refuse("it gives embeddings".to_owned());
