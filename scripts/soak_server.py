@@ -15,8 +15,10 @@ from load_test import TIMEOUT_S, Server, serve
 
 FIXTURES = Path(__file__).parent.parent / "crates/ferrofuse-lm/tests/fixtures"
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
-CLIENTS = 12
+# How many clients send at once, in turn. Few and many give the engine passes of different kinds to compile.
+CROWDS = [1, 3, 12, 12, 12, 12]
 PARTS = 4
+GROWTH = 0.05
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "additionalProperties": False}
 FORMAT = {"type": "json_schema", "schema": SCHEMA}
 STREAM = {"stream": True}
@@ -34,8 +36,7 @@ Route = tuple[str, Callable[[], Body], list[bytes]]
 
 def text() -> str:
     # The words are few, since the tokenizer's cache grows with new ones until it holds ten thousand.
-    # So are the lengths, since the engine keeps a compiled pass for each of up to 64 shapes of each kind.
-    return "the other thing " * random.choice([0, 4, 29]) + " ".join(random.choices("0123456789", k=8))
+    return "the other thing " * random.randrange(30) + " ".join(random.choices("0123456789", k=8))
 
 
 def messages() -> Body:
@@ -48,7 +49,8 @@ def limited(body: Body, *options: Body) -> Body:
 
 def chat() -> Body:
     sampled, scored = {"temperature": 0.8, "top_p": 0.9, "n": 2}, STREAM | {"logprobs": True, "top_logprobs": 3}
-    return limited(messages(), sampled, scored, {"frequency_penalty": 0.5, "stop": ["e"]}, {"response_format": FORMAT})
+    penalised = {"frequency_penalty": 0.5, "repeat_last_n": random.choice([-1, 8]), "stop": ["e"]}
+    return limited(messages(), sampled, scored, penalised, {"response_format": FORMAT})
 
 
 def completion() -> Body:
@@ -137,20 +139,23 @@ def resident_mib(server: Server) -> float:
 
 
 async def soak(server: Server, requests: int) -> None:
-    async def client(first: int) -> None:
-        for index in range(first, requests // PARTS, CLIENTS):
+    async def client(first: int, crowd: int) -> None:
+        for index in range(first, requests // PARTS // len(CROWDS), crowd):
             await request(server, random.choice(2 * GENERATING + OTHERS), index)
 
     for _ in range(STORE_FILLERS):
         await post(server, RESPONSES, json.dumps(FILLER | {"input": "a", "max_output_tokens": 1}).encode())
     resident = []
     for _ in range(PARTS):
-        await asyncio.gather(*map(client, range(CLIENTS)))
+        for crowd in CROWDS:
+            await asyncio.gather(*(client(first, crowd) for first in range(crowd)))
         metrics = await idle_metrics(server)
         resident.append(resident_mib(server))
     print("resident MiB after each quarter:", ", ".join(f"{size:.1f}" for size in resident))
     print(f"no page in use, after {metrics['ferrofuse_preemptions_total']} preemptions")
-    assert resident[-1] - STORE_MIB < 1.1 * (resident[1] - STORE_MIB), "memory still grows in the second half"
+    # The first half fills the caches of compiled passes. The store was full before it, and earns no allowance.
+    allowance = GROWTH * (resident[1] - STORE_MIB)
+    assert resident[-1] - resident[1] < allowance, "memory still grows in the second half"
 
 
 def write_model(folder: Path) -> None:
@@ -164,7 +169,7 @@ def write_model(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary")
-    parser.add_argument("--requests", type=int, default=6000)
+    parser.add_argument("--requests", type=int, default=9000)
     args = parser.parse_args()
     random.seed(0)
     with tempfile.TemporaryDirectory() as folder:
