@@ -70,6 +70,7 @@ impl Generator {
     pub fn generate(&mut self, prompt: &[u32], options: &GenerateOptions) -> Result<Reply<'_>> {
         let room = self.model().context().saturating_sub(prompt.len());
         let max_tokens = options.max_tokens.map_or(room, |limit| limit.min(room));
+        self.session.penalty_window = options.penalty_window;
         self.session.start(&[prompt], std::slice::from_ref(&options.sampling), max_tokens)?;
         Ok(Reply {
             text: TextStream::new(&self.tokenizer, &options.stop).keeping(&options.shown_tokens).continuing(prompt)?,

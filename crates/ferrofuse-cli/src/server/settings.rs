@@ -96,7 +96,7 @@ impl Settings {
         (request.min_tokens, request.max_tokens) = (self.min_tokens, self.max_tokens);
         (request.logprobs, request.prompt_logprobs) = (self.logprobs, self.logprobs.filter(|_| self.echo));
         (request.frequency_penalty, request.presence_penalty) = (self.frequency_penalty, self.presence_penalty);
-        request.penalty_window = self.penalty_window;
+        request.penalty_window = self.penalty_window.or(request.penalty_window);
         request.logit_bias = self.logit_bias.clone();
         request.cache_salt = self.cache_salt.clone();
         self.samplers.as_ref().map_or(Ok(()), |samplers| check_samplers(samplers, request))
@@ -123,8 +123,8 @@ fn sampling(fields: &mut Fields) -> Result<SamplingArgs> {
 fn penalty_window(fields: &mut Fields) -> Result<Option<usize>> {
     let name = fields.name(&["repeat_last_n", "repetition_context_size"]);
     // The whole sequence is -1 to llama.cpp and Ollama, and 0 to mlx-lm, whose name is the second.
-    let window = fields.within(name, -1..=i64::MAX)?.and_then(|tokens| usize::try_from(tokens).ok());
-    Ok(window.filter(|&tokens| tokens > 0 || name == "repeat_last_n"))
+    let whole = |tokens: i64| tokens < 0 || tokens == 0 && name != "repeat_last_n";
+    Ok(fields.within(name, -1..=i64::MAX)?.map(|tokens| if whole(tokens) { usize::MAX } else { tokens as usize }))
 }
 
 fn samplers(fields: &mut Fields) -> Result<Option<Vec<String>>> {

@@ -42,7 +42,12 @@ impl ChatFormat {
     pub fn new(generator: &Generator) -> ChatFormat {
         let (options, tokenizer) = (generator.default_options(), generator.tokenizer().clone());
         let writer = PromptWriter::new(generator.template().clone());
-        let mut defaults = Request { sampling: options.sampling, end_tokens: options.end_tokens, ..Request::default() };
+        let mut defaults = Request {
+            sampling: options.sampling,
+            penalty_window: options.penalty_window,
+            end_tokens: options.end_tokens,
+            ..Request::default()
+        };
         add_new(&mut defaults.end_tokens, writer.end_tokens().iter().filter_map(|token| tokenizer.token_id(token)));
         ChatFormat {
             tokenizer,

@@ -23,6 +23,8 @@ pub struct Session {
     /// Tokens that have been read and not yet returned.
     outputs: BTreeMap<RequestId, VecDeque<Result<Output>>>,
     tokens_left: usize,
+    /// That of the sequences that start next.
+    pub(crate) penalty_window: Option<usize>,
 }
 
 impl Session {
@@ -32,7 +34,7 @@ impl Session {
         let mut engine = Engine::with_budget(model, Budget::exact(model, batch, model.context()))?;
         // No other thread wants the CPU's cores for these tokens.
         engine.runs_ahead = true;
-        Ok(Session { engine, ids: Vec::new(), outputs: BTreeMap::new(), tokens_left: 0 })
+        Ok(Session { engine, ids: Vec::new(), outputs: BTreeMap::new(), tokens_left: 0, penalty_window: None })
     }
 
     /// The model that it runs.
@@ -72,10 +74,11 @@ impl Session {
         if self.tokens_left == 0 {
             return Ok(());
         }
-        let max_tokens = Some(self.tokens_left);
+        let (max_tokens, penalty_window) = (Some(self.tokens_left), self.penalty_window);
         let request = |(prompt, sampling): (&&[u32], &Sampling)| Request {
             sampling: sampling.clone(),
             max_tokens,
+            penalty_window,
             ..Request::new(prompt.to_vec())
         };
         self.add(prompts.iter().zip(sampling).map(request));

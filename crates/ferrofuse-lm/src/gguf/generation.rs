@@ -8,6 +8,8 @@ use crate::checkpoint::files::Object;
 
 const SAMPLING: [(&str, &str); 4] =
     [("temp", "temperature"), ("top_k", "top_k"), ("top_p", "top_p"), ("min_p", "min_p")];
+/// The latest tokens that llama.cpp penalises, unless a file says how many.
+const PENALTY_WINDOW: i64 = 64;
 
 pub(super) fn config(metadata: Metadata) -> Result<Object> {
     check_supported(metadata)?;
@@ -18,9 +20,11 @@ pub(super) fn config(metadata: Metadata) -> Result<Object> {
         fields = object(json!({"do_sample": true, "temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}));
         fields.extend(given);
     }
-    fields.extend(metadata.fields("general.sampling", &[("penalty_repeat", "repetition_penalty")])?);
-    if metadata.integer("general.sampling.penalty_last_n") == Some(0) {
-        fields.remove("repetition_penalty");
+    let penalty = metadata.fields("general.sampling", &[("penalty_repeat", "repetition_penalty")])?;
+    let window = metadata.integer("general.sampling.penalty_last_n").unwrap_or(PENALTY_WINDOW);
+    if !penalty.is_empty() && window != 0 {
+        fields.extend(penalty);
+        fields.extend((window > 0).then(|| ("repetition_context_size".to_owned(), window.into())));
     }
     if let Some(tokens) = metadata.integers("tokenizer.ggml.suppress_tokens") {
         fields.insert("suppress_tokens".to_owned(), tokens.into());

@@ -8,6 +8,8 @@ use super::Sampling;
 pub struct GenerateOptions {
     /// How each token is chosen.
     pub sampling: Sampling,
+    /// The repetition penalty sees only so many of the latest tokens; by default all.
+    pub penalty_window: Option<usize>,
     /// The most tokens of the reply; by default as many as the context holds.
     pub max_tokens: Option<usize>,
     /// The reply ends with any of these tokens.

@@ -118,5 +118,13 @@ fn parse(config: &Config) -> Result<GenerateOptions> {
         Some(Value::String(stop)) => vec![stop.clone()],
         _ => config.optional("stop_strings")?.unwrap_or_default(),
     };
-    Ok(GenerateOptions { sampling, stop, end_tokens: config.token_ids(END_TOKENS)?, ..GenerateOptions::default() })
+    // The name is mlx-lm's, to which 0 means all tokens.
+    let penalty_window = config.optional("repetition_context_size")?.filter(|&tokens: &usize| tokens > 0);
+    Ok(GenerateOptions {
+        sampling,
+        penalty_window,
+        stop,
+        end_tokens: config.token_ids(END_TOKENS)?,
+        ..GenerateOptions::default()
+    })
 }

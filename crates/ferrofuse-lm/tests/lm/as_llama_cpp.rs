@@ -271,3 +271,18 @@ fn sampling_that_a_file_sets_in_part_has_llama_cpps_defaults() {
         fixtures::generator(file.set("general.sampling.top_k", Integer(20)).save()).default_options().sampling;
     assert_eq!((sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p), (0.8, 20, 0.95, 0.05));
 }
+
+#[test]
+fn a_files_repetition_penalty_has_llama_cpps_window() {
+    for (last_n, penalty, window) in
+        [(None, 1.5, Some(64)), (Some(7), 1.5, Some(7)), (Some(-1), 1.5, None), (Some(0), 1.0, None)]
+    {
+        let mut file = GgufFile::open(CHAT);
+        file.set("general.sampling.penalty_repeat", Float(1.5));
+        if let Some(tokens) = last_n {
+            file.set("general.sampling.penalty_last_n", Integer(tokens));
+        }
+        let options = fixtures::generator(file.save()).default_options();
+        assert_eq!((options.sampling.repetition_penalty, options.penalty_window), (penalty, window), "{last_n:?}");
+    }
+}

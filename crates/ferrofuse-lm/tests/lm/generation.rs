@@ -42,6 +42,16 @@ fn the_generation_config_gives_the_defaults() {
 }
 
 #[test]
+fn a_penalty_with_a_window_of_one_only_keeps_a_token_from_following_itself() {
+    let (folder, usual) = (copy("chat"), expected::<Vec<u32>>("reply"));
+    edit(&folder, "generation_config.json", json!({"repetition_penalty": 1.8, "repetition_context_size": 1}));
+    let tokens = reply(&mut generator(&folder), |_| ()).1;
+    let unrepeated = 1 + usual.windows(2).take_while(|pair| pair[0] != pair[1]).count();
+    assert_ne!(usual[..unrepeated], expected::<Vec<u32>>("penalised_reply")[..unrepeated]);
+    assert_eq!(tokens[..unrepeated], usual[..unrepeated]);
+}
+
+#[test]
 fn a_reply_leaves_transformers_at_the_first_suppressed_token() {
     let (folder, usual) = (copy("chat"), expected::<Vec<u32>>("reply"));
     let first = usual.iter().position(|&token| token == usual[5]).unwrap();
