@@ -33,6 +33,8 @@ WORK: dict[str, tuple[Callable[[Any, Any], Any], tuple[int, ...], int]] = {
     "sum_axis_0": (lambda _, x: x.sum(0), (4096, 4096), 31),
     "sum_axis_1": (lambda _, x: x.sum(1), (4096, 4096), 31),
     "matmul": (lambda _, x: x @ x, (1024, 1024), 31),
+    "matvec": (lambda _, x: x[:1] @ x.T, (4096, 4096), 31),
+    "matvec_transposed": (lambda _, x: x[:1] @ x, (4096, 4096), 31),
     "tiny_adds": (tiny_adds, (4,), 1001),
 }
 

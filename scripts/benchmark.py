@@ -29,6 +29,8 @@ ARRAY_WORK = {
     "sum_axis_0": "sum over axis 0, 4096²",
     "sum_axis_1": "sum over axis 1, 4096²",
     "matmul": "matmul, 1024³",
+    "matvec": "one row by 4096², stored as [out, in]",
+    "matvec_transposed": "one row by 4096², stored as [in, out]",
     "tiny_adds": "100 chained adds on 4 elements",
     "swiglu": "SwiGLU written out",
     "rms_norm": "RMS norm written out",

@@ -46,7 +46,12 @@ impl Cpu {
             memory_bytes,
             max_allocation: memory_bytes.map_or(addressable, |bytes| bytes.min(addressable as u64) as usize),
             max_params: 64,
-            fused_rows: FusedRows { dense: matvec::MAX_ROWS, packed: matvec::MAX_ROWS, routed: 8 * matvec::MAX_ROWS },
+            fused_rows: FusedRows {
+                dense: matvec::MAX_ROWS,
+                transposed: matvec::MAX_ROWS,
+                packed: matvec::MAX_ROWS,
+                routed: 8 * matvec::MAX_ROWS,
+            },
             prologue_elements: 1 << 20,
             merges_products: false,
             packed_rows: |_| usize::MAX,

@@ -68,6 +68,8 @@ pub struct Matmul {
 pub struct FusedRows {
     /// With dense weights and no routing.
     pub dense: usize,
+    /// The same, where the weights are stored as `[in, out]`.
+    pub transposed: usize,
     /// With packed weights and no routing.
     pub packed: usize,
     /// With a routing.
@@ -110,6 +112,14 @@ impl Product {
         (self.routing.is_some() || self.input.layout.shape.len() == 2)
             && along_depth(&self.input)
             && self.weights.iter().all(|weight| along_depth(&weight.matrix))
+    }
+
+    /// Whether it is such a layer without a routing, but for its weights, which are stored as `[in, out]`.
+    pub fn is_transposed_layer(&self) -> bool {
+        let along_width = |weight: &Weight| matches!(weight.matrix.layout.strides[..], [1, _]);
+        matches!(self.input.layout.strides[..], [_, 1])
+            && self.routing.is_none()
+            && self.weights.iter().all(along_width)
     }
 
     /// The weight whose result an access reads.

@@ -122,7 +122,7 @@ impl Target {
             max_allocation: self.buffer_bytes,
             // Two buffers are kept for parameters that need more than one binding.
             max_params: self.buffers - 2,
-            fused_rows: FusedRows { dense: MATVEC_ROWS, packed: MATVEC_ROWS, routed: ROUTED_ROWS },
+            fused_rows: FusedRows { dense: MATVEC_ROWS, transposed: 0, packed: MATVEC_ROWS, routed: ROUTED_ROWS },
             prologue_elements: self.prologue_elements(),
             merges_products: false,
             packed_rows: |_| usize::MAX,

@@ -35,6 +35,7 @@ fn softmax(x: &Array) -> Array {
 fn table() -> Result<Rows> {
     let (large, square, tiny) =
         (normal(&[4096, 4096], DType::F32)?, normal(&[1024, 1024], DType::F32)?, normal(&[4], DType::F32)?);
+    let row = normal(&[1, 4096], DType::F32)?;
     let gelu = |x: &Array| 0.5 * x * (1.0 + (0.797_884_560_8 * (x + 0.044_715 * x * x * x)).tanh());
     Ok(vec![
         ("gelu", 1e3 * seconds(15, 1, || gelu(&large))?),
@@ -42,6 +43,8 @@ fn table() -> Result<Rows> {
         ("sum_axis_0", 1e3 * seconds(31, 1, || large.sum(0))?),
         ("sum_axis_1", 1e3 * seconds(31, 1, || large.sum(1))?),
         ("matmul", 1e3 * seconds(31, 1, || square.matmul(&square))?),
+        ("matvec", 1e3 * seconds(31, 1, || row.matmul(&large.t()))?),
+        ("matvec_transposed", 1e3 * seconds(31, 1, || row.matmul(&large))?),
         ("tiny_adds", 1e3 * seconds(1001, 1, || (0..100).fold(tiny.clone(), |x, _| x + 1.0))?),
     ])
 }

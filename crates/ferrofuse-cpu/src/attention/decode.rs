@@ -87,6 +87,7 @@ unsafe fn attend(head: &Head, keys: &Range<usize>, partials: Partials, task: usi
                 matrix_stride: v.strides[2],
                 lines: span.keys.len(),
                 length: v.dims[3],
+                ahead: 2048,
                 sums: partials.start.at((task * rows * partials.stride()) as i64),
                 sums_stride: partials.stride(),
             });

@@ -107,7 +107,7 @@ impl Blocks {
 }
 
 /// Adds rows of `lanes` sums, `stride` apart, to their totals, and replaces each sum by its rounded total.
-unsafe fn add_to_totals(sums: *mut f32, stride: usize, lanes: usize, totals: &mut [f64]) {
+pub(super) unsafe fn add_to_totals(sums: *mut f32, stride: usize, lanes: usize, totals: &mut [f64]) {
     for (row, totals) in totals.chunks_mut(lanes).enumerate() {
         // SAFETY: the caller vouches for a row of sums for each row of totals.
         let sums = unsafe { std::slice::from_raw_parts_mut(sums.add(row * stride), lanes) };

@@ -4,6 +4,7 @@
 //! model's activations are the smaller operand, so they are packed and its weights are not.
 
 mod blocks;
+mod transposed;
 
 use std::ops::Range;
 
@@ -17,6 +18,7 @@ use crate::pool::{self, Cost};
 use crate::product::{Products, STRIP};
 use crate::program::Routine;
 use blocks::{Blocks, Lines, PackedLines};
+use transposed::Columns;
 
 /// The most words of each line that are packed at a time.
 const DEPTH: usize = 768;
@@ -113,6 +115,14 @@ impl Plan {
         self.both_contiguous() && group.rows <= matvec::MAX_ROWS
     }
 
+    /// Whether a few rows meet a matrix that is stored as `[in, out]`.
+    fn is_transposed(&self, group: &Group) -> bool {
+        self.lhs_strides[1] == 1
+            && self.rhs_strides[0] == 1
+            && !self.both_contiguous()
+            && group.rows <= matvec::MAX_ROWS
+    }
+
     /// Whether the rows are packed, rather than the columns.
     fn packs_rows(&self, group: &Group) -> bool {
         let n = self.sizes[2];
@@ -132,6 +142,9 @@ impl Plan {
         if self.has_few_rows(group) {
             let line_bytes = self.packed.as_ref().map_or(k * self.products.size, packed::Matrix::line_bytes);
             return [group.rows, matvec::lines_per_task(n * groups, line_bytes)];
+        }
+        if self.is_transposed(group) {
+            return [group.rows, transposed::columns_per_task(n, self.products.size)];
         }
         if let Some(packed) = self.packed.as_ref().filter(|packed| packed.quantizes()) {
             let blocks = group.rows.div_ceil(QUANTIZED_TASK[0]);
@@ -192,6 +205,10 @@ impl Plan {
                     Some((packed, first)) => packed.multiply(params, &packed.input(rows), first..first + count, &out),
                     None => Rows::new(products, rows, length).multiply(column(task.columns.start), line, count, out),
                 };
+            }
+            if self.is_transposed(task.group) {
+                let columns = Columns { start: column(task.columns.start), stride: step, count, depth: length };
+                return transposed::multiply(products, &rows, &columns, &out);
             }
             if let Some((packed, first)) = packed.filter(|(packed, _)| packed.quantizes()) {
                 return packed.multiply_in_panels(params, &rows, first..first + count, out);

@@ -37,6 +37,8 @@ pub(crate) struct Mix {
     pub matrix_stride: i64,
     pub lines: usize,
     pub length: usize,
+    /// How many bytes after each element memory is asked for.
+    pub ahead: isize,
     /// Each row is padded to whole vectors.
     pub sums: *mut f32,
     pub sums_stride: usize,
@@ -194,7 +196,7 @@ unsafe fn mix_rows<V: Vector, E: Float, const N: usize, const R: usize>(
                 *weight = V::splat(*mix.weights.add((first_row + row) * mix.weights_stride + line));
             }
             for (i, sums) in sums.iter_mut().enumerate() {
-                prefetch(from.wrapping_add(i * V::LANES).wrapping_byte_add(2 * AHEAD));
+                prefetch(from.wrapping_add(i * V::LANES).wrapping_byte_offset(mix.ahead));
                 let values: V = E::load_up_to(from.add(i * V::LANES), count);
                 for (sum, weight) in sums.iter_mut().zip(weights) {
                     *sum = weight.mul_add(values, *sum);

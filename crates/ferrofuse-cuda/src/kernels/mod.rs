@@ -33,7 +33,12 @@ pub fn capabilities(description: String, memory: usize, target: &Target) -> Capa
         max_allocation: memory,
         // Their pointers and strides must fit among a launch's arguments.
         max_params: 48,
-        fused_rows: FusedRows { dense: product::DENSE_ROWS, packed: most_rows(DType::F16), routed: usize::MAX },
+        fused_rows: FusedRows {
+            dense: product::DENSE_ROWS,
+            transposed: 0,
+            packed: most_rows(DType::F16),
+            routed: usize::MAX,
+        },
         // A prologue that does not fit in shared memory runs as a launch of its own.
         prologue_elements: 1 << 22,
         merges_products: true,

@@ -30,7 +30,7 @@ impl Interpreter {
             memory_bytes: None,
             max_allocation: u32::MAX as usize / Binding::ALIGNMENT * Binding::ALIGNMENT,
             max_params: 16,
-            fused_rows: FusedRows { dense: 8, packed: 8, routed: 64 },
+            fused_rows: FusedRows { dense: 8, transposed: 8, packed: 8, routed: 64 },
             prologue_elements: 1 << 15,
             merges_products: true,
             packed_rows: |_| usize::MAX,

@@ -61,8 +61,14 @@ pub(super) fn fuse_products(schedule: &mut Schedule, pinned: &[Id], device: &Cap
 fn fusable<'a>(step: &'a Step, device: &Capabilities) -> Option<&'a Product> {
     let Anchor::Product(op) = &step.anchor else { return None };
     let is_plain = op.prologue.is_none() && op.weights.len() == 1 && op.epilogues.is_empty();
-    let most_rows = device.fused_rows.of(op.is_packed(), op.routing.is_some());
-    (is_plain && op.is_linear_layer() && op.rows() <= most_rows).then_some(op)
+    let most_rows = if op.is_linear_layer() {
+        device.fused_rows.of(op.is_packed(), op.routing.is_some())
+    } else if op.is_transposed_layer() {
+        device.fused_rows.transposed
+    } else {
+        0
+    };
+    (is_plain && op.rows() <= most_rows).then_some(op)
 }
 
 impl Pass<'_> {

@@ -1,6 +1,6 @@
 //! How many kernels plain array code becomes, and that it stays right.
 
-use ferrofuse::fast::{AttentionOptions, scaled_dot_product_attention};
+use ferrofuse::fast::{AttentionOptions, layer_norm, scaled_dot_product_attention};
 use ferrofuse::{Array, DType, Device, async_eval, compile, compile_stateful, concatenate, eval, s, shape, stack};
 
 use crate::support::{assert_close, evaluated, floats, launches, noise, noisy, on_own_stream};
@@ -58,7 +58,19 @@ const HEAD: usize = 16;
 /// A transformer layer from public ops alone, with its norm and rotation written out.
 struct Layer([Array; 9]);
 
-impl Layer {
+/// A layer of a decoder with a KV cache of `KV_HEADS` heads.
+trait Decodes {
+    const KV_HEADS: usize;
+
+    fn new(seed: u64) -> Self;
+
+    /// `after` sees each intermediate result, and can evaluate it to keep it from being fused.
+    fn forward(&self, x: &Array, position: &Array, cache: &mut (Array, Array), after: fn(Array) -> Array) -> Array;
+}
+
+impl Decodes for Layer {
+    const KV_HEADS: usize = 2;
+
     fn new(seed: u64) -> Layer {
         let shapes: [&[usize]; 9] = [
             &[WIDTH],
@@ -76,7 +88,6 @@ impl Layer {
         Layer(weights)
     }
 
-    /// `after` sees each intermediate result, and can evaluate it to keep it from being fused.
     fn forward(&self, x: &Array, position: &Array, cache: &mut (Array, Array), after: fn(Array) -> Array) -> Array {
         let [norm, q, k, v, out, mlp_norm, gate, up, down] = &self.0;
         let batch = x.dim(0);
@@ -101,14 +112,51 @@ impl Layer {
     }
 }
 
+/// GPT-2's layer as it is stored: weights of `[in, out]` with biases, and one projection for q, k and v.
+struct Gpt2Layer {
+    norms: [(Array, Array); 2],
+    projections: [(Array, Array); 4],
+}
+
+impl Decodes for Gpt2Layer {
+    const KV_HEADS: usize = WIDTH / HEAD;
+
+    fn new(seed: u64) -> Gpt2Layer {
+        let mut seeds = seed..;
+        let mut pair = |shape: &[usize], scale: f64| {
+            let mut drawn = |shape: &[usize]| evaluated(noisy(shape, seeds.next().unwrap()) * scale);
+            (drawn(shape), drawn(&shape[shape.len() - 1..]))
+        };
+        let shapes = [[WIDTH, 3 * WIDTH], [WIDTH, WIDTH], [WIDTH, 96], [96, WIDTH]];
+        Gpt2Layer { norms: [(); 2].map(|()| pair(&[WIDTH], 1.0)), projections: shapes.map(|shape| pair(&shape, 0.2)) }
+    }
+
+    fn forward(&self, x: &Array, position: &Array, cache: &mut (Array, Array), after: fn(Array) -> Array) -> Array {
+        let ([first, second], [qkv, out, up, down]) = (&self.norms, &self.projections);
+        let norm = |x: &Array, (weight, bias): &(Array, Array)| after(layer_norm(x, weight, bias, 1e-5));
+        let linear = |x: &Array, (weight, bias): &(Array, Array)| after(after(x.matmul(weight)) + bias);
+        let joined = linear(&norm(x, first), qkv);
+        let [q, k, v] = [0, WIDTH, 2 * WIDTH]
+            .map(|start| joined.slice(s![.., start..start + WIDTH]).reshape(shape![x.dim(0), -1, 1, HEAD]));
+        let slot = position.reshape(&[-1, 1, 1, 1]);
+        *cache = (cache.0.put(2, &[&slot], &k), cache.1.put(2, &[&slot], &v));
+        let seen = AttentionOptions::new().lengths(&(position + 1));
+        let mixed = scaled_dot_product_attention(&q, &cache.0, &cache.1, &seen);
+        let x = after(x + linear(&mixed.reshape(shape![x.dim(0), -1]), out));
+        let wide = linear(&norm(&x, second), up);
+        let gelu = 0.5 * &wide * (1.0 + (0.797_884_560_8 * (&wide + 0.044_715 * &wide * &wide * &wide)).tanh());
+        &x + linear(&after(gelu), down)
+    }
+}
+
 /// The kernels of one compiled step of a model, whose results must equal those of running it op by op.
-fn kernels_of_a_step(layers: usize, batch: usize) -> u64 {
-    let layers: Vec<Layer> = (0..layers).map(|index| Layer::new(10 * index as u64)).collect();
+fn kernels_of_a_step<L: Decodes>(layers: usize, batch: usize) -> u64 {
+    let layers: Vec<L> = (0..layers).map(|index| L::new(20 * index as u64)).collect();
     let run = |caches: &mut Vec<(Array, Array)>, (x, position): &(Array, Array), after| {
         layers.iter().zip(caches).fold(x.clone(), |x, (layer, cache)| layer.forward(&x, position, cache, after))
     };
     let step = compile_stateful(|caches: &mut Vec<_>, input: &_| run(caches, input, |array| array));
-    let empty = || evaluated(Array::zeros(&[batch, 2, 8, HEAD], DType::F32));
+    let empty = || evaluated(Array::zeros(&[batch, L::KV_HEADS, 8, HEAD], DType::F32));
     let [mut fused, mut plain] = [(); 2].map(|()| layers.iter().map(|_| (empty(), empty())).collect::<Vec<_>>());
     let mut count = 0;
     for position in 0..6 {
@@ -120,11 +168,25 @@ fn kernels_of_a_step(layers: usize, batch: usize) -> u64 {
     count
 }
 
+fn kernels_of_a_layer<L: Decodes>(batch: usize) -> u64 {
+    kernels_of_a_step::<L>(4, batch) - kernels_of_a_step::<L>(3, batch)
+}
+
 #[test]
 fn a_decode_step_takes_five_kernels_a_layer() {
     on_own_stream(|_| {
         for batch in [1, 2] {
-            assert_eq!(kernels_of_a_step(4, batch) - kernels_of_a_step(3, batch), 5, "with a batch of {batch}");
+            assert_eq!(kernels_of_a_layer::<Layer>(batch), 5, "with a batch of {batch}");
+        }
+    });
+}
+
+/// Only the CPU fuses around weights of that layout.
+#[test]
+fn gpt2s_layer_as_it_is_stored_takes_five_kernels_too() {
+    Device::cpu().new_stream().scope(|| {
+        for batch in [1, 2] {
+            assert_eq!(kernels_of_a_layer::<Gpt2Layer>(batch), 5, "with a batch of {batch}");
         }
     });
 }

@@ -17,6 +17,7 @@ pub fn matmul(_: &Capabilities) -> Vec<Case> {
         (transposed(35, 70), dense(&[70, 129])),
         (transposed(17, 33), transposed(33, 19)),
         (dense(&[1, 577]), dense(&[577, 130])),
+        (dense(&[7, 43]), view(&[43, 1100], &[1103, 1], 2)),
         (dense(&[1, 576]), transposed(576, 131)),
         (dense(&[75, 90]), dense(&[90, 1])),
         (dense(&[40, 1]), dense(&[1, 50])),

@@ -1,0 +1,66 @@
+//! Products of a few rows with a matrix that is stored as `[in, out]`, which is read once, where it lies.
+
+use crate::memory::{Address, Scratch};
+use crate::pool;
+use crate::product::{Mix, Products};
+use crate::simd::MAX_LANES;
+
+/// The rows of the matrix that are read side by side.
+const STREAMS: usize = 8;
+/// The most of its rows whose products are added up in `f32`. The sums of such runs are added in `f64`.
+const RUN: usize = 4096;
+/// The fewest and the most bytes that a task reads of each. Memory is slow in shorter runs, and sums must stay in cache.
+const TASK_BYTES: [usize; 2] = [1 << 10, 8 << 10];
+
+/// Some neighbouring columns of a matrix.
+pub(super) struct Columns {
+    pub start: Address,
+    /// The distance between the matrix's rows, in elements.
+    pub stride: i64,
+    pub count: usize,
+    pub depth: usize,
+}
+
+/// How many of some columns, of elements of this size, make one task.
+pub(super) fn columns_per_task(columns: usize, size: usize) -> usize {
+    let [fewest, most] = TASK_BYTES.map(|bytes| bytes / size);
+    let tasks = pool::wanted_tasks().min(columns / fewest).max(columns.div_ceil(most));
+    columns.div_ceil(tasks).next_multiple_of(4 * MAX_LANES)
+}
+
+/// Each of `rows` must hold the columns' depth, and each of `out` have room for their count.
+pub(super) unsafe fn multiply(products: &Products, rows: &[Address], columns: &Columns, out: &[Address]) {
+    let Columns { start, stride, count, depth } = *columns;
+    let [input_stride, sums_stride] = [depth.min(RUN), count].map(|length| length.next_multiple_of(MAX_LANES));
+    let all_sums = rows.len() * sums_stride;
+    let (_scratch, [input, sums]) = Scratch::with_parts([rows.len() * input_stride, all_sums]);
+    let mut totals = vec![0f64; if depth > RUN { all_sums } else { 0 }];
+    // SAFETY: the caller's promise, and the scratch memory has room.
+    unsafe {
+        for first in (0..depth).step_by(RUN) {
+            let length = RUN.min(depth - first);
+            for (number, row) in rows.iter().enumerate() {
+                (products.widen)(row.element(first as i64, products.size), length, input.add(number * input_stride));
+            }
+            sums.write_bytes(0, all_sums);
+            for line in (0..length).step_by(STREAMS) {
+                (products.mix)(&Mix {
+                    weights: input.add(line),
+                    weights_stride: input_stride,
+                    rows: rows.len(),
+                    matrix: start.element((first + line) as i64 * stride, products.size),
+                    matrix_stride: stride,
+                    lines: STREAMS.min(length - line),
+                    length: count,
+                    ahead: stride as isize * (STREAMS * products.size) as isize,
+                    sums,
+                    sums_stride,
+                });
+            }
+            super::blocks::add_to_totals(sums, sums_stride, sums_stride, &mut totals);
+        }
+        for (number, &to) in out.iter().enumerate() {
+            (products.narrow)(sums.add(number * sums_stride), count, to);
+        }
+    }
+}
