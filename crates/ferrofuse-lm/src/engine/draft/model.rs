@@ -15,7 +15,7 @@ use crate::{Error, LoadOptions, Result, Tokenizer};
 
 /// A smaller model whose tokens mean the same as those of the model that it drafts for.
 #[derive(Clone)]
-pub struct DraftModel(Model);
+pub struct DraftModel(Box<Model>);
 
 impl DraftModel {
     /// Loads a checkpoint with the options of `target`, but for its adapter and its template.
@@ -51,7 +51,7 @@ impl DraftModel {
         } else if size != wanted {
             return refuse(format!("its vocabulary has {size} tokens, not {wanted}"));
         }
-        Model::load(path, &options).map(DraftModel)
+        Model::load(path, &options).map(|model| DraftModel(Box::new(model)))
     }
 
     /// An engine for so many drafts at once.
