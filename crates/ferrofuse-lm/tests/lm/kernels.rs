@@ -64,8 +64,8 @@ fn each_family_keeps_its_count_of_kernels_a_layer() {
         ("lfm2", "conv", 5),
         ("lfm2-moe", "conv", 7),
         ("lfm3", "sliding_attention", 5),
-        ("inkling2", "hybrid_sliding", 31),
-        ("inkling2", "hybrid", 31),
+        ("inkling2", "hybrid_sliding", 30),
+        ("inkling2", "hybrid", 30),
         ("glm4-moe-lite", "full_attention", 17),
     ];
     let found = [false, true].map(|packed| {
