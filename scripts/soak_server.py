@@ -96,11 +96,14 @@ async def post(server: Server, path: str, body: bytes | None) -> tuple[int, byte
 
 async def drop(server: Server, route: Route) -> None:
     """Leaves within a stream, or at some point of sending a request or waiting for its response."""
-    path, make, _ = route
+    path, make, signs = route
     if route in GENERATING and random.random() < 0.7:
         source = {key: value for key, value in make().items() if key in ["messages", "prompt", "input"]}
         status, reader, writer = await server.send(path, json.dumps(source | ENDLESS).encode())
-        assert status == 200 and all([await reader.readline() for _ in range(random.randint(1, 10))])
+        lines = [await reader.readline() for _ in range(random.randint(1, 10))]
+        # A reply of special tokens alone has so few events that it may be over.
+        is_whole = any(sign in line for sign in signs for line in lines)
+        assert status == 200 and (all(lines) or is_whole), (path, source, lines)
     else:
         request = server.request(path, json.dumps(make()).encode())
         reader, writer = await server.connect()
@@ -121,7 +124,8 @@ async def request(server: Server, route: Route, index: int) -> None:
         assert status == 200 and any(sign in reply for sign in signs), (path, reply[:1000])
         if path == RESPONSES and reply.startswith(b"{") and (earlier := json.loads(reply))["store"]:
             following = {"input": "more", "previous_response_id": earlier["id"], "max_output_tokens": 3}
-            assert (await post(server, path, json.dumps(following).encode()))[0] == 200
+            status, reply = await post(server, path, json.dumps(following).encode())
+            assert status == 200, (earlier["output"], reply)
 
 
 async def idle_metrics(server: Server) -> dict[str, str]:
@@ -169,7 +173,7 @@ def write_model(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary")
-    parser.add_argument("--requests", type=int, default=9000)
+    parser.add_argument("--requests", type=int, default=20_000)
     args = parser.parse_args()
     random.seed(0)
     with tempfile.TemporaryDirectory() as folder:
