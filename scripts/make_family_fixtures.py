@@ -12,8 +12,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
-import mlx_lm
 import numpy as np
 import torch
 from safetensors.numpy import load_file
@@ -22,7 +20,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from make_checkpoint import logits, random_model, random_tokens
 from make_fixtures import FIXTURES, write_json
-from make_format_fixtures import exact_in_eight_bits, save_logits
+from make_format_fixtures import convert_to_mlx, exact_in_eight_bits, save_logits
 from shapes import Config, shape
 
 OUT = FIXTURES / "gemma"
@@ -115,14 +113,7 @@ def write_mlx(source: Path, folder: Path, scratch: Path, tokens: list[int], old_
     write_json(source / "config.json", config | {"vocab_size": PACKABLE["vocab_size"]})
     for file in ["tokenizer.json", "tokenizer_config.json"]:
         shutil.copy(FIXTURES / "chat" / file, source)
-    shutil.rmtree(folder, ignore_errors=True)
-    mlx_lm.convert(str(source), str(folder), quantize=True, q_bits=4, q_group_size=32, dtype="bfloat16")
-    model = mlx_lm.load(str(folder))[0]
-    model.set_dtype(mx.float32)
-    for path in folder.iterdir():
-        if path.name not in ["config.json", "model.safetensors"]:
-            path.unlink()
-    save_logits(folder, tokens, np.array(model(mx.array([tokens]))[0]))
+    convert_to_mlx(source, folder, tokens)
 
 
 def main() -> None:

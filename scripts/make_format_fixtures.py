@@ -62,13 +62,9 @@ def write_hybrid(config: Config, source: Path, out: Path) -> list[int]:
     return tokens
 
 
-def write_mlx(source: Path, tokens: list[int]) -> None:
-    folder = FIXTURES / "mlx"
+def convert_to_mlx(source: Path, folder: Path, tokens: list[int]) -> None:
+    """Replaces the folder by mlx-lm's 4-bit model, with its logits for these tokens."""
     shutil.rmtree(folder, ignore_errors=True)
-    # mlx-lm knows a text model by the name of the whole.
-    source = shutil.copytree(source, source.with_name("for-mlx"))
-    config = json.loads((source / "config.json").read_text(encoding="utf-8"))
-    write_json(source / "config.json", config | HYBRID | {"model_type": "qwen3_5_moe"})
     mlx_lm.convert(str(source), str(folder), quantize=True, q_bits=4, q_group_size=32, dtype="bfloat16")
     model = mlx_lm.load(str(folder))[0]
     model.set_dtype(mx.float32)
@@ -76,6 +72,15 @@ def write_mlx(source: Path, tokens: list[int]) -> None:
         if path.name not in ["config.json", "model.safetensors"]:
             path.unlink()
     save_logits(folder, tokens, np.array(model(mx.array([tokens]))[0]))
+
+
+def write_mlx(source: Path, tokens: list[int]) -> None:
+    folder = FIXTURES / "mlx"
+    # mlx-lm knows a text model by the name of the whole.
+    source = shutil.copytree(source, source.with_name("for-mlx"))
+    config = json.loads((source / "config.json").read_text(encoding="utf-8"))
+    write_json(source / "config.json", config | HYBRID | {"model_type": "qwen3_5_moe"})
+    convert_to_mlx(source, folder, tokens)
 
 
 def write_sentencepiece(out: Path) -> None:
