@@ -1,12 +1,14 @@
 """Writes what PyTorch's optimizers, layers, activations and losses give, for ferrofuse-nn's tests."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
+from lion_pytorch import Lion
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,6 +18,21 @@ STEPS = 20
 
 Tensors = dict[str, Tensor]
 
+
+class MuonAndAdamW:
+    """Muon for the matrices, iterating in float32 where PyTorch takes bfloat16, and AdamW for the rest."""
+
+    def __init__(self, parameters: Iterable[Tensor], rate: float, **settings: Any) -> None:
+        parameters = list(parameters)
+        self.muon = torch.optim.Muon([p for p in parameters if p.ndim == 2], rate, **settings)
+        self.adamw = torch.optim.AdamW([p for p in parameters if p.ndim != 2], rate)
+
+    def step(self) -> None:
+        with mock.patch.object(Tensor, "bfloat16", Tensor.clone):
+            self.muon.step()
+        self.adamw.step()
+
+
 OPTIMIZERS: dict[str, Callable[[Any], Any]] = {
     "sgd": lambda p: torch.optim.SGD(p, 0.1),
     "momentum": lambda p: torch.optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.01),
@@ -23,6 +40,17 @@ OPTIMIZERS: dict[str, Callable[[Any], Any]] = {
     "adam": lambda p: torch.optim.Adam(p, 0.01, weight_decay=0.01),
     "adamw": lambda p: torch.optim.AdamW(p, 0.01),
     "scheduled": lambda p: torch.optim.AdamW(p, 0.02, betas=(0.8, 0.95), eps=1e-6, weight_decay=0.1),
+    "rms_prop": lambda p: torch.optim.RMSprop(p, 0.01),
+    "centered": lambda p: torch.optim.RMSprop(p, 0.002, 0.9, 1e-6, weight_decay=0.01, momentum=0.5, centered=True),
+    "lion": lambda p: Lion(p, 0.01, weight_decay=0.1),
+    "adafactor": lambda p: torch.optim.Adafactor(p, 0.3, weight_decay=0.01),
+    "muon": lambda p: MuonAndAdamW(p, 0.002),
+    "muon_as_adamw": lambda p: MuonAndAdamW(p, 0.002, nesterov=False, adjust_lr_fn="match_rms_adamw"),
+    "set": lambda p: torch.optim.Adam(p, 0.02),
+}
+SCHEDULES: dict[str, Callable[[Any], Any]] = {
+    "scheduled": lambda optimizer: transformers.get_cosine_schedule_with_warmup(optimizer, 4, STEPS),
+    "set": lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 5, 0.5),
 }
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     name: getattr(functional, name)
@@ -35,7 +63,7 @@ def named(prefix: str, tensors: Tensors) -> Tensors:
 
 
 def optimizers() -> Tensors:
-    """Trains two layers from one start with each optimizer. The last also clips and follows a schedule."""
+    """Trains two layers from one start with each optimizer. Two follow a schedule, and one of those clips."""
     x, y = torch.randn(8, 4), torch.randint(3, (8,))
     model = nn.ModuleList([nn.Linear(4, 5), nn.Linear(5, 3)])
     start = named("start", model.state_dict())
@@ -43,12 +71,12 @@ def optimizers() -> Tensors:
     for name, make in OPTIMIZERS.items():
         model.load_state_dict({key.removeprefix("start."): value for key, value in start.items()})
         optimizer, losses = make(model.parameters()), []
-        schedule = transformers.get_cosine_schedule_with_warmup(optimizer, 4, STEPS) if name == "scheduled" else None
+        schedule = SCHEDULES[name](optimizer) if name in SCHEDULES else None
         for _ in range(STEPS):
-            optimizer.zero_grad()
+            model.zero_grad()
             losses.append(functional.cross_entropy(model[1](model[0](x).tanh()), y))
             losses[-1].backward()
-            if schedule:
+            if name == "scheduled":
                 nn.utils.clip_grad_norm_(model.parameters(), 0.3)
             optimizer.step()
             if schedule:
@@ -82,6 +110,8 @@ def layers() -> Tensors:
     found |= layer("mean_pool", nn.AvgPool2d((2, 3), padding=(1, 1)), (1, 5, 6, 2))
     found |= layer("layer_norm", nn.LayerNorm(5), (3, 5), channels_first=False)
     found |= layer("group_norm", nn.GroupNorm(2, 6), (2, 3, 6))
+    found |= layer("instance_norm", nn.InstanceNorm2d(3, affine=True), (2, 3, 2, 3))
+    found |= layer("plain_instance_norm", nn.InstanceNorm1d(3), (2, 4, 3))
     batch_norm = nn.BatchNorm1d(3)
     found |= layer("batch_norm", batch_norm, (2, 4, 3))
     found |= layer("batch_norm_after", batch_norm.eval(), (2, 4, 3))
@@ -91,6 +121,24 @@ def layers() -> Tensors:
     found |= case("attention", lambda x: attention(x, x, x, attn_mask=future)[0], torch.randn(2, 5, 8))
     weights = zip(["q", "k", "v", "out"], [*attention.in_proj_weight.chunk(3), attention.out_proj.weight], strict=True)
     return found | named("attention.module", {f"{name}_proj.weight": weight for name, weight in weights})
+
+
+def pretrained() -> Tensors:
+    """A network as PyTorch saves it. Its convolution has the same shape with channels first and last."""
+    network = nn.ModuleDict(
+        {
+            "stem": nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Dropout(), nn.Conv2d(4, 4, 1)),
+            "attention": nn.MultiheadAttention(4, 2, batch_first=True),
+        }
+    )
+    network["stem"](torch.randn(2, 3, 4, 4))
+    nn.init.normal_(network["attention"].in_proj_bias)
+
+    def forward(x: Tensor) -> Tensor:
+        tokens = network.eval()["stem"](x.movedim(-1, 1)).flatten(2).mT
+        return network["attention"](tokens, tokens, tokens)[0]
+
+    return case("pretrained", forward, torch.randn(1, 4, 5, 3)) | named("pretrained.file", network.state_dict())
 
 
 def functions() -> Tensors:
@@ -104,6 +152,10 @@ def functions() -> Tensors:
         "binary": lambda x: functional.binary_cross_entropy_with_logits(x, other, reduction="none"),
         "kl": lambda x: functional.kl_div(x.log_softmax(-1), other.softmax(-1), reduction="batchmean"),
         "cross_entropy": lambda x: functional.cross_entropy(x, classes, label_smoothing=0.1),
+        "soft": lambda x: functional.cross_entropy(x, other.softmax(-1), label_smoothing=0.1),
+        "huber": lambda x: functional.huber_loss(x, other, delta=1.5),
+        "cosine": lambda x: 1 - functional.cosine_similarity(x, other),
+        "cosine_embedding": lambda x: functional.cosine_embedding_loss(x, other, classes.gt(0) * 2 - 1, margin=-0.2),
     }
     for name, loss in losses.items():
         found |= case(name, loss, torch.randn(4, 5) * 3)
@@ -114,7 +166,7 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     torch.manual_seed(0)
     FIXTURE.parent.mkdir(parents=True, exist_ok=True)
-    save_file(optimizers() | layers() | functions(), FIXTURE)
+    save_file(optimizers() | layers() | functions() | pretrained(), FIXTURE)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ extern crate self as ferrofuse_nn;
 
 pub mod activations;
 mod attention;
+mod closure;
 mod conv;
 mod dropout;
 mod embedding;
@@ -42,6 +43,8 @@ mod numbers;
 pub mod optim;
 mod parameters;
 mod pool;
+mod pretrained;
+mod sequential;
 mod weight;
 
 pub use attention::MultiHeadAttention;
@@ -53,7 +56,9 @@ pub use init::Init;
 pub use linear::Linear;
 pub use lora::Lora;
 pub use module::Module;
-pub use norm::{BatchNorm, BatchStatistics, GroupNorm, LayerNorm, RmsNorm};
+pub use norm::{BatchNorm, BatchStatistics, GroupNorm, InstanceNorm, LayerNorm, RmsNorm};
 pub use parameters::{Frozen, Parameters};
 pub use pool::Pool;
+pub use pretrained::LoadReport;
+pub use sequential::{Layer, Sequential};
 pub use weight::Weight;

@@ -7,6 +7,7 @@ use std::path::Path;
 use ferrofuse::{Array, Result, Tree, io};
 
 use crate::parameters::{self, Parameters};
+use crate::pretrained::{self, LoadReport};
 
 /// A tree of arrays whose parts have names. Get it with `#[derive(Module)]`.
 ///
@@ -104,6 +105,30 @@ pub trait Module: Tree + Any {
         Self: Sized,
     {
         parameters::load(self, path.as_ref())
+    }
+
+    /// Reads the parameters that a checkpoint of PyTorch's has, and reports the names that only one side knows.
+    ///
+    /// `path` is a safetensors file, or a folder with `model.safetensors` or its shards. Each tensor takes its
+    /// parameter's type and device. Convolutions get their channels last, `in_proj_weight` and `in_proj_bias` are split,
+    /// and `num_batches_tracked` is dropped. A shape that does not fit is an error, after which nothing has changed.
+    fn load_pretrained(&mut self, path: impl AsRef<Path>) -> Result<LoadReport>
+    where
+        Self: Sized,
+    {
+        self.load_pretrained_with(path, |name, tensor| Some((name.to_owned(), tensor)))
+    }
+
+    /// [`Module::load_pretrained`], where `adapt` first renames or changes each tensor, or drops it by giving `None`.
+    fn load_pretrained_with(
+        &mut self,
+        path: impl AsRef<Path>,
+        adapt: impl FnMut(&str, Array) -> Option<(String, Array)>,
+    ) -> Result<LoadReport>
+    where
+        Self: Sized,
+    {
+        pretrained::load(self, path.as_ref(), adapt)
     }
 }
 

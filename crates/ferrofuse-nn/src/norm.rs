@@ -115,6 +115,44 @@ impl GroupNorm {
     }
 }
 
+/// Normalises each channel of each example, over all of its positions.
+#[derive(Clone, Debug, Module)]
+pub struct InstanceNorm {
+    #[module(flatten)]
+    affine: Option<Affine>,
+    #[module(setting)]
+    eps: f32,
+}
+
+impl InstanceNorm {
+    /// A norm without parameters, which is PyTorch's default.
+    pub fn new(eps: f32) -> InstanceNorm {
+        InstanceNorm { affine: None, eps }
+    }
+
+    /// A norm that also scales and shifts each channel. Its weight starts as ones and its bias as zeros.
+    pub fn affine(channels: usize, eps: f32, dtype: DType) -> InstanceNorm {
+        InstanceNorm { affine: Some(Affine::new(channels, eps, dtype)), eps }
+    }
+
+    /// Normalises `[batch, positions.., channels]`.
+    #[track_caller]
+    pub fn forward(&self, x: &Array) -> Array {
+        Array::op("InstanceNorm::forward", &[x], || {
+            require(x.ndim() >= 3, ErrorKind::Shape, || {
+                format!("the norm takes [batch, positions.., channels], not {:?}", x.shape())
+            })?;
+            self.affine.iter().try_for_each(|affine| affine.check(x))?;
+            let positions: Vec<usize> = (1..x.ndim() - 1).collect();
+            Ok(in_full_precision(x, |x| {
+                let standardized =
+                    (x - x.mean_keepdims(&positions[..])) * (x.var_keepdims(&positions[..]) + self.eps).rsqrt();
+                self.affine.iter().fold(standardized, |x, affine| affine.apply(x))
+            }))
+        })
+    }
+}
+
 /// Normalises each channel over the batch and all positions while training, and by running statistics afterwards.
 #[derive(Clone, Debug, Module)]
 pub struct BatchNorm {

@@ -46,6 +46,10 @@ impl<M> DerefMut for Frozen<M> {
     }
 }
 
+/// An array that a saved module may lack. It then keeps its value.
+#[derive(Clone, Debug, Module)]
+pub(crate) struct Optional(pub Array);
+
 pub(crate) fn collect_trainable(module: &dyn Module, path: &str, found: &mut Parameters) {
     if let Some(array) = (module as &dyn Any).downcast_ref::<Array>().filter(|array| array.dtype().is_float()) {
         found.insert(path.to_owned(), array.clone());
@@ -72,7 +76,10 @@ pub(crate) fn update(module: &mut impl Module, parameters: &Parameters) -> Resul
 /// Checks that `new` has the shape of the parameter `old`, and that neither has failed.
 pub(crate) fn check_fit(name: &str, old: &Array, new: &Array) -> Result<()> {
     old.check().and(new.check())?;
-    let (wanted, given) = (old.shape(), new.shape());
+    check_shape(name, old.shape(), new.shape())
+}
+
+pub(crate) fn check_shape(name: &str, wanted: &[usize], given: &[usize]) -> Result<()> {
     require(wanted == given, ErrorKind::Shape, || format!("`{name}` has the shape {wanted:?}, but {given:?} was given"))
 }
 
@@ -88,10 +95,17 @@ pub(crate) fn load(module: &mut impl Module, path: &Path) -> Result<()> {
         let saved = metadata.get(&name).unwrap_or(&own);
         require(*saved == own, ErrorKind::Value, || format!("`{name}` is packed as {saved}, not as {own}"))
     };
-    let is_stored =
-        |name: &String| require(stored.contains_key(name), ErrorKind::Value, || format!("`{name}` is missing"));
+    let optional = module.find::<Optional>();
+    let is_stored = |name: &String| {
+        let is_there = stored.contains_key(name) || optional.iter().any(|(path, _)| path == name);
+        require(is_there, ErrorKind::Value, || format!("`{name}` is missing"))
+    };
     let complete = module.parameters().iter().try_for_each(|(name, _)| is_stored(name));
-    let in_file = |error: Error| Error::new(error.kind(), format!("{}: {error}", path.display()));
     let alike = packings(module).into_iter().try_for_each(is_packed_alike);
-    complete.and(alike).and_then(|()| update(module, &stored)).map_err(in_file)
+    complete.and(alike).and_then(|()| update(module, &stored)).map_err(|error| in_file(path, &error))
+}
+
+/// The error with the name of the file that caused it.
+pub(crate) fn in_file(path: &Path, error: &Error) -> Error {
+    Error::new(error.kind(), format!("{}: {error}", path.display()))
 }

@@ -1,6 +1,8 @@
-//! The cross-entropy of logits with class numbers, whole or a few rows at a time.
+//! The cross-entropy of logits with class numbers or soft labels, whole or a few rows at a time.
 
-use ferrofuse::{Array, DType, ErrorKind, Result, checkpoint, custom_vjp, promote_types, s, shape, vjp, r#where};
+use ferrofuse::{
+    Array, DType, Error, ErrorKind, Result, checkpoint, custom_vjp, promote_types, s, shape, vjp, r#where,
+};
 
 use super::Reduction;
 use crate::numbers::{require, widened};
@@ -24,7 +26,7 @@ impl CrossEntropyOptions {
         Self::default()
     }
 
-    /// Bools or weights that broadcast to the targets. The mean divides by their sum, and is 0 if that is.
+    /// Bools or weights that broadcast to the rows. The mean divides by their sum, and is 0 if that is.
     pub fn mask(self, mask: &Array) -> Self {
         Self { mask: Some(mask.clone()), ..self }
     }
@@ -46,11 +48,16 @@ impl CrossEntropyOptions {
 
     fn check(&self, rows: &Array, targets: &Array) -> Result<()> {
         let (given, wanted, dtype) = (rows.shape(), targets.shape(), targets.dtype());
-        let fits = given.split_last().is_some_and(|(_, leading)| leading == wanted);
+        let is_soft = dtype.is_float() && wanted.len() == given.len();
+        let fits = given
+            .split_last()
+            .is_some_and(|(_, leading)| leading == &wanted[..wanted.len().saturating_sub(is_soft.into())]);
         require(fits, ErrorKind::Shape, || {
             format!("targets {wanted:?} do not name one class for each row of {given:?}")
         })?;
-        require(dtype.is_integer(), ErrorKind::DType, || format!("the targets must be integers, not {dtype}"))?;
+        require(dtype.is_integer() || is_soft, ErrorKind::DType, || {
+            format!("class numbers must be integers, not {dtype}; soft labels have an axis of classes")
+        })?;
         require(self.chunk_rows != Some(0), ErrorKind::Value, || "a chunk needs at least one row".to_owned())?;
         let smoothing = self.smoothing;
         require((0.0..=1.0).contains(&smoothing), ErrorKind::Value, || {
@@ -61,6 +68,9 @@ impl CrossEntropyOptions {
     /// The loss of each row. Picking the target by comparison lets it, and its gradient, be one kernel.
     fn each(&self, logits: &Array, targets: &Array) -> Array {
         let (logits, classes) = (widened(logits), logits.dim(-1));
+        if targets.dtype().is_float() {
+            return self.each_soft(&logits, targets);
+        }
         let targets = targets.astype(promote_types(targets.dtype(), DType::I32));
         let is_target = targets.expand_dims(-1).equal(targets.device().scope(|| Array::arange(classes)));
         let mut expected = r#where(&is_target, &logits, 0).sum(-1);
@@ -70,10 +80,24 @@ impl CrossEntropyOptions {
         r#where(&targets.less(classes), logits.logsumexp(-1) - expected, f64::NAN)
     }
 
+    fn each_soft(&self, logits: &Array, targets: &Array) -> Array {
+        let (given, classes) = (targets.dim(-1), logits.dim(-1));
+        if given != classes {
+            let message = format!("the soft labels have {given} classes, but the logits {classes}");
+            return Array::failed(Error::new(ErrorKind::Shape, message));
+        }
+        let probabilities = widened(targets) * (1.0 - self.smoothing) + self.smoothing / classes as f64;
+        let logarithms = logits.log_softmax(-1);
+        // A class that the logits rule out costs nothing if the label does so too.
+        let is_ruled_out = probabilities.equal(0) & logarithms.equal(f64::NEG_INFINITY);
+        -(r#where(&is_ruled_out, 0, logarithms) * probabilities).sum(-1)
+    }
+
     fn reduce(&self, losses: &Array, targets: &Array) -> Array {
-        let mut weights = targets.greater_equal(0).astype(losses.dtype());
+        let is_soft = targets.dtype().is_float();
+        let mut weights = if is_soft { losses.ones_like() } else { targets.greater_equal(0).astype(losses.dtype()) };
         if let Some(mask) = &self.mask {
-            weights *= mask.broadcast_to(targets.shape());
+            weights *= mask.broadcast_to(losses.shape());
         }
         // A target beyond the classes spoils the gradient as it does the loss, so that no optimizer takes the step.
         let weights = r#where(&(losses.isnan() & weights.not_equal(0)), f64::NAN, weights);
@@ -86,7 +110,8 @@ impl CrossEntropyOptions {
     }
 }
 
-/// The cross-entropy of `logits`, `[.., classes]`, with integer `targets`, `[..]`.
+/// The cross-entropy of `logits`, `[.., classes]`, with integer `targets`, `[..]`, or with soft labels: a probability
+/// for each class, `[.., classes]`.
 ///
 /// A negative target is not counted. One beyond the classes gives NaN in the loss and its gradient, unless it is masked.
 ///
@@ -118,13 +143,14 @@ pub fn cross_entropy_in_chunks(
 ) -> Array {
     let rows = Array::op("cross_entropy_in_chunks", &[hidden, targets], || {
         options.check(hidden, targets)?;
-        Ok(hidden.reshape(shape![targets.size(), hidden.dim(-1)]))
+        Ok(hidden.reshape(shape![hidden.shape()[..hidden.ndim() - 1].iter().product::<usize>(), hidden.dim(-1)]))
     });
     // This is the caller's code, so an error in it keeps its own line.
     let sample = head(&rows.slice(s![..1]));
     Array::op("cross_entropy_in_chunks", &[hidden, targets], || {
         rows.check().and(sample.check())?;
-        let (count, flat) = (targets.size(), targets.flatten());
+        let (count, (leading, classes)) = (rows.dim(0), targets.shape().split_at(hidden.ndim() - 1));
+        let flat = targets.reshape(&[&[count], classes].concat()[..]);
         let size = options.chunk_rows.unwrap_or(1 << (LOGITS_AT_ONCE / sample.dim(-1).max(1)).max(1).ilog2());
         let mut losses = rows.device().scope(|| Array::zeros(&[count], widened(&sample).dtype()));
         for start in (0..count).step_by(size) {
@@ -132,7 +158,7 @@ pub fn cross_entropy_in_chunks(
             let each = |rows: &Array| options.each(&head(rows), &flat.slice(part));
             losses = losses.slice_update(part, with_early_gradient(each, &rows.slice(part)));
         }
-        Ok(options.reduce(&losses.reshape(targets.shape()), targets))
+        Ok(options.reduce(&losses.reshape(leading), targets))
     })
 }
 

@@ -23,14 +23,18 @@ mod schedule;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ferrofuse::{Array, Arrays, DType, Device, Error, ErrorKind, Result, Tree, value_and_grad, r#where};
+use ferrofuse::{Array, DType, Device, Error, ErrorKind, Result, Tree, value_and_grad, r#where};
 
 pub use self::gradients::{Accumulator, clip_grad_norm, global_norm};
-pub use self::rules::{Adam, AdamW, Progress, Rule, Sgd};
+use self::rules::check_range;
+pub use self::rules::{Adafactor, Adam, AdamW, Lion, Muon, Progress, RmsProp, Rule, Sgd};
 pub use self::schedule::Schedule;
 use crate::numbers::{require, widened};
-use crate::parameters::check_fit;
+use crate::parameters::{Optional, check_fit, check_shape};
 use crate::{Module, Parameters};
+
+/// Stands for a learning rate that the program has not set.
+const SCHEDULED: f32 = -1.0;
 
 /// Moves the [trainable](Module::trainable) parameters of a module by a [`Rule`].
 ///
@@ -40,12 +44,17 @@ use crate::{Module, Parameters};
 #[derive(Clone, Debug, Module)]
 pub struct Optimizer {
     #[module(setting)]
-    rule: Arc<dyn Rule>,
+    rules: Vec<Arc<dyn Rule>>,
+    /// The place in `rules` of each parameter that does not follow the first.
+    #[module(setting)]
+    rule_of: BTreeMap<String, usize>,
     #[module(setting)]
     schedule: Schedule,
     #[module(setting)]
     max_norm: Option<f64>,
     steps: Array,
+    /// The rate that the program has set, or [`SCHEDULED`].
+    learning_rate: Optional,
     state: BTreeMap<String, Slot>,
 }
 
@@ -59,16 +68,38 @@ struct Slot {
 impl Optimizer {
     /// An optimizer for the parameters of `model`. The learning rate is a number or a [`Schedule`].
     pub fn new(rule: impl Rule, learning_rate: impl Into<Schedule>, model: &impl Module) -> Optimizer {
-        let slot = |parameter: Array| {
-            let wide = widened(&parameter);
-            let zeros = |_| wide.device().scope(|| Array::zeros(wide.shape(), wide.dtype()));
-            let moments = (0..rule.moments()).map(zeros).collect();
-            Slot { master: (wide.dtype() != parameter.dtype()).then_some(wide), moments }
-        };
-        let state = model.trainable().into_iter().map(|(name, parameter)| (name, slot(parameter))).collect();
+        let slot = |(name, parameter)| (name, Slot::new(&rule, &parameter));
+        let state = model.trainable().into_iter().map(slot).collect();
         let device = model.arrays().first().map_or_else(Device::current, |array| array.device().clone());
-        let steps = device.scope(|| Array::zeros(&[], DType::I32));
-        Optimizer { rule: Arc::new(rule), schedule: learning_rate.into(), max_norm: None, steps, state }
+        Optimizer {
+            rules: vec![Arc::new(rule)],
+            rule_of: BTreeMap::new(),
+            schedule: learning_rate.into(),
+            max_norm: None,
+            steps: device.scope(|| Array::zeros(&[], DType::I32)),
+            learning_rate: Optional(device.scope(|| Array::scalar(SCHEDULED))),
+            state,
+        }
+    }
+
+    /// Moves some of the model's [trainable](Module::trainable) parameters by another rule, at the same learning rate.
+    ///
+    /// ```
+    /// # use ferrofuse::DType;
+    /// # use ferrofuse_nn::{Linear, Module, optim::{AdamW, Muon, Optimizer}};
+    /// # let model = Linear::zeros(4, 4, true, DType::F32);
+    /// let mut matrices = model.trainable();
+    /// matrices.retain(|_, parameter| parameter.ndim() == 2);
+    /// let optimizer = Optimizer::new(AdamW::new(), 1e-3, &model).rule_for(&matrices, Muon::new().match_adamw());
+    /// ```
+    #[must_use]
+    pub fn rule_for(mut self, parameters: &Parameters, rule: impl Rule) -> Optimizer {
+        for (name, parameter) in parameters {
+            self.state.insert(name.clone(), Slot::new(&rule, parameter));
+            self.rule_of.insert(name.clone(), self.rules.len());
+        }
+        self.rules.push(Arc::new(rule));
+        self
     }
 
     /// Scales the gradients down before each update, so that their [`global_norm`] is at most `max_norm`.
@@ -84,7 +115,17 @@ impl Optimizer {
 
     /// The learning rate of the next update.
     pub fn learning_rate(&self) -> Array {
-        self.schedule.at(&self.steps)
+        let Optional(set) = &self.learning_rate;
+        r#where(&set.equal(SCHEDULED), self.schedule.at(&self.steps), set)
+    }
+
+    /// Uses this rate from the next update on, in place of the schedule. It is saved with the optimizer.
+    ///
+    /// The rate is an array on the device, so a compiled step is not traced again.
+    pub fn set_learning_rate(&mut self, rate: f64) -> Result<()> {
+        check_range("a learning rate", rate, f64::INFINITY)?;
+        self.learning_rate = Optional(self.steps.device().scope(|| Array::scalar(rate as f32)));
+        Ok(())
     }
 
     /// Updates `model` by the gradient of `loss`, and returns the loss from before.
@@ -126,7 +167,7 @@ impl Optimizer {
         gradients: &impl Module,
         loss: Option<&Array>,
     ) -> Result<Array> {
-        self.rule.check().and(self.schedule.check())?;
+        self.rules.iter().try_for_each(|rule| rule.check()).and(self.schedule.check())?;
         let mut parameters = model.trainable();
         let known = parameters.keys().eq(self.state.keys());
         require(known, ErrorKind::Value, || "the optimizer was made for a module with other parameters".to_owned())?;
@@ -135,18 +176,22 @@ impl Optimizer {
             Some(max_norm) => clip_grad_norm(&gradients, max_norm),
             None => (gradients.clone(), global_norm(&gradients)),
         };
-        let mut is_taken = norm.isfinite().to(self.steps.device());
+        let learning_rate = self.learning_rate();
+        let is_valid_rate = learning_rate.isfinite() & learning_rate.greater_equal(0);
+        let mut is_taken = norm.isfinite().to(self.steps.device()) & is_valid_rate;
         if let Some(loss) = loss {
             is_taken &= loss.isfinite().all(..).to(self.steps.device());
         }
         is_taken.check()?;
 
-        let progress = Progress { learning_rate: self.learning_rate(), step: (&self.steps + 1).astype(DType::F32) };
+        let progress = Progress { learning_rate, step: (&self.steps + 1).astype(DType::F32) };
         let mut state = self.state.clone();
         for (((name, parameter), slot), gradient) in parameters.iter_mut().zip(state.values_mut()).zip(&gradients) {
-            slot.arrays().into_iter().try_for_each(|kept| check_fit(name, kept, parameter))?;
+            let rule = &*self.rules[self.rule_of.get(name).copied().unwrap_or(0)];
+            slot.check(name, rule, parameter)?;
             let mut moments = slot.moments.clone();
-            let next = self.rule.apply(&slot.exact(parameter), gradient, &mut moments, &progress);
+            let next = rule.apply(&slot.exact(parameter), gradient, &mut moments, &progress);
+            next.check().map_err(|error| Error::new(error.kind(), format!("`{name}`: {}", error.message())))?;
             for (kept, moment) in slot.moments.iter_mut().zip(moments) {
                 *kept = r#where(&is_taken, moment, &*kept);
             }
@@ -162,6 +207,20 @@ impl Optimizer {
 }
 
 impl Slot {
+    fn new(rule: &dyn Rule, parameter: &Array) -> Slot {
+        let wide = widened(parameter);
+        let zeros = |shape: &Vec<usize>| wide.device().scope(|| Array::zeros(&shape[..], wide.dtype()));
+        let moments = rule.moment_shapes(wide.shape()).iter().map(zeros).collect();
+        Slot { master: (wide.dtype() != parameter.dtype()).then_some(wide), moments }
+    }
+
+    /// Checks that this was made for a parameter of that shape.
+    fn check(&self, name: &str, rule: &dyn Rule, parameter: &Array) -> Result<()> {
+        self.master.iter().try_for_each(|master| check_fit(name, master, parameter))?;
+        let mut moments = self.moments.iter().zip(rule.moment_shapes(parameter.shape()));
+        moments.try_for_each(|(moment, shape)| moment.check().and(check_shape(name, moment.shape(), &shape)))
+    }
+
     /// The parameter in at least `f32`: the master copy, wherever that still rounds to it.
     fn exact(&self, parameter: &Array) -> Array {
         match &self.master {

@@ -3,9 +3,10 @@
 use ferrofuse::fast::AttentionOptions;
 use ferrofuse::{Array, DType, random};
 use ferrofuse_nn::losses::{self, CrossEntropyOptions, Reduction, cross_entropy, cross_entropy_in_chunks};
-use ferrofuse_nn::optim::{Optimizer, Sgd, clip_grad_norm};
+use ferrofuse_nn::optim::{Muon, Optimizer, Sgd, clip_grad_norm};
 use ferrofuse_nn::{
-    BatchNorm, Conv1d, Dropout, Embedding, GroupNorm, LayerNorm, Linear, MultiHeadAttention, Pool, RmsNorm, activations,
+    BatchNorm, Conv1d, Dropout, Embedding, GroupNorm, InstanceNorm, LayerNorm, Linear, MultiHeadAttention, Pool,
+    RmsNorm, Sequential, activations,
 };
 
 const F32: DType = DType::F32;
@@ -36,6 +37,8 @@ fn layers_name_the_callers_line() {
     assert_fails_here(BatchNorm::new(4, 1e-5, 0.1, F32).forward_training(&x).0);
     assert_fails_here(BatchNorm::new(4, 1e-5, 0.1, F32).forward_training(&ones(&[1, 4])).0);
     assert_fails_here(GroupNorm::new(2, 4, 1e-5, F32).forward(&x));
+    assert_fails_here(InstanceNorm::new(1e-5).forward(&flat));
+    assert_fails_here(Sequential::new().then(Linear::zeros(4, 4, true, F32)).forward(&x));
     assert_fails_here(LayerNorm::new(4, 1e-5, F32).forward(&x));
     assert_fails_here(RmsNorm::new(4, 1e-5, F32).forward(&x));
     assert_fails_here(Pool::max([4]).forward(&x));
@@ -50,6 +53,11 @@ fn layers_name_the_callers_line() {
 fn losses_and_optimizers_name_the_callers_line() {
     let (x, y, options) = (ones(&[2, 3]), ones(&[3]), CrossEntropyOptions::new());
     assert_fails_here(losses::mse(&x, &y, Reduction::Mean));
+    assert_fails_here(losses::huber(&x, &x, 0.0, Reduction::Mean));
+    assert_fails_here(losses::cosine(&x, &y, Reduction::Mean));
+    assert_fails_here(losses::cosine_embedding(&x, &x, &y, 0.0, Reduction::Mean));
+    assert_fails_here(cross_entropy(&x, &ones(&[2, 1]), &options));
+    assert_fails_here(Optimizer::new(Muon::new(), 0.1, &y).step(&mut y.clone(), |y| y.sum(..)));
     assert_fails_here(losses::l1(&x, &y, Reduction::Mean));
     assert_fails_here(losses::binary_cross_entropy(&x, &y, Reduction::Mean));
     assert_fails_here(losses::kl_divergence(&x, &y, Reduction::Mean));

@@ -3,5 +3,6 @@
 mod errors;
 mod layers;
 mod module;
+mod pretrained;
 mod pytorch;
 mod training;

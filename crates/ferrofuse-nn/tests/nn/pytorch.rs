@@ -1,14 +1,15 @@
 //! Optimizers, layers, activations and losses against what `scripts/make_training_fixture.py` recorded of PyTorch.
 
+use std::cell::Cell;
 use std::sync::LazyLock;
 
 use ferrofuse::fast::AttentionOptions;
 use ferrofuse::{Array, ConvOptions, DType, compile_stateful, io, random, vjp};
 use ferrofuse_nn::activations::*;
 use ferrofuse_nn::losses::{self, CrossEntropyOptions, Reduction};
-use ferrofuse_nn::optim::{Adam, AdamW, Optimizer, Rule, Schedule, Sgd};
+use ferrofuse_nn::optim::{Adafactor, Adam, AdamW, Lion, Muon, Optimizer, RmsProp, Rule, Schedule, Sgd};
 use ferrofuse_nn::{
-    BatchNorm, Conv1d, Conv2d, GroupNorm, LayerNorm, Linear, Module, MultiHeadAttention, Parameters, Pool,
+    BatchNorm, Conv1d, Conv2d, GroupNorm, InstanceNorm, LayerNorm, Linear, Module, MultiHeadAttention, Parameters, Pool,
 };
 
 const F32: DType = DType::F32;
@@ -49,7 +50,19 @@ fn optimizer(rule: impl Rule, rate: impl Into<Schedule>) -> Optimizer {
 #[test]
 fn twenty_steps_of_each_optimizer_compiled_and_not() {
     let tuned = AdamW::new().betas(0.8, 0.95).eps(1e-6).weight_decay(0.1);
+    let centered = RmsProp::new().alpha(0.9).eps(1e-6).weight_decay(0.01).momentum(0.5).centered();
+    let mut matrices = network().trainable();
+    matrices.retain(|_, parameter| parameter.ndim() == 2);
+    let with_muon = |muon| optimizer(AdamW::new(), 0.002).rule_for(&matrices, muon);
+    let halving = Schedule::from_fn(|step| ((step / 5.0).floor() * 0.5f64.ln()).exp() * 0.02);
     let optimizers = [
+        ("rms_prop", optimizer(RmsProp::new(), 0.01)),
+        ("centered", optimizer(centered, 0.002)),
+        ("lion", optimizer(Lion::new().weight_decay(0.1), 0.01)),
+        ("adafactor", optimizer(Adafactor::new().weight_decay(0.01), 0.3)),
+        ("muon", with_muon(Muon::new())),
+        ("muon_as_adamw", with_muon(Muon::new().nesterov(false).match_adamw())),
+        ("set", optimizer(Adam::new(), halving)),
         ("sgd", optimizer(Sgd::new(), 0.1)),
         ("momentum", optimizer(Sgd::new().momentum(0.9).weight_decay(0.01), 0.1)),
         ("nesterov", optimizer(Sgd::new().momentum(0.9).nesterov(), 0.1)),
@@ -71,9 +84,28 @@ fn twenty_steps_of_each_optimizer_compiled_and_not() {
     }
 }
 
+#[test]
+fn a_rate_that_the_program_sets_needs_no_new_trace() {
+    let (traces, batch) = (Cell::new(0), recorded("batch"));
+    let step = compile_stateful(|(optimizer, network): &mut (Optimizer, Network), batch: &Parameters| {
+        traces.set(traces.get() + 1);
+        optimizer.step(network, |network| loss(network, batch))
+    });
+    let mut state = (optimizer(Adam::new(), 0.02), network());
+    let next = |number: i32| {
+        if number >= 5 {
+            state.0.set_learning_rate(0.02 * 0.5f64.powi(number / 5)).unwrap();
+        }
+        step.call(&mut state, &batch)
+    };
+    assert_near("set", &ferrofuse::stack(&(0..20).map(next).collect::<Vec<_>>(), 0), &recorded("set")["losses"]);
+    assert_eq!(traces.get(), 1);
+    assert!(state.0.set_learning_rate(-1.0).is_err() && state.0.set_learning_rate(f64::NAN).is_err());
+}
+
 /// Checks the value and the gradient of a recorded case.
 #[track_caller]
-fn check(name: &str, f: impl Fn(&Array) -> Array) {
+pub fn check(name: &str, f: impl Fn(&Array) -> Array) {
     let case = recorded(name);
     let (y, gradient) = vjp(f, &case["x"], &case["cotangent"]);
     assert_near(name, &y, &case["y"]);
@@ -103,6 +135,8 @@ fn convolutions_pools_and_attention() {
 fn norms() {
     check_layer("layer_norm", LayerNorm::new(5, 1e-5, F32), LayerNorm::forward);
     check_layer("group_norm", GroupNorm::new(2, 6, 1e-5, F32), GroupNorm::forward);
+    check_layer("instance_norm", InstanceNorm::affine(3, 1e-5, F32), InstanceNorm::forward);
+    check_layer("plain_instance_norm", InstanceNorm::new(1e-5), InstanceNorm::forward);
     let mut norm = BatchNorm::new(3, 1e-5, 0.1, F32);
     check_layer("batch_norm", norm.clone(), |norm, x| norm.forward_training(x).0);
     check_layer("batch_norm_after", norm.clone(), BatchNorm::forward);
@@ -140,6 +174,12 @@ fn losses() {
     check("kl", |x| losses::kl_divergence(&x.log_softmax(-1), &floats.log_softmax(-1), Reduction::Mean));
     let smooth = CrossEntropyOptions::new().smoothing(0.1);
     check("cross_entropy", |x| losses::cross_entropy(x, classes, &smooth));
+    check("huber", |x| losses::huber(x, floats, 1.5, Reduction::Mean));
+    check("cosine", |x| losses::cosine(x, floats, Reduction::None));
+    check("cosine_embedding", |x| losses::cosine_embedding(x, floats, classes, -0.2, Reduction::Mean));
+    let soft = floats.softmax(-1);
+    check("soft", |x| losses::cross_entropy(x, &soft, &smooth));
+    check("soft", |x| losses::cross_entropy_in_chunks(Array::clone, x, &soft, &smooth.clone().chunk_rows(3)));
     let masked = smooth.clone().mask(&classes.greater_equal(0));
     check("cross_entropy", |x| losses::cross_entropy(x, &classes.abs(), &masked));
     check("cross_entropy", |x| {

@@ -1,12 +1,12 @@
 //! What training promises besides its numbers: memory, freezing, resuming, and errors that lose nothing.
 
 use ferrofuse::{
-    Array, Arrays, DType, Device, ErrorKind, Format, Quantized, Tree, compile_stateful, eval, grad, random, s,
-    value_and_grad,
+    Array, Arrays, DType, Device, ErrorKind, Format, Quantized, Tree, compile, compile_stateful, eval, grad, io,
+    random, s, value_and_grad,
 };
 use ferrofuse_nn::losses::{CrossEntropyOptions, Reduction, cross_entropy, cross_entropy_in_chunks, mse};
-use ferrofuse_nn::optim::{Accumulator, Adam, AdamW, Optimizer, Sgd};
-use ferrofuse_nn::{BatchNorm, Dropout, Frozen, GroupNorm, Init, Linear, Module, Parameters, Pool, Weight};
+use ferrofuse_nn::optim::{Accumulator, Adam, AdamW, Optimizer, Schedule, Sgd};
+use ferrofuse_nn::{BatchNorm, Dropout, Frozen, GroupNorm, Init, Linear, Module, Parameters, Pool, Sequential, Weight};
 
 use crate::pytorch::{Network, assert_near, loss, network, recorded};
 
@@ -92,7 +92,64 @@ fn a_saved_run_goes_on_with_the_same_bits() {
 fn the_state_of_an_optimizer_keeps_its_names() {
     let optimizer = Optimizer::new(Adam::new(), 0.1, &Linear::zeros(2, 2, false, DType::BF16));
     let names: Vec<String> = optimizer.parameters().into_iter().map(|(name, _)| name).collect();
-    assert_eq!(names, ["steps", "state.weight.master", "state.weight.moments.0", "state.weight.moments.1"]);
+    let kept = ["state.weight.master", "state.weight.moments.0", "state.weight.moments.1"];
+    assert_eq!(names, [&["steps", "learning_rate"], &kept[..]].concat());
+}
+
+#[test]
+fn a_saved_optimizer_brings_the_rate_that_was_set_and_may_lack_one() {
+    let (file, model) = (tempfile::NamedTempFile::new().unwrap(), network());
+    let loaded_rate = || {
+        let mut optimizer = Optimizer::new(Adam::new(), 0.5, &model);
+        optimizer.load(file.path()).unwrap();
+        optimizer.learning_rate().item::<f32>().unwrap()
+    };
+    let mut saved = Optimizer::new(Adam::new(), 0.1, &model);
+    saved.save(file.path()).unwrap();
+    assert_eq!(loaded_rate(), 0.5);
+    saved.set_learning_rate(0.25).and(saved.save(file.path())).unwrap();
+    assert_eq!(loaded_rate(), 0.25);
+    let without_rate = saved.parameters().into_iter().filter(|(name, _)| name != "learning_rate");
+    io::save_safetensors(file.path(), without_rate).unwrap();
+    assert_eq!(loaded_rate(), 0.5);
+}
+
+#[test]
+fn a_schedule_of_ones_own_warms_up_and_cannot_spoil_the_weights() {
+    let schedule = Schedule::from_fn(|step| 4.0 / step).warm_up(2);
+    assert_eq!(schedule.at(&Array::from([0, 1, 2, 8])).to_vec::<f32>().unwrap(), [0.0, 1.0, 2.0, 0.5]);
+    for curve in [|step: &Array| 1.0 / step, |step: &Array| step - 1.0] {
+        let mut weight = Array::scalar(1.0f32);
+        let loss = Optimizer::new(Sgd::new(), Schedule::from_fn(curve), &weight).step(&mut weight, Array::clone);
+        assert!(loss.item::<f32>().unwrap().is_nan() && weight.item::<f32>().unwrap() == 1.0);
+    }
+}
+
+#[test]
+fn a_sequential_trains_with_dropout_and_batch_statistics() {
+    let (key, x) = (random::key(0), normal(1, &[64, 2]) + 3.0);
+    let mut norm = BatchNorm::new(2, 1e-5, 0.1, F32);
+    let inner = Sequential::new().then(Frozen(norm.clone())).then(norm.clone());
+    let mut network = Sequential::new().then(inner).then(Dropout::new(0.5));
+    let frozen = norm.forward(&x);
+    assert_eq!(bytes(&network.forward(&x)), bytes(&norm.forward(&frozen)));
+
+    let ((y, statistics), (normalized, seen)) = (network.forward_training(&x, &key), norm.forward_training(&frozen));
+    assert_near("what is kept", &y, &(normalized * 2.0 * y.not_equal(0)));
+    assert!((0.3..0.7).contains(&y.equal(0).mean(..).item::<f32>().unwrap()));
+    network.track(&statistics);
+    norm.track(&seen);
+    assert_eq!(bytes(&network)[4..], bytes(&norm));
+    assert_eq!(network.trainable().into_keys().collect::<Vec<_>>(), ["0.1.bias", "0.1.weight"]);
+}
+
+#[test]
+fn a_compiled_function_tells_the_functions_of_sequentials_apart() {
+    let apply = compile(|(network, x): &(Sequential, Array)| network.forward(x));
+    for factor in [2.0, 3.0] {
+        let input = (Sequential::new().then_fn(move |x| x * factor), Array::scalar(1.0f32));
+        assert_eq!(apply.call(&input).item::<f32>().unwrap(), factor);
+    }
 }
 
 #[test]

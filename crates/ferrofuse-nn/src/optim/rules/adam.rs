@@ -1,89 +1,8 @@
-//! The update rules, with PyTorch's formulas and defaults.
+//! Adam and AdamW.
 
-use std::fmt::Debug;
+use ferrofuse::{Array, Result};
 
-use ferrofuse::{Array, ErrorKind, Result};
-
-use crate::numbers::require;
-
-/// How a parameter follows from its gradient. Its `Debug` form must show every setting.
-pub trait Rule: Debug + Send + Sync + 'static {
-    /// How many arrays like the parameter it keeps between steps. They start as zeros.
-    fn moments(&self) -> usize;
-
-    /// The next value of a parameter, with its `moments` brought up to date. All are at least `f32`.
-    fn apply(&self, parameter: &Array, gradient: &Array, moments: &mut [Array], progress: &Progress) -> Array;
-
-    /// Whether the settings are valid.
-    fn check(&self) -> Result<()> {
-        Ok(())
-    }
-}
-
-/// Where training stands, as `f32` arrays without axes.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Progress {
-    /// The learning rate of this update.
-    pub learning_rate: Array,
-    /// The number of this update, from 1.
-    pub step: Array,
-}
-
-/// Stochastic gradient descent.
-#[derive(Clone, Copy, Debug, Default)]
-#[must_use]
-pub struct Sgd {
-    momentum: f64,
-    nesterov: bool,
-    weight_decay: f64,
-}
-
-impl Sgd {
-    /// Without momentum or weight decay.
-    pub fn new() -> Sgd {
-        Sgd::default()
-    }
-
-    /// The part of the last step's direction that the next one keeps.
-    pub fn momentum(self, momentum: f64) -> Sgd {
-        Sgd { momentum, ..self }
-    }
-
-    /// Looks one step of momentum ahead.
-    pub fn nesterov(self) -> Sgd {
-        Sgd { nesterov: true, ..self }
-    }
-
-    /// Adds this multiple of each parameter to its gradient.
-    pub fn weight_decay(self, weight_decay: f64) -> Sgd {
-        Sgd { weight_decay, ..self }
-    }
-}
-
-impl Rule for Sgd {
-    fn moments(&self) -> usize {
-        usize::from(self.momentum != 0.0)
-    }
-
-    fn apply(&self, parameter: &Array, gradient: &Array, moments: &mut [Array], progress: &Progress) -> Array {
-        let mut direction = plus_multiple(gradient, parameter, self.weight_decay);
-        if let [velocity] = moments {
-            *velocity = plus_multiple(&direction, velocity, self.momentum);
-            direction =
-                if self.nesterov { plus_multiple(&direction, velocity, self.momentum) } else { velocity.clone() };
-        }
-        parameter - direction * &progress.learning_rate
-    }
-
-    fn check(&self) -> Result<()> {
-        check_range("the momentum", self.momentum, 1.0).and(check_range(
-            "the weight decay",
-            self.weight_decay,
-            f64::INFINITY,
-        ))
-    }
-}
+use super::{Progress, Rule, averaged, check_range, check_weight_decay, plus_multiple};
 
 macro_rules! adam_variants {
     ($($(#[$doc:meta])* $name:ident { weight_decay: $decay:literal })+) => {$(
@@ -167,7 +86,7 @@ impl Moments {
     /// The mean gradient over the root of its mean square, each corrected for having started at zero.
     fn direction(&self, gradient: &Array, moments: &mut [Array], step: &Array) -> Array {
         let advance = |mean: &mut Array, sample: &Array, beta: f64| {
-            *mean = &*mean * beta + sample * (1.0 - beta);
+            *mean = averaged(mean, sample, beta);
             &*mean * (-1.0 / (step * beta.ln()).expm1())
         };
         let mean = advance(&mut moments[0], gradient, self.betas.0);
@@ -176,19 +95,6 @@ impl Moments {
 
     fn check(&self) -> Result<()> {
         [self.betas.0, self.betas.1].into_iter().try_for_each(|beta| check_range("a beta", beta, 1.0))?;
-        check_range("eps", self.eps, f64::INFINITY).and(check_range(
-            "the weight decay",
-            self.weight_decay,
-            f64::INFINITY,
-        ))
+        check_range("eps", self.eps, f64::INFINITY).and(check_weight_decay(self.weight_decay))
     }
-}
-
-fn plus_multiple(base: &Array, other: &Array, factor: f64) -> Array {
-    if factor == 0.0 { base.clone() } else { base + other * factor }
-}
-
-pub(super) fn check_range(name: &str, value: f64, limit: f64) -> Result<()> {
-    let message = || format!("{name} is {value}, but must be at least 0 and below {limit}");
-    require((0.0..limit).contains(&value), ErrorKind::Value, message)
 }

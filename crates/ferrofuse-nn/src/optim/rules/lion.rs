@@ -1,0 +1,53 @@
+//! Lion, by Chen et al. (2023).
+
+use ferrofuse::{Array, Result};
+
+use super::{Progress, Rule, averaged, check_range, check_weight_decay, plus_multiple};
+
+/// Steps by the sign of a running mean of the gradient. It keeps one moment, and wants a smaller rate than AdamW.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Lion {
+    betas: (f64, f64),
+    weight_decay: f64,
+}
+
+impl Lion {
+    /// With betas of 0.9 and 0.99, and no weight decay.
+    pub fn new() -> Lion {
+        Lion { betas: (0.9, 0.99), weight_decay: 0.0 }
+    }
+
+    /// The part of the running mean in a step's direction, and in the next running mean.
+    pub fn betas(self, first: f64, second: f64) -> Lion {
+        Lion { betas: (first, second), ..self }
+    }
+
+    /// How strongly parameters are pulled toward zero, as in AdamW.
+    pub fn weight_decay(self, weight_decay: f64) -> Lion {
+        Lion { weight_decay, ..self }
+    }
+}
+
+impl Default for Lion {
+    fn default() -> Lion {
+        Lion::new()
+    }
+}
+
+impl Rule for Lion {
+    fn moments(&self) -> usize {
+        1
+    }
+
+    fn apply(&self, parameter: &Array, gradient: &Array, moments: &mut [Array], progress: &Progress) -> Array {
+        let direction = averaged(&moments[0], gradient, self.betas.0).sign();
+        moments[0] = averaged(&moments[0], gradient, self.betas.1);
+        parameter - plus_multiple(&direction, parameter, self.weight_decay) * &progress.learning_rate
+    }
+
+    fn check(&self) -> Result<()> {
+        [self.betas.0, self.betas.1].into_iter().try_for_each(|beta| check_range("a beta", beta, 1.0))?;
+        check_weight_decay(self.weight_decay)
+    }
+}

@@ -1,0 +1,129 @@
+//! Loads checkpoints that PyTorch wrote, and reports what they lacked and what was left over.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use ferrofuse::{Array, Error, ErrorKind, Result, io};
+
+use crate::module::join;
+use crate::numbers::require;
+use crate::parameters::{in_file, update};
+use crate::{BatchNorm, Conv, Module, MultiHeadAttention, Parameters};
+
+const SINGLE_FILE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+/// How many names of each list a report shows.
+const SHOWN_NAMES: usize = 8;
+
+/// The names that [`Module::load_pretrained`] could not pair.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[must_use = "missing parameters keep their old values: look at the report, or call `require_complete`"]
+#[non_exhaustive]
+pub struct LoadReport {
+    /// The module's parameters that the checkpoint lacks. They keep their values.
+    pub missing: Vec<String>,
+    /// The checkpoint's tensors that the module has no parameter for. They are not read.
+    pub unexpected: Vec<String>,
+}
+
+impl LoadReport {
+    /// An error, which shows both lists, if any parameter was missing.
+    pub fn require_complete(&self) -> Result<()> {
+        require(self.missing.is_empty(), ErrorKind::Value, || format!("the checkpoint does not fit the module: {self}"))
+    }
+}
+
+impl fmt::Display for LoadReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let describe = |names: &[String], state: &str| match names.len() {
+            0 => format!("none {state}"),
+            count @ ..=SHOWN_NAMES => format!("{count} {state} ({})", names.join(", ")),
+            count => format!("{count} {state} ({}, ...)", names[..SHOWN_NAMES].join(", ")),
+        };
+        write!(f, "{}, {}", describe(&self.missing, "missing"), describe(&self.unexpected, "left over"))
+    }
+}
+
+pub(crate) fn load(
+    module: &mut impl Module,
+    path: &Path,
+    mut adapt: impl FnMut(&str, Array) -> Option<(String, Array)>,
+) -> Result<LoadReport> {
+    let mut tensors = Parameters::new();
+    for file in files(path)? {
+        for (name, tensor) in io::load_safetensors(&file)?.into_iter().filter_map(|(name, tensor)| adapt(&name, tensor))
+        {
+            let is_new = !tensors.contains_key(&name);
+            require(is_new, ErrorKind::Value, || format!("{}: two tensors are called `{name}`", path.display()))?;
+            tensors.insert(name, tensor);
+        }
+    }
+    in_own_layout(module, &mut tensors);
+
+    let (mut found, mut missing) = (Parameters::new(), Vec::new());
+    for (name, _) in module.parameters() {
+        match tensors.remove(&name) {
+            Some(tensor) => _ = found.insert(name, tensor),
+            None => missing.push(name),
+        }
+    }
+    update(module, &found).map_err(|error| in_file(path, &error))?;
+    Ok(LoadReport { missing, unexpected: tensors.into_keys().collect() })
+}
+
+/// Brings the tensors of each layer that PyTorch stores differently into the form that the layer has here.
+///
+/// The kind of layer decides this. A shape could not: `[64, 3, 3, 3]` fits with channels first and last.
+fn in_own_layout(module: &impl Module, tensors: &mut Parameters) {
+    for layer in [paths::<Conv<1>>(module), paths::<Conv<2>>(module), paths::<Conv<3>>(module)].concat() {
+        if let Some(weight) = tensors.get_mut(&join(&layer, "weight")).filter(|weight| weight.ndim() > 2) {
+            *weight = weight.moveaxis(1, -1).copy();
+        }
+    }
+    for layer in paths::<BatchNorm>(module) {
+        tensors.remove(&join(&layer, "num_batches_tracked"));
+    }
+    for layer in paths::<MultiHeadAttention>(module) {
+        for part in ["weight", "bias"] {
+            let Some(joined) = tensors.remove(&join(&layer, &format!("in_proj_{part}"))) else { continue };
+            let names = ["q", "k", "v"].map(|name| join(&layer, &format!("{name}_proj.{part}")));
+            tensors.extend(names.into_iter().zip(joined.split::<3>(0).map(|part| part.copy())));
+        }
+    }
+}
+
+fn paths<T: Module>(module: &impl Module) -> Vec<String> {
+    module.find::<T>().into_iter().map(|(path, _)| path).collect()
+}
+
+/// The file itself, or the files of a folder that transformers would read.
+fn files(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let (single, index) = (path.join(SINGLE_FILE), path.join(INDEX));
+    if single.exists() {
+        return Ok(vec![single]);
+    }
+    require(index.exists(), ErrorKind::Io, || {
+        let remedy = "pickles such as pytorch_model.bin are not read";
+        format!("{}: this folder has neither {SINGLE_FILE} nor {INDEX}; {remedy}", path.display())
+    })?;
+    let shards = shard_names(&index).map_err(|error| in_file(&index, &error))?;
+    Ok(shards.iter().map(|name| path.join(name)).collect())
+}
+
+fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+    let invalid = |error: serde_json::Error| Error::new(ErrorKind::Format, format!("no valid `weight_map`: {error}"));
+    let text = std::fs::read_to_string(index).map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?;
+    let mut fields: BTreeMap<String, serde_json::Value> =
+        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(invalid)?;
+    let shards: BTreeMap<String, String> =
+        serde_json::from_value(fields.remove("weight_map").unwrap_or_default()).map_err(invalid)?;
+    let beside_the_index = |name: String| {
+        let is_file_name = Path::new(&name).file_name().is_some_and(|last| *last == *name);
+        require(is_file_name, ErrorKind::Format, || format!("{name:?} is not a file in this folder")).map(|()| name)
+    };
+    shards.into_values().map(beside_the_index).collect()
+}
