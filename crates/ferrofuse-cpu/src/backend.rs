@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use ferrofuse_ir::{
-    Backend, BackendError, Binding, Capabilities, DType, Fence, FusedRows, Handle, HostBytes, Kernel, Launch, Memory,
-    Program, Recording, Result,
+    Backend, BackendError, Binding, Capabilities, DType, Fence, FusedRows, Handle, HostBytes, HostFunction, Kernel,
+    Launch, Memory, Program, Recording, Result,
 };
 
 use crate::memory::{Address, Allocation, resolve};
@@ -128,6 +128,25 @@ impl Backend for Cpu {
             // SAFETY: both ranges were checked, their memory is held, and the queue runs nothing else meanwhile.
             unsafe { copy(source, target, bytes) }
         })
+    }
+
+    fn on_host(
+        &self,
+        read: &[(&Binding, usize)],
+        written: &[(&Binding, usize)],
+        function: &mut HostFunction,
+    ) -> Result<()> {
+        self.wait(&self.fence()?)?;
+        let inputs = read.iter().map(|&(from, bytes)| {
+            // SAFETY: the range is checked, its memory is held, and the work that writes it is done.
+            resolve(from, bytes, false).map(|start| unsafe { std::slice::from_raw_parts(start.0, bytes) })
+        });
+        let results = written.iter().map(|&(to, bytes)| {
+            // SAFETY: as above, and by the caller's promise nothing else uses the range.
+            resolve(to, bytes, true).map(|start| unsafe { std::slice::from_raw_parts_mut(start.0, bytes) })
+        });
+        function(inputs.collect::<Result<_>>()?, results.collect::<Result<_>>()?);
+        Ok(())
     }
 
     fn compile(&self, kernels: &[&Kernel]) -> Result<Vec<Program>> {

@@ -41,6 +41,33 @@ pub trait Backend: Send + Sync {
     /// Queues a copy between two ranges that do not overlap.
     fn copy(&self, from: &Binding, to: &Binding, bytes: usize) -> Result<()>;
 
+    /// Waits for all queued work, and calls `function` once on the bytes of some ranges, aligned to their elements.
+    ///
+    /// It fills the `written` ones, which overlap no other range. Until this returns, the caller queues no other work on
+    /// any of them.
+    fn on_host(
+        &self,
+        read: &[(&Binding, usize)],
+        written: &[(&Binding, usize)],
+        function: &mut HostFunction,
+    ) -> Result<()> {
+        let staged = |ranges: &[(&Binding, usize)]| {
+            let words = |bytes: usize| bytemuck::try_zeroed_vec::<u64>(bytes.div_ceil(size_of::<u64>()));
+            let each = ranges.iter().map(|&(_, bytes)| words(bytes).map_err(|()| BackendError::OutOfMemory(bytes)));
+            each.collect::<Result<Vec<_>>>()
+        };
+        let (mut inputs, mut results, fence) = (staged(read)?, staged(written)?, self.fence()?);
+        self.wait(&fence)?;
+        for (words, &(from, bytes)) in inputs.iter_mut().zip(read) {
+            self.read(from, &fence, &mut bytemuck::cast_slice_mut(words)[..bytes])?;
+        }
+        function(
+            inputs.iter().zip(read).map(|(words, &(_, bytes))| &bytemuck::cast_slice(words)[..bytes]).collect(),
+            results.iter_mut().zip(written).map(|(words, to)| &mut bytemuck::cast_slice_mut(words)[..to.1]).collect(),
+        );
+        results.iter().zip(written).try_for_each(|(words, to)| self.write(to.0, &bytemuck::cast_slice(words)[..to.1]))
+    }
+
     /// One program for each kernel. They come together so that they can be compiled in parallel.
     fn compile(&self, kernels: &[&Kernel]) -> Result<Vec<Program>>;
 
@@ -145,6 +172,9 @@ impl Handle {
 
 /// Bytes on the host that stay as they are while anyone holds them, such as part of a mapped file.
 pub type HostBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// What [`Backend::on_host`] calls, with the bytes to read and those to fill.
+pub type HostFunction<'a> = dyn FnMut(Vec<&[u8]>, Vec<&mut [u8]>) + 'a;
 
 /// An allocation, freed when its last clone is dropped.
 #[derive(Clone, Debug)]

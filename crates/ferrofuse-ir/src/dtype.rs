@@ -32,6 +32,8 @@ pub enum DType {
     F32,
     /// A double-precision float.
     F64,
+    /// A complex number of two `f32`. It is lowered to pairs of those, so no kernel has this type.
+    C64,
 }
 
 /// The family that a [`DType`] belongs to, in the order of promotion.
@@ -43,12 +45,12 @@ pub enum Kind {
     Unsigned,
     /// Signed integers.
     Signed,
-    /// Floats.
+    /// Floats, real or complex.
     Float,
 }
 
 impl DType {
-    /// Every element type.
+    /// Every element type that a kernel can have, which is all but `C64`.
     pub const ALL: &[DType] = {
         use DType::*;
         &[Bool, U8, U16, U32, U64, I8, I16, I32, I64, F16, BF16, F32, F64]
@@ -61,7 +63,7 @@ impl DType {
             Bool | U8 | I8 => 1,
             U16 | I16 | F16 | BF16 => 2,
             U32 | I32 | F32 => 4,
-            U64 | I64 | F64 => 8,
+            U64 | I64 | F64 | C64 => 8,
         }
     }
 
@@ -73,13 +75,13 @@ impl DType {
             Bool => Kind::Bool,
             U8 | U16 | U32 | U64 => Kind::Unsigned,
             I8 | I16 | I32 | I64 => Kind::Signed,
-            F16 | BF16 | F32 | F64 => Kind::Float,
+            F16 | BF16 | F32 | F64 | C64 => Kind::Float,
         }
     }
 
-    /// Whether this is one of the four float types.
+    /// Whether this is one of the four real float types.
     pub const fn is_float(self) -> bool {
-        matches!(self.kind(), Kind::Float)
+        matches!(self, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
     }
 
     /// Whether this is a signed or an unsigned integer type.
@@ -109,6 +111,7 @@ impl DType {
             BF16 => "bf16",
             F32 => "f32",
             F64 => "f64",
+            C64 => "c64",
         }
     }
 }

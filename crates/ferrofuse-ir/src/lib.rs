@@ -27,7 +27,8 @@ mod verify;
 
 pub use anchor::{Attention, DeltaRule, Scan, Scatter, Sort, Tensor};
 pub use backend::{
-    Backend, BackendError, Binding, Capabilities, Fence, Handle, HostBytes, Launch, Memory, Program, Recording, Result,
+    Backend, BackendError, Binding, Capabilities, Fence, Handle, HostBytes, HostFunction, Launch, Memory, Program,
+    Recording, Result,
 };
 pub use body::{Access, Affine, Body, Expr, Indirect, Instr, Store, Value};
 pub use delta_scratch::{DeltaRuleSizes, ScratchBuffer, ScratchError, ScratchPlan, ScratchRole};

@@ -28,7 +28,7 @@ impl Scalar {
             DType::Bool => u64::from(value != 0.0),
             DType::F16 => f16::from_f32(value as f32).to_bits().into(),
             DType::BF16 => bf16::from_f32(value as f32).to_bits().into(),
-            DType::F32 => (value as f32).to_bits().into(),
+            DType::F32 | DType::C64 => (value as f32).to_bits().into(),
             DType::F64 => value.to_bits(),
             _ if dtype.kind() == Kind::Unsigned => (value as u64).min(u64::MAX >> (64 - width)),
             _ => (value as i64).clamp(i64::MIN >> (64 - width), i64::MAX >> (64 - width)) as u64,
@@ -57,12 +57,12 @@ impl Scalar {
         self.bits
     }
 
-    /// The value as a float; exact except for 64-bit integers.
+    /// The value as a float; exact except for 64-bit integers. Of a complex number, the real part.
     pub fn to_f64(self) -> f64 {
         match self.dtype {
             DType::F16 => f16::from_bits(self.bits as u16).to_f64(),
             DType::BF16 => bf16::from_bits(self.bits as u16).to_f64(),
-            DType::F32 => f32::from_bits(self.bits as u32).into(),
+            DType::F32 | DType::C64 => f32::from_bits(self.bits as u32).into(),
             DType::F64 => f64::from_bits(self.bits),
             _ => self.to_i128() as f64,
         }

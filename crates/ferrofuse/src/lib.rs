@@ -43,6 +43,7 @@ pub use element::Element;
 pub use error::{Error, ErrorKind, Result};
 pub use ferrofuse_derive::Tree;
 pub use ferrofuse_ir::{DType, HostBytes};
+pub use graph::{Custom, HostArray};
 pub use half::{bf16, f16};
 pub use ops::*;
 pub use quant::{Format, Quantized};

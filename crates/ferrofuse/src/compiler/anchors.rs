@@ -4,11 +4,12 @@ use ferrofuse_ir::{
     Anchor, Attention, Body, DeltaRule, Layout, Matmul, Packing, Product, Scan, Scatter, Sort, Tensor, Weight,
 };
 
-use super::flow::{Flow, Id};
+use super::flow::{Flow, Id, Kind, Vertex};
 use super::step::Step;
 use super::tidy::tidy;
 use super::top_k;
-use crate::graph::Op;
+use crate::graph::{Custom, Op, Shared};
+use crate::runtime::CustomCall;
 
 /// The step that computes vertex `id`. Whatever it reads must be stored, which for a view means a copy.
 ///
@@ -67,9 +68,23 @@ pub(super) fn step(flow: &Flow, id: Id, op: &Op, is_free_to_copy: impl Fn(Id) ->
             Anchor::Scatter(Box::new(Scatter { combine, indices, updates, target: id, extent }))
         }
         Op::Kernel(ref body) => Anchor::Map(placed(flow, id, body)),
+        Op::Custom(ref op) => return custom(flow, id, op),
         _ => unreachable!("{op:?} is run by the evaluator or fused into a body"),
     };
     Step::new(anchor, inherits)
+}
+
+/// The step of an [`Op::Custom`], which reads each input whole and in row-major order.
+fn custom(flow: &Flow, id: Id, op: &Shared<dyn Custom>) -> Step {
+    let is_result = |vertex: &&Vertex| matches!(vertex.kind, Kind::Op(Op::Output(_))) && vertex.inputs[0] == id;
+    let describe = |vertex: &Vertex| (vertex.shape.clone(), vertex.dtype);
+    let call = CustomCall {
+        op: op.clone(),
+        inputs: flow[id].inputs.iter().map(|&input| describe(&flow[input])).collect(),
+        results: flow.vertices()[id + 1..].iter().take_while(is_result).map(describe).collect(),
+    };
+    let results = (id + 1..=id + call.results.len()).collect();
+    Step::custom(call, flow[id].inputs.iter().map(|&input| flow.whole(input)).collect(), results)
 }
 
 /// The body of an [`Op::Kernel`], with the places of its inputs and results filled in.

@@ -171,6 +171,13 @@ impl Flow {
         self[id].kind == Kind::Input
     }
 
+    /// The first result of each ordered op.
+    pub(super) fn ordered_results(&self) -> impl Iterator<Item = Id> {
+        (0..self.vertices.len())
+            .filter(|&id| matches!(&self[id].kind, Kind::Op(op) if op.is_ordered()))
+            .map(|id| id + 1)
+    }
+
     pub(super) fn vertices(&self) -> &[Vertex] {
         &self.vertices
     }
@@ -213,6 +220,7 @@ impl fmt::Display for Flow {
             match kind {
                 Kind::Input => write!(f, "Input")?,
                 Kind::View(layout) => write!(f, "View({:?} + {})", layout.strides, layout.offset)?,
+                Kind::Op(Op::Custom(op)) => write!(f, "{}", op.name())?,
                 Kind::Op(op) => write!(f, "{op:?}")?,
             }
             inputs.iter().try_for_each(|input| write!(f, " %{input}"))?;

@@ -26,16 +26,17 @@ use ferrofuse_ir::Capabilities;
 pub(crate) use arena::{Arenas, Lifetime};
 pub(crate) use flow::{Flow, Id};
 pub(crate) use siblings::{merge_products, sibling_weights};
-pub(crate) use slots::{Ownership, Plan};
+pub(crate) use slots::{Ownership, Plan, Task};
 pub(crate) use step::Schedule;
 
 /// The steps that compute `wanted`, each of which ends up in memory or as a view of something that is.
 ///
 /// `updates` pairs inputs with the values that will take over their memory.
 pub(crate) fn schedule(flow: &Flow, wanted: &[Id], updates: &[(Id, Id)], device: &Capabilities) -> Schedule {
-    let pinned: Vec<Id> = wanted.iter().map(|&id| flow.base(id)).collect();
+    let pinned: Vec<Id> = wanted.iter().map(|&id| flow.base(id)).chain(flow.ordered_results()).collect();
     let mut schedule = fuse::fuse(flow, &pinned, device);
     schedule.drop_dead_steps(&pinned);
+    schedule.chain_ordered_steps();
     hoist::hoist(&mut schedule, updates, device);
     products::fuse_products(&mut schedule, &pinned, device);
     schedule.delay_fills();

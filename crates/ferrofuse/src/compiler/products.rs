@@ -59,7 +59,7 @@ pub(super) fn fuse_products(schedule: &mut Schedule, pinned: &[Id], device: &Cap
 
 /// The product of a step, if it has nothing fused yet and the device would gain by that.
 fn fusable<'a>(step: &'a Step, device: &Capabilities) -> Option<&'a Product> {
-    let Anchor::Product(op) = &step.anchor else { return None };
+    let Anchor::Product(op) = step.anchor()? else { return None };
     let is_plain = op.prologue.is_none() && op.weights.len() == 1 && op.epilogues.is_empty();
     let most_rows = if op.is_linear_layer() {
         device.fused_rows.of(op.is_packed(), op.routing.is_some())

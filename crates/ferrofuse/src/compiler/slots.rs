@@ -1,11 +1,14 @@
 //! Decides which values share memory. A step writes over a value that dies in it wherever that cannot show.
 
+use std::sync::Arc;
+
 use ferrofuse_ir::{Access, Anchor, Body, Kernel, Param};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::step::{Schedule, Step, copy_body};
+use super::step::{Schedule, Step, Work, copy_body};
 use super::{Id, Lifetime};
+use crate::runtime::CustomCall;
 
 /// What the caller lets a plan do with memory, and what it wants back.
 #[derive(Default)]
@@ -21,11 +24,26 @@ pub(crate) struct Ownership {
 /// Kernels and the memory that they run on.
 pub(crate) struct Plan {
     /// Each with the slot of each parameter that it binds.
-    pub kernels: Vec<(Kernel, SmallVec<[usize; 6]>)>,
+    pub tasks: Vec<(Task, SmallVec<[usize; 6]>)>,
     /// The first ones hold the inputs, in the order of [`Ownership::inputs`].
     pub slots: Vec<Slot>,
     /// The slot of each value of [`Ownership::kept`] at the end.
     pub kept: Vec<usize>,
+}
+
+/// One step of a plan.
+pub(crate) enum Task {
+    Kernel(Kernel),
+    Custom(Arc<CustomCall>),
+}
+
+impl Task {
+    pub fn kernel(&self) -> Option<&Kernel> {
+        match self {
+            Task::Kernel(kernel) => Some(kernel),
+            Task::Custom(_) => None,
+        }
+    }
 }
 
 /// Memory that holds one value after another, each written over the one before.
@@ -47,7 +65,7 @@ struct Planner {
     is_kept: Vec<bool>,
     /// For the slot of an input that is updated, the value that belongs there in the end.
     reserved: FxHashMap<usize, Id>,
-    steps: Vec<Anchor>,
+    steps: Vec<Work>,
 }
 
 impl Plan {
@@ -72,8 +90,8 @@ impl Plan {
         steps.into_iter().for_each(|step| planner.add(step));
         let moved = planner.finish_updates(ownership);
         let kept = ownership.kept.iter().map(|id| planner.slot_of[*moved.get(id).unwrap_or(id)]).collect();
-        let kernels = std::mem::take(&mut planner.steps).into_iter().map(|anchor| planner.kernel(anchor)).collect();
-        Plan { kernels, slots: planner.slots, kept }
+        let tasks = std::mem::take(&mut planner.steps).into_iter().map(|work| planner.task(work)).collect();
+        Plan { tasks, slots: planner.slots, kept }
     }
 }
 
@@ -82,7 +100,7 @@ impl Planner {
         step.reads.iter().for_each(|&id| self.readers[id] -= 1);
         let mut overwritten: SmallVec<[Id; 2]> = SmallVec::new();
         for &(old, new) in &step.inherits {
-            let in_place = self.is_dead(old) && !overwritten.contains(&old) && can_overwrite(&step.anchor, old, new);
+            let in_place = self.is_dead(old) && !overwritten.contains(&old) && can_overwrite(&step, old, new);
             let source = if in_place { old } else { self.copy(old, None) };
             self.occupy(new, self.slot_of[source]);
             overwritten.push(source);
@@ -111,7 +129,7 @@ impl Planner {
                 && !taken.contains(&old)
                 && reserved(old).is_none_or(|&heir| heir == new)
                 && !step.inherits.iter().any(|&(inherited, _)| inherited == old)
-                && can_overwrite(&step.anchor, old, new)
+                && can_overwrite(step, old, new)
         };
         step.reads.iter().copied().filter(suits).min_by_key(|&old| reserved(old).is_none())
     }
@@ -179,11 +197,18 @@ impl Planner {
         for &id in step.reads.iter().chain(&step.writes).filter(|&&id| self.schedule.is_stored(id)) {
             self.slots[self.slot_of[id]].lifetime.last = self.steps.len();
         }
-        self.steps.push(step.anchor);
+        self.steps.push(step.work);
+    }
+
+    fn task(&self, work: Work) -> (Task, SmallVec<[usize; 6]>) {
+        match work {
+            Work::Kernel(anchor) => self.kernel(anchor),
+            Work::Custom(call, values) => (Task::Custom(call), values.iter().map(|&id| self.slot_of[id]).collect()),
+        }
     }
 
     /// Numbers an anchor's parameters: one for each slot that it touches, then one for each local value.
-    fn kernel(&self, mut anchor: Anchor) -> (Kernel, SmallVec<[usize; 6]>) {
+    fn kernel(&self, mut anchor: Anchor) -> (Task, SmallVec<[usize; 6]>) {
         let (mut slots, mut locals) = (SmallVec::<[usize; 6]>::new(), SmallVec::<[Id; 4]>::new());
         let mut params: Vec<Param> = Vec::new();
         anchor.map_params(|id| {
@@ -200,12 +225,13 @@ impl Planner {
             Some(local) => slots.len() + local,
             None => slots.iter().take_while(|&&slot| slot != self.slot_of[id]).count(),
         });
-        (Kernel { params, anchor }, slots)
+        (Task::Kernel(Kernel { params, anchor }), slots)
     }
 }
 
-/// Whether an anchor gives the same result if `new` lies in the memory of `old`.
-fn can_overwrite(anchor: &Anchor, old: Id, new: Id) -> bool {
+/// Whether a step gives the same result if `new` lies in the memory of `old`.
+fn can_overwrite(step: &Step, old: Id, new: Id) -> bool {
+    let Some(anchor) = step.anchor() else { return false };
     let bodies = anchor.bodies();
     let writer = bodies.iter().find(|body| body.stores.iter().any(|store| store.to.param == new));
     // Every group of threads may repeat a prologue, so one could read what another has written over.

@@ -1,9 +1,12 @@
 //! Kernels before memory is planned: each names values, and writes each of its values once.
 
+use std::sync::Arc;
+
 use ferrofuse_ir::{Access, Anchor, Body, Expr, Layout, Param, Store};
 use smallvec::SmallVec;
 
 use super::Id;
+use crate::runtime::CustomCall;
 
 /// Steps in an order in which they can run.
 pub(crate) struct Schedule {
@@ -12,9 +15,17 @@ pub(crate) struct Schedule {
     pub(super) values: Vec<Param>,
 }
 
-/// An anchor whose parameters are the [`Id`]s of values.
+/// What a step runs.
+pub(super) enum Work {
+    /// An anchor whose parameters are the [`Id`]s of values.
+    Kernel(Anchor),
+    /// A custom op, with its inputs and then its results.
+    Custom(Arc<CustomCall>, Vec<Id>),
+}
+
+/// Work, and the values that it touches.
 pub(super) struct Step {
-    pub anchor: Anchor,
+    pub work: Work,
     /// Pairs of an old value and a new one that starts out as it, which the anchor then changes in part.
     pub inherits: SmallVec<[(Id, Id); 1]>,
     /// What the anchor reads or inherits from other steps, in rising order.
@@ -46,6 +57,19 @@ impl Schedule {
             needed
         });
         self.steps.reverse();
+    }
+
+    /// Has each ordered op wait for a result of the one before it, so that no pass swaps the two.
+    pub(super) fn chain_ordered_steps(&mut self) {
+        let is_ordered = |step: &&mut Step| matches!(&step.work, Work::Custom(call, _) if call.op.is_ordered());
+        let mut previous = None;
+        for step in self.steps.iter_mut().filter(is_ordered) {
+            if let Some(awaited) = previous.replace(step.writes[0])
+                && let Err(at) = step.reads.binary_search(&awaited)
+            {
+                step.reads.insert(at, awaited);
+            }
+        }
     }
 
     /// Moves each step that reads nothing, such as a fill, down to the first step that reads its result.
@@ -82,12 +106,27 @@ impl Step {
             ids.dedup();
         }
         reads.retain(|id| !writes.contains(id));
-        Step { anchor, inherits, reads, writes }
+        Step { work: Work::Kernel(anchor), inherits, reads, writes }
+    }
+
+    pub fn custom(call: CustomCall, mut reads: Vec<Id>, writes: Vec<Id>) -> Step {
+        let work = Work::Custom(Arc::new(call), [&reads[..], &writes].concat());
+        reads.sort_unstable();
+        reads.dedup();
+        Step { work, inherits: SmallVec::new(), reads, writes }
+    }
+
+    /// The anchor of a step that is a kernel.
+    pub fn anchor(&self) -> Option<&Anchor> {
+        match &self.work {
+            Work::Kernel(anchor) => Some(anchor),
+            Work::Custom(..) => None,
+        }
     }
 
     /// The body of a step that is one.
     pub fn body(&self) -> Option<&Body> {
-        match &self.anchor {
+        match self.anchor()? {
             Anchor::Map(body) => Some(body),
             _ => None,
         }

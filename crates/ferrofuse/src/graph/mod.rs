@@ -1,10 +1,13 @@
 //! The lazy graph: what each array is made from, until it has a value.
 
+mod custom;
 mod mark;
 mod node;
 mod op;
 mod trace;
 mod walk;
+
+pub use custom::{Custom, HostArray};
 
 pub(crate) use mark::{Mark, Pullback};
 pub(crate) use node::{Inputs, Node, Recipe};

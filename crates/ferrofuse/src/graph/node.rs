@@ -181,7 +181,9 @@ impl Array {
         for input in inputs {
             recipe.inputs.push(input.for_use_on(&device)?);
         }
-        Array::assemble(recipe, shape, dtype, device, None)
+        // No transform may take an ordered op for a constant, even one without inputs.
+        let trace = recipe.op.is_ordered().then(Trace::current).flatten();
+        Array::assemble(recipe, shape, dtype, device, trace.as_ref())
     }
 
     /// Applies a primitive with several results, of these shapes and types.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ferrofuse_ir::{BinaryOp, Body, Dims, Format, HostBytes, ReduceOp, Scalar, UnaryOp};
 
-use super::Mark;
+use super::{Custom, Mark};
 use crate::runtime::Function;
 use crate::slice::Window;
 
@@ -84,6 +84,8 @@ pub(crate) enum Op {
     /// A kernel of the user's own, with several results. The body's parameters are the inputs and then the results. An
     /// input's first axes are those of the body, and its last are named by the indirect parts of its load.
     Kernel(Shared<Body>),
+    /// An op with rules of its own, and several results.
+    Custom(Shared<dyn Custom>),
 
     /// The last input, with a note for the transforms. The inputs before it are scheduled first, but not read.
     Mark(Mark),
@@ -93,6 +95,17 @@ pub(crate) enum Op {
     Transfer,
     /// A compiled function of these arguments, with several results.
     Call(Shared<Function>),
+}
+
+impl Op {
+    /// Whether it is, or runs, an op for which [`Custom::is_ordered`] holds.
+    pub fn is_ordered(&self) -> bool {
+        match self {
+            Op::Custom(op) => op.is_ordered(),
+            Op::Call(function) => function.is_ordered,
+            _ => false,
+        }
+    }
 }
 
 /// The settings of [`Op::Attention`], and which of its optional inputs are present.

@@ -1,5 +1,6 @@
 //! Marks the arrays that depend on the inputs of a function while a transform runs it.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -17,9 +18,20 @@ struct State {
 /// Keeps a trace active until it is dropped.
 pub(crate) struct TraceGuard(pub Trace);
 
+thread_local! {
+    static OUTERMOST: RefCell<Option<Trace>> = const { RefCell::new(None) };
+}
+
 impl Trace {
     pub fn begin() -> TraceGuard {
-        TraceGuard(Trace(Arc::new(State { first_id: Node::next_id(), active: AtomicBool::new(true) })))
+        let trace = Trace(Arc::new(State { first_id: Node::next_id(), active: AtomicBool::new(true) }));
+        OUTERMOST.set(Trace::current().or_else(|| Some(trace.clone())));
+        TraceGuard(trace)
+    }
+
+    /// The outermost trace that this thread has begun and that is still active.
+    pub fn current() -> Option<Trace> {
+        OUTERMOST.with_borrow(|trace| trace.clone().filter(Trace::is_active))
     }
 
     pub fn is_active(&self) -> bool {

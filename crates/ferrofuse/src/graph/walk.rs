@@ -36,8 +36,20 @@ impl GraphLock {
     /// Every node that `roots` depend on, each after its inputs, and the places of the roots in that list.
     ///
     /// The walk stops at nodes without a recipe, and at those that `descend` turns down. With a node that has several
-    /// results come all of them that still exist.
+    /// results come all of them that still exist. Ordered ops are listed in the order in which they were made.
     pub fn walk(&self, roots: &[&Array], descend: impl Fn(&Node, &State) -> bool) -> (Vec<Visit>, Vec<usize>) {
+        let (visits, places) = self.depth_first(roots, &descend);
+        let ordered = visits.iter().filter(|visit| visit.op.as_ref().is_some_and(Op::is_ordered));
+        let mut first: Vec<&Array> = ordered.map(|visit| &visit.array).collect();
+        if first.is_sorted_by_key(|array| array.0.id) {
+            return (visits, places);
+        }
+        first.sort_by_key(|array| array.0.id);
+        let (visits, mut places) = self.depth_first(&[&first, roots].concat(), &descend);
+        (visits, places.split_off(first.len()))
+    }
+
+    fn depth_first(&self, roots: &[&Array], descend: &impl Fn(&Node, &State) -> bool) -> (Vec<Visit>, Vec<usize>) {
         let mut visits: Vec<Visit> = Vec::new();
         // Each node, and whether its inputs have been listed.
         let mut tasks: Vec<(Array, bool)> = roots.iter().rev().map(|&root| (root.clone(), false)).collect();

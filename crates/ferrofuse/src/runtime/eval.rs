@@ -1,14 +1,17 @@
 //! Gives arrays their values: splits a graph at the nodes that no kernel computes, and runs the parts in order.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use ferrofuse_ir::Layout;
 
+use super::command::CustomCall;
+use super::executable::starts;
 use super::queue::Storage;
 use super::region;
 use crate::error::bail;
-use crate::graph::{GraphLock, Node, Op, Recipe, Visit};
-use crate::{Array, Arrays, Result};
+use crate::graph::{GraphLock, Node, Op, Recipe, Shared, Visit};
+use crate::{Array, Arrays, Custom, Result};
 
 /// Computes arrays and waits for them. It takes an array or any tree of them, such as `&[&a, &b]` or a module.
 ///
@@ -54,7 +57,7 @@ pub(crate) fn read<T: bytemuck::Pod>(array: &Array) -> Result<Vec<T>> {
 
 /// Whether the evaluator itself runs an op, once its inputs have values.
 fn is_barrier(op: &Op) -> bool {
-    matches!(op, Op::Host(_) | Op::Transfer | Op::Call(_) | Op::Placeholder)
+    matches!(op, Op::Host(_) | Op::Transfer | Op::Call(_) | Op::Custom(_) | Op::Placeholder)
 }
 
 impl GraphLock {
@@ -116,7 +119,33 @@ impl GraphLock {
         match op {
             Op::Host(fetch) => node.fill(queue.adopt(&(fetch.0)()?, &node.shape, node.dtype)?),
             Op::Call(function) => function.run(self, node, &inputs[..function.arguments.len()])?,
+            Op::Custom(op) => self.run_custom(op, node, &inputs)?,
             _ => node.fill(self.transfer(&inputs[0], node)?),
+        }
+        Ok(())
+    }
+
+    /// Runs a custom op whose inputs have values, and fills in the results that anyone still holds.
+    fn run_custom(&self, op: Shared<dyn Custom>, node: &Node, inputs: &[Array]) -> Result<()> {
+        let (queue, results) = (node.device.queue()?, node.results.get().expect("a custom op has results"));
+        let call = Arc::new(CustomCall {
+            op,
+            inputs: inputs.iter().map(|input| (input.0.shape.clone(), input.dtype())).collect(),
+            results: results.iter().map(|result| (result.shape.clone(), result.dtype)).collect(),
+        });
+        let routine = call.routine(&node.device)?;
+        let is_bindable = |storage: &Storage| storage.layout.is_contiguous() && storage.layout.offset == 0;
+        let read = inputs.iter().map(|input| Ok(self.stored_as(input, is_bindable)?.buffer));
+        let written = results.iter().map(|x| queue.allocate(x.shape.iter().product::<usize>() * x.dtype.size()));
+        let mut buffers = read.chain(written).collect::<Result<Vec<_>>>()?;
+        let workspace = (routine.workspace() > 0).then(|| queue.allocate(routine.workspace())).transpose()?;
+        queue.launches.fetch_add(routine.launches() as u64, Ordering::Relaxed);
+        queue.submit(&routine.commands(starts(&buffers), workspace.as_ref().map(|buffer| buffer.at(0))))?;
+        let fence = queue.backend.fence()?;
+        for (result, buffer) in results.iter().zip(buffers.split_off(inputs.len())) {
+            if let Some(node) = result.node.upgrade() {
+                node.fill(Storage { buffer, layout: Layout::contiguous(&result.shape), fence: fence.clone() });
+            }
         }
         Ok(())
     }

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use ferrofuse_ir::{Kernel, Launch, Program};
+use ferrofuse_ir::{Binding, Kernel, Program};
 use smallvec::SmallVec;
 
+use super::command::{Command, Routine};
 use super::debug::DEBUG;
 use super::pool::Buffer;
 use super::queue::Queue;
-use crate::Result;
-use crate::compiler::{Arenas, Flow, Lifetime, Ownership, Plan, Schedule};
+use crate::compiler::{Arenas, Flow, Lifetime, Ownership, Plan, Schedule, Task};
+use crate::{Device, Result};
 
 /// Runs on *external* buffers, which are the plan's inputs and then its fresh results, and on arenas.
 pub(super) struct Executable {
@@ -27,7 +28,7 @@ pub(super) struct Executable {
 }
 
 struct Step {
-    program: Program,
+    routine: Box<dyn Routine>,
     slots: SmallVec<[usize; 6]>,
     workspace: Option<usize>,
     /// Empty unless kernels are timed.
@@ -35,9 +36,9 @@ struct Step {
 }
 
 impl Executable {
-    pub fn new(queue: &Queue, flow: &Flow, schedule: Schedule, ownership: &Ownership) -> Result<Executable> {
-        let plan = Plan::new(schedule, ownership);
-        let kernels: Vec<&Kernel> = plan.kernels.iter().map(|(kernel, _)| kernel).collect();
+    pub fn new(device: &Device, flow: &Flow, schedule: Schedule, ownership: &Ownership) -> Result<Executable> {
+        let (queue, plan) = (device.queue()?, Plan::new(schedule, ownership));
+        let kernels: Vec<&Kernel> = plan.tasks.iter().filter_map(|(task, _)| task.kernel()).collect();
         print_plan(flow, &kernels);
         let programs = queue.backend.compile(&kernels)?;
         print_sources(&programs);
@@ -52,12 +53,17 @@ impl Executable {
             lifetimes
                 .push(Lifetime { bytes: if external.is_some() { 0 } else { slot.lifetime.bytes }, ..slot.lifetime });
         }
-        let mut steps = Vec::with_capacity(programs.len());
-        for (now, ((kernel, slots), program)) in plan.kernels.into_iter().zip(programs).enumerate() {
-            let workspace = (program.workspace > 0).then_some(lifetimes.len());
-            lifetimes.extend(workspace.map(|_| Lifetime { bytes: program.workspace, first: now, last: now }));
-            let label = if DEBUG.time { label(&kernel) } else { String::new() };
-            steps.push(Step { program, slots, workspace, label });
+        let (mut steps, mut programs) = (Vec::with_capacity(plan.tasks.len()), programs.into_iter());
+        for (now, (task, slots)) in plan.tasks.into_iter().enumerate() {
+            let routine: Box<dyn Routine> = match &task {
+                Task::Kernel(_) => Box::new(programs.next().expect("a program for each kernel")),
+                Task::Custom(call) => call.routine(device)?,
+            };
+            let bytes = routine.workspace();
+            let workspace = (bytes > 0).then_some(lifetimes.len());
+            lifetimes.extend(workspace.map(|_| Lifetime { bytes, first: now, last: now }));
+            let label = if DEBUG.time { label(&task) } else { String::new() };
+            steps.push(Step { routine, slots, workspace, label });
         }
         let kept =
             plan.kept.iter().map(|&slot| externals[slot].expect("kept values lie in external buffers")).collect();
@@ -65,33 +71,33 @@ impl Executable {
         Ok(Executable { fresh, kept, arenas, steps, externals })
     }
 
-    pub fn launches(&self, externals: &[Arc<Buffer>], arenas: &[Arc<Buffer>]) -> Vec<Launch> {
+    /// One run on these external buffers and arenas.
+    pub fn commands(&self, externals: &[Binding], arenas: &[Binding]) -> Vec<Command> {
+        self.steps.iter().flat_map(|step| self.commands_of(step, externals, arenas)).collect()
+    }
+
+    fn commands_of(&self, step: &Step, externals: &[Binding], arenas: &[Binding]) -> Vec<Command> {
         let bind = |slot: usize| match self.externals.get(slot) {
-            Some(&Some(external)) => externals[external].at(0),
+            Some(&Some(external)) => externals[external].clone(),
             _ => {
                 let (arena, offset) = self.arenas.places[slot];
-                arenas[arena].at(offset)
+                Binding { memory: arenas[arena].memory.clone(), offset: arenas[arena].offset + offset }
             }
         };
-        let launch = |step: &Step| Launch {
-            program: step.program.clone(),
-            bindings: step.slots.iter().map(|&slot| bind(slot)).collect(),
-            workspace: step.workspace.map(bind),
-        };
-        self.steps.iter().map(launch).collect()
+        step.routine.commands(step.slots.iter().map(|&slot| bind(slot)).collect(), step.workspace.map(bind))
     }
 
     /// Queues the kernels one by one.
     pub fn run(&self, queue: &Queue, externals: &[Arc<Buffer>], arenas: &[Arc<Buffer>]) -> Result<()> {
         self.count(queue);
-        let (backend, launches) = (&queue.backend, self.launches(externals, arenas));
+        let (backend, externals, arenas) = (&queue.backend, starts(externals), starts(arenas));
         if !DEBUG.time {
-            return Ok(launches.iter().try_for_each(|launch| backend.launch(launch))?);
+            return queue.submit(&self.commands(&externals, &arenas));
         }
         backend.wait(&backend.fence()?)?;
-        for (index, (launch, step)) in launches.iter().zip(&self.steps).enumerate() {
-            let start = Instant::now();
-            backend.launch(launch)?;
+        for (index, step) in self.steps.iter().enumerate() {
+            let (commands, start) = (self.commands_of(step, &externals, &arenas), Instant::now());
+            queue.submit(&commands)?;
             backend.wait(&backend.fence()?)?;
             eprintln!("{:10.1} µs  kernel {index}: {}", start.elapsed().as_secs_f64() * 1e6, step.label);
         }
@@ -100,9 +106,14 @@ impl Executable {
 
     /// Adds one run to the queue's counter.
     pub fn count(&self, queue: &Queue) {
-        let launches: usize = self.steps.iter().map(|step| step.program.device_launches).sum();
+        let launches: usize = self.steps.iter().map(|step| step.routine.launches()).sum();
         queue.launches.fetch_add(launches as u64, Ordering::Relaxed);
     }
+}
+
+/// The start of each buffer.
+pub(super) fn starts(buffers: &[Arc<Buffer>]) -> Vec<Binding> {
+    buffers.iter().map(|buffer| buffer.at(0)).collect()
 }
 
 fn print_plan(flow: &Flow, kernels: &[&Kernel]) {
@@ -123,7 +134,11 @@ fn print_sources(programs: &[Program]) {
 }
 
 /// The kind of a kernel, with the shapes of its tensors and bodies.
-fn label(kernel: &Kernel) -> String {
+fn label(task: &Task) -> String {
+    let kernel = match task {
+        Task::Kernel(kernel) => kernel,
+        Task::Custom(call) => return format!("{} {:?}", call.op.name(), call.inputs),
+    };
     let mut label = kernel.anchor.name().to_owned();
     let tensors = kernel.anchor.tensors().into_iter().map(|tensor| &tensor.layout.shape);
     for shape in tensors.chain(kernel.anchor.bodies().into_iter().map(|body| &body.dims)) {

@@ -19,6 +19,8 @@ pub(crate) struct Function {
     pub device: Device,
     /// The placeholders that the graph reads or replaces, by their numbers. A call passes an array for each.
     pub arguments: Vec<usize>,
+    /// Whether it holds an ordered op.
+    pub is_ordered: bool,
     /// Those without an op are captured arrays.
     pub(super) visits: Vec<Visit>,
     /// Each argument's placeholder.
@@ -60,7 +62,8 @@ impl Function {
         let argument = |number: usize| arguments.partition_point(|&earlier| earlier < number);
         let results = places.into_iter().zip(results).map(|(at, (_, replaces))| (at, replaces.map(argument))).collect();
         let placeholders = arguments.iter().map(|&number| placeholders[number].clone()).collect();
-        Ok(Function { device, arguments, visits, placeholders, results, prepared: Mutex::new(None) })
+        let is_ordered = visits.iter().any(|visit| visit.op.as_ref().is_some_and(Op::is_ordered));
+        Ok(Function { device, arguments, is_ordered, visits, placeholders, results, prepared: Mutex::new(None) })
     }
 
     /// The arrays that the function uses besides its arguments.

@@ -61,7 +61,7 @@ impl Function {
             updates,
         };
         let schedule = compiler::schedule(&flow, &results, &ownership.updates, queue.capabilities());
-        let executable = Executable::new(queue, &flow, schedule, &ownership)?;
+        let executable = Executable::new(&self.device, &flow, schedule, &ownership)?;
         Ok(Lowered { executable, captured, layouts: results.iter().map(|&id| flow.layout(id)).collect() })
     }
 

@@ -1,5 +1,6 @@
 //! Devices, their memory, and the evaluator that runs graphs on them.
 
+mod command;
 mod debug;
 mod device;
 mod discovery;
@@ -17,6 +18,7 @@ pub use discovery::{BackendStatus, set_threads};
 pub use eval::{async_eval, eval};
 pub use pool::MemoryUsage;
 
+pub(crate) use command::{CustomCall, Routine};
 pub(crate) use eval::read;
 pub(crate) use function::Function;
 pub(crate) use queue::Storage;

@@ -6,9 +6,10 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
-use ferrofuse_ir::{Backend, BackendError, Binding, Memory, Recording};
+use ferrofuse_ir::{Backend, BackendError, Binding, Memory};
 use parking_lot::Mutex;
 
+use super::command::Command;
 use crate::Result;
 use crate::error::bail;
 
@@ -58,7 +59,7 @@ struct Block {
 }
 
 /// Holds a recording until an allocation that it uses is freed, so that recordings never keep memory alive.
-pub(super) type RecordingCell = Mutex<Option<Recording>>;
+pub(super) type RecordingCell = Mutex<Option<Arc<[Command]>>>;
 
 impl Pool {
     pub fn new() -> Arc<Pool> {

@@ -53,7 +53,8 @@ impl Inputs {
 
 /// Gives storage to the visits at `roots`, and to every other retained node that ends up in memory.
 pub(super) fn run(visits: &[Visit], roots: &[usize]) -> Result<()> {
-    let queue = visits[roots[0]].array.device().queue()?;
+    let device = visits[roots[0]].array.device();
+    let queue = device.queue()?;
     let held = held(visits);
     let mut is_wanted = overdue(visits);
     roots.iter().for_each(|&root| is_wanted[root] = true);
@@ -77,7 +78,7 @@ pub(super) fn run(visits: &[Visit], roots: &[usize]) -> Result<()> {
         kept: (0..is_kept.len()).filter(|&id| is_kept[id]).collect(),
         updates: Vec::new(),
     };
-    let executable = Executable::new(queue, &flow, schedule, &ownership)?;
+    let executable = Executable::new(device, &flow, schedule, &ownership)?;
 
     // Everything is allocated before anything is overwritten, so running out of memory loses nothing.
     let allocate = |sizes: &[usize]| sizes.iter().map(|&bytes| queue.allocate(bytes)).collect::<Result<Vec<_>>>();

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::debug::DEBUG;
-use super::executable::Executable;
+use super::executable::{Executable, starts};
 use super::pool::{Buffer, RecordingCell};
 use super::queue::{Queue, Scratch};
 use crate::Result;
@@ -99,7 +99,7 @@ impl Replay {
     fn launch(&mut self, queue: &Queue, bound: &[Arc<Buffer>], arenas: &[Arc<Buffer>]) -> Result<()> {
         let ids: Vec<u64> = bound.iter().chain(arenas).map(|buffer| buffer.id()).collect();
         if ids != self.recorded && ids == self.last && !DEBUG.time {
-            let recording = queue.backend.record(self.executable.launches(bound, arenas))?;
+            let recording = queue.record(self.executable.commands(&starts(bound), &starts(arenas)))?.into();
             (self.recording, self.recorded) = (Arc::new(RecordingCell::new(Some(recording))), ids.clone());
             bound.iter().chain(arenas).for_each(|buffer| buffer.add_recording(&self.recording));
         }
@@ -107,6 +107,6 @@ impl Replay {
         self.last = ids;
         let Some(recording) = recording else { return self.executable.run(queue, bound, arenas) };
         self.executable.count(queue);
-        Ok(queue.backend.replay(&recording)?)
+        queue.submit(&recording)
     }
 }

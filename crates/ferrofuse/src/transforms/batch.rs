@@ -7,10 +7,10 @@ use smallvec::smallvec;
 
 use super::tape::{Values, remake};
 use super::vmap::Batch;
-use crate::error::bail;
+use crate::error::{bail, ensure};
 use crate::graph::{Mark, Op, Pullback, Shared};
 use crate::slice::Window;
-use crate::{Array, DType, Format, Quantized, Result, quant};
+use crate::{Array, Custom, DType, Format, Quantized, Result, quant};
 
 /// What stands for an array of one example: that of each example, or one that they all share.
 #[derive(Clone)]
@@ -98,6 +98,7 @@ impl Node<'_> {
                 body.affines_mut().for_each(|at| at.strides.insert(0, 0));
                 self.leading(Op::Kernel(Shared(Arc::new(body))))
             }
+            Op::Custom(op) => self.custom(&**op),
             Op::Mark(mark) => self.mark(mark),
             _ => bail!(Transform, "{op:?} cannot be mapped"),
         }
@@ -200,6 +201,16 @@ impl Node<'_> {
     fn among_all(&self, indices: &Value, count: usize) -> Result<Array> {
         let indices = indices.for_each(self.size)?;
         (indices.maximum(0).minimum(count - 1) + Array::indices_along(indices.shape(), 0)? * count).cast(DType::I32)
+    }
+
+    fn custom(&self, op: &dyn Custom) -> Result<Values<Array>> {
+        let mapped: Vec<bool> = self.inputs.iter().map(|input| input.mapped).collect();
+        let results = op.vmap(&self.as_they_are(), &mapped)?;
+        results.iter().try_for_each(Array::check)?;
+        let expected = self.old.0.results.get().into_iter().flatten().map(|x| (self.with_batch(&x.shape), x.dtype));
+        let fits = expected.eq(results.iter().map(|x| (x.shape().to_vec(), x.dtype())));
+        ensure!(fits, Transform, "the batching rule of {} gives other shapes or types than its shape rule", op.name());
+        Ok(results.into())
     }
 
     fn mark(&self, mark: &Mark) -> Result<Values<Array>> {

@@ -145,7 +145,13 @@ enum Source {
 
 impl<O: Tree + Clone> Traces<O> {
     fn call<S: Tree + Clone, I: Tree + Clone>(&self, f: impl Fn(&mut S, &I) -> O, state: &mut S, input: &I) -> O {
-        let Some(traced) = self.find(&f, state, input) else { return call_directly(f, state, input) };
+        // An enclosing transform has to see the ordered ops, or it would take their results for constants.
+        let hides_order = |traced: &Traced<O>| {
+            traced.function.as_ref().is_some_and(|function| function.is_ordered) && Trace::current().is_some()
+        };
+        let Some(traced) = self.find(&f, state, input).filter(|traced| !hides_order(traced)) else {
+            return call_directly(f, state, input);
+        };
         let mut arrays = traced.apply(&(&*state, input).arrays()).into_iter();
         let mut replace = |array: &mut Array| *array = arrays.next().expect("a source for each array");
         let mut output = traced.output.clone();

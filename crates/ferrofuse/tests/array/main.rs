@@ -2,6 +2,7 @@
 
 mod attention;
 mod compile;
+mod custom;
 mod delta_rule;
 mod devices;
 mod donation;

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 use self::windows::{Cleared, Patches};
 use super::checkpoint::recompute;
-use super::grad::or_zeros;
+use super::grad::{matching, or_zeros};
 use super::tape::Tape;
 use crate::error::bail;
 use crate::fast::rules;
@@ -170,6 +170,16 @@ impl<'a> Pass<'a> {
                 cotangents.resize(2, None);
                 let whole = or_zeros(cotangents, &[inputs[2].clone(), inputs[5].clone()])?;
                 rules::delta_rule_vjp(&inputs, [&whole[0], &whole[1]], &needed)?
+            }
+            (Op::Custom(op), _) => {
+                let results = site.array().results_of_custom();
+                cotangents.resize(results.len(), None);
+                let pulled = op.vjp(&inputs, &results, &cotangents, &needed)?.into_iter().zip(&inputs);
+                let checked = |(g, input): (Option<Array>, &Array)| match g {
+                    Some(g) => Ok(matching(std::slice::from_ref(input), vec![g.checked()?], "cotangent")?.pop()),
+                    None => Ok(None),
+                };
+                pulled.map(checked).collect::<Result<_>>()?
             }
             (Op::Mark(Mark::Call { results, pullback }), _) => {
                 cotangents.resize(*results, None);
