@@ -68,6 +68,13 @@ impl Plan {
             params[op.state]
                 .element((((sequence * heads + head) * key_size + row) * value_size + column) as i64, floats.size)
         };
+        // SAFETY: the callers below give a row of `q` or `k`, and scratch memory with room for it.
+        let widen_key = |from, to: *mut f32| unsafe {
+            (products.widen)(from, key_size, to);
+            if op.normalizes {
+                normalize(std::slice::from_raw_parts_mut(to, key_size));
+            }
+        };
         let mut pass = Pass { state, key_size, decay: 1.0, beta: 0.0, q: query, k: key, next_k, v: value, recalled };
         // SAFETY: all indices are in range, the scratch memory has room, and these columns belong to this task.
         unsafe {
@@ -79,12 +86,12 @@ impl Plan {
             for (part, words) in [(query, padded), (key, padded), (value, width), (recalled, width)] {
                 part.write_bytes(0, words);
             }
-            (products.widen)(k.at([sequence, 0, key_head, 0]), key_size, pass.next_k);
+            widen_key(k.at([sequence, 0, key_head, 0]), pass.next_k);
             (self.advance)(&pass);
             for token in 0..tokens {
                 std::mem::swap(&mut pass.k, &mut pass.next_k);
-                (products.widen)(k.at([sequence, (token + 1).min(tokens - 1), key_head, 0]), key_size, pass.next_k);
-                (products.widen)(q.at([sequence, token, key_head, 0]), key_size, query);
+                widen_key(k.at([sequence, (token + 1).min(tokens - 1), key_head, 0]), pass.next_k);
+                widen_key(q.at([sequence, token, key_head, 0]), query);
                 (products.widen)(v.at([sequence, token, head, column]), columns, value);
                 (pass.decay, pass.beta) =
                     (g.get::<f32>([sequence, token, head]).exp(), beta.get([sequence, token, head]));
@@ -95,6 +102,11 @@ impl Plan {
             (0..key_size).for_each(|row| (floats.narrow)(state.add(row * width), columns, stored(row)));
         }
     }
+}
+
+fn normalize(vector: &mut [f32]) {
+    let length = (vector.iter().map(|x| x * x).sum::<f32>() + DeltaRule::NORM_EPS).sqrt();
+    vector.iter_mut().for_each(|x| *x /= length);
 }
 
 unsafe fn advance<V: Vector>(pass: &Pass) {

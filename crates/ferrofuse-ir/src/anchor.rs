@@ -62,6 +62,8 @@ pub struct DeltaRule {
     pub g: Tensor,
     /// `F32 [batch, tokens, value_heads]`.
     pub beta: Tensor,
+    /// Whether each query and key `x` counts as `x / √(x · x + ε)`, in `f32`, with ε = [`DeltaRule::NORM_EPS`].
+    pub normalizes: bool,
     /// `F32 [batch, value_heads, key_size, value_size]`, row-major, updated in place.
     pub state: ParamId,
     /// `[batch, tokens, value_heads, value_size]`.
@@ -136,4 +138,7 @@ impl Attention {
 impl DeltaRule {
     /// The largest key or value size.
     pub const MAX_HEAD_SIZE: usize = 256;
+
+    /// See [`DeltaRule::normalizes`].
+    pub const NORM_EPS: f32 = 1e-6;
 }

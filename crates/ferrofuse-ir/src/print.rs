@@ -97,6 +97,9 @@ impl Display for Kernel {
             Anchor::Attention(op) => attention(f, op),
             Anchor::DeltaRule(op) => {
                 inputs(f, &[("q", &op.q), ("k", &op.k), ("v", &op.v), ("g", &op.g), ("beta", &op.beta)])?;
+                if op.normalizes {
+                    line(f, "normalizes", "q and k")?;
+                }
                 output(f, "state", op.state)?;
                 output(f, "out", op.out)
             }

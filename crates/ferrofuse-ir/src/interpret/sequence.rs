@@ -70,6 +70,7 @@ pub(super) fn delta_rule(op: &DeltaRule, buffers: &mut [Buffer]) {
         for token in 0..tokens {
             let at = [sequence, token, head];
             let [q, k] = [&op.q, &op.k].map(|x| x.vector(buffers, &[sequence, token, head / (heads / key_heads)]));
+            let [q, k] = if op.normalizes { [q, k].map(normalized) } else { [q, k] };
             let [g, beta] = [&op.g, &op.beta].map(|x| x.at(buffers, &at).to_f64());
 
             let decay = libm::exp(g);
@@ -83,6 +84,11 @@ pub(super) fn delta_rule(op: &DeltaRule, buffers: &mut [Buffer]) {
     }
     buffers[op.state].set_floats(&states);
     buffers[op.out].set_floats(&out);
+}
+
+fn normalized(vector: Vec<f64>) -> Vec<f64> {
+    let length = (vector.iter().map(|x| x * x).sum::<f64>() + f64::from(DeltaRule::NORM_EPS)).sqrt();
+    vector.iter().map(|x| x / length).collect()
 }
 
 /// `stateᵀ key`.

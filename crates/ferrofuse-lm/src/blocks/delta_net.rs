@@ -8,8 +8,6 @@ use crate::cache::{LayerCache, LayerState};
 use crate::checkpoint::Config;
 use crate::{Error, Result};
 
-const UNIT_LENGTH_EPS: f32 = 1e-6;
-
 /// Linear attention by the gated delta rule.
 #[derive(Clone, Module)]
 pub struct DeltaNet {
@@ -110,14 +108,18 @@ impl DeltaNet {
             Projections::Joined { in_proj_qkvz, in_proj_ba } => (in_proj_qkvz.forward(x), in_proj_ba.forward(x)),
         };
         let Heads { keys, key_size, values, value_size } = self.heads;
-        let (batch, tokens, each) = (x.dim(0), x.dim(1), values / keys);
+        let each = values / keys;
         let part = |joined: &Array, start: usize, size: usize| {
+            let (batch, tokens) = (joined.dim(0), joined.dim(1));
             let by_head = joined.reshape(shape![batch, tokens, keys, -1]);
             by_head.slice(s![.., .., .., start..start + size]).reshape(shape![batch, tokens, -1])
         };
-        let [q, k] = [0, key_size].map(|start| part(&qkvz, start, key_size));
-        let [v, z] = [0, each * value_size].map(|start| part(&qkvz, 2 * key_size + start, each * value_size));
-        [concatenate(&[q, k, v], -1), z, part(&ba, 0, each), part(&ba, each, each)]
+        // One gather fuses into the convolution, where joining the parts would take a kernel for each.
+        let columns = x.device().scope(|| Array::arange(qkvz.dim(2))).reshape(&[1, 1, -1]);
+        let parts = [(0, key_size), (key_size, key_size), (2 * key_size, each * value_size)];
+        let order = concatenate(&parts.map(|(start, size)| part(&columns, start, size)), -1);
+        let z = part(&qkvz, 2 * key_size + each * value_size, each * value_size);
+        [qkvz.take(&order.reshape(&[-1]), 2), z, part(&ba, 0, each), part(&ba, each, each)]
     }
 
     /// From `[batch, tokens, width]` to the same.
@@ -129,8 +131,7 @@ impl DeltaNet {
 
         let [qkv, z, b, a] = self.project(x);
         let mixed = silu(&cache.convolve(&qkv, &self.filters.squeeze(1)));
-        let unit = unit_length(&split(mixed.slice(s![.., .., ..2 * key_width]), key_size));
-        let (q, k) = (unit.slice(s![.., .., ..keys]), unit.slice(s![.., .., keys..]));
+        let [q, k] = [0, key_width].map(|start| split(mixed.slice(s![.., .., start..start + key_width]), key_size));
         let v = split(mixed.slice(s![.., .., 2 * key_width..]), value_size);
 
         let beta = b.astype(DType::F32).sigmoid();
@@ -149,10 +150,4 @@ impl DeltaNet {
         let (channels, taps) = (self.filters.dim(0), self.filters.dim(2));
         LayerState::default().convolution(taps, channels).delta_rule(values, key_size, value_size)
     }
-}
-
-/// The last axis scaled to length 1.
-fn unit_length(x: &Array) -> Array {
-    let wide = x.astype(DType::F32);
-    ((wide.square().sum_keepdims(-1) + UNIT_LENGTH_EPS).rsqrt() * wide).astype(x.dtype())
 }

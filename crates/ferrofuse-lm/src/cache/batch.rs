@@ -83,17 +83,26 @@ impl Segment {
         self.is_real.as_ref().map_or(x.clone(), |is_real| r#where(&is_real.expand_dims(2), x, 0.0))
     }
 
+    /// Whether each sequence gets exactly one token, as in a decode step.
+    pub fn is_step(&self) -> bool {
+        self.positions.dim(1) == 1 && self.batch.counts.is_none()
+    }
+
+    /// In a step: the ring with `x` in it, and which tap each of its rows then is, as `[batch, taps, 1]`.
+    ///
+    /// Each element comes from the same place in the old ring, so one kernel can read and update it where it lies.
+    pub fn step_ring(&self, ring: &Array, x: &Array) -> (Array, Array) {
+        let count = ring.dim(1);
+        let taps = (indices(x, count).expand_dims(1) - self.batch.lengths.reshape(&[-1, 1, 1])) % count;
+        (r#where(&taps.equal(count - 1), x, ring), taps)
+    }
+
     /// The rows of a ring that come before `x` and then those of `x`, and the ring with the last of them.
     pub fn through_ring(&self, ring: &Array, x: &Array) -> (Array, Array) {
         let (tokens, taps) = (x.dim(1), ring.dim(1));
         let count = taps - 1 + tokens;
         let from_end = count as i32 - indices(x, count).expand_dims(1);
         let places = (self.batch.lengths.reshape(&[-1, 1, 1]) - &from_end) % taps;
-        if tokens == 1 && self.batch.counts.is_none() {
-            // A decode step writes one row, and moves none.
-            let ring = ring.put(1, &[&places.slice(s![.., -1..])], x);
-            return (ring.take_along_axis(&places, 1), ring);
-        }
         // Rows from the ring stand in for the padding too, so the first real token sees the previous `taps - 1` inputs.
         let is_new = match &self.batch.counts {
             Some(counts) => from_end.less_equal(counts.reshape(&[-1, 1, 1])),

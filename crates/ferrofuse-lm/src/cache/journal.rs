@@ -39,7 +39,8 @@ impl Cache {
             }
             if let Some((state, (k, v, log_decay, beta))) = layer.recurrent.as_mut().zip(entry.delta_rule.as_ref()) {
                 let (k, [log_decay, beta]) = (moved(k), [log_decay, beta].map(|x| segment.zero_padding(&moved(x))));
-                let (_, updated) = fast::gated_delta_rule(&k, &k, &moved(v), &log_decay, &beta, &kept.per_row(state));
+                let (_, updated) =
+                    fast::normalized_gated_delta_rule(&k, &k, &moved(v), &log_decay, &beta, &kept.per_row(state));
                 kept.set_per_row(state, updated);
             }
         }

@@ -108,11 +108,20 @@ impl<'a> LayerCache<'a> {
             return filter(concatenate(&[&zeros(x, &[x.dim(0), taps - 1, x.dim(2)], x.dtype()), x], 1), filters);
         };
         let mut through_ring = |segment: &Segment, x: &Array, filters: &Array| {
-            let (rows, updated) = segment.through_ring(&segment.batch.per_row(ring), x);
+            let own = segment.batch.per_row(ring);
+            let (filtered, updated) = if segment.is_step() {
+                let (updated, order) = segment.step_ring(&own, x);
+                let by_tap = if by_token { filters.squeeze(1) } else { filters.clone() }.swapaxes(-1, -2);
+                let weights = by_tap.broadcast_to(updated.shape()).take_along_axis(&order, 1);
+                ((updated.astype(DType::F32) * weights).sum_keepdims(1).astype(x.dtype()), updated)
+            } else {
+                let (rows, updated) = segment.through_ring(&own, x);
+                (filter(rows, filters), updated)
+            };
             if is_final {
                 segment.batch.set_per_row(ring, updated);
             }
-            filter(rows, filters)
+            filtered
         };
         if by_token {
             return placement.by_segment([x, filters], |segment, [x, filters]| through_ring(segment, &x, &filters));
@@ -120,17 +129,18 @@ impl<'a> LayerCache<'a> {
         placement.by_segment([x], |segment, [x]| through_ring(segment, &x, filters))
     }
 
-    /// [`fast::gated_delta_rule`], from the state that the earlier tokens left.
+    /// [`fast::normalized_gated_delta_rule`], from the state that the earlier tokens left.
     pub fn delta_rule(&mut self, q: &Array, k: &Array, v: &Array, log_decay: &Array, beta: &Array) -> Array {
         let inputs = || (k.clone(), v.clone(), log_decay.clone(), beta.clone());
         let is_final = self.journal.as_mut().map(|entry| entry.delta_rule = Some(inputs())).is_none();
         let Some((placement, state)) = self.state("delta rule", |layer| &mut layer.recurrent) else {
             let empty = zeros(v, &[v.dim(0), v.dim(2), k.dim(3), v.dim(3)], DType::F32);
-            return fast::gated_delta_rule(q, k, v, log_decay, beta, &empty).0;
+            return fast::normalized_gated_delta_rule(q, k, v, log_decay, beta, &empty).0;
         };
         placement.by_segment([q, k, v, log_decay, beta], |segment, [q, k, v, log_decay, beta]| {
             let (log_decay, beta) = (segment.zero_padding(&log_decay), segment.zero_padding(&beta));
-            let (out, updated) = fast::gated_delta_rule(&q, &k, &v, &log_decay, &beta, &segment.batch.per_row(state));
+            let (out, updated) =
+                fast::normalized_gated_delta_rule(&q, &k, &v, &log_decay, &beta, &segment.batch.per_row(state));
             if is_final {
                 segment.batch.set_per_row(state, updated);
             }

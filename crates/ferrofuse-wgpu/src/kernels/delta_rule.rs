@@ -35,14 +35,16 @@ pub(crate) fn plan(planner: &mut Planner, op: &DeltaRule) -> Result<(), Misfit> 
         operand("g", Role::Read, &op.g),
         operand("beta", Role::Read, &op.beta),
     ];
-    planner.in_pieces(&Tile::new(4, operands), 3, MOST_TOKENS, &plan_tile)
+    planner.in_pieces(&Tile::new(4, operands), 3, MOST_TOKENS, &|planner, tile| plan_tile(planner, tile, op.normalizes))
 }
 
-fn plan_tile(planner: &mut Planner, tile: &Tile) -> Result<(), Misfit> {
+fn plan_tile(planner: &mut Planner, tile: &Tile, normalizes: bool) -> Result<(), Misfit> {
     let [batch, heads, members, tokens, key_size, value_size] = tile.dims();
     let (team, teams) = (team_for(key_size, 8), batch * heads * members * value_size.div_ceil(4));
     let mut shader = tile.shader(planner);
     shader.constants(&[("TEAM", team), ("KEY_SIZE", key_size), ("VALUE_SIZE", value_size)]);
+    shader.flag("NORMALIZES", normalizes);
+    shader.declare(&format!("const NORM_EPS = {:e}f;\n", DeltaRule::NORM_EPS));
     shader.sizes(&[("teams", teams), ("heads", heads), ("members", members), ("tokens", tokens)]);
     shader.function("rounded(x: f32) -> f32", &narrowed(planner.dtype(tile.operands[1].tensor.param), "x"));
     shader.team_function("team_sum", Combine::Sums, 1..team);

@@ -17,6 +17,10 @@ fn load_token(head: vec3<u32>, token: u32, row: u32, columns: vec4<u32>) -> Toke
     );
 }
 
+fn squared_length(x: Eight) -> f32 {
+    return dot(x[0], x[0]) + dot(x[1], x[1]);
+}
+
 // Four rows of the state, after the token has written to them.
 fn written(rows: mat4x4<f32>, k: vec4<f32>, change: vec4<f32>) -> mat4x4<f32> {
     return rows + mat4x4(change * k.x, change * k.y, change * k.z, change * k.w);
@@ -44,9 +48,14 @@ fn run(group: u32, thread: u32) {
 
     var next = load_token(head, 0u, row, columns);
     for (var number = 0u; number < args.tokens; number++) {
-        let token = next;
+        var token = next;
         if number + 1u < args.tokens {
             next = load_token(head, number + 1u, row, columns);
+        }
+        if NORMALIZES {
+            let squares = team_sum(thread, vec4(squared_length(token.q), squared_length(token.k), 0.0, 0.0));
+            token.q *= inverseSqrt(squares.x + NORM_EPS);
+            token.k *= inverseSqrt(squares.y + NORM_EPS);
         }
         let faded = array(state[0] * token.decay, state[1] * token.decay);
         let recalled = team_sum(thread, faded[0] * token.k[0] + faded[1] * token.k[1]);

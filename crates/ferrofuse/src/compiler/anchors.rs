@@ -53,11 +53,11 @@ pub(super) fn step(flow: &Flow, id: Id, op: &Op, is_free_to_copy: impl Fn(Id) ->
                 out: id,
             }))
         }
-        Op::DeltaRule => {
+        Op::DeltaRule { normalizes } => {
             let (out, state) = (id + 1, id + 2);
             inherits = Some((flow.whole(inputs[5]), state));
             let (q, k, v, g, beta) = (rows(0), rows(1), rows(2), strided(3), strided(4));
-            Anchor::DeltaRule(Box::new(DeltaRule { q, k, v, g, beta, state, out }))
+            Anchor::DeltaRule(Box::new(DeltaRule { q, k, v, g, beta, normalizes, state, out }))
         }
         Op::Scan(op) => Anchor::Scan(Box::new(Scan { op, input: strided(0), out: id })),
         Op::ArgSort => Anchor::Sort(Box::new(Sort { input: strided(0), order: id })),

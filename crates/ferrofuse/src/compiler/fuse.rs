@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::anchors;
 use super::flow::{Flow, Id, Kind};
 use super::group::{Group, Place, Source, UseId};
+use super::products::MAX_UNROLLED_ROW;
 use super::space::{MapId, Space};
 use super::step::{Schedule, Step};
 use crate::graph::Op;
@@ -197,7 +198,9 @@ impl Fuser<'_> {
         let request @ (index, use_id) = *requests.iter().min_by_key(|&&(group, _)| self.groups[group].position)?;
         let (group, vertex) = (&self.groups[index], &self.flow[id]);
         let map = group.get(use_id).map;
-        let suits = !self.facts[id].follows_product
+        // What follows a product is left to become its epilogue, unless this kernel can be that.
+        let row: usize = group.space.dims.iter().rev().take(group.space.row_axes).product();
+        let suits = (!self.facts[id].follows_product || (2..=MAX_UNROLLED_ROW).contains(&row))
             && group.position < self.needed_at[id]
             && requests.iter().filter(|request| request.0 == index).count() == 1
             && group.len() < MAX_USES

@@ -20,6 +20,8 @@ const MAX_PROLOGUE: usize = 64;
 const MAX_CHECKED_COLUMNS: usize = 1 << 20;
 /// The longest row that an epilogue reduces over: a head, or the experts of a token.
 const MAX_REDUCED: usize = 512;
+/// The longest row that is unrolled to make a pointwise epilogue, such as the taps of a short convolution.
+pub(super) const MAX_UNROLLED_ROW: usize = 4;
 
 struct Pass<'a> {
     schedule: &'a mut Schedule,
@@ -129,7 +131,7 @@ impl Pass<'_> {
         let mut taken = self.take_pointwise(fused, &results, near, &consumers);
         for (at, body) in consumers.iter().enumerate() {
             let named = params_beside(&near[at], &results);
-            let fits = fused.params + named <= self.device.max_params;
+            let fits = !taken[at] && fused.params + named <= self.device.max_params;
             if let Some(body) = body.filter(|body| fits && is_reducing_epilogue(body, &fused.product)) {
                 fused.params += named;
                 fused.product.epilogues.push(body.clone());
@@ -258,8 +260,9 @@ fn is_reducing_epilogue(body: &Body, product: &Product) -> bool {
 /// The body with the product's rows as its first axis, if it has the form of a pointwise epilogue.
 fn as_pointwise_epilogue(body: &Body, product: &Product) -> Option<Body> {
     let rows = product.rows();
-    let (first, first_width) = body.loads().find_map(|access| Some((access, width(product, access.param)?)))?;
-    let mut body = body.clone();
+    let has_short_rows = body.row_axes > 0 && body.split_dims().1.iter().product::<usize>() <= MAX_UNROLLED_ROW;
+    let mut body = if has_short_rows && product.routing.is_none() { body.with_rows_unrolled() } else { body.clone() };
+    let (first, first_width) = body.loads().find_map(|access| Some((access.clone(), width(product, access.param)?)))?;
     if rows == 1 {
         body.dims.insert(0, 1);
         body.affines_mut().for_each(|at| at.strides.insert(0, 0));

@@ -8,6 +8,9 @@ use crate::graph::Op;
 use crate::ops::{is_tuned, working_type};
 use crate::{Array, Result};
 
+/// More tokens are normalised once beforehand, and may then go through a GPU's tensor cores in chunks.
+const MOST_NORMALIZED_TOKENS: usize = 15;
+
 /// For each token in turn: `S ← eᵍ S`, `S ← S + k (β (v - Sᵀk))ᵀ`, `o = Sᵀq`. Returns the outputs and the last state.
 ///
 /// | array | shape |
@@ -35,19 +38,57 @@ use crate::{Array, Result};
 /// ```
 #[track_caller]
 pub fn gated_delta_rule(q: &Array, k: &Array, v: &Array, g: &Array, beta: &Array, state: &Array) -> (Array, Array) {
-    let [out, state] = Array::ops("gated_delta_rule", &[q, k, v, g, beta, state], || {
-        check_shapes([q, k, v, g, beta, state])?;
+    apply("gated_delta_rule", [q, k, v, g, beta, state], false)
+}
+
+/// [`gated_delta_rule`] with each query and key `x` replaced by `x / √(x · x + 10⁻⁶)`, as in a Gated DeltaNet.
+///
+/// For a few tokens, as in decoding, the kernel does that itself, which saves a launch.
+///
+/// ```
+/// use ferrofuse::fast::normalized_gated_delta_rule;
+/// use ferrofuse::{Array, DType};
+///
+/// let key = Array::from_slice(&[0.0f32, 8.0], &[1, 1, 1, 2]);
+/// let value = Array::from_slice(&[3.0f32, 4.0], &[1, 1, 1, 2]);
+/// let (g, beta) = (Array::zeros(&[1, 1, 1], DType::F32), Array::ones(&[1, 1, 1], DType::F32));
+/// let state = Array::zeros(&[1, 1, 2, 2], DType::F32);
+/// let (out, _) = normalized_gated_delta_rule(&key, &key, &value, &g, &beta, &state);
+/// assert!(out.allclose(&value).item::<bool>()?);
+/// # Ok::<(), ferrofuse::Error>(())
+/// ```
+#[track_caller]
+pub fn normalized_gated_delta_rule(
+    q: &Array,
+    k: &Array,
+    v: &Array,
+    g: &Array,
+    beta: &Array,
+    state: &Array,
+) -> (Array, Array) {
+    apply("normalized_gated_delta_rule", [q, k, v, g, beta, state], true)
+}
+
+#[track_caller]
+fn apply(name: &'static str, inputs: [&Array; 6], normalizes: bool) -> (Array, Array) {
+    let [out, state] = Array::ops(name, &inputs, || {
+        check_shapes(inputs)?;
+        let [q, k, v, g, beta, state] = inputs;
         let dtype = common_float([q, k, v]);
         let [q, k, v] = [q, k, v].map(|x| x.astype(dtype));
         let [g, beta, state] = [g, beta, state].map(|x| x.astype(working_type(dtype)));
         if q.size() == 0 || v.size() == 0 {
             return Ok([Array::zeros(v.shape(), dtype), state]);
         }
-        if !is_tuned(dtype) || q.dim(3).max(v.dim(3)) > DeltaRule::MAX_HEAD_SIZE {
+        let has_kernel = is_tuned(dtype) && q.dim(3).max(v.dim(3)) <= DeltaRule::MAX_HEAD_SIZE;
+        let in_kernel = normalizes && has_kernel && q.dim(1) <= MOST_NORMALIZED_TOKENS;
+        let [q, k] = [q, k].map(|x| if normalizes && !in_kernel { rules::normalized(&x) } else { x });
+        if !has_kernel {
             return rules::delta_rule_decomposed(&[q, k, v, g, beta, state]);
         }
         let results = [(v.shape(), dtype), (state.shape(), state.dtype())];
-        let results = Array::primitives(Op::DeltaRule, &[&q, &k, &v, &g, &beta, &state], &results)?;
+        let op = Op::DeltaRule { normalizes: in_kernel };
+        let results = Array::primitives(op, &[&q, &k, &v, &g, &beta, &state], &results)?;
         Ok([results[0].clone(), results[1].clone()])
     });
     (out, state)

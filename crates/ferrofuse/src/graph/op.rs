@@ -80,7 +80,7 @@ pub(crate) enum Op {
     /// defines it.
     Attention(AttentionOptions),
     /// `[q, k, v, g, beta, state]` to `[out, state]`, as [`ferrofuse_ir::DeltaRule`] defines it.
-    DeltaRule,
+    DeltaRule { normalizes: bool },
     /// A kernel of the user's own, with several results. The body's parameters are the inputs and then the results. An
     /// input's first axes are those of the body, and its last are named by the indirect parts of its load.
     Kernel(Shared<Body>),

@@ -89,7 +89,7 @@ impl Node<'_> {
             Op::Matmul => self.matmul(),
             Op::PackedMatmul(format) => Ok(smallvec![self.packed_matmul(*format)?]),
             Op::Attention(options) if options.has_page_table => self.paged_attention(op),
-            Op::Scan(_) | Op::ArgSort | Op::TopK(_) | Op::Scatter(_) | Op::Attention(_) | Op::DeltaRule => {
+            Op::Scan(_) | Op::ArgSort | Op::TopK(_) | Op::Scatter(_) | Op::Attention(_) | Op::DeltaRule { .. } => {
                 self.folding(op, &self.each_input(Value::folded)?)
             }
             Op::Kernel(body) => {

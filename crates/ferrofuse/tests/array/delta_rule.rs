@@ -1,6 +1,6 @@
 //! The gated delta rule and its gradient against a loop over the tokens in `f64`.
 
-use ferrofuse::fast::gated_delta_rule;
+use ferrofuse::fast::{gated_delta_rule, normalized_gated_delta_rule};
 use ferrofuse::{Array, DType, concatenate, eval, grad, s};
 
 use crate::oracle::{assert_near, check_gradients, doubles_of, float_types, second_derivative};
@@ -68,6 +68,31 @@ fn outputs_and_states_equal_the_token_loop() {
         for (key_size, value_size) in [(1, 1), (5, 67), (128, 128), (3, 260)] {
             check(&inputs(70, key_size, value_size, dtype), tolerance);
         }
+    }
+}
+
+#[test]
+fn the_normalized_form_and_its_gradient_equal_the_token_loop_over_unit_vectors() {
+    const KEY_SIZE: usize = 11;
+    let unit = |x: &[f64]| {
+        let length = (x.iter().map(|x| x * x).sum::<f64>() + 1e-6).sqrt();
+        Vec::from_iter(x.iter().map(|x| x / length))
+    };
+    let run = |x: &[Array]| {
+        let (out, state) = normalized_gated_delta_rule(&x[0], &x[1], &x[2], &x[3], &x[4], &x[5]);
+        vec![out, state]
+    };
+    for tokens in [1, 5, 20] {
+        let mut inputs = inputs(tokens, KEY_SIZE, 5, DType::F32);
+        (inputs[0], inputs[1]) = (&inputs[0] * 0.5, &inputs[1] * 3.0);
+        let expected = |x: &[Vec<f64>]| {
+            let units = x[..2].iter().map(|keys| keys.chunks(KEY_SIZE).flat_map(unit).collect());
+            token_loop(&inputs, &Vec::from_iter(units.chain(x[2..].iter().cloned())))
+        };
+        let (got, want) = (run(&inputs), expected(&doubles_of(&inputs)));
+        assert_near(&got[0], &want[..got[0].size()], 2e-5);
+        assert_near(&got[1], &want[got[0].size()..], 2e-5);
+        check_gradients(&inputs, run, expected, 1e-4);
     }
 }
 

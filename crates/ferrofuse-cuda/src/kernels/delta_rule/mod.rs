@@ -26,8 +26,8 @@ pub fn plan(op: &DeltaRule, params: &[Param], target: &Target) -> Result<Plan> {
     let sizes = DeltaRuleSizes::new(batch, tokens).heads(key_heads, value_heads).head_sizes(key_size, value_size);
     let problem = Problem { op, sizes: sizes.dtype(dtype) };
 
-    let tuned =
-        tokens >= FEWEST_CHUNKED_TOKENS && sequence::suits_tensor_cores([&op.q, &op.k, &op.v], 1, dtype, target);
+    let suits_chunks = tokens >= FEWEST_CHUNKED_TOKENS && !op.normalizes;
+    let tuned = suits_chunks && sequence::suits_tensor_cores([&op.q, &op.k, &op.v], 1, dtype, target);
     let mut plan = Plan::default();
     match tuned.then(|| problem.scan(2, target).or_else(|| problem.scan(1, target))).flatten() {
         Some(scan) => {
@@ -55,8 +55,15 @@ impl Problem<'_> {
         let (warps, column_lanes) = (if one_token { 8 } else { 4 }, 8);
         let columns = if self.sizes.value_size.is_multiple_of(4) { 4 } else { 1 };
         let slices = self.sizes.value_size.div_ceil(column_lanes * columns);
-        let constants = [("WARPS", warps), ("COLUMNS", columns), ("SLICES", slices), ("ONE_TOKEN", one_token.into())];
-        let source = self.source(&constants, &[include_str!("recurrent.cu")]);
+        let constants = [
+            ("WARPS", warps),
+            ("COLUMNS", columns),
+            ("SLICES", slices),
+            ("ONE_TOKEN", one_token.into()),
+            ("NORMALIZES", self.op.normalizes.into()),
+        ];
+        let eps = format!("constexpr f32 NORM_EPS = {:e}f;\n", DeltaRule::NORM_EPS);
+        let source = self.source(&constants, &[&eps, include_str!("recurrent.cu")]);
         self.dispatch("delta_rule_recurrent", source, self.heads() * slices, warps)
     }
 

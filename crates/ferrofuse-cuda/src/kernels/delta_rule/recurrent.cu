@@ -3,6 +3,7 @@
 // The columns of a state never meet, so a head takes SLICES blocks that each keep a few in registers. Eight lanes lie
 // side by side, with COLUMNS neighbours each, which makes a whole cache line; the rows are dealt out among the rest of
 // the block's WARPS. With u = β (v - eᵍ Sᵀk), the output is eᵍ Sᵀq + (k · q) u, so a token needs one block-wide sum.
+// If it NORMALIZES, that sum also gives the lengths of q and k, which then scale the other sums.
 
 constexpr int COLUMN_LANES = 8, ROW_THREADS = 32 * WARPS / COLUMN_LANES, OWN_ROWS = divide_up(KEY_SIZE, ROW_THREADS);
 
@@ -26,10 +27,10 @@ struct Token {
     }
 };
 
-// Sᵀk, Sᵀq and k · q, over some of the rows.
+// Sᵀk, Sᵀq, k · q, k · k and q · q, over some of the rows.
 struct Sums {
     Columns with_key, with_query;
-    f32 overlap;
+    f32 overlap, key_square, query_square;
 };
 
 DEVICE f32 sum_over_warp(f32 x) {
@@ -42,12 +43,20 @@ DEVICE Sums warp_sums(const State& state, const Token& token) {
     UNROLL for (int i = 0; i < OWN_ROWS; i++) {
         f32 k = widen(token.k[i]), q = widen(token.q[i]);
         sums.overlap = fmaf(k, q, sums.overlap);
+        if (NORMALIZES) {
+            sums.key_square = fmaf(k, k, sums.key_square);
+            sums.query_square = fmaf(q, q, sums.query_square);
+        }
         UNROLL for (int j = 0; j < COLUMNS; j++) {
             sums.with_key.at[j] = fmaf(state[i].at[j], k, sums.with_key.at[j]);
             sums.with_query.at[j] = fmaf(state[i].at[j], q, sums.with_query.at[j]);
         }
     }
     sums.overlap = sum_over_warp(sums.overlap);
+    if (NORMALIZES) {
+        sums.key_square = sum_over_warp(sums.key_square);
+        sums.query_square = sum_over_warp(sums.query_square);
+    }
     UNROLL for (int j = 0; j < COLUMNS; j++) {
         sums.with_key.at[j] = sum_over_warp(sums.with_key.at[j]);
         sums.with_query.at[j] = sum_over_warp(sums.with_query.at[j]);
@@ -64,6 +73,8 @@ DEVICE Sums block_sums(Sums own, i32 token) {
     UNROLL for (int warp = 0; warp < WARPS; warp++) {
         Sums part = exchange[token % 2][warp][threadIdx.x % COLUMN_LANES];
         sums.overlap += part.overlap;
+        sums.key_square += part.key_square;
+        sums.query_square += part.query_square;
         UNROLL for (int j = 0; j < COLUMNS; j++) {
             sums.with_key.at[j] += part.with_key.at[j];
             sums.with_query.at[j] += part.with_query.at[j];
@@ -75,10 +86,12 @@ DEVICE Sums block_sums(Sums own, i32 token) {
 // Updates the state, and gives the token's output.
 DEVICE Pack<T, COLUMNS> absorb(State& state, const Token& token, const Sums& sums) {
     f32 decay = expf(token.g);
+    f32 key_scale = NORMALIZES ? rsqrtf(sums.key_square + NORM_EPS) : 1.0f;
+    f32 query_scale = NORMALIZES ? rsqrtf(sums.query_square + NORM_EPS) : 1.0f;
     Pack<T, COLUMNS> out;
     UNROLL for (int j = 0; j < COLUMNS; j++) {
-        f32 update = token.beta * fmaf(-decay, sums.with_key.at[j], widen(token.v[j]));
-        out.at[j] = narrow<T>(fmaf(sums.overlap, update, decay * sums.with_query.at[j]));
+        f32 update = key_scale * token.beta * fmaf(-decay * key_scale, sums.with_key.at[j], widen(token.v[j]));
+        out.at[j] = narrow<T>(query_scale * fmaf(sums.overlap, update, decay * sums.with_query.at[j]));
         UNROLL for (int i = 0; i < OWN_ROWS; i++) {
             state[i].at[j] = fmaf(widen(token.k[i]), update, decay * state[i].at[j]);
         }

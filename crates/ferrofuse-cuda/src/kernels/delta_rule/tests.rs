@@ -12,6 +12,8 @@ use crate::plan::Target;
 fn recurrent() -> Vec<Case> {
     let shapes = [
         DeltaRuleShape { batch: 5, heads: [2, 4], ..DeltaRuleShape::new(BF16, 1) },
+        DeltaRuleShape { batch: 5, heads: [2, 4], normalizes: true, ..DeltaRuleShape::new(BF16, 1) },
+        DeltaRuleShape { sizes: [40, 72], normalizes: true, ..DeltaRuleShape::new(F16, 20) },
         DeltaRuleShape { sizes: [250, 36], ..DeltaRuleShape::new(F16, 40) },
         DeltaRuleShape { sizes: [24, 255], ..DeltaRuleShape::new(F32, 70) },
     ];

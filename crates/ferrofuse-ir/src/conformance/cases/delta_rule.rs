@@ -21,6 +21,8 @@ pub struct DeltaRuleShape {
     pub decay: [f64; 2],
     /// Whether `q`, `k` and `v` are parts of wider arrays.
     pub sliced: bool,
+    /// Whether it is the kernel that brings queries and keys to length 1.
+    pub normalizes: bool,
 }
 
 /// Token counts around a chunk's size, extreme decays, grouped heads and odd sizes.
@@ -36,6 +38,8 @@ pub fn delta_rule(_: &Capabilities) -> Vec<Case> {
             DeltaRuleShape { batch: 2, heads: [2, 4], sizes: [64, 32], sliced: true, ..shape(70) },
             DeltaRuleShape { heads: [3, 3], sizes: [7, 19], sliced: true, ..shape(9) },
             DeltaRuleShape { heads: [1, 1], sizes: [256, 256], ..shape(5) },
+            DeltaRuleShape { batch: 3, heads: [2, 6], sliced: true, normalizes: true, ..shape(1) },
+            DeltaRuleShape { heads: [3, 3], sizes: [7, 19], normalizes: true, ..shape(20) },
         ]);
     }
     shapes.iter().map(DeltaRuleShape::case).collect()
@@ -44,7 +48,8 @@ pub fn delta_rule(_: &Capabilities) -> Vec<Case> {
 impl DeltaRuleShape {
     /// One sequence, with one key head and two value heads of size 128.
     pub fn new(dtype: DType, tokens: usize) -> DeltaRuleShape {
-        DeltaRuleShape { dtype, batch: 1, tokens, heads: [1, 2], sizes: [128, 128], decay: [0.9, 1.0], sliced: false }
+        let (heads, sizes, decay) = ([1, 2], [128, 128], [0.9, 1.0]);
+        DeltaRuleShape { dtype, batch: 1, tokens, heads, sizes, decay, sliced: false, normalizes: false }
     }
 
     /// The case of this shape.
@@ -58,12 +63,14 @@ impl DeltaRuleShape {
             (layout.shape[2], layout.offset) = (heads, (spare * size) as i64);
             b.tensor(dtype, layout, fill)
         };
+        let keys = || if self.normalizes { Fill::uniform(-1.8, 3.0) } else { unit_vectors(key_size) };
         let op = DeltaRule {
-            q: vectors(key_heads, key_size, unit_vectors(key_size)),
-            k: vectors(key_heads, key_size, unit_vectors(key_size)),
+            q: vectors(key_heads, key_size, keys()),
+            k: vectors(key_heads, key_size, keys()),
             v: vectors(heads, value_size, Fill::random()),
             g: b.dense(DType::F32, &[batch, tokens, heads], Fill::uniform(self.decay[0].ln(), self.decay[1].ln())),
             beta: b.dense(DType::F32, &[batch, tokens, heads], Fill::uniform(0.0, 1.0)),
+            normalizes: self.normalizes,
             state: b.input(DType::F32, batch * heads * key_size * value_size, Fill::random()),
             out: b.output(dtype, batch * tokens * heads * value_size),
         };

@@ -1,8 +1,11 @@
 //! The gated delta rule and its gradient in the chunked form, by segments of tokens so that memory stays bounded.
 
+use ferrofuse_ir::DeltaRule;
+
 use super::chunks::{Chunks, indices, scan};
 use super::{select, transposed};
 use crate::fast::gated_delta_rule;
+use crate::ops::working_type;
 use crate::{Array, Result, concatenate, s, r#where};
 
 /// The tokens whose chunks are worked on together.
@@ -38,6 +41,36 @@ pub(crate) fn delta_rule_vjp(inputs: &[Array], cotangents: [&Array; 2], needed: 
         gradients = placed.chain([dstate]).collect();
     }
     select(gradients.into_iter().map(Some), needed)
+}
+
+/// The same where the queries and keys are [`normalized`] first.
+pub(crate) fn normalized_delta_rule_vjp(
+    inputs: &[Array],
+    cotangents: [&Array; 2],
+    needed: &[bool],
+) -> Result<Vec<Option<Array>>> {
+    let units: Vec<Array> = inputs[..2].iter().map(normalized).chain(inputs[2..].iter().cloned()).collect();
+    let mut gradients = delta_rule_vjp(&units, cotangents, needed)?;
+    for (gradient, x) in gradients.iter_mut().zip(&inputs[..2]) {
+        let (wide, scale) = with_inverse_length(x);
+        *gradient = gradient.take().map(|dunit| {
+            let (unit, dunit) = (&wide * &scale, dunit.astype(wide.dtype()));
+            ((&dunit - &unit * row_dots(&dunit, &unit)) * &scale).astype(x.dtype())
+        });
+    }
+    Ok(gradients)
+}
+
+/// The last axis scaled to length 1.
+pub(crate) fn normalized(x: &Array) -> Array {
+    let (wide, scale) = with_inverse_length(x);
+    (scale * wide).astype(x.dtype())
+}
+
+fn with_inverse_length(x: &Array) -> (Array, Array) {
+    let wide = x.astype(working_type(x.dtype()));
+    let scale = (wide.square().sum_keepdims(-1) + DeltaRule::NORM_EPS).rsqrt();
+    (wide, scale)
 }
 
 /// The inputs of the segment that begins at token `start` with `state`. Work on them waits for `earlier`.

@@ -8,7 +8,7 @@ mod chunks;
 mod delta_rule;
 
 pub(crate) use attention::{attention_decomposed, attention_vjp};
-pub(crate) use delta_rule::{delta_rule_decomposed, delta_rule_vjp};
+pub(crate) use delta_rule::{delta_rule_decomposed, delta_rule_vjp, normalized, normalized_delta_rule_vjp};
 
 use crate::{Array, Result};
 

@@ -166,10 +166,11 @@ impl<'a> Pass<'a> {
                 let (_, positions) = inputs[0].topk(*k, 1);
                 vec![Some(index::gather(&[1], &inputs[0], &[positions], g)?)]
             }
-            (Op::DeltaRule, _) => {
+            (Op::DeltaRule { normalizes }, _) => {
                 cotangents.resize(2, None);
                 let whole = or_zeros(cotangents, &[inputs[2].clone(), inputs[5].clone()])?;
-                rules::delta_rule_vjp(&inputs, [&whole[0], &whole[1]], &needed)?
+                let vjp = if *normalizes { rules::normalized_delta_rule_vjp } else { rules::delta_rule_vjp };
+                vjp(&inputs, [&whole[0], &whole[1]], &needed)?
             }
             (Op::Custom(op), _) => {
                 let results = site.array().results_of_custom();
