@@ -81,13 +81,19 @@ fn jobs() -> Vec<Job> {
     for (model, sizes, heads, batches) in models {
         jobs.extend(batches.iter().flat_map(|&rows| decoder(model, rows, sizes, heads, None)));
     }
+    for [rows, depth, width] in [[1, 768, 2304], [1, 3072, 768], [1, 4096, 14_336], [4, 4096, 14_336]] {
+        let (prologue, epilogue) = (Prologue::Norm, Epilogue::Bias);
+        let shape = MatvecShape { dtype: BF16, rows, depth, width, padding: 0, prologue, epilogue };
+        jobs.push(Job::of(format!("[in, out] {depth} x {width} batch {rows}, fused"), shape.transposed_case().kernel));
+    }
     let packed = |format: Format, rows| {
         decoder(&format!("packed {format}, 8b"), rows, [4096, 14_336, VOCABULARY], [32, 8, 128], Some(format))
     };
     jobs.extend(Format::all().flat_map(|format| packed(format, 1)));
-    for rows in [1, 4, 16] {
+    for rows in [1, 4, 16, 64] {
         jobs.extend(decoder("packed Q4_K, 27b", rows, [5120, 17_408, VOCABULARY], [48, 8, 128], Some(Format::Q4_K)));
     }
+    jobs.extend(decoder("packed Q4_K, 30b", 1, [2048, 768, VOCABULARY], [32, 4, 128], Some(Format::Q4_K)));
     for format in [Format::Q4_K, Format::Q6_K] {
         jobs.extend([4, 8, 16, 32, 64, 256].into_iter().flat_map(|rows| packed(format, rows)));
     }

@@ -95,6 +95,10 @@ fn packed_jobs() -> Vec<(&'static str, Case)> {
     let decode = |format, rows, depth, width, prologue, epilogue| {
         MatvecShape { dtype: BF16, rows, depth, width, padding: 0, prologue, epilogue }.packed_case(&[Some(format)])
     };
+    let transposed = |depth, width| {
+        let (prologue, epilogue) = (Prologue::Norm, Epilogue::Bias);
+        MatvecShape { dtype: BF16, rows: 1, depth, width, padding: 0, prologue, epilogue }.transposed_case()
+    };
     let prefill =
         |format, depth, width| cases::packed_matmul_case(BF16, format, &Layout::contiguous(&[512, depth]), width, None);
     let routed = |format, tokens, experts, layer| {
@@ -109,6 +113,8 @@ fn packed_jobs() -> Vec<(&'static str, Case)> {
         ("8B decode: down", decode(Q4_K, 1, 14_336, 4096, Prologue::None, Epilogue::Residual)),
         ("8B decode: down in Q6_K", decode(Q6_K, 1, 14_336, 4096, Prologue::None, Epilogue::Residual)),
         ("8B decode: head in Q6_K", decode(Q6_K, 1, 4096, 128_256, Prologue::Norm, Epilogue::Plain)),
+        ("[in, out] decode: 768 x 2304", transposed(768, 2304)),
+        ("[in, out] decode: 4096 x 14336", transposed(4096, 14_336)),
         ("8B prefill: k", prefill(Q4_K, 4096, 1024)),
         ("8B prefill: gate", prefill(Q4_K, 4096, 14_336)),
         ("8B prefill: down in Q6_K", prefill(Q6_K, 14_336, 4096)),

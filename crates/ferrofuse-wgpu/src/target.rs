@@ -8,7 +8,7 @@ use crate::settings::{FEATURES, Settings};
 /// The threads of a full workgroup. Every adapter allows this many.
 pub(crate) const THREADS: usize = 256;
 
-/// The workgroup memory that is kept free for reductions and padding.
+/// The workgroup memory that is kept free for reductions.
 const SCRATCH_BYTES: usize = 8 << 10;
 
 /// The most rows of a matrix-vector kernel.
@@ -108,9 +108,9 @@ impl Target {
         if self.software { 60_000 } else { usize::MAX }
     }
 
-    /// The most elements that a matrix-vector kernel keeps in workgroup memory.
+    /// The most elements that a matrix-vector kernel keeps in workgroup memory. Padding takes up to a ninth.
     pub fn prologue_elements(&self) -> usize {
-        (self.shared_bytes - SCRATCH_BYTES) / size_of::<f32>()
+        (self.shared_bytes - SCRATCH_BYTES) / size_of::<f32>() * 8 / 9
     }
 
     /// The facts for the compiler, about an adapter called `name`.
@@ -122,7 +122,12 @@ impl Target {
             max_allocation: self.buffer_bytes,
             // Two buffers are kept for parameters that need more than one binding.
             max_params: self.buffers - 2,
-            fused_rows: FusedRows { dense: MATVEC_ROWS, transposed: 0, packed: MATVEC_ROWS, routed: ROUTED_ROWS },
+            fused_rows: FusedRows {
+                dense: MATVEC_ROWS,
+                transposed: MATVEC_ROWS,
+                packed: MATVEC_ROWS,
+                routed: ROUTED_ROWS,
+            },
             prologue_elements: self.prologue_elements(),
             merges_products: false,
             packed_rows: |_| usize::MAX,

@@ -35,7 +35,7 @@ pub fn capabilities(description: String, memory: usize, target: &Target) -> Capa
         max_params: 48,
         fused_rows: FusedRows {
             dense: product::DENSE_ROWS,
-            transposed: 0,
+            transposed: product::TRANSPOSED_ROWS,
             packed: most_rows(DType::F16),
             routed: usize::MAX,
         },

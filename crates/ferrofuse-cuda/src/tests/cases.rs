@@ -140,6 +140,9 @@ pub fn matvecs() -> Vec<Case> {
         ((F16, [30, 1280, 200], Prologue::None, Epilogue::GateUp), [q4_k, None, None]),
         ((BF16, [130, 1056, 136], Prologue::Norm, Epilogue::GateUp), [Some(Format::Q8_0), Some(Format::MXFP4), None]),
     ];
+    cases.push(shaped((BF16, [4, 1024, 3000], Prologue::Norm, Epilogue::GateUp)).transposed_case());
+    cases.push(shaped((BF16, [1, 5120, 9000], Prologue::Norm, Epilogue::GateUp)).packed_case(&[q4_k]));
+    cases.push(shaped((BF16, [4, 5120, 9000], Prologue::Norm, Epilogue::Plain)).packed_case(&[q6_k]));
     cases.extend(packed.map(|(shape, formats)| shaped(shape).packed_case(&formats)));
     for (dtype, tokens, format) in
         [(BF16, 1, q6_k), (BF16, 4, None), (BF16, 14, q4_k), (BF16, 40, q6_k), (F16, 300, q4_k)]

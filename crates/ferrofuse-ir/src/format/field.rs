@@ -24,7 +24,8 @@ pub enum Meaning {
     Signed,
     /// Twice their unsigned value, plus 1. Only multipliers are so.
     Odd,
-    /// The entry of this codebook that they number.
+    /// The entry of this codebook that they number. No entry is -128, and one half has the negative ones, the other the
+    /// positive ones.
     Codebook(&'static [i8; 16]),
     /// Several codes at once: the vector of this grid that they number, with these signs.
     Grid(Grid, Signs),

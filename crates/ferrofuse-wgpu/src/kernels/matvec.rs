@@ -13,6 +13,9 @@ use crate::target::{MATVEC_ROWS, THREADS};
 /// The elements of a dense line that one thread multiplies.
 const DEPTH_EACH: usize = 64;
 
+/// The columns of a group where the weights are stored as `[in, out]`. Neighbouring threads take neighbouring ones.
+const COLUMNS_TOGETHER: usize = 16;
+
 /// The groups beyond which each takes more points instead, so that the prologue is not repeated too often.
 const MOST_GROUPS: usize = 2048;
 
@@ -85,6 +88,9 @@ impl Deal<'_> {
     /// The threads of a team. One for packed weights outgrows a subgroup only to fill the GPU.
     fn team(&self) -> usize {
         let depth = self.op.depth();
+        if !self.op.is_linear_layer() {
+            return THREADS / COLUMNS_TOGETHER;
+        }
         if !self.op.is_packed() {
             return team_for(depth, DEPTH_EACH).max(MATVEC_ROWS);
         }
@@ -115,7 +121,9 @@ pub(super) fn step(planner: &Planner, op: &Product) -> Result<Step, Misfit> {
     shader.sizes(&[("row_sets", op.rows() / rows / fan)]);
     shader.flag("BY_ROW", deal.by_row);
     shader.flag("IS_PACKED", op.is_packed());
-    shader.team_function("team_sum", Combine::Sums, 1..team);
+    let spread = if op.is_linear_layer() { 1 } else { teams_in_group };
+    shader.constants(&[("SPREAD", spread)]);
+    shader.team_function("team_sum", Combine::Sums, spread..spread * team);
     shader.declare(include_str!("matvec_units.wgsl"));
     if fan > 1 {
         shader.declare(include_str!("matvec_experts.wgsl"));
@@ -129,6 +137,7 @@ pub(super) fn step(planner: &Planner, op: &Product) -> Result<Step, Misfit> {
         let name = format!("weight_{number}");
         match packing {
             Some(packing) => packed::declare_runs(&mut shader, &name, matrix, packing),
+            None if spread > 1 => declare_columns(&mut shader, &name, matrix),
             None => declare_dense(&mut shader, &name, matrix, op.is_packed()),
         }
     }
@@ -175,6 +184,21 @@ fn declare_dense(shader: &mut Shader, name: &str, Tensor { param, layout }: &Ten
     } else {
         shader.function(&(signature + " -> Eight"), &format!("load8_{view}({start} + unit * UNIT, valid_in(unit))"));
     }
+}
+
+/// The same for a matrix whose lines are its columns in memory.
+fn declare_columns(shader: &mut Shader, name: &str, Tensor { param, layout }: &Tensor) {
+    let (id, view) = shader.shared_view(*param, layout.span(), Use::Load);
+    let (start, stride) = (line_start(shader, id, layout), shader.word(layout.strides[1]));
+    let number = |at: usize| {
+        let position = format!("{start} + min(unit * 8u + {at}u, DEPTH - 1u) * {stride}");
+        format!("select(0.0, load_{view}({position}), {at}u < valid_in(unit))")
+    };
+    let numbers: Vec<_> = (0..8).map(number).collect();
+    shader.function(
+        &format!("{name}(expert: u32, line: u32, unit: u32) -> Eight"),
+        &format!("Eight({})", numbers.join(", ")),
+    );
 }
 
 /// Declares `NAME(index)`, the position of the element of a layout that has this number in row-major order.

@@ -1,8 +1,8 @@
 // The groups of one epilogue of a matrix-vector product. A team takes EACH points of ROWS rows, and computes the
 // columns that they load. That is up to four lines of weights, which share each load of the input.
 fn share_$n(group: u32, thread: u32) {
-    let lane = thread % TEAM;
-    let team = thread / TEAM;
+    let lane = thread / SPREAD % TEAM;
+    let team = thread / (SPREAD * TEAM) + thread % SPREAD;
     for (var round = 0u; round < ROUNDS; round++) {
         var wanted = ((group * ROUNDS + round) * TEAMS + team) / FAN;
         let first_point = take_digit(&wanted, divide_up(POINTS_$n, EACH_$n)) * EACH_$n;

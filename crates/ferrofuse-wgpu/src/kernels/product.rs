@@ -14,7 +14,7 @@ pub(crate) fn plan(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
 
 fn is_matvec(op: &Product) -> bool {
     let experts = op.routing.as_ref().map(|_| op.weights[0].matrix.layout.shape[0]);
-    op.is_linear_layer() && matvec::suits(op.rows(), experts)
+    (op.is_linear_layer() || op.is_transposed_layer()) && matvec::suits(op.rows(), experts)
 }
 
 /// One shader, but for a prologue that is large, and for epilogues that reduce over a head.

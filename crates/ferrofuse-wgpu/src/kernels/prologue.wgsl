@@ -1,11 +1,12 @@
 // The input of a matrix-vector product, which each workgroup computes for itself.
 //
-// A spare word follows every PAD_EVERY elements, so that threads which read a run each do not collide in a bank.
-var<workgroup> computed: array<f32, COMPUTED + COMPUTED / PAD_EVERY>;
+// Four spare words follow every PAD_EVERY elements, so that threads which read a run each do not collide in a bank, and
+// can read it in aligned vectors.
+var<workgroup> computed: array<f32, COMPUTED + COMPUTED / PAD_EVERY * 4u>;
 // Only the first workgroup stores what the prologue leaves in memory.
 var<private> is_first_group: bool;
 
-fn padded(at: u32) -> u32 { return at + at / PAD_EVERY; }
+fn padded(at: u32) -> u32 { return at + at / PAD_EVERY * 4u; }
 
 fn store_local(at: u32, value: f32) { computed[padded(at)] = value; }
 

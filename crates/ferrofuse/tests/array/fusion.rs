@@ -181,10 +181,9 @@ fn a_decode_step_takes_five_kernels_a_layer() {
     });
 }
 
-/// Only the CPU fuses around weights of that layout.
 #[test]
 fn gpt2s_layer_as_it_is_stored_takes_five_kernels_too() {
-    Device::cpu().new_stream().scope(|| {
+    on_own_stream(|_| {
         for batch in [1, 2] {
             assert_eq!(kernels_of_a_layer::<Gpt2Layer>(batch), 5, "with a batch of {batch}");
         }

@@ -21,9 +21,39 @@ DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
 template <class Codes> constexpr bool is_e4m3 = false;
 template <class F> constexpr bool is_e4m3<E4M3<F>> = true;
 
-template <class Codes, class Scale, class Bias> struct Packed {
-    static constexpr bool HAS_BIAS = !same<Bias, NoBias>;
+// GROUP numbers share a scale and a bias.
+template <class Codes, int GROUP_, class Scale, class Bias> struct Packed {
+    static constexpr int GROUP = GROUP_;
+    static constexpr bool HAS_BIAS = !same<Bias, NoBias>, HAS_INTEGERS = !is_e4m3<Codes>;
     static constexpr f32 UNIT = TENSOR_CORES && IS_BF16 ? 0x1p53f : 1.0f;
+
+    // Whether `codes` leaves them at their place in their bytes, which it can if that is the same throughout a group.
+    static constexpr bool stays_in_place() {
+        if constexpr (Codes::CAN_STAY_IN_PLACE) return GROUP < RUN || Codes::Low::distance(HALF_RUN) % 8 == 0;
+        return false;
+    }
+
+    // Four neighbouring codes as unsigned bytes.
+    static DEVICE u32 codes(const Line& line, int fixed) {
+        if constexpr (stays_in_place()) return InPlace<typename Codes::Low>::four(line.planes[0], fixed);
+        else return Codes::four(line.planes[0], fixed);
+    }
+
+    // How those bytes give the weights of a group.
+    struct Scaling {
+        f32 scale, offset;
+
+        DEVICE Scaling(const Line& line, int fixed) : scale(Scale::read(line, fixed)), offset(-Codes::ZERO * scale) {
+            if constexpr (HAS_BIAS) offset = Codes::ZERO == 0 ? Bias::read(line, fixed) : offset + Bias::read(line, fixed);
+            if constexpr (stays_in_place()) scale *= two_to(-Codes::Low::place(fixed));
+        }
+
+        // Adds the products of the weights with inputs that add up to `total`, where those of the bytes add up to `sum`.
+        DEVICE void add(f32& to, f32 sum, f32 total) const {
+            to = fmaf(scale, sum, to);
+            if (HAS_BIAS || Codes::ZERO != 0) to = fmaf(offset, total, to);
+        }
+    };
 
     static DEVICE void decode(const Line& line, int fixed, f32 (&numbers)[HALF_RUN]) {
         const f32 scale = Scale::read(line, fixed);
@@ -79,6 +109,7 @@ template <class Codes, class Scale, class Bias> struct Packed {
 
 // Weights that are not packed. A chunk of them starts at a multiple of ALIGNMENT.
 template <int ALIGNMENT> struct Dense {
+    static constexpr bool HAS_INTEGERS = false;
     static constexpr f32 UNIT = 1.0f;
 
     template <int N> static DEVICE void decode(const Line& line, int fixed, u32 (&words)[N]) {

@@ -25,7 +25,11 @@ template <int ALIGNMENT> DEVICE u32 word_at(const u8* base, int offset, u32 shif
     } else {
         const auto aligned = [&](int word) {
             const auto vector = ((const typename Word<ALIGNMENT>::Type*)base)[word / (ALIGNMENT / 4)];
-            return bitcast<Pack<u32, ALIGNMENT / 4>>(vector).at[word % (ALIGNMENT / 4)];
+            auto words = bitcast<Pack<u32, ALIGNMENT / 4>>(vector);
+            // With a use of all its words, the compiler cannot cut the load up before it has merged the equal ones.
+            if constexpr (ALIGNMENT == 16) asm("" : "+r"(words.at[0]), "+r"(words.at[1]), "+r"(words.at[2]), "+r"(words.at[3]));
+            if constexpr (ALIGNMENT == 8) asm("" : "+r"(words.at[0]), "+r"(words.at[1]));
+            return words.at[word % (ALIGNMENT / 4)];
         };
         const u32 low = aligned(offset / 4);
         return offset % 4 == 0 ? low >> shift : __funnelshift_r(low, aligned(offset / 4 + 1), offset % 4 * 8 + shift);
@@ -142,16 +146,23 @@ template <class F> struct Odd {
     static DEVICE f32 read(const u8* chunk, int fixed) { return (i32)(2 * F::read(chunk, fixed) + 1); }
 };
 
-// The four words hold the sixteen entries, each plus 128. Four nibbles are looked up at once, as they lie, so
-// `looked_up` gives two neighbours among other codes: the first in byte `nibble % 4`, and the next a stride further.
-template <class F, u32 A, u32 B, u32 C, u32 D> struct Codebook : SignedBytes {
+// The four words hold the magnitudes of the sixteen entries, which are below 128. Those of one half are negative. Four
+// nibbles are looked up at once, as they lie, and each in both halves: in the wrong one it picks a sign, which is 0.
+template <class F, bool STARTS_NEGATIVE, u32 A, u32 B, u32 C, u32 D> struct Codebook : SignedBytes {
     typedef typename F::Low Low;
 
+    // Two neighbours among other codes: the first in byte `nibble % 4`, and the next a stride further.
     static DEVICE u32 looked_up(const u8* chunk, int fixed) {
         const u32 word = Low::nibbles(chunk, fixed), half = Low::nibble(fixed) / 4 * 16;
-        const u32 within = (word & 0x77777777) >> half, side = (word >> 1 & 0x44444444 | 0x32103210) >> half;
         // An instruction holds one constant. Adding threadIdx.y, which is 0, keeps the others in registers.
-        return permute(permute(A + threadIdx.y, B, within), permute(C + threadIdx.y, D, within), side);
+        const u32 first = permute(A + threadIdx.y, B, word >> half);
+        const u32 second = permute(C + threadIdx.y, D, (word ^ 0x88888888) >> half);
+        return STARTS_NEGATIVE ? 0x80808080 + second - first : 0x80808080 + first - second;
+    }
+
+    static DEVICE u32 four(const u8* chunk, int fixed) {
+        if (Low::STRIDE == 4) return looked_up(chunk, fixed);
+        return __byte_perm(looked_up(chunk, fixed), looked_up(chunk, fixed + 2), Low::nibble(fixed) % 2 ? 0x7531 : 0x6420);
     }
 };
 
@@ -201,8 +212,8 @@ template <class F> struct UE4M3 {
 template <class Codes> DEVICE u32 two_codes(Codes, const u8* chunk, int fixed, u32 above) {
     return __byte_perm(Codes::four(chunk, fixed / 4 * 4), above, fixed % 4 == 0 ? 0x4140 : 0x4342);
 }
-template <class F, u32 A, u32 B, u32 C, u32 D>
-DEVICE u32 two_codes(Codebook<F, A, B, C, D> codes, const u8* chunk, int fixed, u32 above) {
+template <class F, bool STARTS_NEGATIVE, u32 A, u32 B, u32 C, u32 D>
+DEVICE u32 two_codes(Codebook<F, STARTS_NEGATIVE, A, B, C, D> codes, const u8* chunk, int fixed, u32 above) {
     const int first = F::Low::nibble(fixed) % 4, second = first + F::Low::STRIDE / 4;
     return __byte_perm(codes.looked_up(chunk, fixed), above, 0x4040 | second << 8 | first);
 }

@@ -4,7 +4,9 @@ use std::fmt::Write;
 
 use ferrofuse_ir::{Bits, Block, DType, Factor, Field, Grid, Meaning, Param, Signs, Tensor, Term, Weight};
 
-/// The templates. They need `T`, `DEPTH`, `PLANES`, `FORMATS`, `SPAN`, `BULK` and `TENSOR_CORES`.
+use crate::plan::defines;
+
+/// The templates. They need `T`, `DEPTH`, `PLANES`, `FORMATS`, `SPAN`, `BULK`, `WHOLE_TILES` and `TENSOR_CORES`.
 const TEMPLATES: &str = concat!(include_str!("fields.cu"), include_str!("decode.cu"), include_str!("stage.cu"));
 
 /// The lines of weights that a warp decodes together.
@@ -14,12 +16,32 @@ pub const STEP: usize = 128;
 /// The numbers in the largest chunk, and so a multiple of any.
 pub const LARGEST_CHUNK: usize = 256;
 
+/// What one copy brings to a stage.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Copying {
+    /// 16 bytes, for a thread.
+    Pieces,
+    /// The span of a line, for the copy engine.
+    Lines,
+    /// A tile of whole lines that lie together, for the copy engine.
+    Tiles,
+}
+
+/// The chunks of each line that a stage holds, and how they get there.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub chunks: usize,
+    pub copying: Copying,
+}
+
 /// How the lines of one weight are staged in shared memory and decoded.
 #[derive(PartialEq)]
 pub struct Decoder {
     /// The C++ type that decodes.
     name: String,
     grid: Option<Grid>,
+    /// Whether its codes are integers, which the tensor cores can take as bytes.
+    pub has_integers: bool,
     /// The numbers of a line that a warp takes at a time.
     pub chunk: usize,
     planes: Vec<Plane>,
@@ -39,6 +61,8 @@ struct Plane {
     line_bytes: usize,
     /// A power of two up to 16 that divides the address of every chunk.
     alignment: usize,
+    /// Whether each line starts where the one before it ends.
+    has_no_gaps: bool,
 }
 
 impl Plane {
@@ -50,13 +74,18 @@ impl Plane {
         let starts = steps.fold(tensor.layout.offset, |all, stride| all | stride)
             | if length > elements { elements as i64 } else { 0 };
         let alignment = 1 << ((starts * size as i64) | 16).trailing_zeros();
-        Plane { chunk_bytes: elements * size, line_bytes: length * size, alignment }
+        let has_no_gaps = tensor.layout.axes().rev().nth(1).is_some_and(|(_, stride)| stride == length as i64);
+        Plane { chunk_bytes: elements * size, line_bytes: length * size, alignment, has_no_gaps }
     }
 
-    /// The aligned bytes that hold a span of so many chunks wherever it starts.
-    fn window(&self, span: usize) -> usize {
-        let chunks = if self.line_bytes > self.chunk_bytes { span } else { 1 };
-        (chunks * self.chunk_bytes + 16 - self.alignment).next_multiple_of(16)
+    /// The aligned bytes that hold what is copied for a line or for a tile, wherever that starts.
+    fn window(&self, span: Span) -> usize {
+        let bytes = match span.copying {
+            Copying::Tiles => TILE * self.line_bytes,
+            _ if self.line_bytes > self.chunk_bytes => span.chunks * self.chunk_bytes,
+            _ => self.chunk_bytes,
+        };
+        (bytes + 16 - self.alignment).next_multiple_of(16)
     }
 }
 
@@ -67,6 +96,7 @@ impl Decoder {
             return Decoder {
                 name: format!("Dense<{}>", plane.alignment),
                 grid: None,
+                has_integers: false,
                 chunk: STEP,
                 planes: vec![plane],
             };
@@ -82,9 +112,25 @@ impl Decoder {
             beside: packing.scales_and_biases.first().map_or(DType::F32, |tensor| params[tensor.param].dtype),
         };
         let bias = block.bias.map_or("NoBias".into(), |bias| names.term(bias, 2));
-        let name = format!("Packed<{}, {}, {bias}>", names.field(block.codes, 1), names.term(block.scale, 1));
+        let name =
+            format!("Packed<{}, {}, {}, {bias}>", names.field(block.codes, 1), block.group, names.term(block.scale, 1));
         let grid = if let Meaning::Grid(grid, _) = block.codes.meaning { Some(grid) } else { None };
-        Decoder { name, grid, chunk: LARGEST_CHUNK, planes }
+        Decoder {
+            name,
+            grid,
+            has_integers: !matches!(block.codes.meaning, Meaning::E4M3),
+            chunk: LARGEST_CHUNK,
+            planes,
+        }
+    }
+
+    pub fn planes(&self) -> usize {
+        self.planes.len()
+    }
+
+    /// Whether each line starts where the one before it ends, in all planes.
+    pub fn has_no_gaps(&self) -> bool {
+        self.planes.iter().all(|plane| plane.has_no_gaps)
     }
 
     /// The bytes of a chunk of one line in memory.
@@ -97,20 +143,21 @@ impl Decoder {
         self.planes.iter().map(|plane| plane.line_bytes).sum()
     }
 
-    /// The bytes of a stage, which holds a span of so many chunks for a tile of lines.
-    pub fn stage_bytes(&self, span: usize) -> usize {
+    /// The bytes of a stage, which holds a span for a tile of lines.
+    pub fn stage_bytes(&self, span: Span) -> usize {
+        let windows = self.planes.iter().map(|plane| plane.window(span)).sum();
         // Lines that are an odd number of 16 bytes apart fall in different banks.
-        TILE * (self.planes.iter().map(|plane| plane.window(span)).sum::<usize>() | 16)
+        if span.copying == Copying::Tiles { windows } else { TILE * (windows | 16) }
     }
 
     /// The C++ type that stages and decodes.
-    fn definition(&self, span: usize) -> String {
+    fn definition(&self, span: Span) -> String {
         let (mut list, mut start) = (String::new(), 0);
-        for (number, plane @ Plane { chunk_bytes, line_bytes, alignment }) in self.planes.iter().enumerate() {
+        for (number, plane @ Plane { chunk_bytes, line_bytes, alignment, .. }) in self.planes.iter().enumerate() {
             list += &format!(", Plane<{number}, {start}, {chunk_bytes}, {line_bytes}, {alignment}>");
             start += plane.window(span);
         }
-        format!("Staging<{}, {}, {}{list}>", self.name, self.chunk, self.stage_bytes(span) / TILE)
+        format!("Staging<{}, {}, {}{list}>", self.name, self.chunk, self.stage_bytes(span))
     }
 }
 
@@ -140,9 +187,12 @@ impl Decoders {
     }
 
     /// The templates, `Format<0>`, `Format<1>` and so on, and `load_grids`, which needs a barrier after it.
-    pub fn source(&self, span: usize) -> String {
+    pub fn source(&self, span: Span) -> String {
         let (planes, formats) = (self.largest(|decoder| decoder.planes.len()), self.all.len());
-        let mut text = format!("constexpr int PLANES = {planes}, FORMATS = {formats}, SPAN = {span};\n{TEMPLATES}");
+        let mut text = format!("constexpr int PLANES = {planes}, FORMATS = {formats}, SPAN = {};\n", span.chunks);
+        let (bulk, whole_tiles) = (span.copying != Copying::Pieces, span.copying == Copying::Tiles);
+        text += &defines(&[("BULK", &u8::from(bulk)), ("WHOLE_TILES", &u8::from(whole_tiles))]);
+        text += TEMPLATES;
         let mut loads = String::new();
         for Grid { name, bytes, .. } in self.grids() {
             let (count, mut words) = (bytes.len() / 4, String::new());
@@ -200,8 +250,9 @@ impl Names {
         match field.meaning {
             Meaning::ZeroPoint(zero) => format!("ZeroPoint<{bits}, {zero}>"),
             Meaning::Codebook(entries) => {
-                let word = |four: &[i8; 4]| format!("{:#x}", u32::from_le_bytes(four.map(|entry| entry as u8 ^ 0x80)));
-                format!("Codebook<{bits}, {}>", entries.as_chunks().0.iter().map(word).collect::<Vec<_>>().join(", "))
+                let word = |four: &[i8; 4]| format!("{:#x}", u32::from_le_bytes(four.map(i8::unsigned_abs)));
+                let words: Vec<_> = entries.as_chunks().0.iter().map(word).collect();
+                format!("Codebook<{bits}, {}, {}>", entries[0] < 0, words.join(", "))
             }
             Meaning::Grid(Grid { name, length, .. }, signs) => {
                 let kind = match signs {
@@ -218,5 +269,21 @@ impl Names {
     fn bits(&self, Bits { width, start, runs: [outer, middle, inner] }: Bits, per: usize) -> String {
         let loops = format!("{}, {}, {}, {}, {}", outer.stride, middle.count, middle.stride, inner.count, inner.stride);
         format!("Bits<{}, {per}, {width}, {start}, {loops}>", self.blocks)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ferrofuse_ir::{Format, Meaning};
+
+    #[test]
+    fn each_codebook_has_a_negative_half_and_a_positive_one() {
+        for format in Format::all() {
+            let Meaning::Codebook(entries) = format.block().codes.meaning else { continue };
+            let (first, second) = entries.split_at(8);
+            let (negative, positive) = if entries[0] < 0 { (first, second) } else { (second, first) };
+            assert!(negative.iter().all(|entry| (-127..=0).contains(entry)), "{format}");
+            assert!(positive.iter().all(|&entry| entry >= 0), "{format}");
+        }
     }
 }

@@ -3,8 +3,11 @@
 // Copies are aligned, so a span lies in its window as far from the start as it is from a multiple of 16 bytes in memory.
 // With BULK, the copy engine takes a line at a time. Threads' own copies of 16 bytes make several times as many requests
 // of the L2 cache, because lines are staggered over the banks, and that limits a card with memory as fast as Hopper's.
+// With WHOLE_TILES too, the span is all of a line and the lines lie together, so one copy takes a tile's whole plane.
 
 constexpr int TILE = 16;
+// The threads that start the copy engine's work on a stage.
+constexpr int STARTERS = WHOLE_TILES ? 1 : TILE;
 
 // The shuffle tells the compiler that all lanes have the same number.
 DEVICE int uniform_warp() { return __shfl_sync(ALL_LANES, warp_index(), 0); }
@@ -29,10 +32,10 @@ struct Arrival {
 };
 #endif
 
-// COUNT arrivals, each for so many tiles. They need a barrier before their first use.
-template <int COUNT> DEVICE Arrival* make_arrivals(int tiles) {
+// The set with this NUMBER of COUNT arrivals, each for so many threads. They need a barrier before their first use.
+template <int NUMBER, int COUNT> DEVICE Arrival* make_arrivals(int threads) {
     __shared__ Arrival arrivals[COUNT];
-    if (threadIdx.x < COUNT) arrivals[threadIdx.x].init(tiles * TILE);
+    if (threadIdx.x < COUNT) arrivals[threadIdx.x].init(threads);
 #if BULK
     publish_shared();
 #endif
@@ -64,12 +67,16 @@ template <int NUMBER, int START, int BYTES, int LINE_BYTES, int ALIGNMENT> struc
     // From the start of the window to the end of the line.
     static DEVICE int left(const Source& source, int span) { return skew(source, span) + LINE_BYTES - span * ADVANCE; }
 
+    // From the window of a tile's first line to another. Those that pad the tile repeat its last.
+    static DEVICE u32 distance(const Source* tile, int line) { return (u32)(u64)tile[line].planes[NUMBER] - (u32)(u64)window(*tile, 0); }
+
 #if BULK
-    static DEVICE u32 run_bytes(const Source& source, int span) {
-        return (min(skew(source, span) + SPAN_BYTES, left(source, span)) + 15) & ~15;
+    static DEVICE u32 run_bytes(const Source* from, int span) {
+        const u32 bytes = WHOLE_TILES ? distance(from, TILE - 1) + LINE_BYTES : min(skew(*from, span) + SPAN_BYTES, left(*from, span));
+        return (bytes + 15) & ~15;
     }
-    static DEVICE void copy(u32 line, const Source& source, int span, Barrier& done) {
-        copy_run(line + START, window(source, span), run_bytes(source, span), done);
+    static DEVICE void copy(u32 line, const Source* from, int span, Barrier& done) {
+        copy_run(line + START, window(*from, span), run_bytes(from, span), done);
     }
 #else
     template <int COPIERS, int PITCH> static DEVICE void copy(u32 stage, const Source* tile, int span, u32 copier) {
@@ -84,26 +91,27 @@ template <int NUMBER, int START, int BYTES, int LINE_BYTES, int ALIGNMENT> struc
     }
 #endif
 
-    static DEVICE void find(Line& line, const u8* staged, const Source& source, int span, int within) {
-        line.planes[NUMBER] = staged + START + skew(source, span) + within * ADVANCE;
+    template <int PITCH> static DEVICE void find(Line& line, const u8* stage, const Source* tile, int number, int span, int within) {
+        const u32 start = WHOLE_TILES ? distance(tile, number) : number * PITCH + skew(tile[number], span);
+        line.planes[NUMBER] = stage + START + start + within * ADVANCE;
     }
 
     static DEVICE void prefetch_line(const Source& source) { prefetch(source.planes[NUMBER], LINE_BYTES); }
 };
 
-// A decoder and the planes that it reads. A chunk has CHUNK numbers, and a line takes PITCH bytes of a stage.
-template <class Decoder, int CHUNK_, int PITCH, class... Planes> struct Staging : Decoder {
-    static constexpr int CHUNK = CHUNK_, CHUNKS = (DEPTH + CHUNK - 1) / CHUNK, STEPS = CHUNK / STEP, STAGE_BYTES = TILE * PITCH;
+// A decoder and the planes that it reads. A chunk has CHUNK numbers, and a stage so many bytes.
+template <class Decoder, int CHUNK_, int STAGE_BYTES_, class... Planes> struct Staging : Decoder {
+    static constexpr int CHUNK = CHUNK_, CHUNKS = (DEPTH + CHUNK - 1) / CHUNK, STEPS = CHUNK / STEP;
+    static constexpr int STAGE_BYTES = STAGE_BYTES_, PITCH = STAGE_BYTES / TILE;
 
     // WARPS neighbouring warps start to fill a stage.
     template <int WARPS> static DEVICE void copy(u8* stage, const Source* tile, int span, Arrival& arrival) {
 #if BULK
-        constexpr int LINES = TILE / WARPS;
+        constexpr int LINES = STARTERS / WARPS;
         if (lane_index() >= LINES) return;
         const int line = warp_index() % WARPS * LINES + lane_index();
-        const Source source = tile[line];
-        arrival.arrive_and_announce((Planes::run_bytes(source, span) + ...));
-        (Planes::copy(shared_address(stage) + line * PITCH, source, span, arrival), ...);
+        arrival.arrive_and_announce((Planes::run_bytes(tile + line, span) + ...));
+        (Planes::copy(shared_address(stage) + line * PITCH, tile + line, span, arrival), ...);
 #else
         (Planes::template copy<32 * WARPS, PITCH>(shared_address(stage), tile, span, threadIdx.x % (32 * WARPS)), ...);
 #endif
@@ -114,7 +122,7 @@ template <class Decoder, int CHUNK_, int PITCH, class... Planes> struct Staging 
         const int number = fragment_row() + 8 * lower;
         Line line;
         line.left = DEPTH - (span + within) * CHUNK - RUN * quarter();
-        (Planes::find(line, stage + number * PITCH, tile[number], span, within), ...);
+        (Planes::template find<PITCH>(line, stage, tile, number, span, within), ...);
         return line;
     }
 
@@ -137,11 +145,13 @@ template <int NUMBER = 0, class Work> DEVICE void with_format(int number, Work w
 struct Decoded {
     u32 upper[HALF_RUN / 2], lower[HALF_RUN / 2];
 
+    DEVICE Words factor(int number) const { return {upper[2 * number], lower[2 * number], upper[2 * number + 1], lower[2 * number + 1]}; }
+
     // `inputs` are the same 16 positions of the row that this lane stands for.
     DEVICE void multiply(Tile& sums, const uint4* inputs) const {
         EACH(4, 1) {
             const Words pairs = bitcast<Words>(inputs[i / 2]);
-            mma(sums, {upper[2 * i], lower[2 * i], upper[2 * i + 1], lower[2 * i + 1]}, pairs.at[i % 2 * 2], pairs.at[i % 2 * 2 + 1]);
+            mma(sums, factor(i), pairs.at[i % 2 * 2], pairs.at[i % 2 * 2 + 1]);
         }
     }
 };

@@ -11,6 +11,9 @@ const PREFETCH_BYTES: usize = 32 << 10;
 
 pub fn shape(problem: &Problem) -> Shape {
     let Problem { op, dtype, target, .. } = *problem;
+    if !op.is_linear_layer() {
+        return columns(problem);
+    }
     // The weights in the widest load that every line is aligned for.
     let vector = op.weights.iter().map(|weight| alignment(&weight.matrix)).fold(16 / dtype.size(), usize::min);
     let tensor_cores = target.arch >= 80 && dtype.is_half() && vector == 8;
@@ -22,7 +25,7 @@ pub fn shape(problem: &Problem) -> Shape {
 }
 
 fn deal(slots: usize) -> Deal {
-    Deal { slots, together: 1, width: 1 }
+    Deal { slots, together: 1, width: 1, in_runs: false }
 }
 
 /// The shape for `dots.cu`.
@@ -59,6 +62,7 @@ fn dots(problem: &Problem, vector: usize) -> Shape {
         ]),
         sizes: Vec::new(),
         threads: THREADS,
+        copiers: 0,
         finishers: 32,
         rows,
         deal: deal(slots),
@@ -91,6 +95,7 @@ fn tiles(problem: &Problem, vector: usize) -> Shape {
         ]),
         sizes: Vec::new(),
         threads: THREADS,
+        copiers: 0,
         finishers: 0,
         rows,
         deal: deal(slots),
@@ -98,5 +103,41 @@ fn tiles(problem: &Problem, vector: usize) -> Shape {
         input_alignment: vector,
         input_bytes: 0,
         shared_bytes: segments * rows * pitch * 4,
+    }
+}
+
+/// The shape for `columns.cu`.
+fn columns(problem: &Problem) -> Shape {
+    /// The least that memory gives at a time.
+    const SECTOR_BYTES: usize = 32;
+    let Problem { op, dtype, target, .. } = *problem;
+    let of_weights = op.weights.iter().map(|weight| alignment(&weight.matrix.transposed()));
+    let of_loads = problem.epilogues.iter().map(|epilogue| epilogue.aligned_run());
+    let vector = of_weights.chain(of_loads).fold(16 / dtype.size(), usize::min);
+    let loads = problem.epilogues.iter().map(|epilogue| epilogue.columns()).max().unwrap_or(1);
+    let slots = problem.columns().div_ceil(2 * target.multiprocessors).max(loads * SECTOR_BYTES / dtype.size());
+    let slots = slots.next_power_of_two().min(32 * vector);
+    let (rows, segments) = (op.rows().next_power_of_two(), THREADS / 32);
+    let input_bytes = if problem.input_bytes() <= target.shared_bytes / 3 { problem.input_bytes() } else { 0 };
+    Shape {
+        kernel: concat!(include_str!("loads.cu"), include_str!("columns.cu")),
+        preamble: defines(&[
+            ("SLOTS", &slots),
+            ("SEGMENTS", &segments),
+            ("STAGES", &2),
+            ("LOAD_HINT", &"\"\""),
+            ("VECTOR", &vector),
+            ("VECTOR_BYTES", &(vector * dtype.size())),
+        ]) + &format!("typedef {dtype} T;\nstruct Source {{ const T* start; i64 stride; }};\n"),
+        sizes: Vec::new(),
+        threads: THREADS,
+        copiers: 0,
+        finishers: 32,
+        rows,
+        deal: Deal { slots, together: vector, width: 1, in_runs: true },
+        depth_parts: 1,
+        input_alignment: 1,
+        input_bytes,
+        shared_bytes: input_bytes + segments * rows * slots * 4,
     }
 }

@@ -24,6 +24,8 @@ pub struct Deal {
     pub together: usize,
     /// The most neighbouring points that a thread finishes together.
     pub width: usize,
+    /// Whether slots that are multiplied together must be those of one load at neighbouring points.
+    pub in_runs: bool,
 }
 
 impl<'a> Epilogue<'a> {
@@ -51,6 +53,23 @@ impl<'a> Epilogue<'a> {
         self.points().div_ceil(self.share(deal))
     }
 
+    /// Whether each aligned run of so many points, or of fewer at the end, loads runs of neighbouring columns.
+    pub fn has_runs_of(&self, length: usize) -> bool {
+        let Some(last) = self.space.row_axes().last() else { return true };
+        let is_whole = self.space.row_axes().len() == 1 || self.space.body.dims[last].is_multiple_of(length);
+        is_whole && self.products().all(|(_, load, _)| load.at.strides[last] == 1)
+    }
+
+    /// The longest such runs that are all whole, and start at multiples of their length. It is a power of two.
+    pub fn aligned_run(&self) -> usize {
+        let Some(last) = self.space.row_axes().last().filter(|_| self.has_runs_of(1)) else { return 1 };
+        let starts = self.products().flat_map(|(_, load, _)| {
+            let outer = self.space.row_axes().filter(move |&axis| axis != last);
+            outer.map(|axis| load.at.strides[axis]).chain([load.at.offset])
+        });
+        1 << starts.fold(self.space.body.dims[last] as i64, |all, start| all | start).trailing_zeros()
+    }
+
     /// The points of a block.
     fn share(&self, deal: Deal) -> usize {
         (deal.slots / self.fewest_slots(deal)).max(1) * self.unit(deal)
@@ -58,7 +77,7 @@ impl<'a> Epilogue<'a> {
 
     /// What the slots of each load are a multiple of.
     fn unit(&self, deal: Deal) -> usize {
-        self.width(deal).max(if self.fan > 1 || !self.is_uniform() { deal.together } else { 1 })
+        self.width(deal).max(if deal.in_runs || self.fan > 1 || !self.is_uniform() { deal.together } else { 1 })
     }
 
     fn width(&self, deal: Deal) -> usize {

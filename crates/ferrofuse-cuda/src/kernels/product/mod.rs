@@ -7,6 +7,8 @@ mod routing;
 mod shape;
 mod sources;
 mod staged;
+mod streamed;
+mod tiled;
 
 use ferrofuse_ir::{Access, BackendError, Body, DType, Expr, Layout, Param, Product, Result, Store, Tensor};
 
@@ -20,6 +22,8 @@ use shape::{Problem, Shape};
 
 /// The most rows of a dense product that a kernel of our own multiplies faster than cuBLASLt.
 pub const DENSE_ROWS: usize = 32;
+/// The same, where the weights are stored as `[in, out]`.
+pub const TRANSPOSED_ROWS: usize = 4;
 
 /// The most blocks along a grid's second axis.
 const MOST_GRID_ROWS: usize = 65_535;
@@ -57,6 +61,9 @@ pub fn plan(op: &Product, params: &[Param], target: &Target, library: bool) -> R
 fn suits_fused_kernels(op: &Product, dtype: DType, target: &Target) -> bool {
     /// Without tensor cores, matrices with more rows than this are better multiplied in squares.
     const THIN: usize = 8;
+    if !op.is_linear_layer() {
+        return op.is_transposed_layer() && op.rows() <= TRANSPOSED_ROWS;
+    }
     let suits = match op.routing {
         _ if op.is_packed() => true,
         None => op.rows() <= DENSE_ROWS,
@@ -67,7 +74,7 @@ fn suits_fused_kernels(op: &Product, dtype: DType, target: &Target) -> bool {
     };
     let same_experts =
         op.routing.is_none() || op.weights.iter().all(|weight| weight.matrix.layout.shape[0] == routing::experts(op));
-    suits && same_experts && op.is_linear_layer()
+    suits && same_experts
 }
 
 /// One launch, after those for a prologue that is not run in each block and for a grouping, and before one for the
@@ -86,7 +93,7 @@ fn fused(plan: &mut Plan, op: &Product, params: &mut Vec<Param>, target: &Target
     };
     let (prologue, copied) = prologue_or_copy(&op, params);
     let decoders = (op.is_packed() || op.routing.is_some()).then(|| Decoders::of(&op.weights, params));
-    let fan = if let Routing::ByToken { fan } = routing { fan } else { 1 };
+    let fan = routing.fan();
     let epilogues: Vec<_> = op.epilogues.iter().map(|body| Epilogue::new(&op, decoders.as_ref(), body, fan)).collect();
     let problem = Problem { op: &op, dtype, routing, epilogues: &epilogues, target };
     if op.depth().max(op.rows()).max(problem.columns()) > 1 << 30 {
@@ -137,6 +144,7 @@ fn launch(plan: &mut Plan, problem: &Problem, shape: &Shape, mut arguments: Argu
         ("DEPTH", &op.depth()),
         ("EPILOGUES", &problem.epilogues.len()),
         ("THREADS", &shape.threads),
+        ("COPY_THREADS", &shape.copiers),
         ("FINISHERS", &shape.finishers),
         ("ROWS", &shape.rows),
         ("INPUT_BYTES", &shape.input_bytes),
@@ -149,7 +157,7 @@ fn launch(plan: &mut Plan, problem: &Problem, shape: &Shape, mut arguments: Argu
         source: [&generated.concat(), include_str!("rows.cu"), include_str!("share.cu"), shape.kernel].concat(),
         entry: "product",
         grid,
-        threads: shape.threads + shape.finishers,
+        threads: shape.threads + shape.copiers.max(shape.finishers),
         shared_bytes: shape.shared_bytes,
         args: vec![values],
     });

@@ -53,16 +53,21 @@ impl Routing {
         }
     }
 
+    /// The rows of the product for each row of the epilogue.
+    pub fn fan(self) -> usize {
+        if let Routing::ByToken { fan } = self { fan } else { 1 }
+    }
+
     /// The definitions for `rows.cu`.
     pub fn constants(self) -> String {
-        let (number, fan) = match self {
-            Routing::Unrouted => (0, 1),
-            Routing::ByToken { fan } => (1, fan),
-            Routing::Scanned => (2, 1),
-            Routing::Grouped => (3, 1),
+        let number = match self {
+            Routing::Unrouted => 0,
+            Routing::ByToken { .. } => 1,
+            Routing::Scanned => 2,
+            Routing::Grouped => 3,
         };
         let names = defines(&[("UNROUTED", &0), ("BY_TOKEN", &1), ("SCANNED", &2), ("SCANNED_ROWS", &SCANNED_ROWS)]);
-        names + &defines(&[("ROUTING", &number), ("FAN", &fan)])
+        names + &defines(&[("ROUTING", &number), ("FAN", &self.fan())])
     }
 }
 

@@ -25,8 +25,9 @@ pub struct Shape {
     pub preamble: String,
     /// The arguments that only this kernel needs.
     pub sizes: Vec<(&'static str, usize)>,
-    /// The threads that multiply, and further ones that only run the epilogue.
+    /// The threads that multiply. Further ones only copy weights, and then run the epilogue.
     pub threads: usize,
+    pub copiers: usize,
     pub finishers: usize,
     /// The rows of a block.
     pub rows: usize,
@@ -51,7 +52,7 @@ impl Problem<'_> {
     }
 
     /// The fewest slots that give each epilogue room for a point.
-    fn fewest_slots(&self, deal: Deal) -> usize {
+    pub fn fewest_slots(&self, deal: Deal) -> usize {
         self.epilogues.iter().map(|epilogue| epilogue.fewest_slots(deal)).max().unwrap_or(1)
     }
 

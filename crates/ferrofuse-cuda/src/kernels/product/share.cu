@@ -107,7 +107,8 @@ template <class F> DEVICE void prepare_input(const Args& a, F meanwhile) {
 template <class Multiply>
 DEVICE void multiply_and_finish(const Args& a, const Rows& rows, const f32* sums, int pitch, Multiply multiply) {
     // The two kinds of thread reach this barrier from different places, which __syncthreads does not allow.
-    const auto meet = [] { asm volatile("barrier.sync 2;" ::: "memory"); };
+    const auto meet = [] { asm volatile("barrier.sync 2, %0;" ::"n"(THREADS + FINISHERS) : "memory"); };
+    if (threadIdx.x >= THREADS + FINISHERS) return;
     const bool multiplies = FINISHERS == 0 || threadIdx.x < THREADS;
     if (multiplies) multiply();
     release_next();

@@ -1,4 +1,5 @@
-//! How a product's code names a line of weights: by a pointer, or by a `Source` with its decoder if they are staged.
+//! How a product's code names a line of weights: by a pointer, with a stride if it is a column, or with its decoder if
+//! it is staged.
 
 use ferrofuse_ir::{Product, Tensor};
 
@@ -20,7 +21,14 @@ pub fn line(
         let line = format!("{base} + ({column}) * {}", arguments.int("i64", pitch));
         if op.routing.is_some() { format!("{line} + expert * {}", arguments.int("i64", strides[0])) } else { line }
     };
-    let Some(decoders) = decoders else { return start(&op.weights[number].matrix) };
+    let Some(decoders) = decoders else {
+        let matrix = &op.weights[number].matrix;
+        let start = start(matrix);
+        if op.is_linear_layer() {
+            return start;
+        }
+        return format!("{{{start}, {}}}", arguments.int("i64", matrix.layout.strides[1]));
+    };
     let planes: Vec<_> = op.weights[number].tensors().map(|tensor| format!("(const u8*)({})", start(tensor))).collect();
     format!("{{{{{}}}, {}}}", planes.join(", "), decoders.numbers[number])
 }

@@ -1,172 +1,128 @@
 // A product of up to ROWS rows whose weights are packed or routed. It runs at the rate of reading them.
 //
 // A team of SEGMENTS warps takes a tile of 16 slots at a time, and each of its warps every SEGMENTS-th chunk of that.
-// Each team keeps a ring of stages on their way, and waits for no other until all its sums are done.
+// Each team has a ring of RING_STAGES stages, and waits for no other until all its sums are done. With BULK, further warps keep
+// the rings full, so that not even the warps of a team wait for each other. Otherwise a team fills its own.
 
-constexpr int TEAMS = THREADS / 32 / SEGMENTS, PIECE = 16 / sizeof(T);
+constexpr int TEAMS = THREADS / 32 / SEGMENTS;
 
-// A place in a team's work.
+struct Rings {
+    const Source* sources;
+    int tiles;
+    Arrival *filled, *drained;
+
+    DEVICE Rings(const Source* sources)
+        : sources(sources), filled(make_arrivals<0, TEAMS * RING_STAGES>(STARTERS)), drained(make_arrivals<1, TEAMS * RING_STAGES>(SEGMENTS)) {}
+};
+
+// A place in a team's ring.
 struct Cursor {
-    int tile, span, stage;
+    int team, stage = 0;
+    u32 lap = 0;
 
-    template <class F> static constexpr int stages() {
-        return RING_BYTES / F::STAGE_BYTES < MOST_STAGES ? RING_BYTES / F::STAGE_BYTES : MOST_STAGES;
-    }
+    DEVICE int number() const { return team * RING_STAGES + stage; }
+    DEVICE u8* memory() const { return shared_memory + INPUT_BYTES + DIGITS_BYTES + number() * RING_STAGE_BYTES; }
 
-    // Moves on, and says whether that is to another tile.
-    template <class F> DEVICE bool advance() {
-        stage = stage + 1 == stages<F>() ? 0 : stage + 1;
-        span += SPAN;
-        if (span < F::CHUNKS) return false;
-        tile += TEAMS, span = 0;
-        return true;
+    DEVICE void advance() {
+        if (++stage == RING_STAGES) stage = 0, lap++;
     }
 };
 
-// A team's stages, and the cursor that fills them.
-struct Pipeline {
-    const int team, segment;
-    const Source* const sources;
-    Arrival* const arrivals;
-    Cursor next;
-    int end_tile;
-    // A bit for each stage.
-    u32 phases = 0;
+// The next span that a team's ring is to get.
+struct Filler {
+    Cursor at;
+    int tile, span;
 
-    DEVICE Pipeline(const Source* sources, Arrival* all)
-        : team(TEAMS == 1 ? 0 : uniform_warp() / SEGMENTS), segment(uniform_warp() % SEGMENTS), sources(sources),
-          arrivals(all + team * MOST_STAGES) {}
+    DEVICE void start(int team) { at.team = tile = team, span = 0; }
 
-    DEVICE Cursor start(int first_tile) const { return {first_tile + team, 0, 0}; }
+    // WARPS neighbouring warps start to copy it, if there is one.
+    template <int WARPS> DEVICE void fill(const Rings& rings) {
+        if (tile < rings.tiles) {
+            const Source* lines = rings.sources + TILE * tile;
+            rings.drained[at.number()].wait(at.lap - 1);
+            with_format(lines->format, [&](auto format) {
+                format.template copy<WARPS>(at.memory(), lines, span, rings.filled[at.number()]);
+                span += SPAN;
+                if (span >= format.CHUNKS) tile += TEAMS, span = 0;
+            });
+        }
+        if (!BULK) commit_copies();
+        at.advance();
+    }
+};
 
-    template <class F> DEVICE u8* staged(const Cursor& at) const {
-        return shared_memory + INPUT_BYTES + team * RING_BYTES + at.stage * F::STAGE_BYTES;
+#if BULK
+// The work of a copying warp, which serves some teams in turn, or shares one with others.
+DEVICE void keep_full(const Rings& rings) {
+    constexpr int WARPS = COPY_THREADS / 32, SHARERS = divide_up(WARPS, TEAMS), SERVED = TEAMS * SHARERS / WARPS;
+    const int warp = uniform_warp() - THREADS / 32;
+    if (warp >= WARPS) return;
+    Filler fillers[SERVED];
+    EACH(SERVED, 1) fillers[i].start(i * WARPS + warp / SHARERS);
+    for (bool is_left = true; is_left;) {
+        is_left = false;
+        EACH(SERVED, 1) fillers[i].fill<SHARERS>(rings), is_left |= fillers[i].tile < rings.tiles;
+    }
+}
+
+// A warp's way through its team's ring.
+struct Reader {
+    Cursor at;
+
+    DEVICE void start(const Rings&, int team) { at.team = team; }
+    DEVICE void await(const Rings& rings) const { rings.filled[at.number()].wait(at.lap); }
+
+    DEVICE void release(const Rings& rings) {
+        __syncwarp();
+        if (lane_index() == 0) rings.drained[at.number()].arrive();
+        at.advance();
+    }
+};
+#else
+DEVICE void keep_full(const Rings&) {}
+
+struct Reader {
+    Cursor at;
+    Filler filler;
+
+    DEVICE void start(const Rings& rings, int team) {
+        at.team = team, filler.start(team);
+        _Pragma("unroll 1") for (int stage = 0; stage < RING_STAGES; stage++) filler.fill<SEGMENTS>(rings);
     }
 
     DEVICE void sync() const {
         if (SEGMENTS == 1) __syncwarp();
-        else barrier_wait(3 + team, 32 * SEGMENTS);
+        else barrier_wait(3 + at.team, 32 * SEGMENTS);
     }
 
-    template <class F> DEVICE void fetch() {
-        if (next.tile < end_tile) F::template copy<SEGMENTS>(staged<F>(next), sources + TILE * next.tile, next.span, arrivals[next.stage]);
-        if (!BULK) commit_copies();
-        next.advance<F>();
-    }
-
-    // Starts on the tiles from `first` to `end`, which have one format.
-    template <class F> DEVICE void fill(int first, int end) {
-        next = start(first), end_tile = end;
-        _Pragma("unroll 1") for (int stage = 0; stage < Cursor::stages<F>(); stage++) fetch<F>();
-    }
-
-    template <class F> DEVICE void await(const Cursor& at) {
-        arrivals[at.stage].wait(phases >> at.stage);
-        phases ^= 1 << at.stage;
-        if (!BULK) await_copies<Cursor::stages<F>() - 1>(), sync();
-    }
-};
-
-// The 16 bytes of a row at a position, or zeros past its end.
-template <class F> DEVICE uint4 input_piece(const T* row, int position) {
-    return DEPTH % F::CHUNK == 0 || position < DEPTH ? *(const uint4*)(row + position) : uint4{};
-}
-
-#if TENSOR_CORES
-// The sums of a tile. The lanes 4g to 4g + 3 supply row g of the input.
-template <class F> struct Sums {
-    Tile halves[2] = {};
-    uint4 inputs[F::STEPS][RUN / PIECE] = {};
-
-    DEVICE void load_inputs(const Args& a, const Rows& rows, int load, int chunk) {
-        if (fragment_row() >= rows.count) return;
-        const T* row = input_row(a, rows.input_row(fragment_row(), load));
-        EACH(F::STEPS, RUN / PIECE) inputs[i][e] = input_piece<F>(row, chunk * F::CHUNK + i * STEP + RUN * quarter() + PIECE * e);
-    }
-
-    DEVICE void add(const Line& upper, const Line& lower) {
-        EACH(F::STEPS, 2) {
-            Decoded weights;
-            F::decode(upper, i * STEP + e * HALF_RUN, weights.upper);
-            F::decode(lower, i * STEP + e * HALF_RUN, weights.lower);
-            weights.multiply(halves[e], inputs[i] + 2 * e);
-        }
-    }
-
-    DEVICE void flush(f32* to, int pitch) {
-        EACH(2, 2) {
-            const int row = fragment_column() + e;
-            if (row < ROWS) to[row * pitch + fragment_row() + 8 * i] = (halves[0][2 * i + e] + halves[1][2 * i + e]) * F::UNIT;
-            halves[0][2 * i + e] = halves[1][2 * i + e] = 0;
-        }
-    }
-};
-#else
-// The same on the ordinary arithmetic units, for f32 and for bf16 on sm_75.
-template <class F> struct Sums {
-    Total totals[2][ROWS] = {};
-    const T* inputs[ROWS];
-    int first;
-
-    DEVICE void load_inputs(const Args& a, const Rows& rows, int load, int chunk) {
-        EACH(ROWS, 1) inputs[i] = input_row(a, rows.input_row(min(i, rows.count - 1), load));
-        first = chunk * F::CHUNK + RUN * quarter();
-    }
-
-    DEVICE void add(const Line& upper, const Line& lower) {
-        UNROLL for (int part = 0; part < 2 * F::STEPS; part++) {
-            const int fixed = part / 2 * STEP + part % 2 * HALF_RUN;
-            f32 weights[2][HALF_RUN];
-            F::decode(upper, fixed, weights[0]);
-            F::decode(lower, fixed, weights[1]);
-            UNROLL for (int row = 0; row < ROWS; row++) {
-                uint4 pieces[HALF_RUN / PIECE];
-                EACH(HALF_RUN / PIECE, 1) pieces[i] = input_piece<F>(inputs[row], first + fixed + PIECE * i);
-                Pack<T, HALF_RUN> given;
-                memcpy(&given, pieces, sizeof(given));
-                f32 parts[2] = {};
-                EACH(2, HALF_RUN) parts[i] = fmaf(weights[i][e], widen(given.at[e]), parts[i]);
-                EACH(2, 1) totals[i][row] += parts[i];
-            }
-        }
-    }
-
-    DEVICE void flush(f32* to, int pitch) {
-        EACH(2, ROWS) {
-            const f32 sum = lanes_sum<4>(totals[i][e]);
-            if (quarter() == 0) to[e * pitch + fragment_row() + 8 * i] = sum;
-            totals[i][e] = 0;
-        }
-    }
+    DEVICE void await(const Rings&) const { await_copies<RING_STAGES - 1>(), sync(); }
+    DEVICE void release(const Rings& rings) { sync(), filler.fill<SEGMENTS>(rings), at.advance(); }
 };
 #endif
 
-// Multiplies the tiles that the pipeline has started on.
-template <class F>
-DEVICE void multiply(const Args& a, const Rows& rows, Pipeline& pipeline, int first_tile, int each_load, f32* partial_sums) {
-    Sums<F> sums;
-    Cursor now = pipeline.start(first_tile);
-    _Pragma("unroll 1") while (now.tile < pipeline.end_tile) {
-        const int tile = now.tile, load = FAN == 1 ? 0 : TILE * tile / each_load;
-        const Source* lines = pipeline.sources + TILE * tile;
-        const u8* stage = pipeline.staged<F>(now);
+// Multiplies this warp's chunks of a tile.
+template <class F, class Sums>
+DEVICE void multiply(const Args& a, const Rows& rows, const Rings& rings, Reader& reader, int tile, int load, int segment, f32* to) {
+    const Source* lines = rings.sources + TILE * tile;
+    Sums sums(a, rows, load);
+    _Pragma("unroll 1") for (int span = 0; span < F::CHUNKS; span += SPAN) {
+        const u8* stage = reader.at.memory();
         _Pragma("unroll 1") for (int round = 0; round < SPAN / SEGMENTS; round++) {
-            const int within = round * SEGMENTS + pipeline.segment;
-            const bool is_inside = F::CHUNKS % SPAN == 0 || now.span + within < F::CHUNKS;
-            if (is_inside) sums.load_inputs(a, rows, load, now.span + within);
-            if (round == 0) pipeline.await<F>(now);
-            if (is_inside) sums.add(F::line(stage, lines, now.span, within, 0), F::line(stage, lines, now.span, within, 1));
+            const int within = round * SEGMENTS + segment;
+            const bool is_inside = F::CHUNKS % SPAN == 0 || span + within < F::CHUNKS;
+            if (is_inside) sums.load_inputs(span + within);
+            if (round == 0) reader.await(rings);
+            if (is_inside) sums.add(F::line(stage, lines, span, within, 0), F::line(stage, lines, span, within, 1));
         }
-        pipeline.sync();
-        pipeline.fetch<F>();
-        if (now.advance<F>()) sums.flush(partial_sums + pipeline.segment * ROWS * a.pitch + TILE * tile, a.pitch);
+        reader.release(rings);
     }
+    sums.store(to + segment * ROWS * a.pitch + TILE * tile, a.pitch);
 }
 
-KERNEL(THREADS + FINISHERS, RESIDENT) product(const __grid_constant__ Args a) {
+KERNEL(THREADS + (FINISHERS > COPY_THREADS ? FINISHERS : COPY_THREADS), RESIDENT) product(const __grid_constant__ Args a) {
     __shared__ Source sources[SLOTS];
-    f32* sums = (f32*)(shared_memory + INPUT_BYTES + TEAMS * RING_BYTES);
-    Arrival* arrivals = make_arrivals<TEAMS * MOST_STAGES>(1);
+    f32* sums = (f32*)(shared_memory + INPUT_BYTES + DIGITS_BYTES + TEAMS * RING_STAGES * RING_STAGE_BYTES);
+    Rings rings(sources);
     const auto look_ahead = [&](int slot, const Source& source) {
         if (slot < a.prefetched_lines) with_format(source.format, [&](auto format) { format.prefetch_line(source); });
     };
@@ -188,18 +144,25 @@ KERNEL(THREADS + FINISHERS, RESIDENT) product(const __grid_constant__ Args a) {
     if (rows.count == 0) return;
     const Slots slots = find_sources(a, rows, sources, TILE, no_look_ahead);
 #endif
+    rings.tiles = divide_up(slots.count, TILE);
 
+    release_next();
+    if (threadIdx.x >= THREADS) keep_full(rings);
     multiply_and_finish(a, rows, sums, a.pitch, [&] {
-        const int tiles = divide_up(slots.count, TILE), together = FORMATS == 1 || slots.is_uniform ? tiles : slots.each_load / TILE;
-        Pipeline pipeline(sources, arrivals);
-        const auto begin = [&](int first) {
-            with_format(sources[TILE * first].format, [&](auto format) { pipeline.fill<decltype(format)>(first, first + together); });
-        };
-        prepare_input(a, [&] { begin(0); });
-        _Pragma("unroll 1") for (int first = 0; first < tiles; first += together) {
-            if (FORMATS > 1 && first > 0) begin(first);
-            with_format(sources[TILE * first].format, [&](auto format) {
-                multiply<decltype(format)>(a, rows, pipeline, first, slots.each_load, sums);
+        const int team = TEAMS == 1 ? 0 : uniform_warp() / SEGMENTS, segment = uniform_warp() % SEGMENTS;
+        Reader reader;
+        prepare_input(a, [&] { reader.start(rings, team); });
+        if (DIGITS_BYTES > 0) write_digits(a, rows);
+        _Pragma("unroll 1") for (int tile = team; tile < rings.tiles; tile += TEAMS) {
+            const int load = FAN == 1 ? 0 : TILE * tile / slots.each_load;
+            with_format(sources[TILE * tile].format, [&](auto format) {
+                typedef decltype(format) F;
+                // Most experts have fewer rows than a block has room for.
+                constexpr int FEWER = ROUTING == UNROUTED ? ROWS : divide_up(ROWS, 2), FEWEST = ROUTING == UNROUTED ? ROWS : divide_up(ROWS, 4);
+                if constexpr (DIGITS_BYTES == 0 || !F::HAS_INTEGERS) multiply<F, FloatSums<F>>(a, rows, rings, reader, tile, load, segment, sums);
+                else if (FEWEST < ROWS && rows.count <= FEWEST) multiply<F, IntegerSums<F, FEWEST>>(a, rows, rings, reader, tile, load, segment, sums);
+                else if (FEWER < ROWS && rows.count <= FEWER) multiply<F, IntegerSums<F, FEWER>>(a, rows, rings, reader, tile, load, segment, sums);
+                else multiply<F, IntegerSums<F, ROWS>>(a, rows, rings, reader, tile, load, segment, sums);
             });
         }
     });

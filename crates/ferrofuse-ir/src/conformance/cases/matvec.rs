@@ -95,13 +95,27 @@ pub fn matvec(capabilities: &Capabilities) -> Vec<Case> {
             shapes.extend((1..=most).map(|rows| shape(rows, 256, 72, 0, Prologue::Norm, Epilogue::Residual)));
         }
     }
-    shapes.iter().map(MatvecShape::case).collect()
+    let transposed = shapes.iter().filter(|shape| shape.rows <= capabilities.fused_rows.transposed).step_by(4);
+    shapes.iter().map(MatvecShape::case).chain(transposed.map(MatvecShape::transposed_case)).collect()
 }
 
 impl MatvecShape {
     /// The case of this shape.
     pub fn case(&self) -> Case {
         self.build(format!("{self:?}"), |b, widths| self.weights(b, widths))
+    }
+
+    /// The case with its weights stored as `[in, out]`.
+    pub fn transposed_case(&self) -> Case {
+        let weight = |b: &Builder, width: usize| {
+            let (strides, bound) = ([1, (width + self.padding) as i64], 2.0 / (self.depth as f64).sqrt());
+            let layout = Layout::strided(&[width, self.depth], &strides, self.padding as i64);
+            Weight::dense(
+                b.tensor(self.dtype, layout, Fill::uniform(-bound, bound)),
+                b.local(self.dtype, self.rows * width),
+            )
+        };
+        self.build(format!("{self:?}, transposed"), |b, widths| widths.iter().map(|&width| weight(b, width)).collect())
     }
 
     /// The case with weights of these formats, in turn and repeated. `None` is a dense weight.
