@@ -8,7 +8,7 @@ use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ferrofuse::{DType, Device};
 use ferrofuse_lm::hub::Headers;
-use ferrofuse_lm::{LoadOptions, Model, ReasoningEffort, Unquantized};
+use ferrofuse_lm::{CacheType, LoadOptions, Model, ReasoningEffort, Unquantized};
 
 use crate::hub::{self, Needs};
 use crate::usage;
@@ -28,6 +28,9 @@ pub struct ModelArgs {
     /// The float type to run in; auto is that of the weights
     #[arg(long, value_enum, default_value_t = Precision::Auto)]
     dtype: Precision,
+    /// The KV cache in that type, or in 8 bits
+    #[arg(long, value_enum, value_name = "TYPE", default_value_t = CachePrecision::Auto)]
+    cache_type: CachePrecision,
     /// Quantise the weights to 2, 3, 4, 5, 6 or 8 bits while loading them
     #[arg(long, value_name = "N", value_parser = one_of(["2", "3", "4", "5", "6", "8"]), hide_possible_values = true)]
     pub bits: Option<usize>,
@@ -60,6 +63,12 @@ enum Precision {
     F32,
     Bf16,
     F16,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum CachePrecision {
+    Auto,
+    Q8,
 }
 
 #[derive(clap::Args)]
@@ -108,6 +117,10 @@ impl ModelArgs {
         (options.bits, options.group_size) = (self.bits, self.group_size.unwrap_or(options.group_size));
         options.adapter = self.adapter.clone();
         options.chat_template = self.chat_template.clone();
+        options.cache_type = match self.cache_type {
+            CachePrecision::Auto => CacheType::Auto,
+            CachePrecision::Q8 => CacheType::Q8,
+        };
         options.dtype = match self.dtype {
             Precision::Auto => None,
             Precision::F32 => Some(DType::F32),

@@ -8,7 +8,7 @@
 mod timing;
 
 use ferrofuse_ir::conformance::Rng;
-use ferrofuse_ir::conformance::cases::{AttentionShape, DeltaRuleShape};
+use ferrofuse_ir::conformance::cases::{AttentionShape, DeltaRuleShape, ScoreMod};
 use ferrofuse_ir::{Anchor, Backend, Binding, DType, Kernel, Launch, Memory, Program, Result, Scalar};
 
 const POOL_BYTES: usize = 2 << 30;
@@ -41,23 +41,36 @@ fn main() -> Result<()> {
         let launches = launches(&*backend, job, &program, &pool)?;
         let count = launches.len() as f64;
         let micros = timing::graph_micros(&*backend, launches)? / count;
-        println!("{:58} {micros:9.2} us {:8.2} {}", job.name, job.work / micros, job.unit);
+        println!("{:68} {micros:9.2} us {:8.2} {}", job.name, job.work / micros, job.unit);
     }
     Ok(())
 }
 
 fn jobs() -> Vec<Job> {
     let mut jobs = Vec::new();
-    for (heads, size) in [([9, 3], 64), ([32, 8], 64), ([32, 8], 128), ([8, 2], 256)] {
-        jobs.extend([128, 256, 512, 2048, 8192, 32768].map(|context| decode(heads, size, 1, context)));
+    for (heads, size) in [([9, 3], 64), ([32, 8], 64), ([32, 8], 128), ([8, 2], 256), ([16, 2], 512)] {
+        jobs.extend([128, 256, 512, 2048, 8192, 32768].map(|context| decode(layer(heads, size), 1, context)));
     }
+    let usual = layer([32, 8], 128);
     jobs.extend(
-        [(8, 256), (32, 256), (64, 256), (32, 2048)].map(|(batch, context)| decode([32, 8], 128, batch, context)),
+        [(8, 256), (32, 256), (64, 256), (32, 2048)].map(|(batch, context)| decode(usual.clone(), batch, context)),
     );
-    for (heads, size) in [([32, 8], 64), ([32, 8], 128), ([16, 4], 256)] {
-        jobs.extend([prefill(heads, size, 8192, None), prefill(heads, size, 2048, Some(64))]);
+    for (heads, size) in [([32, 8], 64), ([32, 8], 128), ([16, 4], 256), ([16, 2], 512)] {
+        jobs.extend([prefill(layer(heads, size), 8192, None), prefill(layer(heads, size), 2048, Some(64))]);
     }
-    jobs.extend([prefill([9, 3], 64, 2048, Some(64)), prefill([8, 2], 256, 2048, Some(64))]);
+    jobs.extend([prefill(layer([9, 3], 64), 2048, Some(64)), prefill(layer([8, 2], 256), 2048, Some(64))]);
+    let variants = [
+        AttentionShape { quantized: true, ..usual.clone() },
+        AttentionShape { sinks: true, ..layer([64, 8], 64) },
+        AttentionShape { sinks: true, score: Some(ScoreMod::ByDistance(1024)), ..usual },
+        AttentionShape { sizes: [576, 512], keys_as_values: true, ..layer([20, 1], 576) },
+    ];
+    for shape in variants {
+        jobs.extend(
+            [(1, 512), (1, 2048), (1, 32768), (32, 2048)].map(|(batch, context)| decode(shape.clone(), batch, context)),
+        );
+        jobs.push(prefill(shape, 2048, Some(64)));
+    }
     for (heads, batch, tokens) in [(16, 1, 1), (32, 1, 1), (32, 32, 1), (16, 1, 2048), (32, 1, 2048), (32, 1, 8192)] {
         jobs.push(delta_rule(heads, batch, tokens));
     }
@@ -70,6 +83,10 @@ fn attention(name: String, shape: AttentionShape, work: f64, unit: &'static str)
         // Scores with a variance of 1.
         op.scale = Scalar::from_f64(DType::F32, op.scale.to_f64() * 3.0 / (SPREAD * SPREAD));
         distant = vec![op.k.param, op.v.param];
+        distant.dedup();
+        let scales =
+            op.scales.iter().flatten().map(|scales| (scales.param, vec![1e-3f32.to_bits(); scales.layout.size()]));
+        given.extend(scales);
         let pages = Rng(1).shuffled(op.k.layout.shape[0]).into_iter().map(|page| page as u32).collect();
         given.extend(op.page_table.as_ref().map(|table| (table.param, pages)));
         given.extend(op.lengths.as_ref().map(|lengths| (lengths.param, vec![shape.lengths[0] as u32; shape.batch])));
@@ -77,22 +94,46 @@ fn attention(name: String, shape: AttentionShape, work: f64, unit: &'static str)
     Job { name, kernel, given, distant, work, unit }
 }
 
-/// One query for each sequence, in a cache with room to spare.
-fn decode(heads: [usize; 2], size: usize, batch: usize, context: usize) -> Job {
-    let paged = AttentionShape::paged(DType::BF16, 1, 64, &vec![context as i32; batch]);
-    let shape = AttentionShape { heads, sizes: [size; 2], capacity: context.max(1024), ..paged };
-    let name = format!("decode, {}/{} heads of {size}, batch {batch}, context {context}", heads[0], heads[1]);
-    attention(name, shape, (batch * heads[1] * context * size * 4) as f64 / 1e6, "TB/s")
+/// The heads of a layer. The jobs below give it its sequences.
+fn layer(heads: [usize; 2], size: usize) -> AttentionShape {
+    AttentionShape { heads, sizes: [size; 2], ..AttentionShape::plain(DType::BF16, 1, 1) }
 }
 
-fn prefill(heads: [usize; 2], size: usize, tokens: usize, page_size: Option<usize>) -> Job {
-    let (kind, shape) = match page_size {
-        Some(page_size) => ("paged", AttentionShape::paged(DType::BF16, tokens, page_size, &[tokens as i32])),
-        None => ("plain", AttentionShape::plain(DType::BF16, tokens, tokens)),
-    };
-    let name = format!("prefill, {}/{} heads of {size}, {tokens} tokens, {kind}", heads[0], heads[1]);
-    let operations = 2 * heads[0] * tokens * tokens * size;
-    attention(name, AttentionShape { heads, sizes: [size; 2], ..shape }, operations as f64 / 1e6, "TFLOP/s")
+fn describe(layer: &AttentionShape) -> String {
+    let traits = [
+        (layer.quantized, ", q8"),
+        (layer.sinks, ", sinks"),
+        (layer.score.is_some(), ", bias"),
+        (layer.keys_as_values, ", latent"),
+    ];
+    let traits: String = traits.into_iter().filter_map(|(has, name)| has.then_some(name)).collect();
+    format!("{}/{} heads of {}{traits}", layer.heads[0], layer.heads[1], layer.sizes[0])
+}
+
+/// One query for each sequence, in a cache with room to spare.
+fn decode(layer: AttentionShape, batch: usize, context: usize) -> Job {
+    let name = format!("decode, {}, batch {batch}, context {context}", describe(&layer));
+    let elements = layer.sizes[0] + if layer.keys_as_values { 0 } else { layer.sizes[1] };
+    let bytes = batch * layer.heads[1] * context * elements * if layer.quantized { 1 } else { 2 };
+    let (capacity, lengths) = (context.max(1024), vec![context as i32; batch]);
+    attention(
+        name,
+        AttentionShape { batch, capacity, lengths, page_size: Some(64), ..layer },
+        bytes as f64 / 1e6,
+        "TB/s",
+    )
+}
+
+fn prefill(layer: AttentionShape, tokens: usize, page_size: Option<usize>) -> Job {
+    let name = format!("prefill, {}, {tokens} tokens, {}", describe(&layer), page_size.map_or("plain", |_| "paged"));
+    let operations = layer.heads[0] * tokens * tokens * (layer.sizes[0] + layer.sizes[1]);
+    let (capacity, lengths) = (tokens + page_size.unwrap_or(0), page_size.iter().map(|_| tokens as i32).collect());
+    attention(
+        name,
+        AttentionShape { queries: tokens, capacity, lengths, page_size, ..layer },
+        operations as f64 / 1e6,
+        "TFLOP/s",
+    )
 }
 
 fn delta_rule(value_heads: usize, batch: usize, tokens: usize) -> Job {

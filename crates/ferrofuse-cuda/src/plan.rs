@@ -200,11 +200,6 @@ impl Arg {
         Arg::Bits(value.try_into().unwrap_or(i64::MAX) as u64)
     }
 
-    /// A `float`.
-    pub fn float(value: f32) -> Arg {
-        Arg::Bits(value.to_bits().into())
-    }
-
     /// A null pointer.
     pub const NULL: Arg = Arg::Bits(0);
 

@@ -4,7 +4,7 @@
 //! whole parameter in row-major order, and no output is also an input. Products and attention take `F32`, `BF16` or
 //! `F16`, the same for all float operands, and accumulate in full `f32`.
 
-use crate::{Layout, ParamId, ReduceOp, Scalar};
+use crate::{Layout, ParamId, ReduceOp, Scalar, ScoreBody};
 
 /// A strided view of a parameter.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -15,7 +15,7 @@ pub struct Tensor {
     pub layout: Layout,
 }
 
-/// `softmax(scale · q kᵀ + mask) v`, over keys and values that lie in pages.
+/// `softmax(score(scale · q kᵀ) + mask) v`, over keys and values that lie in pages.
 ///
 /// Key `j` of a sequence is slot `j % page_size` of its page number `j / page_size`. Query `i` stands at position
 /// `length - queries + i`, which may be negative. Query head `h` uses key head `h / (heads / kv_heads)`. A query that
@@ -29,6 +29,9 @@ pub struct Attention {
     pub k: Tensor,
     /// `[pages, kv_heads, page_size, value_size]`.
     pub v: Tensor,
+    /// Two of `F32 [pages, kv_heads, page_size]`. With them `k` and `v` are `I8`, and each key and each value stands for
+    /// its integers times its scale. A back end may round that product to the type of `q`.
+    pub scales: Option<[Tensor; 2]>,
     /// `I32 [batch, pages_each]`, clamped to the pages there are. Without it, sequence `b` is page `b` alone.
     pub page_table: Option<Tensor>,
     /// `I32 [batch]`: the keys of each sequence, clamped to `0..=capacity`. Without it, all of them.
@@ -36,6 +39,13 @@ pub struct Attention {
     /// `[batch, heads, queries, capacity]`: `Bool`, true where a key is seen, or the operands' type, added to the score.
     /// Minus infinity hides a key as false does.
     pub mask: Option<Tensor>,
+    /// What becomes of each scaled product, before the mask. Minus infinity gives a key no weight.
+    pub score: Option<ScoreBody>,
+    /// What the score body looks up: `[batch, heads, queries, entries]`, each of any type.
+    pub tables: Vec<Tensor>,
+    /// `[batch, heads, queries]`, `F32` or the operands' type: one more score for each query, which takes its share of
+    /// the softmax and has no value.
+    pub sinks: Option<Tensor>,
     /// Whether a query sees only keys up to its own position.
     pub causal: bool,
     /// With `Some(w)`, a query at position `p` sees only keys after `p - w`.
@@ -44,6 +54,8 @@ pub struct Attention {
     pub scale: Scalar,
     /// `[batch, queries, heads, value_size]`: the heads of a token lie together.
     pub out: ParamId,
+    /// `F32 [batch, queries, heads]`: the logarithm of the softmax's denominator, with the sink.
+    pub log_sum_exp: Option<ParamId>,
 }
 
 /// The gated delta rule. For each token in turn: `S ← eᵍ S`, `S ← S + k (β (v - Sᵀk))ᵀ`, `o = Sᵀq`.
@@ -127,7 +139,23 @@ impl Tensor {
 
 impl Attention {
     /// The largest key or value size.
-    pub const MAX_HEAD_SIZE: usize = 256;
+    pub const MAX_HEAD_SIZE: usize = 576;
+
+    /// The most tables of a score body.
+    pub const MAX_TABLES: usize = 8;
+
+    /// The inputs, starting with `q`, `k` and `v`.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let optional = [&self.page_table, &self.lengths, &self.mask, &self.sinks].into_iter().flatten();
+        [&self.q, &self.k, &self.v].into_iter().chain(self.scales.iter().flatten()).chain(optional).chain(&self.tables)
+    }
+
+    /// The same, to be changed.
+    pub fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        let Attention { q, k, v, scales, page_table, lengths, mask, sinks, tables, .. } = self;
+        let optional = [page_table, lengths, mask, sinks].into_iter().flatten();
+        [q, k, v].into_iter().chain(scales.iter_mut().flatten()).chain(optional).chain(tables)
+    }
 
     /// The most keys that a sequence can have.
     pub fn capacity(&self) -> usize {

@@ -115,7 +115,7 @@ pub struct Capabilities {
     pub memory_bytes: Option<u64>,
     /// The largest single allocation.
     pub max_allocation: usize,
-    /// The most bound parameters of a map or a product; at least 6.
+    /// The most bound parameters of a map, a product or attention; at least 6.
     pub max_params: usize,
     /// The products that take a prologue and epilogues.
     pub fused_rows: FusedRows,

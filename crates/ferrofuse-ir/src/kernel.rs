@@ -98,9 +98,7 @@ impl Anchor {
             Anchor::Product(op) => {
                 [&op.input].into_iter().chain(op.weights.iter().flat_map(Weight::tensors)).chain(&op.routing).collect()
             }
-            Anchor::Attention(op) => {
-                [&op.q, &op.k, &op.v].into_iter().chain(&op.page_table).chain(&op.lengths).chain(&op.mask).collect()
-            }
+            Anchor::Attention(op) => op.tensors().collect(),
             Anchor::DeltaRule(op) => vec![&op.q, &op.k, &op.v, &op.g, &op.beta],
             Anchor::Scan(op) => vec![&op.input],
             Anchor::Sort(op) => vec![&op.input],
@@ -119,7 +117,7 @@ impl Anchor {
         let mut writes = match self {
             Anchor::Map(_) => Vec::new(),
             Anchor::Product(op) => op.weights.iter().map(|weight| weight.result).collect(),
-            Anchor::Attention(op) => vec![op.out],
+            Anchor::Attention(op) => [op.out].into_iter().chain(op.log_sum_exp).collect(),
             Anchor::DeltaRule(op) => vec![op.out, op.state],
             Anchor::Scan(op) => vec![op.out],
             Anchor::Sort(op) => vec![op.order],
@@ -146,9 +144,8 @@ impl Anchor {
                 [&mut op.input.param].into_iter().chain(weights).chain(routing).chain(bodies).collect()
             }
             Anchor::Attention(op) => {
-                let optional = op.page_table.iter_mut().chain(&mut op.lengths).chain(&mut op.mask);
-                let tensors = [&mut op.q, &mut op.k, &mut op.v].into_iter().chain(optional);
-                tensors.map(|tensor| &mut tensor.param).chain([&mut op.out]).collect()
+                op.tensors_mut().for_each(|tensor| tensor.param = map(tensor.param));
+                [&mut op.out].into_iter().chain(&mut op.log_sum_exp).collect()
             }
             Anchor::DeltaRule(op) => {
                 let tensors = [&mut op.q, &mut op.k, &mut op.v, &mut op.g, &mut op.beta].into_iter();

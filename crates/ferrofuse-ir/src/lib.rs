@@ -22,6 +22,7 @@ mod packed;
 mod print;
 mod product;
 mod scalar;
+mod score;
 mod unroll;
 mod verify;
 
@@ -41,4 +42,5 @@ pub use ops::{BinaryOp, ReduceOp, UnaryOp};
 pub use packed::Packing;
 pub use product::{FusedRows, Matmul, Product, Weight};
 pub use scalar::Scalar;
+pub use score::{ScoreBody, ScoreExpr};
 pub use verify::VerifyError;

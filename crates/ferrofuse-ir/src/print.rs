@@ -2,7 +2,10 @@
 
 use std::fmt::{Debug, Display, Formatter, Result};
 
-use crate::{Access, Affine, Anchor, Attention, Body, Expr, Kernel, Packing, Param, ParamId, Product, Tensor, Value};
+use crate::{
+    Access, Affine, Anchor, Attention, Body, Expr, Kernel, Packing, Param, ParamId, Product, ScoreBody, ScoreExpr,
+    Tensor, Value,
+};
 
 /// The name of a variant in lower case.
 fn word(op: impl Debug) -> String {
@@ -65,6 +68,22 @@ impl Display for Body {
             write!(f, "\n    v{index}: {} = {}", instr.dtype, instr.expr)?;
         }
         self.stores.iter().try_for_each(|store| write!(f, "\n    {} = {}", store.to, store.value))
+    }
+}
+
+impl Display for ScoreBody {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        write!(f, "{}, where", self.result)?;
+        self.instrs.iter().enumerate().try_for_each(|(number, (dtype, expr))| {
+            write!(f, "\n    v{number}: {dtype} = ")?;
+            match expr {
+                ScoreExpr::Score => f.write_str("score"),
+                ScoreExpr::QueryPosition => f.write_str("query position"),
+                ScoreExpr::KeyPosition => f.write_str("key position"),
+                ScoreExpr::Lookup { table, index } => write!(f, "table {table}[{index}]"),
+                ScoreExpr::Arithmetic(expr) => write!(f, "{expr}"),
+            }
+        })
     }
 }
 
@@ -135,12 +154,17 @@ fn product(f: &mut Formatter<'_>, op: &Product) -> Result {
 
 fn attention(f: &mut Formatter<'_>, op: &Attention) -> Result {
     inputs(f, &[("q", &op.q), ("k", &op.k), ("v", &op.v)])?;
+    op.scales.iter().flatten().try_for_each(|scales| line(f, "scales", scales))?;
     optional(f, "page_table", op.page_table.as_ref())?;
     optional(f, "lengths", op.lengths.as_ref())?;
     optional(f, "mask", op.mask.as_ref())?;
+    op.tables.iter().try_for_each(|table| line(f, "table", table))?;
+    optional(f, "score", op.score.as_ref())?;
+    optional(f, "sinks", op.sinks.as_ref())?;
     optional(f, "window", op.window)?;
     line(f, "causal", op.causal)?;
     line(f, "scale", format_args!("{:?}", op.scale))?;
+    op.log_sum_exp.into_iter().try_for_each(|param| output(f, "log_sum_exp", param))?;
     output(f, "out", op.out)
 }
 

@@ -50,7 +50,7 @@ mod text;
 mod vocabularies;
 
 pub use architecture::{Architecture, Decoder, Export, Family, Transformer};
-pub use cache::{Batch, Cache, CacheSize, KeyValues, LayerCache, LayerState, Pass};
+pub use cache::{Batch, Cache, CacheSize, CacheType, KeyValues, LayerCache, LayerState, Pass};
 pub use chat::{ChatFormat, Conversation, ReasoningEffort, ReplyParser, ReplyPart, ToolChoice, dialect};
 pub use checkpoint::Config;
 #[doc(hidden)]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use ferrofuse::{DType, Device};
 
-use crate::{Error, Result};
+use crate::{CacheType, Error, Result};
 
 /// Positions are 32-bit, and must stay so when they are rounded up to whole pages and chunks.
 const MAX_CONTEXT: usize = 1 << 30;
@@ -18,6 +18,8 @@ pub struct LoadOptions {
     pub device: Option<Device>,
     /// The float type to run in; by default that of the weights.
     pub dtype: Option<DType>,
+    /// How the KV cache holds keys and values; by default in that type.
+    pub cache_type: CacheType,
     /// The most tokens of a sequence; by default the model's own limit, or as many as fit.
     pub context: Option<usize>,
     /// How many sequences the memory must suffice for; by default 1.
@@ -42,6 +44,7 @@ impl Default for LoadOptions {
         LoadOptions {
             device: None,
             dtype: None,
+            cache_type: CacheType::Auto,
             context: None,
             batch: 1,
             random_weights: false,

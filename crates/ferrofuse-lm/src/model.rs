@@ -178,6 +178,6 @@ impl Model {
 impl Cache {
     /// An empty cache on the model's device. It takes memory when it is first evaluated or used.
     pub fn new(model: &Model, size: CacheSize) -> Cache {
-        model.device().scope(|| Cache::of(&model.decoder().states(), model.dtype(), size))
+        model.device().scope(|| Cache::of(&model.decoder().states(), model.dtype(), model.options.cache_type, size))
     }
 }

@@ -13,6 +13,9 @@ use crate::simd::MAX_LANES;
 const TASK_KEYS: usize = 128;
 const MOST_TASKS: usize = 64;
 
+/// The keys or values that are dequantised at a time.
+const DEQUANTIZED_KEYS: usize = 32;
+
 /// The results of each task: for each row its weighted sum of values, then its peak and the total of its weights.
 #[derive(Clone, Copy)]
 struct Partials {
@@ -45,7 +48,7 @@ pub(super) fn run(problem: &Problem) {
         tasks.extend(keys.clone().step_by(each).map(|first| (head, first..keys.end.min(first + each))));
         ranges.push(before..tasks.len());
     }
-    let width = problem.v.dims[3].next_multiple_of(MAX_LANES);
+    let width = problem.v.length().next_multiple_of(MAX_LANES);
     let scratch = Scratch::new(tasks.len() * rows * (width + MAX_LANES) * size_of::<f32>());
     let partials = Partials { start: scratch.start(), rows, width };
     // SAFETY: each task writes its own partial results.
@@ -57,36 +60,41 @@ pub(super) fn run(problem: &Problem) {
 }
 
 unsafe fn attend(head: &Head, keys: &Range<usize>, partials: Partials, task: usize) {
-    let Problem { products, softmax, k, v, mask, scale, .. } = *head.problem;
+    let Problem { op, products, softmax, k, v, scale, .. } = *head.problem;
     let (rows, stride) = (partials.rows, keys.len().next_multiple_of(MAX_LANES));
-    let (_scratch, [scores]) = Scratch::with_parts([rows * stride]);
+    let longest = if op.scales.is_some() { DEQUANTIZED_KEYS } else { keys.len() };
+    let (_scratch, [scores, spare]) =
+        Scratch::with_parts([rows * stride, k.spare_words(longest).max(v.spare_words(longest))]);
     // SAFETY: the keys lie within the sequence's length, and the scores and partial results belong to this task.
     unsafe {
-        let queries = Rows::new(products, (0..rows).map(|row| head.query(row)), k.dims[3]);
-        for span in head.spans(keys.clone()) {
-            queries.dots(span.k, k.strides[2], span.keys.len(), scores.add(span.keys.start - keys.start), stride);
+        let queries = Rows::new(products, (0..rows).map(|row| head.query(row)), k.length());
+        for span in head.spans(keys.clone(), longest) {
+            let (lines, line_stride) = k.lines(&span, spare);
+            queries.dots(lines, line_stride, span.keys.len(), scores.add(span.keys.start - keys.start), stride);
         }
         for row in 0..rows {
             let seen = head.visible(row);
-            let masked = mask.is_some() || seen.start > keys.start || seen.end < keys.end || scale <= 0.0;
-            if masked {
-                head.mask(row, keys.clone(), scores.add(row * stride), 1);
+            let adjusted =
+                head.problem.adjusts_scores() || seen.start > keys.start || seen.end < keys.end || scale <= 0.0;
+            if adjusted {
+                head.adjust(row, keys.clone(), scores.add(row * stride), 1);
             }
             let scores = std::slice::from_raw_parts_mut(scores.add(row * stride), stride);
             scores[keys.len()..].fill(f32::NEG_INFINITY);
             let (sum, state) = partials.row(task, row).split_at_mut(partials.width);
-            (state[0], state[1]) = (softmax.weigh_row)(scores, if masked { 1.0 } else { scale });
+            (state[0], state[1]) = (softmax.weigh_row)(scores, if adjusted { 1.0 } else { scale });
             sum.fill(0.0);
         }
-        for span in head.spans(keys.clone()) {
+        for span in head.spans(keys.clone(), longest) {
+            let (matrix, matrix_stride) = v.lines(&span, spare);
             (products.mix)(&Mix {
                 weights: scores.add(span.keys.start - keys.start),
                 weights_stride: stride,
                 rows,
-                matrix: span.v,
-                matrix_stride: v.strides[2],
+                matrix,
+                matrix_stride,
                 lines: span.keys.len(),
-                length: v.dims[3],
+                length: v.length(),
                 ahead: 2048,
                 sums: partials.start.at((task * rows * partials.stride()) as i64),
                 sums_stride: partials.stride(),
@@ -98,13 +106,17 @@ unsafe fn attend(head: &Head, keys: &Range<usize>, partials: Partials, task: usi
 unsafe fn merge(head: &Head, row: usize, partials: Partials, tasks: Range<usize>) {
     // SAFETY: the caller is the only user of these tasks' results.
     let parts = tasks.map(|task| unsafe { partials.row(task, row) }.split_at(partials.width));
-    let peak = parts.clone().map(|(_, state)| state[0]).fold(f32::MIN, f32::max);
-    let total: f32 = parts.clone().map(|(_, state)| state[1] * (state[0] - peak).exp()).sum();
+    let states = parts.clone().map(|(_, state)| (state[0], state[1])).chain([head.before_keys(row)]);
+    let peak = states.clone().map(|(peak, _)| peak).fold(f32::MIN, f32::max);
+    let total: f32 = states.map(|(own_peak, total)| total * (own_peak - peak).exp()).sum();
     let mut merged = [0.0; ferrofuse_ir::Attention::MAX_HEAD_SIZE];
     for (sum, state) in parts.filter(|(_, state)| state[1] != 0.0) {
         let share = (state[0] - peak).exp() / total;
         merged.iter_mut().zip(sum).for_each(|(merged, part)| *merged += share * part);
     }
-    // SAFETY: the merged sum is padded to whole vectors, and this row's result belongs to the caller.
-    unsafe { (head.problem.products.narrow)(merged.as_ptr(), head.problem.v.dims[3], head.out(row)) }
+    // SAFETY: the merged sum is padded to whole vectors, and this row's results belong to the caller.
+    unsafe {
+        (head.problem.products.narrow)(merged.as_ptr(), head.problem.v.length(), head.out(row));
+        head.write_log_sum_exp(row, peak, total);
+    }
 }

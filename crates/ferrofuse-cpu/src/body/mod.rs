@@ -61,6 +61,15 @@ impl Bytecode {
         lower::lower(body, set)
     }
 
+    /// Runs the first `points` of a pointwise body that is a single block, on this thread.
+    pub unsafe fn run_first(&self, params: &[Address], points: usize) {
+        debug_assert!(self.space.outer.count * self.space.inner.count == 1 && points <= self.space.width);
+        self.with_frame(params, |frame| {
+            frame.lanes = points;
+            self.execute(&(0..self.steps.len()), frame);
+        });
+    }
+
     /// Calls `work` with a frame of this thread in which the setup has run.
     fn with_frame(&self, params: &[Address], work: impl FnOnce(&mut Frame)) {
         let registers = Scratch::new(self.register_bytes);

@@ -42,7 +42,7 @@ impl Case {
         let mut dtypes = params.iter().map(|param| param.dtype).chain(computed);
         let few_params = self.kernel.bound_params().len() <= capabilities.max_params;
         let within_limits = match anchor {
-            Anchor::Map(_) => few_params,
+            Anchor::Map(_) | Anchor::Attention(_) => few_params,
             Anchor::Product(op) => {
                 let (dtype, rows, routed) = (params[op.input.param].dtype, op.rows(), op.routing.is_some());
                 let small_prologue = op.prologue.is_none() || rows * op.depth() <= capabilities.prologue_elements;

@@ -1,11 +1,12 @@
 //! The reference interpreter: the meaning of every kernel, written to be plainly right and not to be fast.
 
+mod attention;
 mod body;
 mod buffer;
+mod delta_rule;
 mod device;
 mod ordered;
 mod products;
-mod sequence;
 
 pub(crate) use buffer::Buffer;
 pub use device::Interpreter;
@@ -19,8 +20,8 @@ pub(crate) fn run(kernel: &Kernel, buffers: &mut Vec<Buffer>) {
     match &kernel.anchor {
         Anchor::Map(op) => body::run(op, buffers),
         Anchor::Product(op) => products::product(op, buffers),
-        Anchor::Attention(op) => sequence::attention(op, buffers),
-        Anchor::DeltaRule(op) => sequence::delta_rule(op, buffers),
+        Anchor::Attention(op) => attention::run(op, buffers),
+        Anchor::DeltaRule(op) => delta_rule::run(op, buffers),
         Anchor::Scan(op) => ordered::scan(op, buffers),
         Anchor::Sort(op) => ordered::sort(op, buffers),
         Anchor::Scatter(op) => ordered::scatter(op, buffers),
@@ -51,6 +52,10 @@ impl Total {
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).fold(0.0, |sum, (a, b)| sum + a * b)
+}
+
+fn add_scaled(sum: &mut [f64], weight: f64, vector: &[f64]) {
+    sum.iter_mut().zip(vector).for_each(|(sum, element)| *sum += weight * element);
 }
 
 /// The nearest index in `0..extent`.

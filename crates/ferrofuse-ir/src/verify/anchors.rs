@@ -1,4 +1,4 @@
-//! The rules of the anchors that have no body.
+//! The rules of the anchors other than maps and products.
 
 use super::{Checked, Verifier, count, is_index, product_type, unit_last_stride};
 use crate::{Attention, DType, DeltaRule, ReduceOp, Scan, Scatter, Sort, Tensor};
@@ -7,8 +7,12 @@ impl Verifier<'_> {
     pub(super) fn attention(&self, op: &Attention) -> Checked {
         let (dtype, [batch, heads, queries, key_size]) = self.ranked("q", &op.q)?;
         let (_, [pages, kv_heads, page_size, value_size]) = self.ranked("v", &op.v)?;
-        self.shaped("k", &op.k, dtype, &[pages, kv_heads, page_size, key_size])?;
-        self.shaped("v", &op.v, dtype, &[pages, kv_heads, page_size, value_size])?;
+        let stored = if op.scales.is_some() { DType::I8 } else { dtype };
+        self.shaped("k", &op.k, stored, &[pages, kv_heads, page_size, key_size])?;
+        self.shaped("v", &op.v, stored, &[pages, kv_heads, page_size, value_size])?;
+        for scales in op.scales.iter().flatten() {
+            self.shaped("scales", scales, DType::F32, &[pages, kv_heads, page_size])?;
+        }
         product_type(dtype)?;
         head_vectors([&op.q, &op.k, &op.v], Attention::MAX_HEAD_SIZE)?;
         ensure!(heads.is_multiple_of(kv_heads), "{kv_heads} key heads do not divide {heads} heads");
@@ -26,6 +30,24 @@ impl Verifier<'_> {
         if let Some(mask) = &op.mask {
             let mask_type = if self.view("mask", mask)? == DType::Bool { DType::Bool } else { dtype };
             self.shaped("mask", mask, mask_type, &[batch, heads, queries, op.capacity()])?;
+        }
+        ensure!(op.tables.len() <= Attention::MAX_TABLES, "there are more than {} tables", Attention::MAX_TABLES);
+        let mut table_types = Vec::new();
+        for table in &op.tables {
+            let (table_type, [.., entries]) = self.ranked::<4>("a table", table)?;
+            self.shaped("a table", table, table_type, &[batch, heads, queries, entries])?;
+            table_types.push(table_type);
+        }
+        if let Some(body) = &op.score {
+            self.score_body(body, &table_types).map_err(|error| error.within("the score body"))?;
+        }
+        if let Some(sinks) = &op.sinks {
+            let sink_type = if self.view("sinks", sinks)? == DType::F32 { DType::F32 } else { dtype };
+            self.shaped("sinks", sinks, sink_type, &[batch, heads, queries])?;
+        }
+        if let Some(log_sum_exp) = op.log_sum_exp {
+            ensure!(log_sum_exp != op.out, "the log-sum-exp is also the output");
+            self.output("log_sum_exp", log_sum_exp, DType::F32, &[batch, queries, heads])?;
         }
         self.output("out", op.out, dtype, &[batch, queries, heads, value_size])
     }

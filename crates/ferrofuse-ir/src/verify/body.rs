@@ -1,7 +1,7 @@
-//! The rules of a [`Body`].
+//! The rules of a [`Body`] and of a [`ScoreBody`].
 
 use super::{Checked, Verifier, count, is_index, span};
-use crate::{Access, Affine, Body, DType, Expr, Instr, Store, Value};
+use crate::{Access, Affine, Body, DType, Expr, Instr, Scalar, ScoreBody, ScoreExpr, Store, Value};
 
 impl Verifier<'_> {
     pub(super) fn body(&self, body: &Body) -> Checked {
@@ -17,6 +17,35 @@ impl Verifier<'_> {
         body.stores.iter().try_for_each(|store| {
             self.store(body, &varying, store).map_err(|error| error.within(format_args!("the store to {}", store.to)))
         })
+    }
+
+    /// `tables` has the type of each table.
+    pub(super) fn score_body(&self, body: &ScoreBody, tables: &[DType]) -> Checked {
+        let mut instrs: Vec<Instr> = Vec::new();
+        // Each input is checked as a constant of its type.
+        let input = |dtype| Expr::Const(Scalar::from_bits(dtype, 0));
+        for &(dtype, ref expr) in &body.instrs {
+            let scope = Scope { dims: &[], instrs: &instrs };
+            let expr = match *expr {
+                ScoreExpr::Score => input(DType::F32),
+                ScoreExpr::QueryPosition | ScoreExpr::KeyPosition => input(DType::I32),
+                ScoreExpr::Lookup { table, index } => {
+                    ensure!(table < tables.len(), "there is no table {table}");
+                    ensure!(scope.dtype(index)? == DType::I32, "the index {index} is not i32");
+                    input(tables[table])
+                }
+                ScoreExpr::Arithmetic(ref expr) => {
+                    let is_arithmetic = !matches!(expr, Expr::Index(_) | Expr::Load(_) | Expr::Reduce(..));
+                    ensure!(is_arithmetic, "{expr} is not arithmetic");
+                    expr.clone()
+                }
+            };
+            let instr = Instr { dtype, expr };
+            self.instr(&scope, &instr).map_err(|error| error.within(format_args!("v{}", instrs.len())))?;
+            instrs.push(instr);
+        }
+        ensure!(Scope { dims: &[], instrs: &instrs }.dtype(body.result)? == DType::F32, "the result is not an f32");
+        Ok(())
     }
 
     fn instr(&self, scope: &Scope, &Instr { dtype, ref expr }: &Instr) -> Checked {

@@ -5,8 +5,8 @@ use std::f64::consts::LN_2;
 use ferrofuse_ir::DType::{Bool, F32, I32};
 use ferrofuse_ir::conformance::{Builder, Case, Fill, cases, reference};
 use ferrofuse_ir::{
-    Access, Anchor, Attention, DType, DeltaRule, Layout, Matmul, Product, ReduceOp, Scalar, Scan, Scatter, Sort,
-    Tensor, Weight,
+    Access, Anchor, Attention, DType, DeltaRule, Layout, Matmul, Product, ReduceOp, Scalar, Scan, Scatter, ScoreBody,
+    ScoreExpr, Sort, Tensor, Value, Weight,
 };
 
 const NAN: f64 = f64::NAN;
@@ -83,11 +83,16 @@ fn attention(change: impl FnOnce(&Builder, &mut Attention)) -> Case {
         v: given(&b, F32, &[2, 1, 2, 1], &[21.0, NAN, 7.0, 14.0]),
         page_table: Some(given(&b, I32, &[1, 2], &[1.0, 0.0])),
         lengths: Some(given(&b, I32, &[1], &[3.0])),
+        scales: None,
         mask: None,
+        score: None,
+        tables: Vec::new(),
+        sinks: None,
         causal: false,
         window: None,
         scale: Scalar::from_f64(F32, 0.5),
         out: 0,
+        log_sum_exp: None,
     };
     change(&b, &mut op);
     op.out = b.output(F32, op.q.layout.size());
@@ -103,6 +108,31 @@ fn attention_sees_the_right_keys() {
     assert_results(mask(Bool, [0.0, 1.0, 0.0, 1.0]), &[&[14.0; 4]]);
     assert_results(mask(F32, [2.0 * LN_2, LN_2, 0.0, 0.0]), &[&[14.0; 4]]);
     assert_results(mask(F32, [f64::NEG_INFINITY; 4]), &[&[0.0; 4]]);
+}
+
+#[test]
+fn attention_with_a_sink_a_score_body_and_scales() {
+    let with_sink = attention(|b, op| {
+        op.sinks = Some(given(b, F32, &[1, 1, 4], &[10f64.ln()]));
+        op.log_sum_exp = Some(b.output(F32, 4));
+    });
+    assert_results(with_sink, &[&[17f64.ln(); 4], &[7.0; 4]]);
+
+    // The score is the table's entry for the key, and the third key takes the last entry.
+    let by_key = attention(|b, op| {
+        let instrs = vec![(I32, ScoreExpr::KeyPosition), (F32, ScoreExpr::Lookup { table: 0, index: Value(0) })];
+        op.score = Some(ScoreBody { instrs, result: Value(1) });
+        op.tables = vec![given(b, F32, &[1, 1, 4, 2], &[5f64.ln(), 0.0])];
+    });
+    assert_results(by_key, &[&[10.0; 4]]);
+
+    let quantized = attention(|b, op| {
+        op.k = given(b, DType::I8, &[2, 1, 2, 1], &[-1.0, 0.0, 0.0, 2.0]);
+        op.v = given(b, DType::I8, &[2, 1, 2, 1], &[3.0, 0.0, -1.0, 7.0]);
+        let scales = [[-2.0 * LN_2, NAN, 1.0, LN_2 / 2.0], [7.0, NAN, -7.0, 2.0]];
+        op.scales = Some(scales.map(|scales| given(b, F32, &[2, 1, 2], &scales)));
+    });
+    assert_results(quantized, &[&[17.0; 4]]);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The verifier names each broken rule, and what it lets through stays in bounds.
 
 use ferrofuse_ir::DType::{BF16, F32, I32};
-use ferrofuse_ir::conformance::cases::{AttentionShape, Epilogue, MatvecShape, Prologue, matmul_case};
+use ferrofuse_ir::conformance::cases::{AttentionShape, Epilogue, MatvecShape, Prologue, ScoreMod, matmul_case};
 use ferrofuse_ir::conformance::{Builder, Case, Fill, Rng, kernels, reference};
 use ferrofuse_ir::{
     Access, Anchor, Attention, Backend, BinaryOp, Body, Expr, Interpreter, Kernel, Layout, Product, ReduceOp, Tensor,
@@ -84,7 +84,8 @@ fn fused_products_keep_their_contract() {
 #[test]
 fn anchors_check_their_operands() {
     let refused = |cause, change: fn(&mut Attention)| {
-        let mut kernel = AttentionShape::paged(F32, 2, 16, &[20]).case().kernel;
+        let shape = AttentionShape { score: Some(ScoreMod::Mixed), ..AttentionShape::paged(F32, 2, 16, &[20]) };
+        let mut kernel = shape.case().kernel;
         let Anchor::Attention(op) = &mut kernel.anchor else { panic!("not attention") };
         change(op);
         assert_refused(&kernel, cause);
@@ -93,6 +94,10 @@ fn anchors_check_their_operands() {
     refused("need a page table", |op| op.page_table = None);
     refused("instead of i32", |op| op.lengths.as_mut().unwrap().param = op.q.param);
     refused("also an input", |op| op.out = op.q.param);
+    refused("instead of i8", |op| op.scales = Some([op.k.clone(), op.v.clone()]));
+    refused("no table 1", |op| op.tables.truncate(1));
+    refused("gives bool instead of f32", |op| op.tables.reverse());
+    refused("the result is not an f32", |op| op.score.as_mut().unwrap().result.0 = 1);
 
     let (square, spread) = (Layout::contiguous(&[3, 3]), Layout::strided(&[3, 3], &[6, 2], 0));
     assert_refused(&matmul_case(F32, &spread, &square, false).kernel, "neither row-major nor column-major");
@@ -111,10 +116,7 @@ fn tensors_mut(anchor: &mut Anchor) -> Vec<&mut Tensor> {
             });
             weights.chain([&mut op.input]).chain(&mut op.routing).collect()
         }
-        Anchor::Attention(op) => {
-            let optional = op.page_table.iter_mut().chain(&mut op.lengths).chain(&mut op.mask);
-            optional.chain([&mut op.q, &mut op.k, &mut op.v]).collect()
-        }
+        Anchor::Attention(op) => op.tensors_mut().collect(),
         Anchor::DeltaRule(op) => vec![&mut op.q, &mut op.k, &mut op.v, &mut op.g, &mut op.beta],
         Anchor::Scan(op) => vec![&mut op.input],
         Anchor::Sort(op) => vec![&mut op.input],

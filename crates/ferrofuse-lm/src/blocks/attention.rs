@@ -75,11 +75,10 @@ impl Attention {
 
     /// From `[batch, tokens, width]` to the same.
     pub fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
-        let scaled = self.scale.into_iter().fold(AttentionOptions::new(), AttentionOptions::scale);
-        self.forward_by(x, cache, |cache, [q, k, v]| match &self.sinks {
-            Some(sinks) => cache.attend_with_sinks([q, k, v], sinks, self.window, &scaled),
-            None => cache.attend(q, k, v, &scaled.causal().window(self.window)),
-        })
+        let options = AttentionOptions::new().causal().window(self.window);
+        let options = self.scale.into_iter().fold(options, AttentionOptions::scale);
+        let options = self.sinks.iter().fold(options, AttentionOptions::sinks);
+        self.forward_by(x, cache, |cache, [q, k, v]| cache.attend(q, k, v, &options))
     }
 
     /// The same, with another way to attend. It gets queries, keys and values, and sees to any scale, window or sinks.
@@ -119,8 +118,7 @@ impl Attention {
     /// Its KV cache.
     pub fn state(&self) -> LayerState {
         let Sizes { kv_heads, head_size, .. } = self.sizes;
-        let state = LayerState::default().attention(kv_heads, head_size, head_size, self.window);
-        if self.sinks.is_some() { state.sinks() } else { state }
+        LayerState::default().attention(kv_heads, head_size, head_size, self.window)
     }
 }
 

@@ -88,14 +88,14 @@ impl LatentAttention {
         let (latent, rest) = cut(&self.kv_a_proj_with_mqa.forward(x).expand_dims(1), rank);
         let k = with_rotated(self.kv_a_layernorm.forward(&latent), &rest);
 
-        let (mixed, _) = cut(&cache.attend(&q, &k, &k, &AttentionOptions::new().causal().scale(self.scale)), rank);
+        let mixed = cache.attend(&q, &k, &cut(&k, rank).0, &AttentionOptions::new().causal().scale(self.scale));
         self.o_proj.forward(&join_heads(&by_head(&mixed, &expansion.slice(s![.., key_size..]).swapaxes(1, 2))))
     }
 
     /// Its compressed KV cache.
     pub fn state(&self) -> LayerState {
-        let size = self.expansion.dim(1) + self.rope.0.dims();
-        LayerState::default().attention(1, size, size, None).keys_as_values()
+        let rank = self.expansion.dim(1);
+        LayerState::default().attention(1, rank + self.rope.0.dims(), rank, None).keys_as_values()
     }
 }
 

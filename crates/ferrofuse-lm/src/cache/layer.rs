@@ -1,12 +1,12 @@
 //! How a layer's tokens meet each other and those before them: through the cache, or with none, as in training.
 
 use ferrofuse::fast::{self, AttentionOptions, RopeOptions};
-use ferrofuse::{Array, DType, Tree, concatenate, s};
+use ferrofuse::{Array, DType, concatenate, s};
 
 use super::batch::{Segment, indices};
 use super::journal::Entry;
 use super::pass::Placement;
-use super::{Layer, Pool};
+use super::{KeyValues, Layer};
 
 /// One layer's view of a [`Pass`](super::Pass).
 ///
@@ -20,23 +20,6 @@ pub struct LayerCache<'a> {
     pub(super) kept: Option<&'a mut Layer>,
     /// In a tentative pass, this takes the inputs in place of the recurrent state.
     pub(super) journal: Option<&'a mut Entry>,
-}
-
-/// A layer's keys and values up to the end of a pass, which later layers may attend to as well.
-#[derive(Clone, Tree)]
-pub struct KeyValues {
-    pub(super) keys: Array,
-    /// Absent if the keys are the values too.
-    pub(super) values: Option<Array>,
-    /// Absent without a cache.
-    #[tree(skip)]
-    pub(super) pool: Option<Pool>,
-}
-
-impl KeyValues {
-    pub(super) fn both(&self) -> [&Array; 2] {
-        [&self.keys, self.values.as_ref().unwrap_or(&self.keys)]
-    }
 }
 
 impl<'a> LayerCache<'a> {
@@ -55,39 +38,59 @@ impl<'a> LayerCache<'a> {
 
     /// Attention over the earlier keys and values and the new ones. All are `[batch, heads, tokens, size]`.
     ///
-    /// `options` say whether it is causal, and give its window and scale. The pages and the lengths are added here.
+    /// `options` say whether it is causal, and give its window, its scale, any sinks for each head and any score body.
+    /// The pages and the lengths are added here.
     pub fn attend(&mut self, q: &Array, k: &Array, v: &Array, options: &AttentionOptions) -> Array {
         let key_values = self.append(k, v);
         self.attend_to(q, &key_values, options)
     }
 
+    /// The same where the options hold arrays that differ from token to token, such as sinks or the tables of a score
+    /// body. Those are `per_token`, each `[batch, heads, tokens, ..]`.
+    ///
+    /// A ragged pass attends in parts, so `options` is given the part of each array that its queries have.
+    pub fn attend_per_token<const N: usize>(
+        &mut self,
+        [q, k, v]: [&Array; 3],
+        per_token: [&Array; N],
+        options: impl Fn([Array; N]) -> AttentionOptions,
+    ) -> Array {
+        let key_values = self.append(k, v);
+        self.attend_in_parts(q, &key_values, per_token, options)
+    }
+
     /// The first half of [`LayerCache::attend`]: adds keys and values to those of the earlier tokens.
     pub fn append(&mut self, k: &Array, v: &Array) -> KeyValues {
         let Some((placement, paged)) = self.state("attention", |layer| &mut layer.paged) else {
-            return KeyValues { keys: k.clone(), values: Some(v.clone()), pool: None };
+            return KeyValues::whole(k, v);
         };
-        let pool = paged.pool.unwrap_or(Pool::Full);
-        placement.write(pool, &mut paged.keys, k);
-        if let Some(values) = &mut paged.values {
-            placement.write(pool, values, v);
-        }
+        paged.write(placement, k, v);
         paged.clone()
     }
 
     /// The second half: attention over the keys and values of this layer, or of an earlier one in the same pass.
     pub fn attend_to(&self, q: &Array, key_values: &KeyValues, options: &AttentionOptions) -> Array {
-        let [keys, values] = key_values.both();
+        self.attend_in_parts(q, key_values, [], |[]| options.clone())
+    }
+
+    fn attend_in_parts<const N: usize>(
+        &self,
+        q: &Array,
+        key_values: &KeyValues,
+        per_token: [&Array; N],
+        options: impl Fn([Array; N]) -> AttentionOptions,
+    ) -> Array {
         let Some((placement, pool)) = self.placement.zip(key_values.pool) else {
-            let options = self.lengths.into_iter().fold(options.clone(), AttentionOptions::lengths);
-            return fast::scaled_dot_product_attention(q, keys, values, &options);
+            let options = options(per_token.map(Array::clone));
+            return key_values.attend(q, self.lengths.into_iter().fold(options, AttentionOptions::lengths));
         };
-        let mixed = placement.by_segment([&q.swapaxes(1, 2)], |segment, [q]| {
-            let table = segment.batch.table(pool);
-            let mut options = options.clone().page_table(table).lengths(&segment.batch.lengths);
+        let mixed = placement.join_segments(|segment, part_of| {
+            let (own, table) = (|x: &Array| part_of(&x.swapaxes(1, 2)).swapaxes(1, 2), segment.batch.table(pool));
+            let mut options = options(per_token.map(own)).page_table(table).lengths(&segment.batch.lengths);
             if placement.hides_first {
-                options = options.mask(&indices(&q, table.dim(1) * keys.dim(2)).greater(0));
+                options = options.mask(&indices(q, table.dim(1) * key_values.keys.dim(2)).greater(0));
             }
-            fast::scaled_dot_product_attention(&q.swapaxes(1, 2), keys, values, &options).swapaxes(1, 2)
+            key_values.attend(&own(q), options).swapaxes(1, 2)
         });
         mixed.swapaxes(1, 2)
     }

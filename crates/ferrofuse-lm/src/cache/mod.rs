@@ -6,9 +6,9 @@
 mod batch;
 mod copy;
 mod journal;
+mod key_values;
 mod layer;
 mod pass;
-mod sinks;
 mod sparse;
 mod state;
 
@@ -18,9 +18,9 @@ use ferrofuse::{Array, DType, Tree, concatenate, eval, s};
 
 pub use self::batch::Batch;
 pub(crate) use self::journal::Journal;
-pub use self::layer::{KeyValues, LayerCache};
+pub use self::key_values::{CacheType, KeyValues};
+pub use self::layer::LayerCache;
 pub use self::pass::Pass;
-use self::state::AttentionState;
 pub use self::state::LayerState;
 use crate::Result;
 
@@ -79,16 +79,10 @@ struct Layer {
 
 impl Cache {
     /// An empty cache on the current device.
-    pub(crate) fn of(states: &[LayerState], dtype: DType, size: CacheSize) -> Cache {
-        let paged = |AttentionState { heads, key_size, value_size, window, has_sinks }| {
-            let pool = if window.is_some() { Pool::Window } else { Pool::Full };
-            let count = size.pages_in(pool) + usize::from(has_sinks && window.is_none());
-            let pages = |width| Array::zeros(&[count, heads, size.page_size, width], dtype);
-            KeyValues { keys: pages(key_size), values: value_size.map(pages), pool: Some(pool) }
-        };
+    pub(crate) fn of(states: &[LayerState], dtype: DType, cache_type: CacheType, size: CacheSize) -> Cache {
         let slots = |shape: &[usize], dtype| Array::zeros([&[size.slots], shape].concat(), dtype);
         let layer = |state: &LayerState| Layer {
-            paged: state.attention.map(paged),
+            paged: state.attention.map(|state| KeyValues::paged(state, dtype, cache_type, size)),
             ring: state.convolution.map(|shape| slots(&shape, dtype)),
             recurrent: state.delta_rule.map(|shape| slots(&shape, DType::F32)),
         };
@@ -139,9 +133,7 @@ impl Cache {
 
     fn paged_arrays(&mut self, pool: Pool) -> impl Iterator<Item = &mut Array> {
         let paged = self.layers.iter_mut().filter_map(|layer| layer.paged.as_mut());
-        paged
-            .filter(move |paged| paged.pool == Some(pool))
-            .flat_map(|paged| [&mut paged.keys].into_iter().chain(&mut paged.values))
+        paged.filter(move |paged| paged.pool == Some(pool)).flat_map(KeyValues::arrays_mut)
     }
 
     fn slot_arrays(&mut self) -> impl Iterator<Item = &mut Array> {

@@ -155,15 +155,20 @@ impl Placement {
         arrays: [&Array; N],
         mut op: impl FnMut(&Segment, [Array; N]) -> Array,
     ) -> Array {
+        self.join_segments(|segment, part_of| op(segment, arrays.map(part_of)))
+    }
+
+    /// The same where `op` is given a function that takes the segment's part of any array.
+    pub fn join_segments(&self, mut op: impl FnMut(&Segment, &dyn Fn(&Array) -> Array) -> Array) -> Array {
         if let [segment] = &self.segments[..] {
-            return op(segment, arrays.map(Array::clone));
+            return op(segment, &Array::clone);
         }
         let mut end = 0;
         join(self.segments.iter().map(|segment| {
             let run = end..end + segment.positions.size();
             end = run.end;
             let part = |x: &Array| x.slice(s![.., run.clone()]).reshape(with_leading(segment.positions.shape(), x));
-            op(segment, arrays.map(part))
+            op(segment, &part)
         }))
     }
 }

@@ -13,6 +13,8 @@ impl LayerCache<'_> {
     /// A block has the key of its last token, and its score is the sum over the heads of the positive products with
     /// that. `q` is `[batch, heads, tokens, size]` and `k` has one head. The layer must have declared
     /// [`LayerState::keys_as_values`](super::LayerState::keys_as_values), without a window.
+    ///
+    /// This and [`LayerCache::attend_to_blocks`] need [`LayerState::unquantized`](super::LayerState::unquantized).
     pub fn choose_blocks(&mut self, q: &Array, k: &Array, block: usize, count: usize) -> Array {
         let (stored, none) = (self.append(k, k), i32::MAX / block as i32 - 1);
         self.by_sequence(&stored, [&q.swapaxes(1, 2), self.positions], |batch, [q, positions]| {

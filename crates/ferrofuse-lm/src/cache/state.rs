@@ -21,10 +21,11 @@ pub struct LayerState {
 pub(super) struct AttentionState {
     pub heads: usize,
     pub key_size: usize,
-    /// Absent if the keys are the values too.
-    pub value_size: Option<usize>,
+    pub value_size: usize,
     pub window: Option<usize>,
-    pub has_sinks: bool,
+    /// Whether each value is the start of its key.
+    pub keys_as_values: bool,
+    pub may_quantize: bool,
 }
 
 impl LayerState {
@@ -32,29 +33,20 @@ impl LayerState {
     ///
     /// With a `window`, pages that lie further back may be given up, so no query may look beyond it.
     pub fn attention(self, kv_heads: usize, key_size: usize, value_size: usize, window: Option<usize>) -> LayerState {
-        LayerState {
-            attention: Some(AttentionState {
-                heads: kv_heads,
-                key_size,
-                value_size: Some(value_size),
-                window,
-                has_sinks: false,
-            }),
-            ..self
-        }
+        let attention =
+            AttentionState { heads: kv_heads, key_size, value_size, window, keys_as_values: false, may_quantize: true };
+        LayerState { attention: Some(attention), ..self }
     }
 
-    /// After [`LayerState::attention`], for [`LayerCache::attend_with_sinks`](super::LayerCache::attend_with_sinks) or
-    /// [`LayerCache::attend_by_distance`](super::LayerCache::attend_by_distance).
-    ///
-    /// Without a window, the KV cache then ends in a spare page of zeros.
-    pub fn sinks(self) -> LayerState {
-        LayerState { attention: self.attention.map(|state| AttentionState { has_sinks: true, ..state }), ..self }
-    }
-
-    /// After [`LayerState::attention`], for a layer that gives one array as both keys and values. It is kept once.
+    /// After [`LayerState::attention`], for a layer whose values are its keys, or their first channels. Only keys are kept.
     pub fn keys_as_values(self) -> LayerState {
-        LayerState { attention: self.attention.map(|state| AttentionState { value_size: None, ..state }), ..self }
+        LayerState { attention: self.attention.map(|state| AttentionState { keys_as_values: true, ..state }), ..self }
+    }
+
+    /// After [`LayerState::attention`], keeps the model's type whatever the [`CacheType`](super::CacheType). Attention
+    /// over chosen blocks needs that.
+    pub fn unquantized(self) -> LayerState {
+        LayerState { attention: self.attention.map(|state| AttentionState { may_quantize: false, ..state }), ..self }
     }
 
     /// Each sequence's last inputs, for [`LayerCache::convolve`](super::LayerCache::convolve).

@@ -168,7 +168,7 @@ impl Architecture for Qwen4 {
     fn states(&self) -> Vec<LayerState> {
         let states = |layer: &Block| match &layer.mixer {
             Mixer::DeltaNet(delta_net) => [delta_net.state(), LayerState::default()],
-            Mixer::Indexed(attention, indexer) => [attention.state(), indexer.state()],
+            Mixer::Indexed(attention, indexer) => [attention.state().unquantized(), indexer.state()],
         };
         self.layers.iter().flat_map(states).collect()
     }
@@ -294,6 +294,7 @@ impl Indexer {
         LayerState::default()
             .attention(1, self.size, self.size, None)
             .keys_as_values()
+            .unquantized()
             .convolution(self.block, self.size)
     }
 }

@@ -52,8 +52,8 @@ fn each_family_keeps_its_count_of_kernels_a_layer() {
         ("gemma3", "sliding_attention", 5),
         ("gemma4", "full_attention", 7),
         ("gemma4-moe", "full_attention", 12),
-        ("gpt-oss", "full_attention", 8),
-        ("gpt-oss", "sliding_attention", 10),
+        ("gpt-oss", "full_attention", 7),
+        ("gpt-oss", "sliding_attention", 7),
         ("mixtral", "full_attention", 7),
         ("ministral3", "full_attention", 5),
         // With LongRoPE on a part of each head.
@@ -64,8 +64,8 @@ fn each_family_keeps_its_count_of_kernels_a_layer() {
         ("lfm2", "conv", 4),
         ("lfm2-moe", "conv", 6),
         ("lfm3", "sliding_attention", 5),
-        ("inkling2", "hybrid_sliding", 26),
-        ("inkling2", "hybrid", 27),
+        ("inkling2", "hybrid_sliding", 20),
+        ("inkling2", "hybrid", 23),
         ("glm4-moe-lite", "full_attention", 17),
     ];
     let found = [false, true].map(|packed| {

@@ -3,6 +3,7 @@
 mod adapters;
 mod as_llama_cpp;
 mod as_transformers;
+mod cache_types;
 mod chat;
 mod checkpoints;
 mod dialects;

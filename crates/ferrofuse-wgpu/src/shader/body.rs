@@ -38,13 +38,7 @@ impl<'b> BodyCode<'b> {
 
     /// A bound on the loop iterations inside the library functions that one point calls.
     pub fn inner_trips(body: &Body) -> usize {
-        use UnaryOp::*;
-        let trips = |instr: &Instr| match instr.expr {
-            Expr::Unary(Exp | Expm1 | Log | Log1p | Tanh | Sigmoid, _) => 8,
-            Expr::Unary(Sin | Cos | Erf, _) | Expr::Binary(BinaryOp::Pow | BinaryOp::Atan2 | BinaryOp::Rem, ..) => 36,
-            _ => 0,
-        };
-        body.instrs.iter().map(|instr| trips(instr) * if instr.dtype.size() == 8 { 8 } else { 1 }).sum()
+        body.instrs.iter().map(|instr| inner_trips(instr.dtype, &instr.expr)).sum()
     }
 
     /// The number of points that some axes span.
@@ -139,6 +133,31 @@ pub(crate) fn coordinates<'s>(number: &str, mut axes: impl DoubleEndedIterator<I
     format!("var rest{first} = {number};\n{inner}let c{first} = rest{first};\n")
 }
 
+/// A bound on the loop iterations inside the library function that an expression calls.
+pub(crate) fn inner_trips(dtype: DType, expr: &Expr) -> usize {
+    use UnaryOp::*;
+    let trips = match expr {
+        Expr::Unary(Exp | Expm1 | Log | Log1p | Tanh | Sigmoid, _) => 8,
+        Expr::Unary(Sin | Cos | Erf, _) | Expr::Binary(BinaryOp::Pow | BinaryOp::Atan2 | BinaryOp::Rem, ..) => 36,
+        _ => 0,
+    };
+    trips * if dtype.size() == 8 { 8 } else { 1 }
+}
+
+/// An expression that is no index, load or reduction, and whose result has the type `dtype`.
+pub(crate) fn arithmetic(shader: &mut Shader, dtype: DType, expr: &Expr, type_of: impl Fn(Value) -> DType) -> String {
+    match *expr {
+        Expr::Const(value) => literal(value),
+        Expr::Arg(value) => shader.scalar(value),
+        Expr::Unary(op, x) => narrowed(dtype, &format!("{}(v{})", operation(op, dtype), x.0)),
+        Expr::Binary(op, a, b) => narrowed(dtype, &format!("{}(v{}, v{})", operation(op, type_of(a)), a.0, b.0)),
+        Expr::Select(condition, a, b) => format!("select(v{}, v{}, v{})", b.0, a.0, condition.0),
+        Expr::Cast(x) => cast(&format!("v{}", x.0), type_of(x), dtype),
+        Expr::Bitcast(x) => format!("decode_{dtype}(encode_{}(v{}))", type_of(x), x.0),
+        Expr::Index(_) | Expr::Load(_) | Expr::Reduce(..) => unreachable!("{expr} is not arithmetic"),
+    }
+}
+
 /// Writes the expressions of a body, and tells the shader of the arguments and views that they use.
 struct Writer<'w, 'p> {
     shader: &'w mut Shader<'p>,
@@ -148,22 +167,16 @@ struct Writer<'w, 'p> {
 
 impl Writer<'_, '_> {
     fn expression(&mut self, instr: &Instr) -> String {
-        let (dtype, body) = (instr.dtype, self.body);
+        let dtype = instr.dtype;
         match instr.expr {
-            Expr::Const(value) => literal(value),
-            Expr::Arg(value) => self.shader.scalar(value),
             Expr::Index(ref at) => self.index(at, dtype),
             Expr::Load(ref access) if self.shader.planner.is_local(access.param) => {
                 self.local_loads += 1;
                 narrowed(dtype, &format!("local[{}]", self.local_loads - 1))
             }
             Expr::Load(ref access) => self.load(access),
-            Expr::Unary(op, x) => narrowed(dtype, &format!("{}(v{})", operation(op, dtype), x.0)),
-            Expr::Binary(op, a, b) => narrowed(dtype, &format!("{}(v{}, v{})", operation(op, body.dtype(a)), a.0, b.0)),
-            Expr::Select(condition, a, b) => format!("select(v{}, v{}, v{})", b.0, a.0, condition.0),
-            Expr::Cast(x) => cast(&format!("v{}", x.0), body.dtype(x), dtype),
-            Expr::Bitcast(x) => format!("decode_{dtype}(encode_{}(v{}))", body.dtype(x), x.0),
             Expr::Reduce(..) => String::new(),
+            ref expr => arithmetic(self.shader, dtype, expr, |value| self.body.dtype(value)),
         }
     }
 

@@ -14,7 +14,7 @@ use std::fmt::Display;
 
 use ferrofuse_ir::{ParamId, Scalar};
 
-pub(crate) use self::body::{BodyCode, coordinates};
+pub(crate) use self::body::{BodyCode, arithmetic, coordinates, inner_trips};
 pub(crate) use self::grids::{grid_bytes, grid_start};
 pub(crate) use self::library::link;
 pub(crate) use self::scalar::{literal, narrowed, operation, register};

@@ -159,6 +159,7 @@ impl View {
     fn wide_loader(&self, storage: Storage) -> String {
         let template = match (storage, self.dtype) {
             (Storage::Vectors, DType::F32) => include_str!("access/load8_f32.wgsl"),
+            (Storage::Vectors, DType::I8) => include_str!("access/load8_i8.wgsl"),
             (Storage::Vectors, _) => include_str!("access/load8_half.wgsl"),
             _ => include_str!("access/load8_unaligned.wgsl"),
         };

@@ -8,7 +8,7 @@ use super::flow::{Flow, Id, Kind, Vertex};
 use super::step::Step;
 use super::tidy::tidy;
 use super::top_k;
-use crate::graph::{Custom, Op, Shared};
+use crate::graph::{AttentionInputs, Custom, Op, Shared};
 use crate::runtime::CustomCall;
 
 /// The step that computes vertex `id`. Whatever it reads must be stored, which for a view means a copy.
@@ -34,23 +34,29 @@ pub(super) fn step(flow: &Flow, id: Id, op: &Op, is_free_to_copy: impl Fn(Id) ->
             let weight = Weight { matrix: packed(1), packing: Some(packing), result: id };
             Anchor::Product(Box::new(Product::plain(lhs, routing, weight)))
         }
-        Op::Attention(options) => {
+        Op::Attention(ref options) => {
             let heads = |index: usize| {
                 if is_free_to_copy(inputs[index]) { operand(flow, inputs[index], |_| None) } else { rows(index) }
             };
-            let mut optional = (3..inputs.len()).map(strided);
-            let mut next_if = |present: bool| present.then(|| optional.next()).flatten();
+            let tensors = (0..inputs.len()).map(|index| if index < 3 { heads(index) } else { strided(index) });
+            let AttentionInputs { q, k, v, scales, page_table, lengths, mask, sinks, tables } = options.name(tensors);
+            let (out, log_sum_exp) = if options.gives_log_sum_exp { (id + 1, Some(id + 2)) } else { (id, None) };
             Anchor::Attention(Box::new(Attention {
-                q: heads(0),
-                k: heads(1),
-                v: heads(2),
-                page_table: next_if(options.has_page_table),
-                lengths: next_if(options.has_lengths),
-                mask: next_if(options.has_mask),
+                q,
+                k,
+                v,
+                scales,
+                page_table,
+                lengths,
+                mask,
+                score: options.score.clone(),
+                tables,
+                sinks,
                 causal: options.causal,
                 window: options.window,
                 scale: options.scale,
-                out: id,
+                out,
+                log_sum_exp,
             }))
         }
         Op::DeltaRule { normalizes } => {

@@ -6,12 +6,13 @@ mod norm;
 mod rope;
 pub(crate) mod rules;
 
-pub use attention::{AttentionOptions, scaled_dot_product_attention};
+pub use attention::{AttentionOptions, attention_with_logsumexp, scaled_dot_product_attention};
 pub use delta_rule::{gated_delta_rule, normalized_gated_delta_rule};
 pub use ferrofuse_ir::{DeltaRuleSizes, ScratchBuffer, ScratchError, ScratchPlan, ScratchRole};
 pub use norm::{layer_norm, rms_norm};
 pub use rope::{RopeOptions, RopeScaling, YarnOptions, rope, rope_at_lengths, rope_table, rope_with_table};
 
+pub use crate::kernel::score::Score;
 use crate::ops::as_float;
 use crate::{Array, DType, promote_types};
 

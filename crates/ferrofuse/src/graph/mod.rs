@@ -1,5 +1,6 @@
 //! The lazy graph: what each array is made from, until it has a value.
 
+mod attention;
 mod custom;
 mod mark;
 mod node;
@@ -9,8 +10,9 @@ mod walk;
 
 pub use custom::{Custom, HostArray};
 
+pub(crate) use attention::{AttentionInputs, AttentionOptions};
 pub(crate) use mark::{Mark, Pullback};
 pub(crate) use node::{Inputs, Node, Recipe};
-pub(crate) use op::{AttentionOptions, Op, Shared};
+pub(crate) use op::{Op, Shared};
 pub(crate) use trace::{Trace, TraceGuard};
 pub(crate) use walk::{GraphLock, Visit};

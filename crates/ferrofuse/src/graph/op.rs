@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ferrofuse_ir::{BinaryOp, Body, Dims, Format, HostBytes, ReduceOp, Scalar, UnaryOp};
 
-use super::{Custom, Mark};
+use super::{AttentionOptions, Custom, Mark};
 use crate::runtime::Function;
 use crate::slice::Window;
 
@@ -76,9 +76,9 @@ pub(crate) enum Op {
     /// `[input, words]`, then any scales and biases that lie beside the blocks, and then `routing` if there is one, as
     /// [`ferrofuse_ir::Product`] defines it. Only where the device has a kernel for it.
     PackedMatmul(Format),
-    /// `[q, k, v]` and then those of `[page_table, lengths, mask]` that are present, as [`ferrofuse_ir::Attention`]
+    /// [`AttentionInputs`](super::AttentionInputs) to `out`, or to `[out, log_sum_exp]`, as [`ferrofuse_ir::Attention`]
     /// defines it.
-    Attention(AttentionOptions),
+    Attention(Box<AttentionOptions>),
     /// `[q, k, v, g, beta, state]` to `[out, state]`, as [`ferrofuse_ir::DeltaRule`] defines it.
     DeltaRule { normalizes: bool },
     /// A kernel of the user's own, with several results. The body's parameters are the inputs and then the results. An
@@ -106,17 +106,6 @@ impl Op {
             _ => false,
         }
     }
-}
-
-/// The settings of [`Op::Attention`], and which of its optional inputs are present.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct AttentionOptions {
-    pub scale: Scalar,
-    pub causal: bool,
-    pub window: Option<usize>,
-    pub has_page_table: bool,
-    pub has_lengths: bool,
-    pub has_mask: bool,
 }
 
 /// An object that several nodes refer to, equal only to itself.

@@ -3,6 +3,7 @@
 //! Ops fuse by themselves, so this is for when you want to be sure of it, or to work with indices. A kernel cannot
 //! reach outside its arrays. It has no derivative until [`custom_vjp`](crate::custom_vjp) gives it one.
 
+pub(crate) mod score;
 mod value;
 
 use std::cell::RefCell;

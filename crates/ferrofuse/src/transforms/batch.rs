@@ -1,5 +1,6 @@
 //! How each primitive works on a whole batch, whose axis comes first.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use ferrofuse_ir::{Body, Dims, ReduceOp};
@@ -88,7 +89,7 @@ impl Node<'_> {
             Op::Put(axes) => self.leading(Op::Put(shifted(axes))),
             Op::Matmul => self.matmul(),
             Op::PackedMatmul(format) => Ok(smallvec![self.packed_matmul(*format)?]),
-            Op::Attention(options) if options.has_page_table => self.paged_attention(op),
+            Op::Attention(options) if options.has_page_table => self.paged_attention(op, options.paged_inputs()),
             Op::Scan(_) | Op::ArgSort | Op::TopK(_) | Op::Scatter(_) | Op::Attention(_) | Op::DeltaRule { .. } => {
                 self.folding(op, &self.each_input(Value::folded)?)
             }
@@ -184,15 +185,16 @@ impl Node<'_> {
         }
     }
 
-    fn paged_attention(&self, op: &Op) -> Result<Values<Array>> {
-        let (mut inputs, (k, v, table)) = (self.as_they_are(), (&self.inputs[1], &self.inputs[2], &self.inputs[3]));
-        let own_pages = k.mapped || v.mapped;
-        for (index, input) in self.inputs.iter().enumerate().filter(|&(index, _)| own_pages || !matches!(index, 1 | 2))
-        {
+    /// The `paged` inputs stay as they are if all examples share them. The page table follows them.
+    fn paged_attention(&self, op: &Op, paged: Range<usize>) -> Result<Values<Array>> {
+        let (mut inputs, pages, table) = (self.as_they_are(), &self.inputs[paged.clone()], paged.end);
+        let own_pages = pages.iter().any(|input| input.mapped);
+        for (index, input) in self.inputs.iter().enumerate().filter(|(index, _)| own_pages || !paged.contains(index)) {
             inputs[index] = input.folded(self.size)?;
         }
         if own_pages {
-            inputs[3] = self.among_all(table, k.shape()[0])?.reshaped(inputs[3].shape())?;
+            inputs[table] =
+                self.among_all(&self.inputs[table], pages[0].shape()[0])?.reshaped(inputs[table].shape())?;
         }
         self.folding(op, &inputs)
     }

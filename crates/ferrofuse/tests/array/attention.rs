@@ -34,6 +34,7 @@ fn cases() -> Vec<Case> {
         Case { causal: true, window: Some(3), lengths: Some([9, 2]), ..small },
         Case { lengths: Some([0, 12]), bias: true, ..small },
         Case { causal: true, bias: true, size: 260, ..small },
+        Case { causal: true, size: 580, ..small },
         Case { window: Some(20), ..long },
         Case { lengths: Some([275, 100]), bias: true, ..long },
     ]
@@ -152,7 +153,7 @@ fn second_derivatives_equal_those_of_written_out_attention() {
 #[test]
 fn a_row_with_every_key_masked_gives_zeros() {
     let mask = Array::from_slice(&[false, false, true, false], &[2, 2]);
-    for size in [4, 300] {
+    for size in [4, 600] {
         let x = noisy(&[1, 1, 2, size], 1);
         let out = floats(&scaled_dot_product_attention(&x, &x, &x, &AttentionOptions::new().mask(&mask)));
         assert_eq!(out, [&vec![0.0; size], &floats(&x)[..size]].concat());

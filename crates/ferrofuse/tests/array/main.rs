@@ -1,6 +1,7 @@
 //! The array library's tests. They run on the device that `FERROFUSE_DEVICE` names, and fail if it is not there.
 
 mod attention;
+mod attention_scores;
 mod compile;
 mod custom;
 mod delta_rule;

@@ -1,12 +1,12 @@
 // Attention for up to 16 rows of a half type, at the speed of memory.
 //
 // Each of a block's WARPS takes its own steps of 16 keys, which lie in one page, straight from memory into the
-// operands of the tensor cores. The order of a sum is free, so every load is 16 neighbouring bytes:
+// operands of the tensor cores. The order of a sum is free, so every load is 8 neighbouring elements:
 //
 //     scores = Q Kᵀ    lane (g, t) loads columns 8t..8t + 8 of each 32, of key g; Q is laid out to match
 //     sumsᵀ = Vᵀ Pᵀ    it loads columns 8g..8g + 8 of each 64, of keys 2t, 2t + 1, 2t + 8 and 2t + 9
 //
-// KEY_WIDTH is a multiple of 32 and VALUE_WIDTH of 64.
+// KEY_WIDTH is a multiple of 32 and VALUE_WIDTH of 64. The scales of a quantised cache go into the scores and weights.
 
 constexpr int STEP_KEYS = 16, HALVES = divide_up(ROWS, 8);
 constexpr int KEY_LOADS = KEY_WIDTH / 32, VALUE_LOADS = VALUE_WIDTH / 64;
@@ -20,16 +20,35 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-typedef Words Keys[2][KEY_LOADS];
-typedef Words Values[4][VALUE_LOADS];
+// The four keys of a step whose scores this lane has, and whose values it loads.
+DEVICE int own_key(int n) { return n / 2 * 8 + n % 2 + fragment_column(); }
 
-// Eight elements that are read once. Padding repeats the row's last columns.
-template <int SIZE, int WIDTH> DEVICE Words stream(const T* row, int column) {
+struct Keys {
+    Eight at[2][KEY_LOADS];
+    f32 scales[4];
+};
+struct Values {
+    Eight at[4][VALUE_LOADS];
+    f32 scales[4];
+};
+
+// Eight elements that are read once.
+DEVICE Words stream(const T* from) {
     Words w;
     asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
-                 : "l"(row + (SIZE == WIDTH ? column : min(column, SIZE - 8))));
+                 : "l"(from));
     return w;
+}
+DEVICE Pack<u32, 2> stream(const i8* from) {
+    Pack<u32, 2> w;
+    asm volatile("ld.global.L2::128B.v2.u32 {%0,%1}, [%2];" : "=r"(w.at[0]), "=r"(w.at[1]) : "l"(from));
+    return w;
+}
+
+// Padding repeats the row's last columns.
+template <int SIZE, int WIDTH> DEVICE Eight stream_padded(const Stored* row, int column) {
+    return stream(row + (SIZE == WIDTH ? column : min(column, SIZE - 8)));
 }
 
 // One step of a warp. In place of a key that no row sees it reads one that some row does, which then gets no weight.
@@ -42,34 +61,47 @@ struct Step {
         return {later, later < keys.end ? p.slot(rows.sequence, later) : slot};
     }
 
-    DEVICE const T* row(const View<T>& cache, const Rows& rows, Range keys, int key) const {
-        int nearest = min(WINDOW ? max(key, keys.first - start) : key, keys.end - 1 - start);
-        return rows_after(cache.at(slot.page, rows.kv_head, slot.index), nearest, cache.strides[2]);
+    DEVICE int nearest(Range keys, int key) const {
+        return min(WINDOW ? max(key, keys.first - start) : key, keys.end - 1 - start);
+    }
+
+    DEVICE const Stored* row(const Cache& cache, const Rows& rows, Range keys, int key) const {
+        return rows_after(cache.at(slot.page, rows.kv_head, slot.index), nearest(keys, key), cache.strides[2]);
     }
 
     DEVICE void prefetch(const Problem& p, const Rows& rows, Range keys) const {
         int key = lane_index() % STEP_KEYS;
         bool values = lane_index() >= STEP_KEYS;
-        const T* from = values ? row(p.v, rows, keys, key) : row(p.k, rows, keys, key);
-        for (int column = 0; column < (values ? VALUE_SIZE : KEY_SIZE); column += 64) prefetch_line(from + column);
+        const Stored* from = values ? row(p.v, rows, keys, key) : row(p.k, rows, keys, key);
+        for (int column = 0; column < (values ? VALUE_SIZE : KEY_SIZE); column += 128 / sizeof(Stored)) {
+            prefetch_line(from + column);
+        }
+    }
+
+    DEVICE void load_scales(const Cache& cache, const Rows& rows, Range keys, f32 (&scales)[4]) const {
+        UNROLL for (int n = 0; n < 4; n++) {
+            scales[n] = stored_scale(cache, slot, rows.kv_head, nearest(keys, own_key(n)));
+        }
     }
 
     DEVICE void load_keys(const Problem& p, const Rows& rows, Range keys, Keys& k) const {
         UNROLL for (int tile = 0; tile < 2; tile++) {
-            const T* from = row(p.k, rows, keys, 8 * tile + fragment_row());
+            const Stored* from = row(p.k, rows, keys, 8 * tile + fragment_row());
             UNROLL for (int i = 0; i < KEY_LOADS; i++) {
-                k[tile][i] = stream<KEY_SIZE, KEY_WIDTH>(from, 32 * i + 4 * fragment_column());
+                k.at[tile][i] = stream_padded<KEY_SIZE, KEY_WIDTH>(from, 32 * i + 4 * fragment_column());
             }
         }
+        load_scales(p.k, rows, keys, k.scales);
     }
 
     DEVICE void load_values(const Problem& p, const Rows& rows, Range keys, Values& v) const {
         UNROLL for (int n = 0; n < 4; n++) {
-            const T* from = row(p.v, rows, keys, n / 2 * 8 + n % 2 + fragment_column());
+            const Stored* from = row(p.v, rows, keys, own_key(n));
             UNROLL for (int i = 0; i < VALUE_LOADS; i++) {
-                v[n][i] = stream<VALUE_SIZE, VALUE_WIDTH>(from, 64 * i + 8 * fragment_row());
+                v.at[n][i] = stream_padded<VALUE_SIZE, VALUE_WIDTH>(from, 64 * i + 8 * fragment_row());
             }
         }
+        load_scales(p.v, rows, keys, v.scales);
     }
 };
 
@@ -117,7 +149,7 @@ struct Queries {
             int row = i % HALVES * 8 + fragment_row();
             int column = 32 * (i / HALVES * WARPS + warp_index()) + 4 * fragment_column();
             if (row >= rows.count || column >= KEY_SIZE) continue;
-            words[i / HALVES][i % HALVES] = stream<KEY_SIZE, KEY_SIZE>(rows.q(p, row), column);
+            words[i / HALVES][i % HALVES] = stream(rows.q(p, row) + column);
         }
     }
 
@@ -136,8 +168,13 @@ DEVICE void multiply_keys(const Shared& shared, const Keys& k, Tile (&scores)[2]
     UNROLL for (int i = 0; i < 2 * KEY_LOADS; i++) {
         Words q = shared.q[i][lane_index()];
         UNROLL for (int tile = 0; tile < 2; tile++) {
-            mma(scores[tile], q, k[tile][i / 2].at[i % 2 * 2], k[tile][i / 2].at[i % 2 * 2 + 1]);
+            const Eight& key = k.at[tile][i / 2];
+            mma(scores[tile], q, neighbours(key, i % 2 * 2), neighbours(key, i % 2 * 2 + 1));
         }
+    }
+    UNROLL for (int i = 0; i < 8; i++) {
+        f32& score = scores[i / 4][i % 4];
+        score = rescaled(score, k.scales[i / 4 * 2 + i % 2]);
     }
 }
 
@@ -148,7 +185,7 @@ struct Running {
     Tile sums[VALUE_LOADS][4] = {};
     u32 weights[2];
 
-    DEVICE void weigh(const f32 (&scores)[4]) {
+    DEVICE void weigh(const f32 (&scores)[4], const Values& v) {
         f32 before = top;
         UNROLL for (int i = 0; i < 4; i++) top = fmaxf(top, scores[i]);
         top = lanes_max<4>(top);
@@ -157,7 +194,7 @@ struct Running {
         UNROLL for (int tile = 0; tile < 2; tile++) {
             f32 even = weight_of(scores[2 * tile], top), odd = weight_of(scores[2 * tile + 1], top);
             total += even + odd;
-            weights[tile] = narrow2<T>(even, odd);
+            weights[tile] = narrow2<T>(rescaled(even, v.scales[2 * tile]), rescaled(odd, v.scales[2 * tile + 1]));
         }
         UNROLL for (int odd = 0; odd < 2; odd++) {
             f32 row_fade = __shfl_sync(ALL_LANES, fade, 4 * (fragment_column() + odd));
@@ -166,13 +203,10 @@ struct Running {
     }
 
     DEVICE void add_values(const Values& v) {
-        constexpr u32 LOW_HALVES = 0x5410, HIGH_HALVES = 0x7632;
         UNROLL for (int tile = 0; tile < 4 * VALUE_LOADS; tile++) {
             int i = tile / 4, j = tile % 4;
             Words a;
-            UNROLL for (int n = 0; n < 4; n++) {
-                a.at[n] = __byte_perm(v[n & 2][i].at[j], v[n | 1][i].at[j], n % 2 ? HIGH_HALVES : LOW_HALVES);
-            }
+            UNROLL for (int n = 0; n < 4; n++) a.at[n] = across(v.at[n & 2][i], v.at[n | 1][i], 2 * j + n % 2);
             mma(sums[i][j], a, weights[0], weights[1]);
         }
     }
@@ -206,10 +240,9 @@ DEVICE void take_steps(const Problem& p, const Rows& rows, Start start, Keys& k,
             Query query = rows.at(p, 8 * half + fragment_row(), start.length);
             f32 scores[4];
             UNROLL for (int i = 0; i < 4; i++) {
-                i32 key = step.start + i / 2 * 8 + fragment_column() + i % 2;
-                scores[i] = query.masked(p, key, products[i / 2][2 * half + i % 2] * p.scale);
+                scores[i] = query.masked(p, step.start + own_key(i), products[i / 2][2 * half + i % 2] * p.scale);
             }
-            running[half].weigh(scores);
+            running[half].weigh(scores, v);
             running[half].add_values(v);
         }
         if (next.start < keys.end) next.load_values(p, rows, keys, v);

@@ -2,6 +2,9 @@
 //
 // A block takes ROWS queries, and their keys in tiles of KEYS from the last to the first. The scale is positive.
 
+// A score body and an added mask need scaled products. Otherwise the scale waits, to be part of the exponent's one fmaf.
+constexpr bool SCALES_FIRST = SCORE_BODY || MASK_IS_ADDED;
+
 // The queries of a block.
 struct Assignment {
     i32 sequence, head, first, length;
@@ -34,15 +37,14 @@ struct Softmax {
     DEVICE Softmax(const Problem& p, const Assignment& work, i32 first_row)
         : first_query(work.first + first_row), common(p.seen(work.length, first_query + 15, first_query)) {}
 
-    // An added mask needs scaled products. Otherwise the scale waits, to be part of the exponent's one fmaf.
     DEVICE void hide(const Problem& p, const Assignment& work, i32 start, Tile (&scores)[KEYS / 8]) const {
-        if (!MASK_IS_BOOL && !MASK_IS_ADDED && common.covers(start, KEYS)) return;
+        if (!MASK_IS_BOOL && !SCALES_FIRST && common.covers(start, KEYS)) return;
         UNROLL for (int half = 0; half < 2; half++) {
             Query query(p, work.sequence, work.head, first_query + 8 * half + fragment_row(), work.length);
             UNROLL for (int i = 0; i < KEYS / 4; i++) {
                 f32& score = scores[i / 2][2 * half + i % 2];
                 i32 key = start + fragment_column() + i / 2 * 8 + i % 2;
-                score = query.masked(p, key, MASK_IS_ADDED ? score * p.scale : score);
+                score = query.masked(p, key, SCALES_FIRST ? score * p.scale : score);
             }
         }
     }
@@ -50,7 +52,7 @@ struct Softmax {
     // Turns the products with a tile of keys into weights. The sums so far must then fade.
     DEVICE void weigh(const Problem& p, const Assignment& work, i32 start, Tile (&scores)[KEYS / 8]) {
         hide(p, work, start, scores);
-        f32 rate = MASK_IS_ADDED ? LOG2_E : p.scale * LOG2_E;
+        f32 rate = SCALES_FIRST ? LOG2_E : p.scale * LOG2_E;
         UNROLL for (int half = 0; half < 2; half++) {
             f32 highs[2] = {tops[half], tops[half]};
             UNROLL for (int i = 0; i < KEYS / 4; i++) {
@@ -63,7 +65,7 @@ struct Softmax {
             f32 shift = -base * rate, total = totals[half] * fades[half];
             UNROLL for (int i = 0; i < KEYS / 4; i++) {
                 f32& score = scores[i / 2][2 * half + i % 2];
-                score = power_of_two(MASK_IS_ADDED ? (score - base) * rate : fmaf(score, rate, shift));
+                score = power_of_two(SCALES_FIRST ? (score - base) * rate : fmaf(score, rate, shift));
                 total += score;
             }
             totals[half] = total;
@@ -77,8 +79,10 @@ struct Softmax {
 
     template <int N> DEVICE void write(const Problem& p, const Assignment& work, const Tile (&sums)[N]) const {
         UNROLL for (int half = 0; half < 2; half++) {
-            f32 factor = normaliser(lanes_sum<4>(totals[half]));
             i32 query = first_query + 8 * half + fragment_row();
+            f32 top = SCALES_FIRST ? tops[half] : tops[half] * p.scale, total = lanes_sum<4>(totals[half]);
+            bool owner = query < p.queries && fragment_column() == 0;
+            f32 factor = normaliser(p, work.sequence, min(query, p.queries - 1), work.head, top, total, owner);
             T* to = p.out_row(work.sequence, query, work.head);
             UNROLL for (int tile = 0; tile < N; tile += 4) {
                 Words w;

@@ -2,7 +2,7 @@
 
 use ferrofuse_ir::Tensor;
 
-use super::Problem;
+use super::{CACHE, Problem};
 use crate::kernels::sequence::{FRAGMENTS, HOPPER, staged_bytes};
 use crate::plan::{Arg, Dispatch, Place, Plan, TensorMap};
 
@@ -14,7 +14,7 @@ const SLAB: usize = 64;
 /// The faster of the two kernels, unless neither takes the problem.
 pub fn plan(problem: &Problem) -> Option<Plan> {
     // They look for the largest product before they scale it.
-    let keeps_order = problem.scale() > 0.0;
+    let keeps_order = problem.op.scale.to_f64() > 0.0;
     let dispatch = keeps_order.then(|| wgmma(problem).or_else(|| mma(problem)))??;
     let mut plan = Plan::default();
     plan.dispatch(dispatch);
@@ -40,7 +40,7 @@ fn mma(problem: &Problem) -> Option<Dispatch> {
         ("SHARED_BYTES", shared_bytes),
     ];
     Some(Dispatch {
-        source: problem.source(&constants, &[FRAGMENTS, FLASH, include_str!("flash_mma.cu")]),
+        source: problem.source(&constants, &[FRAGMENTS, CACHE, FLASH, include_str!("flash_mma.cu")]),
         entry: "attention_flash_mma",
         grid: [assignments(problem, rows), 1, 1],
         threads: rows / 16 * 32,
@@ -52,7 +52,7 @@ fn mma(problem: &Problem) -> Option<Dispatch> {
 fn wgmma(problem: &Problem) -> Option<Dispatch> {
     let (op, size) = (problem.op, problem.key_size);
     let usual_size = size == problem.value_size && matches!(size, 64 | 128 | 256);
-    if problem.target.arch < 90 || !usual_size || op.mask.is_some() {
+    if problem.target.arch < 90 || !usual_size || op.mask.is_some() || op.scales.is_some() {
         return None;
     }
     let (workers, stages) = (2, 2);

@@ -14,26 +14,12 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-// The run of a tile that this thread helps to copy.
-struct Run {
-    i32 start;
-    Slot slot;
-
-    DEVICE static int row() { return threadIdx.x / COPIERS * 16; }
-
-    DEVICE Run(const Problem& p, const Assignment& work, i32 turn)
-        : start(work.tile_start(min(turn, work.tiles - 1)) + row()), slot(p.slot(work.sequence, start)) {}
-
-    template <int SIZE, int WIDTH>
-    DEVICE void copy(Staged<KEYS, WIDTH>& to, const View<T>& cache, const Assignment& work) const {
-        const T* from = cache.at(slot.page, work.kv_head(), slot.index);
-        i32 first = work.keys.first - start, end = work.keys.end - start;
-        copy_rows<16, SIZE, COPIERS>(to, row(), from, cache.strides[2], first, end, threadIdx.x % COPIERS);
-        commit_copies();
-    }
-};
+DEVICE Run<COPIERS> run_of(const Problem& p, const Assignment& work, i32 turn) {
+    return {p, work.sequence, work.tile_start(min(turn, work.tiles - 1))};
+}
 
 DEVICE void await_tile() {
+    commit_copies();
     await_copies<0>();
     __syncthreads();
 }
@@ -47,15 +33,15 @@ KERNEL(THREADS) attention_flash_mma(const Problem p) {
 
     const T* q = p.q.at(work.sequence, work.head, work.first);
     copy_rows<ROWS, KEY_SIZE, THREADS>(shared.q, 0, q, p.q.strides[2], 0, p.queries - work.first, threadIdx.x);
-    Run run(p, work, 0);
-    run.copy<KEY_SIZE>(shared.k, p.k, work);
+    Run<COPIERS> run = run_of(p, work, 0);
+    run.copy<KEY_SIZE>(shared.k, p.k, work.kv_head(), work.keys);
 
     Softmax softmax(p, work, first_row);
     Tile sums[VALUE_WIDTH / 8] = {};
     for (i32 turn = 0; turn < work.tiles; turn++) {
         await_tile();
-        run.copy<VALUE_SIZE>(shared.v, p.v, work);
-        run = Run(p, work, turn + 1);
+        run.copy<VALUE_SIZE>(shared.v, p.v, work.kv_head(), work.keys);
+        run = run_of(p, work, turn + 1);
         Tile scores[KEYS / 8] = {};
         UNROLL for (int column = 0; column < KEY_WIDTH; column += 16) {
             Words queries = shared.q.a(first_row, column);
@@ -65,7 +51,7 @@ KERNEL(THREADS) attention_flash_mma(const Problem p) {
         }
 
         await_tile();
-        if (turn + 1 < work.tiles) run.copy<KEY_SIZE>(shared.k, p.k, work);
+        if (turn + 1 < work.tiles) run.copy<KEY_SIZE>(shared.k, p.k, work.kv_head(), work.keys);
         softmax.weigh(p, work, work.tile_start(turn), scores);
         softmax.fade(sums);
         UNROLL for (int key = 0; key < KEYS; key += 16) {

@@ -1,42 +1,58 @@
 // Attention in f32 arithmetic, for any type, size and alignment.
 //
-// A block takes 32 keys at a time through shared memory. Each warp has a few rows: for the scores a lane is a key, and
-// for the sum of values it is every 32nd column. KEY_WIDTH and VALUE_WIDTH are multiples of 32.
+// A block takes 32 keys at a time through shared memory, PART columns of them at a time. Each warp has a few rows: for
+// the scores a lane is a key, and for the sum of values it is every 32nd column. KEY_WIDTH, VALUE_WIDTH and PART are
+// multiples of 32.
 
 constexpr int KEYS = ROUND_KEYS, WARP_ROWS = ROWS / WARPS, LANE_COLUMNS = VALUE_WIDTH / 32;
 
+// At the end a `Partial` takes its place.
 struct Shared {
     alignas(16) f32 q[ROWS][KEY_WIDTH];
-    union {
-        // The keys, and then their values.
-        f32 tile[KEYS][(KEY_WIDTH > VALUE_WIDTH ? KEY_WIDTH : VALUE_WIDTH) + 4];
-        Partial result;
-    };
+    // The keys, and then their values.
+    f32 tile[KEYS][PART + 4];
 };
-static_assert(sizeof(Shared) == SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Partial) <= SHARED_BYTES);
 
-// A warp widens a row, padded with zeros.
-template <int SIZE, int WIDTH> DEVICE void stage_row(f32* to, const T* from, bool wanted) {
-    UNROLL for (int i = 0; i < WIDTH / 32; i++) {
-        int column = 32 * i + lane_index();
-        to[column] = wanted && column < SIZE ? widen(from[column]) : 0.f;
+// The columns first..end of a row.
+struct Columns {
+    int first, end;
+
+    DEVICE static Columns part(int first, int width) { return {first, min(first + PART, width)}; }
+};
+
+// A warp widens some columns of a row, padded with zeros.
+template <int SIZE, class E> DEVICE void stage_row(f32* to, const E* from, f32 scale, Columns columns, bool wanted) {
+    UNROLL for (int first = columns.first; first < columns.end; first += 32) {
+        int column = first + lane_index();
+        f32 element = 0.f;
+        if (wanted && column < SIZE) {
+            if constexpr (sizeof(E) == 1) element = from[column] * scale;
+            else element = widen(from[column]);
+        }
+        to[column - columns.first] = element;
     }
 }
 
-// Replaces the tile. Each lane brings the row of its own key.
-template <int SIZE, int WIDTH> DEVICE void stage_tile(Shared& shared, const T* own, i32 start, Range keys) {
+// Replaces the tile. Each lane brings the slot of its own key.
+template <int SIZE>
+DEVICE void stage_tile(Shared& shared, const Cache& cache, Slot slot, i32 kv_head, i32 start, Range keys, Columns columns) {
+    const Stored* own = cache.at(slot.page, kv_head, slot.index);
+    bool scaled = QUANTIZED && keys.has(start + lane_index());
+    f32 own_scale = scaled ? *cache.scales.at(slot.page, kv_head, slot.index) : 1.f;
     __syncthreads();
     UNROLL for (int i = 0; i < KEYS / WARPS; i++) {
         int key = WARPS * i + warp_index();
-        const T* from = (const T*)__shfl_sync(ALL_LANES, (u64)own, key);
-        stage_row<SIZE, WIDTH>(shared.tile[key], from, keys.has(start + key));
+        const Stored* from = (const Stored*)__shfl_sync(ALL_LANES, (u64)own, key);
+        f32 scale = QUANTIZED ? __shfl_sync(ALL_LANES, own_scale, key) : 1.f;
+        stage_row<SIZE>(shared.tile[key], from, scale, columns, keys.has(start + key));
     }
     __syncthreads();
 }
 
-DEVICE void multiply_keys(const Shared& shared, int first_row, f32 (&scores)[WARP_ROWS]) {
-    _Pragma("unroll 4") for (int column = 0; column < KEY_WIDTH; column += 4) {
-        Pack<f32, 4> k = load<4>(&shared.tile[lane_index()][column]);
+DEVICE void multiply_keys(const Shared& shared, int first_row, Columns columns, f32 (&scores)[WARP_ROWS]) {
+    _Pragma("unroll 4") for (int column = columns.first; column < columns.end; column += 4) {
+        Pack<f32, 4> k = load<4>(&shared.tile[lane_index()][column - columns.first]);
         UNROLL for (int r = 0; r < WARP_ROWS; r++) {
             Pack<f32, 4> q = load<4>(&shared.q[first_row + r][column]);
             UNROLL for (int j = 0; j < 4; j++) scores[r] = fmaf(q.at[j], k.at[j], scores[r]);
@@ -44,12 +60,14 @@ DEVICE void multiply_keys(const Shared& shared, int first_row, f32 (&scores)[WAR
     }
 }
 
-DEVICE void add_values(const Shared& shared, const f32 (&weights)[WARP_ROWS], f32 (&sums)[WARP_ROWS][LANE_COLUMNS]) {
+DEVICE void add_values(const Shared& shared, const f32 (&weights)[WARP_ROWS], Columns columns,
+                       f32 (&sums)[WARP_ROWS][LANE_COLUMNS]) {
     _Pragma("unroll 4") for (int key = 0; key < KEYS; key++) {
         UNROLL for (int r = 0; r < WARP_ROWS; r++) {
             f32 weight = __shfl_sync(ALL_LANES, weights[r], key);
             UNROLL for (int i = 0; i < LANE_COLUMNS; i++) {
-                sums[r][i] = fmaf(weight, shared.tile[key][32 * i + lane_index()], sums[r][i]);
+                if (32 * i < columns.first || 32 * i >= columns.end) continue;
+                sums[r][i] = fmaf(weight, shared.tile[key][32 * i - columns.first + lane_index()], sums[r][i]);
             }
         }
     }
@@ -68,7 +86,8 @@ KERNEL(32 * WARPS, RESIDENT) attention_general(const Problem p, const Sharing sh
     int first_row = warp_index() * WARP_ROWS;
     f32 tops[WARP_ROWS], totals[WARP_ROWS] = {}, sums[WARP_ROWS][LANE_COLUMNS] = {};
     UNROLL for (int r = 0; r < WARP_ROWS; r++) {
-        stage_row<KEY_SIZE, KEY_WIDTH>(shared.q[first_row + r], rows.q(p, first_row + r), first_row + r < rows.count);
+        int row = first_row + r;
+        stage_row<KEY_SIZE>(shared.q[row], rows.q(p, row), 1.f, {0, KEY_WIDTH}, row < rows.count);
         tops[r] = -INFINITY;
     }
 
@@ -76,8 +95,11 @@ KERNEL(32 * WARPS, RESIDENT) attention_general(const Problem p, const Sharing sh
         i32 key = start + lane_index();
         Slot slot = p.slot(rows.sequence, key);
         f32 scores[WARP_ROWS] = {}, weights[WARP_ROWS];
-        stage_tile<KEY_SIZE, KEY_WIDTH>(shared, p.k.at(slot.page, rows.kv_head, slot.index), start, keys);
-        multiply_keys(shared, first_row, scores);
+        UNROLL for (int first = 0; first < KEY_WIDTH; first += PART) {
+            Columns columns = Columns::part(first, KEY_WIDTH);
+            stage_tile<KEY_SIZE>(shared, p.k, slot, rows.kv_head, start, keys, columns);
+            multiply_keys(shared, first_row, columns, scores);
+        }
         UNROLL for (int r = 0; r < WARP_ROWS; r++) {
             f32 score = rows.at(p, first_row + r, length).masked(p, key, scores[r] * p.scale);
             f32 top = fmaxf(tops[r], lanes_max(score)), fade = weight_of(tops[r], top);
@@ -86,17 +108,21 @@ KERNEL(32 * WARPS, RESIDENT) attention_general(const Problem p, const Sharing sh
             totals[r] = fmaf(totals[r], fade, weights[r]);
             UNROLL for (int i = 0; i < LANE_COLUMNS; i++) sums[r][i] *= fade;
         }
-        stage_tile<VALUE_SIZE, VALUE_WIDTH>(shared, p.v.at(slot.page, rows.kv_head, slot.index), start, keys);
-        add_values(shared, weights, sums);
+        UNROLL for (int first = 0; first < VALUE_WIDTH; first += PART) {
+            Columns columns = Columns::part(first, VALUE_WIDTH);
+            stage_tile<VALUE_SIZE>(shared, p.v, slot, rows.kv_head, start, keys, columns);
+            add_values(shared, weights, columns, sums);
+        }
     }
 
     __syncthreads();
+    Partial& result = shared_as<Partial>();
     UNROLL for (int r = 0; r < WARP_ROWS; r++) {
-        f32* row = shared.result.sums[first_row + r][0].at;
+        f32* row = result.sums[first_row + r][0].at;
         UNROLL for (int i = 0; i < LANE_COLUMNS; i++) row[32 * i + lane_index()] = sums[r][i];
         f32 total = lanes_sum(totals[r]);
-        if (lane_index() == 0) shared.result.scales[first_row + r] = {tops[r], total};
+        if (lane_index() == 0) result.scales[first_row + r] = {tops[r], total};
     }
     __syncthreads();
-    finish<1>(p, rows, &shared.result, 1, sharing, {(i32)blockIdx.y, blocks});
+    finish<1>(p, rows, &result, 1, sharing, {(i32)blockIdx.y, blocks});
 }

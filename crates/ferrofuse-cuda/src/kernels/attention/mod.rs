@@ -1,6 +1,7 @@
-//! Plans the launch of [`Attention`]: picks one of four kernels, and builds the arguments that they share.
+//! Plans the launch of [`Attention`]: picks one of five kernels, and builds the arguments that they share.
 
 mod flash;
+mod score;
 mod split;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,12 @@ use crate::plan::{Arg, Place, Plan, Target};
 /// Up to this many queries for a key head, reading the cache takes longer than multiplying it.
 const MOST_DECODE_ROWS: usize = 64;
 
+/// The largest key or value of which a warp can hold whole rows.
+const WARP_HEAD_SIZE: usize = 256;
+
+/// Device code for the kernels that use tensor cores. It comes after `fragments.cu`.
+const CACHE: &str = include_str!("cache.cu");
+
 /// The keys in one step of a tensor-core product, which the tuned kernels need to lie in one page.
 const RUN: usize = 16;
 
@@ -22,6 +29,9 @@ struct Problem<'a> {
     target: &'a Target,
     dtype: DType,
     mask_dtype: Option<DType>,
+    sink_dtype: DType,
+    /// The source of the score body, and its arguments.
+    score: (String, Arg),
     batch: usize,
     heads: usize,
     kv_heads: usize,
@@ -35,6 +45,7 @@ pub fn plan(op: &Attention, params: &[Param], target: &Target) -> Result<Plan> {
     let tuned =
         sequence::suits_tensor_cores([&op.q, &op.k, &op.v], 2, problem.dtype, target) && problem.run(RUN) == RUN;
     let plan = match tuned {
+        true if problem.is_wide() => split::wide(&problem),
         true if problem.rows_per_key_head() <= MOST_DECODE_ROWS => Some(split::decode(&problem)),
         true => flash::plan(&problem),
         false => None,
@@ -48,15 +59,37 @@ impl<'a> Problem<'a> {
         let counts = [("queries", batch * heads * queries), ("keys", op.capacity()), ("pages", pages)];
         sequence::check_counts("attention", &counts)?;
         let (dtype, mask_dtype) = (params[op.q.param].dtype, op.mask.as_ref().map(|mask| params[mask.param].dtype));
-        Ok(Problem { op, target, dtype, mask_dtype, batch, heads, kv_heads, queries, key_size, value_size })
+        let sink_dtype = op.sinks.as_ref().map_or(dtype, |sinks| params[sinks.param].dtype);
+        let score = score::generate(op, params);
+        Ok(Problem {
+            op,
+            target,
+            dtype,
+            mask_dtype,
+            sink_dtype,
+            score,
+            batch,
+            heads,
+            kv_heads,
+            queries,
+            key_size,
+            value_size,
+        })
     }
 
     fn rows_per_key_head(&self) -> usize {
         self.queries * self.heads / self.kv_heads
     }
 
-    fn scale(&self) -> f32 {
-        self.op.scale.to_f64() as f32
+    fn is_wide(&self) -> bool {
+        self.key_size.max(self.value_size) > WARP_HEAD_SIZE
+    }
+
+    /// Whether each value is the start of its key.
+    fn keys_are_values(&self) -> bool {
+        let Attention { k, v, scales, .. } = self.op;
+        let same_place = (k.param, k.layout.offset, k.strides::<3>()) == (v.param, v.layout.offset, v.strides());
+        same_place && self.value_size <= self.key_size && scales.as_ref().is_none_or(|[keys, values]| keys == values)
     }
 
     fn page_size(&self) -> usize {
@@ -94,10 +127,17 @@ impl<'a> Problem<'a> {
             ("LENGTHS", op.lengths.is_some().into()),
             ("CAUSAL", op.causal.into()),
             ("WINDOW", op.window.is_some().into()),
+            ("IS_F16", (self.dtype == DType::F16).into()),
+            ("QUANTIZED", op.scales.is_some().into()),
+            ("SCORE_BODY", op.score.is_some().into()),
+            ("SINKS", op.sinks.is_some().into()),
+            ("SINKS_ARE_F32", (self.sink_dtype == DType::F32).into()),
+            ("LOG_SUM_EXP", op.log_sum_exp.is_some().into()),
             ("MASK_IS_BOOL", (self.mask_dtype == Some(DType::Bool)).into()),
             ("MASK_IS_ADDED", (self.mask_dtype == Some(self.dtype)).into()),
         ];
-        sequence::source(self.dtype, &[&common, constants].concat(), &[&[include_str!("problem.cu")], files].concat())
+        let files = [&[include_str!("problem.cu")], files].concat();
+        self.score.0.clone() + &sequence::source(self.dtype, &[&common, constants].concat(), &files)
     }
 
     /// The `Problem` of `problem.cu`.
@@ -106,14 +146,20 @@ impl<'a> Problem<'a> {
         let window = op.window.unwrap_or(0).min(op.capacity());
         let pages = op.k.layout.shape[0];
         let sizes = [self.batch, self.queries, pages, self.pages_each(), self.page_size(), op.capacity(), window];
-        let mut fields: Vec<_> =
-            [&op.q, &op.k, &op.v].into_iter().flat_map(|x| view::<3>(Some(x), self.dtype)).collect();
+        let mut fields = vec![self.score.1.clone()];
+        fields.extend(view::<3>(Some(&op.q), self.dtype));
+        for (which, cache) in [&op.k, &op.v].into_iter().enumerate() {
+            let scales = op.scales.as_ref().map(|scales| &scales[which]);
+            fields.extend(view::<3>(Some(cache), scales.map_or(self.dtype, |_| DType::I8)));
+            fields.extend(view::<3>(scales, DType::F32));
+        }
+        fields.extend(view::<3>(op.sinks.as_ref(), self.sink_dtype));
         fields.extend(view::<4>(op.mask.as_ref(), self.mask_dtype.unwrap_or(self.dtype)));
         fields.extend(view::<2>(op.page_table.as_ref(), DType::I32));
         fields.extend(view::<1>(op.lengths.as_ref(), DType::I32));
         fields.push(Place::Param(op.out, 0).into());
+        fields.push(op.log_sum_exp.map_or(Arg::NULL, |param| Place::Param(param, 0).into()));
         fields.extend(sizes.map(Arg::int));
-        fields.push(Arg::float(self.scale()));
         Arg::Struct(fields)
     }
 }

@@ -1,7 +1,8 @@
 // The arguments of every attention kernel, and which keys a query sees.
 //
 // The source fixes T, HEADS, KV_HEADS, KEY_SIZE and VALUE_SIZE; whether there are PAGES, LENGTHS, a CAUSAL limit and a
-// WINDOW; MASK_IS_BOOL or MASK_IS_ADDED; and PAGE_SIZE, which is 0 where it may follow a sequence's length.
+// WINDOW; a SCORE_BODY, SINKS and a LOG_SUM_EXP; MASK_IS_BOOL or MASK_IS_ADDED; whether the cache is QUANTIZED; and
+// PAGE_SIZE, which is 0 where it may follow a sequence's length. `Args` and `ScoreBody` are generated.
 
 constexpr int GROUP = HEADS / KV_HEADS;
 
@@ -10,6 +11,23 @@ typedef u8 MaskElement;
 #else
 typedef T MaskElement;
 #endif
+
+#if SINKS_ARE_F32
+typedef f32 Sink;
+#else
+typedef T Sink;
+#endif
+
+#if QUANTIZED
+typedef i8 Stored;
+#else
+typedef T Stored;
+#endif
+
+// The keys or the values of all pages.
+struct Cache : View<Stored> {
+    View<f32> scales;
+};
 
 // The keys first..end.
 struct Range {
@@ -25,8 +43,10 @@ struct Slot {
 };
 
 // Each field takes eight bytes.
-struct Problem {
-    View<T> q, k, v;
+struct Problem : Args {
+    View<T> q;
+    Cache k, v;
+    View<Sink> sinks;
     View<MaskElement> mask;
     i64 mask_key_stride;
     const i32* table;
@@ -34,8 +54,8 @@ struct Problem {
     const i32* lengths;
     i64 length_stride;
     T* out;
+    f32* log_sum_exp;
     alignas(8) i32 batch, queries, pages, pages_each, page_size, capacity, window;
-    alignas(8) f32 scale;
 
     // The length and the page table are read past the L1 cache, so a look at them before await_inputs leaves no trace.
     DEVICE i32 length(i32 sequence) const {
@@ -58,8 +78,11 @@ struct Problem {
         return {first, CAUSAL ? clamp(start + high + 1, 0, length) : length};
     }
 
+    DEVICE i64 row_number(i32 sequence, i32 query, i32 head) const {
+        return (sequence * (i64)queries + query) * HEADS + head;
+    }
     DEVICE T* out_row(i32 sequence, i32 query, i32 head) const {
-        return out + ((sequence * (i64)queries + query) * HEADS + head) * VALUE_SIZE;
+        return out + row_number(sequence, query, head) * VALUE_SIZE;
     }
 };
 
@@ -67,13 +90,16 @@ struct Problem {
 struct Query {
     Range keys;
     const MaskElement* mask;
+    ScoreBody body;
 
     DEVICE Query(const Problem& p, i32 sequence, i32 head, i32 query, i32 length)
-        : keys(p.seen(length, query, query)), mask(p.mask.at(sequence, head, min(query, p.queries - 1))) {}
+        : keys(p.seen(length, query, query)), mask(p.mask.at(sequence, head, min(query, p.queries - 1))),
+          body(p, sequence, head, min(query, p.queries - 1), length - p.queries + query) {}
 
-    // A score after the mask; minus infinity for a key that is not seen, even if the score is NaN.
+    // A score after the body and the mask; minus infinity for a key that is not seen, even if the score is NaN.
     DEVICE f32 masked(const Problem& p, i32 key, f32 score) const {
         if (!keys.has(key)) return -INFINITY;
+        score = body.apply(p, key, score);
 #if MASK_IS_BOOL
         return mask[key * p.mask_key_stride] ? score : -INFINITY;
 #elif MASK_IS_ADDED
@@ -88,5 +114,16 @@ struct Query {
 // The weight of a score beside the largest so far: 0 for minus infinity, also when that is the largest.
 DEVICE f32 weight_of(f32 score, f32 top) { return power_of_two((score - (top == -INFINITY ? 0.f : top)) * LOG2_E); }
 
-// What normalises a row whose weights add up to `total`. A query that saw no key gets zeros.
-DEVICE f32 normaliser(f32 total) { return total == 0.f ? 0.f : __fdividef(1.f, total); }
+// What normalises a row whose weights, beside the score `top`, add up to `total`; the sink has yet to take its share.
+// A query that saw no key gets zeros. One of the threads that have the row is its `owner`, and writes the log-sum-exp.
+DEVICE f32 normaliser(const Problem& p, i32 sequence, i32 query, i32 head, f32 top, f32 total, bool owner) {
+    f32 fade = 1.f;
+    if (SINKS) {
+        f32 sink = widen(*p.sinks.at(sequence, head, query)), before = top;
+        top = fmaxf(top, sink);
+        fade = weight_of(before, top);
+        total = fmaf(total, fade, weight_of(sink, top));
+    }
+    if (LOG_SUM_EXP && owner) p.log_sum_exp[p.row_number(sequence, query, head)] = top + logf(total);
+    return total == 0.f ? 0.f : __fdividef(fade, total);
+}

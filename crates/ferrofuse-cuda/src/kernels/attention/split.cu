@@ -22,13 +22,18 @@ struct Rows {
         u32 sets = divide_up(p.queries * GROUP, ROWS), owner = blockIdx.x / sets;
         sequence = owner / KV_HEADS;
         kv_head = owner % KV_HEADS;
-        first = blockIdx.x % sets * ROWS;
+        // The last queries see the most keys, so they go first.
+        first = (sets - 1 - blockIdx.x % sets) * ROWS;
         count = min(p.queries * GROUP - first, ROWS);
     }
     DEVICE i32 query(u32 row) const { return (first + row) / GROUP; }
     DEVICE i32 head(u32 row) const { return kv_head * GROUP + (first + row) % GROUP; }
     DEVICE const T* q(const Problem& p, i32 row) const { return p.q.at(sequence, head(row), query(row)); }
     DEVICE Range keys(const Problem& p, i32 length) const { return p.seen(length, query(0), query(count - 1)); }
+    DEVICE f32 normaliser(const Problem& p, i32 row, f32 top, f32 total, bool owner) const {
+        return ::normaliser(p, sequence, query(row), head(row), top, total, owner);
+    }
+    DEVICE T* out(const Problem& p, i32 row) const { return p.out_row(sequence, query(row), head(row)); }
     DEVICE Query at(const Problem& p, i32 row, i32 length) const {
         return Query(p, sequence, head(row), query(row), length);
     }
@@ -38,16 +43,19 @@ struct Rows {
 struct Sharing {
     Partial* scratch;
     u32* counters;
-    // The blocks for each set of rows that together fill the card.
-    alignas(8) i32 enough;
+    // The blocks for each set of rows that together fill the card, and the most that there can be.
+    alignas(8) i32 enough, most;
 
     // How many blocks share these keys. Going past one cluster, through global memory, must save more than a few
     // rounds. Going past enough is for a long sequence, which would else hold up a batch of short ones.
     DEVICE i32 blocks(Range keys) const {
         i32 rounds = divide_up(keys.end - keys.first, ROUND_KEYS);
-        i32 most = clamp(divide_up(rounds, MANY_ROUNDS), enough, gridDim.y);
-        return clamp(rounds, 1, rounds <= CLUSTER * FEW_ROUNDS ? CLUSTER : most);
+        i32 wanted = clamp(divide_up(rounds, MANY_ROUNDS), enough, most);
+        return clamp(rounds, 1, rounds <= CLUSTER * FEW_ROUNDS ? CLUSTER : wanted);
     }
+
+    // Where the blocks, or the clusters, of this block's rows leave their results.
+    DEVICE Partial* siblings() const { return scratch + blockIdx.x * (most / CLUSTER); }
 };
 
 // The place of a block, or of a cluster, among those that share its rows.
@@ -88,8 +96,8 @@ template <int BATCH> DEVICE Piece merge(const Partial* parts, i32 count, i32 row
 }
 
 DEVICE void write_piece(const Problem& p, const Rows& rows, i32 row, i32 piece, Piece merged) {
-    T* to = p.out_row(rows.sequence, rows.query(row), rows.head(row)) + 4 * piece;
-    f32 factor = normaliser(merged.total);
+    T* to = rows.out(p, row) + 4 * piece;
+    f32 factor = rows.normaliser(p, row, merged.top, merged.total, piece == 0);
     Pack<T, 4> values;
     UNROLL for (int j = 0; j < 4; j++) values.at[j] = narrow<T>(merged.sums.at[j] * factor);
     if (VALUE_SIZE % 4 == 0) {
@@ -110,7 +118,7 @@ template <class Visit> DEVICE void each_piece(const Rows& rows, Visit visit) {
 // the scratch memory, and the one that ends last merges them all.
 template <int MOST>
 DEVICE void finish(const Problem& p, const Rows& rows, const Partial* parts, i32 count, Sharing sharing, Member own) {
-    Partial* siblings = sharing.scratch + blockIdx.x * (gridDim.y / CLUSTER);
+    Partial* siblings = sharing.siblings();
     each_piece(rows, [&](i32 row, i32 piece) {
         Piece merged = merge<MOST>(parts, count, row, piece);
         if (own.count == 1) return write_piece(p, rows, row, piece, merged);

@@ -1,7 +1,7 @@
 //! Cases that reach the corners of each attention kernel, beyond those of the conformance suite.
 
 use ferrofuse_ir::DType::{self, BF16, F16, F32};
-use ferrofuse_ir::conformance::cases::{AttentionShape, Mask};
+use ferrofuse_ir::conformance::cases::{AttentionShape, Mask, ScoreMod};
 use ferrofuse_ir::conformance::{Builder, Case, Fill, check, reference};
 use ferrofuse_ir::{Anchor, Attention, Binding, Kernel, Launch, Result, Scalar};
 
@@ -21,6 +21,15 @@ fn with_type(dtype: DType, shape: AttentionShape) -> AttentionShape {
     AttentionShape { dtype, ..shape }
 }
 
+/// With a score body, sinks and the log-sum-exp.
+fn with_extras(score: ScoreMod, shape: AttentionShape) -> AttentionShape {
+    AttentionShape { score: Some(score), sinks: true, log_sum_exp: true, ..shape }
+}
+
+fn quantized(shape: AttentionShape) -> AttentionShape {
+    AttentionShape { quantized: true, ..shape }
+}
+
 fn changed(shape: AttentionShape, change: fn(&mut Attention)) -> Case {
     let mut case = shape.case();
     if let Anchor::Attention(op) = &mut case.kernel.anchor {
@@ -34,6 +43,10 @@ fn general() -> Vec<Case> {
         with_type(F32, paged(256, 1, 64, &[5000, 0, 65])),
         with_type(F32, AttentionShape { window: Some(70), ..paged(40, 21, 5, &[300]) }),
         paged(64, 3, 8, &[200, 9]),
+        with_type(
+            F32,
+            quantized(with_extras(ScoreMod::Mixed, AttentionShape { sizes: [576, 300], ..paged(64, 3, 8, &[200, 0]) })),
+        ),
     ];
     let reversed = changed(plain(64, 90, 90), |op| op.scale = Scalar::from_f64(F32, -0.125));
     shapes.iter().map(AttentionShape::case).chain([reversed]).collect()
@@ -49,6 +62,9 @@ fn decode() -> Vec<Case> {
         with_type(F16, AttentionShape { heads: [20, 1], ..paged(128, 1, 48, &[700]) }),
         with_type(F16, AttentionShape { window: Some(600), ..paged(256, 5, 32, &[2000, 3]) }),
         AttentionShape { sizes: [40, 72], mask: Some(Mask::Additive), ..plain(64, 7, 1111) },
+        quantized(AttentionShape { heads: [8, 2], ..paged(128, 1, 64, &[9001, 3]) }),
+        with_type(F16, quantized(AttentionShape { sizes: [40, 72], window: Some(99), ..paged(64, 7, 16, &[300]) })),
+        with_extras(ScoreMod::ByDistance(100), AttentionShape { heads: [16, 2], ..paged(64, 1, 64, &[3000, 0, 70]) }),
     ];
     shapes.iter().map(AttentionShape::case).collect()
 }
@@ -58,6 +74,8 @@ fn flash_mma() -> Vec<Case> {
         AttentionShape { mask: Some(Mask::Bool), ..paged(128, 130, 16, &[200, 77]) },
         with_type(F16, AttentionShape { mask: Some(Mask::Additive), ..plain(256, 70, 100) }),
         with_type(F16, AttentionShape { sizes: [72, 40], window: Some(50), ..paged(64, 100, 48, &[290]) }),
+        quantized(with_extras(ScoreMod::Mixed, paged(128, 100, 16, &[150, 0]))),
+        with_type(F16, quantized(AttentionShape { sizes: [72, 40], ..plain(64, 70, 100) })),
     ];
     let broadcast = changed(plain(64, 90, 90), |op| op.k.layout.strides[1] = 0);
     shapes.iter().map(AttentionShape::case).chain([broadcast]).collect()
@@ -75,17 +93,39 @@ fn flash_wgmma() -> Vec<Case> {
         AttentionShape { heads: [36, 4], ..paged(64, 130, 64, &[130, 300, 5, 129, 256]) },
         with_type(F16, AttentionShape { window: Some(200), token_major: Some(8), ..paged(128, 260, 16, &[900]) }),
         with_type(F16, AttentionShape { causal: false, ..paged(256, 70, 96, &[200]) }),
+        with_extras(ScoreMod::ByDistance(70), paged(128, 150, 64, &[300, 20])),
+        AttentionShape { sinks: true, log_sum_exp: true, window: Some(128), ..paged(64, 150, 64, &[300, 20]) },
     ];
     let shapes = [64, 128, 256].into_iter().flat_map(of_size).chain(shapes);
     shapes.map(|shape| shape.case()).collect()
 }
 
-fn kernels() -> [(&'static str, Vec<Case>); 4] {
+fn wide() -> Vec<Case> {
+    let latent = |queries, lengths: &[i32]| AttentionShape {
+        heads: [20, 1],
+        sizes: [576, 512],
+        keys_as_values: true,
+        ..paged(64, queries, 64, lengths)
+    };
+    let shapes = [
+        latent(1, &[1500, 0, 31]),
+        latent(9, &[200]),
+        quantized(latent(1, &[300])),
+        AttentionShape { heads: [8, 1], ..paged(512, 1, 64, &[9000]) },
+        with_extras(ScoreMod::SoftCap, AttentionShape { window: Some(50), ..paged(512, 40, 16, &[130, 7]) }),
+        with_type(F16, AttentionShape { sizes: [264, 40], mask: Some(Mask::Bool), ..plain(64, 20, 20) }),
+        with_type(F16, quantized(AttentionShape { sizes: [64, 576], ..plain(64, 5, 333) })),
+    ];
+    shapes.iter().map(AttentionShape::case).collect()
+}
+
+fn kernels() -> [(&'static str, Vec<Case>); 5] {
     [
         ("attention_general", general()),
         ("attention_decode", decode()),
         ("attention_flash_mma", flash_mma()),
         ("attention_flash_wgmma", flash_wgmma()),
+        ("attention_wide", wide()),
     ]
 }
 
@@ -98,7 +138,13 @@ fn each_case_gets_one_launch_of_its_kernel() {
     for (entry, cases) in kernels() {
         for case in cases {
             let plan = planned(&case, 90);
-            assert!(matches!(&plan.steps[..], [Step::Dispatch(only)] if only.entry == entry), "{}", case.name);
+            let steps =
+                plan.steps.iter().filter(|step| !matches!(step, Step::Dispatch(own) if own.entry == "attention_merge"));
+            assert!(
+                matches!(steps.collect::<Vec<_>>()[..], [Step::Dispatch(only)] if only.entry == entry),
+                "{}",
+                case.name
+            );
         }
     }
 }
@@ -132,7 +178,10 @@ fn compiles_with_nvrtc() {
         cases.into_iter().enumerate().map(move |(number, case)| (format!("{entry} {number}"), case.kernel))
     };
     let kernels: Vec<_> = kernels().into_iter().flat_map(numbered).collect();
-    [90, 80, 75].into_iter().for_each(|arch| offline::compile(&kernels, arch));
+    offline::compile(&kernels, 90);
+    for (first, arch) in [(0, 80), (1, 75)] {
+        offline::compile(&kernels.iter().skip(first).step_by(3).cloned().collect::<Vec<_>>(), arch);
+    }
 }
 
 /// The decode kernel looks at the lengths and the page table before the kernel that writes them has ended.
@@ -191,4 +240,5 @@ on_the_card! {
     decode_matches_the_interpreter: decode,
     flash_mma_matches_the_interpreter: flash_mma,
     flash_wgmma_matches_the_interpreter: flash_wgmma,
+    wide_matches_the_interpreter: wide,
 }

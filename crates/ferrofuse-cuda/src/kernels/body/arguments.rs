@@ -1,6 +1,6 @@
 //! The struct of values that generated code takes in place of writing them into its source.
 
-use ferrofuse_ir::{Param, ParamId};
+use ferrofuse_ir::{Param, ParamId, Scalar};
 
 use crate::plan::{Arg, Place};
 
@@ -37,6 +37,10 @@ impl<'a> Arguments<'a> {
 
     pub fn int(&mut self, c_type: &str, value: impl TryInto<i64>) -> String {
         self.add(c_type, Arg::int(value))
+    }
+
+    pub fn scalar(&mut self, value: Scalar) -> String {
+        self.add(value.dtype().name(), Arg::Bits(value.bits()))
     }
 
     /// A pointer to an element of a parameter.

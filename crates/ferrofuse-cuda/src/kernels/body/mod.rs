@@ -10,7 +10,7 @@ use ferrofuse_ir::{Body, Param};
 
 pub use arguments::Arguments;
 pub use space::Space;
-pub use writer::Writer;
+pub use writer::{Writer, arithmetic};
 
 use crate::plan::{Arg, Dispatch, Plan, Target, defines};
 use tiling::Tiling;

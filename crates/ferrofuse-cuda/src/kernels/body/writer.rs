@@ -9,7 +9,6 @@ use ferrofuse_ir::{Access, Affine, DType, Expr, Scalar, Store, Value};
 
 use super::tiling::Vector;
 use super::{Arguments, Space};
-use crate::plan::Arg;
 
 /// The text of one function so far.
 pub struct Writer<'a, 'p> {
@@ -135,20 +134,15 @@ impl<'a, 'p> Writer<'a, 'p> {
     fn value(&mut self, value: Value) {
         let (space, dtype) = (self.space, self.space.body.dtype(value));
         let expression = match *space.expr(value) {
-            Expr::Const(scalar) => constant(scalar),
-            Expr::Arg(scalar) => self.arguments.add(dtype.name(), Arg::Bits(scalar.bits())),
+            Expr::Arg(scalar) => self.arguments.scalar(scalar),
             Expr::Index(ref at) => {
                 let wrapping = if dtype == DType::I32 { "u32" } else { "u64" };
                 let offset = self.arguments.int(wrapping, at.offset);
                 format!("({dtype})({offset} + {})", self.sum(at, wrapping))
             }
             Expr::Load(ref access) => return self.load(value, access),
-            Expr::Unary(op, x) => format!("{op:?}::of({})", self.name(x)),
-            Expr::Binary(op, a, b) => format!("{op:?}::of({}, {})", self.name(a), self.name(b)),
-            Expr::Select(condition, a, b) => format!("{} ? {} : {}", self.name(condition), self.name(a), self.name(b)),
-            Expr::Cast(x) => format!("cast<{dtype}>({})", self.name(x)),
-            Expr::Bitcast(x) => format!("bitcast<{dtype}>({})", self.name(x)),
             Expr::Reduce(..) => unreachable!("a reduction is written before its uses"),
+            ref expr => arithmetic(dtype, expr, |operand| self.name(operand)),
         };
         self.define(value, &expression);
     }
@@ -237,6 +231,21 @@ impl<'a, 'p> Writer<'a, 'p> {
             && access.at.offset % unit == 0
             && access.at.strides.iter().enumerate().all(fits)
             && access.indirect.iter().all(|part| part.stride % unit == 0 && steady(part.index))
+    }
+}
+
+/// A constant, or an expression of other values alone. Its result has the type `dtype`.
+pub fn arithmetic(dtype: DType, expr: &Expr, name: impl Fn(Value) -> String) -> String {
+    match *expr {
+        Expr::Const(scalar) => constant(scalar),
+        Expr::Unary(op, x) => format!("{op:?}::of({})", name(x)),
+        Expr::Binary(op, a, b) => format!("{op:?}::of({}, {})", name(a), name(b)),
+        Expr::Select(condition, a, b) => format!("{} ? {} : {}", name(condition), name(a), name(b)),
+        Expr::Cast(x) => format!("cast<{dtype}>({})", name(x)),
+        Expr::Bitcast(x) => format!("bitcast<{dtype}>({})", name(x)),
+        Expr::Arg(_) | Expr::Index(_) | Expr::Load(_) | Expr::Reduce(..) => {
+            unreachable!("{expr} needs more than values")
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Attention over plain and paged keys.
 
-use super::PRODUCT_TYPES;
+use super::{PRODUCT_TYPES, ScoreMod};
 use crate::conformance::{Builder, Case, Fill, Rng};
 use crate::{Anchor, Attention, Capabilities, DType, Layout, Scalar, Tensor};
 
@@ -40,6 +40,16 @@ pub struct AttentionShape {
     pub window: Option<usize>,
     /// With `Some(offset)`, the heads of a token lie together in `q`, `k` and `v`, which start at that offset.
     pub token_major: Option<usize>,
+    /// The score body.
+    pub score: Option<ScoreMod>,
+    /// Whether there are sinks, which are `F32` beside a score body. Every seventh is minus infinity.
+    pub sinks: bool,
+    /// Whether the log-sum-exp is a result too.
+    pub log_sum_exp: bool,
+    /// Whether keys and values are `I8`, with scales.
+    pub quantized: bool,
+    /// Whether each value is the start of its key.
+    pub keys_as_values: bool,
 }
 
 /// Decoding and prefill, with each feature of attention.
@@ -48,6 +58,8 @@ pub fn attention(_: &Capabilities) -> Vec<Case> {
     for dtype in PRODUCT_TYPES {
         shapes.extend(features(dtype));
     }
+    let variants = [1, 35].into_iter().flat_map(variants).zip(PRODUCT_TYPES.into_iter().cycle());
+    shapes.extend(variants.map(|(shape, dtype)| AttentionShape { dtype, ..shape }));
     for sizes in [[16, 16], [32, 32], [80, 80], [96, 96], [128, 128], [256, 256], [7, 7], [33, 20], [192, 128]] {
         for (dtype, queries) in [(DType::BF16, 1), (DType::BF16, 70), (DType::F32, 5)] {
             shapes.push(AttentionShape { sizes, ..AttentionShape::paged(dtype, queries, 64, &[100]) });
@@ -80,6 +92,23 @@ fn features(dtype: DType) -> Vec<AttentionShape> {
     ]
 }
 
+/// Score bodies, sinks, the log-sum-exp, 8-bit caches and wide heads.
+fn variants(queries: usize) -> Vec<AttentionShape> {
+    let length = if queries == 1 { 700 } else { 110 };
+    let long = AttentionShape::paged(DType::F32, queries, 32, &[length, 0]);
+    let short = AttentionShape::paged(DType::F32, queries, 16, &[length / 2]);
+    let latent = AttentionShape { heads: [3, 1], sizes: [576, 512], keys_as_values: true, ..short.clone() };
+    vec![
+        AttentionShape { score: Some(ScoreMod::SoftCap), log_sum_exp: true, ..long.clone() },
+        AttentionShape { score: Some(ScoreMod::ByDistance(20)), sinks: true, window: Some(45), ..short.clone() },
+        AttentionShape { score: Some(ScoreMod::Mixed), mask: Some(Mask::Additive), causal: false, ..short.clone() },
+        AttentionShape { sinks: true, log_sum_exp: true, quantized: true, ..long },
+        AttentionShape { sizes: [20, 13], quantized: true, ..short.clone() },
+        AttentionShape { heads: [2, 1], sizes: [512, 512], sinks: true, log_sum_exp: true, ..short },
+        AttentionShape { quantized: queries > 1, ..latent },
+    ]
+}
+
 impl AttentionShape {
     /// Causal attention of one sequence, with four query heads and two key heads of size 64.
     pub fn plain(dtype: DType, queries: usize, keys: usize) -> AttentionShape {
@@ -96,6 +125,11 @@ impl AttentionShape {
             causal: true,
             window: None,
             token_major: None,
+            score: None,
+            sinks: false,
+            log_sum_exp: false,
+            quantized: false,
+            keys_as_values: false,
         }
     }
 
@@ -112,17 +146,30 @@ impl AttentionShape {
         let b = Builder::default();
         let (table, used_slots) = self.pages();
         let lengths: Vec<f64> = self.lengths.iter().map(|&length| length.into()).collect();
+        let q = b.tensor(dtype, self.layout([batch, heads, queries, key_size]), Fill::uniform(-3.0, 3.0));
+        let keys = self.stored(&b, key_size, &used_slots);
+        let mut values = if self.keys_as_values { keys.clone() } else { self.stored(&b, value_size, &used_slots) };
+        values.0.layout.shape[3] = value_size;
+        let (score, tables) =
+            self.score.map(|kind| kind.build(&b, dtype, [batch, heads, queries, self.capacity])).unzip();
+        let sink_type = if self.score.is_some() { DType::F32 } else { dtype };
+        let sinks = Fill::each(|at, rng| if at % 7 == 3 { f64::NEG_INFINITY } else { rng.uniform(-2.0, 8.0) });
         let op = Attention {
-            q: b.tensor(dtype, self.layout([batch, heads, queries, key_size]), Fill::uniform(-3.0, 3.0)),
-            k: self.cache(&b, key_size, used_slots.clone()),
-            v: self.cache(&b, value_size, used_slots),
+            q,
+            k: keys.0,
+            v: values.0,
+            scales: keys.1.zip(values.1).map(<[Tensor; 2]>::from),
             page_table: self.page_size.map(|_| b.dense(DType::I32, &[batch, table.len() / batch], Fill::cycle(table))),
             lengths: (!lengths.is_empty()).then(|| b.dense(DType::I32, &[batch], Fill::cycle(lengths))),
             mask: self.mask.map(|mask| self.mask_tensor(&b, mask)),
+            score,
+            tables: tables.unwrap_or_default(),
+            sinks: self.sinks.then(|| b.dense(sink_type, &[batch, heads, queries], sinks)),
             causal: self.causal,
             window: self.window,
             scale: Scalar::from_f64(DType::F32, 1.0 / (key_size as f64).sqrt()),
             out: b.output(dtype, batch * queries * heads * value_size),
+            log_sum_exp: self.log_sum_exp.then(|| b.output(DType::F32, batch * queries * heads)),
         };
         b.finish(format!("{self:?}"), Anchor::Attention(Box::new(op)))
     }
@@ -155,16 +202,26 @@ impl AttentionShape {
         }
     }
 
-    fn cache(&self, b: &Builder, size: usize, used_slots: Vec<usize>) -> Tensor {
-        let slots = self.slots();
+    /// Keys or values, and their scales if they are quantised.
+    fn stored(&self, b: &Builder, size: usize, used_slots: &[usize]) -> (Tensor, Option<Tensor>) {
+        if !self.quantized {
+            return (self.cache(b, self.dtype, size, used_slots, [-1.0, 1.0]), None);
+        }
+        let scales = self.cache(b, DType::F32, 1, used_slots, [0.002, 0.01]);
+        let scales = Tensor { layout: scales.layout.select(0..3), ..scales };
+        (self.cache(b, DType::I8, size, used_slots, [-129.0, 128.0]), Some(scales))
+    }
+
+    fn cache(&self, b: &Builder, dtype: DType, size: usize, used_slots: &[usize], [low, high]: [f64; 2]) -> Tensor {
+        let (slots, used_slots) = (self.slots(), used_slots.to_vec());
         let layout = self.layout([used_slots.len(), self.heads[1], slots, size]);
         let (offset, [page_step, slot_step]) =
             (layout.offset as usize, [0, 2].map(|axis| layout.strides[axis] as usize));
         let fill = Fill::each(move |position, rng| match position.checked_sub(offset) {
-            Some(at) if at / slot_step % slots < used_slots[at / page_step] => rng.uniform(-1.0, 1.0),
+            Some(at) if at / slot_step % slots < used_slots[at / page_step] => rng.uniform(low, high),
             _ => f64::NAN,
         });
-        b.tensor(self.dtype, layout, fill)
+        b.tensor(dtype, layout, fill)
     }
 
     fn mask_tensor(&self, b: &Builder, mask: Mask) -> Tensor {

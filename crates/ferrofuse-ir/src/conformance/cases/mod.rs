@@ -10,6 +10,7 @@ mod ordered;
 mod packed;
 mod routed;
 mod rows;
+mod scores;
 
 pub use attention::{AttentionShape, Mask, attention};
 pub use delta_rule::{DeltaRuleShape, delta_rule};
@@ -21,6 +22,7 @@ pub use ordered::{scan, scatter, sort};
 pub use packed::{packed, packed_matmul_case};
 pub use routed::{ExpertLayer, RoutedShape, routed};
 pub use rows::{rms_norm, rows, softmax};
+pub use scores::ScoreMod;
 
 use super::Case;
 use crate::{Capabilities, DType};

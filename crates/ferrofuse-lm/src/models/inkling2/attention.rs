@@ -126,8 +126,13 @@ impl Attention {
         let k = within_length(&both.slice(s![.., ..self.kv_heads]), self.q_proj.longest).astype(dtype);
         let v = unweighted_norm(&both.slice(s![.., self.kv_heads..]), self.eps).astype(dtype);
 
-        let (q, sinks) = (q.swapaxes(1, 2), self.sink_proj.forward(&x));
-        let mixed = cache.attend_by_distance([&q, &k, &v], &sinks, &bias, self.window, &AttentionOptions::new());
+        let [q, sinks, bias] = [q, self.sink_proj.forward(&x), bias].map(|by_token| by_token.swapaxes(1, 2));
+        let mixed = cache.attend_per_token([&q, &k, &v], [&sinks, &bias], |[sinks, bias]| {
+            AttentionOptions::new().causal().window(self.window).sinks(&sinks).score_mod(|score| {
+                let distance = score.distance();
+                distance.less(bias.dim(3) as i32).select(score.value + score.look_up(&bias, distance), score.value)
+            })
+        });
         let gate = self.gate_proj.forward(&x).astype(DType::F32).sigmoid();
         self.o_proj.forward(&(gate * join_heads(&mixed)).astype(dtype))
     }
@@ -138,7 +143,7 @@ impl Attention {
             Filters::Fixed(filters) => filters.dim(2),
             Filters::Dynamic { static_weight, .. } => static_weight.dim(0),
         };
-        let attention = LayerState::default().attention(self.kv_heads, size, size, self.window).sinks();
+        let attention = LayerState::default().attention(self.kv_heads, size, size, self.window);
         attention.convolution(taps, 2 * self.kv_heads * size)
     }
 }

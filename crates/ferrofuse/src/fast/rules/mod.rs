@@ -6,6 +6,7 @@
 mod attention;
 mod chunks;
 mod delta_rule;
+mod score;
 
 pub(crate) use attention::{attention_decomposed, attention_vjp};
 pub(crate) use delta_rule::{delta_rule_decomposed, delta_rule_vjp, normalized, normalized_delta_rule_vjp};

@@ -161,7 +161,7 @@ impl<'a> Pass<'a> {
         let inputs = site.inputs();
         let needed: Vec<bool> = site.places().iter().map(|&at| self.active[at]).collect();
         let pulled = match (op, &cotangents[..]) {
-            (Op::Attention(options), [Some(g)]) => rules::attention_vjp(options, &inputs, g, &needed)?,
+            (Op::Attention(options), cotangents) => rules::attention_vjp(options, &inputs, cotangents, &needed)?,
             (Op::TopK(k), [Some(g), ..]) => {
                 let (_, positions) = inputs[0].topk(*k, 1);
                 vec![Some(index::gather(&[1], &inputs[0], &[positions], g)?)]

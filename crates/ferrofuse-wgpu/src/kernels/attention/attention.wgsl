@@ -12,11 +12,22 @@ struct Running { top: f32, total: f32, values: Eight }
 // Where a slot's query lies.
 struct Slot { batch: u32, head: u32, query: u32, member: u32 }
 
+fn position_of(length: u32, query: u32) -> i32 {
+    return i32(length) - i32(args.queries_left) + i32(query);
+}
+
 // The keys that a query may see, before any mask.
 fn visible(length: u32, query: u32) -> vec2<u32> {
-    let end = i32(length) - i32(args.queries_left) + i32(query) + 1;
+    let end = position_of(length, query) + 1;
     let start = select(0, max(end, 0) - i32(args.window), HAS_WINDOW);
     return vec2(u32(max(start, 0)), select(length, u32(max(end, 0)), IS_CAUSAL));
+}
+
+// The softmax before any key. The first of those who share a slot counts its sink.
+fn before_keys(slot: Slot, is_first: bool) -> Running {
+    let bits = sink(slot);
+    let counts = is_first && bits != HIDDEN;
+    return Running(bitcast<f32>(select(bitcast<u32>(LOWEST), bits, counts)), f32(counts), Eight());
 }
 
 fn add_value(values: Eight, is_seen: bool, weight: f32, value: Eight) -> Eight {
@@ -53,6 +64,9 @@ fn finish(slot: Slot, part: u32, channel: u32, running: Running) {
             store_out(start + channel + offset, rounded(values[offset / 4u][offset % 4u]));
         }
     }
+    if channel == 0u {
+        write_log_sum_exp(slot, running);
+    }
     if IN_PARTS && channel == 0u {
         store_out(start + VALUE_SIZE, running.top);
         store_out(start + VALUE_SIZE + 1u, running.total);
@@ -80,7 +94,7 @@ fn run(group: u32, thread: u32) {
         let number = min(first_slot + index, slot_count - 1u);
         slots[index] = Slot(batch, head, number / MEMBERS, number % MEMBERS);
         queries[index] = load8_q(q_at(batch, head, number / MEMBERS, number % MEMBERS, channel), key_channels);
-        running[index] = Running(LOWEST, 0.0, Eight());
+        running[index] = before_keys(slots[index], part == 0u && stream == 0u);
     }
 
     // All threads make the same trips: through this part of the keys that any of the group's queries sees.
@@ -96,8 +110,8 @@ fn run(group: u32, thread: u32) {
         var values: array<Eight, 4>;
         for (var index = 0u; index < 4u; index++) {
             let place = place_of(batch, numbers[index]);
-            keys[index] = load8_k(k_at(batch, head, 0u, 0u, place.x, place.y, channel), key_channels);
-            values[index] = load8_v(v_at(batch, head, 0u, 0u, place.x, place.y, channel), value_channels);
+            keys[index] = key_of(batch, head, place, channel, key_channels);
+            values[index] = value_of(batch, head, place, channel, value_channels);
         }
         for (var index = 0u; index < SLOTS; index++) {
             let q = queries[index];
@@ -107,9 +121,12 @@ fn run(group: u32, thread: u32) {
                 bias(slot, numbers.x), bias(slot, numbers.y), bias(slot, numbers.z), bias(slot, numbers.w),
             );
             let range = visible(length, slot.query);
-            let seen = (wanted >= vec4(range.x)) & (wanted < vec4(min(range.y, end))) & (biases != vec4(HIDDEN));
-            let scores = team_sum(thread, own) * scale() + bitcast<vec4<f32>>(biases);
-            running[index] = advance(running[index], scores, seen, values);
+            var seen = (wanted >= vec4(range.x)) & (wanted < vec4(min(range.y, end))) & (biases != vec4(HIDDEN));
+            let scores = scores_of(slot, position_of(length, slot.query), numbers, team_sum(thread, own));
+            if HAS_SCORE_BODY {
+                seen = seen & (bitcast<vec4<u32>>(scores) != vec4(HIDDEN));
+            }
+            running[index] = advance(running[index], scores + bitcast<vec4<f32>>(biases), seen, values);
         }
     }
 
@@ -123,5 +140,5 @@ fn run(group: u32, thread: u32) {
     }
 }
 
-// The bits of minus infinity. `bias` gives the bits of what is added to a score.
+// The bits of minus infinity. `bias` gives the bits of what is added to a score, and `sink` those of a sink.
 const HIDDEN = 0xff800000u;

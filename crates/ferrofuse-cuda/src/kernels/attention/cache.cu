@@ -1,0 +1,94 @@
+// Turns stored keys and values into operands of the tensor cores, in registers or in shared memory.
+
+// Eight neighbouring elements, as they are stored.
+typedef Pack<u32, 2 * sizeof(Stored)> Eight;
+
+#if QUANTIZED
+// An operand is its integer divided by this. That keeps a weight times a scale clear of the subnormals of f16.
+constexpr f32 OPERAND_UNIT = IS_F16 ? 128.f : 1.f;
+
+// The operands of bytes 0 and 2, exactly. Each byte is put into the mantissa of a float, from which another is taken.
+DEVICE u32 operand_pair(u32 bytes) {
+    u32 pair;
+#if IS_F16
+    // (8 + (x + 128) / 128) - 9
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(bytes & 0x00ff00ff ^ 0x48804880), "r"(0x48804880));
+#else
+    // (128 + the low seven bits) - (128 + the sign bit)
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;"
+        : "=r"(pair) : "r"(bytes & 0x007f007f | 0x43004300), "r"(0x3f803f80), "r"(bytes & 0x00800080 | 0xc300c300));
+#endif
+    return pair;
+}
+#endif
+
+// Elements 2n and 2n + 1, as a word of an operand.
+DEVICE u32 neighbours(const Eight& x, int n) {
+#if QUANTIZED
+    return operand_pair(__byte_perm(x.at[n / 2], 0, n % 2 ? 0x3322 : 0x1100));
+#else
+    return x.at[n];
+#endif
+}
+
+// One element of each of two rows, likewise.
+DEVICE u32 across(const Eight& low, const Eight& high, int column) {
+#if QUANTIZED
+    return operand_pair(__byte_perm(low.at[column / 4], high.at[column / 4], 0x4400 + 0x1111 * (column % 4)));
+#else
+    return __byte_perm(low.at[column / 2], high.at[column / 2], column % 2 ? 0x7632 : 0x5410);
+#endif
+}
+
+// The scale of the row `count` slots further on.
+DEVICE f32 stored_scale(const Cache& cache, Slot slot, i32 kv_head, i32 count) {
+    return QUANTIZED ? cache.scales.at(slot.page, kv_head, slot.index)[count * cache.scales.strides[2]] : 1.f;
+}
+
+// What an operand with this scale stands for.
+DEVICE f32 rescaled(f32 x, f32 scale) {
+#if QUANTIZED
+    return x * (scale * OPERAND_UNIT);
+#else
+    return x;
+#endif
+}
+
+// The run of 16 keys of a tile that this thread helps to copy to shared memory, as one of COPIERS. It lies in one page.
+template <int COPIERS> struct Run {
+    i32 start;
+    Slot slot;
+
+    DEVICE static int top() { return threadIdx.x / COPIERS * 16; }
+
+    DEVICE Run(const Problem& p, i32 sequence, i32 tile_start) : start(tile_start + top()), slot(p.slot(sequence, start)) {}
+
+    // Starts the copy. Rows outside `keys`, and the columns past SIZE, become zeros.
+    template <int SIZE, int HEIGHT, int WIDTH>
+    DEVICE void copy(Staged<HEIGHT, WIDTH>& to, const Cache& cache, i32 kv_head, Range keys) const {
+        const Stored* from = cache.at(slot.page, kv_head, slot.index);
+        u32 copier = threadIdx.x % COPIERS;
+#if QUANTIZED
+        constexpr u32 PER_ROW = WIDTH / 8, PASSES = divide_up(16 * PER_ROW, COPIERS);
+        Eight pieces[PASSES] = {};
+        f32 scales[PASSES] = {};
+        UNROLL for (u32 pass = 0; pass < PASSES; pass++) {
+            int row = (pass * COPIERS + copier) / PER_ROW, column = (pass * COPIERS + copier) % PER_ROW * 8;
+            if (row >= 16 || !keys.has(start + row) || column >= SIZE) continue;
+            pieces[pass] = *(const Eight*)rows_after(from + column, row, cache.strides[2]);
+            scales[pass] = stored_scale(cache, slot, kv_head, row);
+        }
+        UNROLL for (u32 pass = 0; pass < PASSES; pass++) {
+            int row = (pass * COPIERS + copier) / PER_ROW, column = (pass * COPIERS + copier) % PER_ROW * 8;
+            Words scaled;
+            UNROLL for (int n = 0; n < 4; n++) {
+                float2 pair = widen2<T>(neighbours(pieces[pass], n));
+                scaled.at[n] = narrow2<T>(rescaled(pair.x, scales[pass]), rescaled(pair.y, scales[pass]));
+            }
+            if (row < 16) *(Words*)&to.at[top() + row][column] = scaled;
+        }
+#else
+        copy_rows<16, SIZE, COPIERS>(to, top(), from, cache.strides[2], keys.first - start, keys.end - start, copier);
+#endif
+    }
+};
