@@ -27,6 +27,8 @@ MIXES = {
     "UD-Q4_K_M": {"Q5_K": 131, "IQ4_XS": 117, "Q4_K": 104, "Q6_K": 30, "Q8_0": 10, "IQ3_S": 4},
     "UD-Q2_K_XL": {"IQ3_XXS": 112, "IQ2_S": 67, "IQ3_S": 57, "IQ2_XXS": 48, "IQ2_XS": 34, "IQ1_S": 21, "Q4_K": 63},
 }
+# The field that counts the multi-token prediction heads.
+HEADS = "mtp_num_hidden_layers"
 # The distinct blocks of a tensor. It is a prime, so that rows and experts differ.
 POOL = 100_003
 rng = np.random.default_rng(0)
@@ -63,7 +65,7 @@ def blocks(kind: Type, deviation: float) -> Any:
 
 def mixer_shapes(config: Config, layer: int) -> dict[str, tuple[int, ...]]:
     width, size, is_hybrid = config["hidden_size"], config["head_dim"], "linear_num_key_heads" in config
-    if is_hybrid and (layer + 1) % 4:
+    if is_hybrid and (layer + 1) % 4 and layer < config["num_hidden_layers"]:
         heads = config["linear_num_value_heads"]
         channels = (2 * config["linear_num_key_heads"] + heads) * 128
         return {
@@ -114,7 +116,12 @@ def tensors(config: Config) -> Iterator[tuple[str, tuple[int, ...], bool]]:
     if not config["tie_word_embeddings"]:
         yield "output.weight", table, True
     second_norm = "post_attention_norm" if "linear_num_key_heads" in config else "ffn_norm"
-    for layer in range(config["num_hidden_layers"]):
+    layers = config["num_hidden_layers"]
+    if config.get(HEADS):
+        yield f"blk.{layers}.nextn.eh_proj.weight", (width, 2 * width), False
+        for norm in ["enorm", "hnorm", "shared_head_norm"]:
+            yield f"blk.{layers}.nextn.{norm}.weight", (width,), False
+    for layer in range(layers + config.get(HEADS, 0)):
         norms: dict[str, tuple[int, ...]] = {"attn_norm.weight": (width,), f"{second_norm}.weight": (width,)}
         for name, size in (norms | mixer_shapes(config, layer) | mlp_shapes(config)).items():
             yield f"blk.{layer}.{name}", size, layer % 2 == 0 and name.startswith(("attn_v", "attn_qkv", "ffn_down"))
@@ -148,7 +155,9 @@ def describe(writer: gguf.GGUFWriter, config: Config) -> None:
     rope = config.get("rope_parameters", config)
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_block_count(config["num_hidden_layers"] + config.get(HEADS, 0))
+    if config.get(HEADS):
+        writer.add_nextn_predict_layers(config[HEADS])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
@@ -196,8 +205,12 @@ def main() -> None:
     parser.add_argument("recipe", choices=["Q4_K_M", *MIXES, "Q8_0", "BF16"])
     parser.add_argument("out", type=Path)
     parser.add_argument("--layers", type=int, help="fewer than the model has")
+    parser.add_argument("--draft-head", action="store_true", help="add Qwen3.5's multi-token prediction head")
     args = parser.parse_args()
-    write(shape(args.shape, {"num_hidden_layers": args.layers} if args.layers else None), args.recipe, args.out)
+    config = shape(args.shape, {"num_hidden_layers": args.layers} if args.layers else None)
+    if args.draft_head and "linear_num_key_heads" not in config:
+        parser.error(f"{args.shape} has no multi-token prediction head")
+    write(config | {HEADS: int(args.draft_head)}, args.recipe, args.out)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,12 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ferrofuse::{DType, Device};
 use ferrofuse_lm::hub::Headers;
 use ferrofuse_lm::{CacheType, LoadOptions, Model, ReasoningEffort, Unquantized};
+use indicatif::HumanBytes;
 
 use crate::hub::{self, Needs};
 use crate::usage;
@@ -25,6 +26,9 @@ pub struct ModelArgs {
     /// auto, cpu, cuda[:N] or wgpu[:N]
     #[arg(long, env = "FERROFUSE_DEVICE", default_value = "auto", value_parser = device_name)]
     device: String,
+    /// The most memory to use on a GPU, such as 12G; weights that do not fit stay on the host [default: what is free]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    gpu_memory: Option<u64>,
     /// The float type to run in; auto is that of the weights
     #[arg(long, value_enum, default_value_t = Precision::Auto)]
     dtype: Precision,
@@ -112,7 +116,10 @@ impl ModelArgs {
             ferrofuse::set_threads(threads.get());
         }
         let mut options = LoadOptions::default();
-        options.device = Some(open_device(&self.device)?);
+        let device = options.device.insert(open_device(&self.device)?);
+        if let Some(bytes) = self.gpu_memory.filter(|_| device.is_accelerator()) {
+            device.set_memory_limit(bytes.try_into().unwrap_or(usize::MAX));
+        }
         options.context = self.context;
         (options.bits, options.group_size) = (self.bits, self.group_size.unwrap_or(options.group_size));
         options.adapter = self.adapter.clone();
@@ -143,6 +150,37 @@ pub fn open_device(name: &str) -> Result<Device> {
 /// Parses the number of sequences that run together.
 pub fn batch_size(text: &str) -> Result<usize> {
     usage::checked(LoadOptions::check, |options, batch| options.batch = batch)(text)
+}
+
+/// A number of bytes. Every unit is a power of 1024.
+pub fn size(text: &str) -> Result<u64> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let shift = match unit.to_ascii_lowercase().as_str() {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 10,
+        "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        _ => bail!("the unit must be K, M or G"),
+    };
+    let number: f64 = number.trim().parse()?;
+    ensure!(number >= 0.0, "it cannot be negative");
+    Ok((number * f64::from(1 << shift)) as u64)
+}
+
+/// Says what lies where, if the GPU had no room for all of a model's weights.
+pub fn report_split(model: &Model) {
+    let host = model.host_weights();
+    let kinds = [(host.table_bytes, "tables"), (host.expert_bytes, "experts"), (host.layer_bytes, "layers")];
+    let kinds = kinds.into_iter().filter(|&(bytes, _)| bytes > 0);
+    let parts: Vec<String> = kinds.map(|(bytes, kind)| format!("{} of {kind}", HumanBytes(bytes))).collect();
+    if !parts.is_empty() {
+        let (held, device, context) =
+            (HumanBytes(model.weight_bytes() - host.total_bytes()), model.device(), model.context());
+        notice!(
+            "{device} holds {held} of weights and a context of {context} tokens; the host holds {}",
+            parts.join(", ")
+        );
+    }
 }
 
 fn warn_of_unquantized(model: &Path, options: &LoadOptions) -> Result<()> {

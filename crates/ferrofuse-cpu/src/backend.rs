@@ -44,6 +44,8 @@ impl Cpu {
             description: format!("{} CPU, {} cores, {set}", std::env::consts::ARCH, machine::cores()),
             dtypes: DType::ALL.to_vec(),
             memory_bytes,
+            is_accelerator: false,
+            can_offload: false,
             max_allocation: memory_bytes.map_or(addressable, |bytes| bytes.min(addressable as u64) as usize),
             max_params: 64,
             fused_rows: FusedRows {

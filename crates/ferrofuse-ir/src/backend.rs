@@ -23,6 +23,12 @@ pub trait Backend: Send + Sync {
     /// Memory with unspecified contents, aligned to [`Binding::ALIGNMENT`]. The size is a multiple of that.
     fn allocate(&self, bytes: usize) -> Result<Memory>;
 
+    /// The same in the host's memory, if the device [can offload](Capabilities::can_offload). Kernels, copies, writes and
+    /// reads take it like any other, at the speed of the bus.
+    fn allocate_on_host(&self, bytes: usize) -> Result<Memory> {
+        self.allocate(bytes)
+    }
+
     /// Read-only memory that is `host` itself, if the device can use it where it lies. It is aligned to its elements.
     fn adopt(&self, _host: &HostBytes) -> Option<Memory> {
         None
@@ -113,6 +119,10 @@ pub struct Capabilities {
     pub dtypes: Vec<DType>,
     /// The device's whole memory, if known.
     pub memory_bytes: Option<u64>,
+    /// Whether it has cores of its own, which work while the host goes on, and which only long passes fill.
+    pub is_accelerator: bool,
+    /// Whether its kernels can read memory of the host that does not count against its own.
+    pub can_offload: bool,
     /// The largest single allocation.
     pub max_allocation: usize,
     /// The most bound parameters of a map, a product or attention; at least 6.

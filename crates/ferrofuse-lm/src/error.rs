@@ -57,12 +57,14 @@ pub enum Error {
         /// The most tokens that a sequence may have.
         context: usize,
     },
-    /// The run needs more memory than the device has.
-    #[error("this run needs {} of memory and the device has {} free; {}", size(*needed), size(*free), remedy(*fits))]
+    /// The run needs more memory than the device has, even with what can be kept on the host.
+    #[error("this run needs {} of memory{} and the device has {} free; {}", size(*needed), besides(*offloaded), size(*free), remedy(*fits))]
     #[non_exhaustive]
     TooLarge {
-        /// The bytes that the run needs.
+        /// The bytes that the run needs on the device.
         needed: u64,
+        /// The bytes of weights that would be on the host.
+        offloaded: u64,
         /// The bytes that the device can give.
         free: u64,
         /// The longest context that would fit, if any does.
@@ -109,6 +111,10 @@ impl Error {
 
 fn size(bytes: u64) -> String {
     format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
+}
+
+fn besides(offloaded: u64) -> String {
+    if offloaded == 0 { String::new() } else { format!(", besides the {} that can go to the host,", size(offloaded)) }
 }
 
 fn remedy(fits: Option<usize>) -> String {

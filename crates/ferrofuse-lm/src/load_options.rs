@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use ferrofuse::{DType, Device};
 
-use crate::{CacheType, Error, Result};
+use crate::{CacheType, Draft, Error, Result};
 
 /// Positions are 32-bit, and must stay so when they are rounded up to whole pages and chunks.
 const MAX_CONTEXT: usize = 1 << 30;
@@ -35,8 +35,14 @@ pub struct LoadOptions {
     pub adapter: Option<PathBuf>,
     /// A file with a Jinja chat template, to use in place of the model's or the adapter's own.
     pub chat_template: Option<PathBuf>,
-    /// Loads the multi-token prediction head too, for [`Draft::Head`](crate::Draft::Head). It fails without one.
-    pub draft_head: bool,
+    /// The speculation to load and to plan memory for; by default none. [`Draft::Auto`] loads the multi-token prediction
+    /// head if the checkpoint has one, and [`Draft::Head`] fails without.
+    pub draft: Draft,
+    /// The bytes to leave free on a GPU, if need be by keeping weights on the host: for a draft model or a large cache.
+    pub reserved_bytes: u64,
+    /// Whether weights that go to the host also make room for what an [`Engine`](crate::Engine) keeps beyond the plan;
+    /// by default true. A [`Session`](crate::Session) and a [`Generator`](crate::Generator) need none.
+    pub room_for_engine: bool,
 }
 
 impl Default for LoadOptions {
@@ -52,7 +58,9 @@ impl Default for LoadOptions {
             group_size: 64,
             adapter: None,
             chat_template: None,
-            draft_head: false,
+            draft: Draft::None,
+            reserved_bytes: 0,
+            room_for_engine: true,
         }
     }
 }

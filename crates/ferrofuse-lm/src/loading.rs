@@ -3,10 +3,11 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
-use ferrofuse::{Array, Arrays, DType, Format, Quantized, async_eval, compile, eval};
+use ferrofuse::{Array, Arrays, DType, Format, Quantized, Tree, async_eval, compile, eval};
 use ferrofuse_nn::{Module, Weight};
 
 use crate::checkpoint::{Config, layer_index};
+use crate::offload::is_offloaded;
 use crate::quantization::{Method, Scheme};
 use crate::tensors::Tensors;
 use crate::{Decoder, Error, Result, bytes, random_weights};
@@ -18,8 +19,26 @@ pub(crate) enum Source<'a> {
     Blanks(&'a Config, DType),
 }
 
-/// Gives each parameter its lazy value, in its own type. Returns the most bytes that [`read`] will hold at once.
-pub(crate) fn fill(decoder: &mut Decoder, mut source: Source, asked: Option<Scheme>) -> Result<u64> {
+/// For each weight, the bytes that are held beside it while it is read.
+#[derive(Default)]
+pub(crate) struct Overheads(HashMap<String, u64>);
+
+impl Overheads {
+    /// The most bytes that [`read`] holds on the device at once.
+    pub fn peak(&self, decoder: &Decoder) -> u64 {
+        let (mut held, mut peak) = (0u64, 0);
+        for (layer, weight) in in_reading_order(decoder) {
+            let with_it = held.saturating_add(bytes::total(weight));
+            peak = with_it.saturating_add(self.0.get(&layer).copied().unwrap_or(0)).max(peak);
+            // One that goes to the host may be made on the device.
+            held = if is_offloaded(weight) { held } else { with_it };
+        }
+        peak
+    }
+}
+
+/// Gives each parameter its lazy value, in its own type.
+pub(crate) fn fill(decoder: &mut Decoder, mut source: Source, asked: Option<Scheme>) -> Result<Overheads> {
     let (mut costs, mut overheads) = (Costs::default(), HashMap::new());
     let method = source.method()?;
     decoder.try_update(|layer, weight: &mut Weight| {
@@ -37,19 +56,23 @@ pub(crate) fn fill(decoder: &mut Decoder, mut source: Source, asked: Option<Sche
         update_others(decoder, |name, blank| tensors.parameter(name, blank))?;
         tensors.finish()?;
     }
-    let (mut held, mut peak) = (0u64, 0);
-    for (layer, weight) in in_reading_order(decoder) {
-        held = held.saturating_add(bytes::total(weight));
-        peak = held.saturating_add(overheads[&layer]).max(peak);
-    }
-    Ok(peak)
+    Ok(Overheads(overheads))
 }
 
 /// Computes the parameters one at a time, so that what a weight was converted from is freed at once.
-pub(crate) fn read(decoder: &Decoder) -> Result<()> {
+pub(crate) fn read(decoder: &mut Decoder) -> Result<()> {
+    if is_offloaded(decoder) {
+        // A view of a joined tensor would keep on the device the part that is to leave it.
+        decoder.try_update(|layer, weight: &mut Weight| {
+            if layer_index(layer).is_some() && !is_offloaded(weight) {
+                *weight = (*weight).map_arrays(Array::copy);
+            }
+            weight.check()
+        })?;
+    }
     in_reading_order(decoder).into_iter().try_for_each(|(_, weight)| async_eval(weight))?;
     decoder.arrays().into_iter().try_for_each(async_eval)?;
-    Ok(eval(decoder)?)
+    Ok(eval(&*decoder)?)
 }
 
 /// Replaces the parameters with made-up ones, on the current device.
@@ -57,7 +80,8 @@ pub(crate) fn randomise(decoder: &mut Decoder) -> Result<()> {
     let mut seeds = 1..;
     let mut seed = || seeds.next().unwrap_or_default();
     decoder.try_update(|_, weight: &mut Weight| {
-        *weight = random_weights::weight_like(weight, seed());
+        let random = random_weights::weight_like(weight, seed());
+        *weight = if is_offloaded(weight) { random.map_arrays(Array::offload) } else { random };
         weight.check()
     })?;
     update_others(decoder, |_, blank| Ok(random_weights::array_like(blank, seed())))

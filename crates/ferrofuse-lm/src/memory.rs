@@ -1,76 +1,150 @@
-//! The memory that a run needs, known before anything is allocated, and so whether a model may be loaded.
+//! The memory that a run needs, known before anything is allocated, and so where a model's weights go.
 
 use std::path::Path;
 
+use ferrofuse::Device;
+
 use crate::engine::footprint;
-use crate::{Error, LoadOptions, Model, Result, source};
+use crate::{Error, HostWeights, LoadOptions, Model, Result, source};
+
+/// Unless a context is asked for, weights go to the host rather than let the cache hold fewer tokens than this.
+const LEAST_TOKENS: usize = 8192;
+/// What a GPU's driver may yet take for code, recordings and rounding, besides a 64th of the memory.
+const DRIVER_BYTES: u64 = 256 << 20;
 
 /// The most bytes that a run holds on its device at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryPlan {
-    /// The parameters.
+    /// The parameters, wherever they lie.
     pub weight_bytes: u64,
+    /// Those of them that a GPU has no room for.
+    pub host_weights: HostWeights,
     /// Keys, values and recurrent state, at the full context, and the room that growing to it takes.
     pub cache_bytes: u64,
     /// The values inside a pass, or what converting the weights holds beyond the other two parts, if that is more.
     pub scratch_bytes: u64,
+    /// The tokens of each sequence.
+    pub context: usize,
 }
 
 impl Model {
-    /// Loads the checkpoint in a folder or a GGUF file. A run that cannot fit on the device is refused before any weight
-    /// is read.
+    /// Loads the checkpoint in a folder or a GGUF file.
+    ///
+    /// Weights that a GPU has no room for, by [`Device::available_memory`], stay [on the host](Model::host_weights). A
+    /// run that cannot fit all the same is refused before any weight is read.
     pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Model> {
-        let model = Model::unread(path.as_ref(), options, !options.random_weights)?;
-        let context = fitting_context(&model, options.batch, options.context.is_none())?;
-        model.read(context)
+        fit(Model::unread(path.as_ref(), options, !options.random_weights)?)?.read()
     }
 
     /// The memory that a run with a full context will need. It loads no weights.
+    ///
+    /// If [`Model::load`] would now keep weights on the host, it is the plan for that split and its context.
     pub fn plan(path: impl AsRef<Path>, options: &LoadOptions) -> Result<MemoryPlan> {
-        let has_weights = !options.random_weights && source::has_tensors(path.as_ref())?;
-        let model = Model::unread(path.as_ref(), options, has_weights)?;
-        MemoryPlan::new(&model, options.batch, model.context())
+        let model = Model::described(path.as_ref(), options)?;
+        match model.device().can_offload().then(|| fit(model.clone())) {
+            Some(Ok(split)) if split.host_weights().total_bytes() > 0 => {
+                Ok(MemoryPlan::with_scratch(&split, split.context(), split.scratch_bytes))
+            }
+            None | Some(Ok(_) | Err(Error::TooLarge { .. })) => MemoryPlan::new(&model, model.context()),
+            Some(Err(error)) => Err(error),
+        }
+    }
+
+    /// An unread model, from the config alone if there are no weights.
+    pub(crate) fn described(path: &Path, options: &LoadOptions) -> Result<Model> {
+        Model::unread(path, options, !options.random_weights && source::has_tensors(path)?)
     }
 }
 
 impl MemoryPlan {
-    pub(crate) fn new(model: &Model, batch: usize, context: usize) -> Result<MemoryPlan> {
-        Ok(MemoryPlan::with_scratch(model, batch, context, footprint::scratch_bytes(model, batch, context)?))
+    pub(crate) fn new(model: &Model, context: usize) -> Result<MemoryPlan> {
+        Ok(MemoryPlan::with_scratch(model, context, footprint::scratch_bytes(model, model.options.batch, context)?))
     }
 
-    fn with_scratch(model: &Model, batch: usize, context: usize, scratch_bytes: u64) -> MemoryPlan {
+    fn with_scratch(model: &Model, context: usize, scratch_bytes: u64) -> MemoryPlan {
+        let (batch, weight_bytes, host_weights) = (model.options.batch, model.weight_bytes(), model.host_weights());
         let growth = footprint::growth_bytes(model, batch, context).saturating_sub(scratch_bytes);
         let cache_bytes = footprint::cache_bytes(model, batch, context).saturating_add(growth);
-        let weight_bytes = model.weight_bytes();
-        let converting = model.loading_bytes.saturating_sub(weight_bytes).saturating_sub(cache_bytes);
-        MemoryPlan { weight_bytes, cache_bytes, scratch_bytes: scratch_bytes.max(converting) }
+        let held = (weight_bytes - host_weights.total_bytes()).saturating_add(cache_bytes);
+        let converting = model.overheads.peak(model.decoder()).saturating_sub(held);
+        MemoryPlan { weight_bytes, host_weights, cache_bytes, scratch_bytes: scratch_bytes.max(converting), context }
     }
 
-    /// The sum of the three parts.
+    /// The sum of the parts on the device.
     pub fn total_bytes(&self) -> u64 {
-        self.weight_bytes.saturating_add(self.cache_bytes).saturating_add(self.scratch_bytes)
+        let weight_bytes = self.weight_bytes - self.host_weights.total_bytes();
+        weight_bytes.saturating_add(self.cache_bytes).saturating_add(self.scratch_bytes)
     }
 }
 
-/// The model's context if it fits on the device. If not, the longest that does, but only if it `may_shrink`.
-pub(crate) fn fitting_context(model: &Model, batch: usize, may_shrink: bool) -> Result<usize> {
-    let Some(free) = model.device().available_memory().or(model.device().total_memory()) else {
-        return Ok(model.context());
-    };
-    let total = |context, scratch| MemoryPlan::with_scratch(model, batch, context, scratch).total_bytes();
+/// Makes an unread model fit on its device: by keeping weights on the host, and unless one was asked for, by a shorter
+/// context.
+pub(crate) fn fit(mut model: Model) -> Result<Model> {
+    let Some(free) = model.device().available_memory().or(model.device().total_memory()) else { return Ok(model) };
+    let (batch, reserved) = (model.options.batch, model.options.reserved_bytes);
     // Scratch is only known by compiling the passes, which a run with ample room need not wait for.
-    if total(model.context(), 0) <= free / 4 {
-        return Ok(model.context());
+    if total(&model, model.context(), 0) <= free.saturating_sub(reserved) / 4 {
+        return Ok(model);
     }
-    let longest = |scratch| longest_context(model.context(), |context| total(context, scratch) <= free);
-    let scratch = longest(0).map_or(Ok(0), |context| footprint::scratch_bytes(model, batch, context))?;
+    let (may_shrink, least) = (model.options.context.is_none(), least_context(&model));
+    let measured = if model.device().can_offload() { split(&mut model, least, free)? } else { None };
+    let free = if model.host_weights().total_bytes() > 0 { room_when_split(&model, least, free) } else { free };
+
+    let longest = |scratch| longest_context(model.context(), |context| total(&model, context, scratch) <= free);
+    let measure = || longest(0).map_or(Ok(0), |context| footprint::scratch_bytes(&model, batch, context));
+    let scratch = measured.map_or_else(measure, Ok)?;
     match longest(scratch) {
-        Some(context) if context == model.context() || may_shrink => Ok(context),
+        Some(context) if context == model.context() || may_shrink => {
+            (model.context, model.scratch_bytes) = (context, scratch);
+            Ok(model)
+        }
         fits => {
-            Err(Error::TooLarge { needed: total(if may_shrink { 1 } else { model.context() }, scratch), free, fits })
+            let needed = total(&model, if may_shrink { 1 } else { model.context() }, scratch);
+            Err(Error::TooLarge { needed, offloaded: model.host_weights().total_bytes(), free, fits })
         }
     }
+}
+
+/// The context that weights make way for.
+pub(crate) fn least_context(model: &Model) -> usize {
+    model.options.context.unwrap_or(model.context().min(LEAST_TOKENS.div_ceil(model.options.batch)))
+}
+
+/// Sends as few weights to the host as let a context fit, and returns the scratch then. If none do, it sends all it can.
+fn split(model: &mut Model, context: usize, free: u64) -> Result<Option<u64>> {
+    // Pinned memory cannot be paged out, so the system is left an eighth of what it has.
+    let host_room = Device::cpu().available_memory().map_or(u64::MAX, |bytes| bytes / 8 * 7);
+    let (mut room, mut scratch, mut is_measured) = (free.saturating_sub(model.options.reserved_bytes), 0, false);
+    // Weights on the host need scratch to be fetched into, which may send more of them there.
+    loop {
+        if total(model, context, scratch) > room {
+            room = room_when_split(model, context, free);
+            let before = model.host_weights();
+            model.offload(total(model, context, scratch) - room, host_room)?;
+            if model.host_weights() == before {
+                return Ok(None);
+            }
+            is_measured = false;
+        } else if is_measured {
+            return Ok(Some(scratch));
+        } else {
+            (scratch, is_measured) = (footprint::scratch_bytes(model, model.options.batch, context)?, true);
+        }
+    }
+}
+
+/// What the plan of a split model may take of the `free` bytes. It fills those, and so must leave room for all else.
+fn room_when_split(model: &Model, context: usize, free: u64) -> u64 {
+    let device = model.device();
+    let is_limited = device.memory_limit().is_some_and(|limit| free + device.memory().active as u64 >= limit as u64);
+    let for_driver = if is_limited { 0 } else { DRIVER_BYTES + free / 64 };
+    let for_engine = if model.options.room_for_engine { footprint::reuse_bytes(model, context) + free / 16 } else { 0 };
+    [model.options.reserved_bytes, for_driver, for_engine].into_iter().fold(free, u64::saturating_sub)
+}
+
+fn total(model: &Model, context: usize, scratch_bytes: u64) -> u64 {
+    MemoryPlan::with_scratch(model, context, scratch_bytes).total_bytes()
 }
 
 /// The longest context up to `limit` that fits, by bisection.

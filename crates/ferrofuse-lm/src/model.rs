@@ -6,13 +6,14 @@ use std::sync::Arc;
 use ferrofuse::{Array, Arrays, DType, Device};
 
 use crate::adapter::{self, Adapter};
+use crate::architecture::Family;
 use crate::cache::{Cache, CacheSize, LayerState};
 use crate::checkpoint::Config;
 use crate::load_options::check_context;
-use crate::loading::{self, Source};
+use crate::loading::{self, Overheads, Source};
 use crate::quantization::Scheme;
 use crate::tensors::Tensors;
-use crate::{Decoder, Error, LoadOptions, Result, Unquantized, gguf, source};
+use crate::{Decoder, Draft, Error, LoadOptions, Result, Unquantized, gguf, source};
 
 /// The context of a model whose config names none.
 const DEFAULT_CONTEXT: usize = 2048;
@@ -25,9 +26,10 @@ pub struct Model {
     device: Device,
     dtype: DType,
     vocabulary: usize,
-    context: usize,
-    /// The most bytes that reading the weights holds at once.
-    pub(crate) loading_bytes: u64,
+    pub(crate) context: usize,
+    pub(crate) overheads: Arc<Overheads>,
+    /// What its passes need, if memory was so short that loading had to find that out, and else 0.
+    pub(crate) scratch_bytes: u64,
     /// What the network was built from.
     pub(crate) config: Config,
     /// Whether PEFT knows its layers by their names beside a vision tower.
@@ -37,14 +39,18 @@ pub struct Model {
 }
 
 impl Model {
-    /// Gives an unread model its context and its weights.
-    pub(crate) fn read(mut self, context: usize) -> Result<Model> {
+    /// Gives an unread model its weights.
+    pub(crate) fn read(mut self) -> Result<Model> {
         let decoder = Arc::make_mut(&mut self.decoder);
         if self.options.random_weights {
             self.device.scope(|| loading::randomise(decoder))?;
         }
         loading::read(decoder)?;
-        Ok(Model { context, ..self })
+        Ok(self)
+    }
+
+    pub(crate) fn decoder_mut(&mut self) -> &mut Decoder {
+        Arc::make_mut(&mut self.decoder)
     }
 
     /// What `options.bits` will leave as it is stored, if anything. It reads only the config.
@@ -100,7 +106,7 @@ impl Model {
         self.decoder.length_class(self.context) > 0
     }
 
-    /// The bytes of all weights.
+    /// The bytes of all weights, [those on the host](Model::host_weights) too.
     pub fn weight_bytes(&self) -> u64 {
         crate::bytes::total(self.decoder())
     }
@@ -108,10 +114,27 @@ impl Model {
     /// A model whose parameters are still lazy: the checkpoint's tensors, or else blanks of their sizes.
     pub(crate) fn unread(folder: &Path, options: &LoadOptions, with_tensors: bool) -> Result<Model> {
         options.check()?;
+        let (family, config) = source::family(folder)?;
+        let open = |with_head| Model::open(folder, (family, config.clone()), options, with_tensors, with_head);
+        // Configs announce heads that their checkpoints have dropped, so the tensors decide where there are any.
+        let may_have_head = family.ignores("mtp.fc.weight") && (with_tensors || config.announces_draft_head());
+        match options.draft {
+            Draft::Head => open(true),
+            Draft::Auto if may_have_head => open(true).or_else(|_| open(false)),
+            _ => open(false),
+        }
+    }
+
+    fn open(
+        folder: &Path,
+        (family, mut config): (Family, Config),
+        options: &LoadOptions,
+        with_tensors: bool,
+        with_head: bool,
+    ) -> Result<Model> {
         let device = options.device.clone().unwrap_or_else(Device::current);
         device.check()?;
-        let (family, mut config) = source::family(folder)?;
-        if options.draft_head {
+        if with_head {
             config.ask_for_draft_head();
         }
         adapter::check_is_chosen(folder, options)?;
@@ -146,7 +169,7 @@ impl Model {
         }
 
         let mut decoder = device.scope(|| (family.build)(&config, dtype))?;
-        if options.draft_head && !decoder.has_draft_head() {
+        if with_head && !decoder.has_draft_head() {
             let problem = format!(
                 "a model of the type `{}` has no multi-token prediction head that can draft",
                 family.model_type
@@ -162,16 +185,27 @@ impl Model {
         decoder.arrays().into_iter().try_for_each(Array::check)?;
         let blanks = Source::Blanks(&config, stored.filter(|_| !options.random_weights).unwrap_or(dtype));
         let (source, scheme) = (tensors.map_or(blanks, Source::Tensors), Scheme::asked(options)?);
-        let loading_bytes = device.scope(|| loading::fill(&mut decoder, source, scheme))?;
+        let overheads = device.scope(|| loading::fill(&mut decoder, source, scheme))?;
         // Random weights are made in their final form.
-        let loading_bytes = if options.random_weights { 0 } else { loading_bytes };
+        let overheads = Arc::new(if options.random_weights { Overheads::default() } else { overheads });
         if let Some(adapter) = adapter {
             adapter.attach(&mut decoder)?;
         }
         let vocabulary = config.size("vocab_size")?;
         let (decoder, options) = (Arc::new(decoder), options.clone());
         let nests_adapters = family.export.nests_adapters && source::is_nested(folder)?;
-        Ok(Model { decoder, device, dtype, vocabulary, context, loading_bytes, config, nests_adapters, options })
+        Ok(Model {
+            decoder,
+            device,
+            dtype,
+            vocabulary,
+            context,
+            overheads,
+            scratch_bytes: 0,
+            config,
+            nests_adapters,
+            options,
+        })
     }
 }
 

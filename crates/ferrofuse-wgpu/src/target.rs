@@ -59,6 +59,12 @@ impl Target {
         let matrix_side = matrix_side(adapter, features).filter(|_| lanes == 32 && most == 32);
         features.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, matrix_side.is_some());
 
+        // Any other adapter shares the host's memory. A software one stands in for a GPU in tests.
+        let has_own_memory = matches!(info.device_type, wgpu::DeviceType::DiscreteGpu | wgpu::DeviceType::Cpu);
+        if has_own_memory && info.backend != wgpu::Backend::Metal {
+            features |= adapter.features() & Features::MAPPABLE_PRIMARY_BUFFERS;
+        }
+
         let cap = |limit: u64, forced: Option<usize>| limit.min(forced.unwrap_or(usize::MAX) as u64) as usize;
         let aligned = |bytes: usize| bytes - bytes % Binding::ALIGNMENT;
         // Metal counts the buffer of arguments with the others.
@@ -119,6 +125,8 @@ impl Target {
             description: format!("{name}; {}", self.summary()),
             dtypes: DType::ALL.iter().copied().filter(|&dtype| self.holds(dtype)).collect(),
             memory_bytes: None,
+            is_accelerator: true,
+            can_offload: self.features.contains(Features::MAPPABLE_PRIMARY_BUFFERS),
             max_allocation: self.buffer_bytes,
             // Two buffers are kept for parameters that need more than one binding.
             max_params: self.buffers - 2,

@@ -4,7 +4,8 @@ use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use ferrofuse_lm::{Error, Model, Sampling, Session};
+use clap::value_parser;
+use ferrofuse_lm::{Draft, Error, Model, Sampling, Session};
 use indicatif::HumanBytes;
 use serde::Serialize;
 
@@ -36,6 +37,9 @@ pub struct Args {
     random_weights: bool,
     #[command(flatten)]
     draft: DraftArgs,
+    /// With --draft, draft so many tokens in every step however few are accepted, to time that with random weights
+    #[arg(long, value_name = "N", requires = "draft", value_parser = value_parser!(u8).range(1..=7))]
+    draft_depth: Option<u8>,
     #[command(flatten, next_help_heading = "Sampling options (greedy by default)")]
     sampling: SamplingArgs,
     #[command(flatten)]
@@ -50,11 +54,15 @@ struct Report {
     prefill_tok_s: f64,
     decode_tok_s: f64,
     first_token_ms: f64,
+    /// A decode step, with the drafts that it makes and verifies.
+    step_ms: f64,
     kernels_per_token: u64,
     /// In one run, as is the field below.
     drafted_tokens: u64,
     accepted_tokens: u64,
     weight_bytes: u64,
+    /// Those of the weights that the GPU had no room for.
+    host_bytes: u64,
     peak_bytes: u64,
 }
 
@@ -66,16 +74,19 @@ pub fn run(args: Args) -> Result<()> {
     }
     let (folder, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Weights })?;
     (load.context, load.batch, load.random_weights) = (Some(context), batch, args.random_weights);
-    load.draft_head = args.draft.needs_head();
+    load.room_for_engine = false;
+    let draft = args.draft.prepare(&mut load)?;
     let model = Model::load(folder, &load)?;
+    options::report_split(&model);
 
     let mut sampling = Sampling::default();
     args.sampling.apply(&mut sampling);
     let mut workload = Workload::new(&model, batch, prompt, sampling, args.random_weights)?;
-    workload.session.set_draft(&args.draft.load(&args.model, &model, None)?)?;
+    workload.session.set_draft(&draft.load(&model, None)?)?;
+    args.draft_depth.into_iter().for_each(|depth| workload.session.fix_draft_depth(depth.into()));
     // A pass is compiled when it first runs, and recorded for replay once its buffers have settled.
     for _ in 0..WARM_UPS {
-        workload.time(steps.min(WARM_UPS))?;
+        workload.time(if matches!(load.draft, Draft::None) { steps.min(WARM_UPS) } else { steps })?;
     }
     let runs = (0..args.runs.get()).map(|_| workload.time(steps)).collect::<Result<Vec<_>>>()?;
     let (prefill, decode) = (median(runs.iter().map(|run| run.prefill)), median(runs.iter().map(|run| run.decode)));
@@ -85,10 +96,12 @@ pub fn run(args: Args) -> Result<()> {
         prefill_tok_s: (batch * prompt) as f64 / prefill,
         decode_tok_s: (batch * steps) as f64 / decode,
         first_token_ms: prefill * 1e3,
+        step_ms: decode * 1e3 / (steps as f64 - runs[0].accepted_tokens as f64 / batch as f64),
         kernels_per_token: runs[0].decode_kernels / steps as u64,
         drafted_tokens: runs[0].drafted_tokens,
         accepted_tokens: runs[0].accepted_tokens,
         weight_bytes: model.weight_bytes(),
+        host_bytes: model.host_weights().total_bytes(),
         peak_bytes: model.device().memory().peak as u64,
     };
     if args.model.json { output::json(&report) } else { print(&report) }
@@ -160,6 +173,7 @@ fn print(report: &Report) -> Result<()> {
         ("prefill", format!("{:.1} tokens/s", report.prefill_tok_s)),
         ("decode", format!("{:.1} tokens/s", report.decode_tok_s)),
         ("first token", format!("{:.1} ms", report.first_token_ms)),
+        ("decode step", format!("{:.2} ms", report.step_ms)),
         ("kernels a token", report.kernels_per_token.to_string()),
         ("weights", HumanBytes(report.weight_bytes).to_string()),
         ("peak memory", HumanBytes(report.peak_bytes).to_string()),

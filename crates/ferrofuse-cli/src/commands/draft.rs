@@ -4,10 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::builder::NonEmptyStringValueParser;
-use ferrofuse_lm::{Draft, DraftModel, Model, Tokenizer};
+use ferrofuse_lm::{Draft, DraftModel, LoadOptions, Model, Tokenizer};
 
 use crate::hub::{self, Needs};
-use crate::options::ModelArgs;
 
 #[derive(clap::Args)]
 pub struct DraftArgs {
@@ -16,31 +15,45 @@ pub struct DraftArgs {
     draft: String,
 }
 
-impl DraftArgs {
-    /// Whether the model must be loaded with its multi-token prediction head.
-    pub fn needs_head(&self) -> bool {
-        self.draft == "mtp"
-    }
+/// What the flag asks for.
+pub enum DraftSource {
+    Own(Draft),
+    /// Its name, its files, and the bytes that are left free for it.
+    Model(String, PathBuf, u64),
+}
 
-    /// Fetches and loads the draft model, if one is named.
-    pub fn load(&self, args: &ModelArgs, target: &Model, tokenizer: Option<&Tokenizer>) -> Result<Draft> {
-        let load = |name: &str| -> Result<DraftModel> {
-            let path = match hub::id_unless_path(name, None)? {
-                None => PathBuf::from(name),
-                Some(id) => {
-                    let mut options = args.load_options()?;
-                    (options.adapter, options.chat_template) = (None, None);
-                    hub::open()?.fetch_with(&id, &options, &Needs::Text.fetch_options())?
-                }
-            };
-            Ok(DraftModel::load(path, target, tokenizer)?)
-        };
-        Ok(match self.draft.as_str() {
+impl DraftArgs {
+    /// Fetches the draft model, if one is named, and has the model that it drafts for loaded to suit.
+    pub fn prepare(&self, load: &mut LoadOptions) -> Result<DraftSource> {
+        load.draft = match self.draft.as_str() {
             "auto" => Draft::Auto,
             "none" => Draft::None,
             "lookup" => Draft::Lookup,
             "mtp" => Draft::Head,
-            name => Draft::Model(load(name).with_context(|| format!("--draft {name}"))?),
-        })
+            name => return prepare_model(name, load).with_context(|| format!("--draft {name}")),
+        };
+        Ok(DraftSource::Own(load.draft.clone()))
+    }
+}
+
+fn prepare_model(name: &str, load: &mut LoadOptions) -> Result<DraftSource> {
+    let path = match hub::id_unless_path(name, None)? {
+        None => PathBuf::from(name),
+        Some(id) => hub::open()?.fetch_with(&id, &DraftModel::options(load), &Needs::Text.fetch_options())?,
+    };
+    let bytes = DraftModel::plan(&path, load)?.total_bytes();
+    // Another model's drafts are verified like those of lookup.
+    (load.draft, load.reserved_bytes) = (Draft::Lookup, load.reserved_bytes.saturating_add(bytes));
+    Ok(DraftSource::Model(name.to_owned(), path, bytes))
+}
+
+impl DraftSource {
+    pub fn load(self, target: &Model, tokenizer: Option<&Tokenizer>) -> Result<Draft> {
+        match self {
+            DraftSource::Own(draft) => Ok(draft),
+            DraftSource::Model(name, path, _) => {
+                DraftModel::load(path, target, tokenizer).map(Draft::Model).with_context(|| format!("--draft {name}"))
+            }
+        }
     }
 }

@@ -39,6 +39,7 @@ pub fn run(args: Args) -> Result<()> {
     let texts = if args.texts.is_empty() { read_lines()? } else { args.texts };
     let (path, load) = args.model.prepare(Needs::Text)?;
     let embedder = args.prompt_name.iter().try_fold(Embedder::load(path, &load)?, |own, name| own.with_prompt(name))?;
+    crate::options::report_split(embedder.model());
     let mut engine = Engine::new(embedder.model(), &EngineOptions::default())?;
     let (longest, dimensions) = (embedder.max_tokens().min(engine.context()), args.dimensions.map(NonZeroUsize::get));
 

@@ -171,6 +171,7 @@ fn load(args: &Args) -> Result<(Model, Dataset)> {
     let (base, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Text })?;
     load.random_weights = args.random_weights;
     let model = Model::load(&base, &load)?;
+    crate::options::report_split(&model);
     let mut options = DataOptions::new(&model);
     options.max_length = args.max_length.map_or(options.max_length, NonZeroUsize::get);
     options.skip_long = args.skip_long;

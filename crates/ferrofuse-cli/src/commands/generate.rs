@@ -10,7 +10,7 @@ use serde_json::json;
 use super::draft::DraftArgs;
 use super::sampling::SamplingArgs;
 use crate::hub::Needs;
-use crate::options::{ModelArgs, ReasoningArgs};
+use crate::options::{ModelArgs, ReasoningArgs, report_split};
 use crate::{output, usage};
 
 #[derive(clap::Args)]
@@ -43,9 +43,11 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let text = args.prompt.clone().map_or_else(read_prompt, Ok)?;
     let (folder, mut load) = args.model.prepare(Needs::Text)?;
-    load.draft_head = args.draft.needs_head();
+    let draft = args.draft.prepare(&mut load)?;
+    load.room_for_engine = false;
     let mut generator = Generator::load(folder, &load)?;
-    generator.set_draft(&args.draft.load(&args.model, generator.model(), Some(generator.tokenizer()))?)?;
+    report_split(generator.model());
+    generator.set_draft(&draft.load(generator.model(), Some(generator.tokenizer()))?)?;
     let prompt = tokens(&generator, &args, text)?;
 
     let mut options = generator.default_options();

@@ -40,6 +40,7 @@ pub fn run(args: Args) -> Result<()> {
     let (folder, mut load) = args.model.prepare(Needs::Weights)?;
     load.context = Some(context);
     let model = Model::load(folder, &load)?;
+    crate::options::report_split(&model);
 
     let mut session = Session::new(&model, 1)?;
     let (mut rest, mut logits) = (&args.tokens[..], Vec::new());

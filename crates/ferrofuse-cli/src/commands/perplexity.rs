@@ -31,6 +31,7 @@ pub fn run(args: Args) -> Result<()> {
     let (path, mut load) = args.model.prepare(Needs::Text)?;
     load.context = Some(context);
     let (model, tokenizer) = (Model::load(&path, &load)?, Tokenizer::load_with(&path, &load)?);
+    crate::options::report_split(&model);
     let tokens = tokenizer.encode_in_pieces(&text)?;
     let start = tokenizer.encode("")?.first().copied().filter(|start| tokens.first() == Some(start));
 

@@ -1,35 +1,52 @@
-//! `ferrofuse plan`: the memory that a run will need.
+//! `ferrofuse plan`: the memory that a run will need, and what of it lies on the host.
 
 use anyhow::Result;
 use ferrofuse_lm::Model;
 use indicatif::HumanBytes;
 use serde_json::{Map, Value};
 
+use super::draft::{DraftArgs, DraftSource};
 use crate::hub::Needs;
 use crate::options::{self, ModelArgs};
 use crate::output;
 
 #[derive(clap::Args)]
+#[command(mut_arg("draft", |draft| draft.default_value("none")))]
 pub struct Args {
     /// How many sequences run together
     #[arg(long, value_name = "N", default_value = "1", value_parser = options::batch_size)]
     batch: usize,
+    #[command(flatten)]
+    draft: DraftArgs,
     #[command(flatten)]
     model: ModelArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {
     let (folder, mut load) = args.model.prepare(Needs::Config)?;
-    load.batch = args.batch;
+    (load.batch, load.room_for_engine) = (args.batch, false);
+    let draft_bytes = if let DraftSource::Model(.., bytes) = args.draft.prepare(&mut load)? { bytes } else { 0 };
     let plan = Model::plan(folder, &load)?;
+    let host = plan.host_weights;
     let parts = [
         ("weights", "weight_bytes", plan.weight_bytes),
+        ("  tables on the host", "host_table_bytes", host.table_bytes),
+        ("  experts on the host", "host_expert_bytes", host.expert_bytes),
+        ("  layers on the host", "host_layer_bytes", host.layer_bytes),
         ("cache", "cache_bytes", plan.cache_bytes),
         ("scratch", "scratch_bytes", plan.scratch_bytes),
-        ("total", "total_bytes", plan.total_bytes()),
+        ("draft model", "draft_bytes", draft_bytes),
+        (
+            if host.total_bytes() > 0 { "total on the GPU" } else { "total" },
+            "total_bytes",
+            plan.total_bytes().saturating_add(draft_bytes),
+        ),
     ];
     if args.model.json {
-        return output::json(&Map::from_iter(parts.map(|(_, key, bytes)| (key.to_owned(), Value::from(bytes)))));
+        let fields = parts.map(|(_, key, bytes)| (key.to_owned(), Value::from(bytes)));
+        return output::json(&Map::from_iter(fields.into_iter().chain([("context".to_owned(), plan.context.into())])));
     }
-    output::table(&parts.map(|(label, _, bytes)| (label, HumanBytes(bytes).to_string())))
+    let sizes = parts.into_iter().filter(|&(.., bytes)| bytes > 0);
+    let sizes = sizes.map(|(label, _, bytes)| (label, HumanBytes(bytes).to_string()));
+    output::table(&sizes.chain([("context", format!("{} tokens", plan.context))]).collect::<Vec<_>>())
 }

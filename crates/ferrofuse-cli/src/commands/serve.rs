@@ -1,16 +1,17 @@
 //! `ferrofuse serve`: OpenAI's and Anthropic's APIs over HTTP.
 
 use std::net::TcpListener;
+use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use clap::builder::NonEmptyStringValueParser;
 use clap::value_parser;
-use ferrofuse_lm::{ChatFormat, Embedder, Engine, EngineOptions, Generator, Model};
+use ferrofuse_lm::{ChatFormat, Embedder, Engine, EngineOptions, Generator, LoadOptions, Model};
 use serde_json::json;
 
 use super::draft::DraftArgs;
 use crate::hub::Needs;
-use crate::options::ModelArgs;
+use crate::options::{ModelArgs, report_split, size};
 use crate::output;
 use crate::server::{self, Access, Setup};
 
@@ -59,10 +60,14 @@ pub fn run(args: Args) -> Result<()> {
         notice!("warning: anyone who can reach {address} can use the model; set FERROFUSE_API_KEY or --api-key");
     }
 
-    let (model, format, embedder) = load(&args)?;
+    let (path, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Text })?;
+    (load.random_weights, load.reserved_bytes) = (args.random_weights, args.cache_memory.unwrap_or(0));
+    let draft = args.draft.prepare(&mut load)?;
+    let (model, format, embedder) = open(&path, &load)?;
+    report_split(&model);
     let mut options = EngineOptions::default();
     (options.cache_bytes, options.max_sequences) = (args.cache_memory, args.max_sequences.map(usize::from));
-    options.draft = args.draft.load(&args.model, &model, format.as_ref().map(ChatFormat::tokenizer))?;
+    options.draft = draft.load(&model, format.as_ref().map(ChatFormat::tokenizer))?;
     let mut engine = Engine::new(&model, &options)?;
     engine.warm_up(format.as_ref().map(|format| format.completion(Vec::new()).sampling).as_slice())?;
     let name = args.served_model_name.unwrap_or(args.model.model);
@@ -79,27 +84,11 @@ pub fn run(args: Args) -> Result<()> {
     })
 }
 
-fn load(args: &Args) -> Result<(Model, Option<ChatFormat>, Option<Embedder>)> {
-    let (path, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Text })?;
-    load.draft_head = args.draft.needs_head();
-    load.random_weights = args.random_weights;
-    if args.random_weights && path.is_dir() && !path.join("tokenizer.json").exists() {
-        return Ok((Model::load(path, &load)?, None, None));
+fn open(path: &Path, load: &LoadOptions) -> Result<(Model, Option<ChatFormat>, Option<Embedder>)> {
+    if load.random_weights && path.is_dir() && !path.join("tokenizer.json").exists() {
+        return Ok((Model::load(path, load)?, None, None));
     }
-    let generator = Generator::load(&path, &load)?;
+    let generator = Generator::load(path, load)?;
     let embedder = Embedder::for_model(generator.model(), generator.tokenizer(), path)?;
     Ok((generator.model().clone(), Some(ChatFormat::new(&generator)), embedder))
-}
-
-/// A number of bytes. Every unit is a power of 1024.
-fn size(text: &str) -> Result<u64> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let shift = match unit.to_ascii_lowercase().as_str() {
-        "" | "b" => 0,
-        "k" | "kb" | "kib" => 10,
-        "m" | "mb" | "mib" => 20,
-        "g" | "gb" | "gib" => 30,
-        _ => bail!("the unit must be K, M or G"),
-    };
-    Ok((number.trim().parse::<f64>()? * f64::from(1 << shift)) as u64)
 }

@@ -30,6 +30,8 @@ pub fn capabilities(description: String, memory: usize, target: &Target) -> Capa
         description,
         dtypes: DType::ALL.to_vec(),
         memory_bytes: Some(memory as u64),
+        is_accelerator: true,
+        can_offload: true,
         max_allocation: memory,
         // Their pointers and strides must fit among a launch's arguments.
         max_params: 48,

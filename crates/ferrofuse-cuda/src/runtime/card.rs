@@ -65,7 +65,7 @@ impl Card {
             kernels::capabilities(format!("{name} (sm_{arch} kernels, NVRTC {})", nvrtc.version), memory, &target);
         Ok(Card {
             context,
-            capabilities,
+            capabilities: Capabilities { can_offload: !properties.integrated, ..capabilities },
             target,
             compiler: Compiler::new(context, nvrtc, compiler::options(capability, arch)),
             programmatic_dependent_launch: arch >= 90 && driver.version >= PDL_IN_GRAPHS_VERSION,

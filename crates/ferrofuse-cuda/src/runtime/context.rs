@@ -36,10 +36,12 @@ pub type LoadedModule = Owned<sys::CUmod_st>;
 pub type GraphInstance = Owned<sys::CUgraphExec_st>;
 pub type PinnedMemory = Owned<c_void>;
 
-/// Memory on the card.
+/// Memory that kernels can use.
 pub struct Allocation {
     context: &'static Context,
     pub address: Address,
+    /// The memory behind the address, if that is the host's.
+    pub on_host: Option<PinnedMemory>,
 }
 
 /// The function that gives an [`Owned`] back to the driver.
@@ -87,7 +89,24 @@ impl Context {
         if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY as Status {
             return Err(BackendError::OutOfMemory(bytes));
         }
-        driver.check(status, "cuMemAlloc").map(|()| Allocation { context: self, address })
+        driver.check(status, "cuMemAlloc").map(|()| Allocation { context: self, address, on_host: None })
+    }
+
+    /// Pinned memory of the host, which kernels read over the bus.
+    pub fn allocate_on_host(&'static self, bytes: usize) -> Result<Allocation> {
+        let create = |out| {
+            // SAFETY: the pointer is to a live object.
+            let status =
+                unsafe { invoke!(self.driver.api, cuMemHostAlloc(out, bytes.max(1), sys::CU_MEMHOSTALLOC_DEVICEMAP)) };
+            if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY as Status {
+                return Err(BackendError::OutOfMemory(bytes));
+            }
+            self.driver.check(status, "cuMemHostAlloc")
+        };
+        let (pinned, mut address) = (self.own(create, destructor!(cuMemFreeHost), true)?, 0);
+        // SAFETY: the memory is alive and mapped, and the pointer is to a live integer.
+        unsafe { call!(self.driver, cuMemHostGetDevicePointer_v2(&mut address, pinned.raw(), 0)) }?;
+        Ok(Allocation { context: self, address, on_host: Some(pinned) })
     }
 
     /// Host memory that the card can copy from while the host goes on.
@@ -189,7 +208,9 @@ impl<T> Drop for Owned<T> {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: the memory is alive and no work uses it any more.
-        self.context.release_when_idle(|api| unsafe { invoke!(api, cuMemFree_v2(self.address)) });
+        if self.on_host.is_none() {
+            // SAFETY: the memory is alive and no work uses it any more.
+            self.context.release_when_idle(|api| unsafe { invoke!(api, cuMemFree_v2(self.address)) });
+        }
     }
 }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::Card;
 use super::context::{Allocation, Event, GraphInstance, Stream};
 use super::program::{Lane, Linked, address};
-use super::upload::Staging;
+use super::upload::{Staging, copy_in_parallel};
 use crate::native::cublas;
 use crate::native::driver::call;
 use crate::plan::Plan;
@@ -66,6 +66,12 @@ impl Queue {
     }
 }
 
+/// The host's pointer to a place, if that is in its memory.
+fn on_host(binding: &Binding) -> Result<Option<*mut u8>> {
+    let pinned = binding.memory.handle.get::<Allocation>()?.on_host.as_ref();
+    Ok(pinned.map(|pinned| pinned.raw().cast::<u8>().wrapping_add(binding.offset)))
+}
+
 impl Backend for Queue {
     fn capabilities(&self) -> &Capabilities {
         &self.card.capabilities
@@ -82,8 +88,18 @@ impl Backend for Queue {
         Ok(Memory { handle: Handle::new(self.card.context.allocate(bytes)?), bytes })
     }
 
+    fn allocate_on_host(&self, bytes: usize) -> Result<Memory> {
+        Ok(Memory { handle: Handle::new(self.card.context.allocate_on_host(bytes)?), bytes })
+    }
+
     fn write(&self, to: &Binding, bytes: &[u8]) -> Result<()> {
         to.check(bytes.len())?;
+        if let Some(pinned) = on_host(to)? {
+            self.wait(&self.fence()?)?;
+            // SAFETY: the room was checked, and the work that might use it is done.
+            copy_in_parallel(bytes, unsafe { std::slice::from_raw_parts_mut(pinned, bytes.len()) });
+            return Ok(());
+        }
         let to = address(to)?;
         // SAFETY: the room was checked.
         unsafe { self.staging.lock().upload(self.card.context, &self.stream, to, bytes) }
@@ -91,8 +107,13 @@ impl Backend for Queue {
 
     fn read(&self, from: &Binding, after: &Fence, into: &mut [u8]) -> Result<()> {
         from.check_size(into.len())?;
-        let (from, side) = (address(from)?, self.side_stream.raw());
         self.wait(after)?;
+        if let Some(pinned) = on_host(from)? {
+            // SAFETY: the range was checked, and the work that writes it is done.
+            copy_in_parallel(unsafe { std::slice::from_raw_parts(pinned, into.len()) }, into);
+            return Ok(());
+        }
+        let (from, side) = (address(from)?, self.side_stream.raw());
         let driver = self.card.context.enter()?;
         // SAFETY: both ranges have this length, and the copy ends before `into` is given back.
         unsafe {
@@ -103,9 +124,15 @@ impl Backend for Queue {
 
     fn copy(&self, from: &Binding, to: &Binding, bytes: usize) -> Result<()> {
         from.check(bytes).and(to.check(bytes))?;
+        let crosses_bus = on_host(from)?.or(on_host(to)?).is_some();
         let (driver, from, to) = (self.card.context.enter()?, address(from)?, address(to)?);
         // SAFETY: both ranges were checked.
-        unsafe { call!(driver, cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream.raw())) }
+        unsafe {
+            match crosses_bus {
+                true => call!(driver, cuMemcpyAsync(to, from, bytes, self.stream.raw())),
+                false => call!(driver, cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream.raw())),
+            }
+        }
     }
 
     fn compile(&self, kernels: &[&Kernel]) -> Result<Vec<Program>> {

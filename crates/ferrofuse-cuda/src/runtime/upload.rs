@@ -15,6 +15,7 @@ const BUFFER_BYTES: usize = 16 << 20;
 const BUFFERS: usize = 3;
 /// What one thread copies into a buffer. A single core is slower than the bus, above all from a mapped file.
 const SHARE_BYTES: usize = 4 << 20;
+const MOST_THREADS: usize = 8;
 
 /// Pinned buffers that large copies pass through in turn, each with the event that marks its last use.
 #[derive(Default)]
@@ -61,9 +62,10 @@ impl Staging {
     }
 }
 
-fn copy_in_parallel(from: &[u8], to: &mut [u8]) {
+pub fn copy_in_parallel(from: &[u8], to: &mut [u8]) {
+    let share = SHARE_BYTES.max(from.len().div_ceil(MOST_THREADS));
     thread::scope(|scope| {
-        let mut shares = from.chunks(SHARE_BYTES).zip(to.chunks_mut(SHARE_BYTES));
+        let mut shares = from.chunks(share).zip(to.chunks_mut(share));
         let own = shares.next();
         for (from, to) in shares {
             scope.spawn(|| to.copy_from_slice(from));

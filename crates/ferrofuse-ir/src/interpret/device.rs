@@ -28,6 +28,9 @@ impl Interpreter {
             description: "the reference interpreter".into(),
             dtypes: DType::ALL.to_vec(),
             memory_bytes: None,
+            // It stands in for a GPU in tests.
+            is_accelerator: true,
+            can_offload: true,
             max_allocation: u32::MAX as usize / Binding::ALIGNMENT * Binding::ALIGNMENT,
             max_params: 16,
             fused_rows: FusedRows { dense: 8, transposed: 8, packed: 8, routed: 64 },

@@ -38,9 +38,9 @@ impl Cache {
                 kept.set_per_row(ring, updated);
             }
             if let Some((state, (k, v, log_decay, beta))) = layer.recurrent.as_mut().zip(entry.delta_rule.as_ref()) {
-                let (k, [log_decay, beta]) = (moved(k), [log_decay, beta].map(|x| segment.zero_padding(&moved(x))));
+                let [k, v, log_decay, beta] = [k, v, log_decay, beta].map(|x| segment.zero_padding(&moved(x)));
                 let (_, updated) =
-                    fast::normalized_gated_delta_rule(&k, &k, &moved(v), &log_decay, &beta, &kept.per_row(state));
+                    fast::normalized_gated_delta_rule(&k, &k, &v, &log_decay, &beta, &kept.per_row(state));
                 kept.set_per_row(state, updated);
             }
         }

@@ -131,6 +131,10 @@ impl Config {
         self.get(DRAFT_HEAD).is_some()
     }
 
+    pub(crate) fn announces_draft_head(&self) -> bool {
+        self.optional::<usize>("mtp_num_hidden_layers").is_ok_and(|layers| layers > Some(0))
+    }
+
     pub(crate) fn ask_for_draft_head(&mut self) {
         self.set(DRAFT_HEAD, true);
     }

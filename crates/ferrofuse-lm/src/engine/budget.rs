@@ -103,6 +103,14 @@ impl Budget {
         budget
     }
 
+    /// For one sequence at a time, whose prefixes are reused.
+    pub fn alone(model: &Model, context: usize) -> Budget {
+        let one = Budget::exact(model, 1, context);
+        let snapshots = if one.is_hybrid { SNAPSHOTS_PER_LANE } else { 0 };
+        let window_pages = one.pages.min(one.window_pages + one.spare_window_pages(1));
+        Budget { window_pages, snapshots, reuses: true, ..one }
+    }
+
     pub fn new(model: &Model, options: &EngineOptions) -> Result<Budget> {
         let policy = Policy::of(model.device());
         let wanted = options.max_sequences.unwrap_or(policy.sequences);
@@ -112,15 +120,12 @@ impl Budget {
         if model.is_encoder() {
             return Ok(Budget::exact(model, wanted, model.context()));
         }
-        let one = Budget::exact(model, 1, model.context());
-        let spare_windows = |lanes: usize| (lanes * WINDOWS_PER_LANE - 1) * one.pages_of_window();
         if wanted == 1 && options.cache_bytes.is_none() {
             // Loading the model has shown that one context fits.
-            let snapshots = if one.is_hybrid { SNAPSHOTS_PER_LANE } else { 0 };
-            let window_pages = one.pages.min(one.window_pages + spare_windows(1));
-            return Ok(Budget { window_pages, snapshots, reuses: true, ..one });
+            return Ok(Budget::alone(model, model.context()));
         }
 
+        let one = Budget::exact(model, 1, model.context());
         let Prices { page, window_page, slot } = Prices::of(model);
         let page = page + HiddenStates::bytes_per_page(model);
         let one_context = one.pages as u64 * page + one.window_pages as u64 * window_page + LEAST_SLOTS * slot;
@@ -139,7 +144,7 @@ impl Budget {
         let even = bytes / (page + window_page);
         let for_full_layers = (one.pages as u64 * page).max((bytes / 4).min(fillable * page));
         let left = bytes.saturating_sub(for_full_layers).checked_div(window_page).unwrap_or(0);
-        let most_window_pages = (spare_windows(lanes) + policy.chunk / PAGE_SIZE + one.window_pages) as u64;
+        let most_window_pages = (one.spare_window_pages(lanes) + policy.chunk / PAGE_SIZE + one.window_pages) as u64;
         let mut window_pages = left.min(most_window_pages).max(one.window_pages as u64).min(even).max(1) as usize;
         let mut pages = (bytes.saturating_sub(window_pages as u64 * window_page) / page).max(1) as usize;
         if options.cache_bytes.is_none() {
@@ -151,6 +156,19 @@ impl Budget {
         let longest = if window_pages < one.pages_of_window() { window_pages } else { pages };
         let (snapshots, context) = ((slots as usize).saturating_sub(lanes), one.context.min(longest * PAGE_SIZE));
         Ok(Budget { pages, window_pages, lanes, snapshots, context, grows: false, reuses: true, ..one })
+    }
+
+    /// The bytes of all that it holds once it has grown.
+    pub fn cache_bytes(&self, model: &Model) -> u64 {
+        let Prices { page, window_page, slot } = Prices::of(model);
+        let page = page + if self.reuses { HiddenStates::bytes_per_page(model) } else { 0 };
+        let parts = [(self.pages, page), (self.window_pages, window_page), (self.lanes + self.snapshots, slot)];
+        parts.into_iter().map(|(count, price)| price.saturating_mul(count as u64)).fold(0, u64::saturating_add)
+    }
+
+    /// The pages of the windows that so many lanes keep, besides that of one running sequence.
+    fn spare_window_pages(&self, lanes: usize) -> usize {
+        (lanes * WINDOWS_PER_LANE - 1) * self.pages_of_window()
     }
 
     /// The most pages that one token's window lies in; 0 if no layer has one.
@@ -181,7 +199,7 @@ fn total_bytes(model: &Model, options: &EngineOptions, one_context: u64) -> Resu
         }
         (Some(bytes), _) => Ok(bytes),
         (None, None) => Ok(GIB),
-        (None, Some(free)) if Policy::of(model.device()).is_accelerator => Ok(free / 3 * 2),
+        (None, Some(free)) if model.device().is_accelerator() => Ok(free.saturating_sub(model.scratch_bytes) / 3 * 2),
         // The CPU's memory is shared with everything else that runs.
         (None, Some(free)) => Ok((2 * one_context).max(GIB).min(free / 4)),
     }

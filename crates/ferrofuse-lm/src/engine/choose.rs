@@ -17,7 +17,7 @@ use crate::sampling::{Sampler, Sampling};
 
 pub(super) const LEAST_ADJUSTMENTS: usize = 256;
 /// Pads a row's adjusted tokens. It is outside every vocabulary.
-const NO_TOKEN: i32 = i32::MAX;
+pub(super) const NO_TOKEN: i32 = i32::MAX;
 
 type Choose = Box<dyn Fn(&mut Array, &(Choice, Candidates)) -> Chosen + Send + Sync>;
 
@@ -95,9 +95,9 @@ impl Chooser {
 }
 
 impl Choice {
-    /// For a batch of so many rows. Those after the sequences repeat the first, and so add no stage.
+    /// For a batch of so many rows.
     pub fn new(sequences: &[&Sequence], rows: usize, vocabulary: usize) -> Result<Choice> {
-        let sequences: Vec<&Sequence> = sequences.iter().chain(repeat(&sequences[0])).copied().take(rows).collect();
+        let sequences = padded(sequences, rows);
         // The adjustments hold the repetition penalty.
         let sampling = |sequence: &&Sequence| Sampling { repetition_penalty: 1.0, ..sequence.request.sampling.clone() };
         Ok(Choice {
@@ -130,6 +130,21 @@ impl Choice {
         });
         Chosen::new(self.sampler.sample(&logits, lengths, allowed.as_ref()), &own, self.report)
     }
+}
+
+/// A sequence for each of so many rows. Those after the given ones repeat the first, and so add no stage.
+pub(super) fn padded<'a>(sequences: &[&'a Sequence], rows: usize) -> Vec<&'a Sequence> {
+    sequences.iter().chain(repeat(&sequences[0])).copied().take(rows).collect()
+}
+
+/// `[lists, width]`, padded to a power of two that is at least `least`.
+pub(super) fn token_lists(lists: impl Iterator<Item = Vec<u32>>, least: usize) -> Array {
+    let lists: Vec<Vec<u32>> = lists.collect();
+    let width = lists.iter().map(Vec::len).fold(least, usize::max).next_power_of_two();
+    let row = |list: &Vec<u32>| -> Vec<i32> {
+        list.iter().map(|&token| token.cast_signed()).chain(repeat(NO_TOKEN)).take(width).collect()
+    };
+    Array::from_slice(&lists.iter().flat_map(row).collect::<Vec<_>>(), &[lists.len(), width])
 }
 
 fn adjustments(sequences: &[&Sequence]) -> Option<(Array, Array, Array)> {

@@ -15,6 +15,7 @@ mod pages;
 mod policy;
 mod readout;
 mod request;
+mod round;
 mod runner;
 mod scheduler;
 mod sequence;
@@ -76,7 +77,7 @@ pub struct Engine {
     hidden_states: HiddenStates,
     chooser: Chooser,
     drafter: Option<Drafter>,
-    /// Chooses from the logits of a pass over drafts.
+    /// Chooses from the logits of a round whose replies need the host between tokens.
     draft_chooser: Chooser,
     reader: Reader,
     /// The results of the last step, in the order in which they are taken. The device may still be computing them.
@@ -100,6 +101,10 @@ impl Engine {
     fn set_draft(&mut self, draft: &Draft) -> Result<()> {
         self.drafter = Drafter::new(draft, &self.model, self.budget)?;
         Ok(())
+    }
+
+    fn fix_draft_depth(&mut self, depth: Option<usize>) {
+        self.drafter.iter_mut().for_each(|drafter| drafter.fixed_depth = depth);
     }
 
     fn with_budget(model: &Model, budget: Budget) -> Result<Engine> {

@@ -107,7 +107,9 @@ impl Packer {
     /// The rectangle of some replies with their drafts.
     pub fn drafts(&self, rows: &[Row], width: usize) -> Segment {
         let length = self.policy.verified_length(rows.iter().map(|row| row.tokens.len()).max().unwrap_or(1));
-        self.segment(&rows.iter().map(|row| Some(Tile::whole(row))).collect::<Vec<_>>(), length, width, true)
+        let mut tiles: Vec<_> = rows.iter().map(|row| Some(Tile::whole(row))).collect();
+        tiles.resize(self.policy.decode_rows(rows.len()).min(self.budget.lanes), None);
+        self.segment(&tiles, length, width, true)
     }
 
     fn can_tile(&self) -> bool {

@@ -51,7 +51,7 @@ const GPU: Policy = Policy {
 
 impl Policy {
     pub fn of(device: &Device) -> Policy {
-        if device.to_string() == Device::cpu().to_string() { CPU } else { GPU }
+        if device.is_accelerator() { GPU } else { CPU }
     }
 
     /// The length of the row for so many tokens of a prompt.

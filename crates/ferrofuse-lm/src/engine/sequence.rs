@@ -155,6 +155,24 @@ impl Sequence {
         !shifts && !forgets && !self.is_too_short() && !self.masks.has_grammar()
     }
 
+    /// Whether the device cannot tell by itself how the next so many tokens change the way in which they are chosen.
+    pub fn needs_host_within(&self, count: usize) -> bool {
+        let (Request { penalty_window, min_tokens, .. }, end) = (&self.request, self.tokens.len() + count);
+        let forgets = self.has_penalty() && penalty_window.is_some_and(|window| window < end);
+        let may_soon_end = self.is_too_short() && end - self.prompt_length > *min_tokens;
+        forgets || may_soon_end || self.masks.has_grammar()
+    }
+
+    pub fn has_penalty(&self) -> bool {
+        let Request { sampling, frequency_penalty, presence_penalty, .. } = &self.request;
+        sampling.repetition_penalty != 1.0 || *frequency_penalty != 0.0 || *presence_penalty != 0.0
+    }
+
+    /// The distinct tokens of its reply that the penalties see.
+    pub fn replied(&self) -> impl Iterator<Item = u32> {
+        self.counts.iter().filter(|(_, count)| count.in_reply > 0).map(|(&token, _)| token)
+    }
+
     /// Makes it a prompt of what the cache holds and some more tokens, and asks for their logits.
     pub fn append(&mut self, tokens: &[u32]) {
         self.tokens.truncate(self.cached_length());
@@ -221,8 +239,7 @@ impl Sequence {
     }
 
     fn penalise(&mut self, token: u32) {
-        let Request { sampling, frequency_penalty, presence_penalty, .. } = &self.request;
-        if sampling.repetition_penalty != 1.0 || *frequency_penalty != 0.0 || *presence_penalty != 0.0 {
+        if self.has_penalty() {
             self.counts.entry(token).or_default().in_reply += 1;
             self.adjust(token);
             if let Some(position) =

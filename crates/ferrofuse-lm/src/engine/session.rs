@@ -42,11 +42,18 @@ impl Session {
         &self.engine.model
     }
 
-    /// Turns speculative decoding on or off. A draft model's memory is not in the plan.
+    /// Turns speculative decoding on or off. The plan covers only the kind that the model was loaded for.
     ///
     /// The sequences may then be several tokens ahead of those that were returned.
     pub fn set_draft(&mut self, draft: &Draft) -> Result<()> {
         self.engine.set_draft(draft)
+    }
+
+    /// Makes every draft so many tokens deep, as far as the batch allows, however few are accepted.
+    ///
+    /// It serves to time a round with random weights, and holds until the next [`Session::set_draft`].
+    pub fn fix_draft_depth(&mut self, depth: usize) {
+        self.engine.fix_draft_depth(Some(depth));
     }
 
     /// What it has done so far.

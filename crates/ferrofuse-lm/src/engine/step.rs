@@ -137,7 +137,7 @@ impl Engine {
                 let passes = self.runner.read(replies, prompts)?;
                 passes.into_iter().try_for_each(|(hidden, rows)| self.add_pass(hidden, rows, started))
             }
-            Work::Verify(mut rows) => self.verify(&mut rows).map(|outputs| started.outputs = outputs),
+            Work::Verify(rows) => self.verify(&rows).map(|outputs| started.outputs = outputs),
             Work::Recall { row, page } => {
                 self.runner.interrupt();
                 let hidden = Hidden { last: self.hidden_states.recall(page)?, all: None };

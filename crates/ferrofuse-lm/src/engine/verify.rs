@@ -1,78 +1,38 @@
 //! Verifies drafts: one pass gives the logits after each of their tokens, and the replies choose from those in turn.
 //!
 //! Each choice is the one that a plain step would make, with the same penalties, mask and noise. A reply goes on to the
-//! next logits only while it has chosen the very token that was drafted, so no draft can change what it says.
+//! next only while it has chosen the very token that was drafted, so no draft can change what it says. The device makes
+//! all choices within the [`Round`], unless a reply needs the host between tokens.
 
 use std::time::{Duration, Instant};
 
-use ferrofuse::{Array, CompiledStateful, Tree, async_eval, compile_stateful};
+use ferrofuse::{Array, async_eval};
 
 use super::Engine;
-use super::choose::Choice;
-use super::draft::head::{self, HeadPass};
-use super::packing::Segment;
-use super::runner::Memory;
+use super::choose::{Choice, padded};
+use super::draft::Drafter;
+use super::request::Logprobs;
+use super::round::{Outcome, Round, Rules, Verified};
 use super::sequence::Sequence;
 use super::step::Outputs;
 use super::work::Row;
 use crate::Result;
-use crate::cache::{Journal, Pass};
-use crate::model::Model;
 
 /// How long a group that is alone waits for the masks of one draft. After that the rest of the draft is dropped.
 const MASK_WAIT: Duration = Duration::from_millis(100);
 
-pub(super) type Compiled<I, O> = CompiledStateful<Box<dyn Fn(&mut Memory, &I) -> O + Send + Sync>, O>;
-
-/// The result of a pass over drafts.
-#[derive(Clone, Tree)]
-pub(super) struct Verified {
-    /// `[rows * length, vocabulary]`.
-    logits: Array,
-    /// `[rows * length]`: whether each token's hidden state is.
-    is_finite: Array,
-    journal: Journal,
-}
-
-/// The compiled passes.
-pub(super) struct Verifier {
-    pub head: HeadPass,
-    read: Compiled<Segment, Verified>,
-    /// Takes how many of each row's tokens are dropped.
-    commit: Compiled<(Segment, Journal, Array), ()>,
-}
-
-impl Verifier {
-    pub fn new(model: &Model) -> Verifier {
-        let (head, model) = (head::compiled(model), model.clone());
-        let read = move |memory: &mut Memory, Segment { tokens, batch }: &Segment| {
-            let mut pass = Pass::tentative(tokens, batch, &mut memory.cache);
-            let hidden = model.decoder().run(&pass.tokens(), &mut pass).flatten_axes(0, 1);
-            let (logits, is_finite) = (model.decoder().logits(&hidden), hidden.isfinite().all(-1));
-            Verified { logits, is_finite, journal: pass.into_journal() }
-        };
-        let commit = |memory: &mut Memory, (segment, journal, dropped): &(Segment, Journal, Array)| {
-            memory.cache.commit(journal, &segment.tokens, &segment.batch, dropped);
-        };
-        Verifier { head, read: compile_stateful(Box::new(read)), commit: compile_stateful(Box::new(commit)) }
-    }
-}
+type Choices = Vec<(u32, Option<Logprobs>)>;
 
 impl Engine {
     /// Reads rows of a reply's last token and its draft, and waits for the tokens that they give.
-    pub(super) fn verify(&mut self, rows: &mut [Row]) -> Result<Outputs> {
-        self.draft_with_head(rows)?;
-        let rows = &*rows;
-        let segment = self.runner.pack_drafts(rows);
+    pub(super) fn verify(&mut self, rows: &[Row]) -> Result<Outputs> {
+        let round = self.round(rows)?;
         let (verifier, memory) = self.runner.verifier();
-        let verified = verifier.read.call(memory, &segment);
+        let verified = verifier.round.call(memory, &round);
         async_eval(&verified)?;
-        let length = segment.tokens.dim(1);
-        let firsts: Vec<usize> = (1..).zip(rows).map(|(end, row)| end * length - row.tokens.len()).collect();
+        let (Verified { tokens, is_finite, outcome }, segment) = (verified, round.segment);
 
-        let is_finite = verified.is_finite.to_vec::<bool>()?;
-        let overflows = |&(row, &first): &(&Row, &usize)| is_finite[first..][..row.tokens.len()].contains(&false);
-        let overflowed: Vec<_> = rows.iter().zip(&firsts).filter(overflows).collect();
+        let overflowed: Vec<_> = rows.iter().zip(is_finite.to_vec::<bool>()?).filter(|(_, finite)| !finite).collect();
         if !overflowed.is_empty() {
             // A token that the reply would never hold may be the cause, so plain steps decide.
             for (row, _) in overflowed {
@@ -81,19 +41,64 @@ impl Engine {
             return memory.cache.erase(&segment.tokens, &segment.batch).map(|()| Vec::new());
         }
 
-        let (outputs, kept) = self.choose_in_turn(rows, &verified.logits, &firsts)?;
-        if self.budget.is_hybrid {
-            let dropped: Vec<i32> = rows.iter().zip(kept).map(|(row, kept)| (row.tokens.len() - kept) as i32).collect();
-            let (verifier, memory) = self.runner.verifier();
-            verifier.commit.call(memory, &(segment, verified.journal, Array::from_slice(&dropped, &[rows.len()])));
-            async_eval(memory)?;
+        let (read, length) = (tokens.to_vec::<i32>()?, tokens.dim(1));
+        match outcome {
+            Outcome::Chosen(chosen) => {
+                let all = chosen.read()?;
+                let look_up = |_: &mut Engine, _: &[Row], places: &[usize]| {
+                    Ok(places.iter().map(|&place| all[place].clone()).collect())
+                };
+                Ok(self.accept_in_turn(rows, &read, length, look_up)?.0)
+            }
+            Outcome::Logits(logits, journal) => {
+                let choose =
+                    |engine: &mut Engine, steps: &[Row], places: &[usize]| engine.choose_from(&logits, steps, places);
+                let (outputs, mut dropped) = self.accept_in_turn(rows, &read, length, choose)?;
+                if self.budget.is_hybrid {
+                    dropped.resize(tokens.dim(0), 0);
+                    let (verifier, memory) = self.runner.verifier();
+                    verifier.commit.call(memory, &(segment, journal, Array::from_slice(&dropped, &[dropped.len()])));
+                    async_eval(memory)?;
+                }
+                Ok(outputs)
+            }
         }
-        Ok(outputs)
     }
 
-    /// The outputs, and how many of each row's tokens now count as read. A row's logits start at its one of `firsts`.
-    fn choose_in_turn(&mut self, rows: &[Row], logits: &Array, firsts: &[usize]) -> Result<(Outputs, Vec<usize>)> {
-        let (mut outputs, mut kept, mut accepted) = (Vec::new(), vec![0; rows.len()], vec![0; rows.len()]);
+    fn round(&self, rows: &[Row]) -> Result<Round> {
+        let segment = self.runner.pack_drafts(rows);
+        let sequences: Vec<&Sequence> = rows.iter().filter_map(|row| self.scheduler.get(row.id)).collect();
+        let needs_host = sequences.iter().zip(rows).any(|(sequence, row)| sequence.needs_host_within(row.tokens.len()));
+        let sequences = padded(&sequences, segment.tokens.dim(0));
+        let uses_head = self.drafter.as_ref().is_some_and(Drafter::uses_head);
+        let choice = match uses_head || !needs_host {
+            true => Choice::new(&sequences, sequences.len(), self.model.vocabulary())?,
+            false => Choice::default(),
+        };
+        Ok(Round { segment, uses_head, choice, rules: (!needs_host).then(|| Rules::new(&sequences)) })
+    }
+
+    /// Waits for a token for each of the `steps`, from its row of `logits`.
+    fn choose_from(&mut self, logits: &Array, steps: &[Row], places: &[usize]) -> Result<Choices> {
+        let places: Vec<i32> = places.iter().map(|&place| place as i32).collect();
+        let own = logits.take(&Array::from_slice(&places, &[places.len()]), 0);
+        let sequences: Vec<&Sequence> = steps.iter().filter_map(|row| self.scheduler.get(row.id)).collect();
+        let choice = Choice::new(&sequences, steps.len(), self.model.vocabulary())?;
+        self.draft_chooser.choose(&mut self.runner.memory().latest, own, steps, choice)?.read()
+    }
+
+    /// The outputs, and how many tokens at the end of each row do not count as read.
+    ///
+    /// The rows were `read` as rows of `length`. `choose` gives the tokens that follow some places among all of those.
+    fn accept_in_turn(
+        &mut self,
+        rows: &[Row],
+        read: &[i32],
+        length: usize,
+        choose: impl Fn(&mut Engine, &[Row], &[usize]) -> Result<Choices>,
+    ) -> Result<(Outputs, Vec<i32>)> {
+        let mut left: Vec<usize> = rows.iter().map(|row| row.tokens.len()).collect();
+        let (mut outputs, mut accepted) = (Vec::new(), vec![0; rows.len()]);
         let (mut right_so_far, deadline) = ((0..rows.len()).collect::<Vec<_>>(), Instant::now() + MASK_WAIT);
         while !right_so_far.is_empty() {
             if self.scheduler.only_awaits_masks() {
@@ -104,15 +109,12 @@ impl Engine {
             if due.is_empty() {
                 break;
             }
-            let places: Vec<i32> = due.iter().map(|&at| (firsts[at] + kept[at]) as i32).collect();
-            let own = logits.take(&Array::from_slice(&places, &[places.len()]), 0);
-            let sequences: Vec<&Sequence> = steps.iter().filter_map(|row| self.scheduler.get(row.id)).collect();
-            let choice = Choice::new(&sequences, steps.len(), self.model.vocabulary())?;
-            let chosen = self.draft_chooser.choose(&mut self.runner.memory().latest, own, &steps, choice)?;
-            for ((at, step), (token, logprobs)) in due.into_iter().zip(&steps).zip(chosen.read()?) {
-                outputs.extend(self.accept(step, token, logprobs));
-                kept[at] += 1;
-                if rows[at].tokens.get(kept[at]) == Some(&token) {
+            let places: Vec<usize> = due.iter().map(|&at| (at + 1) * length - left[at]).collect();
+            for (index, (token, logprobs)) in choose(self, &steps, &places)?.into_iter().enumerate() {
+                let at = due[index];
+                outputs.extend(self.accept(&steps[index], token, logprobs));
+                left[at] -= 1;
+                if left[at] > 0 && read[places[index] + 1] == token.cast_signed() {
                     accepted[at] += 1;
                     right_so_far.push(at);
                 }
@@ -121,6 +123,6 @@ impl Engine {
         for (row, accepted) in rows.iter().zip(accepted) {
             self.scheduler.note_draft(row.id, row.tokens.len() - 1, accepted);
         }
-        Ok((outputs, kept))
+        Ok((outputs, left.into_iter().map(|left| left as i32).collect()))
     }
 }

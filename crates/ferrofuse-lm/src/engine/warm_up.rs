@@ -1,6 +1,7 @@
 //! Compiles the kernels of a server's first requests, by running made-up ones.
 
 use super::Engine;
+use super::draft::{Drafter, longest_draft};
 use super::request::Request;
 use super::scheduler::Scheduler;
 use crate::Result;
@@ -12,14 +13,15 @@ const STEPS: usize = 3;
 impl Engine {
     /// Compiles the kernels for prompts of any length and batches of any size, greedy and with the sampling `defaults`.
     ///
-    /// That includes what clients usually change in those: the temperature and top-p.
+    /// That includes drafts, and without those what clients usually change: the temperature and top-p.
     /// It empties the cache and the stats, and does nothing unless the engine is idle. The CPU compiles no kernels.
     pub fn warm_up(&mut self, defaults: &[Sampling]) -> Result<()> {
         if !self.policy.is_accelerator || !self.is_idle() || self.context() < 4 {
             return Ok(());
         }
+        self.drafter.iter_mut().try_for_each(|drafter| drafter.warm_up(defaults))?;
         // Drafts would take the place of the steps that are to be compiled.
-        let drafter = self.drafter.take();
+        self.fix_draft_depth(Some(0));
         let mut warm_up = WarmUp { engine: self, requests: 0 };
         warm_up.prompts()?;
         if warm_up.engine.model.generates() {
@@ -29,12 +31,15 @@ impl Engine {
                 warm_up.batches(&[&sampling], false)?;
                 warm_up.batches(&[&sampling, &greedy], false)?;
             }
+            for sampling in defaults.iter().filter(|sampling| **sampling != greedy).chain([&greedy]) {
+                warm_up.drafts(sampling)?;
+            }
         }
         // The last step clears what a request may have spoilt.
         self.step()?;
         self.step()?;
         self.scheduler = Scheduler::new(&self.model, self.budget, self.scheduler.last_id());
-        self.drafter = drafter;
+        self.fix_draft_depth(None);
         Ok(())
     }
 }
@@ -97,6 +102,24 @@ impl WarmUp<'_> {
             }
         }
         replies.into_iter().for_each(|id| self.engine.cancel(id));
+        Ok(())
+    }
+
+    /// Rounds of each shape that verifies drafts.
+    fn drafts(&mut self, sampling: &Sampling) -> Result<()> {
+        let Some(uses_head) = self.engine.drafter.as_ref().map(Drafter::uses_head) else { return Ok(()) };
+        let (policy, lanes) = (self.engine.policy, self.engine.budget.lanes);
+        for rows in (0..=lanes.next_power_of_two().ilog2()).map(|power| lanes.min(1 << power)) {
+            let longest = longest_draft(policy, uses_head, rows);
+            for depth in (1..=longest).filter(|&depth| policy.verified_length(depth + 1) == depth + 1) {
+                let request = |_| Request { sampling: sampling.clone(), ..self.request(2, usize::MAX) };
+                let requests = (0..rows).map(request).collect();
+                let replies = self.engine.add_group(requests)?;
+                self.engine.fix_draft_depth(Some(depth));
+                self.steps(2 + STEPS)?;
+                replies.into_iter().for_each(|id| self.engine.cancel(id));
+            }
+        }
         Ok(())
     }
 

@@ -14,7 +14,7 @@ pub(super) fn config(folder: &Path, load: &LoadOptions) -> Result<()> {
 pub(super) fn model(path: &Path, load: &LoadOptions, options: &FetchOptions) -> Result<()> {
     let model = Model::unread(path, load, true)?;
     if options.check_memory {
-        memory::fitting_context(&model, load.batch, load.context.is_none())?;
+        memory::fit(model)?;
     }
     if options.text {
         Tokenizer::load_with(path, load)?;

@@ -3,7 +3,7 @@
 //! Weights are at most 1. The thresholds form a grid that is even in the logarithm, and so fine that only tokens whose
 //! probabilities differ by less than 0.08% can share a step. Those count as tied, and are kept or cut together.
 
-use ferrofuse::{Array, DType, Device};
+use ferrofuse::{Array, DType};
 
 use super::at_least;
 
@@ -29,7 +29,7 @@ fn search(weights: &Array, spread: &Array, goal: &Array, measure: fn(&Array, &Ar
     let threshold = |index: &Array| (-(index * &step)).exp();
 
     // Bisection does the least work. A GPU tries many thresholds in the time of one, and so takes fewer rounds.
-    let bits = if weights.device() == &Device::cpu() { 1 } else { 5 };
+    let bits = if weights.device().is_accelerator() { 5 } else { 1 };
     let probes = weights.device().scope(|| Array::arange((1 << bits) - 1)).astype(DType::F32) + 1.0;
     let mut too_high = weights.device().scope(|| Array::zeros(goal.shape(), DType::F32));
     for round in (0..GRID_BITS / bits).rev() {

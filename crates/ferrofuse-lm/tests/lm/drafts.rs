@@ -1,6 +1,6 @@
 //! Speculative decoding changes no reply: each is compared with that of an engine without drafts.
 
-use ferrofuse::{Array, Device};
+use ferrofuse::{Array, Device, io};
 use ferrofuse_lm::{
     Batch, Cache, CacheSize, Draft, DraftModel, Engine, EngineOptions, GrammarCompiler, Model, Output, Request,
     Sampling, Session, Tokenizer,
@@ -157,16 +157,73 @@ fn few_tokens_are_drafted_where_they_are_wrong_or_the_batch_is_large() {
 }
 
 #[test]
-fn auto_drafts_only_for_dense_models_on_the_cpu() {
-    let on_accelerator = Device::named("interpreter").scope(|| model("llama"));
-    let on_cpu =
-        ["llama", "gemma3", "qwen3-moe", "gpt-oss-mxfp4", "qwen3.5"].map(|name| Device::cpu().scope(|| model(name)));
-    let drafts = |model: &Model| {
-        let mut engine = drafting(model, &Draft::Auto, 1, 4 << 20);
+fn auto_takes_the_head_where_there_is_one_and_else_lookup() {
+    let mut options = in_f32();
+    options.draft = Draft::Auto;
+    let dropped = fixtures::copy("qwen3.5-mtp");
+    let mut tensors = io::load_safetensors(folder("qwen3.5-mtp/model.safetensors")).unwrap();
+    tensors.retain(|name, _| !name.starts_with("mtp."));
+    io::save_safetensors(dropped.path().join("model.safetensors"), tensors).unwrap();
+    let paths = ["qwen3.5-mtp", "qwen3.5-mtp.gguf", "qwen3-moe"].map(folder);
+    for (path, has_head) in paths.into_iter().chain([dropped.path().to_owned()]).zip([true, true, false, false]) {
+        let mut engine = drafting(&Model::load(&path, &options).unwrap(), &Draft::Auto, 1, 4 << 20);
+        // Nothing repeats in so few tokens, so only a head guesses.
+        run_one(&mut engine, &request(vec![1], 3));
+        assert_eq!(engine.stats().drafted_tokens > 0, has_head, "{path:?}");
         run_one(&mut engine, &repetitive(0, 4, 36));
-        engine.stats().drafted_tokens > 0
-    };
-    assert_eq!((on_cpu.each_ref().map(drafts), drafts(&on_accelerator)), ([true, true, false, false, false], false));
+        assert!(engine.stats().accepted_tokens > 0, "{path:?}");
+    }
+}
+
+/// A model that drafts for itself is right but for the penalties that it does not know, so these decide deep in drafts.
+#[test]
+fn the_device_applies_penalties_and_ends_replies_inside_a_draft() {
+    let (model, mut requests) = (model("qwen3.5"), [0, 1, 2, 3, 4].map(|seed| repetitive(seed, 20, 50)));
+    (requests[0].frequency_penalty, requests[0].presence_penalty) = (0.02, 0.05);
+    (requests[1].sampling.repetition_penalty, requests[1].frequency_penalty) = (1.3, -0.01);
+    (requests[2].sampling.repetition_penalty, requests[2].penalty_window) = (1.3, Some(30));
+    (requests[3].presence_penalty, requests[3].logit_bias) = (0.5, Default::default());
+    (requests[4].logit_bias, requests[4].sampling.repetition_penalty) = (Default::default(), 1.5);
+    let mut plain = engine(&model, None);
+    let expected = run(&mut plain, &requests);
+    for sequences in [1, 3] {
+        let mut engine = drafting(&model, &drafted_by("qwen3.5", &model), sequences, 4 << 20);
+        assert_same(&run(&mut engine, &requests), &expected);
+        assert_some_right_and_some_wrong(&engine);
+    }
+
+    // The state that a later prompt resumes from must end with the reply, and not with the draft.
+    let (mut engine, reply) = (drafting(&model, &drafted_by("qwen3.5", &model), 1, 4 << 20), tokens(&expected[4]));
+    for end in (2..9).filter(|&end| !reply[..end].contains(&reply[end])) {
+        let mut request = requests[4].clone();
+        (request.end_tokens, request.cache_salt) = (vec![reply[end]], end.to_string());
+        assert_eq!(tokens(&run_one(&mut engine, &request)), reply[..=end]);
+        (request.prompt, request.max_tokens) = ([&request.prompt, &reply[..=end], &[7]].concat(), Some(2));
+        let resumed = run_one(&mut engine, &request);
+        assert_eq!(resumed[0].cached_tokens, request.prompt.len() - 2);
+        assert_same(&[resumed], &[run_one(&mut plain, &request)]);
+    }
+}
+
+#[test]
+fn rounds_on_a_gpu_pad_their_rows_and_follow_a_warm_up() {
+    let device = if Device::current().is_accelerator() { Device::current() } else { Device::interpreter() };
+    let (mut options, mut requests) = (in_f32(), [0, 1, 2].map(|seed| repetitive(seed, 5 + seed, 14)));
+    (options.device, options.context, options.draft) = (Some(device.new_stream()), Some(32), Draft::Head);
+    let (headed, expected) = (
+        Model::load(folder("qwen3.5-mtp"), &options).unwrap(),
+        run(&mut engine(&model("qwen3.5-mtp"), None), &requests),
+    );
+    let mut engine = drafting(&headed, &Draft::Head, 4, 1 << 20);
+    assert_same(&run(&mut engine, &requests), &expected);
+    assert_some_right_and_some_wrong(&engine);
+
+    let mut engine = drafting(&headed, &Draft::Head, 1, 1 << 20);
+    engine.warm_up(&[]).unwrap();
+    assert_eq!(engine.stats().drafted_tokens, 0);
+    (requests[0].logit_bias, requests[0].logprobs) = Default::default();
+    run_one(&mut engine, &requests[0]);
+    assert!(engine.stats().drafted_tokens > 0);
 }
 
 /// On any device but the CPU, the host is a step behind when it decides to draft, and rows are rounded.
@@ -225,7 +282,7 @@ fn a_wrong_draft_that_overflows_does_no_harm() {
 
 fn with_head(name: &str) -> ferrofuse_lm::Result<Model> {
     let mut options = in_f32();
-    options.draft_head = true;
+    options.draft = Draft::Head;
     Model::load(folder(name), &options)
 }
 

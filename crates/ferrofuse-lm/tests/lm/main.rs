@@ -28,6 +28,7 @@ mod sampling;
 mod scheduling;
 mod schemas;
 mod scores;
+mod split;
 mod stops;
 mod text;
 mod windows;

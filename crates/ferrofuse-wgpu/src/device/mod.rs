@@ -113,6 +113,16 @@ impl Device {
         Ok(kernels.iter().zip(plans).map(program).collect())
     }
 
+    /// Memory for kernels and copies, and for some `more` uses.
+    fn storage(&self, bytes: usize, more: BufferUsages) -> Result<Memory> {
+        if bytes > self.target.buffer_bytes {
+            return Err(BackendError::OutOfMemory(bytes));
+        }
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST | more;
+        let buffer = self.gpu().buffer(bytes.max(1).next_multiple_of(Binding::ALIGNMENT), usage)?;
+        Ok(Memory { handle: Handle::new(buffer), bytes })
+    }
+
     /// A new buffer with these contents.
     fn constants(&self, bytes: &[u8], usage: BufferUsages) -> Result<wgpu::Buffer> {
         let buffer = self.gpu().buffer(bytes.len(), usage | BufferUsages::COPY_DST)?;
@@ -143,12 +153,12 @@ impl Backend for Device {
 
     fn allocate(&self, bytes: usize) -> Result<Memory> {
         let is_over_budget = self.fails_silently && self.free_bytes().is_some_and(|free| bytes as u64 > free);
-        if bytes > self.target.buffer_bytes || is_over_budget {
-            return Err(BackendError::OutOfMemory(bytes));
-        }
-        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let buffer = self.gpu().buffer(bytes.max(1).next_multiple_of(Binding::ALIGNMENT), usage)?;
-        Ok(Memory { handle: Handle::new(buffer), bytes })
+        if is_over_budget { Err(BackendError::OutOfMemory(bytes)) } else { self.storage(bytes, BufferUsages::empty()) }
+    }
+
+    /// wgpu puts a buffer that the host may read in the host's memory.
+    fn allocate_on_host(&self, bytes: usize) -> Result<Memory> {
+        self.storage(bytes, BufferUsages::MAP_READ)
     }
 
     fn write(&self, to: &Binding, bytes: &[u8]) -> Result<()> {

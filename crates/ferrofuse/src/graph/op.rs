@@ -11,6 +11,9 @@ use super::{AttentionOptions, Custom, Mark};
 use crate::runtime::Function;
 use crate::slice::Window;
 
+/// Fetches row-major bytes.
+pub(crate) type HostSource = Shared<dyn Fn() -> crate::Result<HostBytes> + Send + Sync>;
+
 /// How a node follows from its inputs. The node holds the shape and the type of the result.
 ///
 /// Primitives neither broadcast nor promote: the ops that build them have done that. No input or result is empty.
@@ -23,7 +26,7 @@ pub(crate) enum Op {
     /// Each element's row-major position, as `I32` or `I64`.
     Iota,
     /// Row-major bytes on the host, fetched when the node is evaluated.
-    Host(Shared<dyn Fn() -> crate::Result<HostBytes> + Send + Sync>),
+    Host(HostSource),
     /// An input of a function being traced, which has no value.
     Placeholder,
 
@@ -93,6 +96,8 @@ pub(crate) enum Op {
     Output(usize),
     /// The input on the node's device.
     Transfer,
+    /// These bytes, or else the input, in memory of the host that the node's device can read. It is never traced.
+    Offload(Option<HostSource>),
     /// A compiled function of these arguments, with several results.
     Call(Shared<Function>),
 }

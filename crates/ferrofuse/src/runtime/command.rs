@@ -18,6 +18,14 @@ pub enum Command {
         to: Binding,
         bytes: usize,
     },
+    /// A copy that starts after the commands before it, and runs beside those after it.
+    Fetch {
+        from: Binding,
+        to: Binding,
+        bytes: usize,
+    },
+    /// Makes later commands wait for those copies.
+    AwaitFetches,
     /// These commands, so many times.
     Repeat(usize, Vec<Command>),
     /// A host function on its inputs and then its results.
@@ -102,6 +110,11 @@ impl Queue {
             Command::Launch(launch) => Ok(self.backend.launch(launch)?),
             Command::Replay(recording) => Ok(self.backend.replay(recording)?),
             Command::Copy { from, to, bytes } => Ok(self.backend.copy(from, to, *bytes)?),
+            Command::Fetch { from, to, bytes } => {
+                self.fetcher()?.follow(&*self.backend, &self.backend.fence()?)?;
+                Ok(self.fetcher()?.copy(from, to, *bytes)?)
+            }
+            Command::AwaitFetches => Ok(self.backend.follow(self.fetcher()?, &self.fetcher()?.fence()?)?),
             Command::Repeat(count, body) => (0..*count).try_for_each(|_| self.submit(body)),
             Command::Host(call, bindings) => call.run_on_host(self, bindings),
         })

@@ -106,6 +106,16 @@ impl Device {
         self.with_queue(|queue| queue.capabilities().dtypes.contains(&dtype))
     }
 
+    /// Whether it has cores of its own, which work while the host goes on, as a GPU does.
+    pub fn is_accelerator(&self) -> bool {
+        self.with_queue(|queue| queue.capabilities().is_accelerator)
+    }
+
+    /// Whether it has memory of its own, which [`Array::offload`](crate::Array::offload) can spare.
+    pub fn can_offload(&self) -> bool {
+        self.with_queue(|queue| queue.capabilities().can_offload)
+    }
+
     /// Waits until all work that was queued on this stream is done.
     pub fn synchronize(&self) -> Result<()> {
         let backend = &self.queue()?.backend;
@@ -131,7 +141,9 @@ impl Device {
     pub fn available_memory(&self) -> Option<u64> {
         self.with_queue(|queue| {
             let free = queue.backend.free_bytes().map(|free| free + queue.pool.usage().cached as u64);
-            free.into_iter().chain(queue.pool.headroom().map(|bytes| bytes as u64)).min()
+            let headroom =
+                queue.pool.memory_limit().map(|limit| limit.saturating_sub(queue.pool.usage().active) as u64);
+            free.into_iter().chain(headroom).min()
         })
     }
 
@@ -141,8 +153,15 @@ impl Device {
     }
 
     /// Makes any evaluation that would need more active bytes than this fail as out of memory.
+    ///
+    /// Cached bytes are given back as needed to keep the two together within it.
     pub fn set_memory_limit(&self, bytes: usize) {
         self.with_queue(|queue| queue.pool.set_memory_limit(bytes));
+    }
+
+    /// What [`Device::set_memory_limit`] has set.
+    pub fn memory_limit(&self) -> Option<usize> {
+        self.with_queue(|queue| queue.pool.memory_limit())
     }
 
     /// Gives the cached bytes back to the system.

@@ -57,7 +57,7 @@ pub(crate) fn read<T: bytemuck::Pod>(array: &Array) -> Result<Vec<T>> {
 
 /// Whether the evaluator itself runs an op, once its inputs have values.
 fn is_barrier(op: &Op) -> bool {
-    matches!(op, Op::Host(_) | Op::Transfer | Op::Call(_) | Op::Custom(_) | Op::Placeholder)
+    matches!(op, Op::Host(_) | Op::Offload(_) | Op::Transfer | Op::Call(_) | Op::Custom(_) | Op::Placeholder)
 }
 
 impl GraphLock {
@@ -118,6 +118,9 @@ impl GraphLock {
         let queue = node.device.queue()?;
         match op {
             Op::Host(fetch) => node.fill(queue.adopt(&(fetch.0)()?, &node.shape, node.dtype)?),
+            Op::Offload(fetch) => {
+                node.fill(self.offload(node, fetch.map(|fetch| (fetch.0)()).transpose()?, &inputs)?)
+            }
             Op::Call(function) => function.run(self, node, &inputs[..function.arguments.len()])?,
             Op::Custom(op) => self.run_custom(op, node, &inputs)?,
             _ => node.fill(self.transfer(&inputs[0], node)?),

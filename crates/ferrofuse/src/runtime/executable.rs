@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::command::{Command, Routine};
 use super::debug::DEBUG;
+use super::fetch::{self, Fetch};
 use super::pool::Buffer;
 use super::queue::Queue;
 use crate::compiler::{Arenas, Flow, Lifetime, Ownership, Plan, Schedule, Task};
@@ -31,13 +32,23 @@ struct Step {
     routine: Box<dyn Routine>,
     slots: SmallVec<[usize; 6]>,
     workspace: Option<usize>,
+    /// The copies of offloaded inputs that start before it, and whether it is the first to read any.
+    fetches: Vec<Fetch>,
+    awaits_fetches: bool,
     /// Empty unless kernels are timed.
     label: String,
 }
 
 impl Executable {
-    pub fn new(device: &Device, flow: &Flow, schedule: Schedule, ownership: &Ownership) -> Result<Executable> {
-        let (queue, plan) = (device.queue()?, Plan::new(schedule, ownership));
+    /// `is_offloaded` tells that of each input.
+    pub fn new(
+        device: &Device,
+        flow: &Flow,
+        schedule: Schedule,
+        ownership: &Ownership,
+        is_offloaded: &[bool],
+    ) -> Result<Executable> {
+        let (queue, mut plan) = (device.queue()?, Plan::new(schedule, ownership));
         let kernels: Vec<&Kernel> = plan.tasks.iter().filter_map(|(task, _)| task.kernel()).collect();
         print_plan(flow, &kernels);
         let programs = queue.backend.compile(&kernels)?;
@@ -53,6 +64,8 @@ impl Executable {
             lifetimes
                 .push(Lifetime { bytes: if external.is_some() { 0 } else { slot.lifetime.bytes }, ..slot.lifetime });
         }
+        let fetches = fetch::plan(&mut plan.tasks, is_offloaded, lifetimes.len());
+        lifetimes.extend(fetches.iter().map(|fetch| Lifetime { bytes: 0, ..fetch.lifetime }));
         let (mut steps, mut programs) = (Vec::with_capacity(plan.tasks.len()), programs.into_iter());
         for (now, (task, slots)) in plan.tasks.into_iter().enumerate() {
             let routine: Box<dyn Routine> = match &task {
@@ -63,11 +76,15 @@ impl Executable {
             let workspace = (bytes > 0).then_some(lifetimes.len());
             lifetimes.extend(workspace.map(|_| Lifetime { bytes, first: now, last: now }));
             let label = if DEBUG.time { label(&task) } else { String::new() };
-            steps.push(Step { routine, slots, workspace, label });
+            steps.push(Step { routine, slots, workspace, fetches: Vec::new(), awaits_fetches: false, label });
+        }
+        for &fetch in &fetches {
+            steps[fetch.lifetime.first].fetches.push(fetch);
+            steps[fetch.first_reader].awaits_fetches = true;
         }
         let kept =
             plan.kept.iter().map(|&slot| externals[slot].expect("kept values lie in external buffers")).collect();
-        let arenas = Arenas::pack(&lifetimes, queue.capabilities().max_allocation)?;
+        let arenas = fetch::pack(lifetimes, &fetches, queue.capabilities().max_allocation)?;
         Ok(Executable { fresh, kept, arenas, steps, externals })
     }
 
@@ -84,7 +101,13 @@ impl Executable {
                 Binding { memory: arenas[arena].memory.clone(), offset: arenas[arena].offset + offset }
             }
         };
-        step.routine.commands(step.slots.iter().map(|&slot| bind(slot)).collect(), step.workspace.map(bind))
+        let mut commands =
+            step.routine.commands(step.slots.iter().map(|&slot| bind(slot)).collect(), step.workspace.map(bind));
+        let start =
+            |fetch: &Fetch| Command::Fetch { from: bind(fetch.from), to: bind(fetch.to), bytes: fetch.lifetime.bytes };
+        commands
+            .splice(..0, step.fetches.iter().map(start).chain(step.awaits_fetches.then_some(Command::AwaitFetches)));
+        commands
     }
 
     /// Queues the kernels one by one.

@@ -45,7 +45,7 @@ impl Function {
         let roots: Vec<&Array> = results.iter().map(|&(array, _)| array).collect();
         let (visits, places) = GraphLock::take().walk(&roots, |node, state| {
             let op = state.recipe.as_ref().filter(|_| state.storage.is_none()).map(|recipe| &recipe.op);
-            let computed = !matches!(op, None | Some(Op::Host(_) | Op::Transfer | Op::Output(_)));
+            let computed = !matches!(op, None | Some(Op::Host(_) | Op::Offload(_) | Op::Transfer | Op::Output(_)));
             !trace.began_after(node) && (node.trace().is_some() || computed)
         });
         let device = roots[0].device().clone();

@@ -30,6 +30,8 @@ struct Built {
     ids: Vec<Id>,
     /// The arguments, and then stand-ins for captured arrays that are not where they will be.
     inputs: Vec<Id>,
+    /// For each of those, whether it will be offloaded.
+    is_offloaded: Vec<bool>,
     captured: Inputs,
 }
 
@@ -38,6 +40,7 @@ impl Built {
     fn add_input(&mut self, arrays: &[&Array]) -> Vec<(u64, Id)> {
         let input = self.flow.input(arrays.iter().map(|array| array.size()).sum(), arrays[0].dtype());
         self.inputs.push(input);
+        self.is_offloaded.push(arrays[0].is_offloaded());
         side_by_side(arrays).map(|(array, layout)| (array.0.id, self.flow.view(input, layout))).collect()
     }
 }
@@ -47,7 +50,8 @@ impl Function {
     /// may name some that are to be taken as joined; such a plan cannot be run.
     pub(super) fn lower(&self, joins: &[Vec<&Array>]) -> Result<Lowered> {
         let queue = self.device.queue()?;
-        let Built { flow, ids, inputs, captured } = self.build(joins);
+        let Built { flow, ids, inputs, mut is_offloaded, captured } = self.build(joins);
+        is_offloaded.extend(captured.are_offloaded());
         let (mut flow, renamed) = compiler::merge_products(&flow, queue.capabilities());
         let inputs: Vec<Id> = inputs.iter().chain(&captured.ids).map(|&id| renamed[id]).collect();
         let results = self.separate_results(&mut flow, |at| renamed[ids[at]]);
@@ -61,7 +65,7 @@ impl Function {
             updates,
         };
         let schedule = compiler::schedule(&flow, &results, &ownership.updates, queue.capabilities());
-        let executable = Executable::new(&self.device, &flow, schedule, &ownership)?;
+        let executable = Executable::new(&self.device, &flow, schedule, &ownership, &is_offloaded)?;
         Ok(Lowered { executable, captured, layouts: results.iter().map(|&id| flow.layout(id)).collect() })
     }
 
@@ -118,10 +122,12 @@ impl Function {
 
 /// Whether an array has, or will have, a buffer that nothing else refers to.
 fn is_movable(array: &Array) -> bool {
-    let state = array.0.state.lock();
-    state.storage.as_ref().is_none_or(|storage| {
-        storage.fills_buffer(array.dtype()) && storage.buffer.is_private() && Arc::strong_count(&storage.buffer) == 1
-    })
+    !array.is_offloaded()
+        && array.0.state.lock().storage.as_ref().is_none_or(|storage| {
+            storage.fills_buffer(array.dtype())
+                && storage.buffer.is_private()
+                && Arc::strong_count(&storage.buffer) == 1
+        })
 }
 
 fn side_by_side<'a>(arrays: &'a [&Array]) -> impl Iterator<Item = (&'a Array, Layout)> {

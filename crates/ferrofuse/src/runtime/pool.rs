@@ -26,6 +26,8 @@ pub struct MemoryUsage {
     pub cached: usize,
     /// The most that has been active since [`Device::reset_peak`](crate::Device::reset_peak).
     pub peak: usize,
+    /// Held in the host's memory by [offloaded](crate::Array::offload) arrays, and part of none of the others.
+    pub offloaded: usize,
 }
 
 pub(super) struct Pool(Mutex<State>);
@@ -49,6 +51,8 @@ pub(crate) struct Buffer {
     pub bytes: usize,
     /// Whether its own queue is the only one to use it, and may write to it.
     private: AtomicBool,
+    /// Whether it lies in the host's memory.
+    pub is_offloaded: bool,
 }
 
 /// One allocation of the back end.
@@ -82,6 +86,19 @@ impl Pool {
         Ok(self.activate(&mut state, block, bytes, true))
     }
 
+    /// Memory of the host that kernels can read. It is written once, and never reused.
+    pub fn allocate_on_host(self: &Arc<Pool>, backend: &dyn Backend, bytes: usize) -> Result<Arc<Buffer>> {
+        let size = bytes.next_multiple_of(Binding::ALIGNMENT);
+        let attempt = backend.allocate_on_host(size);
+        if let Err(BackendError::OutOfMemory(_)) = attempt {
+            let pinned = self.usage().offloaded;
+            bail!(OutOfMemory, "out of memory: the host cannot pin {size} bytes beside the {pinned} that it has");
+        }
+        let (block, private) = (Block::new(attempt?), AtomicBool::new(false));
+        self.0.lock().usage.offloaded += size;
+        Ok(Arc::new(Buffer { block, pool: self.clone(), bytes, private, is_offloaded: true }))
+    }
+
     /// Counts read-only memory that the back end did not allocate.
     pub fn adopt(self: &Arc<Pool>, memory: Memory) -> Arc<Buffer> {
         let bytes = memory.bytes;
@@ -92,7 +109,7 @@ impl Pool {
         state.usage.active += block.memory.bytes;
         state.usage.peak = state.usage.peak.max(state.usage.active);
         state.high_water = state.high_water.max(state.usage.active);
-        Arc::new(Buffer { block, pool: self.clone(), bytes, private: AtomicBool::new(private) })
+        Arc::new(Buffer { block, pool: self.clone(), bytes, private: AtomicBool::new(private), is_offloaded: false })
     }
 
     pub fn usage(&self) -> MemoryUsage {
@@ -114,10 +131,8 @@ impl Pool {
         self.0.lock().memory_limit = bytes;
     }
 
-    /// The bytes that the limit leaves, if there is one.
-    pub fn headroom(&self) -> Option<usize> {
-        let state = self.0.lock();
-        (state.memory_limit != usize::MAX).then(|| state.memory_limit.saturating_sub(state.usage.active))
+    pub fn memory_limit(&self) -> Option<usize> {
+        Some(self.0.lock().memory_limit).filter(|&limit| limit != usize::MAX)
     }
 
     pub fn clear_cache(&self) {
@@ -137,7 +152,7 @@ impl State {
     fn allocate(&mut self, backend: &dyn Backend, size: usize) -> Result<Memory> {
         let active = self.usage.active.saturating_add(size);
         let need = self.high_water.max(active);
-        self.trim_cache((need - active + need / 2).max(CACHE_FLOOR));
+        self.trim_cache((need - active + need / 2).max(CACHE_FLOOR).min(self.memory_limit - active));
         let attempt = backend.allocate(size).or_else(|_| {
             self.trim_cache(0);
             backend.wait(&backend.fence()?)?;
@@ -208,6 +223,10 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         let (size, mut state) = (self.block.memory.bytes, self.pool.0.lock());
+        if self.is_offloaded {
+            state.usage.offloaded -= size;
+            return;
+        }
         state.usage.active -= size;
         if self.is_private() && state.usage.cached + size <= state.cache_limit {
             state.usage.cached += size;

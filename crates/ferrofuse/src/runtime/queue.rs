@@ -1,7 +1,7 @@
 //! A back end with its pool: where values are put, and how they come back.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use ferrofuse_ir::{Backend, Capabilities, Fence, HostBytes, Layout};
 use parking_lot::Mutex;
@@ -16,6 +16,7 @@ pub(crate) struct Queue {
     pub(super) pool: Arc<Pool>,
     pub(super) launches: AtomicU64,
     scratch: Mutex<Weak<Scratch>>,
+    fetcher: OnceLock<Result<Arc<dyn Backend>>>,
 }
 
 /// The arenas that all compiled functions of a queue share. They can, because no two run at once.
@@ -31,7 +32,8 @@ pub(crate) struct Storage {
 
 impl Queue {
     pub(super) fn new(backend: Arc<dyn Backend>) -> Queue {
-        Queue { backend, pool: Pool::new(), launches: AtomicU64::new(0), scratch: Mutex::default() }
+        let (launches, scratch, fetcher) = Default::default();
+        Queue { backend, pool: Pool::new(), launches, scratch, fetcher }
     }
 
     pub fn capabilities(&self) -> &Capabilities {
@@ -48,6 +50,11 @@ impl Queue {
         let scratch = known.upgrade().unwrap_or_default();
         *known = Arc::downgrade(&scratch);
         scratch
+    }
+
+    /// The second stream, on which offloaded arrays are copied to the device.
+    pub(super) fn fetcher(&self) -> Result<&dyn Backend> {
+        self.fetcher.get_or_init(|| Ok(self.backend.stream()?)).as_deref().map_err(Clone::clone)
     }
 
     /// Copies row-major elements to the device.

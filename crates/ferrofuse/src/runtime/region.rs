@@ -45,6 +45,10 @@ impl Inputs {
         flow.view(self.ids[place], storage.layout)
     }
 
+    pub fn are_offloaded(&self) -> impl Iterator<Item = bool> {
+        self.buffers.iter().map(|buffer| buffer.is_offloaded)
+    }
+
     /// Whether only the nodes that were seen, and this list, hold a buffer that may be written.
     fn is_exclusive(&self, place: usize) -> bool {
         self.buffers[place].is_private() && Arc::strong_count(&self.buffers[place]) == self.holders[place] + 1
@@ -78,7 +82,7 @@ pub(super) fn run(visits: &[Visit], roots: &[usize]) -> Result<()> {
         kept: (0..is_kept.len()).filter(|&id| is_kept[id]).collect(),
         updates: Vec::new(),
     };
-    let executable = Executable::new(device, &flow, schedule, &ownership)?;
+    let executable = Executable::new(device, &flow, schedule, &ownership, &inputs.are_offloaded().collect::<Vec<_>>())?;
 
     // Everything is allocated before anything is overwritten, so running out of memory loses nothing.
     let allocate = |sizes: &[usize]| sizes.iter().map(|&bytes| queue.allocate(bytes)).collect::<Result<Vec<_>>>();

@@ -15,6 +15,7 @@ mod gradients;
 mod laziness;
 mod long_sums;
 mod norms;
+mod offload;
 mod ops;
 mod oracle;
 mod own_kernels;

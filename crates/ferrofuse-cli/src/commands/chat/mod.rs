@@ -83,11 +83,12 @@ struct Reply {
 impl Chat {
     fn new(args: Args) -> Result<Chat> {
         let (path, mut load) = args.model.prepare(Needs::Text)?;
-        load.draft_head = args.draft.needs_head();
+        let draft = args.draft.prepare(&mut load)?;
         let generator = Generator::load(path, &load)?;
+        crate::options::report_split(generator.model());
         let mut options = EngineOptions::default();
         options.max_sequences = Some(1);
-        options.draft = args.draft.load(&args.model, generator.model(), Some(generator.tokenizer()))?;
+        options.draft = draft.load(generator.model(), Some(generator.tokenizer()))?;
         let (engine, format) = (Engine::new(generator.model(), &options)?, ChatFormat::new(&generator));
         let mut conversation = Conversation::default();
         conversation.messages.extend(args.system.iter().map(Message::system));

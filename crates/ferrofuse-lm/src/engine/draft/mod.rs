@@ -5,7 +5,7 @@ mod lookup;
 mod model;
 mod record;
 
-use ferrofuse::Arrays;
+use ferrofuse_nn::{Module, Weight};
 
 use self::lookup::Lookup;
 pub use self::model::DraftModel;
@@ -15,7 +15,14 @@ use super::budget::Budget;
 use super::policy::Policy;
 use super::sequence::Sequence;
 use crate::model::Model;
-use crate::{Error, Result};
+use crate::{Error, Result, Sampling};
+
+/// A token is drafted if it is at least so likely to be accepted.
+const WORTHWHILE: f32 = 0.4;
+/// The same where each token that is verified reads its own experts.
+const WORTHWHILE_WITH_EXPERTS: f32 = 0.6;
+/// Each of the head's guesses reads the output layer, and builds on the one before.
+const LONGEST_HEAD_DRAFT: usize = 3;
 
 /// Where the guesses for speculative decoding come from. They change a token only where logits tie within rounding.
 #[derive(Clone, Debug, Default)]
@@ -24,11 +31,11 @@ pub enum Draft {
     /// Each pass gives a reply one token.
     #[default]
     None,
-    /// Lookup where a wrong guess costs little: on the CPU, for a model without experts or recurrent state.
+    /// The head if the model was loaded with one, and else lookup.
     Auto,
     /// What followed the last tokens earlier in the prompt or the reply.
     Lookup,
-    /// What the model's multi-token prediction head gives. It needs [`LoadOptions::draft_head`](crate::LoadOptions).
+    /// What the model's multi-token prediction head gives. It needs [`LoadOptions::draft`](crate::LoadOptions).
     Head,
     /// What a smaller model would write.
     Model(DraftModel),
@@ -47,6 +54,9 @@ pub(super) struct Drafter {
     policy: Policy,
     vocabulary: usize,
     source: Source,
+    worthwhile: f32,
+    /// The depth of every draft, whatever became of the earlier ones. A source's shorter guesses are padded.
+    pub fixed_depth: Option<usize>,
 }
 
 enum Source {
@@ -55,26 +65,41 @@ enum Source {
     Model(Box<Engine>),
 }
 
+impl Draft {
+    /// Whether it takes the head of a model.
+    pub(super) fn uses_head(&self, model: &Model) -> bool {
+        matches!(self, Draft::Auto | Draft::Head) && model.config.wants_draft_head()
+    }
+}
+
 impl Drafter {
     /// `None` if nothing is to be drafted.
     pub fn new(draft: &Draft, model: &Model, budget: Budget) -> Result<Option<Drafter>> {
         let policy = Policy::of(model.device());
-        // Each token that is verified reads its own experts, whose matrices are stacked.
-        let has_experts = || model.decoder().arrays().into_iter().any(|weights| weights.ndim() > 2);
         let source = match draft {
             Draft::None => return Ok(None),
-            Draft::Auto if policy.is_accelerator || budget.is_hybrid || has_experts() => return Ok(None),
+            _ if draft.uses_head(model) => Source::Head,
             Draft::Auto | Draft::Lookup => Source::Lookup,
-            Draft::Head if model.options.draft_head => Source::Head,
-            Draft::Head => return Err(Error::Invalid("the model was loaded without `draft_head`".to_owned())),
+            Draft::Head => return Err(Error::Invalid("the model was loaded without its head for drafts".to_owned())),
             Draft::Model(small) => Source::Model(Box::new(small.engine(budget.lanes.min(policy.verified / 2))?)),
         };
-        Ok(Some(Drafter { policy, vocabulary: model.vocabulary(), source }))
+        let has_experts = model.decoder().find::<Weight>().iter().any(|(_, weight)| weight.shape().len() > 2);
+        let worthwhile = if has_experts { WORTHWHILE_WITH_EXPERTS } else { WORTHWHILE };
+        Ok(Some(Drafter { policy, vocabulary: model.vocabulary(), source, worthwhile, fixed_depth: None }))
+    }
+
+    pub fn uses_head(&self) -> bool {
+        matches!(self.source, Source::Head)
+    }
+
+    /// See [`Engine::warm_up`].
+    pub fn warm_up(&mut self, defaults: &[Sampling]) -> Result<()> {
+        if let Source::Model(engine) = &mut self.source { engine.warm_up(defaults) } else { Ok(()) }
     }
 
     /// Whether any reply of a batch would get a draft, to judge by the tokens that the host has read.
     pub fn has_guess(&self, replies: Vec<&mut Sequence>) -> bool {
-        let always_guesses = !matches!(self.source, Source::Lookup);
+        let always_guesses = !matches!(self.source, Source::Lookup) || self.fixed_depth.is_some();
         let has_guess = |(sequence, depth)| depth > 0 && (always_guesses || !look_up(sequence, 1).is_empty());
         self.depths(replies).into_iter().any(has_guess)
     }
@@ -83,27 +108,42 @@ impl Drafter {
     pub fn propose(&mut self, replies: Vec<&mut Sequence>) -> Result<()> {
         let mut wanted = self.depths(replies);
         let drafts = match &mut self.source {
-            // These only hold the place of the head's tokens.
-            Source::Head => wanted.iter().map(|&(_, depth)| vec![0; depth]).collect(),
+            Source::Head => vec![Vec::new(); wanted.len()],
             Source::Model(engine) => model::propose(engine, &wanted)?,
             Source::Lookup => wanted.iter_mut().map(|(sequence, depth)| look_up(sequence, *depth)).collect(),
         };
-        for ((sequence, _), draft) in wanted.into_iter().zip(drafts) {
+        for ((sequence, depth), draft) in wanted.into_iter().zip(drafts) {
             let is_known = |&token: &u32| (token as usize) < self.vocabulary;
             sequence.speculation.draft = draft.into_iter().take_while(is_known).collect();
+            // The head's tokens take these places on the device.
+            if self.uses_head() || self.fixed_depth.is_some() {
+                sequence.speculation.draft.resize(depth, 0);
+            }
         }
         Ok(())
     }
 
     fn depths<'a>(&self, replies: Vec<&'a mut Sequence>) -> Vec<(&'a mut Sequence, usize)> {
-        let most = self.policy.draft_depth(replies.len());
+        let most = longest_draft(self.policy, self.uses_head(), replies.len());
         let with_depth = |sequence: &'a mut Sequence| {
+            let record = &sequence.speculation.record;
+            let depth = match (self.fixed_depth, record.depth(most, self.worthwhile)) {
+                (Some(fixed), _) => record.depth(fixed.min(most), 0.0),
+                // The head takes a step for each place in a row, padding included.
+                (None, depth) if self.uses_head() => self.policy.verified_length(depth + 1) - 1,
+                (None, depth) => depth,
+            };
             // The pass gives one more token than it verifies.
-            let depth = sequence.speculation.record.depth(most.min(sequence.tokens_left().saturating_sub(1)));
-            (sequence, depth)
+            let room = sequence.tokens_left().saturating_sub(1);
+            (sequence, depth.min(room))
         };
         replies.into_iter().map(with_depth).collect()
     }
+}
+
+/// The most tokens that are drafted for each of so many replies.
+pub(super) fn longest_draft(policy: Policy, uses_head: bool, replies: usize) -> usize {
+    policy.draft_depth(replies).min(if uses_head { LONGEST_HEAD_DRAFT } else { usize::MAX })
 }
 
 fn look_up(sequence: &mut Sequence, depth: usize) -> Vec<u32> {

@@ -10,15 +10,30 @@ use std::path::Path;
 use crate::engine::budget::Budget;
 use crate::engine::sequence::Sequence;
 use crate::engine::{Engine, EngineOptions, Request};
+use crate::memory::least_context;
 use crate::model::Model;
-use crate::{Error, LoadOptions, Result, Tokenizer};
+use crate::{Error, LoadOptions, MemoryPlan, Result, Tokenizer};
 
 /// A smaller model whose tokens mean the same as those of the model that it drafts for.
 #[derive(Clone)]
 pub struct DraftModel(Box<Model>);
 
 impl DraftModel {
-    /// Loads a checkpoint with the options of `target`, but for its adapter and its template.
+    /// The options that one is loaded with: those of its target, but for the adapter, the template and the batch.
+    pub fn options(target: &LoadOptions) -> LoadOptions {
+        let (adapter, chat_template, draft) = Default::default();
+        LoadOptions { adapter, chat_template, draft, batch: 1, reserved_bytes: 0, ..target.clone() }
+    }
+
+    /// The memory to leave free for one, by [`LoadOptions::reserved_bytes`]. It loads no weights.
+    ///
+    /// Unless the options give a context, it is for the one that a split model gets.
+    pub fn plan(path: impl AsRef<Path>, target: &LoadOptions) -> Result<MemoryPlan> {
+        let model = Model::described(path.as_ref(), &DraftModel::options(target))?;
+        MemoryPlan::new(&model, least_context(&model))
+    }
+
+    /// Loads a checkpoint with [the options](DraftModel::options) that follow from those of `target`.
     ///
     /// It is refused unless it spells every token as the target's `tokenizer` does, or without one, unless the
     /// vocabularies have the same size.
@@ -26,15 +41,7 @@ impl DraftModel {
         let path = path.as_ref();
         let refuse =
             |why: String| Err(Error::Invalid(format!("{} cannot draft for this model: {why}", path.display())));
-        let device = Some(target.device().clone());
-        let options = LoadOptions {
-            device,
-            adapter: None,
-            chat_template: None,
-            batch: 1,
-            draft_head: false,
-            ..target.options.clone()
-        };
+        let options = LoadOptions { device: Some(target.device().clone()), ..DraftModel::options(&target.options) };
         let blank = Model::unread(path, &options, false)?;
         if !blank.generates() {
             return refuse("it gives embeddings".to_owned());
@@ -51,7 +58,10 @@ impl DraftModel {
         } else if size != wanted {
             return refuse(format!("its vocabulary has {size} tokens, not {wanted}"));
         }
-        Model::load(path, &options).map(|model| DraftModel(Box::new(model)))
+        let mut model = Model::load(path, &options)?;
+        // Its cache must leave room for the passes of both.
+        model.scratch_bytes = model.scratch_bytes.max(target.scratch_bytes);
+        Ok(DraftModel(Box::new(model)))
     }
 
     /// An engine for so many drafts at once.

@@ -1,7 +1,5 @@
 //! How deep a request's next draft goes, from what became of its earlier ones.
 
-/// A token is drafted if it is at least so likely to be accepted, with all before it.
-const WORTHWHILE: f32 = 0.4;
 /// A request starts as if so many tokens had been accepted for one that was rejected.
 const PRIOR: f32 = 2.0;
 /// What is left of the record after a draft.
@@ -18,10 +16,10 @@ pub(in crate::engine) struct Record {
 }
 
 impl Record {
-    /// The tokens that are worth drafting, up to `most`.
-    pub fn depth(&self, most: usize) -> usize {
+    /// Up to `most`, how many tokens have the `worthwhile` chance to be accepted, each with all before it.
+    pub fn depth(&self, most: usize, worthwhile: f32) -> usize {
         let chance = (self.accepted + PRIOR) / (self.accepted + self.rejected + PRIOR + 1.0);
-        (1..=most).take_while(|&depth| !self.has_given_up && chance.powi(depth as i32) >= WORTHWHILE).count()
+        (1..=most).take_while(|&depth| !self.has_given_up && chance.powi(depth as i32) >= worthwhile).count()
     }
 
     /// Only the first wrong token counts as rejected, since those after it had no chance.

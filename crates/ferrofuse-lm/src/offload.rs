@@ -1,0 +1,118 @@
+//! Chooses the weights that stay in the host's memory when a GPU has no room for all.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+
+use ferrofuse::{Array, Arrays, ErrorKind, Tree};
+use ferrofuse_nn::{Embedding, Module, Weight};
+
+use crate::checkpoint::layer_index;
+use crate::{Model, Result, bytes};
+
+/// The bytes of a model's weights that lie in the host's memory, by their kind.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HostWeights {
+    /// Embedding tables, of which a token reads one row.
+    pub table_bytes: u64,
+    /// Experts, of which a token reads those that it is sent to.
+    pub expert_bytes: u64,
+    /// The layers' other matrices, which every pass reads whole.
+    pub layer_bytes: u64,
+}
+
+impl HostWeights {
+    /// The sum of the three kinds.
+    pub fn total_bytes(&self) -> u64 {
+        self.table_bytes + self.expert_bytes + self.layer_bytes
+    }
+}
+
+/// In the order in which they leave the GPU: the less of a weight a token reads, the sooner.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    Table,
+    Experts,
+    Layer,
+}
+
+impl Kind {
+    /// Outside the layers, only tables ever leave.
+    fn of(name: &str, weight: &Weight) -> Kind {
+        match (layer_index(name), weight.shape().len()) {
+            (None, _) => Kind::Table,
+            (_, 3) => Kind::Experts,
+            _ => Kind::Layer,
+        }
+    }
+}
+
+impl Model {
+    /// The weights that the GPU had no room for.
+    pub fn host_weights(&self) -> HostWeights {
+        let mut host = HostWeights::default();
+        for (name, weight) in self.decoder().find::<Weight>().into_iter().filter(|(_, weight)| is_offloaded(*weight)) {
+            let sum = match Kind::of(&name, weight) {
+                Kind::Table => &mut host.table_bytes,
+                Kind::Experts => &mut host.expert_bytes,
+                Kind::Layer => &mut host.layer_bytes,
+            };
+            *sum += bytes::total(weight);
+        }
+        host
+    }
+
+    /// Sends at least `wanted` more bytes of an unread model to the host, as far as `room` for all of them allows.
+    pub(crate) fn offload(&mut self, wanted: u64, room: u64) -> Result<()> {
+        let (mut room, mut wanted) = (room.saturating_sub(self.host_weights().total_bytes()), wanted);
+        let mut chosen = HashSet::new();
+        for (name, bytes) in self.candidates()? {
+            if wanted > 0 && bytes <= room {
+                (wanted, room) = (wanted.saturating_sub(bytes), room - bytes);
+                chosen.insert(name);
+            }
+        }
+        self.decoder_mut().try_update(|name, weight: &mut Weight| {
+            if chosen.contains(name) {
+                *weight = (*weight).map_arrays(Array::offload);
+            }
+            Ok(weight.check()?)
+        })
+    }
+
+    /// The weights that may yet leave the GPU, with their bytes, in that order.
+    ///
+    /// One projection goes from all layers before the next does. Its copies then take turns in one buffer, and each is
+    /// fetched while the rest of its layer is computed.
+    fn candidates(&self) -> Result<Vec<(String, u64)>> {
+        let mut tables = HashSet::new();
+        for (name, _) in self.decoder().find::<Embedding>() {
+            tables.extend((!self.serves_as_head(&name)?).then_some(name));
+        }
+        let mut weights = self.decoder().find::<Weight>();
+        weights
+            .retain(|(name, weight)| !is_offloaded(*weight) && (layer_index(name).is_some() || tables.contains(name)));
+        weights.sort_by_cached_key(|(name, weight)| {
+            (Kind::of(name, weight), Reverse(bytes::total(*weight)), name.replace(char::is_numeric, ""))
+        });
+        Ok(weights.into_iter().map(|(name, weight)| (name, bytes::total(weight))).collect())
+    }
+
+    /// Whether the logits need a weight. A pass would fetch it whole, into as much memory as its leaving has freed.
+    fn serves_as_head(&self, name: &str) -> Result<bool> {
+        let mut without = self.decoder().clone();
+        without.try_update(|own, weight: &mut Weight| {
+            if own == name {
+                *weight = Array::failed(ferrofuse::Error::new(ErrorKind::Value, "it is left out")).into();
+            }
+            Ok::<_, crate::Error>(())
+        })?;
+        let hidden = self.device().scope(|| Array::zeros(&[1, without.width()], self.dtype()));
+        Ok(without.has_head() && without.logits(&hidden).check().is_err())
+    }
+}
+
+/// Whether any of some arrays lies in the host's memory.
+pub(crate) fn is_offloaded(arrays: &impl Arrays) -> bool {
+    arrays.arrays().into_iter().any(Array::is_offloaded)
+}
