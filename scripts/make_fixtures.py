@@ -52,12 +52,14 @@ MODELS: dict[str, Config] = {
     "lfm3": {"sliding_window": 9, "head_dim": 8},
     "glm4-moe-lite": {"moe_intermediate_size": 7},
     "qwen4": HYBRID,
+    "qwen4-moe": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 9},
+    "qwen4-exp": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 9, "indexer_compress_ratio": 4},
     "inkling2": {"intermediate_size": 7, "vocab_size": 40},
     "inkling2-loop": {"intermediate_size": 7, "vocab_size": 40},
     "gpt2": {"n_inner": 27, "n_positions": 75, "scale_attn_by_inverse_layer_idx": True},
 }
 # The models whose attention is of a kind that only they have, and whose gradient is recorded too.
-WITH_GRADIENT = ["glm4-moe-lite", "inkling2-loop", "qwen4"]
+WITH_GRADIENT = ["glm4-moe-lite", "inkling2-loop", "qwen4", "qwen4-moe"]
 # Rotations for the Llama model. Its 70 tokens pass the 24 at which dynamic NTK and LongRoPE switch.
 TRAINED = {"original_max_position_embeddings": 24}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}

@@ -92,6 +92,24 @@ TINY_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddin
 TINY_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 # The delta rule's key and value heads differ in number, because equal numbers would hide a wrong order.
 TINY_HYBRID = TIED | hybrid(theta=1e4, sections=[2, 1, 1], heads=(2, 4), sizes=(32, 16))
+TINY_QWEN4 = TINY_HYBRID | {
+    "full_attention_interval": 2,
+    "hc_count": 3,
+    "hc_lowrank": 5,
+    "output_gate_type": "sigmoid",
+    "indexer_n_heads": 9,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 6,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 3,
+}
+TINY_NGRAMS = TINY_EXPERTS | {
+    "shared_expert_intermediate_size": 32,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 20,
+    "make_ngram_vocab_size_divisible_by": 12,
+    "split_ngram_parts": 12,
+}
 TINY_VISION = {
     "depth": 1,
     "hidden_size": 16,
@@ -244,10 +262,17 @@ SHAPES: dict[str, Config] = {
     | {"q_lora_rank": 11, "kv_lora_rank": 13, "qk_nope_head_dim": 5, "qk_rope_head_dim": 6, "v_head_dim": 7}
     | {"n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     | {"first_k_dense_replace": 1, "scoring_func": "sigmoid"},
-    "tiny-qwen4": tiny("qwen4_text", layers=3, hc_count=3, hc_lowrank=5, output_gate_type="sigmoid")
-    | TINY_HYBRID
-    | {"full_attention_interval": 2, "indexer_n_heads": 9, "indexer_head_dim": 6}
-    | {"indexer_budget": 12, "indexer_compress_ratio": 3},
+    "tiny-qwen4": tiny("qwen4_text", layers=3) | TINY_QWEN4,
+    "tiny-qwen4-moe": tiny("qwen4_moe_text", layers=3, ple_layer_ids=[1, 3], ple_embed_dim=18, norm_topk_prob=False)
+    | TINY_QWEN4
+    | TINY_NGRAMS
+    | {"ngram_size": 4, "ple_conv_kernel_size": 3, "output_gate_type": "silu", "eos_token_id": [5, 1]},
+    "tiny-qwen4-exp": {
+        "model_type": "qwen4_exp",
+        "text_config": tiny("qwen4_exp_text", layers=3, ple_layer_ids=[3], eos_token_id=5) | TINY_QWEN4 | TINY_NGRAMS,
+        "vision_config": TINY_VISION,
+        **TIED,
+    },
     "tiny-inkling2": tiny("inkling2_text", layers=3, layer_types=INKLING_LAYERS[:3]) | TINY_INKLING,
     "tiny-inkling2-loop": tiny("inkling2_loop_text", layers=5, layer_types=INKLING_LAYERS)
     | TINY_INKLING

@@ -6,6 +6,7 @@ use std::collections::{HashMap, HashSet};
 use ferrofuse::{Array, Arrays, DType, Format, Quantized, Tree, async_eval, compile, eval};
 use ferrofuse_nn::{Module, Weight};
 
+use crate::blocks::HostTable;
 use crate::checkpoint::{Config, layer_index};
 use crate::offload::is_offloaded;
 use crate::quantization::{Method, Scheme};
@@ -54,6 +55,7 @@ pub(crate) fn fill(decoder: &mut Decoder, mut source: Source, asked: Option<Sche
     })?;
     if let Source::Tensors(mut tensors) = source {
         update_others(decoder, |name, blank| tensors.parameter(name, blank))?;
+        decoder.try_update(|name, table: &mut HostTable| table.load(name, &mut tensors))?;
         tensors.finish()?;
     }
     Ok(Overheads(overheads))

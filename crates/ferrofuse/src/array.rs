@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ferrofuse_ir::HostBytes;
 
 use crate::error::ensure;
-use crate::graph::{Node, Op, Shared};
+use crate::graph::{HostSource, Node, Op, Shared};
 use crate::{DType, Device, Element, Integer, Result, Shape, runtime, shape};
 
 /// A lazy n-dimensional array.
@@ -54,21 +54,17 @@ impl Array {
         Array::op("from_host", &[], || {
             let shape = shape::sizes(shape)?;
             check_length(&shape, dtype, (*bytes).as_ref().len())?;
-            Ok(Array::from_fetch(Arc::new(move || Ok(bytes.clone())), &shape, dtype))
+            Ok(Array::from_source(Arc::new(bytes), &shape, dtype))
         })
     }
 
     /// [`Array::from_host`] with bytes of the right length that are fetched when the array is needed.
     #[track_caller]
-    pub(crate) fn from_fetch(
-        fetch: Arc<dyn Fn() -> Result<HostBytes> + Send + Sync>,
-        shape: &[usize],
-        dtype: DType,
-    ) -> Array {
+    pub(crate) fn from_source(source: Arc<dyn HostSource>, shape: &[usize], dtype: DType) -> Array {
         if dtype == DType::Bool {
-            return Array::from_fetch(fetch, shape, DType::U8).astype(DType::Bool);
+            return Array::from_source(source, shape, DType::U8).astype(DType::Bool);
         }
-        Array::op("from_host", &[], || Array::primitive(Op::Host(Shared(fetch)), &[], &shape::sizes(shape)?, dtype))
+        Array::op("from_host", &[], || Array::primitive(Op::Host(Shared(source)), &[], &shape::sizes(shape)?, dtype))
     }
 
     /// The size of each axis. A failed array has none.

@@ -58,17 +58,23 @@ impl Layer for Block {
             Mixer::DeltaNet(delta_net) => delta_net.forward(&input, cache),
         };
         let x = x + mixed;
-        let input = self.post_attention_layernorm.forward(&x);
-        match &self.mlp {
-            FeedForward::Dense(mlp) => x + mlp.forward(&input),
-            FeedForward::Sparse(experts) => x + experts.forward(&input),
-        }
+        &x + self.mlp.forward(&self.post_attention_layernorm.forward(&x))
     }
 
     fn state(&self) -> LayerState {
         match &self.mixer {
             Mixer::Attention(attention) => attention.state(),
             Mixer::DeltaNet(delta_net) => delta_net.state(),
+        }
+    }
+}
+
+impl FeedForward {
+    /// From `[batch, tokens, width]` to the same.
+    pub fn forward(&self, x: &Array) -> Array {
+        match self {
+            FeedForward::Dense(mlp) => mlp.forward(x),
+            FeedForward::Sparse(experts) => experts.forward(x),
         }
     }
 }

@@ -83,7 +83,7 @@ impl Cache {
         let slots = |shape: &[usize], dtype| Array::zeros([&[size.slots], shape].concat(), dtype);
         let layer = |state: &LayerState| Layer {
             paged: state.attention.map(|state| KeyValues::paged(state, dtype, cache_type, size)),
-            ring: state.convolution.map(|shape| slots(&shape, dtype)),
+            ring: state.convolution.map(|shape| slots(&shape, if state.convolves_in_f32 { DType::F32 } else { dtype })),
             recurrent: state.delta_rule.map(|shape| slots(&shape, DType::F32)),
         };
         Cache { layers: states.iter().map(layer).collect(), size }

@@ -1,10 +1,15 @@
 //! Sparse attention: an indexer chooses blocks of earlier tokens for each query, which then attends to those alone.
 
 use ferrofuse::fast::{AttentionOptions, scaled_dot_product_attention};
-use ferrofuse::{Array, DType, concatenate, shape, r#where};
+use ferrofuse::{Array, DType, concatenate, s, shape, r#where};
 
 use super::batch::indices;
 use super::{Batch, KeyValues, LayerCache};
+
+/// Gathering a key for one query costs about as much as scoring it for this many in a masked prefill.
+const MOST_MASKED: usize = 16;
+/// The queries whose keys and values are gathered together, which bounds the scratch memory.
+const GATHERED_QUERIES: usize = 64;
 
 impl LayerCache<'_> {
     /// For each query, the `count` whole blocks of `block` tokens up to it that score highest, as
@@ -32,7 +37,8 @@ impl LayerCache<'_> {
     /// [`LayerCache::attend`], causal, over the blocks that [`LayerCache::choose_blocks`] has `chosen` and over the
     /// tokens after the last whole block. The layer has no window, and `options` give only the scale.
     ///
-    /// Only those keys and values are read, unless the queries together would then read more than there are.
+    /// Only those keys and values are read. The exceptions read all of them once, under a mask: a pass without a cache,
+    /// and queries that together choose more keys than there are, while those are at most 16 times as many as one chooses.
     pub fn attend_to_blocks(
         &mut self,
         [q, k, v]: [&Array; 3],
@@ -45,7 +51,7 @@ impl LayerCache<'_> {
         let arrays = [&q.swapaxes(1, 2), &concatenate(&[chosen, &unfinished], 2), self.positions];
         let mixed = self.by_sequence(&stored, arrays, |batch, [q, chosen, positions]| {
             let (rows, tokens, each, all) = (q.dim(0), q.dim(1), chosen.dim(2) * block, capacity(&stored, batch));
-            if tokens * each >= all {
+            if stored.pool.is_none() || all <= each * tokens.min(MOST_MASKED) {
                 let unmarked = q.device().scope(|| Array::zeros(&[rows, tokens, all.div_ceil(block)], DType::I32));
                 let marked = unmarked.put(2, &[&chosen], &(chosen.zeros_like() + 1));
                 let mask = marked.take(&indices(&q, all).floor_divide(block), 2).greater(0).expand_dims(1);
@@ -54,24 +60,12 @@ impl LayerCache<'_> {
                 let [keys, values] = stored.both();
                 return scaled_dot_product_attention(&q.swapaxes(1, 2), keys, values, &options).swapaxes(1, 2);
             }
-            // Each query is a batch of its own.
-            let wanted = (chosen.expand_dims(3) * block + indices(&q, block)).reshape(shape![rows, tokens, each]);
-            let mask = wanted.less_equal(positions.expand_dims(2)).reshape(shape![-1, 1, 1, each]);
-            let [k, v] = stored.both().map(|pool| {
-                let (heads, size) = (pool.dim(1), pool.dim(3));
-                let found = read(pool, batch, &wanted.reshape(shape![rows, -1]));
-                found
-                    .reshape(shape![rows, heads, tokens, each, size])
-                    .swapaxes(1, 2)
-                    .reshape(shape![-1, heads, each, size])
-            });
-            let alone = q.reshape(shape![-1, q.dim(2), 1, q.dim(3)]);
-            scaled_dot_product_attention(&alone, &k, &v, &options.clone().mask(&mask)).reshape(shape![
-                rows,
-                tokens,
-                q.dim(2),
-                -1
-            ])
+            let part = |start: usize| {
+                let own =
+                    [&q, &chosen, &positions].map(|x| x.slice(s![.., start..tokens.min(start + GATHERED_QUERIES)]));
+                attend_to_gathered(&stored, batch, own, block, options)
+            };
+            concatenate(&(0..tokens).step_by(GATHERED_QUERIES).map(part).collect::<Vec<_>>(), 1)
         });
         mixed.swapaxes(1, 2)
     }
@@ -92,6 +86,27 @@ impl LayerCache<'_> {
         };
         placement.by_segment(arrays, |segment, own| op(&segment.batch, own))
     }
+}
+
+/// Attention of each query, as a batch of its own, to a copy of its blocks. All arrays are `[batch, tokens, ..]`.
+fn attend_to_gathered(
+    stored: &KeyValues,
+    batch: &Batch,
+    [q, chosen, positions]: [Array; 3],
+    block: usize,
+    options: &AttentionOptions,
+) -> Array {
+    let (rows, tokens, each) = (q.dim(0), q.dim(1), chosen.dim(2) * block);
+    let wanted = (chosen.expand_dims(3) * block + indices(&q, block)).reshape(shape![rows, tokens, each]);
+    let mask = wanted.less_equal(positions.expand_dims(2)).reshape(shape![-1, 1, 1, each]);
+    let [k, v] = stored.both().map(|pool| {
+        let (heads, size) = (pool.dim(1), pool.dim(3));
+        let found = read(pool, batch, &wanted.reshape(shape![rows, -1]));
+        found.reshape(shape![rows, heads, tokens, each, size]).swapaxes(1, 2).reshape(shape![-1, heads, each, size])
+    });
+    let alone = q.reshape(shape![-1, q.dim(2), 1, q.dim(3)]);
+    let mixed = scaled_dot_product_attention(&alone, &k, &v, &options.clone().mask(&mask));
+    mixed.reshape(shape![rows, tokens, q.dim(2), -1])
 }
 
 /// The tokens that each sequence's pages hold.

@@ -13,6 +13,8 @@ pub struct LayerState {
     pub(super) attention: Option<AttentionState>,
     /// `[taps, channels]`.
     pub(super) convolution: Option<[usize; 2]>,
+    /// Whether the convolution's inputs are kept in `f32`, whatever the model's type.
+    pub(super) convolves_in_f32: bool,
     /// `[value heads, key size, value size]`.
     pub(super) delta_rule: Option<[usize; 3]>,
 }
@@ -52,6 +54,11 @@ impl LayerState {
     /// Each sequence's last inputs, for [`LayerCache::convolve`](super::LayerCache::convolve).
     pub fn convolution(self, taps: usize, channels: usize) -> LayerState {
         LayerState { convolution: Some([taps, channels]), ..self }
+    }
+
+    /// After [`LayerState::convolution`], for inputs that are `f32` whatever the model's type is, such as token ids.
+    pub fn in_f32(self) -> LayerState {
+        LayerState { convolves_in_f32: true, ..self }
     }
 
     /// Each sequence's recurrent state, for [`LayerCache::delta_rule`](super::LayerCache::delta_rule).

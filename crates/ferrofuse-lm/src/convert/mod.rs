@@ -12,6 +12,7 @@ use ferrofuse_nn::{Linear, Module, Weight};
 use serde_json::{Value, json};
 
 use crate::architecture::Export;
+use crate::blocks::HostTable;
 use crate::checkpoint::files::Object;
 use crate::checkpoint::{Config, INDEX, SINGLE_FILE, nested_name, shard_name};
 use crate::quantization::Scheme;
@@ -78,9 +79,7 @@ fn tensors(decoder: &Decoder, export: &Export, scheme: Option<Scheme>, config: &
     for (layer, weight) in decoder.find::<Weight>() {
         let keeps = weight.quantized().is_some_and(|packed| Some(packed.format()) == scheme.map(Scheme::format));
         let weight = if keeps { weight.clone() } else { weight.dense().into() };
-        let parts = |layer: &str| -> Tensor {
-            weight.parameters().into_iter().map(|(part, array)| (format!("{layer}.{part}"), array.clone())).collect()
-        };
+        let parts = |layer: &str| parts_of(layer, &weight);
         tensors.push(match layer.split_once(".experts.") {
             None => parts(&layer),
             Some((mlp, name)) if scheme.is_some() => parts(&format!("{mlp}.switch_mlp.{name}")),
@@ -98,6 +97,13 @@ fn tensors(decoder: &Decoder, export: &Export, scheme: Option<Scheme>, config: &
             },
         });
     }
+    for (name, table) in decoder.find::<HostTable>() {
+        for (shard, weight) in table.shards() {
+            let layer = format!("{name}.{shard}");
+            let packed = scheme.filter(|scheme| scheme.changes(&layer, &weight)).map(|scheme| scheme.quantize(&weight));
+            tensors.push(parts_of(&layer, &packed.unwrap_or(weight)));
+        }
+    }
     let of_weights = decoder.weight_parts();
     let others = decoder.parameters().into_iter().filter(|(name, _)| !of_weights.contains(name));
     tensors.extend(others.map(|(name, array)| vec![(name, array.clone())]));
@@ -106,6 +112,10 @@ fn tensors(decoder: &Decoder, export: &Export, scheme: Option<Scheme>, config: &
     }
     let exported = |(name, array)| (export.tensor)(name, array, config);
     tensors.into_iter().map(|tensor| tensor.into_iter().flat_map(exported).collect()).collect()
+}
+
+fn parts_of(layer: &str, weight: &Weight) -> Tensor {
+    weight.parameters().into_iter().map(|(part, array)| (format!("{layer}.{part}"), array.clone())).collect()
 }
 
 fn write_tensors(

@@ -171,7 +171,7 @@ pub(super) fn gguf_config(file: &GgufFile) -> Result<Config> {
     Ok(config)
 }
 
-fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
+pub(super) fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
     let keys = config.divisor("linear_num_key_heads", "linear_num_value_heads")?;
     let (values, value_size) = (config.size("linear_num_value_heads")?, config.size("linear_value_head_dim")?);
     restore_layers(tensors, config)?;

@@ -71,7 +71,26 @@ impl Tensors {
         if self.biases_are_optional && name.ends_with(".bias") && !self.stored.contains_key(name) {
             return Ok(blank.clone());
         }
-        Ok(self.dense(name, blank.shape())?.astype(blank.dtype()))
+        let tensor = self.take_numbers(name, blank.shape(), blank.dtype().is_float())?;
+        Ok(tensor.dense().astype(blank.dtype()))
+    }
+
+    /// Takes out a tensor that holds one float, if there is one.
+    pub(crate) fn extract_scalar(&mut self, name: &str) -> Result<Option<f32>> {
+        let Some(tensor) = self.stored.remove(name).map(|tensor| tensor.dense()) else { return Ok(None) };
+        tensor.check()?;
+        if tensor.size() != 1 || !tensor.dtype().is_float() {
+            return Err(Error::tensor(name, "must hold one float"));
+        }
+        Ok(Some(tensor.astype(DType::F32).item()?))
+    }
+
+    /// Takes out a matrix with any number of rows of `width`. With `may_be_codes`, that may be the bytes of 8-bit floats.
+    pub(crate) fn extract_rows(&mut self, name: &str, width: usize, may_be_codes: bool) -> Result<Weight> {
+        let stored = self.stored.get(name).ok_or_else(|| missing(name))?;
+        let shape = [stored.shape().first().copied().unwrap_or(0), width];
+        let is_codes = may_be_codes && self.method.has_float8() && stored.dtype() == DType::U8;
+        self.take_numbers(name, &shape, !is_codes)
     }
 
     /// One projection of all of a layer's experts. They are stored one by one, or stacked with gate and up joined.
@@ -100,12 +119,17 @@ impl Tensors {
     }
 
     fn take(&mut self, name: &str, shape: &[usize]) -> Result<Weight> {
+        self.take_numbers(name, shape, true)
+    }
+
+    fn take_numbers(&mut self, name: &str, shape: &[usize], are_floats: bool) -> Result<Weight> {
         self.method.join(&mut self.stored, name, shape)?;
         let tensor = self.stored.get(name).ok_or_else(|| missing(name))?;
         self.taken.insert(name.to_owned());
         tensor.check()?;
-        if !tensor.dtype().is_float() {
-            return Err(Error::tensor(name, format!("holds {}, not floats", tensor.dtype())));
+        if tensor.dtype().is_float() != are_floats {
+            let wanted = if are_floats { "floats" } else { "integers" };
+            return Err(Error::tensor(name, format!("holds {}, not {wanted}", tensor.dtype())));
         }
         if tensor.shape() != shape {
             let problem = format!("has the shape {:?}, but the config calls for {shape:?}", tensor.shape());

@@ -21,7 +21,7 @@ fn drafted_by(name: &str, target: &Model) -> Draft {
 }
 
 /// A request whose bias leaves three tokens, so that its reply repeats itself in part and any guess may be right.
-fn repetitive(seed: u32, length: u32, max_tokens: usize) -> Request {
+pub fn repetitive(seed: u32, length: u32, max_tokens: usize) -> Request {
     let mut request = request(prompt(seed, length), max_tokens);
     (request.logit_bias, request.logprobs) = ([3, 4, 5].map(|token| (token, 30.0)).into(), Some(2));
     if seed % 2 == 1 {
@@ -31,7 +31,7 @@ fn repetitive(seed: u32, length: u32, max_tokens: usize) -> Request {
 }
 
 #[track_caller]
-fn assert_same(replies: &[Vec<Output>], expected: &[Vec<Output>]) {
+pub fn assert_same(replies: &[Vec<Output>], expected: &[Vec<Output>]) {
     let chosen = |reply: &[Output]| -> Vec<f32> {
         reply.iter().filter_map(|output| Some(output.logprobs.as_ref()?.chosen)).chain([1.0]).collect()
     };
@@ -43,7 +43,7 @@ fn assert_same(replies: &[Vec<Output>], expected: &[Vec<Output>]) {
 }
 
 #[track_caller]
-fn assert_some_right_and_some_wrong(engine: &Engine) {
+pub fn assert_some_right_and_some_wrong(engine: &Engine) {
     let stats = engine.stats();
     assert!(0 < stats.accepted_tokens && stats.accepted_tokens < stats.drafted_tokens, "{stats:?}");
 }

@@ -37,13 +37,13 @@ const CONVERTED: [&str; 10] = [
 ];
 
 #[track_caller]
-fn assert_is(name: &str, model: impl AsRef<std::path::Path>) {
+pub fn assert_is(name: &str, model: impl AsRef<std::path::Path>) {
     let (tokens, expected) = reference(name);
     assert_close(&logits(model, &in_f32(), &tokens), &expected);
 }
 
 /// A fixture with some fields of its text model's config changed, and those that are `null` taken out.
-fn with_config(name: &str, fields: Value) -> TempDir {
+pub fn with_config(name: &str, fields: Value) -> TempDir {
     let model = copy(name);
     let mut whole = read_json(&model.path().join("config.json"));
     let config = if whole.get("text_config").is_some() { &mut whole["text_config"] } else { &mut whole };
@@ -54,7 +54,7 @@ fn with_config(name: &str, fields: Value) -> TempDir {
     model
 }
 
-fn with_tensors(name: &str, change: impl FnOnce(&mut BTreeMap<String, Array>)) -> TempDir {
+pub fn with_tensors(name: &str, change: impl FnOnce(&mut BTreeMap<String, Array>)) -> TempDir {
     let model = copy(name);
     let path = model.path().join("model.safetensors");
     let mut tensors = io::load_safetensors(&path).unwrap();
@@ -64,7 +64,7 @@ fn with_tensors(name: &str, change: impl FnOnce(&mut BTreeMap<String, Array>)) -
 }
 
 /// A GGUF file with the tokenizer of another, since it has none.
-fn with_tokenizer(name: &str) -> GgufFile {
+pub fn with_tokenizer(name: &str) -> GgufFile {
     let mut file = GgufFile::open(name);
     let other = GgufFile::open("gguf-joined/chat-BF16.gguf").metadata;
     file.metadata.extend(other.into_iter().filter(|(key, _)| key.starts_with("tokenizer.")));
@@ -111,7 +111,7 @@ fn llama_cpps_files_and_our_conversions_give_transformers_logits() {
 #[test]
 fn gradients_through_latent_biased_and_sparse_attention_are_pytorchs() {
     const EMBEDDING: &str = "model.embed_tokens.weight";
-    for name in ["glm4-moe-lite", "inkling2-loop", "qwen4"] {
+    for name in ["glm4-moe-lite", "inkling2-loop", "qwen4", "qwen4-moe"] {
         let expected = io::load_safetensors(folder(name).join("expected.safetensors")).unwrap();
         let (model, tokens) = (fixtures::model(name), expected["tokens"].astype(DType::I32).expand_dims(0));
         let embedding = model.decoder().parameters().into_iter().filter(|(name, _)| name == EMBEDDING);

@@ -17,6 +17,11 @@ fn kernels_of_a_step(family: &str, (layers, kind): (usize, &str), packed: bool) 
     config["layer_types"] = json!([vec!["full_attention"], vec![kind; layers - 1]].concat());
     config["mlp_layer_types"] = json!(vec!["sparse"; layers]);
     config["n_layers_per_attn_res_block"] = json!(6);
+    if let Some(core) = config.get_mut("loop_config") {
+        (core["core_start"], core["core_end"]) = (json!(1), json!(layers));
+        config["n_layers_per_attn_res_block"] = json!(1);
+    }
+    config["ple_layer_ids"] = json!([]);
     config["mlp_only_layers"] = json!([]);
     config["decoder_sparse_step"] = json!(1);
     // Sizes that are whole groups, so that every matrix can be packed.
@@ -59,13 +64,20 @@ fn each_family_keeps_its_count_of_kernels_a_layer() {
         // With LongRoPE on a part of each head.
         ("phi3", "full_attention", 11),
         ("qwen3-next", "linear_attention", 9),
+        ("qwen3-next", "full_attention", 8),
         ("qwen4", "linear_attention", 11),
         ("qwen4", "full_attention", 24),
+        ("qwen4-moe", "linear_attention", 14),
+        ("qwen4-exp", "full_attention", 27),
         ("lfm2", "conv", 4),
         ("lfm2-moe", "conv", 6),
+        ("lfm2", "full_attention", 5),
+        ("lfm3", "conv", 4),
         ("lfm3", "sliding_attention", 5),
         ("inkling2", "hybrid_sliding", 20),
         ("inkling2", "hybrid", 23),
+        // This layer runs three times, and is a block of its own for the attention over earlier blocks.
+        ("inkling2-loop", "hybrid", 69),
         ("glm4-moe-lite", "full_attention", 17),
     ];
     let found = [false, true].map(|packed| {

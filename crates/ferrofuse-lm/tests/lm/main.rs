@@ -23,6 +23,8 @@ mod models;
 mod prompts;
 mod published;
 mod quantized;
+mod qwen4;
+mod replies;
 mod reuse;
 mod sampling;
 mod scheduling;

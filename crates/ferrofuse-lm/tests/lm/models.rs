@@ -117,6 +117,16 @@ fn qwen4_past_its_indexers_budget() {
 }
 
 #[test]
+fn qwen4_with_experts_and_two_tables_of_ngrams() {
+    check_family("qwen4-moe");
+}
+
+#[test]
+fn qwen3_8_flash_next_beside_a_vision_tower() {
+    check_family("qwen4-exp");
+}
+
+#[test]
 fn lfm2() {
     check_family("lfm2");
 }
@@ -194,6 +204,7 @@ fn sequences_in_a_batch_do_not_see_each_other() {
         "glm4-moe-lite",
         "inkling2",
         "qwen4",
+        "qwen4-exp",
     ] {
         let (model, (tokens, expected)) = (fixtures::model(name), reference(name));
         let mut cache = Cache::new(&model, CacheSize::new(9, 4, 3));

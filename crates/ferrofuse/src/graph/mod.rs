@@ -2,6 +2,7 @@
 
 mod attention;
 mod custom;
+mod host;
 mod mark;
 mod node;
 mod op;
@@ -11,6 +12,7 @@ mod walk;
 pub use custom::{Custom, HostArray};
 
 pub(crate) use attention::{AttentionInputs, AttentionOptions};
+pub(crate) use host::HostSource;
 pub(crate) use mark::{Mark, Pullback};
 pub(crate) use node::{Inputs, Node, Recipe};
 pub(crate) use op::{Op, Shared};

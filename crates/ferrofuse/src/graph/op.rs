@@ -5,14 +5,11 @@ use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use ferrofuse_ir::{BinaryOp, Body, Dims, Format, HostBytes, ReduceOp, Scalar, UnaryOp};
+use ferrofuse_ir::{BinaryOp, Body, Dims, Format, ReduceOp, Scalar, UnaryOp};
 
-use super::{AttentionOptions, Custom, Mark};
+use super::{AttentionOptions, Custom, HostSource, Mark};
 use crate::runtime::Function;
 use crate::slice::Window;
-
-/// Fetches row-major bytes.
-pub(crate) type HostSource = Shared<dyn Fn() -> crate::Result<HostBytes> + Send + Sync>;
 
 /// How a node follows from its inputs. The node holds the shape and the type of the result.
 ///
@@ -26,7 +23,7 @@ pub(crate) enum Op {
     /// Each element's row-major position, as `I32` or `I64`.
     Iota,
     /// Row-major bytes on the host, fetched when the node is evaluated.
-    Host(HostSource),
+    Host(Shared<dyn HostSource>),
     /// An input of a function being traced, which has no value.
     Placeholder,
 
@@ -97,7 +94,7 @@ pub(crate) enum Op {
     /// The input on the node's device.
     Transfer,
     /// These bytes, or else the input, in memory of the host that the node's device can read. It is never traced.
-    Offload(Option<HostSource>),
+    Offload(Option<Shared<dyn HostSource>>),
     /// A compiled function of these arguments, with several results.
     Call(Shared<Function>),
 }

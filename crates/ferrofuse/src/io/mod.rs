@@ -10,6 +10,7 @@ mod mapping;
 mod npy;
 mod npy_header;
 mod npz;
+mod rows;
 mod safetensors;
 mod tensor_file;
 
@@ -19,6 +20,7 @@ pub use gguf::{Gguf, gguf_parts, load_gguf, load_gguf_metadata};
 pub use gguf_header::GgufValue;
 pub use npy::{load_npy, save_npy};
 pub use npz::{load_npz, save_npz, save_npz_compressed};
+pub use rows::read_rows;
 pub use safetensors::{
     load_safetensors, load_safetensors_with_float8, load_safetensors_with_metadata, save_safetensors,
     save_safetensors_with_metadata,

@@ -3,7 +3,7 @@
 //! A tensor is mapped only where the system lets that be safe from writers, and is read into memory elsewhere.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,7 +14,8 @@ use parking_lot::Mutex;
 
 use super::file::{io_error, within};
 use super::mapping::Mapper;
-use crate::{Array, DType, HostBytes, Result};
+use crate::graph::HostSource;
+use crate::{Array, DType, Error, HostBytes, Result};
 
 /// A file up to this size is read at once, so that a program may hold more of them than it may keep open.
 const SMALL_FILE_BYTES: usize = 1 << 20;
@@ -28,6 +29,36 @@ pub(super) struct TensorFile {
     pub length: usize,
     modified: Option<SystemTime>,
     pub mapper: Mapper,
+}
+
+/// The part of a file that holds one tensor.
+struct Tensor {
+    file: Arc<TensorFile>,
+    range: Range<usize>,
+}
+
+impl Tensor {
+    fn failure(&self, error: io::Error) -> Error {
+        within(format_args!("cannot read {}", self.file.path.display()), &io_error(error))
+    }
+}
+
+impl HostSource for Tensor {
+    fn fetch(&self) -> Result<HostBytes> {
+        self.file.fetch(self.range.clone()).map_err(|error| self.failure(error))
+    }
+
+    /// These are not mapped, since a mapping is copied whole where it cannot be guarded.
+    fn read(&self, pieces: &mut [(usize, &mut [u8])]) -> Result<()> {
+        let read =
+            pieces.iter_mut().try_for_each(|(start, piece)| self.file.read_into(self.range.start + *start, piece));
+        self.file.check_unchanged().and(read).map_err(|error| self.failure(error))
+    }
+
+    #[cfg(target_os = "linux")]
+    fn prefetch(&self, range: Range<usize>) {
+        super::mapping::prefetch(&self.file, self.range.start + range.start, range.len());
+    }
 }
 
 impl TensorFile {
@@ -44,14 +75,12 @@ impl TensorFile {
 
     /// A lazy array of a range that lies within the file, and has the size of its elements.
     pub fn array(self: &Arc<Self>, range: Range<usize>, shape: &[usize], dtype: DType) -> Array {
-        let file = self.clone();
-        let fetch = move || {
-            let failure = |error| within(format_args!("cannot read {}", file.path.display()), &io_error(error));
-            file.fetch(range.clone()).map_err(failure)
-        };
+        let tensor = Tensor { file: self.clone(), range };
         match self.length {
-            ..=SMALL_FILE_BYTES => fetch().map_or_else(Array::failed, |bytes| Array::from_host(bytes, shape, dtype)),
-            _ => Array::from_fetch(Arc::new(fetch), shape, dtype),
+            ..=SMALL_FILE_BYTES => {
+                tensor.fetch().map_or_else(Array::failed, |bytes| Array::from_host(bytes, shape, dtype))
+            }
+            _ => Array::from_source(Arc::new(tensor), shape, dtype),
         }
     }
 
@@ -85,7 +114,15 @@ impl TensorFile {
         self.check_unchanged().and(bytes)
     }
 
+    #[cfg(unix)]
     fn read_into(&self, start: usize, bytes: &mut [u8]) -> io::Result<()> {
+        std::os::unix::fs::FileExt::read_exact_at(&*self.file.lock(), bytes, start as u64)
+    }
+
+    #[cfg(not(unix))]
+    fn read_into(&self, start: usize, bytes: &mut [u8]) -> io::Result<()> {
+        use io::{Read, Seek, SeekFrom};
+
         let mut file = self.file.lock();
         file.seek(SeekFrom::Start(start as u64))?;
         file.read_exact(bytes)

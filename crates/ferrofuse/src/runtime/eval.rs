@@ -117,9 +117,9 @@ impl GraphLock {
         self.run_regions(&inputs.iter().collect::<Vec<_>>())?;
         let queue = node.device.queue()?;
         match op {
-            Op::Host(fetch) => node.fill(queue.adopt(&(fetch.0)()?, &node.shape, node.dtype)?),
-            Op::Offload(fetch) => {
-                node.fill(self.offload(node, fetch.map(|fetch| (fetch.0)()).transpose()?, &inputs)?)
+            Op::Host(source) => node.fill(queue.adopt(&source.fetch()?, &node.shape, node.dtype)?),
+            Op::Offload(source) => {
+                node.fill(self.offload(node, source.map(|source| source.fetch()).transpose()?, &inputs)?)
             }
             Op::Call(function) => function.run(self, node, &inputs[..function.arguments.len()])?,
             Op::Custom(op) => self.run_custom(op, node, &inputs)?,

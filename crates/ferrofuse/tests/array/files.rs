@@ -35,6 +35,26 @@ fn load(loader: Loader, bytes: &[u8]) -> Result<Named> {
     loader(&path)
 }
 
+#[test]
+fn rows_are_read_from_shards_in_files_and_in_memory() {
+    let ((_folder, path), table) = (scratch(), Array::arange(300_000).reshape(&[-1, 3]));
+    io::save_safetensors(&path, [("table", &table)]).unwrap();
+    let last =
+        Array::from_host(std::sync::Arc::new([-1i32, -2, -3].map(i32::to_le_bytes).concat()), &[1, 3], DType::I32);
+    let shards = [io::load_safetensors(&path).unwrap()["table"].clone(), last];
+    let read = |ids: &[i32]| io::read_rows(&shards, &Array::from_slice(ids, &[ids.len()]))?.to_vec::<i32>();
+    assert_eq!(
+        read(&[7, 8, 99_999, 100_000, 7]).unwrap(),
+        [21, 22, 23, 24, 25, 26, 299_997, 299_998, 299_999, -1, -2, -3, 21, 22, 23]
+    );
+    for (outcome, mention) in [(read(&[100_001]), "no row 100001"), (read(&[-1]), "no row -1")] {
+        assert!(outcome.unwrap_err().to_string().contains(mention));
+    }
+    assert!(io::read_rows(&[table], &Array::from([0])).unwrap_err().to_string().contains("as they were loaded"));
+    fs::write(&path, b"other").unwrap();
+    assert!(read(&[0]).unwrap_err().to_string().contains("changed while it was in use"));
+}
+
 fn dtypes() -> impl Iterator<Item = DType> {
     DType::ALL.iter().copied().filter(|&dtype| Device::current().supports(dtype))
 }

@@ -21,6 +21,11 @@ fn prefixes(name: &str, lengths: &[usize]) -> Dataset {
     load_for(&folder(name), lines.join("\n")).unwrap()
 }
 
+/// The loss of a row of logits, given the token that follows.
+fn surprise((row, &next): (&[f32], &u32)) -> f32 {
+    row.iter().map(|x| x.exp()).sum::<f32>().ln() - row[next as usize]
+}
+
 fn quick(batch: usize) -> Settings {
     let mut settings = Settings::default();
     (settings.batch, settings.learning_rate) = (batch, 0.01);
@@ -35,6 +40,8 @@ fn the_first_loss_follows_from_transformers_logits_whatever_the_padding() {
         "phi3",
         "qwen3-next",
         "qwen4",
+        "qwen4-moe",
+        "qwen4-exp",
         "lfm2",
         "lfm2-moe",
         "lfm3",
@@ -43,8 +50,6 @@ fn the_first_loss_follows_from_transformers_logits_whatever_the_padding() {
     ];
     for name in ["llama", "qwen3.5", "qwen3.5-moe", "gemma4-moe", "gpt-oss", "gpt2"].into_iter().chain(others) {
         let (model, (tokens, logits), lengths) = (model(name), reference(name), [5, 40]);
-        let surprise =
-            |(row, &next): (&[f32], &u32)| row.iter().map(|x| x.exp()).sum::<f32>().ln() - row[next as usize];
         let each: Vec<f32> = logits.chunks(model.vocabulary()).zip(&tokens[1..]).map(surprise).collect();
         let counted: Vec<f32> = lengths.iter().flat_map(|length| &each[..length - 1]).copied().collect();
 
@@ -53,6 +58,18 @@ fn the_first_loss_follows_from_transformers_logits_whatever_the_padding() {
         assert_close(&losses[..1], &[counted.iter().sum::<f32>() / counted.len() as f32]);
         assert!(losses[11] < 0.8 * losses[0], "{name}: {losses:?}");
     }
+}
+
+/// With random weights, its loss is too rough for the other families' learning rate.
+#[test]
+fn a_model_with_a_loop_starts_at_transformers_loss_and_descends() {
+    let (model, (tokens, logits), mut settings) = (model("inkling2-loop"), reference("inkling2-loop"), quick(1));
+    settings.learning_rate = 0.001;
+    let mut trainer = Trainer::new(&model, prefixes("inkling2-loop", &[20]), &settings).unwrap();
+    let losses: Vec<f32> = (0..12).map(|_| trainer.step().unwrap().loss).collect();
+    let each = logits.chunks(model.vocabulary()).zip(&tokens[1..20]).map(surprise);
+    assert_close(&losses[..1], &[each.sum::<f32>() / 19.0]);
+    assert!(losses[11] < 0.9 * losses[0], "{losses:?}");
 }
 
 #[test]

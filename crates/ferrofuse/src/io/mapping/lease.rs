@@ -87,6 +87,13 @@ impl AsRef<[u8]> for Part {
     }
 }
 
+/// Starts to bring bytes of a file into the page cache. It is only advice, so it cannot fail.
+pub(in crate::io) fn prefetch(file: &TensorFile, start: usize, length: usize) {
+    let (start, length) = (start as libc::off_t, length as libc::off_t);
+    // SAFETY: the file is open, and the call touches no memory of this process.
+    unsafe { libc::posix_fadvise(file.file.lock().as_raw_fd(), start, length, libc::POSIX_FADV_WILLNEED) };
+}
+
 fn take_lease(file: &Arc<TensorFile>) -> io::Result<()> {
     // A lease is granted there, but does not hold back those who write from the other side.
     if is_on_fuse(file) {

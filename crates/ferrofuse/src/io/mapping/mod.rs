@@ -10,6 +10,6 @@ mod lease;
 mod share_mode;
 
 #[cfg(target_os = "linux")]
-pub(super) use self::lease::Mapper;
+pub(super) use self::lease::{Mapper, prefetch};
 #[cfg(not(target_os = "linux"))]
 pub(super) use self::share_mode::Mapper;
