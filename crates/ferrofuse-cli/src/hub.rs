@@ -20,7 +20,9 @@ pub enum Needs {
     Weights,
     /// Those, and a tokenizer.
     Text,
-    /// Weights of any size, a tokenizer, and the chat template if there is one.
+    /// Those, and what a model needs for images if it takes any.
+    Images,
+    /// All that with weights of any size, and the chat template if there is one.
     Files,
 }
 
@@ -29,6 +31,7 @@ impl Needs {
         let mut options = FetchOptions::default();
         (options.check_memory, options.text) = (self != Needs::Files, self != Needs::Weights);
         options.check_template = self == Needs::Files;
+        options.images = matches!(self, Needs::Images | Needs::Files);
         options
     }
 }

@@ -47,6 +47,15 @@ pub struct ModelArgs {
     /// A Jinja chat template to use in place of the model's own
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
+    /// The GGUF file with the model's vision tower [default: its own tower, or the mmproj file beside it]
+    #[arg(long, value_name = "FILE")]
+    mmproj: Option<PathBuf>,
+    /// Scale larger images down to about so many tokens [default: as the model's preprocessor does]
+    #[arg(long, value_name = "N")]
+    image_tokens: Option<NonZeroUsize>,
+    /// Take no images, and neither download nor convert a vision tower
+    #[arg(long, conflicts_with_all = ["mmproj", "image_tokens"])]
+    no_images: bool,
     /// The CPU threads to use [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -128,6 +137,8 @@ impl ModelArgs {
             CachePrecision::Auto => CacheType::Auto,
             CachePrecision::Q8 => CacheType::Q8,
         };
+        (options.images, options.mmproj) = (!self.no_images, self.mmproj.clone());
+        options.max_image_tokens = self.image_tokens.map(Into::into);
         options.dtype = match self.dtype {
             Precision::Auto => None,
             Precision::F32 => Some(DType::F32),

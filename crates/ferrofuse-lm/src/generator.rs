@@ -5,7 +5,8 @@ use std::path::Path;
 use crate::sampling::{FinishReason, GenerateOptions};
 use crate::text::TextFiles;
 use crate::{
-    ChatOptions, ChatTemplate, Draft, EngineStats, LoadOptions, Message, Model, Result, Session, TextStream, Tokenizer,
+    ChatOptions, ChatTemplate, Draft, EngineStats, Error, Image, LoadOptions, Message, Model, PlacedImage, Result,
+    Session, TextStream, Tokenizer,
 };
 
 /// Generates text, one reply at a time.
@@ -58,16 +59,53 @@ impl Generator {
         self.defaults.clone()
     }
 
-    /// The tokens of a conversation.
+    /// The tokens of a conversation without images.
     pub fn chat_prompt(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
+        if messages.iter().any(|message| !message.images.is_empty()) {
+            return Err(Error::Invalid("messages with images need `chat_prompt_with_images`".to_owned()));
+        }
+        Ok(self.chat_prompt_with_images(messages, options)?.0)
+    }
+
+    /// The tokens of a conversation, and its images for [`Generator::generate_with_images`].
+    pub fn chat_prompt_with_images(
+        &self,
+        messages: &[Message],
+        options: &ChatOptions,
+    ) -> Result<(Vec<u32>, Vec<PlacedImage>)> {
         self.model().check_generates()?;
+        let images = Message::all_images(messages);
+        if !images.is_empty() {
+            self.model().check_images()?;
+        }
         let text = self.template.render(messages, options)?;
         self.tokenizer.check_length(&text, self.model().context())?;
-        self.tokenizer.encode_verbatim(&text)
+        let mut prompt = self.tokenizer.encode_verbatim(&text)?;
+        let images = self.place_images(&mut prompt, &images)?;
+        Ok((prompt, images))
+    }
+
+    /// [`Model::place_images`], at the model's own image tokens.
+    pub fn place_images(&self, prompt: &mut Vec<u32>, images: &[Image]) -> Result<Vec<PlacedImage>> {
+        if images.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.model().place_images(prompt, self.model().vision.placeholder(&self.tokenizer)?, images)
     }
 
     /// Starts the reply to a prompt.
     pub fn generate(&mut self, prompt: &[u32], options: &GenerateOptions) -> Result<Reply<'_>> {
+        self.generate_with_images(prompt, &[], options)
+    }
+
+    /// Starts the reply to a prompt with images.
+    pub fn generate_with_images(
+        &mut self,
+        prompt: &[u32],
+        images: &[PlacedImage],
+        options: &GenerateOptions,
+    ) -> Result<Reply<'_>> {
+        self.session.set_images(vec![images.to_vec()]);
         let room = self.model().context().saturating_sub(prompt.len());
         let max_tokens = options.max_tokens.map_or(room, |limit| limit.min(room));
         self.session.penalty_window = options.penalty_window;

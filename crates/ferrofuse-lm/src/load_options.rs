@@ -43,6 +43,12 @@ pub struct LoadOptions {
     /// Whether weights that go to the host also make room for what an [`Engine`](crate::Engine) keeps beyond the plan;
     /// by default true. A [`Session`](crate::Session) and a [`Generator`](crate::Generator) need none.
     pub room_for_engine: bool,
+    /// Whether a model with a vision tower takes images; by default it does. The tower loads with the first.
+    pub images: bool,
+    /// The GGUF file with the vision tower; by default the checkpoint's own, or the `mmproj` beside a GGUF file.
+    pub mmproj: Option<PathBuf>,
+    /// Larger images are scaled down to about so many tokens; by default the model's preprocessor decides.
+    pub max_image_tokens: Option<usize>,
 }
 
 impl Default for LoadOptions {
@@ -61,6 +67,9 @@ impl Default for LoadOptions {
             draft: Draft::None,
             reserved_bytes: 0,
             room_for_engine: true,
+            images: true,
+            mmproj: None,
+            max_image_tokens: None,
         }
     }
 }

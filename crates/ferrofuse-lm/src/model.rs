@@ -13,7 +13,8 @@ use crate::load_options::check_context;
 use crate::loading::{self, Overheads, Source};
 use crate::quantization::Scheme;
 use crate::tensors::Tensors;
-use crate::{Decoder, Draft, Error, LoadOptions, Result, Unquantized, gguf, source};
+use crate::vision::Vision;
+use crate::{Decoder, Draft, Error, Image, LoadOptions, PlacedImage, Result, Unquantized, gguf, source};
 
 /// The context of a model whose config names none.
 const DEFAULT_CONTEXT: usize = 2048;
@@ -36,6 +37,7 @@ pub struct Model {
     pub(crate) nests_adapters: bool,
     /// What it was loaded with.
     pub(crate) options: LoadOptions,
+    pub(crate) vision: Arc<Vision>,
 }
 
 impl Model {
@@ -94,6 +96,18 @@ impl Model {
     pub(crate) fn check_generates(&self) -> Result<()> {
         let problem = "this model gives embeddings, and cannot generate; use `ferrofuse embed` or /v1/embeddings";
         if self.generates() { Ok(()) } else { Err(Error::Unsupported(problem.to_owned())) }
+    }
+
+    /// Says why the model takes no images, if it does not. It reads no weights.
+    pub fn check_images(&self) -> Result<()> {
+        self.vision.check()
+    }
+
+    /// Decodes the images that a prompt's `placeholder` tokens stand for, and repeats each for all of its image's tokens.
+    ///
+    /// The first call loads the vision tower.
+    pub fn place_images(&self, prompt: &mut Vec<u32>, placeholder: u32, images: &[Image]) -> Result<Vec<PlacedImage>> {
+        self.vision.place(prompt, placeholder, images, self.context)
     }
 
     /// Whether it keeps no state, and so must read each text whole.
@@ -192,6 +206,7 @@ impl Model {
             adapter.attach(&mut decoder)?;
         }
         let vocabulary = config.size("vocab_size")?;
+        let vision = Arc::new(Vision::new(folder, family, options, &device, dtype, decoder.width()));
         let (decoder, options) = (Arc::new(decoder), options.clone());
         let nests_adapters = family.export.nests_adapters && source::is_nested(folder)?;
         Ok(Model {
@@ -205,6 +220,7 @@ impl Model {
             config,
             nests_adapters,
             options,
+            vision,
         })
     }
 }

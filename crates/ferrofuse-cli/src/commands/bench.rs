@@ -1,11 +1,12 @@
 //! `ferrofuse bench`: times prefill and decode by the wall clock, through the code that `generate` runs.
 
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::value_parser;
-use ferrofuse_lm::{Draft, Error, Model, Sampling, Session};
+use ferrofuse_lm::{Draft, Error, Image, Model, Sampling, Session};
 use indicatif::HumanBytes;
 use serde::Serialize;
 
@@ -32,6 +33,9 @@ pub struct Args {
     /// How many timed runs the medians are taken over
     #[arg(long, value_name = "N", default_value = "3")]
     runs: NonZeroU32,
+    /// An image before each prompt; the time to the first token then includes decoding and encoding it
+    #[arg(long, value_name = "FILE")]
+    image: Option<PathBuf>,
     /// Make up the weights, so that a config.json is enough
     #[arg(long)]
     random_weights: bool,
@@ -72,8 +76,12 @@ pub fn run(args: Args) -> Result<()> {
     if prompt + steps > context {
         usage::wrong(format!("{prompt} prompt and {steps} new tokens do not fit in --context {context}"));
     }
-    let (folder, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Weights })?;
+    let image = args.image.as_ref().map(Image::open).transpose()?;
+    let needs = if image.is_some() { Needs::Images } else { Needs::Weights };
+    let (folder, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { needs })?;
     (load.context, load.batch, load.random_weights) = (Some(context), batch, args.random_weights);
+    // An image's tokens are known only with the model.
+    load.context = args.model.context.or(load.context.filter(|_| image.is_none()));
     load.room_for_engine = false;
     let draft = args.draft.prepare(&mut load)?;
     let model = Model::load(folder, &load)?;
@@ -82,6 +90,8 @@ pub fn run(args: Args) -> Result<()> {
     let mut sampling = Sampling::default();
     args.sampling.apply(&mut sampling);
     let mut workload = Workload::new(&model, batch, prompt, sampling, args.random_weights)?;
+    let image_tokens = image.map_or(Ok(0), |image| workload.show(image))?;
+    workload.session.reserve(args.model.context.unwrap_or(0).max(image_tokens + prompt + steps))?;
     workload.session.set_draft(&draft.load(&model, None)?)?;
     args.draft_depth.into_iter().for_each(|depth| workload.session.fix_draft_depth(depth.into()));
     // A pass is compiled when it first runs, and recorded for replay once its buffers have settled.
@@ -93,7 +103,7 @@ pub fn run(args: Args) -> Result<()> {
     let report = Report {
         device: model.device().to_string(),
         dtype: model.dtype().name(),
-        prefill_tok_s: (batch * prompt) as f64 / prefill,
+        prefill_tok_s: (batch * (image_tokens + prompt)) as f64 / prefill,
         decode_tok_s: (batch * steps) as f64 / decode,
         first_token_ms: prefill * 1e3,
         step_ms: decode * 1e3 / (steps as f64 - runs[0].accepted_tokens as f64 / batch as f64),
@@ -121,23 +131,40 @@ struct Workload {
     session: Session,
     prompts: Vec<Vec<u32>>,
     sampling: Vec<Sampling>,
+    image: Option<Image>,
     is_random: bool,
 }
 
 impl Workload {
     fn new(model: &Model, batch: usize, length: usize, sampling: Sampling, is_random: bool) -> Result<Workload> {
-        let mut session = Session::new(model, batch)?;
-        session.reserve(model.context())?;
+        let session = Session::new(model, batch)?;
         // A large prime step scatters the tokens over the vocabulary.
         let token = |index: usize| (index * 7919 % model.vocabulary()) as u32;
         let prompts = (0..batch).map(|row| (row * length..(row + 1) * length).map(token).collect()).collect();
-        Ok(Workload { session, prompts, sampling: vec![sampling; batch], is_random })
+        Ok(Workload { session, prompts, sampling: vec![sampling; batch], image: None, is_random })
+    }
+
+    /// Puts an image before each prompt, and returns the number of its tokens.
+    fn show(&mut self, image: Image) -> Result<usize> {
+        let tokens = self.place(&image)?;
+        self.prompts.iter_mut().for_each(|prompt| *prompt = [&tokens[..], prompt].concat());
+        self.image = Some(image);
+        Ok(tokens.len())
+    }
+
+    /// Decodes an image for the prompts that start next, and returns its tokens.
+    fn place(&mut self, image: &Image) -> Result<Vec<u32>> {
+        let mut tokens = vec![0];
+        let placed = self.session.model().place_images(&mut tokens, 0, std::slice::from_ref(image))?;
+        self.session.set_images(vec![placed; self.prompts.len()]);
+        Ok(tokens)
     }
 
     fn time(&mut self, steps: usize) -> Result<Run> {
         let device = self.session.model().device().clone();
-        let prompts: Vec<&[u32]> = self.prompts.iter().map(Vec::as_slice).collect();
         let (before, start) = (self.session.stats(), Instant::now());
+        self.image.clone().map(|image| self.place(&image)).transpose()?;
+        let prompts: Vec<&[u32]> = self.prompts.iter().map(Vec::as_slice).collect();
         self.session.start(&prompts, &self.sampling, 1 + steps)?;
         self.step()?;
         let (prefill, launched) = (start.elapsed(), device.counters().launches);

@@ -1,10 +1,11 @@
 //! `ferrofuse generate`: streams a reply.
 
 use std::io::IsTerminal;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use ferrofuse_lm::{ChatFormat, ChatOptions, FinishReason, Generator, Message};
+use ferrofuse_lm::{ChatFormat, ChatOptions, FinishReason, Generator, Image, Message, PlacedImage};
 use serde_json::json;
 
 use super::draft::DraftArgs;
@@ -18,6 +19,9 @@ pub struct Args {
     /// What to reply to [default: standard input]
     #[arg(long, short, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
+    /// A PNG, JPEG or WebP file to show before the prompt; may be repeated
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// Instructions that come before the prompt
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
@@ -42,13 +46,14 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let text = args.prompt.clone().map_or_else(read_prompt, Ok)?;
-    let (folder, mut load) = args.model.prepare(Needs::Text)?;
+    let images = args.image.iter().map(Image::open).collect::<Result<Vec<_>, _>>()?;
+    let (folder, mut load) = args.model.prepare(if images.is_empty() { Needs::Text } else { Needs::Images })?;
     let draft = args.draft.prepare(&mut load)?;
     load.room_for_engine = false;
     let mut generator = Generator::load(folder, &load)?;
     report_split(generator.model());
     generator.set_draft(&draft.load(generator.model(), Some(generator.tokenizer()))?)?;
-    let prompt = tokens(&generator, &args, text)?;
+    let (prompt, images) = prompt(&generator, &args, text, images)?;
 
     let mut options = generator.default_options();
     args.sampling.apply(&mut options.sampling);
@@ -58,7 +63,7 @@ pub fn run(args: Args) -> Result<()> {
         options.shown_tokens = ChatFormat::new(&generator).reasoning_markers();
     }
     let context = generator.model().context();
-    let mut reply = generator.generate(&prompt, &options)?;
+    let mut reply = generator.generate_with_images(&prompt, &images, &options)?;
     if args.model.json {
         let text = reply.by_ref().collect::<Result<String, _>>()?;
         output::json(&json!({
@@ -90,15 +95,23 @@ fn read_prompt() -> Result<String> {
     Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text).to_owned())
 }
 
-fn tokens(generator: &Generator, args: &Args, text: String) -> Result<Vec<u32>> {
+fn prompt(
+    generator: &Generator,
+    args: &Args,
+    text: String,
+    images: Vec<Image>,
+) -> Result<(Vec<u32>, Vec<PlacedImage>)> {
     if args.raw {
         generator.tokenizer().check_length(&text, generator.model().context())?;
-        return Ok(generator.tokenizer().encode(&text)?);
+        let mut tokens = generator.tokenizer().encode(&text)?;
+        let images = generator.place_images(&mut tokens, &images)?;
+        return Ok((tokens, images));
     }
-    let messages: Vec<Message> = args.system.iter().map(Message::system).chain([Message::user(text)]).collect();
+    let question = images.into_iter().fold(Message::user(text), Message::with_image);
+    let messages: Vec<Message> = args.system.iter().map(Message::system).chain([question]).collect();
     let mut options = ChatOptions::default();
     if let Some(effort) = args.reasoning.effort() {
         effort.apply(generator.template(), &mut options.variables);
     }
-    Ok(generator.chat_prompt(&messages, &options)?)
+    Ok(generator.chat_prompt_with_images(&messages, &options)?)
 }

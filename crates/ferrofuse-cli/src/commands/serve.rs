@@ -60,7 +60,7 @@ pub fn run(args: Args) -> Result<()> {
         notice!("warning: anyone who can reach {address} can use the model; set FERROFUSE_API_KEY or --api-key");
     }
 
-    let (path, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Text })?;
+    let (path, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Images })?;
     (load.random_weights, load.reserved_bytes) = (args.random_weights, args.cache_memory.unwrap_or(0));
     let draft = args.draft.prepare(&mut load)?;
     let (model, format, embedder) = open(&path, &load)?;

@@ -12,12 +12,16 @@ use super::error::{ApiError, Result};
 use super::fields::{Fields, Layout};
 use super::{Served, Service};
 
-pub const MAX_BODY_BYTES: usize = 8 << 20;
 const LARGE_BODY_BYTES: usize = 64 << 10;
 /// How long a client may fall silent while it sends a body.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long it may take over all of it.
 const BODY_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// The limit on a body. A photo alone may take 8 MiB as base64.
+pub fn max_bytes(takes_images: bool) -> usize {
+    if takes_images { 32 << 20 } else { 8 << 20 }
+}
 
 /// How one route makes sense of a body.
 pub struct Reader<T> {
@@ -35,7 +39,7 @@ impl<T> Copy for Reader<T> {}
 
 impl<T: Send + 'static> Reader<T> {
     pub async fn take(self, service: &Service, body: Body) -> Result<T> {
-        let body = timeout(BODY_TIMEOUT, receive(body)).await.map_err(late)??;
+        let body = timeout(BODY_TIMEOUT, receive(body, service.served.max_body_bytes)).await.map_err(late)??;
         let turn = match body.len() {
             ..LARGE_BODY_BYTES => None,
             _ => Some(service.large_readers.clone().acquire_owned().await.map_err(ApiError::internal)?),
@@ -50,20 +54,20 @@ impl<T: Send + 'static> Reader<T> {
     }
 }
 
-async fn receive(body: Body) -> Result<Vec<u8>> {
+async fn receive(body: Body, limit: usize) -> Result<Vec<u8>> {
     let (mut chunks, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0);
     // A client reads the refusal only after it has sent everything, so a body is read on for a while past the limit.
-    while length <= 4 * MAX_BODY_BYTES
+    while length <= 4 * limit
         && let Some(chunk) = timeout(SILENCE_TIMEOUT, chunks.next()).await.map_err(late)?
     {
         let chunk = chunk.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
         length += chunk.len();
-        if length <= MAX_BODY_BYTES {
+        if length <= limit {
             bytes.extend_from_slice(&chunk);
         }
     }
-    if length > MAX_BODY_BYTES {
-        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {MAX_BODY_BYTES} bytes")));
+    if length > limit {
+        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {limit} bytes")));
     }
     Ok(bytes)
 }

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
-use ferrofuse_lm::{Conversation, Message, ReasoningEffort, ToolChoice};
+use ferrofuse_lm::{Conversation, Image, Message, ReasoningEffort, ToolChoice};
 use serde_json::{Map, Value, json};
 
+use super::content::{self, Content};
 use super::error::{ApiError, Result};
 use super::fields::{Fields, typed};
 
@@ -13,7 +14,11 @@ const MAX_TOOLS: usize = 128;
 
 /// Builds the messages of OpenAI's chat format, which templates expect, from a flat list of items or blocks.
 #[derive(Default)]
-pub struct History(Vec<Map<String, Value>>);
+pub struct History {
+    turns: Vec<Map<String, Value>>,
+    /// Those of each turn that has any, by its index.
+    images: HashMap<usize, Vec<(usize, Image)>>,
+}
 
 impl History {
     /// A system message joins one just before it, and the assistant's text joins its reasoning and calls.
@@ -23,6 +28,17 @@ impl History {
             "assistant" => append(self.turn("assistant"), "content", text),
             _ => append(self.new_turn(role), "content", text),
         }
+    }
+
+    /// The same for a content that may have images, if it is the user's.
+    pub fn show(&mut self, name: &str, role: &str, Content { text, images }: Content) -> Result<()> {
+        self.say(role, text);
+        match role {
+            "user" => drop(self.images.insert(self.turns.len() - 1, images)),
+            _ if images.is_empty() => {}
+            _ => return Err(content::misplaced_image(name)),
+        }
+        Ok(())
     }
 
     pub fn reason(&mut self, text: String) {
@@ -38,30 +54,33 @@ impl History {
         }
     }
 
-    pub fn result(&mut self, id: String, text: String) {
+    pub fn result(&mut self, id: String, Content { text, images }: Content) {
+        self.images.insert(self.turns.len(), images);
         let turn = self.new_turn("tool");
         turn.insert("tool_call_id".to_owned(), id.into());
         append(turn, "content", text);
     }
 
     pub fn into_messages(self, name: &str, fields: &mut Fields) -> Result<Vec<Message>> {
-        check_filled(name, &self.0)?;
-        let mut messages = self.0.into_iter().map(|entry| message(name, entry, fields)).collect::<Result<Vec<_>>>()?;
+        check_filled(name, &self.turns)?;
+        let mut messages =
+            self.turns.into_iter().map(|entry| message(name, entry, fields)).collect::<Result<Vec<_>>>()?;
+        self.images.into_iter().for_each(|(turn, images)| messages[turn].images = images);
         order_results(&mut messages);
         Ok(messages)
     }
 
     fn turn(&mut self, role: &str) -> &mut Map<String, Value> {
-        match self.0.iter().enumerate().next_back() {
-            Some((index, last)) if last["role"] == role => &mut self.0[index],
+        match self.turns.iter().enumerate().next_back() {
+            Some((index, last)) if last["role"] == role => &mut self.turns[index],
             _ => self.new_turn(role),
         }
     }
 
     fn new_turn(&mut self, role: &str) -> &mut Map<String, Value> {
-        let index = self.0.len();
-        self.0.push(Map::from_iter([("role".to_owned(), role.into())]));
-        &mut self.0[index]
+        let index = self.turns.len();
+        self.turns.push(Map::from_iter([("role".to_owned(), role.into())]));
+        &mut self.turns[index]
     }
 }
 
@@ -77,11 +96,21 @@ pub fn check_filled<T>(name: &str, list: &[T]) -> Result<()> {
 }
 
 /// A message in OpenAI's chat format.
-pub fn message(name: &str, entry: Map<String, Value>, fields: &mut Fields) -> Result<Message> {
+pub fn message(name: &str, mut entry: Map<String, Value>, fields: &mut Fields) -> Result<Message> {
+    let mut images = Vec::new();
+    if let Some(parts) = entry.get_mut("content").filter(|parts| parts.is_array()) {
+        let content = Content::read(name, parts.take())?;
+        (*parts, images) = (content.text.into(), content.images);
+    }
     let calls = entry.get("tool_calls").and_then(Value::as_array).into_iter().flatten();
     let mut arguments = calls.filter_map(|call| call["function"]["arguments"].as_str());
     arguments.try_for_each(|json| fields.count_embedded(json))?;
-    Message::from_openai(entry).map_err(|problem| ApiError::field(name, problem))
+    let mut message = Message::from_openai(entry).map_err(|problem| ApiError::field(name, problem))?;
+    if !images.is_empty() && !["user", "tool"].contains(&message.role.as_str()) {
+        return Err(content::misplaced_image(name));
+    }
+    message.images = images;
+    Ok(message)
 }
 
 /// The APIs pair results with calls by their ids, but most templates show no id and leave a model only the order.
@@ -95,25 +124,6 @@ pub fn order_results(messages: &mut [Message]) {
         if results.iter().all(|result| place(result).is_some()) {
             results.sort_by_cached_key(place);
         }
-    }
-}
-
-/// The text of a content: a string, or a list of parts that all hold text.
-pub fn text(name: &str, content: Value) -> Result<String> {
-    let part = |part: &Value| {
-        let text = match part["type"].as_str() {
-            Some("refusal") => &part["refusal"],
-            Some("document") if part["source"]["type"] == "text" => &part["source"]["data"],
-            _ => &part["text"],
-        };
-        let problem = || format!("has a part of the type {} without text; only text is supported", part["type"]);
-        text.as_str().map(str::to_owned).ok_or_else(|| ApiError::field(name, problem()))
-    };
-    match content {
-        Value::Null => Ok(String::new()),
-        Value::String(text) => Ok(text),
-        Value::Array(parts) => Ok(parts.iter().map(part).collect::<Result<Vec<_>>>()?.join("\n")),
-        _ => Err(ApiError::field(name, "must have a content that is a string or a list of parts")),
     }
 }
 

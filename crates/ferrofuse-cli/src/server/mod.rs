@@ -8,6 +8,7 @@ mod api;
 mod body;
 mod choice;
 mod connections;
+mod content;
 mod conventions;
 mod conversation;
 mod echo;
@@ -78,7 +79,17 @@ struct Service {
 pub fn run(listener: TcpListener, setup: Setup, announce: impl FnOnce() -> Result<()>) -> Result<()> {
     let Setup { name, model, engine, format, embedder, access, max_waiting } = setup;
     let (generates, vocabulary, context) = (model.generates(), model.vocabulary(), engine.context());
-    let served = Arc::new(Served { name, format, embedder, generates, vocabulary, context, store: Arc::default() });
+    let max_body_bytes = body::max_bytes(model.check_images().is_ok());
+    let served = Arc::new(Served {
+        name,
+        format,
+        embedder,
+        generates,
+        vocabulary,
+        context,
+        max_body_bytes,
+        store: Arc::default(),
+    });
     let (started, responses) = (stamps::now(), metrics::Responses::default());
     let (queue, worker) = worker::new(engine, max_waiting);
     let large_readers = Arc::new(Semaphore::new(LARGE_READERS));

@@ -21,6 +21,7 @@ pub struct Served {
     pub generates: bool,
     pub vocabulary: usize,
     pub context: usize,
+    pub max_body_bytes: usize,
     pub store: Arc<Store>,
 }
 

@@ -72,3 +72,13 @@ fn the_effort_reaches_the_template_and_a_repair_is_logged_once() {
     assert_eq!(replies[0]["prompt_tokens"], "xhigh".len());
     assert_eq!(notes.matches("so the system message becomes the user's").count(), 1, "{notes}");
 }
+
+#[test]
+fn an_image_goes_with_the_next_turn_and_stays_in_the_cache() {
+    let input = "/image nowhere.png\n/image 'images/rgb.jpg'\nWhat is this?\nAnd?\n";
+    let (replies, notes) = talk("qwen3.5-vision --max-tokens 8", input);
+    assert!(notes.contains("nowhere.png") && notes.contains("43 x 29"), "{notes}");
+    let mut generate = ferrofuse("generate qwen3.5-vision --dtype f32 --max-tokens 8 --image images/rgb.jpg -p");
+    assert_eq!(replies[0]["text"], json(generate.arg("What is this?"))["text"]);
+    assert!(replies[1]["cached_tokens"].as_u64() > Some(42), "{replies:?}");
+}

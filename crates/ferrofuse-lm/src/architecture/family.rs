@@ -2,7 +2,7 @@
 
 use ferrofuse::{Array, DType};
 
-use super::Decoder;
+use super::{Decoder, TowerLayout};
 use crate::Result;
 use crate::checkpoint::Config;
 use crate::gguf::GgufLayout;
@@ -32,6 +32,8 @@ pub struct Family {
     pub sanitize: fn(&mut Tensors, &Config) -> Result<()>,
     /// How llama.cpp stores it, if such files are to be read.
     pub gguf: Option<GgufLayout>,
+    /// Its vision tower, if it takes images.
+    pub tower: Option<TowerLayout>,
     /// How [`convert`](crate::convert) writes it.
     pub export: Export,
     /// Whether its activations exceed the range of `f16`. Weights of that type then run in `bf16` by default.
@@ -76,6 +78,7 @@ impl Family {
             ignored_modules: &[],
             sanitize: |_, _| Ok(()),
             gguf: None,
+            tower: None,
             export: Export::PLAIN,
             overflows_f16: false,
         }

@@ -2,6 +2,7 @@
 
 mod decoder;
 mod family;
+mod tower;
 mod transformer;
 
 use ferrofuse::Array;
@@ -9,6 +10,7 @@ use ferrofuse_nn::Module;
 
 pub use self::decoder::Decoder;
 pub use self::family::{Export, Family};
+pub use self::tower::{Tower, TowerLayout};
 pub use self::transformer::Transformer;
 use crate::cache::{LayerState, Pass};
 

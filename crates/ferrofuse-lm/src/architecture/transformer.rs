@@ -79,7 +79,7 @@ impl<L: Layer> Architecture for Transformer<L> {
     }
 
     fn forward(&self, tokens: &Array, pass: &mut Pass) -> Array {
-        let mut x = self.embed(tokens);
+        let mut x = pass.with_images(&self.embed(tokens));
         for (index, layer) in self.layers.iter().enumerate() {
             x = pass.layer(index, &x, |x, cache| layer.forward(x, cache));
         }

@@ -4,7 +4,7 @@ use ferrofuse::{Array, Tree, s, r#where};
 
 use super::Pool;
 
-/// The sequences of one pass, and where each lies in the cache. All arrays are `I32`.
+/// The sequences of one pass, and where each lies in the cache. All arrays but the embeddings are `I32`.
 #[derive(Clone, Debug, Tree)]
 #[non_exhaustive]
 pub struct Batch {
@@ -26,12 +26,27 @@ pub struct Batch {
     /// Dynamic NTK and LongRoPE then rotate a prompt by its length, and each later token by its own position, however
     /// they are cut into passes. Without it they go by the last position of the pass.
     pub prompt_lengths: Option<Array>,
+    /// What is added to each token's position where it is rotated, if any sequence has an image.
+    ///
+    /// It is `[batch, 1, 1]` for text, and `[batch, tokens, 3]`, for time, row and column, where images are read.
+    pub rotary_shifts: Option<Array>,
+    /// Which tokens belong to images, `Bool [batch, tokens, 1]`, and the embeddings of those, `[batch, tokens, width]`.
+    pub embeddings: Option<(Array, Array)>,
 }
 
 impl Batch {
     /// A batch without padding, in which row `i` has slot `i`.
     pub fn new(lengths: Array, page_table: Array) -> Batch {
-        Batch { lengths, page_table, window_page_table: None, counts: None, slots: None, prompt_lengths: None }
+        Batch {
+            lengths,
+            page_table,
+            window_page_table: None,
+            counts: None,
+            slots: None,
+            prompt_lengths: None,
+            rotary_shifts: None,
+            embeddings: None,
+        }
     }
 
     /// Each row's own part of an array that has one for each slot.

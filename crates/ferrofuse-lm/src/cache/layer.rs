@@ -28,11 +28,16 @@ impl<'a> LayerCache<'a> {
         self.positions
     }
 
-    /// Rotates `[batch, heads, tokens, size]` by each token's position in its sequence.
+    /// Rotates `[batch, heads, tokens, size]` by each token's position in its sequence, as images have shifted it.
     pub fn rotate(&self, x: &Array, options: &RopeOptions) -> Array {
+        let positions = &match self.placement.and_then(|placement| placement.rotary_shifts.as_ref()) {
+            None => self.positions.clone(),
+            Some(shifts) if shifts.dim(2) == 1 => self.positions + shifts.squeeze(2),
+            Some(shifts) => self.positions + shifts.moveaxis(2, 0),
+        };
         match self.placement.and_then(|placement| placement.rotation_lengths.as_ref()) {
-            Some(lengths) => fast::rope_at_lengths(x, self.positions, lengths, options),
-            None => fast::rope(x, self.positions, options),
+            Some(lengths) => fast::rope_at_lengths(x, positions, lengths, options),
+            None => fast::rope(x, positions, options),
         }
     }
 

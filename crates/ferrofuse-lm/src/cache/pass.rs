@@ -1,6 +1,6 @@
 //! One run of some tokens through a model's layers, with or without a cache.
 
-use ferrofuse::{Array, Tree, checkpoint, concatenate, s};
+use ferrofuse::{Array, Tree, checkpoint, concatenate, s, r#where};
 
 use super::batch::{Segment, indices};
 use super::journal::{Entry, Journal};
@@ -88,6 +88,19 @@ impl<'a> Pass<'a> {
         &self.positions
     }
 
+    /// The embeddings of the tokens, `[batch, tokens, width]`, with those of any images in the place of their tokens'.
+    pub fn with_images(&self, embedded: &Array) -> Array {
+        let placement = self.cached.as_ref().map(|(placement, _)| placement);
+        let Some(placement) = placement.filter(|all| all.segments.iter().any(|one| one.batch.embeddings.is_some()))
+        else {
+            return embedded.clone();
+        };
+        placement.by_segment([embedded], |segment, [text]| match &segment.batch.embeddings {
+            Some((is_image, embeddings)) => r#where(is_image, embeddings, text),
+            None => text,
+        })
+    }
+
     /// Runs one layer on its input. `index` is its place among the model's [`LayerState`](super::LayerState)s.
     pub fn layer<I, O: Tree>(&mut self, index: usize, input: &I, layer: impl Fn(&I, &mut LayerCache) -> O) -> O {
         let (positions, lengths) = (&self.positions, self.lengths.as_ref());
@@ -118,6 +131,8 @@ pub(super) struct Placement {
     offsets: Array,
     /// The length by which each token is rotated, if the batches give the lengths of their prompts.
     pub rotation_lengths: Option<Array>,
+    /// The batches' rotary shifts, `[batch, tokens, 1 or 3]`, if any has them.
+    pub rotary_shifts: Option<Array>,
     /// Whether attention leaves out each sequence's first key.
     pub hides_first: bool,
 }
@@ -132,7 +147,14 @@ impl Placement {
         let rotation_lengths = |segment: &Segment| {
             Some((&segment.positions + 1).maximum(segment.batch.prompt_lengths.as_ref()?.expand_dims(1)))
         };
+        let axes = segments.iter().filter_map(|segment| Some(segment.batch.rotary_shifts.as_ref()?.dim(2))).max();
+        let shifts = |segment: &Segment, axes: usize| {
+            let shifts = segment.batch.rotary_shifts.clone();
+            let shifts = shifts.unwrap_or_else(|| segment.positions.zeros_like().expand_dims(2));
+            shifts.broadcast_to([segment.positions.shape(), &[axes]].concat())
+        };
         Placement {
+            rotary_shifts: axes.map(|axes| join(segments.iter().map(|segment| shifts(segment, axes)))),
             full_pages: pages(Pool::Full),
             window_pages: pages(Pool::Window),
             offsets: join(segments.iter().map(|segment| &segment.positions - entries(segment) * page_size)),

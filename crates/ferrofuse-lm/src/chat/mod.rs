@@ -14,7 +14,7 @@ mod rules;
 mod scan;
 
 use std::collections::BTreeSet;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 pub use self::conversation::{Conversation, ToolChoice};
 pub use self::effort::ReasoningEffort;
@@ -22,12 +22,14 @@ pub use self::parser::{ReplyParser, ReplyPart};
 pub(crate) use self::prompt::{Opening, PromptWriter};
 use self::rules::Rules;
 use crate::text::InfillTokens;
-use crate::{Error, Generator, GrammarCompiler, Request, Result, Tokenizer};
+use crate::vision::Vision;
+use crate::{Error, Generator, GrammarCompiler, Message, Request, Result, Tokenizer};
 
 /// How one model's conversations are written and read.
 pub struct ChatFormat {
     tokenizer: Tokenizer,
     writer: PromptWriter,
+    vision: Arc<Vision>,
     /// The model's sampling and end tokens.
     defaults: Request,
     stop_strings: Vec<String>,
@@ -52,6 +54,7 @@ impl ChatFormat {
         ChatFormat {
             tokenizer,
             writer,
+            vision: generator.model().vision.clone(),
             defaults,
             stop_strings: options.stop,
             vocabulary: generator.model().vocabulary(),
@@ -92,7 +95,12 @@ impl ChatFormat {
 
     /// The tokens of the prompt that [`ChatFormat::request`] makes, even if they do not fit in the context.
     pub fn prompt(&self, conversation: &Conversation) -> Result<Vec<u32>> {
-        self.tokenizer.encode_verbatim_in_pieces(&self.writer.prompt(conversation)?.0.text)
+        let (placeholder, (prompt, _)) = (self.placeholder(conversation)?, self.writer.prompt(conversation)?);
+        let mut tokens = self.tokenizer.encode_verbatim_in_pieces(&prompt.text)?;
+        if let Some(placeholder) = placeholder {
+            self.vision.expand(&mut tokens, placeholder, &Message::all_images(&prompt.messages))?;
+        }
+        Ok(tokens)
     }
 
     /// The request for the next turn of a conversation, and the parser for the text of its reply.
@@ -101,7 +109,7 @@ impl ChatFormat {
     /// Each such repair goes to the `log` crate.
     pub fn request(&self, conversation: &Conversation) -> Result<(Request, ReplyParser)> {
         conversation.check_tools()?;
-        let (prompt, form) = self.writer.prompt(conversation)?;
+        let (placeholder, (prompt, form)) = (self.placeholder(conversation)?, self.writer.prompt(conversation)?);
         self.tokenizer.check_length(&prompt.text, self.context)?;
         let mut request = self.completion(self.tokenizer.encode_verbatim_in_pieces(&prompt.text)?);
         // All of a message that is continued is the client's own, and so is private.
@@ -111,10 +119,24 @@ impl ChatFormat {
                 request.branches.extend(request.prompt.len().checked_sub(tokens));
             }
         }
+        if let Some(placeholder) = placeholder {
+            let images = Message::all_images(&prompt.messages);
+            request.images = self.vision.place(&mut request.prompt, placeholder, &images, self.context)?;
+            for positions in request.images.iter().map(|image| image.positions()) {
+                let later = request.branches.iter_mut().filter(|branch| **branch > positions.start);
+                later.for_each(|branch| *branch += positions.len() - 1);
+            }
+        }
         if let Some(rules) = Rules::of(conversation, &self.tokenizer, form)? {
             request.grammar = Some(rules.compile(self.compiler()?)?);
         }
         Ok((request, ReplyParser::new(conversation, &self.stop_strings, form, &self.tokenizer)))
+    }
+
+    /// The token that stands for an image, if a conversation has any. It fails if the model takes none.
+    fn placeholder(&self, conversation: &Conversation) -> Result<Option<u32>> {
+        let has_images = conversation.messages.iter().any(|message| !message.images.is_empty());
+        has_images.then(|| self.vision.placeholder(&self.tokenizer)).transpose()
     }
 
     fn compiler(&self) -> Result<&GrammarCompiler> {

@@ -28,7 +28,9 @@ pub(super) fn rewrite(messages: &[Message], tools: &[Value]) -> Vec<Message> {
 
 fn as_text(message: &Message) -> Message {
     if message.role == "tool" {
-        return Message::user(format!("The function returned:\n{}", message.content));
+        let mut result = Message::user("The function returned:\n");
+        result.append(message);
+        return result;
     }
     let mut message = message.clone();
     let calls = message.extra.remove("tool_calls").unwrap_or_default();

@@ -48,7 +48,7 @@ impl ReplyForm {
 /// A template's text, and the input from which it came.
 pub(crate) struct Rendering {
     pub text: String,
-    messages: Vec<Message>,
+    pub(super) messages: Vec<Message>,
     options: ChatOptions,
     repairs: Vec<Repair>,
 }

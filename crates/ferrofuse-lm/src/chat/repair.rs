@@ -108,7 +108,8 @@ pub(super) fn join_neighbours(messages: &mut Vec<Message>, joins_role: fn(&str) 
         let joins = later.role == earlier.role && joins_role(&later.role) && earlier.calls().is_empty();
         if joins {
             let gap = if earlier.content.is_empty() || later.content.is_empty() { "" } else { "\n\n" };
-            earlier.content += &format!("{gap}{}", later.content);
+            earlier.content += gap;
+            earlier.append(later);
             earlier.extra.append(&mut later.extra);
         }
         joins

@@ -28,6 +28,16 @@ impl Config {
         Ok(())
     }
 
+    /// Gives the rotation an `mrope_section`, in each place that describes it.
+    pub fn set_sections(&mut self, sections: &[i64]) -> Result<()> {
+        for field in ["rope_parameters", section(self)?] {
+            let mut rotation = self.nested(field)?;
+            rotation.set("mrope_section", sections);
+            self.set(field, rotation);
+        }
+        Ok(())
+    }
+
     /// The object that describes the rotation: `rope_scaling`, or else `rope_parameters`.
     pub fn rotation(&self) -> Result<Config> {
         self.nested(section(self)?)

@@ -27,6 +27,7 @@ type Tensor = Vec<(String, Array)>;
 
 /// Writes the model at `source` to the folder `out`, in `options.bits` bits or, without that, with dense weights.
 /// An `options.adapter` is merged into them, and the folder gets the tokenizer and the template that would run.
+/// A vision tower is kept, and stays dense.
 ///
 /// `out` must be new or empty, and gets all of the model or nothing. `progress` gets the bytes done and their total,
 /// and may break off, which gives [`Error::Stopped`]. Returns that total.
@@ -45,9 +46,15 @@ pub fn convert(
         return Err(Error::Unsupported(problem.to_owned()));
     }
     let export = models::family_of(&model.config)?.export;
-    let config = config::new(source, &model, &export, scheme)?;
-    let text_files = TextFiles::new(source, options).export()?;
-    let tensors = tensors(&merged(model.decoder(), scheme)?, &export, scheme, &config);
+    let mut config = config::new(source, &model, &export, scheme)?;
+    let mut text_files = TextFiles::new(source, options).export()?;
+    let mut tensors = tensors(&merged(model.decoder(), scheme)?, &export, scheme, &config);
+    if let Some(tower) = model.vision.export()?.filter(|_| config.get("text_config").is_some()) {
+        let (file, preprocessor) = tower.preprocessor;
+        config.extend(tower.config);
+        text_files.push((file.to_owned(), format!("{:#}\n", Value::from(preprocessor)).into_bytes()));
+        tensors.extend(tower.tensors.into_iter().map(|tensor| vec![tensor]));
+    }
     drop(model);
 
     destination::fill(&out, |folder| {

@@ -9,6 +9,7 @@ mod choose;
 mod draft;
 pub(crate) mod footprint;
 mod hidden;
+mod images;
 mod masks;
 mod packing;
 mod pages;
@@ -149,6 +150,7 @@ impl Engine {
             self.model.check_generates()?;
         }
         requests.iter().try_for_each(|request| request.check(self.model.vocabulary(), self.context()))?;
+        requests.iter().filter(|request| !request.images.is_empty()).try_for_each(|_| self.model.check_images())?;
         let (thread, size) = (MaskThread::default(), requests.len());
         let sequence = |mut request: Request| {
             let masks = Masks::new(request.grammar.take(), thread.clone(), size);

@@ -12,6 +12,7 @@ use std::ops::Range;
 use ferrofuse::{Array, Tree, r#where};
 
 use super::budget::Budget;
+use super::images;
 use super::policy::{Policy, four_an_octave};
 use super::work::Row;
 use crate::cache::Batch;
@@ -180,14 +181,19 @@ impl Packer {
         let is_by_lane = (length == 1 || self.budget.lanes == 1)
             && tiles.len() == self.budget.lanes
             && tiles.iter().enumerate().all(in_own_lane);
-        let batch = Batch {
+        let mut batch = Batch {
             lengths: column(0, |tile| tile.length),
             page_table: table(|row| &row.pages),
             window_page_table: self.budget.window.map(|_| table(|row| &row.window_pages)),
             counts: is_padded.then(|| column(0, |tile| tile.count())),
             slots: (!is_by_lane).then(|| column(NO_LANE, |tile| tile.row.lane)),
             prompt_lengths: self.rotates_by_length.then(|| column(1, |tile| tile.row.prompt_length)),
+            rotary_shifts: None,
+            embeddings: None,
         };
+        let reads =
+            tiles.iter().map(|tile| tile.map(|tile| (&tile.row.images, tile.length - tile.count()..tile.length)));
+        images::add_to_batch(&mut batch, &reads.collect::<Vec<_>>(), length);
         Segment { tokens: Array::from_slice(&tokens, &[tiles.len(), length]), batch }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::sampling::Sampling;
-use crate::{Error, FinishReason, Grammar, Result};
+use crate::{Error, FinishReason, Grammar, PlacedImage, Result, vision};
 
 /// The most alternatives that come with a token.
 pub(super) const MAX_LOGPROBS: usize = 20;
@@ -19,6 +19,8 @@ pub struct RequestId(pub(super) u64);
 pub struct Request {
     /// The tokens to continue.
     pub prompt: Vec<u32>,
+    /// The images in the prompt, from [`Model::place_images`](crate::Model::place_images).
+    pub images: Vec<PlacedImage>,
     /// How each token is chosen.
     pub sampling: Sampling,
     /// The most tokens of the reply; by default as many as the context holds. With 0 only the prompt is read.
@@ -78,6 +80,10 @@ impl Request {
             return Err(Error::ContextFull { tokens, context });
         }
         check_tokens(&self.prompt, vocabulary)?;
+        vision::check_places(&self.images, self.prompt.len())?;
+        if !self.images.is_empty() && self.prompt_logprobs.is_some() {
+            return invalid("a prompt with images has no log-probabilities");
+        }
         self.logit_bias.keys().try_for_each(|&token| check_in_vocabulary(token, vocabulary))?;
         let fits = |pooling: &Pooling| self.max_tokens == Some(0) && pooling.positions.end <= self.prompt.len();
         if !self.pooling.iter().all(fits) {

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use super::budget::PAGE_SIZE;
 use super::draft::Speculation;
+use super::images::Images;
 use super::masks::Masks;
 use super::pages::{Scope, Sharing};
 use super::readout::Readout;
@@ -48,8 +49,9 @@ struct Count {
 }
 
 pub(super) struct Sequence {
-    /// Its prompt has moved to `tokens`, and its grammar to `masks`.
+    /// Its prompt has moved to `tokens`, its images to `images`, and its grammar to `masks`.
     pub request: Request,
+    pub images: Images,
     pub masks: Masks,
     /// The same for the sequences that were added together.
     pub group: u64,
@@ -80,7 +82,7 @@ pub(super) struct Sequence {
 impl Sequence {
     pub fn new(mut request: Request, masks: Masks, model: &Model, context: usize) -> Sequence {
         let (readout, unreported) = Readout::of(&request);
-        let tokens = std::mem::take(&mut request.prompt);
+        let mut tokens = std::mem::take(&mut request.prompt);
         let length_class = model.decoder().length_class(tokens.len());
         let scope = Scope { salt: request.cache_salt.as_str().into(), length_class };
         let partial_from = request.branches.iter().max().map_or(tokens.len(), |&last| last.min(tokens.len()));
@@ -95,6 +97,7 @@ impl Sequence {
             counts.keys().chain(request.logit_bias.keys()).chain(&request.end_tokens).copied().collect();
         let mut sequence = Sequence {
             limit: tokens.len().saturating_add(request.max_tokens.unwrap_or(context)).min(context),
+            images: Images::new(std::mem::take(&mut request.images), &mut tokens),
             request,
             masks,
             group: 0,
@@ -202,7 +205,7 @@ impl Sequence {
         self.tokens.push(token);
         self.unread -= 1;
         self.speculation.record.note_token();
-        sampling::check_token(token)?;
+        sampling::check_token(token).map_err(|error| self.images.failure.take().unwrap_or(error))?;
         self.penalise(token);
         let finish_reason = match self.request.end_tokens.contains(&token) {
             true => Some(FinishReason::Stop),
@@ -217,7 +220,7 @@ impl Sequence {
     /// The output of a request that allows no token, once its prompt has been read.
     pub fn finish(&mut self) -> Result<Output> {
         if self.place.as_ref().is_some_and(|place| place.has_overflowed) {
-            return Err(Error::NotFinite);
+            return Err(self.images.failure.take().unwrap_or(Error::NotFinite));
         }
         self.output(Output::NO_TOKEN, None, Some(FinishReason::Length))
     }

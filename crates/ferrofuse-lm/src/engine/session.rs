@@ -12,7 +12,7 @@ use super::{Draft, Engine, EngineStats};
 use crate::load_options::check_batch;
 use crate::model::Model;
 use crate::sampling::Sampling;
-use crate::{Error, Result};
+use crate::{Error, PlacedImage, Result, vision};
 
 /// A batch of sequences that start together. It reuses no prefix, and takes no more memory than
 /// [`Model::plan`] says.
@@ -23,6 +23,8 @@ pub struct Session {
     /// Tokens that have been read and not yet returned.
     outputs: BTreeMap<RequestId, VecDeque<Result<Output>>>,
     tokens_left: usize,
+    /// Those of each sequence that starts next.
+    images: Vec<Vec<PlacedImage>>,
     /// That of the sequences that start next.
     pub(crate) penalty_window: Option<usize>,
 }
@@ -34,7 +36,14 @@ impl Session {
         let mut engine = Engine::with_budget(model, Budget::exact(model, batch, model.context()))?;
         // No other thread wants the CPU's cores for these tokens.
         engine.runs_ahead = true;
-        Ok(Session { engine, ids: Vec::new(), outputs: BTreeMap::new(), tokens_left: 0, penalty_window: None })
+        Ok(Session {
+            engine,
+            ids: Vec::new(),
+            outputs: BTreeMap::new(),
+            tokens_left: 0,
+            images: Vec::new(),
+            penalty_window: None,
+        })
     }
 
     /// The model that it runs.
@@ -56,6 +65,11 @@ impl Session {
         self.engine.fix_draft_depth(Some(depth));
     }
 
+    /// Gives the images in each row of the next [`Session::start`], or of the first [`Session::logits`] after a reset.
+    pub fn set_images(&mut self, images: Vec<Vec<PlacedImage>>) {
+        self.images = images;
+    }
+
     /// What it has done so far.
     pub fn stats(&self) -> EngineStats {
         self.engine.stats()
@@ -71,24 +85,25 @@ impl Session {
 
     /// Starts each sequence afresh from its prompt. [`Session::next_tokens`] then gives up to `max_tokens` for each.
     pub fn start(&mut self, prompts: &[&[u32]], sampling: &[Sampling], max_tokens: usize) -> Result<()> {
-        let longest = self.check(prompts)?;
+        let (images, longest) = (std::mem::take(&mut self.images), self.check(prompts)?);
         self.check_rows(sampling.len())?;
         sampling.iter().try_for_each(Sampling::check)?;
         self.reset();
         self.reserve(longest)?;
         // The last token is never read, so it needs no room.
-        self.tokens_left = max_tokens.min(self.model().context() - longest + 1);
-        if self.tokens_left == 0 {
+        let tokens_left = max_tokens.min(self.model().context() - longest + 1);
+        if tokens_left == 0 {
             return Ok(());
         }
-        let (max_tokens, penalty_window) = (Some(self.tokens_left), self.penalty_window);
+        let (max_tokens, penalty_window) = (Some(tokens_left), self.penalty_window);
         let request = |(prompt, sampling): (&&[u32], &Sampling)| Request {
             sampling: sampling.clone(),
             max_tokens,
             penalty_window,
             ..Request::new(prompt.to_vec())
         };
-        self.add(prompts.iter().zip(sampling).map(request));
+        self.add(prompts.iter().zip(sampling).map(request), images)?;
+        self.tokens_left = tokens_left;
         self.read_prompts()
     }
 
@@ -112,11 +127,13 @@ impl Session {
     ///
     /// Where rows differ in length, the logits of a shorter one come last, after values that mean nothing.
     pub fn logits(&mut self, rows: &[&[u32]]) -> Result<Array> {
-        let longest = self.check(rows)?;
+        let (images, longest) = (std::mem::take(&mut self.images), self.check(rows)?);
         let read = |&id: &RequestId| self.engine.scheduler.get(id).map_or(0, Sequence::cached_length);
         self.reserve(self.ids.iter().map(read).max().unwrap_or(0) + longest)?;
         if self.ids.is_empty() {
-            self.add(rows.iter().map(|row| Request::new(row.to_vec())));
+            self.add(rows.iter().map(|row| Request::new(row.to_vec())), images)?;
+        } else if images.iter().any(|images| !images.is_empty()) {
+            return Err(Error::Invalid("images can only be in a sequence's first tokens".to_owned()));
         }
         self.engine.collect()?;
         (self.outputs, self.tokens_left) = (BTreeMap::new(), 0);
@@ -140,14 +157,18 @@ impl Session {
         (self.outputs, self.tokens_left) = (BTreeMap::new(), 0);
     }
 
-    fn add(&mut self, requests: impl Iterator<Item = Request>) {
-        let sequence = |request| {
+    fn add(&mut self, requests: impl Iterator<Item = Request>, images: Vec<Vec<PlacedImage>>) -> Result<()> {
+        let mut images = images.into_iter();
+        let sequence = |request: Request| {
+            let request = Request { images: images.next().unwrap_or_default(), ..request };
+            vision::check_places(&request.images, request.prompt.len())?;
             let mut sequence = Sequence::new(request, Masks::none(), self.model(), usize::MAX);
             sequence.stays = true;
-            sequence
+            Ok(sequence)
         };
-        let sequences = requests.map(sequence).collect();
+        let sequences = requests.map(sequence).collect::<Result<_>>()?;
         self.ids = self.engine.scheduler.add_group(sequences);
+        Ok(())
     }
 
     /// Queues all passes over the prompts. No reply goes on until the first tokens have been returned.

@@ -133,7 +133,8 @@ impl Engine {
                 started.unread.push(Unread::Tokens(replies, chosen));
                 Ok(())
             }
-            Work::Read { replies, prompts } => {
+            Work::Read { replies, mut prompts } => {
+                self.attach_images(&mut prompts);
                 let passes = self.runner.read(replies, prompts)?;
                 passes.into_iter().try_for_each(|(hidden, rows)| self.add_pass(hidden, rows, started))
             }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::images::RowImages;
 use super::request::RequestId;
 use crate::cache::Pool;
 
@@ -50,6 +51,7 @@ pub(super) struct Row {
     pub window_pages: Vec<usize>,
     /// The positions whose hidden states are to be scored, pooled or turned into logits.
     pub readout: Range<usize>,
+    pub images: RowImages,
     pub then: Then,
 }
 

@@ -12,6 +12,7 @@ use super::{FetchOptions, Headers, Hub, ModelId, check, is_inner_path};
 use crate::checkpoint::{SINGLE_FILE, choose_shards, weights_or_index};
 use crate::embedding::is_config_file;
 use crate::text::needed;
+use crate::vision::PREPROCESSOR_FILES;
 use crate::{ChatTemplate, Error, LoadOptions, Result, adapter, source};
 
 /// A model at one commit, which all its files come from.
@@ -107,6 +108,9 @@ impl<'a> Snapshot<'a> {
         } else if options.update {
             check::model(&self.model_in(&self.folder), load, options)?;
         }
+        if options.images && load.images && load.mmproj.is_none() {
+            self.fetch_for_images(options)?;
+        }
         if options.check_template {
             self.check_template(load)?;
         }
@@ -141,6 +145,28 @@ impl<'a> Snapshot<'a> {
         }
         text.into_iter().filter(|name| wants_all || needed::matters(name, &self.folder, load)).try_for_each(fetch)?;
         self.check_adapter(load)
+    }
+
+    /// What the model needs for images besides its weights, if its family takes any.
+    fn fetch_for_images(&self, options: &FetchOptions) -> Result<()> {
+        let names = match &self.choice {
+            Choice::Checkpoint => PREPROCESSOR_FILES.iter().filter_map(|&name| self.names.get(name)).collect(),
+            Choice::Gguf(model) => Vec::from_iter(choice::mmproj_file(&self.names, model)),
+        };
+        if names.is_empty() || source::family(&self.model_in(&self.folder))?.0.tower.is_none() {
+            return Ok(());
+        }
+        for name in names {
+            if options.update {
+                self.forget_if_damaged(name)?;
+            }
+            match self.fetch_file(name) {
+                // A model that is whole but for these still runs without the Hub.
+                Err(error) if !options.update => self.client.notice(&format!("going on without {name}: {error}")),
+                outcome => outcome?,
+            }
+        }
+        Ok(())
     }
 
     /// The loader's refusal of a model with an adapter beside it, with remedies that work for an id.

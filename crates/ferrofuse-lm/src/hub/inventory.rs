@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use super::cache::{INCOMPLETE, RepoCache, entries, files_within};
 use super::choice::{self, Choice, Names};
 use super::{FetchOptions, Hub, ModelId, check};
+use crate::vision::mmproj;
 use crate::{Error, LoadOptions, Result};
 
 /// A checkpoint or a GGUF file in the cache, or the unfinished downloads of a repository.
@@ -79,7 +80,8 @@ impl RepoCache {
             let (mut files, all_gguf) = (files_within(&snapshot), choice::gguf_files(&self.known_names(&commit)));
             let mut ggufs = Vec::new();
             for first in choice::gguf_files(&files) {
-                let parts = choice::parts(&first);
+                let mut parts = choice::parts(&first);
+                parts.extend(choice::mmproj_file(&files, &first).cloned());
                 files.retain(|name| !parts.contains(name));
                 let id = id(revision.clone(), Some(choice::tag_of(&all_gguf, &first)));
                 ggufs.push(CachedModel { id, bytes: bytes(&snapshot, &parts), path: Some(snapshot.join(first)) });
@@ -114,8 +116,9 @@ impl RepoCache {
             let mut files = files_within(&snapshot);
             if id.tag.is_some() {
                 let Ok(Choice::Gguf(first)) = choice::choose(&self.known_names(&commit), id.tag()) else { continue };
-                let parts = choice::parts(&first);
-                files.retain(|name| parts.contains(name));
+                // The models of a repository share their vision tower, which goes with the last of them.
+                let (parts, is_last) = (choice::parts(&first), choice::gguf_files(&files).iter().eq([&first]));
+                files.retain(|name| parts.contains(name) || (is_last && mmproj::is_named_so(name)));
             }
             found |= !files.is_empty();
             files.iter().try_for_each(|name| fs::remove_file(snapshot.join(name)))?;

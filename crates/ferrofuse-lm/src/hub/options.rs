@@ -59,11 +59,13 @@ pub struct FetchOptions {
     pub text: bool,
     /// Refuses cached files without a chat template while the Hub cannot say whether the model has one; off by default.
     pub check_template: bool,
+    /// Fetches what images need too: a checkpoint's preprocessor config, or a GGUF file's `mmproj`; on by default.
+    pub images: bool,
 }
 
 impl Default for FetchOptions {
     fn default() -> FetchOptions {
-        FetchOptions { update: false, check_memory: true, text: true, check_template: false }
+        FetchOptions { update: false, check_memory: true, text: true, check_template: false, images: true }
     }
 }
 

@@ -80,7 +80,7 @@ impl Architecture for WithDraftHead {
 
     fn draft(&self, tokens: &Array, before: Option<&Array>, pass: &mut Pass) -> Option<Array> {
         let (Head { pre_fc_norm_embedding, pre_fc_norm_hidden, fc, layer, norm }, embedded) =
-            (&self.mtp, self.model.embed(tokens));
+            (&self.mtp, pass.with_images(&self.model.embed(tokens)));
         let before = before.cloned().unwrap_or_else(|| self.delayed(&embedded.zeros_like(), pass));
         let both = concatenate(&[pre_fc_norm_embedding.forward(&embedded), pre_fc_norm_hidden.forward(&before)], -1);
         Some(norm.forward(&pass.layer(self.model.layers.len(), &fc.forward(&both), |x, cache| layer.forward(x, cache))))

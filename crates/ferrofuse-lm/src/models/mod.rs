@@ -18,6 +18,7 @@ mod qwen2;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_next;
+mod qwen3_vision;
 mod qwen4;
 
 use std::sync::{PoisonError, RwLock};

@@ -4,7 +4,7 @@ use ferrofuse::DType;
 use ferrofuse_nn::{Linear, Weight};
 
 use super::draft_head::{self, WithDraftHead};
-use super::qwen3;
+use super::{qwen3, qwen3_vision};
 use crate::Result;
 use crate::architecture::{Decoder, Export, Family, Transformer};
 use crate::blocks::{Attention, Block, DeltaNet, FeedForward, Mixer, MixtureOfExperts, Rotated, Sizes, layer_type};
@@ -13,6 +13,7 @@ use crate::gguf::{GgufFile, GgufLayout};
 use crate::tensors::{Tensors, take_rows};
 
 const DEFAULT_ATTENTION_INTERVAL: usize = 4;
+pub(super) const DEFAULT_SECTIONS: [usize; 3] = [11, 11, 10];
 
 pub(super) const DENSE: Family = Family {
     defaults: &[
@@ -34,6 +35,7 @@ pub(super) const DENSE: Family = Family {
     ignored_modules: &["mtp"],
     sanitize,
     gguf: Some(GGUF),
+    tower: Some(qwen3_vision::TOWER),
     export: Export { joins_experts: true, nests_config: true, config: add_interval, ..Export::PLAIN },
     ..Family::new("qwen3_5", build)
 };
@@ -95,7 +97,8 @@ fn build_with_experts(config: &Config, dtype: DType) -> Result<Decoder> {
 }
 
 pub(super) fn sizes(config: &Config, dtype: DType) -> Result<Sizes> {
-    Ok(Sizes { zero_centered_norms: true, ..Sizes::read_rotating(config, dtype, Rotated::Share(0.25))? })
+    let sizes = Sizes::read_rotating(config, dtype, Rotated::Share(0.25))?;
+    Ok(Sizes { zero_centered_norms: true, rope: sizes.rope.with_sections(config, DEFAULT_SECTIONS)?, ..sizes })
 }
 
 pub(super) fn hybrid(
@@ -164,6 +167,9 @@ pub(super) fn gguf_config(file: &GgufFile) -> Result<Config> {
         ("ssm.group_count", "linear_num_key_heads"),
         ("ssm.time_step_rank", "linear_num_value_heads"),
     ])?);
+    if let Some(sections) = file.integers("rope.dimension_sections").and_then(|sections| sections.get(..3)) {
+        config.set_sections(sections)?;
+    }
     let width = file.integer("ssm.inner_size").ok_or_else(|| file.error("ssm.inner_size", "is missing"))?;
     config.set("linear_value_head_dim", width / config.size("linear_num_value_heads")? as i64);
     let kind = |layer| if file.has(&format!("blk.{layer}.ssm_a")) { "linear_attention" } else { "full_attention" };

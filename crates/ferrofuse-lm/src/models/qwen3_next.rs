@@ -34,6 +34,7 @@ pub(super) const FAMILY: Family = Family {
     ],
     gguf: Some(GgufLayout { architecture: "qwen3next", config: gguf_config, restore, ..qwen3_5::GGUF }),
     export: Export { config: qwen3_5::add_interval, ..Export::PLAIN },
+    tower: None,
     ..qwen3_5::DENSE
 };
 

@@ -18,6 +18,7 @@ mod fuzz;
 mod generation;
 mod gguf_file;
 mod histories;
+mod images;
 mod kernels;
 mod models;
 mod prompts;

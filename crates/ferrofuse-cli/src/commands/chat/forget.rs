@@ -7,11 +7,7 @@ const LEAST_TAIL: usize = 16;
 
 /// Forgets the start of the exchanges between message `first` and the last, if the reply needs room. Says if it did.
 pub fn make_room(conversation: &mut Conversation, first: usize, format: &ChatFormat, context: usize) -> Result<bool> {
-    let length = |conversation: &Conversation| match format.request(conversation) {
-        Ok((request, _)) => Ok(request.prompt.len()),
-        Err(Error::ContextFull { tokens, .. }) => Ok(tokens),
-        Err(error) => Err(error),
-    };
+    let length = |conversation: &Conversation| format.prompt(conversation).map(|tokens| tokens.len());
     if length(conversation)? <= context - context / 8 {
         return Ok(false);
     }
@@ -33,6 +29,10 @@ pub fn make_room(conversation: &mut Conversation, first: usize, format: &ChatFor
 /// Drops the oldest exchange. The latest is what the user refers to, so that only loses its start while it can.
 fn forget_some(messages: &mut Vec<Message>, first: usize) {
     if let [question, reply, _] = &mut messages[first..] {
+        if !question.images.is_empty() {
+            question.images.remove(0);
+            return;
+        }
         let text =
             if question.content.len() > reply.content.len() { &mut question.content } else { &mut reply.content };
         if text.len() > LEAST_TAIL {

@@ -6,10 +6,12 @@ mod input;
 mod type_ahead;
 
 use std::io::IsTerminal;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use ferrofuse_lm::{
-    ChatFormat, Conversation, Engine, EngineOptions, FinishReason, Generator, Message, ReplyParser, ReplyPart, Request,
+    ChatFormat, Conversation, Engine, EngineOptions, FinishReason, Generator, Image, Message, Model, ReplyParser,
+    ReplyPart, Request,
 };
 use serde_json::json;
 
@@ -20,8 +22,7 @@ use crate::hub::Needs;
 use crate::options::{ModelArgs, ReasoningArgs};
 use crate::output;
 
-const HELP: &str =
-    "/reset starts afresh and /exit or Ctrl-D leaves. Ctrl-C stops a reply. A line that ends in \\ goes on.";
+const HELP: &str = "/image FILE shows an image in the next turn, /reset starts afresh and /exit or Ctrl-D leaves.\nCtrl-C stops a reply. A line that ends in \\ goes on.";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,8 +54,13 @@ pub fn run(args: Args) -> Result<()> {
             "/exit" | "/quit" => break,
             "/reset" => {
                 chat.conversation.messages.truncate(chat.first_turn());
+                chat.images.clear();
                 notice!("The conversation starts afresh.");
             }
+            line if line.starts_with("/image ") => match chat.add_image(line["/image ".len()..].trim()) {
+                Ok([height, width]) => notice!("The next turn shows this image of {width} x {height} pixels."),
+                Err(error) => notice!("{error}"),
+            },
             word if is_command(word) => notice!("{HELP}"),
             _ => chat.answer(text)?,
         }
@@ -64,9 +70,12 @@ pub fn run(args: Args) -> Result<()> {
 
 struct Chat {
     args: Args,
+    model: Model,
     engine: Engine,
     format: ChatFormat,
     conversation: Conversation,
+    /// Those for the next turn.
+    images: Vec<Image>,
     input: Input,
 }
 
@@ -82,7 +91,7 @@ struct Reply {
 
 impl Chat {
     fn new(args: Args) -> Result<Chat> {
-        let (path, mut load) = args.model.prepare(Needs::Text)?;
+        let (path, mut load) = args.model.prepare(Needs::Images)?;
         let draft = args.draft.prepare(&mut load)?;
         let generator = Generator::load(path, &load)?;
         crate::options::report_split(generator.model());
@@ -97,12 +106,29 @@ impl Chat {
         let mut probe = conversation.clone();
         probe.messages.push(Message::user("?"));
         format.request(&probe)?;
-        Ok(Chat { args, engine, format, conversation, input: Input::new()? })
+        Ok(Chat {
+            args,
+            model: generator.model().clone(),
+            engine,
+            format,
+            conversation,
+            images: Vec::new(),
+            input: Input::new()?,
+        })
     }
 
     /// The place of the first message that may be forgotten.
     fn first_turn(&self) -> usize {
         self.args.system.iter().len()
+    }
+
+    /// Returns its size.
+    fn add_image(&mut self, typed: &str) -> Result<[usize; 2]> {
+        self.model.check_images()?;
+        let image = Image::open(typed_path(typed))?;
+        let size = image.size();
+        self.images.push(image);
+        Ok(size)
     }
 
     fn answer(&mut self, text: String) -> Result<()> {
@@ -141,7 +167,7 @@ impl Chat {
     /// Adds the user's turn, and makes room for the reply. After an error the conversation is as it was.
     fn ask(&mut self, text: String) -> Result<(Request, ReplyParser)> {
         let (context, mut conversation) = (self.engine.context(), self.conversation.clone());
-        conversation.messages.push(Message::user(text));
+        conversation.messages.push(self.images.drain(..).fold(Message::user(text), Message::with_image));
         if forget::make_room(&mut conversation, self.first_turn(), &self.format, context)? {
             notice!("The context of {context} tokens is full, so the start of the conversation is forgotten.");
         }
@@ -190,4 +216,12 @@ impl Chat {
         }
         Ok(())
     }
+}
+
+/// A path as it is typed or dragged into a terminal: perhaps in quotes, with its spaces escaped, or from `~`.
+fn typed_path(typed: &str) -> PathBuf {
+    let quoted = ['"', '\''].into_iter().find_map(|quote| typed.strip_prefix(quote)?.strip_suffix(quote));
+    let path = PathBuf::from(quoted.map_or_else(|| typed.replace("\\ ", " "), str::to_owned));
+    let in_home = path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    in_home.unwrap_or(path)
 }

@@ -116,3 +116,17 @@ fn a_program_loads_by_id() {
     assert_eq!(path, machine.snapshot());
     Model::load(path, &load).unwrap();
 }
+
+#[test]
+fn an_mmproj_file_is_fetched_for_the_first_image_and_goes_with_its_model() {
+    let mut files = files("qwen3.5-vision-gguf");
+    files.insert("mmproj-Q8_0.gguf".to_owned(), Vec::new());
+    let (machine, options) = (Machine::serving(files), "--dtype f32 --max-tokens 4 --image-tokens 50 -p What?");
+    text(&mut machine.run(&format!("generate MODEL {options}")));
+    assert_eq!(machine.cached_weights(), 1);
+    let reply = |model: &str| json(&mut machine.run(&format!("generate {model} {options} --image images/rgb.png")));
+    assert_eq!(reply("MODEL"), reply("qwen3.5-vision"));
+    assert_eq!((machine.cached_weights(), text(&mut machine.run("list")).matches(MODEL).count()), (2, 1));
+    text(&mut machine.run("remove MODEL:BF16"));
+    assert_eq!(machine.cached_weights(), 0);
+}

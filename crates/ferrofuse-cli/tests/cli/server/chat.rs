@@ -125,7 +125,7 @@ fn bad_requests_are_refused_with_their_cause() {
         (json!({"reasoning_effort": "great"}), 400, "`reasoning_effort`"),
         (json!({"logit_bias": {"275": 1}}), 400, "vocabulary"),
         (json!({"tool_choice": "required"}), 400, "not among the tools"),
-        (user(json!([{"type": "image_url"}])), 400, "only text"),
+        (user(json!([{"type": "input_audio"}])), 400, "only text"),
         (user(json!("x".repeat(2000))), 400, "context"),
         (user(json!("x".repeat(7 << 20))), 400, "context"),
         (json!({"response_format": {"type": "json_object", "json_schema": {}}}), 400, "`response_format.json_schema`"),

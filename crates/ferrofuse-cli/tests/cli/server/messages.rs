@@ -129,7 +129,7 @@ fn what_cannot_be_done_is_named_and_an_overflow_can_be_counted() {
     let cases = [
         (json!({"messages": []}), "`messages` is empty"),
         (json!({"messages": [{"role": "tool", "content": ""}]}), "`messages[0]` must have the role"),
-        (user(json!([{"type": "image", "source": {}}])), "only text"),
+        (user(json!([{"type": "image", "source": {}}])), "no base64"),
         (user(json!([{"type": "tool_result"}])), "tool_use_id"),
         (user(json!([3])), "only text"),
         (json!({"tool_choice": {"type": "some"}}), "`tool_choice`"),

@@ -4,6 +4,7 @@ mod chat;
 mod completions;
 mod conventions;
 mod embeddings;
+mod images;
 mod isolation;
 mod lifecycle;
 mod limits;

@@ -160,7 +160,7 @@ fn what_cannot_be_done_is_named() {
         (json!({"input": null}), "`input` is missing"),
         (json!({"input": []}), "`input` is empty"),
         (json!({"input": [3]}), "`input[0]` must have the role"),
-        (json!({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}), "input_image"),
+        (json!({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}), "input_file"),
         (json!({"input": [{"type": "compaction"}]}), "compaction"),
         (json!({"input": [{"type": "function_call", "name": "f"}]}), "call_id"),
         (json!({"input": [{"id": "msg_0_0"}]}), "not stored"),

@@ -358,7 +358,7 @@ impl Scheduler {
 
     /// The row of a running sequence whose `tokens` end at `length`.
     fn row(&self, id: RequestId, length: usize, tokens: Vec<u32>) -> Row {
-        let Sequence { place, prompt_length, .. } = &self.sequences[&id];
+        let Sequence { place, prompt_length, images, .. } = &self.sequences[&id];
         let place = place.as_ref().expect("a running sequence");
         let pages = place.pages[..length.div_ceil(PAGE_SIZE)].to_vec();
         let window_pages =
@@ -371,6 +371,7 @@ impl Scheduler {
             prompt_length: *prompt_length,
             pages,
             window_pages,
+            images: images.of_row(),
             ..Row::default()
         }
     }

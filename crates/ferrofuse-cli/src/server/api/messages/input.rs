@@ -4,7 +4,8 @@ use ferrofuse_lm::{Conversation, ReasoningEffort, ToolChoice};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::server::conversation::{self, History, text};
+use crate::server::content::{Content, text};
+use crate::server::conversation::{self, History};
 use crate::server::error::{ApiError, Result};
 use crate::server::fields::{Fields, typed};
 
@@ -87,13 +88,13 @@ fn add_turn(history: &mut History, name: &str, Turn { role, content }: Turn) -> 
                 let result: ToolResult = typed(name, block)?;
                 // Templates have no place for the flag.
                 let mark = if result.is_error == Some(true) { "Error: " } else { "" };
-                history.result(result.tool_use_id, format!("{mark}{}", text(name, result.content)?));
+                history.result(result.tool_use_id, Content::read(name, result.content)?.after(mark));
             }
             _ => said.push(block),
         }
     }
     if !said.is_empty() {
-        history.say(&role, text(name, said.into())?);
+        history.show(name, &role, Content::read(name, said.into())?)?;
     }
     Ok(())
 }

@@ -5,10 +5,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::item::unseal;
-use super::store::Store;
 use super::tools::{CUSTOM_PARAMETER, flat_name};
-use crate::server::body::MAX_BODY_BYTES;
-use crate::server::conversation::{History, text};
+use crate::server::Served;
+use crate::server::content::{Content, text};
+use crate::server::conversation::History;
 use crate::server::error::{ApiError, Result};
 use crate::server::fields::{Fields, typed};
 
@@ -39,7 +39,8 @@ pub struct Item {
 }
 
 /// The items of the previous response, and then those of the input, with references replaced by what they refer to.
-pub fn items(store: &Store, fields: &mut Fields) -> Result<Vec<Item>> {
+pub fn items(served: &Served, fields: &mut Fields) -> Result<Vec<Item>> {
+    let (store, limit) = (&served.store, served.max_body_bytes);
     let input = match fields.optional("input")? {
         None if fields.peek("previous_response_id").is_none() => return Err(ApiError::field("input", "is missing")),
         None => Vec::new(),
@@ -54,8 +55,8 @@ pub fn items(store: &Store, fields: &mut Fields) -> Result<Vec<Item>> {
     let mut bytes = 0;
     let mut recall = |json: &str| {
         bytes += json.len();
-        if bytes > MAX_BODY_BYTES {
-            let problem = format!("the stored items that the request refers to are over {MAX_BODY_BYTES} bytes");
+        if bytes > limit {
+            let problem = format!("the stored items that the request refers to are over {limit} bytes");
             return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, problem));
         }
         fields.count_embedded(json)?;
@@ -88,7 +89,7 @@ pub fn tell(history: &mut History, items: Vec<Item>) -> Result<()> {
         match value["type"].as_str().unwrap_or("message") {
             "message" => match value["role"].as_str().map(str::to_owned).as_deref() {
                 Some(role @ ("system" | "developer" | "user" | "assistant")) => {
-                    history.say(role, text(&name, value["content"].take())?);
+                    history.show(&name, role, Content::read(&name, value["content"].take())?)?;
                 }
                 _ => return Err(ApiError::field(&name, "must have the role system, developer, user or assistant")),
             },
@@ -102,7 +103,7 @@ pub fn tell(history: &mut History, items: Vec<Item>) -> Result<()> {
             }
             "function_call_output" | "custom_tool_call_output" => {
                 let result: CallOutput = typed(&name, value)?;
-                history.result(result.call_id, text(&name, result.output)?);
+                history.result(result.call_id, Content::read(&name, result.output)?);
             }
             // These are read with the other tools.
             "additional_tools" => {}

@@ -33,7 +33,7 @@ fn read(served: &Served, mut fields: Fields) -> Result<(Job, Writer)> {
     if let Some(instructions) = fields.optional::<String>("instructions")?.filter(|text| !text.is_empty()) {
         history.say("system", instructions);
     }
-    let items = input::items(&served.store, &mut fields)?;
+    let items = input::items(served, &mut fields)?;
     let is_stored = fields.optional("store")? != Some(false);
     let draft = is_stored.then(|| Draft::new(served.store.clone(), &items));
     let tools = Tools::read(&mut conversation, &mut fields, &items)?;

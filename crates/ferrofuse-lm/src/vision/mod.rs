@@ -1,0 +1,191 @@
+//! A model's side of images: finds its vision tower, loads that when it is first needed, and places images in prompts.
+
+mod files;
+pub(crate) mod mmproj;
+mod placed;
+mod preprocessor;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use ferrofuse::{Array, Arrays, DType, Device, Tree, async_eval};
+use ferrofuse_nn::{Module, Weight};
+
+#[cfg(feature = "hub")]
+pub(crate) use self::files::PREPROCESSOR_FILES;
+use self::files::TowerFiles;
+pub use self::placed::PlacedImage;
+pub(crate) use self::placed::check_places;
+use self::preprocessor::Preprocessor;
+use crate::architecture::{Family, Tower, TowerLayout};
+use crate::checkpoint::Config;
+use crate::{Error, LoadOptions, Result, Tokenizer, random_weights};
+
+const NO_TOWER: &str = "this model has no vision tower, so it takes no images";
+
+/// Reads nothing until an image comes, so a fault in the tower's files does not affect text.
+pub(crate) struct Vision {
+    model: PathBuf,
+    family: Family,
+    options: LoadOptions,
+    device: Device,
+    dtype: DType,
+    /// That of the text model.
+    width: usize,
+    setup: Mutex<Option<Arc<Setup>>>,
+    tower: Mutex<Option<Arc<Box<dyn Tower>>>>,
+}
+
+/// What is known without the weights.
+struct Setup {
+    layout: TowerLayout,
+    files: TowerFiles,
+    preprocessor: Preprocessor,
+}
+
+/// What a converted folder needs for images.
+pub(crate) struct ExportedTower {
+    /// Fields of `config.json`.
+    pub config: Config,
+    /// The name of the preprocessor's file, and its fields.
+    pub preprocessor: (&'static str, Config),
+    pub tensors: Vec<(String, Array)>,
+}
+
+impl Vision {
+    pub fn new(
+        model: &Path,
+        family: Family,
+        options: &LoadOptions,
+        device: &Device,
+        dtype: DType,
+        width: usize,
+    ) -> Self {
+        let (options, device, (setup, tower)) = (options.clone(), device.clone(), Default::default());
+        Vision { model: model.to_owned(), family, options, device, dtype, width, setup, tower }
+    }
+
+    /// Says why the model takes no images, as far as that is known without its weights.
+    pub fn check(&self) -> Result<()> {
+        self.setup().map(drop)
+    }
+
+    /// The token that stands for an image.
+    pub fn placeholder(&self, tokenizer: &Tokenizer) -> Result<u32> {
+        let Setup { layout, files, .. } = &*self.setup()?;
+        let missing =
+            || Error::Unsupported(format!("the tokenizer has no {} to stand for an image", layout.placeholder));
+        files.placeholder.or_else(|| tokenizer.token_id(layout.placeholder)).ok_or_else(missing)
+    }
+
+    /// Starts to compute an image's embeddings, `[tokens, width]`.
+    pub fn encode(&self, image: &PlacedImage) -> Result<Array> {
+        let tower = self.tower()?;
+        self.device.scope(|| {
+            let embeddings = tower.forward(&image.pixel_values()?);
+            async_eval(&embeddings)?;
+            Ok(embeddings)
+        })
+    }
+
+    /// The tower with dense weights, unless the model has none that can be used.
+    pub fn export(&self) -> Result<Option<ExportedTower>> {
+        let export = || {
+            let setup = self.setup()?;
+            let mut tower = self.device.scope(|| self.unread_tower(&setup))?;
+            tower.try_update(|_, weight: &mut Weight| {
+                *weight = weight.dense().into();
+                weight.check()
+            })?;
+            let stored =
+                |(name, array): (String, &Array)| (format!("model.{}.{name}", setup.layout.modules[0]), array.clone());
+            let mut config = Config::default();
+            config.set("vision_config", setup.files.config.clone());
+            let placeholder =
+                setup.files.placeholder.or_else(|| self.placeholder(&Tokenizer::load(&self.model).ok()?).ok());
+            placeholder.into_iter().for_each(|token| config.set("image_token_id", token));
+            let preprocessor = (files::PREPROCESSOR_FILES[0], setup.files.preprocessor.clone());
+            Ok(ExportedTower { config, preprocessor, tensors: tower.parameters().into_iter().map(stored).collect() })
+        };
+        match export() {
+            Err(Error::Unsupported(why)) => {
+                if self.options.images && !why.starts_with(NO_TOWER) {
+                    log::warn!("the vision tower is left out: {why}");
+                }
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        }
+    }
+
+    fn setup(&self) -> Result<Arc<Setup>> {
+        once(&self.setup, || {
+            if !self.options.images {
+                return Err(Error::Unsupported("this model was loaded without images".to_owned()));
+            }
+            let kind = self.family.model_type;
+            let layout =
+                self.family.tower.ok_or_else(|| no_tower(format!("none is supported for the type `{kind}`")))?;
+            let files = TowerFiles::find(&self.model, &layout, &self.options, self.width)?;
+            let side = self.device.scope(|| files.build(&layout, self.width, self.dtype))?.token_side();
+            let preprocessor = Preprocessor::read(&files.preprocessor, side, self.options.max_image_tokens);
+            Ok(Setup {
+                layout,
+                preprocessor: preprocessor.map_err(|error| error.in_file(&files.preprocessor_path))?,
+                files,
+            })
+        })
+    }
+
+    /// The tower with its weights on the device.
+    fn tower(&self) -> Result<Arc<Box<dyn Tower>>> {
+        once(&self.tower, || {
+            let tower = self.device.scope(|| self.unread_tower(&*self.setup()?))?;
+            if Tower::width(&*tower) != self.width {
+                let (own, wanted) = (Tower::width(&*tower), self.width);
+                return Err(Error::Unsupported(format!(
+                    "the vision tower has a width of {own}, and the model {wanted}"
+                )));
+            }
+            // One at a time, so that what a weight was converted from is freed at once.
+            tower.arrays().into_iter().try_for_each(async_eval)?;
+            Ok(tower)
+        })
+    }
+
+    /// A tower whose parameters are still lazy.
+    fn unread_tower(&self, Setup { layout, files, .. }: &Setup) -> Result<Box<dyn Tower>> {
+        let mut tower = files.build(layout, self.width, self.dtype)?;
+        if self.options.random_weights {
+            let mut seeds = 1..;
+            tower.visit_mut(&mut |blank| *blank = random_weights::array_like(blank, seeds.next().unwrap_or_default()));
+            return Ok(tower);
+        }
+        let (mut tensors, mut of_weights) = (files.tensors(layout)?, Vec::new());
+        tower.try_update(|layer, weight: &mut Weight| {
+            *weight = tensors.weight(layer, &weight.shape())?.astype(self.dtype);
+            of_weights.extend(weight.parameters().into_iter().map(|(part, _)| format!("{layer}.{part}")));
+            Ok::<_, Error>(())
+        })?;
+        tower.try_update(|name, parameter: &mut Array| {
+            if !of_weights.iter().any(|part| part == name) {
+                *parameter = tensors.parameter(name, parameter)?;
+            }
+            Ok::<_, Error>(())
+        })?;
+        tensors.finish().map(|()| tower)
+    }
+}
+
+/// What `make` gave when it first succeeded.
+fn once<T>(kept: &Mutex<Option<Arc<T>>>, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+    let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
+    match &*kept {
+        Some(value) => Ok(value.clone()),
+        None => Ok(kept.insert(Arc::new(make()?)).clone()),
+    }
+}
+
+fn no_tower(why: impl std::fmt::Display) -> Error {
+    Error::Unsupported(format!("{NO_TOWER}: {why}"))
+}
