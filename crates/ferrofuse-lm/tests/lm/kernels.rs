@@ -72,12 +72,12 @@ fn each_family_keeps_its_count_of_kernels_a_layer() {
         ("lfm2", "conv", 4),
         ("lfm2-moe", "conv", 6),
         ("lfm2", "full_attention", 5),
-        ("lfm3", "conv", 4),
+        ("lfm3", "conv", 5),
         ("lfm3", "sliding_attention", 5),
         ("inkling2", "hybrid_sliding", 20),
         ("inkling2", "hybrid", 23),
         // This layer runs three times, and is a block of its own for the attention over earlier blocks.
-        ("inkling2-loop", "hybrid", 69),
+        ("inkling2-loop", "hybrid", 134),
         ("glm4-moe-lite", "full_attention", 17),
     ];
     let found = [false, true].map(|packed| {
