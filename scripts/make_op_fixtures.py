@@ -48,6 +48,8 @@ SHAPES = {
     "kernel": (2, 2, 3, 4),
     "half_kernel": (4, 2, 1, 2),
     "thin_kernel": (4, 2, 2, 1),
+    "volume": (1, 2, 3, 2, 2),
+    "cube": (2, 2, 2, 1, 2),
 }
 INDICES = {
     "i": [[4, -1], [0, 2]],
@@ -100,13 +102,21 @@ def at(ufunc: np.ufunc, array: Array, where: Any, values: Any) -> Array:
 
 def conv(array: Array, weight: Array, **options: Any) -> torch.Tensor:
     """PyTorch's convolution with the channels last."""
-    function = torch.conv1d if array.ndim == 3 else torch.conv2d
+    function = getattr(torch, f"conv{array.ndim - 2}d")
     return function(torch.tensor(array).movedim(-1, 1), torch.tensor(weight).movedim(-1, 1), **options).movedim(1, -1)
+
+
+def transposed(array: Array, weight: Array, groups: int = 1, **options: Any) -> torch.Tensor:
+    """PyTorch's transposed convolution with the channels last, and a weight whose outputs come first."""
+    function = getattr(torch, f"conv_transpose{array.ndim - 2}d")
+    stored = torch.tensor(weight).unflatten(0, (groups, -1)).movedim(-1, 1).flatten(0, 1)
+    output: torch.Tensor = function(torch.tensor(array).movedim(-1, 1), stored, groups=groups, **options)
+    return output.movedim(1, -1)
 
 
 def evaluate(expression: str, inputs: Inputs) -> Array:
     names = {"np": np, "s": np.s_, "torch": torch, "t": torch.tensor, "assign": assign, "at": at, "conv": conv}
-    return np.asarray(eval(expression, names | inputs))
+    return np.asarray(eval(expression, names | {"transposed": transposed} | inputs))
 
 
 def wave(shape: tuple[int, ...], phase: int) -> Array:

@@ -53,6 +53,8 @@ impl Cpu {
                 transposed: matvec::MAX_ROWS,
                 packed: matvec::MAX_ROWS,
                 routed: 8 * matvec::MAX_ROWS,
+                tiled: usize::MAX,
+                convolution: usize::MAX,
             },
             prologue_elements: 1 << 20,
             merges_products: false,

@@ -7,6 +7,7 @@
 mod attention;
 mod backend;
 mod body;
+mod convolution;
 mod delta_rule;
 mod element;
 mod fused;
@@ -15,6 +16,7 @@ mod machine;
 mod matmul;
 mod matvec;
 mod memory;
+mod output;
 mod packed;
 mod pool;
 mod product;

@@ -73,9 +73,12 @@ pub(crate) fn threads() -> usize {
     }
 }
 
-/// How many tasks a kernel should have at least: several for each thread, so that all end together.
+/// How many tasks a kernel should have at least: with several threads a few for each, so that all end together.
 pub(crate) fn wanted_tasks() -> usize {
-    4 * threads()
+    match threads() {
+        1 => 1,
+        threads => 4 * threads,
+    }
 }
 
 /// Calls `task` with each number below `tasks`, on several threads if that pays.

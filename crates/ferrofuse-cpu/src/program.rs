@@ -35,7 +35,7 @@ impl Compiled {
         let params = &kernel.params[..];
         let routine: Box<dyn Routine> = match &kernel.anchor {
             Anchor::Map(body) => Box::new(body::Bytecode::new(body, set)),
-            Anchor::Product(op) => Box::new(fused::Plan::new(op, params, set)?),
+            Anchor::Product(op) => fused::routine(op, params, set)?,
             Anchor::Attention(op) => Box::new(attention::Plan::new(op, params, set)),
             Anchor::DeltaRule(op) => Box::new(delta_rule::Plan::new(op, params, set)),
             Anchor::Scan(op) => Box::new(scan::Plan::new(op, params)),

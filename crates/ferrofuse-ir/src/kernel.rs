@@ -73,6 +73,7 @@ impl Anchor {
         match self {
             Anchor::Map(body) if body.row_axes > 0 => "reduce",
             Anchor::Map(_) => "map",
+            Anchor::Product(op) if op.convolution.is_some() => "convolution",
             Anchor::Product(_) => "product",
             Anchor::Attention(_) => "attention",
             Anchor::DeltaRule(_) => "delta_rule",

@@ -11,6 +11,7 @@ mod backend;
 mod body;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+mod convolution;
 mod delta_scratch;
 mod dtype;
 mod format;
@@ -32,6 +33,7 @@ pub use backend::{
     Recording, Result,
 };
 pub use body::{Access, Affine, Body, Expr, Indirect, Instr, Store, Value};
+pub use convolution::{Addressing, Convolution, Digit, Gather, Position, Slide};
 pub use delta_scratch::{DeltaRuleSizes, ScratchBuffer, ScratchError, ScratchPlan, ScratchRole};
 pub use dtype::{DType, Kind};
 pub use format::{Bits, Block, Factor, Field, Format, Grid, Meaning, Run, Signs, Term, e8m0};

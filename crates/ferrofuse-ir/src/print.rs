@@ -3,8 +3,8 @@
 use std::fmt::{Debug, Display, Formatter, Result};
 
 use crate::{
-    Access, Affine, Anchor, Attention, Body, Expr, Kernel, Packing, Param, ParamId, Product, ScoreBody, ScoreExpr,
-    Tensor, Value,
+    Access, Affine, Anchor, Attention, Body, Digit, Expr, Gather, Kernel, Packing, Param, ParamId, Product, ScoreBody,
+    ScoreExpr, Tensor, Value,
 };
 
 /// The name of a variant in lower case.
@@ -93,6 +93,15 @@ impl Display for Tensor {
     }
 }
 
+impl Display for Gather {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        let digit = |Digit { size, axis, step }: &Digit| format!("{size} by {step} on i{axis}");
+        let [lines, depth] =
+            [&self.lines, &self.depth].map(|digits| Vec::from_iter(digits.iter().map(digit)).join(", "));
+        write!(f, "from {:?}, groups on i{}; lines {lines}; depth {depth}", self.origin, self.group_axis)
+    }
+}
+
 impl Display for Packing {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         write!(f, "{}", self.format)?;
@@ -148,6 +157,10 @@ fn product(f: &mut Formatter<'_>, op: &Product) -> Result {
     for weight in &op.weights {
         line(f, "result", format_args!("p{} by {}", weight.result, weight.matrix))?;
         optional(f, "packing", weight.packing.as_ref())?;
+    }
+    if let Some(convolution) = &op.convolution {
+        line(f, "gathered input", &convolution.input)?;
+        line(f, "gathered matrix", &convolution.matrix)?;
     }
     op.epilogues.iter().try_for_each(|body| line(f, "epilogue", body))
 }

@@ -1,6 +1,6 @@
 //! The one anchor for matrix products: a prologue, an input, weights and epilogues.
 
-use crate::{Access, Body, DType, Expr, Layout, Packing, ParamId, Store, Tensor};
+use crate::{Access, Body, Convolution, DType, Expr, Layout, Packing, ParamId, Store, Tensor};
 
 /// The most experts of a token whose sum is unrolled.
 const MOST_SUMMED: usize = 16;
@@ -33,6 +33,8 @@ pub struct Product {
     /// One that reduces, as over a head or over a token's experts, may load any elements of results that no pointwise
     /// one loads.
     pub epilogues: Vec<Body>,
+    /// How the matrices are gathered from `input` and the weight, which may then have any shape. It has rules of its own.
+    pub convolution: Option<Box<Convolution>>,
 }
 
 /// One factor of a [`Product`]: `result = input · matrixᵀ`, rounded to the operands' type.
@@ -74,6 +76,10 @@ pub struct FusedRows {
     pub packed: usize,
     /// With a routing.
     pub routed: usize,
+    /// With more rows than `dense` or `transposed`, when it takes one [element-wise](Product::is_elementwise) epilogue.
+    pub tiled: usize,
+    /// As a convolution, which takes the same.
+    pub convolution: usize,
 }
 
 impl Product {
@@ -82,17 +88,37 @@ impl Product {
 
     /// A product with one weight and nothing fused.
     pub fn plain(input: Tensor, routing: Option<Tensor>, weight: Weight) -> Product {
-        Product { prologue: None, input, routing, weights: vec![weight], epilogues: Vec::new() }
+        Product { prologue: None, input, routing, weights: vec![weight], epilogues: Vec::new(), convolution: None }
     }
 
     /// The number of rows.
     pub fn rows(&self) -> usize {
-        self.input.layout.size() / self.depth()
+        self.convolution
+            .as_ref()
+            .map_or_else(|| self.input.layout.size() / self.depth(), |gathered| gathered.sizes()[0])
     }
 
     /// The length of each row of the input.
     pub fn depth(&self) -> usize {
-        self.input.layout.shape[self.input.layout.shape.len() - 1]
+        let shape = &self.input.layout.shape;
+        self.convolution.as_ref().map_or_else(|| shape[shape.len() - 1], |gathered| gathered.sizes()[2])
+    }
+
+    /// The columns of the first weight's result.
+    pub fn width(&self) -> usize {
+        let of_all_groups = |gathered: &Convolution| gathered.groups * gathered.sizes()[1];
+        self.convolution.as_deref().map_or_else(|| self.weights[0].width(), of_all_groups)
+    }
+
+    /// Whether each point of a body loads the element of the first weight's result that has its own row-major position,
+    /// and no other. Its last axis then runs over the columns, and the others over the rows.
+    pub fn is_elementwise(&self, body: &Body) -> bool {
+        let mut loads = body.loads().filter(|load| self.weight_of(load).is_some());
+        let (Some(load), None) = (loads.next(), loads.next()) else { return false };
+        let in_order = load.indirect.is_empty() && load.at.offset == 0 && load.at.over(&body.dims).is_contiguous();
+        let is_whole = body.dims.len() > 1 && body.dims.last() == Some(&self.width());
+        let is_whole = is_whole && body.size() == self.rows() * self.width();
+        body.row_axes == 0 && load.param == self.weights[0].result && in_order && is_whole
     }
 
     /// Where each row of the input starts.

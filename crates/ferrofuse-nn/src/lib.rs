@@ -45,10 +45,11 @@ mod parameters;
 mod pool;
 mod pretrained;
 mod sequential;
+mod upsample;
 mod weight;
 
 pub use attention::MultiHeadAttention;
-pub use conv::{Conv, Conv1d, Conv2d};
+pub use conv::{Conv, Conv1d, Conv2d, Conv3d, ConvTranspose, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d};
 pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub use ferrofuse_derive::Module;
@@ -61,4 +62,5 @@ pub use parameters::{Frozen, Parameters};
 pub use pool::Pool;
 pub use pretrained::LoadReport;
 pub use sequential::{Layer, Sequential};
+pub use upsample::Upsample;
 pub use weight::Weight;

@@ -9,7 +9,7 @@ use ferrofuse::{Array, Error, ErrorKind, Result, io};
 use crate::module::join;
 use crate::numbers::require;
 use crate::parameters::{in_file, update};
-use crate::{BatchNorm, Conv, Module, MultiHeadAttention, Parameters};
+use crate::{BatchNorm, Conv, ConvTranspose, Module, MultiHeadAttention, Parameters};
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -81,6 +81,9 @@ fn in_own_layout(module: &impl Module, tensors: &mut Parameters) {
             *weight = weight.moveaxis(1, -1).copy();
         }
     }
+    transposed_convolutions::<1>(module, tensors);
+    transposed_convolutions::<2>(module, tensors);
+    transposed_convolutions::<3>(module, tensors);
     for layer in paths::<BatchNorm>(module) {
         tensors.remove(&join(&layer, "num_batches_tracked"));
     }
@@ -89,6 +92,14 @@ fn in_own_layout(module: &impl Module, tensors: &mut Parameters) {
             let Some(joined) = tensors.remove(&join(&layer, &format!("in_proj_{part}"))) else { continue };
             let names = ["q", "k", "v"].map(|name| join(&layer, &format!("{name}_proj.{part}")));
             tensors.extend(names.into_iter().zip(joined.split::<3>(0).map(|part| part.copy())));
+        }
+    }
+}
+
+fn transposed_convolutions<const N: usize>(module: &impl Module, tensors: &mut Parameters) {
+    for (path, layer) in module.find::<ConvTranspose<N>>() {
+        if let Some(weight) = tensors.get_mut(&join(&path, "weight")) {
+            *weight = layer.weight_from_pytorch(weight).unwrap_or_else(|| weight.clone());
         }
     }
 }

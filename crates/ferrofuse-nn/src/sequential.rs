@@ -8,8 +8,8 @@ use ferrofuse::{Array, Arrays, Tree, random};
 
 use crate::closure::Closure;
 use crate::{
-    BatchNorm, BatchStatistics, Conv1d, Conv2d, Dropout, Embedding, Frozen, GroupNorm, InstanceNorm, LayerNorm, Linear,
-    Module, Pool, RmsNorm,
+    BatchNorm, BatchStatistics, Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, Dropout,
+    Embedding, Frozen, GroupNorm, InstanceNorm, LayerNorm, Linear, Module, Pool, RmsNorm, Upsample,
 };
 
 /// A module that makes one array from one array, and so fits into a [`Sequential`].
@@ -114,7 +114,14 @@ macro_rules! layers {
     )+};
 }
 
-layers!(Linear, Embedding, Conv1d, Conv2d, RmsNorm, LayerNorm, GroupNorm, InstanceNorm);
+layers!(Linear, Embedding, RmsNorm, LayerNorm, GroupNorm, InstanceNorm);
+layers!(Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d);
+
+impl<const N: usize> Layer for Upsample<N> {
+    fn forward(&self, x: &Array) -> Array {
+        Upsample::forward(self, x)
+    }
+}
 
 impl<const N: usize> Layer for Pool<N> {
     fn forward(&self, x: &Array) -> Array {

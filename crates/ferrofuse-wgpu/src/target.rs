@@ -135,6 +135,8 @@ impl Target {
                 transposed: MATVEC_ROWS,
                 packed: MATVEC_ROWS,
                 routed: ROUTED_ROWS,
+                tiled: 0,
+                convolution: 0,
             },
             prologue_elements: self.prologue_elements(),
             merges_products: false,

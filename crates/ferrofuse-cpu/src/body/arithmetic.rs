@@ -296,6 +296,28 @@ fn fold_any(op: ReduceOp, dtype: DType) -> Run {
     })
 }
 
+/// The step that combines the lanes that lie the step's data apart, and gives each of them the result.
+pub(super) fn unstack(op: ReduceOp, dtype: DType) -> Run {
+    with_lane!(dtype, T => match op {
+        ReduceOp::Sum => |step, frame| unstack_lanes::<T>(step, frame, ReduceOp::Sum),
+        ReduceOp::Prod => |step, frame| unstack_lanes::<T>(step, frame, ReduceOp::Prod),
+        ReduceOp::Min => |step, frame| unstack_lanes::<T>(step, frame, ReduceOp::Min),
+        ReduceOp::Max => |step, frame| unstack_lanes::<T>(step, frame, ReduceOp::Max),
+    })
+}
+
+fn unstack_lanes<T: Lane>(step: &Step, frame: &Frame, op: ReduceOp) {
+    let (from, to, rows) = (frame.address::<T>(step.args[0]), frame.address::<T>(step.out), step.data as usize);
+    for row in 0..rows {
+        let lanes = (row..frame.lanes).step_by(rows);
+        // SAFETY: both registers are wide, and hold lanes of this type.
+        unsafe {
+            let total = lanes.clone().skip(1).fold(*from.add(row), |total, lane| total.combine(op, *from.add(lane)));
+            lanes.for_each(|lane| *to.add(lane) = total);
+        }
+    }
+}
+
 /// The chunks of a fold's operand, with the identity in the lanes past the block's end.
 #[inline(always)]
 fn padded_chunks<'a, T: Lane>(step: &Step, frame: &'a Frame) -> &'a [[T; CHUNK]] {

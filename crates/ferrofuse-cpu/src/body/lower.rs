@@ -70,8 +70,9 @@ struct Lowering<'a> {
     registers: Registers,
 }
 
-pub(super) fn lower(body: &Body, set: InstructionSet) -> Bytecode {
-    let (space, count) = (Space::new(body), body.instrs.len());
+/// With `by_rows` the body is for [`RowBytecode`](super::RowBytecode).
+pub(super) fn lower(body: &Body, by_rows: bool, set: InstructionSet) -> Bytecode {
+    let (space, count) = (if by_rows { Space::by_rows(body) } else { Space::new(body) }, body.instrs.len());
     let mut lowering = Lowering {
         body,
         space: &space,
@@ -84,7 +85,11 @@ pub(super) fn lower(body: &Body, set: InstructionSet) -> Bytecode {
         walks: Vec::new(),
         registers: Registers::with_capacity(count),
     };
-    let mut stages = if space.inner.count == 1 { lowering.straight() } else { lowering.in_passes() };
+    let mut stages = match space.inner.count {
+        _ if by_rows => lowering.by_rows(),
+        1 => lowering.straight(),
+        _ => lowering.in_passes(),
+    };
     let Lowering { mut setup, mut steps, mut walks, mut registers, .. } = lowering;
 
     let constants = registers.place(&mut setup, space.width, 0);
@@ -102,6 +107,24 @@ impl Lowering<'_> {
         (0..self.slots.len()).for_each(|value| self.compute(value));
         self.body.stores.iter().for_each(|store| self.store(store));
         smallvec![Stage { once: 0..self.steps.len(), each: 0..0, totals: Vec::new() }]
+    }
+
+    /// One stage, which computes what varies along the last axis alone once, and the rest for each block.
+    fn by_rows(&mut self) -> SmallVec<[Stage; 1]> {
+        let (body, column_axis) = (self.body, 1 << (self.body.dims.len() - 1));
+        let (same, varying): (Vec<usize>, Vec<usize>) =
+            (0..self.slots.len()).partition(|&value| self.varying[value] & !column_axis == 0);
+        let once = self.section(|this| {
+            for value in same {
+                this.compute(value);
+                this.registers.keep(this.slots[value]);
+            }
+        });
+        let each = self.section(|this| {
+            varying.into_iter().for_each(|value| this.compute(value));
+            body.stores.iter().for_each(|store| this.store(store));
+        });
+        smallvec![Stage { once, each, totals: Vec::new() }]
     }
 
     fn in_passes(&mut self) -> SmallVec<[Stage; 1]> {
@@ -157,7 +180,12 @@ impl Lowering<'_> {
         let instr = &self.body.instrs[value];
         match instr.expr {
             Expr::Reduce(op, _) => {
-                self.slots[value] = self.cast(self.slots[value], total_type(op, instr.dtype), instr.dtype)
+                let (mut total, dtype) = (self.slots[value], total_type(op, instr.dtype));
+                if self.space.stacked > 1 {
+                    let (out, rows) = (self.registers.add(dtype, true), self.space.width / self.space.stacked);
+                    total = self.push(arithmetic::unstack(op, dtype), out, &[total], rows as u64);
+                }
+                self.slots[value] = self.cast(total, dtype, instr.dtype)
             }
             _ => self.compute(value),
         }

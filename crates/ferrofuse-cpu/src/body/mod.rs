@@ -9,6 +9,7 @@ mod convert;
 mod lower;
 mod machine;
 mod registers;
+mod rows;
 mod space;
 
 use std::ops::Range;
@@ -22,6 +23,7 @@ use crate::pool::{self, Cost};
 use crate::program::Routine;
 use access::Walk;
 use machine::{Frame, Run, Slot, Step};
+pub(crate) use rows::RowBytecode;
 use space::Space;
 
 /// About how many points make one task.
@@ -58,7 +60,7 @@ struct Total {
 
 impl Bytecode {
     pub fn new(body: &Body, set: InstructionSet) -> Bytecode {
-        lower::lower(body, set)
+        lower::lower(body, false, set)
     }
 
     /// Runs the first `points` of a pointwise body that is a single block, on this thread.

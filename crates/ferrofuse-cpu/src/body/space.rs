@@ -28,8 +28,10 @@ pub(super) struct Space {
     pub lane_axes: SmallVec<[(usize, usize); 4]>,
     /// The most points in a block.
     pub width: usize,
-    /// Whether each lane belongs to a row of its own.
+    /// Whether neighbouring lanes belong to different rows.
     pub across: bool,
+    /// If so, how many points of each row a block holds. They lie `width / stacked` lanes apart.
+    pub stacked: usize,
     /// The loops that number the rows, and those within a row.
     pub outer: Nest,
     pub inner: Nest,
@@ -60,12 +62,26 @@ impl Space {
         let row: usize = body.split_dims().1.iter().product();
         let most = if !across && row <= WHOLE_ROW && wants_whole_rows(body) { row.max(BLOCK) } else { BLOCK };
         let candidates = if across { outer_axes.clone() } else { row_axes.clone() };
-        let lane_axes = square(body).unwrap_or_else(|| span(&body.dims, candidates, most, across));
+        let mut lane_axes = square(body).unwrap_or_else(|| span(&body.dims, candidates, most, across));
+        let stacked = if across { stacked_points(body) } else { 1 };
+        if stacked > 1 {
+            lane_axes.insert(0, (rank - 1, stacked));
+        }
         let width = lane_axes.iter().map(|&(_, size)| size).product();
         let (outer, inner) =
             (Nest::new(&body.dims, outer_axes, &lane_axes), Nest::new(&body.dims, row_axes, &lane_axes));
         let segments = (inner.count.saturating_mul(width) / SEGMENT).clamp(1, ENOUGH_TASKS.div_ceil(outer.count));
-        Space { rank, lane_axes, width, across, outer, inner, segments }
+        Space { rank, lane_axes, width, across, stacked, outer, inner, segments }
+    }
+
+    /// For a body without a reduction: blocks of whole runs along the last axis, and a few along the one before.
+    pub fn by_rows(body: &Body) -> Space {
+        let rank = body.dims.len();
+        let (rows, columns) = (body.dims[rank - 2], body.dims[rank - 1]);
+        let height = (BLOCK / 2).div_ceil(columns).min(rows);
+        let lane_axes = smallvec![(rank - 2, height), (rank - 1, columns)];
+        let (outer, inner) = (Nest::new(&body.dims, 0..rank, &lane_axes), Nest::new(&body.dims, rank..rank, &[]));
+        Space { rank, lane_axes, width: height * columns, across: true, stacked: 1, outer, inner, segments: 1 }
     }
 
     /// The axes that a block spans, one bit each.
@@ -97,6 +113,17 @@ fn runs_across(body: &Body) -> bool {
     }
     let strided = |axis: usize| body.loads().filter(|load| load.at.strides[axis].unsigned_abs() > 1).count();
     strided(outer_axis) < strided(outer.len() + row_axis)
+}
+
+/// The points of each row that fill a block, where there are too few rows for that, as in a sum over pixels.
+fn stacked_points(body: &Body) -> usize {
+    let (outer, row) = body.split_dims();
+    let (rows, length) = (outer.iter().product::<usize>(), row.iter().product::<usize>());
+    if !(2..FULL_ENOUGH).contains(&rows) || length < FULL_ENOUGH {
+        return 1;
+    }
+    let most = (BLOCK / 2 / rows).min(length / 8);
+    (1..=most).rfind(|&points| row[row.len() - 1].is_multiple_of(points)).unwrap_or(1)
 }
 
 /// Whether a body passes over its rows more than once, and is short enough for registers of a whole row.

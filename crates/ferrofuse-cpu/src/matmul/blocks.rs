@@ -7,13 +7,22 @@ use crate::memory::{Address, Scratch};
 use crate::packed::{Matrix, Workspace};
 use crate::product::{Panels, Products, STRIP, TILE_ROWS, Tile};
 
+/// The most words of each line that are packed at a time.
+const DEPTH: usize = 768;
+/// The most lines that a task puts into panels.
+const PANEL_LINES: usize = 256;
+/// The most words in them, without and with AVX-512, whose processors have larger L2 caches.
+const PANEL_WORDS: [usize; 2] = [64 << 10, 96 << 10];
+/// The most lines of the other operand in a task.
+const TASK_LINES: usize = 12 * STRIP;
 /// The most parts of the lines whose products are added up in `f32`. The sums of such runs are added in `f64`.
 const RUN_PARTS: usize = 128;
 
-pub(super) struct Blocks {
-    pub products: &'static Products,
-    /// The elements of a line, and the words of it that are taken at a time.
-    pub length: usize,
+pub(crate) struct Blocks {
+    products: &'static Products,
+    /// The elements of a line.
+    length: usize,
+    /// The words of it that are taken at a time. They alone decide the order of the sums.
     pub depth: usize,
 }
 
@@ -32,16 +41,59 @@ pub(super) struct PackedLines<'a> {
 }
 
 /// Lines whose words are broadcast.
-pub(super) trait Broadcast {
+pub(crate) trait Broadcast {
     fn count(&self) -> usize;
 
     /// Points a tile at a part of the lines from `line` on. Tiles come in order, and share `spare`, which holds a strip.
     unsafe fn aim(&self, tile: &mut Tile, line: usize, part: &Range<usize>, spare: *mut f32, products: &Products);
 }
 
+/// Lines that can also go into panels.
+pub(crate) trait Pack: Broadcast {
+    /// Gives a part of each of `lines` one lane of the panels.
+    unsafe fn pack(&self, lines: Range<usize>, part: &Range<usize>, to: Panels, products: &Products);
+
+    /// [`Broadcast::aim`] for lines that lie side by side, which are packed a strip at a time.
+    unsafe fn aim_at_strip(
+        &self,
+        tile: &mut Tile,
+        line: usize,
+        part: &Range<usize>,
+        spare: *mut f32,
+        products: &Products,
+    ) {
+        // SAFETY: the caller vouches for the lines and the spare memory.
+        unsafe {
+            if line.is_multiple_of(STRIP) {
+                self.pack(line..self.count().min(line + STRIP), part, Panels::one(spare, STRIP), products);
+            }
+            (tile.rows, tile.step) = (from_fn(|i| spare.add(line % STRIP + i).cast_const()), STRIP);
+        }
+    }
+}
+
 impl Blocks {
+    /// For lines of `length` elements, whose parts are multiples of `unit`.
+    pub fn new(products: &'static Products, length: usize, unit: usize) -> Blocks {
+        let words = products.words(length);
+        Blocks {
+            products,
+            length,
+            depth: words.div_ceil(words.div_ceil(DEPTH)).next_multiple_of(products.lanes.max(unit)),
+        }
+    }
+
+    /// How many of the lines that go into panels, and of the others, make one of about `wanted` tasks or more.
+    pub fn task_size(&self, packed: usize, other: usize, wanted: usize) -> [usize; 2] {
+        let panel = self.products.panel;
+        let room = PANEL_WORDS[usize::from(self.products.lanes >= 16)] / self.depth;
+        let blocks = packed.div_ceil(room.min(PANEL_LINES) / panel * panel);
+        let parts = wanted.div_ceil(blocks).max(other.div_ceil(TASK_LINES));
+        [packed.div_ceil(blocks).next_multiple_of(panel), other.div_ceil(parts).next_multiple_of(STRIP).max(2 * STRIP)]
+    }
+
     /// Puts the rows into panels. `out` has the address of each row's results.
-    pub unsafe fn by_rows(&self, rows: &Lines, columns: &dyn Broadcast, mut out: Vec<Address>) {
+    pub unsafe fn by_rows(&self, rows: &dyn Pack, columns: &dyn Broadcast, mut out: Vec<Address>) {
         let products = self.products;
         // SAFETY: the caller vouches for the lines and the results.
         unsafe {
@@ -53,7 +105,7 @@ impl Blocks {
     }
 
     /// Puts the columns into panels. `out` has the address of each row's results.
-    pub unsafe fn by_columns(&self, rows: &Lines, columns: &Lines, out: &[Address]) {
+    pub unsafe fn by_columns(&self, rows: &dyn Broadcast, columns: &dyn Pack, out: &[Address]) {
         // SAFETY: the caller vouches for the lines and the results.
         unsafe {
             self.multiply(columns, rows, &mut |sums, stride, strip| {
@@ -67,7 +119,7 @@ impl Blocks {
     /// Multiplies each of `lines` by each of `other`. `finish` gets the sums of each strip of `other`, in order.
     unsafe fn multiply(
         &self,
-        lines: &Lines,
+        lines: &dyn Pack,
         other: &dyn Broadcast,
         finish: &mut dyn FnMut(*const f32, usize, Range<usize>),
     ) {
@@ -107,7 +159,7 @@ impl Blocks {
 }
 
 /// Adds rows of `lanes` sums, `stride` apart, to their totals, and replaces each sum by its rounded total.
-pub(super) unsafe fn add_to_totals(sums: *mut f32, stride: usize, lanes: usize, totals: &mut [f64]) {
+pub(crate) unsafe fn add_to_totals(sums: *mut f32, stride: usize, lanes: usize, totals: &mut [f64]) {
     for (row, totals) in totals.chunks_mut(lanes).enumerate() {
         // SAFETY: the caller vouches for a row of sums for each row of totals.
         let sums = unsafe { std::slice::from_raw_parts_mut(sums.add(row * stride), lanes) };
@@ -123,7 +175,9 @@ impl Lines {
     fn at(&self, line: usize, element: usize, products: &Products) -> Address {
         self.starts[line.min(self.starts.len() - 1)].element(element as i64 * self.step, products.size)
     }
+}
 
+impl Pack for Lines {
     unsafe fn pack(&self, lines: Range<usize>, part: &Range<usize>, to: Panels, products: &Products) {
         // SAFETY: the caller vouches for the lines and the panels.
         unsafe {
@@ -149,12 +203,9 @@ impl Broadcast for Lines {
         unsafe {
             if self.step == 1 {
                 tile.rows = products.tile_rows(from_fn(|i| self.at(line + i, part.start, products)), part.len(), spare);
-                return;
+            } else {
+                self.aim_at_strip(tile, line, part, spare, products);
             }
-            if line.is_multiple_of(STRIP) {
-                self.pack(line..self.count().min(line + STRIP), part, Panels::one(spare, STRIP), products);
-            }
-            (tile.rows, tile.step) = (from_fn(|i| spare.add(line % STRIP + i).cast_const()), STRIP);
         }
     }
 }

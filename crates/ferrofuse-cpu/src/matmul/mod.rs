@@ -13,26 +13,21 @@ use ferrofuse_ir::{Layout, Matmul, Param, Product, Result, Tensor, Weight};
 use crate::InstructionSet;
 use crate::matvec::{self, Rows};
 use crate::memory::Address;
+use crate::output::Output;
 use crate::packed;
 use crate::pool::{self, Cost};
 use crate::product::{Products, STRIP};
 use crate::program::Routine;
-use blocks::{Blocks, Lines, PackedLines};
+pub(crate) use blocks::{Blocks, Broadcast, Pack, add_to_totals};
+use blocks::{Lines, PackedLines};
 use transposed::Columns;
 
-/// The most words of each line that are packed at a time.
-const DEPTH: usize = 768;
-/// The most lines that a task puts into panels.
-const PANEL_LINES: usize = 256;
-/// The most words in them, without and with AVX-512, whose processors have larger L2 caches.
-const PANEL_WORDS: [usize; 2] = [64 << 10, 96 << 10];
-/// The most lines of the other operand in a task.
-const TASK_LINES: usize = 12 * STRIP;
 /// The most rows and columns of a task that quantises its rows. It unpacks each of its columns once.
 const QUANTIZED_TASK: [usize; 2] = [128, 32 * STRIP];
 
 pub(crate) struct Plan {
     op: Matmul,
+    output: Output,
     products: &'static Products,
     /// The right-hand operand, if it is packed. Its positions then count lines.
     packed: Option<packed::Matrix>,
@@ -62,19 +57,19 @@ struct Task<'a> {
 
 impl Plan {
     /// The product with one weight.
-    pub fn new(op: &Product, weight: &Weight, params: &[Param], set: InstructionSet) -> Result<Plan> {
-        let Some(packing) = &weight.packing else { return Ok(Plan::dense(&op.matmul(weight), params, set)) };
+    pub fn new(op: &Product, weight: &Weight, output: Output, params: &[Param], set: InstructionSet) -> Result<Plan> {
+        let Some(packing) = &weight.packing else { return Ok(Plan::dense(&op.matmul(weight), output, params, set)) };
         let (shape, width) = (&weight.matrix.layout.shape, weight.width());
         let mut layout = Layout::contiguous(&[]);
         shape[..shape.len() - 2].iter().for_each(|&experts| layout.push(experts, width as i64));
         layout.push(op.depth(), 1);
         layout.push(width, 1);
         let lines = Matmul { rhs: Tensor { param: weight.matrix.param, layout }, ..op.matmul(weight) };
-        let plan = Plan::dense(&lines, params, set);
+        let plan = Plan::dense(&lines, output, params, set);
         Ok(Plan { packed: Some(packed::Matrix::new(&weight.matrix, packing, params, plan.products, set)?), ..plan })
     }
 
-    fn dense(op: &Matmul, params: &[Param], set: InstructionSet) -> Plan {
+    fn dense(op: &Matmul, output: Output, params: &[Param], set: InstructionSet) -> Plan {
         let batch = |tensor: &Tensor| tensor.layout.select(0..tensor.layout.shape.len() - 2);
         let matrix = |tensor: &Tensor| {
             let (layout, rank) = (&tensor.layout, tensor.layout.shape.len());
@@ -83,6 +78,7 @@ impl Plan {
         let ([(m, lhs_line), (k, lhs_step)], [(_, rhs_step), (n, rhs_line)]) = (matrix(&op.lhs), matrix(&op.rhs));
         Plan {
             op: op.clone(),
+            output,
             products: Products::new(set, params[op.out].dtype),
             packed: None,
             sizes: [m, k, n],
@@ -129,11 +125,8 @@ impl Plan {
         self.both_contiguous() && (self.packed.is_some() || group.rows <= 4 * n || n < self.products.panel)
     }
 
-    /// The words of each line that are packed at a time. They alone decide the order of the sums.
-    fn depth(&self) -> usize {
-        let words = self.products.words(self.sizes[1]);
-        let block = self.packed.as_ref().map_or(1, packed::Matrix::block_values);
-        words.div_ceil(words.div_ceil(DEPTH)).next_multiple_of(self.products.lanes.max(block))
+    fn blocks(&self) -> Blocks {
+        Blocks::new(self.products, self.sizes[1], self.packed.as_ref().map_or(1, packed::Matrix::block_values))
     }
 
     /// The rows and the columns of each task of a group, which is one of so many.
@@ -153,12 +146,7 @@ impl Plan {
             return [rows, n.div_ceil(parts).next_multiple_of(STRIP).max(2 * STRIP)];
         }
         let (packed, other) = if self.packs_rows(group) { (group.rows, n) } else { (n, group.rows) };
-        let panel = self.products.panel;
-        let room = PANEL_WORDS[usize::from(self.products.lanes >= 16)] / self.depth();
-        let blocks = packed.div_ceil(room.min(PANEL_LINES) / panel * panel);
-        let parts = wanted.div_ceil(blocks).max(other.div_ceil(TASK_LINES));
-        let packed = packed.div_ceil(blocks).next_multiple_of(panel);
-        let other = other.div_ceil(parts).next_multiple_of(STRIP).max(2 * STRIP);
+        let [packed, other] = self.blocks().task_size(packed, other, wanted);
         if self.packs_rows(group) { [packed, other] } else { [other, packed] }
     }
 
@@ -176,24 +164,33 @@ impl Plan {
         tasks
     }
 
-    /// The addresses of a task's rows in the left operand and in the result.
-    fn rows(&self, task: &Task, params: &[Address]) -> (Vec<Address>, Vec<Address>) {
-        let ([m, _, n], size) = (self.sizes, self.products.size);
+    /// The addresses of a task's rows in the left operand, and their numbers in the result.
+    fn rows(&self, task: &Task, params: &[Address]) -> (Vec<Address>, Vec<usize>) {
+        let ([m, ..], size) = (self.sizes, self.products.size);
         let (mut lhs, mut out) = (Vec::with_capacity(task.rows.len()), Vec::with_capacity(task.rows.len()));
         for member in task.rows.start / m..task.rows.end.div_ceil(m) {
             let product = task.group.members[member].1;
             let matrix = self.lhs_batch.position(product);
             for row in task.rows.start.saturating_sub(member * m)..m.min(task.rows.end - member * m) {
                 lhs.push(params[self.op.lhs.param].element(matrix + row as i64 * self.lhs_strides[0], size));
-                out.push(params[self.op.out].element(((product * m + row) * n + task.columns.start) as i64, size));
+                out.push(product * m + row);
             }
         }
         (lhs, out)
     }
 
     unsafe fn run_task(&self, task: &Task, params: &[Address]) {
+        let (rows, numbers) = self.rows(task, params);
+        // SAFETY: the caller vouches for the parameters, and a product with an epilogue has one group.
+        unsafe {
+            self.output
+                .write(params, numbers.into_iter(), task.columns.clone(), |out| self.multiply(task, params, rows, out))
+        }
+    }
+
+    /// `out` has the address of the results of each of `rows`.
+    unsafe fn multiply(&self, task: &Task, params: &[Address], rows: Vec<Address>, out: Vec<Address>) {
         let (products, length, [line, step]) = (self.products, self.sizes[1], self.rhs_strides);
-        let (rows, out) = self.rows(task, params);
         let (matrix, count) = (task.group.members[0].0, task.columns.len());
         let column = |column: usize| params[self.op.rhs.param].element(matrix + column as i64 * line, products.size);
         let packed = self.packed.as_ref().map(|packed| (packed, matrix as usize + task.columns.start));
@@ -213,7 +210,7 @@ impl Plan {
             if let Some((packed, first)) = packed.filter(|(packed, _)| packed.quantizes()) {
                 return packed.multiply_in_panels(params, &rows, first..first + count, out);
             }
-            let blocks = Blocks { products, length, depth: self.depth() };
+            let blocks = self.blocks();
             let rows = Lines { starts: rows, step: self.lhs_strides[1] };
             let columns = || Lines { starts: task.columns.clone().map(column).collect(), step };
             if let Some((matrix, first)) = packed {

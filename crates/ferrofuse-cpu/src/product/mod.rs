@@ -5,6 +5,7 @@
 
 mod dots;
 mod pack;
+mod taps;
 mod tile;
 
 use ferrofuse_ir::DType;
@@ -17,6 +18,7 @@ use crate::pool::Cost;
 use crate::simd::{Vector, with_vector};
 pub(crate) use dots::{Dots, Mix};
 pub(crate) use pack::{Decode, Panels};
+pub(crate) use taps::Taps;
 pub(crate) use tile::{TILE_ROWS, Tile};
 
 /// The broadcast lines that are finished together: whole tiles and whole vectors.
@@ -44,6 +46,9 @@ pub(crate) struct Products {
     pub tile: unsafe fn(&Tile),
     pub dots: unsafe fn(&Dots),
     pub mix: unsafe fn(&Mix),
+    /// With results of the elements' type, and of `f32`.
+    pub taps: unsafe fn(&Taps),
+    pub wide_taps: unsafe fn(&Taps),
     /// Writes elements as `f32`, padded with zeros to whole vectors.
     pub widen: unsafe fn(from: Address, length: usize, to: *mut f32),
     /// Rounds sums to elements.
@@ -78,6 +83,8 @@ impl Products {
             tile: tile::tile::<V>,
             dots: dots::dots::<V, E>,
             mix: dots::mix::<V, E>,
+            taps: taps::taps::<V, E, E>,
+            wide_taps: taps::taps::<V, E, f32>,
             widen: pack::widen::<V, E>,
             narrow: pack::narrow::<V, E>,
             narrow_columns: pack::narrow_columns::<V, E>,

@@ -110,7 +110,7 @@ pub(super) unsafe fn pack_steps<V: Vector, E: Float>(steps: &[Address], lines: u
 
 /// Rounds the first `count` lanes, or all, to elements.
 #[inline(always)]
-unsafe fn store_up_to<V: Vector, E: Float>(sums: V, count: usize, to: *mut E) {
+pub(super) unsafe fn store_up_to<V: Vector, E: Float>(sums: V, count: usize, to: *mut E) {
     let mut spare = [E::default(); MAX_LANES];
     // SAFETY: the caller vouches for `count` elements, and the spare array holds a vector.
     unsafe {

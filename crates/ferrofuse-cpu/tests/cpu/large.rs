@@ -1,6 +1,8 @@
 //! Shapes past this back end's own blocks, tiles and tasks.
 
-use ferrofuse_ir::conformance::cases::{AttentionShape, DeltaRuleShape, matmul_case, packed_matmul_case, softmax};
+use ferrofuse_ir::conformance::cases::{
+    AttentionShape, ConvolutionForm, ConvolutionShape, DeltaRuleShape, matmul_case, packed_matmul_case, softmax,
+};
 use ferrofuse_ir::conformance::{Builder, Case, Fill, check};
 use ferrofuse_ir::{Anchor, DType, Format, Layout, ParamId, ReduceOp};
 
@@ -13,7 +15,7 @@ fn bodies() -> Vec<Case> {
         b.map(format!("{dims:?} with strides {strides:?}"))
     };
     let mut cases = Vec::new();
-    for (dims, strides) in [([2, 70_001], [70_001, 1]), ([37, 2_500], [1, 37])] {
+    for (dims, strides) in [([2, 70_001], [70_001, 1]), ([37, 2_500], [1, 37]), ([6, 12_000], [1, 6])] {
         cases.push(over(&dims, &strides, 1, &|b, x| b.emit(softmax(b, x))));
         cases.push(over(&dims, &strides, 1, &|b, x| b.emit_rows(b.reduce(ReduceOp::Sum, x))));
     }
@@ -34,6 +36,21 @@ fn products(dtype: DType) -> Vec<Case> {
         }
     }
     cases
+}
+
+/// Several tasks, and several parts of the depth, with the rows in panels and with the columns.
+fn convolutions(dtype: DType) -> Vec<Case> {
+    use ConvolutionForm::*;
+    let shapes: [(&[usize], _, _); 6] = [
+        (&[1, 5, 4], [1, 190, 100], Residual),
+        (&[2, 19, 17], [1, 3, 70], Interleaved),
+        (&[1, 4, 3], [1, 180, 270], Transposed),
+        (&[1, 41, 40], [1, 5, 50], FilterGradient),
+        (&[1, 9, 9], [530, 1, 1], Residual),
+        (&[2, 12, 12], [70, 1, 1], FilterGradient),
+    ];
+    let case = |(image, channels, form)| ConvolutionShape { dtype, image, channels, window: [3, 1, 1, 1], form }.case();
+    shapes.map(case).into()
 }
 
 fn packed_products() -> Vec<Case> {
@@ -61,6 +78,11 @@ fn large_shapes_equal_the_interpreter() {
 }
 
 #[test]
+fn large_convolutions_equal_the_interpreter() {
+    check(&*ferrofuse_cpu::open().unwrap(), &[DType::F32, DType::BF16].map(convolutions).concat());
+}
+
+#[test]
 fn the_largest_codes_and_inputs_overflow_no_integer_sum() {
     for (bits, rows) in [4, 5, 6, 8].into_iter().flat_map(|bits| [(bits, 1), (bits, 9)]) {
         let format = Format::Affine { bits, group: 64 };
@@ -75,7 +97,8 @@ fn the_largest_codes_and_inputs_overflow_no_integer_sum() {
 #[test]
 fn the_number_of_threads_changes_no_bit() {
     let attention = [1, 100].map(|queries| AttentionShape::plain(DType::F32, queries, 700).case());
-    let cases = [bodies(), products(DType::F32), attention.into(), vec![DeltaRuleShape::new(DType::F32, 9).case()]];
+    let delta_rule = vec![DeltaRuleShape::new(DType::F32, 9).case()];
+    let cases = [bodies(), products(DType::F32), convolutions(DType::F32), attention.into(), delta_rule];
     let values: Vec<f32> = (0..1009).map(|i| (i as f32).sin().abs() / -16.0).collect();
     let cpu = ferrofuse_cpu::open().unwrap();
     for Case { name, kernel, .. } in cases.concat() {

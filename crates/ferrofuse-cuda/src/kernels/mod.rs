@@ -2,6 +2,7 @@
 
 mod attention;
 mod body;
+mod convolution;
 mod delta_rule;
 mod lines;
 mod matmul;
@@ -40,6 +41,8 @@ pub fn capabilities(description: String, memory: usize, target: &Target) -> Capa
             transposed: product::TRANSPOSED_ROWS,
             packed: most_rows(DType::F16),
             routed: usize::MAX,
+            tiled: 0,
+            convolution: usize::MAX,
         },
         // A prologue that does not fit in shared memory runs as a launch of its own.
         prologue_elements: 1 << 22,
@@ -66,7 +69,10 @@ pub fn plan(kernel: &Kernel, target: &Target) -> Result<Plan> {
             body::append(&mut plan, body, params, target);
             plan
         }
-        Anchor::Product(op) => product::plan(op, params, target, true)?,
+        Anchor::Product(op) => match &op.convolution {
+            Some(gathered) => convolution::plan(op, gathered, params, target)?,
+            None => product::plan(op, params, target, true)?,
+        },
         Anchor::Attention(op) => attention::plan(op, params, target)?,
         Anchor::DeltaRule(op) => delta_rule::plan(op, params, target)?,
         Anchor::Scan(op) => lines::scan(op, params, target),

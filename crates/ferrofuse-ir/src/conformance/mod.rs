@@ -82,7 +82,7 @@ macro_rules! conformance_tests {
     ($(#[$attribute:meta])* $open:path) => {
         $crate::conformance_tests!(
             @all [$(#[$attribute])*] $open,
-            [ops casts maps indirect rows matmul matvec packed routed attention delta_rule scan sort scatter],
+            [ops casts maps indirect rows matmul matvec packed routed convolution attention delta_rule scan sort scatter],
             [queue_order queue_replay queue_streams queue_out_of_memory queue_dropped_memory queue_bad_input]
         );
     };

@@ -1,16 +1,20 @@
 //! The meaning of the matrix products.
 
-use super::{Buffer, body, clamp, dot};
-use crate::{Packing, Product, Tensor, Weight};
+use super::{Buffer, body, clamp, dot, pairs};
+use crate::{Convolution, Digit, Dims, Gather, Packing, Product, Tensor, Weight};
 
 pub(super) fn product(op: &Product, buffers: &mut [Buffer]) {
     if let Some(prologue) = &op.prologue {
         body::run(prologue, buffers);
     }
-    let batch = &op.input.layout.shape[..op.input.layout.shape.len() - 2];
     for weight in &op.weights {
-        let result: Vec<f64> =
-            (0..batch.iter().product()).flat_map(|index| multiply(op, weight, index, buffers)).collect();
+        let result: Vec<f64> = match &op.convolution {
+            Some(convolution) => convolve(op, convolution, buffers),
+            None => {
+                let batch = &op.input.layout.shape[..op.input.layout.shape.len() - 2];
+                (0..batch.iter().product()).flat_map(|index| multiply(op, weight, index, buffers)).collect()
+            }
+        };
         buffers[weight.result].set_floats(&result);
     }
     op.epilogues.iter().for_each(|epilogue| body::run(epilogue, buffers));
@@ -23,6 +27,36 @@ fn multiply(op: &Product, weight: &Weight, index: usize, buffers: &[Buffer]) -> 
     let mut packing = weight.packing.clone();
     packing.iter_mut().flat_map(|packing| &mut packing.scales_and_biases).for_each(|terms| *terms = matrix(terms, met));
     dots(&matrix(&op.input, index), &matrix(&weight.matrix, met), packing.as_ref(), buffers)
+}
+
+fn convolve(op: &Product, convolution: &Convolution, buffers: &[Buffer]) -> Vec<f64> {
+    let ([rows, columns, depth], groups) = (convolution.sizes(), convolution.groups);
+    let line = |tensor: &Tensor, gather: &Gather, group: usize, line: usize| -> Vec<f64> {
+        (0..depth).map(|step| gathered(tensor, gather, [group, line, step], buffers)).collect()
+    };
+    let of_matrix = |index| line(&op.weights[0].matrix, &convolution.matrix, index / columns, index % columns);
+    let matrix: Vec<Vec<f64>> = (0..groups * columns).map(of_matrix).collect();
+    let mut result = Vec::with_capacity(rows * groups * columns);
+    for (row, group) in pairs(rows, groups) {
+        let row = line(&op.input, &convolution.input, group, row);
+        result.extend(matrix[group * columns..][..columns].iter().map(|column| dot(&row, column)));
+    }
+    result
+}
+
+/// One element of a gathered matrix.
+fn gathered(tensor: &Tensor, gather: &Gather, [group, line, step]: [usize; 3], buffers: &[Buffer]) -> f64 {
+    let mut index = gather.origin.clone();
+    index[gather.group_axis] = group as i64;
+    for (digits, mut number) in [(&gather.lines, line), (&gather.depth, step)] {
+        for &Digit { size, axis, step } in digits.iter().rev() {
+            index[axis] += (number % size) as i64 * step;
+            number /= size;
+        }
+    }
+    let inside = |(&index, &size): (&i64, &usize)| usize::try_from(index).ok().filter(|&index| index < size);
+    let point: Option<Dims> = index.iter().zip(&tensor.layout.shape).map(inside).collect();
+    point.map_or(0.0, |point| tensor.at(buffers, &point).to_f64())
 }
 
 /// The numbers of one row of a packed matrix.

@@ -12,6 +12,7 @@ macro_rules! ensure {
 
 mod anchors;
 mod body;
+mod convolution;
 mod launch;
 mod packed;
 mod product;

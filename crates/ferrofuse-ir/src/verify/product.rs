@@ -7,6 +7,9 @@ use crate::{Body, DType, Dims, ParamId, Product, Tensor, Weight};
 
 impl Verifier<'_> {
     pub(super) fn product(&self, op: &Product) -> Checked {
+        if let Some(convolution) = &op.convolution {
+            return self.convolution(op, convolution);
+        }
         let dtype = self.view("input", &op.input)?;
         product_type(dtype)?;
         let [batch @ .., _, _] = &op.input.layout.shape[..] else {

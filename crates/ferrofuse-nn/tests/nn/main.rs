@@ -1,5 +1,6 @@
 //! Tests of the modules.
 
+mod convolution;
 mod errors;
 mod layers;
 mod module;

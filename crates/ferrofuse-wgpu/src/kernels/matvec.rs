@@ -39,7 +39,10 @@ pub(super) fn plain(
     let value = epilogue.push(planner.dtype(result), Expr::Load(Access::direct(result, layout)));
     epilogue.stores.push(Store { to: Access::direct(out.param, out.layout), value });
     let weights = vec![Weight { matrix, packing, result }];
-    planner.push(step(planner, &Product { prologue: None, input, routing, weights, epilogues: vec![epilogue] })?);
+    planner.push(step(
+        planner,
+        &Product { prologue: None, input, routing, weights, epilogues: vec![epilogue], convolution: None },
+    )?);
     Ok(())
 }
 

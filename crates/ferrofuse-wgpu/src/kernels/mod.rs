@@ -1,6 +1,7 @@
 //! The shader of each anchor. A module plans its anchor, and the `.wgsl` files beside it hold the kernels.
 
 pub(crate) mod attention;
+mod convolution;
 pub(crate) mod delta_rule;
 mod linear;
 pub(crate) mod map;

@@ -2,7 +2,7 @@
 
 use ferrofuse_ir::{Anchor, ParamId, Product};
 
-use super::{matmul, matvec};
+use super::{convolution, matmul, matvec};
 use crate::plan::{Misfit, Planner};
 
 pub(crate) fn plan(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
@@ -43,18 +43,19 @@ fn fused(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
 fn staged(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
     let op = spilled(planner, op, &[]);
     op.prologue.iter().try_for_each(|body| planner.map(body))?;
-    op.weights.iter().try_for_each(|weight| matmul::plan(planner, &op.matmul(weight), weight.packing.as_ref()))?;
+    op.weights.iter().try_for_each(|weight| match &op.convolution {
+        Some(gathered) => convolution::plan(planner, &op, gathered),
+        None => matmul::plan(planner, &op.matmul(weight), weight.packing.as_ref()),
+    })?;
     op.epilogues.iter().try_for_each(|body| planner.map(body))
 }
 
 /// The product with a temporary in place of each local parameter that is not `kept`.
 fn spilled(planner: &mut Planner, op: &Product, kept: &[ParamId]) -> Product {
-    let dtype = planner.dtype(op.input.param);
-    let results = op.weights.iter().map(|weight| (weight.result, weight.width()));
     let mut temporaries = Vec::new();
-    for (param, width) in results.chain([(op.input.param, op.depth())]) {
+    for param in op.weights.iter().map(|weight| weight.result).chain([op.input.param]) {
         if planner.is_local(param) && !kept.contains(&param) {
-            temporaries.push((param, planner.temporary(dtype, &[op.rows(), width]).param));
+            temporaries.push((param, planner.temporary(planner.dtype(param), &[planner.len(param)]).param));
         }
     }
     let mut anchor = Anchor::Product(Box::new(op.clone()));

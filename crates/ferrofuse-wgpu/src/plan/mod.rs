@@ -91,6 +91,10 @@ impl Planner<'_> {
         self.params[param].0.dtype
     }
 
+    pub fn len(&self, param: ParamId) -> usize {
+        self.params[param].0.len
+    }
+
     pub fn is_local(&self, param: ParamId) -> bool {
         self.params[param].0.local
     }

@@ -19,6 +19,7 @@ pub(super) fn step(flow: &Flow, id: Id, op: &Op, is_free_to_copy: impl Fn(Id) ->
     let strided = |index: usize| operand(flow, inputs[index], Some);
     let rows = |index: usize| operand(flow, inputs[index], as_rows);
     let matrices = |index: usize| operand(flow, inputs[index], as_matrices);
+    let image = |index: usize| operand(flow, inputs[index], as_channels_last);
     let mut inherits = None;
     let anchor = match *op {
         Op::Matmul => {
@@ -33,6 +34,13 @@ pub(super) fn step(flow: &Flow, id: Id, op: &Op, is_free_to_copy: impl Fn(Id) ->
             let routing = (inputs.len() > end).then(|| strided(end));
             let weight = Weight { matrix: packed(1), packing: Some(packing), result: id };
             Anchor::Product(Box::new(Product::plain(lhs, routing, weight)))
+        }
+        Op::Convolution(ref slides) => {
+            let filters = operand(flow, inputs[1], as_filters);
+            Anchor::Product(Box::new(Product::convolution(image(0), filters, slides, id)))
+        }
+        Op::FilterGradient(ref slides) => {
+            Anchor::Product(Box::new(Product::filter_gradient(image(0), image(1), slides, id)))
         }
         Op::Attention(ref options) => {
             let heads = |index: usize| {
@@ -124,6 +132,18 @@ fn as_rows(mut layout: Layout) -> Option<Layout> {
     let fits = layout.shape[last] == 1 || layout.strides[last] == 1;
     layout.strides[last] = 1;
     fits.then_some(layout)
+}
+
+/// The layout of an image, if the groups and the channels of each position lie side by side.
+fn as_channels_last(layout: Layout) -> Option<Layout> {
+    layout.select(layout.shape.len() - 2..layout.shape.len()).is_contiguous().then_some(layout)
+}
+
+/// The layout of filters, if a vector can run along their groups, their outputs or their channels.
+fn as_filters(layout: Layout) -> Option<Layout> {
+    let last = layout.shape.len() - 1;
+    let has_vectors = [0, 1, last].into_iter().any(|axis| layout.shape[axis] > 1 && layout.strides[axis] == 1);
+    (has_vectors || layout.shape[last] == 1).then_some(layout)
 }
 
 /// The layout, if it is contiguous and starts a whole number of rows into its memory.

@@ -4,11 +4,12 @@
 //!    merges large products that share an input.
 //! 2. [`fuse`] gathers element-wise work and reductions into bodies, around the other anchors. [`hoist`] moves
 //!    bodies up and merges them.
-//! 3. [`products`] folds the bodies before and after a product into it.
+//! 3. [`products`] folds the bodies before and after a product into it. A large one takes just one, [`elementwise`].
 //! 4. [`slots`] decides which values share memory, and [`arena`] packs the temporary ones.
 
 mod anchors;
 mod arena;
+mod elementwise;
 mod flow;
 mod fuse;
 mod group;

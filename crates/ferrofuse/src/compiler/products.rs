@@ -8,9 +8,9 @@ use std::collections::VecDeque;
 use ferrofuse_ir::{Anchor, Body, Capabilities, Product, Store};
 use rustc_hash::FxHashSet;
 
-use super::Id;
 use super::space::split_axis;
 use super::step::{Schedule, Step};
+use super::{Id, elementwise};
 
 /// How many steps away from a product the pass looks, which keeps it linear.
 const REACH: usize = 48;
@@ -63,6 +63,11 @@ pub(super) fn fuse_products(schedule: &mut Schedule, pinned: &[Id], device: &Cap
 fn fusable<'a>(step: &'a Step, device: &Capabilities) -> Option<&'a Product> {
     let Anchor::Product(op) = step.anchor()? else { return None };
     let is_plain = op.prologue.is_none() && op.weights.len() == 1 && op.epilogues.is_empty();
+    (is_plain && (has_few_rows(op, device) || elementwise::takes_epilogue(op, device))).then_some(op)
+}
+
+/// Whether a product takes siblings, a prologue and any epilogues.
+fn has_few_rows(op: &Product, device: &Capabilities) -> bool {
     let most_rows = if op.is_linear_layer() {
         device.fused_rows.of(op.is_packed(), op.routing.is_some())
     } else if op.is_transposed_layer() {
@@ -70,7 +75,7 @@ fn fusable<'a>(step: &'a Step, device: &Capabilities) -> Option<&'a Product> {
     } else {
         0
     };
-    (is_plain && op.rows() <= most_rows).then_some(op)
+    op.rows() <= most_rows
 }
 
 impl Pass<'_> {
@@ -78,9 +83,14 @@ impl Pass<'_> {
         let params = 2 + product.weights[0].tensors().chain(&product.routing).count();
         let mut fused = Fused { product, inherits: Vec::new(), params };
         let mut near: Vec<Step> = self.pending.drain(..self.pending.len().min(REACH)).collect();
-        self.take_siblings(&mut fused, &mut near);
-        let earlier = self.take_epilogues(&mut fused, &mut near);
-        self.take_prologue(&mut fused, &earlier);
+        let is_small = has_few_rows(&fused.product, self.device);
+        if is_small {
+            self.take_siblings(&mut fused, &mut near);
+        }
+        let earlier = self.take_epilogues(&mut fused, &mut near, is_small);
+        if is_small {
+            self.take_prologue(&mut fused, &earlier);
+        }
 
         let step = Step::new(Anchor::Product(Box::new(fused.product)), fused.inherits);
         earlier.into_iter().chain([step]).chain(near).rev().for_each(|step| self.pending.push_front(step));
@@ -93,7 +103,8 @@ impl Pass<'_> {
         let mut unwritten: FxHashSet<Id> = near.iter().flat_map(|step| step.writes.iter().copied()).collect();
         unwritten.insert(fused.product.weights[0].result);
         near.retain(|step| {
-            let Some(Product { input, routing, weights, .. }) = fusable(step, self.device) else { return true };
+            let sibling = fusable(step, self.device).filter(|op| has_few_rows(op, self.device));
+            let Some(Product { input, routing, weights, .. }) = sibling else { return true };
             let weight = &weights[0];
             let params = 1 + weight.tensors().count();
             let joins = (input, routing) == (&fused.product.input, &fused.product.routing)
@@ -112,7 +123,7 @@ impl Pass<'_> {
     }
 
     /// Takes in the steps that use up a result. Returns the steps that must now run before the product.
-    fn take_epilogues(&mut self, fused: &mut Fused, near: &mut Vec<Step>) -> Vec<Step> {
+    fn take_epilogues(&mut self, fused: &mut Fused, near: &mut Vec<Step>, is_small: bool) -> Vec<Step> {
         let results: Vec<Id> = fused.product.weights.iter().map(|weight| weight.result).collect();
         let mut dependent: FxHashSet<Id> = FxHashSet::default();
         let mut consumers: Vec<Option<&Body>> = Vec::new();
@@ -128,8 +139,11 @@ impl Pass<'_> {
             consumers.push(step.body().filter(|_| consumes));
         }
 
-        let mut taken = self.take_pointwise(fused, &results, near, &consumers);
-        for (at, body) in consumers.iter().enumerate() {
+        let mut taken = match is_small {
+            true => self.take_pointwise(fused, &results, near, &consumers),
+            false => self.take_elementwise(fused, near, &consumers),
+        };
+        for (at, body) in consumers.iter().enumerate().filter(|_| is_small) {
             let named = params_beside(&near[at], &results);
             let fits = !taken[at] && fused.params + named <= self.device.max_params;
             if let Some(body) = body.filter(|body| fits && is_reducing_epilogue(body, &fused.product)) {
@@ -181,6 +195,21 @@ impl Pass<'_> {
             }
         }
 
+        taken
+    }
+
+    /// Takes in the only step that reads the result, if it is element-wise, and marks it.
+    fn take_elementwise(&self, fused: &mut Fused, near: &[Step], consumers: &[Option<&Body>]) -> Vec<bool> {
+        let (result, mut taken) = (fused.product.weights[0].result, vec![false; near.len()]);
+        if self.readers[result] == 1
+            && let Some((at, body)) = consumers.iter().enumerate().find_map(|(at, body)| Some((at, (*body)?)))
+            && fused.params - 1 + params_beside(&near[at], &[result]) <= self.device.max_params
+            && let Some(epilogue) = elementwise::as_epilogue(body, &fused.product)
+        {
+            fused.product.epilogues.push(epilogue);
+            fused.inherits.extend(near[at].inherits.iter().copied());
+            taken[at] = true;
+        }
         taken
     }
 

@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use ferrofuse_ir::{BinaryOp, Body, Dims, Format, ReduceOp, Scalar, UnaryOp};
+use ferrofuse_ir::{BinaryOp, Body, Dims, Format, ReduceOp, Scalar, Slide, UnaryOp};
 
 use super::{AttentionOptions, Custom, HostSource, Mark};
 use crate::runtime::Function;
@@ -76,6 +76,10 @@ pub(crate) enum Op {
     /// `[input, words]`, then any scales and biases that lie beside the blocks, and then `routing` if there is one, as
     /// [`ferrofuse_ir::Product`] defines it. Only where the device has a kernel for it.
     PackedMatmul(Format),
+    /// `[image, filters]`, as [`ferrofuse_ir::Product::convolution`] defines it.
+    Convolution(Box<[Slide]>),
+    /// `[cotangent, image]`, as [`ferrofuse_ir::Product::filter_gradient`] defines it.
+    FilterGradient(Box<[Slide]>),
     /// [`AttentionInputs`](super::AttentionInputs) to `out`, or to `[out, log_sum_exp]`, as [`ferrofuse_ir::Attention`]
     /// defines it.
     Attention(Box<AttentionOptions>),

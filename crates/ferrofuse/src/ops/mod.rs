@@ -33,6 +33,7 @@ pub use join::{concatenate, stack};
 pub use promote::{Operand, promote_types};
 pub use reduce::VarOptions;
 
+pub(crate) use conv::{convolve, convolve_transposed, filter_gradient};
 pub(crate) use helpers::example;
 pub(crate) use linalg::is_tuned;
 pub(crate) use promote::{Term, arrays_among, as_float, literal, working_type};

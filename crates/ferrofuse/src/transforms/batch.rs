@@ -10,6 +10,7 @@ use super::tape::{Values, remake};
 use super::vmap::Batch;
 use crate::error::{bail, ensure};
 use crate::graph::{Mark, Op, Pullback, Shared};
+use crate::ops::convolve;
 use crate::slice::Window;
 use crate::{Array, Custom, DType, Format, Quantized, Result, quant};
 
@@ -88,6 +89,10 @@ impl Node<'_> {
             Op::Gather(axes) => self.leading(Op::Gather(shifted(axes))),
             Op::Put(axes) => self.leading(Op::Put(shifted(axes))),
             Op::Matmul => self.matmul(),
+            Op::Convolution(_) if !self.inputs[1].mapped => {
+                self.folding(op, &[self.inputs[0].folded(self.size)?, self.inputs[1].array.clone()])
+            }
+            Op::Convolution(_) | Op::FilterGradient(_) => Ok(smallvec![self.as_more_groups(op)?]),
             Op::PackedMatmul(format) => Ok(smallvec![self.packed_matmul(*format)?]),
             Op::Attention(options) if options.has_page_table => self.paged_attention(op, options.paged_inputs()),
             Op::Scan(_) | Op::ArgSort | Op::TopK(_) | Op::Scatter(_) | Op::Attention(_) | Op::DeltaRule { .. } => {
@@ -165,6 +170,24 @@ impl Node<'_> {
             }
             _ => self.leading(Op::Matmul),
         }
+    }
+
+    /// A convolution in which each example has groups of its own.
+    fn as_more_groups(&self, op: &Op) -> Result<Array> {
+        let of_image = self.old.ndim() - 2;
+        let joined = |index: usize, axis: usize| {
+            moved(&self.inputs[index].for_each(self.size)?, 0, axis)?.flatten_axes(axis, axis + 1).checked()
+        };
+        let (result, axis) = match op {
+            Op::Convolution(slides) => (convolve(&joined(0, of_image)?, &joined(1, 0)?, slides)?, of_image),
+            _ => {
+                let inputs = [&joined(0, of_image)?, &joined(1, of_image)?];
+                let shape = self.old.shape_with(1, self.size * self.old.dim(1));
+                (Array::primitive(op.clone(), &inputs, &shape, self.old.dtype())?, 1)
+            }
+        };
+        let (before, after) = self.old.shape().split_at(axis);
+        moved(&result.reshaped(&[before, &[self.size], after].concat())?, axis, 0)
     }
 
     /// The product is made anew, since the device may have no kernel for its new shape.

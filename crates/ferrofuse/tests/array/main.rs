@@ -3,6 +3,7 @@
 mod attention;
 mod attention_scores;
 mod compile;
+mod convolution;
 mod custom;
 mod delta_rule;
 mod devices;

@@ -150,7 +150,17 @@ impl MatvecShape {
             Epilogue::Interleaved => vec![self.interleaved(&b, results[0])],
             _ => vec![self.pointwise(&b, &results)],
         };
-        b.finish(name, Anchor::Product(Box::new(Product { prologue, input, routing: None, weights, epilogues })))
+        b.finish(
+            name,
+            Anchor::Product(Box::new(Product {
+                prologue,
+                input,
+                routing: None,
+                weights,
+                epilogues,
+                convolution: None,
+            })),
+        )
     }
 
     fn padded(&self, rows: usize) -> Layout {

@@ -1,6 +1,7 @@
 //! The cases of each area, and the shapes that they are made from.
 
 mod attention;
+mod convolution;
 mod delta_rule;
 mod maps;
 mod matmul;
@@ -13,6 +14,7 @@ mod rows;
 mod scores;
 
 pub use attention::{AttentionShape, Mask, attention};
+pub use convolution::{ConvolutionForm, ConvolutionShape, convolution};
 pub use delta_rule::{DeltaRuleShape, delta_rule};
 pub use maps::{indirect, maps};
 pub use matmul::{matmul, matmul_case};
@@ -31,8 +33,23 @@ use crate::{Capabilities, DType};
 pub type Area = fn(&Capabilities) -> Vec<Case>;
 
 /// Every area.
-pub const AREAS: &[Area] =
-    &[ops, casts, maps, indirect, rows, matmul, matvec, packed, routed, attention, delta_rule, scan, sort, scatter];
+pub const AREAS: &[Area] = &[
+    ops,
+    casts,
+    maps,
+    indirect,
+    rows,
+    matmul,
+    matvec,
+    packed,
+    routed,
+    convolution,
+    attention,
+    delta_rule,
+    scan,
+    sort,
+    scatter,
+];
 
 /// The types that products and attention take.
 const PRODUCT_TYPES: [DType; 3] = [DType::F32, DType::BF16, DType::F16];

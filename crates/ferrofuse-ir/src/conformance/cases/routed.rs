@@ -81,7 +81,14 @@ impl RoutedShape {
                 (vec![down], epilogue)
             }
         };
-        let op = Product { prologue: None, input, routing: Some(routing), weights, epilogues: vec![epilogue] };
+        let op = Product {
+            prologue: None,
+            input,
+            routing: Some(routing),
+            weights,
+            epilogues: vec![epilogue],
+            convolution: None,
+        };
         b.finish(format!("{self:?}"), Anchor::Product(Box::new(op)))
     }
 

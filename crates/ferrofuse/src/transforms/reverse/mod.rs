@@ -2,6 +2,7 @@
 //!
 //! Rules are written in ops, so what they build fuses and can be transformed again.
 
+mod convolution;
 mod elementwise;
 mod index;
 mod matmul;
@@ -225,6 +226,8 @@ fn cotangent(site: Site, op: &Op, index: usize, g: &Array) -> Result<Array> {
         Op::Broadcast => g.reduce(ReduceOp::Sum, &repeated_axes(x.shape(), g.shape()))?.reshaped(x.shape()),
         Op::Reduce(op, axes) => reduce::reduction(*op, axes, x, site.array(), g),
         Op::Scan(op) => reduce::scan(*op, x, site.array(), g),
+        Op::Convolution(slides) => convolution::convolution(slides, site, index, g),
+        Op::FilterGradient(slides) => convolution::of_filter_gradient(slides, site, index, g),
         Op::Gather(axes) => index::gather(axes, x, &site.inputs()[1..], g),
         Op::Put(axes) => index::put(axes, site, index, g),
         Op::Scatter(combine) => index::scatter(*combine, site, index, g),

@@ -199,6 +199,10 @@ fn bad_arguments_name_the_op_and_the_line() {
         (einsum("", &[] as &[Array]), "einsum", Value),
         (signal.conv1d_with(&signal, ConvOptions::new().stride([0])), "conv1d_with", Value),
         (signal.conv1d_with(&signal, ConvOptions::new().dilation([usize::MAX])), "conv1d_with", Shape),
+        (signal.conv1d_with(&signal, ConvOptions::new().padding([usize::MAX / 4])), "conv1d_with", Shape),
+        (signal.conv1d_with(&signal, ConvOptions::new().output_padding([1])), "conv1d_with", Value),
+        (signal.conv_transpose1d(&signal, ConvOptions::new().output_padding([1])), "conv_transpose1d", Value),
+        (signal.conv_transpose1d(&signal, ConvOptions::new().padding([99])), "conv_transpose1d", Shape),
         (signal.conv1d_with(&signal, ConvOptions::new().groups(2)), "conv1d_with", Shape),
     ];
     for (array, op, kind) in cases {

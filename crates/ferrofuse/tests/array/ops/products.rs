@@ -49,5 +49,26 @@ fn convolutions() {
             .conv2d_with(half_kernel, ConvOptions::new().stride([1, 2]).dilation([2, 1]).groups(2))),
         case!(FLOATS, "conv(image, thin_kernel, stride=2, padding=(1, 0), groups=4)", |image, thin_kernel| image
             .conv2d_with(thin_kernel, ConvOptions::new().stride([2, 2]).padding([1, 0]).groups(4))),
+        case!(NUMBERS, "conv(volume, cube, stride=(1, 2, 1), padding=1)", |volume, cube| volume
+            .conv3d_with(cube, ConvOptions::new().stride([1, 2, 1]).padding([1; 3]))),
+    ]);
+}
+
+#[test]
+fn transposed_convolutions() {
+    check(&[
+        case!(NUMBERS, "transposed(signal, taps, stride=3, output_padding=1)", |signal, taps| signal
+            .conv_transpose1d(taps, ConvOptions::new().stride([3]).output_padding([1]))),
+        case!(
+            FLOATS,
+            "transposed(signal, thin_taps, stride=2, dilation=2, padding=3, groups=2)",
+            |signal, thin_taps| {
+                signal.conv_transpose1d(thin_taps, ConvOptions::new().stride([2]).dilation([2]).padding([3]).groups(2))
+            }
+        ),
+        case!(FLOATS, "transposed(image, kernel, stride=(1, 2), padding=1)", |image, kernel| image
+            .conv_transpose2d(kernel, ConvOptions::new().stride([1, 2]).padding([1, 1]))),
+        case!(FLOATS, "transposed(volume, cube, stride=2)", |volume, cube| volume
+            .conv_transpose3d(cube, ConvOptions::new().stride([2; 3]))),
     ]);
 }
