@@ -10,6 +10,7 @@ mod output;
 mod commands;
 mod hub;
 mod options;
+mod parallel;
 mod server;
 mod signals;
 mod stop;
@@ -17,7 +18,7 @@ mod usage;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::commands::{
     bench, chat, convert, devices, embed, finetune, generate, list, logits, perplexity, plan, pull, remove, serve,
@@ -60,7 +61,23 @@ enum Command {
 /// Runs the command that the process's arguments name, and prints any error.
 pub fn main() -> ExitCode {
     output::show_warnings();
-    let outcome = match Command::parse() {
+    let mut cli = Command::command();
+    let matches = cli.try_get_matches_from_mut(std::env::args_os()).unwrap_or_else(|error| {
+        parallel::let_rank_0_speak_first();
+        error.exit()
+    });
+    let outcome = parallel::run(&cli, &matches, || run(Command::from_arg_matches(&matches)?));
+    match outcome {
+        Err(error) if !error.is::<output::Closed>() => {
+            notice!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    match command {
         Command::Generate(args) => generate::run(args),
         Command::Chat(args) => chat::run(args),
         Command::Serve(args) => serve::run(args),
@@ -75,12 +92,5 @@ pub fn main() -> ExitCode {
         Command::List(args) => list::run(args),
         Command::Remove(args) => remove::run(args),
         Command::Devices(args) => devices::run(args),
-    };
-    match outcome {
-        Err(error) if !error.is::<output::Closed>() => {
-            notice!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-        _ => ExitCode::SUCCESS,
     }
 }

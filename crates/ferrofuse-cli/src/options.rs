@@ -6,12 +6,14 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use ferrofuse::distributed::{self, Group};
 use ferrofuse::{DType, Device};
 use ferrofuse_lm::hub::Headers;
-use ferrofuse_lm::{CacheType, LoadOptions, Model, ReasoningEffort, Unquantized};
+use ferrofuse_lm::{CacheType, LoadOptions, Model, Parallel, ReasoningEffort, Unquantized};
 use indicatif::HumanBytes;
 
 use crate::hub::{self, Needs};
+use crate::parallel::Mode;
 use crate::usage;
 
 #[derive(clap::Args)]
@@ -62,6 +64,9 @@ pub struct ModelArgs {
     /// The most tokens of a sequence [default: the model's own limit, or as many as fit]
     #[arg(long, value_name = "N", value_parser = usage::checked(LoadOptions::check, |o, n| o.context = Some(n)))]
     pub context: Option<usize>,
+    /// How the ranks of an mpirun or srun share the work
+    #[arg(long, value_enum, value_name = "HOW")]
+    parallel: Option<Mode>,
     /// Print the result as JSON
     #[arg(long)]
     pub json: bool,
@@ -110,10 +115,24 @@ impl ModelArgs {
                 let headers = hub::open()?.fetch_headers(&id)?;
                 self.headers.get_or_init(|| headers).path().to_owned()
             }
-            Some(id) => hub::open()?.fetch_with(&id, &options, &needs.fetch_options())?,
+            Some(id) => {
+                // A model that is spread over ranks need not fit on one.
+                let (mut whole, mut fetch) = (options.clone(), needs.fetch_options());
+                fetch.check_memory &= whole.parallel.take().is_none();
+                hub::open()?.fetch_with(&id, &whole, &fetch)?
+            }
         };
         warn_of_unquantized(&path, &options)?;
         Ok((path, options))
+    }
+
+    pub fn device(&self) -> Device {
+        Device::named(&self.device)
+    }
+
+    /// All ranks, if the command was given `--parallel`.
+    pub fn world(&self) -> Result<Option<Group>> {
+        Ok(self.parallel.map(|_| distributed::init()).transpose()?)
     }
 
     /// Opens the device, and gives the options that the flags ask for.
@@ -130,6 +149,11 @@ impl ModelArgs {
             device.set_memory_limit(bytes.try_into().unwrap_or(usize::MAX));
         }
         options.context = self.context;
+        options.parallel = match self.parallel {
+            Some(Mode::Tensor) => self.world()?.map(Parallel::Tensor),
+            Some(Mode::Pipeline) => self.world()?.map(Parallel::Pipeline),
+            Some(Mode::Data) | None => None,
+        };
         (options.bits, options.group_size) = (self.bits, self.group_size.unwrap_or(options.group_size));
         options.adapter = self.adapter.clone();
         options.chat_template = self.chat_template.clone();

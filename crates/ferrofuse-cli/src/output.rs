@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::{ErrorKind, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -19,11 +20,24 @@ impl fmt::Display for Closed {
 
 impl std::error::Error for Closed {}
 
+static IS_MUTE: AtomicBool = AtomicBool::new(false);
+
+/// Drops all results and notices from now on, as the ranks after the first do.
+pub fn mute() {
+    IS_MUTE.store(true, Ordering::Relaxed);
+}
+
+pub fn is_mute() -> bool {
+    IS_MUTE.load(Ordering::Relaxed)
+}
+
 /// `eprintln!`, but if nobody reads standard error any more the command goes on, and so can still save its work.
 macro_rules! notice {
     ($($format:tt)+) => {{
         use std::io::Write;
-        _ = writeln!(std::io::stderr(), $($format)+);
+        if !$crate::output::is_mute() {
+            _ = writeln!(std::io::stderr(), $($format)+);
+        }
     }};
 }
 
@@ -53,6 +67,9 @@ pub fn show_warnings() {
 
 /// Writes text at once.
 pub fn text(text: &str) -> Result<()> {
+    if is_mute() {
+        return Ok(());
+    }
     let mut out = std::io::stdout().lock();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(Closed.into()),
@@ -67,7 +84,7 @@ pub fn json(value: &impl Serialize) -> Result<()> {
 
 /// A bar on standard error, if that is a terminal, which goes away when it is dropped.
 pub fn progress(length: u64, template: &str) -> Result<ProgressBar> {
-    Ok(ProgressBar::new(length)
+    Ok(if is_mute() { ProgressBar::hidden() } else { ProgressBar::new(length) }
         .with_style(ProgressStyle::with_template(template)?)
         .with_finish(ProgressFinish::AndClear))
 }

@@ -33,6 +33,7 @@ use std::sync::Arc;
 use ferrofuse_ir::{Backend, BackendError, Result};
 
 pub use instruction_set::InstructionSet;
+pub use machine::cores;
 
 /// A new queue on the CPU, with the widest instruction set there is or the one that `FERROFUSE_CPU` names.
 ///

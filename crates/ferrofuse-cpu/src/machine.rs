@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use sysinfo::System;
 
 /// The physical cores, as far as this process may use them.
-pub(crate) fn cores() -> usize {
+pub fn cores() -> usize {
     static CORES: LazyLock<usize> = LazyLock::new(|| {
         let allowed = std::thread::available_parallelism().map_or(1, usize::from);
         System::physical_core_count().unwrap_or(allowed).clamp(1, allowed)

@@ -19,6 +19,7 @@ use ferrofuse_ir::{Backend, Result};
 
 use native::Installation;
 use runtime::{Card, Queue};
+pub use runtime::{Collective, Communicator};
 
 /// The name of each card.
 ///
@@ -31,4 +32,11 @@ pub fn devices() -> Result<Vec<String>> {
 /// A new queue on the card with this position in [`devices`].
 pub fn open(index: usize) -> Result<Arc<dyn Backend>> {
     Ok(Arc::new(Queue::new(Card::get(index)?)?))
+}
+
+/// Where the card with this position in [`devices`] is plugged in, which is the same in every process.
+pub fn pci_address(index: usize) -> Result<String> {
+    Card::get(index)?;
+    let Installation { driver, cards } = Installation::get()?;
+    driver.pci_address(&cards[index].0)
 }

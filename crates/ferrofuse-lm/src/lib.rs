@@ -42,6 +42,7 @@ mod memory;
 mod model;
 mod models;
 mod offload;
+mod parallel;
 mod perplexity;
 mod quantization;
 mod random_weights;
@@ -61,18 +62,20 @@ pub use checkpoint::load_text;
 pub use convert::convert;
 pub use embedding::Embedder;
 pub use engine::{
-    Draft, DraftModel, Engine, EngineOptions, EngineStats, Logprobs, Output, Request, RequestId, Session,
+    Draft, DraftModel, Engine, EngineOptions, EngineStats, Logprobs, Output, RankUsage, Request, RequestId, Session,
 };
 pub use error::{Error, Result};
 pub use generator::{Generator, Reply};
 pub use gguf::{GgufFile, GgufLayout};
 pub use grammar::{Grammar, GrammarCompiler};
 pub use image::Image;
-pub use load_options::LoadOptions;
+pub use load_options::{LoadOptions, Parallel};
 pub use memory::MemoryPlan;
 pub use model::Model;
 pub use models::register;
 pub use offload::HostWeights;
+#[doc(hidden)]
+pub use parallel::agree;
 pub use perplexity::Perplexity;
 pub use quantization::Unquantized;
 pub use sampling::{FinishReason, GenerateOptions, Sampler, Sampling};

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use ferrofuse::distributed::Group;
 use ferrofuse::{DType, Device};
 
 use crate::{CacheType, Draft, Error, Result};
@@ -49,6 +50,30 @@ pub struct LoadOptions {
     pub mmproj: Option<PathBuf>,
     /// Larger images are scaled down to about so many tokens; by default the model's preprocessor decides.
     pub max_image_tokens: Option<usize>,
+    /// Spreads the model over a group. Rank 0 loads and uses it as usual, and the others call
+    /// [`Model::follow`](crate::Model::follow).
+    pub parallel: Option<Parallel>,
+}
+
+/// How the ranks of a group share a model.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Parallel {
+    /// Each has a share of every layer's heads and channels. It needs a fast link, and makes each pass faster.
+    Tensor(Group),
+    /// Each has some of the layers, by its free memory. Little is sent, and a pass takes as long as on one device.
+    Pipeline(Group),
+}
+
+impl Parallel {
+    pub(crate) fn group(&self) -> &Group {
+        let (Parallel::Tensor(group) | Parallel::Pipeline(group)) = self;
+        group
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        if matches!(self, Parallel::Tensor(_)) { "tensor" } else { "pipeline" }
+    }
 }
 
 impl Default for LoadOptions {
@@ -70,6 +95,7 @@ impl Default for LoadOptions {
             images: true,
             mmproj: None,
             max_image_tokens: None,
+            parallel: None,
         }
     }
 }
@@ -79,6 +105,11 @@ impl LoadOptions {
     pub fn check(&self) -> Result<()> {
         self.context.iter().try_for_each(|&context| check_context(context))?;
         check_batch(self.batch)
+    }
+
+    /// How the model is spread, unless the group is just this process.
+    pub(crate) fn spread(&self) -> Option<&Parallel> {
+        self.parallel.as_ref().filter(|parallel| parallel.group().transport() != "none")
     }
 }
 

@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use ferrofuse::Device;
+use serde::{Deserialize, Serialize};
 
 use crate::engine::footprint;
-use crate::{Error, HostWeights, LoadOptions, Model, Result, source};
+use crate::{Error, HostWeights, LoadOptions, Model, Result, parallel, source};
 
 /// Unless a context is asked for, weights go to the host rather than let the cache hold fewer tokens than this.
 const LEAST_TOKENS: usize = 8192;
@@ -13,7 +14,7 @@ const LEAST_TOKENS: usize = 8192;
 const DRIVER_BYTES: u64 = 256 << 20;
 
 /// The most bytes that a run holds on its device at once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct MemoryPlan {
     /// The parameters, wherever they lie.
@@ -34,19 +35,30 @@ impl Model {
     /// Weights that a GPU has no room for, by [`Device::available_memory`], stay [on the host](Model::host_weights). A
     /// run that cannot fit all the same is refused before any weight is read.
     pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Model> {
+        if let Some(spread) = options.spread() {
+            return parallel::load(path.as_ref(), options, spread);
+        }
         fit(Model::unread(path.as_ref(), options, !options.random_weights)?)?.read()
     }
 
     /// The memory that a run with a full context will need. It loads no weights.
     ///
-    /// If [`Model::load`] would now keep weights on the host, it is the plan for that split and its context.
+    /// If [`Model::load`] would now keep weights on the host, it is the plan for that split and its context. With
+    /// [`LoadOptions::parallel`], it is that of the rank which needs the most.
     pub fn plan(path: impl AsRef<Path>, options: &LoadOptions) -> Result<MemoryPlan> {
-        let model = Model::described(path.as_ref(), options)?;
-        match model.device().can_offload().then(|| fit(model.clone())) {
+        match options.spread() {
+            Some(spread) => parallel::plan(path.as_ref(), options, spread),
+            None => Model::described(path.as_ref(), options)?.planned(),
+        }
+    }
+
+    /// The plan of an unread model.
+    pub(crate) fn planned(&self) -> Result<MemoryPlan> {
+        match self.device().can_offload().then(|| fit(self.clone())) {
             Some(Ok(split)) if split.host_weights().total_bytes() > 0 => {
                 Ok(MemoryPlan::with_scratch(&split, split.context(), split.scratch_bytes))
             }
-            None | Some(Ok(_) | Err(Error::TooLarge { .. })) => MemoryPlan::new(&model, model.context()),
+            None | Some(Ok(_) | Err(Error::TooLarge { .. })) => MemoryPlan::new(self, self.context()),
             Some(Err(error)) => Err(error),
         }
     }

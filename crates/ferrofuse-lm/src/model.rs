@@ -11,6 +11,7 @@ use crate::cache::{Cache, CacheSize, LayerState};
 use crate::checkpoint::Config;
 use crate::load_options::check_context;
 use crate::loading::{self, Overheads, Source};
+use crate::parallel::Ranks;
 use crate::quantization::Scheme;
 use crate::tensors::Tensors;
 use crate::vision::Vision;
@@ -24,7 +25,7 @@ const TIED: &str = "tie_word_embeddings";
 #[derive(Clone)]
 pub struct Model {
     decoder: Arc<Decoder>,
-    device: Device,
+    pub(crate) device: Device,
     dtype: DType,
     vocabulary: usize,
     pub(crate) context: usize,
@@ -38,6 +39,8 @@ pub struct Model {
     /// What it was loaded with.
     pub(crate) options: LoadOptions,
     pub(crate) vision: Arc<Vision>,
+    /// The ranks that it is spread over, if any.
+    pub(crate) ranks: Option<Arc<Ranks>>,
 }
 
 impl Model {
@@ -100,6 +103,9 @@ impl Model {
 
     /// Says why the model takes no images, if it does not. It reads no weights.
     pub fn check_images(&self) -> Result<()> {
+        if self.ranks.is_some() {
+            return Err(Error::Unsupported("a model on several ranks takes no images".to_owned()));
+        }
         self.vision.check()
     }
 
@@ -107,6 +113,7 @@ impl Model {
     ///
     /// The first call loads the vision tower.
     pub fn place_images(&self, prompt: &mut Vec<u32>, placeholder: u32, images: &[Image]) -> Result<Vec<PlacedImage>> {
+        images.iter().take(1).try_for_each(|_| self.check_images())?;
         self.vision.place(prompt, placeholder, images, self.context)
     }
 
@@ -120,7 +127,7 @@ impl Model {
         self.decoder.length_class(self.context) > 0
     }
 
-    /// The bytes of all weights, [those on the host](Model::host_weights) too.
+    /// The bytes of all weights, [those on the host](Model::host_weights) too. Of several ranks, this one's.
     pub fn weight_bytes(&self) -> u64 {
         crate::bytes::total(self.decoder())
     }
@@ -221,6 +228,7 @@ impl Model {
             nests_adapters,
             options,
             vision,
+            ranks: None,
         })
     }
 }
@@ -228,6 +236,11 @@ impl Model {
 impl Cache {
     /// An empty cache on the model's device. It takes memory when it is first evaluated or used.
     pub fn new(model: &Model, size: CacheSize) -> Cache {
+        Cache::on_this_rank(model.decoder().distribution(), size, |size| Cache::whole(model, size))
+    }
+
+    /// With the layers of all ranks.
+    pub(crate) fn whole(model: &Model, size: CacheSize) -> Cache {
         model.device().scope(|| Cache::of(&model.decoder().states(), model.dtype(), model.options.cache_type, size))
     }
 }

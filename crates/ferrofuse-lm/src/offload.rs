@@ -5,12 +5,13 @@ use std::collections::HashSet;
 
 use ferrofuse::{Array, Arrays, ErrorKind, Tree};
 use ferrofuse_nn::{Embedding, Module, Weight};
+use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::layer_index;
 use crate::{Model, Result, bytes};
 
 /// The bytes of a model's weights that lie in the host's memory, by their kind.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct HostWeights {
     /// Embedding tables, of which a token reads one row.

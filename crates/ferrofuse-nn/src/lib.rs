@@ -31,6 +31,7 @@ pub mod activations;
 mod attention;
 mod closure;
 mod conv;
+pub mod distributed;
 mod dropout;
 mod embedding;
 mod init;

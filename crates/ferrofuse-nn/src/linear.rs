@@ -1,5 +1,6 @@
 //! The affine layer.
 
+use ferrofuse::distributed::Group;
 use ferrofuse::{Array, DType};
 
 use crate::{Lora, Module, Weight};
@@ -11,15 +12,18 @@ use crate::{Lora, Module, Weight};
 pub struct Linear {
     #[module(flatten)]
     pub(crate) weight: Weight,
-    bias: Option<Array>,
+    pub(crate) bias: Option<Array>,
     #[module(flatten)]
     pub(crate) lora: Option<Lora>,
+    /// The ranks that its inputs are divided among.
+    #[module(setting)]
+    pub(crate) group: Option<Group>,
 }
 
 impl Linear {
     /// A layer with these parameters.
     pub fn new(weight: impl Into<Weight>, bias: Option<Array>) -> Linear {
-        Linear { weight: weight.into(), bias, lora: None }
+        Linear { weight: weight.into(), bias, lora: None, group: None }
     }
 
     /// A layer to load parameters into. Its zeros take no memory unless they are evaluated.
@@ -41,10 +45,10 @@ impl Linear {
     #[track_caller]
     pub fn forward(&self, x: &Array) -> Array {
         let output = self.add_bias(self.weight.multiply(x));
-        match &self.lora {
+        self.sum_shares(&match &self.lora {
             Some(lora) => output + lora.forward(x),
             None => output,
-        }
+        })
     }
 
     /// For a stack: from `[batch.., rows, inputs]` to `[batch.., rows, outputs]`, by the layers in `choices`, `[batch..]`.

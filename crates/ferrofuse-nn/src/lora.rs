@@ -22,9 +22,9 @@ use crate::{Init, Linear, Module};
 #[derive(Clone, Debug, Module)]
 pub struct Lora {
     #[module(name = "lora_A.weight")]
-    down: Array,
+    pub(crate) down: Array,
     #[module(name = "lora_B.weight")]
-    up: Array,
+    pub(crate) up: Array,
     #[module(setting)]
     scale: f64,
 }

@@ -23,7 +23,7 @@ pub struct Weight {
     stored: Stored,
     /// The grid that runs of columns were transposed by when they were stored.
     #[tree(setting)]
-    grid: Option<[usize; 2]>,
+    pub(crate) grid: Option<[usize; 2]>,
 }
 
 #[derive(Clone, Debug, Tree)]

@@ -20,6 +20,7 @@
 
 mod array;
 mod compiler;
+pub mod distributed;
 mod element;
 mod error;
 pub mod fast;

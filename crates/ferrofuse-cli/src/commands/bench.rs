@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::value_parser;
-use ferrofuse_lm::{Draft, Error, Image, Model, Sampling, Session};
+use ferrofuse::distributed::{Group, Traffic};
+use ferrofuse_lm::{Draft, Error, Image, Model, RankUsage, Sampling, Session};
 use indicatif::HumanBytes;
 use serde::Serialize;
 
@@ -68,6 +69,17 @@ struct Report {
     /// Those of the weights that the GPU had no room for.
     host_bytes: u64,
     peak_bytes: u64,
+    #[serde(flatten)]
+    parallel: Option<ParallelReport>,
+}
+
+/// The traffic is that of rank 0 in a decode step, where MPI carries it.
+#[derive(Serialize)]
+struct ParallelReport {
+    transport: &'static str,
+    collectives_per_token: u64,
+    sent_bytes_per_token: u64,
+    ranks: Vec<RankUsage>,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -92,6 +104,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut workload = Workload::new(&model, batch, prompt, sampling, args.random_weights)?;
     let image_tokens = image.map_or(Ok(0), |image| workload.show(image))?;
     workload.session.reserve(args.model.context.unwrap_or(0).max(image_tokens + prompt + steps))?;
+    workload.world = args.model.world()?;
     workload.session.set_draft(&draft.load(&model, None)?)?;
     args.draft_depth.into_iter().for_each(|depth| workload.session.fix_draft_depth(depth.into()));
     // A pass is compiled when it first runs, and recorded for replay once its buffers have settled.
@@ -100,6 +113,13 @@ pub fn run(args: Args) -> Result<()> {
     }
     let runs = (0..args.runs.get()).map(|_| workload.time(steps)).collect::<Result<Vec<_>>>()?;
     let (prefill, decode) = (median(runs.iter().map(|run| run.prefill)), median(runs.iter().map(|run| run.decode)));
+    let (ranks, [before, after]) = (model.usage()?, runs[0].traffic);
+    let parallel = workload.world.as_ref().map(|world| ParallelReport {
+        transport: world.transport(),
+        collectives_per_token: (after.calls - before.calls) / steps as u64,
+        sent_bytes_per_token: (after.bytes - before.bytes) / steps as u64,
+        ranks,
+    });
     let report = Report {
         device: model.device().to_string(),
         dtype: model.dtype().name(),
@@ -113,6 +133,7 @@ pub fn run(args: Args) -> Result<()> {
         weight_bytes: model.weight_bytes(),
         host_bytes: model.host_weights().total_bytes(),
         peak_bytes: model.device().memory().peak as u64,
+        parallel,
     };
     if args.model.json { output::json(&report) } else { print(&report) }
 }
@@ -123,6 +144,8 @@ struct Run {
     /// From then until it has the last.
     decode: Duration,
     decode_kernels: u64,
+    /// Before the decode steps and after them.
+    traffic: [Traffic; 2],
     drafted_tokens: u64,
     accepted_tokens: u64,
 }
@@ -133,6 +156,7 @@ struct Workload {
     sampling: Vec<Sampling>,
     image: Option<Image>,
     is_random: bool,
+    world: Option<Group>,
 }
 
 impl Workload {
@@ -141,7 +165,7 @@ impl Workload {
         // A large prime step scatters the tokens over the vocabulary.
         let token = |index: usize| (index * 7919 % model.vocabulary()) as u32;
         let prompts = (0..batch).map(|row| (row * length..(row + 1) * length).map(token).collect()).collect();
-        Ok(Workload { session, prompts, sampling: vec![sampling; batch], image: None, is_random })
+        Ok(Workload { session, prompts, sampling: vec![sampling; batch], image: None, is_random, world: None })
     }
 
     /// Puts an image before each prompt, and returns the number of its tokens.
@@ -168,14 +192,20 @@ impl Workload {
         self.session.start(&prompts, &self.sampling, 1 + steps)?;
         self.step()?;
         let (prefill, launched) = (start.elapsed(), device.counters().launches);
+        let traffic = self.traffic();
         while self.step()? {}
         Ok(Run {
             prefill,
             decode: start.elapsed() - prefill,
             decode_kernels: device.counters().launches - launched,
+            traffic: [traffic, self.traffic()],
             drafted_tokens: self.session.stats().drafted_tokens - before.drafted_tokens,
             accepted_tokens: self.session.stats().accepted_tokens - before.accepted_tokens,
         })
+    }
+
+    fn traffic(&self) -> Traffic {
+        self.world.as_ref().map(Group::traffic).unwrap_or_default()
     }
 
     /// Takes the next tokens, if there are any. Made-up weights may overflow, which does not change their speed.
@@ -204,5 +234,10 @@ fn print(report: &Report) -> Result<()> {
         ("kernels a token", report.kernels_per_token.to_string()),
         ("weights", HumanBytes(report.weight_bytes).to_string()),
         ("peak memory", HumanBytes(report.peak_bytes).to_string()),
-    ])
+    ])?;
+    let Some(ParallelReport { transport, ranks, .. }) = &report.parallel else { return Ok(()) };
+    ranks.iter().enumerate().try_for_each(|(rank, RankUsage { device, weight_bytes, peak_bytes, .. })| {
+        let (weights, peak) = (HumanBytes(*weight_bytes), HumanBytes(*peak_bytes));
+        output::text(&format!("rank {rank} on {device}, over {transport}: {weights} of weights, {peak} at the peak\n"))
+    })
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
+use ferrofuse::distributed::Group;
 use ferrofuse_lm::Model;
 use ferrofuse_lm::finetune::{Columns, DataOptions, Dataset, Decay, Existing, RunFolder, Settings, Trainer};
 use indicatif::{HumanBytes, ProgressBar};
@@ -12,9 +13,9 @@ use serde::Serialize;
 
 use crate::hub::Needs;
 use crate::options::ModelArgs;
-use crate::output;
 use crate::stop::Stop;
 use crate::usage::checked;
+use crate::{output, parallel};
 
 const DEFAULT_PASSES: usize = 3;
 const LEAST_DEFAULT_STEPS: usize = 100;
@@ -53,7 +54,7 @@ pub struct Args {
     /// How the learning rate falls to 0 by the last step [default: it stays]
     #[arg(long, value_enum)]
     decay: Option<Curve>,
-    /// The examples of a step
+    /// The examples of a step, on each rank
     #[arg(long, value_name = "N", default_value = "4")]
     #[arg(value_parser = checked(Settings::check, |s, batch| s.batch = batch))]
     batch: usize,
@@ -131,10 +132,15 @@ struct Report {
 
 pub fn run(args: Args) -> Result<()> {
     let (model, data) = load(&args)?;
-    let default_steps = (DEFAULT_PASSES * data.examples().len()).div_ceil(args.batch).max(LEAST_DEFAULT_STEPS);
+    let world = args.model.world()?;
+    let batch = args.batch * world.as_ref().map_or(1, Group::size);
+    let default_steps = (DEFAULT_PASSES * data.examples().len()).div_ceil(batch).max(LEAST_DEFAULT_STEPS);
     let steps = args.steps.map_or(default_steps, NonZeroUsize::get);
     let preview = data.preview().replace('\n', "\n  | ");
-    let mut trainer = Trainer::new(&model, data, &args.settings(steps))?;
+    let mut trainer = match &world {
+        Some(world) => Trainer::in_group(&model, data, &args.settings(steps), world)?,
+        None => Trainer::new(&model, data, &args.settings(steps))?,
+    };
     let folder = RunFolder::open(&args.out, args.existing(), &mut trainer)?;
     let (done, (training, held_out)) = (trainer.history().losses.len(), trainer.example_counts());
     if folder.has_new_tokens() {
@@ -149,14 +155,17 @@ pub fn run(args: Args) -> Result<()> {
 
     let stop = Stop::new()?;
     let mut run = Run { args: &args, trainer, folder, saved: done, timings: Vec::new() };
-    let finished = run.train(steps, &stop).with_context(|| match run.saved {
-        0 => "training stopped before its first checkpoint".to_owned(),
-        step => format!("training stopped, and {} keeps the checkpoint of step {step}", args.out.display()),
+    let finished = run.train(steps, || parallel::on_any_rank(world.as_ref(), stop.is_asked())).with_context(|| {
+        match run.saved {
+            0 => "training stopped before its first checkpoint".to_owned(),
+            step => format!("training stopped, and {} keeps the checkpoint of step {step}", args.out.display()),
+        }
     })?;
     if !finished {
         let flag = if args.overwrite { "--resume in place of --overwrite" } else { "--resume" };
         notice!("saved at step {}; the same command with {flag} goes on from there", run.saved);
-        stop.obey()?;
+        // A rank that got no signal leaves it to the one that did.
+        return if stop.is_asked() { Ok(stop.obey()?) } else { Ok(()) };
     }
     let report = run.report(&model);
     if args.model.json { output::json(&report) } else { print(&report, &args) }
@@ -198,14 +207,14 @@ struct Run<'a> {
 
 impl Run<'_> {
     /// Trains up to step `steps`, or until a signal asks to stop, and saves. Returns whether it got there.
-    fn train(&mut self, steps: usize, stop: &Stop) -> Result<bool> {
+    fn train(&mut self, steps: usize, is_asked_to_stop: impl Fn() -> bool) -> Result<bool> {
         let bar = output::progress(steps as u64, "{wide_bar} {pos}/{len} {msg}, {eta} left")?;
         bar.set_position(self.done() as u64);
         bar.reset_eta();
         if self.done() == 0 {
             self.trainer.measure_held_out()?;
         }
-        while self.done() < steps && !stop.is_asked() {
+        while self.done() < steps && !is_asked_to_stop() {
             let start = Instant::now();
             let step = self.trainer.step()?;
             self.timings.push((step.tokens as f64, start.elapsed().as_secs_f64()));

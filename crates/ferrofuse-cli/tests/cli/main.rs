@@ -5,6 +5,8 @@ mod commands;
 mod embed;
 mod finetune;
 mod hub;
+#[cfg(unix)]
+mod parallel;
 mod quantized;
 mod run;
 #[cfg(unix)]

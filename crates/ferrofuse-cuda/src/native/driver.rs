@@ -149,6 +149,18 @@ impl Driver {
         })
     }
 
+    /// The domain, the bus and the slot of a card.
+    pub fn pci_address(&self, card: &Properties) -> Result<String> {
+        let number = |attribute| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a live integer.
+            unsafe { call!(self, cuDeviceGetAttribute(&mut value, attribute, card.device)) }.map(|()| value)
+        };
+        let domain = number(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?;
+        let bus = number(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?;
+        Ok(format!("{domain:x}:{bus:x}:{:x}", number(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?))
+    }
+
     pub fn check(&self, status: Status, function: &str) -> Result<()> {
         if status == 0 {
             return Ok(());

@@ -3,6 +3,7 @@
 pub mod bindings;
 pub mod cublas;
 pub mod driver;
+pub mod nccl;
 pub mod nvrtc;
 pub mod search;
 #[cfg(all(test, target_os = "linux"))]

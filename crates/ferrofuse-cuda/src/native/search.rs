@@ -1,4 +1,4 @@
-//! Finds NVRTC and cuBLASLt where toolkits, pip and conda put them.
+//! Finds NVRTC, cuBLASLt and NCCL where toolkits, pip and conda put them.
 
 use std::env;
 use std::ffi::OsString;
@@ -13,6 +13,7 @@ use super::OLDEST_MAJOR;
 pub enum Component {
     Nvrtc,
     Cublas,
+    Nccl,
 }
 
 /// Where to look, in order.
@@ -33,6 +34,7 @@ impl Component {
         match self {
             Component::Nvrtc => "NVRTC",
             Component::Cublas => "cuBLASLt",
+            Component::Nccl => "NCCL",
         }
     }
 
@@ -43,6 +45,7 @@ impl Component {
             (Component::Nvrtc, true) => format!("nvrtc64_{major}0_0.dll"),
             (Component::Cublas, false) => format!("libcublasLt.so.{major}"),
             (Component::Cublas, true) => format!("cublasLt64_{major}.dll"),
+            (Component::Nccl, _) => "libnccl.so.2".to_owned(),
         }
     }
 }
@@ -171,6 +174,6 @@ fn site_folders(prefix: &Path) -> Vec<PathBuf> {
 
 /// The folders of NVIDIA's libraries among the packages in `site`.
 fn pip_folders(site: &Path) -> Vec<PathBuf> {
-    let packages = entries(&site.join("nvidia"), "cu");
+    let packages = ["cu", "nccl"].map(|prefix| entries(&site.join("nvidia"), prefix)).concat();
     packages.iter().flat_map(|package| ["lib", "bin", "bin/x86_64"].map(|folder| package.join(folder))).collect()
 }

@@ -2,6 +2,7 @@
 
 mod cache;
 mod card;
+mod communicator;
 mod compiler;
 mod context;
 mod program;
@@ -9,6 +10,7 @@ mod queue;
 mod upload;
 
 pub use card::Card;
+pub use communicator::{Collective, Communicator};
 #[cfg(test)]
 pub use compiler::{in_parallel, options};
 #[cfg(all(test, target_os = "linux"))]

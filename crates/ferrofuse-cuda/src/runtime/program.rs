@@ -8,6 +8,7 @@ use cudarc::driver::sys::{self, CUtensorMapDataType, CUtensorMapSwizzle};
 use ferrofuse_ir::{BackendError, Binding, Handle, Kernel, Launch, Param, Program, Result};
 
 use super::Card;
+use super::communicator::Transfer;
 use super::compiler::Module;
 use super::context::Allocation;
 use crate::kernels;
@@ -32,6 +33,7 @@ pub struct Linked {
 enum Ready {
     Dispatch { dispatch: Dispatch, function: Object<sys::CUfunction>, _module: Arc<Module> },
     Gemm { product: Product, places: [Place; 3] },
+    Transfer(Transfer),
 }
 
 /// A stream, and the memory that its launches share.
@@ -126,6 +128,12 @@ fn link(card: &Card, mut dispatch: Dispatch, module: Arc<Module>) -> Result<Read
 }
 
 impl Linked {
+    /// The program of a collective, whose parameters are its input and its result.
+    pub fn transfer(transfer: Transfer, params: Vec<Param>) -> Program {
+        let handle = Handle::new(Linked { steps: vec![Ready::Transfer(transfer)], params });
+        Program { handle, workspace: 0, device_launches: 1, source: None }
+    }
+
     pub fn uses_library(&self) -> bool {
         self.steps.iter().any(|step| matches!(step, Ready::Gemm { .. }))
     }
@@ -140,6 +148,8 @@ impl Linked {
                 // SAFETY: the kernel was verified, and each binding holds its parameter.
                 unsafe { card.cublas()?.run(product, operands, lane.library_workspace, lane.stream) }
             }
+            // SAFETY: each binding holds its parameter.
+            Ready::Transfer(transfer) => unsafe { transfer.run(addresses.params[0], addresses.params[1], lane.stream) },
             Ready::Dispatch { dispatch, function, .. } => {
                 let args = dispatch.args.iter().map(|arg| addresses.encode(driver, arg)).collect::<Result<Vec<_>>>()?;
                 let mut pointers: Vec<_> = args.iter().map(Encoded::pointer).collect();

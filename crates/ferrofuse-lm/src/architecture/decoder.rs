@@ -1,21 +1,26 @@
 //! A network of any architecture, as one type.
 
+use std::borrow::Cow;
+use std::collections::HashSet;
 use std::hash::Hasher;
 use std::sync::Arc;
 
 use ferrofuse::fast::RopeOptions;
-use ferrofuse::{Array, Arrays, DType, ErrorKind, Tree};
+use ferrofuse::{Array, Arrays, DType, Device, ErrorKind, Tree};
 use ferrofuse_nn::Module;
 
 use super::Architecture;
+use super::portion::Portion;
 use crate::blocks::{LearnedPositions, Rope};
-use crate::cache::{Batch, Cache, LayerState, Pass};
+use crate::cache::{Batch, Cache, Distribution, LayerState, Pass};
 
 /// The network of a model, whatever its [`Architecture`]. Its parameters are named as in transformers.
 pub struct Decoder {
     network: Box<dyn Network>,
     rotations: Arc<[RopeOptions]>,
     has_head: bool,
+    /// On one of several ranks, its parameters. The network then holds stand-ins.
+    portion: Option<Portion>,
 }
 
 trait Network: Architecture {
@@ -33,7 +38,7 @@ impl<A: Architecture + Clone> From<A> for Decoder {
         // Arrays are lazy, so this computes nothing.
         let has_head = network.head(&Array::zeros(&[1, network.width()], DType::F32)).is_some();
         let rotations = network.find::<Rope>().into_iter().map(|(_, rope)| rope.0.clone()).collect();
-        Decoder { rotations, has_head, network: Box::new(network) }
+        Decoder { rotations, has_head, network: Box::new(network), portion: None }
     }
 }
 
@@ -51,17 +56,19 @@ impl Decoder {
 
     /// The hidden states of the tokens of any pass.
     pub fn run(&self, tokens: &Array, pass: &mut Pass) -> Array {
-        self.network.forward(tokens, pass)
+        let Some(distribution) = self.distribution() else { return self.network.forward(tokens, pass) };
+        let forward = |tokens: &Array, pass: &mut Pass| self.assembled().network.forward(tokens, pass);
+        pass.distribute(distribution, tokens, forward).unwrap_or_else(Array::failed)
     }
 
     /// Hidden states after the final norm, which is what transformers calls `last_hidden_state`.
     pub fn last_hidden_state(&self, hidden: &Array) -> Array {
-        self.network.final_norm(hidden)
+        self.assembled().network.final_norm(hidden)
     }
 
     /// From hidden states `[.., width]` to a score for each token of the vocabulary. It fails without a head.
     pub fn logits(&self, hidden: &Array) -> Array {
-        let logits = self.network.head(&self.last_hidden_state(hidden)).filter(|_| self.has_head);
+        let logits = self.assembled().network.head(&self.last_hidden_state(hidden)).filter(|_| self.has_head);
         let problem = "this model gives embeddings, and has no head to predict tokens with";
         logits.unwrap_or_else(|| Array::failed(ferrofuse::Error::new(ErrorKind::Value, problem)))
     }
@@ -86,6 +93,37 @@ impl Decoder {
     pub(crate) fn has_draft_head(&self) -> bool {
         let tokens = Array::zeros(&[1, 1], DType::I32);
         self.network.draft(&tokens, None, &mut Pass::whole(&tokens)).is_some()
+    }
+
+    /// Keeps only the parameters of these names, on a device, and from now on runs this rank's part of each pass.
+    pub(crate) fn keep(&mut self, names: &HashSet<String>, device: &Device, distribution: Distribution) {
+        self.portion = Some(Portion::take(self, names, device, distribution));
+    }
+
+    pub(crate) fn distribution(&self) -> Option<&Distribution> {
+        self.portion.as_ref().map(|portion| &*portion.distribution)
+    }
+
+    /// A decoder whose network holds the parameters.
+    fn assembled(&self) -> Cow<'_, Decoder> {
+        let Some(portion) = &self.portion else { return Cow::Borrowed(self) };
+        let mut decoder = Decoder { portion: None, ..self.clone() };
+        portion.fill(&mut decoder);
+        Cow::Owned(decoder)
+    }
+
+    fn parameter_holder(&self) -> &dyn Module {
+        match &self.portion {
+            Some(portion) => portion,
+            None => &*self.network,
+        }
+    }
+
+    fn parameter_holder_mut(&mut self) -> &mut dyn Module {
+        match &mut self.portion {
+            Some(portion) => portion,
+            None => &mut *self.network,
+        }
     }
 
     /// Marks a network whose checkpoint was saved without the head.
@@ -116,32 +154,37 @@ impl Decoder {
 
 impl Clone for Decoder {
     fn clone(&self) -> Decoder {
-        Decoder { network: self.network.cloned(), rotations: self.rotations.clone(), has_head: self.has_head }
+        Decoder {
+            network: self.network.cloned(),
+            rotations: self.rotations.clone(),
+            has_head: self.has_head,
+            portion: self.portion.clone(),
+        }
     }
 }
 
 impl Arrays for Decoder {
     fn visit<'a>(&'a self, f: &mut dyn FnMut(&'a Array)) {
-        self.network.visit(f);
+        self.parameter_holder().visit(f);
     }
 
     fn structure(&self, state: &mut dyn Hasher) {
-        self.network.structure(state);
+        self.parameter_holder().structure(state);
     }
 }
 
 impl Tree for Decoder {
     fn visit_mut(&mut self, f: &mut dyn FnMut(&mut Array)) {
-        self.network.visit_mut(f);
+        self.parameter_holder_mut().visit_mut(f);
     }
 }
 
 impl Module for Decoder {
     fn children<'a>(&'a self, f: &mut dyn FnMut(&str, &'a dyn Module)) {
-        self.network.children(f);
+        self.parameter_holder().children(f);
     }
 
     fn children_mut(&mut self, f: &mut dyn FnMut(&str, &mut dyn Module)) {
-        self.network.children_mut(f);
+        self.parameter_holder_mut().children_mut(f);
     }
 }

@@ -2,6 +2,7 @@
 
 mod decoder;
 mod family;
+mod portion;
 mod tower;
 mod transformer;
 

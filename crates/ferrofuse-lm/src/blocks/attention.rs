@@ -4,7 +4,7 @@ use ferrofuse::fast::AttentionOptions;
 use ferrofuse::{Array, DType, s, shape};
 use ferrofuse_nn::{Linear, Module, RmsNorm};
 
-use super::{Rope, Sizes};
+use super::{Rope, Shard, Sizes};
 use crate::cache::{LayerCache, LayerState};
 
 /// Self-attention. Give the fields that differ from Llama's, and then `..Attention::new(..)`.
@@ -113,6 +113,17 @@ impl Attention {
             mixed *= gate.forward(x).sigmoid().expand_dims(3);
         }
         self.o_proj.forward(&mixed.reshape(shape![batch, tokens, -1]))
+    }
+
+    /// Keeps one rank's heads.
+    pub fn split(&mut self, shard: &mut Shard) {
+        let Sizes { heads, kv_heads, head_size, .. } = self.sizes;
+        let (queries, keys) = shard.heads(heads, kv_heads, head_size, self.o_proj.input_granule());
+        [&mut self.q_proj].into_iter().chain(&mut self.g_proj).for_each(|layer| queries.keep_outputs(layer));
+        [&mut self.k_proj, &mut self.v_proj].into_iter().for_each(|layer| keys.keep_outputs(layer));
+        self.sinks.iter_mut().for_each(|sinks| queries.keep_rows(sinks));
+        queries.keep_inputs(&mut self.o_proj);
+        (self.sizes.heads, self.sizes.kv_heads) = (queries.count(), keys.count());
     }
 
     /// Its KV cache.

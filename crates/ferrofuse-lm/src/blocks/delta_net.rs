@@ -3,7 +3,7 @@
 use ferrofuse::{Array, DType, concatenate, s, shape};
 use ferrofuse_nn::{Linear, Module, RmsNorm};
 
-use super::{Activation, MAX_TAPS, Sizes};
+use super::{Activation, MAX_TAPS, Shard, Sizes};
 use crate::cache::{LayerCache, LayerState};
 use crate::checkpoint::Config;
 use crate::{Error, Result};
@@ -142,6 +142,42 @@ impl DeltaNet {
         let z = split(z, value_size);
         let gated = self.norm.forward(&out) * if self.has_sigmoid_gate { z.sigmoid() } else { silu(&z) };
         self.out_proj.forward(&gated.reshape(shape![batch, tokens, -1]))
+    }
+
+    /// Keeps one rank's heads.
+    pub fn split(&mut self, shard: &mut Shard) {
+        let Heads { keys, key_size, values, value_size } = self.heads;
+        let (own_values, own_keys) = shard.heads(values, keys, value_size, self.out_proj.input_granule());
+        let (key_width, each) = (keys * key_size, values / keys);
+        let channels = [
+            own_keys.places(0, key_size),
+            own_keys.places(key_width, key_size),
+            own_values.places(2 * key_width, value_size),
+        ];
+        match &mut self.projections {
+            Projections::Apart { in_proj_qkv, in_proj_z, in_proj_b, in_proj_a } => {
+                in_proj_qkv.keep_outputs(channels.clone());
+                [in_proj_z, in_proj_b, in_proj_a].into_iter().for_each(|layer| own_values.keep_outputs(layer));
+            }
+            Projections::Joined { in_proj_qkvz, in_proj_ba } => {
+                // Each key head has `shared` rows, and then twice `size` rows for each of its value heads.
+                let first = own_values.places(0, 1).start % each;
+                let own = first..first + own_values.count() / own_keys.count();
+                let rows = |shared: usize, size: usize| {
+                    let of_values = |start: usize| start + own.start * size..start + own.end * size;
+                    let starts = own_keys.places(0, 1).map(|head| head * (shared + 2 * each * size));
+                    let parts =
+                        |at: usize| [at..at + shared, of_values(at + shared), of_values(at + shared + each * size)];
+                    starts.flat_map(parts).filter(|part| !part.is_empty()).collect::<Vec<_>>()
+                };
+                in_proj_qkvz.keep_outputs(rows(2 * key_size, value_size));
+                in_proj_ba.keep_outputs(rows(0, 1));
+            }
+        }
+        self.filters = concatenate(&channels.map(|part| self.filters.slice(s![part])), 0);
+        [&mut self.log_decay_rate, &mut self.dt_bias].into_iter().for_each(|array| own_values.keep_rows(array));
+        own_values.keep_inputs(&mut self.out_proj);
+        (self.heads.keys, self.heads.values) = (own_keys.count(), own_values.count());
     }
 
     /// Its convolution's last inputs, and the delta rule's state.

@@ -3,7 +3,7 @@
 use ferrofuse::{Array, DType};
 use ferrofuse_nn::{Linear, Module};
 
-use super::{Activation, Mlp, Sizes};
+use super::{Activation, Mlp, Shard, Sizes};
 use crate::checkpoint::Config;
 use crate::{Error, Result};
 
@@ -84,6 +84,14 @@ impl Experts {
         with_projections(name, Mlp::NUMBERED.iter().copied())
     }
 
+    /// Keeps one rank's channels of every expert, so that the ranks have equal work whichever experts are chosen.
+    pub fn split(&mut self, shard: &mut Shard) {
+        let channels = shard.channels(&self.down_proj);
+        channels.keep_outputs(&mut self.gate_proj);
+        channels.keep_outputs(&mut self.up_proj);
+        channels.keep_inputs(&mut self.down_proj);
+    }
+
     /// How many there are.
     pub fn count(&self) -> usize {
         self.gate_proj.shape()[0]
@@ -110,7 +118,8 @@ impl Experts {
         let weights = weights.astype(x.dtype());
         let rows = x.expand_dims(-2).expand_dims(-2);
         let hidden = gating(self.gate_proj.forward_chosen(&rows, choices), self.up_proj.forward_chosen(&rows, choices));
-        (self.down_proj.forward_chosen(&hidden, choices).squeeze(-2) * weights.expand_dims(-1)).sum(-2)
+        let weighted = self.down_proj.forward_chosen(&hidden, choices).squeeze(-2) * weights.expand_dims(-1);
+        self.down_proj.sum_shares(&weighted.sum(-2))
     }
 }
 

@@ -4,7 +4,7 @@ use ferrofuse::fast::AttentionOptions;
 use ferrofuse::{Array, concatenate, s, shape};
 use ferrofuse_nn::{Linear, Module, RmsNorm};
 
-use super::{Rope, Sizes, join_heads, split_heads};
+use super::{Rope, Shard, Sizes, join_heads, split_heads};
 use crate::Result;
 use crate::cache::{LayerCache, LayerState};
 use crate::checkpoint::Config;
@@ -90,6 +90,17 @@ impl LatentAttention {
 
         let mixed = cache.attend(&q, &k, &cut(&k, rank).0, &AttentionOptions::new().causal().scale(self.scale));
         self.o_proj.forward(&join_heads(&by_head(&mixed, &expansion.slice(s![.., key_size..]).swapaxes(1, 2))))
+    }
+
+    /// Keeps one rank's heads. Each rank has the whole KV cache, since all heads share it.
+    pub fn split(&mut self, shard: &mut Shard) {
+        let value_size = self.o_proj.shape()[1] / self.heads;
+        let (heads, _) = shard.heads(self.heads, 1, value_size, self.o_proj.input_granule());
+        let (Queries::Direct { q_proj } | Queries::LowRank { q_b_proj: q_proj, .. }) = &mut self.queries;
+        heads.keep_outputs(q_proj);
+        heads.keep_rows(&mut self.expansion);
+        heads.keep_inputs(&mut self.o_proj);
+        self.heads = heads.count();
     }
 
     /// Its compressed KV cache.

@@ -4,7 +4,7 @@ use ferrofuse::{Array, DType};
 use ferrofuse_nn::activations::{gelu, gelu_tanh, relu};
 use ferrofuse_nn::{Linear, Module};
 
-use super::Sizes;
+use super::{Shard, Sizes};
 use crate::checkpoint::Config;
 use crate::{Error, Result};
 
@@ -71,6 +71,14 @@ impl Mlp {
             down_proj: Linear::zeros(hidden, sizes.width, bias, sizes.dtype),
             activation: sizes.activation,
         }
+    }
+
+    /// Keeps one rank's channels.
+    pub fn split(&mut self, shard: &mut Shard) {
+        let channels = shard.channels(&self.down_proj);
+        channels.keep_outputs(&mut self.gate_proj);
+        channels.keep_outputs(&mut self.up_proj);
+        channels.keep_inputs(&mut self.down_proj);
     }
 
     /// From `[.., width]` to the same.

@@ -10,6 +10,7 @@ mod mlp;
 mod positions;
 mod renamed;
 mod rope;
+mod shard;
 mod sizes;
 
 use ferrofuse::Array;
@@ -25,6 +26,7 @@ pub use self::mlp::{Activation, Mlp};
 pub use self::positions::LearnedPositions;
 pub use self::renamed::Renamed;
 pub use self::rope::Rope;
+pub use self::shard::{Shard, Share};
 pub use self::sizes::{Sizes, layer_type};
 use crate::cache::{LayerCache, LayerState};
 pub use crate::checkpoint::Rotated;

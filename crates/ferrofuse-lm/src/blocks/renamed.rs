@@ -1,6 +1,6 @@
 //! A block under the names that another family gives its parts.
 
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 
 use ferrofuse::Tree;
 use ferrofuse_nn::Module;
@@ -25,6 +25,12 @@ impl<M> Deref for Renamed<M> {
 
     fn deref(&self) -> &M {
         &self.module
+    }
+}
+
+impl<M> DerefMut for Renamed<M> {
+    fn deref_mut(&mut self) -> &mut M {
+        &mut self.module
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod batch;
 mod copy;
+mod distribution;
 mod journal;
 mod key_values;
 mod layer;
@@ -15,8 +16,10 @@ mod state;
 use std::ops::Range;
 
 use ferrofuse::{Array, DType, Tree, concatenate, eval, s};
+use serde::{Deserialize, Serialize};
 
 pub use self::batch::Batch;
+pub(crate) use self::distribution::{Distribution, Readers};
 pub(crate) use self::journal::Journal;
 pub use self::key_values::{CacheType, KeyValues};
 pub use self::layer::LayerCache;
@@ -53,7 +56,7 @@ impl CacheSize {
 }
 
 /// The layers whose pages are numbered together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Pool {
     Full,
     Window,
@@ -65,9 +68,12 @@ pub struct Cache {
     layers: Vec<Layer>,
     #[tree(skip)]
     size: CacheSize,
+    /// The layers that other ranks keep, by their indices.
+    #[tree(skip)]
+    elsewhere: Vec<(usize, Layer)>,
 }
 
-#[derive(Clone, Tree)]
+#[derive(Clone, Default, Tree)]
 struct Layer {
     /// Each `[pages, heads, page_size, size]`.
     paged: Option<KeyValues>,
@@ -86,7 +92,7 @@ impl Cache {
             ring: state.convolution.map(|shape| slots(&shape, if state.convolves_in_f32 { DType::F32 } else { dtype })),
             recurrent: state.delta_rule.map(|shape| slots(&shape, DType::F32)),
         };
-        Cache { layers: states.iter().map(layer).collect(), size }
+        Cache { layers: states.iter().map(layer).collect(), size, elsewhere: Vec::new() }
     }
 
     /// How much it holds.

@@ -1,5 +1,6 @@
 //! One run of some tokens through a model's layers, with or without a cache.
 
+use ferrofuse::distributed::Stages;
 use ferrofuse::{Array, Tree, checkpoint, concatenate, s, r#where};
 
 use super::batch::{Segment, indices};
@@ -11,7 +12,7 @@ use super::{Batch, Cache, LayerCache, Pool};
 /// A pass may be *ragged*: `[1, tokens]`, a flat run of tokens from many sequences. So tokens may meet only inside the
 /// methods of a [`LayerCache`], and all else in a model must treat each alone.
 pub struct Pass<'a> {
-    tokens: Array,
+    pub(super) tokens: Array,
     positions: Array,
     /// `[batch]`, if whole sequences are padded on the right.
     lengths: Option<Array>,
@@ -19,6 +20,8 @@ pub struct Pass<'a> {
     in_checkpoints: bool,
     /// An entry for each layer if the pass is tentative, and else none.
     journal: Vec<Entry>,
+    /// Present while the pass is traced to be spread over ranks.
+    pub(super) stages: Option<Stages>,
 }
 
 impl<'a> Pass<'a> {
@@ -32,6 +35,7 @@ impl<'a> Pass<'a> {
             cached: None,
             in_checkpoints: false,
             journal: Vec::new(),
+            stages: None,
         }
     }
 
@@ -59,6 +63,7 @@ impl<'a> Pass<'a> {
             cached: Some((placement, cache)),
             in_checkpoints: false,
             journal: Vec::new(),
+            stages: None,
         }
     }
 
@@ -76,6 +81,15 @@ impl<'a> Pass<'a> {
 
     pub(crate) fn into_journal(self) -> Journal {
         Journal(self.journal)
+    }
+
+    pub(super) fn cache(&mut self) -> Option<&mut Cache> {
+        self.cached.as_mut().map(|(_, cache)| &mut **cache)
+    }
+
+    /// Whether an engine could have made it.
+    pub(super) fn is_cached_or_padded(&self) -> bool {
+        self.cached.is_some() || self.lengths.is_some()
     }
 
     /// The tokens to give the model.
@@ -103,6 +117,7 @@ impl<'a> Pass<'a> {
 
     /// Runs one layer on its input. `index` is its place among the model's [`LayerState`](super::LayerState)s.
     pub fn layer<I, O: Tree>(&mut self, index: usize, input: &I, layer: impl Fn(&I, &mut LayerCache) -> O) -> O {
+        self.stages.iter_mut().for_each(|stages| stages.enter(1 + index));
         let (positions, lengths) = (&self.positions, self.lengths.as_ref());
         let uncached = |input: &I| {
             layer(input, &mut LayerCache { positions, lengths, placement: None, kept: None, journal: None })

@@ -1,5 +1,7 @@
 //! Divides the cache's memory among pages, running sequences and snapshots.
 
+use serde::{Deserialize, Serialize};
+
 use super::draft::Draft;
 use super::hidden::HiddenStates;
 use super::policy::Policy;
@@ -32,7 +34,7 @@ pub struct EngineOptions {
     pub draft: Draft,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Budget {
     pub pages: usize,
     /// The widest window of any layer. All layers that have one keep so many tokens, in pages of their own.
@@ -54,16 +56,31 @@ pub(super) struct Budget {
 }
 
 /// The bytes of each thing that a cache has many of.
-struct Prices {
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Prices {
     page: u64,
     window_page: u64,
     slot: u64,
 }
 
 impl Prices {
+    /// With the layers of all ranks.
     fn of(model: &Model) -> Prices {
+        Prices::of_caches(|size| Cache::whole(model, size))
+    }
+
+    pub fn on_this_rank(model: &Model) -> Prices {
+        Prices::of_caches(|size| Cache::new(model, size))
+    }
+
+    pub fn max(self, other: Prices) -> Prices {
+        let Prices { page, window_page, slot } = other;
+        Prices { page: self.page.max(page), window_page: self.window_page.max(window_page), slot: self.slot.max(slot) }
+    }
+
+    fn of_caches(cache: impl Fn(CacheSize) -> Cache) -> Prices {
         let total = |pages, window_pages, slots| {
-            bytes::total(&Cache::new(model, CacheSize { pages, window_pages, page_size: PAGE_SIZE, slots }))
+            bytes::total(&cache(CacheSize { pages, window_pages, page_size: PAGE_SIZE, slots }))
         };
         let price = |pages, window_pages, slots| total(pages, window_pages, slots) - total(0, 0, 0);
         Prices { page: price(1, 0, 0), window_page: price(0, 1, 0), slot: price(0, 0, 1) }
@@ -126,10 +143,10 @@ impl Budget {
         }
 
         let one = Budget::exact(model, 1, model.context());
-        let Prices { page, window_page, slot } = Prices::of(model);
+        let (Prices { page, window_page, slot }, free) = model.prices_and_free_bytes()?;
         let page = page + HiddenStates::bytes_per_page(model);
         let one_context = one.pages as u64 * page + one.window_pages as u64 * window_page + LEAST_SLOTS * slot;
-        let (bytes, least) = (total_bytes(model, options, one_context)?, page + window_page + LEAST_SLOTS * slot);
+        let (bytes, least) = (total_bytes(model, options, one_context, free)?, page + window_page + LEAST_SLOTS * slot);
         if bytes < least {
             return Err(Error::Invalid(format!("a cache of {bytes} bytes is too small; this model needs {least}")));
         }
@@ -149,7 +166,7 @@ impl Budget {
         let mut pages = (bytes.saturating_sub(window_pages as u64 * window_page) / page).max(1) as usize;
         if options.cache_bytes.is_none() {
             // Every device can index an array of this size.
-            let largest = Cache::new(model, CacheSize::new(1, PAGE_SIZE, 0)).largest_paged_bytes();
+            let largest = Cache::whole(model, CacheSize::new(1, PAGE_SIZE, 0)).largest_paged_bytes();
             pages = pages.min(fillable as usize).min((GIB as usize / largest.max(1)).max(one.pages));
         }
         window_pages = if one.window.is_some() { window_pages.min(pages) } else { 0 };
@@ -160,7 +177,7 @@ impl Budget {
 
     /// The bytes of all that it holds once it has grown.
     pub fn cache_bytes(&self, model: &Model) -> u64 {
-        let Prices { page, window_page, slot } = Prices::of(model);
+        let Prices { page, window_page, slot } = Prices::on_this_rank(model);
         let page = page + if self.reuses { HiddenStates::bytes_per_page(model) } else { 0 };
         let parts = [(self.pages, page), (self.window_pages, window_page), (self.lanes + self.snapshots, slot)];
         parts.into_iter().map(|(count, price)| price.saturating_mul(count as u64)).fold(0, u64::saturating_add)
@@ -192,8 +209,8 @@ impl Budget {
 }
 
 /// The bytes that were asked for, or a share of what is free. `one_context` is what the longest sequence needs.
-fn total_bytes(model: &Model, options: &EngineOptions, one_context: u64) -> Result<u64> {
-    match (options.cache_bytes, model.device().available_memory()) {
+fn total_bytes(model: &Model, options: &EngineOptions, one_context: u64, free: Option<u64>) -> Result<u64> {
+    match (options.cache_bytes, free) {
         (Some(bytes), Some(free)) if bytes > free => {
             Err(Error::Invalid(format!("a cache of {bytes} bytes does not fit; the device has {free} free")))
         }

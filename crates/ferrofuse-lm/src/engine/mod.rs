@@ -7,6 +7,7 @@
 mod budget;
 mod choose;
 mod draft;
+mod follower;
 pub(crate) mod footprint;
 mod hidden;
 mod images;
@@ -35,6 +36,7 @@ pub use self::budget::EngineOptions;
 use self::choose::Chooser;
 use self::draft::Drafter;
 pub use self::draft::{Draft, DraftModel};
+pub use self::follower::RankUsage;
 use self::hidden::HiddenStates;
 use self::masks::{MaskThread, Masks};
 use self::policy::Policy;

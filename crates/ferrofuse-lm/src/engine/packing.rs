@@ -10,6 +10,7 @@ use std::iter::{repeat, repeat_n};
 use std::ops::Range;
 
 use ferrofuse::{Array, Tree, r#where};
+use serde::{Deserialize, Serialize};
 
 use super::budget::Budget;
 use super::images;
@@ -58,7 +59,7 @@ struct Tile<'a> {
     length: usize,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Packer {
     policy: Policy,
     budget: Budget,

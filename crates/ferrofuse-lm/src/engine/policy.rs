@@ -4,10 +4,11 @@
 //! GPU only fills up on long passes.
 
 use ferrofuse::Device;
+use serde::{Deserialize, Serialize};
 
 const LONGEST_DRAFT: usize = 7;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Policy {
     /// The most prompt tokens of a step.
     pub chunk: usize,

@@ -6,6 +6,7 @@ use ferrofuse::{
 
 use super::budget::{Budget, PAGE_SIZE};
 use super::choose::{Choice, Chosen};
+use super::follower::Followers;
 use super::packing::{Packer, PassInput, Placed, Segment};
 use super::policy::power_of_four;
 use super::round::Verifier;
@@ -45,6 +46,7 @@ pub(super) struct Runner {
     /// A cache of recurrent slots alone.
     snapshots: Cache,
     passes: Passes,
+    pub followers: Option<Followers>,
 }
 
 /// Each kind is compiled apart, so that prompts of many lengths do not push out the plans that every step needs.
@@ -66,11 +68,16 @@ impl Memory {
 
 impl Runner {
     pub fn new(model: &Model, budget: Budget) -> Result<Runner> {
+        Runner::with_packer(model, budget, Packer::new(model, budget))
+    }
+
+    pub fn with_packer(model: &Model, budget: Budget, packer: Packer) -> Result<Runner> {
+        let followers = Followers::open(model, budget, packer);
         let memory = Memory::new(model, budget.cache_size(0));
         let snapshots = Cache::new(model, CacheSize::new(0, PAGE_SIZE, budget.snapshots));
         (&memory, &snapshots).arrays().into_iter().try_for_each(eval)?;
-        let (packer, passes) = (Packer::new(model, budget), Passes::new(model));
-        Ok(Runner { model: model.clone(), budget, packer, state: (memory, None), snapshots, passes })
+        let passes = Passes::new(model);
+        Ok(Runner { model: model.clone(), budget, packer, state: (memory, None), snapshots, passes, followers })
     }
 
     pub fn memory(&mut self) -> &mut Memory {
@@ -83,6 +90,7 @@ impl Runner {
         if size.pages <= cache.size().pages {
             return Ok(());
         }
+        self.followers.iter().for_each(|followers| followers.reserve(end));
         // The passes that were compiled for the smaller cache will not run again.
         self.passes = Passes::new(&self.model);
         cache.grow_pool(Pool::Window, size.window_pages)?;
@@ -123,6 +131,13 @@ impl Runner {
             Ok((hidden, rows))
         };
         self.packer.pack(replies, prompts, width).into_iter().map(run).collect()
+    }
+
+    /// Starts a pass with the shape of a steady step.
+    pub fn read_unpadded(&mut self, replies: &[Row]) -> Result<()> {
+        let replies = Some(self.packer.replies_alone(replies, self.table_width(replies.iter())));
+        let input = PassInput { replies, prompts: None, keeps_all: false };
+        Ok(async_eval(&self.passes.replies.call(&mut self.state.0, &input))?)
     }
 
     /// Starts a steady step, which reads the replies and chooses their next tokens.

@@ -46,6 +46,8 @@ impl Engine {
     ///
     /// An error beside an id ends that request. An error of the step is the device's, and ends the engine's use.
     pub fn step(&mut self) -> Result<Vec<(RequestId, Result<Output>)>> {
+        let ranks = self.model.ranks.clone();
+        let _turn = ranks.as_ref().map(|ranks| ranks.turn());
         self.model.device().clone().scope(|| {
             let waits = self.unread.is_empty() || self.scheduler.only_awaits_masks();
             let mut outputs = self.scheduler.collect_masks(Instant::now() + MASK_WAIT * u32::from(waits));
@@ -119,12 +121,15 @@ impl Engine {
     }
 
     fn start(&mut self, work: Work, started: &mut Started) -> Result<()> {
+        let is_steady =
+            matches!(&work, Work::Read { replies, prompts } if prompts.is_empty() && self.are_steady(replies));
+        self.runner.followers.iter().for_each(|followers| followers.start(&work, is_steady));
         match work {
             Work::CopyPage { pool, from, to } => self.runner.memory().cache.copy_page(pool, from, to),
             Work::ClearPages(pool, pages) => self.runner.memory().cache.clear_pages(pool, &pages),
             Work::Resume { lane, snapshot } => self.runner.resume(lane, snapshot),
             Work::Snapshot { lane, snapshot } => self.runner.snapshot(lane, snapshot),
-            Work::Read { replies, prompts } if prompts.is_empty() && self.are_steady(&replies) => {
+            Work::Read { replies, .. } if is_steady => {
                 let choice = || {
                     let sequences: Vec<_> = replies.iter().filter_map(|row| self.scheduler.get(row.id)).collect();
                     Choice::resident(&sequences, self.model.vocabulary())

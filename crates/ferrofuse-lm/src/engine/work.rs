@@ -2,10 +2,13 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::images::RowImages;
 use super::request::RequestId;
 use crate::cache::Pool;
 
+#[derive(Serialize, Deserialize)]
 pub(super) enum Work {
     CopyPage {
         pool: Pool,
@@ -37,8 +40,9 @@ pub(super) enum Work {
 }
 
 /// One sequence's part in a step.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Row {
+    #[serde(skip)]
     pub id: RequestId,
     pub lane: usize,
     /// Empty for the token that the device chose last in this lane.
@@ -51,12 +55,13 @@ pub(super) struct Row {
     pub window_pages: Vec<usize>,
     /// The positions whose hidden states are to be scored, pooled or turned into logits.
     pub readout: Range<usize>,
+    #[serde(skip)]
     pub images: RowImages,
     pub then: Then,
 }
 
 /// What follows a row.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub(super) enum Then {
     /// More of its sequence is read.
     #[default]

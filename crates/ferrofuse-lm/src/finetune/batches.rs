@@ -1,5 +1,6 @@
 //! Which examples each step trains on, and their arrays. It follows from the seed and the step's number alone.
 
+use ferrofuse::distributed::Group;
 use ferrofuse::{Array, DType, Device, random};
 
 use super::Settings;
@@ -17,23 +18,33 @@ pub(super) type Inputs = (Array, Array);
 
 pub(super) struct Batch {
     pub inputs: Inputs,
-    /// The tokens without padding.
-    pub tokens: usize,
     /// The targets that count.
     pub weight: usize,
+}
+
+/// One rank's batch for a step.
+pub(super) struct Share {
+    pub inputs: Inputs,
+    /// The tokens of all ranks, without padding.
+    pub tokens: usize,
+    /// Its targets that count, over the mean of those of all ranks.
+    pub weight: f32,
 }
 
 pub(super) struct Batches {
     training: Vec<Example>,
     held_out: Vec<Example>,
+    /// Those of one rank.
     rows: usize,
+    rank: usize,
+    ranks: usize,
     seed: u64,
     /// The latest pass over the examples, and its order.
     pass: (usize, Vec<usize>),
 }
 
 impl Batches {
-    pub fn new(examples: Vec<Example>, settings: &Settings) -> Result<Batches> {
+    pub fn new(examples: Vec<Example>, settings: &Settings, group: Option<&Group>) -> Result<Batches> {
         let (count, seed) = (examples.len(), settings.seed);
         let held = ((count as f64 * settings.held_out) as usize).min(MAX_HELD_OUT).min(count - 1);
         let mut ranked: Vec<(usize, Example)> = shuffled(count, seed, 0)?.into_iter().zip(examples).collect();
@@ -41,7 +52,16 @@ impl Batches {
         let mut training: Vec<Example> = ranked.into_iter().map(|(_, example)| example).collect();
         let mut held_out = training.split_off(count - held);
         held_out.sort_by_key(|example| example.tokens.len());
-        Ok(Batches { pass: (0, (0..training.len()).collect()), training, held_out, rows: settings.batch, seed })
+        let (rank, ranks) = group.map_or((0, 1), |group| (group.rank(), group.size()));
+        Ok(Batches {
+            pass: (0, (0..training.len()).collect()),
+            training,
+            held_out,
+            rows: settings.batch,
+            rank,
+            ranks,
+            seed,
+        })
     }
 
     /// How many examples are trained on, and how many are held out.
@@ -50,19 +70,26 @@ impl Batches {
     }
 
     /// The batch of a step, counted from 0. Each pass over the examples has a new order.
-    pub fn at(&mut self, step: usize) -> Result<Batch> {
-        let (count, mut chosen) = (self.training.len(), Vec::new());
-        for position in step * self.rows..(step + 1) * self.rows {
+    ///
+    /// The ranks together have the examples that one process with all of their rows would.
+    pub fn at(&mut self, step: usize) -> Result<Share> {
+        let (count, rows, mut chosen) = (self.training.len(), self.rows * self.ranks, Vec::new());
+        for position in step * rows..(step + 1) * rows {
             if self.pass.0 != position / count {
                 self.pass = (position / count, shuffled(count, self.seed, position / count)?);
             }
             chosen.push(&self.training[self.pass.1[position % count]]);
         }
-        Ok(self.pack(&chosen))
+        let Batch { inputs, weight } = self.pack(&chosen[self.rank * self.rows..][..self.rows]);
+        let tokens = chosen.iter().map(|example| example.tokens.len()).sum();
+        let total: usize = chosen.iter().map(|example| example.weight()).sum();
+        Ok(Share { inputs, tokens, weight: (weight * self.ranks) as f32 / total as f32 })
     }
 
+    /// This rank's share of them.
     pub fn held_out(&self) -> impl Iterator<Item = Batch> {
-        self.held_out.chunks(self.rows).map(|examples| self.pack(&Vec::from_iter(examples)))
+        let own = self.held_out.chunks(self.rows).skip(self.rank).step_by(self.ranks);
+        own.map(|examples| self.pack(&Vec::from_iter(examples)))
     }
 
     /// A batch that is always the same.
@@ -88,7 +115,6 @@ impl Batches {
         }
         Batch {
             inputs: (Array::from_slice(&tokens, &shape), Array::from_slice(&targets, &shape)),
-            tokens: examples.iter().map(|example| example.tokens.len()).sum(),
             weight: examples.iter().map(|example| example.weight()).sum(),
         }
     }

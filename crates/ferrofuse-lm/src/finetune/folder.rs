@@ -38,13 +38,25 @@ pub struct RunFolder {
     /// The text files of the adapter that this run replaces, which would change how the new one is prompted.
     stale: Vec<PathBuf>,
     has_new_tokens: bool,
-    _lock: File,
+    /// Absent on the ranks after the first, which leave the folder alone.
+    _lock: Option<File>,
 }
 
 impl RunFolder {
     /// Opens or makes the folder. To resume it brings `trainer` to the checkpoint there, if one was written yet.
+    ///
+    /// In a group all ranks call it, and only rank 0 needs to reach the folder.
     pub fn open(path: impl AsRef<Path>, existing: Existing, trainer: &mut Trainer) -> Result<RunFolder> {
-        let path = path.as_ref();
+        let folder = match trainer.is_first() {
+            true => RunFolder::lock_and_restore(path.as_ref(), existing, trainer)?,
+            false => {
+                RunFolder { path: path.as_ref().to_owned(), stale: Vec::new(), has_new_tokens: false, _lock: None }
+            }
+        };
+        trainer.copy_first().map(|()| folder)
+    }
+
+    fn lock_and_restore(path: &Path, existing: Existing, trainer: &mut Trainer) -> Result<RunFolder> {
         if path.join("config.json").exists() {
             if existing != Existing::Resume || !path.join(STATE_FILE).exists() {
                 return Err(Error::file(
@@ -56,7 +68,7 @@ impl RunFolder {
             trainer.adapter_files.0.clear();
         }
         let mut folder =
-            RunFolder { path: path.to_owned(), stale: Vec::new(), has_new_tokens: false, _lock: lock(path)? };
+            RunFolder { path: path.to_owned(), stale: Vec::new(), has_new_tokens: false, _lock: Some(lock(path)?) };
         let found = RESULTS.into_iter().find(|name| path.join(name).exists());
         let foreign = trainer.adapter_files.foreign(path);
         match (found, existing) {
@@ -90,8 +102,17 @@ impl RunFolder {
 
     /// Writes the checkpoint, the curve, and the adapter for the model called `base`. Each file changes at once.
     ///
-    /// Factors whose loss is not finite are refused, so what the folder holds is always good.
+    /// Factors whose loss is not finite are refused, so what the folder holds is always good. In a group, the other
+    /// ranks wait while rank 0 writes.
     pub fn save(&self, trainer: &Trainer, base: &str) -> Result<()> {
+        if trainer.is_first() {
+            self.write(trainer, base)?;
+        }
+        trainer.await_first();
+        Ok(())
+    }
+
+    fn write(&self, trainer: &Trainer, base: &str) -> Result<()> {
         trainer.check_factors()?;
         let drafts = self.path.join(DRAFTS);
         fs::remove_dir_all(&drafts).ok();

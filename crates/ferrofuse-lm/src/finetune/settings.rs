@@ -23,7 +23,7 @@ pub struct Settings {
     pub warm_up: usize,
     /// How it falls afterwards; by default it does not.
     pub decay: Option<Decay>,
-    /// The examples of a step; by default 4.
+    /// The examples of a step, on each rank; by default 4.
     pub batch: usize,
     /// The share of the examples that is only measured, rounded down and at most 256 of them; by default 0.05.
     pub held_out: f64,

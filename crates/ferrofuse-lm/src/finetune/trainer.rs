@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
+use ferrofuse::distributed::{Group, broadcast};
 use ferrofuse::{
     Array, Compiled, CompiledStateful, DType, Tree, compile, compile_stateful, eval, random, value_and_grad,
 };
+use ferrofuse_nn::distributed::average_gradients;
 use ferrofuse_nn::losses::{CrossEntropyOptions, cross_entropy_in_chunks};
 use ferrofuse_nn::optim::{AdamW, Optimizer, clip_grad_norm};
 use ferrofuse_nn::{Linear, Lora, Module, Parameters};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::adapter_files::AdapterFiles;
 use super::batches::{Batch, Batches, Inputs};
@@ -17,14 +19,14 @@ use super::dataset::Origin;
 use super::{Dataset, Settings, identity};
 use crate::checkpoint::layer_index;
 use crate::quantization::is_router;
-use crate::{Decoder, Error, Model, Pass, Result, adapter};
+use crate::{Decoder, Error, Model, Pass, Result, adapter, parallel};
 
 const MAX_GRADIENT_NORM: f64 = 1.0;
 /// In `f16` the loss is multiplied by this, or the small gradients of a mean over many tokens would round to zero.
 const F16_LOSS_SCALE: f64 = 128.0;
 
-/// Gives the loss and the norm of its gradient.
-type Update = Box<dyn Fn(&mut State, &Inputs) -> (Array, Array) + Send>;
+/// From a batch and its weight among those of all ranks, to the loss and the norm of its gradient.
+type Update = Box<dyn Fn(&mut State, &(Inputs, Array)) -> (Array, Array) + Send>;
 type Measure = Box<dyn Fn(&(Parameters, Inputs)) -> Array + Send>;
 
 /// The arrays that training changes.
@@ -67,6 +69,8 @@ pub struct Trainer {
     pub(super) identity: Value,
     pub(super) origin: Origin,
     pub(super) adapter_files: AdapterFiles,
+    /// The ranks that train together, if there are several.
+    group: Option<Group>,
     batches: Batches,
     update: CompiledStateful<Update, (Array, Array)>,
     measure: Compiled<Measure, Array>,
@@ -75,21 +79,40 @@ pub struct Trainer {
 impl Trainer {
     /// A run at its start. One whose longest batch cannot fit on the device is refused.
     pub fn new(model: &Model, data: Dataset, settings: &Settings) -> Result<Trainer> {
+        Trainer::start(model, data, settings, None)
+    }
+
+    /// The same with data parallelism. Every rank loads the whole model and all of the data, and makes the same calls.
+    ///
+    /// Each trains on a batch of its own, so the run is that of one process whose batch is all of theirs together.
+    pub fn in_group(model: &Model, data: Dataset, settings: &Settings, group: &Group) -> Result<Trainer> {
+        Trainer::start(model, data, settings, Some(group.clone()))
+    }
+
+    fn start(model: &Model, data: Dataset, settings: &Settings, group: Option<Group>) -> Result<Trainer> {
         settings.check()?;
+        if model.ranks.is_some() {
+            return Err(Error::Unsupported("each rank needs the whole model to train; use --parallel data".into()));
+        }
         if !model.decoder().has_head() {
             return Err(Error::Unsupported(
                 "this model gives embeddings, and cannot be trained to predict tokens".into(),
             ));
         }
-        let identity = identity::of(model, &data, settings)?;
+        let batch = settings.batch * group.as_ref().map_or(1, Group::size);
+        let identity = identity::of(model, &data, &Settings { batch, ..settings.clone() })?;
+        if let Some((group, fields)) = group.as_ref().zip(identity.as_object()) {
+            let facts = fields.iter().map(|(name, value)| (format!("the run's `{name}`"), value.clone()));
+            parallel::agree(group, &facts.collect())?;
+        }
         let Dataset { examples, origin, adapter_files, .. } = data;
 
         let decoder = Arc::new(model.device().scope(|| adapted(model.decoder(), settings))?);
         let factors = adapter::factors(&decoder);
         let optimizer = Optimizer::new(AdamW::new().weight_decay(0.0), settings.schedule(), &factors);
-        let (state, batches) = (State { factors, optimizer }, Batches::new(examples, settings)?);
+        let (state, batches) = (State { factors, optimizer }, Batches::new(examples, settings, group.as_ref())?);
         let loss_scale = if model.dtype() == DType::F16 { F16_LOSS_SCALE } else { 1.0 };
-        let update = compile_stateful(update(decoder.clone(), settings.recompute, loss_scale));
+        let update = compile_stateful(update(decoder.clone(), settings.recompute, loss_scale, group.clone()));
         let measured = decoder.clone();
         let measure: Measure =
             Box::new(move |(factors, (tokens, targets))| measured.with(factors).loss(tokens, targets, false));
@@ -97,7 +120,7 @@ impl Trainer {
 
         let base = model.clone();
         let trainer =
-            Trainer { base, decoder, state, history, identity, origin, adapter_files, batches, update, measure };
+            Trainer { base, decoder, state, history, identity, origin, adapter_files, group, batches, update, measure };
         eval(&trainer.state)?;
         trainer.check_memory()?;
         Ok(trainer)
@@ -117,7 +140,7 @@ impl Trainer {
     pub fn step(&mut self) -> Result<Step> {
         let (loss, norm, tokens) = self.base.device().clone().scope(|| {
             let batch = self.batches.at(self.history.losses.len())?;
-            let (loss, norm) = self.update.call(&mut self.state, &batch.inputs);
+            let (loss, norm) = self.update.call(&mut self.state, &(batch.inputs, Array::scalar(batch.weight)));
             eval(&(&loss, &norm, &self.state))?;
             Ok::<_, Error>((loss.item()?, norm.item()?, batch.tokens))
         })?;
@@ -131,30 +154,57 @@ impl Trainer {
     pub fn measure_held_out(&mut self) -> Result<Option<f32>> {
         let steps = self.history.losses.len();
         if self.batches.counts().1 > 0 && self.history.held_out.last().is_none_or(|&(at, _)| at != steps) {
-            let loss = self.mean_loss(self.batches.held_out())?;
-            self.history.held_out.push((steps, loss));
+            let own = self.total_loss(self.batches.held_out())?;
+            let all = self.group.as_ref().map_or(vec![own], |group| {
+                let shares = group.all_gather_bytes(own.map(f64::to_le_bytes).as_flattened());
+                shares.iter().map(|bytes| [0, 1].map(|at| f64::from_le_bytes(bytes.as_chunks().0[at]))).collect()
+            });
+            let [sum, count] = [0, 1].map(|at| all.iter().map(|share| share[at]).sum::<f64>());
+            self.history.held_out.push((steps, finite((sum / count) as f32, "loss", steps)?));
         }
         Ok(self.history.held_out.last().map(|&(_, loss)| loss))
     }
 
     /// Fails if the latest update has spoilt the factors, which its own loss cannot show.
     pub(super) fn check_factors(&self) -> Result<()> {
-        self.mean_loss(std::iter::once_with(|| self.batches.sample())).map(drop)
+        let [sum, count] = self.total_loss(std::iter::once_with(|| self.batches.sample()))?;
+        finite((sum / count) as f32, "loss", self.history.losses.len()).map(drop)
     }
 
-    fn mean_loss(&self, batches: impl Iterator<Item = Batch>) -> Result<f32> {
+    /// Whether this is the rank that reads and writes the run's folder.
+    pub(super) fn is_first(&self) -> bool {
+        self.group.as_ref().is_none_or(|group| group.rank() == 0)
+    }
+
+    /// Returns once rank 0 has called it too.
+    pub(super) fn await_first(&self) {
+        self.group.iter().for_each(|group| drop(group.broadcast_bytes(&[], 0)));
+    }
+
+    /// Gives all ranks the state and the history of rank 0.
+    pub(super) fn copy_first(&mut self) -> Result<()> {
+        let Some(group) = &self.group else { return Ok(()) };
+        let history = group.broadcast_bytes(json!(self.history).to_string().as_bytes(), 0);
+        self.history = serde_json::from_slice(&history).map_err(|error| Error::Invalid(error.to_string()))?;
+        self.state.visit_mut(&mut |array| *array = broadcast(array, 0, group));
+        Ok(eval(&self.state)?)
+    }
+
+    /// The sum of the losses of all targets that count, and their number.
+    fn total_loss(&self, batches: impl Iterator<Item = Batch>) -> Result<[f64; 2]> {
         self.base.device().scope(|| {
-            let (mut sum, mut count) = (0.0, 0);
-            for Batch { inputs, weight, .. } in batches {
+            let (mut sum, mut count) = (0.0, 0.0);
+            for Batch { inputs, weight } in batches {
                 let loss: f32 = self.measure.call(&(self.state.factors.clone(), inputs)).item()?;
-                (sum, count) = (sum + f64::from(loss) * weight as f64, count + weight);
+                (sum, count) = (sum + f64::from(loss) * weight as f64, count + weight as f64);
             }
-            finite((sum / count as f64) as f32, "loss", self.history.losses.len())
+            Ok([sum, count])
         })
     }
 
     fn check_memory(&self) -> Result<()> {
-        let needed = self.base.device().scope(|| self.update.memory(&self.state, &self.batches.largest()))? as u64;
+        let largest = || (self.batches.largest(), Array::scalar(1.0f32));
+        let needed = self.base.device().scope(|| self.update.memory(&self.state, &largest()))? as u64;
         match self.base.device().available_memory() {
             Some(free) if needed > free => Err(Error::Invalid(format!(
                 "the longest batch needs {} MiB and the device has {} MiB free; \
@@ -178,10 +228,14 @@ impl Decoder {
     }
 }
 
-fn update(decoder: Arc<Decoder>, recompute: bool, loss_scale: f64) -> Update {
-    Box::new(move |State { factors, optimizer }, (tokens, targets)| {
+fn update(decoder: Arc<Decoder>, recompute: bool, loss_scale: f64, group: Option<Group>) -> Update {
+    Box::new(move |State { factors, optimizer }, ((tokens, targets), weight)| {
         let scaled_loss = |factors: &Parameters| decoder.with(factors).loss(tokens, targets, recompute) * loss_scale;
-        let (loss, gradients) = value_and_grad(scaled_loss)(factors);
+        let own = value_and_grad(scaled_loss)(factors);
+        let (loss, gradients) = match &group {
+            Some(group) => average_gradients(&own.map_arrays(|mean| mean * weight.astype(mean.dtype())), group),
+            None => own,
+        };
         let (gradients, norm) = clip_grad_norm(&gradients.map_arrays(|scaled| scaled / loss_scale), MAX_GRADIENT_NORM);
         let outcome = loss.check().and_then(|()| optimizer.update(factors, &gradients));
         (outcome.map_or_else(Array::failed, |()| loss / loss_scale), norm)

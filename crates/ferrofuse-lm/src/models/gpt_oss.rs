@@ -6,7 +6,7 @@ use ferrofuse_nn::{Linear, Module, RmsNorm, Weight};
 use serde_json::json;
 
 use crate::architecture::{Decoder, Export, Family, Transformer};
-use crate::blocks::{Attention, Layer, Sizes, layer_type, top_experts};
+use crate::blocks::{Attention, Layer, Shard, Sizes, layer_type, top_experts};
 use crate::cache::{LayerCache, LayerState};
 use crate::checkpoint::{Config, MAX_LAYERS};
 use crate::gguf::{GgufFile, GgufLayout};
@@ -38,6 +38,7 @@ pub(super) const FAMILY: Family = Family {
         restore: |tensors, config| tensors.split_qkv(config).and_then(|()| sanitize(tensors, config)),
     }),
     export: Export { joins_experts: true, tensor: exported, ..Export::PLAIN },
+    split: |decoder, shard| decoder.split_each(shard, Experts::split),
     ..Family::new("gpt_oss", build)
 };
 
@@ -127,7 +128,18 @@ impl Experts {
             (gate.astype(DType::F32).minimum(self.limit), up.astype(DType::F32).clip(-self.limit, self.limit));
         let hidden = ((&gate * self.alpha).sigmoid() * gate * (up + 1.0)).astype(x.dtype());
         let outputs = project(&self.down_proj, &hidden, &self.down_proj_bias).squeeze(-2);
-        (outputs * weights.astype(x.dtype()).expand_dims(-1)).sum(-2)
+        self.down_proj.sum_shares(&(outputs * weights.astype(x.dtype()).expand_dims(-1)).sum(-2))
+    }
+
+    fn split(&mut self, shard: &mut Shard) {
+        let channels = shard.channels(&self.down_proj);
+        channels.keep_outputs(&mut self.gate_proj);
+        channels.keep_outputs(&mut self.up_proj);
+        channels.keep_inputs(&mut self.down_proj);
+        self.gate_up_proj_bias = self.gate_up_proj_bias.slice(s![.., channels.places(0, 2)]).copy();
+        if !channels.is_first() {
+            self.down_proj_bias = self.down_proj_bias.zeros_like();
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock};
 use ferrofuse_ir::{Backend, BackendError, Interpreter};
 use parking_lot::Mutex;
 
+use crate::distributed::Launch;
 use crate::error::bail;
 use crate::{Device, Error, Result};
 
@@ -70,7 +71,7 @@ fn first_usable(families: impl IntoIterator<Item = Gpus>) -> (Device, Vec<Error>
                 continue;
             }
         };
-        for device in (0..hardware).map(|index| gpus.device(index)) {
+        for device in (0..hardware).map(|index| gpus.device((local_rank() + index) % hardware)) {
             match device.check() {
                 Ok(()) => return (device, passed_over),
                 Err(error) => passed_over.push(error),
@@ -78,6 +79,11 @@ fn first_usable(families: impl IntoIterator<Item = Gpus>) -> (Device, Vec<Error>
         }
     }
     (Device::cpu(), passed_over)
+}
+
+/// The ranks on one machine take its GPUs in turn.
+fn local_rank() -> usize {
+    Launch::current().map_or(0, |launch| launch.local_rank)
 }
 
 pub(super) fn default_device() -> Device {
@@ -94,6 +100,12 @@ pub fn set_threads(threads: usize) {
 }
 
 impl Gpus {
+    /// The first device, or under a launcher that of the local rank.
+    fn device_of_rank(&self) -> Device {
+        let hardware = || (self.list)().map_or(0, |found| found.iter().take_while(|(_, software)| !software).count());
+        self.device(if local_rank() == 0 { 0 } else { local_rank() % hardware().max(1) })
+    }
+
     /// Opens a device once for the whole process.
     fn device(&self, index: usize) -> Device {
         static OPENED: Mutex<Vec<Device>> = Mutex::new(Vec::new());
@@ -132,6 +144,8 @@ impl Device {
     }
 
     /// The first CUDA device that can be used, else the first such hardware adapter of wgpu, else the CPU.
+    ///
+    /// Under `mpirun` or `srun` the search starts at the number of the local rank.
     pub fn best() -> Device {
         BEST.0.clone()
     }
@@ -170,6 +184,8 @@ impl FromStr for Device {
         Ok(match (family, index.parse()) {
             ("auto", Ok(0)) => Device::best(),
             ("cpu", Ok(0)) => Device::cpu(),
+            ("cuda", _) if family == lowered => CUDA.device_of_rank(),
+            ("wgpu", _) if family == lowered => WGPU.device_of_rank(),
             ("cuda", Ok(index)) => Device::cuda(index),
             ("wgpu", Ok(index)) => Device::wgpu(index),
             ("interpreter", Ok(0)) => Device::interpreter(),

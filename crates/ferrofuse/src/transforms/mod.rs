@@ -7,7 +7,7 @@ mod custom;
 mod grad;
 mod marks;
 mod reverse;
-mod tape;
+pub(crate) mod tape;
 mod vmap;
 
 pub use checkpoint::checkpoint;

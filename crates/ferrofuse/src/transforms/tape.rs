@@ -7,7 +7,7 @@ use crate::graph::{GraphLock, Op, Recipe, Visit};
 use crate::{Array, DType, Result};
 
 /// What stands for a node when a tape is rewritten: one value, or one for each result of a node with several.
-pub(super) type Values<V> = SmallVec<[V; 1]>;
+pub(crate) type Values<V> = SmallVec<[V; 1]>;
 
 pub(super) struct Tape {
     /// Inputs first. Sources and constants have no op.
@@ -75,7 +75,7 @@ impl Tape {
 }
 
 /// A node like `old` with other inputs. `reshape` gives its shape, or that of each of its results, from the old one.
-pub(super) fn remake(
+pub(crate) fn remake(
     old: &Array,
     op: Op,
     inputs: &[Array],
@@ -92,6 +92,6 @@ pub(super) fn remake(
 }
 
 /// Zeros with the shape, type and device of an array.
-pub(super) fn zeros_for(array: &Array) -> Result<Array> {
+pub(crate) fn zeros_for(array: &Array) -> Result<Array> {
     array.device().scope(|| Array::literal(0, array.shape(), array.dtype()))
 }

@@ -7,6 +7,8 @@ mod convolution;
 mod custom;
 mod delta_rule;
 mod devices;
+#[cfg(unix)]
+mod distributed;
 mod donation;
 mod errors;
 mod experts;

@@ -78,7 +78,7 @@ impl Server {
         assert!(status == 400 && error["error"]["message"].as_str().unwrap().contains(mention), "{mention}: {error}");
     }
 
-    fn terminate(&self) {
+    pub fn terminate(&self) {
         assert!(Command::new("sh").arg("-c").arg(format!("kill {}", self.child.id())).status().unwrap().success());
     }
 

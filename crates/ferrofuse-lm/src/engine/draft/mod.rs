@@ -15,6 +15,7 @@ use super::budget::Budget;
 use super::policy::Policy;
 use super::sequence::Sequence;
 use crate::model::Model;
+use crate::parallel::Ranks;
 use crate::{Error, Result, Sampling};
 
 /// A token is drafted if it is at least so likely to be accepted.
@@ -78,6 +79,8 @@ impl Drafter {
         let policy = Policy::of(model.device());
         let source = match draft {
             Draft::None => return Ok(None),
+            Draft::Auto if model.ranks.is_some() => return Ok(None),
+            _ if model.ranks.is_some() => return Err(Error::Unsupported(Ranks::NO_DRAFTS.to_owned())),
             _ if draft.uses_head(model) => Source::Head,
             Draft::Auto | Draft::Lookup => Source::Lookup,
             Draft::Head => return Err(Error::Invalid("the model was loaded without its head for drafts".to_owned())),

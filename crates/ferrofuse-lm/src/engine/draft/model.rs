@@ -21,8 +21,8 @@ pub struct DraftModel(Box<Model>);
 impl DraftModel {
     /// The options that one is loaded with: those of its target, but for the adapter, the template and the batch.
     pub fn options(target: &LoadOptions) -> LoadOptions {
-        let (adapter, chat_template, draft) = Default::default();
-        LoadOptions { adapter, chat_template, draft, batch: 1, reserved_bytes: 0, ..target.clone() }
+        let (adapter, chat_template, draft, parallel) = Default::default();
+        LoadOptions { adapter, chat_template, draft, parallel, batch: 1, reserved_bytes: 0, ..target.clone() }
     }
 
     /// The memory to leave free for one, by [`LoadOptions::reserved_bytes`]. It loads no weights.

@@ -5,7 +5,8 @@ use ferrofuse::{Array, DType, shape};
 use ferrofuse_nn::{Linear, Module, RmsNorm};
 
 use crate::Result;
-use crate::blocks::{Activation, Experts, Mlp, Rope, Sizes, join_heads};
+use crate::architecture::Decoder;
+use crate::blocks::{Activation, Experts, Mlp, Rope, Shard, Sizes, join_heads};
 use crate::cache::{KeyValues, LayerCache, LayerState};
 use crate::checkpoint::Config;
 use crate::models::gemma3::window;
@@ -170,6 +171,20 @@ impl Attention {
         let mixed = cache.attend_to(&q, &key_values, &AttentionOptions::new().causal().window(self.window).scale(1.0));
         (self.o_proj.forward(&join_heads(&mixed)), key_values)
     }
+}
+
+/// Layers that share a KV cache must keep the same heads, however each is quantised.
+pub(super) fn split(decoder: &mut Decoder, shard: &mut Shard) {
+    let granule = decoder.find::<Attention>().iter().map(|(_, each)| each.o_proj.input_granule()).fold(1, usize::max);
+    decoder.split_each(shard, |Attention { q_proj, own, o_proj, sizes, .. }, shard| {
+        let (queries, keys) = shard.heads(sizes.heads, sizes.kv_heads, sizes.head_size, granule);
+        queries.keep_outputs(q_proj);
+        for KeyValueProjections { k_proj, v_proj, .. } in own.iter_mut() {
+            [k_proj].into_iter().chain(v_proj).for_each(|layer| keys.keep_outputs(layer));
+        }
+        queries.keep_inputs(o_proj);
+        (sizes.heads, sizes.kv_heads) = (queries.count(), keys.count());
+    });
 }
 
 impl Mixture {

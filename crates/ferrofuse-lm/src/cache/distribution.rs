@@ -1,0 +1,109 @@
+//! A pass whose layers run on several ranks, each of which keeps the state of its own.
+
+use std::collections::BTreeSet;
+
+use ferrofuse::distributed::{Group, Place, Stages};
+use ferrofuse::{Array, Arrays, ErrorKind, Tree};
+
+use super::{Cache, CacheSize, Layer, Pass};
+
+/// Where each part of a pass runs. Stage 0 is all that comes before the first layer, and stage `1 + i` starts with
+/// layer `i`, in the numbering of [`Pass::layer`].
+pub(crate) struct Distribution {
+    pub group: Group,
+    /// That of each stage.
+    pub places: Vec<Place>,
+    /// For each layer, where its state is kept: with the layer, and with those that share its keys and values.
+    pub keepers: Vec<Vec<Place>>,
+}
+
+/// The stages that read each of some arrays, and each layer's state.
+pub(crate) struct Readers {
+    pub of_arrays: Vec<BTreeSet<usize>>,
+    pub of_states: Vec<BTreeSet<usize>>,
+}
+
+impl Distribution {
+    /// Whether this rank is among some places.
+    pub fn is_here(&self, mut places: impl Iterator<Item = Place>) -> bool {
+        places.any(|place| [Place::Everywhere, Place::Rank(self.group.rank())].contains(&place))
+    }
+}
+
+impl Cache {
+    /// This rank's layers of what `whole` makes. Those of other ranks stay lazy, and only give their shapes to a pass.
+    pub(crate) fn on_this_rank(
+        distribution: Option<&Distribution>,
+        size: CacheSize,
+        whole: impl Fn(CacheSize) -> Cache,
+    ) -> Cache {
+        let mut cache = whole(size);
+        let Some(distribution) = distribution else { return cache };
+        let stand_ins = whole(CacheSize { pages: 1, window_pages: 1, ..size }).layers;
+        for (index, (stand_in, keepers)) in stand_ins.into_iter().zip(&distribution.keepers).enumerate() {
+            if !distribution.is_here(keepers.iter().copied()) {
+                cache.layers[index] = Layer::default();
+                cache.elsewhere.push((index, stand_in));
+            }
+        }
+        cache
+    }
+}
+
+impl Pass<'_> {
+    /// This rank's part of `forward`. Only rank 0 needs the real tokens, and only it is sure to get the real result.
+    pub(crate) fn distribute(
+        &mut self,
+        distribution: &Distribution,
+        tokens: &Array,
+        forward: impl FnOnce(&Array, &mut Pass) -> Array,
+    ) -> ferrofuse::Result<Array> {
+        if !self.is_cached_or_padded() {
+            let problem = "a model on several ranks runs only in an engine, whose passes the other ranks follow";
+            return Err(ferrofuse::Error::new(ErrorKind::Value, problem));
+        }
+        if let Some(cache) = self.cache() {
+            cache.elsewhere.iter().for_each(|(index, layer)| cache.layers[*index] = layer.clone());
+        }
+        let (stages, hidden) = self.in_stages(tokens, forward);
+        let layers = self.cache().map_or(Vec::new(), |cache| cache.layers.clone());
+        let mut wanted = vec![(&hidden, vec![Place::Rank(0)])];
+        for (layer, keepers) in layers.iter().zip(&distribution.keepers) {
+            wanted.extend(layer.arrays().into_iter().map(|array| (array, keepers.clone())));
+        }
+        let own = stages.distribute(&distribution.places, &wanted, &distribution.group);
+        if let Some(cache) = self.cache() {
+            let mut states = own.iter().flatten().skip(1);
+            cache.layers.visit_mut(&mut |array| states.next().into_iter().for_each(|own| *array = own.clone()));
+            cache.elsewhere.iter().for_each(|(index, _)| cache.layers[*index] = Layer::default());
+        }
+        Ok(own?.swap_remove(0))
+    }
+
+    /// Finds out, without computing anything, where `forward` reads some arrays and the state.
+    pub(crate) fn readers(
+        &mut self,
+        arrays: &[&Array],
+        forward: impl FnOnce(&Array, &mut Pass) -> Array,
+    ) -> ferrofuse::Result<Readers> {
+        let before = self.cache().map_or(Vec::new(), |cache| cache.layers.clone());
+        let (stages, hidden) = self.in_stages(&self.tokens(), forward);
+        let after = self.cache().map_or(Vec::new(), |cache| cache.layers.clone());
+        let mut wanted = vec![(&hidden, vec![0])];
+        for (stage, layer) in (1..).zip(&after) {
+            wanted.extend(layer.arrays().into_iter().map(|array| (array, vec![stage])));
+        }
+        let mut of_arrays = stages.readers(&wanted, &[arrays, &before.arrays()].concat())?;
+        let mut of_parts = of_arrays.split_off(arrays.len()).into_iter();
+        let of_states = before.iter().map(|layer| of_parts.by_ref().take(layer.arrays().len()).flatten().collect());
+        Ok(Readers { of_arrays, of_states: of_states.collect() })
+    }
+
+    fn in_stages(&mut self, tokens: &Array, forward: impl FnOnce(&Array, &mut Pass) -> Array) -> (Stages, Array) {
+        let tokens = self.stages.insert(Stages::begin()).input(tokens);
+        let before = std::mem::replace(&mut self.tokens, tokens.clone());
+        let hidden = forward(&tokens, self);
+        self.tokens = before;
+        (self.stages.take().expect("they were begun above"), hidden)
+    }
+}

@@ -1,0 +1,167 @@
+//! The ranks after the first. Each keeps a runner for every engine of rank 0, and does the work that it is told of.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use serde::{Deserialize, Serialize};
+
+use super::budget::{Budget, Prices};
+use super::packing::Packer;
+use super::runner::Runner;
+use super::work::Work;
+use crate::parallel::{self, Ranks, Task};
+use crate::{Error, LoadOptions, Model, Result};
+
+/// What one rank of a model holds, from [`Model::usage`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RankUsage {
+    /// The name of its device.
+    pub device: String,
+    /// The bytes of its weights.
+    pub weight_bytes: u64,
+    /// The most bytes that its device has held at once.
+    pub peak_bytes: u64,
+}
+
+/// `W` is [`Work`], or a reference to it. A number names a runner.
+#[derive(Serialize, Deserialize)]
+enum Command<W = Work> {
+    /// The packer is rank 0's, since all ranks must give a pass the same shape, whatever their devices.
+    Open(u64, Budget, Packer),
+    Reserve(u64, usize),
+    Start {
+        runner: u64,
+        work: W,
+        is_steady: bool,
+    },
+    Close(u64),
+    GatherPrices,
+    GatherUsage,
+}
+
+/// Rank 0's handle on the other ranks' copies of a runner.
+pub(super) struct Followers {
+    ranks: Arc<Ranks>,
+    runner: u64,
+}
+
+impl Followers {
+    /// `None` unless this is rank 0 of several.
+    pub fn open(model: &Model, budget: Budget, packer: Packer) -> Option<Followers> {
+        static OPENED: AtomicU64 = AtomicU64::new(0);
+        let ranks = model.ranks.clone().filter(|ranks| ranks.group().rank() == 0)?;
+        let runner = OPENED.fetch_add(1, Ordering::Relaxed);
+        in_turn(&ranks, &Command::Open(runner, budget, packer));
+        Some(Followers { ranks, runner })
+    }
+
+    pub fn reserve(&self, end: usize) {
+        self.ranks.tell(&<Command>::Reserve(self.runner, end));
+    }
+
+    pub fn start(&self, work: &Work, is_steady: bool) {
+        self.ranks.tell(&Command::Start { runner: self.runner, work, is_steady });
+    }
+}
+
+impl Drop for Followers {
+    fn drop(&mut self) {
+        in_turn(&self.ranks, &Command::Close(self.runner));
+    }
+}
+
+fn in_turn(ranks: &Ranks, command: &Command) {
+    let _turn = ranks.turn();
+    ranks.tell(command);
+}
+
+impl Model {
+    /// What every rank but the first calls in place of [`Model::load`] or [`Model::plan`], with the same
+    /// [`LoadOptions::parallel`]. It takes part in all that rank 0 does with the model, and returns when that drops it.
+    ///
+    /// The context, the batch and whether the weights are random are those of rank 0.
+    ///
+    /// ```no_run
+    /// use ferrofuse_lm::{Generator, LoadOptions, Model, Parallel};
+    ///
+    /// let (world, mut options) = (ferrofuse::distributed::init()?, LoadOptions::default());
+    /// options.parallel = Some(Parallel::Tensor(world.clone()));
+    /// if world.rank() > 0 {
+    ///     return Model::follow("SmolLM2-360M-Instruct", &options);
+    /// }
+    /// let generator = Generator::load("SmolLM2-360M-Instruct", &options)?;
+    /// # Ok::<(), ferrofuse_lm::Error>(())
+    /// ```
+    pub fn follow(path: impl AsRef<Path>, options: &LoadOptions) -> Result<()> {
+        let Some(parallel) = options.parallel.as_ref().filter(|parallel| parallel.group().rank() > 0) else {
+            return Err(Error::Invalid("only a rank after the first can follow; set `parallel`".to_owned()));
+        };
+        let ranks = Ranks::new(parallel.group());
+        let outcome = ranks.listen().and_then(|task: Task| {
+            if task.only_plans {
+                parallel::plan(path.as_ref(), &task.apply(options), parallel)?;
+                return ranks.listen();
+            }
+            let model = parallel::load(path.as_ref(), &task.apply(options), parallel)?;
+            model.device().scope(|| obey(&model, &ranks))
+        });
+        // Rank 0 is done with the model, or reports its own failure.
+        if matches!(outcome, Err(Error::Stopped)) { Ok(()) } else { outcome }
+    }
+
+    /// What each rank holds. Without [`LoadOptions::parallel`] there is one.
+    pub fn usage(&self) -> Result<Vec<RankUsage>> {
+        let (device, weight_bytes) = (self.device(), self.weight_bytes());
+        let own = RankUsage { device: device.to_string(), weight_bytes, peak_bytes: device.memory().peak as u64 };
+        self.gather(&Command::GatherUsage, own)
+    }
+
+    /// The highest prices of any rank's cache, and the fewest free bytes of any rank's device.
+    pub(super) fn prices_and_free_bytes(&self) -> Result<(Prices, Option<u64>)> {
+        let all =
+            self.gather(&Command::GatherPrices, (Prices::on_this_rank(self), self.device().available_memory()))?;
+        let prices = all.iter().fold(all[0].0, |most, (prices, _)| most.max(*prices));
+        Ok((prices, all.iter().filter_map(|&(_, free)| free).min()))
+    }
+
+    fn gather<T: Serialize + serde::de::DeserializeOwned>(&self, command: &Command, own: T) -> Result<Vec<T>> {
+        let Some(ranks) = &self.ranks else { return Ok(vec![own]) };
+        let _turn = ranks.turn();
+        ranks.tell(command);
+        ranks.gather(&own)
+    }
+}
+
+fn obey(model: &Model, ranks: &Ranks) -> Result<()> {
+    const OPENED: &str = "rank 0 opens a runner before it uses it";
+    let mut runners = BTreeMap::new();
+    loop {
+        match ranks.listen::<Command>()? {
+            Command::Open(id, budget, packer) => drop(runners.insert(id, Runner::with_packer(model, budget, packer)?)),
+            Command::Reserve(id, end) => runners.get_mut(&id).expect(OPENED).reserve(end)?,
+            Command::Start { runner, work, is_steady } => {
+                start(runners.get_mut(&runner).expect(OPENED), work, is_steady)?
+            }
+            Command::Close(id) => drop(runners.remove(&id)),
+            Command::GatherPrices => drop(model.prices_and_free_bytes()?),
+            Command::GatherUsage => drop(model.usage()?),
+        }
+    }
+}
+
+/// The part of some work that touches the layers or the cache.
+fn start(runner: &mut Runner, work: Work, is_steady: bool) -> Result<()> {
+    match work {
+        Work::CopyPage { pool, from, to } => runner.memory().cache.copy_page(pool, from, to),
+        Work::ClearPages(pool, pages) => runner.memory().cache.clear_pages(pool, &pages),
+        Work::Resume { lane, snapshot } => runner.resume(lane, snapshot),
+        Work::Snapshot { lane, snapshot } => runner.snapshot(lane, snapshot),
+        Work::Read { replies, .. } if is_steady => runner.read_unpadded(&replies),
+        Work::Read { replies, prompts } => runner.read(replies, prompts).map(drop),
+        Work::Recall { .. } => Ok(()),
+        Work::Verify(_) => Err(Error::Unsupported(Ranks::NO_DRAFTS.to_owned())),
+    }
+}

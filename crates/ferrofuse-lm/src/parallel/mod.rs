@@ -1,0 +1,154 @@
+//! One model on the ranks of a group.
+//!
+//! Rank 0 holds the embedding and the head, and runs the engine. The others hold only their part of the layers and of
+//! the cache, and run the passes that rank 0 tells them of.
+
+mod agreement;
+mod pipeline;
+mod ranks;
+mod tensor;
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use ferrofuse::distributed::{Group, Place};
+use ferrofuse::{Array, DType, Device, Tree};
+use ferrofuse_nn::Module;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+#[doc(hidden)]
+pub use self::agreement::agree;
+pub(crate) use self::ranks::Ranks;
+use crate::cache::{Batch, Cache, CacheSize, Distribution, Pass, Readers};
+use crate::checkpoint::layer_index;
+use crate::{Draft, Error, LoadOptions, MemoryPlan, Model, Parallel, Result, memory, source};
+
+/// What rank 0 is about to do, with the options that follow from its work and not from the model.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Task {
+    pub only_plans: bool,
+    context: Option<usize>,
+    batch: usize,
+    random_weights: bool,
+    room_for_engine: bool,
+}
+
+impl Task {
+    pub fn apply(self, options: &LoadOptions) -> LoadOptions {
+        let Task { context, batch, random_weights, room_for_engine, .. } = self;
+        LoadOptions { context, batch, random_weights, room_for_engine, ..options.clone() }
+    }
+}
+
+/// This rank's part of an unread model. All ranks call it, and rank 0 first tells the others to.
+fn unread(path: &Path, options: &LoadOptions, parallel: &Parallel, only_plans: bool) -> Result<Model> {
+    options.check()?;
+    if !matches!(options.draft, Draft::None | Draft::Auto) {
+        return Err(Error::Unsupported(Ranks::NO_DRAFTS.to_owned()));
+    }
+    let (group, device) = (parallel.group(), options.device.clone().unwrap_or_else(Device::current));
+    device.check()?;
+    let (ranks, &LoadOptions { context, batch, random_weights, room_for_engine, .. }) = (Ranks::new(group), options);
+    ranks.tell(&Task { only_plans, context, batch, random_weights, room_for_engine });
+    share_memory(&device, group);
+
+    // The host maps the files, so cutting a share there reads no other bytes, and the device gets only that share.
+    let on_host = LoadOptions {
+        device: Some(Device::cpu()),
+        parallel: None,
+        draft: Draft::None,
+        images: false,
+        ..options.clone()
+    };
+    let has_weights = !random_weights && (!only_plans || source::has_tensors(path)?);
+    let mut model = Model::unread(path, &on_host, has_weights)?;
+    agreement::check_models(&ranks, &model, path, parallel)?;
+
+    let (stages, of_states) = Device::cpu().scope(|| stages(&model))?;
+    let places = match parallel {
+        Parallel::Pipeline(_) => pipeline::places(&ranks, &model, &stages, of_states.len(), &device)?,
+        Parallel::Tensor(_) => tensor::split(&mut model, &source::family(path)?.0, group, of_states.len())?,
+    };
+    let keepers = of_states.iter().map(|stages| stages.iter().map(|&stage| places[stage]).collect()).collect();
+    let distribution = Distribution { group: group.clone(), places, keepers };
+    let is_own =
+        |stages: &BTreeSet<usize>| distribution.is_here(stages.iter().map(|&stage| distribution.places[stage]));
+    let own: HashSet<String> = stages.into_iter().filter(|(_, stages)| is_own(stages)).map(|(name, _)| name).collect();
+    model.decoder_mut().keep(&own, &device, distribution);
+
+    if device != Device::cpu() {
+        model.overheads = Arc::default();
+    }
+    (model.options.device, model.device, model.ranks) = (Some(device.clone()), device, Some(Arc::new(ranks)));
+    Ok(model)
+}
+
+/// [`Model::load`] on each rank. The context is the longest that fits on all.
+pub(crate) fn load(path: &Path, options: &LoadOptions, parallel: &Parallel) -> Result<Model> {
+    let mut model = memory::fit(unread(path, options, parallel, false)?)?;
+    model.context = gather(&model, model.context)?.into_iter().fold(model.context, usize::min);
+    let model = model.read()?;
+    Device::cpu().clear_cache();
+    Ok(model)
+}
+
+/// [`Model::plan`] on each rank, which gives the plan of the one that needs the most.
+pub(crate) fn plan(path: &Path, options: &LoadOptions, parallel: &Parallel) -> Result<MemoryPlan> {
+    let model = unread(path, options, parallel, true)?;
+    let own = model.planned()?;
+    Ok(gather(&model, own)?.into_iter().max_by_key(MemoryPlan::total_bytes).unwrap_or(own))
+}
+
+fn gather<T: Serialize + DeserializeOwned>(model: &Model, own: T) -> Result<Vec<T>> {
+    model.ranks.as_ref().expect("the model is spread").gather(&own)
+}
+
+/// Ranks on one device would otherwise each plan for all of its memory.
+fn share_memory(device: &Device, group: &Group) {
+    let share = device.total_memory().map(|total| total / group.ranks_on_device() as u64);
+    if let Some(share) = share.filter(|&share| device.available_memory().is_some_and(|free| free > share)) {
+        device.set_memory_limit(device.memory().active + share as usize);
+    }
+}
+
+/// The stages that read each parameter, by its name, and those that read each layer's state.
+type Stages = BTreeMap<String, BTreeSet<usize>>;
+
+/// Traces a pass to find the [`Stages`].
+fn stages(model: &Model) -> Result<(Stages, Vec<BTreeSet<usize>>)> {
+    const PAGE_SIZE: usize = 64;
+    // Layers may share one blank array, which would seem to be read in all of them.
+    let decoder = model.decoder().map_arrays(Array::copy);
+    let zeros = |shape: &[usize]| Array::zeros(shape, DType::I32);
+    let (names, arrays): (Vec<String>, Vec<&Array>) = decoder.parameters().into_iter().unzip();
+    let (tokens, pages) = (zeros(&[1, 1]), model.context().div_ceil(PAGE_SIZE));
+    let (batch, mut cache) =
+        (Batch::new(zeros(&[1]), zeros(&[1, pages])), Cache::new(model, CacheSize::new(pages, PAGE_SIZE, 1)));
+    let mut pass = Pass::cached(&[(&tokens, &batch)], &mut cache);
+    let Readers { of_arrays, of_states } = pass.readers(&arrays, |tokens, pass| decoder.run(tokens, pass))?;
+    let head = |tokens: &Array, _: &mut Pass| {
+        let hidden = tokens.astype(model.dtype()).broadcast_to(&[1, decoder.width()]);
+        if decoder.has_head() { decoder.logits(&hidden) } else { decoder.last_hidden_state(&hidden) }
+    };
+    let in_head = Pass::whole(&tokens).readers(&arrays, head)?.of_arrays;
+    let readers = of_arrays.into_iter().zip(in_head).map(|(in_layers, in_head)| &in_layers | &in_head);
+    let mut stages: Stages = names.into_iter().zip(readers).collect();
+
+    // Another kind of pass may read what this one did not. That stays with the rest of its layer, or else on rank 0.
+    let mut of_layers: BTreeMap<usize, BTreeSet<usize>> = BTreeMap::new();
+    for (layer, stages) in stages.iter().filter_map(|(name, stages)| Some((layer_index(name)?, stages))) {
+        of_layers.entry(layer).or_default().extend(stages);
+    }
+    for (name, stages) in stages.iter_mut().filter(|(_, stages)| stages.is_empty()) {
+        let of_layer = layer_index(name).map(|layer| &of_layers[&layer]).filter(|stages| !stages.is_empty());
+        *stages = of_layer.cloned().unwrap_or_else(|| [0].into());
+    }
+    Ok((stages, of_states))
+}
+
+/// The places of a pass whose first stage is on rank 0, given those of its layers.
+fn after_rank_0(layers: impl Iterator<Item = Place>) -> Vec<Place> {
+    [Place::Rank(0)].into_iter().chain(layers).collect()
+}
