@@ -123,6 +123,27 @@ def layers() -> Tensors:
     return found | named("attention.module", {f"{name}_proj.weight": weight for name, weight in weights})
 
 
+def recurrent(name: str, network: nn.RNNBase) -> Tensors:
+    """The outputs and the last state from a given state, and the gradient of the sum of their squares."""
+    passes = network.num_layers * (1 + network.bidirectional)
+    inputs = {"x": torch.randn(2, 5, network.input_size)}
+    inputs |= {part: torch.randn(passes, 2, network.hidden_size) for part in ("hc" if network.mode == "LSTM" else "h")}
+    x, *state = (value.requires_grad_() for value in inputs.values())
+    y, last = network(x, tuple(state) if len(state) > 1 else state[0])
+    last = torch.stack(last if len(state) > 1 else [last])
+    (y.square().sum() + last.square().sum()).backward()
+    gradients = {key: value.grad for key, value in (inputs | dict(network.named_parameters())).items()}
+    found = named(name, inputs | {"y": y, "last": last}) | named(f"{name}.gradient", gradients)
+    return found | named(f"{name}.module", network.state_dict())
+
+
+def recurrent_networks() -> Tensors:
+    found = recurrent("rnn", nn.RNN(3, 4, batch_first=True))
+    found |= recurrent("relu_rnn", nn.RNN(3, 4, nonlinearity="relu", bias=False, batch_first=True))
+    found |= recurrent("gru", nn.GRU(3, 4, num_layers=2, batch_first=True))
+    return found | recurrent("lstm", nn.LSTM(3, 4, num_layers=2, bidirectional=True, batch_first=True))
+
+
 def pretrained() -> Tensors:
     """A network as PyTorch saves it. Its convolution has the same shape with channels first and last."""
     network = nn.ModuleDict(
@@ -166,7 +187,7 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     torch.manual_seed(0)
     FIXTURE.parent.mkdir(parents=True, exist_ok=True)
-    save_file(optimizers() | layers() | functions() | pretrained(), FIXTURE)
+    save_file(optimizers() | layers() | functions() | pretrained() | recurrent_networks(), FIXTURE)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ pub mod optim;
 mod parameters;
 mod pool;
 mod pretrained;
+mod recurrent;
 mod sequential;
 mod upsample;
 mod weight;
@@ -62,6 +63,7 @@ pub use norm::{BatchNorm, BatchStatistics, GroupNorm, InstanceNorm, LayerNorm, R
 pub use parameters::{Frozen, Parameters};
 pub use pool::Pool;
 pub use pretrained::LoadReport;
+pub use recurrent::{Gru, Lstm, Recurrent, RecurrentOptions, ReluRnn, Rnn};
 pub use sequential::{Layer, Sequential};
 pub use upsample::Upsample;
 pub use weight::Weight;

@@ -6,4 +6,5 @@ mod layers;
 mod module;
 mod pretrained;
 mod pytorch;
+mod recurrent;
 mod training;

@@ -1,5 +1,6 @@
 //! The compiler's copy of a graph, in which equal nodes are one and views are strides.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::hash::BuildHasher;
 use std::ops::Index;
@@ -10,13 +11,13 @@ use smallvec::{SmallVec, smallvec};
 
 use super::space::compose;
 use crate::DType;
-use crate::graph::{Mark, Node, Op};
+use crate::graph::{Call, Mark, Node, Op, Origin};
 
 /// The place of a vertex in its [`Flow`], and so the name of its value.
 pub(crate) type Id = usize;
 
 /// Vertices, each after its inputs.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Flow {
     vertices: Vec<Vertex>,
     /// Where to look for an equal vertex: the first to have each vertex as its latest input, and any other by its hash.
@@ -25,6 +26,8 @@ pub(crate) struct Flow {
     by_hash: FxHashMap<u64, Id>,
     /// The views that stem from a [`Mark::Apart`].
     apart: FxHashSet<Id>,
+    /// Empty unless kernels are timed.
+    origins: FxHashMap<Id, Origin>,
 }
 
 #[derive(Clone, PartialEq, Hash)]
@@ -94,7 +97,16 @@ impl Flow {
     }
 
     /// Adds a node that applies `op` to `inputs`. A `distinct` one is not merged with an equal one before it.
-    pub fn add(&mut self, node: &Node, op: &Op, mut inputs: SmallVec<[Id; 3]>, distinct: bool) -> Id {
+    pub fn add(&mut self, node: &Node, op: &Op, inputs: SmallVec<[Id; 3]>, distinct: bool) -> Id {
+        let next = self.vertices.len();
+        let id = self.vertex_for(node, op, inputs, distinct);
+        if id >= next && node.origin.call().is_some() {
+            self.origins.insert(id, node.origin.clone());
+        }
+        id
+    }
+
+    fn vertex_for(&mut self, node: &Node, op: &Op, mut inputs: SmallVec<[Id; 3]>, distinct: bool) -> Id {
         if let Some((base, layout)) = self.as_view(op, &inputs, &node.shape) {
             return if self.apart.contains(&inputs[0]) {
                 self.view_apart(base, layout)
@@ -169,6 +181,34 @@ impl Flow {
 
     pub fn is_input(&self, id: Id) -> bool {
         self[id].kind == Kind::Input
+    }
+
+    /// Has a vertex be given, in row-major memory of its own, instead of computed.
+    pub(super) fn make_input(&mut self, id: Id) {
+        (self.vertices[id].kind, self.vertices[id].inputs) = (Kind::Input, SmallVec::new());
+    }
+
+    /// Takes over the origins of a flow whose vertices are `renamed` in this one.
+    pub(super) fn take_origins(&mut self, old: &Flow, renamed: &[Id]) {
+        for (&id, origin) in &old.origins {
+            let new = if old.base(id) == id { self.base(renamed[id]) } else { renamed[id] };
+            self.origins.insert(new, origin.clone());
+        }
+    }
+
+    /// The calls that made the vertices from `reads` to `writes`, in order. Views count only if nothing else does.
+    pub fn calls_between(&self, reads: &[Id], writes: &[Id]) -> Vec<&Call> {
+        let (mut pending, mut found) = (writes.to_vec(), BTreeSet::new());
+        while let Some(id) = pending.pop() {
+            if id < self.vertices.len() && !reads.contains(&id) && found.insert(id) {
+                pending.extend(&self[id].inputs);
+            }
+        }
+        let calls = |of_views: bool| -> Vec<&Call> {
+            let chosen = found.iter().filter(|&&id| (self.base(id) != id) == of_views);
+            chosen.filter_map(|id| self.origins.get(id)?.call()).collect()
+        };
+        Some(calls(false)).filter(|calls| !calls.is_empty()).unwrap_or_else(|| calls(true))
     }
 
     /// The first result of each ordered op.

@@ -1,7 +1,7 @@
 //! Turns a graph into kernels over planned memory. It needs a device's [`Capabilities`], but no device.
 //!
 //! 1. [`flow`] merges equal nodes and reduces chains of views to strides. In a compiled function, [`siblings`] then
-//!    merges large products that share an input.
+//!    merges large products that share an input, and [`constants`] takes out the work that is the same in every call.
 //! 2. [`fuse`] gathers element-wise work and reductions into bodies, around the other anchors. [`hoist`] moves
 //!    bodies up and merges them.
 //! 3. [`products`] folds the bodies before and after a product into it. A large one takes just one, [`elementwise`].
@@ -9,6 +9,7 @@
 
 mod anchors;
 mod arena;
+mod constants;
 mod elementwise;
 mod flow;
 mod fuse;
@@ -25,6 +26,7 @@ mod top_k;
 use ferrofuse_ir::Capabilities;
 
 pub(crate) use arena::{Arenas, Lifetime};
+pub(crate) use constants::{Constants, split_constants};
 pub(crate) use flow::{Flow, Id};
 pub(crate) use siblings::{merge_products, sibling_weights};
 pub(crate) use slots::{Ownership, Plan, Task};

@@ -67,6 +67,7 @@ pub(crate) fn merge_products(flow: &Flow, device: &Capabilities) -> (Flow, Vec<I
             _ => new.push(copy),
         });
     }
+    new.take_origins(flow, &ids);
     (new, ids)
 }
 

@@ -25,6 +25,8 @@ pub(crate) struct Ownership {
 pub(crate) struct Plan {
     /// Each with the slot of each parameter that it binds.
     pub tasks: Vec<(Task, SmallVec<[usize; 6]>)>,
+    /// The values that each task reads, and those that it writes.
+    pub touched: Vec<[Vec<Id>; 2]>,
     /// The first ones hold the inputs, in the order of [`Ownership::inputs`].
     pub slots: Vec<Slot>,
     /// The slot of each value of [`Ownership::kept`] at the end.
@@ -66,6 +68,7 @@ struct Planner {
     /// For the slot of an input that is updated, the value that belongs there in the end.
     reserved: FxHashMap<usize, Id>,
     steps: Vec<Work>,
+    touched: Vec<[Vec<Id>; 2]>,
 }
 
 impl Plan {
@@ -79,6 +82,7 @@ impl Plan {
             is_kept: vec![false; count],
             reserved: FxHashMap::default(),
             steps: Vec::with_capacity(steps.len()),
+            touched: Vec::with_capacity(steps.len()),
         };
         steps.iter().flat_map(|step| &step.reads).for_each(|&id| planner.readers[id] += 1);
         ownership.kept.iter().for_each(|&id| planner.is_kept[id] = true);
@@ -91,7 +95,7 @@ impl Plan {
         let moved = planner.finish_updates(ownership);
         let kept = ownership.kept.iter().map(|id| planner.slot_of[*moved.get(id).unwrap_or(id)]).collect();
         let tasks = std::mem::take(&mut planner.steps).into_iter().map(|work| planner.task(work)).collect();
-        Plan { tasks, slots: planner.slots, kept }
+        Plan { tasks, touched: planner.touched, slots: planner.slots, kept }
     }
 }
 
@@ -198,6 +202,7 @@ impl Planner {
             self.slots[self.slot_of[id]].lifetime.last = self.steps.len();
         }
         self.steps.push(step.work);
+        self.touched.push([step.reads, step.writes]);
     }
 
     fn task(&self, work: Work) -> (Task, SmallVec<[usize; 6]>) {

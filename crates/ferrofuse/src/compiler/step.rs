@@ -40,11 +40,6 @@ impl Schedule {
         !self.values[id].local
     }
 
-    /// The number of values.
-    pub fn value_count(&self) -> usize {
-        self.values.len()
-    }
-
     /// Drops the steps whose results nothing reads, as happens when unrolling folds a choice away.
     pub(super) fn drop_dead_steps(&mut self, pinned: &[Id]) {
         let mut is_live = vec![false; self.values.len()];

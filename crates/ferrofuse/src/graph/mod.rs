@@ -6,6 +6,7 @@ mod host;
 mod mark;
 mod node;
 mod op;
+mod origin;
 mod trace;
 mod walk;
 
@@ -14,7 +15,8 @@ pub use custom::{Custom, HostArray};
 pub(crate) use attention::{AttentionInputs, AttentionOptions};
 pub(crate) use host::HostSource;
 pub(crate) use mark::{Mark, Pullback};
-pub(crate) use node::{Inputs, Node, Recipe};
+pub(crate) use node::{Node, Recipe};
 pub(crate) use op::{Op, Shared};
+pub(crate) use origin::{Call, Origin};
 pub(crate) use trace::{Trace, TraceGuard};
 pub(crate) use walk::{GraphLock, Visit};

@@ -8,7 +8,7 @@ use ferrofuse_ir::{Dims, Scalar};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::{Op, Trace};
+use super::{Op, Origin, Trace};
 use crate::error::ensure;
 use crate::runtime::Storage;
 use crate::{Array, DType, Device, Error, Result, shape};
@@ -26,6 +26,7 @@ pub(crate) struct Node {
     pub error: Option<Error>,
     /// The outermost trace that was active, and that an input belonged to, when this was made.
     trace: Option<Trace>,
+    pub origin: Origin,
     /// The results of an op that has several. Such a node never has a value itself.
     pub results: OnceLock<Box<[OneResult]>>,
     /// Where the latest walk to reach this node listed it.
@@ -72,6 +73,7 @@ impl Node {
             device,
             error: None,
             trace,
+            origin: Origin::current(),
             results: OnceLock::new(),
             place: AtomicUsize::new(0),
             state: Mutex::new(State { recipe, ..State::default() }),
@@ -148,6 +150,7 @@ impl Array {
             return std::array::from_fn(|_| failed.clone());
         }
         let _scope = inputs.first().map(|input| input.0.device.stream_in_use().enter());
+        let _origin = Origin::enter_op(name, Location::caller());
         let began = NEXT_ID.load(Ordering::Relaxed);
         let built = build().and_then(|arrays| arrays.iter().try_for_each(Array::check).map(|()| arrays));
         let location = Location::caller();
@@ -210,6 +213,11 @@ impl Array {
         }
         let trace = Trace::outermost(recipe.inputs.iter().filter_map(|input| input.0.trace()).chain(trace));
         Ok(Array(Arc::new(Node::new(shape, dtype, device, Some(recipe), trace))))
+    }
+
+    /// An array without a value, which stands for an argument of the function that `trace` runs.
+    pub(crate) fn placeholder(shape: &[usize], dtype: DType, device: Device, trace: &Trace) -> Result<Array> {
+        Array::assemble(Recipe { op: Op::Placeholder, inputs: Inputs::new() }, shape, dtype, device, Some(trace))
     }
 
     /// An array whose value `store` puts on the current device at once.

@@ -73,7 +73,10 @@ impl GraphLock {
             return region::run(&visits, &places);
         }
         if visits.iter().any(|visit| visit.op == Some(Op::Placeholder)) {
-            bail!(Transform, "an array that depends on an argument of `compile` or `vmap` has no value to read");
+            bail!(
+                Transform,
+                "an array that depends on an argument of `compile`, `vmap` or `scan` has no value to read"
+            );
         }
         // The list would keep alive every buffer that the parts could otherwise free or overwrite.
         drop(visits);

@@ -1,6 +1,5 @@
 //! A plan whose kernels are compiled and whose temporaries have places. It only lacks the buffers.
 
-use std::fmt::Write;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
@@ -9,7 +8,7 @@ use ferrofuse_ir::{Binding, Kernel, Program};
 use smallvec::SmallVec;
 
 use super::command::{Command, Routine};
-use super::debug::DEBUG;
+use super::debug::{DEBUG, label};
 use super::fetch::{self, Fetch};
 use super::pool::Buffer;
 use super::queue::Queue;
@@ -75,7 +74,8 @@ impl Executable {
             let bytes = routine.workspace();
             let workspace = (bytes > 0).then_some(lifetimes.len());
             lifetimes.extend(workspace.map(|_| Lifetime { bytes, first: now, last: now }));
-            let label = if DEBUG.time { label(&task) } else { String::new() };
+            let [reads, writes] = &plan.touched[now];
+            let label = if DEBUG.time { label(&task, &flow.calls_between(reads, writes)) } else { String::new() };
             steps.push(Step { routine, slots, workspace, fetches: Vec::new(), awaits_fetches: false, label });
         }
         for &fetch in &fetches {
@@ -127,10 +127,38 @@ impl Executable {
         Ok(())
     }
 
+    /// Allocates all that a run on these inputs needs and queues it. Returns the external buffers.
+    ///
+    /// Everything is allocated before anything is overwritten, so running out of memory loses nothing.
+    pub fn run_once(&self, queue: &Queue, mut externals: Vec<Arc<Buffer>>) -> Result<Vec<Arc<Buffer>>> {
+        let allocate = |sizes: &[usize]| sizes.iter().map(|&bytes| queue.allocate(bytes)).collect::<Result<Vec<_>>>();
+        externals.extend(allocate(&self.fresh)?);
+        self.run(queue, &externals, &allocate(&self.arenas.sizes)?).map(|()| externals)
+    }
+
     /// Adds one run to the queue's counter.
     pub fn count(&self, queue: &Queue) {
-        let launches: usize = self.steps.iter().map(|step| step.routine.launches()).sum();
-        queue.launches.fetch_add(launches as u64, Ordering::Relaxed);
+        queue.launches.fetch_add(self.launches() as u64, Ordering::Relaxed);
+    }
+}
+
+/// A plan without fresh results as a step of another. It takes the inputs, and has its arenas in the workspace.
+impl Routine for Executable {
+    fn workspace(&self) -> usize {
+        self.arenas.total()
+    }
+
+    fn launches(&self) -> usize {
+        self.steps.iter().map(|step| step.routine.launches()).sum()
+    }
+
+    fn commands(&self, bindings: Vec<Binding>, workspace: Option<Binding>) -> Vec<Command> {
+        let place = |next: &mut Option<Binding>, bytes: &usize| {
+            let arena = next.take()?;
+            *next = Some(Binding { offset: arena.offset + bytes, ..arena.clone() });
+            Some(arena)
+        };
+        Executable::commands(self, &bindings, &self.arenas.sizes.iter().scan(workspace, place).collect::<Vec<_>>())
     }
 }
 
@@ -154,18 +182,4 @@ fn print_sources(programs: &[Program]) {
             eprintln!("source of kernel {index}:\n{source}");
         }
     }
-}
-
-/// The kind of a kernel, with the shapes of its tensors and bodies.
-fn label(task: &Task) -> String {
-    let kernel = match task {
-        Task::Kernel(kernel) => kernel,
-        Task::Custom(call) => return format!("{} {:?}", call.op.name(), call.inputs),
-    };
-    let mut label = kernel.anchor.name().to_owned();
-    let tensors = kernel.anchor.tensors().into_iter().map(|tensor| &tensor.layout.shape);
-    for shape in tensors.chain(kernel.anchor.bodies().into_iter().map(|body| &body.dims)) {
-        _ = write!(label, " {shape:?}");
-    }
-    label
 }

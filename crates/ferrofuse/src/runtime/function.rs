@@ -6,9 +6,11 @@ use ferrofuse_ir::Layout;
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
+use super::command::Routine;
+use super::executable::Executable;
 use super::lower::{Lowered, join};
+use super::pool::Buffer;
 use super::queue::Storage;
-use super::region::Inputs;
 use super::replay::{Replay, Role};
 use crate::error::ensure;
 use crate::graph::{GraphLock, Node, Op, Trace, Visit};
@@ -32,7 +34,8 @@ pub(crate) struct Function {
 
 struct Prepared {
     replay: Replay,
-    captured: Inputs,
+    /// The captured buffers, and what has been computed from them once.
+    captured: Vec<Arc<Buffer>>,
     /// Where each result lies in its buffer.
     layouts: Vec<Layout>,
 }
@@ -53,6 +56,13 @@ impl Function {
             let stays = *array.device() == device && *op != Some(Op::Transfer);
             ensure!(stays, Transform, "a compiled function must keep all of its work on one stream of {device}");
         }
+        let own: FxHashSet<u64> = placeholders.iter().map(|placeholder| placeholder.0.id).collect();
+        let is_stray = |visit: &Visit| visit.op == Some(Op::Placeholder) && !own.contains(&visit.array.0.id);
+        ensure!(
+            !visits.iter().any(is_stray),
+            Transform,
+            "an array that depends on an argument of `vmap` or `scan` is used outside it"
+        );
         let read: FxHashSet<u64> = visits.iter().map(|visit| visit.array.0.id).collect();
         let replaced: FxHashSet<usize> = results.iter().filter_map(|&(_, replaces)| replaces).collect();
         let used = |&number: &usize| {
@@ -86,12 +96,21 @@ impl Function {
         self.results.iter().map(|&(at, _)| &self.visits[at].array)
     }
 
-    /// The bytes that a call allocates: its temporaries and the results that replace no argument.
+    /// The bytes that a call allocates: its temporaries, the results that replace no argument, and what is computed once.
     pub fn bytes_needed(&self) -> Result<usize> {
         let joins = self.weights_to_join()?;
-        let Lowered { executable, .. } = self.lower(&joins)?;
-        let running = executable.fresh.iter().fold(executable.arenas.total(), |sum, &bytes| sum.saturating_add(bytes));
+        let Lowered { executable, once, .. } = self.lower(&joins)?;
+        let plans = || once.iter().chain([&executable]);
+        let arenas = plans().map(|plan: &Executable| plan.arenas.total()).fold(0, usize::max);
+        let running = plans().flat_map(|plan| &plan.fresh).fold(arenas, |sum, &bytes| sum.saturating_add(bytes));
         Ok(joins.iter().map(|weights| weights.iter().map(|weight| weight.nbytes()).sum()).fold(running, usize::max))
+    }
+
+    /// The function as a step of another plan, on its arguments. Each result must replace one, and nothing be captured.
+    pub fn in_place(&self) -> Result<Box<dyn Routine>> {
+        let Lowered { executable, captured, .. } = self.lower(&[])?;
+        debug_assert!(executable.fresh.is_empty() && captured.buffers.is_empty());
+        Ok(Box::new(executable))
     }
 
     /// Runs `call`, whose `arguments` have storage, and fills in its results.
@@ -104,7 +123,7 @@ impl Function {
             Some(prepared) => prepared,
             None => prepared.insert(self.prepare(lock)?),
         };
-        let mut buffers = Vec::with_capacity(arguments.len() + captured.buffers.len());
+        let mut buffers = Vec::with_capacity(arguments.len() + captured.len());
         for (index, argument) in arguments.iter().enumerate() {
             let updated = replay.role(index) == Role::Updated;
             // Besides the node's own, the storage that is offered holds a reference to the buffer.
@@ -117,7 +136,7 @@ impl Function {
                 |storage: &Storage| storage.fills_buffer(argument.dtype()) && (!updated || expendable(storage));
             buffers.push(lock.stored_as(argument, usable)?.buffer);
         }
-        buffers.extend(captured.buffers.iter().cloned());
+        buffers.extend(captured.iter().cloned());
         let results = replay.run(queue, buffers)?;
         for (buffer, _) in results.iter().zip(&self.results).filter(|(_, (_, replaces))| replaces.is_none()) {
             queue.backend.expect_read(&buffer.at(0), buffer.bytes);
@@ -134,8 +153,21 @@ impl Function {
     fn prepare(&self, lock: &GraphLock) -> Result<Prepared> {
         lock.submit(&self.captured().collect::<Vec<_>>())?;
         self.weights_to_join()?.iter().try_for_each(|weights| join(self.device.queue()?, weights))?;
-        let Lowered { executable, captured, layouts } = self.lower(&[])?;
-        let mut roles = vec![Role::Read; self.arguments.len() + captured.buffers.len()];
+        let mut lowered = self.lower(&[])?;
+        if !lowered.copied_transposes.is_empty() {
+            // The plan's own references would keep the weights from moving.
+            let copied = std::mem::take(&mut lowered.copied_transposes);
+            drop(lowered);
+            copied.into_iter().for_each(|at| self.transpose_weight(lock, at));
+            lowered = self.lower(&[])?;
+        }
+        let Lowered { executable, once, captured, layouts, .. } = lowered;
+        let mut captured = captured.buffers;
+        if let Some(once) = once {
+            let externals = once.run_once(self.device.queue()?, captured.clone())?;
+            captured.extend(once.kept.iter().map(|&external| externals[external].clone()));
+        }
+        let mut roles = vec![Role::Read; self.arguments.len() + captured.len()];
         self.results.iter().filter_map(|&(_, replaces)| replaces).for_each(|argument| roles[argument] = Role::Updated);
         Ok(Prepared { replay: Replay::new(self.device.queue()?, executable, roles), captured, layouts })
     }

@@ -10,14 +10,18 @@ use super::executable::Executable;
 use super::function::Function;
 use super::queue::{Queue, Storage};
 use super::region::Inputs;
-use crate::compiler::{self, Flow, Id, Ownership};
-use crate::graph::{Op, Visit};
+use crate::compiler::{self, Constants, Flow, Id, Ownership, Schedule};
+use crate::graph::{GraphLock, Op, Visit};
 use crate::{Array, Result};
 
-/// A function as a plan, whose inputs are the arguments and then the captured buffers.
+/// A function as a plan, whose inputs are the arguments, the captured buffers, and the results of `once`.
 pub(super) struct Lowered {
     pub executable: Executable,
+    /// The work on the captured buffers alone.
+    pub once: Option<Executable>,
     pub captured: Inputs,
+    /// The places of the visits that transpose a captured weight, where the plan copies that and uses it in no other way.
+    pub copied_transposes: Vec<usize>,
     /// Where each result lies in its buffer.
     pub layouts: Vec<Layout>,
 }
@@ -36,6 +40,11 @@ struct Built {
 }
 
 impl Built {
+    /// Whether a vertex is all of a captured buffer, in order.
+    fn is_captured(&self, id: Id) -> bool {
+        self.captured.ids.binary_search(&self.flow.whole(id)).is_ok()
+    }
+
     /// Adds an input that holds these arrays one after another, and returns each one's node and vertex.
     fn add_input(&mut self, arrays: &[&Array]) -> Vec<(u64, Id)> {
         let input = self.flow.input(arrays.iter().map(|array| array.size()).sum(), arrays[0].dtype());
@@ -53,8 +62,14 @@ impl Function {
         let Built { flow, ids, inputs, mut is_offloaded, captured } = self.build(joins);
         is_offloaded.extend(captured.are_offloaded());
         let (mut flow, renamed) = compiler::merge_products(&flow, queue.capabilities());
-        let inputs: Vec<Id> = inputs.iter().chain(&captured.ids).map(|&id| renamed[id]).collect();
+        let mut inputs: Vec<Id> = inputs.iter().chain(&captured.ids).map(|&id| renamed[id]).collect();
         let results = self.separate_results(&mut flow, |at| renamed[ids[at]]);
+
+        let fixed = &inputs[self.placeholders.len()..];
+        let constants = compiler::split_constants(&mut flow, fixed, &results, queue.capabilities());
+        let lower = |constants| self.lower_constants(constants, fixed, &is_offloaded[self.placeholders.len()..]);
+        let once = constants.as_ref().map(lower).transpose()?;
+        inputs.extend(constants.iter().flat_map(|constants| &constants.replaced));
 
         let updates = self.results.iter().zip(&results).filter_map(|(&(_, replaces), &id)| Some((replaces?, id)));
         let updates: Vec<(Id, Id)> = updates.map(|(argument, id)| (inputs[argument], flow.base(id))).collect();
@@ -65,8 +80,57 @@ impl Function {
             updates,
         };
         let schedule = compiler::schedule(&flow, &results, &ownership.updates, queue.capabilities());
+        let copied_transposes = self.copied_transposes(&flow, &schedule, |at| renamed[ids[at]]);
         let executable = Executable::new(&self.device, &flow, schedule, &ownership, &is_offloaded)?;
-        Ok(Lowered { executable, captured, layouts: results.iter().map(|&id| flow.layout(id)).collect() })
+        let layouts = results.iter().map(|&id| flow.layout(id)).collect();
+        Ok(Lowered { executable, once, captured, copied_transposes, layouts })
+    }
+
+    fn lower_constants(
+        &self,
+        Constants { flow, results, .. }: &Constants,
+        captured: &[Id],
+        is_offloaded: &[bool],
+    ) -> Result<Executable> {
+        let inputs = captured.iter().map(|&id| (id, false)).collect();
+        let ownership = Ownership { inputs, kept: results.clone(), updates: Vec::new() };
+        let schedule = compiler::schedule(flow, results, &[], self.device.queue()?.capabilities());
+        Executable::new(&self.device, flow, schedule, &ownership, is_offloaded)
+    }
+
+    fn copied_transposes(&self, flow: &Flow, schedule: &Schedule, vertex: impl Fn(usize) -> Id) -> Vec<usize> {
+        let is_written = |id: Id| schedule.is_stored(id) && !flow.is_input(id);
+        // For each captured array: a transpose of it that equals all of its users so far, if there is one.
+        let mut only_use: FxHashMap<usize, Option<usize>> = FxHashMap::default();
+        let mut copied = FxHashSet::default();
+        for (at, Visit { op, inputs, .. }) in self.visits.iter().enumerate() {
+            for &input in inputs.iter().filter(|&&input| self.visits[input].op.is_none()) {
+                let known = only_use.entry(input).or_insert(Some(at));
+                *known = known.filter(|&first| matches!(op, Some(Op::Transpose(_))) && vertex(first) == vertex(at));
+            }
+            match op {
+                Some(Op::Transpose(_)) if is_written(vertex(at)) => _ = copied.insert(vertex(at)),
+                Some(Op::Copy) if is_written(vertex(at)) => _ = copied.insert(vertex(inputs[0])),
+                _ => {}
+            }
+        }
+        only_use.into_values().flatten().filter(|&at| copied.contains(&vertex(at))).collect()
+    }
+
+    /// Moves the weight that a visit transposes into the order of that transpose, if it can be moved.
+    pub(super) fn transpose_weight(&self, lock: &GraphLock, at: usize) {
+        let Visit { array, op: Some(op @ Op::Transpose(order)), inputs } = &self.visits[at] else { return };
+        let weight = &self.visits[inputs[0]].array;
+        let transposed = || {
+            let view = Array::primitive(op.clone(), &[weight], array.shape(), array.dtype())?;
+            lock.stored_as(&Array::primitive(Op::Copy, &[&view], array.shape(), array.dtype())?, |_| true)
+        };
+        // Without room for the move, the plan simply keeps its copy.
+        let Some(Ok(new)) = is_movable(weight).then(|| self.device.scope(transposed)) else { return };
+        let mut axes: Vec<usize> = (0..order.len()).collect();
+        axes.sort_by_key(|&axis| order[axis]);
+        weight.0.storage().into_iter().for_each(|old| old.buffer.retire());
+        weight.0.fill(Storage { layout: new.layout.select(axes), ..new });
     }
 
     /// The sets of captured weights that multiply one input, and that can be moved without being held twice.
@@ -91,6 +155,8 @@ impl Function {
             let id = match (known.get(&array.0.id), op, array.0.storage()) {
                 (Some(&id), ..) => id,
                 _ if array.size() == 0 => built.flow.add(&array.0, &Op::Iota, SmallVec::new(), false),
+                // A captured array never changes and is held anyway, so it serves as its own copy.
+                (_, Some(Op::Copy), _) if built.is_captured(built.ids[inputs[0]]) => built.ids[inputs[0]],
                 (_, Some(op), _) => {
                     built.flow.add(&array.0, op, inputs.iter().map(|&at| built.ids[at]).collect(), false)
                 }

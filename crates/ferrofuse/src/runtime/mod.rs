@@ -10,6 +10,7 @@ mod fetch;
 mod function;
 mod lower;
 mod offload;
+mod plans;
 mod pool;
 mod queue;
 mod region;
@@ -20,7 +21,8 @@ pub use discovery::{BackendStatus, set_threads};
 pub use eval::{async_eval, eval};
 pub use pool::MemoryUsage;
 
-pub(crate) use command::{CustomCall, Routine};
+pub(crate) use command::{Command, CustomCall, Routine};
+pub(crate) use debug::times_kernels;
 pub(crate) use eval::read;
 pub(crate) use function::Function;
 pub(crate) use queue::Storage;

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use ferrofuse_ir::{Backend, Capabilities, Fence, HostBytes, Layout};
 use parking_lot::Mutex;
 
+use super::plans::Plans;
 use super::pool::{Buffer, Pool};
 use crate::error::bail;
 use crate::{DType, Result};
@@ -15,6 +16,7 @@ pub(crate) struct Queue {
     pub(super) backend: Arc<dyn Backend>,
     pub(super) pool: Arc<Pool>,
     pub(super) launches: AtomicU64,
+    pub(super) plans: Plans,
     scratch: Mutex<Weak<Scratch>>,
     fetcher: OnceLock<Result<Arc<dyn Backend>>>,
 }
@@ -32,8 +34,8 @@ pub(crate) struct Storage {
 
 impl Queue {
     pub(super) fn new(backend: Arc<dyn Backend>) -> Queue {
-        let (launches, scratch, fetcher) = Default::default();
-        Queue { backend, pool: Pool::new(), launches, scratch, fetcher }
+        let (launches, plans, scratch, fetcher) = Default::default();
+        Queue { backend, pool: Pool::new(), launches, plans, scratch, fetcher }
     }
 
     pub fn capabilities(&self) -> &Capabilities {

@@ -8,12 +8,14 @@ use std::sync::Arc;
 use ferrofuse_ir::Layout;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::debug::DEBUG;
 use super::executable::Executable;
+use super::plans::{self, Key};
 use super::pool::Buffer;
 use super::queue::Storage;
 use crate::compiler::{self, Flow, Id, Ownership, Schedule};
 use crate::graph::Visit;
-use crate::{DType, Result};
+use crate::{DType, Device, Result};
 
 /// A result that is at most this part of the array that it is a view of gets memory of its own.
 const SMALL_VIEW: usize = 16;
@@ -35,14 +37,27 @@ pub(super) struct Inputs {
 impl Inputs {
     /// The vertex for a node with this storage.
     pub fn add(&mut self, flow: &mut Flow, storage: Storage, dtype: DType) -> Id {
-        let place = *self.places.entry(storage.buffer.id()).or_insert(self.ids.len());
-        if place == self.ids.len() {
-            self.ids.push(flow.input(storage.buffer.bytes / dtype.size(), dtype));
-            self.buffers.push(storage.buffer);
+        let place = self.hold(storage.buffer);
+        self.vertex(flow, place, storage.layout, dtype)
+    }
+
+    /// The place of a buffer that one more node holds.
+    fn hold(&mut self, buffer: Arc<Buffer>) -> usize {
+        let place = *self.places.entry(buffer.id()).or_insert(self.buffers.len());
+        if place == self.buffers.len() {
+            self.buffers.push(buffer);
             self.holders.push(0);
         }
         self.holders[place] += 1;
-        flow.view(self.ids[place], storage.layout)
+        place
+    }
+
+    /// The vertex for a part of a buffer. Places must first come up in their order.
+    fn vertex(&mut self, flow: &mut Flow, place: usize, layout: Layout, dtype: DType) -> Id {
+        if place == self.ids.len() {
+            self.ids.push(flow.input(self.buffers[place].bytes / dtype.size(), dtype));
+        }
+        flow.view(self.ids[place], layout)
     }
 
     pub fn are_offloaded(&self) -> impl Iterator<Item = bool> {
@@ -55,50 +70,52 @@ impl Inputs {
     }
 }
 
+/// What a plan depends on besides the graph. It is read once, since other threads may let go of arrays meanwhile.
+struct Circumstances {
+    is_held: Vec<bool>,
+    is_wanted: Vec<bool>,
+    is_traced: Vec<bool>,
+    /// For each visit that has a value, in order: the place of its buffer, and where it lies there.
+    values: Vec<(usize, Layout)>,
+    /// For each buffer.
+    is_exclusive: Vec<bool>,
+}
+
+/// A plan, and what it leaves behind.
+pub(super) struct Planned {
+    executable: Executable,
+    /// For each visit that gets storage, in order: its place, its external buffer, and where it lies there.
+    stored: Vec<(usize, usize, Layout)>,
+}
+
 /// Gives storage to the visits at `roots`, and to every other retained node that ends up in memory.
 pub(super) fn run(visits: &[Visit], roots: &[usize]) -> Result<()> {
     let device = visits[roots[0]].array.device();
-    let queue = device.queue()?;
-    let held = held(visits);
-    let mut is_wanted = overdue(visits);
-    roots.iter().for_each(|&root| is_wanted[root] = true);
-    let (mut flow, mut inputs) = (Flow::with_capacity(visits.len()), Inputs::default());
-    let mut ids: Vec<Id> = Vec::with_capacity(visits.len());
-    for (Visit { array, op, inputs: operands }, &wanted) in visits.iter().zip(&is_wanted) {
-        ids.push(match op {
-            Some(op) => flow.add(&array.0, op, operands.iter().map(|&at| ids[at]).collect(), wanted),
-            None => inputs.add(&mut flow, array.0.storage().expect("a walk ends at values"), array.dtype()),
-        });
-    }
-    let wanted = detach_small_views(&mut flow, &mut ids, &is_wanted);
-    let schedule = compiler::schedule(&flow, &wanted, &[], queue.capabilities());
-
-    let fates = fates(visits, &held, |at| locate(&flow, &schedule, ids[at]));
-    let mut is_kept = vec![false; schedule.value_count()];
-    fates.iter().flatten().for_each(|&(id, _)| is_kept[id] = true);
-    let expendable = |(place, &id): (usize, &Id)| (id, !is_kept[id] && inputs.is_exclusive(place));
-    let ownership = Ownership {
-        inputs: inputs.ids.iter().enumerate().map(expendable).collect(),
-        kept: (0..is_kept.len()).filter(|&id| is_kept[id]).collect(),
-        updates: Vec::new(),
+    let (queue, mut inputs) = (device.queue()?, Inputs::default());
+    let circumstances = Circumstances::new(visits, roots, &mut inputs);
+    let planned = if visits.len() <= plans::MAX_NODES && !DEBUG.any() {
+        let (key, ops) = (circumstances.key(visits, &inputs), visits.iter().filter_map(|visit| visit.op.as_ref()));
+        queue.plans.find_or_make(key, ops, || plan(device, visits, &circumstances, &mut inputs))?
+    } else {
+        Arc::new(plan(device, visits, &circumstances, &mut inputs)?)
     };
-    let executable = Executable::new(device, &flow, schedule, &ownership, &inputs.are_offloaded().collect::<Vec<_>>())?;
 
-    // Everything is allocated before anything is overwritten, so running out of memory loses nothing.
-    let allocate = |sizes: &[usize]| sizes.iter().map(|&bytes| queue.allocate(bytes)).collect::<Result<Vec<_>>>();
-    let mut externals = inputs.buffers;
-    externals.extend(allocate(&executable.fresh)?);
-    executable.run(queue, &externals, &allocate(&executable.arenas.sizes)?)?;
-    externals[ownership.inputs.len()..].iter().for_each(|fresh| queue.backend.expect_read(&fresh.at(0), fresh.bytes));
+    let given = inputs.buffers.len();
+    let externals = planned.executable.run_once(queue, inputs.buffers)?;
+    externals[given..].iter().for_each(|fresh| queue.backend.expect_read(&fresh.at(0), fresh.bytes));
     let fence = queue.backend.fence()?;
 
-    for ((visit, fate), held) in visits.iter().zip(fates).zip(held) {
+    let mut stored = planned.stored.iter().peekable();
+    for (at, (visit, held)) in visits.iter().zip(circumstances.is_held).enumerate() {
         let node = &visit.array.0;
-        match fate {
+        match stored.next_if(|(place, ..)| *place == at) {
             _ if visit.op.is_none() => node.forget_finished_trace(),
-            Some((id, layout)) => {
-                let kept = ownership.kept.binary_search(&id).expect("every located value is kept");
-                node.fill(Storage { buffer: externals[executable.kept[kept]].clone(), layout, fence: fence.clone() });
+            Some((_, external, layout)) => {
+                node.fill(Storage {
+                    buffer: externals[*external].clone(),
+                    layout: layout.clone(),
+                    fence: fence.clone(),
+                });
             }
             None if held => node.state.lock().passed_over = true,
             None => {}
@@ -107,12 +124,72 @@ pub(super) fn run(visits: &[Visit], roots: &[usize]) -> Result<()> {
     Ok(())
 }
 
-fn held(visits: &[Visit]) -> Vec<bool> {
+impl Circumstances {
+    fn new(visits: &[Visit], roots: &[usize], inputs: &mut Inputs) -> Circumstances {
+        let is_traced: Vec<bool> = visits.iter().map(|visit| visit.array.0.trace().is_some()).collect();
+        let is_held = held(visits, &is_traced);
+        let mut is_wanted = overdue(visits);
+        roots.iter().for_each(|&root| is_wanted[root] = true);
+        let value = |visit: &Visit| {
+            let Storage { buffer, layout, .. } = visit.array.0.storage().expect("a walk ends at values");
+            (inputs.hold(buffer), layout)
+        };
+        let values = visits.iter().filter(|visit| visit.op.is_none()).map(value).collect();
+        let is_exclusive = (0..inputs.buffers.len()).map(|place| inputs.is_exclusive(place)).collect();
+        Circumstances { is_held, is_wanted, is_traced, values, is_exclusive }
+    }
+
+    fn key(&self, visits: &[Visit], inputs: &Inputs) -> Key {
+        let Circumstances { is_held, is_wanted, is_traced, values, is_exclusive } = self;
+        let mut key = Key::with_capacity(visits.len());
+        key.add((values, is_exclusive));
+        inputs.buffers.iter().for_each(|buffer| key.add((buffer.bytes, buffer.is_offloaded)));
+        for (at, Visit { array, op, inputs }) in visits.iter().enumerate() {
+            let results = array.0.results.get().map_or(&[][..], |results| results);
+            let flags = [is_held[at], is_wanted[at], is_traced[at], op.is_some()];
+            key.add(flags.into_iter().fold(array.dtype() as usize, |word, flag| 2 * word + usize::from(flag)));
+            key.add((inputs.len(), array.ndim(), results.len()));
+            inputs.iter().chain(array.shape()).for_each(|number| key.add(number));
+            results.iter().for_each(|result| key.add((&result.shape, result.dtype)));
+            op.iter().for_each(|op| key.add_op(op));
+        }
+        key
+    }
+}
+
+fn plan(device: &Device, visits: &[Visit], circumstances: &Circumstances, inputs: &mut Inputs) -> Result<Planned> {
+    let Circumstances { is_wanted, values, is_exclusive, .. } = circumstances;
+    let (mut flow, mut values) = (Flow::with_capacity(visits.len()), values.iter().cloned());
+    let mut ids: Vec<Id> = Vec::with_capacity(visits.len());
+    for (Visit { array, op, inputs: operands }, &wanted) in visits.iter().zip(is_wanted) {
+        ids.push(match op {
+            Some(op) => flow.add(&array.0, op, operands.iter().map(|&at| ids[at]).collect(), wanted),
+            None => {
+                let (place, layout) = values.next().expect("a value for each visit without an op");
+                inputs.vertex(&mut flow, place, layout, array.dtype())
+            }
+        });
+    }
+    let wanted = detach_small_views(&mut flow, &mut ids, is_wanted);
+    let schedule = compiler::schedule(&flow, &wanted, &[], device.queue()?.capabilities());
+
+    let fates = fates(visits, circumstances, |at| locate(&flow, &schedule, ids[at]));
+    let mut kept: Vec<Id> = fates.iter().map(|&(_, id, _)| id).collect();
+    kept.sort_unstable();
+    kept.dedup();
+    let expendable = |(&id, &is_exclusive): (&Id, &bool)| (id, is_exclusive && kept.binary_search(&id).is_err());
+    let ownership =
+        Ownership { inputs: inputs.ids.iter().zip(is_exclusive).map(expendable).collect(), kept, updates: Vec::new() };
+    let executable = Executable::new(device, &flow, schedule, &ownership, &inputs.are_offloaded().collect::<Vec<_>>())?;
+    let external = |id: Id| executable.kept[ownership.kept.binary_search(&id).expect("every located value is kept")];
+    let stored = fates.into_iter().map(|(at, id, layout)| (at, external(id), layout)).collect();
+    Ok(Planned { executable, stored })
+}
+
+fn held(visits: &[Visit], is_traced: &[bool]) -> Vec<bool> {
     let mut references = vec![1; visits.len()];
     visits.iter().flat_map(|visit| &visit.inputs).for_each(|&input| references[input] += 1);
-    let is_held =
-        |(visit, known): (&Visit, usize)| Arc::strong_count(&visit.array.0) > known || visit.array.0.trace().is_some();
-    visits.iter().zip(references).map(is_held).collect()
+    (0..visits.len()).map(|at| is_traced[at] || Arc::strong_count(&visits[at].array.0) > references[at]).collect()
 }
 
 /// The nodes that an earlier evaluation fused away although they were held.
@@ -158,17 +235,22 @@ fn locate(flow: &Flow, schedule: &Schedule, id: Id) -> Option<(Id, Layout)> {
     schedule.is_stored(id).then(|| (id, Layout::contiguous(&flow[id].shape)))
 }
 
-/// For each visit that is retained and lies in memory, where that is.
-fn fates(visits: &[Visit], held: &[bool], locate: impl Fn(usize) -> Option<(Id, Layout)>) -> Vec<Option<(Id, Layout)>> {
-    let mut retained = held.to_vec();
-    let mut fates = vec![None; visits.len()];
+/// Each visit that is retained and lies in memory, in order, with the value that holds it and where it lies there.
+fn fates(
+    visits: &[Visit],
+    Circumstances { is_held, is_traced, .. }: &Circumstances,
+    locate: impl Fn(usize) -> Option<(Id, Layout)>,
+) -> Vec<(usize, Id, Layout)> {
+    let (mut retained, mut fates) = (is_held.clone(), Vec::new());
     for (at, visit) in visits.iter().enumerate().rev() {
         if retained[at] {
-            fates[at] = locate(at);
-            if fates[at].is_none() || visit.array.0.trace().is_some() {
+            let fate = locate(at);
+            if fate.is_none() || is_traced[at] {
                 visit.inputs.iter().for_each(|&input| retained[input] = true);
             }
+            fates.extend(fate.map(|(id, layout)| (at, id, layout)));
         }
     }
+    fates.reverse();
     fates
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ferrofuse_ir::Dims;
 use parking_lot::Mutex;
 
-use crate::graph::{Inputs, Op, Recipe, Shared, Trace};
+use crate::graph::{Op, Shared, Trace};
 use crate::runtime::Function;
 use crate::{Array, Arrays, DType, Device, Result, Tree};
 
@@ -20,8 +20,9 @@ const MAX_TRACES: usize = 64;
 /// argument that is not an array. `f` cannot read the values of its argument. A call is lazy, like any op.
 /// An argument that is a view is copied at each call; a captured one is not.
 ///
-/// On a device that gains by it, captured weights that multiply one input are moved side by side at the first call,
-/// so that one product serves them all. They keep their values and are never held twice.
+/// Work on captured arrays alone is done once if its result is small, such as the scale of a batch norm. At the first
+/// call captured weights may move: into the transposed order that a kernel needs, or side by side, so that one product
+/// serves several. They keep their values and are never held twice.
 ///
 /// ```
 /// # use ferrofuse::{Array, compile};
@@ -244,9 +245,8 @@ impl<O: Tree + Clone> Traced<O> {
         let trace = Trace::begin();
         let mut placeholders = Vec::new();
         let mut stand_in = |array: &Array| {
-            let (recipe, device) =
-                (Recipe { op: Op::Placeholder, inputs: Inputs::new() }, array.device().stream_in_use());
-            let placeholder = Array::assemble(recipe, array.shape(), array.dtype(), device, Some(&trace.0));
+            let placeholder =
+                Array::placeholder(array.shape(), array.dtype(), array.device().stream_in_use(), &trace.0);
             placeholders.push(placeholder.unwrap_or_else(Array::failed));
             placeholders[placeholders.len() - 1].clone()
         };

@@ -1,5 +1,7 @@
 //! Derivatives of functions: gradients, and products with the Jacobian from either side.
 
+use std::cell::Cell;
+
 use super::reverse::pull_back;
 use super::tape::zeros_for;
 use super::{Caller, leaves, refill};
@@ -74,7 +76,7 @@ pub fn vjp<I: Tree + Clone, O: Arrays>(f: impl FnOnce(&I) -> O, primals: &I, cot
 pub fn jvp<I: Tree + Clone, O: Tree + Clone>(f: impl FnOnce(&I) -> O, primals: &I, tangents: &I) -> (O, O) {
     let (caller, trace) = (Caller::of("jvp"), Trace::begin());
     let input = primals.map_arrays(|array| watched(array, &trace.0));
-    let output = f(&input);
+    let output = differentiating(true, || f(&input));
     let pushed = push_forward(&trace.0, &input, &output, tangents).map_err(|error| caller.blame(error));
     (output.clone(), refill(output, pushed))
 }
@@ -99,10 +101,27 @@ fn reverse<I: Tree + Clone, O: Arrays>(
 ) -> (O, I) {
     let trace = Trace::begin();
     let input = primals.map_arrays(|array| watched(array, &trace.0));
-    let output = f(&input);
+    let output = differentiating(true, || f(&input));
     let gradients = leaves(&input).and_then(|sources| or_zeros(pull_back(&sources, seeds(&output)?)?, &sources));
     let gradients = gradients.map(|gradients| in_order(&output, gradients)).map_err(|error| caller.blame(error));
     (output, refill(input, gradients))
+}
+
+thread_local! {
+    static IS_DIFFERENTIATING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is running a function to take its derivative. It is a hint, on which no result depends.
+pub(super) fn is_differentiating() -> bool {
+    IS_DIFFERENTIATING.get()
+}
+
+/// Runs `f` with [`is_differentiating`] set to `value`.
+pub(super) fn differentiating<T>(value: bool, f: impl FnOnce() -> T) -> T {
+    let before = IS_DIFFERENTIATING.replace(value);
+    let result = f();
+    IS_DIFFERENTIATING.set(before);
+    result
 }
 
 /// A node of its own for an argument, even if it is passed twice or captured as well.

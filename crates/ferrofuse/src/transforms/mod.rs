@@ -7,6 +7,7 @@ mod custom;
 mod grad;
 mod marks;
 mod reverse;
+mod scan;
 pub(crate) mod tape;
 mod vmap;
 
@@ -15,6 +16,7 @@ pub use compile::{Compiled, CompiledStateful, compile, compile_stateful};
 pub use custom::custom_vjp;
 pub use grad::{grad, jvp, value_and_grad, vjp};
 pub use marks::stop_gradient;
+pub use scan::scan;
 pub use vmap::{vmap, vmap_axes};
 
 use std::panic::Location;

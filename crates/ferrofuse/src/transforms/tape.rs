@@ -67,6 +67,7 @@ impl Tape {
                 smallvec![value(&values, inputs[0], index)]
             } else {
                 let inputs: SmallVec<[V; 3]> = inputs.iter().map(|&input| value(&values, input, 0)).collect();
+                let _origin = array.0.origin.enter();
                 array.device().scope(|| rule(array, op, &inputs))?
             });
         }

@@ -4,7 +4,7 @@ use super::batch::{self, Value};
 use super::tape::Tape;
 use super::{Caller, leaves, refill};
 use crate::error::{bail, ensure};
-use crate::graph::{Inputs, Mark, Op, Recipe, Trace, TraceGuard};
+use crate::graph::{Mark, Op, Trace, TraceGuard};
 use crate::{Array, Result, Tree, shape};
 
 /// The function `f` applied to each slice along the first axis of its arrays, with the results stacked.
@@ -67,14 +67,9 @@ impl Batch {
             bail!(Shape, "the mapped axes have the different sizes {size} and {other}");
         }
         let trace = Trace::begin();
-        let stand_in = |Value { array, mapped }: &Value| {
-            let recipe = Recipe { op: Op::Placeholder, inputs: Inputs::new() };
-            match mapped {
-                true => {
-                    Array::assemble(recipe, &array.shape()[1..], array.dtype(), array.device().clone(), Some(&trace.0))
-                }
-                false => Ok(array.clone()),
-            }
+        let stand_in = |Value { array, mapped }: &Value| match mapped {
+            true => Array::placeholder(&array.shape()[1..], array.dtype(), array.device().clone(), &trace.0),
+            false => Ok(array.clone()),
         };
         let arguments =
             arguments.into_iter().map(|value| stand_in(&value).map(|x| (value, x))).collect::<Result<_>>()?;

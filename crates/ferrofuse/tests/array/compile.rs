@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use ferrofuse::{Array, DType, ErrorKind, compile, compile_stateful, eval, s};
 
-use crate::support::{added_peak, evaluated, floats, on_own_stream};
+use crate::support::{added_peak, assert_close, evaluated, floats, launches, noisy, on_own_stream};
 
 fn vector(values: &[f32]) -> Array {
     Array::from_slice(values, &[values.len()])
@@ -187,4 +187,40 @@ fn empty_arrays_may_pass_through_other_transforms() {
         double(&(x.clone(), empty.clone(), captured.clone())).0
     });
     assert_eq!(floats(&f.call(&(vector(&[1.5]), vector(&[])))), [3.0]);
+}
+
+#[test]
+fn small_results_of_captured_arrays_are_computed_once() {
+    on_own_stream(|_| {
+        let (variance, weight, x) = (evaluated(noisy(&[64], 1).abs()), noisy(&[512, 64], 2), noisy(&[512, 64], 3));
+        let plain = |x: &Array| x * (&variance + 1e-3).rsqrt() + weight.square().sum_keepdims(-1).sqrt();
+        let f = compile(plain);
+        assert_eq!(floats(&f.call(&x)), floats(&plain(&x)));
+        assert_eq!((launches(&f.call(&x)), launches(&plain(&x)) > 1), (1, true));
+        // A result, and the start of an update, belong to the caller and cannot be kept.
+        let updated = compile(|x: &Array| (variance.exp(), variance.sqrt().slice_update(s![..1], x.slice(s![0, ..1]))));
+        let [first, second] = [&x, &weight].map(|x| updated.call(x));
+        assert_eq!(floats(&(second.0 + 1.0)), floats(&(first.0 + 1.0)));
+        assert_eq!([first.1, second.1].map(|updated| floats(&updated)[0]), [floats(&x)[0], floats(&weight)[0]]);
+    });
+}
+
+#[test]
+fn a_captured_weight_is_never_held_twice() {
+    on_own_stream(|stream| {
+        let (weight, other, x) = (noisy(&[256, 16, 8], 1), noisy(&[128, 256], 2), noisy(&[16, 128], 3));
+        let values = floats(&weight);
+        let transposed = |x: &Array| x.matmul(&weight.transpose([2, 1, 0]).reshape(&[128, 256]));
+        let copied = |x: &Array| x.matmul(&other.t().copy().t());
+        let scaled = |x: &Array| x.matmul(&other.exp());
+        let cases: [(&dyn Fn(&Array) -> Array, bool); 3] = [(&transposed, true), (&copied, true), (&scaled, false)];
+        for (plain, is_done_once) in cases {
+            let (f, want, before) = (compile(plain), floats(&plain(&x)), stream.memory().active);
+            let each_time = launches(&plain(&x));
+            assert_close(&floats(&f.call(&x)), &want, 2e-5);
+            assert_eq!(launches(&f.call(&x)) < each_time, is_done_once);
+            assert!(!is_done_once || stream.memory().active < before + weight.nbytes());
+        }
+        assert_eq!(floats(&weight), values);
+    });
 }

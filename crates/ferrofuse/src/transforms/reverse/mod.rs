@@ -31,6 +31,7 @@ pub(super) fn pull_back(sources: &[Array], seeds: Vec<(Array, Array)>) -> Result
     }
     for at in tape.program_order().into_iter().rev() {
         if let (true, Visit { array, op: Some(op), .. }) = (pass.active[at], &tape.visits[at]) {
+            let _origin = array.0.origin.of_gradient().enter();
             array.device().scope(|| pass.step(Site { tape: &tape, at }, op))?;
         }
     }

@@ -1,0 +1,190 @@
+//! A loop with carried state, whose body is traced once and runs as one plan, however many steps it takes.
+//!
+//! [`step`] traces one step and makes a [`Loop`] of it, which holds its [`body`] as plain data. The derivative
+//! ([`backward`]) and the batched form ([`batch`]) are loops again, traced from that body, and [`run`] repeats its plan.
+
+mod backward;
+mod batch;
+mod body;
+mod run;
+mod step;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ferrofuse_ir::Param;
+
+use self::body::Body;
+use self::step::Step;
+use super::{Caller, leaves, refill};
+use crate::error::{bail, ensure};
+use crate::graph::Origin;
+use crate::runtime::{Function, Routine};
+use crate::{Array, Custom, DType, Device, Result, Tree};
+
+/// Runs `f` on each slice of `xs` along its first axis, passing a carry from step to step. It gives the last carry, and
+/// the outputs of all steps stacked.
+///
+/// `f` runs once, on stand-ins whose values it cannot read, so neither the graph nor the plan grows with the number of
+/// steps. It must return a carry of the same shapes and types. What it captures is the same in all steps and gets its
+/// gradient as usual; work on that alone is done once, before the loop.
+///
+/// ```
+/// # use ferrofuse::{Array, scan};
+/// let decayed = |total: &Array, x: &Array| {
+///     let total = total * 0.5 + x;
+///     (total.clone(), total)
+/// };
+/// let (last, all) = scan(decayed, &Array::scalar(0.0f32), &Array::from([4.0f32, 2.0, 1.0]));
+/// assert_eq!((last.item::<f32>()?, all.to_vec::<f32>()?), (3.0, vec![4.0, 4.0, 3.0]));
+/// # Ok::<(), ferrofuse::Error>(())
+/// ```
+#[track_caller]
+pub fn scan<C, X, Y>(f: impl FnOnce(&C, &X) -> (C, Y), init: &C, xs: &X) -> (C, Y)
+where
+    C: Tree + Clone,
+    X: Tree + Clone,
+    Y: Tree,
+{
+    let caller = Caller::of("scan");
+    let begun = leaves(init).and_then(|init| begin(&init, &leaves(xs)?)).map_err(|error| caller.blame(error));
+    let carry = refill(init.clone(), begun.as_ref().map(Step::carries).map_err(Clone::clone));
+    let (next, output) = f(&carry, &refill(xs.clone(), begun.as_ref().map(Step::slices).map_err(Clone::clone)));
+
+    let _origin = Origin::enter_op(caller.0, caller.1);
+    let results = begun.and_then(|step| {
+        let next = leaves(&next)?;
+        check_carries(&step.carries(), &next)?;
+        step.repeat(&next, &leaves(&output)?)
+    });
+    let results = results.map(|(carries, stacks)| [carries, stacks].concat());
+    refill((next, output), results.map_err(|error| caller.blame(error)))
+}
+
+fn begin(init: &[Array], xs: &[Array]) -> Result<Step> {
+    let Some(&length) = xs.first().and_then(|first| first.shape().first()) else {
+        bail!(Shape, "it needs an array with an axis to run along; for so many steps, pass `Array::arange(steps)`")
+    };
+    if let Some(other) = xs.iter().find(|x| x.shape().first() != Some(&length)) {
+        bail!(Shape, "the first array has {length} steps, but another has the shape {:?}", other.shape());
+    }
+    ensure!(i32::try_from(length).is_ok(), Size, "{length} steps are too many");
+    let mut step = Step::begin(Steps { length, is_reversed: false }, xs[0].device().stream_in_use());
+    init.iter().try_for_each(|init| step.carry(init).map(drop))?;
+    xs.iter().try_for_each(|x| step.slice(x).map(drop))?;
+    Ok(step)
+}
+
+fn check_carries(before: &[Array], after: &[Array]) -> Result<()> {
+    ensure!(before.len() == after.len(), Transform, "the carry goes from {} arrays to {}", before.len(), after.len());
+    for (before, after) in before.iter().zip(after) {
+        let (from, to) = ((before.dtype(), before.shape()), (after.dtype(), after.shape()));
+        ensure!(from.1 == to.1, Shape, "a carry goes from the shape {:?} to {:?}", from.1, to.1);
+        ensure!(from.0 == to.0, DType, "a carry goes from {} to {}", from.0, to.0);
+    }
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+struct Steps {
+    length: usize,
+    /// Whether they run from the last slice to the first. A step's outputs still go to the place of its slices.
+    is_reversed: bool,
+}
+
+/// A body and what its parameters and results mean.
+///
+/// The parameters are the carries, then a slice of each sequence, then constants. The results are the next carries, and
+/// then outputs.
+#[derive(Clone)]
+struct Loop {
+    body: Arc<Body>,
+    results: Vec<body::Value>,
+    carries: usize,
+    sequences: usize,
+    steps: Steps,
+    device: Device,
+}
+
+impl Loop {
+    fn slices(&self) -> Range<usize> {
+        self.carries..self.carries + self.sequences
+    }
+
+    fn outputs(&self) -> &[body::Value] {
+        &self.results[self.carries..]
+    }
+
+    /// The last carries and the stacked outputs, from the first carries, the sequences and the constants.
+    fn apply(self, inputs: &[Array]) -> Result<Vec<Array>> {
+        self.device.clone().scope(|| {
+            let first = if self.steps.is_reversed { self.steps.length - 1 } else { 0 };
+            let first = Array::literal(first as i64, &[], DType::I32)?;
+            let op = Scan { step: self.step_function()?, looped: self };
+            Array::custom(op, &inputs.iter().chain([&first]).collect::<Vec<_>>())
+        })
+    }
+
+    /// The shape of a value's stack.
+    fn stacked(&self, value: body::Value) -> Vec<usize> {
+        [&[self.steps.length], self.body.shape(value)].concat()
+    }
+
+    /// Which values depend on the `marked` parameters, in any step. It follows only the values that `passes` takes.
+    fn reach(&self, marked: &[bool], passes: impl Fn(body::Value) -> bool) -> Vec<bool> {
+        let mut marked = marked.to_vec();
+        loop {
+            let reached = self.body.reach(&marked, &passes);
+            let newly: Vec<usize> = (0..self.carries).filter(|&at| reached[self.results[at]] && !marked[at]).collect();
+            if newly.is_empty() {
+                return reached;
+            }
+            newly.into_iter().for_each(|at| marked[at] = true);
+        }
+    }
+}
+
+/// A loop as an op. Its inputs are those of [`Loop::apply`], and last the place of the first step.
+struct Scan {
+    looped: Loop,
+    step: Function,
+}
+
+impl Custom for Scan {
+    fn name(&self) -> &'static str {
+        "scan"
+    }
+
+    fn results(&self, _: &[&Array]) -> Result<Vec<(Vec<usize>, DType)>> {
+        let Loop { body, carries, .. } = &self.looped;
+        let carries = (0..*carries).map(|value| (body.shape(value).to_vec(), body.dtype(value)));
+        let stacks = self.looped.outputs().iter().map(|&value| (self.looped.stacked(value), body.dtype(value)));
+        Ok(carries.chain(stacks).collect())
+    }
+
+    fn vjp(
+        &self,
+        inputs: &[Array],
+        results: &[Array],
+        cotangents: &[Option<Array>],
+        needed: &[bool],
+    ) -> Result<Vec<Option<Array>>> {
+        let count = self.looped.body.parameters();
+        let mut pulled = self.looped.pull_back(&inputs[..count], results, cotangents, &needed[..count])?;
+        pulled.push(None);
+        Ok(pulled)
+    }
+
+    fn vmap(&self, inputs: &[Array], mapped: &[bool]) -> Result<Vec<Array>> {
+        let count = self.looped.body.parameters();
+        self.looped.mapped(&inputs[..count], &mapped[..count])
+    }
+
+    fn is_ordered(&self) -> bool {
+        self.step.is_ordered
+    }
+
+    fn routine(&self, _: &Device, inputs: &[Param], _: &[Param]) -> Result<Option<Box<dyn Routine>>> {
+        Ok(Some(Box::new(run::Repetition::new(self, inputs)?)))
+    }
+}
