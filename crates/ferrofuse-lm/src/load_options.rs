@@ -41,7 +41,7 @@ pub struct LoadOptions {
     pub draft: Draft,
     /// The bytes to leave free on a GPU, if need be by keeping weights on the host: for a draft model or a large cache.
     pub reserved_bytes: u64,
-    /// Whether weights that go to the host also make room for what an [`Engine`](crate::Engine) keeps beyond the plan;
+    /// Whether a GPU is to have room for what an [`Engine`](crate::Engine) keeps beyond the plan;
     /// by default true. A [`Session`](crate::Session) and a [`Generator`](crate::Generator) need none.
     pub room_for_engine: bool,
     /// Whether a model with a vision tower takes images; by default it does. The tower loads with the first.

@@ -6,6 +6,7 @@ use ferrofuse::Device;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::footprint;
+use crate::offload::is_offloaded;
 use crate::{Error, HostWeights, LoadOptions, Model, Result, parallel, source};
 
 /// Unless a context is asked for, weights go to the host rather than let the cache hold fewer tokens than this.
@@ -55,7 +56,7 @@ impl Model {
     /// The plan of an unread model.
     pub(crate) fn planned(&self) -> Result<MemoryPlan> {
         match self.device().can_offload().then(|| fit(self.clone())) {
-            Some(Ok(split)) if split.host_weights().total_bytes() > 0 => {
+            Some(Ok(split)) if is_offloaded(split.decoder()) => {
                 Ok(MemoryPlan::with_scratch(&split, split.context(), split.scratch_bytes))
             }
             None | Some(Ok(_) | Err(Error::TooLarge { .. })) => MemoryPlan::new(self, self.context()),
@@ -100,8 +101,13 @@ pub(crate) fn fit(mut model: Model) -> Result<Model> {
         return Ok(model);
     }
     let (may_shrink, least) = (model.options.context.is_none(), least_context(&model));
-    let measured = if model.device().can_offload() { split(&mut model, least, free)? } else { None };
-    let free = if model.host_weights().total_bytes() > 0 { room_when_split(&model, least, free) } else { free };
+    let (mut free, mut measured) = (free, None);
+    if model.device().can_offload() {
+        free = free.saturating_sub(margin(&model, least, free));
+        measured = split(&mut model, least, free.saturating_sub(reserved))?;
+    }
+    // Beside whole weights the context is left as long as it can be, since the reserve may be the cache that holds it.
+    let free = if is_offloaded(model.decoder()) { free.saturating_sub(reserved) } else { free };
 
     let longest = |scratch| longest_context(model.context(), |context| total(&model, context, scratch) <= free);
     let measure = || longest(0).map_or(Ok(0), |context| footprint::scratch_bytes(&model, batch, context));
@@ -124,16 +130,16 @@ pub(crate) fn least_context(model: &Model) -> usize {
 }
 
 /// Sends as few weights to the host as let a context fit, and returns the scratch then. If none do, it sends all it can.
-fn split(model: &mut Model, context: usize, free: u64) -> Result<Option<u64>> {
+fn split(model: &mut Model, context: usize, room: u64) -> Result<Option<u64>> {
     // Pinned memory cannot be paged out, so the system is left an eighth of what it has.
     let host_room = Device::cpu().available_memory().map_or(u64::MAX, |bytes| bytes / 8 * 7);
-    let (mut room, mut scratch, mut is_measured) = (free.saturating_sub(model.options.reserved_bytes), 0, false);
+    let (mut scratch, mut is_measured) = (0, false);
     // Weights on the host need scratch to be fetched into, which may send more of them there.
     loop {
-        if total(model, context, scratch) > room {
-            room = room_when_split(model, context, free);
+        let excess = total(model, context, scratch).saturating_sub(room);
+        if excess > 0 {
             let before = model.host_weights();
-            model.offload(total(model, context, scratch) - room, host_room)?;
+            model.offload(excess, host_room)?;
             if model.host_weights() == before {
                 return Ok(None);
             }
@@ -146,13 +152,13 @@ fn split(model: &mut Model, context: usize, free: u64) -> Result<Option<u64>> {
     }
 }
 
-/// What the plan of a split model may take of the `free` bytes. It fills those, and so must leave room for all else.
-fn room_when_split(model: &Model, context: usize, free: u64) -> u64 {
+/// What a plan must leave of a GPU's `free` bytes, since a split fills all that it is given.
+fn margin(model: &Model, context: usize, free: u64) -> u64 {
     let device = model.device();
     let is_limited = device.memory_limit().is_some_and(|limit| free + device.memory().active as u64 >= limit as u64);
     let for_driver = if is_limited { 0 } else { DRIVER_BYTES + free / 64 };
-    let for_engine = if model.options.room_for_engine { footprint::reuse_bytes(model, context) + free / 16 } else { 0 };
-    [model.options.reserved_bytes, for_driver, for_engine].into_iter().fold(free, u64::saturating_sub)
+    let for_engine = || footprint::reuse_bytes(model, context).saturating_add(free / 16);
+    for_driver.saturating_add(if model.options.room_for_engine { for_engine() } else { 0 })
 }
 
 fn total(model: &Model, context: usize, scratch_bytes: u64) -> u64 {

@@ -123,6 +123,39 @@ fn the_plan_covers_converting_the_weights() {
 }
 
 #[test]
+fn gpu_memory_splits_a_model_as_planned_and_a_run_says_so() {
+    // The interpreter stands in for a GPU.
+    let run = |command: &str, limit: u64| {
+        ferrofuse(&format!("{command} qwen3-moe --device interpreter --context 8 --gpu-memory {limit}"))
+    };
+    let whole = json(&mut run("plan", 1 << 30));
+    let limit = whole["total_bytes"].as_u64().unwrap() - whole["weight_bytes"].as_u64().unwrap() / 4;
+    let plan = json(&mut run("plan", limit));
+    let on_host = ["table", "expert", "layer"].map(|kind| plan[format!("host_{kind}_bytes")].as_u64().unwrap());
+    assert!(on_host[1] > 0 && whole["host_expert_bytes"] == 0, "{plan}");
+
+    let bench = "bench --runs 1 --prompt-tokens 6 --new-tokens 2 --json";
+    let output = run(bench, limit).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("KiB of experts"), "{output:?}");
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(report["host_bytes"] == on_host.iter().sum::<u64>() && report["peak_bytes"].as_u64() <= Some(limit));
+    assert_fails(&mut run(bench, 1000), 1, "that can go to the host");
+    assert_fails(&mut ferrofuse("plan llama --gpu-memory=-1G"), 2, "--gpu-memory");
+}
+
+#[test]
+fn the_plan_covers_drafts_and_bench_times_them_at_a_fixed_depth() {
+    let plan = |draft: &str| json(&mut ferrofuse(&format!("plan qwen3.5-mtp --context 16 --draft {draft}")));
+    let bench = "bench qwen3.5-mtp --runs 1 --prompt-tokens 4 --new-tokens 12 --draft auto --draft-depth 3";
+    let (plain, headed, bench) = (plan("none"), plan("auto"), json(&mut ferrofuse(bench)));
+    assert!(plain["weight_bytes"].as_u64() < headed["weight_bytes"].as_u64());
+    assert!(bench["peak_bytes"].as_u64() <= headed["total_bytes"].as_u64(), "{headed} {bench}");
+    // With no guess right, only the last three steps have too few tokens left.
+    assert_eq!([&bench["drafted_tokens"], &bench["accepted_tokens"]], [9 * 3 + 2 + 1, 0]);
+    assert_eq!(plan("qwen3.5-mtp")["draft_bytes"], plain["total_bytes"]);
+}
+
+#[test]
 fn scratch_does_not_grow_with_the_context() {
     for name in ["llama", "qwen3.5"] {
         let scratch =

@@ -6,7 +6,7 @@ use std::hash::Hasher;
 use std::sync::Arc;
 
 use ferrofuse::fast::RopeOptions;
-use ferrofuse::{Array, Arrays, DType, Device, ErrorKind, Tree};
+use ferrofuse::{Array, Arrays, DType, Device, ErrorKind, Tree, s};
 use ferrofuse_nn::Module;
 
 use super::Architecture;
@@ -88,6 +88,14 @@ impl Decoder {
         let state = self.network.draft(&pass.tokens(), before, &mut pass).unwrap_or_else(failed);
         let logits = self.network.head(&state).unwrap_or_else(failed);
         (state, logits)
+    }
+
+    /// The first `count` of the logits that [`Decoder::draft`] gave with a state, from only those rows of the head.
+    pub(crate) fn first_logits(&self, state: &Array, logits: &Array, count: usize) -> Array {
+        let cut = |rows: &Array| if rows.dim(0) == logits.dim(-1) { rows.slice(s![..count]) } else { rows.clone() };
+        // A head whose rows share their scales cannot be cut like that.
+        let first = self.map_arrays(cut).network.head(state).filter(|first| first.dim(-1) == count);
+        first.unwrap_or_else(|| logits.slice(s![.., .., ..count]))
     }
 
     pub(crate) fn has_draft_head(&self) -> bool {

@@ -93,10 +93,9 @@ impl Segment {
         self.is_real.as_ref().map_or(values.clone(), |is_real| r#where(is_real, values, fill))
     }
 
-    /// `[batch, tokens, ..]`, with zeros for padding.
+    /// `[batch, tokens, heads]`, with zeros for padding.
     pub fn zero_padding(&self, x: &Array) -> Array {
-        let spread = |is_real: &Array| (2..x.ndim()).fold(is_real.clone(), |is_real, _| is_real.expand_dims(2));
-        self.is_real.as_ref().map_or(x.clone(), |is_real| r#where(&spread(is_real), x, 0.0))
+        self.is_real.as_ref().map_or(x.clone(), |is_real| r#where(&is_real.expand_dims(2), x, 0.0))
     }
 
     /// Whether each sequence gets exactly one token, as in a decode step.

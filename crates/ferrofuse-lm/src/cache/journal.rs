@@ -3,7 +3,7 @@
 //! Pages need nothing for that, as a sequence's length says how much of them counts. Recurrent state cannot go back, so
 //! a tentative pass leaves it alone and notes its inputs, and the tokens that are kept are replayed from those.
 
-use ferrofuse::{Array, Tree, async_eval, fast};
+use ferrofuse::{Array, Tree, async_eval, concatenate, fast, s, r#where};
 
 use super::batch::{Segment, indices};
 use super::pass::Placement;
@@ -25,23 +25,25 @@ pub(super) struct Entry {
 impl Cache {
     /// Adds the `tokens` of a tentative pass to the recurrent state, but for the last so many of each row.
     pub(crate) fn commit(&mut self, journal: &Journal, tokens: &Array, batch: &Batch, dropped: &Array) {
-        let counts = batch.counts.as_ref().map_or(tokens.dim(1) as i32 - dropped, |counts| counts - dropped);
-        let kept = Batch { lengths: &batch.lengths - dropped, counts: Some(counts), ..batch.clone() };
-        let segment = Segment::new(tokens, &kept);
-        // The tokens that are kept move to the ends of their rows, where real ones belong.
-        let places = (indices(tokens, tokens.dim(1)) - dropped.expand_dims(1)).maximum(0)
-            + indices(tokens, tokens.dim(0)).expand_dims(1) * tokens.dim(1);
-        let moved = |x: &Array| x.flatten_axes(0, 1).take(&places, 0);
+        let (length, dropped) = (tokens.dim(1) as i32, dropped.expand_dims(1));
+        let kept = batch.counts.as_ref().map_or(length - &dropped, |counts| counts.expand_dims(1) - &dropped);
+        // A token is known by how far it comes before the last one that is kept.
+        let (last, is_kept) = (length - 1 - &dropped, |back: &Array| back.greater_equal(0) & back.less(&kept));
+        let stays = is_kept(&(&last - indices(tokens, tokens.dim(1)))).expand_dims(2);
         for (layer, entry) in self.layers.iter_mut().zip(&journal.0) {
             if let Some((ring, x)) = layer.ring.as_mut().zip(entry.convolution.as_ref()) {
-                let (_, updated) = segment.through_ring(&kept.per_row(ring), &moved(x));
-                kept.set_per_row(ring, updated);
+                let back = (batch.lengths.expand_dims(1) - &dropped - 1 - indices(x, ring.dim(1))) % ring.dim(1);
+                let new = x.take_along_axis(&(&last - &back).maximum(0).expand_dims(2), 1);
+                batch.set_per_row(ring, r#where(&is_kept(&back).expand_dims(2), new, batch.per_row(ring)));
             }
             if let Some((state, (k, v, log_decay, beta))) = layer.recurrent.as_mut().zip(entry.delta_rule.as_ref()) {
-                let [k, v, log_decay, beta] = [k, v, log_decay, beta].map(|x| segment.zero_padding(&moved(x)));
+                // With zeros a token changes nothing, even if it has overflowed. Joined, the gates take one kernel.
+                let [k, v] = [k, v].map(|x| r#where(&stays.expand_dims(3), x, 0.0));
+                let gates = r#where(&stays, concatenate(&[log_decay, beta], 2), 0.0);
+                let [log_decay, beta] = [0, v.dim(2)].map(|start| gates.slice(s![.., .., start..start + v.dim(2)]));
                 let (_, updated) =
-                    fast::normalized_gated_delta_rule(&k, &k, &v, &log_decay, &beta, &kept.per_row(state));
-                kept.set_per_row(state, updated);
+                    fast::normalized_gated_delta_rule(&k, &k, &v, &log_decay, &beta, &batch.per_row(state));
+                batch.set_per_row(state, updated);
             }
         }
     }

@@ -109,7 +109,10 @@ fn round_bytes(model: &Model, memory: &Memory, packer: Packer, batch: usize, con
     let (rows, mut choice) = (segment.tokens.dim(0), Choice::default());
     // The adjustments hold the repetition penalty.
     (choice.sampler, choice.adjustments) = (every_stage(model, rows, 1.0)?, Some(blank_adjustments(rows)));
-    let (verifier, round) = (Verifier::new(model), Round { segment, uses_head, choice, rules: None });
+    let (verifier, round) = (
+        Verifier::new(model),
+        Round { segment, candidates: uses_head.then_some(model.vocabulary()), choice, rules: None },
+    );
     let results = bytes::total(&verifier.round.call(&mut memory.clone(), &round));
     Ok((verifier.round.memory(memory, &Round { rules: Some(Rules::blank(rows)), ..round })?, results))
 }

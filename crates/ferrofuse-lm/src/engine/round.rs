@@ -21,9 +21,9 @@ type Compiled<I, O> = CompiledStateful<Box<dyn Fn(&mut Memory, &I) -> O + Send +
 pub(super) struct Round {
     /// Each reply's last token and its draft, after any padding.
     pub segment: Segment,
-    /// Whether the head is to fill in the drafts.
+    /// If the head is to fill in the drafts, among how many of the first tokens it guesses.
     #[tree(setting)]
-    pub uses_head: bool,
+    pub candidates: Option<usize>,
     /// How each reply chooses the token after its last.
     pub choice: Choice,
     /// Absent if a reply needs the host between tokens.
@@ -87,9 +87,9 @@ impl Round {
     fn run(&self, model: &Model, Memory { cache, .. }: &mut Memory) -> Verified {
         let Segment { tokens, batch } = &self.segment;
         let counts = batch.counts.as_ref().expect("drafts are packed with their counts");
-        let tokens = match self.uses_head {
-            true => head::guess(model, cache, &self.segment, counts, self.choice.clone()),
-            false => tokens.clone(),
+        let tokens = match self.candidates {
+            Some(candidates) => head::guess(model, cache, &self.segment, counts, candidates, self.choice.clone()),
+            None => tokens.clone(),
         };
         let mut pass = Pass::tentative(&tokens, batch, cache);
         let hidden = model.decoder().run(&pass.tokens(), &mut pass);

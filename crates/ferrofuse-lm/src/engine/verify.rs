@@ -10,7 +10,6 @@ use ferrofuse::{Array, async_eval};
 
 use super::Engine;
 use super::choose::{Choice, padded};
-use super::draft::Drafter;
 use super::request::Logprobs;
 use super::round::{Outcome, Round, Rules, Verified};
 use super::sequence::Sequence;
@@ -70,12 +69,12 @@ impl Engine {
         let sequences: Vec<&Sequence> = rows.iter().filter_map(|row| self.scheduler.get(row.id)).collect();
         let needs_host = sequences.iter().zip(rows).any(|(sequence, row)| sequence.needs_host_within(row.tokens.len()));
         let sequences = padded(&sequences, segment.tokens.dim(0));
-        let uses_head = self.drafter.as_ref().is_some_and(Drafter::uses_head);
-        let choice = match uses_head || !needs_host {
+        let candidates = self.drafter.as_ref().and_then(|drafter| drafter.candidates(&self.model, &sequences));
+        let choice = match candidates.is_some() || !needs_host {
             true => Choice::new(&sequences, sequences.len(), self.model.vocabulary())?,
             false => Choice::default(),
         };
-        Ok(Round { segment, uses_head, choice, rules: (!needs_host).then(|| Rules::new(&sequences)) })
+        Ok(Round { segment, candidates, choice, rules: (!needs_host).then(|| Rules::new(&sequences)) })
     }
 
     /// Waits for a token for each of the `steps`, from its row of `logits`.

@@ -319,6 +319,13 @@ fn the_head_changes_no_reply_and_drafts_alike_after_a_reused_prefix() {
         assert_some_right_and_some_wrong(&engine);
     }
 
+    // A reply in rare tokens soon gets guesses among those.
+    let (mut engine, mut rare) = (drafting(&headed, &Draft::Head, 1, 4 << 20), request(vec![1], 8));
+    rare.logit_bias = [(200, 30.0)].into();
+    assert_eq!((tokens(&run_one(&mut engine, &rare)), engine.stats().accepted_tokens), (vec![200; 8], 0));
+    rare.prompt = vec![200; 9];
+    assert_eq!((tokens(&run_one(&mut engine, &rare)), engine.stats().accepted_tokens > 3), (vec![200; 8], true));
+
     // The engine's guesses are the head's: a reply whose every draft is one token deep accepts just those.
     let mut engine = drafting(&headed, &Draft::Head, 1, 4 << 20);
     for length in 50..90 {

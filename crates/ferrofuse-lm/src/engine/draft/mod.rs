@@ -95,6 +95,11 @@ impl Drafter {
         matches!(self.source, Source::Head)
     }
 
+    /// See [`Round::candidates`](super::round::Round). A fixed depth goes with made-up tokens, which stand for usual text.
+    pub fn candidates(&self, model: &Model, sequences: &[&Sequence]) -> Option<usize> {
+        self.uses_head().then(|| head::candidates(model, if self.fixed_depth.is_some() { &[] } else { sequences }))
+    }
+
     /// See [`Engine::warm_up`].
     pub fn warm_up(&mut self, defaults: &[Sampling]) -> Result<()> {
         if let Source::Model(engine) = &mut self.source { engine.warm_up(defaults) } else { Ok(()) }
