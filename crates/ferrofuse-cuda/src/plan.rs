@@ -93,6 +93,8 @@ pub enum Arg {
     Pointer(Place),
     /// The bits of a value of at most eight bytes, in the low bytes of a word.
     Bits(u64),
+    /// How much to prefetch of a parameter: this, or 0 if it lies on the host, whose bytes would cross the bus twice.
+    Prefetch(ParamId, usize),
     /// A `const __grid_constant__ TensorMap`.
     TensorMap(Box<TensorMap>),
     /// A struct of pointers and scalars, each aligned to eight bytes.
@@ -208,7 +210,7 @@ impl Arg {
             Arg::Pointer(place) => visit(place),
             Arg::TensorMap(map) => visit(&mut map.base),
             Arg::Struct(fields) => fields.iter_mut().for_each(|field| field.for_each_place(visit)),
-            Arg::Bits(_) => {}
+            Arg::Bits(_) | Arg::Prefetch(..) => {}
         }
     }
 }

@@ -47,6 +47,7 @@ pub struct Lane {
 /// The address of each [`Place`] in one run.
 struct Addresses {
     params: Vec<Address>,
+    is_on_host: Vec<bool>,
     workspace: Address,
     counters: Address,
 }
@@ -175,7 +176,14 @@ impl Linked {
     fn addresses(&self, launch: &Launch, lane: &Lane) -> Result<Addresses> {
         launch.check(&self.params)?;
         let params = launch.bindings.iter().map(address).collect::<Result<_>>()?;
-        Ok(Addresses { params, workspace: launch.workspace.as_ref().map_or(Ok(0), address)?, counters: lane.counters })
+        let is_on_host =
+            launch.bindings.iter().map(|binding| Ok(on_host(binding)?.is_some())).collect::<Result<_>>()?;
+        Ok(Addresses {
+            params,
+            is_on_host,
+            workspace: launch.workspace.as_ref().map_or(Ok(0), address)?,
+            counters: lane.counters,
+        })
     }
 }
 
@@ -191,6 +199,12 @@ pub fn address(binding: &Binding) -> Result<Address> {
     Ok(binding.memory.handle.get::<Allocation>()?.address + binding.offset as u64)
 }
 
+/// The host's pointer to a place, if that is in its memory.
+pub fn on_host(binding: &Binding) -> Result<Option<*mut u8>> {
+    let pinned = binding.memory.handle.get::<Allocation>()?.on_host.as_ref();
+    Ok(pinned.map(|pinned| pinned.raw().cast::<u8>().wrapping_add(binding.offset)))
+}
+
 impl Addresses {
     fn of(&self, place: Place) -> Address {
         match place {
@@ -204,6 +218,7 @@ impl Addresses {
         Ok(match arg {
             Arg::Pointer(place) => Encoded::Word(self.of(*place)),
             Arg::Bits(bits) => Encoded::Word(*bits),
+            Arg::Prefetch(param, size) => Encoded::Word(if self.is_on_host[*param] { 0 } else { *size as u64 }),
             Arg::TensorMap(map) => Encoded::Map(self.encode_map(driver, map)?),
             Arg::Struct(fields) => {
                 let mut words = Vec::with_capacity(fields.len());

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::Card;
 use super::context::{Allocation, Event, GraphInstance, Stream};
-use super::program::{Lane, Linked, address};
+use super::program::{Lane, Linked, address, on_host};
 use super::upload::{Staging, copy_in_parallel};
 use crate::native::cublas;
 use crate::native::driver::call;
@@ -64,12 +64,6 @@ impl Queue {
     fn run(&self, launch: &Launch, lane: &Lane) -> Result<()> {
         launch.program.handle.get::<Linked>()?.run(self.card, launch, lane)
     }
-}
-
-/// The host's pointer to a place, if that is in its memory.
-fn on_host(binding: &Binding) -> Result<Option<*mut u8>> {
-    let pinned = binding.memory.handle.get::<Allocation>()?.on_host.as_ref();
-    Ok(pinned.map(|pinned| pinned.raw().cast::<u8>().wrapping_add(binding.offset)))
 }
 
 impl Backend for Queue {

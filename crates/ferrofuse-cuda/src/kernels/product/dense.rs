@@ -2,7 +2,7 @@
 
 use super::epilogue::Deal;
 use super::shape::{Problem, Shape, alignment};
-use crate::plan::defines;
+use crate::plan::{Arg, defines};
 
 const THREADS: usize = 256;
 
@@ -20,7 +20,9 @@ pub fn shape(problem: &Problem) -> Shape {
     let mut shape = if tensor_cores && op.rows() > 1 { tiles(problem, vector) } else { dots(problem, vector) };
     shape.preamble += &defines(&[("VECTOR", &vector), ("VECTOR_BYTES", &(vector * dtype.size()))]);
     shape.preamble += &format!("typedef {dtype} T;\ntypedef const T* Source;\n");
-    shape.sizes.push(("prefetch_bytes", PREFETCH_BYTES * target.multiprocessors / problem.blocks(shape.deal)));
+    shape
+        .sizes
+        .push(("prefetch_bytes", Arg::int(PREFETCH_BYTES * target.multiprocessors / problem.blocks(shape.deal))));
     shape
 }
 

@@ -128,7 +128,7 @@ fn launch(plan: &mut Plan, problem: &Problem, shape: &Shape, mut arguments: Argu
     let layers = tiles.div_ceil(MOST_GRID_ROWS);
     let grid = [blocks, tiles.div_ceil(layers), layers * shape.depth_parts];
     arguments.name("rows", "i32", Arg::int(op.rows()));
-    shape.sizes.iter().for_each(|&(name, size)| arguments.name(name, "i32", Arg::int(size)));
+    shape.sizes.iter().for_each(|(name, size)| arguments.name(name, "i32", size.clone()));
     if routing == Routing::Grouped {
         let table = routing::group(plan, op, arguments.params, [grid[1] * layers, shape.rows]);
         arguments.name("groups", "const i32*", table);

@@ -7,7 +7,7 @@ use ferrofuse_ir::{DType, Product, Tensor};
 
 use super::epilogue::{Deal, Epilogue};
 use super::routing::Routing;
-use crate::plan::Target;
+use crate::plan::{Arg, Target};
 
 pub struct Problem<'a> {
     /// With pointwise epilogues for all results.
@@ -24,7 +24,7 @@ pub struct Shape {
     /// What must come before the generated code: `T`, `Source`, and the constants that only this kernel needs.
     pub preamble: String,
     /// The arguments that only this kernel needs.
-    pub sizes: Vec<(&'static str, usize)>,
+    pub sizes: Vec<(&'static str, Arg)>,
     /// The threads that multiply. Further ones only copy weights, and then run the epilogue.
     pub threads: usize,
     pub copiers: usize,

@@ -6,7 +6,7 @@ use super::routing::{self, Routing};
 use super::shape::{Problem, Shape};
 use super::staged::reserved_bytes;
 use crate::kernels::packed::{Copying, Decoder, Decoders, LARGEST_CHUNK, STEP, Span, TILE};
-use crate::plan::defines;
+use crate::plan::{Arg, defines};
 
 /// The most columns of a block. Where their sums would crowd out the stages, it has half as many.
 const MOST_SLOTS: usize = 512;
@@ -151,7 +151,16 @@ impl Work<'_> {
                 ("RING_STAGE_BYTES", &stage_bytes),
                 ("DIGITS_BYTES", &digits_bytes),
             ]),
-            sizes: vec![("pitch", pitch), ("prefetched_lines", prefetch_bytes / decoders.largest(Decoder::line_bytes))],
+            sizes: vec![
+                ("pitch", Arg::int(pitch)),
+                (
+                    "prefetched_lines",
+                    Arg::Prefetch(
+                        problem.op.weights[0].matrix.param,
+                        prefetch_bytes / decoders.largest(Decoder::line_bytes),
+                    ),
+                ),
+            ],
             threads: 32 * warps,
             copiers: 32 * copying_warps,
             finishers: if finishers <= MOST_FINISHERS.max(32 * copying_warps) { finishers } else { 0 },

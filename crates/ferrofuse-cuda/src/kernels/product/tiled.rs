@@ -5,7 +5,7 @@ use super::routing::{self, Routing};
 use super::shape::{Problem, Shape};
 use super::staged::reserved_bytes;
 use crate::kernels::packed::{Copying, Decoders, LARGEST_CHUNK, STEP, Span, TILE};
-use crate::plan::{Plan, defines};
+use crate::plan::{Arg, Plan, defines};
 
 /// The most rows of a block.
 const MOST_ROWS: usize = 64;
@@ -56,7 +56,7 @@ pub fn shape(problem: &Problem, decoders: &Decoders) -> (Shape, Span) {
             ("SEGMENTS", &1),
             ("RING_BYTES", &ring_bytes),
         ]),
-        sizes: vec![("steps", chunks_each * LARGEST_CHUNK / STEP)],
+        sizes: vec![("steps", Arg::int(chunks_each * LARGEST_CHUNK / STEP))],
         threads: 32 * warps,
         copiers: 0,
         finishers: 0,
