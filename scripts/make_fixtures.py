@@ -29,6 +29,7 @@ TOKENS = 70
 SIZES = {"hidden_size": 20, "intermediate_size": 27, "vocab_size": 37, "head_dim": 6}
 EXPERTS = {"num_experts": 5, "moe_intermediate_size": 7}
 HYBRID = {"head_dim": 16, "linear_key_head_dim": 6, "linear_value_head_dim": 5}
+QWEN4 = HYBRID | {"indexer_head_dim": 6}
 GEMMA4 = {"sliding_window": 9, "final_logit_softcapping": 2.5, "global_head_dim": 18}
 MODELS: dict[str, Config] = {
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -51,9 +52,9 @@ MODELS: dict[str, Config] = {
     "lfm2-moe": EXPERTS,
     "lfm3": {"sliding_window": 9, "head_dim": 8},
     "glm4-moe-lite": {"moe_intermediate_size": 7},
-    "qwen4": HYBRID,
-    "qwen4-moe": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 9},
-    "qwen4-exp": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 9, "indexer_compress_ratio": 4},
+    "qwen4": QWEN4,
+    "qwen4-moe": QWEN4 | EXPERTS | {"shared_expert_intermediate_size": 9},
+    "qwen4-exp": QWEN4 | EXPERTS | {"shared_expert_intermediate_size": 9, "indexer_compress_ratio": 4},
     "inkling2": {"intermediate_size": 7, "vocab_size": 40},
     "inkling2-loop": {"intermediate_size": 7, "vocab_size": 40},
     "gpt2": {"n_inner": 27, "n_positions": 75, "scale_attn_by_inverse_layer_idx": True},

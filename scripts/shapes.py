@@ -99,7 +99,7 @@ TINY_QWEN4 = TINY_HYBRID | {
     "output_gate_type": "sigmoid",
     "indexer_n_heads": 9,
     "indexer_kv_heads": 1,
-    "indexer_head_dim": 6,
+    "indexer_head_dim": 8,
     "indexer_budget": 12,
     "indexer_compress_ratio": 3,
 }
