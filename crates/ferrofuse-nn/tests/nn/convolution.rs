@@ -1,7 +1,8 @@
 //! Convolution and upsampling layers against what `scripts/make_convolution_fixture.py` recorded of PyTorch.
 
-use ferrofuse::{Array, ConvOptions, DType, ErrorKind, io, vjp};
-use ferrofuse_nn::{Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, Layer, Upsample};
+use ferrofuse::{Array, ConvOptions, DType, Device, ErrorKind, Tree, compile, eval, io, random, vjp};
+use ferrofuse_nn::activations::relu;
+use ferrofuse_nn::{BatchNorm, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, Layer, Upsample};
 
 use crate::pytorch::assert_near;
 
@@ -31,6 +32,22 @@ fn transposed_and_three_axes() {
     check("transposed2d", ConvTranspose2d::zeros(3, 3, [3, 3], true, DType::F32).options(options));
     let options = ConvOptions::new().stride([2, 2, 2]).groups(2);
     check("transposed3d", ConvTranspose3d::zeros(1, 2, [2, 2, 2], false, DType::F32).options(options));
+}
+
+#[test]
+fn a_compiled_convolution_with_its_batch_norm_and_activation_is_one_kernel() {
+    let stream = Device::cpu().new_stream();
+    stream.scope(|| {
+        let conv = Conv2d::random(&random::key(0), 8, 8, [3, 3], true, DType::F32);
+        let block = (conv.options(ConvOptions::new().padding([1, 1])), BatchNorm::new(8, 1e-5, 0.1, DType::F32));
+        let (block, x) = (block.map_arrays(Array::copy), random::normal(&random::key(1), &[2, 30, 30, 8], DType::F32));
+        eval(&(&block, &x)).unwrap();
+        let compiled = compile(|x: &Array| relu(&(block.1.forward(&block.0.forward(x)) + x)));
+        eval(&compiled.call(&x)).unwrap();
+        let before = stream.counters().launches;
+        eval(&compiled.call(&x)).unwrap();
+        assert_eq!(stream.counters().launches - before, 1);
+    });
 }
 
 #[test]

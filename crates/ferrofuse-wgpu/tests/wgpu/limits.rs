@@ -2,7 +2,8 @@
 
 use ferrofuse_ir::DType::{BF16, F16, F32, I32, U8};
 use ferrofuse_ir::conformance::cases::{
-    self, AttentionShape, DeltaRuleShape, Epilogue, Mask, MatvecShape, Prologue, matmul_case,
+    self, AttentionShape, ConvolutionForm, ConvolutionShape, DeltaRuleShape, Epilogue, Mask, MatvecShape, Prologue,
+    matmul_case,
 };
 use ferrofuse_ir::conformance::{Builder, Case, Fill, check, check_area};
 use ferrofuse_ir::{Access, Anchor, BackendError, DType, Format, Layout, ReduceOp, Scan, Scatter, Sort};
@@ -23,6 +24,14 @@ fn bodies_and_products_fit_tiny_bindings() {
     for area in [cases::maps, cases::indirect, cases::rows, cases::matmul, cases::matvec, cases::scatter] {
         check_area(&*backend, area);
     }
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn an_image_larger_than_all_bindings_is_convolved() {
+    let shape =
+        |form| ConvolutionShape { dtype: F32, image: &[1, 36, 32], channels: [1, 8, 5], window: [3, 2, 1, 1], form };
+    check(&*open(TINY), &[ConvolutionForm::Plain, ConvolutionForm::FilterGradient].map(|form| shape(form).case()));
 }
 
 /// Rows of a table, copied by indices of which some are out of range.
