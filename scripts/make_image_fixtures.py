@@ -1,4 +1,4 @@
-"""Writes some image files, and a tiny Qwen3.5 that takes images, as a folder and through llama.cpp's converter.
+"""Writes some image files, and a tiny Qwen3.5 (also through llama.cpp's converter) and Qwen3.8-Flash-Next.
 
 Beside them go the pixel values of transformers' default processor, and the models' logits for a chat with two images.
 Those come from the processor that uses Pillow, whose pixel values are ferrofuse's to the bit.
@@ -26,7 +26,7 @@ from transformers.image_transforms import convert_to_rgb
 
 from make_checkpoint import random_model
 from make_draft_head_fixture import CONVERT
-from make_fixtures import FIXTURES, save
+from make_fixtures import EXPERTS, FIXTURES, save
 from shapes import Config, shape
 
 IMAGES = FIXTURES / "images"
@@ -123,7 +123,9 @@ def write_model(name: str, model_type: str, text: Config) -> Path:
     images = [load(IMAGES / file) for file in ["rgba.png", "small.jpg"]]
     prompt = processor(text=chat, images=images, add_special_tokens=False, return_tensors="pt")
     logits = model(**prompt).logits[0]
-    reply = model.generate(**prompt, max_new_tokens=NEW_TOKENS, output_logits=True, return_dict_in_generate=True)
+    reply = model.generate(
+        **prompt, max_new_tokens=NEW_TOKENS, eos_token_id=-1, output_logits=True, return_dict_in_generate=True
+    )
     expected = {"tokens": reply.sequences[0, :-1].to(torch.uint32), "logits": torch.cat([logits, *reply.logits[1:]])}
     folder = save(model, name)
     processor.save_pretrained(folder)
@@ -138,6 +140,8 @@ def main() -> None:
     args = parser.parse_args()
     write_images()
     save_file({path.name: pixel_values(path) for path in sorted(IMAGES.iterdir())}, IMAGES / "expected.safetensors")
+    sparse = TEXT | EXPERTS | {"num_hidden_layers": 3, "indexer_head_dim": 12, "shared_expert_intermediate_size": 9}
+    write_model("qwen4-exp-vision", "qwen4_exp", shape("tiny-qwen4-exp", sparse)["text_config"])
     folder = write_model("qwen3.5-vision", "qwen3_5", shape("tiny-qwen3.5", TEXT)["text_config"])
     converted = FIXTURES / "qwen3.5-vision-gguf"
     converted.mkdir(exist_ok=True)

@@ -41,6 +41,19 @@ impl<'a> LayerCache<'a> {
         }
     }
 
+    /// The position that the token `distance` before each is rotated by: `[batch, tokens]`, or `[3, batch, tokens]` with
+    /// images. One before the start has 0.
+    pub fn earlier_positions(&mut self, distance: usize) -> Array {
+        let positions = (self.positions - distance).maximum(0);
+        // Text alone has no shifts, and leaves the state at zero.
+        let Some(shifts) = self.placement.and_then(|placement| placement.rotary_shifts.as_ref()) else {
+            return positions;
+        };
+        let shifts = shifts.astype(DType::F32).broadcast_to(&[shifts.dim(0), shifts.dim(1), 3]);
+        let delay = indices(&shifts, distance + 1).equal(0).astype(DType::F32).broadcast_to(&[3, distance + 1]);
+        positions + self.convolve(&shifts, &delay).astype(DType::I32).moveaxis(2, 0)
+    }
+
     /// Attention over the earlier keys and values and the new ones. All are `[batch, heads, tokens, size]`.
     ///
     /// `options` say whether it is causal, and give its window, its scale, any sinks for each head and any score body.

@@ -56,6 +56,11 @@ impl LayerState {
         LayerState { convolution: Some([taps, channels]), ..self }
     }
 
+    /// What [`LayerCache::earlier_positions`](super::LayerCache::earlier_positions) keeps, which takes a layer of its own.
+    pub fn earlier_positions(distance: usize) -> LayerState {
+        LayerState::default().convolution(distance + 1, 3).in_f32()
+    }
+
     /// After [`LayerState::convolution`], for inputs that are `f32` whatever the model's type is, such as token ids.
     pub fn in_f32(self) -> LayerState {
         LayerState { convolves_in_f32: true, ..self }

@@ -45,11 +45,12 @@ pub fn convert(
         let problem = "an embedding model cannot be converted; to quantise it, give the bits when it is loaded";
         return Err(Error::Unsupported(problem.to_owned()));
     }
-    let export = models::family_of(&model.config)?.export;
+    let (tower, mut export) = (model.vision.export()?, models::family_of(&model.config)?.export);
+    export.nests_config |= tower.is_some();
     let mut config = config::new(source, &model, &export, scheme)?;
     let mut text_files = TextFiles::new(source, options).export()?;
     let mut tensors = tensors(&merged(model.decoder(), scheme)?, &export, scheme, &config);
-    if let Some(tower) = model.vision.export()?.filter(|_| config.get("text_config").is_some()) {
+    if let Some(tower) = tower {
         let (file, preprocessor) = tower.preprocessor;
         config.extend(tower.config);
         text_files.push((file.to_owned(), format!("{:#}\n", Value::from(preprocessor)).into_bytes()));

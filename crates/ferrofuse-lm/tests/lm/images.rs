@@ -15,6 +15,8 @@ use crate::engine::{engine, run, run_one, tokens};
 use crate::fixtures::{assert_close, assert_fails, copy, edit, folder, generator, in_f32, reference, unwatched};
 
 const MODEL: &str = "qwen3.5-vision";
+/// Its indexer rotates a block by an earlier token's position, and its n-grams need the ids of images' tokens.
+const SPARSE: &str = "qwen4-exp-vision";
 const GGUF: &str = "qwen3.5-vision-gguf";
 const IMAGE_TOKEN: u32 = 277;
 const NEW_TOKENS: usize = 12;
@@ -73,7 +75,9 @@ fn pixel_values(model: &Model, image: Image) -> Result<Array> {
 
 #[test]
 fn two_images_between_texts_give_transformers_logits() {
-    assert_as_transformers(&generator(folder(MODEL)), MODEL);
+    for name in [MODEL, SPARSE] {
+        assert_as_transformers(&generator(folder(name)), name);
+    }
 }
 
 #[test]
@@ -153,6 +157,18 @@ fn replies_are_transformers_in_a_batch_in_uneven_passes_preempted_and_with_draft
         }
         assert_eq!(engine.stats().preemptions > 0, bytes < 1 << 20, "{:?}", engine.stats());
     }
+}
+
+#[test]
+fn an_indexer_knows_positions_from_the_pass_before() {
+    let (generator, (reply, logprobs)) = (generator(folder(SPARSE)), expected_reply(SPARSE));
+    let mut request = request(&generator, &[question("rgba.png")]).unwrap();
+    let (first, second) = (request.images[0].positions(), request.images[1].positions());
+    (request.logprobs, request.branches) =
+        (Some(0), vec![first.start + 1, first.start + 20, first.end, second.end + 1]);
+    let outputs = run_one(&mut engine(generator.model(), None), &request);
+    assert_eq!(tokens(&outputs), reply);
+    assert_close(&Vec::from_iter(outputs.iter().map(|output| output.logprobs.as_ref().unwrap().chosen)), &logprobs);
 }
 
 #[test]

@@ -53,13 +53,13 @@ impl Indexer {
     }
 
     /// Each token keeps the key of the block that would end with it, rotated by that block's first position.
-    pub fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
+    pub fn forward(&self, x: &Array, block_starts: &Array, cache: &mut LayerCache) -> Array {
         let projected = self.index_qk_proj.forward(x);
         let queries = projected.dim(2) - self.size;
         let q = self.q_layernorm.forward(&split_heads(&projected.slice(s![.., .., ..queries]), self.size));
         let mean = x.device().scope(|| Array::ones(&[self.size, self.block], DType::F32)) / self.block as f32;
         let k = self.k_layernorm.forward(&cache.convolve(&projected.slice(s![.., .., queries..]), &mean));
-        let k = fast::rope(&k.expand_dims(1), (cache.positions() + 1 - self.block).maximum(0), &self.rope.0);
+        let k = fast::rope(&k.expand_dims(1), block_starts, &self.rope.0);
         let q = self.rope.forward(&q, cache);
         cache.choose_blocks(&q, &k, self.block, self.count)
     }

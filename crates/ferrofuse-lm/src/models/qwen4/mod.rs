@@ -13,9 +13,9 @@ use ferrofuse_nn::{Embedding, Linear, Module};
 use self::indexer::Indexer;
 use self::ngrams::{History, PerLayerEmbedding};
 use self::streams::{Connection, Reader, added};
-use super::{qwen3, qwen3_5};
+use super::{qwen3, qwen3_5, qwen3_vision};
 use crate::architecture::{Architecture, Decoder, Export, Family};
-use crate::blocks::{Attention, DeltaNet, FeedForward, MixtureOfExperts, Rotated, Sizes};
+use crate::blocks::{Attention, DeltaNet, FeedForward, MAX_TAPS, MixtureOfExperts, Rotated, Sizes};
 use crate::cache::{LayerState, Pass};
 use crate::checkpoint::Config;
 use crate::{Error, Result};
@@ -47,6 +47,7 @@ pub(super) const DENSE: Family = Family {
     prepare: |config| prepare_with_indexer(config, 16),
     // The multi-token prediction head.
     ignored_modules: &["mtp"],
+    tower: Some(qwen3_vision::TOWER),
     ..Family::new("qwen4", build_dense)
 };
 
@@ -98,6 +99,9 @@ struct Qwen4 {
     /// There is one if any layer has a table of n-grams.
     #[module(setting)]
     history: Option<History>,
+    /// The tokens of a block that the indexers score.
+    #[module(setting)]
+    block: usize,
     #[module(setting)]
     width: usize,
 }
@@ -132,7 +136,8 @@ fn prepare_with_indexer(config: &mut Config, heads: usize) -> Result<()> {
 }
 
 fn sizes(config: &Config, dtype: DType) -> Result<Sizes> {
-    Ok(Sizes { zero_centered_norms: true, ..Sizes::read_rotating(config, dtype, Rotated::Share(1.0))? })
+    let sizes = Sizes::read_rotating(config, dtype, Rotated::Share(1.0))?;
+    Ok(Sizes { zero_centered_norms: true, rope: sizes.rope.with_sections(config, qwen3_5::DEFAULT_SECTIONS)?, ..sizes })
 }
 
 fn build_dense(config: &Config, dtype: DType) -> Result<Decoder> {
@@ -176,6 +181,7 @@ fn build(config: &Config, sizes: &Sizes, mlp: FeedForward, with_tables: &[usize]
         mixer: reader,
         lm_head: (!sizes.tied).then(|| sizes.linear(sizes.width, sizes.vocabulary)),
         history,
+        block: config.size_up_to("indexer_compress_ratio", MAX_TAPS)?,
         width: sizes.width,
     };
     Ok(network.into())
@@ -194,7 +200,7 @@ impl Architecture for Qwen4 {
         self.width
     }
 
-    /// Each layer has two: its mixer's, and its indexer's or its table's. The history's comes last.
+    /// Each layer has two: its mixer's, and its indexer's or its table's. Then come the earlier positions, and the history.
     fn states(&self) -> Vec<LayerState> {
         let states = |layer: &Block| match &layer.mixer {
             Mixer::DeltaNet(delta_net) => {
@@ -202,14 +208,22 @@ impl Architecture for Qwen4 {
             }
             Mixer::Indexed(attention, indexer) => [attention.state().unquantized(), indexer.state()],
         };
-        self.layers.iter().flat_map(states).chain(self.history.map(|history| history.state())).collect()
+        let earlier_positions = LayerState::earlier_positions(self.block - 1);
+        self.layers
+            .iter()
+            .flat_map(states)
+            .chain([earlier_positions])
+            .chain(self.history.map(|history| history.state()))
+            .collect()
     }
 
     fn forward(&self, tokens: &Array, pass: &mut Pass) -> Array {
+        let last = 2 * self.layers.len();
+        let block_starts = pass.layer(last, tokens, |_, cache| cache.earlier_positions(self.block - 1));
         let history = self.history.map_or_else(Vec::new, |history| {
-            pass.layer(2 * self.layers.len(), tokens, |tokens, cache| history.forward(tokens, cache))
+            pass.layer(last + 1, tokens, |tokens, cache| history.forward(tokens, cache))
         });
-        let embedded = self.embed_tokens.forward(tokens).expand_dims(2);
+        let embedded = pass.with_images(&self.embed_tokens.forward(tokens)).expand_dims(2);
         let copies = embedded.broadcast_to(&[tokens.dim(0), tokens.dim(1), self.mixer.streams(), self.width]);
         let mut streams = copies.reshape(shape![tokens.dim(0), tokens.dim(1), -1]);
         for (index, layer) in self.layers.iter().enumerate() {
@@ -217,7 +231,7 @@ impl Architecture for Qwen4 {
                 let inputs = (streams, ple.ple_embedding.forward(&history));
                 streams = pass.layer(2 * index + 1, &inputs, |(x, embedded), cache| ple.forward(x, embedded, cache));
             }
-            streams = layer.forward(&streams, pass, 2 * index);
+            streams = layer.forward(&streams, &block_starts, pass, 2 * index);
         }
         self.mixer.mix(&self.mixer.hc_norm.forward(&streams))
     }
@@ -236,11 +250,13 @@ impl Architecture for Qwen4 {
 }
 
 impl Block {
-    fn forward(&self, streams: &Array, pass: &mut Pass, state: usize) -> Array {
+    fn forward(&self, streams: &Array, block_starts: &Array, pass: &mut Pass, state: usize) -> Array {
         let read = self.attn_hyper_connection.read(streams);
         let chosen = match &self.mixer {
             Mixer::DeltaNet(_) => None,
-            Mixer::Indexed(_, indexer) => Some(pass.layer(state + 1, &read.0, |x, cache| indexer.forward(x, cache))),
+            Mixer::Indexed(_, indexer) => {
+                Some(pass.layer(state + 1, &read.0, |x, cache| indexer.forward(x, block_starts, cache)))
+            }
         };
         pass.layer(state, &(streams.clone(), read), |(streams, (input, shares)), cache| {
             let mixed = match (&self.mixer, &chosen) {
