@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -45,7 +46,7 @@ class Server:
 def serve(binary: str, model: str, flags: list[str]) -> Iterator[Server]:
     """A server on a free port, which must end well on SIGTERM."""
     command = [binary, "serve", model, "--host", "127.0.0.1", "--port", "0", "--json", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env={"FERROFUSE_LOG": "warn", **os.environ}) as process:
         try:
             line = process.stdout.readline() if process.stdout else b""
             if not line:

@@ -7,13 +7,14 @@
 #[macro_use]
 mod output;
 
+mod chart;
 mod commands;
 mod hub;
+mod logging;
 mod options;
 mod parallel;
 mod server;
 mod signals;
-mod stop;
 mod usage;
 
 use std::process::ExitCode;
@@ -21,7 +22,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::commands::{
-    bench, chat, convert, devices, embed, finetune, generate, list, logits, perplexity, plan, pull, remove, serve,
+    bench, chat, completions, convert, devices, embed, finetune, generate, list, logits, perplexity, plan, pull,
+    remove, serve,
 };
 
 /// Runs language models on the CPU or a GPU.
@@ -56,11 +58,13 @@ enum Command {
     Remove(remove::Args),
     /// List the devices, and say why any is missing
     Devices(devices::Args),
+    /// Print a shell's script for completing commands and flags
+    Completions(completions::Args),
 }
 
 /// Runs the command that the process's arguments name, and prints any error.
 pub fn main() -> ExitCode {
-    output::show_warnings();
+    logging::start();
     let mut cli = Command::command();
     let matches = cli.try_get_matches_from_mut(std::env::args_os()).unwrap_or_else(|error| {
         parallel::let_rank_0_speak_first();
@@ -92,5 +96,6 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::List(args) => list::run(args),
         Command::Remove(args) => remove::run(args),
         Command::Devices(args) => devices::run(args),
+        Command::Completions(args) => completions::run(args),
     }
 }

@@ -41,30 +41,6 @@ macro_rules! notice {
     }};
 }
 
-/// Shows the warnings that ferrofuse's libraries log.
-struct Warnings;
-
-impl log::Log for Warnings {
-    fn enabled(&self, metadata: &log::Metadata) -> bool {
-        metadata.target().starts_with("ferrofuse")
-    }
-
-    fn log(&self, record: &log::Record) {
-        if self.enabled(record.metadata()) {
-            notice!("warning: {}", record.args());
-        }
-    }
-
-    fn flush(&self) {}
-}
-
-/// Sends the libraries' warnings to standard error, unless the program has a logger of its own.
-pub fn show_warnings() {
-    if log::set_logger(&Warnings).is_ok() {
-        log::set_max_level(log::LevelFilter::Warn);
-    }
-}
-
 /// Writes text at once.
 pub fn text(text: &str) -> Result<()> {
     if is_mute() {

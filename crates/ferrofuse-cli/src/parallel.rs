@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use crate::hub::Needs;
 use crate::options::ModelArgs;
 use crate::output;
-use crate::stop::Stop;
+use crate::signals::Stop;
 
 /// These may differ between the ranks. Models and data are compared by their contents, and only rank 0 reads the rest.
 const OWN_ARGUMENTS: [&str; 10] =

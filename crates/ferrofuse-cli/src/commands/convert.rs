@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::hub::Needs;
 use crate::options::ModelArgs;
 use crate::output;
-use crate::stop::Stop;
+use crate::signals::Stop;
 
 const DEFAULT_BITS: usize = 4;
 

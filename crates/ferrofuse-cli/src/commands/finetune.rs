@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use crate::hub::Needs;
 use crate::options::ModelArgs;
-use crate::stop::Stop;
+use crate::signals::Stop;
 use crate::usage::checked;
 use crate::{output, parallel};
 
@@ -21,6 +21,7 @@ const DEFAULT_PASSES: usize = 3;
 const LEAST_DEFAULT_STEPS: usize = 100;
 /// Without a terminal, progress is a line after this many steps.
 const LOG_EVERY: usize = 10;
+const CHART_FILE: &str = "loss.svg";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -142,6 +143,11 @@ pub fn run(args: Args) -> Result<()> {
         None => Trainer::new(&model, data, &args.settings(steps))?,
     };
     let folder = RunFolder::open(&args.out, args.existing(), &mut trainer)?;
+    let has = |name: &str| args.out.join(name).exists();
+    if has(CHART_FILE) && !has("adapter_config.json") && !args.overwrite {
+        let remedy = "replace that with --overwrite, or choose another folder";
+        bail!("{}: it holds {CHART_FILE}, and no checkpoint to resume; {remedy}", args.out.display());
+    }
     let (done, (training, held_out)) = (trainer.history().losses.len(), trainer.example_counts());
     if folder.has_new_tokens() {
         notice!("the run began with a release that made other tokens of this data; it goes on with corrected ones");
@@ -236,7 +242,8 @@ impl Run<'_> {
     }
 
     fn save(&mut self) -> Result<()> {
-        self.folder.save(&self.trainer, &self.args.model.model)?;
+        let chart = (CHART_FILE, crate::chart::svg(self.trainer.history()));
+        self.folder.save_with(&self.trainer, &self.args.model.model, &[chart])?;
         self.saved = self.done();
         Ok(())
     }

@@ -44,7 +44,7 @@ async fn accept(listener: TcpListener, router: Router, closing: &watch::Sender<O
             Err(error) => {
                 if warned.is_none_or(|warned| warned.elapsed() >= WARNING_INTERVAL) {
                     let open = closing.receiver_count();
-                    notice!("warning: cannot accept more than {open} connections: {error}; closing the idle ones");
+                    tracing::warn!("cannot accept more than {open} connections: {error}; closing the idle ones");
                     warned = Some(Instant::now());
                 }
                 closing.send_replace(Instant::now().checked_sub(LEAST_LIFETIME));

@@ -17,6 +17,7 @@ mod events;
 mod fields;
 mod guard;
 mod lazy_json;
+mod log;
 mod metrics;
 mod prompts;
 mod request;
@@ -41,7 +42,7 @@ use tokio::sync::{Semaphore, oneshot};
 
 pub use self::guard::Access;
 use self::served::Served;
-use crate::signals::Signals;
+use crate::signals::Stop;
 
 /// Compiling a grammar recurses over its schema.
 const STACK_BYTES: usize = 16 << 20;
@@ -103,11 +104,9 @@ pub fn run(listener: TcpListener, setup: Setup, announce: impl FnOnce() -> Resul
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_all().thread_stack_size(STACK_BYTES).max_blocking_threads(READERS);
     let runtime = runtime.build()?;
-    runtime.block_on(async {
-        let signals = Signals::new()?;
-        announce()?;
-        listen(listener, service, signals, ended).await
-    })?;
+    let stop = Stop::new()?;
+    announce()?;
+    runtime.block_on(listen(listener, service, stop, ended))?;
     // Nobody is left to answer for a request that is still being read.
     runtime.shutdown_background();
     worker.join().map_err(|_| anyhow!("the engine panicked"))?.context("the engine has stopped")
@@ -116,7 +115,7 @@ pub fn run(listener: TcpListener, setup: Setup, announce: impl FnOnce() -> Resul
 async fn listen(
     listener: TcpListener,
     service: Arc<Service>,
-    mut signals: Signals,
+    stop: Stop,
     engine_ended: oneshot::Receiver<()>,
 ) -> Result<()> {
     listener.set_nonblocking(true)?;
@@ -124,11 +123,11 @@ async fn listen(
     let (open, closed) = oneshot::channel::<()>();
     let server = tokio::spawn(connections::serve(listener, routes::router(service.clone()), closed));
 
-    if let Either::Left(_) = select(pin!(signals.next()), engine_ended).await {
+    if let Either::Left(_) = select(pin!(stop.asked()), engine_ended).await {
         notice!("finishing the running replies; a second signal ends them");
     }
     drop(open);
-    select(server, select(pin!(signals.next()), pin!(only_stragglers(&service)))).await;
+    select(server, pin!(only_stragglers(&service))).await;
     Ok(())
 }
 

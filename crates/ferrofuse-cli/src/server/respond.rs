@@ -17,6 +17,7 @@ use super::body::Reader;
 use super::error::{ApiError, Result};
 use super::events::{Delta, Reply};
 use super::lazy_json::LazyJson;
+use super::log::Entry;
 use super::request::Job;
 use super::worker::Places;
 
@@ -67,12 +68,18 @@ impl Sse {
 
 type Deltas = BoxStream<'static, Result<Delta>>;
 
-pub async fn answer<W: Wire>(service: Arc<Service>, reader: Reader<(Job, W)>, body: Body) -> Result<Response> {
+pub async fn answer<W: Wire>(
+    service: Arc<Service>,
+    entry: Arc<Entry>,
+    reader: Reader<(Job, W)>,
+    body: Body,
+) -> Result<Response> {
     let (Job { requests, choices, stream }, wire) = reader.take(&service, body).await?;
     let count = choices.len();
     let choices = choices.into_iter().zip(service.queue.submit(requests, Places::OneEach)?).enumerate();
     let mut deltas =
-        stream::select_all(choices.map(|(index, (choice, outputs))| choice.deltas(index, outputs).boxed()));
+        stream::select_all(choices.map(|(index, (choice, outputs))| choice.deltas(index, outputs).boxed()))
+            .inspect(move |delta| delta.iter().for_each(|delta| entry.note(delta)));
     if stream {
         return Ok(events(wire, deltas.boxed()));
     }

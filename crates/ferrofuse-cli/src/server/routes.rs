@@ -7,13 +7,14 @@ use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
-use axum::{Router, middleware};
+use axum::{Extension, Router, middleware};
 use serde_json::{Value, json};
 
 use super::api::{chat, completions, embeddings, messages, responses, tokens};
 use super::body::Reader;
 use super::error::{ApiError, Result, json_response};
 use super::lazy_json::LazyJson;
+use super::log::{Entry, log};
 use super::request::Job;
 use super::respond::{Wire, answer};
 use super::{Service, guard, metrics};
@@ -38,12 +39,15 @@ pub fn router(service: Arc<Service>) -> Router {
         .fallback(async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("there is no {}", uri.path())))
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(service.clone(), guard::guard))
+        .layer(middleware::from_fn(log))
         .with_state(service)
 }
 
 /// A route that the model answers.
 fn replying<W: Wire>(reader: Reader<(Job, W)>) -> MethodRouter<Arc<Service>> {
-    post(move |State(service): Shared, body: Body| answer(service, reader, body))
+    post(move |State(service): Shared, Extension(entry): Extension<Arc<Entry>>, body: Body| {
+        answer(service, entry, reader, body)
+    })
 }
 
 /// A route whose answer is known once its request has been read.

@@ -235,3 +235,11 @@ fn a_closed_pipe_ends_it_quietly() {
     child.stderr.take().unwrap().read_to_string(&mut message).unwrap();
     assert_eq!((child.wait().unwrap().code(), &message[..]), (Some(0), ""));
 }
+
+#[test]
+fn completions_name_the_commands_and_their_flags() {
+    for shell in ["bash", "zsh", "fish", "powershell"] {
+        let script = text(&mut ferrofuse(&format!("completions {shell}")));
+        assert!(script.contains("finetune") && script.contains("max-tokens"), "{shell}");
+    }
+}

@@ -106,7 +106,7 @@ impl ChatFormat {
     /// The request for the next turn of a conversation, and the parser for the text of its reply.
     ///
     /// A history that the template refuses is reshaped until it is taken: two user turns are joined, for example.
-    /// Each such repair goes to the `log` crate.
+    /// Each such repair is logged through `tracing`.
     pub fn request(&self, conversation: &Conversation) -> Result<(Request, ReplyParser)> {
         conversation.check_tools()?;
         let (placeholder, (prompt, form)) = (self.placeholder(conversation)?, self.writer.prompt(conversation)?);
@@ -158,5 +158,5 @@ fn add_new(tokens: &mut Vec<u32>, more: impl IntoIterator<Item = u32>) {
 fn warn_once(message: &str) {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     let is_new = SAID.lock().unwrap_or_else(PoisonError::into_inner).insert(message.to_owned());
-    log::log!(if is_new { log::Level::Warn } else { log::Level::Debug }, "{message}");
+    if is_new { tracing::warn!("{message}") } else { tracing::debug!("{message}") }
 }

@@ -1,4 +1,4 @@
-//! The folder of a run: its adapter, its loss curve, and the checkpoint that it resumes from.
+//! The folder of a run: its adapter, and the checkpoint that it resumes from.
 
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
@@ -8,17 +8,16 @@ use ferrofuse::{eval, io};
 use ferrofuse_nn::Module;
 use serde_json::{Value, json};
 
-use super::{History, Trainer, curve, identity, version_1};
+use super::{History, Trainer, identity, version_1};
 use crate::adapter::{self, STATE_FILE};
 use crate::{Error, Result};
 
 /// Rises when a release writes a checkpoint that earlier ones would misread.
 const VERSION: &str = "2";
-const CURVE_FILE: &str = "loss.svg";
 const LOCK_FILE: &str = ".lock";
 /// Files are written here and then moved up. What a killed run leaves here is cleared by the next save.
 const DRAFTS: &str = ".drafts";
-const RESULTS: [&str; 4] = [STATE_FILE, adapter::WEIGHTS_FILE, adapter::CONFIG_FILE, CURVE_FILE];
+const RESULTS: [&str; 3] = [STATE_FILE, adapter::WEIGHTS_FILE, adapter::CONFIG_FILE];
 
 /// What to do with a run that a folder already holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,19 +99,24 @@ impl RunFolder {
         self.has_new_tokens
     }
 
-    /// Writes the checkpoint, the curve, and the adapter for the model called `base`. Each file changes at once.
+    /// Writes the checkpoint, and the adapter for the model called `base`. Each file changes at once.
     ///
     /// Factors whose loss is not finite are refused, so what the folder holds is always good. In a group, the other
     /// ranks wait while rank 0 writes.
     pub fn save(&self, trainer: &Trainer, base: &str) -> Result<()> {
+        self.save_with(trainer, base, &[])
+    }
+
+    /// The same with more files, each a name and its text, such as a chart of the losses.
+    pub fn save_with(&self, trainer: &Trainer, base: &str, more: &[(&str, String)]) -> Result<()> {
         if trainer.is_first() {
-            self.write(trainer, base)?;
+            self.write(trainer, base, more)?;
         }
         trainer.await_first();
         Ok(())
     }
 
-    fn write(&self, trainer: &Trainer, base: &str) -> Result<()> {
+    fn write(&self, trainer: &Trainer, base: &str, more: &[(&str, String)]) -> Result<()> {
         trainer.check_factors()?;
         let drafts = self.path.join(DRAFTS);
         fs::remove_dir_all(&drafts).ok();
@@ -127,13 +131,14 @@ impl RunFolder {
             &drafts.join(adapter::CONFIG_FILE),
             format!("{:#}\n", adapter::config(&trainer.decoder, base, is_nested)),
         )?;
-        write(&drafts.join(CURVE_FILE), curve::svg(&trainer.history))?;
+        more.iter().try_for_each(|(name, text)| write(&drafts.join(name), text))?;
         trainer.adapter_files.0.iter().try_for_each(|(name, bytes)| write(&drafts.join(name), bytes))?;
 
         for path in self.stale.iter().filter(|path| path.exists()) {
             fs::remove_file(path).map_err(|error| Error::file(path, error))?;
         }
-        for name in RESULTS.into_iter().chain(trainer.adapter_files.0.keys().map(String::as_str)) {
+        let more = more.iter().map(|(name, _)| *name);
+        for name in RESULTS.into_iter().chain(more).chain(trainer.adapter_files.0.keys().map(String::as_str)) {
             let path = self.path.join(name);
             make_parent(&path)
                 .and_then(|()| fs::rename(drafts.join(name), &path))

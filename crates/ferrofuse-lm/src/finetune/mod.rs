@@ -18,7 +18,6 @@
 
 mod adapter_files;
 mod batches;
-mod curve;
 mod dataset;
 mod encoder;
 mod examples;

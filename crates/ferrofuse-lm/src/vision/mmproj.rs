@@ -50,7 +50,7 @@ pub(super) fn beside(model: &Path, layout: &TowerLayout, width: usize) -> Result
             return Err(Error::file(folder, "it has mmproj files of several models; choose one with --mmproj"));
         }
         if *name != wanted {
-            log::warn!(
+            tracing::warn!(
                 "{} is taken for this model's vision tower, though it names another; see --mmproj",
                 path.display()
             );

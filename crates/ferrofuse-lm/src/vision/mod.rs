@@ -110,7 +110,7 @@ impl Vision {
         match export() {
             Err(Error::Unsupported(why)) => {
                 if self.options.images && !why.starts_with(NO_TOWER) {
-                    log::warn!("the vision tower is left out: {why}");
+                    tracing::warn!("the vision tower is left out: {why}");
                 }
                 Ok(None)
             }

@@ -8,6 +8,7 @@ mod images;
 mod isolation;
 mod lifecycle;
 mod limits;
+mod log;
 mod messages;
 mod responses;
 mod scripted;
@@ -40,7 +41,7 @@ pub struct Server {
 
 impl Server {
     pub fn start(arguments: &str) -> Server {
-        Server::spawn(&mut ferrofuse(&format!("serve {arguments} --dtype f32 --port 0 --json")))
+        Server::spawn(ferrofuse(&format!("serve {arguments} --dtype f32 --port 0 --json")).env("FERROFUSE_LOG", "warn"))
     }
 
     pub fn spawn(command: &mut Command) -> Server {

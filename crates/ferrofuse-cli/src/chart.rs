@@ -1,6 +1,6 @@
 //! Draws a run's losses as an SVG chart.
 
-use super::History;
+use ferrofuse_lm::finetune::History;
 
 /// The edges of the plot, in a picture of 720 by 400.
 const LEFT: f64 = 60.0;
@@ -37,7 +37,7 @@ impl Axis {
     }
 }
 
-pub(super) fn svg(history: &History) -> String {
+pub fn svg(history: &History) -> String {
     let (steps, stretch) = (history.losses.len(), history.losses.len().div_ceil(MAX_POINTS).max(1));
     let mean = |losses: &[f32]| losses.iter().sum::<f32>() / losses.len() as f32;
     let training: Vec<(usize, f32)> = (0..).step_by(stretch).zip(history.losses.chunks(stretch).map(mean)).collect();
