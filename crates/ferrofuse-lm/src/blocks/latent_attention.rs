@@ -1,7 +1,7 @@
 //! Multi-head latent attention (MLA), whose KV cache holds one compressed vector for each token.
 
 use ferrofuse::fast::AttentionOptions;
-use ferrofuse::{Array, concatenate, s, shape};
+use ferrofuse::{Array, s, shape, r#where};
 use ferrofuse_nn::{Linear, Module, RmsNorm};
 
 use super::{Rope, Shard, Sizes, join_heads, split_heads};
@@ -75,7 +75,6 @@ impl LatentAttention {
         let (key_size, rank) = (self.key_size, self.expansion.dim(1));
         let expansion = self.expansion.reshape(shape![self.heads, -1, rank]);
         let cut = |x: &Array, at: usize| (x.slice(s![.., .., .., ..at]), x.slice(s![.., .., .., at..]));
-        let with_rotated = |latent: Array, rest: &Array| concatenate(&[latent, self.rope.forward(rest, cache)], -1);
 
         let queries = match &self.queries {
             Queries::Direct { q_proj } => q_proj.forward(x),
@@ -84,12 +83,24 @@ impl LatentAttention {
             }
         };
         let (plain, rest) = cut(&split_heads(&queries, key_size + self.rope.0.dims()), key_size);
-        let q = with_rotated(by_head(&plain, &expansion.slice(s![.., ..key_size])), &rest);
+        let q = self.with_rotated(&by_head(&plain, &expansion.slice(s![.., ..key_size])), &rest, cache);
         let (latent, rest) = cut(&self.kv_a_proj_with_mqa.forward(x).expand_dims(1), rank);
-        let k = with_rotated(self.kv_a_layernorm.forward(&latent), &rest);
+        let k = self.with_rotated(&self.kv_a_layernorm.forward(&latent), &rest, cache);
 
         let mixed = cache.attend(&q, &k, &cut(&k, rank).0, &AttentionOptions::new().causal().scale(self.scale));
         self.o_proj.forward(&join_heads(&by_head(&mixed, &expansion.slice(s![.., key_size..]).swapaxes(1, 2))))
+    }
+
+    /// A latent vector, followed by the rotated `rest` from its last channel to its first.
+    ///
+    /// Queries and keys agree on that order, and it lets one kernel join the parts and rotate: the whole is built
+    /// backward, so that the channels to rotate come first.
+    fn with_rotated(&self, latent: &Array, rest: &Array, cache: &LayerCache) -> Array {
+        let (rank, rotated) = (latent.dim(3), rest.dim(3));
+        let channels = latent.device().scope(|| Array::arange(rotated + rank));
+        let from_rest = rest.take(&channels.minimum(rotated - 1), 3);
+        let from_latent = latent.flip(3).take(&(&channels - rotated).maximum(0), 3);
+        self.rope.forward(&r#where(&channels.less(rotated), from_rest, from_latent), cache).flip(3)
     }
 
     /// Keeps one rank's heads. Each rank has the whole KV cache, since all heads share it.

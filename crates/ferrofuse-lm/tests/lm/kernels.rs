@@ -22,6 +22,8 @@ fn kernels_of_a_step(family: &str, (layers, kind): (usize, &str), packed: bool) 
         config["n_layers_per_attn_res_block"] = json!(1);
     }
     config["ple_layer_ids"] = json!([]);
+    // A multiple of the rotated key's size, as in real models.
+    config["kv_lora_rank"] = json!(12);
     config["mlp_only_layers"] = json!([]);
     config["decoder_sparse_step"] = json!(1);
     // Sizes that are whole groups, so that every matrix can be packed.
@@ -55,8 +57,8 @@ fn each_family_keeps_its_count_of_kernels_a_layer() {
         ("qwen3.5-moe", "full_attention", 8),
         ("qwen3.5-moe", "linear_attention", 8),
         ("gemma3", "sliding_attention", 5),
-        ("gemma4", "full_attention", 7),
-        ("gemma4-moe", "full_attention", 12),
+        ("gemma4", "full_attention", 6),
+        ("gemma4-moe", "full_attention", 10),
         ("gpt-oss", "full_attention", 7),
         ("gpt-oss", "sliding_attention", 7),
         ("mixtral", "full_attention", 7),
@@ -74,11 +76,11 @@ fn each_family_keeps_its_count_of_kernels_a_layer() {
         ("lfm2", "full_attention", 5),
         ("lfm3", "conv", 5),
         ("lfm3", "sliding_attention", 5),
-        ("inkling2", "hybrid_sliding", 20),
-        ("inkling2", "hybrid", 23),
+        ("inkling2", "hybrid_sliding", 11),
+        ("inkling2", "hybrid", 16),
         // This layer runs three times, and is a block of its own for the attention over earlier blocks.
-        ("inkling2-loop", "hybrid", 134),
-        ("glm4-moe-lite", "full_attention", 17),
+        ("inkling2-loop", "hybrid", 70),
+        ("glm4-moe-lite", "full_attention", 13),
     ];
     let found = [false, true].map(|packed| {
         expected.map(|(family, kind, _)| {

@@ -78,7 +78,12 @@ fn merge(first: &Step, second: &Step, device: &Capabilities) -> Option<Step> {
     if !fits || second.inherits.iter().any(|(old, _)| touches(old)) {
         return None;
     }
-    let (a, b) = if a.row_axes + b.row_axes == 0 { (refined(a, b), refined(b, a)) } else { (a.clone(), b.clone()) };
+    // A pointwise body takes on the rows of a reduction only to save a launch.
+    let adapts = b.row_axes == 0 && (a.row_axes == 0 || b.size() <= FEW_POINTS);
+    let (a, mut b) = if adapts { (refined(a, b), refined(b, a)) } else { (a.clone(), b.clone()) };
+    if adapts {
+        b.row_axes = a.row_axes;
+    }
     let is_partial = |id: Id| first.inherits.iter().any(|&(_, new)| new == id);
     let mut dependent = b.loads().filter(|load| first.writes.contains(&load.param));
     let pointwise = dependent.all(|load| {
@@ -93,12 +98,16 @@ fn merge(first: &Step, second: &Step, device: &Capabilities) -> Option<Step> {
 fn once_a_row(body: &Body, other: &Body) -> Option<Body> {
     let (outer, row) = other.split_dims();
     let length = body.size() / outer.iter().product::<usize>();
-    let is_short = (2..=SHORT_ROW).contains(&length) && length < row.iter().product();
+    let is_short = (1..=SHORT_ROW).contains(&length) && length < row.iter().product();
     if !is_short || length * body.instrs.len() > MAX_INSTRS {
         return None;
     }
     let short_rows = Body { dims: [outer, &[length]].concat().into(), ..Body::default() };
-    let body = if body.row_axes == 0 { refined(body, &short_rows) } else { body.clone() };
+    let mut body = if body.row_axes == 0 { refined(body, &short_rows) } else { body.clone() };
+    if length == 1 && body.row_axes == 0 {
+        body.dims.push(1);
+        body.affines_mut().for_each(|at| at.strides.push(0));
+    }
     (body.dims == short_rows.dims && body.row_axes <= 1).then(|| {
         let mut unrolled = Body { row_axes: 1, ..body }.with_rows_unrolled();
         unrolled.affines_mut().for_each(|at| at.strides.resize(other.dims.len(), 0));
@@ -114,6 +123,7 @@ fn refined(body: &Body, other: &Body) -> Body {
         let Some(axis) = places.iter().position(|&place| place as usize <= boundary) else { continue };
         let (place, inner) = (places[axis] as usize, boundary / places[axis] as usize);
         if inner > 1 && boundary.is_multiple_of(place) && dims[axis].is_multiple_of(inner) {
+            body.row_axes += usize::from(axis >= dims.len() - body.row_axes);
             split_axis(&mut dims, body.affines_mut(), axis, inner);
         }
     }

@@ -301,3 +301,18 @@ fn scalars_and_offsets_that_vary_share_their_kernels() {
     assert_eq!(compiled_by(16..6000, &sliced), 0);
     assert!(device.memory().peak + device.memory().cached < 1 << 16, "{:?}", device.memory());
 }
+
+#[test]
+fn small_writes_join_the_reduction_that_they_wait_for() {
+    on_own_stream(|_| {
+        let x = evaluated(Array::from_slice(&[1.0f32, -4.0, 2.0, 0.5, 0.25, -0.5], &[2, 3]));
+        let rows = evaluated(Array::from_slice(&[2, 0], &[2, 1]));
+        let [table, scales] = [3, 1].map(|width| evaluated(Array::zeros(&[3, width], DType::F32)));
+        let largest = x.abs().max_keepdims(-1) / 2.0;
+        let written = [table.put(0, &[&rows], &(&x / &largest)), scales.put(0, &[&rows], &largest)];
+        drop((table, scales, largest));
+        assert_eq!(launches(&written), 1);
+        assert_eq!(floats(&written[0]), [2.0, 1.0, -2.0, 0.0, 0.0, 0.0, 0.5, -2.0, 1.0]);
+        assert_eq!(floats(&written[1]), [0.25, 0.0, 2.0]);
+    });
+}

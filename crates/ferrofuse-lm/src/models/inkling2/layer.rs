@@ -1,6 +1,6 @@
 //! One layer of Inkling 2: attention and then experts, each followed by a short convolution.
 
-use ferrofuse::{Array, DType};
+use ferrofuse::{Array, DType, s};
 use ferrofuse_nn::{Linear, Module, RmsNorm};
 
 use super::attention::Attention;
@@ -105,7 +105,7 @@ impl Block {
     }
 
     /// One visit, whose states start at the index `state`. `messages` are for the queries, keys, values and experts.
-    pub fn forward(&self, mut stream: Stream, messages: Option<Vec<Array>>, pass: &mut Pass, state: usize) -> Stream {
+    pub fn forward(&self, mut stream: Stream, messages: Option<[Array; 4]>, pass: &mut Pass, state: usize) -> Stream {
         let dtype = stream.partial.dtype();
         let prepared = |x: &Array, input: usize, norm: &RmsNorm| {
             let gated = self.gates.as_ref().zip(messages.as_ref()).map(|(gates, messages)| {
@@ -116,7 +116,11 @@ impl Block {
             norm.forward(&gated.as_ref().unwrap_or(x).astype(dtype))
         };
         let mixed = pass.layer(state, &stream, |stream, cache| {
-            let read = self.attention_query.as_ref().map_or(vec![stream.partial.clone()], |query| stream.read(query));
+            let read = match &self.attention_query {
+                None => vec![stream.partial.clone()],
+                Some(query) if query.ndim() == 1 => vec![stream.read(query)],
+                Some(queries) => (0..3).map(|input| stream.read(&queries.slice(s![input]))).collect(),
+            };
             let norms = match &self.norms {
                 Norms::Shared { input_layernorm } => [input_layernorm; 3],
                 Norms::Apart { q_input_layernorm: q, k_input_layernorm: k, v_input_layernorm: v } => [q, k, v],
@@ -131,7 +135,7 @@ impl Block {
             stream.partial += mixed;
         }
         let output = pass.layer(state + 2, &stream, |stream, cache| {
-            let input = prepared(&stream.read(&self.mlp_query)[0], 3, &self.post_attention_layernorm);
+            let input = prepared(&stream.read(&self.mlp_query), 3, &self.post_attention_layernorm);
             smoothed(&self.mlp.forward(&input), &self.mlp_filters.squeeze(1), cache)
         });
         stream.partial += output;

@@ -9,7 +9,7 @@ mod stream;
 
 use std::ops::Range;
 
-use ferrofuse::{Array, DType, concatenate, s};
+use ferrofuse::{Array, DType, s};
 use ferrofuse_nn::{Embedding, Linear, Module, RmsNorm};
 
 use self::layer::Block;
@@ -128,10 +128,11 @@ impl Loop {
     }
 
     /// A layer's queries for the messages to its queries, keys, values and experts.
-    fn queries_of(&self, layer: usize) -> Array {
+    fn queries_of(&self, layer: usize) -> [Array; 4] {
         let first = 2 * (layer - self.layers.start);
-        let row = |at: usize| self.queries.slice(s![at..at + 1]);
-        concatenate(&[row(first), self.kv_queries.slice(s![first..first + 2]), row(first + 1)], 0)
+        let rows = |queries: &Array| [first, first + 1].map(|row| queries.slice(s![row]));
+        let ([of_queries, of_experts], [of_keys, of_values]) = (rows(&self.queries), rows(&self.kv_queries));
+        [of_queries, of_keys, of_values, of_experts]
     }
 }
 
@@ -159,7 +160,8 @@ impl Architecture for Inkling {
         let mut run = |layers: Range<usize>, start: &Stream, earlier: Option<&Stream>| {
             layers.fold(start.clone(), |stream, layer| {
                 let from_loop = earlier.zip(self.repeated.as_ref());
-                let messages = from_loop.map(|(earlier, repeated)| earlier.read(&repeated.queries_of(layer)));
+                let messages =
+                    from_loop.map(|(earlier, repeated)| repeated.queries_of(layer).map(|query| earlier.read(&query)));
                 state += Block::STATES;
                 self.layers[layer].forward(stream, messages, pass, state - Block::STATES)
             })
@@ -172,7 +174,7 @@ impl Architecture for Inkling {
             after.blocks.drain(..=before.blocks.len());
             after = run(core.clone(), &before, Some(&after));
         }
-        run(core.end..self.layers.len(), &after, None).read(&self.final_query)[0].astype(embedded.dtype())
+        run(core.end..self.layers.len(), &after, None).read(&self.final_query).astype(embedded.dtype())
     }
 
     fn final_norm(&self, hidden: &Array) -> Array {

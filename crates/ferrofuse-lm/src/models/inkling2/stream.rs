@@ -1,6 +1,6 @@
 //! What flows from layer to layer, and how a layer reads it.
 
-use ferrofuse::{Array, DType, Tree, concatenate, s, shape, stack};
+use ferrofuse::{Array, DType, Tree, concatenate};
 use ferrofuse_nn::Module;
 
 use super::unweighted_norm;
@@ -17,14 +17,17 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    /// What each row of `queries` makes of each token's normalised blocks, by attention over them. It is in `f32`.
-    pub fn read(&self, queries: &Array) -> Vec<Array> {
-        let width = self.partial.dim(2);
-        let all: Vec<&Array> = self.blocks.iter().chain([&self.partial]).collect();
-        let states = unweighted_norm(&stack(&all, 2), EPS).expand_dims(2);
-        let scores = (&states * queries.reshape(shape![-1, 1, width])).sum(-1) / (width as f32).sqrt();
-        let mixed = (scores.softmax(-1).expand_dims(-1) * states).sum(-2);
-        (0..mixed.dim(2)).map(|query| mixed.slice(s![.., .., query])).collect()
+    /// What a query, `[width]`, makes of each token's normalised blocks, by attention over them. It is in `f32`.
+    ///
+    /// The blocks are few and are not stacked, so that all of this is one pass over a token's channels.
+    pub fn read(&self, query: &Array) -> Array {
+        let states: Vec<Array> = self.blocks.iter().chain([&self.partial]).map(|x| unweighted_norm(x, EPS)).collect();
+        let score = |state: &Array| (state * query).sum_keepdims(-1) / (query.dim(0) as f32).sqrt();
+        let scores: Vec<Array> = states.iter().map(score).collect();
+        let top = scores[1..].iter().fold(scores[0].clone(), |top, score| top.maximum(score)).stop_gradient();
+        let weights: Vec<Array> = scores.iter().map(|score| (score - &top).exp()).collect();
+        let mixed = (1..states.len()).fold(&weights[0] * &states[0], |sum, at| sum + &weights[at] * &states[at]);
+        mixed / weights[1..].iter().fold(weights[0].clone(), |total, weight| total + weight)
     }
 }
 
