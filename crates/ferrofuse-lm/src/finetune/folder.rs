@@ -174,7 +174,9 @@ fn restore(path: &Path, trainer: &mut Trainer) -> Result<bool> {
     if let Some(difference) = identity::difference(&saved, &trainer.identity) {
         return Err(Error::file(path, format!("{difference}; resume it as it was started, or choose another folder")));
     }
-    if let Some((name, _)) = trainer.state.parameters().into_iter().find(|(name, _)| !arrays.contains_key(name)) {
+    // A run takes its rate from its schedule, and older checkpoints have no array for another.
+    let is_missing = |name: &str| !arrays.contains_key(name) && name != "optimizer.learning_rate";
+    if let Some((name, _)) = trainer.state.parameters().into_iter().find(|(name, _)| is_missing(name)) {
         return Err(Error::file(path, format!("`{name}` is missing")));
     }
     trainer.state.update(&arrays).map_err(|error| Error::file(path, error))?;
