@@ -19,6 +19,7 @@ TESTS = Path(__file__).resolve().parent.parent / "crates/ferrofuse/tests/array/o
 CASE = re.compile(r'case!\(\s*([A-Z]+),\s*"(.*?)",\s*\|(.*?)\|', re.DOTALL)
 VARIANTS = {
     "FLOATS": ["float"],
+    "SINGLE": ["float"],
     "INTEGERS": ["signed", "unsigned"],
     "BITS": ["signed", "unsigned", "bool"],
     "NUMBERS": ["float", "signed", "unsigned"],
@@ -114,9 +115,43 @@ def transposed(array: Array, weight: Array, groups: int = 1, **options: Any) -> 
     return output.movedim(1, -1)
 
 
+def z(real: Array, imag: Array) -> Array:
+    return np.asarray(real + 1j * imag)
+
+
+def pairs(array: Any) -> Array:
+    """Complex numbers as real ones, along a new last axis."""
+    return np.stack([np.real(array), np.imag(array)], -1)
+
+
+def gram(array: Array) -> Array:
+    """Hermitian positive definite matrices, far from singular."""
+    return np.asarray(array @ array.conj().mT / 8 + np.eye(array.shape[-2]))
+
+
+def skewed(array: Array) -> Array:
+    """Square matrices that are neither symmetric nor near singular, and whose rows elimination exchanges."""
+    return np.flip(gram(array) + array[..., :3] / 8, -2)
+
+
+def joined(arrays: Any) -> Array:
+    return np.concatenate([np.asarray(array).ravel() for array in arrays])
+
+
+def leading(u: Array, s: Array, vt: Array) -> Array:
+    """A function of two singular triples that does not depend on their signs."""
+    return np.asarray(u[:, :2] * np.sqrt(s[:2]) @ vt[:2])
+
+
+def weighted(values: Array, vectors: Array) -> Array:
+    """A function of eigenvectors that depends neither on their signs nor on their order."""
+    return np.asarray((abs(vectors) ** 2 * values).sum(-1))
+
+
 def evaluate(expression: str, inputs: Inputs) -> Array:
-    names = {"np": np, "s": np.s_, "torch": torch, "t": torch.tensor, "assign": assign, "at": at, "conv": conv}
-    return np.asarray(eval(expression, names | {"transposed": transposed} | inputs))
+    names = {"np": np, "la": np.linalg, "s": np.s_, "torch": torch, "t": torch.tensor}
+    helpers = [assign, at, conv, transposed, z, pairs, gram, skewed, joined, leading, weighted]
+    return np.asarray(eval(expression, names | {helper.__name__: helper for helper in helpers} | inputs))
 
 
 def wave(shape: tuple[int, ...], phase: int) -> Array:

@@ -34,7 +34,10 @@ impl Array {
         Array::op("from_slice", &[], || {
             let (shape, bytes) = (shape::sizes(shape)?, bytemuck::cast_slice(values));
             check_length(&shape, T::DTYPE, bytes.len())?;
-            Array::stored(&shape, T::DTYPE, |device| device.queue()?.upload(bytes, &shape))
+            let is_complex = T::DTYPE == DType::C64;
+            let (shape, dtype) =
+                if is_complex { ([&shape[..], &[2]].concat().into(), DType::F32) } else { (shape, T::DTYPE) };
+            Ok(Array::stored(&shape, dtype, |device| device.queue()?.upload(bytes, &shape))?.raised(is_complex))
         })
     }
 
@@ -158,7 +161,7 @@ impl Array {
         if self.size() == 0 {
             return Ok(Vec::new());
         }
-        runtime::read(self)
+        runtime::read(self.lowered())
     }
 }
 

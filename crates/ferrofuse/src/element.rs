@@ -3,9 +3,10 @@
 use ferrofuse_ir::Scalar;
 use half::{bf16, f16};
 
-use crate::DType;
+use crate::{Complex32, DType};
 
-/// A Rust type that matches a [`DType`]: `bool`, the sized integers, [`f16`], [`bf16`], `f32` and `f64`.
+/// A Rust type that matches a [`DType`]: `bool`, the sized integers, [`f16`], [`bf16`], `f32`, `f64` and
+/// [`Complex32`].
 pub trait Element: Copy + Send + Sync + sealed::Bytes + 'static {
     /// The element type of an array of these.
     const DTYPE: DType;
@@ -45,7 +46,7 @@ macro_rules! plain_elements {
 }
 
 plain_elements!(u8 => U8, u16 => U16, u32 => U32, u64 => U64, i8 => I8, i16 => I16, i32 => I32, i64 => I64);
-plain_elements!(f16 => F16, bf16 => BF16, f32 => F32, f64 => F64);
+plain_elements!(f16 => F16, bf16 => BF16, f32 => F32, f64 => F64, Complex32 => C64);
 
 impl Element for bool {
     const DTYPE: DType = DType::Bool;

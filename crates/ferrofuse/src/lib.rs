@@ -20,6 +20,7 @@
 
 mod array;
 mod compiler;
+mod complex;
 pub mod distributed;
 mod element;
 mod error;
@@ -40,12 +41,14 @@ mod transforms;
 mod tree;
 
 pub use array::Array;
+pub use complex::complex;
 pub use element::Element;
 pub use error::{Error, ErrorKind, Result};
 pub use ferrofuse_derive::Tree;
 pub use ferrofuse_ir::{DType, HostBytes};
 pub use graph::{Custom, HostArray};
 pub use half::{bf16, f16};
+pub use num_complex::Complex32;
 pub use ops::*;
 pub use quant::{Format, Quantized};
 pub use runtime::{BackendStatus, Counters, Device, MemoryUsage, async_eval, eval, set_threads};

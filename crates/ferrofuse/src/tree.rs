@@ -38,6 +38,11 @@ pub trait Tree: Arrays {
     }
 }
 
+/// The arrays of a tree as the evaluator and the transforms take them: a complex one as its pairs.
+pub(crate) fn lowered(tree: &(impl Arrays + ?Sized)) -> Vec<&Array> {
+    tree.arrays().into_iter().map(Array::lowered).collect()
+}
+
 impl Arrays for Array {
     fn visit<'a>(&'a self, f: &mut dyn FnMut(&'a Array)) {
         f(self);

@@ -46,7 +46,10 @@ impl Exchange {
         if self.shape.contains(&0) {
             return input.device().scope(|| Array::zeros(self.shape, self.dtype)).checked();
         }
-        Ok(Array::custom(self, &[input])?.remove(0))
+        let is_complex = self.dtype == DType::C64;
+        let pairs = || Exchange::new(self.kind, &[&self.shape[..], &[2]].concat(), DType::F32, &self.group);
+        let exchange = if is_complex { pairs() } else { self };
+        Ok(Array::custom(exchange, &[input.lowered()])?.remove(0).raised(is_complex))
     }
 
     fn reads_input(&self) -> bool {

@@ -12,6 +12,7 @@ use crate::{Array, DType, Device, Result};
 /// An op that no composition of others can express, applied by [`Array::custom`].
 ///
 /// It is lazy like any op and works inside [`compile`](crate::compile). It is never fused, nor merged with another.
+/// Complex numbers go in and out as their [pairs](Array::view_as_real).
 ///
 /// ```
 /// # use ferrofuse::{Array, Custom, DType, HostArray, Result};

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::{Op, Origin, Trace};
+use crate::complex::{self, Pairs};
 use crate::error::ensure;
 use crate::runtime::Storage;
 use crate::{Array, DType, Device, Error, Result, shape};
@@ -29,6 +30,8 @@ pub(crate) struct Node {
     pub origin: Origin,
     /// The results of an op that has several. Such a node never has a value itself.
     pub results: OnceLock<Box<[OneResult]>>,
+    /// What a complex array stands for. Such a node has neither a recipe nor a value.
+    pub pairs: Option<Box<Pairs>>,
     /// Where the latest walk to reach this node listed it.
     pub(super) place: AtomicUsize,
     pub state: Mutex<State>,
@@ -75,6 +78,7 @@ impl Node {
             trace,
             origin: Origin::current(),
             results: OnceLock::new(),
+            pairs: None,
             place: AtomicUsize::new(0),
             state: Mutex::new(State { recipe, ..State::default() }),
         }
@@ -177,6 +181,15 @@ impl Array {
         Array(Arc::new(node))
     }
 
+    /// The complex array that stands for these pairs.
+    pub(crate) fn standing_for(pairs: Pairs) -> Array {
+        let real = &pairs.array().0;
+        let shape = &real.shape[..real.shape.len() - 1];
+        let mut node = Node::new(shape, DType::C64, real.device.clone(), None, real.trace.clone());
+        node.pairs = Some(Box::new(pairs));
+        Array(Arc::new(node))
+    }
+
     /// Applies a primitive, on the device of its inputs or, with none, on the current one.
     pub(crate) fn primitive(op: Op, inputs: &[&Array], shape: &[usize], dtype: DType) -> Result<Array> {
         let device = inputs.first().map_or_else(Device::current, |input| input.0.device.stream_in_use());
@@ -207,6 +220,9 @@ impl Array {
         device: Device,
         trace: Option<&Trace>,
     ) -> Result<Array> {
+        if dtype == DType::C64 || recipe.inputs.iter().any(Array::is_complex) {
+            return complex::lower(recipe, shape, dtype, device, trace);
+        }
         check_node(shape, dtype, &device)?;
         if shape.contains(&0) {
             recipe = Recipe { op: Op::Literal(Scalar::from_bits(dtype, 0)), inputs: Inputs::new() };

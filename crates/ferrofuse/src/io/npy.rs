@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::file::{self, io_error};
 use super::npy_header::Header;
 use crate::error::ensure;
-use crate::{Array, Result};
+use crate::{Array, DType, Result};
 
 /// The array in a `.npy` file, on the current device.
 ///
@@ -52,7 +52,8 @@ pub(super) fn decode(source: &mut dyn Read, length: u64) -> Result<Array> {
     source.take(needed as u64).read_to_end(&mut bytes).map_err(io_error)?;
     ensure!(bytes.len() == needed, Format, "the file is cut short");
     if big_endian {
-        bytes.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
+        let word = if dtype == DType::C64 { DType::F32 } else { dtype };
+        bytes.chunks_exact_mut(word.size()).for_each(<[u8]>::reverse);
     }
     if fortran_order {
         shape.reverse();

@@ -42,8 +42,8 @@ impl Header {
         let after = |key: &str| text.split_once(&format!("'{key}':")).map_or("", |(_, rest)| rest);
         ensure!(!after("descr").starts_with('['), DType, "arrays cannot hold records with named fields");
         let Some(code) = enclosed(after("descr"), '\'', '\'') else { bail!(Format, "the header has no valid `descr`") };
-        let Some(&dtype) = DType::ALL.iter().find(|&&dtype| type_code(dtype) == code.trim_start_matches(BYTE_ORDERS))
-        else {
+        let mut known = DType::ALL.iter().chain(&[DType::C64]);
+        let Some(&dtype) = known.find(|&&dtype| type_code(dtype) == code.trim_start_matches(BYTE_ORDERS)) else {
             bail!(DType, "arrays cannot hold NumPy's type `{code}`")
         };
         let fortran_order = match after("fortran_order").split([',', '}']).next() {
@@ -79,6 +79,7 @@ fn type_code(dtype: DType) -> String {
         Kind::Unsigned => 'u',
         Kind::Signed => 'i',
         Kind::Float if dtype == DType::BF16 => 'V',
+        Kind::Float if dtype == DType::C64 => 'c',
         Kind::Float => 'f',
     };
     format!("{letter}{}", dtype.size())

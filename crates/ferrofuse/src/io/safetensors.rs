@@ -22,7 +22,7 @@ type Metadata = BTreeMap<String, String>;
 const METADATA_KEY: &str = "__metadata__";
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-const DTYPES: [(DType, Dtype); 13] = [
+const DTYPES: [(DType, Dtype); 14] = [
     (DType::Bool, Dtype::BOOL),
     (DType::U8, Dtype::U8),
     (DType::U16, Dtype::U16),
@@ -36,6 +36,7 @@ const DTYPES: [(DType, Dtype); 13] = [
     (DType::BF16, Dtype::BF16),
     (DType::F32, Dtype::F32),
     (DType::F64, Dtype::F64),
+    (DType::C64, Dtype::C64),
 ];
 
 /// The tensors of a safetensors file, as lazy arrays on the current device.

@@ -110,7 +110,11 @@ impl Point {
 
     /// Adds an instruction. After a mistake the value is a stand-in, since the kernel will never run.
     fn value(&self, per_row: bool, describe: impl FnOnce(&mut Draft) -> Result<(DType, Expr)>) -> Value<'_> {
-        let added = self.attempt(|draft| describe(draft).map(|(dtype, expr)| (draft.body.push(dtype, expr), dtype)));
+        let added = self.attempt(|draft| {
+            let (dtype, expr) = describe(draft)?;
+            ensure!(dtype != DType::C64, DType, "a kernel has no complex values: give it `real` and `imag`");
+            Ok((draft.body.push(dtype, expr), dtype))
+        });
         let (id, dtype) = added.unwrap_or((ferrofuse_ir::Value(0), DType::F32));
         Value { point: self, id, dtype, per_row }
     }

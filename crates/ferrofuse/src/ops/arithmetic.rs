@@ -1,11 +1,11 @@
 //! Arithmetic that has no operator, and rounding.
 
-use ferrofuse_ir::{BinaryOp, UnaryOp};
+use ferrofuse_ir::{BinaryOp, Kind, UnaryOp};
 
 use super::elementwise::{binary, binary_functions, float_formula, same, unary_functions};
 use super::helpers::example;
 use super::promote::{Operand, Term, arrays_among, literal};
-use crate::{Array, Result, r#where};
+use crate::{Array, DType, Result, bf16, f16, r#where};
 
 impl Array {
     unary_functions! {
@@ -49,7 +49,7 @@ impl Array {
     #[track_caller]
     pub fn floor_divide(&self, other: impl Operand) -> Array {
         let terms = [self.term(), other.term()];
-        if Term::common_type(&terms).is_float() {
+        if Term::common_type(&terms).kind() == Kind::Float {
             float_formula("floor_divide", terms, floor_quotient)
         } else {
             binary("floor_divide", BinaryOp::Div, terms, same)
@@ -62,15 +62,32 @@ impl Array {
     pub fn power(&self, exponent: impl Operand) -> Array {
         let terms = [self.term(), exponent.term()];
         // Squares and cubes are common, and far cheaper as products.
-        match (self.dtype().is_float(), terms[1]) {
+        match (self.dtype().kind() == Kind::Float, terms[1]) {
             (true, Term::Integer(2) | Term::Float(2.0)) => float_formula("power", [terms[0]; 2], |x, _| x * x),
             (true, Term::Integer(3) | Term::Float(3.0)) => float_formula("power", [terms[0]; 2], |x, _| x * x * x),
             _ => binary("power", BinaryOp::Pow, terms, same),
         }
     }
 
+    /// Each NaN as 0, and each infinity as the finite number nearest to it.
+    #[doc = example!("assert_eq!(Array::from([f32::NAN, f32::INFINITY]).nan_to_num().to_vec::<f32>()?, [0.0, f32::MAX]);")]
+    #[track_caller]
+    pub fn nan_to_num(&self) -> Array {
+        Array::op("nan_to_num", &[self], || {
+            let largest = match self.dtype() {
+                DType::C64 => return Ok(self.view_as_real().nan_to_num().view_as_complex()),
+                DType::F16 => f16::MAX.into(),
+                DType::BF16 => bf16::MAX.into(),
+                DType::F32 => f32::MAX.into(),
+                DType::F64 => f64::MAX,
+                _ => return Ok(self.clone()),
+            };
+            Ok(r#where(&self.isnan(), literal(0), self).clip(literal(-largest), literal(largest)))
+        })
+    }
+
     fn rounded(&self, op: UnaryOp) -> Result<Array> {
-        if self.dtype().is_float() { self.unary(op) } else { Ok(self.clone()) }
+        if self.dtype().kind() == Kind::Float { self.unary(op) } else { Ok(self.clone()) }
     }
 }
 

@@ -51,6 +51,7 @@ impl Array {
     pub fn arange_step<T: Element>(start: T, stop: T, step: T) -> Array {
         let [start, stop, step] = [start, stop, step].map(element::scalar);
         Array::op("arange_step", &[], || {
+            ensure!(T::DTYPE != DType::C64, DType, "complex numbers have no order");
             let dtype = working_type(T::DTYPE);
             let constant = |value: Scalar| Array::primitive(Op::Constant(value.cast(dtype)), &[], &[], dtype);
             let steps = Array::positions(&[count_steps(start, stop, step)?])?.cast(dtype)?;

@@ -56,6 +56,26 @@ impl Array {
         })
     }
 
+    /// For a vector, the square matrix with it as diagonal `k` and zeros elsewhere. For a matrix, its diagonal `k`.
+    #[doc = example!("assert_eq!(Array::from([1, 2]).diag(0).to_vec::<i32>()?, [1, 0, 0, 2]);")]
+    #[track_caller]
+    pub fn diag(&self, k: impl Integer) -> Array {
+        Array::op("diag", &[self], || {
+            ensure!(matches!(self.ndim(), 1 | 2), Shape, "the array must be a vector or a matrix");
+            if self.ndim() == 2 {
+                return Ok(self.diagonal_with(k, [0, 1]));
+            }
+            let (k, shift) = (k.to_i64(), k.to_i64().unsigned_abs() as usize);
+            let (rows, columns) = if k < 0 { ((shift, 0), (0, shift)) } else { ((0, shift), (shift, 0)) };
+            Ok(self.on_diagonal()?.pad(&[rows, columns]))
+        })
+    }
+
+    /// The diagonal matrices of the vectors along the last axis.
+    pub(crate) fn on_diagonal(&self) -> Result<Array> {
+        r#where(&Array::eye(self.dim(-1), DType::Bool), self.expand_dims(-1), literal(0)).checked()
+    }
+
     /// The sum of [`Array::diagonal`].
     #[doc = example!("assert_eq!(Array::from([[1, 2], [3, 4]]).trace().item::<i32>()?, 5);")]
     #[track_caller]

@@ -98,7 +98,7 @@ impl Array {
     /// The elements converted to another type.
     ///
     /// Floats round to the nearest even. To an integer they are cut toward zero and saturate, and NaN gives 0. Integers
-    /// wrap.
+    /// wrap. A complex number converts only to a bool.
     #[doc = example!("assert_eq!(Array::from([1.9f32, 300.0]).astype(DType::U8).to_vec::<u8>()?, [1, 255]);")]
     #[track_caller]
     pub fn astype(&self, dtype: DType) -> Array {
@@ -122,7 +122,7 @@ impl Array {
 
     /// Applies `op` in the array's own type.
     pub(super) fn unary(&self, op: UnaryOp) -> Result<Array> {
-        ensure!(op.accepts(self.dtype()), DType, "it is not defined for {}", self.dtype());
+        ensure!(op.accepts(self.dtype()) || self.is_complex(), DType, "it is not defined for {}", self.dtype());
         Array::primitive(Op::Unary(op), &[self], self.shape(), self.dtype())
     }
 }

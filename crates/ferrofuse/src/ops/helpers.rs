@@ -26,7 +26,7 @@ impl Array {
     }
 
     /// The array with these axes moved to the end, in this order.
-    pub(super) fn with_last(&self, axes: &[usize]) -> Result<Array> {
+    pub(crate) fn with_last(&self, axes: &[usize]) -> Result<Array> {
         let others = (0..self.ndim()).filter(|axis| !axes.contains(axis));
         self.transpose(others.chain(axes.iter().copied()).collect::<Vec<_>>()).checked()
     }
@@ -45,7 +45,7 @@ impl Array {
 }
 
 /// The slices that take `part` of one axis and all of the others.
-pub(super) fn along(axis: usize, part: impl Into<Slice>) -> Vec<Slice> {
+pub(crate) fn along(axis: usize, part: impl Into<Slice>) -> Vec<Slice> {
     let mut slices = vec![Slice::from(..); axis];
     slices.push(part.into());
     slices

@@ -84,6 +84,14 @@ impl Array {
         })
     }
 
+    /// Views of each part along an axis, without that axis: the inverse of [`stack`].
+    #[doc = example!("assert_eq!(Array::from([[1, 2], [3, 4]]).unstack(1)[0].to_vec::<i32>()?, [1, 3]);")]
+    #[track_caller]
+    pub fn unstack(&self, axis: impl Integer) -> Vec<Array> {
+        let moved = Array::op("unstack", &[self], || Ok(self.moveaxis(axis, 0)));
+        (0..moved.dim(0)).map(|index| moved.slice(&along(0, index))).collect()
+    }
+
     /// Views of the parts before, between and after some positions along an axis. Positions count as in a slice.
     #[doc = example!(
         "let parts = Array::arange(6).split_at(&[1, -2], 0);",

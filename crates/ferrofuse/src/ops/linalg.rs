@@ -3,10 +3,10 @@
 use ferrofuse_ir::ReduceOp;
 
 use super::helpers::example;
-use super::promote::promote_types;
+use super::promote::{promote_types, working_type};
 use crate::error::ensure;
 use crate::graph::Op;
-use crate::{Array, Axes, DType, Result, shape};
+use crate::{Array, Axes, DType, Result, complex, shape};
 
 impl Array {
     /// The matrix product over the last two axes, as in NumPy: leading axes broadcast, and a vector counts as a row on
@@ -72,6 +72,39 @@ impl Array {
         Array::op("outer", &[self, other], || Ok(self.reshaped(&[self.size(), 1])? * other.flatten()))
     }
 
+    /// The sums of products along the last axes of both. The other axes of `self` lead the result.
+    #[doc = example!("assert_eq!(Array::from([1, 2]).inner(&Array::from([3, 4])).item::<i32>()?, 11);")]
+    #[track_caller]
+    pub fn inner(&self, other: &Array) -> Array {
+        Array::op("inner", &[self, other], || {
+            Ok(if self.ndim().min(other.ndim()) == 0 { self * other } else { self.tensordot(other, -1, -1) })
+        })
+    }
+
+    /// The dot products of the vectors along the last axes, with `self` conjugated. The other axes broadcast.
+    #[doc = example!("assert_eq!(Array::from([[1, 2], [3, 4]]).vecdot(&Array::from([1, 10])).to_vec::<i32>()?, [21, 43]);")]
+    #[track_caller]
+    pub fn vecdot(&self, other: &Array) -> Array {
+        Array::op("vecdot", &[self, other], || {
+            ensure!(self.shape().last() == other.shape().last(), Shape, "the last axes must have one size");
+            let dtype = promote_types(self.dtype(), other.dtype());
+            (self.conj().cast(working_type(dtype))? * other).sum(-1).cast(dtype)
+        })
+    }
+
+    /// The Kronecker product: a copy of `other` for each element of `self`, scaled by it. The shapes line up at their ends.
+    #[doc = example!("assert_eq!(Array::from([1, 10]).kron(&Array::from([2, 3])).to_vec::<i32>()?, [2, 3, 20, 30]);")]
+    #[track_caller]
+    pub fn kron(&self, other: &Array) -> Array {
+        Array::op("kron", &[self, other], || {
+            let rank = self.ndim().max(other.ndim());
+            let [outer, inner] = [self, other].map(|x| [&vec![1; rank - x.ndim()], x.shape()].concat());
+            let blocks = self.reshaped(&outer.iter().flat_map(|&size| [size, 1]).collect::<Vec<_>>())?
+                * other.reshaped(&inner.iter().flat_map(|&size| [1, size]).collect::<Vec<_>>())?;
+            blocks.checked()?.reshaped(&outer.iter().zip(inner).map(|(outer, inner)| outer * inner).collect::<Vec<_>>())
+        })
+    }
+
     /// Sums products along `axes`, paired in order with `other_axes`. The remaining axes of `self` lead the result.
     #[doc = example!(
         "let (a, b) = (Array::ones(&[2, 3, 4], DType::F32), Array::ones(&[4, 3, 1], DType::F32));",
@@ -108,6 +141,10 @@ fn batch_axes(array: &Array) -> &[usize] {
 fn product(lhs: &Array, rhs: &Array) -> Result<Array> {
     let (dtype, rank) = (lhs.dtype(), lhs.ndim());
     let shape = [&lhs.shape()[..rank - 1], &[rhs.dim(-1)]].concat();
+    if dtype == DType::C64 {
+        let ([a, b], [c, d]) = (&[lhs.real(), lhs.imag()], &[rhs.real(), rhs.imag()]);
+        return complex(&(product(a, c)? - product(b, d)?), &(product(a, d)? + product(b, c)?)).checked();
+    }
     if is_tuned(dtype) && lhs.dim(-1) > 0 {
         return Array::primitive(Op::Matmul, &[lhs, rhs], &shape, dtype);
     }

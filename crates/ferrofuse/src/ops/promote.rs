@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::helpers::example;
 use crate::error::ensure;
 use crate::graph::Op;
-use crate::{Array, DType, Result, shape};
+use crate::{Array, Complex32, DType, Result, element, shape};
 
 /// An array, a reference to one, or a Rust scalar. A scalar takes the type of the array beside it if it is of the same
 /// kind or a lower one, so it never widens an array.
@@ -35,6 +35,7 @@ pub enum Term<'a> {
     Bool(bool),
     Integer(i128),
     Float(f64),
+    Complex(Complex32),
     /// See [`literal`].
     Literal(f64),
 }
@@ -83,6 +84,7 @@ scalars! {
     u8, u16, u32, u64, usize, i8, i16, i32, i64, isize => |value| Term::Integer(value as i128);
     f16, bf16, f32 => |value| Term::Float(value.into());
     f64 => |value| Term::Float(value);
+    Complex32 => |value| Term::Complex(value);
 }
 
 /// The type of a result whose operands are arrays of the types `a` and `b`.
@@ -92,6 +94,7 @@ scalars! {
 /// | of one kind | the wider; `f16` with `bf16` gives `f32` |
 /// | `bool` with any other | the other |
 /// | an integer with a float | the float |
+/// | `c64` with any other | `c64` |
 /// | unsigned with signed | the narrowest signed type that holds both; with `u64`, `f64` |
 ///
 /// ```
@@ -102,6 +105,7 @@ scalars! {
 pub fn promote_types(a: DType, b: DType) -> DType {
     let (low, high) = if (a.kind(), a.size()) <= (b.kind(), b.size()) { (a, b) } else { (b, a) };
     match (low.kind(), high.kind()) {
+        _ if a == DType::C64 || b == DType::C64 => DType::C64,
         (Kind::Float, Kind::Float) if low != high && high.is_half() => DType::F32,
         (Kind::Unsigned, Kind::Signed) if low.size() >= high.size() => match low.size() {
             1 => DType::I16,
@@ -113,9 +117,9 @@ pub fn promote_types(a: DType, b: DType) -> DType {
     }
 }
 
-/// The type itself if it is a float, and else `f32`.
+/// The type itself if it is a float, real or complex, and else `f32`.
 pub(crate) fn as_float(dtype: DType) -> DType {
-    if dtype.is_float() { dtype } else { DType::F32 }
+    if dtype.kind() == Kind::Float { dtype } else { DType::F32 }
 }
 
 /// The type that a composed op computes in before it rounds once: `f32` for the half types.
@@ -140,6 +144,7 @@ impl<'a> Term<'a> {
         terms.iter().fold(dtype, |dtype, term| match term {
             Term::Integer(_) if dtype == DType::Bool => DType::I32,
             Term::Float(_) => as_float(dtype),
+            Term::Complex(_) => DType::C64,
             _ => dtype,
         })
     }
@@ -166,6 +171,10 @@ impl<'a> Term<'a> {
             Term::Array(_) | Term::Literal(_) => return Ok(None),
             Term::Bool(value) => Scalar::from_i128(dtype, value.into()),
             Term::Float(value) => Scalar::from_f64(dtype, value),
+            Term::Complex(value) => {
+                ensure!(dtype == DType::C64, DType, "a complex number does not convert to {dtype}");
+                element::scalar(value)
+            }
             Term::Integer(value) => {
                 let scalar = Scalar::from_i128(dtype, value);
                 ensure!(!dtype.is_integer() || scalar.to_i128() == value, Value, "{value} does not fit in {dtype}");

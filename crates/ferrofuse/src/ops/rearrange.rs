@@ -72,6 +72,13 @@ impl Array {
         Array::op("t", &[self], || Ok(self.transpose((0..self.ndim()).rev().collect::<Vec<_>>())))
     }
 
+    /// The array with its last two axes exchanged, as NumPy's `.mT`.
+    #[doc = example!("assert_eq!(Array::zeros(&[2, 3, 4], DType::F32).matrix_transpose().shape(), [2, 4, 3]);")]
+    #[track_caller]
+    pub fn matrix_transpose(&self) -> Array {
+        Array::op("matrix_transpose", &[self], || Ok(self.swapaxes(-2, -1)))
+    }
+
     /// The array with one axis moved to another place. The others keep their order.
     #[doc = example!(
         "let x = Array::zeros(&[2, 3, 4], DType::F32);",
@@ -103,6 +110,17 @@ impl Array {
             ensure!(first <= last, Index, "axis {first} comes after axis {last}");
             let merged = self.shape()[first..=last].iter().product();
             self.reshaped(&[&self.shape()[..first], &[merged], &self.shape()[last + 1..]].concat())
+        })
+    }
+
+    /// The array with one axis split into axes of these sizes. One size may be -1, and is then worked out.
+    #[doc = example!("assert_eq!(Array::zeros(&[2, 12], DType::F32).unflatten(1, &[3, -1]).shape(), [2, 3, 4]);")]
+    #[track_caller]
+    pub fn unflatten(&self, axis: impl Integer, sizes: impl Shape) -> Array {
+        Array::op("unflatten", &[self], || {
+            let axis = shape::axis(axis, self.ndim())?;
+            let split = Array::positions(&[self.dim(axis)])?.reshape(sizes).checked()?;
+            self.reshaped(&[&self.shape()[..axis], split.shape(), &self.shape()[axis + 1..]].concat())
         })
     }
 
@@ -172,4 +190,14 @@ impl Array {
     pub fn copy(&self) -> Array {
         Array::op("copy", &[self], || Array::primitive(Op::Copy, &[self], self.shape(), self.dtype()))
     }
+}
+
+/// Views of arrays in the shape that all of them broadcast to.
+#[doc = example!("assert_eq!(broadcast_arrays([&Array::arange(3), &Array::scalar(7)])[1].to_vec::<i32>()?, [7; 3]);")]
+#[track_caller]
+pub fn broadcast_arrays<const N: usize>(arrays: [&Array; N]) -> [Array; N] {
+    Array::ops("broadcast_arrays", &arrays, || {
+        let shape = shape::broadcast(arrays.map(Array::shape))?;
+        Ok(arrays.map(|array| array.broadcast_to(&shape[..])))
+    })
 }

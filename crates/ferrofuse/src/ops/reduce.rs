@@ -81,6 +81,9 @@ impl Array {
         /// Whether every element is true or not zero.
         all, all_keepdims => |x, axes| x.cast(DType::Bool)?.reduce(ReduceOp::Min, axes),
             "[[0, 2], [3, 4]]" gives bool "[false, true]";
+        /// How many elements are true or not zero, as `i32`.
+        count_nonzero, count_nonzero_keepdims => |x, axes| x.cast(DType::Bool)?.reduce(ReduceOp::Sum, axes),
+            "[[0, 2], [3, 4]]" gives i32 "[1, 2]";
         /// The mean, as a float.
         mean, mean_keepdims => |x, axes| x.in_working_float(|x| mean(x, axes, 0)),
             "[[1, 2], [3, 5]]" gives f32 "[1.5, 4.0]";
@@ -153,9 +156,10 @@ impl Array {
     }
 
     /// Runs `formula` on the elements as floats of at least 32 bits, and rounds its result once.
-    pub(super) fn in_working_float(&self, formula: impl FnOnce(&Array) -> Result<Array>) -> Result<Array> {
+    pub(crate) fn in_working_float(&self, formula: impl FnOnce(&Array) -> Result<Array>) -> Result<Array> {
         let dtype = as_float(self.dtype());
-        formula(&self.cast(working_type(dtype))?)?.cast(dtype)
+        let result = formula(&self.cast(working_type(dtype))?)?;
+        if dtype.is_half() { result.cast(dtype) } else { Ok(result) }
     }
 
     /// Combines the elements along `axes`, which keep size 1.
@@ -202,7 +206,7 @@ fn mean(x: &Array, axes: &[usize], ddof: usize) -> Result<Array> {
 }
 
 fn variance(x: &Array, axes: &[usize], ddof: usize) -> Result<Array> {
-    mean(&(x - mean(x, axes, 0)?).square(), axes, ddof)
+    mean(&(x - mean(x, axes, 0)?).abs_squared(), axes, ddof)
 }
 
 /// The largest element, for a shift that keeps exponentials in range. It cancels out, so it has no derivative.

@@ -49,9 +49,10 @@ fn text(array: &Array, precision: Option<usize>) -> Result<String> {
         Axis { shown: if cut { 2 * EDGE } else { size }, cut }
     };
     let axes: Vec<Axis> = array.shape().iter().map(axis).collect();
-    let values = scalars(&corners(array, &axes))?;
+    let values = scalars(corners(array, &axes).lowered())?;
     Ok(match values[..] {
         [] => "[]".into(),
+        _ if array.is_complex() => nested(&numbers::complex(&values, precision), &axes, 1),
         [value] if axes.is_empty() => numbers::alone(value, precision),
         _ => nested(&numbers::aligned(&values, precision), &axes, 1),
     })

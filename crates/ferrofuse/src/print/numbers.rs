@@ -36,6 +36,18 @@ pub(super) fn aligned(values: &[Scalar], precision: Option<usize>) -> Vec<String
     words.into_iter().map(|word| format!("{word:>width$}")).collect()
 }
 
+/// The elements of a complex array, from their pairs of parts.
+pub(super) fn complex(parts: &[Scalar], precision: Option<usize>) -> Vec<String> {
+    let reals: Vec<Scalar> = parts.iter().copied().step_by(2).collect();
+    let imags = || parts.iter().skip(1).step_by(2).map(|part| part.to_f64());
+    let sizes: Vec<Scalar> = imags().map(|imag| Scalar::from_f64(DType::F32, imag.abs())).collect();
+    let word = |((real, size), imag): ((String, String), f64)| {
+        let sign = if imag.is_sign_negative() && !imag.is_nan() { '-' } else { '+' };
+        real + &size.replacen(size.trim(), &format!("{sign}{}j", size.trim()), 1)
+    };
+    aligned(&reals, precision).into_iter().zip(aligned(&sizes, precision)).zip(imags()).map(word).collect()
+}
+
 /// The text of anything but a finite float.
 fn plain_word(value: Scalar) -> Option<String> {
     match value.dtype() {

@@ -11,6 +11,7 @@ use super::queue::Storage;
 use super::region;
 use crate::error::bail;
 use crate::graph::{GraphLock, Node, Op, Recipe, Shared, Visit};
+use crate::tree::lowered;
 use crate::{Array, Arrays, Custom, Result};
 
 /// Computes arrays and waits for them. It takes an array or any tree of them, such as `&[&a, &b]` or a module.
@@ -25,7 +26,7 @@ use crate::{Array, Arrays, Custom, Result};
 /// # Ok::<(), ferrofuse::Error>(())
 /// ```
 pub fn eval(arrays: &(impl Arrays + ?Sized)) -> Result<()> {
-    let arrays = arrays.arrays();
+    let arrays = lowered(arrays);
     GraphLock::take().submit(&arrays)?;
     for array in arrays {
         if let Some(storage) = array.0.storage() {
@@ -46,7 +47,7 @@ pub fn eval(arrays: &(impl Arrays + ?Sized)) -> Result<()> {
 /// # Ok::<(), ferrofuse::Error>(())
 /// ```
 pub fn async_eval(arrays: &(impl Arrays + ?Sized)) -> Result<()> {
-    GraphLock::take().submit(&arrays.arrays())
+    GraphLock::take().submit(&lowered(arrays))
 }
 
 /// The row-major contents of an array that is not empty.

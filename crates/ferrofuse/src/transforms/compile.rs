@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use crate::graph::{Op, Shared, Trace};
 use crate::runtime::Function;
+use crate::tree::lowered;
 use crate::{Array, Arrays, DType, Device, Result, Tree};
 
 /// How many traces of one function are kept. The one that was used longest ago makes room.
@@ -136,6 +137,8 @@ struct Traced<O> {
     function: Option<Arc<Function>>,
     /// Where each array of the new state, and then of the output, comes from.
     sources: Vec<Source>,
+    /// Whether each of those is complex, and so comes as its pairs.
+    complex: Vec<bool>,
 }
 
 enum Source {
@@ -153,7 +156,7 @@ impl<O: Tree + Clone> Traces<O> {
         let Some(traced) = self.find(&f, state, input).filter(|traced| !hides_order(traced)) else {
             return call_directly(f, state, input);
         };
-        let mut arrays = traced.apply(&(&*state, input).arrays()).into_iter();
+        let mut arrays = traced.apply(&lowered(&(&*state, input))).into_iter();
         let mut replace = |array: &mut Array| *array = arrays.next().expect("a source for each array");
         let mut output = traced.output.clone();
         state.visit_mut(&mut replace);
@@ -247,8 +250,9 @@ impl<O: Tree + Clone> Traced<O> {
         let mut stand_in = |array: &Array| {
             let placeholder =
                 Array::placeholder(array.shape(), array.dtype(), array.device().stream_in_use(), &trace.0);
-            placeholders.push(placeholder.unwrap_or_else(Array::failed));
-            placeholders[placeholders.len() - 1].clone()
+            let placeholder = placeholder.unwrap_or_else(Array::failed);
+            placeholders.push(placeholder.lowered().clone());
+            placeholder
         };
         let (mut new_state, input) = (state.map_arrays(&mut stand_in), input.map_arrays(&mut stand_in));
         let output = f(&mut new_state, &input);
@@ -256,9 +260,14 @@ impl<O: Tree + Clone> Traced<O> {
         if updated != state.arrays().len() || structure(&new_state) != structure(state) {
             return None;
         }
-        let (function, sources) = connect(&trace.0, &placeholders, &(&new_state, &output).arrays(), updated);
+        let finals = (&new_state, &output);
+        let (function, sources) = connect(&trace.0, &placeholders, &lowered(&finals), updated);
+        // After a failure the state stays as it was.
+        let failed = sources.iter().any(|source| matches!(source, Source::Constant(array) if array.check().is_err()));
+        let forms = (if failed { state } else { &new_state }, &output);
+        let complex = forms.arrays().into_iter().map(Array::is_complex).collect();
         drop(trace);
-        let traced = Traced { output, function, sources };
+        let traced = Traced { output, function, sources, complex };
         let captured = traced.function.iter().flat_map(|function| function.captured());
         let self_contained = captured.chain(traced.constants()).all(|array| array.0.trace().is_none());
         self_contained.then_some(traced)
@@ -283,7 +292,7 @@ impl<O: Tree + Clone> Traced<O> {
             (Source::Result(index), Ok(results)) => results[*index].clone(),
             (Source::Result(_), Err(error)) => Array::failed(error.clone()),
         };
-        self.sources.iter().map(array).collect()
+        self.sources.iter().zip(&self.complex).map(|(source, &complex)| array(source).raised(complex)).collect()
     }
 }
 

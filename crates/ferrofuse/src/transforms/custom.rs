@@ -50,5 +50,7 @@ where
 
 /// The form of a tree without its arrays, which the graph could neither free nor overwrite if a closure held them.
 fn emptied<T: Tree + Clone>(tree: &T) -> T {
-    refill(tree.clone(), Err(Error::new(ErrorKind::Transform, "this array has been taken out")))
+    let taken_out = Array::failed(Error::new(ErrorKind::Transform, "this array has been taken out"));
+    // `refill` goes by which arrays are complex.
+    tree.map_arrays(|array| if array.is_complex() { Array::zeros(&[0], array.dtype()) } else { taken_out.clone() })
 }

@@ -126,7 +126,7 @@ pub(super) fn differentiating<T>(value: bool, f: impl FnOnce() -> T) -> T {
 
 /// A node of its own for an argument, even if it is passed twice or captured as well.
 fn watched(array: &Array, trace: &Trace) -> Array {
-    array.marked(Mark::Plain, &[], array.dtype().is_float().then_some(trace))
+    array.marked(Mark::Plain, &[], array.lowered().dtype().is_float().then_some(trace))
 }
 
 fn seed(output: &dyn Arrays) -> Result<Vec<(Array, Array)>> {

@@ -21,18 +21,19 @@ pub use vmap::{vmap, vmap_axes};
 
 use std::panic::Location;
 
+use crate::tree::lowered;
 use crate::{Array, Arrays, Error, Result, Tree};
 
-/// The arrays of a tree, or the error of the first that has failed.
+/// The arrays of a tree, a complex one as its pairs, or the error of the first that has failed.
 fn leaves(tree: &dyn Arrays) -> Result<Vec<Array>> {
-    tree.arrays().into_iter().map(|array| array.check().map(|()| array.clone())).collect()
+    lowered(tree).into_iter().map(|array| array.check().map(|()| array.clone())).collect()
 }
 
 /// Replaces the arrays of a tree, in order, or makes them all fail.
 fn refill<T: Tree>(mut tree: T, arrays: Result<Vec<Array>>) -> T {
     let mut arrays = arrays.map(Vec::into_iter);
     tree.visit_mut(&mut |array| match &mut arrays {
-        Ok(arrays) => *array = arrays.next().expect("a replacement for each array"),
+        Ok(arrays) => *array = arrays.next().expect("a replacement for each array").raised(array.is_complex()),
         Err(error) => *array = Array::failed(error.clone()),
     });
     tree

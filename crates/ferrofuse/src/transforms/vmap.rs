@@ -43,10 +43,11 @@ pub fn vmap_axes<F: Fn(&I) -> O, I: Tree + Clone, O: Tree>(
 ) -> impl Fn(&I) -> O + use<F, I, O> {
     let (caller, in_axes, out_axes) = (Caller::of("vmap"), in_axes.to_vec(), out_axes.to_vec());
     move |input| {
-        let batch = leaves(input).and_then(|arrays| Batch::new(mapped_first(&arrays, &in_axes)?));
+        let batch = mapped_first(&input.arrays(), &in_axes).and_then(Batch::new);
         let batch = batch.map_err(|error| caller.blame(error));
         let output = f(&refill(input.clone(), batch.as_ref().map(Batch::stand_ins).map_err(Clone::clone)));
-        let results = batch.and_then(|batch| mapped_moved(&batch.finish(&leaves(&output)?)?, &out_axes));
+        let results = batch.and_then(|batch| batch.finish(&leaves(&output)?));
+        let results = results.and_then(|results| mapped_moved(results, &output.arrays(), &out_axes));
         refill(output, results.map_err(|error| caller.blame(error)))
     }
 }
@@ -99,16 +100,19 @@ fn for_each_array<T: Copy>(list: &[T], count: usize) -> Result<impl Iterator<Ite
 }
 
 /// The arguments with their mapped axes in front, each as a node of its own.
-fn mapped_first(arrays: &[Array], axes: &[Option<i32>]) -> Result<Vec<Value>> {
-    let value = |(array, axis): (&Array, Option<i32>)| {
-        let Some(axis) = axis else { return Ok(Value::from(array.clone())) };
-        let array = batch::moved(array, shape::axis(axis, array.ndim())?, 0)?.marked(Mark::Plain, &[], None);
+fn mapped_first(arrays: &[&Array], axes: &[Option<i32>]) -> Result<Vec<Value>> {
+    arrays.iter().try_for_each(|array| array.check())?;
+    let value = |(array, axis): (&&Array, Option<i32>)| {
+        let Some(axis) = axis else { return Ok(Value::from(array.lowered().clone())) };
+        let array = batch::moved(array.lowered(), shape::axis(axis, array.ndim())?, 0)?.marked(Mark::Plain, &[], None);
         Ok(Value { array, mapped: true })
     };
     arrays.iter().zip(for_each_array(axes, arrays.len())?).map(value).collect()
 }
 
-fn mapped_moved(results: &[Array], axes: &[i32]) -> Result<Vec<Array>> {
-    let place = |(result, axis): (&Array, i32)| batch::moved(result, 0, shape::axis(axis, result.ndim())?);
-    results.iter().zip(for_each_array(axes, results.len())?).map(place).collect()
+/// The results for a batch, given those for `one` example, with their mapped axes in place.
+fn mapped_moved(results: Vec<Array>, one: &[&Array], axes: &[i32]) -> Result<Vec<Array>> {
+    let place =
+        |((result, one), axis): ((&Array, &&Array), i32)| batch::moved(result, 0, shape::axis(axis, one.ndim() + 1)?);
+    results.iter().zip(one).zip(for_each_array(axes, results.len())?).map(place).collect()
 }

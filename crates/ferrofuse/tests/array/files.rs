@@ -96,7 +96,7 @@ fn every_version_and_order_of_npy() {
     assert_same(&forms["big_endian_fortran"], &counting(DType::I16));
     assert_same(&forms["scalar"], &Array::scalar(7));
     assert_same(&forms["empty"], &Array::zeros(&[2, 0], DType::F32));
-    assert_refused(forms["complex"].check(), ErrorKind::DType, &["`complex`", "<c8"]);
+    assert_same(&forms["complex"], &Array::zeros(&[1], DType::C64));
     assert_refused(forms["records"].check(), ErrorKind::DType, &["named fields"]);
 }
 

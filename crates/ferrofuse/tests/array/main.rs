@@ -3,6 +3,7 @@
 mod attention;
 mod attention_scores;
 mod compile;
+mod complex;
 mod convolution;
 mod custom;
 mod debug;
@@ -11,6 +12,7 @@ mod devices;
 #[cfg(unix)]
 mod distributed;
 mod donation;
+mod dynamic;
 mod errors;
 mod experts;
 mod files;

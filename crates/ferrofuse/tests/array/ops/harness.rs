@@ -6,6 +6,8 @@ use ferrofuse_ir::Kind;
 use super::fixture::{Values, section};
 
 pub const FLOATS: &[Kind] = &[Kind::Float];
+/// `f32` alone, for an op that goes through `c64`.
+pub const SINGLE: &[Kind] = &[];
 pub const INTEGERS: &[Kind] = &[Kind::Signed, Kind::Unsigned];
 pub const BITS: &[Kind] = &[Kind::Signed, Kind::Unsigned, Kind::Bool];
 pub const NUMBERS: &[Kind] = &[Kind::Float, Kind::Signed, Kind::Unsigned];
@@ -88,6 +90,9 @@ fn on_cpu() -> bool {
 impl Case {
     /// All that the op takes. A GPU compiles each kernel, so there the cases take turns at two besides the main one.
     fn types(&self, number: usize) -> Vec<DType> {
+        if self.kinds == SINGLE {
+            return vec![DType::F32];
+        }
         let taken = |dtype: &DType| self.kinds.contains(&dtype.kind()) && Device::current().supports(*dtype);
         let mut types: Vec<DType> = DType::ALL.iter().copied().filter(taken).collect();
         if !on_cpu() {
@@ -99,7 +104,7 @@ impl Case {
     }
 
     fn main_type(&self) -> DType {
-        if self.kinds.contains(&Kind::Float) { DType::F32 } else { DType::I32 }
+        if self.kinds == SINGLE || self.kinds.contains(&Kind::Float) { DType::F32 } else { DType::I32 }
     }
 
     /// Each input in a variant, and its type: `dtype` unless it holds indices.

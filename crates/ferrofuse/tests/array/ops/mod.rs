@@ -1,5 +1,6 @@
 //! Every op against NumPy or PyTorch, in one line each. After adding a line, run `scripts/make_op_fixtures.py`.
 
+mod complex;
 mod edges;
 mod elementwise;
 mod fixture;
@@ -8,3 +9,4 @@ mod indexing;
 mod products;
 mod reductions;
 mod shapes;
+mod signals;

@@ -15,6 +15,9 @@ fn matrix_products() {
         case!(FLOATS, "v @ y", |v, y| v.matmul(y)),
         case!(NUMBERS, "n @ a[j]", |n, a, j| n.gather_matmul(a, j)),
         case!(NUMBERS, "np.outer(c, v)", |c, v| c.outer(v)),
+        case!(NUMBERS, "np.inner(a, m)", |a, m| a.inner(m)),
+        case!(NUMBERS, "np.vecdot(a, m)", |a, m| a.vecdot(m)),
+        case!(NUMBERS, "np.kron(v, m)", |v, m| v.kron(m)),
         case!(NUMBERS, "np.tensordot(a, n, ([1, 2], [1, 0]))", |a, n| a.tensordot(n, [1, 2], [1, 0])),
         case!(FLOATS, "np.tensordot(n, a, (0, 2))", |n, a| n.tensordot(a, 0, -1)),
     ]);

@@ -1,6 +1,6 @@
 //! Reductions, scans and sorting.
 
-use ferrofuse::VarOptions;
+use ferrofuse::{VarOptions, s};
 
 use super::harness::{case, check};
 
@@ -20,6 +20,7 @@ fn sums_and_extremes() {
         case!(BITS, "a.any(0, keepdims=True)", |a| a.any_keepdims(0)),
         case!(ALL, "x.all(0)", |x| x.all(0)),
         case!(BITS, "a.all((0, 1), keepdims=True)", |a| a.all_keepdims([0, 1])),
+        case!(BITS, "np.count_nonzero(a, 1)", |a| a.count_nonzero(1)),
         case!(ALL, "x.argmax(-1)", |x| x.argmax(-1)),
         case!(ALL, "a.argmax()", |a| a.argmax(..)),
         case!(FLOATS, "a.argmax(1, keepdims=True)", |a| a.argmax_keepdims(1)),
@@ -53,6 +54,7 @@ fn scans() {
         case!(ALL, "a.cumsum(1)", |a| a.cumsum(1)),
         case!(ALL, "m.cumprod(-1)", |m| m.cumprod(-1)),
         case!(ALL, "np.maximum.accumulate(x, 1)", |x| x.cummax(1)),
+        case!(FLOATS, "t(x).logcumsumexp(1)", |x| x.logcumsumexp(1)),
         case!(ALL, "np.minimum.accumulate(x, 0)", |x| x.cummin(0)),
     ]);
 }
@@ -63,6 +65,11 @@ fn sorting() {
         case!(ALL, "np.sort(x, -1)", |x| x.sort(-1)),
         case!(FLOATS, "np.sort(a, 1)", |a| a.sort(1)),
         case!(ALL, "np.argsort(x, 0, stable=True)", |x| x.argsort(0)),
+        case!(NUMBERS, "np.median(a, (0, 2))", |a| a.median([0, 2])),
+        case!(FLOATS, "np.median(x, 1)", |x| x.median(1)),
+        case!(NUMBERS, "np.partition(m, 3, 1)[:, 3]", |m| m.partition(3, 1).slice(s![.., 3])),
+        case!(NUMBERS, "np.searchsorted(np.sort(x.ravel()), y)", |x, y| x.flatten().sort(0).searchsorted(y)),
+        case!(FLOATS, "np.searchsorted(np.sort(x[1]), x, 'right')", |x| x.slice(s![1]).sort(0).searchsorted_right(x)),
         case!(NUMBERS, "t(x).topk(2, 1)[0]", |x| x.topk(2, 1).0),
         case!(FLOATS, "t(a).topk(1, 0)[0]", |a| a.topk(1, 0).0),
         case!(ALL, "t(x).argsort(dim=1, descending=True, stable=True)[:, :4]", |x| x.topk(4, 1).1),

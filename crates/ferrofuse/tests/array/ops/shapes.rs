@@ -1,6 +1,6 @@
 //! Ops that create, rearrange, join and extend arrays.
 
-use ferrofuse::{Array, PadMode, concatenate, meshgrid, meshgrid_ij, stack};
+use ferrofuse::{Array, PadMode, broadcast_arrays, concatenate, meshgrid, meshgrid_ij, stack};
 
 use super::harness::{case, check};
 
@@ -35,6 +35,11 @@ fn views() {
         case!(FLOATS, "np.moveaxis(a, 0, -1)", |a| a.moveaxis(0, -1)),
         case!(ALL, "np.broadcast_to(c, (2, 3, 4))", |c| c.broadcast_to(&[2, 3, 4])),
         case!(ALL, "np.flip(a, (0, 2))", |a| a.flip([0, 2])),
+        case!(FLOATS, "t(a.ravel()).unflatten(0, (-1, 5)).mT", |a| a
+            .flatten()
+            .unflatten(0, &[-1, 5])
+            .matrix_transpose()),
+        case!(FLOATS, "np.broadcast_arrays(c, v)[1]", |c, v| broadcast_arrays([c, v])[1].clone()),
         case!(FLOATS, "m.copy()", |m| m.copy()),
     ]);
 }
@@ -76,6 +81,8 @@ fn diagonals() {
         case!(ALL, "a.diagonal()", |a| a.diagonal()),
         case!(FLOATS, "a.diagonal(-1, 2, 1)", |a| a.diagonal_with(-1, [2, 1])),
         case!(FLOATS, "m.diagonal(9)", |m| m.diagonal_with(9, [0, 1])),
+        case!(ALL, "np.diag(v, -1)", |v| v.diag(-1)),
+        case!(FLOATS, "np.diag(m, 1)", |m| m.diag(1)),
         case!(ALL, "m.trace()", |m| m.trace()),
     ]);
 }
