@@ -46,7 +46,7 @@ class Checks:
     def logits(self, folder: Path, launcher: list[str], *flags: str) -> np.ndarray:
         tokens = read_tensor(folder / "expected.safetensors", "tokens", np.uint32)
         model = folder / "model.gguf" if (folder / "model.gguf").exists() else folder
-        out, passes = self.scratch / "logits.npy", f"5,{len(tokens) - 12}"
+        out, passes = self.scratch / "logits.npy", f"3,{max(len(tokens) - 10, 1)}"
         command = self.command("logits", model, "--dtype", "f32", "--passes", passes, "--out", out, *flags)
         run([*launcher, *command, "--tokens", ",".join(map(str, tokens))])
         return np.load(out).ravel()
@@ -67,7 +67,7 @@ class Checks:
                     holds &= error < TOLERANCE
                 except RuntimeError as failure:
                     is_refused = "cannot be split" in str(failure)
-                    outcomes.append(f"{mode} {ranks}: {'too many ranks' if is_refused else failure}")
+                    outcomes.append(f"{mode} {ranks}: {'refused' if is_refused else failure}")
                     holds &= is_refused
             self.report(holds, f"{name}: {', '.join(outcomes)}")
 

@@ -90,6 +90,22 @@ fn mpi_ranks_generate_the_reply_of_one_process_and_print_it_once() {
 
 #[test]
 #[ignore = "needs Open MPI"]
+fn mpi_ranks_of_an_encoder_give_the_vector_of_one_process() {
+    let (model, words) =
+        (changed("bert", json!({})), json!({"type": "WordLevel", "vocab": {"a": 0, "b": 1}, "unk_token": "a"}));
+    let tokenizer = json!({"model": words, "pre_tokenizer": {"type": "Whitespace"}});
+    std::fs::write(model.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    let embed = || {
+        let mut command = ferrofuse("embed --dtype f32");
+        command.arg(model.path()).arg("a b b");
+        command
+    };
+    let vector = |command: &mut Command| serde_json::from_str::<Vec<f32>>(&text(command)).unwrap();
+    assert_close(&vector(&mut in_ranks(2, "pipeline", &mut embed())), &vector(&mut embed()), "bert");
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
 fn mpi_ranks_serve_the_replies_of_one_process_under_load() {
     let replies = |server: &Server| {
         let reply = |number: usize| match number % 3 {

@@ -32,13 +32,14 @@ pub(crate) struct Task {
     context: Option<usize>,
     batch: usize,
     random_weights: bool,
+    reserved_bytes: u64,
     room_for_engine: bool,
 }
 
 impl Task {
     pub fn apply(self, options: &LoadOptions) -> LoadOptions {
-        let Task { context, batch, random_weights, room_for_engine, .. } = self;
-        LoadOptions { context, batch, random_weights, room_for_engine, ..options.clone() }
+        let Task { context, batch, random_weights, reserved_bytes, room_for_engine, .. } = self;
+        LoadOptions { context, batch, random_weights, reserved_bytes, room_for_engine, ..options.clone() }
     }
 }
 
@@ -50,8 +51,9 @@ fn unread(path: &Path, options: &LoadOptions, parallel: &Parallel, only_plans: b
     }
     let (group, device) = (parallel.group(), options.device.clone().unwrap_or_else(Device::current));
     device.check()?;
-    let (ranks, &LoadOptions { context, batch, random_weights, room_for_engine, .. }) = (Ranks::new(group), options);
-    ranks.tell(&Task { only_plans, context, batch, random_weights, room_for_engine });
+    let (ranks, &LoadOptions { context, batch, random_weights, reserved_bytes, room_for_engine, .. }) =
+        (Ranks::new(group), options);
+    ranks.tell(&Task { only_plans, context, batch, random_weights, reserved_bytes, room_for_engine });
     share_memory(&device, group);
 
     // The host maps the files, so cutting a share there reads no other bytes, and the device gets only that share.
@@ -126,8 +128,12 @@ fn stages(model: &Model) -> Result<(Stages, Vec<BTreeSet<usize>>)> {
     let (tokens, pages) = (zeros(&[1, 1]), model.context().div_ceil(PAGE_SIZE));
     let (batch, mut cache) =
         (Batch::new(zeros(&[1]), zeros(&[1, pages])), Cache::new(model, CacheSize::new(pages, PAGE_SIZE, 1)));
-    let mut pass = Pass::cached(&[(&tokens, &batch)], &mut cache);
-    let Readers { of_arrays, of_states } = pass.readers(&arrays, |tokens, pass| decoder.run(tokens, pass))?;
+    let mut pass = match model.is_encoder() {
+        true => Pass::padded(&tokens, &batch.lengths),
+        false => Pass::cached(&[(&tokens, &batch)], &mut cache),
+    };
+    let Readers { of_arrays, mut of_states } = pass.readers(&arrays, |tokens, pass| decoder.run(tokens, pass))?;
+    of_states.resize(decoder.states().len(), BTreeSet::new());
     let head = |tokens: &Array, _: &mut Pass| {
         let hidden = tokens.astype(model.dtype()).broadcast_to(&[1, decoder.width()]);
         if decoder.has_head() { decoder.logits(&hidden) } else { decoder.last_hidden_state(&hidden) }

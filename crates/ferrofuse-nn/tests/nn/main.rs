@@ -7,4 +7,5 @@ mod module;
 mod pretrained;
 mod pytorch;
 mod recurrent;
+mod shares;
 mod training;
