@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 Work = Callable[[], object]
 
-ON_CPU = ["gpt2:1", "minilm:4", "resnet:1", "resnet_gradient:1", "depthwise:1"]
+ON_CPU = ["gpt2:1", "minilm:4", "resnet:1", "resnet_gradient:1", "depthwise:1", "lstm_gradient:16"]
 ON_CUDA = ["resnet:1", "resnet:64"]
 TOKENS = 128
 
@@ -75,6 +75,11 @@ def on_tokens(name: str, batch: int) -> Work:
     return torch.inference_mode()(lambda: (gpt2(tokens[:, :1], cache=cache), cache.crop(-1)))
 
 
+def lstm_gradient(batch: int) -> Work:
+    lstm, x = nn.LSTM(128, 256, batch_first=True), torch.randn(batch, 100, 128)
+    return lambda: torch.autograd.grad(lstm(x)[0].square().mean(), list(lstm.parameters()))
+
+
 def median_ms(work: Work, cuda: bool) -> float:
     calls, clock = (20, time.perf_counter) if cuda else (1, time.process_time)
     times = []
@@ -105,8 +110,12 @@ def main() -> None:
 
     for program in args.programs or (ON_CUDA if args.cuda else ON_CPU):
         name, batch = program.split(":")
-        reads_text = name in {"minilm", "gpt2"}
-        peers = [on_tokens(name, int(batch))] if reads_text else [on_images(name, int(batch), each) for each in layouts]
+        if name in {"minilm", "gpt2"}:
+            peers = [on_tokens(name, int(batch))]
+        elif name == "lstm_gradient":
+            peers = [lstm_gradient(int(batch))]
+        else:
+            peers = [on_images(name, int(batch), each) for each in layouts]
         ours, theirs = [], []
         for _ in range(args.rounds):
             ours.append(json.loads(subprocess.check_output([args.binary.resolve(), name, batch], env=environment)))

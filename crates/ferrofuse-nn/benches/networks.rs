@@ -1,8 +1,8 @@
 //! Times compiled networks of published shapes on the current device, for `scripts/network_peers.py`.
 //!
 //! `networks NAME BATCH` prints the milliseconds and the kernels of one call as JSON. The names are `resnet`,
-//! `resnet_gradient`, `depthwise`, `minilm` and `gpt2`. The CPU takes `f32` on one thread and is timed by CPU time; a GPU
-//! takes `bf16`.
+//! `resnet_gradient`, `depthwise`, `minilm`, `gpt2` and `lstm_gradient`. The CPU takes `f32` on one thread and is timed
+//! by CPU time; a GPU takes `bf16`.
 
 #[allow(dead_code, reason = "only the model is used")]
 #[path = "../examples/resnet.rs"]
@@ -15,7 +15,7 @@ use ferrofuse::{Array, Arrays, ConvOptions, DType, Device, Result, Tree};
 use ferrofuse::{async_eval, compile, compile_stateful, eval, grad, s, set_threads, shape};
 use ferrofuse_nn::activations::{gelu, gelu_tanh};
 use ferrofuse_nn::losses::{CrossEntropyOptions, cross_entropy};
-use ferrofuse_nn::{Conv2d, LayerNorm, Linear, Module, MultiHeadAttention};
+use ferrofuse_nn::{Conv2d, LayerNorm, Linear, Lstm, Module, MultiHeadAttention, RecurrentOptions};
 use resnet::ResNet;
 
 const ROUNDS: usize = 7;
@@ -126,6 +126,15 @@ fn gpt2(batch: usize) -> Result<(f64, u64)> {
     measure(|| compiled.call(&mut cache, &input))
 }
 
+/// 100 steps of 128 inputs and 256 hidden units.
+fn lstm_gradient(batch: usize) -> Result<(f64, u64)> {
+    let lstm = Lstm::random(&ferrofuse::random::key(0), 128, 256, RecurrentOptions::new(), dtype());
+    let input = stored((lstm, filled(&[batch, 100, 128])))?;
+    let compiled =
+        compile(|(lstm, x): &(Lstm, Array)| grad(|lstm: &Lstm| lstm.forward(x, None).0.square().mean(..))(lstm));
+    measure(|| compiled.call(&input))
+}
+
 fn main() -> Result<()> {
     let words: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
     let batch = words.get(1).and_then(|batch| batch.parse().ok()).unwrap_or(1);
@@ -137,6 +146,7 @@ fn main() -> Result<()> {
             let layer = stored(Conv2d::zeros(1, 96, [3, 3], false, dtype()).options(options))?;
             forward(&[batch, 56, 56, 96], |x| layer.forward(x))?
         }
+        Some("lstm_gradient") => lstm_gradient(batch)?,
         Some("minilm") => minilm(batch)?,
         Some("gpt2") => gpt2(batch)?,
         _ => {

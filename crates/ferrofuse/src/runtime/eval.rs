@@ -8,7 +8,7 @@ use ferrofuse_ir::Layout;
 use super::command::CustomCall;
 use super::executable::starts;
 use super::queue::Storage;
-use super::region;
+use super::{region, segments};
 use crate::error::bail;
 use crate::graph::{GraphLock, Node, Op, Recipe, Shared, Visit};
 use crate::tree::lowered;
@@ -71,7 +71,7 @@ impl GraphLock {
         let barriers = visits.iter().filter(|visit| visit.op.as_ref().is_some_and(is_barrier));
         let barriers: Vec<Weak<Node>> = barriers.map(|visit| Arc::downgrade(&visit.array.0)).collect();
         if barriers.is_empty() && roots.iter().all(|root| root.device() == first.device()) {
-            return region::run(&visits, &places);
+            return self.run_in_segments(visits, &places);
         }
         if visits.iter().any(|visit| visit.op == Some(Op::Placeholder)) {
             bail!(
@@ -106,8 +106,26 @@ impl GraphLock {
         while let Some(&first) = roots.first() {
             let (here, elsewhere): (Vec<&Array>, _) = roots.iter().partition(|root| root.device() == first.device());
             let (visits, places) = self.walk_unevaluated(&here);
-            region::run(&visits, &places)?;
+            self.run_in_segments(visits, &places)?;
             roots = elsewhere;
+        }
+        Ok(())
+    }
+
+    /// Computes the visits at `roots`, which are on one device and depend on no barrier.
+    fn run_in_segments(&self, visits: Vec<Visit>, roots: &[usize]) -> Result<()> {
+        let cuts = segments::cuts(&visits, roots);
+        if cuts.is_empty() {
+            return region::run(&visits, roots);
+        }
+        let roots: Vec<Array> = roots.iter().map(|&root| visits[root].array.clone()).collect();
+        drop(visits);
+        let segments = cuts.iter().map(|cut| cut.iter().filter_map(Weak::upgrade).map(Array).collect());
+        for arrays in segments.chain([roots]) {
+            let (visits, places) = self.walk_unevaluated(&unevaluated(&arrays.iter().collect::<Vec<_>>()));
+            if !places.is_empty() {
+                region::run(&visits, &places)?;
+            }
         }
         Ok(())
     }

@@ -15,6 +15,7 @@ mod pool;
 mod queue;
 mod region;
 mod replay;
+mod segments;
 
 pub use device::{Counters, Device};
 pub use discovery::{BackendStatus, set_threads};

@@ -20,7 +20,7 @@ use crate::{DType, Device, Result};
 /// A result that is at most this part of the array that it is a view of gets memory of its own.
 const SMALL_VIEW: usize = 16;
 /// The bytes of a node that is always cheap to store.
-const SMALL_NODE: usize = 1 << 20;
+pub(super) const SMALL_NODE: usize = 1 << 20;
 /// The ops in a row that are cheap to compute again.
 const SHORT_CHAIN: usize = 32;
 

@@ -36,6 +36,23 @@ fn a_long_chain_is_evaluated_and_dropped_without_recursion() {
 }
 
 #[test]
+fn a_long_graph_keeps_its_results_and_the_values_that_it_starts_from() {
+    let first = Array::from([1, 2]);
+    let (mut pair, mut expected, mut results, mut wanted) = ((first.clone(), first.clone()), (2, 2), vec![], vec![]);
+    for step in 0..4000 {
+        pair = (pair.1.clone(), (&pair.0 + &pair.1 + &first) % 1009);
+        expected = (expected.1, (expected.0 + expected.1 + 2) % 1009);
+        if step % 300 == 0 {
+            results.push(pair.1.slice(s![1]));
+            wanted.push(expected.1);
+        }
+    }
+    eval(&results).unwrap();
+    assert_eq!(results.iter().map(|result| result.item::<i32>().unwrap()).collect::<Vec<_>>(), wanted);
+    assert_eq!((pair.1.to_vec::<i32>().unwrap()[1], first.to_vec::<i32>().unwrap()), (expected.1, vec![1, 2]));
+}
+
+#[test]
 fn compiled_functions_that_each_capture_the_last_result_need_no_recursion() {
     on_small_stack(|| {
         let one = evaluated(chain(1));
