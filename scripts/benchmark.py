@@ -104,11 +104,13 @@ def gpu_more(args: argparse.Namespace) -> Iterator[Figure]:
 
 def gguf_figures(args: argparse.Namespace, name: str, file: Path, on_h100: dict[str, float]) -> Iterator[Figure]:
     """llama.cpp's rates were recorded on an H100, and say nothing of another card."""
+    backends = run(args.binary, "devices", "--json")["backends"]
+    card = next(backend["devices"][0] for backend in backends if backend["name"] == "cuda")
     decodes = {f"decode, batch {n}": (128, "--batch", n, "--runs", 3 if n == 1 else 1) for n in (1, 4, 16, 64)}
     for phase, flags in (decodes | {"prefill": (2048, "--new-tokens", 4)}).items():
         report = run(args.binary, "bench", file, "--device", "cuda", "--json", "--prompt-tokens", *flags)
         rate = report["prefill_tok_s" if phase == "prefill" else "decode_tok_s"]
-        peer, theirs = ("llama.cpp", on_h100[phase]) if "H100" in report["device"] else (None, None)
+        peer, theirs = ("llama.cpp", on_h100[phase]) if "H100" in card else (None, None)
         yield Figure(f"{name} {phase}", "tokens/s", rate, peer, theirs)
 
 
