@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::process::{Command, Output};
 
 use ferrofuse::distributed::{self, Group, Launch, all_gather, all_max, all_min, all_sum, broadcast, sum_scatter};
-use ferrofuse::{Array, DType, Device, compile, concatenate, eval, grad, io, jvp, s, stack, vmap};
+use ferrofuse::{Array, DType, Device, compile, complex, concatenate, eval, grad, io, jvp, s, stack, vmap};
 
 use crate::support::{assert_close, floats};
 
@@ -100,6 +100,18 @@ fn check_against_numpy(group: &Group) {
                     &floats(&got),
                     &floats(&own(format!("{name} {size} gradient"))),
                     tolerance.unwrap_or(2e-5),
+                );
+            }
+        }
+
+        // Complex numbers have no order.
+        if !["all_max", "all_min"].contains(&name) {
+            let (z, apply) = (complex(&x, &(&x * 2)), |z: &Array| collective(z, group));
+            for got in [apply(&z), compile(apply).call(&z)] {
+                assert_eq!(
+                    floats(&got.view_as_real()),
+                    floats(&stack(&[&expected, &(&expected * 2)], -1)),
+                    "{name} of c64"
                 );
             }
         }
