@@ -47,7 +47,8 @@ where
     Y: Tree,
 {
     let caller = Caller::of("scan");
-    let begun = leaves(init).and_then(|init| begin(&init, &leaves(xs)?)).map_err(|error| caller.blame(error));
+    let begun =
+        leaves(init).and_then(|init| begin(&init, &leaves(xs)?, &xs.arrays())).map_err(|error| caller.blame(error));
     let carry = refill(init.clone(), begun.as_ref().map(Step::carries).map_err(Clone::clone));
     let (next, output) = f(&carry, &refill(xs.clone(), begun.as_ref().map(Step::slices).map_err(Clone::clone)));
 
@@ -61,11 +62,12 @@ where
     refill((next, output), results.map_err(|error| caller.blame(error)))
 }
 
-fn begin(init: &[Array], xs: &[Array]) -> Result<Step> {
-    let Some(&length) = xs.first().and_then(|first| first.shape().first()) else {
+/// `given` are the sequences as the caller has them, where `xs` has a complex one as its pairs.
+fn begin(init: &[Array], xs: &[Array], given: &[&Array]) -> Result<Step> {
+    let Some(&length) = given.first().and_then(|first| first.shape().first()) else {
         bail!(Shape, "it needs an array with an axis to run along; for so many steps, pass `Array::arange(steps)`")
     };
-    if let Some(other) = xs.iter().find(|x| x.shape().first() != Some(&length)) {
+    if let Some(other) = given.iter().find(|x| x.shape().first() != Some(&length)) {
         bail!(Shape, "the first array has {length} steps, but another has the shape {:?}", other.shape());
     }
     ensure!(i32::try_from(length).is_ok(), Size, "{length} steps are too many");
