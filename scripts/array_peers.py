@@ -1,7 +1,11 @@
-"""Times NumPy, PyTorch and torch.compile on the work of `arrays table`, and prints the best of them in milliseconds."""
+"""Times NumPy, PyTorch and torch.compile on the work of `arrays table`, and prints the best of them in milliseconds.
+
+With the argument `numerics`, it times eager PyTorch on the work of `arrays numerics`.
+"""
 
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -48,7 +52,21 @@ def median_ms(work: Callable[[Any, Any], Any], library: Any, x: Any, rounds: int
     return 1e3 * statistics.median(times[2:])
 
 
+def numerics() -> dict[str, float]:
+    square = torch.randn(512, 512)
+    work = {
+        "fft": (lambda _, x: torch.fft.fft(x), torch.randn(256, 1024, dtype=torch.complex64), 201),
+        "rfft": (lambda _, x: torch.fft.rfft(x), torch.randn(256, 1024), 201),
+        "cholesky": (lambda _, x: torch.linalg.cholesky(x), square @ square.T + 512 * torch.eye(512), 101),
+        "svd": (lambda _, x: torch.linalg.svd(x), square, 7),
+    }
+    return {name: median_ms(function, torch, x, rounds) for name, (function, x, rounds) in work.items()}
+
+
 def main() -> None:
+    if sys.argv[1:] == ["numerics"]:
+        print(json.dumps(numerics()))
+        return
     best = {}
     for name, (work, shape, rounds) in WORK.items():
         x = torch.randn(shape)

@@ -1,7 +1,8 @@
 //! Times plain array code on the current device, and prints one JSON object of results.
 //!
 //! `arrays table` gives milliseconds for `f32` work, `arrays bandwidth` TB/s for large `bf16` kernels, `arrays attention`
-//! microseconds for attention and the delta rule, and `arrays chain N` the cost of a graph of N ops.
+//! microseconds for attention and the delta rule, and `arrays chain N` the cost of a graph of N ops. With the
+//! features `fft` and `linalg`, `arrays numerics` gives milliseconds for transforms and factorisations.
 
 use std::time::Instant;
 
@@ -94,6 +95,21 @@ fn attention() -> Result<Rows> {
     ])
 }
 
+#[cfg(all(feature = "fft", feature = "linalg"))]
+fn numerics() -> Result<Rows> {
+    use ferrofuse::{fft, linalg};
+    let (real, complex) = (normal(&[256, 1024], DType::F32)?, normal(&[256, 1024, 2], DType::F32)?.view_as_complex());
+    let square = normal(&[512, 512], DType::F32)?;
+    let definite = square.matmul(&square.t()) + Array::eye(512, DType::F32) * 512;
+    eval(&definite)?;
+    Ok(vec![
+        ("fft", 1e3 * seconds(201, 1, || fft::fft(&complex, -1))?),
+        ("rfft", 1e3 * seconds(201, 1, || fft::rfft(&real, -1))?),
+        ("cholesky", 1e3 * seconds(101, 1, || linalg::cholesky(&definite))?),
+        ("svd", 1e3 * seconds(7, 1, || linalg::svd(&square))?),
+    ])
+}
+
 /// The time to build and evaluate a graph of `ops` ops, and what the process came to hold for it.
 fn chain(ops: usize) -> Result<Rows> {
     let start = normal(&[4], DType::F32)?;
@@ -114,6 +130,8 @@ fn main() -> Result<()> {
     let rows = match words.first().map(String::as_str) {
         Some("bandwidth") => bandwidth()?,
         Some("attention") => attention()?,
+        #[cfg(all(feature = "fft", feature = "linalg"))]
+        Some("numerics") => numerics()?,
         Some("chain") => chain(words.get(1).and_then(|count| count.parse().ok()).unwrap_or(100_000))?,
         _ => table()?,
     };

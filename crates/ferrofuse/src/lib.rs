@@ -14,7 +14,7 @@
 //! ```
 //!
 //! The features `cuda` and `wgpu` add the GPU back ends. Neither needs a toolkit to build. The feature `ndarray`
-//! adds conversions to and from the arrays of that crate.
+//! adds conversions to and from the arrays of that crate, and `fft` and `linalg` add the modules of those names.
 
 #![deny(unsafe_code)]
 
@@ -25,9 +25,13 @@ pub mod distributed;
 mod element;
 mod error;
 pub mod fast;
+#[cfg(feature = "fft")]
+pub mod fft;
 mod graph;
 pub mod io;
 pub mod kernel;
+#[cfg(feature = "linalg")]
+pub mod linalg;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod ops;

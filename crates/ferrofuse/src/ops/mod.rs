@@ -46,3 +46,8 @@ pub(crate) use promote::{Term, arrays_among, as_float, literal, working_type};
 #[cfg(doctest)]
 #[doc = include_str!("../../../../docs/arrays.md")]
 struct Guide;
+
+/// Has the example of the page on `fft` and `linalg` tested.
+#[cfg(all(doctest, feature = "fft", feature = "linalg"))]
+#[doc = include_str!("../../../../docs/numerics.md")]
+struct NumericsGuide;

@@ -15,6 +15,10 @@ mod donation;
 mod dynamic;
 mod errors;
 mod experts;
+#[cfg(feature = "linalg")]
+mod factorizations;
+#[cfg(feature = "fft")]
+mod fft;
 mod files;
 mod fusion;
 mod gradients;

@@ -4,8 +4,12 @@ mod complex;
 mod edges;
 mod elementwise;
 mod fixture;
+#[cfg(feature = "fft")]
+mod fourier;
 mod harness;
 mod indexing;
+#[cfg(feature = "linalg")]
+mod matrices;
 mod products;
 mod reductions;
 mod shapes;

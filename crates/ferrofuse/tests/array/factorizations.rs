@@ -1,0 +1,72 @@
+//! Factorisations of matrices that are large, singular, empty, badly scaled or not finite.
+
+use ferrofuse::linalg::{self as la, Triangle};
+use ferrofuse::{Array, DType, compile, grad, s, stack};
+
+use crate::support::{assert_close, floats, noisy};
+
+/// The matrix from each of its factorisations.
+fn rebuilt(a: &Array) -> Vec<Array> {
+    let ((p, l, u), (q, r), (left, values, right)) = (la::lu(a), la::qr(a), la::svd_thin(a));
+    let mut all = vec![l.take(&p, 0).matmul(&u), q.matmul(&r), (left * values).matmul(&right)];
+    if a.dim(0) == a.dim(1) {
+        let (values, vectors) = la::eigh(&(a * 0.5 + a.t() * 0.5));
+        all.push((&vectors * values).matmul(&vectors.t()) + (a * 0.5 - a.t() * 0.5));
+        let (values, vectors) = la::eig(a);
+        all.push((a.matmul(&vectors) - vectors * values).abs() + a);
+    }
+    all
+}
+
+#[test]
+fn hard_matrices_come_back_from_their_factors() {
+    let (thin, ones) = (noisy(&[40, 3], 2), Array::ones(&[5, 5], DType::F32));
+    // Columns that differ by little, and are long.
+    let close = noisy(&[3000, 2], 3) * 1e-3 + 1.0;
+    let shift = ones.triu(1) - ones.triu(2);
+    let matrices = [noisy(&[150, 150], 1), thin.matmul(&thin.t()), close, thin.t(), &ones * 0.0, shift, ones];
+    let scaled = [1e30, 1e-30].map(|scale| (noisy(&[6, 6], 4), scale));
+    for (a, scale) in matrices.map(|a| (a, 1.0)).into_iter().chain(scaled) {
+        for again in compile(rebuilt).call(&(&a * scale)) {
+            assert_close(&floats(&(again / scale)), &floats(&a), 5e-5);
+        }
+    }
+}
+
+#[test]
+fn a_bad_matrix_gives_nan_and_leaves_the_rest_of_its_batch_alone() {
+    let good = Array::eye(20, DType::F32) * 2;
+    let all: [fn(&Array) -> Array; 9] = [
+        la::cholesky,
+        la::inv,
+        |a| la::tri_inv(a, Triangle::Lower),
+        la::det,
+        la::pinv,
+        |a| la::qr(a).1,
+        |a| la::svd(a).1,
+        |a| la::eigh(a).0,
+        |a| la::eig(a).0.real(),
+    ];
+    let broken = [(f32::NAN, &all[..]), (f32::INFINITY, &[&all[..2], &all[3..]].concat()), (0.0, &all[..3])];
+    for (value, functions) in broken {
+        let batch = stack(&[good.slice_update(s![7, 7], value), good.clone()], 0);
+        for (index, function) in functions.iter().enumerate() {
+            let results = function(&batch);
+            assert!(floats(&results.slice(s![0])).iter().any(|x| x.is_nan()), "function {index} of {value}");
+            assert_eq!(floats(&results.slice(s![1])), floats(&function(&good)));
+        }
+    }
+}
+
+#[test]
+fn singular_and_empty_matrices_have_what_can_be_defined() {
+    let (singular, empty) = (Array::from([[0.0f32, 1.0, 2.0], [0.0, 2.0, 4.0], [0.0, 1.0, 2.0]]), noisy(&[2, 0], 1));
+    let (sign, log) = la::slogdet(&singular);
+    assert_eq!([la::det(&singular), sign, log].map(|x| floats(&x)[0]), [0.0, 0.0, f32::NEG_INFINITY]);
+    assert_close(&floats(&la::pinv(&singular)), &floats(&(singular.t() / 30)), 1e-6);
+    assert_eq!(floats(&la::svd(&empty).0), [1.0, 0.0, 0.0, 1.0]);
+    assert_eq!((floats(&la::lu(&empty).0), floats(&la::det(&empty.slice(s![..0])))), (vec![0.0, 1.0], vec![1.0]));
+    let identity = Array::eye(3, DType::F32);
+    assert_eq!(floats(&grad(|a: &Array| la::pinv(a).trace())(&identity)), floats(&-&identity));
+    assert_eq!(floats(&grad(|a: &Array| la::norm(a, ..))(&identity.zeros_like())), [0.0; 9]);
+}
