@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::CUstream;
+use cudarc::nccl::sys::{self, ncclDataType_t, ncclRedOp_t};
 use ferrofuse_ir::{BackendError, DType, Param, Program, Result};
 
 use super::Card;
@@ -12,7 +13,6 @@ use crate::native::Installation;
 use crate::native::bindings::{Object, invoke};
 use crate::native::driver::{Address, call};
 use crate::native::nccl::Nccl;
-use crate::native::nccl::sys::{self, ncclDataType_t, ncclRedOp_t};
 
 /// One card's place among those of several processes. It lasts as long as the process.
 pub struct Communicator {
