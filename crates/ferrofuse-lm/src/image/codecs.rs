@@ -7,6 +7,7 @@ use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 use zune_png::PngDecoder;
+use zune_png::zune_core::result::DecodingResult;
 
 use super::Pixels;
 use super::orientation::Orientation;
@@ -68,7 +69,7 @@ impl Codec {
         };
         self.attempt(|| match self {
             Codec::Png => {
-                let decoder = png_decoder(bytes)?;
+                let decoder = png_decoder(&png_chunks(bytes)?)?;
                 let info = decoder.info().ok_or("it has no header")?;
                 Ok(header((info.width, info.height), info.exif.as_ref()))
             }
@@ -80,6 +81,7 @@ impl Codec {
                 let mut decoder = WebPDecoder::new(Cursor::new(bytes)).map_err(cause)?;
                 decoder.set_memory_limit(bytes.len());
                 let (width, height) = decoder.dimensions();
+                check_webp_frames(&bytes[12..], [width, height])?;
                 Ok(header((width as usize, height as usize), decoder.exif_metadata().map_err(cause)?.as_ref()))
             }
         })
@@ -89,7 +91,7 @@ impl Codec {
     pub fn decode(self, bytes: &[u8], Header { height, width, .. }: Header) -> Result<Pixels> {
         self.attempt(|| {
             let samples = match self {
-                Codec::Png => png_decoder(bytes)?.decode_raw().map_err(cause)?,
+                Codec::Png => png_samples(bytes)?,
                 Codec::Jpeg => {
                     // Stray bytes between headers are harmless, but data that breaks off would be filled in as grey.
                     let mut decoder = jpeg_decoder(bytes)?;
@@ -131,24 +133,65 @@ fn jpeg_decoder(bytes: &[u8]) -> Result<JpegDecoder<Bytes<'_>>, String> {
     Ok(decoder)
 }
 
-fn png_decoder(bytes: &[u8]) -> Result<PngDecoder<Cursor<Vec<u8>>>, String> {
-    let (mut kept, mut rest) = (PNG_SIGNATURE.to_vec(), &bytes[PNG_SIGNATURE.len()..]);
+fn png_chunks(bytes: &[u8]) -> Result<Vec<&[u8]>, String> {
+    let (mut kept, mut rest) = (Vec::new(), &bytes[PNG_SIGNATURE.len()..]);
     loop {
         // A chunk is the length of its data, its name, the data, and a checksum.
         let size = rest.first_chunk().map(|&length| (u32::from_be_bytes(length) as usize).saturating_add(12));
         let chunk;
         (chunk, rest) = size.and_then(|size| rest.split_at_checked(size)).ok_or("the file is cut short")?;
         if PNG_CHUNKS.contains(&&chunk[4..8]) {
-            kept.extend_from_slice(chunk);
+            kept.push(chunk);
         }
         if &chunk[4..8] == b"IEND" {
-            break;
+            return Ok(kept);
         }
     }
-    let options = options().png_set_strip_to_8bit(true).png_set_confirm_crc(true);
+}
+
+fn png_samples(bytes: &[u8]) -> Result<Vec<u8>, String> {
+    let chunks = png_chunks(bytes)?;
+    let mut decoder = png_decoder(&chunks)?;
+    let channels = decoder.colorspace().ok_or("it has no header")?.num_components();
+    let mut samples = match decoder.decode().map_err(cause)? {
+        DecodingResult::U16(samples) => samples,
+        narrow => return narrow.u8().ok_or_else(|| "its samples are no integers".to_owned()),
+    };
+    // The decoder adds an alpha channel for a colour key of 16 bits, but compares with the key's bytes swapped.
+    if let Some(chunk) = chunks.iter().find(|chunk| &chunk[4..8] == b"tRNS") {
+        let key: Vec<u16> = chunk[8..chunk.len() - 4].as_chunks().0.iter().copied().map(u16::from_be_bytes).collect();
+        for pixel in samples.chunks_exact_mut(channels) {
+            pixel[channels - 1] = if pixel[..channels - 1] == key { 0 } else { u16::MAX };
+        }
+    }
+    Ok(samples.into_iter().map(|sample| (sample >> 8) as u8).collect())
+}
+
+fn png_decoder(chunks: &[&[u8]]) -> Result<PngDecoder<Cursor<Vec<u8>>>, String> {
+    let kept = [PNG_SIGNATURE, &chunks.concat()].concat();
+    let options = options().png_set_confirm_crc(true);
     let mut decoder = PngDecoder::new_with_options(Cursor::new(kept), options);
     decoder.decode_headers().map_err(cause)?;
     Ok(decoder)
+}
+
+/// The decoder compares a lossy frame with the canvas only once it has decoded all of it.
+fn check_webp_frames(mut chunks: &[u8], canvas: [u32; 2]) -> Result<(), String> {
+    /// The position, size and duration that come before the chunks of an animation's frame.
+    const FRAME_HEADER_BYTES: usize = 16;
+    // A chunk is its name, the length of its data, and the data, padded to an even length.
+    while let Some((&[name @ .., a, b, c, d], data)) = chunks.split_first_chunk::<8>() {
+        if let (b"VP8 ", Some(sizes)) = (&name, data.get(6..10)) {
+            let size = |axis: usize| u32::from(u16::from_le_bytes([sizes[2 * axis], sizes[2 * axis + 1]]) & 0x3fff);
+            if size(0) > canvas[0] || size(1) > canvas[1] {
+                return Err("a frame is larger than the image".to_owned());
+            }
+        }
+        let length = u32::from_le_bytes([a, b, c, d]) as usize;
+        let skipped = if &name == b"ANMF" { FRAME_HEADER_BYTES } else { length.saturating_add(length % 2) };
+        chunks = data.get(skipped..).unwrap_or_default();
+    }
+    Ok(())
 }
 
 fn cause(error: impl std::fmt::Display) -> String {

@@ -236,6 +236,34 @@ fn a_damaged_or_oversized_image_is_refused() {
 }
 
 #[test]
+fn a_webp_frame_cannot_exceed_its_canvas() {
+    let mut animated = fs::read(folder("images").join("animated.webp")).unwrap();
+    let lossy = fs::read(folder("images").join("lossy.webp")).unwrap();
+    let mut frame = lossy[lossy.windows(4).position(|name| name == b"VP8 ").unwrap()..].to_vec();
+    frame[14..18].copy_from_slice(&[9000u16.to_le_bytes(); 2].concat());
+    let first = animated.windows(4).position(|name| name == b"ANMF").unwrap() + 24;
+    animated[first..first + 18].copy_from_slice(&frame[..18]);
+    assert_fails(Image::from_bytes(animated), "a frame is larger than the image");
+}
+
+#[test]
+fn the_colour_key_of_a_16_bit_png_becomes_white() {
+    // 4 x 4 pixels of 0x0009 in each channel, which is also the key; and the same of white in 8 bits.
+    let keyed =
+        b"\x89\x50\x4e\x47\x0d\x0a\x1a\x0a\x00\x00\x00\x0d\x49\x48\x44\x52\x00\x00\x00\x04\x00\x00\x00\x04\x10\x02\
+        \x00\x00\x00\x76\x03\xd5\x6a\x00\x00\x00\x06\x74\x52\x4e\x53\x00\x09\x00\x09\x00\x09\x15\xbb\xe6\xcb\x00\
+        \x00\x00\x0f\x49\x44\x41\x54\x78\x9c\x63\x60\xe0\xc4\x01\xa9\x27\x01\x00\x53\xec\x01\xb1\x4a\x07\xb1\x44\
+        \x00\x00\x00\x00\x49\x45\x4e\x44\xae\x42\x60\x82";
+    let white =
+        b"\x89\x50\x4e\x47\x0d\x0a\x1a\x0a\x00\x00\x00\x0d\x49\x48\x44\x52\x00\x00\x00\x04\x00\x00\x00\x04\x08\x02\
+        \x00\x00\x00\x26\x93\x09\x29\x00\x00\x00\x0f\x49\x44\x41\x54\x78\x9c\x63\xf8\x8f\x04\x18\x88\xe3\x00\x00\
+        \xdb\x90\x2f\xd1\x6e\x45\xb0\xb2\x00\x00\x00\x00\x49\x45\x4e\x44\xae\x42\x60\x82";
+    let model = Model::load(folder(MODEL), &in_f32()).unwrap();
+    let values = |bytes: &[u8]| pixel_values(&model, Image::from_bytes(bytes.to_vec()).unwrap()).unwrap();
+    assert_eq!(values(keyed).to_vec::<f32>().unwrap(), values(white).to_vec::<f32>().unwrap());
+}
+
+#[test]
 fn what_cannot_take_an_image_says_why() {
     let shown = [Message::user("?").with_image(image("small.jpg"))];
     let refuses = |path: &Path, options: &LoadOptions, mention: &str| {

@@ -40,6 +40,8 @@ struct Filler {
         if (tile < rings.tiles) {
             const Source* lines = rings.sources + TILE * tile;
             rings.drained[at.number()].wait(at.lap - 1);
+            // A lane that starts no copy must not fall a lap behind.
+            if (BULK) __syncwarp();
             with_format(lines->format, [&](auto format) {
                 format.template copy<WARPS>(at.memory(), lines, span, rings.filled[at.number()]);
                 span += SPAN;
