@@ -101,7 +101,7 @@ impl<const N: usize> Upsample<N> {
         let term = |offset: f64| {
             let weights: Vec<f32> =
                 places.iter().map(|place| kernel((place.floor() + offset - place).abs()) as f32).collect();
-            neighbour(offset) * Array::from_slice(&weights, &[&[size][..], &[1; N][axis..]].concat())
+            neighbour(offset) * Array::from_slice(&weights, [&[size][..], &[1; N][axis..]].concat())
         };
         offsets[1..].iter().fold(term(offsets[0]), |sum, &offset| sum + term(offset))
     }

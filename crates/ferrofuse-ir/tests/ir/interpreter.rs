@@ -70,7 +70,8 @@ fn a_product_runs_its_stages_in_order() {
     let weight = Weight::dense(given(&b, F32, &[3, 2], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]), b.local(F32, 3));
     b.begin(&[1, 3], 0);
     b.emit(b.add(b.load(b.own(weight.result)), b.constant(F32, 1.0)));
-    let op = Product { prologue, input, routing: None, weights: vec![weight], epilogues: vec![b.end()] };
+    let op =
+        Product { convolution: None, prologue, input, routing: None, weights: vec![weight], epilogues: vec![b.end()] };
     assert_results(b.finish("", Anchor::Product(Box::new(op))), &[&[51.0, 111.0, 171.0]]);
 }
 

@@ -135,7 +135,7 @@ impl Custom for Exchange {
             Kind::Receive(from) => send(cotangent, from, group),
         };
         // An input that is not read has no gradient, but the other ranks wait for this one's part in theirs.
-        let zeros = || (first_element(&pulled) * 0).astype(input.dtype()).sum(..).broadcast_to(input.shape());
+        let zeros = || (first_element(&pulled) * 0.0).astype(input.dtype()).sum(..).broadcast_to(input.shape());
         Ok(vec![Some(if self.reads_input() { pulled.clone() } else { zeros() }.checked()?)])
     }
 

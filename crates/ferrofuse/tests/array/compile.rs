@@ -213,7 +213,8 @@ fn a_captured_weight_is_never_held_twice() {
         let transposed = |x: &Array| x.matmul(&weight.transpose([2, 1, 0]).reshape(&[128, 256]));
         let copied = |x: &Array| x.matmul(&other.t().copy().t());
         let scaled = |x: &Array| x.matmul(&other.exp());
-        let cases: [(&dyn Fn(&Array) -> Array, bool); 3] = [(&transposed, true), (&copied, true), (&scaled, false)];
+        type Plain<'a> = &'a dyn Fn(&Array) -> Array;
+        let cases: [(Plain, bool); 3] = [(&transposed, true), (&copied, true), (&scaled, false)];
         for (plain, is_done_once) in cases {
             let (f, want, before) = (compile(plain), floats(&plain(&x)), stream.memory().active);
             let each_time = launches(&plain(&x));

@@ -73,7 +73,7 @@ impl History {
             let token = delayed.slice(s![.., .., distance]).astype(DType::I64) - 1;
             let mut is_outside = token.less(0);
             if distance > 1 {
-                is_outside = is_outside | history[distance - 1].equal(self.end);
+                is_outside |= history[distance - 1].equal(self.end);
             }
             history.push(r#where(&is_outside, self.end, token));
         }

@@ -55,7 +55,7 @@ pub(crate) fn convolve_transposed(
     for axis in &axes {
         choices = axis
             .phases()
-            .flat_map(|last| choices.iter().map(move |first| [&first[..], &[last.clone()]].concat()))
+            .flat_map(|last| choices.iter().map(move |first| [&first[..], std::slice::from_ref(&last)].concat()))
             .collect();
     }
     for choice in choices {
