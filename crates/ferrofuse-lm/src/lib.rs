@@ -48,6 +48,7 @@ mod quantization;
 mod random_weights;
 mod sampling;
 mod source;
+mod stamp;
 mod tensors;
 mod text;
 mod vision;

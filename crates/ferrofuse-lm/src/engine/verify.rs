@@ -17,7 +17,7 @@ use super::step::Outputs;
 use super::work::Row;
 use crate::Result;
 
-/// How long a group that is alone waits for the masks of one draft. After that the rest of the draft is dropped.
+/// How long a group that is alone waits for its masks at a time.
 const MASK_WAIT: Duration = Duration::from_millis(100);
 
 type Choices = Vec<(u32, Option<Logprobs>)>;
@@ -98,10 +98,11 @@ impl Engine {
     ) -> Result<(Outputs, Vec<i32>)> {
         let mut left: Vec<usize> = rows.iter().map(|row| row.tokens.len()).collect();
         let (mut outputs, mut accepted) = (Vec::new(), vec![0; rows.len()]);
-        let (mut right_so_far, deadline) = ((0..rows.len()).collect::<Vec<_>>(), Instant::now() + MASK_WAIT);
+        let mut right_so_far: Vec<usize> = (0..rows.len()).collect();
         while !right_so_far.is_empty() {
-            if self.scheduler.only_awaits_masks() {
-                outputs.extend(self.scheduler.collect_masks(deadline));
+            // Dropping the rest of the draft would let timing decide how its reply is rounded.
+            while self.scheduler.only_awaits_masks() {
+                outputs.extend(self.scheduler.collect_masks(Instant::now() + MASK_WAIT));
             }
             let step = |at: usize| Some((at, self.scheduler.pass_verified(rows[at].id)?));
             let (due, steps): (Vec<usize>, Vec<Row>) = right_so_far.drain(..).filter_map(step).unzip();

@@ -7,14 +7,17 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use ferrofuse::distributed::Group;
+use ferrofuse::io::gguf_parts;
 use ferrofuse_nn::Module;
 use serde_json::{Map, Value};
 use twox_hash::XxHash64;
 
 use super::Ranks;
+use crate::stamp::Stamp;
 use crate::{Error, Model, Parallel, Result};
 
-/// A rank reads only its share of the weights, so their files are compared at so many places.
+/// A rank reads only its share of the weights, so files that have the same stamps on all ranks are compared at
+/// only so many places.
 const SAMPLES: u64 = 256;
 const SAMPLE_BYTES: u64 = 4096;
 
@@ -37,8 +40,8 @@ pub(super) fn check_models(ranks: &Ranks, model: &Model, path: &Path, parallel: 
     let config = model.config.fields().iter().filter(|(field, _)| *field != "_name_or_path");
     facts.extend(config.map(|(field, value)| (format!("the config's `{field}`"), value.clone())));
     facts.insert("the digest of the weights' shapes and formats".into(), hex(&layout));
-    facts.insert("the digest of the weights".into(), digest(Some(path).filter(|_| reads_weights))?);
-    facts.insert("the digest of the adapter".into(), digest(model.options.adapter.as_deref())?);
+    facts.insert("the digest of the weights".into(), digest(ranks, Some(path).filter(|_| reads_weights))?);
+    facts.insert("the digest of the adapter".into(), digest(ranks, model.options.adapter.as_deref())?);
     compare(&ranks.gather(&facts)?)
 }
 
@@ -58,25 +61,29 @@ fn compare(all: &[Map<String, Value>]) -> Result<()> {
     Ok(())
 }
 
-/// Of a file of weights, or of all those in a folder.
-fn digest(path: Option<&Path>) -> Result<Value> {
-    let Some(path) = path else { return Ok(Value::Null) };
-    let holds_weights = |file: &PathBuf| file.extension().is_some_and(|extension| extension == "safetensors");
-    let files: BTreeSet<PathBuf> = match fs::read_dir(path) {
-        Ok(entries) => entries.flatten().map(|entry| entry.path()).filter(holds_weights).collect(),
-        Err(_) => [path.to_owned()].into(),
+/// Of all parts of a GGUF file, or of the weights and an adapter's config in a folder. All ranks call it.
+fn digest(ranks: &Ranks, path: Option<&Path>) -> Result<Value> {
+    let counts = |file: &PathBuf| {
+        file.extension().is_some_and(|extension| extension == "safetensors") || file.ends_with("adapter_config.json")
     };
-    let mut hasher = XxHash64::with_seed(0);
-    files.iter().try_for_each(|file| sample(file, &mut hasher).map_err(|error| Error::file(file, error)))?;
-    Ok(hex(&hasher))
+    let files: BTreeSet<PathBuf> = match path.map(|path| (path, fs::read_dir(path))) {
+        Some((_, Ok(entries))) => entries.flatten().map(|entry| entry.path()).filter(counts).collect(),
+        Some((file, Err(_))) => gguf_parts(file).into_iter().collect(),
+        None => BTreeSet::new(),
+    };
+    let stamps: Vec<_> = files.iter().map(|file| Stamp::of(file)).collect();
+    let are_alike = ranks.gather(&stamps)?.iter().all(|others| *others == stamps);
+    let (samples, mut hasher) = (if are_alike { SAMPLES } else { u64::MAX }, XxHash64::with_seed(0));
+    files.iter().try_for_each(|file| sample(file, samples, &mut hasher).map_err(|error| Error::file(file, error)))?;
+    Ok(path.map_or(Value::Null, |_| hex(&hasher)))
 }
 
-fn sample(path: &Path, hasher: &mut XxHash64) -> std::io::Result<()> {
+fn sample(path: &Path, samples: u64, hasher: &mut XxHash64) -> std::io::Result<()> {
     let mut file = File::open(path)?;
     let length = file.metadata()?.len();
     hasher.write_u64(length);
-    for start in (0..length).step_by((length / SAMPLES).max(SAMPLE_BYTES) as usize) {
-        let mut bytes = Vec::new();
+    for start in (0..length).step_by((length / samples).max(SAMPLE_BYTES) as usize) {
+        let mut bytes = Vec::with_capacity(SAMPLE_BYTES as usize);
         file.seek(SeekFrom::Start(start))?;
         (&file).take(SAMPLE_BYTES).read_to_end(&mut bytes)?;
         hasher.write(&bytes);

@@ -49,15 +49,19 @@ pub(super) fn beside(model: &Path, layout: &TowerLayout, width: usize) -> Result
         if fitting.iter().any(|(other, ..)| other != name) {
             return Err(Error::file(folder, "it has mmproj files of several models; choose one with --mmproj"));
         }
-        if *name != wanted {
-            tracing::warn!(
-                "{} is taken for this model's vision tower, though it names another; see --mmproj",
-                path.display()
-            );
+        if *name != wanted && !is_in_a_hub_snapshot(folder) {
+            let problem = format!("{} names another model; if it is this one's, give it with --mmproj", path.display());
+            return Err(Error::Unsupported(problem));
         }
         return Ok(path.clone());
     }
     Err(no_tower("a GGUF file needs its mmproj file beside it, or given with --mmproj"))
+}
+
+/// Whether a folder holds what one repository published together.
+fn is_in_a_hub_snapshot(folder: &Path) -> bool {
+    let names: Vec<_> = folder.iter().map(|name| name.to_string_lossy()).collect();
+    names.windows(2).any(|pair| pair[0].starts_with("models--") && pair[1] == "snapshots")
 }
 
 /// What the file says of the preprocessor. It fails if the file holds no tower of this kind.

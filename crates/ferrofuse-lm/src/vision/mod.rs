@@ -19,6 +19,7 @@ pub(crate) use self::placed::check_places;
 use self::preprocessor::Preprocessor;
 use crate::architecture::{Family, Tower, TowerLayout};
 use crate::checkpoint::Config;
+use crate::stamp::Stamp;
 use crate::{Error, LoadOptions, Result, Tokenizer, random_weights};
 
 const NO_TOWER: &str = "this model has no vision tower, so it takes no images";
@@ -32,6 +33,8 @@ pub(crate) struct Vision {
     dtype: DType,
     /// That of the text model.
     width: usize,
+    /// The files that the tower may come from, as they were when the model was loaded.
+    stamps: Vec<(PathBuf, Option<Stamp>)>,
     setup: Mutex<Option<Arc<Setup>>>,
     tower: Mutex<Option<Arc<Box<dyn Tower>>>>,
 }
@@ -61,8 +64,10 @@ impl Vision {
         dtype: DType,
         width: usize,
     ) -> Self {
+        let files = if family.tower.is_some() && options.images { possible_files(model, options) } else { Vec::new() };
+        let stamps = files.into_iter().map(|file| (file.clone(), Stamp::of(&file))).collect();
         let (options, device, (setup, tower)) = (options.clone(), device.clone(), Default::default());
-        Vision { model: model.to_owned(), family, options, device, dtype, width, setup, tower }
+        Vision { model: model.to_owned(), family, options, device, dtype, width, stamps, setup, tower }
     }
 
     /// Says why the model takes no images, as far as that is known without its weights.
@@ -126,7 +131,8 @@ impl Vision {
             let kind = self.family.model_type;
             let layout =
                 self.family.tower.ok_or_else(|| no_tower(format!("none is supported for the type `{kind}`")))?;
-            let files = TowerFiles::find(&self.model, &layout, &self.options, self.width)?;
+            let files = TowerFiles::find(&self.model, &layout, &self.options, self.width);
+            let files = self.check_unchanged().and(files)?;
             let side = self.device.scope(|| files.build(&layout, self.width, self.dtype))?.token_side();
             let preprocessor = Preprocessor::read(&files.preprocessor, side, self.options.max_image_tokens);
             Ok(Setup {
@@ -140,7 +146,8 @@ impl Vision {
     /// The tower with its weights on the device.
     fn tower(&self) -> Result<Arc<Box<dyn Tower>>> {
         once(&self.tower, || {
-            let tower = self.device.scope(|| self.unread_tower(&*self.setup()?))?;
+            let tower = self.device.scope(|| self.unread_tower(&*self.setup()?));
+            let tower = self.check_unchanged().and(tower)?;
             if Tower::width(&*tower) != self.width {
                 let (own, wanted) = (Tower::width(&*tower), self.width);
                 return Err(Error::Unsupported(format!(
@@ -149,8 +156,18 @@ impl Vision {
             }
             // One at a time, so that what a weight was converted from is freed at once.
             tower.arrays().into_iter().try_for_each(async_eval)?;
-            Ok(tower)
+            self.check_unchanged().map(|()| tower)
         })
+    }
+
+    /// A tower from other files than the model's would change replies silently.
+    fn check_unchanged(&self) -> Result<()> {
+        match self.stamps.iter().find(|(file, stamp)| Stamp::of(file) != *stamp) {
+            Some((file, _)) => {
+                Err(Error::file(file, "it has changed since the model was loaded; load that again for images"))
+            }
+            None => Ok(()),
+        }
     }
 
     /// A tower whose parameters are still lazy.
@@ -175,6 +192,19 @@ impl Vision {
         })?;
         tensors.finish().map(|()| tower)
     }
+}
+
+/// The weights and settings in a model's folder, or the `mmproj` files near a GGUF file.
+fn possible_files(model: &Path, options: &LoadOptions) -> Vec<PathBuf> {
+    let model = std::path::absolute(model).unwrap_or_else(|_| model.to_owned());
+    let (skipped, taken) = if model.is_dir() { (0, 1) } else { (1, 2) };
+    let may_hold = |name: &str| match model.is_dir() {
+        true => name.ends_with(".safetensors") || name == "config.json" || files::PREPROCESSOR_FILES.contains(&name),
+        false => mmproj::is_named_so(name),
+    };
+    let entries = model.ancestors().skip(skipped).take(taken).flat_map(Path::read_dir).flatten().flatten();
+    let near = entries.filter(|entry| may_hold(&entry.file_name().to_string_lossy())).map(|entry| entry.path());
+    near.chain(options.mmproj.clone()).collect()
 }
 
 /// What `make` gave when it first succeeded.

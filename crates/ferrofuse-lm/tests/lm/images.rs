@@ -205,6 +205,28 @@ fn the_tower_loads_with_the_first_image() {
 }
 
 #[test]
+fn no_tower_is_taken_from_files_that_changed_or_name_another_model() {
+    let changed = copy(MODEL);
+    let model = Model::load(&changed, &in_f32()).unwrap();
+    model.check_images().unwrap();
+    let (new, weights) = (changed.path().join("new"), changed.path().join("model.safetensors"));
+    fs::copy(&weights, &new).unwrap();
+    fs::File::options().write(true).open(&new).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    fs::rename(new, weights).unwrap();
+    assert_fails(model.place_images(&mut vec![IMAGE_TOKEN], IMAGE_TOKEN, &[image("small.jpg")]), "has changed");
+
+    let renamed = copy(GGUF);
+    let tower = renamed.path().join("mmproj-BF16.gguf");
+    let mut bytes = fs::read(&tower).unwrap();
+    // The key is followed by the value's type and length.
+    let name = bytes.windows(12).position(|key| key == b"general.name").unwrap() + 12 + 4 + 8;
+    bytes[name] = b'#';
+    fs::write(tower, bytes).unwrap();
+    let model = Model::load(renamed.path().join("model-BF16.gguf"), &in_f32()).unwrap();
+    assert_fails(model.check_images(), "names another model");
+}
+
+#[test]
 fn a_damaged_or_oversized_image_is_refused() {
     let model = Model::load(folder(MODEL), &in_f32()).unwrap();
     let attempt = |bytes: &[u8]| pixel_values(&model, Image::from_bytes(bytes.to_vec())?);

@@ -97,8 +97,13 @@ fn svd(results: &[Array], g_s: &Array, [g_u, g_v]: [Option<&Array>; 2]) -> Resul
     let (s, thin) = (&results[0], |x: &Array| block(x, .., ..results[0].dim(-1)));
     let (u, v) = (thin(&results[1]), thin(&results[2]));
     // What one side's vectors add, as the factor before the adjoint of the other side's.
-    let side = |vectors: &Array, g: &Array| -> Result<Array> {
-        let (g, by_column) = (thin(g), s.expand_dims(-2));
+    let side = |all: &Array, g_all: &Array| -> Result<Array> {
+        let (vectors, mut g, by_column) = (&thin(all), thin(g_all), s.expand_dims(-2));
+        if all.dim(-1) > s.dim(-1) {
+            // The further vectors of a full decomposition turn just enough to stay orthogonal to the others.
+            let further = |x: &Array| block(x, .., s.dim(-1)..);
+            g -= further(all).matmul(&adjoint(&further(g_all)).matmul(vectors));
+        }
         let inside = adjoint(vectors).matmul(&g);
         let mut turned = over_gaps(&(skew(&inside) * &by_column), &s.square());
         if vectors.is_complex() {
@@ -110,11 +115,11 @@ fn svd(results: &[Array], g_s: &Array, [g_u, g_v]: [Option<&Array>; 2]) -> Resul
     };
     let mut left = &u * g_s.expand_dims(-2);
     if let Some(g_u) = g_u {
-        left += side(&u, g_u)?;
+        left += side(&results[1], g_u)?;
     }
     let pulled = left.matmul(&adjoint(&v));
     Ok(match g_v {
-        Some(g_v) => pulled + u.matmul(&adjoint(&side(&v, g_v)?)),
+        Some(g_v) => pulled + u.matmul(&adjoint(&side(&results[2], g_v)?)),
         None => pulled,
     })
 }

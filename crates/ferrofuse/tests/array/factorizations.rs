@@ -70,3 +70,16 @@ fn singular_and_empty_matrices_have_what_can_be_defined() {
     assert_eq!(floats(&grad(|a: &Array| la::pinv(a).trace())(&identity)), floats(&-&identity));
     assert_eq!(floats(&grad(|a: &Array| la::norm(a, ..))(&identity.zeros_like())), [0.0; 9]);
 }
+
+/// The last left vector of a 3 x 2 matrix is the normalised cross product of its columns, up to a sign.
+#[test]
+fn the_further_vectors_of_a_full_svd_have_a_gradient() {
+    let a = Array::from_slice(&[1.0f32, 0.5, -0.3, 2.0, 0.7, -1.1], &[3, 2]);
+    let weights = Array::from_slice(&[1.0f32, 2.0, 4.0], &[3]);
+    let by_svd = grad(|a: &Array| (la::svd(a).0.slice(s![.., 2]).square() * &weights).sum(..))(&a);
+    let by_cross_product = grad(|a: &Array| {
+        let normal = la::cross(&a.slice(s![.., 0]), &a.slice(s![.., 1]), -1).square();
+        (&normal * &weights).sum(..) / normal.sum(..)
+    })(&a);
+    assert_close(&floats(&by_svd), &floats(&by_cross_product), 1e-4);
+}
