@@ -173,7 +173,7 @@ def write_model(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary")
-    parser.add_argument("--requests", type=int, default=20_000)
+    parser.add_argument("--requests", type=int, default=40_000)
     args = parser.parse_args()
     random.seed(0)
     with tempfile.TemporaryDirectory() as folder:

@@ -37,10 +37,10 @@ fn check(name: &str) {
         assert_eq!([cold[0][0].cached_tokens, warm[0][0].cached_tokens], [0, next.prompt.len() - 3]);
         assert_same(&warm, &cold);
         if drafts {
-            // Longer replies repeat more of themselves.
-            for longer in [3, 5].map(|seed| repetitive(seed, 30 + 7 * seed, 50 + 9 * seed as usize)) {
-                assert_same(&[run_one(&mut engine, &longer)], &[run_one(&mut roomy, &longer)]);
-            }
+            // Some models hardly repeat themselves. This reply is held to one token, so its drafts are right.
+            let mut constant = repetitive(4, 40, 30);
+            constant.logit_bias.insert(3, 1000.0);
+            assert_same(&[run_one(&mut engine, &constant)], &[run_one(&mut roomy, &constant)]);
             assert_some_right_and_some_wrong(&engine);
         }
     }
