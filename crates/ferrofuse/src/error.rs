@@ -139,7 +139,7 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
-#[doc(hidden)]
+/// A back end's failure, as [`ErrorKind::OutOfMemory`] or [`ErrorKind::Device`].
 impl From<BackendError> for Error {
     fn from(error: BackendError) -> Error {
         let kind = match error {

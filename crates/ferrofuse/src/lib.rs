@@ -53,10 +53,16 @@ pub use ferrofuse_ir::{DType, HostBytes};
 pub use graph::{Custom, HostArray};
 pub use half::{bf16, f16};
 pub use num_complex::Complex32;
-pub use ops::*;
+pub use ops::{
+    CloseOptions, ConvOptions, Operand, PadMode, VarOptions, broadcast_arrays, concatenate, einsum, meshgrid,
+    meshgrid_ij, promote_types, stack, r#where,
+};
 pub use quant::{Format, Quantized};
 pub use runtime::{BackendStatus, Counters, Device, MemoryUsage, async_eval, eval, set_threads};
 pub use shape::{Axes, Integer, Shape};
 pub use slice::Slice;
-pub use transforms::*;
+pub use transforms::{
+    Compiled, CompiledStateful, checkpoint, compile, compile_stateful, custom_vjp, grad, jvp, scan, stop_gradient,
+    value_and_grad, vjp, vmap, vmap_axes,
+};
 pub use tree::{Arrays, Tree};

@@ -5,17 +5,31 @@ use std::ops::RangeFull;
 use ferrofuse_ir::Dims;
 use smallvec::SmallVec;
 
+use self::sealed::{ListAxes, ListShape, Sealed};
 use crate::error::{bail, ensure};
 use crate::{DType, Result};
 
 /// The most axes that an array can have.
 pub(crate) const MAX_RANK: usize = 16;
 
-/// Signed integers as they were written, one for each axis. No other crate can name this, which seals two traits.
-pub struct Integers(pub(crate) SmallVec<[i64; 4]>);
+/// Signed integers as the caller wrote them, one for each axis.
+pub(crate) type Integers = SmallVec<[i64; 4]>;
 
-/// Keeps other crates from implementing a trait.
-pub trait Sealed {}
+/// No other crate can name these supertraits, which seals the public traits and keeps their methods private.
+pub(crate) mod sealed {
+    use super::Integers;
+
+    pub trait Sealed {}
+
+    pub trait ListShape {
+        fn integers(&self) -> Integers;
+    }
+
+    pub trait ListAxes {
+        /// The axes as written, or `None` for all.
+        fn listed(&self) -> Option<Integers>;
+    }
+}
 
 /// Any of Rust's integer types, as a size, an axis or an index.
 pub trait Integer: Copy + Sealed {
@@ -38,33 +52,38 @@ macro_rules! integers {
 integers!(u8, u16, u32, u64, usize, i8, i16, i32, i64, isize);
 
 /// A list of integers, such as `&[2, 3]`, `x.shape()` or [`shape![..]`](crate::shape!).
-pub trait Shape {
-    #[doc(hidden)]
-    fn integers(&self) -> Integers;
-}
+pub trait Shape: ListShape {}
 
-impl<T: Integer> Shape for [T] {
+impl<T: Integer> Shape for [T] {}
+
+impl<T: Integer> ListShape for [T] {
     fn integers(&self) -> Integers {
-        Integers(self.iter().map(|value| value.to_i64()).collect())
+        self.iter().map(|value| value.to_i64()).collect()
     }
 }
 
-impl<T: Integer> Shape for Vec<T> {
+impl<T: Integer> Shape for Vec<T> {}
+
+impl<T: Integer> ListShape for Vec<T> {
     fn integers(&self) -> Integers {
         self[..].integers()
     }
 }
 
-impl<T: Shape + ?Sized> Shape for &T {
+impl<T: Shape + ?Sized> Shape for &T {}
+
+impl<T: ListShape + ?Sized> ListShape for &T {
     fn integers(&self) -> Integers {
         (**self).integers()
     }
 }
 
 /// The empty array has one element type only, so that `&[]` needs no annotation.
-impl Shape for &[usize; 0] {
+impl Shape for &[usize; 0] {}
+
+impl ListShape for &[usize; 0] {
     fn integers(&self) -> Integers {
-        Integers(SmallVec::new())
+        Integers::new()
     }
 }
 
@@ -76,19 +95,19 @@ macro_rules! shape {
 }
 
 /// The axes that an op works on: one (`-1`), several (`[0, 2]`) or all (`..`). Negative ones count from the back.
-pub trait Axes {
-    /// The axes as written, or `None` for all.
-    #[doc(hidden)]
-    fn listed(&self) -> Option<Integers>;
-}
+pub trait Axes: ListAxes {}
 
-impl<T: Integer> Axes for T {
+impl<T: Integer> Axes for T {}
+
+impl<T: Integer> ListAxes for T {
     fn listed(&self) -> Option<Integers> {
         Some([*self][..].integers())
     }
 }
 
-impl Axes for RangeFull {
+impl Axes for RangeFull {}
+
+impl ListAxes for RangeFull {
     fn listed(&self) -> Option<Integers> {
         None
     }
@@ -96,7 +115,9 @@ impl Axes for RangeFull {
 
 macro_rules! lists_of_axes {
     ($($list:ty),+) => {$(
-        impl<T: Integer> Axes for $list {
+        impl<T: Integer> Axes for $list {}
+
+        impl<T: Integer> ListAxes for $list {
             fn listed(&self) -> Option<Integers> {
                 Some(self[..].integers())
             }
@@ -109,7 +130,9 @@ lists_of_axes!(&[T], Vec<T>, &Vec<T>);
 macro_rules! arrays_of_integers {
     ($($length:literal)+) => {$(
         // Not for the array itself, or Clippy would tell callers to drop the `&` of the usual `&[2, 3]`.
-        impl<T: Integer> Shape for &[T; $length] {
+        impl<T: Integer> Shape for &[T; $length] {}
+
+        impl<T: Integer> ListShape for &[T; $length] {
             fn integers(&self) -> Integers {
                 self[..].integers()
             }
@@ -123,7 +146,10 @@ arrays_of_integers!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16);
 
 /// A shape with no negative size.
 pub(crate) fn sizes(shape: impl Shape) -> Result<Dims> {
-    let Integers(shape) = shape.integers();
+    checked_sizes(&shape.integers())
+}
+
+fn checked_sizes(shape: &[i64]) -> Result<Dims> {
     ensure!(shape.iter().all(|&size| size >= 0), Shape, "the shape {shape:?} has a negative size");
     Ok(shape.iter().map(|&size| size as usize).collect())
 }
@@ -138,7 +164,11 @@ pub(crate) fn check_size(shape: &[usize], dtype: DType) -> Result<()> {
 
 /// The position of an axis among `rank` of them.
 pub(crate) fn axis(axis: impl Integer, rank: usize) -> Result<usize> {
-    let (axis, rank) = (axis.to_i64(), rank as i64);
+    resolve_axis(axis.to_i64(), rank)
+}
+
+fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
+    let rank = rank as i64;
     ensure!((-rank..rank).contains(&axis), Index, "there is no axis {axis} among {rank}");
     Ok(axis.rem_euclid(rank) as usize)
 }
@@ -150,7 +180,7 @@ pub(crate) fn axes(axes: impl Axes, rank: usize) -> Result<Dims> {
 
 /// [`axes`] for callers that are not generic.
 pub(crate) fn listed_axes(axes: &dyn Axes, rank: usize) -> Result<Dims> {
-    let Some(Integers(listed)) = axes.listed() else { return Ok((0..rank).collect()) };
+    let Some(listed) = axes.listed() else { return Ok((0..rank).collect()) };
     let mut positions = Dims::new();
     for written in listed {
         let position = axis(written, rank)?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ferrofuse::distributed::{Group, Place, Stages};
+use ferrofuse::distributed::{Group, Placement, Stages};
 use ferrofuse::{Array, Arrays, ErrorKind, Tree};
 
 use super::{Cache, CacheSize, Layer, Pass};
@@ -12,9 +12,9 @@ use super::{Cache, CacheSize, Layer, Pass};
 pub(crate) struct Distribution {
     pub group: Group,
     /// That of each stage.
-    pub places: Vec<Place>,
+    pub places: Vec<Placement>,
     /// For each layer, where its state is kept: with the layer, and with those that share its keys and values.
-    pub keepers: Vec<Vec<Place>>,
+    pub keepers: Vec<Vec<Placement>>,
 }
 
 /// The stages that read each of some arrays, and each layer's state.
@@ -25,8 +25,8 @@ pub(crate) struct Readers {
 
 impl Distribution {
     /// Whether this rank is among some places.
-    pub fn is_here(&self, mut places: impl Iterator<Item = Place>) -> bool {
-        places.any(|place| [Place::Everywhere, Place::Rank(self.group.rank())].contains(&place))
+    pub fn is_here(&self, mut places: impl Iterator<Item = Placement>) -> bool {
+        places.any(|place| [Placement::Everywhere, Placement::Rank(self.group.rank())].contains(&place))
     }
 }
 
@@ -67,7 +67,7 @@ impl Pass<'_> {
         }
         let (stages, hidden) = self.in_stages(tokens, forward);
         let layers = self.cache().map_or(Vec::new(), |cache| cache.layers.clone());
-        let mut wanted = vec![(&hidden, vec![Place::Rank(0)])];
+        let mut wanted = vec![(&hidden, vec![Placement::Rank(0)])];
         for (layer, keepers) in layers.iter().zip(&distribution.keepers) {
             wanted.extend(layer.arrays().into_iter().map(|array| (array, keepers.clone())));
         }

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use ferrofuse::distributed::{Group, Place};
+use ferrofuse::distributed::{Group, Placement};
 use ferrofuse::{Array, DType, Device, Tree};
 use ferrofuse_nn::Module;
 use serde::de::DeserializeOwned;
@@ -155,6 +155,6 @@ fn stages(model: &Model) -> Result<(Stages, Vec<BTreeSet<usize>>)> {
 }
 
 /// The places of a pass whose first stage is on rank 0, given those of its layers.
-fn after_rank_0(layers: impl Iterator<Item = Place>) -> Vec<Place> {
-    [Place::Rank(0)].into_iter().chain(layers).collect()
+fn after_rank_0(layers: impl Iterator<Item = Placement>) -> Vec<Placement> {
+    [Placement::Rank(0)].into_iter().chain(layers).collect()
 }

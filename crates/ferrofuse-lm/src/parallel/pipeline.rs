@@ -3,7 +3,7 @@
 use std::iter::repeat_n;
 
 use ferrofuse::Device;
-use ferrofuse::distributed::Place;
+use ferrofuse::distributed::Placement;
 use ferrofuse_nn::Module;
 
 use super::{Ranks, Stages};
@@ -16,7 +16,7 @@ pub(super) fn places(
     stages: &Stages,
     states: usize,
     device: &Device,
-) -> Result<Vec<Place>> {
+) -> Result<Vec<Placement>> {
     // A layer may keep several states. Cutting between those would work, but send more.
     let layers = model.config.optional_size("num_hidden_layers")?.filter(|&layers| states.is_multiple_of(layers));
     let (layers, size) = (layers.unwrap_or(states), ranks.group().size());
@@ -35,7 +35,7 @@ pub(super) fn places(
     let mut counts = balance(&bytes, &room);
     counts[0] -= 1;
     Ok(super::after_rank_0(
-        counts.into_iter().enumerate().flat_map(|(rank, count)| repeat_n(Place::Rank(rank), count * each)),
+        counts.into_iter().enumerate().flat_map(|(rank, count)| repeat_n(Placement::Rank(rank), count * each)),
     ))
 }
 

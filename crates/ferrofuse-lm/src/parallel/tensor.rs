@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use ferrofuse::distributed::{Group, Place};
+use ferrofuse::distributed::{Group, Placement};
 use ferrofuse::{Array, Arrays};
 use ferrofuse_nn::Module;
 
@@ -10,7 +10,7 @@ use crate::blocks::{Attention, DeltaNet, Experts, LatentAttention, Mlp, Renamed,
 use crate::{Decoder, Family, Model, Result};
 
 /// Cuts all blocks down to this rank's shares, and gives the place of each stage of a model with so many `layers`.
-pub(super) fn split(model: &mut Model, family: &Family, group: &Group, layers: usize) -> Result<Vec<Place>> {
+pub(super) fn split(model: &mut Model, family: &Family, group: &Group, layers: usize) -> Result<Vec<Placement>> {
     let (decoder, mut shard) = (model.decoder_mut(), Shard::new(group));
     decoder.split_each(&mut shard, Attention::split);
     decoder.split_each(&mut shard, LatentAttention::split);
@@ -20,7 +20,7 @@ pub(super) fn split(model: &mut Model, family: &Family, group: &Group, layers: u
     (family.split)(decoder, &mut shard);
     shard.finish()?;
     decoder.arrays().into_iter().try_for_each(Array::check)?;
-    Ok(super::after_rank_0(std::iter::repeat_n(Place::Everywhere, layers)))
+    Ok(super::after_rank_0(std::iter::repeat_n(Placement::Everywhere, layers)))
 }
 
 impl Decoder {

@@ -8,7 +8,7 @@ use super::flow::{Flow, Id, Kind, Vertex};
 use super::step::Step;
 use super::tidy::tidy;
 use super::top_k;
-use crate::graph::{AttentionInputs, Custom, Op, Shared};
+use crate::graph::{AttentionInputs, CustomOp, Op, Shared};
 use crate::runtime::CustomCall;
 
 /// The step that computes vertex `id`. Whatever it reads must be stored, which for a view means a copy.
@@ -89,7 +89,7 @@ pub(super) fn step(flow: &Flow, id: Id, op: &Op, is_free_to_copy: impl Fn(Id) ->
 }
 
 /// The step of an [`Op::Custom`], which reads each input whole and in row-major order.
-fn custom(flow: &Flow, id: Id, op: &Shared<dyn Custom>) -> Step {
+fn custom(flow: &Flow, id: Id, op: &Shared<CustomOp>) -> Step {
     let is_result = |vertex: &&Vertex| matches!(vertex.kind, Kind::Op(Op::Output(_))) && vertex.inputs[0] == id;
     let describe = |vertex: &Vertex| (vertex.shape.clone(), vertex.dtype);
     let call = CustomCall {

@@ -7,6 +7,7 @@ use super::group::next_length;
 use super::mpi::Tag;
 use super::ops::{all_sum, collective, recv_like, send, stacked, summed_part};
 use crate::error::ensure;
+use crate::graph::QueuedCustom;
 use crate::runtime::Routine;
 use crate::{Array, Custom, DType, Device, HostArray, Result, s};
 
@@ -49,7 +50,7 @@ impl Exchange {
         let is_complex = self.dtype == DType::C64;
         let pairs = || Exchange::new(self.kind, &[&self.shape[..], &[2]].concat(), DType::F32, &self.group);
         let exchange = if is_complex { pairs() } else { self };
-        Ok(Array::custom(exchange, &[input.lowered()])?.remove(0).raised(is_complex))
+        Ok(Array::custom_on_queue(exchange, &[input.lowered()])?.remove(0).raised(is_complex))
     }
 
     fn reads_input(&self) -> bool {
@@ -57,6 +58,12 @@ impl Exchange {
             Kind::Broadcast(root) => root == self.group.rank(),
             kind => !matches!(kind, Kind::Receive(_)),
         }
+    }
+}
+
+impl QueuedCustom for Exchange {
+    fn routine(&self, device: &Device, inputs: &[Param], results: &[Param]) -> Result<Option<Box<dyn Routine>>> {
+        self.group.nccl_for(device).map(|nccl| nccl.routine(self.kind, inputs[0], results[0])).transpose()
     }
 }
 
@@ -111,10 +118,6 @@ impl Custom for Exchange {
             Kind::Sum | Kind::SumScatter => unreachable!("only arrays that NCCL carries are summed on the way"),
         });
         Ok(())
-    }
-
-    fn routine(&self, device: &Device, inputs: &[Param], results: &[Param]) -> Result<Option<Box<dyn Routine>>> {
-        self.group.nccl_for(device).map(|nccl| nccl.routine(self.kind, inputs[0], results[0])).transpose()
     }
 
     fn vjp(

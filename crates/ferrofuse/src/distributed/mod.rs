@@ -28,6 +28,5 @@ mod watchdog;
 pub use group::{Group, Traffic, init};
 pub use launch::Launch;
 pub use ops::{all_gather, all_max, all_min, all_sum, broadcast, recv, recv_like, send, sum_scatter};
-#[doc(hidden)]
-pub use stages::{Place, Stages};
+pub use stages::{Placement, Stages};
 pub use watchdog::abort;

@@ -16,7 +16,7 @@ use crate::{Array, Result};
 
 /// Where a stage runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Place {
+pub enum Placement {
     /// On one rank.
     Rank(usize),
     /// On all of them, with the same results.
@@ -69,9 +69,14 @@ impl Stages {
     /// This rank's version of each result, which is wanted in the places beside it. One that it lacks is zeros.
     ///
     /// Evaluating the first result runs all transfers of this rank.
-    pub fn distribute(&self, places: &[Place], results: &[(&Array, Vec<Place>)], group: &Group) -> Result<Vec<Array>> {
+    pub fn distribute(
+        &self,
+        places: &[Placement],
+        results: &[(&Array, Vec<Placement>)],
+        group: &Group,
+    ) -> Result<Vec<Array>> {
         let Labelled { visits, results, order, homes, users } = self.label(results, |stage| places[stage])?;
-        let is_here = |place: &Place| [Place::Everywhere, Place::Rank(group.rank())].contains(place);
+        let is_here = |place: &Placement| [Placement::Everywhere, Placement::Rank(group.rank())].contains(place);
         let (mut values, mut transfers): (Vec<Values<Array>>, _) = (vec![Values::new(); visits.len()], Vec::new());
         // A transform sees only ops that depend on its arguments, as the inputs do.
         let anchor = first_element(&self.inputs[0]);
@@ -85,7 +90,7 @@ impl Stages {
                     Some(op) => array.device().scope(|| remake(array, op.clone(), &new, <[usize]>::to_vec))?,
                 };
             }
-            let Some(Place::Rank(home)) = homes[at] else { continue };
+            let Some(Placement::Rank(home)) = homes[at] else { continue };
             for kind in transfers_from(home, &users[at], group.rank()) {
                 let source = values[at].first().unwrap_or(&anchor);
                 let transfer = Exchange::new(kind, array.shape(), array.dtype(), group).apply(source)?;
@@ -137,13 +142,13 @@ fn has_base(op: &Op) -> bool {
 }
 
 /// What a `rank` does so that a value gets from its `home` to its `users`.
-fn transfers_from(home: usize, users: &BTreeSet<Place>, rank: usize) -> Vec<Kind> {
-    if users.contains(&Place::Everywhere) {
+fn transfers_from(home: usize, users: &BTreeSet<Placement>, rank: usize) -> Vec<Kind> {
+    if users.contains(&Placement::Everywhere) {
         return vec![Kind::Broadcast(home)];
     }
-    let transfer = |user: &Place| match *user {
-        Place::Rank(user) if user != home && rank == home => Some(Kind::Send(user)),
-        Place::Rank(user) if user != home && rank == user => Some(Kind::Receive(home)),
+    let transfer = |user: &Placement| match *user {
+        Placement::Rank(user) if user != home && rank == home => Some(Kind::Send(user)),
+        Placement::Rank(user) if user != home && rank == user => Some(Kind::Receive(home)),
         _ => None,
     };
     users.iter().filter_map(transfer).collect()

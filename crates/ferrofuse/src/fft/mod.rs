@@ -56,7 +56,7 @@ impl FftOptions {
     ///
     /// For an inverse real transform the last is that of the result, which is otherwise even.
     pub fn lengths(self, lengths: impl Shape) -> FftOptions {
-        FftOptions { lengths: Some(lengths.integers().0.to_vec()), ..self }
+        FftOptions { lengths: Some(lengths.integers().to_vec()), ..self }
     }
 
     /// [`FftOptions::lengths`] for one axis: NumPy's `n`.

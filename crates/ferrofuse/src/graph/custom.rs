@@ -1,5 +1,6 @@
 //! The open primitive: an op that brings its own shape rule, implementation, derivative and batching rule.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use ferrofuse_ir::Param;
@@ -84,11 +85,28 @@ pub trait Custom: Send + Sync + 'static {
     fn is_ordered(&self) -> bool {
         false
     }
+}
 
-    /// Work for the device's own queue, in place of the host function.
-    #[doc(hidden)]
-    fn routine(&self, _device: &Device, _inputs: &[Param], _results: &[Param]) -> Result<Option<Box<dyn Routine>>> {
-        Ok(None)
+/// A [`Custom`] op of this crate that can run on a device's queue, applied by [`Array::custom_on_queue`].
+pub(crate) trait QueuedCustom: Custom {
+    /// The work for this device's queue, or `None` to run the host function.
+    fn routine(&self, device: &Device, inputs: &[Param], results: &[Param]) -> Result<Option<Box<dyn Routine>>>;
+}
+
+/// What an [`Op::Custom`] holds.
+pub(crate) enum CustomOp {
+    Host(Box<dyn Custom>),
+    Queued(Box<dyn QueuedCustom>),
+}
+
+impl Deref for CustomOp {
+    type Target = dyn Custom;
+
+    fn deref(&self) -> &dyn Custom {
+        match self {
+            CustomOp::Host(op) => op.as_ref(),
+            CustomOp::Queued(op) => op.as_ref(),
+        }
     }
 }
 
@@ -120,10 +138,15 @@ impl HostArray<'_, &mut [u8]> {
 impl Array {
     /// The results of a [`Custom`] op, on the device of its inputs or, with none, on the current one.
     pub fn custom(op: impl Custom, inputs: &[&Array]) -> Result<Vec<Array>> {
-        Array::apply_custom(Arc::new(op), inputs)
+        Array::apply_custom(CustomOp::Host(Box::new(op)), inputs)
     }
 
-    fn apply_custom(op: Arc<dyn Custom>, inputs: &[&Array]) -> Result<Vec<Array>> {
+    /// [`Array::custom`] for an op that can run on a device's queue.
+    pub(crate) fn custom_on_queue(op: impl QueuedCustom, inputs: &[&Array]) -> Result<Vec<Array>> {
+        Array::apply_custom(CustomOp::Queued(Box::new(op)), inputs)
+    }
+
+    fn apply_custom(op: CustomOp, inputs: &[&Array]) -> Result<Vec<Array>> {
         inputs.iter().try_for_each(|input| input.check())?;
         let _scope = inputs.first().map(|input| input.device().stream_in_use().enter());
         let (name, results) = (op.name(), op.results(inputs)?);
@@ -134,7 +157,7 @@ impl Array {
         let mut shapes = inputs.iter().map(|input| input.shape()).chain(results.iter().map(|&(shape, _)| shape));
         ensure!(!results.is_empty(), Value, "{name} has no result");
         ensure!(!shapes.any(|shape| shape.contains(&0)), Shape, "{name} takes and gives no empty arrays");
-        Ok(held_together(Array::primitives(Op::Custom(Shared(op)), inputs, &results)?))
+        Ok(held_together(Array::primitives(Op::Custom(Shared(Arc::new(op))), inputs, &results)?))
     }
 
     /// The results of this [`Op::Custom`], of which at least one is on a tape.

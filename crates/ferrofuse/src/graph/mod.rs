@@ -13,6 +13,7 @@ mod walk;
 pub use custom::{Custom, HostArray};
 
 pub(crate) use attention::{AttentionInputs, AttentionOptions};
+pub(crate) use custom::{CustomOp, QueuedCustom};
 pub(crate) use host::HostSource;
 pub(crate) use mark::{Mark, Pullback};
 pub(crate) use node::{Node, Recipe};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ferrofuse_ir::{BinaryOp, Body, Dims, Format, ReduceOp, Scalar, Slide, UnaryOp};
 
-use super::{AttentionOptions, Custom, HostSource, Mark};
+use super::{AttentionOptions, CustomOp, HostSource, Mark};
 use crate::runtime::Function;
 use crate::slice::Window;
 
@@ -89,7 +89,7 @@ pub(crate) enum Op {
     /// input's first axes are those of the body, and its last are named by the indirect parts of its load.
     Kernel(Shared<Body>),
     /// An op with rules of its own, and several results.
-    Custom(Shared<dyn Custom>),
+    Custom(Shared<CustomOp>),
 
     /// The last input, with a note for the transforms. The inputs before it are scheduled first, but not read.
     Mark(Mark),
@@ -104,7 +104,7 @@ pub(crate) enum Op {
 }
 
 impl Op {
-    /// Whether it is, or runs, an op for which [`Custom::is_ordered`] holds.
+    /// Whether it is, or runs, an op for which [`Custom::is_ordered`](super::Custom::is_ordered) holds.
     pub fn is_ordered(&self) -> bool {
         match self {
             Op::Custom(op) => op.is_ordered(),

@@ -75,7 +75,10 @@ pub fn gguf_parts(path: &Path) -> Vec<PathBuf> {
     split().unwrap_or_else(|| vec![path.to_owned()])
 }
 
-/// Where each tensor lies in a GGUF file of `size` bytes, with its padding. `start` must hold the whole header.
+/// The name and the byte range of each tensor in a GGUF file of `size` bytes, in file order and with padding.
+///
+/// `start` is the beginning of the file, so a remote file can be inspected before it is downloaded. It is an error if
+/// that does not hold the whole header.
 pub fn gguf_tensor_ranges(start: &[u8], size: u64) -> Result<Vec<(String, Range<u64>)>> {
     let Header { metadata, entries, end } = Reader::new(start).header()?;
     let alignment = metadata.get("general.alignment").and_then(GgufValue::as_integer).unwrap_or(DEFAULT_ALIGNMENT);

@@ -14,9 +14,7 @@ mod rows;
 mod safetensors;
 mod tensor_file;
 
-#[doc(hidden)]
-pub use gguf::gguf_tensor_ranges;
-pub use gguf::{Gguf, gguf_parts, load_gguf, load_gguf_metadata};
+pub use gguf::{Gguf, gguf_parts, gguf_tensor_ranges, load_gguf, load_gguf_metadata};
 pub use gguf_header::GgufValue;
 pub use npy::{load_npy, save_npy};
 pub use npz::{load_npz, save_npz, save_npz_compressed};

@@ -34,7 +34,7 @@ impl<'a> Score<'a> {
     ///
     /// The index is an `i32`, and is clamped to the entries there are. A float comes as `f32`.
     pub fn look_up(self, table: &Array, index: impl super::IntoValue<'a>) -> Value<'a> {
-        let index = index.beside(self.key_position);
+        let index = index.coerce(self.key_position);
         let entry = self.value.point.derived(&[index], |draft| {
             let load = draft.load(table, vec![Indirect { index: index.id, stride: 0, extent: 1 }]);
             ensure!(table.ndim() > 0 && table.dim(-1) > 0, Shape, "a table needs a last axis with at least one entry");

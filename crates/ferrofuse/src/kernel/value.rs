@@ -8,7 +8,6 @@ use super::Point;
 use crate::DType;
 use crate::error::ensure;
 use crate::ops::working_type;
-use crate::shape::Sealed;
 
 /// One element, at one [`Point`]. Nothing is promoted: both operands must have one type, which a Rust number takes on.
 #[derive(Clone, Copy)]
@@ -21,22 +20,26 @@ pub struct Value<'a> {
 }
 
 /// A [`Value`], an `f64` or an `i32`.
-pub trait IntoValue<'a>: Sealed {
-    #[doc(hidden)]
-    fn beside(self, other: Value<'a>) -> Value<'a>;
+pub trait IntoValue<'a>: Coerce<'a> {}
+
+impl<'a> IntoValue<'a> for Value<'a> {}
+impl IntoValue<'_> for f64 {}
+impl IntoValue<'_> for i32 {}
+
+/// The method of [`IntoValue`]. No other crate can name this trait, which seals that one.
+pub trait Coerce<'a> {
+    /// This as a value in the kernel of `other`. A Rust number takes the type of `other`.
+    fn coerce(self, other: Value<'a>) -> Value<'a>;
 }
 
-impl Sealed for Value<'_> {}
-impl Sealed for f64 {}
-
-impl<'a> IntoValue<'a> for Value<'a> {
-    fn beside(self, _: Value<'a>) -> Value<'a> {
+impl<'a> Coerce<'a> for Value<'a> {
+    fn coerce(self, _: Value<'a>) -> Value<'a> {
         self
     }
 }
 
-impl<'a> IntoValue<'a> for f64 {
-    fn beside(self, Value { point, dtype, .. }: Value<'a>) -> Value<'a> {
+impl<'a> Coerce<'a> for f64 {
+    fn coerce(self, Value { point, dtype, .. }: Value<'a>) -> Value<'a> {
         point.value(true, |_| {
             let scalar = Scalar::from_f64(dtype, self);
             ensure!(dtype.is_float() || scalar.to_i128() as f64 == self, Value, "{self} does not fit in {dtype}");
@@ -45,9 +48,9 @@ impl<'a> IntoValue<'a> for f64 {
     }
 }
 
-impl<'a> IntoValue<'a> for i32 {
-    fn beside(self, other: Value<'a>) -> Value<'a> {
-        f64::from(self).beside(other)
+impl<'a> Coerce<'a> for i32 {
+    fn coerce(self, other: Value<'a>) -> Value<'a> {
+        f64::from(self).coerce(other)
     }
 }
 
@@ -76,7 +79,7 @@ impl<'a> Value<'a> {
 
     /// `a` where this bool is true, and `b` elsewhere.
     pub fn select(self, a: Value<'a>, b: impl IntoValue<'a>) -> Value<'a> {
-        let b = b.beside(a);
+        let b = b.coerce(a);
         self.point.derived(&[self, a, b], |_| {
             ensure!(self.dtype == DType::Bool, DType, "a condition must be a bool, not {}", self.dtype);
             Ok((a.shared_type(b)?, Expr::Select(self.id, a.id, b.id)))
@@ -106,12 +109,12 @@ impl<'a> Value<'a> {
 
     /// As [`Array::greater`](crate::Array::greater).
     pub fn greater(self, other: impl IntoValue<'a>) -> Value<'a> {
-        other.beside(self).less(self)
+        other.coerce(self).less(self)
     }
 
     /// As [`Array::greater_equal`](crate::Array::greater_equal).
     pub fn greater_equal(self, other: impl IntoValue<'a>) -> Value<'a> {
-        other.beside(self).less_equal(self)
+        other.coerce(self).less_equal(self)
     }
 
     fn shared_type(self, other: Value) -> crate::Result<DType> {
@@ -127,7 +130,7 @@ impl<'a> Value<'a> {
     }
 
     fn binary(self, op: BinaryOp, other: impl IntoValue<'a>) -> Value<'a> {
-        let other = other.beside(self);
+        let other = other.coerce(self);
         self.point.derived(&[self, other], |_| {
             let dtype = self.shared_type(other)?;
             ensure!(op.accepts(dtype), DType, "{op:?} is not defined for {dtype}");
@@ -161,7 +164,7 @@ macro_rules! operators {
             type Output = Value<'a>;
 
             fn $method(self, other: Value<'a>) -> Value<'a> {
-                self.beside(other).binary(BinaryOp::$op, other)
+                self.coerce(other).binary(BinaryOp::$op, other)
             }
         }
     )+};

@@ -4,7 +4,7 @@ use ferrofuse_ir::{BinaryOp, Kind, UnaryOp};
 
 use super::elementwise::{binary, binary_functions, float_formula, same, unary_functions};
 use super::helpers::example;
-use super::promote::{Operand, Term, arrays_among, literal};
+use super::promote::{AsTerm, Operand, Term, arrays_among, literal};
 use crate::{Array, DType, Result, bf16, f16, r#where};
 
 impl Array {

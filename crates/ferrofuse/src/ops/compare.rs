@@ -4,7 +4,7 @@ use ferrofuse_ir::{BinaryOp, UnaryOp};
 
 use super::elementwise::{binary, binary_functions, same, unary_functions};
 use super::helpers::example;
-use super::promote::{Operand, Term, arrays_among, as_float, literal, working_type};
+use super::promote::{AsTerm, Operand, Term, arrays_among, as_float, literal, working_type};
 use crate::{Array, DType, Result};
 
 /// The settings of [`Array::isclose_with`] and [`Array::allclose_with`].

@@ -3,7 +3,7 @@
 use ferrofuse_ir::Scalar;
 
 use super::helpers::example;
-use super::promote::{Operand, Term, arrays_among, literal, working_type};
+use super::promote::{AsTerm, Operand, Term, arrays_among, literal, working_type};
 use crate::error::ensure;
 use crate::graph::Op;
 use crate::{Array, DType, Element, Result, Shape, element, shape, r#where};

@@ -1,7 +1,7 @@
 //! Ops that lay an array's elements out again, some of them several times: padding, repeating and rolling.
 
 use super::helpers::example;
-use super::promote::{Operand, Term, arrays_among, literal};
+use super::promote::{AsTerm, Operand, Term, arrays_among, literal};
 use crate::error::ensure;
 use crate::{Array, Integer, Result, Shape, Slice, shape, r#where};
 

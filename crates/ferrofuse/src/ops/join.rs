@@ -100,7 +100,7 @@ impl Array {
     #[track_caller]
     pub fn split_at(&self, positions: impl Shape, axis: impl Integer) -> Vec<Array> {
         let mut parts = Vec::new();
-        for ends in [&[0], &positions.integers().0[..], &[i64::MAX]].concat().windows(2) {
+        for ends in [&[0], &positions.integers()[..], &[i64::MAX]].concat().windows(2) {
             let part = || Ok(self.slice(&along(shape::axis(axis, self.ndim())?, ends[0]..ends[1])));
             parts.push(Array::op("split_at", &[self], part));
         }

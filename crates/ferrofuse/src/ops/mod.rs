@@ -40,7 +40,7 @@ pub use reduce::VarOptions;
 pub(crate) use conv::{convolve, convolve_transposed, filter_gradient};
 pub(crate) use helpers::{along, example};
 pub(crate) use linalg::is_tuned;
-pub(crate) use promote::{Term, arrays_among, as_float, literal, working_type};
+pub(crate) use promote::{AsTerm, Term, arrays_among, as_float, literal, working_type};
 
 /// Has the guide's example tested.
 #[cfg(doctest)]

@@ -5,7 +5,7 @@ use std::ops;
 use ferrofuse_ir::{BinaryOp, UnaryOp};
 
 use super::elementwise::{binary, same};
-use super::promote::{Literal, Operand, as_float};
+use super::promote::{AsTerm, Literal, Operand, as_float};
 use crate::Array;
 
 /// On the left there is one float and one integer type, so that a literal there needs no suffix.

@@ -23,8 +23,10 @@ use crate::{Array, Complex32, DType, Result, element, shape};
     "assert_eq!((&x % 3).to_vec::<i32>()?, [2, 2]);",
     "assert_eq!((!(x >> 1) & 15).to_vec::<i32>()?, [3, 11]);",
 )]
-pub trait Operand {
-    #[doc(hidden)]
+pub trait Operand: AsTerm {}
+
+/// The method of [`Operand`]. No other crate can name this trait, which seals that one.
+pub trait AsTerm {
     fn term(&self) -> Term<'_>;
 }
 
@@ -50,19 +52,25 @@ pub(crate) fn literal(value: impl Into<f64>) -> Literal {
     Literal(value.into())
 }
 
-impl Operand for Literal {
+impl Operand for Literal {}
+
+impl AsTerm for Literal {
     fn term(&self) -> Term<'_> {
         Term::Literal(self.0)
     }
 }
 
-impl Operand for Array {
+impl Operand for Array {}
+
+impl AsTerm for Array {
     fn term(&self) -> Term<'_> {
         Term::Array(self)
     }
 }
 
-impl<T: Operand> Operand for &T {
+impl<T: Operand> Operand for &T {}
+
+impl<T: AsTerm> AsTerm for &T {
     fn term(&self) -> Term<'_> {
         (**self).term()
     }
@@ -70,7 +78,9 @@ impl<T: Operand> Operand for &T {
 
 macro_rules! scalars {
     ($($($type:ty),+ => |$value:ident| $term:expr;)+) => {$($(
-        impl Operand for $type {
+        impl Operand for $type {}
+
+        impl AsTerm for $type {
             fn term(&self) -> Term<'_> {
                 let $value = *self;
                 $term

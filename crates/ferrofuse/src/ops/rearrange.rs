@@ -13,7 +13,7 @@ impl Array {
     #[track_caller]
     pub fn reshape(&self, shape: impl Shape) -> Array {
         Array::op("reshape", &[self], || {
-            let written = shape.integers().0;
+            let written = shape.integers();
             let open = written.iter().filter(|&&size| size == -1).count();
             let valid = open <= 1 && written.iter().all(|&size| size >= -1);
             ensure!(valid, Shape, "the shape {written:?} may have one -1 and no other negative size");
@@ -129,7 +129,7 @@ impl Array {
     #[track_caller]
     pub fn expand_dims(&self, axes: impl Axes) -> Array {
         Array::op("expand_dims", &[self], || {
-            let Some(added) = axes.listed().map(|listed| listed.0) else { bail!(Index, "the new axes must be named") };
+            let Some(added) = axes.listed() else { bail!(Index, "the new axes must be named") };
             let mut places = shape::axes(axes, self.ndim() + added.len())?;
             places.sort_unstable();
             let mut shape = Dims::from_slice(self.shape());

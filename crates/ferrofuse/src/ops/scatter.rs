@@ -4,7 +4,7 @@ use ferrofuse_ir::ReduceOp;
 
 use super::gather::{Picks, indexed_axes};
 use super::helpers::example;
-use super::promote::{Operand, Term, arrays_among, literal, working_type};
+use super::promote::{AsTerm, Operand, Term, arrays_among, literal, working_type};
 use crate::error::ensure;
 use crate::graph::Op;
 use crate::{Array, Axes, DType, Integer, Result, shape, r#where};

@@ -3,7 +3,7 @@
 use ferrofuse_ir::Dims;
 
 use super::helpers::example;
-use super::promote::{Operand, arrays_among};
+use super::promote::{AsTerm, Operand, arrays_among};
 use crate::error::ensure;
 use crate::graph::Op;
 use crate::slice::Selection;

@@ -7,7 +7,7 @@ use ferrofuse_ir::{BinaryOp, Scalar, UnaryOp};
 use super::elementwise::{binary, float_formula, same};
 use super::erfinv::erfinv;
 use super::helpers::example;
-use super::promote::{Operand, as_float, literal};
+use super::promote::{AsTerm, Operand, as_float, literal};
 use crate::{Array, DType, r#where};
 
 /// Each entry is a primitive, or a formula that is computed in at least `f32`, and then one argument with its result.

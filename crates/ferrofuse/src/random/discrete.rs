@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::continuous::{gumbel, uniform};
 use super::threefry::Keys;
 use crate::error::ensure;
-use crate::ops::{Term, arrays_among, as_float, example, literal, working_type};
+use crate::ops::{AsTerm, Term, arrays_among, as_float, example, literal, working_type};
 use crate::{Array, DType, Element, Integer, Operand, Shape, element, shape};
 
 /// `u32` values whose bits are all random.

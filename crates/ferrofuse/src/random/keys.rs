@@ -2,7 +2,7 @@
 
 use super::threefry::{self, Keys};
 use crate::error::bail;
-use crate::ops::{Term, arrays_among, example};
+use crate::ops::{AsTerm, Term, arrays_among, example};
 use crate::{Array, Operand, Slice, stack};
 
 /// The key for a seed, on the current device.

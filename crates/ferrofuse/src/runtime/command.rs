@@ -5,8 +5,8 @@ use std::sync::Arc;
 use ferrofuse_ir::{Binding, Dims, Launch, Param, Program, Recording};
 
 use super::queue::Queue;
-use crate::graph::Shared;
-use crate::{Custom, DType, Device, HostArray, Result};
+use crate::graph::{CustomOp, Shared};
+use crate::{DType, Device, HostArray, Result};
 
 /// One piece of work on memory that is known.
 #[derive(Clone)]
@@ -32,7 +32,7 @@ pub enum Command {
     Host(Arc<CustomCall>, Vec<Binding>),
 }
 
-/// The counterpart of a compiled kernel for a [`Custom`] op.
+/// The counterpart of a compiled kernel for a [`Custom`](crate::Custom) op.
 pub trait Routine: Send + Sync {
     /// The bytes of scratch memory that a run needs.
     fn workspace(&self) -> usize {
@@ -62,9 +62,9 @@ impl Routine for Program {
     }
 }
 
-/// A [`Custom`] op with the shape and type of each input and result.
+/// A [`Custom`](crate::Custom) op with the shape and type of each input and result.
 pub struct CustomCall {
-    pub(crate) op: Shared<dyn Custom>,
+    pub(crate) op: Shared<CustomOp>,
     pub(crate) inputs: Vec<(Dims, DType)>,
     pub(crate) results: Vec<(Dims, DType)>,
 }
@@ -73,7 +73,10 @@ impl CustomCall {
     /// The op's own routine for this device, or else its host function.
     pub(super) fn routine(self: &Arc<Self>, device: &Device) -> Result<Box<dyn Routine>> {
         let params = |arrays: &[(Dims, DType)]| arrays.iter().map(param).collect::<Vec<_>>();
-        let own = self.op.routine(device, &params(&self.inputs), &params(&self.results))?;
+        let own = match &*self.op {
+            CustomOp::Queued(op) => op.routine(device, &params(&self.inputs), &params(&self.results))?,
+            CustomOp::Host(_) => None,
+        };
         Ok(own.unwrap_or_else(|| Box::new(self.clone())))
     }
 

@@ -10,9 +10,9 @@ use super::executable::starts;
 use super::queue::Storage;
 use super::{region, segments};
 use crate::error::bail;
-use crate::graph::{GraphLock, Node, Op, Recipe, Shared, Visit};
+use crate::graph::{CustomOp, GraphLock, Node, Op, Recipe, Shared, Visit};
 use crate::tree::lowered;
-use crate::{Array, Arrays, Custom, Result};
+use crate::{Array, Arrays, Result};
 
 /// Computes arrays and waits for them. It takes an array or any tree of them, such as `&[&a, &b]` or a module.
 ///
@@ -151,7 +151,7 @@ impl GraphLock {
     }
 
     /// Runs a custom op whose inputs have values, and fills in the results that anyone still holds.
-    fn run_custom(&self, op: Shared<dyn Custom>, node: &Node, inputs: &[Array]) -> Result<()> {
+    fn run_custom(&self, op: Shared<CustomOp>, node: &Node, inputs: &[Array]) -> Result<()> {
         let (queue, results) = (node.device.queue()?, node.results.get().expect("a custom op has results"));
         let call = Arc::new(CustomCall {
             op,

@@ -104,7 +104,7 @@ impl Node<'_> {
                 body.affines_mut().for_each(|at| at.strides.insert(0, 0));
                 self.leading(Op::Kernel(Shared(Arc::new(body))))
             }
-            Op::Custom(op) => self.custom(&**op),
+            Op::Custom(op) => self.custom(&***op),
             Op::Mark(mark) => self.mark(mark),
             _ => bail!(Transform, "{op:?} cannot be mapped"),
         }

@@ -19,6 +19,7 @@ use self::step::Step;
 use super::{Caller, leaves, refill};
 use crate::error::{bail, ensure};
 use crate::graph::Origin;
+use crate::graph::QueuedCustom;
 use crate::runtime::{Function, Routine};
 use crate::{Array, Custom, DType, Device, Result, Tree};
 
@@ -123,7 +124,7 @@ impl Loop {
             let first = if self.steps.is_reversed { self.steps.length - 1 } else { 0 };
             let first = Array::literal(first as i64, &[], DType::I32)?;
             let op = Scan { step: self.step_function()?, looped: self };
-            Array::custom(op, &inputs.iter().chain([&first]).collect::<Vec<_>>())
+            Array::custom_on_queue(op, &inputs.iter().chain([&first]).collect::<Vec<_>>())
         })
     }
 
@@ -185,7 +186,9 @@ impl Custom for Scan {
     fn is_ordered(&self) -> bool {
         self.step.is_ordered
     }
+}
 
+impl QueuedCustom for Scan {
     fn routine(&self, _: &Device, inputs: &[Param], _: &[Param]) -> Result<Option<Box<dyn Routine>>> {
         Ok(Some(Box::new(run::Repetition::new(self, inputs)?)))
     }
