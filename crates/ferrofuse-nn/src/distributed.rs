@@ -82,10 +82,10 @@ impl Linear {
 
     /// Keeps a range of the inputs, and sums the outputs of all ranks: a row-parallel layer. Rank 0 keeps the bias.
     ///
-    /// The ends of the range must be multiples of [`Linear::input_granule`].
+    /// The ends of the range must be multiples of [`Linear::input_alignment`].
     #[track_caller]
     pub fn keep_inputs(&mut self, range: Range<usize>, group: &Group) {
-        let (inputs, granule) = (self.inputs(), self.input_granule());
+        let (inputs, granule) = (self.inputs(), self.input_alignment());
         let fits = range.start < range.end && range.end <= inputs;
         if !fits || !range.start.is_multiple_of(granule) || !range.end.is_multiple_of(granule) {
             let problem = format!("{range:?} is no share of {inputs} inputs, which divide in steps of {granule}");
@@ -111,7 +111,7 @@ impl Linear {
     }
 
     /// The steps in which the inputs can be divided. The blocks of a quantised weight cannot be cut.
-    pub fn input_granule(&self) -> usize {
+    pub fn input_alignment(&self) -> usize {
         let Some(block) = self.weight.quantized().map(|packed| packed.format().block_values()) else { return 1 };
         let Some([outer, inner]) = self.weight.grid else { return block };
         let run = self.inputs() / (outer * inner);
@@ -121,10 +121,10 @@ impl Linear {
 
     /// The sum over the ranks that [`Linear::keep_inputs`] was given, if any.
     ///
-    /// [`Linear::forward`] ends with it. After [`Linear::forward_chosen`] it is left to the caller, who can first
+    /// [`Linear::forward`] ends with it. After [`Linear::forward_routed`] it is left to the caller, who can first
     /// combine the chosen layers' outputs, so that less is sent.
     #[track_caller]
-    pub fn sum_shares(&self, output: &Array) -> Array {
+    pub fn sum_shards(&self, output: &Array) -> Array {
         self.group.as_ref().map_or(output.clone(), |group| all_sum(output, group))
     }
 

@@ -45,7 +45,7 @@ impl Linear {
     #[track_caller]
     pub fn forward(&self, x: &Array) -> Array {
         let output = self.add_bias(self.weight.multiply(x));
-        self.sum_shares(&match &self.lora {
+        self.sum_shards(&match &self.lora {
             Some(lora) => output + lora.forward(x),
             None => output,
         })
@@ -53,8 +53,8 @@ impl Linear {
 
     /// For a stack: from `[batch.., rows, inputs]` to `[batch.., rows, outputs]`, by the layers in `choices`, `[batch..]`.
     #[track_caller]
-    pub fn forward_chosen(&self, x: &Array, choices: &Array) -> Array {
-        self.add_bias(self.weight.multiply_chosen(x, choices))
+    pub fn forward_routed(&self, x: &Array, choices: &Array) -> Array {
+        self.add_bias(self.weight.multiply_routed(x, choices))
     }
 
     #[track_caller]

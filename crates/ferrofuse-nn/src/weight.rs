@@ -125,7 +125,7 @@ impl Weight {
 
     /// [`Weight::multiply`] by the matrices of a stack that `choices` name.
     #[track_caller]
-    pub(crate) fn multiply_chosen(&self, x: &Array, choices: &Array) -> Array {
+    pub(crate) fn multiply_routed(&self, x: &Array, choices: &Array) -> Array {
         match &self.stored {
             Stored::Dense(dense) => x.gather_matmul(&dense.swapaxes(-1, -2), choices),
             Stored::Packed(packed) => transposed_runs(x, self.grid).gather_quantized_matmul(packed, choices),

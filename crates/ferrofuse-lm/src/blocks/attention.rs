@@ -118,7 +118,7 @@ impl Attention {
     /// Keeps one rank's heads.
     pub fn split(&mut self, shard: &mut Shard) {
         let Sizes { heads, kv_heads, head_size, .. } = self.sizes;
-        let (queries, keys) = shard.heads(heads, kv_heads, head_size, self.o_proj.input_granule());
+        let (queries, keys) = shard.heads(heads, kv_heads, head_size, self.o_proj.input_alignment());
         [&mut self.q_proj].into_iter().chain(&mut self.g_proj).for_each(|layer| queries.keep_outputs(layer));
         [&mut self.k_proj, &mut self.v_proj].into_iter().for_each(|layer| keys.keep_outputs(layer));
         self.sinks.iter_mut().for_each(|sinks| queries.keep_rows(sinks));

@@ -147,7 +147,7 @@ impl DeltaNet {
     /// Keeps one rank's heads.
     pub fn split(&mut self, shard: &mut Shard) {
         let Heads { keys, key_size, values, value_size } = self.heads;
-        let (own_values, own_keys) = shard.heads(values, keys, value_size, self.out_proj.input_granule());
+        let (own_values, own_keys) = shard.heads(values, keys, value_size, self.out_proj.input_alignment());
         let (key_width, each) = (keys * key_size, values / keys);
         let channels = [
             own_keys.places(0, key_size),

@@ -117,9 +117,9 @@ impl Experts {
     ) -> Array {
         let weights = weights.astype(x.dtype());
         let rows = x.expand_dims(-2).expand_dims(-2);
-        let hidden = gating(self.gate_proj.forward_chosen(&rows, choices), self.up_proj.forward_chosen(&rows, choices));
-        let weighted = self.down_proj.forward_chosen(&hidden, choices).squeeze(-2) * weights.expand_dims(-1);
-        self.down_proj.sum_shares(&weighted.sum(-2))
+        let hidden = gating(self.gate_proj.forward_routed(&rows, choices), self.up_proj.forward_routed(&rows, choices));
+        let weighted = self.down_proj.forward_routed(&hidden, choices).squeeze(-2) * weights.expand_dims(-1);
+        self.down_proj.sum_shards(&weighted.sum(-2))
     }
 }
 

@@ -106,7 +106,7 @@ impl LatentAttention {
     /// Keeps one rank's heads. Each rank has the whole KV cache, since all heads share it.
     pub fn split(&mut self, shard: &mut Shard) {
         let value_size = self.o_proj.shape()[1] / self.heads;
-        let (heads, _) = shard.heads(self.heads, 1, value_size, self.o_proj.input_granule());
+        let (heads, _) = shard.heads(self.heads, 1, value_size, self.o_proj.input_alignment());
         let (Queries::Direct { q_proj } | Queries::LowRank { q_b_proj: q_proj, .. }) = &mut self.queries;
         heads.keep_outputs(q_proj);
         heads.keep_rows(&mut self.expansion);

@@ -55,7 +55,7 @@ impl Shard {
 
     /// A share of the channels that go into the last layer of an MLP.
     pub fn channels(&mut self, last: &Linear) -> Share {
-        let (total, least) = (last.shape().last().copied().unwrap_or(0), last.input_granule());
+        let (total, least) = (last.shape().last().copied().unwrap_or(0), last.input_alignment());
         if !self.allows(total / least, || format!("an MLP of {total} channels{}", in_blocks(least))) {
             return self.share(0..total, total);
         }
@@ -69,7 +69,7 @@ impl Shard {
 
     /// A share of the query heads, and the KV heads that those use. With fewer of these than ranks, several keep each.
     ///
-    /// The heads' outputs, of `head_size` each, go into a layer with this [`Linear::input_granule`].
+    /// The heads' outputs, of `head_size` each, go into a layer with this [`Linear::input_alignment`].
     pub fn heads(&mut self, heads: usize, kv_heads: usize, head_size: usize, granule: usize) -> (Share, Share) {
         let (rank, ranks, sharing) = (self.group.rank(), self.group.size(), heads / kv_heads);
         let fills_granules = |count: &usize| (count * head_size).is_multiple_of(granule);

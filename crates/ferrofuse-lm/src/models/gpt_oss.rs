@@ -119,7 +119,7 @@ impl Experts {
     fn forward(&self, x: &Array, scores: &Array) -> Array {
         let (choices, weights) = top_experts(scores, self.active, true);
         let project = |linear: &Linear, rows: &Array, biases: &Array| {
-            linear.forward_chosen(rows, &choices) + biases.take(&choices, 0).expand_dims(-2)
+            linear.forward_routed(rows, &choices) + biases.take(&choices, 0).expand_dims(-2)
         };
         let rows = x.expand_dims(-2).expand_dims(-2);
         let gate = project(&self.gate_proj, &rows, &self.gate_up_proj_bias.slice(s![.., 0..;2]));
@@ -128,7 +128,7 @@ impl Experts {
             (gate.astype(DType::F32).minimum(self.limit), up.astype(DType::F32).clip(-self.limit, self.limit));
         let hidden = ((&gate * self.alpha).sigmoid() * gate * (up + 1.0)).astype(x.dtype());
         let outputs = project(&self.down_proj, &hidden, &self.down_proj_bias).squeeze(-2);
-        self.down_proj.sum_shares(&(outputs * weights.astype(x.dtype()).expand_dims(-1)).sum(-2))
+        self.down_proj.sum_shards(&(outputs * weights.astype(x.dtype()).expand_dims(-1)).sum(-2))
     }
 
     fn split(&mut self, shard: &mut Shard) {

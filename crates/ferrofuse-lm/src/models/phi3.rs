@@ -74,7 +74,7 @@ fn build(config: &Config, dtype: DType) -> Result<Decoder> {
 impl Block {
     fn split(&mut self, shard: &mut Shard) {
         let Sizes { heads, kv_heads, head_size, .. } = self.sizes;
-        let (queries, keys) = shard.heads(heads, kv_heads, head_size, self.o_proj.input_granule());
+        let (queries, keys) = shard.heads(heads, kv_heads, head_size, self.o_proj.input_alignment());
         let [k, v] = [heads, heads + kv_heads].map(|first| keys.places(first * head_size, head_size));
         self.qkv_proj.keep_outputs([queries.places(0, head_size), k, v]);
         queries.keep_inputs(&mut self.o_proj);

@@ -22,7 +22,7 @@ fn linear_multiplies_by_the_transposed_weight() {
 fn each_row_chooses_a_layer_of_a_stack() {
     let stack = Linear::new(array(&[1.0, 2.0, 3.0, 4.0], &[2, 1, 2]), None);
     let (x, choices) = (array(&[1.0, 10.0], &[1, 2]), Array::from_slice(&[1, 0, 1], &[3]));
-    assert_eq!(values(stack.forward_chosen(&x, &choices)), [43.0, 21.0, 43.0]);
+    assert_eq!(values(stack.forward_routed(&x, &choices)), [43.0, 21.0, 43.0]);
 }
 
 #[test]

@@ -42,7 +42,7 @@ fn shares_of_the_inputs_add_up_to_the_whole() {
     let (alone, x) = (distributed::init().unwrap(), noise(3, &[2, 384]));
     for (weight, granule) in weights() {
         let whole = adapted(weight, None);
-        assert_eq!(whole.input_granule(), granule);
+        assert_eq!(whole.input_alignment(), granule);
         let output = |start: usize, end: usize| {
             let mut share = whole.clone();
             share.keep_inputs(start..end, &alone);

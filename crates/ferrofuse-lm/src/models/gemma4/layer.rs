@@ -175,7 +175,7 @@ impl Attention {
 
 /// Layers that share a KV cache must keep the same heads, however each is quantised.
 pub(super) fn split(decoder: &mut Decoder, shard: &mut Shard) {
-    let granule = decoder.find::<Attention>().iter().map(|(_, each)| each.o_proj.input_granule()).fold(1, usize::max);
+    let granule = decoder.find::<Attention>().iter().map(|(_, each)| each.o_proj.input_alignment()).fold(1, usize::max);
     decoder.split_each(shard, |Attention { q_proj, own, o_proj, sizes, .. }, shard| {
         let (queries, keys) = shard.heads(sizes.heads, sizes.kv_heads, sizes.head_size, granule);
         queries.keep_outputs(q_proj);

@@ -11,7 +11,7 @@ use super::{Progress, Rule, check_range, check_weight_decay};
 #[must_use]
 pub struct Adafactor {
     decay: f64,
-    least_scale: f64,
+    min_scale: f64,
     clip: f64,
     weight_decay: f64,
 }
@@ -19,7 +19,7 @@ pub struct Adafactor {
 impl Adafactor {
     /// With a decay of 0.8, a least scale of 1e-3, updates clipped at 1, and no weight decay.
     pub fn new() -> Adafactor {
-        Adafactor { decay: 0.8, least_scale: 1e-3, clip: 1.0, weight_decay: 0.0 }
+        Adafactor { decay: 0.8, min_scale: 1e-3, clip: 1.0, weight_decay: 0.0 }
     }
 
     /// Each gradient makes up the part `step^-decay` of the running mean squares.
@@ -28,8 +28,8 @@ impl Adafactor {
     }
 
     /// The least root mean square that a parameter counts as having, so that zeros move too.
-    pub fn least_scale(self, least_scale: f64) -> Adafactor {
-        Adafactor { least_scale, ..self }
+    pub fn min_scale(self, min_scale: f64) -> Adafactor {
+        Adafactor { min_scale, ..self }
     }
 
     /// Scales an update down to this root mean square.
@@ -75,14 +75,14 @@ impl Rule for Adafactor {
             moments[0].clone()
         };
         let update = gradient * variance.maximum(eps * eps).rsqrt();
-        let size = root_mean_square(parameter).maximum(self.least_scale) * learning_rate.minimum(step.rsqrt());
+        let size = root_mean_square(parameter).maximum(self.min_scale) * learning_rate.minimum(step.rsqrt());
         let clipped = size / (root_mean_square(&update) / self.clip).maximum(1);
         parameter * (1.0 - learning_rate * self.weight_decay) - update * clipped
     }
 
     fn check(&self) -> Result<()> {
         check_range("the decay", self.decay, f64::INFINITY)?;
-        check_range("the least scale", self.least_scale, f64::INFINITY)?;
+        check_range("the least scale", self.min_scale, f64::INFINITY)?;
         check_range("the inverse of the clipping threshold", self.clip.recip(), f64::INFINITY)?;
         check_weight_decay(self.weight_decay)
     }
