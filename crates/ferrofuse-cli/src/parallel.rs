@@ -86,7 +86,7 @@ fn check_arguments(world: &Group, cli: &clap::Command, name: &str, arguments: &A
             facts.insert(format!("--{flag}"), Value::from(values.join(",")));
         }
     }
-    Ok(ferrofuse_lm::agree(world, &facts)?)
+    Ok(ferrofuse_lm::check_ranks_agree(world, &facts)?)
 }
 
 fn follow(command: &str, arguments: &ArgMatches, model: &ModelArgs) -> Result<()> {

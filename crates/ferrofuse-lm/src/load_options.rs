@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use ferrofuse::distributed::Group;
 use ferrofuse::{DType, Device};
 
-use crate::{CacheType, Draft, Error, Result};
+use crate::{CacheType, Error, Result};
 
 /// Positions are 32-bit, and must stay so when they are rounded up to whole pages and chunks.
 const MAX_CONTEXT: usize = 1 << 30;
@@ -36,9 +36,9 @@ pub struct LoadOptions {
     pub adapter: Option<PathBuf>,
     /// A file with a Jinja chat template, to use in place of the model's or the adapter's own.
     pub chat_template: Option<PathBuf>,
-    /// The speculation to load and to plan memory for; by default none. [`Draft::Auto`] loads the multi-token prediction
-    /// head if the checkpoint has one, and [`Draft::Head`] fails without.
-    pub draft: Draft,
+    /// The speculation to load and to plan memory for; by default none. [`DraftKind::Auto`] loads the multi-token prediction
+    /// head if the checkpoint has one, and [`DraftKind::Head`] fails without.
+    pub draft: DraftKind,
     /// The bytes to leave free on a GPU, if need be by keeping weights on the host: for a draft model or a large cache.
     pub reserved_bytes: u64,
     /// Whether a GPU is to have room for what an [`Engine`](crate::Engine) keeps beyond the plan;
@@ -53,6 +53,21 @@ pub struct LoadOptions {
     /// Spreads the model over a group. Rank 0 loads and uses it as usual, and the others call
     /// [`Model::follow`](crate::Model::follow).
     pub parallel: Option<Parallel>,
+}
+
+/// The speculative decoding that a model is loaded for. It converts into the [`Draft`](crate::Draft) of the same name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DraftKind {
+    /// No drafts.
+    #[default]
+    None,
+    /// The multi-token prediction head if the checkpoint has one, and else lookup.
+    Auto,
+    /// Drafts that need nothing more of the checkpoint: those of n-gram lookup, or of a draft model.
+    Lookup,
+    /// The multi-token prediction head, which the checkpoint must have.
+    Head,
 }
 
 /// How the ranks of a group share a model.
@@ -89,7 +104,7 @@ impl Default for LoadOptions {
             group_size: 64,
             adapter: None,
             chat_template: None,
-            draft: Draft::None,
+            draft: DraftKind::None,
             reserved_bytes: 0,
             room_for_engine: true,
             images: true,
@@ -108,7 +123,7 @@ impl LoadOptions {
     }
 
     /// How the model is spread, unless the group is just this process.
-    pub(crate) fn spread(&self) -> Option<&Parallel> {
+    pub(crate) fn parallelism(&self) -> Option<&Parallel> {
         self.parallel.as_ref().filter(|parallel| parallel.group().transport() != "none")
     }
 }

@@ -5,9 +5,9 @@ use std::path::Path;
 use ferrofuse::Device;
 use serde::{Deserialize, Serialize};
 
+use crate::bytes::is_offloaded;
 use crate::engine::footprint;
-use crate::offload::is_offloaded;
-use crate::{Error, HostWeights, LoadOptions, Model, Result, parallel, source};
+use crate::{Error, HostWeights, LoadOptions, Model, Result, source};
 
 /// Unless a context is asked for, weights go to the host rather than let the cache hold fewer tokens than this.
 const LEAST_TOKENS: usize = 8192;
@@ -31,28 +31,6 @@ pub struct MemoryPlan {
 }
 
 impl Model {
-    /// Loads the checkpoint in a folder or a GGUF file.
-    ///
-    /// Weights that a GPU has no room for, by [`Device::available_memory`], stay [on the host](Model::host_weights). A
-    /// run that cannot fit all the same is refused before any weight is read.
-    pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Model> {
-        if let Some(spread) = options.spread() {
-            return parallel::load(path.as_ref(), options, spread);
-        }
-        fit(Model::unread(path.as_ref(), options, !options.random_weights)?)?.read()
-    }
-
-    /// The memory that a run with a full context will need. It loads no weights.
-    ///
-    /// If [`Model::load`] would now keep weights on the host, it is the plan for that split and its context. With
-    /// [`LoadOptions::parallel`], it is that of the rank which needs the most.
-    pub fn plan(path: impl AsRef<Path>, options: &LoadOptions) -> Result<MemoryPlan> {
-        match options.spread() {
-            Some(spread) => parallel::plan(path.as_ref(), options, spread),
-            None => Model::described(path.as_ref(), options)?.planned(),
-        }
-    }
-
     /// The plan of an unread model.
     pub(crate) fn planned(&self) -> Result<MemoryPlan> {
         match self.device().can_offload().then(|| fit(self.clone())) {
@@ -66,7 +44,7 @@ impl Model {
 
     /// An unread model, from the config alone if there are no weights.
     pub(crate) fn described(path: &Path, options: &LoadOptions) -> Result<Model> {
-        Model::unread(path, options, !options.random_weights && source::has_tensors(path)?)
+        Model::lazy(path, options, !options.random_weights && source::has_tensors(path)?)
     }
 }
 

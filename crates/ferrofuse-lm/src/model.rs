@@ -10,12 +10,12 @@ use crate::architecture::Family;
 use crate::cache::{Cache, CacheSize, LayerState};
 use crate::checkpoint::Config;
 use crate::load_options::check_context;
-use crate::loading::{self, Overheads, Source};
-use crate::parallel::Ranks;
 use crate::quantization::Scheme;
+use crate::ranks::Ranks;
 use crate::tensors::Tensors;
 use crate::vision::Vision;
-use crate::{Decoder, Draft, Error, Image, LoadOptions, PlacedImage, Result, Unquantized, gguf, source};
+use crate::weight_loader::{self, Overheads, Source};
+use crate::{Decoder, DraftKind, Error, Image, LoadOptions, PlacedImage, Result, Unquantized, gguf, source};
 
 /// The context of a model whose config names none.
 const DEFAULT_CONTEXT: usize = 2048;
@@ -45,12 +45,12 @@ pub struct Model {
 
 impl Model {
     /// Gives an unread model its weights.
-    pub(crate) fn read(mut self) -> Result<Model> {
+    pub(crate) fn materialize(mut self) -> Result<Model> {
         let decoder = Arc::make_mut(&mut self.decoder);
         if self.options.random_weights {
-            self.device.scope(|| loading::randomise(decoder))?;
+            self.device.scope(|| weight_loader::randomise(decoder))?;
         }
-        loading::read(decoder)?;
+        weight_loader::read(decoder)?;
         Ok(self)
     }
 
@@ -93,7 +93,7 @@ impl Model {
 
     /// Whether it predicts tokens. An encoder does not, nor does a decoder without its head; both give embeddings.
     pub fn generates(&self) -> bool {
-        self.decoder.has_head() && !self.is_encoder()
+        self.decoder.has_lm_head() && !self.is_encoder()
     }
 
     pub(crate) fn check_generates(&self) -> Result<()> {
@@ -133,15 +133,15 @@ impl Model {
     }
 
     /// A model whose parameters are still lazy: the checkpoint's tensors, or else blanks of their sizes.
-    pub(crate) fn unread(folder: &Path, options: &LoadOptions, with_tensors: bool) -> Result<Model> {
+    pub(crate) fn lazy(folder: &Path, options: &LoadOptions, with_tensors: bool) -> Result<Model> {
         options.check()?;
         let (family, config) = source::family(folder)?;
         let open = |with_head| Model::open(folder, (family, config.clone()), options, with_tensors, with_head);
         // Configs announce heads that their checkpoints have dropped, so the tensors decide where there are any.
-        let may_have_head = family.ignores("mtp.fc.weight") && (with_tensors || config.announces_draft_head());
+        let may_have_head = family.ignores("mtp.fc.weight") && (with_tensors || config.announces_mtp_head());
         match options.draft {
-            Draft::Head => open(true),
-            Draft::Auto if may_have_head => open(true).or_else(|_| open(false)),
+            DraftKind::Head => open(true),
+            DraftKind::Auto if may_have_head => open(true).or_else(|_| open(false)),
             _ => open(false),
         }
     }
@@ -156,7 +156,7 @@ impl Model {
         let device = options.device.clone().unwrap_or_else(Device::current);
         device.check()?;
         if with_head {
-            config.ask_for_draft_head();
+            config.request_mtp_head();
         }
         adapter::check_is_chosen(folder, options)?;
         let open = |config: &Config| source::tensors(folder, &family, config);
@@ -190,7 +190,7 @@ impl Model {
         }
 
         let mut decoder = device.scope(|| (family.build)(&config, dtype))?;
-        if with_head && !decoder.has_draft_head() {
+        if with_head && !decoder.has_mtp_head() {
             let problem = format!(
                 "a model of the type `{}` has no multi-token prediction head that can draft",
                 family.model_type
@@ -206,14 +206,14 @@ impl Model {
         decoder.arrays().into_iter().try_for_each(Array::check)?;
         let blanks = Source::Blanks(&config, stored.filter(|_| !options.random_weights).unwrap_or(dtype));
         let (source, scheme) = (tensors.map_or(blanks, Source::Tensors), Scheme::asked(options)?);
-        let overheads = device.scope(|| loading::fill(&mut decoder, source, scheme))?;
+        let overheads = device.scope(|| weight_loader::fill(&mut decoder, source, scheme))?;
         // Random weights are made in their final form.
         let overheads = Arc::new(if options.random_weights { Overheads::default() } else { overheads });
         if let Some(adapter) = adapter {
             adapter.attach(&mut decoder)?;
         }
         let vocabulary = config.size("vocab_size")?;
-        let vision = Arc::new(Vision::new(folder, family, options, &device, dtype, decoder.width()));
+        let vision = Arc::new(Vision::new(folder, family, options, &device, dtype, decoder.hidden_size()));
         let (decoder, options) = (Arc::new(decoder), options.clone());
         let nests_adapters = family.export.nests_adapters && source::is_nested(folder)?;
         Ok(Model {

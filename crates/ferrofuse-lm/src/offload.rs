@@ -3,10 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use ferrofuse::{Array, Arrays, ErrorKind, Tree};
+use ferrofuse::{Array, ErrorKind, Tree};
 use ferrofuse_nn::{Embedding, Module, Weight};
 use serde::{Deserialize, Serialize};
 
+use crate::bytes::is_offloaded;
 use crate::checkpoint::layer_index;
 use crate::{Model, Result, bytes};
 
@@ -108,12 +109,7 @@ impl Model {
             }
             Ok::<_, crate::Error>(())
         })?;
-        let hidden = self.device().scope(|| Array::zeros(&[1, without.width()], self.dtype()));
-        Ok(without.has_head() && without.logits(&hidden).check().is_err())
+        let hidden = self.device().scope(|| Array::zeros(&[1, without.hidden_size()], self.dtype()));
+        Ok(without.has_lm_head() && without.logits(&hidden).check().is_err())
     }
-}
-
-/// Whether any of some arrays lies in the host's memory.
-pub(crate) fn is_offloaded(arrays: &impl Arrays) -> bool {
-    arrays.arrays().into_iter().any(Array::is_offloaded)
 }

@@ -60,7 +60,7 @@ pub(crate) fn tensors(model: &Path, family: &Family, config: &Config) -> Result<
     };
     // llama.cpp takes a bias that is not stored to be zero.
     let mut tensors = Tensors::new(stored, method, family.embedding, layout.is_some());
-    tensors.remove(|name| family.ignores(name) && !(config.wants_draft_head() && name.starts_with("mtp.")));
+    tensors.remove(|name| family.ignores(name) && !(config.wants_mtp_head() && name.starts_with("mtp.")));
     layout.map_or(family.sanitize, |layout| layout.restore)(&mut tensors, config)?;
     Ok(tensors)
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use clap::value_parser;
 use ferrofuse::distributed::{Group, Traffic};
-use ferrofuse_lm::{Draft, Error, Image, Model, RankUsage, Sampling, Session};
+use ferrofuse_lm::{DraftKind, Error, Image, Model, RankUsage, Sampling, Session};
 use indicatif::HumanBytes;
 use serde::Serialize;
 
@@ -109,7 +109,7 @@ pub fn run(args: Args) -> Result<()> {
     args.draft_depth.into_iter().for_each(|depth| workload.session.fix_draft_depth(depth.into()));
     // A pass is compiled when it first runs, and recorded for replay once its buffers have settled.
     for _ in 0..WARM_UPS {
-        workload.time(if matches!(load.draft, Draft::None) { steps.min(WARM_UPS) } else { steps })?;
+        workload.time(if load.draft == DraftKind::None { steps.min(WARM_UPS) } else { steps })?;
     }
     let runs = (0..args.runs.get()).map(|_| workload.time(steps)).collect::<Result<Vec<_>>>()?;
     let (prefill, decode) = (median(runs.iter().map(|run| run.prefill)), median(runs.iter().map(|run| run.decode)));

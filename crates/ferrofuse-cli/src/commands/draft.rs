@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::builder::NonEmptyStringValueParser;
-use ferrofuse_lm::{Draft, DraftModel, LoadOptions, Model, Tokenizer};
+use ferrofuse_lm::{Draft, DraftKind, DraftModel, LoadOptions, Model, Tokenizer};
 
 use crate::hub::{self, Needs};
 
@@ -26,13 +26,13 @@ impl DraftArgs {
     /// Fetches the draft model, if one is named, and has the model that it drafts for loaded to suit.
     pub fn prepare(&self, load: &mut LoadOptions) -> Result<DraftSource> {
         load.draft = match self.draft.as_str() {
-            "auto" => Draft::Auto,
-            "none" => Draft::None,
-            "lookup" => Draft::Lookup,
-            "mtp" => Draft::Head,
+            "auto" => DraftKind::Auto,
+            "none" => DraftKind::None,
+            "lookup" => DraftKind::Lookup,
+            "mtp" => DraftKind::Head,
             name => return prepare_model(name, load).with_context(|| format!("--draft {name}")),
         };
-        Ok(DraftSource::Own(load.draft.clone()))
+        Ok(DraftSource::Own(load.draft.into()))
     }
 }
 
@@ -43,7 +43,7 @@ fn prepare_model(name: &str, load: &mut LoadOptions) -> Result<DraftSource> {
     };
     let bytes = DraftModel::plan(&path, load)?.total_bytes();
     // Another model's drafts are verified like those of lookup.
-    (load.draft, load.reserved_bytes) = (Draft::Lookup, load.reserved_bytes.saturating_add(bytes));
+    (load.draft, load.reserved_bytes) = (DraftKind::Lookup, load.reserved_bytes.saturating_add(bytes));
     Ok(DraftSource::Model(name.to_owned(), path, bytes))
 }
 

@@ -2,16 +2,17 @@
 
 use std::borrow::Cow;
 use std::collections::HashSet;
+use std::convert::Infallible;
 use std::hash::Hasher;
 use std::sync::Arc;
 
 use ferrofuse::fast::RopeOptions;
 use ferrofuse::{Array, Arrays, DType, Device, ErrorKind, Tree, s};
-use ferrofuse_nn::Module;
+use ferrofuse_nn::{Module, Weight};
 
 use super::Architecture;
-use super::portion::Portion;
-use crate::blocks::{LearnedPositions, Rope};
+use super::rank_parameters::RankParameters;
+use crate::blocks::{LearnedPositions, Renamed, Rope, Sharder};
 use crate::cache::{Batch, Cache, Distribution, LayerState, Pass};
 
 /// The network of a model, whatever its [`Architecture`]. Its parameters are named as in transformers.
@@ -20,7 +21,7 @@ pub struct Decoder {
     rotations: Arc<[RopeOptions]>,
     has_head: bool,
     /// On one of several ranks, its parameters. The network then holds stand-ins.
-    portion: Option<Portion>,
+    local: Option<RankParameters>,
 }
 
 trait Network: Architecture {
@@ -38,7 +39,7 @@ impl<A: Architecture + Clone> From<A> for Decoder {
         // Arrays are lazy, so this computes nothing.
         let has_head = network.head(&Array::zeros(&[1, network.width()], DType::F32)).is_some();
         let rotations = network.find::<Rope>().into_iter().map(|(_, rope)| rope.0.clone()).collect();
-        Decoder { rotations, has_head, network: Box::new(network), portion: None }
+        Decoder { rotations, has_head, network: Box::new(network), local: None }
     }
 }
 
@@ -74,14 +75,20 @@ impl Decoder {
     }
 
     /// Whether it predicts tokens, which an encoder does not.
-    pub fn has_head(&self) -> bool {
+    pub fn has_lm_head(&self) -> bool {
         self.has_head
     }
 
     /// Guesses with the multi-token prediction head what follows `tokens`, `[batch, 1]`, which the layers have not read.
     ///
     /// It returns a state, which is `before` for the step after, and the logits. It fails without such a head.
-    pub fn draft(&self, tokens: &Array, before: Option<&Array>, batch: &Batch, cache: &mut Cache) -> (Array, Array) {
+    pub fn mtp_forward(
+        &self,
+        tokens: &Array,
+        before: Option<&Array>,
+        batch: &Batch,
+        cache: &mut Cache,
+    ) -> (Array, Array) {
         let mut pass = Pass::of_draft_head(tokens, batch, cache);
         let failed =
             || Array::failed(ferrofuse::Error::new(ErrorKind::Value, "no multi-token prediction head is loaded"));
@@ -90,7 +97,7 @@ impl Decoder {
         (state, logits)
     }
 
-    /// The first `count` of the logits that [`Decoder::draft`] gave with a state, from only those rows of the head.
+    /// The first `count` of the logits that [`Decoder::mtp_forward`] gave with a state, from only those rows of the head.
     pub(crate) fn first_logits(&self, state: &Array, logits: &Array, count: usize) -> Array {
         let cut = |rows: &Array| if rows.dim(0) == logits.dim(-1) { rows.slice(s![..count]) } else { rows.clone() };
         // A head whose rows share their scales cannot be cut like that.
@@ -98,40 +105,58 @@ impl Decoder {
         first.unwrap_or_else(|| logits.slice(s![.., .., ..count]))
     }
 
-    pub(crate) fn has_draft_head(&self) -> bool {
+    pub(crate) fn has_mtp_head(&self) -> bool {
         let tokens = Array::zeros(&[1, 1], DType::I32);
         self.network.draft(&tokens, None, &mut Pass::whole(&tokens)).is_some()
     }
 
     /// Keeps only the parameters of these names, on a device, and from now on runs this rank's part of each pass.
-    pub(crate) fn keep(&mut self, names: &HashSet<String>, device: &Device, distribution: Distribution) {
-        self.portion = Some(Portion::take(self, names, device, distribution));
+    pub(crate) fn keep_local(&mut self, names: &HashSet<String>, device: &Device, distribution: Distribution) {
+        self.local = Some(RankParameters::take(self, names, device, distribution));
     }
 
     pub(crate) fn distribution(&self) -> Option<&Distribution> {
-        self.portion.as_ref().map(|portion| &*portion.distribution)
+        self.local.as_ref().map(|local| &*local.distribution)
     }
 
     /// A decoder whose network holds the parameters.
     fn assembled(&self) -> Cow<'_, Decoder> {
-        let Some(portion) = &self.portion else { return Cow::Borrowed(self) };
-        let mut decoder = Decoder { portion: None, ..self.clone() };
-        portion.fill(&mut decoder);
+        let Some(local) = &self.local else { return Cow::Borrowed(self) };
+        let mut decoder = Decoder { local: None, ..self.clone() };
+        local.fill(&mut decoder);
         Cow::Owned(decoder)
     }
 
     fn parameter_holder(&self) -> &dyn Module {
-        match &self.portion {
-            Some(portion) => portion,
+        match &self.local {
+            Some(local) => local,
             None => &*self.network,
         }
     }
 
     fn parameter_holder_mut(&mut self) -> &mut dyn Module {
-        match &mut self.portion {
-            Some(portion) => portion,
+        match &mut self.local {
+            Some(local) => local,
             None => &mut *self.network,
         }
+    }
+
+    /// Splits each block of one type, for [`Family::shard`].
+    pub fn shard_each<B: Module>(&mut self, sharder: &mut Sharder, split: impl Fn(&mut B, &mut Sharder)) {
+        let mut split = |block: &mut B| {
+            split(block, sharder);
+            Ok::<_, Infallible>(())
+        };
+        let Ok(()) = self.try_update(|_, block: &mut B| split(block));
+        let Ok(()) = self.try_update(|_, block: &mut Renamed<B>| split(block));
+    }
+
+    /// The names of the parameters that make up a [`Weight`].
+    pub(crate) fn weight_parts(&self) -> HashSet<String> {
+        let weights = self.find::<Weight>();
+        let parts =
+            weights.iter().flat_map(|(layer, weight)| weight.parameters().into_iter().map(move |part| (layer, part)));
+        parts.map(|(layer, (part, _))| format!("{layer}.{part}")).collect()
     }
 
     /// Marks a network whose checkpoint was saved without the head.
@@ -140,7 +165,7 @@ impl Decoder {
     }
 
     /// The size of a hidden state.
-    pub fn width(&self) -> usize {
+    pub fn hidden_size(&self) -> usize {
         self.network.width()
     }
 
@@ -166,7 +191,7 @@ impl Clone for Decoder {
             network: self.network.cloned(),
             rotations: self.rotations.clone(),
             has_head: self.has_head,
-            portion: self.portion.clone(),
+            local: self.local.clone(),
         }
     }
 }

@@ -4,7 +4,7 @@ use ferrofuse::{Array, DType};
 
 use super::{Decoder, TowerLayout};
 use crate::Result;
-use crate::blocks::Shard;
+use crate::blocks::Sharder;
 use crate::checkpoint::Config;
 use crate::gguf::GgufLayout;
 use crate::tensors::Tensors;
@@ -40,7 +40,7 @@ pub struct Family {
     /// Whether its activations exceed the range of `f16`. Weights of that type then run in `bf16` by default.
     pub overflows_f16: bool,
     /// Splits the family's own blocks for tensor parallelism. Those of [`blocks`](crate::blocks) are split anyway.
-    pub split: fn(&mut Decoder, &mut Shard),
+    pub shard: fn(&mut Decoder, &mut Sharder),
 }
 
 /// How a family is written, so that transformers and mlx-lm read it.
@@ -84,7 +84,7 @@ impl Family {
             tower: None,
             export: Export::PLAIN,
             overflows_f16: false,
-            split: |_, _| (),
+            shard: |_, _| (),
         }
     }
 

@@ -2,7 +2,7 @@
 
 mod decoder;
 mod family;
-mod portion;
+mod rank_parameters;
 mod tower;
 mod transformer;
 

@@ -4,7 +4,7 @@ use ferrofuse::fast::AttentionOptions;
 use ferrofuse::{Array, DType, s, shape};
 use ferrofuse_nn::{Linear, Module, RmsNorm};
 
-use super::{Rope, Shard, Sizes};
+use super::{Rope, Sharder, Sizes};
 use crate::cache::{LayerCache, LayerState};
 
 /// Self-attention. Give the fields that differ from Llama's, and then `..Attention::new(..)`.
@@ -116,9 +116,9 @@ impl Attention {
     }
 
     /// Keeps one rank's heads.
-    pub fn split(&mut self, shard: &mut Shard) {
+    pub fn shard(&mut self, sharder: &mut Sharder) {
         let Sizes { heads, kv_heads, head_size, .. } = self.sizes;
-        let (queries, keys) = shard.heads(heads, kv_heads, head_size, self.o_proj.input_alignment());
+        let (queries, keys) = sharder.heads(heads, kv_heads, head_size, self.o_proj.input_alignment());
         [&mut self.q_proj].into_iter().chain(&mut self.g_proj).for_each(|layer| queries.keep_outputs(layer));
         [&mut self.k_proj, &mut self.v_proj].into_iter().for_each(|layer| keys.keep_outputs(layer));
         self.sinks.iter_mut().for_each(|sinks| queries.keep_rows(sinks));

@@ -3,7 +3,7 @@
 use ferrofuse::{Array, DType, concatenate, s, shape};
 use ferrofuse_nn::{Linear, Module, RmsNorm};
 
-use super::{Activation, MAX_TAPS, Shard, Sizes};
+use super::{Activation, MAX_TAPS, Sharder, Sizes};
 use crate::cache::{LayerCache, LayerState};
 use crate::checkpoint::Config;
 use crate::{Error, Result};
@@ -145,9 +145,9 @@ impl DeltaNet {
     }
 
     /// Keeps one rank's heads.
-    pub fn split(&mut self, shard: &mut Shard) {
+    pub fn shard(&mut self, sharder: &mut Sharder) {
         let Heads { keys, key_size, values, value_size } = self.heads;
-        let (own_values, own_keys) = shard.heads(values, keys, value_size, self.out_proj.input_alignment());
+        let (own_values, own_keys) = sharder.heads(values, keys, value_size, self.out_proj.input_alignment());
         let (key_width, each) = (keys * key_size, values / keys);
         let channels = [
             own_keys.places(0, key_size),

@@ -3,7 +3,7 @@
 use ferrofuse::{Array, DType};
 use ferrofuse_nn::{Linear, Module};
 
-use super::{Activation, Mlp, Shard, Sizes};
+use super::{Activation, Mlp, Sharder, Sizes};
 use crate::checkpoint::Config;
 use crate::{Error, Result};
 
@@ -85,8 +85,8 @@ impl Experts {
     }
 
     /// Keeps one rank's channels of every expert, so that the ranks have equal work whichever experts are chosen.
-    pub fn split(&mut self, shard: &mut Shard) {
-        let channels = shard.channels(&self.down_proj);
+    pub fn shard(&mut self, sharder: &mut Sharder) {
+        let channels = sharder.channels(&self.down_proj);
         channels.keep_outputs(&mut self.gate_proj);
         channels.keep_outputs(&mut self.up_proj);
         channels.keep_inputs(&mut self.down_proj);

@@ -4,7 +4,7 @@ use ferrofuse::fast::AttentionOptions;
 use ferrofuse::{Array, s, shape, r#where};
 use ferrofuse_nn::{Linear, Module, RmsNorm};
 
-use super::{Rope, Shard, Sizes, join_heads, split_heads};
+use super::{Rope, Sharder, Sizes, join_heads, split_heads};
 use crate::Result;
 use crate::cache::{LayerCache, LayerState};
 use crate::checkpoint::Config;
@@ -104,9 +104,9 @@ impl LatentAttention {
     }
 
     /// Keeps one rank's heads. Each rank has the whole KV cache, since all heads share it.
-    pub fn split(&mut self, shard: &mut Shard) {
+    pub fn shard(&mut self, sharder: &mut Sharder) {
         let value_size = self.o_proj.shape()[1] / self.heads;
-        let (heads, _) = shard.heads(self.heads, 1, value_size, self.o_proj.input_alignment());
+        let (heads, _) = sharder.heads(self.heads, 1, value_size, self.o_proj.input_alignment());
         let (Queries::Direct { q_proj } | Queries::LowRank { q_b_proj: q_proj, .. }) = &mut self.queries;
         heads.keep_outputs(q_proj);
         heads.keep_rows(&mut self.expansion);

@@ -4,7 +4,7 @@ use ferrofuse::{Array, DType};
 use ferrofuse_nn::activations::{gelu, gelu_tanh, relu};
 use ferrofuse_nn::{Linear, Module};
 
-use super::{Shard, Sizes};
+use super::{Sharder, Sizes};
 use crate::checkpoint::Config;
 use crate::{Error, Result};
 
@@ -74,8 +74,8 @@ impl Mlp {
     }
 
     /// Keeps one rank's channels.
-    pub fn split(&mut self, shard: &mut Shard) {
-        let channels = shard.channels(&self.down_proj);
+    pub fn shard(&mut self, sharder: &mut Sharder) {
+        let channels = sharder.channels(&self.down_proj);
         channels.keep_outputs(&mut self.gate_proj);
         channels.keep_outputs(&mut self.up_proj);
         channels.keep_inputs(&mut self.down_proj);

@@ -26,7 +26,7 @@ pub use self::mlp::{Activation, Mlp};
 pub use self::positions::LearnedPositions;
 pub use self::renamed::Renamed;
 pub use self::rope::Rope;
-pub use self::shard::{Shard, Share};
+pub use self::shard::{Shard, Sharder};
 pub use self::sizes::{Sizes, layer_type};
 use crate::cache::{LayerCache, LayerState};
 pub use crate::checkpoint::Rotated;

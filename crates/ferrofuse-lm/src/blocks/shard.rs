@@ -13,10 +13,10 @@ const PREFERRED_GRANULE: usize = 128;
 /// A coarser granule is taken only if each rank still gets so many of them, so that their shares stay even.
 const LEAST_GRANULES: usize = 8;
 
-/// Deals out the heads and channels of blocks, for their `split` methods and for [`Family::split`](crate::Family).
+/// Deals out the heads and channels of blocks, for their `split` methods and for [`Family::shard`](crate::Family).
 ///
 /// Shares may differ by a head or a few channels. A block that is not split is whole on every rank.
-pub struct Shard {
+pub struct Sharder {
     group: Group,
     /// How many blocks' channels were dealt. The larger shares go round by this.
     turn: usize,
@@ -26,15 +26,15 @@ pub struct Shard {
 
 /// One rank's part of some heads or channels.
 #[derive(Clone)]
-pub struct Share {
+pub struct Shard {
     range: Range<usize>,
     total: usize,
     group: Group,
 }
 
-impl Shard {
-    pub(crate) fn new(group: &Group) -> Shard {
-        Shard { group: group.clone(), turn: 0, limit: None }
+impl Sharder {
+    pub(crate) fn new(group: &Group) -> Sharder {
+        Sharder { group: group.clone(), turn: 0, limit: None }
     }
 
     /// Fails if a block could not be split, or none was.
@@ -54,7 +54,7 @@ impl Shard {
     }
 
     /// A share of the channels that go into the last layer of an MLP.
-    pub fn channels(&mut self, last: &Linear) -> Share {
+    pub fn channels(&mut self, last: &Linear) -> Shard {
         let (total, least) = (last.shape().last().copied().unwrap_or(0), last.input_alignment());
         if !self.allows(total / least, || format!("an MLP of {total} channels{}", in_blocks(least))) {
             return self.share(0..total, total);
@@ -70,7 +70,7 @@ impl Shard {
     /// A share of the query heads, and the KV heads that those use. With fewer of these than ranks, several keep each.
     ///
     /// The heads' outputs, of `head_size` each, go into a layer with this [`Linear::input_alignment`].
-    pub fn heads(&mut self, heads: usize, kv_heads: usize, head_size: usize, granule: usize) -> (Share, Share) {
+    pub fn heads(&mut self, heads: usize, kv_heads: usize, head_size: usize, granule: usize) -> (Shard, Shard) {
         let (rank, ranks, sharing) = (self.group.rank(), self.group.size(), heads / kv_heads);
         let fills_granules = |count: &usize| (count * head_size).is_multiple_of(granule);
         // The fewest heads that stay together: some of those of one KV head, or else all those of several.
@@ -101,12 +101,12 @@ impl Shard {
         self.group.size() <= most
     }
 
-    fn share(&self, range: Range<usize>, total: usize) -> Share {
-        Share { range, total, group: self.group.clone() }
+    fn share(&self, range: Range<usize>, total: usize) -> Shard {
+        Shard { range, total, group: self.group.clone() }
     }
 }
 
-impl Share {
+impl Shard {
     /// How many heads or channels it has.
     pub fn count(&self) -> usize {
         self.range.len()

@@ -127,15 +127,15 @@ impl Config {
     }
 
     /// Whether the model is to be loaded with its multi-token prediction head.
-    pub fn wants_draft_head(&self) -> bool {
+    pub fn wants_mtp_head(&self) -> bool {
         self.get(DRAFT_HEAD).is_some()
     }
 
-    pub(crate) fn announces_draft_head(&self) -> bool {
+    pub(crate) fn announces_mtp_head(&self) -> bool {
         self.optional::<usize>("mtp_num_hidden_layers").is_ok_and(|layers| layers > Some(0))
     }
 
-    pub(crate) fn ask_for_draft_head(&mut self) {
+    pub(crate) fn request_mtp_head(&mut self) {
         self.set(DRAFT_HEAD, true);
     }
 

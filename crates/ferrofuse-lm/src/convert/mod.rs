@@ -40,8 +40,8 @@ pub fn convert(
     let (source, out) = (source.as_ref(), std::path::absolute(&out).map_err(|error| Error::file(out.as_ref(), error))?);
     destination::check(&out)?;
     let scheme = Scheme::asked(options)?;
-    let model = Model::unread(source, &LoadOptions { bits: None, ..options.clone() }, true)?;
-    if !model.decoder().has_head() {
+    let model = Model::lazy(source, &LoadOptions { bits: None, ..options.clone() }, true)?;
+    if !model.decoder().has_lm_head() {
         let problem = "an embedding model cannot be converted; to quantise it, give the bits when it is loaded";
         return Err(Error::Unsupported(problem.to_owned()));
     }

@@ -92,7 +92,7 @@ impl Embedder {
 
     /// The values of a vector.
     pub fn width(&self) -> usize {
-        self.model.decoder().width().min(self.config.prompts.truncate_dim.unwrap_or(usize::MAX))
+        self.model.decoder().hidden_size().min(self.config.prompts.truncate_dim.unwrap_or(usize::MAX))
     }
 
     /// The most tokens of a text, with its prompt and its special tokens.

@@ -1,7 +1,6 @@
 //! The ranks after the first. Each keeps a runner for every engine of rank 0, and does the work that it is told of.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -11,8 +10,8 @@ use super::budget::{Budget, Prices};
 use super::packing::Packer;
 use super::runner::Runner;
 use super::work::Work;
-use crate::parallel::{self, Ranks, Task};
-use crate::{Error, LoadOptions, Model, Result};
+use crate::ranks::Ranks;
+use crate::{Error, Model, Result};
 
 /// What one rank of a model holds, from [`Model::usage`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -79,40 +78,7 @@ fn in_turn(ranks: &Ranks, command: &Command) {
 }
 
 impl Model {
-    /// What every rank but the first calls in place of [`Model::load`] or [`Model::plan`], with the same
-    /// [`LoadOptions::parallel`]. It takes part in all that rank 0 does with the model, and returns when that drops it.
-    ///
-    /// The context, the batch and whether the weights are random are those of rank 0.
-    ///
-    /// ```no_run
-    /// use ferrofuse_lm::{Generator, LoadOptions, Model, Parallel};
-    ///
-    /// let (world, mut options) = (ferrofuse::distributed::init()?, LoadOptions::default());
-    /// options.parallel = Some(Parallel::Tensor(world.clone()));
-    /// if world.rank() > 0 {
-    ///     return Model::follow("SmolLM2-360M-Instruct", &options);
-    /// }
-    /// let generator = Generator::load("SmolLM2-360M-Instruct", &options)?;
-    /// # Ok::<(), ferrofuse_lm::Error>(())
-    /// ```
-    pub fn follow(path: impl AsRef<Path>, options: &LoadOptions) -> Result<()> {
-        let Some(parallel) = options.parallel.as_ref().filter(|parallel| parallel.group().rank() > 0) else {
-            return Err(Error::Invalid("only a rank after the first can follow; set `parallel`".to_owned()));
-        };
-        let ranks = Ranks::new(parallel.group());
-        let outcome = ranks.listen().and_then(|task: Task| {
-            if task.only_plans {
-                parallel::plan(path.as_ref(), &task.apply(options), parallel)?;
-                return ranks.listen();
-            }
-            let model = parallel::load(path.as_ref(), &task.apply(options), parallel)?;
-            model.device().scope(|| obey(&model, &ranks))
-        });
-        // Rank 0 is done with the model, or reports its own failure.
-        if matches!(outcome, Err(Error::Stopped)) { Ok(()) } else { outcome }
-    }
-
-    /// What each rank holds. Without [`LoadOptions::parallel`] there is one.
+    /// What each rank holds. Without [`LoadOptions::parallel`](crate::LoadOptions::parallel) there is one.
     pub fn usage(&self) -> Result<Vec<RankUsage>> {
         let (device, weight_bytes) = (self.device(), self.weight_bytes());
         let own = RankUsage { device: device.to_string(), weight_bytes, peak_bytes: device.memory().peak as u64 };
@@ -135,7 +101,8 @@ impl Model {
     }
 }
 
-fn obey(model: &Model, ranks: &Ranks) -> Result<()> {
+/// Runs the commands of rank 0, until that drops the model.
+pub(crate) fn follow(model: &Model, ranks: &Ranks) -> Result<()> {
     const OPENED: &str = "rank 0 opens a runner before it uses it";
     let mut runners = BTreeMap::new();
     loop {

@@ -14,7 +14,7 @@ use super::work::Row;
 use crate::cache::Cache;
 use crate::model::Model;
 use crate::sampling::{Sampler, Sampling};
-use crate::{Result, bytes};
+use crate::{DraftKind, Result, bytes};
 
 /// Devices allocate in multiples of this many bytes.
 const ALIGNMENT: usize = 256;
@@ -71,7 +71,7 @@ pub(crate) fn scratch_bytes(model: &Model, batch: usize, context: usize) -> Resu
             let sampler = every_stage(model, batch, 2.0)?;
             resident = bytes::total(&sampler);
             in_passes = in_passes.max(choosing_bytes(model, &memory, replies, sampler)?);
-            if !matches!(model.options.draft, Draft::None) {
+            if model.options.draft != DraftKind::None {
                 let (in_round, results) = round_bytes(model, &memory, packer, batch, context)?;
                 (in_passes, resident) = (in_passes.max(in_round), resident + COPIES * results);
             }
@@ -79,7 +79,7 @@ pub(crate) fn scratch_bytes(model: &Model, batch: usize, context: usize) -> Resu
         // Other sampling packs a little differently, and a device may hand out a slightly larger block that it has.
         in_passes += in_passes / 16;
 
-        let hidden_states = (batch * model.decoder().width() * model.dtype().size()) as u64;
+        let hidden_states = (batch * model.decoder().hidden_size() * model.dtype().size()) as u64;
         let rounding = |array: &Array| array.nbytes().next_multiple_of(ALIGNMENT) - array.nbytes();
         let rounding: usize = (model.decoder(), &memory).arrays().into_iter().map(rounding).sum();
         Ok((in_passes + rounding + SMALL_BUFFER_BYTES) as u64 + resident + COPIES * (inputs + hidden_states))
@@ -95,14 +95,14 @@ fn choosing_bytes(model: &Model, memory: &Memory, replies: Segment, sampler: Sam
     let steady = Steady::new(model).step.memory(&state, &())?;
 
     choice.adjustments = Some(blank_adjustments(rows));
-    let hidden = Array::zeros(&[rows, model.decoder().width()], model.dtype());
+    let hidden = Array::zeros(&[rows, model.decoder().hidden_size()], model.dtype());
     let candidates = Candidates { hidden, lanes: lengths.clone(), lengths };
     Ok(steady.max(Chooser::new(model).0.memory(&memory.latest, &(choice, candidates))?))
 }
 
 /// The scratch of the largest round of drafts, and the results of one that leaves the choices to the host.
 fn round_bytes(model: &Model, memory: &Memory, packer: Packer, batch: usize, context: usize) -> Result<(usize, u64)> {
-    let (policy, uses_head) = (Policy::of(model.device()), model.options.draft.uses_head(model));
+    let (policy, uses_head) = (Policy::of(model.device()), Draft::from(model.options.draft).uses_head(model));
     let rows = batch.min(policy.verified / 2);
     let mut segment = packer.drafts(&blank_rows(rows, 1 + longest_draft(policy, uses_head, rows)), 0);
     widen(&mut segment, context);

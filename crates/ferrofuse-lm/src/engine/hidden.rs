@@ -14,13 +14,13 @@ pub(super) struct HiddenStates(Array);
 
 impl HiddenStates {
     pub fn new(model: &Model, pages: usize) -> Result<HiddenStates> {
-        let states = model.device().scope(|| Array::zeros(&[pages, model.decoder().width()], model.dtype()));
+        let states = model.device().scope(|| Array::zeros(&[pages, model.decoder().hidden_size()], model.dtype()));
         eval(&states)?;
         Ok(HiddenStates(states))
     }
 
     pub fn bytes_per_page(model: &Model) -> u64 {
-        (model.decoder().width() * model.dtype().size()) as u64
+        (model.decoder().hidden_size() * model.dtype().size()) as u64
     }
 
     /// Starts to store the states after those rows of a pass that end their prompts. `last` is `[rows, width]`.

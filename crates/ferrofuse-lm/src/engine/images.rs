@@ -78,7 +78,7 @@ impl Images {
             let encoded = known.map_or_else(|| model.vision.encode(image), |(_, embeddings)| Ok(embeddings));
             let embeddings = encoded.unwrap_or_else(|error| {
                 self.failure = Some(error);
-                Array::full(&[positions.len(), model.decoder().width()], f32::NAN).astype(model.dtype())
+                Array::full(&[positions.len(), model.decoder().hidden_size()], f32::NAN).astype(model.dtype())
             });
             self.unfinished = (read.end < positions.end).then(|| (positions.start, embeddings.clone()));
             row.tokens[shared.start - read.start..shared.end - read.start].fill(*token);

@@ -37,6 +37,7 @@ use self::choose::Chooser;
 use self::draft::Drafter;
 pub use self::draft::{Draft, DraftModel};
 pub use self::follower::RankUsage;
+pub(crate) use self::follower::follow;
 use self::hidden::HiddenStates;
 use self::masks::{MaskThread, Masks};
 use self::policy::Policy;

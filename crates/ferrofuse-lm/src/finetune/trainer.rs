@@ -94,7 +94,7 @@ impl Trainer {
         if model.ranks.is_some() {
             return Err(Error::Unsupported("each rank needs the whole model to train; use --parallel data".into()));
         }
-        if !model.decoder().has_head() {
+        if !model.decoder().has_lm_head() {
             return Err(Error::Unsupported(
                 "this model gives embeddings, and cannot be trained to predict tokens".into(),
             ));
@@ -103,7 +103,7 @@ impl Trainer {
         let identity = identity::of(model, &data, &Settings { batch, ..settings.clone() })?;
         if let Some((group, fields)) = group.as_ref().zip(identity.as_object()) {
             let facts = fields.iter().map(|(name, value)| (format!("the run's `{name}`"), value.clone()));
-            parallel::agree(group, &facts.collect())?;
+            parallel::check_ranks_agree(group, &facts.collect())?;
         }
         let Dataset { examples, origin, adapter_files, .. } = data;
 

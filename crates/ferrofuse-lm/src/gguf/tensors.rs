@@ -50,7 +50,7 @@ pub(crate) fn read_tensors(path: &Path, config: &Config, layout: &GgufLayout) ->
     let blocks = blocks.and_then(io::GgufValue::as_integer).unwrap_or(0);
     let dense = arrays.into_iter().map(|(name, array)| (name, Weight::from(array)));
     let (layers, mut tensors) = (config.size("num_hidden_layers")?, HashMap::new());
-    let wanted = layers + usize::from(config.wants_draft_head());
+    let wanted = layers + usize::from(config.wants_mtp_head());
     for (name, tensor) in dense.chain(quantized.into_iter().map(|(name, packed)| (name, packed.into()))) {
         let in_layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.'));
         let name = match in_layer.and_then(|(layer, part)| Some((layer.parse::<usize>().ok()?, part))) {

@@ -89,7 +89,7 @@ impl Architecture for WithDraftHead {
 
 /// A GGUF file has the head as the layer after the last.
 pub(super) fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
-    if !config.wants_draft_head() {
+    if !config.wants_mtp_head() {
         return Ok(());
     }
     let prefix = format!("model.layers.{}.", config.size("num_hidden_layers")?);

@@ -6,7 +6,7 @@ use ferrofuse_nn::{Linear, Module, RmsNorm, Weight};
 use serde_json::json;
 
 use crate::architecture::{Decoder, Export, Family, Transformer};
-use crate::blocks::{Attention, Layer, Shard, Sizes, layer_type, top_experts};
+use crate::blocks::{Attention, Layer, Sharder, Sizes, layer_type, top_experts};
 use crate::cache::{LayerCache, LayerState};
 use crate::checkpoint::{Config, MAX_LAYERS};
 use crate::gguf::{GgufFile, GgufLayout};
@@ -38,7 +38,7 @@ pub(super) const FAMILY: Family = Family {
         restore: |tensors, config| tensors.split_qkv(config).and_then(|()| sanitize(tensors, config)),
     }),
     export: Export { joins_experts: true, tensor: exported, ..Export::PLAIN },
-    split: |decoder, shard| decoder.split_each(shard, Experts::split),
+    shard: |decoder, sharder| decoder.shard_each(sharder, Experts::shard),
     ..Family::new("gpt_oss", build)
 };
 
@@ -131,8 +131,8 @@ impl Experts {
         self.down_proj.sum_shards(&(outputs * weights.astype(x.dtype()).expand_dims(-1)).sum(-2))
     }
 
-    fn split(&mut self, shard: &mut Shard) {
-        let channels = shard.channels(&self.down_proj);
+    fn shard(&mut self, sharder: &mut Sharder) {
+        let channels = sharder.channels(&self.down_proj);
         channels.keep_outputs(&mut self.gate_proj);
         channels.keep_outputs(&mut self.up_proj);
         channels.keep_inputs(&mut self.down_proj);

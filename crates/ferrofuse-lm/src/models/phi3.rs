@@ -6,7 +6,7 @@ use ferrofuse_nn::{Linear, Module, RmsNorm};
 
 use crate::Result;
 use crate::architecture::{Decoder, Family, Transformer};
-use crate::blocks::{Layer, Rope, Rotated, Shard, Sizes, join_heads, split_heads};
+use crate::blocks::{Layer, Rope, Rotated, Sharder, Sizes, join_heads, split_heads};
 use crate::cache::{LayerCache, LayerState};
 use crate::checkpoint::Config;
 use crate::gguf::{GgufFile, GgufLayout};
@@ -30,7 +30,7 @@ pub(super) const FAMILY: Family = Family {
         names: &[("ffn_up", "mlp.gate_up_proj")],
         restore: |_, _| Ok(()),
     }),
-    split: |decoder, shard| decoder.split_each(shard, Block::split),
+    shard: |decoder, sharder| decoder.shard_each(sharder, Block::shard),
     ..Family::new("phi3", build)
 };
 
@@ -72,15 +72,15 @@ fn build(config: &Config, dtype: DType) -> Result<Decoder> {
 }
 
 impl Block {
-    fn split(&mut self, shard: &mut Shard) {
+    fn shard(&mut self, sharder: &mut Sharder) {
         let Sizes { heads, kv_heads, head_size, .. } = self.sizes;
-        let (queries, keys) = shard.heads(heads, kv_heads, head_size, self.o_proj.input_alignment());
+        let (queries, keys) = sharder.heads(heads, kv_heads, head_size, self.o_proj.input_alignment());
         let [k, v] = [heads, heads + kv_heads].map(|first| keys.places(first * head_size, head_size));
         self.qkv_proj.keep_outputs([queries.places(0, head_size), k, v]);
         queries.keep_inputs(&mut self.o_proj);
         (self.sizes.heads, self.sizes.kv_heads) = (queries.count(), keys.count());
 
-        let (hidden, channels) = (self.down_proj.shape()[1], shard.channels(&self.down_proj));
+        let (hidden, channels) = (self.down_proj.shape()[1], sharder.channels(&self.down_proj));
         self.gate_up_proj.keep_outputs([0, hidden].map(|first| channels.places(first, 1)));
         channels.keep_inputs(&mut self.down_proj);
     }

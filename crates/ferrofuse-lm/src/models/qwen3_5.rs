@@ -117,7 +117,7 @@ pub(super) fn hybrid(
         };
         Ok(Block::new(sizes, mixer, mlp(layer)?))
     })?;
-    if !config.wants_draft_head() {
+    if !config.wants_mtp_head() {
         return Ok(network.into());
     }
     let layer = Block::new(sizes, gated_attention(config, sizes)?, mlp(sizes.layers)?);

@@ -12,8 +12,8 @@ use ferrofuse_nn::Module;
 use serde_json::{Map, Value};
 use twox_hash::XxHash64;
 
-use super::Ranks;
-use crate::stamp::Stamp;
+use crate::file_version::FileVersion;
+use crate::ranks::Ranks;
 use crate::{Error, Model, Parallel, Result};
 
 /// A rank reads only its share of the weights, so files that have the same stamps on all ranks are compared at
@@ -21,8 +21,12 @@ use crate::{Error, Model, Parallel, Result};
 const SAMPLES: u64 = 256;
 const SAMPLE_BYTES: u64 = 4096;
 
-/// Fails on every rank unless all give the same facts, and names the first that differs. All ranks call it.
-pub fn agree(group: &Group, facts: &Map<String, Value>) -> Result<()> {
+/// Checks that all ranks of a group were started with the same settings, before a difference can hang a collective.
+///
+/// Every rank must call it. `facts` maps the name of each setting, as an error should show it, to this rank's value. It
+/// fails on every rank, with the first setting that differs from rank 0's. Loading a model already compares its config
+/// and weights.
+pub fn check_ranks_agree(group: &Group, facts: &Map<String, Value>) -> Result<()> {
     let all = group.all_gather_bytes(Value::from(facts.clone()).to_string().as_bytes());
     compare(&all.iter().map(|bytes| serde_json::from_slice(bytes).unwrap_or_default()).collect::<Vec<_>>())
 }
@@ -71,7 +75,7 @@ fn digest(ranks: &Ranks, path: Option<&Path>) -> Result<Value> {
         Some((file, Err(_))) => gguf_parts(file).into_iter().collect(),
         None => BTreeSet::new(),
     };
-    let stamps: Vec<_> = files.iter().map(|file| Stamp::of(file)).collect();
+    let stamps: Vec<_> = files.iter().map(|file| FileVersion::of(file)).collect();
     let are_alike = ranks.gather(&stamps)?.iter().all(|others| *others == stamps);
     let (samples, mut hasher) = (if are_alike { SAMPLES } else { u64::MAX }, XxHash64::with_seed(0));
     files.iter().try_for_each(|file| sample(file, samples, &mut hasher).map_err(|error| Error::file(file, error)))?;

@@ -5,7 +5,6 @@
 
 mod agreement;
 mod pipeline;
-mod ranks;
 mod tensor;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -18,12 +17,11 @@ use ferrofuse_nn::Module;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-#[doc(hidden)]
-pub use self::agreement::agree;
-pub(crate) use self::ranks::Ranks;
+pub use self::agreement::check_ranks_agree;
 use crate::cache::{Batch, Cache, CacheSize, Distribution, Pass, Readers};
 use crate::checkpoint::layer_index;
-use crate::{Draft, Error, LoadOptions, MemoryPlan, Model, Parallel, Result, memory, source};
+use crate::ranks::Ranks;
+use crate::{DraftKind, Error, LoadOptions, MemoryPlan, Model, Parallel, Result, memory, source};
 
 /// What rank 0 is about to do, with the options that follow from its work and not from the model.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -46,7 +44,7 @@ impl Task {
 /// This rank's part of an unread model. All ranks call it, and rank 0 first tells the others to.
 fn unread(path: &Path, options: &LoadOptions, parallel: &Parallel, only_plans: bool) -> Result<Model> {
     options.check()?;
-    if !matches!(options.draft, Draft::None | Draft::Auto) {
+    if !matches!(options.draft, DraftKind::None | DraftKind::Auto) {
         return Err(Error::Unsupported(Ranks::NO_DRAFTS.to_owned()));
     }
     let (group, device) = (parallel.group(), options.device.clone().unwrap_or_else(Device::current));
@@ -60,12 +58,12 @@ fn unread(path: &Path, options: &LoadOptions, parallel: &Parallel, only_plans: b
     let on_host = LoadOptions {
         device: Some(Device::cpu()),
         parallel: None,
-        draft: Draft::None,
+        draft: DraftKind::None,
         images: false,
         ..options.clone()
     };
     let has_weights = !random_weights && (!only_plans || source::has_tensors(path)?);
-    let mut model = Model::unread(path, &on_host, has_weights)?;
+    let mut model = Model::lazy(path, &on_host, has_weights)?;
     agreement::check_models(&ranks, &model, path, parallel)?;
 
     let (stages, of_states) = Device::cpu().scope(|| stages(&model))?;
@@ -78,7 +76,7 @@ fn unread(path: &Path, options: &LoadOptions, parallel: &Parallel, only_plans: b
     let is_own =
         |stages: &BTreeSet<usize>| distribution.is_here(stages.iter().map(|&stage| distribution.places[stage]));
     let own: HashSet<String> = stages.into_iter().filter(|(_, stages)| is_own(stages)).map(|(name, _)| name).collect();
-    model.decoder_mut().keep(&own, &device, distribution);
+    model.decoder_mut().keep_local(&own, &device, distribution);
 
     if device != Device::cpu() {
         model.overheads = Arc::default();
@@ -91,7 +89,7 @@ fn unread(path: &Path, options: &LoadOptions, parallel: &Parallel, only_plans: b
 pub(crate) fn load(path: &Path, options: &LoadOptions, parallel: &Parallel) -> Result<Model> {
     let mut model = memory::fit(unread(path, options, parallel, false)?)?;
     model.context = gather(&model, model.context)?.into_iter().fold(model.context, usize::min);
-    let model = model.read()?;
+    let model = model.materialize()?;
     Device::cpu().clear_cache();
     Ok(model)
 }
@@ -135,8 +133,8 @@ fn stages(model: &Model) -> Result<(Stages, Vec<BTreeSet<usize>>)> {
     let Readers { of_arrays, mut of_states } = pass.readers(&arrays, |tokens, pass| decoder.run(tokens, pass))?;
     of_states.resize(decoder.states().len(), BTreeSet::new());
     let head = |tokens: &Array, _: &mut Pass| {
-        let hidden = tokens.astype(model.dtype()).broadcast_to(&[1, decoder.width()]);
-        if decoder.has_head() { decoder.logits(&hidden) } else { decoder.last_hidden_state(&hidden) }
+        let hidden = tokens.astype(model.dtype()).broadcast_to(&[1, decoder.hidden_size()]);
+        if decoder.has_lm_head() { decoder.logits(&hidden) } else { decoder.last_hidden_state(&hidden) }
     };
     let in_head = Pass::whole(&tokens).readers(&arrays, head)?.of_arrays;
     let readers = of_arrays.into_iter().zip(in_head).map(|(in_layers, in_head)| &in_layers | &in_head);

@@ -6,7 +6,8 @@ use ferrofuse::Device;
 use ferrofuse::distributed::Placement;
 use ferrofuse_nn::Module;
 
-use super::{Ranks, Stages};
+use super::Stages;
+use crate::ranks::Ranks;
 use crate::{Error, Model, Result};
 
 /// The place of each stage of a model with so many `states`.

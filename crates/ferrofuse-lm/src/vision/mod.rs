@@ -19,7 +19,7 @@ pub(crate) use self::placed::check_places;
 use self::preprocessor::Preprocessor;
 use crate::architecture::{Family, Tower, TowerLayout};
 use crate::checkpoint::Config;
-use crate::stamp::Stamp;
+use crate::file_version::FileVersion;
 use crate::{Error, LoadOptions, Result, Tokenizer, random_weights};
 
 const NO_TOWER: &str = "this model has no vision tower, so it takes no images";
@@ -34,7 +34,7 @@ pub(crate) struct Vision {
     /// That of the text model.
     width: usize,
     /// The files that the tower may come from, as they were when the model was loaded.
-    stamps: Vec<(PathBuf, Option<Stamp>)>,
+    versions: Vec<(PathBuf, Option<FileVersion>)>,
     setup: Mutex<Option<Arc<Setup>>>,
     tower: Mutex<Option<Arc<Box<dyn Tower>>>>,
 }
@@ -65,9 +65,9 @@ impl Vision {
         width: usize,
     ) -> Self {
         let files = if family.tower.is_some() && options.images { possible_files(model, options) } else { Vec::new() };
-        let stamps = files.into_iter().map(|file| (file.clone(), Stamp::of(&file))).collect();
+        let versions = files.into_iter().map(|file| (file.clone(), FileVersion::of(&file))).collect();
         let (options, device, (setup, tower)) = (options.clone(), device.clone(), Default::default());
-        Vision { model: model.to_owned(), family, options, device, dtype, width, stamps, setup, tower }
+        Vision { model: model.to_owned(), family, options, device, dtype, width, versions, setup, tower }
     }
 
     /// Says why the model takes no images, as far as that is known without its weights.
@@ -162,7 +162,7 @@ impl Vision {
 
     /// A tower from other files than the model's would change replies silently.
     fn check_unchanged(&self) -> Result<()> {
-        match self.stamps.iter().find(|(file, stamp)| Stamp::of(file) != *stamp) {
+        match self.versions.iter().find(|(file, version)| FileVersion::of(file) != *version) {
             Some((file, _)) => {
                 Err(Error::file(file, "it has changed since the model was loaded; load that again for images"))
             }

@@ -2,8 +2,8 @@
 
 use ferrofuse::{Array, Device, io};
 use ferrofuse_lm::{
-    Batch, Cache, CacheSize, Draft, DraftModel, Engine, EngineOptions, GrammarCompiler, Model, Output, Request,
-    Sampling, Session, Tokenizer,
+    Batch, Cache, CacheSize, Draft, DraftKind, DraftModel, Engine, EngineOptions, GrammarCompiler, Model, Output,
+    Request, Sampling, Session, Tokenizer,
 };
 use serde_json::json;
 
@@ -159,7 +159,7 @@ fn few_tokens_are_drafted_where_they_are_wrong_or_the_batch_is_large() {
 #[test]
 fn auto_takes_the_head_where_there_is_one_and_else_lookup() {
     let mut options = in_f32();
-    options.draft = Draft::Auto;
+    options.draft = DraftKind::Auto;
     let dropped = fixtures::copy("qwen3.5-mtp");
     let mut tensors = io::load_safetensors(folder("qwen3.5-mtp/model.safetensors")).unwrap();
     tensors.retain(|name, _| !name.starts_with("mtp."));
@@ -209,7 +209,7 @@ fn the_device_applies_penalties_and_ends_replies_inside_a_draft() {
 fn rounds_on_a_gpu_pad_their_rows_and_follow_a_warm_up() {
     let device = if Device::current().is_accelerator() { Device::current() } else { Device::interpreter() };
     let (mut options, mut requests) = (in_f32(), [0, 1, 2].map(|seed| repetitive(seed, 5 + seed, 14)));
-    (options.device, options.context, options.draft) = (Some(device.new_stream()), Some(32), Draft::Head);
+    (options.device, options.context, options.draft) = (Some(device.new_stream()), Some(32), DraftKind::Head);
     let (headed, expected) = (
         Model::load(folder("qwen3.5-mtp"), &options).unwrap(),
         run(&mut engine(&model("qwen3.5-mtp"), None), &requests),
@@ -282,7 +282,7 @@ fn a_wrong_draft_that_overflows_does_no_harm() {
 
 fn with_head(name: &str) -> ferrofuse_lm::Result<Model> {
     let mut options = in_f32();
-    options.draft = Draft::Head;
+    options.draft = DraftKind::Head;
     Model::load(folder(name), &options)
 }
 
@@ -298,7 +298,8 @@ fn the_heads_drafts_equal_those_of_transformers_layers() {
             let _ = model.decoder().forward_cached(&row(range.clone()), &batch(range.end), &mut cache);
         }
         for at in 9..12 {
-            let (state, logits) = model.decoder().draft(&row(at..at + 1), before.as_ref(), &batch(at + 1), &mut cache);
+            let (state, logits) =
+                model.decoder().mtp_forward(&row(at..at + 1), before.as_ref(), &batch(at + 1), &mut cache);
             found.extend(logits.to_vec::<f32>().unwrap());
             before = Some(state);
         }
@@ -342,8 +343,12 @@ fn the_head_changes_no_reply_and_drafts_alike_after_a_reused_prefix() {
             &batch(length),
             &mut cache,
         );
-        let (_, logits) =
-            headed.decoder().draft(&Array::from_slice(&reply[..1], &[1, 1]), None, &batch(length + 1), &mut cache);
+        let (_, logits) = headed.decoder().mtp_forward(
+            &Array::from_slice(&reply[..1], &[1, 1]),
+            None,
+            &batch(length + 1),
+            &mut cache,
+        );
         let logits = logits.to_vec::<f32>().unwrap();
         let is_right = (3..6).all(|other| logits[other] <= logits[reply[1] as usize]);
         assert_eq!(accepted, u64::from(is_right), "after {length} tokens");

@@ -309,7 +309,7 @@ fn a_decoder_that_sentence_transformers_saved_needs_no_head() {
     edit(&model, "modules.json", json!({}));
     let tokens = Array::from_slice(&[3, 1, 4], &[1, 3]);
     let [headless, whole] = [Model::load(&model, &in_f32()).unwrap(), fixtures::model("qwen3")];
-    assert!(!headless.decoder().has_head() && whole.decoder().has_head());
+    assert!(!headless.decoder().has_lm_head() && whole.decoder().has_lm_head());
     let states = |model: &Model| model.decoder().forward(&tokens).to_vec::<f32>().unwrap();
     assert_eq!(states(&headless), states(&whole));
 }

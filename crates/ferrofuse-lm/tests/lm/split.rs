@@ -1,7 +1,7 @@
 //! Models that are split between a GPU and the host. Where the current device is none, the interpreter stands in.
 
 use ferrofuse::Device;
-use ferrofuse_lm::{Draft, Engine, EngineOptions, Error, LoadOptions, Model, Session};
+use ferrofuse_lm::{Draft, DraftKind, Engine, EngineOptions, Error, LoadOptions, Model, Session};
 
 use crate::engine::{alone, prompt, request, run, tokens};
 use crate::fixtures::{assert_close, copy, edit, folder, in_f32, logits_of, read_json, reference};
@@ -70,7 +70,7 @@ fn a_split_leaves_room_for_an_engine_that_drafts_and_reuses_prefixes() {
     edit(&path, "config.json", config);
     let with_head = |limit| {
         let mut options = limited(16, limit);
-        (options.draft, options.room_for_engine, options.random_weights) = (Draft::Auto, true, true);
+        (options.draft, options.room_for_engine, options.random_weights) = (DraftKind::Auto, true, true);
         options
     };
     let requests = [0, 1].map(|seed| request(prompt(seed, 12), 4));

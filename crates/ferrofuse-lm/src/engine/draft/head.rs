@@ -40,7 +40,7 @@ pub(in crate::engine) fn guess(
         let batch = Batch { lengths: &batch.lengths - &missing, counts: Some(counts.minimum(1)), ..batch.clone() };
         let next = (length as i32 - missing).expand_dims(1);
         let (state, logits) =
-            model.decoder().draft(&tokens.take_along_axis(&(&next - 1), 1), before.as_ref(), &batch, cache);
+            model.decoder().mtp_forward(&tokens.take_along_axis(&(&next - 1), 1), before.as_ref(), &batch, cache);
         let first = model.decoder().first_logits(&state, &logits, candidates).squeeze(1);
         let rest = Array::full(&[first.dim(0), model.vocabulary() - candidates], f32::NEG_INFINITY);
         let logits = concatenate(&[first.astype(rest.dtype()), rest], 1);

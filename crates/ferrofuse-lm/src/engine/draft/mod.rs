@@ -15,8 +15,8 @@ use super::budget::Budget;
 use super::policy::Policy;
 use super::sequence::Sequence;
 use crate::model::Model;
-use crate::parallel::Ranks;
-use crate::{Error, Result, Sampling};
+use crate::ranks::Ranks;
+use crate::{DraftKind, Error, Result, Sampling};
 
 /// A token is drafted if it is at least so likely to be accepted.
 const WORTHWHILE: f32 = 0.4;
@@ -66,10 +66,21 @@ enum Source {
     Model(Box<Engine>),
 }
 
+impl From<DraftKind> for Draft {
+    fn from(kind: DraftKind) -> Draft {
+        match kind {
+            DraftKind::None => Draft::None,
+            DraftKind::Auto => Draft::Auto,
+            DraftKind::Lookup => Draft::Lookup,
+            DraftKind::Head => Draft::Head,
+        }
+    }
+}
+
 impl Draft {
     /// Whether it takes the head of a model.
     pub(super) fn uses_head(&self, model: &Model) -> bool {
-        matches!(self, Draft::Auto | Draft::Head) && model.config.wants_draft_head()
+        matches!(self, Draft::Auto | Draft::Head) && model.config.wants_mtp_head()
     }
 }
 

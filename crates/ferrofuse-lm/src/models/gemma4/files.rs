@@ -39,7 +39,7 @@ pub(crate) const FAMILY: Family = Family {
         tensor: exported,
     },
     overflows_f16: true,
-    split: super::layer::split,
+    shard: super::layer::shard,
     ..Family::new("gemma4", build)
 };
 

@@ -6,7 +6,7 @@ use ferrofuse_nn::{Linear, Module, RmsNorm};
 
 use crate::Result;
 use crate::architecture::Decoder;
-use crate::blocks::{Activation, Experts, Mlp, Rope, Shard, Sizes, join_heads};
+use crate::blocks::{Activation, Experts, Mlp, Rope, Sharder, Sizes, join_heads};
 use crate::cache::{KeyValues, LayerCache, LayerState};
 use crate::checkpoint::Config;
 use crate::models::gemma3::window;
@@ -174,10 +174,10 @@ impl Attention {
 }
 
 /// Layers that share a KV cache must keep the same heads, however each is quantised.
-pub(super) fn split(decoder: &mut Decoder, shard: &mut Shard) {
+pub(super) fn shard(decoder: &mut Decoder, sharder: &mut Sharder) {
     let granule = decoder.find::<Attention>().iter().map(|(_, each)| each.o_proj.input_alignment()).fold(1, usize::max);
-    decoder.split_each(shard, |Attention { q_proj, own, o_proj, sizes, .. }, shard| {
-        let (queries, keys) = shard.heads(sizes.heads, sizes.kv_heads, sizes.head_size, granule);
+    decoder.shard_each(sharder, |Attention { q_proj, own, o_proj, sizes, .. }, sharder| {
+        let (queries, keys) = sharder.heads(sizes.heads, sizes.kv_heads, sizes.head_size, granule);
         queries.keep_outputs(q_proj);
         for KeyValueProjections { k_proj, v_proj, .. } in own.iter_mut() {
             [k_proj].into_iter().chain(v_proj).for_each(|layer| keys.keep_outputs(layer));

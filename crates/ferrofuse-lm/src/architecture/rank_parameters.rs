@@ -12,7 +12,7 @@ use crate::cache::Distribution;
 
 /// They go by their whole names, so reading, counting and placing weights see these and no others.
 #[derive(Clone, Module)]
-pub(super) struct Portion {
+pub(super) struct RankParameters {
     #[module(flatten)]
     weights: BTreeMap<String, Weight>,
     #[module(flatten)]
@@ -21,14 +21,14 @@ pub(super) struct Portion {
     pub distribution: Arc<Distribution>,
 }
 
-impl Portion {
+impl RankParameters {
     /// Takes the parameters with these names to a device, and leaves stand-ins for all in the decoder.
     pub fn take(
         decoder: &mut Decoder,
         names: &HashSet<String>,
         device: &Device,
         distribution: Distribution,
-    ) -> Portion {
+    ) -> RankParameters {
         let is_own = |(layer, _): &(String, &Weight)| names.contains(&format!("{layer}.weight"));
         let weights = decoder.find::<Weight>().into_iter().filter(is_own);
         let weights = weights.map(|(layer, weight)| (layer, weight.map_arrays(|part| part.to(device)))).collect();
@@ -39,7 +39,7 @@ impl Portion {
         // A stand-in is never computed. If one ever were, no result could look right.
         let stand_in = |like: &Array| Array::full(like.shape(), f32::NAN).astype(like.dtype());
         device.scope(|| decoder.visit_mut(&mut |array| *array = stand_in(array)));
-        Portion { weights, others, distribution: Arc::new(distribution) }
+        RankParameters { weights, others, distribution: Arc::new(distribution) }
     }
 
     /// Puts the parameters back among the stand-ins.

@@ -1,14 +1,14 @@
 //! Gives a decoder's parameters their values, and knows the memory that this takes on the way.
 
+use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, HashSet};
 
 use ferrofuse::{Array, Arrays, DType, Format, Quantized, Tree, async_eval, compile, eval};
 use ferrofuse_nn::{Module, Weight};
 
 use crate::blocks::HostTable;
+use crate::bytes::is_offloaded;
 use crate::checkpoint::{Config, layer_index};
-use crate::offload::is_offloaded;
 use crate::quantization::{Method, Scheme};
 use crate::tensors::Tensors;
 use crate::{Decoder, Error, Result, bytes, random_weights};
@@ -105,16 +105,6 @@ fn update_others(decoder: &mut Decoder, mut new: impl FnMut(&str, &Array) -> Res
         }
         Ok(())
     })
-}
-
-impl Decoder {
-    /// The names of the parameters that make up a [`Weight`].
-    pub(crate) fn weight_parts(&self) -> HashSet<String> {
-        let weights = self.find::<Weight>();
-        let parts =
-            weights.iter().flat_map(|(layer, weight)| weight.parameters().into_iter().map(move |part| (layer, part)));
-        parts.map(|(layer, (part, _))| format!("{layer}.{part}")).collect()
-    }
 }
 
 impl Source<'_> {
