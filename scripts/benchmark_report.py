@@ -2,10 +2,10 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-CHARTED = {"gpu-gguf": "H100", "gpu-models": "H100", "gpu-kernels": "H100", "cpu-models": "CPU", "cpu-arrays": "CPU"}
+CHARTED = ["gpu-gguf", "gpu-models", "gpu-kernels", "gpu-networks", "cpu-models", "cpu-arrays", "cpu-networks"]
 WIN, LOSS = "#2a7f62", "#c0504d"
 
 
@@ -24,6 +24,31 @@ class Figure:
         return self.ours / self.theirs if self.unit.endswith("/s") else self.theirs / self.ours
 
 
+@dataclass
+class Results:
+    """One run of a suite."""
+
+    machine: str
+    commit: str
+    figures: list[Figure]
+
+    @staticmethod
+    def load(path: Path) -> "Results":
+        stored = json.loads(path.read_text())
+        return Results(stored["machine"], stored["commit"], [Figure(**row) for row in stored["figures"]])
+
+    def save(self, path: Path) -> None:
+        """Writes a figure on each line."""
+        rows = ",\n".join(json.dumps(asdict(figure), ensure_ascii=False) for figure in self.figures)
+        path.write_text(
+            f'{{"machine": {json.dumps(self.machine)}, "commit": "{self.commit}", "figures": [\n{rows}\n]}}\n'
+        )
+
+    def short_machine(self) -> str:
+        card = re.match(r"NVIDIA (\w+)", self.machine)
+        return card[1] if card else "CPU"
+
+
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
@@ -38,7 +63,7 @@ def table(figures: list[Figure]) -> str:
     return "".join(f"| {' | '.join(row if has_peers else row[:3])} |\n" for row in rows)
 
 
-def draw(suites: dict[str, list[Figure]], path: Path) -> None:
+def draw(suites: dict[str, Results], path: Path) -> None:
     import matplotlib
 
     matplotlib.use("svg")
@@ -46,9 +71,9 @@ def draw(suites: dict[str, list[Figure]], path: Path) -> None:
     from matplotlib import pyplot
 
     bars = [
-        (f"{where}: {figure.name} ({figure.peer})", speedup)
-        for suite, where in CHARTED.items()
-        for figure in suites.get(suite, [])
+        (f"{suites[suite].short_machine()}: {figure.name} ({figure.peer})", speedup)
+        for suite in CHARTED
+        for figure in suites[suite].figures
         if (speedup := figure.speedup())
     ]
     chart, axes = pyplot.subplots(figsize=(8.5, 0.8 + 0.21 * len(bars)), layout="constrained")
@@ -67,10 +92,11 @@ def draw(suites: dict[str, list[Figure]], path: Path) -> None:
 
 def write_report(folder: Path, page: Path) -> None:
     """Fills each `<!-- SUITE -->` ... `<!-- end -->` block of the page, and draws chart.svg in the folder."""
-    suites = {file.stem: [Figure(**row) for row in json.loads(file.read_text())] for file in folder.glob("*.json")}
+    suites = {file.stem: Results.load(file) for file in folder.glob("*.json")}
     text = page.read_text()
-    for suite, figures in suites.items():
+    for suite, results in suites.items():
         block = re.compile(f"(<!-- {suite} -->\n).*?(<!-- end -->)", re.DOTALL)
-        text = block.sub(f"\\1{table(figures)}\\2", text)
+        caption = f"{results.machine}, at commit {results.commit}:"
+        text = block.sub(f"\\g<1>{caption}\n\n{table(results.figures)}\\2", text)
     page.write_text(text)
     draw(suites, folder / "chart.svg")

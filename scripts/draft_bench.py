@@ -61,7 +61,7 @@ async def decode(server: Server, prompt: str, tokens: int) -> tuple[str, int, fl
     return "".join(text or "" for _, text in pieces), last["usage"]["completion_tokens"] - 1, end - start
 
 
-async def compare(servers: list[Server], prompts: list[str], args: argparse.Namespace) -> str:
+async def compare(servers: list[Server], prompts: list[str], args: argparse.Namespace) -> dict[str, float]:
     rates = []
     # The first round compiles the passes.
     for _ in range(1 + args.rounds):
@@ -69,14 +69,11 @@ async def compare(servers: list[Server], prompts: list[str], args: argparse.Name
         sides = zip(*pairs, strict=True)
         rates.append([sum(count for _, count, _ in side) / sum(time for _, _, time in side) for side in sides])
     plain, drafting = (statistics.median(side) for side in zip(*rates[1:], strict=True))
-    ratio = statistics.median(drafting / plain for plain, drafting in rates[1:])
     metrics = await idle_metrics(servers[1])
     accepted, drafted = (int(metrics[f"ferrofuse_{kind}_tokens_total"]) for kind in ["accepted", "drafted"])
     same = sum(first[0] == second[0] for first, second in pairs)
-    return (
-        f"{drafting:.1f} beside {plain:.1f} tokens/s, {ratio:.2f} times; "
-        f"{accepted // len(rates)} of {drafted // len(rates)} accepted; {same} of {len(prompts)} texts the same"
-    )
+    counts = {"accepted": accepted // len(rates), "drafted": drafted // len(rates), "same_texts": same}
+    return {"tok_s": round(drafting, 2), "plain_tok_s": round(plain, 2), **counts}
 
 
 def main() -> None:
@@ -89,10 +86,14 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     flags += ["--max-sequences", "1", "--context", "2048", "--draft"]
     cases = [("an edit", "lookup", EDITS), ("code", args.small, FOR_CODE), ("prose", "auto", FOR_PROSE)]
+    report = []
     with serve(args.binary, args.model, [*flags, "none"]) as plain:
         for name, draft, prompts in cases:
             with serve(args.binary, args.model, [*flags, draft]) as drafting:
-                print(f"{name}, --draft {draft}: {asyncio.run(compare([plain, drafting], prompts, args))}", flush=True)
+                measured = asyncio.run(compare([plain, drafting], prompts, args))
+            report.append({"prompts": name, "draft": draft, **measured})
+            print(report[-1], flush=True)
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":

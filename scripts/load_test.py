@@ -90,9 +90,9 @@ def fresh_prompt(tokens: int) -> list[int]:
     return random.choices(WORDS, k=tokens)
 
 
-def spread(name: str, times_ms: list[float]) -> str:
+def percentiles(times_ms: list[float]) -> dict[str, float]:
     ordered = sorted(times_ms)
-    return f"{name} median {statistics.median(ordered):.2f} ms, p99 {ordered[len(ordered) * 99 // 100]:.2f} ms"
+    return {"median": round(statistics.median(ordered), 2), "p99": round(ordered[len(ordered) * 99 // 100], 2)}
 
 
 async def load(server: Server, args: argparse.Namespace, clients: int) -> None:
@@ -105,9 +105,14 @@ async def load(server: Server, args: argparse.Namespace, clients: int) -> None:
     rate = len(replies) * args.new_tokens / (time.perf_counter() - start)
     decode = (args.new_tokens - 1) / statistics.median(r.arrivals[-1] - r.arrivals[0] for r in replies)
     gaps = [(later - earlier) * 1e3 for reply in replies for earlier, later in pairwise(reply.arrivals)]
-    first = spread("first token", [reply.first_token_ms() for reply in replies])
-    print(f"{clients} clients: {rate:.1f} output tokens/s together, decode {decode:.1f} each; ", end="")
-    print(f"{first}; {spread('inter-token', gaps)}", flush=True)
+    report = {
+        "clients": clients,
+        "output_tok_s": round(rate, 1),
+        "decode_tok_s_each": round(decode, 1),
+        "first_token_ms": percentiles([reply.first_token_ms() for reply in replies]),
+        "inter_token_ms": percentiles(gaps),
+    }
+    print(json.dumps(report), flush=True)
 
 
 async def second_turn(server: Server, args: argparse.Namespace) -> None:
@@ -119,7 +124,9 @@ async def second_turn(server: Server, args: argparse.Namespace) -> None:
         warm.append((await complete(server, prompt + fresh_prompt(50), 1)).first_token_ms())
     first, second = (statistics.median(times[args.warm_ups :]) for times in (cold, warm))
     print(
-        f"first token after {args.second_turn}: cold {first:.1f} ms, next turn {second:.1f} ms, {first / second:.1f}x"
+        json.dumps(
+            {"prompt_tokens": args.second_turn, "first_turn_ms": round(first, 1), "next_turn_ms": round(second, 1)}
+        )
     )
 
 

@@ -108,6 +108,7 @@ def main() -> None:
         torch.backends.cudnn.benchmark = True
     environment = os.environ | {"FERROFUSE_DEVICE": "cuda" if args.cuda else "cpu"}
 
+    report = {}
     for program in args.programs or (ON_CUDA if args.cuda else ON_CPU):
         name, batch = program.split(":")
         if name in {"minilm", "gpt2"}:
@@ -122,6 +123,8 @@ def main() -> None:
             theirs.append(min(median_ms(work, args.cuda) for work in peers))
         own, peer = statistics.median(run["ms"] for run in ours), statistics.median(theirs)
         print(f"{program}: {own:.3f} ms in {ours[0]['kernels']} kernels, PyTorch {peer:.3f} ms: {peer / own:.2f} times")
+        report[program] = {"ms": own, "peer_ms": peer}
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":
