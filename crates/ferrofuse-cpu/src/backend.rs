@@ -56,9 +56,9 @@ impl Cpu {
                 tiled: usize::MAX,
                 convolution: usize::MAX,
             },
-            prologue_elements: 1 << 20,
+            max_prologue_elements: 1 << 20,
             merges_products: false,
-            packed_rows: |_| usize::MAX,
+            max_packed_rows: |_| usize::MAX,
         };
         Cpu { set, capabilities, queue: Arc::default() }
     }

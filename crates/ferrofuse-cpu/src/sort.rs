@@ -34,7 +34,7 @@ impl Plan {
         };
         let sign = 1 << (8 * self.dtype.size() - 1);
         let magnitude = bits & !sign;
-        match self.dtype.kind() {
+        match Kind::of(self.dtype) {
             Kind::Bool | Kind::Unsigned => bits,
             Kind::Signed => bits ^ sign,
             Kind::Float if magnitude > self.infinity => sign | (sign - 1),

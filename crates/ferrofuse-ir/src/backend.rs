@@ -39,7 +39,7 @@ pub trait Backend: Send + Sync {
 
     /// A hint that the host may read these bytes as they are at the next fence. On some devices only this lets such a
     /// read return without waiting for later work. `from` may start anywhere, and a large range is ignored.
-    fn expect_read(&self, _from: &Binding, _bytes: usize) {}
+    fn prefetch_read(&self, _from: &Binding, _bytes: usize) {}
 
     /// Waits for `after` and copies to the host, if possible without waiting for later work. `from` may start anywhere.
     fn read(&self, from: &Binding, after: &Fence, into: &mut [u8]) -> Result<()>;
@@ -100,7 +100,7 @@ pub trait Backend: Send + Sync {
     fn stream(&self) -> Result<Arc<dyn Backend>>;
 
     /// Makes later work on this queue wait for a fence of `other`, another queue on the same device.
-    fn follow(&self, other: &dyn Backend, fence: &Fence) -> Result<()> {
+    fn wait_for_stream(&self, other: &dyn Backend, fence: &Fence) -> Result<()> {
         other.wait(fence)
     }
 
@@ -130,17 +130,17 @@ pub struct Capabilities {
     /// The products that take a prologue and epilogues.
     pub fused_rows: FusedRows,
     /// The most elements that the prologue of a product may produce.
-    pub prologue_elements: usize,
+    pub max_prologue_elements: usize,
     /// Whether one wide product beats several narrow ones by enough to move weights side by side.
     pub merges_products: bool,
     /// For operands of a type, the most rows of a packed product without a routing. Past that, decoding is faster.
-    pub packed_rows: fn(DType) -> usize,
+    pub max_packed_rows: fn(DType) -> usize,
 }
 
 impl Capabilities {
     /// Whether a product of this many rows takes its weights packed.
     pub fn multiplies_packed(&self, dtype: DType, rows: usize, routed: bool) -> bool {
-        routed || rows <= (self.packed_rows)(dtype)
+        routed || rows <= (self.max_packed_rows)(dtype)
     }
 }
 

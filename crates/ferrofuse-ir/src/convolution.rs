@@ -270,7 +270,7 @@ impl Addressing {
     }
 
     /// A bound on the size of any index along a padded axis, and of any difference between two.
-    pub fn padded_reach(&self) -> usize {
+    pub fn max_padded_index(&self) -> usize {
         let largest =
             |position: Position| position.padded.iter().map(|index| index.unsigned_abs() as usize).sum::<usize>();
         let moves = self.lines.iter().chain(&self.depth).map(|&(size, step)| (size - 1) * largest(step));

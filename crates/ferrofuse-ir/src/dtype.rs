@@ -49,6 +49,19 @@ pub enum Kind {
     Float,
 }
 
+impl Kind {
+    /// The family of a type.
+    pub const fn of(dtype: DType) -> Kind {
+        use DType::*;
+        match dtype {
+            Bool => Kind::Bool,
+            U8 | U16 | U32 | U64 => Kind::Unsigned,
+            I8 | I16 | I32 | I64 => Kind::Signed,
+            F16 | BF16 | F32 | F64 | C64 => Kind::Float,
+        }
+    }
+}
+
 impl DType {
     /// Every element type that a kernel can have, which is all but `C64`.
     pub const ALL: &[DType] = {
@@ -67,18 +80,6 @@ impl DType {
         }
     }
 
-    /// The type's family.
-    #[doc(hidden)]
-    pub const fn kind(self) -> Kind {
-        use DType::*;
-        match self {
-            Bool => Kind::Bool,
-            U8 | U16 | U32 | U64 => Kind::Unsigned,
-            I8 | I16 | I32 | I64 => Kind::Signed,
-            F16 | BF16 | F32 | F64 | C64 => Kind::Float,
-        }
-    }
-
     /// Whether this is one of the four real float types.
     pub const fn is_float(self) -> bool {
         matches!(self, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
@@ -86,7 +87,7 @@ impl DType {
 
     /// Whether this is a signed or an unsigned integer type.
     pub const fn is_integer(self) -> bool {
-        matches!(self.kind(), Kind::Unsigned | Kind::Signed)
+        matches!(Kind::of(self), Kind::Unsigned | Kind::Signed)
     }
 
     /// Whether this is `F16` or `BF16`.

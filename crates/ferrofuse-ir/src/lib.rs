@@ -36,7 +36,7 @@ pub use body::{Access, Affine, Body, Expr, Indirect, Instr, Store, Value};
 pub use convolution::{Addressing, Convolution, Digit, Gather, Position, Slide};
 pub use delta_scratch::{DeltaRuleSizes, ScratchBuffer, ScratchError, ScratchPlan, ScratchRole};
 pub use dtype::{DType, Kind};
-pub use format::{Bits, Block, Factor, Field, Format, Grid, Meaning, Run, Signs, Term, e8m0};
+pub use format::{Bits, Block, Encoding, Factor, Field, Format, Grid, Run, Signs, Term, e8m0};
 pub use interpret::Interpreter;
 pub use kernel::{Anchor, Kernel, Param, ParamId};
 pub use layout::{Dims, Layout, Strides};

@@ -144,7 +144,7 @@ impl ReduceOp {
     pub fn identity(self, dtype: DType) -> Scalar {
         let value = match self {
             ReduceOp::Sum => 0.0,
-            ReduceOp::Max if dtype.kind() == Kind::Bool => 0.0,
+            ReduceOp::Max if Kind::of(dtype) == Kind::Bool => 0.0,
             ReduceOp::Prod => 1.0,
             ReduceOp::Min => f64::INFINITY,
             ReduceOp::Max => f64::NEG_INFINITY,

@@ -30,7 +30,7 @@ impl Scalar {
             DType::BF16 => bf16::from_f32(value as f32).to_bits().into(),
             DType::F32 | DType::C64 => (value as f32).to_bits().into(),
             DType::F64 => value.to_bits(),
-            _ if dtype.kind() == Kind::Unsigned => (value as u64).min(u64::MAX >> (64 - width)),
+            _ if Kind::of(dtype) == Kind::Unsigned => (value as u64).min(u64::MAX >> (64 - width)),
             _ => (value as i64).clamp(i64::MIN >> (64 - width), i64::MAX >> (64 - width)) as u64,
         };
         Scalar::from_bits(dtype, bits)
@@ -39,7 +39,7 @@ impl Scalar {
     /// Converts an integer: wrapping for integers, and to the nearest even for floats (by way of `f32` for the half
     /// types).
     pub fn from_i128(dtype: DType, value: i128) -> Scalar {
-        match dtype.kind() {
+        match Kind::of(dtype) {
             Kind::Bool => Scalar::from_bits(dtype, u64::from(value != 0)),
             Kind::Float if dtype == DType::F64 => Scalar::from_f64(dtype, value as f64),
             Kind::Float => Scalar::from_f64(dtype, f64::from(value as f32)),
@@ -71,7 +71,7 @@ impl Scalar {
     /// The value as an integer; exact except for floats, which are cut toward zero.
     pub fn to_i128(self) -> i128 {
         let spare = 64 - 8 * self.dtype.size();
-        match self.dtype.kind() {
+        match Kind::of(self.dtype) {
             Kind::Bool | Kind::Unsigned => self.bits.into(),
             Kind::Signed => (((self.bits << spare) as i64) >> spare).into(),
             Kind::Float => self.to_f64() as i128,
@@ -80,7 +80,7 @@ impl Scalar {
 
     /// The meaning of [`Expr::Cast`](crate::Expr::Cast).
     pub fn cast(self, dtype: DType) -> Scalar {
-        match self.dtype.kind() {
+        match Kind::of(self.dtype) {
             Kind::Float => Scalar::from_f64(dtype, self.to_f64()),
             _ => Scalar::from_i128(dtype, self.to_i128()),
         }
@@ -89,7 +89,7 @@ impl Scalar {
 
 impl fmt::Debug for Scalar {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.dtype.kind() {
+        match Kind::of(self.dtype) {
             Kind::Bool => write!(f, "{}", self.bits != 0),
             Kind::Float if self.dtype == DType::F64 => write!(f, "{:?}", self.to_f64()),
             Kind::Float => write!(f, "{:?}", self.to_f64() as f32),

@@ -115,7 +115,7 @@ impl Target {
     }
 
     /// The most elements that a matrix-vector kernel keeps in workgroup memory. Padding takes up to a ninth.
-    pub fn prologue_elements(&self) -> usize {
+    pub fn max_prologue_elements(&self) -> usize {
         (self.shared_bytes - SCRATCH_BYTES) / size_of::<f32>() * 8 / 9
     }
 
@@ -138,9 +138,9 @@ impl Target {
                 tiled: 0,
                 convolution: 0,
             },
-            prologue_elements: self.prologue_elements(),
+            max_prologue_elements: self.max_prologue_elements(),
             merges_products: false,
-            packed_rows: |_| usize::MAX,
+            max_packed_rows: |_| usize::MAX,
         }
     }
 

@@ -368,7 +368,7 @@ fn total_type(op: ReduceOp, dtype: DType) -> DType {
 fn lane_bits(scalar: Scalar) -> u64 {
     match scalar.dtype() {
         dtype if dtype.is_half() => scalar.cast(DType::F32).bits(),
-        dtype if dtype.kind() == Kind::Signed => scalar.to_i128() as u64,
+        dtype if Kind::of(dtype) == Kind::Signed => scalar.to_i128() as u64,
         _ => scalar.bits(),
     }
 }

@@ -1,6 +1,6 @@
 //! Formats as types, so that the loops for each are built from its description at compile time.
 
-use ferrofuse_ir::{Bits, Block, Factor, Field, Format, Meaning};
+use ferrofuse_ir::{Bits, Block, Encoding, Factor, Field, Format};
 
 use crate::simd::bytes::{ByteDot, Fields, QUAD, UNIT};
 
@@ -14,12 +14,12 @@ pub(super) trait Description {
     /// The unpacked code that stands for 0.
     const ZERO: i32 = zero(Self::BLOCK.codes);
     /// The bits of an unpacked code.
-    const BITS: usize = match Self::BLOCK.codes.meaning {
-        Meaning::ZeroPoint(_) => Self::BLOCK.codes.width(),
+    const BITS: usize = match Self::BLOCK.codes.encoding {
+        Encoding::ZeroPoint(_) => Self::BLOCK.codes.width(),
         _ => Self::ZERO.ilog2() as usize + 1,
     };
     /// Whether the terms of each group lie in arrays of their own.
-    const BESIDE: bool = matches!(Self::BLOCK.scale.factor, Factor::Beside | Factor::BesideE8M0);
+    const BESIDE: bool = matches!(Self::BLOCK.scale.factor, Factor::External | Factor::ExternalE8M0);
     /// Whether a group may be larger than the block's.
     const GROUP_VARIES: bool = false;
     /// Each entry of the codebook as an unpacked code.
@@ -52,7 +52,7 @@ pub(super) struct Window {
 struct Affine<const BITS: usize>;
 
 impl<const BITS: usize> Description for Affine<BITS> {
-    const BLOCK: Block = Format::Affine { bits: BITS, group: UNIT }.block();
+    const BLOCK: Block = Block::of(Format::Affine { bits: BITS, group: UNIT });
     const GROUP_VARIES: bool = true;
 }
 
@@ -64,7 +64,7 @@ impl<const GROUP: usize> Description for FromGrid<GROUP> {
         let bytes = Affine::<8>::BLOCK;
         Block {
             group: GROUP,
-            codes: Field { meaning: Meaning::ZeroPoint(GRID_ZERO), ..bytes.codes },
+            codes: Field { encoding: Encoding::ZeroPoint(GRID_ZERO), ..bytes.codes },
             bias: None,
             ..bytes
         }
@@ -77,7 +77,7 @@ macro_rules! named {
     ($type:ident = $format:ident) => {
         struct $type;
         impl Description for $type {
-            const BLOCK: ferrofuse_ir::Block = Format::$format.block();
+            const BLOCK: ferrofuse_ir::Block = ferrofuse_ir::Block::of(Format::$format);
         }
     };
 }
@@ -93,10 +93,10 @@ pub(super) fn specialize<S: Specialize>(format: Format) -> Option<S> {
                     named!(Named = $name);
                     Some(S::of::<Named>())
                 })+
-                _ => match (format.block().codes.meaning, format.block().group) {
-                    (Meaning::Grid(..), 16) => Some(S::of::<FromGrid<16>>()),
-                    (Meaning::Grid(..), 32) => Some(S::of::<FromGrid<32>>()),
-                    (Meaning::E4M3, _) => Some(S::of::<Affine<8>>()),
+                _ => match (Block::of(format).codes.encoding, Block::of(format).group) {
+                    (Encoding::Grid(..), 16) => Some(S::of::<FromGrid<16>>()),
+                    (Encoding::Grid(..), 32) => Some(S::of::<FromGrid<32>>()),
+                    (Encoding::E4M3, _) => Some(S::of::<Affine<8>>()),
                     _ => None,
                 },
             }
@@ -108,10 +108,10 @@ pub(super) fn specialize<S: Specialize>(format: Format) -> Option<S> {
 /// The unpacked code that stands for the integer 0. The smaller it is, the fewer bits the products need.
 #[inline(always)]
 pub(super) const fn zero(codes: Field) -> i32 {
-    match codes.meaning {
-        Meaning::ZeroPoint(zero) => zero,
-        Meaning::Grid(..) => GRID_ZERO,
-        Meaning::Codebook(codebook) => {
+    match codes.encoding {
+        Encoding::ZeroPoint(zero) => zero,
+        Encoding::Grid(..) => GRID_ZERO,
+        Encoding::Codebook(codebook) => {
             let (mut magnitudes, mut entry) = (0, 0);
             while entry < codebook.len() {
                 magnitudes |= codebook[entry].unsigned_abs();
@@ -124,7 +124,7 @@ pub(super) const fn zero(codes: Field) -> i32 {
 }
 
 const fn unpacked_codebook(codes: Field) -> [i8; 16] {
-    let Meaning::Codebook(codebook) = codes.meaning else { return [0; 16] };
+    let Encoding::Codebook(codebook) = codes.encoding else { return [0; 16] };
     let (mut unpacked, mut entry) = (*codebook, 0);
     while entry < unpacked.len() {
         unpacked[entry] = (unpacked[entry] as i32 + zero(codes)) as i8;
@@ -156,7 +156,7 @@ impl Positions {
 impl Window {
     const fn new(field: Option<Field>, block_bytes: usize) -> Window {
         let none = Fields { bytes: [0; UNIT], masks: [0; UNIT], multipliers: [0; UNIT], shifts: [0; UNIT] };
-        let Some(Field { low, high, meaning: Meaning::ZeroPoint(_) | Meaning::Signed }) = field else {
+        let Some(Field { low, high, encoding: Encoding::ZeroPoint(_) | Encoding::Signed }) = field else {
             return Window { start: 0, eights: [none; 2] };
         };
         let high = if let Some(high) = high { high } else { Bits { width: 0, ..low } };

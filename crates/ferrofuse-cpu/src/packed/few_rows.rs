@@ -70,7 +70,7 @@ impl Matrix {
         let (length, group, matrix) = (self.length, self.block.group, self.line(params, lines.start));
         let (groups, side_by_side) = (length / group, STREAMS * dots::terms_stride(length / group));
         let groups_beside =
-            if matches!(self.block.scale.factor, Factor::Beside | Factor::BesideE8M0) { groups } else { 0 };
+            if matches!(self.block.scale.factor, Factor::External | Factor::ExternalE8M0) { groups } else { 0 };
         let workspace = Workspace::new(0, side_by_side.max(lines.len() * groups_beside));
         let (terms, (_scratch, [spare])) = (workspace.unpacked, Scratch::with_parts([side_by_side + MAX_LANES]));
         // SAFETY: the caller vouches for the lines and the sums, and the workspace has room for their terms.

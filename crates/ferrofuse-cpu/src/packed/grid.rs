@@ -3,7 +3,7 @@
 //! The work is look-ups, which vector instructions do not speed up. So eight codes at a time are built in a `u64`, and
 //! one loop for each format serves every instruction set.
 
-use ferrofuse_ir::{Field, Format, Grid, Meaning, Signs};
+use ferrofuse_ir::{Encoding, Field, Format, Grid, Signs};
 
 use super::description::{Description, GRID_ZERO, named};
 use super::unpack::{Unpack, Unpacked, fetch_ahead, write_each_term};
@@ -67,7 +67,7 @@ unsafe fn unpack<D: Description>(from: Address, values: usize, to: Unpacked) {
 /// Eight codes of a block, each plus [`GRID_ZERO`].
 #[inline(always)]
 fn eight_codes<D: Description>(block: &[u8], eight: usize) -> u64 {
-    let Meaning::Grid(grid, signs) = D::BLOCK.codes.meaning else { return 0 };
+    let Encoding::Grid(grid, signs) = D::BLOCK.codes.encoding else { return 0 };
     let (entries, stored) = (entries(block, &D::BLOCK.codes, grid, eight), signs.bits().read(block, eight) as usize);
     let (entries, Change { flip, add }) = match signs {
         Signs::Each(_) => (entries, SIGNS[stored]),

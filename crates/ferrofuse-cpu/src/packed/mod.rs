@@ -19,7 +19,7 @@ use std::ops::Range;
 use std::slice;
 use std::sync::OnceLock;
 
-use ferrofuse_ir::{Block, DType, Factor, Meaning, Packing, Param, Result, Tensor, e8m0};
+use ferrofuse_ir::{Block, DType, Encoding, Factor, Packing, Param, Result, Tensor, e8m0};
 
 use crate::InstructionSet;
 use crate::matvec::Rows;
@@ -85,7 +85,7 @@ impl Matrix {
         products: &'static Products,
         set: InstructionSet,
     ) -> Result<Matrix> {
-        let (block, word_size) = (packing.format.block(), packing.format.word().size());
+        let (block, word_size) = (Block::of(packing.format), packing.format.word().size());
         let line_bytes = data.layout.shape[data.layout.shape.len() - 1] * word_size;
         let beside = packing
             .scales_and_biases
@@ -101,8 +101,8 @@ impl Matrix {
             products,
             words: Products::new(set, DType::F32),
             loops: Loops::new(packing.format, set).ok_or_else(|| packing.unsupported())?,
-            to_floats: match block.codes.meaning {
-                Meaning::E4M3 => with_vector!(set, V => fp8::decode::<V>),
+            to_floats: match block.codes.encoding {
+                Encoding::E4M3 => with_vector!(set, V => fp8::decode::<V>),
                 _ => products.decode,
             },
             zero: description::zero(block.codes) as f32,
@@ -121,7 +121,7 @@ impl Matrix {
 
     /// Whether rows are quantised to multiply this.
     pub fn quantizes(&self) -> bool {
-        self.products.size < size_of::<f32>() && !matches!(self.block.codes.meaning, Meaning::E4M3)
+        self.products.size < size_of::<f32>() && !matches!(self.block.codes.encoding, Encoding::E4M3)
     }
 
     /// The quantised rows that make one panel.
@@ -192,7 +192,7 @@ impl Matrix {
     /// The factor of all of a line's scales, if the format has one.
     #[inline]
     unsafe fn line_factor(&self, params: &[Address], line: usize) -> Option<f32> {
-        let (Factor::BesideRow, [(factors, products)]) = (self.block.scale.factor, &self.beside[..]) else {
+        let (Factor::ExternalPerRow, [(factors, products)]) = (self.block.scale.factor, &self.beside[..]) else {
             return None;
         };
         let (factor, mut floats) = (factors.layout.offset + line as i64, [0.0; MAX_LANES]);
@@ -211,8 +211,8 @@ impl Matrix {
             // SAFETY: the caller vouches for the part, and for room for it.
             unsafe {
                 match self.block.scale.factor {
-                    Factor::Beside => (products.widen)(array.element(first, products.size), count, to),
-                    Factor::BesideE8M0 => {
+                    Factor::External => (products.widen)(array.element(first, products.size), count, to),
+                    Factor::ExternalE8M0 => {
                         let (exponents, constant) =
                             (slice::from_raw_parts(array.at(first), count), self.block.scale.constant());
                         for (scale, &exponent) in slice::from_raw_parts_mut(to, count).iter_mut().zip(exponents) {
@@ -278,7 +278,7 @@ impl Matrix {
         unsafe {
             if !self.quantizes() {
                 self.exact_dots(params, self.exact_rows(input), lines.clone(), sums, stride);
-            } else if let Meaning::Grid(..) = self.block.codes.meaning {
+            } else if let Encoding::Grid(..) = self.block.codes.encoding {
                 self.grid_dots(params, self.quantized_rows(input), lines.clone(), sums, stride);
             } else {
                 self.integer_dots(params, self.quantized_rows(input), lines.clone(), sums, stride);

@@ -1,6 +1,6 @@
 //! Takes blocks of any format apart.
 
-use ferrofuse_ir::{Bits, Factor, Field, Meaning, Term};
+use ferrofuse_ir::{Bits, Encoding, Factor, Field, Term};
 
 use super::description::{Description, Positions, Window, zero};
 use crate::memory::Address;
@@ -70,14 +70,14 @@ pub(super) unsafe fn codes<C: Codes, D: Description>(block: *const u8, unit: usi
         if let Some(bits) = field.high {
             codes = codes.below(read_unit(block, bits, [high[2 * unit], high[2 * unit + 1]]), field.low.width);
         }
-        if let Meaning::Codebook(_) = field.meaning { codes.look_up(&D::CODEBOOK) } else { unsigned(codes, field) }
+        if let Encoding::Codebook(_) = field.encoding { codes.look_up(&D::CODEBOOK) } else { unsigned(codes, field) }
     }
 }
 
 /// The integers that the bits of a field without a codebook stand for, plus its [`zero`].
 #[inline(always)]
 fn unsigned<C: Codes>(bits: C, field: Field) -> C {
-    if let Meaning::Signed = field.meaning { bits.flip() } else { bits }
+    if let Encoding::Signed = field.encoding { bits.flip() } else { bits }
 }
 
 /// The bits of a unit whose halves start at these positions. They lie a byte apart, or else one after another.
@@ -128,7 +128,7 @@ pub(super) unsafe fn terms<C: Codes, D: Description>(start: *const u8, blocks: u
 unsafe fn terms_of<C: Codes, D: Description, const N: usize>(start: *const u8, to: Unpacked) {
     // SAFETY: the caller's promise.
     unsafe {
-        if const { matches!(D::BLOCK.scale.factor, Factor::E8M0(_) | Factor::BesideRow) } {
+        if const { matches!(D::BLOCK.scale.factor, Factor::E8M0(_) | Factor::ExternalPerRow) } {
             for number in 0..N {
                 let block = std::slice::from_raw_parts(start.add(number * D::BLOCK.bytes), D::BLOCK.bytes);
                 write_each_term::<D>(block, &D::BLOCK.scale, to.scales.add(number));

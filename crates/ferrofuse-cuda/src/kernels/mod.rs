@@ -23,10 +23,10 @@ const PACKED_ROWS: usize = 256;
 
 /// What the kernels can do on a card with this much memory.
 pub fn capabilities(description: String, memory: usize, target: &Target) -> Capabilities {
-    fn packed_rows<const ARCH: u32>(dtype: DType) -> usize {
+    fn max_packed_rows<const ARCH: u32>(dtype: DType) -> usize {
         if product::has_tensor_cores(dtype, ARCH) { PACKED_ROWS } else { 8 }
     }
-    let most_rows = if target.arch >= 80 { packed_rows::<80> } else { packed_rows::<75> };
+    let most_rows = if target.arch >= 80 { max_packed_rows::<80> } else { max_packed_rows::<75> };
     Capabilities {
         description,
         dtypes: DType::ALL.to_vec(),
@@ -45,9 +45,9 @@ pub fn capabilities(description: String, memory: usize, target: &Target) -> Capa
             convolution: usize::MAX,
         },
         // A prologue that does not fit in shared memory runs as a launch of its own.
-        prologue_elements: 1 << 22,
+        max_prologue_elements: 1 << 22,
         merges_products: true,
-        packed_rows: most_rows,
+        max_packed_rows: most_rows,
     }
 }
 

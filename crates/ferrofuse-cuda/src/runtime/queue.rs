@@ -167,7 +167,7 @@ impl Backend for Queue {
         Ok(Arc::new(Queue::new(self.card)?))
     }
 
-    fn follow(&self, _other: &dyn Backend, fence: &Fence) -> Result<()> {
+    fn wait_for_stream(&self, _other: &dyn Backend, fence: &Fence) -> Result<()> {
         let (driver, event) = (self.card.context.enter()?, fence.0.get::<Event>()?);
         // SAFETY: the stream and the event are alive.
         unsafe { call!(driver, cuStreamWaitEvent(self.stream.raw(), event.raw(), 0)) }

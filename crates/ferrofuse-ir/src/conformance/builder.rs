@@ -45,7 +45,7 @@ impl Case {
             Anchor::Map(_) | Anchor::Attention(_) => few_params,
             Anchor::Product(op) => {
                 let (dtype, rows, routed) = (params[op.input.param].dtype, op.rows(), op.routing.is_some());
-                let small_prologue = op.prologue.is_none() || rows * op.depth() <= capabilities.prologue_elements;
+                let small_prologue = op.prologue.is_none() || rows * op.depth() <= capabilities.max_prologue_elements;
                 few_params && small_prologue && (!op.is_packed() || capabilities.multiplies_packed(dtype, rows, routed))
             }
             _ => true,

@@ -35,7 +35,7 @@ impl Rng {
 
     /// A float in `-1..1`, or any value of another type.
     pub fn scalar(&mut self, dtype: DType) -> Scalar {
-        match dtype.kind() {
+        match Kind::of(dtype) {
             Kind::Bool => Scalar::from_bits(dtype, self.bits() & 1),
             Kind::Float => Scalar::from_f64(dtype, self.uniform(-1.0, 1.0)),
             Kind::Unsigned | Kind::Signed => Scalar::from_bits(dtype, self.bits()),

@@ -125,9 +125,9 @@ pub fn queue_streams(backend: &dyn Backend) {
     let second = Queue { backend: &*stream, program: first.program.clone() };
     let [x, y, z] = [1, 2, 3].map(|seed| first.upload(&pattern(seed)));
     first.step(&x, &y, 20);
-    stream.follow(backend, &backend.fence().expect("fence")).expect("follow");
+    stream.wait_for_stream(backend, &backend.fence().expect("fence")).expect("follow");
     second.step(&x, &z, 20);
-    backend.follow(&*stream, &stream.fence().expect("fence")).expect("follow");
+    backend.wait_for_stream(&*stream, &stream.fence().expect("fence")).expect("follow");
     first.expect(&x, &stepped(&stepped(&pattern(1), &pattern(2), 20), &pattern(3), 20), "work on two queues");
 
     std::thread::scope(|scope| {

@@ -46,11 +46,11 @@ pub enum Factor {
     /// In the block: an [E8M0](e8m0) at this byte.
     E8M0(usize),
     /// Outside it, in an array with one float for each block.
-    Beside,
+    External,
     /// Outside it, in an array of `U8` with one [E8M0](e8m0) for each block.
-    BesideE8M0,
+    ExternalE8M0,
     /// Outside it, in an array with one float for each row.
-    BesideRow,
+    ExternalPerRow,
 }
 
 /// The power of two that a byte stands for as an E8M0 scale: `2^(exponent - 127)`.
@@ -61,13 +61,13 @@ pub const fn e8m0(exponent: u8) -> f32 {
 
 impl Factor {
     /// Whether it lies in an array of its own.
-    pub const fn is_beside(self) -> bool {
-        matches!(self, Factor::Beside | Factor::BesideE8M0 | Factor::BesideRow)
+    pub const fn is_external(self) -> bool {
+        matches!(self, Factor::External | Factor::ExternalE8M0 | Factor::ExternalPerRow)
     }
 
     /// How many of it a row of so many blocks has.
     pub const fn per_row(self, blocks: usize) -> usize {
-        if matches!(self, Factor::BesideRow) { 1 } else { blocks }
+        if matches!(self, Factor::ExternalPerRow) { 1 } else { blocks }
     }
 
     /// Its value. `beside` is the block's element of the array that it lies in, if any.
@@ -83,8 +83,8 @@ impl Factor {
                 f16::from_bits(bits as u16).to_f32()
             }
             Factor::E8M0(at) => e8m0(block[at]),
-            Factor::Beside | Factor::BesideRow => beside,
-            Factor::BesideE8M0 => e8m0(beside as u8),
+            Factor::External | Factor::ExternalPerRow => beside,
+            Factor::ExternalE8M0 => e8m0(beside as u8),
         }
     }
 }
@@ -112,8 +112,12 @@ impl Block {
     }
 
     /// The factors that lie in arrays of their own: none, the scale's, or the scale's and the bias's.
-    pub fn factors_beside(&self) -> impl Iterator<Item = Factor> + use<> {
-        [Some(self.scale), self.bias].into_iter().flatten().map(|term| term.factor).filter(|factor| factor.is_beside())
+    pub fn external_factors(&self) -> impl Iterator<Item = Factor> + use<> {
+        [Some(self.scale), self.bias]
+            .into_iter()
+            .flatten()
+            .map(|term| term.factor)
+            .filter(|factor| factor.is_external())
     }
 
     /// The numbers of one block. `beside` has its elements of the arrays of scales and of biases, where those exist.

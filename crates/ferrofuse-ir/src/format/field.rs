@@ -12,12 +12,12 @@ pub struct Field {
     /// The bits above those, where they lie apart.
     pub high: Option<Bits>,
     /// How the bits become a number.
-    pub meaning: Meaning,
+    pub encoding: Encoding,
 }
 
 /// How the bits of a [`Field`] become a number. All but the two float types give integers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Meaning {
+pub enum Encoding {
     /// Their unsigned value, less this.
     ZeroPoint(i32),
     /// Their value in two's complement.
@@ -106,21 +106,21 @@ impl Field {
 
     /// The numbers of the sequence. With a grid, each integer gives several.
     pub const fn count(&self) -> usize {
-        self.low.count() * if let Meaning::Grid(grid, _) = self.meaning { grid.length } else { 1 }
+        self.low.count() * if let Encoding::Grid(grid, _) = self.encoding { grid.length } else { 1 }
     }
 
     /// The largest magnitude of a number.
-    pub fn reach(&self) -> f32 {
+    pub fn max_magnitude(&self) -> f32 {
         let top = (1 << self.width()) - 1;
         let largest = |entries: &[i8]| entries.iter().map(|&entry| i32::from(entry).abs()).fold(0, i32::max);
-        let reach = match self.meaning {
-            Meaning::ZeroPoint(zero) => zero.max(top - zero),
-            Meaning::Signed => top / 2 + 1,
-            Meaning::Odd => 2 * top + 1,
-            Meaning::Codebook(codebook) => largest(codebook),
-            Meaning::Grid(grid, Signs::Offset(_)) => largest(grid.entries()) + 1,
-            Meaning::Grid(grid, _) => largest(grid.entries()),
-            Meaning::E4M3 | Meaning::UE4M3 => 448,
+        let reach = match self.encoding {
+            Encoding::ZeroPoint(zero) => zero.max(top - zero),
+            Encoding::Signed => top / 2 + 1,
+            Encoding::Odd => 2 * top + 1,
+            Encoding::Codebook(codebook) => largest(codebook),
+            Encoding::Grid(grid, Signs::Offset(_)) => largest(grid.entries()) + 1,
+            Encoding::Grid(grid, _) => largest(grid.entries()),
+            Encoding::E4M3 | Encoding::UE4M3 => 448,
         };
         reach as f32
     }
@@ -135,18 +135,18 @@ impl Field {
     /// Number `index` of a block.
     #[inline(always)]
     pub fn read(&self, block: &[u8], index: usize) -> f32 {
-        let length = if let Meaning::Grid(grid, _) = self.meaning { grid.length } else { 1 };
+        let length = if let Encoding::Grid(grid, _) = self.encoding { grid.length } else { 1 };
         let (bits, spare) = (self.bits(block, index / length), 32 - self.width());
-        match self.meaning {
-            Meaning::ZeroPoint(zero) => (bits as i32 - zero) as f32,
-            Meaning::Signed => ((bits << spare) as i32 >> spare) as f32,
-            Meaning::Odd => (2 * bits + 1) as f32,
-            Meaning::Codebook(codebook) => codebook[bits as usize].into(),
-            Meaning::Grid(grid, signs) => {
+        match self.encoding {
+            Encoding::ZeroPoint(zero) => (bits as i32 - zero) as f32,
+            Encoding::Signed => ((bits << spare) as i32 >> spare) as f32,
+            Encoding::Odd => (2 * bits + 1) as f32,
+            Encoding::Codebook(codebook) => codebook[bits as usize].into(),
+            Encoding::Grid(grid, signs) => {
                 signs.apply(grid.entries()[bits as usize * length + index % length], block, index).into()
             }
-            Meaning::UE4M3 if bits == 0x7f => 0.0,
-            Meaning::E4M3 | Meaning::UE4M3 => E4M3[bits as u8 as usize],
+            Encoding::UE4M3 if bits == 0x7f => 0.0,
+            Encoding::E4M3 | Encoding::UE4M3 => E4M3[bits as u8 as usize],
         }
     }
 }

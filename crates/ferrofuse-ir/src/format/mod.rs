@@ -8,7 +8,7 @@ mod table;
 use std::fmt;
 
 pub use block::{Block, Factor, Term, e8m0};
-pub use field::{Bits, Field, Meaning, Run};
+pub use field::{Bits, Encoding, Field, Run};
 pub use grid::{Grid, Signs};
 
 use crate::DType;
@@ -104,8 +104,8 @@ impl Format {
     }
 
     /// The arrays that lie beside the words: 0, 1 for scales, or 2 for scales and biases.
-    pub fn arrays_beside(self) -> usize {
-        self.block().factors_beside().count()
+    pub fn external_arrays(self) -> usize {
+        Block::of(self).external_factors().count()
     }
 
     /// The element type of packed data: `U32` for the formats of MLX, and else `U8`.
@@ -118,12 +118,12 @@ impl Format {
 
     /// The numbers in one block. A row is a whole number of blocks.
     pub const fn block_values(self) -> usize {
-        self.block().values
+        Block::of(self).values
     }
 
     /// The [words](Format::word) of one block.
     pub const fn block_words(self) -> usize {
-        self.block().bytes / self.word().size()
+        Block::of(self).bytes / self.word().size()
     }
 }
 

@@ -3,34 +3,33 @@
 //! Above each is its layout, with the byte at which each part starts and the bits of that part's items. `d` is the
 //! factor of the scale, and `m` that of the bias; both are `f16` unless it says otherwise.
 
-use super::{Bits, Block, Factor, Field, Format, Grid, Meaning, Run, Signs, Term};
+use super::{Bits, Block, Encoding, Factor, Field, Format, Grid, Run, Signs, Term};
 
-const UNSIGNED: Meaning = Meaning::ZeroPoint(0);
+const UNSIGNED: Encoding = Encoding::ZeroPoint(0);
 /// The numbers that the codes of `IQ4_NL` and `IQ4_XS` stand for.
-const IQ4: Meaning = Meaning::Codebook(&[-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]);
+const IQ4: Encoding = Encoding::Codebook(&[-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]);
 /// Twice the values of a 4-bit float, so a scale that goes with it has one fraction bit.
-const E2M1: Meaning = Meaning::Codebook(&[0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]);
+const E2M1: Encoding = Encoding::Codebook(&[0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]);
 
-impl Format {
-    /// The layout and the decoding of one block.
-    #[doc(hidden)]
-    pub const fn block(self) -> Block {
-        use Meaning::{E4M3, Signed, UE4M3, ZeroPoint};
+impl Block {
+    /// The layout and the decoding of one block of a format.
+    pub const fn of(format: Format) -> Block {
+        use Encoding::{E4M3, Signed, UE4M3, ZeroPoint};
         use Signs::{Each, EvenParity, Offset};
-        match self {
+        match format {
             // | 0: codes |, with d and m beside
             Format::Affine { bits, group } => {
-                let beside = term(Factor::Beside);
+                let beside = term(Factor::External);
                 block(group * bits / 8, whole(stream(0, bits, group), UNSIGNED), beside, Some(beside))
             }
             // | 0: 32 codes × 4 |, with an E8M0 d beside
             Format::Mxfp4Planar => {
-                block(16, whole(stream(0, 4, 32), E2M1), fraction(1, term(Factor::BesideE8M0)), None)
+                block(16, whole(stream(0, 4, 32), E2M1), fraction(1, term(Factor::ExternalE8M0)), None)
             }
             // | 0: 32 codes × 8 |, with an E8M0 d beside
-            Format::Mxfp8 => block(32, whole(stream(0, 8, 32), E4M3), term(Factor::BesideE8M0), None),
+            Format::Mxfp8 => block(32, whole(stream(0, 8, 32), E4M3), term(Factor::ExternalE8M0), None),
             // | 0: codes × 8 |, with d beside
-            Format::Fp8 { group } => block(group, whole(stream(0, 8, group), E4M3), term(Factor::Beside), None),
+            Format::Fp8 { group } => block(group, whole(stream(0, 8, group), E4M3), term(Factor::External), None),
 
             // | 0: d | 2: 32 codes × 4 |
             Format::Q4_0 => block(18, whole(layers(2, 4, 1, 16), ZeroPoint(8)), half(0), None),
@@ -66,41 +65,41 @@ impl Format {
             // | 0: d | 2: 32 indices × 8 | 34: 8 × (4 high bits of indices × 3, scale × 3, offset × 1) |
             Format::IQ1_S => {
                 let offsets = Offset(fours(8 * 34 + 15, 1, 8, [16, 0]));
-                let codes = split(stream(2, 8, 32), fours(8 * 34, 3, 8, [16, 3]), Meaning::Grid(Grid::IQ1, offsets));
+                let codes = split(stream(2, 8, 32), fours(8 * 34, 3, 8, [16, 3]), Encoding::Grid(Grid::IQ1, offsets));
                 block(50, codes, odd_scales(spaced(8 * 34 + 12, 3, 8, 16), 3), None)
             }
             // | 0: 32 indices × 8 | 32: 32 × (their high bits × 3, offset × 1) | 48: 4 × (4 scales × 3, part of d × 4) |
             Format::IQ1_M => {
                 let offsets = Offset(spaced(8 * 32 + 3, 1, 32, 4));
-                let codes = split(stream(0, 8, 32), spaced(8 * 32, 3, 32, 4), Meaning::Grid(Grid::IQ1, offsets));
+                let codes = split(stream(0, 8, 32), spaced(8 * 32, 3, 32, 4), Encoding::Grid(Grid::IQ1, offsets));
                 let factor = Factor::SplitHalf(spaced(8 * 48 + 12, 4, 4, 16));
                 block(56, codes, Term { factor, ..odd_scales(fours(8 * 48, 3, 4, [16, 3]), 3) }, None)
             }
             // | 0: d | 2: 8 × (4 indices × 8, 4 signs × 7, scale × 4) |
             Format::IQ2_XXS => {
                 let signs = EvenParity(fours(8 * 6, 7, 8, [64, 7]));
-                let codes = whole(fours(8 * 2, 8, 8, [64, 8]), Meaning::Grid(Grid::IQ2_XXS, signs));
+                let codes = whole(fours(8 * 2, 8, 8, [64, 8]), Encoding::Grid(Grid::IQ2_XXS, signs));
                 block(66, codes, odd_scales(spaced(8 * 6 + 28, 4, 8, 64), 3), None)
             }
             // | 0: d | 2: 32 × (index × 9, signs × 7) | 66: 16 scales × 4 |
             Format::IQ2_XS => {
                 let signs = EvenParity(spaced(8 * 2 + 9, 7, 32, 16));
-                let codes = whole(spaced(8 * 2, 9, 32, 16), Meaning::Grid(Grid::IQ2_XS, signs));
+                let codes = whole(spaced(8 * 2, 9, 32, 16), Encoding::Grid(Grid::IQ2_XS, signs));
                 block(74, codes, odd_scales(stream(66, 4, 16), 3), None)
             }
             // | 0: d | 2: 32 indices × 8 | 34: 32 signs × 8 | 66: high bits of indices × 2 | 74: 16 scales × 4 |
             Format::IQ2_S => {
-                let grid = Meaning::Grid(Grid::IQ2_S, Each(stream(34, 8, 32)));
+                let grid = Encoding::Grid(Grid::IQ2_S, Each(stream(34, 8, 32)));
                 block(82, split(stream(2, 8, 32), stream(66, 2, 32), grid), odd_scales(stream(74, 4, 16), 3), None)
             }
             // | 0: d | 2: 64 indices × 8 | 66: 8 × (4 signs × 7, scale × 4) |
             Format::IQ3_XXS => {
-                let grid = Meaning::Grid(Grid::IQ3_XXS, EvenParity(fours(8 * 66, 7, 8, [32, 7])));
+                let grid = Encoding::Grid(Grid::IQ3_XXS, EvenParity(fours(8 * 66, 7, 8, [32, 7])));
                 block(98, whole(stream(2, 8, 64), grid), odd_scales(spaced(8 * 66 + 28, 4, 8, 32), 2), None)
             }
             // | 0: d | 2: 64 indices × 8 | 66: their high bits | 74: 32 signs × 8 | 106: 8 scales × 4 |
             Format::IQ3_S => {
-                let grid = Meaning::Grid(Grid::IQ3_S, Each(stream(74, 8, 32)));
+                let grid = Encoding::Grid(Grid::IQ3_S, Each(stream(74, 8, 32)));
                 block(110, split(stream(2, 8, 64), stream(66, 1, 64), grid), odd_scales(stream(106, 4, 8), 0), None)
             }
             // | 0: d | 2: 32 codes × 4 |
@@ -115,7 +114,7 @@ impl Format {
             Format::MXFP4 => block(17, whole(layers(1, 4, 1, 16), E2M1), fraction(1, term(Factor::E8M0(0))), None),
             // | 0: 4 scales × 8 | 4: 64 codes × 4 |, with one d beside each row
             Format::NVFP4 => {
-                let scale = Term { multiplier: Some(whole(spaced(0, 7, 4, 8), UE4M3)), ..term(Factor::BesideRow) };
+                let scale = Term { multiplier: Some(whole(spaced(0, 7, 4, 8), UE4M3)), ..term(Factor::ExternalPerRow) };
                 block(36, whole(layers(4, 4, 4, 8), E2M1), fraction(1, scale), None)
             }
         }
@@ -160,15 +159,15 @@ const fn fraction(fraction_bits: u32, term: Term) -> Term {
 
 /// The scale of a format with a grid: the `f16` that starts the block, times odd multipliers.
 const fn odd_scales(multipliers: Bits, fraction_bits: u32) -> Term {
-    fraction(fraction_bits, times(0, whole(multipliers, Meaning::Odd)))
+    fraction(fraction_bits, times(0, whole(multipliers, Encoding::Odd)))
 }
 
-const fn whole(low: Bits, meaning: Meaning) -> Field {
-    Field { low, high: None, meaning }
+const fn whole(low: Bits, encoding: Encoding) -> Field {
+    Field { low, high: None, encoding }
 }
 
-const fn split(low: Bits, high: Bits, meaning: Meaning) -> Field {
-    Field { low, high: Some(high), meaning }
+const fn split(low: Bits, high: Bits, encoding: Encoding) -> Field {
+    Field { low, high: Some(high), encoding }
 }
 
 /// `count` integers one after another, from a byte.

@@ -41,9 +41,9 @@ impl Interpreter {
                 tiled: usize::MAX,
                 convolution: usize::MAX,
             },
-            prologue_elements: 1 << 15,
+            max_prologue_elements: 1 << 15,
             merges_products: true,
-            packed_rows: |_| usize::MAX,
+            max_packed_rows: |_| usize::MAX,
         };
         Interpreter { capabilities }
     }

@@ -1,7 +1,7 @@
 //! The meaning of the matrix products.
 
 use super::{Buffer, body, clamp, dot, pairs};
-use crate::{Convolution, Digit, Dims, Gather, Packing, Product, Tensor, Weight};
+use crate::{Block, Convolution, Digit, Dims, Gather, Packing, Product, Tensor, Weight};
 
 pub(super) fn product(op: &Product, buffers: &mut [Buffer]) {
     if let Some(prologue) = &op.prologue {
@@ -66,7 +66,7 @@ fn decoded(
     row: usize,
     buffers: &[Buffer],
 ) -> Vec<f64> {
-    let (block, [_, length]) = (format.block(), words.dims());
+    let (block, [_, length]) = (Block::of(*format), words.dims());
     let start = (words.layout.offset as usize + row * length) * format.word().size();
     let mut numbers = vec![0.0; length / format.block_words() * block.values];
     let blocks = buffers[words.param].bytes[start..].chunks(block.bytes);

@@ -1,7 +1,7 @@
 //! The rules of packed weights.
 
 use super::{Checked, Verifier, product_type};
-use crate::{DType, Dims, Factor, Packing, Tensor};
+use crate::{Block, DType, Dims, Factor, Packing, Tensor};
 
 impl Verifier<'_> {
     /// Checks that `words`, of at least one axis, and what lies beside it hold rows of `depth` numbers.
@@ -22,9 +22,9 @@ impl Verifier<'_> {
             Ok(())
         };
         whole("a packed matrix", words, format.word(), blocks, format.block_words())?;
-        ensure!(beside.len() == format.arrays_beside(), "{} tensors lie beside {format}", beside.len());
-        beside.iter().zip(format.block().factors_beside()).try_for_each(|(tensor, factor)| {
-            if factor == Factor::BesideE8M0 {
+        ensure!(beside.len() == format.external_arrays(), "{} tensors lie beside {format}", beside.len());
+        beside.iter().zip(Block::of(*format).external_factors()).try_for_each(|(tensor, factor)| {
+            if factor == Factor::ExternalE8M0 {
                 return whole("a scale", tensor, DType::U8, blocks, 1);
             }
             let dtype = self.param(beside[0].param)?.dtype;

@@ -165,9 +165,9 @@ impl Backend for Device {
         self.queue.write(&aligned_span(to, bytes.len())?, bytes)
     }
 
-    fn expect_read(&self, from: &Binding, bytes: usize) {
+    fn prefetch_read(&self, from: &Binding, bytes: usize) {
         if let Ok(span) = span(from, bytes) {
-            self.queue.expect_read(&span);
+            self.queue.prefetch_read(&span);
         }
     }
 
@@ -219,7 +219,7 @@ impl Backend for Device {
         Ok(Arc::new(self.clone()))
     }
 
-    fn follow(&self, _other: &dyn Backend, _fence: &Fence) -> Result<()> {
+    fn wait_for_stream(&self, _other: &dyn Backend, _fence: &Fence) -> Result<()> {
         Ok(())
     }
 
@@ -257,7 +257,7 @@ mod tests {
             let read = || {
                 let mut bytes = [0; 4];
                 if staged_ahead {
-                    device.expect_read(&out, bytes.len());
+                    device.prefetch_read(&out, bytes.len());
                 }
                 device.read(&out, &device.fence()?, &mut bytes).map(|()| bytes)
             };

@@ -186,7 +186,7 @@ impl Queue {
     }
 
     /// Notes that the host will read a range after the next fence. Only a few small ranges are staged.
-    pub fn expect_read(&self, span: &Span) {
+    pub fn prefetch_read(&self, span: &Span) {
         let (mut batch, span) = (self.batch.lock(), span.aligned());
         if (1..=SMALL_READ as u64).contains(&span.bytes) && batch.expected.len() < STAGED_READS {
             batch.expected.push(span);

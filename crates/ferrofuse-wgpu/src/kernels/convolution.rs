@@ -25,7 +25,7 @@ pub(super) fn plan(planner: &mut Planner, op: &Product, convolution: &Convolutio
 fn in_squares(planner: &mut Planner, op: &Product, convolution: &Convolution) -> Result<(), Misfit> {
     let ([rows, columns, depth], groups) = (convolution.sizes(), convolution.groups);
     let (dtype, [lhs, rhs]) = (planner.dtype(op.input.param), convolution.addressing(op));
-    if lhs.padded_reach().max(rhs.padded_reach()) > MAX_ELEMENTS {
+    if lhs.max_padded_index().max(rhs.max_padded_index()) > MAX_ELEMENTS {
         return Err(Misfit::Bindings);
     }
     let count = |side: usize| groups * rows.div_ceil(side) * columns.div_ceil(side);

@@ -3,7 +3,7 @@
 //! A square decodes its weights on their way into workgroup memory. A *band* is the rows of one square: with a routing,
 //! rows that meet the same expert.
 
-use ferrofuse_ir::{DType, Packing, ReduceOp, Tensor};
+use ferrofuse_ir::{Block, DType, Packing, ReduceOp, Tensor};
 
 use super::matmul::{Sizes, declare_choice, line_tensors};
 use super::packed::{self, RUN};
@@ -120,7 +120,7 @@ fn row_factors(planner: &mut Planner, tile: &Tile, sizes: &Sizes) -> Result<Tens
 fn line_factors(planner: &mut Planner, sizes: &Sizes, matrix: &Tensor, packing: &Packing) -> Result<Tensor, Misfit> {
     factors(planner, sizes.choices * sizes.columns, sizes.depth / RUN, |shader| {
         packed::declare_runs(shader, "runs", matrix, packing);
-        let (columns, reach) = (shader.word(sizes.columns as i64), packing.format.block().codes.reach());
+        let (columns, reach) = (shader.word(sizes.columns as i64), Block::of(packing.format).codes.max_magnitude());
         format!("run_bounds(runs(line / {columns}, line % {columns}, unit), {reach:?})")
     })
 }

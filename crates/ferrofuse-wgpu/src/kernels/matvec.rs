@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ferrofuse_ir::{Access, Body, Expr, Layout, Packing, Product, Store, Tensor, Weight};
+use ferrofuse_ir::{Access, Block, Body, Expr, Layout, Packing, Product, Store, Tensor, Weight};
 
 use super::packed::{self, RUN};
 use super::{BUSY_THREADS, CHUNK_TERMS, map, team_for};
@@ -278,7 +278,7 @@ fn declare_share(shader: &mut Shader, deal: &Deal, number: usize) {
         let gap = run_gap(weight);
         inputs.insert(format!("let x{gap} = run_inputs(start, unit, {gap}u);\nlet halves{gap} = half_sums(x{gap});\n"));
         *product = format!("dot_run(weights{index}, x{gap})");
-        if weight.packing.as_ref().is_some_and(|packing| packing.format.block().bias.is_some()) {
+        if weight.packing.as_ref().is_some_and(|packing| Block::of(packing.format).bias.is_some()) {
             *product += &format!(" + dot(weights{index}.biases, halves{gap})");
         }
     }

@@ -3,7 +3,7 @@
 //! A decoder is straight-line code for a few numbers of one block, from number `first` on. Only `first` is unknown,
 //! and it has few values, so trying them all shows which loads can be shared and which shifts are constant.
 
-use ferrofuse_ir::{Bits, Block, Factor, Field, Format, Meaning, Packing, Signs, Tensor, Term};
+use ferrofuse_ir::{Bits, Block, Encoding, Factor, Field, Format, Packing, Signs, Tensor, Term};
 
 use super::matvec::line_start;
 use crate::shader::{Shader, Use, grid_start};
@@ -13,7 +13,7 @@ pub(super) const RUN: usize = 32;
 
 /// The distance between the halves of a run. Where a byte holds several codes, both halves then use the same bytes.
 pub(super) fn run_gap(format: Format) -> usize {
-    let [_, layers, bytes] = format.block().codes.low.runs;
+    let [_, layers, bytes] = Block::of(format).codes.low.runs;
     if layers.count > 1 && bytes.stride == 8 { bytes.count.max(RUN / 2) } else { RUN / 2 }
 }
 
@@ -72,8 +72,8 @@ fn constant<T: PartialEq>(mut values: impl Iterator<Item = T>) -> Option<T> {
 
 impl Decoder {
     fn new(shader: &mut Shader, matrix: &Tensor, packing: &Packing, firsts: Vec<usize>) -> Decoder {
-        let (block, word_bytes) = (packing.format.block(), packing.format.word().size());
-        if let Meaning::Grid(..) = block.codes.meaning {
+        let (block, word_bytes) = (Block::of(packing.format), packing.format.word().size());
+        if let Encoding::Grid(..) = block.codes.encoding {
             shader.bind_grids();
         }
         let (used, item_bytes) = if block.bytes.is_multiple_of(16) { (Use::LoadVectors, 16) } else { (Use::Load, 4) };
@@ -89,10 +89,10 @@ impl Decoder {
         );
         let element = |(tensor, factor): (&Tensor, Factor)| {
             let (id, view) = shader.shared_view(tensor.param, tensor.layout.span(), Use::Load);
-            let within_line = if factor == Factor::BesideRow { "0u" } else { "block" };
+            let within_line = if factor == Factor::ExternalPerRow { "0u" } else { "block" };
             format!("load_{view}({} + {within_line})", line_start(shader, id, &tensor.layout))
         };
-        let beside = packing.scales_and_biases.iter().zip(block.factors_beside()).map(element).collect();
+        let beside = packing.scales_and_biases.iter().zip(block.external_factors()).map(element).collect();
         Decoder { block, view, firsts, beside, preamble, bound: Vec::new(), origins: Vec::new() }
     }
 
@@ -215,12 +215,12 @@ impl Decoder {
 
     /// Four codes that are plain integers, if they can be put together side by side in one word.
     fn integer_codes(&mut self, offset: usize) -> Option<String> {
-        let codes @ Field { low, high, meaning } = self.block.codes;
+        let codes @ Field { low, high, encoding } = self.block.codes;
         let (stride, width) = (low.runs[2].stride, codes.width());
         let in_all_four = |bits: usize| (0..4).map(|index| bits << (index * stride)).sum::<usize>();
-        let (zero, flipped) = match meaning {
-            Meaning::ZeroPoint(zero) => (zero, 0),
-            Meaning::Signed => (1 << (width - 1), in_all_four(1 << (width - 1))),
+        let (zero, flipped) = match encoding {
+            Encoding::ZeroPoint(zero) => (zero, 0),
+            Encoding::Signed => (1 << (width - 1), in_all_four(1 << (width - 1))),
             _ => return None,
         };
         if width > stride || high.is_some_and(|high| high.runs[2].stride != stride) {
@@ -236,17 +236,17 @@ impl Decoder {
 
     /// A `vec4<f32>` that starts with `count` numbers of a field.
     fn field(&mut self, field: Field, offset: usize, each: usize, count: usize) -> String {
-        let (each, count) = if let Meaning::Grid(grid, _) = field.meaning { (grid.length, 1) } else { (each, count) };
+        let (each, count) = if let Encoding::Grid(grid, _) = field.encoding { (grid.length, 1) } else { (each, count) };
         let (bits, spare) = (self.integers(field, offset, each, count), 32 - field.width());
-        match field.meaning {
-            Meaning::ZeroPoint(zero) => format!("(vec4<f32>({bits}) - f32({zero}))"),
-            Meaning::Signed => format!("vec4<f32>(bitcast<vec4<i32>>({bits} << vec4({spare}u)) >> vec4({spare}u))"),
-            Meaning::Odd => format!("vec4<f32>({bits} * 2u + 1u)"),
-            Meaning::Codebook(codebook) => {
+        match field.encoding {
+            Encoding::ZeroPoint(zero) => format!("(vec4<f32>({bits}) - f32({zero}))"),
+            Encoding::Signed => format!("vec4<f32>(bitcast<vec4<i32>>({bits} << vec4({spare}u)) >> vec4({spare}u))"),
+            Encoding::Odd => format!("vec4<f32>({bits} * 2u + 1u)"),
+            Encoding::Codebook(codebook) => {
                 let words: [u32; 4] = bytemuck::cast(*codebook);
                 format!("look_up(vec4({}), {bits})", words.map(|word| format!("{word:#x}u")).join(", "))
             }
-            Meaning::Grid(grid, signs) => {
+            Encoding::Grid(grid, signs) => {
                 let first = (grid_start(grid) + offset % grid.length) / 4;
                 let entries = format!("signed_bytes(grids[{first}u + {bits}.x * {}u])", grid.length / 4);
                 let (stored, within) = (self.bits(signs.bits(), offset, 8, 1), offset % 8);
@@ -256,8 +256,8 @@ impl Decoder {
                     Signs::Offset(_) => format!("({entries} + select(1.0, -1.0, {stored}.x == 1u))"),
                 }
             }
-            Meaning::E4M3 => format!("from_e4m3({bits})"),
-            Meaning::UE4M3 => format!("from_e4m3({bits} % 0x7fu)"),
+            Encoding::E4M3 => format!("from_e4m3({bits})"),
+            Encoding::UE4M3 => format!("from_e4m3({bits} % 0x7fu)"),
         }
     }
 
@@ -279,8 +279,8 @@ impl Decoder {
                 format!("unpack2x16float({}).x", (0..pieces.count()).map(piece).collect::<Vec<_>>().join(" | "))
             }
             Factor::E8M0(byte) => format!("from_e8m0({} & 0xffu)", self.read(self.byte(byte), 8)),
-            Factor::Beside | Factor::BesideRow => self.beside[array].clone(),
-            Factor::BesideE8M0 => format!("from_e8m0({})", self.beside[array]),
+            Factor::External | Factor::ExternalPerRow => self.beside[array].clone(),
+            Factor::ExternalE8M0 => format!("from_e8m0({})", self.beside[array]),
         };
         let factor = self.bind(factor);
         let multiplier =

@@ -19,7 +19,7 @@ fn is_matvec(op: &Product) -> bool {
 
 /// One shader, but for a prologue that is large, and for epilogues that reduce over a head.
 fn fused(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
-    let keeps_prologue = op.input.layout.size() <= planner.target.prologue_elements();
+    let keeps_prologue = op.input.layout.size() <= planner.target.max_prologue_elements();
     let sum = op.unrolled_sum().filter(|_| op.routing.is_some() && planner.is_local(op.weights[0].result));
     let consumed =
         op.weights.iter().filter(|weight| sum.is_some() || op.is_consumed(weight)).map(|weight| weight.result);

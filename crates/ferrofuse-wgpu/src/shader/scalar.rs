@@ -6,7 +6,7 @@ use ferrofuse_ir::{DType, Kind, Scalar};
 
 /// The type that holds an element while it is computed with.
 pub(crate) fn register(dtype: DType) -> DType {
-    match (dtype.kind(), dtype.size()) {
+    match (Kind::of(dtype), dtype.size()) {
         (Kind::Unsigned, ..4) => DType::U32,
         (Kind::Signed, ..4) => DType::I32,
         (Kind::Float, ..4) => DType::F32,
@@ -39,7 +39,7 @@ pub(crate) fn literal(value: Scalar) -> String {
 /// The named value converted as [`Scalar::cast`] does.
 pub(super) fn cast(value: &str, from: DType, to: DType) -> String {
     let (source, result) = (register(from), register(to));
-    match (from.kind(), to.kind()) {
+    match (Kind::of(from), Kind::of(to)) {
         (_, Kind::Bool) => format!("ne_{source}({value}, {source}())"),
         (Kind::Bool, _) => format!("select({result}(0), {result}(1), {value})"),
         (_, Kind::Float) if source == result => narrowed(to, value),

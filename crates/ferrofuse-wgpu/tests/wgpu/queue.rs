@@ -35,7 +35,7 @@ fn an_expected_read_does_not_pass_through_later_work() {
     let start = Binding::from(backend.allocate(256).unwrap());
     let inside = Binding { offset: 3, ..start.clone() };
     backend.write(&start, b"the first step").unwrap();
-    backend.expect_read(&inside, 7);
+    backend.prefetch_read(&inside, 7);
     let first = backend.fence().unwrap();
     backend.write(&start, b"the later step").unwrap();
     let later = backend.fence().unwrap();

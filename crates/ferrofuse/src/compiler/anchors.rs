@@ -29,7 +29,7 @@ pub(super) fn step(flow: &Flow, id: Id, op: &Op, is_free_to_copy: impl Fn(Id) ->
         Op::PackedMatmul(format) => {
             let lhs = operand(flow, inputs[0], |layout| as_rows(layout).and_then(as_matrices));
             let packed = |index: usize| operand(flow, inputs[index], as_whole_rows);
-            let end = 2 + format.arrays_beside();
+            let end = 2 + format.external_arrays();
             let packing = Packing { format, scales_and_biases: (2..end).map(packed).collect() };
             let routing = (inputs.len() > end).then(|| strided(end));
             let weight = Weight { matrix: packed(1), packing: Some(packing), result: id };

@@ -223,7 +223,7 @@ impl Pass<'_> {
         let Some(body) = step.body() else { return };
 
         let is_whole = input.layout.is_contiguous() && input.layout.size() == self.schedule.values[id].len;
-        let is_small = body.size().max(input.layout.size()) <= self.device.prologue_elements;
+        let is_small = body.size().max(input.layout.size()) <= self.device.max_prologue_elements;
         let is_simple = body.instrs.len() <= MAX_PROLOGUE && step.inherits.is_empty();
         let is_shared = self.readers[id] > 1;
         let stored = step.writes.len() - usize::from(!is_shared);

@@ -74,7 +74,7 @@ const BYTE_ORDERS: [char; 4] = ['<', '>', '|', '='];
 
 /// NumPy's name for a type, without its byte order.
 fn type_code(dtype: DType) -> String {
-    let letter = match dtype.kind() {
+    let letter = match Kind::of(dtype) {
         Kind::Bool => 'b',
         Kind::Unsigned => 'u',
         Kind::Signed => 'i',

@@ -49,7 +49,7 @@ impl Array {
     #[track_caller]
     pub fn floor_divide(&self, other: impl Operand) -> Array {
         let terms = [self.term(), other.term()];
-        if Term::common_type(&terms).kind() == Kind::Float {
+        if Kind::of(Term::common_type(&terms)) == Kind::Float {
             float_formula("floor_divide", terms, floor_quotient)
         } else {
             binary("floor_divide", BinaryOp::Div, terms, same)
@@ -62,7 +62,7 @@ impl Array {
     pub fn power(&self, exponent: impl Operand) -> Array {
         let terms = [self.term(), exponent.term()];
         // Squares and cubes are common, and far cheaper as products.
-        match (self.dtype().kind() == Kind::Float, terms[1]) {
+        match (Kind::of(self.dtype()) == Kind::Float, terms[1]) {
             (true, Term::Integer(2) | Term::Float(2.0)) => float_formula("power", [terms[0]; 2], |x, _| x * x),
             (true, Term::Integer(3) | Term::Float(3.0)) => float_formula("power", [terms[0]; 2], |x, _| x * x * x),
             _ => binary("power", BinaryOp::Pow, terms, same),
@@ -87,7 +87,7 @@ impl Array {
     }
 
     fn rounded(&self, op: UnaryOp) -> Result<Array> {
-        if self.dtype().kind() == Kind::Float { self.unary(op) } else { Ok(self.clone()) }
+        if Kind::of(self.dtype()) == Kind::Float { self.unary(op) } else { Ok(self.clone()) }
     }
 }
 

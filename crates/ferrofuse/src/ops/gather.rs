@@ -116,7 +116,7 @@ impl Array {
         self.check()?;
         ensure!(self.dtype().is_integer(), DType, "indices must be integers, not {}", self.dtype());
         let dtype = if self.dtype().size() <= 4 && extent < i32::MAX as usize { DType::I32 } else { DType::I64 };
-        if self.dtype().kind() == Kind::Unsigned {
+        if Kind::of(self.dtype()) == Kind::Unsigned {
             let fits = self.dtype().size() < dtype.size();
             return if fits { self.cast(dtype) } else { self.minimum(extent).cast(dtype) };
         }

@@ -113,8 +113,8 @@ scalars! {
 /// assert_eq!(promote_types(DType::I64, DType::BF16), DType::BF16);
 /// ```
 pub fn promote_types(a: DType, b: DType) -> DType {
-    let (low, high) = if (a.kind(), a.size()) <= (b.kind(), b.size()) { (a, b) } else { (b, a) };
-    match (low.kind(), high.kind()) {
+    let (low, high) = if (Kind::of(a), a.size()) <= (Kind::of(b), b.size()) { (a, b) } else { (b, a) };
+    match (Kind::of(low), Kind::of(high)) {
         _ if a == DType::C64 || b == DType::C64 => DType::C64,
         (Kind::Float, Kind::Float) if low != high && high.is_half() => DType::F32,
         (Kind::Unsigned, Kind::Signed) if low.size() >= high.size() => match low.size() {
@@ -129,7 +129,7 @@ pub fn promote_types(a: DType, b: DType) -> DType {
 
 /// The type itself if it is a float, real or complex, and else `f32`.
 pub(crate) fn as_float(dtype: DType) -> DType {
-    if dtype.kind() == Kind::Float { dtype } else { DType::F32 }
+    if Kind::of(dtype) == Kind::Float { dtype } else { DType::F32 }
 }
 
 /// The type that a composed op computes in before it rounds once: `f32` for the half types.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrofuse_ir::{Bits, Factor, Field, Grid, Meaning, Run, Signs, Term};
+use ferrofuse_ir::{Bits, Block, Encoding, Factor, Field, Grid, Run, Signs, Term};
 
 use super::Quantized;
 use crate::ops::literal;
@@ -18,7 +18,7 @@ struct Blocks<'a> {
 impl Quantized {
     /// The numbers as `f32`: all, or the parts of the first axis that `indices` name.
     pub(super) fn decode(&self, indices: Option<&Array>) -> Result<Array> {
-        let (shape, block) = (self.checked_shape()?, self.format.block());
+        let (shape, block) = (self.checked_shape()?, Block::of(self.format));
         let (outer, rest) = if indices.is_some() { (shape[0], &shape[1..]) } else { (1, &shape[..]) };
         let (count, last) = (rest.iter().product::<usize>() / block.values, shape.len() - 1);
         let chosen = indices.map(Array::flatten);
@@ -36,8 +36,8 @@ impl Quantized {
                 Factor::Half(byte) => half(&blocks.integer_at(byte, 2, &[Run { count: 1, stride: 0 }])?)?,
                 Factor::SplitHalf(pieces) => half(&blocks.joined(&pieces)?)?,
                 Factor::E8M0(byte) => e8m0(&blocks.words_at(byte, &[Run { count: 1, stride: 0 }])?),
-                Factor::Beside | Factor::BesideRow => beside()?,
-                Factor::BesideE8M0 => e8m0(&beside()?.cast(DType::U32)?),
+                Factor::External | Factor::ExternalPerRow => beside()?,
+                Factor::ExternalE8M0 => e8m0(&beside()?.cast(DType::U32)?),
             };
             blocks.term(term, factor.cast(DType::F32)?)
         };
@@ -74,15 +74,15 @@ impl Blocks<'_> {
         if let Some(high) = &field.high {
             bits |= self.bits(high)? << literal(field.low.width as u32);
         }
-        let numbers = match field.meaning {
-            Meaning::ZeroPoint(0) => bits.bitcast(DType::I32),
-            Meaning::ZeroPoint(zero) => bits.bitcast(DType::I32) - literal(zero),
-            Meaning::Signed => signed(&bits, field.width() as u32),
-            Meaning::Odd => bits.bitcast(DType::I32) * literal(2) + literal(1),
-            Meaning::Codebook(codebook) => signed(&look_up(codebook, &bits), 8),
-            Meaning::Grid(grid, signs) => self.with_signs(&vectors(grid, &bits)?, signs)?,
-            Meaning::E4M3 => e4m3(&bits, f32::NAN)?,
-            Meaning::UE4M3 => e4m3(&bits, 0.0)?,
+        let numbers = match field.encoding {
+            Encoding::ZeroPoint(0) => bits.bitcast(DType::I32),
+            Encoding::ZeroPoint(zero) => bits.bitcast(DType::I32) - literal(zero),
+            Encoding::Signed => signed(&bits, field.width() as u32),
+            Encoding::Odd => bits.bitcast(DType::I32) * literal(2) + literal(1),
+            Encoding::Codebook(codebook) => signed(&look_up(codebook, &bits), 8),
+            Encoding::Grid(grid, signs) => self.with_signs(&vectors(grid, &bits)?, signs)?,
+            Encoding::E4M3 => e4m3(&bits, f32::NAN)?,
+            Encoding::UE4M3 => e4m3(&bits, 0.0)?,
         };
         numbers.checked()?.cast(DType::F32)
     }

@@ -7,7 +7,7 @@ mod product;
 use std::hash::{Hash, Hasher};
 
 pub use ferrofuse_ir::Format;
-use ferrofuse_ir::{Dims, Factor};
+use ferrofuse_ir::{Block, Dims, Factor};
 
 pub(crate) use self::product::multiply;
 use crate::error::ensure;
@@ -131,8 +131,8 @@ impl Quantized {
         self.parts.iter().try_for_each(Array::check)?;
         let (format, words, beside) = (self.format, &self.parts[0], &self.parts[1..]);
         check_format(format)?;
-        let constructor = ["from_blocks", "from_scaled", "from_affine"][format.arrays_beside()];
-        ensure!(beside.len() == format.arrays_beside(), Value, "{format} has other parts: use `{constructor}`");
+        let constructor = ["from_blocks", "from_scaled", "from_affine"][format.external_arrays()];
+        ensure!(beside.len() == format.external_arrays(), Value, "{format} has other parts: use `{constructor}`");
         ensure!(
             words.dtype() == format.word(),
             DType,
@@ -146,10 +146,10 @@ impl Quantized {
         ensure!(whole, Shape, "a row of {length} words is no whole number of blocks of {format}, which have {each}");
 
         let with_last = |size: usize| words.shape()[..words.ndim() - 1].iter().copied().chain([size]).collect::<Dims>();
-        for (part, factor) in beside.iter().zip(format.block().factors_beside()) {
+        for (part, factor) in beside.iter().zip(Block::of(format).external_factors()) {
             let (shape, wanted) = (part.shape(), with_last(factor.per_row(length / each)));
             ensure!(*shape == *wanted, Shape, "scales and biases of {format} must be {wanted:?}, not {shape:?}");
-            if factor == Factor::BesideE8M0 {
+            if factor == Factor::ExternalE8M0 {
                 ensure!(part.dtype() == DType::U8, DType, "the scales of {format} must be u8, not {}", part.dtype());
             } else {
                 let same = part.dtype() == beside[0].dtype() && is_tuned(part.dtype());

@@ -114,10 +114,10 @@ impl Queue {
             Command::Replay(recording) => Ok(self.backend.replay(recording)?),
             Command::Copy { from, to, bytes } => Ok(self.backend.copy(from, to, *bytes)?),
             Command::Fetch { from, to, bytes } => {
-                self.fetcher()?.follow(&*self.backend, &self.backend.fence()?)?;
+                self.fetcher()?.wait_for_stream(&*self.backend, &self.backend.fence()?)?;
                 Ok(self.fetcher()?.copy(from, to, *bytes)?)
             }
-            Command::AwaitFetches => Ok(self.backend.follow(self.fetcher()?, &self.fetcher()?.fence()?)?),
+            Command::AwaitFetches => Ok(self.backend.wait_for_stream(self.fetcher()?, &self.fetcher()?.fence()?)?),
             Command::Repeat(count, body) => (0..*count).try_for_each(|_| self.submit(body)),
             Command::Host(call, bindings) => call.run_on_host(self, bindings),
         })

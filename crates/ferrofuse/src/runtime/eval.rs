@@ -180,7 +180,7 @@ impl GraphLock {
         if source.device().same_hardware(&target.device) {
             let storage = self.stored_as(source, |_| true)?;
             storage.buffer.retire();
-            to.backend.follow(&*from.backend, &storage.fence)?;
+            to.backend.wait_for_stream(&*from.backend, &storage.fence)?;
             return Ok(Storage { fence: to.backend.fence()?, ..storage });
         }
         let storage = self.stored_as(source, |storage| Layout::is_contiguous(&storage.layout))?;

@@ -139,7 +139,7 @@ impl Function {
         buffers.extend(captured.iter().cloned());
         let results = replay.run(queue, buffers)?;
         for (buffer, _) in results.iter().zip(&self.results).filter(|(_, (_, replaces))| replaces.is_none()) {
-            queue.backend.expect_read(&buffer.at(0), buffer.bytes);
+            queue.backend.prefetch_read(&buffer.at(0), buffer.bytes);
         }
         let fence = queue.backend.fence()?;
         for ((result, buffer), layout) in call.results.get().into_iter().flatten().zip(results).zip(&*layouts) {

@@ -102,7 +102,7 @@ pub(super) fn run(visits: &[Visit], roots: &[usize]) -> Result<()> {
 
     let given = inputs.buffers.len();
     let externals = planned.executable.run_once(queue, inputs.buffers)?;
-    externals[given..].iter().for_each(|fresh| queue.backend.expect_read(&fresh.at(0), fresh.bytes));
+    externals[given..].iter().for_each(|fresh| queue.backend.prefetch_read(&fresh.at(0), fresh.bytes));
     let fence = queue.backend.fence()?;
 
     let mut stored = planned.stored.iter().peekable();

@@ -192,7 +192,7 @@ impl Node<'_> {
 
     /// The product is made anew, since the device may have no kernel for its new shape.
     fn packed_matmul(&self, format: Format) -> Result<Array> {
-        let (parts, choice) = self.inputs[1..].split_at(1 + format.arrays_beside());
+        let (parts, choice) = self.inputs[1..].split_at(1 + format.external_arrays());
         let multiply = |x: Array, part: &dyn Fn(&Value) -> Result<Array>, choice: Option<Array>| {
             let weight = Quantized::from_parts(format, x.dtype(), parts.iter().map(part).collect::<Result<_>>()?);
             quant::multiply(&x, &weight, choice.as_ref())?.reshaped(&self.with_batch(self.old.shape()))

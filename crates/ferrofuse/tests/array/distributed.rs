@@ -7,6 +7,7 @@ use std::process::{Command, Output};
 
 use ferrofuse::distributed::{self, Group, Launch, all_gather, all_max, all_min, all_sum, broadcast, sum_scatter};
 use ferrofuse::{Array, DType, Device, compile, complex, concatenate, eval, grad, io, jvp, s, stack, vmap};
+use ferrofuse_ir::Kind;
 
 use crate::support::{assert_close, floats};
 
@@ -75,14 +76,15 @@ fn check_against_numpy(group: &Group) {
     let dtypes: Vec<DType> = DType::ALL.iter().copied().filter(|&dtype| Device::current().supports(dtype)).collect();
     for (name, collective) in COLLECTIVES {
         let each = |inputs: &Vec<Array>| inputs.iter().map(|x| collective(x, group)).collect::<Vec<_>>();
-        let inputs: Vec<Array> = dtypes.iter().map(|&dtype| own(format!("{:?}", dtype.kind())).astype(dtype)).collect();
+        let inputs: Vec<Array> =
+            dtypes.iter().map(|&dtype| own(format!("{:?}", Kind::of(dtype))).astype(dtype)).collect();
         // The third call replays a recording.
         let compiled = compile(each);
         for run in 0..5 {
             let outputs = if run == 0 { each(&inputs) } else { compiled.call(&inputs) };
             eval(&outputs).unwrap();
             for (output, &dtype) in outputs.iter().zip(&dtypes) {
-                let expected = own(format!("{name} {size} {:?}", dtype.kind()));
+                let expected = own(format!("{name} {size} {:?}", Kind::of(dtype)));
                 assert_eq!((output.shape(), output.dtype()), (expected.shape(), dtype), "{name}");
                 assert_eq!(floats(output), floats(&expected), "{name} of {dtype} in run {run}");
             }

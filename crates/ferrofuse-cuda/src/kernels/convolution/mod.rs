@@ -47,7 +47,7 @@ pub fn plan(op: &Product, convolution: &Convolution, params: &[Param], target: &
     let (dtype, operands) = (params[op.input.param].dtype, convolution.addressing(op));
     let problem = Problem { op, dtype, groups: convolution.groups, sizes: convolution.sizes(), operands, params };
     let [rows, columns, depth] = problem.sizes;
-    let reach = problem.operands.iter().map(Addressing::padded_reach).max().unwrap_or(0);
+    let reach = problem.operands.iter().map(Addressing::max_padded_index).max().unwrap_or(0);
     let counts = [("windows", rows), ("outputs", op.width()), ("terms", depth), ("places along its axes", reach)];
     check_counts("a convolution", &counts)?;
 

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use ferrofuse_ir::{Bits, Block, DType, Factor, Field, Grid, Meaning, Param, Signs, Tensor, Term, Weight};
+use ferrofuse_ir::{Bits, Block, DType, Encoding, Factor, Field, Grid, Param, Signs, Tensor, Term, Weight};
 
 use crate::plan::defines;
 
@@ -101,9 +101,9 @@ impl Decoder {
                 planes: vec![plane],
             };
         };
-        let (block, blocks) = (packing.format.block(), LARGEST_CHUNK / packing.format.block_values());
+        let (block, blocks) = (Block::of(packing.format), LARGEST_CHUNK / packing.format.block_values());
         let mut planes = vec![Plane::new(&weight.matrix, blocks * packing.format.block_words(), params)];
-        let beside = packing.scales_and_biases.iter().zip(block.factors_beside());
+        let beside = packing.scales_and_biases.iter().zip(block.external_factors());
         planes.extend(beside.map(|(tensor, factor)| Plane::new(tensor, factor.per_row(blocks), params)));
 
         let names = Names {
@@ -114,11 +114,11 @@ impl Decoder {
         let bias = block.bias.map_or("NoBias".into(), |bias| names.term(bias, 2));
         let name =
             format!("Packed<{}, {}, {}, {bias}>", names.field(block.codes, 1), block.group, names.term(block.scale, 1));
-        let grid = if let Meaning::Grid(grid, _) = block.codes.meaning { Some(grid) } else { None };
+        let grid = if let Encoding::Grid(grid, _) = block.codes.encoding { Some(grid) } else { None };
         Decoder {
             name,
             grid,
-            has_integers: !matches!(block.codes.meaning, Meaning::E4M3),
+            has_integers: !matches!(block.codes.encoding, Encoding::E4M3),
             chunk: LARGEST_CHUNK,
             planes,
         }
@@ -234,9 +234,9 @@ impl Names {
             Factor::SplitHalf(Bits { start, width, runs }) => {
                 format!("SplitHalf<{blocks}, {start}, {width}, {}>", runs[2].stride)
             }
-            Factor::Beside => format!("Beside<{blocks}, {beside}, {plane}, true>"),
-            Factor::BesideE8M0 => format!("Beside<{blocks}, E8M0, {plane}, true>"),
-            Factor::BesideRow => format!("Beside<{blocks}, {beside}, {plane}, false>"),
+            Factor::External => format!("Beside<{blocks}, {beside}, {plane}, true>"),
+            Factor::ExternalE8M0 => format!("Beside<{blocks}, E8M0, {plane}, true>"),
+            Factor::ExternalPerRow => format!("Beside<{blocks}, {beside}, {plane}, false>"),
         };
         let multiplier = term.multiplier.map_or("NoMultiplier".into(), |field| self.field(field, self.block.group));
         format!("Term<{factor}, {multiplier}, {}>", term.constant().recip())
@@ -244,17 +244,17 @@ impl Names {
 
     /// A field with one number for every `per` of the block.
     fn field(&self, field: Field, per: usize) -> String {
-        let per = if let Meaning::Grid(grid, _) = field.meaning { grid.length } else { per };
+        let per = if let Encoding::Grid(grid, _) = field.encoding { grid.length } else { per };
         let high = field.high.map_or("NoBits".into(), |high| self.bits(high, per));
         let bits = format!("Field<{}, {high}>", self.bits(field.low, per));
-        match field.meaning {
-            Meaning::ZeroPoint(zero) => format!("ZeroPoint<{bits}, {zero}>"),
-            Meaning::Codebook(entries) => {
+        match field.encoding {
+            Encoding::ZeroPoint(zero) => format!("ZeroPoint<{bits}, {zero}>"),
+            Encoding::Codebook(entries) => {
                 let word = |four: &[i8; 4]| format!("{:#x}", u32::from_le_bytes(four.map(i8::unsigned_abs)));
                 let words: Vec<_> = entries.as_chunks().0.iter().map(word).collect();
                 format!("Codebook<{bits}, {}, {}>", entries[0] < 0, words.join(", "))
             }
-            Meaning::Grid(Grid { name, length, .. }, signs) => {
+            Encoding::Grid(Grid { name, length, .. }, signs) => {
                 let kind = match signs {
                     Signs::Each(_) => "Each",
                     Signs::EvenParity(_) => "EvenParity",
@@ -262,7 +262,9 @@ impl Names {
                 };
                 format!("Grid<{bits}, Table_{name}, {length}, {kind}<{}>>", self.bits(signs.bits(), 8))
             }
-            plain @ (Meaning::Signed | Meaning::Odd | Meaning::E4M3 | Meaning::UE4M3) => format!("{plain:?}<{bits}>"),
+            plain @ (Encoding::Signed | Encoding::Odd | Encoding::E4M3 | Encoding::UE4M3) => {
+                format!("{plain:?}<{bits}>")
+            }
         }
     }
 
@@ -274,12 +276,12 @@ impl Names {
 
 #[cfg(test)]
 mod tests {
-    use ferrofuse_ir::{Format, Meaning};
+    use ferrofuse_ir::{Block, Encoding, Format};
 
     #[test]
     fn each_codebook_has_a_negative_half_and_a_positive_one() {
         for format in Format::all() {
-            let Meaning::Codebook(entries) = format.block().codes.meaning else { continue };
+            let Encoding::Codebook(entries) = Block::of(format).codes.encoding else { continue };
             let (first, second) = entries.split_at(8);
             let (negative, positive) = if entries[0] < 0 { (first, second) } else { (second, first) };
             assert!(negative.iter().all(|entry| (-127..=0).contains(entry)), "{format}");

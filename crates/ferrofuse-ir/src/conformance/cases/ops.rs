@@ -9,7 +9,7 @@ const POINTS: usize = 1300;
 /// The values of a type at which operations tend to go wrong.
 pub fn special_values(dtype: DType) -> Vec<Scalar> {
     let width = 8 * dtype.size() as i128;
-    match dtype.kind() {
+    match Kind::of(dtype) {
         Kind::Bool => vec![Scalar::from_bits(dtype, 0), Scalar::from_bits(dtype, 1)],
         Kind::Float => {
             let signed = [0.0, 0.5, 1.0, 2.0, 2.5, 3.0, 7.0, 1e-4, 1e-10, 50.0, 100.0, 1e5, 1e30, f64::INFINITY];

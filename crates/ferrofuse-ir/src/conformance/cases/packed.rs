@@ -3,7 +3,8 @@
 use super::{Epilogue, MatvecShape, PRODUCT_TYPES, Prologue};
 use crate::conformance::{Builder, Case, Fill, Rng};
 use crate::{
-    Anchor, Capabilities, DType, Factor, Format, Layout, Meaning, Packing, Product, Scalar, Tensor, Term, Weight,
+    Anchor, Block, Capabilities, DType, Encoding, Factor, Format, Layout, Packing, Product, Scalar, Tensor, Term,
+    Weight,
 };
 
 /// Each format, in each kind of product and each type.
@@ -75,19 +76,19 @@ impl Builder {
     ///
     /// Scales and biases have the type `dtype`, except that groups of 32 have `F16` ones.
     pub fn packed(&self, format: Format, dtype: DType, rows: &[usize], depth: usize) -> (Tensor, Packing) {
-        let (block, bound) = (format.block(), 2.0 / (depth as f64).sqrt());
+        let (block, bound) = (Block::of(format), 2.0 / (depth as f64).sqrt());
         let tensor = |dtype, row: usize, fill| {
             self.tensor(dtype, Layout { offset: row as i64, ..Layout::contiguous(&[rows, &[row]].concat()) }, fill)
         };
-        let reach = |term: Term| term.constant().abs() * term.multiplier.map_or(1.0, |field| field.reach());
+        let reach = |term: Term| term.constant().abs() * term.multiplier.map_or(1.0, |field| field.max_magnitude());
         let sized = |term: Term, size: f64| (term.factor, size / f64::from(reach(term)));
-        let mut factors = vec![sized(block.scale, bound / f64::from(block.codes.reach()))];
+        let mut factors = vec![sized(block.scale, bound / f64::from(block.codes.max_magnitude()))];
         factors.extend(block.bias.map(|bias| sized(bias, bound / 2.0)));
 
-        let outside = factors.iter().filter(|(factor, _)| factor.is_beside());
+        let outside = factors.iter().filter(|(factor, _)| factor.is_external());
         let (dtype, blocks) = (if block.group == 32 { DType::F16 } else { dtype }, depth / block.values);
         let array = |&(factor, size): &(Factor, f64)| match factor {
-            Factor::BesideE8M0 => {
+            Factor::ExternalE8M0 => {
                 let exponents = move |len, rng: &mut Rng| (0..len).map(|_| random_e8m0(size, rng)).collect();
                 tensor(DType::U8, blocks, Fill::with(move |param, rng| exponents(param.len, rng)))
             }
@@ -103,9 +104,9 @@ impl Builder {
 
 /// Random words, but for the floats among them: each factor is within its size, and no code is NaN.
 fn random_block(format: Format, factors: &[(Factor, f64)], rng: &mut Rng) -> Vec<Scalar> {
-    let (block, word) = (format.block(), format.word());
+    let (block, word) = (Block::of(format), format.word());
     let mut bytes: Vec<u8> = (0..block.bytes).map(|_| rng.scalar(DType::U8).bits() as u8).collect();
-    if block.codes.meaning == Meaning::E4M3 {
+    if block.codes.encoding == Encoding::E4M3 {
         bytes.iter_mut().filter(|code| **code & 0x7f == 0x7f).for_each(|code| *code -= 1);
     }
     for &(factor, size) in factors {
@@ -119,7 +120,7 @@ fn random_block(format: Format, factors: &[(Factor, f64)], rng: &mut Rng) -> Vec
                 }
             }
             Factor::E8M0(at) => bytes[at] = random_e8m0(size, rng).bits() as u8,
-            Factor::Beside | Factor::BesideE8M0 | Factor::BesideRow => {}
+            Factor::External | Factor::ExternalE8M0 | Factor::ExternalPerRow => {}
         }
     }
     let bits = |bytes: &[u8]| bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));

@@ -48,7 +48,7 @@ impl Values {
         let (dtype, bytes) = (array.dtype(), array.to_bytes().unwrap());
         let bits = |bytes: &[u8]| bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
         let elements = bytes.chunks(dtype.size()).map(|bytes| Scalar::from_bits(dtype, bits(bytes)).to_f64());
-        Values { kind: dtype.kind(), shape: array.shape().to_vec(), elements: elements.collect() }
+        Values { kind: Kind::of(dtype), shape: array.shape().to_vec(), elements: elements.collect() }
     }
 
     /// The elements as a type holds them: floats round and integers wrap.

@@ -75,7 +75,7 @@ pub fn check(cases: &[Case]) {
 }
 
 fn variant(dtype: DType) -> &'static str {
-    match dtype.kind() {
+    match Kind::of(dtype) {
         Kind::Bool => "bool",
         Kind::Unsigned => "unsigned",
         Kind::Signed => "signed",
@@ -93,7 +93,7 @@ impl Case {
         if self.kinds == SINGLE {
             return vec![DType::F32];
         }
-        let taken = |dtype: &DType| self.kinds.contains(&dtype.kind()) && Device::current().supports(*dtype);
+        let taken = |dtype: &DType| self.kinds.contains(&Kind::of(*dtype)) && Device::current().supports(*dtype);
         let mut types: Vec<DType> = DType::ALL.iter().copied().filter(taken).collect();
         if !on_cpu() {
             types.retain(|&dtype| dtype != self.main_type());
