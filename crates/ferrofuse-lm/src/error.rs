@@ -85,16 +85,19 @@ pub enum Error {
 }
 
 impl Error {
+    #[cold]
     pub(crate) fn file(path: &Path, problem: impl Display) -> Error {
         Error::File { path: path.to_owned(), problem: problem.to_string() }
     }
 
-    /// The error for a field of a config. `problem` goes on from its name, as in "is missing".
+    /// The error for a field of a config. `problem` follows its name in the message, as in "is missing".
+    #[cold]
     pub fn config(field: &str, problem: impl Display) -> Error {
         Error::Config { field: field.to_owned(), problem: problem.to_string() }
     }
 
     /// The same for a tensor.
+    #[cold]
     pub fn tensor(name: &str, problem: impl Display) -> Error {
         Error::Tensor { name: name.to_owned(), problem: problem.to_string() }
     }

@@ -56,7 +56,7 @@ mod vision;
 mod vocabularies;
 mod weight_loader;
 
-pub use architecture::{Architecture, Decoder, Export, Family, Tower, TowerLayout, Transformer};
+pub use architecture::{Architecture, Decoder, Export, Family, Transformer, VisionLayout, VisionTower};
 pub use cache::{Batch, Cache, CacheSize, CacheType, KeyValues, LayerCache, LayerState, Pass};
 pub use chat::{ChatFormat, Conversation, ReasoningEffort, ReplyParser, ReplyPart, ToolChoice, dialect};
 pub use checkpoint::{Config, load_text};
@@ -79,6 +79,6 @@ pub use parallel::check_ranks_agree;
 pub use perplexity::Perplexity;
 pub use quantization::Unquantized;
 pub use sampling::{FinishReason, GenerateOptions, Sampler, Sampling};
-pub use tensors::{Tensors, join_rows, take_rows};
+pub use tensors::{Tensors, concat_rows, take_rows};
 pub use text::{ChatOptions, ChatTemplate, Message, TextStream, Tokenizer};
 pub use vision::PlacedImage;

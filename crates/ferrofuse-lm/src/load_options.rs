@@ -5,13 +5,21 @@ use std::path::PathBuf;
 use ferrofuse::distributed::Group;
 use ferrofuse::{DType, Device};
 
+use crate::quantization::Scheme;
 use crate::{CacheType, Error, Result};
 
 /// Positions are 32-bit, and must stay so when they are rounded up to whole pages and chunks.
 const MAX_CONTEXT: usize = 1 << 30;
 const MAX_BATCH: usize = 1 << 16;
 
-/// How to load a model.
+/// How to load a model. Each field has a builder method of its name.
+///
+/// ```
+/// use ferrofuse_lm::LoadOptions;
+///
+/// let options = LoadOptions::new().context(4096).bits(4).adapter("my-adapter");
+/// assert_eq!((options.context, options.group_size), (Some(4096), 64));
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LoadOptions {
@@ -25,32 +33,32 @@ pub struct LoadOptions {
     pub context: Option<usize>,
     /// How many sequences the memory must suffice for; by default 1.
     pub batch: usize,
-    /// Makes up the weights instead of reading them, which is enough to measure speed.
+    /// Generates random weights instead of reading them, which is enough to measure speed.
     pub random_weights: bool,
     /// Quantises the weights to this many bits while they are loaded; by default they stay as they are stored.
     pub bits: Option<usize>,
     /// With `bits`, how many weights share a scale; by default 64.
     pub group_size: usize,
-    /// The folder of a LoRA adapter in PEFT's format, to run beside the weights. Its tokenizer, chat template and
+    /// The folder of a LoRA adapter in PEFT's format, to apply without merging. Its tokenizer, chat template and
     /// generation config take the place of the model's.
     pub adapter: Option<PathBuf>,
     /// A file with a Jinja chat template, to use in place of the model's or the adapter's own.
     pub chat_template: Option<PathBuf>,
-    /// The speculation to load and to plan memory for; by default none. [`DraftKind::Auto`] loads the multi-token prediction
-    /// head if the checkpoint has one, and [`DraftKind::Head`] fails without.
+    /// The speculation to load and to plan memory for; by default none. [`DraftKind::Auto`] loads the multi-token
+    /// prediction head if the checkpoint has one, and [`DraftKind::Head`] fails without.
     pub draft: DraftKind,
     /// The bytes to leave free on a GPU, if need be by keeping weights on the host: for a draft model or a large cache.
     pub reserved_bytes: u64,
-    /// Whether a GPU is to have room for what an [`Engine`](crate::Engine) keeps beyond the plan;
-    /// by default true. A [`Session`](crate::Session) and a [`Generator`](crate::Generator) need none.
+    /// Whether to leave room on a GPU for what an [`Engine`](crate::Engine) needs beyond the memory plan; by default
+    /// true. A [`Session`](crate::Session) and a [`Generator`](crate::Generator) need none.
     pub room_for_engine: bool,
-    /// Whether a model with a vision tower takes images; by default it does. The tower loads with the first.
+    /// Whether a model with a vision tower takes images; by default it does. The tower loads with the first image.
     pub images: bool,
-    /// The GGUF file with the vision tower; by default the checkpoint's own, or the `mmproj` beside a GGUF file.
+    /// The GGUF file with the vision tower; by default the checkpoint's own, or the `mmproj` next to a GGUF file.
     pub mmproj: Option<PathBuf>,
-    /// Larger images are scaled down to about so many tokens; by default the model's preprocessor decides.
+    /// Larger images are scaled down to about this many tokens; by default the model's preprocessor decides.
     pub max_image_tokens: Option<usize>,
-    /// Spreads the model over a group. Rank 0 loads and uses it as usual, and the others call
+    /// Runs the model on the ranks of a group. Rank 0 loads and uses it as usual, and the others call
     /// [`Model::follow`](crate::Model::follow).
     pub parallel: Option<Parallel>,
 }
@@ -74,9 +82,11 @@ pub enum DraftKind {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Parallel {
-    /// Each has a share of every layer's heads and channels. It needs a fast link, and makes each pass faster.
+    /// Tensor parallelism: each rank has a shard of every layer's heads and channels. It needs a fast link, and makes
+    /// each pass faster.
     Tensor(Group),
-    /// Each has some of the layers, by its free memory. Little is sent, and a pass takes as long as on one device.
+    /// Pipeline parallelism: each rank has some of the layers, in proportion to its free memory. Little is sent, and a
+    /// pass takes as long as on one device.
     Pipeline(Group),
 }
 
@@ -116,13 +126,127 @@ impl Default for LoadOptions {
 }
 
 impl LoadOptions {
+    /// The defaults.
+    pub fn new() -> LoadOptions {
+        LoadOptions::default()
+    }
+
+    /// Sets [`device`](field@Self::device).
+    #[must_use]
+    pub fn device(self, device: impl Into<Option<Device>>) -> LoadOptions {
+        LoadOptions { device: device.into(), ..self }
+    }
+
+    /// Sets [`dtype`](field@Self::dtype).
+    #[must_use]
+    pub fn dtype(self, dtype: impl Into<Option<DType>>) -> LoadOptions {
+        LoadOptions { dtype: dtype.into(), ..self }
+    }
+
+    /// Sets [`cache_type`](field@Self::cache_type).
+    #[must_use]
+    pub fn cache_type(self, cache_type: CacheType) -> LoadOptions {
+        LoadOptions { cache_type, ..self }
+    }
+
+    /// Sets [`context`](field@Self::context).
+    #[must_use]
+    pub fn context(self, context: impl Into<Option<usize>>) -> LoadOptions {
+        LoadOptions { context: context.into(), ..self }
+    }
+
+    /// Sets [`batch`](field@Self::batch).
+    #[must_use]
+    pub fn batch(self, batch: usize) -> LoadOptions {
+        LoadOptions { batch, ..self }
+    }
+
+    /// Sets [`random_weights`](field@Self::random_weights).
+    #[must_use]
+    pub fn random_weights(self, random_weights: bool) -> LoadOptions {
+        LoadOptions { random_weights, ..self }
+    }
+
+    /// Sets [`bits`](field@Self::bits).
+    #[must_use]
+    pub fn bits(self, bits: impl Into<Option<usize>>) -> LoadOptions {
+        LoadOptions { bits: bits.into(), ..self }
+    }
+
+    /// Sets [`group_size`](field@Self::group_size).
+    #[must_use]
+    pub fn group_size(self, group_size: usize) -> LoadOptions {
+        LoadOptions { group_size, ..self }
+    }
+
+    /// Sets [`adapter`](field@Self::adapter).
+    #[must_use]
+    pub fn adapter(self, adapter: impl Into<PathBuf>) -> LoadOptions {
+        LoadOptions { adapter: Some(adapter.into()), ..self }
+    }
+
+    /// Sets [`chat_template`](field@Self::chat_template).
+    #[must_use]
+    pub fn chat_template(self, chat_template: impl Into<PathBuf>) -> LoadOptions {
+        LoadOptions { chat_template: Some(chat_template.into()), ..self }
+    }
+
+    /// Sets [`draft`](field@Self::draft).
+    #[must_use]
+    pub fn draft(self, draft: DraftKind) -> LoadOptions {
+        LoadOptions { draft, ..self }
+    }
+
+    /// Sets [`reserved_bytes`](field@Self::reserved_bytes).
+    #[must_use]
+    pub fn reserved_bytes(self, reserved_bytes: u64) -> LoadOptions {
+        LoadOptions { reserved_bytes, ..self }
+    }
+
+    /// Sets [`room_for_engine`](field@Self::room_for_engine).
+    #[must_use]
+    pub fn room_for_engine(self, room_for_engine: bool) -> LoadOptions {
+        LoadOptions { room_for_engine, ..self }
+    }
+
+    /// Sets [`images`](field@Self::images).
+    #[must_use]
+    pub fn images(self, images: bool) -> LoadOptions {
+        LoadOptions { images, ..self }
+    }
+
+    /// Sets [`mmproj`](field@Self::mmproj).
+    #[must_use]
+    pub fn mmproj(self, mmproj: impl Into<PathBuf>) -> LoadOptions {
+        LoadOptions { mmproj: Some(mmproj.into()), ..self }
+    }
+
+    /// Sets [`max_image_tokens`](field@Self::max_image_tokens).
+    #[must_use]
+    pub fn max_image_tokens(self, max_image_tokens: impl Into<Option<usize>>) -> LoadOptions {
+        LoadOptions { max_image_tokens: max_image_tokens.into(), ..self }
+    }
+
+    /// Sets [`parallel`](field@Self::parallel).
+    #[must_use]
+    pub fn parallel(self, parallel: impl Into<Option<Parallel>>) -> LoadOptions {
+        LoadOptions { parallel: parallel.into(), ..self }
+    }
+
     /// Names the first size that is out of its range.
     pub fn check(&self) -> Result<()> {
-        self.context.iter().try_for_each(|&context| check_context(context))?;
+        if let Some(context) = self.context {
+            check_context(context)?;
+        }
         check_batch(self.batch)
     }
 
-    /// How the model is spread, unless the group is just this process.
+    /// The quantisation to apply while loading, if any.
+    pub(crate) fn quantization(&self) -> Result<Option<Scheme>> {
+        self.bits.map(|bits| Scheme { bits, group: self.group_size }.checked()).transpose()
+    }
+
+    /// The parallelism, unless the group is just this process.
     pub(crate) fn parallelism(&self) -> Option<&Parallel> {
         self.parallel.as_ref().filter(|parallel| parallel.group().transport() != "none")
     }

@@ -10,7 +10,6 @@ use crate::architecture::Family;
 use crate::cache::{Cache, CacheSize, LayerState};
 use crate::checkpoint::Config;
 use crate::load_options::check_context;
-use crate::quantization::Scheme;
 use crate::ranks::Ranks;
 use crate::tensors::Tensors;
 use crate::vision::Vision;
@@ -30,21 +29,21 @@ pub struct Model {
     vocabulary: usize,
     pub(crate) context: usize,
     pub(crate) overheads: Arc<Overheads>,
-    /// What its passes need, if memory was so short that loading had to find that out, and else 0.
+    /// The scratch memory of its passes, if memory was so short that loading had to compute it, and else 0.
     pub(crate) scratch_bytes: u64,
     /// What the network was built from.
     pub(crate) config: Config,
-    /// Whether PEFT knows its layers by their names beside a vision tower.
+    /// Whether PEFT names its layers as part of a multimodal model.
     pub(crate) nests_adapters: bool,
     /// What it was loaded with.
     pub(crate) options: LoadOptions,
     pub(crate) vision: Arc<Vision>,
-    /// The ranks that it is spread over, if any.
+    /// The ranks that it runs on, if several.
     pub(crate) ranks: Option<Arc<Ranks>>,
 }
 
 impl Model {
-    /// Gives an unread model its weights.
+    /// Reads the weights of a [lazy](Model::lazy) model onto its device.
     pub(crate) fn materialize(mut self) -> Result<Model> {
         let decoder = Arc::make_mut(&mut self.decoder);
         if self.options.random_weights {
@@ -60,7 +59,7 @@ impl Model {
 
     /// What `options.bits` will leave as it is stored, if anything. It reads only the config.
     pub fn unquantized(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Option<Unquantized>> {
-        let Some(scheme) = Scheme::asked(options)? else { return Ok(None) };
+        let Some(scheme) = options.quantization()? else { return Ok(None) };
         let (family, config) = source::family(path.as_ref())?;
         let blank = Device::cpu().scope(|| (family.build)(&config, DType::F32))?;
         Ok(Unquantized::of(&blank, scheme))
@@ -91,7 +90,7 @@ impl Model {
         self.context
     }
 
-    /// Whether it predicts tokens. An encoder does not, nor does a decoder without its head; both give embeddings.
+    /// Whether it predicts tokens. An encoder does not, nor does a decoder without its LM head; both give embeddings.
     pub fn generates(&self) -> bool {
         self.decoder.has_lm_head() && !self.is_encoder()
     }
@@ -109,20 +108,23 @@ impl Model {
         self.vision.check()
     }
 
-    /// Decodes the images that a prompt's `placeholder` tokens stand for, and repeats each for all of its image's tokens.
+    /// Decodes the images that a prompt's `placeholder` tokens stand for, and expands each placeholder to all of its
+    /// image's tokens.
     ///
     /// The first call loads the vision tower.
     pub fn place_images(&self, prompt: &mut Vec<u32>, placeholder: u32, images: &[Image]) -> Result<Vec<PlacedImage>> {
-        images.iter().take(1).try_for_each(|_| self.check_images())?;
+        if !images.is_empty() {
+            self.check_images()?;
+        }
         self.vision.place(prompt, placeholder, images, self.context)
     }
 
-    /// Whether it keeps no state, and so must read each text whole.
+    /// Whether it caches nothing, and so must process each text in one pass.
     pub(crate) fn is_encoder(&self) -> bool {
         self.decoder.states().iter().all(|state| *state == LayerState::default())
     }
 
-    /// Whether, within the context, a token's rotation depends on the length of its sequence.
+    /// Whether, within the context, a token's RoPE depends on the length of its sequence.
     pub(crate) fn rotates_by_length(&self) -> bool {
         self.decoder.length_class(self.context) > 0
     }
@@ -132,69 +134,67 @@ impl Model {
         crate::bytes::total(self.decoder())
     }
 
-    /// A model whose parameters are still lazy: the checkpoint's tensors, or else blanks of their sizes.
-    pub(crate) fn lazy(folder: &Path, options: &LoadOptions, with_tensors: bool) -> Result<Model> {
+    /// A model whose parameters are still lazy: the checkpoint's tensors, or without `with_tensors`, zeros of their
+    /// shapes and formats.
+    pub(crate) fn lazy(path: &Path, options: &LoadOptions, with_tensors: bool) -> Result<Model> {
         options.check()?;
-        let (family, config) = source::family(folder)?;
-        let open = |with_head| Model::open(folder, (family, config.clone()), options, with_tensors, with_head);
-        // Configs announce heads that their checkpoints have dropped, so the tensors decide where there are any.
-        let may_have_head = family.ignores("mtp.fc.weight") && (with_tensors || config.announces_mtp_head());
+        let (family, config) = source::family(path)?;
+        let open = |with_mtp| Model::open(path, family, config.clone(), options, with_tensors, with_mtp);
+        // Some configs list an MTP head that the checkpoint has dropped, so the tensors decide if there are any.
+        let may_have_mtp = family.ignores("mtp.fc.weight") && (with_tensors || config.announces_mtp_head());
         match options.draft {
             DraftKind::Head => open(true),
-            DraftKind::Auto if may_have_head => open(true).or_else(|_| open(false)),
+            DraftKind::Auto if may_have_mtp => open(true).or_else(|_| open(false)),
             _ => open(false),
         }
     }
 
     fn open(
-        folder: &Path,
-        (family, mut config): (Family, Config),
+        path: &Path,
+        family: Family,
+        mut config: Config,
         options: &LoadOptions,
         with_tensors: bool,
-        with_head: bool,
+        with_mtp: bool,
     ) -> Result<Model> {
         let device = options.device.clone().unwrap_or_else(Device::current);
         device.check()?;
-        if with_head {
+        if with_mtp {
             config.request_mtp_head();
         }
-        adapter::check_is_chosen(folder, options)?;
-        let open = |config: &Config| source::tensors(folder, &family, config);
-        let mut tensors = with_tensors.then(|| device.scope(|| open(&config))).transpose()?;
+        adapter::check_is_chosen(path, options)?;
+
+        // The stored tensors and the adapter decide whether the LM head is tied, so they come before the network.
+        let map_tensors = |config: &Config| source::tensors(path, &family, config);
+        let mut tensors = with_tensors.then(|| device.scope(|| map_tensors(&config))).transpose()?;
         let mut lacks_head = false;
         if let Some(tensors) = &mut tensors {
-            tensors.resolve_head(&mut config, open)?;
-            // sentence-transformers saves a decoder without its head. The network then gets none of its own.
-            lacks_head = !tensors.has_head() && !config.flag(TIED)? && folder.join("modules.json").is_file();
+            tensors.resolve_head(&mut config, &map_tensors)?;
+            // sentence-transformers saves a decoder without its LM head. Tying it keeps the network from asking for
+            // one.
+            lacks_head = !tensors.has_head() && !config.flag(TIED)? && path.join("modules.json").is_file();
             if lacks_head {
                 config.set(TIED, true);
             }
         }
-        let open = |folder| device.scope(|| Adapter::open(folder, &family));
-        let mut adapter = options.adapter.as_deref().map(open).transpose()?;
+        let open_adapter = |folder| device.scope(|| Adapter::open(folder, &family));
+        let mut adapter = options.adapter.as_deref().map(open_adapter).transpose()?;
         if let Some(adapter) = &mut adapter {
             adapter.provide_head(&mut config, tensors.as_mut())?;
         }
-        let stored = tensors.as_ref().and_then(Tensors::dtype).or(config.dtype()?);
-        let dtype = options
-            .dtype
-            .or(stored.filter(|&dtype| dtype != DType::F16 || !family.overflows_f16))
-            .unwrap_or(DType::BF16);
-        if !dtype.is_half() && dtype != DType::F32 {
-            return Err(Error::Invalid(format!("a model runs in f32, bf16 or f16, not in {dtype}")));
-        }
+
+        let stored_dtype = tensors.as_ref().and_then(Tensors::dtype).or(config.dtype()?);
+        let dtype = compute_dtype(options.dtype, stored_dtype, &family)?;
         let context = options.context.or(config.optional_size("max_position_embeddings")?).unwrap_or(DEFAULT_CONTEXT);
         check_context(context)?;
-        if gguf::is_file(folder) {
+        if gguf::is_file(path) {
             gguf::choose_rope_factors(&mut config, context)?;
         }
 
         let mut decoder = device.scope(|| (family.build)(&config, dtype))?;
-        if with_head && !decoder.has_mtp_head() {
-            let problem = format!(
-                "a model of the type `{}` has no multi-token prediction head that can draft",
-                family.model_type
-            );
+        if with_mtp && !decoder.has_mtp_head() {
+            let kind = family.model_type;
+            let problem = format!("a model of the type `{kind}` has no multi-token prediction head that can draft");
             return Err(Error::Unsupported(problem));
         }
         if lacks_head {
@@ -204,33 +204,43 @@ impl Model {
             return Err(Error::Invalid(format!("the context is {context}, but this model has only {most} positions")));
         }
         decoder.arrays().into_iter().try_for_each(Array::check)?;
-        let blanks = Source::Blanks(&config, stored.filter(|_| !options.random_weights).unwrap_or(dtype));
-        let (source, scheme) = (tensors.map_or(blanks, Source::Tensors), Scheme::asked(options)?);
-        let overheads = device.scope(|| weight_loader::fill(&mut decoder, source, scheme))?;
-        // Random weights are made in their final form.
-        let overheads = Arc::new(if options.random_weights { Overheads::default() } else { overheads });
+
+        let weights = match tensors {
+            Some(tensors) => Source::Tensors(tensors),
+            None if options.random_weights => Source::Zeros(&config, dtype),
+            None => Source::Zeros(&config, stored_dtype.unwrap_or(dtype)),
+        };
+        let scheme = options.quantization()?;
+        let overheads = device.scope(|| weight_loader::fill(&mut decoder, weights, scheme))?;
         if let Some(adapter) = adapter {
             adapter.attach(&mut decoder)?;
         }
-        let vocabulary = config.size("vocab_size")?;
-        let vision = Arc::new(Vision::new(folder, family, options, &device, dtype, decoder.hidden_size()));
-        let (decoder, options) = (Arc::new(decoder), options.clone());
-        let nests_adapters = family.export.nests_adapters && source::is_nested(folder)?;
         Ok(Model {
-            decoder,
+            vocabulary: config.size("vocab_size")?,
+            vision: Arc::new(Vision::new(path, family, options, &device, dtype, decoder.hidden_size())),
+            nests_adapters: family.export.nests_adapters && source::is_nested(path)?,
+            decoder: Arc::new(decoder),
             device,
             dtype,
-            vocabulary,
             context,
-            overheads,
+            // Random weights are generated in their final format.
+            overheads: Arc::new(if options.random_weights { Overheads::default() } else { overheads }),
             scratch_bytes: 0,
             config,
-            nests_adapters,
-            options,
-            vision,
+            options: options.clone(),
             ranks: None,
         })
     }
+}
+
+/// The float type to run in: the one asked for, or else the stored one if the family can run in that.
+fn compute_dtype(asked: Option<DType>, stored: Option<DType>, family: &Family) -> Result<DType> {
+    let usable = stored.filter(|&dtype| dtype != DType::F16 || !family.overflows_f16);
+    let dtype = asked.or(usable).unwrap_or(DType::BF16);
+    if !dtype.is_half() && dtype != DType::F32 {
+        return Err(Error::Invalid(format!("a model runs in f32, bf16 or f16, not in {dtype}")));
+    }
+    Ok(dtype)
 }
 
 impl Cache {
@@ -239,7 +249,7 @@ impl Cache {
         Cache::on_this_rank(model.decoder().distribution(), size, |size| Cache::whole(model, size))
     }
 
-    /// With the layers of all ranks.
+    /// A cache with the layers of all ranks.
     pub(crate) fn whole(model: &Model, size: CacheSize) -> Cache {
         model.device().scope(|| Cache::of(&model.decoder().states(), model.dtype(), model.options.cache_type, size))
     }

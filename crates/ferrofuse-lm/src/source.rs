@@ -6,13 +6,13 @@ use crate::architecture::Family;
 use crate::checkpoint::files::{self, Object};
 use crate::checkpoint::{Config, shards};
 use crate::gguf::{self, GgufFile};
-use crate::quantization::Method;
+use crate::quantization::QuantMethod;
 use crate::tensors::Tensors;
 use crate::{Error, Result, models};
 
 const CONFIG: &str = "config.json";
 
-/// The object in one of a model's JSON files, or what stands for it if the model is a GGUF file.
+/// The object in one of a model's JSON files, or its equivalent from the metadata of a GGUF file.
 pub(crate) fn json_file(model: &Path, name: &str) -> Result<Option<Object>> {
     match (gguf::is_file(model), name) {
         (true, CONFIG) => Ok(Some(gguf_config(model)?.into())),
@@ -35,12 +35,12 @@ pub(crate) fn config(model: &Path) -> Result<Config> {
 /// A model's family, and the config that it is built from.
 pub(crate) fn family(model: &Path) -> Result<(Family, Config)> {
     let config = config(model)?;
-    Method::of(&config)?;
+    QuantMethod::of(&config)?;
     let family = models::family_of(&config)?;
     Ok((family, family.complete(&config)?))
 }
 
-/// Whether a folder's text model is nested in a larger one.
+/// Whether a folder's text model is nested in a multimodal one.
 pub(crate) fn is_nested(model: &Path) -> Result<bool> {
     Ok(!gguf::is_file(model)
         && files::read_object(&model.join(CONFIG))?.is_some_and(|config| config.contains_key("text_config")))
@@ -53,15 +53,16 @@ pub(crate) fn has_tensors(model: &Path) -> Result<bool> {
 
 /// Maps a model's tensors on the current device, under the names of its parameters.
 pub(crate) fn tensors(model: &Path, family: &Family, config: &Config) -> Result<Tensors> {
-    let (layout, method) = (family.gguf.filter(|_| gguf::is_file(model)), Method::of(config)?);
+    let (layout, method) = (family.gguf.filter(|_| gguf::is_file(model)), QuantMethod::of(config)?);
     let stored = match &layout {
         Some(layout) => gguf::read_tensors(model, config, layout)?,
         None => shards::read(model, config, method.has_float8())?,
     };
     // llama.cpp takes a bias that is not stored to be zero.
     let mut tensors = Tensors::new(stored, method, family.embedding, layout.is_some());
-    tensors.remove(|name| family.ignores(name) && !(config.wants_mtp_head() && name.starts_with("mtp.")));
-    layout.map_or(family.sanitize, |layout| layout.restore)(&mut tensors, config)?;
+    tensors.remove_if(|name| family.ignores(name) && !(config.wants_mtp_head() && name.starts_with("mtp.")));
+    let sanitize = layout.map_or(family.sanitize, |layout| layout.sanitize);
+    sanitize(&mut tensors, config)?;
     Ok(tensors)
 }
 
@@ -70,8 +71,9 @@ fn gguf_config(path: &Path) -> Result<Config> {
     let known: Vec<_> =
         models::families().iter().filter_map(|family| Some((family.model_type, family.gguf?))).collect();
     let Some((model_type, layout)) = known.iter().find(|(_, layout)| layout.architecture == file.architecture) else {
-        let (name, mut names) = (&file.architecture, Vec::from_iter(known.iter().map(|(_, own)| own.architecture)));
+        let mut names: Vec<&str> = known.iter().map(|(_, layout)| layout.architecture).collect();
         names.dedup();
+        let name = &file.architecture;
         let problem = format!("the architecture `{name}` is not supported; these are: {}", names.join(", "));
         return Err(Error::Unsupported(problem));
     };

@@ -1,7 +1,6 @@
-//! Gives a decoder's parameters their values, and knows the memory that this takes on the way.
+//! Fills a decoder's parameters from a checkpoint, and computes the extra memory that loading takes.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 
 use ferrofuse::{Array, Arrays, DType, Format, Quantized, Tree, async_eval, compile, eval};
 use ferrofuse_nn::{Module, Weight};
@@ -9,18 +8,18 @@ use ferrofuse_nn::{Module, Weight};
 use crate::blocks::HostTable;
 use crate::bytes::is_offloaded;
 use crate::checkpoint::{Config, layer_index};
-use crate::quantization::{Method, Scheme};
+use crate::quantization::{QuantMethod, Scheme};
 use crate::tensors::Tensors;
 use crate::{Decoder, Error, Result, bytes, random_weights};
 
 /// Where weights come from.
 pub(crate) enum Source<'a> {
     Tensors(Tensors),
-    /// Blanks in this type, and in the formats that a config tells.
-    Blanks(&'a Config, DType),
+    /// Zeros of this type, in the quantised formats that a config describes.
+    Zeros(&'a Config, DType),
 }
 
-/// For each weight, the bytes that are held beside it while it is read.
+/// For each weight, the temporary bytes that loading it takes.
 #[derive(Default)]
 pub(crate) struct Overheads(HashMap<String, u64>);
 
@@ -29,10 +28,10 @@ impl Overheads {
     pub fn peak(&self, decoder: &Decoder) -> u64 {
         let (mut held, mut peak) = (0u64, 0);
         for (layer, weight) in in_reading_order(decoder) {
-            let with_it = held.saturating_add(bytes::total(weight));
-            peak = with_it.saturating_add(self.0.get(&layer).copied().unwrap_or(0)).max(peak);
-            // One that goes to the host may be made on the device.
-            held = if is_offloaded(weight) { held } else { with_it };
+            let with_weight = held.saturating_add(bytes::total(weight));
+            peak = with_weight.saturating_add(self.0.get(&layer).copied().unwrap_or(0)).max(peak);
+            // An offloaded weight may be converted on the device, but does not stay there.
+            held = if is_offloaded(weight) { held } else { with_weight };
         }
         peak
     }
@@ -54,7 +53,7 @@ pub(crate) fn fill(decoder: &mut Decoder, mut source: Source, asked: Option<Sche
         Ok::<_, Error>(())
     })?;
     if let Source::Tensors(mut tensors) = source {
-        update_others(decoder, |name, blank| tensors.parameter(name, blank))?;
+        update_others(decoder, &mut |name, like| tensors.parameter(name, like))?;
         decoder.try_update(|name, table: &mut HostTable| table.load(name, &mut tensors))?;
         tensors.finish()?;
     }
@@ -64,7 +63,7 @@ pub(crate) fn fill(decoder: &mut Decoder, mut source: Source, asked: Option<Sche
 /// Computes the parameters one at a time, so that what a weight was converted from is freed at once.
 pub(crate) fn read(decoder: &mut Decoder) -> Result<()> {
     if is_offloaded(decoder) {
-        // A view of a joined tensor would keep on the device the part that is to leave it.
+        // A view of a fused tensor would keep the offloaded part of that on the device too.
         decoder.try_update(|layer, weight: &mut Weight| {
             if layer_index(layer).is_some() && !is_offloaded(weight) {
                 *weight = (*weight).map_arrays(Array::copy);
@@ -77,30 +76,34 @@ pub(crate) fn read(decoder: &mut Decoder) -> Result<()> {
     Ok(eval(&*decoder)?)
 }
 
-/// Replaces the parameters with made-up ones, on the current device.
+/// Replaces the parameters with random ones, on the current device.
 pub(crate) fn randomise(decoder: &mut Decoder) -> Result<()> {
-    let mut seeds = 1..;
-    let mut seed = || seeds.next().unwrap_or_default();
+    let mut last_seed = 0;
+    let mut seed = || {
+        last_seed += 1;
+        last_seed
+    };
     decoder.try_update(|_, weight: &mut Weight| {
         let random = random_weights::weight_like(weight, seed());
         *weight = if is_offloaded(weight) { random.map_arrays(Array::offload) } else { random };
         weight.check()
     })?;
-    update_others(decoder, |_, blank| Ok(random_weights::array_like(blank, seed())))
+    update_others(decoder, &mut |_, like| Ok(random_weights::array_like(like, seed())))
 }
 
-/// The embedding and the head take the most room to convert, so they go first.
+/// The embedding and the LM head take the most memory to convert, so they go first.
 fn in_reading_order(decoder: &Decoder) -> Vec<(String, &Weight)> {
-    let mut weights = decoder.find::<Weight>();
-    weights.sort_by_key(|(layer, _)| layer_index(layer).is_some());
-    weights
+    let (mut outer, in_layers): (Vec<_>, Vec<_>) =
+        decoder.find::<Weight>().into_iter().partition(|(name, _)| layer_index(name).is_none());
+    outer.extend(in_layers);
+    outer
 }
 
 /// Replaces the parameters that are no part of a [`Weight`].
-fn update_others(decoder: &mut Decoder, mut new: impl FnMut(&str, &Array) -> Result<Array>) -> Result<()> {
-    let of_weights = decoder.weight_parts();
+fn update_others(decoder: &mut Decoder, new: &mut dyn FnMut(&str, &Array) -> Result<Array>) -> Result<()> {
+    let weight_parts = decoder.weight_parts();
     decoder.try_update(|name, parameter: &mut Array| {
-        if !of_weights.contains(name) {
+        if !weight_parts.contains(name) {
             *parameter = new(name, parameter)?;
         }
         Ok(())
@@ -108,30 +111,30 @@ fn update_others(decoder: &mut Decoder, mut new: impl FnMut(&str, &Array) -> Res
 }
 
 impl Source<'_> {
-    fn method(&self) -> Result<Method> {
+    fn method(&self) -> Result<QuantMethod> {
         match self {
             Source::Tensors(tensors) => Ok(tensors.method),
-            Source::Blanks(config, _) => Method::of(config),
+            Source::Zeros(config, _) => QuantMethod::of(config),
         }
     }
 
     /// The weight of a layer as it is stored.
-    fn weight(&mut self, layer: &str, blank: &Weight) -> Result<Weight> {
+    fn weight(&mut self, layer: &str, like: &Weight) -> Result<Weight> {
         match self {
-            Source::Tensors(tensors) => tensors.weight(layer, &blank.shape()),
-            Source::Blanks(config, dtype) => {
-                let shape = blank.shape();
-                Ok(match Method::of(config)?.expected_format(config, layer, shape[shape.len() - 1])? {
-                    Some(format) => random_weights::packed_blank(format, &shape, *dtype).into(),
-                    None => blank.astype(*dtype),
+            Source::Tensors(tensors) => tensors.weight(layer, &like.shape()),
+            Source::Zeros(config, dtype) => {
+                let shape = like.shape();
+                Ok(match QuantMethod::of(config)?.expected_format(config, layer, shape[shape.len() - 1])? {
+                    Some(format) => random_weights::packed_zeros(format, &shape, *dtype).into(),
+                    None => like.astype(*dtype),
                 })
             }
         }
     }
 }
 
-/// The way from a stored weight to the one that runs.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+/// How a stored weight becomes the one that runs.
+#[derive(Clone, Copy, PartialEq)]
 struct Conversion {
     dtype: DType,
     scheme: Option<Scheme>,
@@ -144,29 +147,37 @@ impl Conversion {
     }
 }
 
-/// The temporary bytes of conversions, by all that they depend on. Finding them takes compiling.
+/// A cache of the temporary bytes of conversions, since finding them takes compiling.
 #[derive(Default)]
-struct Costs(HashMap<(Vec<usize>, DType, Option<Format>, Conversion), u64>);
+struct Costs(Vec<(CostKey, u64)>);
+
+#[derive(PartialEq)]
+struct CostKey {
+    shape: Vec<usize>,
+    dtype: DType,
+    format: Option<Format>,
+    conversion: Conversion,
+}
 
 impl Costs {
-    /// The bytes that are held beside a weight while it is made.
+    /// The temporary bytes that loading a weight takes.
     fn overhead(&mut self, stored: &Weight, conversion: Conversion) -> Result<u64> {
         let format = stored.quantized().map(Quantized::format);
         let converts = conversion.scheme.is_some() || (format.is_none() && stored.dtype() != conversion.dtype);
-        // A stack of experts may be cut from a tensor that holds two.
+        // A stack of experts may be sliced from a fused `gate_up_proj` of twice its size.
         let sources = if stored.shape().len() == 3 { 2 } else { u64::from(converts) };
         let source_bytes = bytes::total(stored).saturating_mul(sources);
         if !converts {
             return Ok(source_bytes);
         }
-        let temporaries = match self.0.entry((stored.shape(), stored.dtype(), format, conversion)) {
-            Entry::Occupied(known) => *known.get(),
-            Entry::Vacant(unknown) => {
-                let allocated = compile(|stored: &Weight| conversion.apply(stored)).memory(stored)? as u64;
-                // A device may hand out a slightly larger block that it has.
-                *unknown.insert((allocated + allocated / 16).saturating_sub(bytes::total(&conversion.apply(stored))))
-            }
-        };
+        let key = CostKey { shape: stored.shape(), dtype: stored.dtype(), format, conversion };
+        if let Some((_, temporaries)) = self.0.iter().find(|(known, _)| *known == key) {
+            return Ok(source_bytes.saturating_add(*temporaries));
+        }
+        let allocated = compile(|stored: &Weight| conversion.apply(stored)).memory(stored)? as u64;
+        // The allocator may reuse a slightly larger block.
+        let temporaries = (allocated + allocated / 16).saturating_sub(bytes::total(&conversion.apply(stored)));
+        self.0.push((key, temporaries));
         Ok(source_bytes.saturating_add(temporaries))
     }
 }

@@ -24,8 +24,9 @@ const HONOURED: [&str; 11] = [
     "layers_to_transform",
     "layers_pattern",
 ];
-/// Notes, settings of training alone, and those that only tune a feature which another turns on. Any further setting
-/// must be off. Where `bias` or `modules_to_save` has an effect, there are tensors that no layer takes.
+/// Metadata, settings that affect only training, and those that only tune a feature which another turns on. Any other
+/// setting must be off. Where `bias` or `modules_to_save` has an effect, the file has tensors that no layer takes,
+/// which is an error.
 const HARMLESS: [&str; 22] = [
     "auto_mapping",
     "base_model_name_or_path",
@@ -63,8 +64,8 @@ pub(super) struct LoraConfig {
     /// `None` leaves the choice to PEFT.
     targets: Option<Modules>,
     excluded: Option<Modules>,
-    /// The blocks that short names among the targets stand for, or none for all.
-    blocks: Vec<usize>,
+    /// `layers_to_transform`: the decoder layers in which short target names apply, or none for all.
+    layer_indices: Vec<usize>,
 }
 
 impl LoraConfig {
@@ -87,20 +88,21 @@ impl LoraConfig {
             use_rslora: config.flag("use_rslora")?,
             targets: Modules::read(&config, "target_modules")?.filter(|_| !all_linear),
             excluded: Modules::read(&config, "exclude_modules")?,
-            blocks: match config.get("layers_to_transform") {
+            layer_indices: match config.get("layers_to_transform") {
                 Some(Value::Array(_)) => config.required("layers_to_transform")?,
                 _ => config.optional("layers_to_transform")?.into_iter().collect(),
             },
         })
     }
 
-    /// Whether PEFT would give a layer factors. It passes over the stored ones of any other.
+    /// Whether PEFT would give a layer factors. It ignores stored factors of any other layer.
     pub fn targets(&self, layer: &str) -> bool {
-        let block = layer_index(layer);
-        let in_blocks = self.blocks.is_empty() || block.is_some_and(|block| self.blocks.contains(&block));
+        let index = layer_index(layer);
+        let is_in_layers =
+            self.layer_indices.is_empty() || index.is_some_and(|index| self.layer_indices.contains(&index));
         let is_target = match &self.targets {
             None => true,
-            Some(Modules::Names(names)) if !names.iter().any(|name| name == layer) && !in_blocks => false,
+            Some(Modules::Names(names)) if !names.iter().any(|name| name == layer) && !is_in_layers => false,
             Some(targets) => targets.contains(layer),
         };
         is_target && !self.excluded.as_ref().is_some_and(|excluded| excluded.contains(layer))

@@ -1,4 +1,4 @@
-//! A network of any architecture, as one type.
+//! A network of any architecture behind one type.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -18,9 +18,9 @@ use crate::cache::{Batch, Cache, Distribution, LayerState, Pass};
 /// The network of a model, whatever its [`Architecture`]. Its parameters are named as in transformers.
 pub struct Decoder {
     network: Box<dyn Network>,
-    rotations: Arc<[RopeOptions]>,
+    ropes: Arc<[RopeOptions]>,
     has_head: bool,
-    /// On one of several ranks, its parameters. The network then holds stand-ins.
+    /// On one of several ranks, the parameters that this rank holds. The network then holds placeholders.
     local: Option<RankParameters>,
 }
 
@@ -36,15 +36,20 @@ impl<A: Architecture + Clone> Network for A {
 
 impl<A: Architecture + Clone> From<A> for Decoder {
     fn from(network: A) -> Decoder {
-        // Arrays are lazy, so this computes nothing.
-        let has_head = network.head(&Array::zeros(&[1, network.width()], DType::F32)).is_some();
-        let rotations = network.find::<Rope>().into_iter().map(|(_, rope)| rope.0.clone()).collect();
-        Decoder { rotations, has_head, network: Box::new(network), local: None }
+        Decoder::new(Box::new(network))
     }
 }
 
 impl Decoder {
-    /// The hidden states `[batch, tokens, width]` of whole sequences `[batch, tokens]`, with no cache.
+    fn new(network: Box<dyn Network>) -> Decoder {
+        // Arrays are lazy, so this computes nothing.
+        let has_head = network.lm_head(&Array::zeros(&[1, network.hidden_size()], DType::F32)).is_some();
+        let mut decoder = Decoder { network, ropes: Arc::default(), has_head, local: None };
+        decoder.ropes = decoder.find::<Rope>().into_iter().map(|(_, rope)| rope.0.clone()).collect();
+        decoder
+    }
+
+    /// The hidden states `[batch, tokens, hidden_size]` of whole sequences `[batch, tokens]`, with no cache.
     pub fn forward(&self, tokens: &Array) -> Array {
         self.run(tokens, &mut Pass::whole(tokens))
     }
@@ -55,7 +60,7 @@ impl Decoder {
         self.run(&pass.tokens(), &mut pass)
     }
 
-    /// The hidden states of the tokens of any pass.
+    /// The hidden states of the tokens of any [`Pass`].
     pub fn run(&self, tokens: &Array, pass: &mut Pass) -> Array {
         let Some(distribution) = self.distribution() else { return self.network.forward(tokens, pass) };
         let forward = |tokens: &Array, pass: &mut Pass| self.assembled().network.forward(tokens, pass);
@@ -67,47 +72,51 @@ impl Decoder {
         self.assembled().network.final_norm(hidden)
     }
 
-    /// From hidden states `[.., width]` to a score for each token of the vocabulary. It fails without a head.
+    /// From hidden states `[.., hidden_size]` to logits, through the final norm and the LM head. It fails without an LM
+    /// head.
     pub fn logits(&self, hidden: &Array) -> Array {
-        let logits = self.assembled().network.head(&self.last_hidden_state(hidden)).filter(|_| self.has_head);
+        let logits = self.assembled().network.lm_head(&self.last_hidden_state(hidden)).filter(|_| self.has_head);
         let problem = "this model gives embeddings, and has no head to predict tokens with";
         logits.unwrap_or_else(|| Array::failed(ferrofuse::Error::new(ErrorKind::Value, problem)))
     }
 
-    /// Whether it predicts tokens, which an encoder does not.
+    /// Whether it has an LM head, which an encoder does not.
     pub fn has_lm_head(&self) -> bool {
         self.has_head
     }
 
-    /// Guesses with the multi-token prediction head what follows `tokens`, `[batch, 1]`, which the layers have not read.
+    /// One step of the multi-token prediction (MTP) head, which drafts the token after `tokens`, `[batch, 1]`. The main
+    /// layers have not seen those yet.
     ///
-    /// It returns a state, which is `before` for the step after, and the logits. It fails without such a head.
+    /// It returns the head's hidden state, which is `previous` for the next step, and the logits. It fails without an
+    /// MTP head.
     pub fn mtp_forward(
         &self,
         tokens: &Array,
-        before: Option<&Array>,
+        previous: Option<&Array>,
         batch: &Batch,
         cache: &mut Cache,
     ) -> (Array, Array) {
         let mut pass = Pass::of_draft_head(tokens, batch, cache);
         let failed =
             || Array::failed(ferrofuse::Error::new(ErrorKind::Value, "no multi-token prediction head is loaded"));
-        let state = self.network.draft(&pass.tokens(), before, &mut pass).unwrap_or_else(failed);
-        let logits = self.network.head(&state).unwrap_or_else(failed);
+        let state = self.network.mtp_forward(&pass.tokens(), previous, &mut pass).unwrap_or_else(failed);
+        let logits = self.network.lm_head(&state).unwrap_or_else(failed);
         (state, logits)
     }
 
-    /// The first `count` of the logits that [`Decoder::mtp_forward`] gave with a state, from only those rows of the head.
+    /// The first `count` of the logits that [`Decoder::mtp_forward`] gave with a state, computed from only those rows
+    /// of the LM head.
     pub(crate) fn first_logits(&self, state: &Array, logits: &Array, count: usize) -> Array {
         let cut = |rows: &Array| if rows.dim(0) == logits.dim(-1) { rows.slice(s![..count]) } else { rows.clone() };
-        // A head whose rows share their scales cannot be cut like that.
-        let first = self.map_arrays(cut).network.head(state).filter(|first| first.dim(-1) == count);
+        // An LM head whose rows share their scales cannot be sliced.
+        let first = self.map_arrays(cut).network.lm_head(state).filter(|first| first.dim(-1) == count);
         first.unwrap_or_else(|| logits.slice(s![.., .., ..count]))
     }
 
     pub(crate) fn has_mtp_head(&self) -> bool {
         let tokens = Array::zeros(&[1, 1], DType::I32);
-        self.network.draft(&tokens, None, &mut Pass::whole(&tokens)).is_some()
+        self.network.mtp_forward(&tokens, None, &mut Pass::whole(&tokens)).is_some()
     }
 
     /// Keeps only the parameters of these names, on a device, and from now on runs this rank's part of each pass.
@@ -119,7 +128,7 @@ impl Decoder {
         self.local.as_ref().map(|local| &*local.distribution)
     }
 
-    /// A decoder whose network holds the parameters.
+    /// A decoder whose network holds this rank's parameters in place of their placeholders.
     fn assembled(&self) -> Cow<'_, Decoder> {
         let Some(local) = &self.local else { return Cow::Borrowed(self) };
         let mut decoder = Decoder { local: None, ..self.clone() };
@@ -141,47 +150,51 @@ impl Decoder {
         }
     }
 
-    /// Splits each block of one type, for [`Family::shard`].
-    pub fn shard_each<B: Module>(&mut self, sharder: &mut Sharder, split: impl Fn(&mut B, &mut Sharder)) {
-        let mut split = |block: &mut B| {
-            split(block, sharder);
+    /// Shards every module of type `B`, also where it is [`Renamed`]. It is for
+    /// [`Family::shard`](crate::Family::shard).
+    pub fn shard_each<B: Module>(&mut self, sharder: &mut Sharder, shard: impl Fn(&mut B, &mut Sharder)) {
+        let mut shard_one = |block: &mut B| {
+            shard(block, sharder);
             Ok::<_, Infallible>(())
         };
-        let Ok(()) = self.try_update(|_, block: &mut B| split(block));
-        let Ok(()) = self.try_update(|_, block: &mut Renamed<B>| split(block));
+        let Ok(()) = self.try_update(|_, block: &mut B| shard_one(block));
+        let Ok(()) = self.try_update(|_, block: &mut Renamed<B>| shard_one(block));
     }
 
     /// The names of the parameters that make up a [`Weight`].
     pub(crate) fn weight_parts(&self) -> HashSet<String> {
-        let weights = self.find::<Weight>();
-        let parts =
-            weights.iter().flat_map(|(layer, weight)| weight.parameters().into_iter().map(move |part| (layer, part)));
-        parts.map(|(layer, (part, _))| format!("{layer}.{part}")).collect()
+        let mut names = HashSet::new();
+        for (layer, weight) in self.find::<Weight>() {
+            for (part, _) in weight.parameters() {
+                names.insert(format!("{layer}.{part}"));
+            }
+        }
+        names
     }
 
-    /// Marks a network whose checkpoint was saved without the head.
+    /// Marks a network whose checkpoint was saved without the LM head.
     pub(crate) fn disable_head(&mut self) {
         self.has_head = false;
     }
 
     /// The size of a hidden state.
     pub fn hidden_size(&self) -> usize {
-        self.network.width()
+        self.network.hidden_size()
     }
 
-    /// The most tokens that a sequence can have at all.
+    /// The size of the table of learned positions, if there is one. No sequence can be longer.
     pub(crate) fn max_positions(&self) -> Option<usize> {
-        self.find::<LearnedPositions>().into_iter().map(|(_, positions)| positions.count).min()
+        self.find::<LearnedPositions>().into_iter().map(|(_, positions)| positions.max_positions).min()
     }
 
-    /// What each layer keeps of a sequence.
+    /// What each layer caches of a sequence.
     pub(crate) fn states(&self) -> Vec<LayerState> {
         self.network.states()
     }
 
-    /// Lengths of one class rotate their tokens alike.
+    /// Sequences whose lengths have the same class get the same RoPE frequencies, and so can share cached keys.
     pub(crate) fn length_class(&self, length: usize) -> usize {
-        self.rotations.iter().map(|rotation| rotation.length_class(length)).max().unwrap_or(0)
+        self.ropes.iter().map(|rope| rope.length_class(length)).max().unwrap_or(0)
     }
 }
 
@@ -189,7 +202,7 @@ impl Clone for Decoder {
     fn clone(&self) -> Decoder {
         Decoder {
             network: self.network.cloned(),
-            rotations: self.rotations.clone(),
+            ropes: self.ropes.clone(),
             has_head: self.has_head,
             local: self.local.clone(),
         }

@@ -3,16 +3,16 @@
 mod decoder;
 mod family;
 mod rank_parameters;
-mod tower;
 mod transformer;
+mod vision;
 
 use ferrofuse::Array;
 use ferrofuse_nn::Module;
 
 pub use self::decoder::Decoder;
 pub use self::family::{Export, Family};
-pub use self::tower::{Tower, TowerLayout};
 pub use self::transformer::Transformer;
+pub use self::vision::{VisionLayout, VisionTower};
 use crate::cache::{LayerState, Pass};
 
 /// The network of a model family, as plain array code. [`Transformer`] is the usual one.
@@ -21,24 +21,26 @@ use crate::cache::{LayerState, Pass};
 /// training follow from these methods.
 pub trait Architecture: Module + Send + Sync {
     /// The size of a hidden state.
-    fn width(&self) -> usize;
+    fn hidden_size(&self) -> usize;
 
-    /// What each layer keeps of a sequence, in the order of the indices that [`Pass::layer`] is given.
+    /// What each layer caches of a sequence, in the order of the indices that [`Pass::layer`] is given.
     fn states(&self) -> Vec<LayerState>;
 
-    /// From tokens `[batch, tokens]` to hidden states `[batch, tokens, width]`.
+    /// From tokens `[batch, tokens]` to hidden states `[batch, tokens, hidden_size]`.
     fn forward(&self, tokens: &Array, pass: &mut Pass) -> Array;
 
     /// The norm that follows the last layer, if there is one. Generation applies it only to the tokens that it scores.
     fn final_norm(&self, hidden: &Array) -> Array;
 
-    /// From what [`Architecture::final_norm`] gives to logits. An encoder has none.
-    fn head(&self, normalised: &Array) -> Option<Array>;
+    /// From the output of [`Architecture::final_norm`] to logits. An encoder has no LM head, and returns `None`.
+    fn lm_head(&self, normed: &Array) -> Option<Array>;
 
-    /// A step of the multi-token prediction head, if it has one: from tokens to states for [`Architecture::head`].
+    /// One step of the multi-token prediction (MTP) head, if there is one: from tokens to hidden states for
+    /// [`Architecture::lm_head`].
     ///
-    /// `before` is the result of its last step. In the first, it starts from what the layers left in the cache.
-    fn draft(&self, _tokens: &Array, _before: Option<&Array>, _pass: &mut Pass) -> Option<Array> {
+    /// `previous` is the result of the step before. The first step has none, and starts from the hidden state that the
+    /// main layers left in the cache.
+    fn mtp_forward(&self, _tokens: &Array, _previous: Option<&Array>, _pass: &mut Pass) -> Option<Array> {
         None
     }
 }

@@ -1,4 +1,4 @@
-//! The parameters that one rank holds of a network that is spread over several.
+//! The parameters that one rank holds of a network that runs on several.
 
 use std::collections::{BTreeMap, HashSet};
 use std::convert::Infallible;
@@ -10,7 +10,7 @@ use ferrofuse_nn::{Module, Weight};
 use super::Decoder;
 use crate::cache::Distribution;
 
-/// They go by their whole names, so reading, counting and placing weights see these and no others.
+/// They keep their full names, so code that loads, counts or offloads weights sees these and no others.
 #[derive(Clone, Module)]
 pub(super) struct RankParameters {
     #[module(flatten)]
@@ -22,27 +22,32 @@ pub(super) struct RankParameters {
 }
 
 impl RankParameters {
-    /// Takes the parameters with these names to a device, and leaves stand-ins for all in the decoder.
+    /// Moves the parameters with these names to a device, and leaves placeholders for all parameters in the decoder.
     pub fn take(
         decoder: &mut Decoder,
         names: &HashSet<String>,
         device: &Device,
         distribution: Distribution,
     ) -> RankParameters {
-        let is_own = |(layer, _): &(String, &Weight)| names.contains(&format!("{layer}.weight"));
-        let weights = decoder.find::<Weight>().into_iter().filter(is_own);
-        let weights = weights.map(|(layer, weight)| (layer, weight.map_arrays(|part| part.to(device)))).collect();
-        let of_weights = decoder.weight_parts();
-        let others =
-            decoder.parameters().into_iter().filter(|(name, _)| names.contains(name) && !of_weights.contains(name));
-        let others = others.map(|(name, array)| (name, array.to(device))).collect();
-        // A stand-in is never computed. If one ever were, no result could look right.
-        let stand_in = |like: &Array| Array::full(like.shape(), f32::NAN).astype(like.dtype());
-        device.scope(|| decoder.visit_mut(&mut |array| *array = stand_in(array)));
+        let (mut weights, mut others) = (BTreeMap::new(), BTreeMap::new());
+        for (layer, weight) in decoder.find::<Weight>() {
+            if names.contains(&format!("{layer}.weight")) {
+                weights.insert(layer, weight.map_arrays(|part| part.to(device)));
+            }
+        }
+        let weight_parts = decoder.weight_parts();
+        for (name, array) in decoder.parameters() {
+            if names.contains(&name) && !weight_parts.contains(&name) {
+                others.insert(name, array.to(device));
+            }
+        }
+        // A placeholder is never evaluated. If one ever were, its NaN would show in every result.
+        let placeholder = |like: &Array| Array::full(like.shape(), f32::NAN).astype(like.dtype());
+        device.scope(|| decoder.visit_mut(&mut |array| *array = placeholder(array)));
         RankParameters { weights, others, distribution: Arc::new(distribution) }
     }
 
-    /// Puts the parameters back among the stand-ins.
+    /// Puts the parameters back in place of their placeholders.
     pub fn fill(&self, decoder: &mut Decoder) {
         replace(decoder, &self.weights);
         replace(decoder, &self.others);
@@ -51,7 +56,9 @@ impl RankParameters {
 
 fn replace<T: Module + Clone>(decoder: &mut Decoder, own: &BTreeMap<String, T>) {
     let Ok(()) = decoder.try_update(|name, part: &mut T| {
-        own.get(name).into_iter().for_each(|own| *part = own.clone());
+        if let Some(own) = own.get(name) {
+            *part = own.clone();
+        }
         Ok::<_, Infallible>(())
     });
 }

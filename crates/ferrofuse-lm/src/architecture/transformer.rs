@@ -1,11 +1,11 @@
-//! The usual frame of a language model: an embedding, a stack of layers, a norm and a head.
+//! The usual decoder-only transformer: an embedding, a stack of layers, a final norm and an LM head.
 
 use ferrofuse::{Array, DType};
 use ferrofuse_nn::{Embedding, Linear, Module, RmsNorm};
 
 use super::Architecture;
 use crate::Result;
-use crate::blocks::{Layer, Sizes};
+use crate::blocks::{Layer, ModelArgs};
 use crate::cache::{LayerState, Pass};
 
 /// A decoder-only model with Llama's names. It is an [`Architecture`] if its layers are [`Layer`]s.
@@ -18,60 +18,65 @@ pub struct Transformer<L> {
     pub layers: Vec<L>,
     #[module(name = "model.norm")]
     norm: RmsNorm,
-    /// Absent where the embedding serves as the head.
+    /// Absent with `tie_word_embeddings`.
     lm_head: Option<Linear>,
     /// What the embeddings are multiplied by.
     #[module(setting)]
-    pub embedding_scale: Option<f32>,
-    /// The logits are soft-capped to this size, by a hyperbolic tangent.
+    pub embed_scale: Option<f32>,
+    /// With a cap, the logits are `cap · tanh(logits / cap)`.
     #[module(setting)]
-    pub logit_cap: Option<f32>,
+    pub final_logit_softcapping: Option<f32>,
     /// The size of a hidden state.
     #[module(setting)]
-    pub width: usize,
+    pub hidden_size: usize,
 }
 
 impl<L> Transformer<L> {
-    /// A model whose layers are made from their indices.
-    pub fn new(sizes: &Sizes, layer: impl FnMut(usize) -> Result<L>) -> Result<Transformer<L>> {
+    /// A model with `num_hidden_layers` layers, each of which `layer` builds from its index.
+    pub fn new(args: &ModelArgs, mut layer: impl FnMut(usize) -> Result<L>) -> Result<Transformer<L>> {
+        Transformer::build(args, &mut layer)
+    }
+
+    fn build(args: &ModelArgs, layer: &mut dyn FnMut(usize) -> Result<L>) -> Result<Transformer<L>> {
+        let embed_tokens = Embedding::zeros(args.vocab_size, args.hidden_size, args.dtype);
+        let mut layers = Vec::with_capacity(args.num_hidden_layers);
+        for index in 0..args.num_hidden_layers {
+            layers.push(layer(index)?);
+        }
         Ok(Transformer {
-            embed_tokens: Embedding::zeros(sizes.vocabulary, sizes.width, sizes.dtype),
-            layers: (0..sizes.layers).map(layer).collect::<Result<_>>()?,
-            norm: sizes.norm(sizes.width),
-            lm_head: (!sizes.tied).then(|| sizes.linear(sizes.width, sizes.vocabulary)),
-            embedding_scale: None,
-            logit_cap: None,
-            width: sizes.width,
+            embed_tokens,
+            layers,
+            norm: args.norm(args.hidden_size),
+            lm_head: (!args.tie_word_embeddings).then(|| args.linear(args.hidden_size, args.vocab_size)),
+            embed_scale: None,
+            final_logit_softcapping: None,
+            hidden_size: args.hidden_size,
         })
     }
 
     /// The input of the first layer.
     pub fn embed(&self, tokens: &Array) -> Array {
-        let embedded = self.embed_tokens.forward(tokens);
-        self.embedding_scale.map_or(embedded.clone(), |scale| embedded * f64::from(scale))
+        scaled(self.embed_tokens.forward(tokens), self.embed_scale)
     }
 
     /// The norm after the last layer.
-    pub fn normalise(&self, hidden: &Array) -> Array {
+    pub fn norm(&self, hidden: &Array) -> Array {
         self.norm.forward(hidden)
     }
 
     /// The logits of normalised hidden states.
-    pub fn logits(&self, normalised: &Array) -> Array {
+    pub fn logits(&self, normed: &Array) -> Array {
         let logits = match &self.lm_head {
-            Some(head) => head.forward(normalised),
-            None => self.embed_tokens.as_linear(normalised),
+            Some(head) => head.forward(normed),
+            None => self.embed_tokens.as_linear(normed),
         };
-        match self.logit_cap {
-            Some(cap) => ((logits.astype(DType::F32) / cap).tanh() * cap).astype(logits.dtype()),
-            None => logits,
-        }
+        soft_capped(logits, self.final_logit_softcapping)
     }
 }
 
 impl<L: Layer> Architecture for Transformer<L> {
-    fn width(&self) -> usize {
-        self.width
+    fn hidden_size(&self) -> usize {
+        self.hidden_size
     }
 
     fn states(&self) -> Vec<LayerState> {
@@ -81,16 +86,36 @@ impl<L: Layer> Architecture for Transformer<L> {
     fn forward(&self, tokens: &Array, pass: &mut Pass) -> Array {
         let mut x = pass.with_images(&self.embed(tokens));
         for (index, layer) in self.layers.iter().enumerate() {
-            x = pass.layer(index, &x, |x, cache| layer.forward(x, cache));
+            x = run_layer(layer, index, &x, pass);
         }
         x
     }
 
     fn final_norm(&self, hidden: &Array) -> Array {
-        self.normalise(hidden)
+        self.norm(hidden)
     }
 
-    fn head(&self, normalised: &Array) -> Option<Array> {
-        Some(self.logits(normalised))
+    fn lm_head(&self, normed: &Array) -> Option<Array> {
+        Some(self.logits(normed))
+    }
+}
+
+// These are not generic, so they are compiled once for all types of layer.
+
+fn run_layer(layer: &dyn Layer, index: usize, x: &Array, pass: &mut Pass) -> Array {
+    pass.layer(index, x, |x, cache| layer.forward(x, cache))
+}
+
+fn scaled(embeddings: Array, scale: Option<f32>) -> Array {
+    match scale {
+        Some(scale) => embeddings * f64::from(scale),
+        None => embeddings,
+    }
+}
+
+fn soft_capped(logits: Array, cap: Option<f32>) -> Array {
+    match cap {
+        Some(cap) => ((logits.astype(DType::F32) / cap).tanh() * cap).astype(logits.dtype()),
+        None => logits,
     }
 }

@@ -4,91 +4,105 @@ use ferrofuse::fast::AttentionOptions;
 use ferrofuse::{Array, DType, s, shape};
 use ferrofuse_nn::{Linear, Module, RmsNorm};
 
-use super::{Rope, Sharder, Sizes};
+use super::{ModelArgs, Rope, Sharder};
 use crate::cache::{LayerCache, LayerState};
 
-/// Self-attention. Give the fields that differ from Llama's, and then `..Attention::new(..)`.
+/// Self-attention. Set the fields that differ from Llama's, and end with `..Attention::new(..)`.
 #[derive(Clone, Module)]
 pub struct Attention {
-    /// Makes the queries.
+    /// The query projection.
     pub q_proj: Linear,
-    /// Makes the keys.
+    /// The key projection.
     pub k_proj: Linear,
-    /// Makes the values.
+    /// The value projection.
     pub v_proj: Linear,
-    /// Mixes the heads' outputs.
+    /// The output projection.
     pub o_proj: Linear,
-    /// Normalises each head's query before it is rotated.
+    /// Normalises each head's query before RoPE.
     pub q_norm: Option<RmsNorm>,
     /// The same for keys.
     pub k_norm: Option<RmsNorm>,
-    /// Makes one gate for each head's output.
+    /// Projects the input to one sigmoid gate for each head's output.
     pub g_proj: Option<Linear>,
-    /// A learned score for each head, which takes a share of its softmax.
+    /// Attention sinks: a learned logit for each head, which joins the softmax but has no value.
     pub sinks: Option<Array>,
-    /// Rotates both.
+    /// The RoPE of queries and keys.
     pub rope: Rope,
-    /// Whether each head of `q_proj` is followed by a gate for that head's output.
+    /// Whether each head of `q_proj` is followed by as many channels that gate its output, as in Qwen3.5.
     #[module(setting)]
-    pub gated: bool,
-    /// How many tokens each one sees, itself included, if not all before it.
+    pub attn_output_gate: bool,
+    /// How many of the latest tokens a query attends to, itself included, if not all.
     #[module(setting)]
-    pub window: Option<usize>,
-    /// What the scores are multiplied by, if not by one over the root of the head size.
+    pub sliding_window: Option<usize>,
+    /// The scale of the scores, if it is not `1 / sqrt(head_dim)`.
     #[module(setting)]
     pub scale: Option<f32>,
-    /// `(beta, period)`, if a query is multiplied by `1 + beta · ln(1 + ⌊position / period⌋)`.
+    /// Scales each query by its position, as Llama 4 and Ministral 3 do.
     #[module(setting)]
-    pub query_growth: Option<(f32, usize)>,
+    pub query_scaling: Option<QueryScaling>,
     /// The numbers of heads, and their size.
     #[module(setting)]
-    pub sizes: Sizes,
+    pub args: ModelArgs,
+}
+
+/// Multiplies a query by `1 + beta · ln(1 + ⌊position / original_max_position_embeddings⌋)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QueryScaling {
+    /// The config's `llama_4_scaling_beta`.
+    pub beta: f32,
+    /// The context that the model was first trained with, within which queries are not scaled.
+    pub original_max_position_embeddings: usize,
 }
 
 impl Attention {
     /// Llama's attention, with or without a bias in all four projections.
-    pub fn new(sizes: &Sizes, bias: bool) -> Attention {
-        let linear = |inputs, outputs| Linear::zeros(inputs, outputs, bias, sizes.dtype);
+    pub fn new(args: &ModelArgs, bias: bool) -> Attention {
+        let linear = |inputs, outputs| Linear::zeros(inputs, outputs, bias, args.dtype);
         Attention {
-            q_proj: linear(sizes.width, sizes.heads * sizes.head_size),
-            k_proj: linear(sizes.width, sizes.kv_heads * sizes.head_size),
-            v_proj: linear(sizes.width, sizes.kv_heads * sizes.head_size),
-            o_proj: linear(sizes.heads * sizes.head_size, sizes.width),
+            q_proj: linear(args.hidden_size, args.num_attention_heads * args.head_dim),
+            k_proj: linear(args.hidden_size, args.num_key_value_heads * args.head_dim),
+            v_proj: linear(args.hidden_size, args.num_key_value_heads * args.head_dim),
+            o_proj: linear(args.num_attention_heads * args.head_dim, args.hidden_size),
             q_norm: None,
             k_norm: None,
             g_proj: None,
             sinks: None,
-            rope: sizes.rope.clone(),
-            gated: false,
-            window: None,
+            rope: args.rope.clone(),
+            attn_output_gate: false,
+            sliding_window: None,
             scale: None,
-            query_growth: None,
-            sizes: sizes.clone(),
+            query_scaling: None,
+            args: args.clone(),
         }
     }
 
-    /// The same, with each head's query and key normalised.
-    pub fn with_head_norms(self) -> Attention {
-        let norm = Some(self.sizes.norm(self.sizes.head_size));
+    /// Adds QK-norm: an RMS norm of each head's query and key.
+    pub fn with_qk_norm(self) -> Attention {
+        let norm = Some(self.args.norm(self.args.head_dim));
         Attention { q_norm: norm.clone(), k_norm: norm, ..self }
     }
 
-    /// From `[batch, tokens, width]` to the same.
+    /// From `[batch, tokens, hidden_size]` to the same.
     pub fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
-        let options = AttentionOptions::new().causal().window(self.window);
-        let options = self.scale.into_iter().fold(options, AttentionOptions::scale);
-        let options = self.sinks.iter().fold(options, AttentionOptions::sinks);
-        self.forward_by(x, cache, |cache, [q, k, v]| cache.attend(q, k, v, &options))
+        let mut options = AttentionOptions::new().causal().window(self.sliding_window);
+        if let Some(scale) = self.scale {
+            options = options.scale(scale);
+        }
+        if let Some(sinks) = &self.sinks {
+            options = options.sinks(sinks);
+        }
+        self.forward_with(x, cache, &|cache, [q, k, v]| cache.attend(q, k, v, &options))
     }
 
-    /// The same, with another way to attend. It gets queries, keys and values, and sees to any scale, window or sinks.
-    pub fn forward_by(
+    /// Like [`Attention::forward`], with `attend` in place of the attention op. That gets the queries, keys and values,
+    /// and must apply any scale, window or sinks itself.
+    pub fn forward_with(
         &self,
         x: &Array,
         cache: &mut LayerCache,
-        attend: impl FnOnce(&mut LayerCache, [&Array; 3]) -> Array,
+        attend: &dyn Fn(&mut LayerCache, [&Array; 3]) -> Array,
     ) -> Array {
-        let Sizes { heads, kv_heads, head_size, .. } = self.sizes;
+        let ModelArgs { num_attention_heads: heads, num_key_value_heads: kv_heads, head_dim, .. } = self.args;
         let (batch, tokens) = (x.dim(0), x.dim(1));
         let project = |linear: &Linear, heads: usize| linear.forward(x).reshape(shape![batch, tokens, heads, -1]);
         let rotate = |x: Array, norm: &Option<RmsNorm>| {
@@ -97,48 +111,54 @@ impl Attention {
         };
 
         let queries = project(&self.q_proj, heads);
-        let mut q = rotate(queries.slice(s![.., .., .., ..head_size]), &self.q_norm);
-        if let Some((beta, period)) = self.query_growth {
-            let growth = (cache.positions().floor_divide(period) + 1).astype(DType::F32).log() * beta + 1.0;
-            q *= growth.astype(x.dtype()).expand_dims(1).expand_dims(3);
+        let mut q = rotate(queries.slice(s![.., .., .., ..head_dim]), &self.q_norm);
+        if let Some(QueryScaling { beta, original_max_position_embeddings: period }) = self.query_scaling {
+            let factor = (cache.positions().floor_divide(period) + 1).astype(DType::F32).log() * beta + 1.0;
+            q *= factor.astype(x.dtype()).expand_dims(1).expand_dims(3);
         }
         let k = rotate(project(&self.k_proj, kv_heads), &self.k_norm);
         let v = project(&self.v_proj, kv_heads).swapaxes(1, 2);
 
-        let mut mixed = attend(cache, [&q, &k, &v]).swapaxes(1, 2);
-        if self.gated {
-            mixed *= queries.slice(s![.., .., .., head_size..]).sigmoid();
+        let mut attended = attend(cache, [&q, &k, &v]).swapaxes(1, 2);
+        if self.attn_output_gate {
+            attended *= queries.slice(s![.., .., .., head_dim..]).sigmoid();
         }
         if let Some(gate) = &self.g_proj {
-            mixed *= gate.forward(x).sigmoid().expand_dims(3);
+            attended *= gate.forward(x).sigmoid().expand_dims(3);
         }
-        self.o_proj.forward(&mixed.reshape(shape![batch, tokens, -1]))
+        self.o_proj.forward(&attended.reshape(shape![batch, tokens, -1]))
     }
 
-    /// Keeps one rank's heads.
+    /// Keeps this rank's heads, for tensor parallelism.
     pub fn shard(&mut self, sharder: &mut Sharder) {
-        let Sizes { heads, kv_heads, head_size, .. } = self.sizes;
-        let (queries, keys) = sharder.heads(heads, kv_heads, head_size, self.o_proj.input_alignment());
-        [&mut self.q_proj].into_iter().chain(&mut self.g_proj).for_each(|layer| queries.keep_outputs(layer));
-        [&mut self.k_proj, &mut self.v_proj].into_iter().for_each(|layer| keys.keep_outputs(layer));
-        self.sinks.iter_mut().for_each(|sinks| queries.keep_rows(sinks));
+        let ModelArgs { num_attention_heads: heads, num_key_value_heads: kv_heads, head_dim, .. } = self.args;
+        let (queries, keys) = sharder.heads(heads, kv_heads, head_dim, self.o_proj.input_alignment());
+        queries.keep_outputs(&mut self.q_proj);
+        if let Some(g_proj) = &mut self.g_proj {
+            queries.keep_outputs(g_proj);
+        }
+        keys.keep_outputs(&mut self.k_proj);
+        keys.keep_outputs(&mut self.v_proj);
+        if let Some(sinks) = &mut self.sinks {
+            queries.keep_rows(sinks);
+        }
         queries.keep_inputs(&mut self.o_proj);
-        (self.sizes.heads, self.sizes.kv_heads) = (queries.count(), keys.count());
+        (self.args.num_attention_heads, self.args.num_key_value_heads) = (queries.count(), keys.count());
     }
 
     /// Its KV cache.
     pub fn state(&self) -> LayerState {
-        let Sizes { kv_heads, head_size, .. } = self.sizes;
-        LayerState::default().attention(kv_heads, head_size, head_size, self.window)
+        let ModelArgs { num_key_value_heads, head_dim, .. } = self.args;
+        LayerState::default().attention(num_key_value_heads, head_dim, head_dim, self.sliding_window)
     }
 }
 
-/// From `[batch, tokens, heads × head_size]` to `[batch, heads, tokens, head_size]`.
-pub fn split_heads(x: &Array, head_size: usize) -> Array {
-    x.reshape(shape![x.dim(0), x.dim(1), -1, head_size]).swapaxes(1, 2)
+/// From `[batch, tokens, heads × head_dim]` to `[batch, heads, tokens, head_dim]`.
+pub fn split_heads(x: &Array, head_dim: usize) -> Array {
+    x.reshape(shape![x.dim(0), x.dim(1), -1, head_dim]).swapaxes(1, 2)
 }
 
 /// The inverse of [`split_heads`].
-pub fn join_heads(x: &Array) -> Array {
+pub fn merge_heads(x: &Array) -> Array {
     x.swapaxes(1, 2).reshape(shape![x.dim(0), x.dim(2), -1])
 }

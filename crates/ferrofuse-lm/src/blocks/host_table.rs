@@ -9,17 +9,17 @@ use ferrofuse_nn::{Module, Weight};
 use crate::tensors::Tensors;
 use crate::{Error, Result};
 
-/// A table of vectors, of which each pass reads only the rows that it needs. It has no parameters, so it takes none of
-/// a device's memory, and is neither quantised when it is loaded nor trained.
+/// An embedding table of which each pass reads only the rows that it needs. It has no parameters, so it takes none of a
+/// device's memory, and is neither trained nor quantised on loading.
 ///
-/// The loader finds it under its field's name, as `weight` or as `shard_0.weight` and so on: dense, packed, or in 8-bit
-/// floats with one `weight_scale`.
+/// The loader finds it under its field's name, as `weight` or as `shard_0.weight` and so on: dense, quantised, or FP8
+/// with one `weight_scale`.
 #[derive(Clone, Module)]
 pub struct HostTable {
     #[module(setting)]
     stored: Stored,
     #[module(setting)]
-    width: usize,
+    embedding_dim: usize,
     #[module(setting)]
     dtype: DType,
     /// How many shards it is written in.
@@ -34,7 +34,7 @@ struct Stored {
     scale: Option<f32>,
 }
 
-/// A compiled function tells tables apart by this.
+/// A compiled function hashes this text, and so traces again for another table.
 impl fmt::Debug for Stored {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Pointer::fmt(&self.shards, f)
@@ -42,10 +42,11 @@ impl fmt::Debug for Stored {
 }
 
 impl HostTable {
-    /// A table to load vectors into, which [`convert`](crate::convert) cuts into `parts` shards. It has one row of zeros.
-    pub fn new(width: usize, dtype: DType, parts: usize) -> HostTable {
-        let zeros = Array::from_host(Arc::new(vec![0u8; width * dtype.size()]), &[1, width], dtype);
-        HostTable { stored: Stored { shards: [zeros.into()].into(), scale: None }, width, dtype, parts }
+    /// An empty table, which [`convert`](crate::convert) writes in `parts` shards. Until it is loaded it has one row of
+    /// zeros.
+    pub fn new(embedding_dim: usize, dtype: DType, parts: usize) -> HostTable {
+        let zeros = Array::from_host(Arc::new(vec![0u8; embedding_dim * dtype.size()]), &[1, embedding_dim], dtype);
+        HostTable { stored: Stored { shards: [zeros.into()].into(), scale: None }, embedding_dim, dtype, parts }
     }
 
     /// The number of rows.
@@ -53,21 +54,21 @@ impl HostTable {
         self.stored.shards.iter().map(|shard| shard.shape()[0]).sum()
     }
 
-    /// From `I32` ids of any shape to `[.., width]`.
+    /// From `I32` ids of any shape to `[.., embedding_dim]`.
     pub fn forward(&self, ids: &Array) -> Array {
         let rows = io::read_rows(&self.stored.shards, ids).map_or_else(Array::failed, |rows| rows.dense());
         let values = if rows.dtype() == DType::U8 { float8_values(ids).take(&rows, 0) } else { rows };
         self.stored.scale.map_or(values.clone(), |scale| values.astype(DType::F32) * scale).astype(self.dtype)
     }
 
-    /// Takes its shards out of a checkpoint's tensors, unread.
+    /// Takes its shards out of a checkpoint's tensors, without reading them.
     pub(crate) fn load(&mut self, name: &str, tensors: &mut Tensors) -> Result<()> {
         let whole = format!("{name}.weight");
         let numbered = (0..).map(|number| format!("{name}.{}.weight", shard_name(number)));
         let numbered: Vec<String> = numbered.take_while(|shard| tensors.get(shard).is_some()).collect();
         let names = if numbered.is_empty() { vec![whole.clone()] } else { numbered };
         let scale = tensors.extract_scalar(&format!("{name}.weight_scale"))?;
-        let shards = names.iter().map(|shard| tensors.extract_rows(shard, self.width, scale.is_some()));
+        let shards = names.iter().map(|shard| tensors.extract_rows(shard, self.embedding_dim, scale.is_some()));
         self.stored = Stored { shards: shards.collect::<Result<_>>()?, scale };
         let rows = self.forward(&Array::zeros(&[1], DType::I32));
         rows.check().map_err(|error| Error::tensor(&whole, format!("cannot stay on the host: {}", error.message())))
@@ -87,9 +88,9 @@ fn shard_name(number: usize) -> String {
     format!("shard_{number}")
 }
 
-/// What each of the 256 codes of an 8-bit float stands for.
-fn float8_values(beside: &Array) -> Array {
-    beside.device().scope(|| {
+/// The values of the 256 FP8 codes, on the device of `like`.
+fn float8_values(like: &Array) -> Array {
+    like.device().scope(|| {
         let codes = Array::arange(256).astype(DType::U8);
         Quantized::from_scaled(codes, Array::ones(&[2], DType::F32), Format::Fp8 { group: 128 }).dequantize()
     })

@@ -4,7 +4,7 @@ use ferrofuse::{Array, DType};
 use ferrofuse_nn::activations::{gelu, gelu_tanh, relu};
 use ferrofuse_nn::{Linear, Module};
 
-use super::{Sharder, Sizes};
+use super::{ModelArgs, Sharder};
 use crate::checkpoint::Config;
 use crate::{Error, Result};
 
@@ -23,8 +23,8 @@ pub enum Activation {
 }
 
 impl Activation {
-    /// The one that a field names, if it is there.
-    pub fn read(config: &Config, field: &str) -> Result<Option<Activation>> {
+    /// The activation that a field of a config names, if the field is there.
+    pub fn from_config(config: &Config, field: &str) -> Result<Option<Activation>> {
         let Some(name) = config.optional::<String>(field)? else { return Ok(None) };
         Ok(Some(match name.as_str() {
             "silu" | "swish" => Activation::Silu,
@@ -60,20 +60,20 @@ pub struct Mlp {
 }
 
 impl Mlp {
-    /// The numbers that some families call its projections by, for [`Renamed`](super::Renamed).
+    /// The projections' usual names, each with its name in Mixtral and LFM, for [`Renamed`](super::Renamed).
     pub const NUMBERED: &[(&str, &str)] = &[("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3")];
 
-    /// An MLP with `hidden` channels inside.
-    pub fn new(sizes: &Sizes, hidden: usize, bias: bool) -> Mlp {
+    /// An MLP with or without a bias in all three projections.
+    pub fn new(args: &ModelArgs, intermediate_size: usize, bias: bool) -> Mlp {
         Mlp {
-            gate_proj: Linear::zeros(sizes.width, hidden, bias, sizes.dtype),
-            up_proj: Linear::zeros(sizes.width, hidden, bias, sizes.dtype),
-            down_proj: Linear::zeros(hidden, sizes.width, bias, sizes.dtype),
-            activation: sizes.activation,
+            gate_proj: Linear::zeros(args.hidden_size, intermediate_size, bias, args.dtype),
+            up_proj: Linear::zeros(args.hidden_size, intermediate_size, bias, args.dtype),
+            down_proj: Linear::zeros(intermediate_size, args.hidden_size, bias, args.dtype),
+            activation: args.hidden_act,
         }
     }
 
-    /// Keeps one rank's channels.
+    /// Keeps this rank's intermediate channels, for tensor parallelism.
     pub fn shard(&mut self, sharder: &mut Sharder) {
         let channels = sharder.channels(&self.down_proj);
         channels.keep_outputs(&mut self.gate_proj);
@@ -81,7 +81,7 @@ impl Mlp {
         channels.keep_inputs(&mut self.down_proj);
     }
 
-    /// From `[.., width]` to the same.
+    /// From `[.., hidden_size]` to the same.
     pub fn forward(&self, x: &Array) -> Array {
         self.down_proj.forward(&(self.activation.apply(&self.gate_proj.forward(x)) * self.up_proj.forward(x)))
     }

@@ -5,23 +5,23 @@ use ferrofuse_nn::{Embedding, Module};
 
 use crate::cache::Pass;
 
-/// A vector for each position. The runtime finds it among a model's fields, and allows no longer context than it has.
+/// An embedding for each position. The runtime finds it among a model's fields, and limits the context to its size.
 #[derive(Clone, Module)]
 pub struct LearnedPositions {
     #[module(flatten)]
     table: Embedding,
     #[module(setting)]
-    pub(crate) count: usize,
+    pub(crate) max_positions: usize,
 }
 
 impl LearnedPositions {
-    /// A table for sequences of up to `count` tokens.
-    pub fn new(count: usize, width: usize, dtype: DType) -> LearnedPositions {
-        LearnedPositions { table: Embedding::zeros(count, width, dtype), count }
+    /// A table for sequences of up to `max_positions` tokens.
+    pub fn new(max_positions: usize, hidden_size: usize, dtype: DType) -> LearnedPositions {
+        LearnedPositions { table: Embedding::zeros(max_positions, hidden_size, dtype), max_positions }
     }
 
-    /// The vectors of a pass's tokens, `[batch, tokens, width]`. Padding may lie past the table, and gets the last.
+    /// The vectors of a pass's tokens, `[batch, tokens, hidden_size]`. Padding beyond the table gets its last row.
     pub fn forward(&self, pass: &Pass) -> Array {
-        self.table.forward(&pass.positions().minimum(self.count - 1))
+        self.table.forward(&pass.positions().minimum(self.max_positions - 1))
     }
 }

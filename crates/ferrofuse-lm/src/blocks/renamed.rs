@@ -1,4 +1,4 @@
-//! A block under the names that another family gives its parts.
+//! A module under the names that another family gives its fields.
 
 use std::ops::{Deref, DerefMut};
 

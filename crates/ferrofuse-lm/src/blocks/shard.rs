@@ -1,4 +1,4 @@
-//! Which heads and channels of a block one rank keeps under tensor parallelism.
+//! Which heads and channels of a module each rank keeps under tensor parallelism.
 
 use std::ops::Range;
 
@@ -8,19 +8,20 @@ use ferrofuse_nn::Linear;
 
 use crate::{Error, Result};
 
-/// Products are fastest where a row is a multiple of this, or else of as large a power of two as can be.
-const PREFERRED_GRANULE: usize = 128;
-/// A coarser granule is taken only if each rank still gets so many of them, so that their shares stay even.
-const LEAST_GRANULES: usize = 8;
+/// Matmuls are fastest where a row is a multiple of this, or else of as large a power of two as possible.
+const PREFERRED_ALIGNMENT: usize = 128;
+/// A coarser alignment is used only if each rank still gets this many units of it, so that shards stay about equal.
+const MIN_UNITS_PER_RANK: usize = 8;
 
-/// Deals out the heads and channels of blocks, for their `split` methods and for [`Family::shard`](crate::Family).
+/// Assigns heads and channels to this rank, for modules' `shard` methods and for
+/// [`Family::shard`](crate::Family::shard).
 ///
-/// Shares may differ by a head or a few channels. A block that is not split is whole on every rank.
+/// Shards may differ by a head or a few channels. A module that is not sharded is replicated on every rank.
 pub struct Sharder {
     group: Group,
-    /// How many blocks' channels were dealt. The larger shares go round by this.
-    turn: usize,
-    /// The most ranks that all blocks so far can be split among, and what sets that limit.
+    /// How many MLPs have been sharded. It rotates the larger shards among the ranks.
+    mlps: usize,
+    /// The most ranks that all modules so far can be sharded over, and what sets that limit.
     limit: Option<(usize, String)>,
 }
 
@@ -34,10 +35,10 @@ pub struct Shard {
 
 impl Sharder {
     pub(crate) fn new(group: &Group) -> Sharder {
-        Sharder { group: group.clone(), turn: 0, limit: None }
+        Sharder { group: group.clone(), mlps: 0, limit: None }
     }
 
-    /// Fails if a block could not be split, or none was.
+    /// Fails if a module could not be sharded, or if none was.
     pub(crate) fn finish(self) -> Result<()> {
         let (ranks, remedy) = (self.group.size(), "--parallel pipeline");
         let problem = match self.limit {
@@ -53,47 +54,52 @@ impl Sharder {
         Err(Error::Unsupported(problem))
     }
 
-    /// A share of the channels that go into the last layer of an MLP.
-    pub fn channels(&mut self, last: &Linear) -> Shard {
-        let (total, least) = (last.shape().last().copied().unwrap_or(0), last.input_alignment());
-        if !self.allows(total / least, || format!("an MLP of {total} channels{}", in_blocks(least))) {
-            return self.share(0..total, total);
+    /// This rank's intermediate channels of an MLP, given its down projection.
+    pub fn channels(&mut self, down_proj: &Linear) -> Shard {
+        let (total, min_alignment) = (down_proj.shape().last().copied().unwrap_or(0), down_proj.input_alignment());
+        if !self.allows(total / min_alignment, || format!("an MLP of {total} channels{}", in_blocks(min_alignment))) {
+            return self.shard(0..total, total);
         }
-        let suits = |&size: &usize| total.is_multiple_of(size) && total / size >= LEAST_GRANULES * self.group.size();
-        let coarser = std::iter::successors(Some(2 * least), |size| Some(2 * size));
-        let granule = coarser.take_while(|&size| size <= PREFERRED_GRANULE).filter(suits).last().unwrap_or(least);
-        self.turn += 1;
-        let own = even_part(total / granule, (self.group.rank() + self.turn) % self.group.size(), self.group.size());
-        self.share(own.start * granule..own.end * granule, total)
+        let (mut alignment, mut coarser) = (min_alignment, 2 * min_alignment);
+        while coarser <= PREFERRED_ALIGNMENT {
+            if total.is_multiple_of(coarser) && total / coarser >= MIN_UNITS_PER_RANK * self.group.size() {
+                alignment = coarser;
+            }
+            coarser *= 2;
+        }
+        self.mlps += 1;
+        let own = even_part(total / alignment, (self.group.rank() + self.mlps) % self.group.size(), self.group.size());
+        self.shard(own.start * alignment..own.end * alignment, total)
     }
 
-    /// A share of the query heads, and the KV heads that those use. With fewer of these than ranks, several keep each.
+    /// This rank's query heads, and the KV heads that they use. With fewer KV heads than ranks, those are replicated.
     ///
-    /// The heads' outputs, of `head_size` each, go into a layer with this [`Linear::input_alignment`].
-    pub fn heads(&mut self, heads: usize, kv_heads: usize, head_size: usize, granule: usize) -> (Shard, Shard) {
-        let (rank, ranks, sharing) = (self.group.rank(), self.group.size(), heads / kv_heads);
-        let fills_granules = |count: &usize| (count * head_size).is_multiple_of(granule);
-        // The fewest heads that stay together: some of those of one KV head, or else all those of several.
-        let within = (1..=sharing).filter(|&count| sharing.is_multiple_of(count));
-        let across = (2..=kv_heads).filter(|&count| kv_heads.is_multiple_of(count)).map(|count| count * sharing);
-        let unit = within.chain(across).find(fills_granules).unwrap_or(heads);
+    /// `alignment` is the [`Linear::input_alignment`] of the output projection.
+    pub fn heads(&mut self, heads: usize, kv_heads: usize, head_dim: usize, alignment: usize) -> (Shard, Shard) {
+        let (rank, ranks, group_size) = (self.group.rank(), self.group.size(), heads / kv_heads);
+        let is_aligned = |count: &usize| (count * head_dim).is_multiple_of(alignment);
+        // The fewest query heads that fill whole quantisation blocks: part of one GQA group, or else several whole
+        // groups.
+        let within = (1..=group_size).filter(|&count| group_size.is_multiple_of(count));
+        let across = (2..=kv_heads).filter(|&count| kv_heads.is_multiple_of(count)).map(|count| count * group_size);
+        let unit = within.chain(across).find(is_aligned).unwrap_or(heads);
         let own = if !self.allows(heads / unit, || format!("{heads} heads{}", in_blocks(unit))) {
             0..heads
         } else if ranks <= kv_heads {
-            let unit = unit.max(sharing);
+            let unit = unit.max(group_size);
             let own = even_part(heads / unit, rank, ranks);
             own.start * unit..own.end * unit
         } else {
-            let keepers = (0..kv_heads).map(|kv_head| even_part(ranks, kv_head, kv_heads));
-            let (kv_head, keepers) =
-                keepers.enumerate().find(|(_, keepers)| keepers.contains(&rank)).unwrap_or_default();
-            let own = even_part(sharing / unit, rank - keepers.start, keepers.len());
-            kv_head * sharing + own.start * unit..kv_head * sharing + own.end * unit
+            let replicas = (0..kv_heads).map(|kv_head| even_part(ranks, kv_head, kv_heads));
+            let (kv_head, replicas) =
+                replicas.enumerate().find(|(_, replicas)| replicas.contains(&rank)).unwrap_or_default();
+            let own = even_part(group_size / unit, rank - replicas.start, replicas.len());
+            kv_head * group_size + own.start * unit..kv_head * group_size + own.end * unit
         };
-        (self.share(own.clone(), heads), self.share(own.start / sharing..own.end.div_ceil(sharing), kv_heads))
+        (self.shard(own.clone(), heads), self.shard(own.start / group_size..own.end.div_ceil(group_size), kv_heads))
     }
 
-    /// Notes that something divides among at most so many ranks, and says whether that is enough.
+    /// Records that a module can be sharded over at most `most` ranks, and returns whether that is enough.
     fn allows(&mut self, most: usize, what: impl FnOnce() -> String) -> bool {
         if self.limit.as_ref().is_none_or(|(limit, _)| most < *limit) {
             self.limit = Some((most, what()));
@@ -101,7 +107,7 @@ impl Sharder {
         self.group.size() <= most
     }
 
-    fn share(&self, range: Range<usize>, total: usize) -> Shard {
+    fn shard(&self, range: Range<usize>, total: usize) -> Shard {
         Shard { range, total, group: self.group.clone() }
     }
 }
@@ -112,35 +118,35 @@ impl Shard {
         self.range.len()
     }
 
-    /// Its places in a row that starts at `first` and has `size` values for each head or channel.
-    pub fn places(&self, first: usize, size: usize) -> Range<usize> {
+    /// Its range in a row that starts at `first` and has `size` values for each head or channel.
+    pub fn range(&self, first: usize, size: usize) -> Range<usize> {
         first + self.range.start * size..first + self.range.end * size
     }
 
-    /// Whether it is rank 0's, which alone adds what must be added once.
+    /// Whether this is rank 0, which alone adds a bias that the all-reduce would otherwise repeat.
     pub fn is_first(&self) -> bool {
         self.group.rank() == 0
     }
 
-    /// Cuts a layer that makes all the heads or channels down to these.
+    /// Makes a layer column-parallel: of its outputs for all heads or channels, it keeps these.
     pub fn keep_outputs(&self, layer: &mut Linear) {
         let outputs = layer.shape().iter().rev().nth(1).copied().unwrap_or(0);
-        layer.keep_outputs([self.places(0, outputs / self.total)]);
+        layer.keep_outputs([self.range(0, outputs / self.total)]);
     }
 
-    /// Cuts a layer that takes all of them down to these. Its outputs are then summed over the ranks.
+    /// Makes a layer row-parallel: it keeps these inputs, and its outputs are summed over the ranks.
     pub fn keep_inputs(&self, layer: &mut Linear) {
         let inputs = layer.shape().last().copied().unwrap_or(0);
-        layer.keep_inputs(self.places(0, inputs / self.total), &self.group);
+        layer.keep_inputs(self.range(0, inputs / self.total), &self.group);
     }
 
-    /// Cuts an array whose first axis runs over all of them.
+    /// Keeps these rows of an array whose first axis runs over all heads or channels.
     pub fn keep_rows(&self, array: &mut Array) {
-        *array = array.slice(s![self.places(0, array.dim(0) / self.total)]).copy();
+        *array = array.slice(s![self.range(0, array.dim(0) / self.total)]).copy();
     }
 }
 
-/// One of so many parts of `0..total`. The later ones are the larger, since rank 0 has the head as well.
+/// One of `parts` nearly equal parts of `0..total`. The later ones are the larger, since rank 0 also has the LM head.
 fn even_part(total: usize, part: usize, parts: usize) -> Range<usize> {
     total * part / parts..total * (part + 1) / parts
 }

@@ -7,12 +7,13 @@ use serde_json::Value;
 use super::files::{self, Object};
 use crate::{Error, Result};
 
-const DRAFT_HEAD: &str = "ferrofuse_draft_head";
+/// Set by the loader, to tell a family that the MTP head is to be built.
+const MTP_HEAD: &str = "ferrofuse_draft_head";
 
 /// No real model comes near this size, and the product of two such sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 28;
 pub(crate) const MAX_LAYERS: usize = 1024;
-/// What a `text_config` takes from the config around it, where it has none of its own.
+/// What a `text_config` inherits from the config around it, where it has none of its own.
 const INHERITED: [&str; 2] = ["model_type", "eos_token_id"];
 /// These describe how the whole model is stored, so the outer config decides them.
 const STORAGE: [&str; 5] = ["dtype", "torch_dtype", "quantization", "quantization_config", "transformers_weights"];
@@ -44,15 +45,19 @@ impl Config {
     pub(crate) fn into_text_config(self) -> Result<Config> {
         let Some(mut text) = self.optional("text_config")?.map(Config) else { return Ok(self) };
         text.inherit(&self, &INHERITED);
-        text.0.extend(STORAGE.into_iter().filter_map(|field| Some((field.to_owned(), self.get(field)?.clone()))));
-        // Each of transformers' classes reads one of the two, and fails if it then finds no head.
+        for field in STORAGE {
+            if let Some(value) = self.get(field) {
+                text.set(field, value.clone());
+            }
+        }
+        // Each of transformers' classes reads only one of the two, and fails if it then finds no LM head.
         if self.flag("tie_word_embeddings")? {
             text.set("tie_word_embeddings", true);
         }
         Ok(text)
     }
 
-    /// Takes from `outer` those of some fields that are absent here.
+    /// Copies from `outer` each of `fields` that is absent here.
     pub fn inherit(&mut self, outer: &Config, fields: &[&str]) {
         for &field in fields {
             if let (None, Some(value)) = (self.get(field), outer.get(field)) {
@@ -80,9 +85,15 @@ impl Config {
         &self.0
     }
 
-    /// Changes a field.
+    /// Sets a field.
     pub fn set(&mut self, field: &str, value: impl Into<Value>) {
-        self.0.insert(field.to_owned(), value.into());
+        self.set_value(field, value.into());
+    }
+
+    /// Not generic, so that the map's insertion is compiled once.
+    #[inline(never)]
+    fn set_value(&mut self, field: &str, value: Value) {
+        self.0.insert(field.to_owned(), value);
     }
 
     /// Sets a field if it is absent.
@@ -97,7 +108,7 @@ impl Config {
         self.0.extend(other.0);
     }
 
-    /// Takes a field out.
+    /// Removes a field.
     pub fn remove(&mut self, field: &str) {
         self.0.shift_remove(field);
     }
@@ -109,11 +120,17 @@ impl Config {
 
     /// A field that may be absent.
     pub fn optional<T: DeserializeOwned>(&self, field: &str) -> Result<Option<T>> {
+        let Some(value) = self.checked_value(field)? else { return Ok(None) };
+        T::deserialize(value).map(Some).map_err(|error| wrong_type(field, &error))
+    }
+
+    /// The part of [`Config::optional`] that is the same for every type.
+    fn checked_value(&self, field: &str) -> Result<Option<Value>> {
         let Some(value) = self.get(field) else { return Ok(None) };
         if let Some(float) = value[files::FLOAT_TAG].as_str() {
             return Err(Error::config(field, format!("is {float}, but must be finite")));
         }
-        T::deserialize(whole_numbers(value)).map(Some).map_err(|error| Error::config(field, format!("has an {error}")))
+        Ok(Some(whole_numbers(value)))
     }
 
     /// A field that must be there.
@@ -121,14 +138,14 @@ impl Config {
         self.optional(field)?.ok_or_else(|| Error::config(field, "is missing"))
     }
 
-    /// A switch that is off unless it is given.
+    /// A boolean that is false by default.
     pub fn flag(&self, field: &str) -> Result<bool> {
         Ok(self.optional(field)?.unwrap_or(false))
     }
 
     /// Whether the model is to be loaded with its multi-token prediction head.
     pub fn wants_mtp_head(&self) -> bool {
-        self.get(DRAFT_HEAD).is_some()
+        self.get(MTP_HEAD).is_some()
     }
 
     pub(crate) fn announces_mtp_head(&self) -> bool {
@@ -136,7 +153,7 @@ impl Config {
     }
 
     pub(crate) fn request_mtp_head(&mut self) {
-        self.set(DRAFT_HEAD, true);
+        self.set(MTP_HEAD, true);
     }
 
     /// A size that may be absent.
@@ -154,7 +171,7 @@ impl Config {
         self.optional_size(field)?.ok_or_else(|| Error::config(field, "is missing"))
     }
 
-    /// A size that must be there, and that the work of building a model grows with.
+    /// A required size with an upper limit, for one that the work of building a model grows with.
     pub fn size_up_to(&self, field: &str, most: usize) -> Result<usize> {
         match self.size(field)? {
             size if size > most => Err(Error::config(field, format!("is {size}, but can be at most {most}"))),
@@ -190,7 +207,7 @@ impl Config {
         Ok(ids.into_iter().filter_map(|id| id.try_into().ok()).collect())
     }
 
-    /// The float type that the weights are said to have.
+    /// The float type that the config gives for the weights.
     pub(crate) fn dtype(&self) -> Result<Option<DType>> {
         let name: Option<String> = self.optional("dtype")?.or(self.optional("torch_dtype")?);
         Ok(match name.as_deref() {
@@ -200,6 +217,11 @@ impl Config {
             _ => None,
         })
     }
+}
+
+#[cold]
+fn wrong_type(field: &str, error: &serde_json::Error) -> Error {
+    Error::config(field, format!("has an {error}"))
 }
 
 /// Turns `64.0` into `64`: JSON makes no difference between them, and some writers give the first.

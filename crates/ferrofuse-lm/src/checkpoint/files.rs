@@ -17,9 +17,13 @@ pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// The only key of the object that transformers writes for a float that is not finite.
 pub(super) const FLOAT_TAG: &str = "__float__";
 
-/// The text of a file in UTF-8, or in UTF-16 with a byte-order mark. Such a mark is dropped, and line ends stay.
+/// Reads a text file as this crate reads configs, templates and training data: in UTF-8, or in UTF-16 with a byte-order
+/// mark. The mark is dropped, and line ends are kept.
+///
+/// Any other encoding is an error that names the file and the line.
 pub fn load_text(path: impl AsRef<Path>) -> Result<String> {
-    read_text(path.as_ref())?.ok_or_else(|| missing(path.as_ref()))
+    let path = path.as_ref();
+    read_text(path)?.ok_or_else(|| missing(path))
 }
 
 /// As [`load_text`], or `None` if there is no such file.
@@ -44,7 +48,8 @@ pub(crate) fn read_object(path: &Path) -> Result<Option<Object>> {
     read_text(path)?.map(parse).transpose().map_err(|error| Error::file(path, format!("not a JSON object: {error}")))
 }
 
-/// Python writes `NaN` and `Infinity`, which JSON lacks. This spells them as transformers does.
+/// Python writes `NaN` and `Infinity`, which JSON lacks. This replaces them by the tagged objects that transformers
+/// writes.
 fn tag_floats(json: &str) -> String {
     static STRING_OR_FLOAT: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|(-?Infinity|NaN)"#).expect("the pattern is valid"));
@@ -67,8 +72,9 @@ pub(crate) fn is_off(value: &Value) -> bool {
 
 /// Fails if a path is one file of a checkpoint rather than its folder.
 pub(crate) fn check_is_whole(model: &Path) -> Result<()> {
-    if !model.is_file() || !model.extension().is_some_and(|extension| extension == "json" || extension == "safetensors")
-    {
+    let is_checkpoint_file =
+        model.extension().is_some_and(|extension| extension == "json" || extension == "safetensors");
+    if !is_checkpoint_file || !model.is_file() {
         return Ok(());
     }
     let folder = model.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));

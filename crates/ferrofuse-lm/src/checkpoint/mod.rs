@@ -8,8 +8,7 @@ pub(crate) mod shards;
 pub use config::Config;
 pub(crate) use config::MAX_LAYERS;
 pub use files::load_text;
-pub use rope::Rotated;
-pub(crate) use rope::{MAX_HEAD_SIZE, read_rope};
+pub(crate) use rope::{MAX_HEAD_DIM, read_rope};
 pub(crate) use shards::{INDEX, NESTED_PREFIX, SINGLE_FILE, layer_index, nested_name, shard_name, text_model_name};
 #[cfg(feature = "hub")]
 pub(crate) use shards::{choose_shards, weights_or_index};

@@ -1,4 +1,4 @@
-//! Reads a model's rotation from its config, in the old spellings and the new.
+//! Reads a model's RoPE from its config: from `rope_parameters`, or from the legacy `rope_theta` and `rope_scaling`.
 
 use ferrofuse::fast::{RopeOptions, RopeScaling, YarnOptions};
 
@@ -6,40 +6,31 @@ use super::Config;
 use super::files::Object;
 use crate::{Error, Result};
 
-pub(crate) const MAX_HEAD_SIZE: usize = 4096;
+pub(crate) const MAX_HEAD_DIM: usize = 4096;
 const DEFAULT_BASE: f32 = 10_000.0;
 const BASE: &str = "rope_theta";
 const FRACTION: &str = "partial_rotary_factor";
 const TRAINED: &str = "original_max_position_embeddings";
 
-/// Which channels of a head a family rotates.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Rotated {
-    /// Every one.
-    All,
-    /// The first `partial_rotary_factor` of them, or this share if the config has none.
-    Share(f32),
-}
-
 impl Config {
-    /// Gives the rotation a family's own `rope_theta`, if the config has none in either place.
-    pub fn set_default_base(&mut self, base: f32) -> Result<()> {
+    /// Sets a family's default `rope_theta`, unless the config has one at the top level or in `rope_parameters`.
+    pub fn set_default_rope_theta(&mut self, base: f32) -> Result<()> {
         self.set_default(BASE, self.nested("rope_parameters")?.positive(BASE)?.unwrap_or(base));
         Ok(())
     }
 
-    /// Gives the rotation an `mrope_section`, in each place that describes it.
-    pub fn set_sections(&mut self, sections: &[i64]) -> Result<()> {
+    /// Sets `mrope_section` in `rope_parameters`, and in `rope_scaling` if that is in use.
+    pub fn set_mrope_section(&mut self, sections: &[i64]) -> Result<()> {
         for field in ["rope_parameters", section(self)?] {
-            let mut rotation = self.nested(field)?;
-            rotation.set("mrope_section", sections);
-            self.set(field, rotation);
+            let mut rope_config = self.nested(field)?;
+            rope_config.set("mrope_section", sections);
+            self.set(field, rope_config);
         }
         Ok(())
     }
 
-    /// The object that describes the rotation: `rope_scaling`, or else `rope_parameters`.
-    pub fn rotation(&self) -> Result<Config> {
+    /// The object that describes the RoPE: `rope_scaling` if there is one, and else `rope_parameters`.
+    pub fn rope_parameters(&self) -> Result<Config> {
         self.nested(section(self)?)
     }
 }
@@ -48,21 +39,21 @@ fn section(config: &Config) -> Result<&'static str> {
     Ok(if config.nested("rope_scaling")?.fields().is_empty() { "rope_parameters" } else { "rope_scaling" })
 }
 
-/// The rotation of heads with `head_size` channels.
-pub(crate) fn read_rope(config: &Config, head_size: usize, rotated: Rotated) -> Result<RopeOptions> {
+/// The RoPE of heads with `head_dim` channels. A family that has no `default_partial_factor` rotates whole heads.
+pub(crate) fn read_rope(config: &Config, head_dim: usize, default_partial_factor: Option<f32>) -> Result<RopeOptions> {
     let config = parameters(config)?;
     let kind: String = config.optional("rope_type")?.or(config.optional("type")?).unwrap_or("default".to_owned());
-    let fraction = match (rotated, config.positive(FRACTION)?) {
-        (Rotated::Share(default), given) => given.unwrap_or(default),
-        (Rotated::All, Some(given)) if kind == "proportional" => given,
-        (Rotated::All, Some(given)) if given != 1.0 && kind != "default" => {
+    let fraction = match (default_partial_factor, config.positive(FRACTION)?) {
+        (Some(default), given) => given.unwrap_or(default),
+        (None, Some(given)) if kind == "proportional" => given,
+        (None, Some(given)) if given != 1.0 && kind != "default" => {
             return Err(Error::config(FRACTION, format!("is {given}, but this family rotates whole heads")));
         }
-        (Rotated::All, _) => 1.0,
+        (None, _) => 1.0,
     };
-    let dims = if kind == "proportional" { head_size } else { (head_size as f32 * fraction) as usize };
-    if dims == 0 || dims > head_size || !dims.is_multiple_of(2) {
-        let problem = format!("is {head_size}, of which {dims} channels would be rotated; they must form pairs");
+    let dims = if kind == "proportional" { head_dim } else { (head_dim as f32 * fraction) as usize };
+    if dims == 0 || dims > head_dim || !dims.is_multiple_of(2) {
+        let problem = format!("is {head_dim}, of which {dims} channels would be rotated; they must form pairs");
         return Err(Error::config("head_dim", problem));
     }
     let base = config.positive(BASE)?.unwrap_or(DEFAULT_BASE);
@@ -74,8 +65,8 @@ pub(crate) fn read_rope(config: &Config, head_size: usize, rotated: Rotated) -> 
     Ok(options)
 }
 
-/// The rotation's fields as transformers gathers them: those of `rope_scaling`, or else of `rope_parameters`, and a
-/// few from the top level.
+/// The RoPE's fields as transformers gathers them: those of `rope_scaling`, or else of `rope_parameters`, and a few
+/// from the top level.
 fn parameters(config: &Config) -> Result<Config> {
     let section = section(config)?;
     let fields: Object = config.optional(section)?.unwrap_or_default();
@@ -106,22 +97,24 @@ fn scaling(config: &Config, kind: &str, fraction: f32) -> Result<Option<RopeScal
     let number = |field| config.positive(field)?.ok_or_else(|| Error::config(field, "is missing"));
     let longest = || config.size("max_position_embeddings");
     let trained = || config.optional_size(TRAINED)?.map_or_else(longest, Ok);
-    let stretch =
-        || config.positive("factor")?.map_or_else(|| Ok::<_, Error>(longest()? as f32 / trained()? as f32), Ok);
+    let factor_or_ratio = || match config.positive("factor")? {
+        Some(factor) => Ok::<_, Error>(factor),
+        None => Ok(longest()? as f32 / trained()? as f32),
+    };
     let attention_factor = config.positive("attention_factor")?;
     Ok(Some(match kind {
-        // Text has one position for all three of mRoPE's axes, which makes it the plain rotation.
+        // Text has one position for all three axes of M-RoPE, which makes it plain RoPE.
         "default" | "mrope" => return Ok(None),
         "linear" => RopeScaling::linear(number("factor")?),
         "proportional" => RopeScaling::proportional(config.positive("factor")?.unwrap_or(1.0), fraction),
         "dynamic" => RopeScaling::dynamic_ntk(number("factor")?, longest()?),
-        "yarn" => RopeScaling::yarn(stretch()?, trained()?, yarn(config)?).attention_factor(attention_factor),
+        "yarn" => RopeScaling::yarn(factor_or_ratio()?, trained()?, yarn(config)?).attention_factor(attention_factor),
         "llama3" => {
             RopeScaling::llama3(number("factor")?, trained()?, number("low_freq_factor")?, number("high_freq_factor")?)
         }
         "longrope" => {
             let (short, long) = (config.required("short_factor")?, config.required("long_factor")?);
-            RopeScaling::long_rope(stretch()?, trained()?, short, long).attention_factor(attention_factor)
+            RopeScaling::long_rope(factor_or_ratio()?, trained()?, short, long).attention_factor(attention_factor)
         }
         _ => {
             let known = "default, linear, proportional, dynamic, yarn, llama3 and longrope";

@@ -13,20 +13,24 @@ pub(crate) const SINGLE_FILE: &str = "model.safetensors";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 /// Where a checkpoint with a vision tower keeps what a text model has under `model.`.
 pub(crate) const NESTED_PREFIX: &str = "model.language_model.";
-/// What mlx-lm and older transformers put before the names of such a checkpoint.
+/// The prefix that mlx-lm and older transformers give the text model in such a checkpoint.
 const OUTER_PREFIX: &str = "language_model.";
-/// How names start in a checkpoint that was saved without its head, and so without `model.`.
+/// How names start in a checkpoint that was saved without its LM head, and so without `model.`.
 const BASE_MODEL_PARTS: [&str; 3] = ["embed_tokens.", "layers.", "norm."];
 
 /// The files that a `model.safetensors.index.json` spreads the weights over.
 fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
     let object = files::read_object(index)?.ok_or_else(|| files::missing(index))?;
     let map = object.get("weight_map").and_then(|map| map.as_object());
-    let name = |shard: &serde_json::Value| {
-        let name = shard.as_str().filter(|name| is_file_name(name));
-        name.map(str::to_owned).ok_or_else(|| Error::file(index, format!("{shard} is not a file in this folder")))
-    };
-    map.ok_or_else(|| Error::file(index, "there is no `weight_map`"))?.values().map(name).collect()
+    let map = map.ok_or_else(|| Error::file(index, "there is no `weight_map`"))?;
+    let mut names = BTreeSet::new();
+    for shard in map.values() {
+        let Some(name) = shard.as_str().filter(|name| is_file_name(name)) else {
+            return Err(Error::file(index, format!("{shard} is not a file in this folder")));
+        };
+        names.insert(name.to_owned());
+    }
+    Ok(names)
 }
 
 /// The files with a folder's weights. There may be none.

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use ferrofuse::DType;
 use ferrofuse_nn::{Linear, Module};
 use serde_json::{Value, json};
 
@@ -24,7 +25,11 @@ pub(super) fn new(source: &Path, model: &Model, export: &Export, scheme: Option<
     }
 
     let has_head = model.decoder().find::<Linear>().iter().any(|(layer, _)| layer == "lm_head");
-    let dtype = model.dtype().name().replace('f', "float");
+    let dtype = match model.dtype() {
+        DType::BF16 => "bfloat16",
+        DType::F16 => "float16",
+        _ => "float32",
+    };
     let shared = [("dtype".to_owned(), json!(dtype)), ("tie_word_embeddings".to_owned(), json!(!has_head))];
     config.extend(shared.clone());
     let text = match config.get_mut("text_config") {
@@ -32,17 +37,18 @@ pub(super) fn new(source: &Path, model: &Model, export: &Export, scheme: Option<
         _ => &mut config,
     };
     text.extend(shared);
-    add_old_spellings(text);
-    let mut spelled_out = Config::from(text.clone());
-    (export.config)(&mut spelled_out)?;
-    *text = spelled_out.into();
+    add_legacy_fields(text);
+    let mut exported = Config::from(text.clone());
+    (export.config)(&mut exported)?;
+    *text = exported.into();
     if let Some(Scheme { bits, group }) = scheme {
         config.insert("quantization".to_owned(), json!({"group_size": group, "bits": bits, "mode": "affine"}));
     }
     Ok(config.into())
 }
 
-/// mlx-lm knows a text model only by the name of the whole, under which transformers expects a `text_config`.
+/// mlx-lm knows a text model only by the `model_type` of the multimodal one, for which transformers expects a
+/// `text_config`.
 fn as_whole_model(config: Object) -> Object {
     let model_type = config.get("model_type").and_then(Value::as_str);
     let Some(name) = model_type.and_then(|name| name.strip_suffix("_text")) else { return config };
@@ -52,16 +58,16 @@ fn as_whole_model(config: Object) -> Object {
     whole
 }
 
-/// Repeats some fields as mlx-lm spells them, which would otherwise take its defaults without a word.
-fn add_old_spellings(config: &mut Object) {
-    let rotation = config.get("rope_parameters").cloned().unwrap_or_default();
-    let is_scaled = rotation["rope_type"].as_str().is_some_and(|kind| kind != "default");
-    let spellings = [
+/// Repeats some fields under the legacy names that mlx-lm reads. It would otherwise silently use its defaults.
+fn add_legacy_fields(config: &mut Object) {
+    let rope_config = config.get("rope_parameters").cloned().unwrap_or_default();
+    let is_scaled = rope_config["rope_type"].as_str().is_some_and(|kind| kind != "default");
+    let legacy = [
         ("num_experts", config.get("num_local_experts").cloned()),
-        ("rope_theta", rotation.get("rope_theta").cloned()),
-        ("rope_scaling", is_scaled.then_some(rotation)),
+        ("rope_theta", rope_config.get("rope_theta").cloned()),
+        ("rope_scaling", is_scaled.then_some(rope_config)),
     ];
-    for (name, value) in spellings {
+    for (name, value) in legacy {
         if config.get(name).is_none_or(Value::is_null) {
             config.extend(value.map(|value| (name.to_owned(), value)));
         }

@@ -17,29 +17,39 @@ use crate::checkpoint::files::Object;
 use crate::checkpoint::{Config, INDEX, SINGLE_FILE, nested_name, shard_name};
 use crate::quantization::Scheme;
 use crate::text::TextFiles;
+use crate::vision::PREPROCESSOR_FILE;
 use crate::{Decoder, Error, LoadOptions, Model, Result, models};
 
 /// A file is closed once it has this many bytes, so no more than that and one tensor is in memory.
 const SHARD_BYTES: usize = 1 << 29;
 
 /// Named arrays that are computed together.
-type Tensor = Vec<(String, Array)>;
+type TensorGroup = Vec<(String, Array)>;
 
-/// Writes the model at `source` to the folder `out`, in `options.bits` bits or, without that, with dense weights.
-/// An `options.adapter` is merged into them, and the folder gets the tokenizer and the template that would run.
-/// A vision tower is kept, and stays dense.
+/// Writes the model at `source` to the folder `out`, in `options.bits` bits or, without that, with dense weights. An
+/// `options.adapter` is merged into them, and the folder gets the tokenizer and the template that would run. A vision
+/// tower is kept, and stays dense.
 ///
 /// `out` must be new or empty, and gets all of the model or nothing. `progress` gets the bytes done and their total,
-/// and may break off, which gives [`Error::Stopped`]. Returns that total.
+/// and may cancel, which gives [`Error::Stopped`]. Returns that total.
 pub fn convert(
     source: impl AsRef<Path>,
     out: impl AsRef<Path>,
     options: &LoadOptions,
     mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
 ) -> Result<u64> {
-    let (source, out) = (source.as_ref(), std::path::absolute(&out).map_err(|error| Error::file(out.as_ref(), error))?);
+    convert_dyn(source.as_ref(), out.as_ref(), options, &mut progress)
+}
+
+fn convert_dyn(
+    source: &Path,
+    out: &Path,
+    options: &LoadOptions,
+    progress: &mut dyn FnMut(u64, u64) -> ControlFlow<()>,
+) -> Result<u64> {
+    let out = std::path::absolute(out).map_err(|error| Error::file(out, error))?;
     destination::check(&out)?;
-    let scheme = Scheme::asked(options)?;
+    let scheme = options.quantization()?;
     let model = Model::lazy(source, &LoadOptions { bits: None, ..options.clone() }, true)?;
     if !model.decoder().has_lm_head() {
         let problem = "an embedding model cannot be converted; to quantise it, give the bits when it is loaded";
@@ -51,9 +61,9 @@ pub fn convert(
     let mut text_files = TextFiles::new(source, options).export()?;
     let mut tensors = tensors(&merged(model.decoder(), scheme)?, &export, scheme, &config);
     if let Some(tower) = tower {
-        let (file, preprocessor) = tower.preprocessor;
         config.extend(tower.config);
-        text_files.push((file.to_owned(), format!("{:#}\n", Value::from(preprocessor)).into_bytes()));
+        let preprocessor = format!("{:#}\n", Value::from(tower.preprocessor));
+        text_files.push((PREPROCESSOR_FILE.to_owned(), preprocessor.into_bytes()));
         tensors.extend(tower.tensors.into_iter().map(|tensor| vec![tensor]));
     }
     drop(model);
@@ -61,7 +71,7 @@ pub fn convert(
     destination::fill(&out, |folder| {
         write_json(&folder.join("config.json"), config.into())?;
         text_files.iter().try_for_each(|(name, bytes)| write(&folder.join(name), bytes))?;
-        write_tensors(folder, tensors, &mut progress)
+        write_tensors(folder, tensors, progress)
     })
 }
 
@@ -82,16 +92,17 @@ fn merged(decoder: &Decoder, scheme: Option<Scheme>) -> Result<Decoder> {
 }
 
 /// The parameters, under the names that files give them.
-fn tensors(decoder: &Decoder, export: &Export, scheme: Option<Scheme>, config: &Config) -> Vec<Tensor> {
+fn tensors(decoder: &Decoder, export: &Export, scheme: Option<Scheme>, config: &Config) -> Vec<TensorGroup> {
     let (mut tensors, mut gate) = (Vec::new(), None);
     for (layer, weight) in decoder.find::<Weight>() {
-        let keeps = weight.quantized().is_some_and(|packed| Some(packed.format()) == scheme.map(Scheme::format));
-        let weight = if keeps { weight.clone() } else { weight.dense().into() };
+        let stays_quantized =
+            weight.quantized().is_some_and(|packed| Some(packed.format()) == scheme.map(Scheme::format));
+        let weight = if stays_quantized { weight.clone() } else { weight.dense().into() };
         let parts = |layer: &str| parts_of(layer, &weight);
         tensors.push(match layer.split_once(".experts.") {
             None => parts(&layer),
             Some((mlp, name)) if scheme.is_some() => parts(&format!("{mlp}.switch_mlp.{name}")),
-            Some((mlp, name)) if !export.joins_experts => {
+            Some((mlp, name)) if !export.fuses_experts => {
                 let stack = weight.dense();
                 (0..stack.dim(0)).map(|at| (format!("{mlp}.experts.{at}.{name}.weight"), stack.slice(s![at]))).collect()
             }
@@ -112,26 +123,28 @@ fn tensors(decoder: &Decoder, export: &Export, scheme: Option<Scheme>, config: &
             tensors.push(parts_of(&layer, &packed.unwrap_or(weight)));
         }
     }
-    let of_weights = decoder.weight_parts();
-    let others = decoder.parameters().into_iter().filter(|(name, _)| !of_weights.contains(name));
+    let weight_parts = decoder.weight_parts();
+    let others = decoder.parameters().into_iter().filter(|(name, _)| !weight_parts.contains(name));
     tensors.extend(others.map(|(name, array)| vec![(name, array.clone())]));
-    for (name, _) in tensors.iter_mut().flatten().filter(|_| config.get("text_config").is_some()) {
-        *name = nested_name(name);
+    if config.get("text_config").is_some() {
+        for (name, _) in tensors.iter_mut().flatten() {
+            *name = nested_name(name);
+        }
     }
     let exported = |(name, array)| (export.tensor)(name, array, config);
     tensors.into_iter().map(|tensor| tensor.into_iter().flat_map(exported).collect()).collect()
 }
 
-fn parts_of(layer: &str, weight: &Weight) -> Tensor {
+fn parts_of(layer: &str, weight: &Weight) -> TensorGroup {
     weight.parameters().into_iter().map(|(part, array)| (format!("{layer}.{part}"), array.clone())).collect()
 }
 
 fn write_tensors(
     folder: &Path,
-    tensors: Vec<Tensor>,
+    tensors: Vec<TensorGroup>,
     progress: &mut dyn FnMut(u64, u64) -> ControlFlow<()>,
 ) -> Result<u64> {
-    let (mut shards, mut room, mut total) = (Vec::<Vec<Tensor>>::new(), 0usize, 0);
+    let (mut shards, mut room, mut total) = (Vec::<Vec<TensorGroup>>::new(), 0usize, 0);
     for tensor in tensors {
         if room == 0 {
             shards.push(Vec::new());
@@ -162,7 +175,7 @@ fn write_tensors(
     Ok(total)
 }
 
-fn arrays(tensor: &Tensor) -> Vec<&Array> {
+fn arrays(tensor: &TensorGroup) -> Vec<&Array> {
     tensor.iter().map(|(_, array)| array).collect()
 }
 

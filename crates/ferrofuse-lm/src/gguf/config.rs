@@ -7,7 +7,7 @@ use ferrofuse::io::{self, Gguf};
 use serde_json::json;
 
 use super::{Metadata, object, rope};
-use crate::checkpoint::{Config, MAX_HEAD_SIZE};
+use crate::checkpoint::{Config, MAX_HEAD_DIM};
 use crate::{Error, Result};
 
 const SIGMOID_GATING: i64 = 2;
@@ -27,7 +27,7 @@ const SIZES: &[(&str, &str)] = &[
     ("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
 ];
 
-/// A GGUF file, for a family to make its config from. Keys go without the architecture's name that starts them.
+/// A GGUF file, for a family to make its config from. Keys are given without the architecture's prefix.
 pub struct GgufFile<'a> {
     path: &'a Path,
     contents: Gguf,
@@ -46,29 +46,29 @@ impl<'a> GgufFile<'a> {
         Ok(GgufFile { path, contents, architecture })
     }
 
-    /// The config that a family makes of the file, with the fields that are alike for all.
+    /// The config that a family makes of the file, with the fields that all families share.
     pub(crate) fn config(&self, model_type: &str, own: fn(&GgufFile) -> Result<Config>) -> Result<Config> {
         self.check_supported()?;
         let mut config = own(self)?;
         config.set_default("model_type", model_type);
         config.set("vocab_size", self.rows("token_embd.weight")?);
-        config.set("tie_word_embeddings", !self.has("output.weight"));
+        config.set("tie_word_embeddings", !self.has_tensor("output.weight"));
         Ok(config)
     }
 
-    /// The config of a model like Llama or Qwen3, with or without experts: its sizes, biases and rotation.
+    /// The config of a model like Llama or Qwen3, with or without experts: its sizes, biases and RoPE.
     ///
-    /// `may_rotate_part` says whether the family can rotate a part of each head.
-    pub fn usual_config(&self, may_rotate_part: bool) -> Result<Config> {
+    /// `partial_rope` says whether the family supports RoPE on a part of each head.
+    pub fn standard_config(&self, partial_rope: bool) -> Result<Config> {
         self.check_is_causal()?;
         let mut config = self.fields(SIZES)?;
         for (field, size) in default_sizes(&config)? {
             config.set_default(field, size);
         }
-        // Layers that only predict further tokens follow the model's own.
+        // The block count includes the multi-token prediction layers, which come last.
         let extra = self.integer("nextn_predict_layers").unwrap_or(0);
         let layers = (config.size("num_hidden_layers")? as i64).saturating_sub(extra);
-        let with = |tensor: &str, layer: i64| self.has(&format!("blk.{layer}.{tensor}"));
+        let with = |tensor: &str, layer: i64| self.has_tensor(&format!("blk.{layer}.{tensor}"));
         let present = || (0..layers).take_while(|&layer| with("attn_norm.weight", layer));
         let has_bias =
             |stems: &[&str]| present().any(|layer| stems.iter().any(|stem| with(&format!("{stem}.bias"), layer)));
@@ -80,12 +80,12 @@ impl<'a> GgufFile<'a> {
             let routing = json!({"norm_topk_prob": true, "decoder_sparse_step": 1, "mlp_only_layers": dense});
             config.extend(object(routing).into());
         }
-        let rotation = self.rotation(config.size_up_to("head_dim", MAX_HEAD_SIZE)?, may_rotate_part)?;
-        config.extend(rotation);
+        let rope_config = self.rope_config(config.size_up_to("head_dim", MAX_HEAD_DIM)?, partial_rope)?;
+        config.extend(rope_config);
         Ok(config)
     }
 
-    /// Fails if the file says that its tokens see those after them.
+    /// Fails if the file asks for bidirectional attention.
     pub fn check_is_causal(&self) -> Result<()> {
         if self.metadata().flag(&self.key("attention.causal")) == Some(false) {
             return Err(self.error("attention.causal", "is false, and only causal attention is supported"));
@@ -93,20 +93,20 @@ impl<'a> GgufFile<'a> {
         Ok(())
     }
 
-    /// Fails unless the file says that its experts are chosen by sigmoids.
-    pub fn check_routes_by_sigmoid(&self) -> Result<()> {
+    /// Fails unless the file asks for sigmoid routing.
+    pub fn check_sigmoid_routing(&self) -> Result<()> {
         if self.integer("expert_gating_func") != Some(SIGMOID_GATING) {
             return Err(self.error("expert_gating_func", "does not name a sigmoid, and no other is supported here"));
         }
         Ok(())
     }
 
-    /// The fields that describe the rotation of heads of this size, in the old spelling and as `rope_parameters`.
-    pub fn rotation(&self, head_size: usize, may_rotate_part: bool) -> Result<Config> {
-        Ok(rope::fields(self.metadata(), &self.architecture, head_size, may_rotate_part, &self.contents)?.into())
+    /// The config's fields for the RoPE of heads of this size, both under their legacy names and as `rope_parameters`.
+    pub fn rope_config(&self, head_dim: usize, partial_rope: bool) -> Result<Config> {
+        Ok(rope::fields(self.metadata(), &self.architecture, head_dim, partial_rope, &self.contents)?.into())
     }
 
-    /// Those of some keys that the file has, each as the field that is paired with it. Each must be a single value.
+    /// Copies the `(key, field)` pairs whose keys the file has into a config. Each key must hold a single value.
     pub fn fields(&self, keys: &[(&str, &str)]) -> Result<Config> {
         Ok(self.metadata().fields(&self.architecture, keys)?.into())
     }
@@ -116,7 +116,7 @@ impl<'a> GgufFile<'a> {
         self.metadata().integer(&self.key(key))
     }
 
-    /// A key that holds a list of integers, or of truth values as 0 and 1.
+    /// A key that holds a list of integers, or of booleans as 0 and 1.
     pub fn integers(&self, key: &str) -> Option<&[i64]> {
         self.metadata().integers(&self.key(key))
     }
@@ -127,7 +127,7 @@ impl<'a> GgufFile<'a> {
     }
 
     /// Whether there is a tensor of this name, such as `blk.0.attn_v.weight`.
-    pub fn has(&self, tensor: &str) -> bool {
+    pub fn has_tensor(&self, tensor: &str) -> bool {
         self.contents.arrays.contains_key(tensor) || self.contents.quantized.contains_key(tensor)
     }
 
@@ -170,8 +170,11 @@ fn default_sizes(sizes: &Config) -> Result<Vec<(&'static str, usize)>> {
     let heads = sizes.size("num_attention_heads")?;
     let mut defaults = vec![("num_key_value_heads", heads), ("head_dim", sizes.size("hidden_size")? / heads)];
     let count = |field| sizes.optional::<usize>(field).map(|count| count.filter(|&count| count > 0));
-    if let (Some(hidden), Some(active)) = (count("intermediate_size")?, count("num_experts_per_tok")?) {
-        defaults.extend([("moe_intermediate_size", hidden / active), ("shared_expert_intermediate_size", hidden)]);
+    if let (Some(intermediate_size), Some(active)) = (count("intermediate_size")?, count("num_experts_per_tok")?) {
+        defaults.extend([
+            ("moe_intermediate_size", intermediate_size / active),
+            ("shared_expert_intermediate_size", intermediate_size),
+        ]);
     }
     Ok(defaults)
 }

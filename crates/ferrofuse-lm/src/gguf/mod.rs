@@ -1,4 +1,5 @@
-//! Presents a GGUF file as the checkpoint that it was converted from: its JSON files, and its tensors by their old names.
+//! Presents a GGUF file as the checkpoint that it was converted from: its JSON files, and its tensors by their old
+//! names.
 
 mod config;
 mod generation;
@@ -91,24 +92,29 @@ impl<'a> Metadata<'a> {
 
     /// The single values among some keys, each under the name of its field.
     fn fields(self, prefix: &str, names: &[(&str, &str)]) -> Result<Object> {
-        let field = |&(key, field): &(&str, &str)| {
+        const DIFFERS: &str = "differs between layers, which is not supported";
+        let mut fields = Object::new();
+        for &(key, field) in names {
             let key = format!("{prefix}.{key}");
-            let value = match self.values.get(&key)? {
-                GgufValue::Bool(flag) => Value::from(*flag),
-                GgufValue::Integer(integer) => Value::from(*integer),
-                GgufValue::Float(float) => Value::from(*float),
-                GgufValue::String(text) => Value::from(text.as_str()),
-                // A layer that lacks a part has 0 for its size.
-                GgufValue::Integers(layers)
-                    if layers.iter().all(|size| *size == 0 || Some(size) == layers.iter().max()) =>
-                {
-                    Value::from(*layers.iter().max()?)
+            let value = match self.values.get(&key) {
+                None => continue,
+                Some(GgufValue::Bool(flag)) => Value::from(*flag),
+                Some(GgufValue::Integer(integer)) => Value::from(*integer),
+                Some(GgufValue::Float(float)) => Value::from(*float),
+                Some(GgufValue::String(text)) => Value::from(text.as_str()),
+                Some(GgufValue::Integers(per_layer)) => {
+                    let Some(&largest) = per_layer.iter().max() else { continue };
+                    // A layer that lacks a part has 0 for its size.
+                    if per_layer.iter().any(|&size| size != 0 && size != largest) {
+                        return Err(self.error(&key, DIFFERS));
+                    }
+                    Value::from(largest)
                 }
-                _ => return Some(Err(self.error(&key, "differs between layers, which is not supported"))),
+                Some(_) => return Err(self.error(&key, DIFFERS)),
             };
-            Some(Ok((field.to_owned(), value)))
-        };
-        names.iter().filter_map(field).collect()
+            fields.insert(field.to_owned(), value);
+        }
+        Ok(fields)
     }
 }
 

@@ -1,4 +1,4 @@
-//! A GGUF file's rotation as llama.cpp computes it, in the fields of a config.
+//! A GGUF file's RoPE as llama.cpp computes it, in the fields of a config.
 //!
 //! For most architectures llama.cpp reads none of the `rope.scaling.yarn_*` keys, although its converter writes them.
 
@@ -18,19 +18,19 @@ const DEFAULT_BASE: f64 = 10_000.0;
 pub(super) fn fields(
     metadata: Metadata,
     architecture: &str,
-    head_size: usize,
-    may_be_partial: bool,
+    head_dim: usize,
+    partial_rope: bool,
     gguf: &Gguf,
 ) -> Result<Object> {
     let key = format!("{architecture}.rope.dimension_count");
-    let (head_size, rotated) = (head_size as i64, metadata.integer(&key).unwrap_or(head_size as i64));
-    if rotated != head_size && !(may_be_partial && (1..head_size).contains(&rotated)) {
-        return Err(metadata.error(&key, format!("is {rotated}, but a head has {head_size} channels")));
+    let (head_dim, rotated) = (head_dim as i64, metadata.integer(&key).unwrap_or(head_dim as i64));
+    if rotated != head_dim && !(partial_rope && (1..head_dim).contains(&rotated)) {
+        return Err(metadata.error(&key, format!("is {rotated}, but a head has {head_dim} channels")));
     }
-    let fraction = share(rotated as usize, head_size as usize);
+    let fraction = partial_factor(rotated as usize, head_dim as usize);
     let base = metadata.number(&format!("{architecture}.rope.freq_base")).unwrap_or(DEFAULT_BASE);
 
-    // Programs that read a converted config look for the rotation in either place.
+    // Programs that read a converted config look for the RoPE in either place.
     let mut fields = object(json!({"rope_theta": base, "partial_rotary_factor": fraction}));
     let scaling = scaling(metadata, architecture, rotated as usize / 2, gguf)?;
     let mut parameters = scaling.as_object().cloned().unwrap_or_else(|| object(json!({"rope_type": "default"})));
@@ -39,8 +39,9 @@ pub(super) fn fields(
     Ok(fields)
 }
 
-/// A `partial_rotary_factor`. The part is found from it by rounding down, so it must not fall short.
-fn share(part: usize, whole: usize) -> f32 {
+/// A `partial_rotary_factor`. The number of rotated channels is computed from it by rounding down, so it must not be
+/// too small.
+fn partial_factor(part: usize, whole: usize) -> f32 {
     let fraction = part as f32 / whole as f32;
     if (whole as f32 * fraction) as usize == part { fraction } else { fraction.next_up() }
 }
@@ -77,9 +78,10 @@ fn scaling(metadata: Metadata, architecture: &str, pairs: usize, gguf: &Gguf) ->
     if stored.is_none() && magnitude == 1.0 {
         return Ok(if factor == 1.0 { Value::Null } else { json!({"rope_type": "linear", "factor": factor}) });
     }
-    // LongRoPE is the one scaling that has a divisor for each frequency and a magnitude of its own.
+    // LongRoPE is the one scaling that has a divisor for each frequency and an attention factor of its own.
     let (short, long) = stored.unwrap_or_else(|| (vec![1.0; pairs], vec![1.0; pairs]));
-    let [short, long] = [short, long].map(|own| own.into_iter().map(|own| own * factor as f32).collect::<Vec<_>>());
+    let scaled = |divisors: Vec<f32>| -> Vec<f32> { divisors.iter().map(|divisor| divisor * factor as f32).collect() };
+    let (short, long) = (scaled(short), scaled(long));
     Ok(json!({
         "rope_type": "longrope", "short_factor": short, "long_factor": long, "factor": 1.0,
         "original_max_position_embeddings": trained, "attention_factor": magnitude,

@@ -41,14 +41,12 @@ const NAMES: &[(&str, &str)] = &[
 
 /// The tensors of a file with this config, renamed but otherwise as they are stored.
 pub(crate) fn read_tensors(path: &Path, config: &Config, layout: &GgufLayout) -> Result<HashMap<String, Weight>> {
-    let io::Gguf { metadata, mut arrays, quantized, .. } = io::load_gguf(path)?;
-    // These are part of the config.
-    arrays.retain(|name, _| !rope::FACTORS.contains(&name.as_str()));
-    // These serve only to quantise activations to 4 bits.
-    arrays.retain(|name, _| !name.ends_with(".input_scale"));
+    let io::Gguf { metadata, arrays, quantized, .. } = io::load_gguf(path)?;
+    // The RoPE factors have become part of the config, and input scales serve only to quantise activations to 4 bits.
+    let is_weight = |name: &str| !rope::FACTORS.contains(&name) && !name.ends_with(".input_scale");
     let blocks = metadata.get(&format!("{}.block_count", layout.architecture));
     let blocks = blocks.and_then(io::GgufValue::as_integer).unwrap_or(0);
-    let dense = arrays.into_iter().map(|(name, array)| (name, Weight::from(array)));
+    let dense = arrays.into_iter().filter(|(name, _)| is_weight(name)).map(|(name, array)| (name, Weight::from(array)));
     let (layers, mut tensors) = (config.size("num_hidden_layers")?, HashMap::new());
     let wanted = layers + usize::from(config.wants_mtp_head());
     for (name, tensor) in dense.chain(quantized.into_iter().map(|(name, packed)| (name, packed.into()))) {
@@ -65,7 +63,7 @@ pub(crate) fn read_tensors(path: &Path, config: &Config, layout: &GgufLayout) ->
     Ok(tensors)
 }
 
-/// The first entry counts that is the whole name, or its start up to a dot.
+/// Applies the first entry that matches the whole name, or its start up to a dot.
 fn renamed(name: &str, layout: &GgufLayout) -> String {
     let replace = |(old, new): &(&str, &str)| {
         let end = name.strip_prefix(old).filter(|end| end.is_empty() || end.starts_with('.'))?;

@@ -61,12 +61,12 @@ pub(super) fn describe(metadata: Metadata) -> Result<Object> {
     };
     // The converter fills the vocabulary up to the rows of the embedding. Those ids have no text.
     let count = vocabulary.kinds.iter().rposition(|&kind| kind != Kind::Unused).map_or(0, |last| last + 1);
-    let spell = |(id, token)| match algorithm {
-        Algorithm::WordPiece => word_piece_spelling(token, vocabulary.kinds[id]),
+    let text_of = |(id, token)| match algorithm {
+        Algorithm::WordPiece => word_piece_text(token, vocabulary.kinds[id]),
         _ => Cow::Borrowed(token),
     };
-    let spellings: Vec<Cow<str>> = vocabulary.entries().take(count).map(spell).collect();
-    let ids: Ids = spellings.iter().map(AsRef::as_ref).zip(0..).collect();
+    let texts: Vec<Cow<str>> = vocabulary.entries().take(count).map(text_of).collect();
+    let ids: Ids = texts.iter().map(AsRef::as_ref).zip(0..).collect();
     let mut fields = match algorithm {
         Algorithm::ByteLevel => byte_level(metadata, &ids)?,
         Algorithm::SentencePiece => sentence_piece(&vocabulary, &ids)?,
@@ -74,13 +74,13 @@ pub(super) fn describe(metadata: Metadata) -> Result<Object> {
         Algorithm::WordPiece => word_piece(&vocabulary)?,
     };
     fields["model"]["vocab"] = json!(ids);
-    fields["added_tokens"] = added_tokens(&vocabulary, &spellings);
+    fields["added_tokens"] = added_tokens(&vocabulary, &texts);
     fields["post_processor"] = post_processor(&vocabulary);
     Ok(object(fields))
 }
 
 /// The tokens that are matched whole, before a text is split.
-fn added_tokens(vocabulary: &Vocabulary, spellings: &[Cow<str>]) -> Value {
+fn added_tokens(vocabulary: &Vocabulary, texts: &[Cow<str>]) -> Value {
     // Phi-3's tokens swallow the white space after them, and llama.cpp knows that only by the model's name.
     let name = vocabulary.metadata.text("general.name").unwrap_or_default().to_lowercase();
     let is_phi3 = name.contains("phi-3") || name.contains("phi3");
@@ -96,7 +96,7 @@ fn added_tokens(vocabulary: &Vocabulary, spellings: &[Cow<str>]) -> Value {
             "single_word": false, "lstrip": false, "rstrip": rstrip, "normalized": false,
         }))
     };
-    spellings.iter().map(AsRef::as_ref).enumerate().filter_map(added).collect()
+    texts.iter().map(AsRef::as_ref).enumerate().filter_map(added).collect()
 }
 
 /// What puts a start token before a plain text, and an end token after it, where the model wants them.
@@ -173,7 +173,7 @@ fn character_level(vocabulary: &Vocabulary, ids: &Ids) -> Result<Value> {
     Ok(fields)
 }
 
-/// BPE that writes a space as a low bar, and a character that it lacks as bytes.
+/// BPE that writes a space as `▁`, and a character that it lacks as bytes.
 fn over_characters(vocabulary: &Vocabulary, merges: &[(&str, &str)], adds_space: bool) -> Value {
     let mut normalizers = vec![json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"})];
     normalizers.extend(adds_space.then(|| json!({"type": "Prepend", "prepend": "▁"})));
@@ -197,14 +197,14 @@ fn word_piece(vocabulary: &Vocabulary) -> Result<Value> {
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "decoder": {"type": "WordPiece", "prefix": WITHIN_WORD, "cleanup": true},
         "model": {
-            "type": "WordPiece", "unk_token": word_piece_spelling(unknown, vocabulary.kinds[id]),
+            "type": "WordPiece", "unk_token": word_piece_text(unknown, vocabulary.kinds[id]),
             "continuing_subword_prefix": WITHIN_WORD, "max_input_chars_per_word": 100,
         },
     }))
 }
 
-/// llama.cpp's converter marks the pieces that start a word with a low bar, in place of marking the others.
-fn word_piece_spelling(token: &str, kind: Kind) -> Cow<'_, str> {
+/// llama.cpp's converter marks the pieces that start a word with `▁`, in place of marking the others.
+fn word_piece_text(token: &str, kind: Kind) -> Cow<'_, str> {
     let is_reserved = kind == Kind::Control || (token.starts_with('[') && token.ends_with(']'));
     match token.strip_prefix('▁') {
         Some(start) => start.into(),

@@ -1,4 +1,5 @@
-//! A GGUF file's tokens and their roles. llama.cpp also goes by their spellings, whatever types the file gives them.
+//! A GGUF file's tokens and their roles. llama.cpp also recognises tokens by their text, whatever types the file gives
+//! them.
 
 use super::{Metadata, pre_tokenizers};
 use crate::Result;
@@ -37,20 +38,20 @@ struct Infill {
     /// The keys that may give its id, without `tokenizer.ggml.` and `_token_id`.
     keys: &'static [&'static str],
     /// How it is found without them.
-    spellings: &'static [&'static str],
+    texts: &'static [&'static str],
     ends_reply: bool,
 }
 
 const INFILL: [Infill; 6] = [
-    Infill { keys: &["prefix", "fim_pre"], spellings: infill::PREFIX, ends_reply: false },
-    Infill { keys: &["suffix", "fim_suf"], spellings: infill::SUFFIX, ends_reply: false },
-    Infill { keys: &["middle", "fim_mid"], spellings: infill::MIDDLE, ends_reply: false },
-    Infill { keys: &["fim_pad"], spellings: infill::PADDING, ends_reply: true },
-    Infill { keys: &["fim_rep"], spellings: infill::REPOSITORY, ends_reply: true },
-    Infill { keys: &["fim_sep"], spellings: infill::FILE_SEPARATOR, ends_reply: true },
+    Infill { keys: &["prefix", "fim_pre"], texts: infill::PREFIX, ends_reply: false },
+    Infill { keys: &["suffix", "fim_suf"], texts: infill::SUFFIX, ends_reply: false },
+    Infill { keys: &["middle", "fim_mid"], texts: infill::MIDDLE, ends_reply: false },
+    Infill { keys: &["fim_pad"], texts: infill::PADDING, ends_reply: true },
+    Infill { keys: &["fim_rep"], texts: infill::REPOSITORY, ends_reply: true },
+    Infill { keys: &["fim_sep"], texts: infill::FILE_SEPARATOR, ends_reply: true },
 ];
 
-/// As the format spells it.
+/// The misspelling is the format's.
 const SEPARATOR: &str = "seperator";
 
 /// The markers within a reply in the Harmony format, which are shown.
@@ -111,13 +112,13 @@ impl<'a> Vocabulary<'a> {
         Ok(vocabulary)
     }
 
-    /// Finds the end tokens, and retypes those that are known by their spelling.
+    /// Finds the end tokens, and retypes those that are known by their text.
     fn assign_roles(&mut self) {
-        // No spelling of interest is a plain word, and this leaves few tokens to search.
+        // No token of interest is a plain word, and this leaves few tokens to search.
         let is_marker = |token: &str| token.ends_with(['>', ']', '[']);
         let markers: Vec<(usize, &str)> = self.entries().filter(|(_, token)| is_marker(token)).collect();
-        let find = |spelling: &&str| markers.iter().find(|(_, token)| token == spelling).map(|&(id, _)| id);
-        let has = |spelling: &str| find(&spelling).is_some();
+        let find = |text: &&str| markers.iter().find(|(_, token)| token == text).map(|&(id, _)| id);
+        let has = |text: &str| find(&text).is_some();
 
         let named = ["eos", "eot", "eom"].into_iter().filter_map(|name| self.special(name));
         let mut ends: Vec<usize> = named.map(|(id, _)| id).collect();
@@ -127,7 +128,7 @@ impl<'a> Vocabulary<'a> {
         }
         for infill in INFILL {
             let mut id = infill.keys.iter().find_map(|key| self.special(key)).map(|(id, _)| id);
-            if let (None, Some(found)) = (id, infill.spellings.iter().find_map(find)) {
+            if let (None, Some(found)) = (id, infill.texts.iter().find_map(find)) {
                 (id, self.kinds[found]) = (Some(found), Kind::Control);
             }
             ends.extend(id.filter(|_| infill.ends_reply));
@@ -136,8 +137,8 @@ impl<'a> Vocabulary<'a> {
         // In Harmony, `<|end|>` ends one message of a reply. In Gemma 4's vocabulary, `</s>` is HTML.
         let is_harmony = (has("<|call|>") || has("<|calls|>")) && (has("<|return|>") || has("<|flush|>"));
         let exceptions = [("<|end|>", is_harmony, Kind::UserDefined), ("</s>", has("<|tool_response>"), Kind::Normal)];
-        for (spelling, applies, kind) in exceptions {
-            if let Some(id) = find(&spelling).filter(|_| applies) {
+        for (text, applies, kind) in exceptions {
+            if let Some(id) = find(&text).filter(|_| applies) {
                 self.kinds[id] = kind;
                 ends.retain(|&end| end != id);
             }
@@ -152,7 +153,7 @@ impl<'a> Vocabulary<'a> {
         }
     }
 
-    /// The id and the spelling of a token such as `bos`.
+    /// The id and the text of a token such as `bos`.
     pub fn special(&self, name: &str) -> Option<(usize, &'a str)> {
         let given = self.metadata.integer(&format!("tokenizer.ggml.{name}_token_id"));
         let given = given.and_then(|id| usize::try_from(id).ok()).filter(|&id| id < self.tokens.len());

@@ -149,7 +149,8 @@ pub(super) fn entries(folder: &Path) -> BTreeSet<String> {
     entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }
 
-/// The files and links in a folder and below it, as the Hub spells their names. No link is followed.
+/// The files and links in a folder and below it, with `/` between the parts of a name, as on the Hub. No link is
+/// followed.
 pub(super) fn files_within(folder: &Path) -> BTreeSet<String> {
     let mut files = BTreeSet::new();
     for name in entries(folder) {
@@ -167,7 +168,8 @@ pub(super) fn create_parent(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)
 }
 
-/// The way from a snapshot's file to its blob. Windows stores a target as it is given, and follows only backslashes.
+/// The relative path from a snapshot's file to its blob. Windows stores a target as it is given, and follows only
+/// backslashes.
 fn link_target(name: &str, etag: &str, separator: &str) -> String {
     let mut parts = vec![".."; name.split('/').count() + 1];
     parts.extend(["blobs", etag]);

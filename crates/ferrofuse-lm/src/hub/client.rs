@@ -66,7 +66,7 @@ impl Client {
         (self.observer)(Event::Notice(text));
     }
 
-    /// The reply to a request, which is sent again after a failure that may pass. An error status is an error.
+    /// The reply to a request, which is sent again after a transient failure. An error status is an error.
     pub fn send(&self, method: &Method, url: &str, range: Option<&Range<u64>>) -> Result<Response> {
         self.check_may_connect()?;
         let mut retries = 0;
@@ -98,7 +98,7 @@ impl Client {
         if self.offline {
             return Err(Error::Hub("that needs the network, and HF_HUB_OFFLINE is set".to_owned()));
         }
-        // The agent passes over a proxy that it cannot parse, and would connect directly.
+        // The agent ignores a proxy that it cannot parse, and would connect directly.
         match PROXY_VARIABLES.into_iter().find(|name| variable(name).is_some()) {
             Some(name) if Proxy::try_from_env().is_none() => {
                 Err(Error::Hub(format!("{name} is not the URL of an HTTP or SOCKS proxy")))

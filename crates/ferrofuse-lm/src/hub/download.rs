@@ -13,9 +13,9 @@ use super::client::Client;
 use super::{Event, is_hash};
 use crate::{Error, Result};
 
-/// A transfer is given up after this many connections in a row that each brought less than `HEADWAY_BYTES`.
+/// A transfer is given up after this many connections in a row that each brought less than `MIN_PROGRESS_BYTES`.
 const ATTEMPTS: usize = 3;
-const HEADWAY_BYTES: u64 = 1 << 20;
+const MIN_PROGRESS_BYTES: u64 = 1 << 20;
 const BUFFER_BYTES: usize = 1 << 18;
 
 impl Client {
@@ -28,7 +28,7 @@ impl Client {
             let mut done = partial.seek(io::SeekFrom::End(0)).map_err(on_disk)?;
             let progress = |done| (self.observer)(Event::Progress { file: &file.name, done, total: file.size });
             progress(done);
-            self.transfer(file, done..file.size, |bytes| {
+            self.transfer(file, done..file.size, &mut |bytes| {
                 partial.write_all(bytes).map_err(on_disk)?;
                 done += bytes.len() as u64;
                 progress(done);
@@ -48,7 +48,7 @@ impl Client {
     /// The bytes of a range, as far as the file has them.
     pub fn read(&self, file: &RemoteFile, range: Range<u64>) -> Result<Vec<u8>> {
         let mut all = Vec::new();
-        self.transfer(file, range.start..range.end.min(file.size), |bytes| {
+        self.transfer(file, range.start..range.end.min(file.size), &mut |bytes| {
             all.extend_from_slice(bytes);
             Ok(())
         })?;
@@ -60,7 +60,7 @@ impl Client {
         &self,
         file: &RemoteFile,
         mut rest: Range<u64>,
-        mut sink: impl FnMut(&[u8]) -> Result<()>,
+        sink: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         let mut failures = 0;
         while !rest.is_empty() {
@@ -82,7 +82,7 @@ impl Client {
                 rest.start += count as u64 - skipped;
                 body.consume(count);
             };
-            failures = if rest.start - start >= HEADWAY_BYTES { 0 } else { failures + 1 };
+            failures = if rest.start - start >= MIN_PROGRESS_BYTES { 0 } else { failures + 1 };
             if !rest.is_empty() && failures == ATTEMPTS {
                 let problem = format!("the download broke off at byte {} of {}: {cause}", rest.start, file.size);
                 return Err(Error::Hub(format!("{problem}; run the command again to resume it")));

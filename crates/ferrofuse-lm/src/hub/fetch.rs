@@ -7,7 +7,7 @@ use super::cache::{RepoCache, entries, files_within};
 use super::choice::{self, CONFIG, Choice, Names};
 use super::client::Client;
 use super::download::is_intact;
-use super::headers::StandIn;
+use super::headers::HeaderFolder;
 use super::{FetchOptions, Headers, Hub, ModelId, check, is_inner_path};
 use crate::checkpoint::{SINGLE_FILE, choose_shards, weights_or_index};
 use crate::embedding::is_config_file;
@@ -51,7 +51,8 @@ impl<'a> Snapshot<'a> {
         })
     }
 
-    /// A commit that was cached without its list of files. If the Hub cannot give that, the files that are here must do.
+    /// A commit that was cached without its list of files. If the Hub cannot give that, the files that are here must
+    /// do.
     fn unlisted(hub: &'a Hub, id: &'a ModelId, commit: &str) -> Result<Snapshot<'a>> {
         let folder = RepoCache::new(&hub.cache, id.repository()).snapshot(commit);
         let cached = Snapshot::new(hub, id, commit, files_within(&folder));
@@ -118,7 +119,8 @@ impl<'a> Snapshot<'a> {
         Ok(self.model_in(&self.folder))
     }
 
-    /// The files of a checkpoint beside its weights. One that is whole but for files that play no part needs no network.
+    /// Fetches a checkpoint's files other than its weights. One that lacks only files that are not used needs no
+    /// network.
     fn fetch_small_files(&self, load: &LoadOptions, options: &FetchOptions) -> Result<()> {
         let fetch = |name: &str| {
             if options.update {
@@ -132,10 +134,15 @@ impl<'a> Snapshot<'a> {
             self.check_adapter(load)?;
             check::config(&self.folder, load)?;
         }
-        self.index()?.as_deref().map_or(Ok(()), fetch)?;
+        if let Some(index) = self.index()? {
+            fetch(&index)?;
+        }
 
-        self.names.iter().filter(|name| options.text && is_config_file(name)).try_for_each(|name| fetch(name))?;
-        let text: Vec<&str> = needed::among(&self.names).filter(|_| options.text).collect();
+        let mut text: Vec<&str> = Vec::new();
+        if options.text {
+            self.names.iter().filter(|name| is_config_file(name)).try_for_each(|name| fetch(name))?;
+            text.extend(needed::among(&self.names));
+        }
         let wants_all = options.update || !has_weights || text.last().is_some_and(|last| !self.has(last));
         let has_adapter = self.names.contains(adapter::CONFIG_FILE) && !self.names.contains(adapter::STATE_FILE);
         if has_adapter && (wants_all || load.adapter.is_none()) {
@@ -153,7 +160,7 @@ impl<'a> Snapshot<'a> {
             Choice::Checkpoint => PREPROCESSOR_FILES.iter().filter_map(|&name| self.names.get(name)).collect(),
             Choice::Gguf(model) => Vec::from_iter(choice::mmproj_file(&self.names, model)),
         };
-        if names.is_empty() || source::family(&self.model_in(&self.folder))?.0.tower.is_none() {
+        if names.is_empty() || source::family(&self.model_in(&self.folder))?.0.vision.is_none() {
             return Ok(());
         }
         for name in names {
@@ -161,7 +168,7 @@ impl<'a> Snapshot<'a> {
                 self.forget_if_damaged(name)?;
             }
             match self.fetch_file(name) {
-                // A model that is whole but for these still runs without the Hub.
+                // A model that lacks only these still runs without the Hub.
                 Err(error) if !options.update => self.client.notice(&format!("going on without {name}: {error}")),
                 outcome => outcome?,
             }
@@ -169,7 +176,7 @@ impl<'a> Snapshot<'a> {
         Ok(())
     }
 
-    /// The loader's refusal of a model with an adapter beside it, with remedies that work for an id.
+    /// The loader's refusal of a model with an adapter in its folder, with remedies that work for an id.
     fn check_adapter(&self, load: &LoadOptions) -> Result<()> {
         adapter::check_is_chosen(&self.folder, load).map_err(|_| {
             let apply = format!("to apply it, give the adapter {}", self.folder.display());
@@ -200,12 +207,12 @@ impl<'a> Snapshot<'a> {
         if self.has_weights() || (matches!(self.choice, Choice::Checkpoint) && !source::has_tensors(&self.folder)?) {
             return Ok(Headers::in_cache(self.model_in(&self.folder)));
         }
-        let stand_in = match self.choice {
-            Choice::Checkpoint => self.stand_in(None, &[])?,
-            Choice::Gguf(_) => self.stand_in(None, &self.describe_weights()?)?,
+        let header_folder = match self.choice {
+            Choice::Checkpoint => self.header_folder(None, &[])?,
+            Choice::Gguf(_) => self.header_folder(None, &self.describe_weights()?)?,
         };
-        let path = self.model_in(stand_in.folder());
-        Ok(stand_in.into_headers(path))
+        let path = self.model_in(header_folder.folder());
+        Ok(header_folder.into_headers(path))
     }
 
     /// The file that lists a checkpoint's shards, if it has one. Its config must be in the cache by now.
@@ -250,28 +257,28 @@ impl<'a> Snapshot<'a> {
     }
 
     fn check_headers(&self, weights: &[RemoteFile], load: &LoadOptions, options: &FetchOptions) -> Result<()> {
-        let stand_in = self.stand_in(self.index()?.as_deref(), weights)?;
-        let checked = check::model(&self.model_in(stand_in.folder()), load, options);
-        checked.map_err(|error| stand_in.of_repository(&self.cache.repository, error))
+        let header_folder = self.header_folder(self.index()?.as_deref(), weights)?;
+        let checked = check::model(&self.model_in(header_folder.folder()), load, options);
+        checked.map_err(|error| header_folder.of_repository(&self.cache.repository, error))
     }
 
-    fn stand_in(&self, index: Option<&str>, weights: &[RemoteFile]) -> Result<StandIn> {
-        let stand_in = StandIn::new(&self.cache)?;
+    fn header_folder(&self, index: Option<&str>, weights: &[RemoteFile]) -> Result<HeaderFolder> {
+        let header_folder = HeaderFolder::new(&self.cache)?;
         if let Choice::Checkpoint = self.choice {
             let small = [CONFIG].into_iter().chain(index).chain(needed::among(&self.names));
-            small.filter(|name| self.has(name)).try_for_each(|name| stand_in.copy(&self.folder, name))?;
+            small.filter(|name| self.has(name)).try_for_each(|name| header_folder.copy(&self.folder, name))?;
         }
         for file in weights {
-            stand_in.add_header(self.client, file).map_err(|error| of_file(&file.name, error))?;
+            header_folder.add_header(self.client, file).map_err(|error| of_file(&file.name, error))?;
         }
-        Ok(stand_in)
+        Ok(header_folder)
     }
 
     fn fetch_file(&self, name: &str) -> Result<()> {
         if self.has(name) { Ok(()) } else { self.store(&self.describe(name)?) }
     }
 
-    /// Takes a file out of the snapshot unless it is what the Hub lists. Other programs cache files unchecked.
+    /// Removes a file from the snapshot unless it is what the Hub lists. Other programs cache files unchecked.
     fn forget_if_damaged(&self, name: &str) -> Result<()> {
         let (path, listed) = (self.folder.join(name), self.new_tree.as_ref().and_then(|tree| tree.get(name)));
         let Some(listed) = listed.filter(|_| self.has(name)) else { return Ok(()) };
@@ -296,7 +303,8 @@ impl<'a> Snapshot<'a> {
         self.cache.store(&self.commit, file, self.client).map_err(|error| of_file(&file.name, error))
     }
 
-    /// Takes over the cached files of the revision's previous commit, so that an update loses none that it did not change.
+    /// Takes over the cached files of the revision's previous commit, so that an update loses none that it did not
+    /// change.
     fn link_unchanged(&self) -> Result<()> {
         let previous = self.cache.commit(self.revision).filter(|previous| *previous != self.commit);
         let (Some(previous), Some(tree)) = (previous, &self.new_tree) else { return Ok(()) };

@@ -1,4 +1,4 @@
-//! A stand-in for a model whose weights are still on the Hub, so that the loaders can check it.
+//! A temporary copy of a model whose weights are still on the Hub, so that the loaders can check it.
 //!
 //! Each file of weights is a sparse file of the real size that holds only the header.
 
@@ -29,7 +29,7 @@ const MAX_SETTINGS_BYTES: u64 = 8 << 10;
 #[derive(Debug)]
 pub struct Headers {
     path: PathBuf,
-    _folder: Option<StandIn>,
+    _folder: Option<HeaderFolder>,
 }
 
 impl Headers {
@@ -38,7 +38,7 @@ impl Headers {
         &self.path
     }
 
-    /// A model that needs no stand-in.
+    /// A model that needs no temporary folder.
     pub(super) fn in_cache(path: PathBuf) -> Headers {
         Headers { path, _folder: None }
     }
@@ -46,19 +46,18 @@ impl Headers {
 
 /// The temporary folder. If a killed run leaves one behind, the next to be made removes it.
 #[derive(Debug)]
-pub(super) struct StandIn {
+pub(super) struct HeaderFolder {
     _lock: File,
     folder: TempDir,
 }
 
-impl StandIn {
-    pub fn new(cache: &RepoCache) -> Result<StandIn> {
+impl HeaderFolder {
+    pub fn new(cache: &RepoCache) -> Result<HeaderFolder> {
         // Windows reserves a file's whole size, and the cache's disk is the one that must have that room anyway.
         let parent = if cfg!(windows) { cache.folder.clone() } else { std::env::temp_dir() };
-        entries(&parent)
-            .iter()
-            .filter(|name| name.starts_with(FOLDER_PREFIX))
-            .for_each(|name| remove_if_abandoned(&parent.join(name)));
+        for name in entries(&parent).iter().filter(|name| name.starts_with(FOLDER_PREFIX)) {
+            remove_if_abandoned(&parent.join(name));
+        }
         let create = || {
             fs::create_dir_all(&parent)?;
             let folder = tempfile::Builder::new().prefix(FOLDER_PREFIX).tempdir_in(&parent)?;
@@ -67,7 +66,7 @@ impl StandIn {
             if lock.lock().is_ok() {
                 lock.write_all(b"locked")?;
             }
-            Ok(StandIn { _lock: lock, folder })
+            Ok(HeaderFolder { _lock: lock, folder })
         };
         create().map_err(|error: io::Error| Error::file(&parent, error))
     }
@@ -110,7 +109,7 @@ impl StandIn {
     }
 }
 
-/// The system lets go of a lock however its process ends.
+/// The system releases a lock however its process ends.
 fn remove_if_abandoned(folder: &Path) {
     let lock = folder.join(LOCK_FILE);
     let was_locked = lock.symlink_metadata().is_ok_and(|lock| lock.is_file() && lock.len() > 0);

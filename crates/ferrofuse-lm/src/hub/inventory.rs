@@ -30,7 +30,7 @@ impl CachedModel {
     }
 }
 
-/// The room that removing a model gave back.
+/// The disk space that removing a model freed.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Removed {
@@ -118,7 +118,7 @@ impl RepoCache {
                 let Ok(Choice::Gguf(first)) = choice::choose(&self.known_names(&commit), id.tag()) else { continue };
                 // The models of a repository share their vision tower, which goes with the last of them.
                 let (parts, is_last) = (choice::parts(&first), choice::gguf_files(&files).iter().eq([&first]));
-                files.retain(|name| parts.contains(name) || (is_last && mmproj::is_named_so(name)));
+                files.retain(|name| parts.contains(name) || (is_last && mmproj::is_mmproj_name(name)));
             }
             found |= !files.is_empty();
             files.iter().try_for_each(|name| fs::remove_file(snapshot.join(name)))?;

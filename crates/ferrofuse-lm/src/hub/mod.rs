@@ -40,11 +40,11 @@ pub struct Hub {
     client: Client,
 }
 
-/// What a [`Hub`] tells while it works.
+/// What a [`Hub`] reports while it works.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Event<'a> {
-    /// A download has started or gone on.
+    /// A download has started or advanced.
     Progress {
         /// The file's name in its repository.
         file: &'a str,

@@ -30,12 +30,36 @@ impl HubOptions {
         HubOptions { cache: cache.into(), endpoint, token: None, offline: false, timeout: DEFAULT_TIMEOUT }
     }
 
+    /// Sets [`endpoint`](field@Self::endpoint).
+    #[must_use]
+    pub fn endpoint(self, endpoint: impl Into<String>) -> HubOptions {
+        HubOptions { endpoint: endpoint.into(), ..self }
+    }
+
+    /// Sets [`token`](field@Self::token).
+    #[must_use]
+    pub fn token(self, token: impl Into<String>) -> HubOptions {
+        HubOptions { token: Some(token.into()), ..self }
+    }
+
+    /// Sets [`offline`](field@Self::offline).
+    #[must_use]
+    pub fn offline(self, offline: bool) -> HubOptions {
+        HubOptions { offline, ..self }
+    }
+
+    /// Sets [`timeout`](field@Self::timeout).
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> HubOptions {
+        HubOptions { timeout, ..self }
+    }
+
     /// The settings that Python's client would have, from the `HF_` variables and the token that `hf auth login` saved.
     pub fn from_env() -> Result<HubOptions> {
         let cache = path_variable("HF_HUB_CACHE").or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"));
         let cache = cache.or_else(|| Some(home()?.join("hub")));
-        let homeless = || Error::Hub("there is no home folder to keep models in; set HF_HOME".to_owned());
-        let defaults = HubOptions::new(cache.ok_or_else(homeless)?);
+        let no_home = || Error::Hub("there is no home folder to keep models in; set HF_HOME".to_owned());
+        let defaults = HubOptions::new(cache.ok_or_else(no_home)?);
         let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok());
         Ok(HubOptions {
             cache: defaults.cache,
@@ -61,6 +85,43 @@ pub struct FetchOptions {
     pub check_template: bool,
     /// Fetches what images need too: a checkpoint's preprocessor config, or a GGUF file's `mmproj`; on by default.
     pub images: bool,
+}
+
+impl FetchOptions {
+    /// The defaults.
+    pub fn new() -> FetchOptions {
+        FetchOptions::default()
+    }
+
+    /// Sets [`update`](field@Self::update).
+    #[must_use]
+    pub fn update(self, update: bool) -> FetchOptions {
+        FetchOptions { update, ..self }
+    }
+
+    /// Sets [`check_memory`](field@Self::check_memory).
+    #[must_use]
+    pub fn check_memory(self, check_memory: bool) -> FetchOptions {
+        FetchOptions { check_memory, ..self }
+    }
+
+    /// Sets [`text`](field@Self::text).
+    #[must_use]
+    pub fn text(self, text: bool) -> FetchOptions {
+        FetchOptions { text, ..self }
+    }
+
+    /// Sets [`check_template`](field@Self::check_template).
+    #[must_use]
+    pub fn check_template(self, check_template: bool) -> FetchOptions {
+        FetchOptions { check_template, ..self }
+    }
+
+    /// Sets [`images`](field@Self::images).
+    #[must_use]
+    pub fn images(self, images: bool) -> FetchOptions {
+        FetchOptions { images, ..self }
+    }
 }
 
 impl Default for FetchOptions {

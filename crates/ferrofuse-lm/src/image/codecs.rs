@@ -1,4 +1,4 @@
-//! Tells an image's format, and calls its decoder.
+//! Detects an image's format, and calls its decoder.
 
 use std::io::Cursor;
 
@@ -37,7 +37,7 @@ pub(super) enum Codec {
     WebP,
 }
 
-/// The size is as stored, before the image is turned.
+/// The size is as stored, before the EXIF orientation is applied.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Header {
     pub height: usize,

@@ -17,7 +17,7 @@ const MAX_FILE_BYTES: u64 = 1 << 30;
 
 /// A PNG, JPEG or WebP file. Only its header is read until a prompt needs the pixels. Clones share the bytes.
 ///
-/// It is turned as its EXIF orientation says, and what is transparent becomes white. An animation gives its first frame.
+/// Its EXIF orientation is applied, and what is transparent becomes white. An animation gives its first frame.
 #[derive(Clone, PartialEq)]
 pub struct Image {
     bytes: Arc<Vec<u8>>,

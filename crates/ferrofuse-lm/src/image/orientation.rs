@@ -18,8 +18,10 @@ impl Orientation {
     pub fn from_exif(exif: &[u8]) -> Option<Orientation> {
         let tiff = exif.strip_prefix(b"Exif\0\0").unwrap_or(exif);
         let number = |at: usize, size: usize| {
-            let (digits, add) = (tiff.get(at..)?.get(..size)?.iter(), |sum, &byte| sum << 8 | usize::from(byte));
-            Some(if tiff.starts_with(b"II") { digits.rev().fold(0, add) } else { digits.fold(0, add) })
+            let bytes = tiff.get(at..)?.get(..size)?.iter();
+            let append = |value, &byte| value << 8 | usize::from(byte);
+            let is_little_endian = tiff.starts_with(b"II");
+            Some(if is_little_endian { bytes.rev().fold(0, append) } else { bytes.fold(0, append) })
         };
         let directory = number(4, 4)?;
         let mut entries = (0..number(directory, 2)?).map(|index| directory + 2 + index * ENTRY_BYTES);

@@ -1,11 +1,11 @@
-//! BERT: an encoder, in which every token sees every other. It has learned positions, and a norm after each sum.
+//! BERT: a bidirectional encoder with learned positions and post-norm layers.
 
 use ferrofuse::fast::AttentionOptions;
 use ferrofuse::{Array, DType};
 use ferrofuse_nn::{Embedding, LayerNorm, Linear, Module};
 
 use crate::architecture::{Architecture, Decoder, Family};
-use crate::blocks::{Activation, LearnedPositions, join_heads, split_heads};
+use crate::blocks::{Activation, LearnedPositions, merge_heads, split_heads};
 use crate::cache::{LayerCache, LayerState, Pass};
 use crate::checkpoint::{Config, MAX_LAYERS};
 use crate::gguf::{GgufFile, GgufLayout};
@@ -43,7 +43,7 @@ pub(super) const FAMILY: Family = Family {
             ("ffn_down", "output.dense"),
             ("layer_output_norm", "output.LayerNorm"),
         ],
-        restore,
+        sanitize: sanitize_gguf,
     }),
     ..Family::new("bert", build)
 };
@@ -52,9 +52,9 @@ pub(super) const FAMILY: Family = Family {
 struct Bert {
     embeddings: Embeddings,
     #[module(name = "encoder.layer")]
-    layers: Vec<Block>,
+    layers: Vec<EncoderLayer>,
     #[module(setting)]
-    width: usize,
+    hidden_size: usize,
 }
 
 #[derive(Clone, Module)]
@@ -67,7 +67,7 @@ struct Embeddings {
 }
 
 #[derive(Clone, Module)]
-struct Block {
+struct EncoderLayer {
     #[module(name = "attention.self.query")]
     q_proj: Linear,
     #[module(name = "attention.self.key")]
@@ -80,12 +80,12 @@ struct Block {
     up_proj: Linear,
     output: Output,
     #[module(setting)]
-    head_size: usize,
+    head_dim: usize,
     #[module(setting)]
     activation: Activation,
 }
 
-/// The end of each half of a block.
+/// The output projection, residual connection and norm that end each sublayer.
 #[derive(Clone, Module)]
 struct Output {
     dense: Linear,
@@ -100,31 +100,32 @@ fn build(config: &Config, dtype: DType) -> Result<Decoder> {
     if let Some(kind) = config.optional::<String>("position_embedding_type")?.filter(|kind| kind != "absolute") {
         return Err(Error::config("position_embedding_type", format!("is `{kind}`, and only `absolute` is supported")));
     }
-    let (width, hidden) = (config.size("hidden_size")?, config.size("intermediate_size")?);
-    let norm = LayerNorm::new(width, config.positive("layer_norm_eps")?.unwrap_or(1e-12), dtype);
+    let (hidden_size, intermediate_size) = (config.size("hidden_size")?, config.size("intermediate_size")?);
+    let norm = LayerNorm::new(hidden_size, config.positive("layer_norm_eps")?.unwrap_or(1e-12), dtype);
     let linear = |inputs, outputs| Linear::zeros(inputs, outputs, true, dtype);
-    let block = Block {
-        q_proj: linear(width, width),
-        k_proj: linear(width, width),
-        v_proj: linear(width, width),
-        attention_output: Output { dense: linear(width, width), norm: norm.clone() },
-        up_proj: linear(width, hidden),
-        output: Output { dense: linear(hidden, width), norm: norm.clone() },
-        head_size: width / config.divisor("num_attention_heads", "hidden_size")?,
-        activation: Activation::read(config, "hidden_act")?.unwrap_or(Activation::Gelu),
+    let layer = EncoderLayer {
+        q_proj: linear(hidden_size, hidden_size),
+        k_proj: linear(hidden_size, hidden_size),
+        v_proj: linear(hidden_size, hidden_size),
+        attention_output: Output { dense: linear(hidden_size, hidden_size), norm: norm.clone() },
+        up_proj: linear(hidden_size, intermediate_size),
+        output: Output { dense: linear(intermediate_size, hidden_size), norm: norm.clone() },
+        head_dim: hidden_size / config.divisor("num_attention_heads", "hidden_size")?,
+        activation: Activation::from_config(config, "hidden_act")?.unwrap_or(Activation::Gelu),
     };
     let embeddings = Embeddings {
-        word_embeddings: Embedding::zeros(config.size("vocab_size")?, width, dtype),
-        position_embeddings: LearnedPositions::new(config.size("max_position_embeddings")?, width, dtype),
-        token_type_embeddings: Embedding::zeros(config.size("type_vocab_size")?, width, dtype),
+        word_embeddings: Embedding::zeros(config.size("vocab_size")?, hidden_size, dtype),
+        position_embeddings: LearnedPositions::new(config.size("max_position_embeddings")?, hidden_size, dtype),
+        token_type_embeddings: Embedding::zeros(config.size("type_vocab_size")?, hidden_size, dtype),
         norm,
     };
-    Ok(Bert { embeddings, layers: vec![block; config.size_up_to("num_hidden_layers", MAX_LAYERS)?], width }.into())
+    let layers = vec![layer; config.size_up_to("num_hidden_layers", MAX_LAYERS)?];
+    Ok(Bert { embeddings, layers, hidden_size }.into())
 }
 
 impl Architecture for Bert {
-    fn width(&self) -> usize {
-        self.width
+    fn hidden_size(&self) -> usize {
+        self.hidden_size
     }
 
     fn states(&self) -> Vec<LayerState> {
@@ -136,8 +137,8 @@ impl Architecture for Bert {
         // A single text is all of the first type.
         let first_type = token_type_embeddings.forward(&tokens.zeros_like());
         let mut x = norm.forward(&(word_embeddings.forward(tokens) + first_type + position_embeddings.forward(pass)));
-        for (index, block) in self.layers.iter().enumerate() {
-            x = pass.layer(index, &x, |x, cache| block.forward(x, cache));
+        for (index, layer) in self.layers.iter().enumerate() {
+            x = pass.layer(index, &x, |x, cache| layer.forward(x, cache));
         }
         x
     }
@@ -146,17 +147,17 @@ impl Architecture for Bert {
         hidden.clone()
     }
 
-    fn head(&self, _: &Array) -> Option<Array> {
+    fn lm_head(&self, _: &Array) -> Option<Array> {
         None
     }
 }
 
-impl Block {
+impl EncoderLayer {
     fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
-        let heads = |projection: &Linear| split_heads(&projection.forward(x), self.head_size);
+        let heads = |projection: &Linear| split_heads(&projection.forward(x), self.head_dim);
         let [q, k, v] = [&self.q_proj, &self.k_proj, &self.v_proj].map(heads);
-        let mixed = join_heads(&cache.attend(&q, &k, &v, &AttentionOptions::new()));
-        let x = self.attention_output.forward(&mixed, x);
+        let attended = merge_heads(&cache.attend(&q, &k, &v, &AttentionOptions::new()));
+        let x = self.attention_output.forward(&attended, x);
         self.output.forward(&self.activation.apply(&self.up_proj.forward(&x)), &x)
     }
 }
@@ -186,7 +187,7 @@ fn gguf_config(file: &GgufFile) -> Result<Config> {
     Ok(config)
 }
 
-fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
+fn sanitize_gguf(tensors: &mut Tensors, config: &Config) -> Result<()> {
     tensors.rename(|name| name.replace("model.layers.", "encoder.layer.").replace("self_attn.", "attention.self."));
     tensors.split("qkv_proj", &["query", "key", "value"], |_| config.size("hidden_size"))
 }

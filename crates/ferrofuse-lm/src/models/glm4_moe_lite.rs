@@ -1,19 +1,19 @@
-//! GLM-4.7-Flash: latent attention, and experts that are chosen by sigmoids with a bias, beside a shared one.
+//! GLM-4.7-Flash: multi-head latent attention, and sigmoid-routed experts with a shared one.
 
 use ferrofuse::{Array, DType, concatenate, shape};
-use ferrofuse_nn::{Linear, Module, RmsNorm, Weight};
+use ferrofuse_nn::{Module, RmsNorm};
 
 use crate::architecture::{Decoder, Export, Family, Transformer};
-use crate::blocks::{Experts, LatentAttention, Layer, Mlp, SigmoidRouting, Sizes};
+use crate::blocks::{LatentAttention, Layer, Mlp, ModelArgs, SigmoidMoe};
 use crate::cache::{LayerCache, LayerState};
-use crate::checkpoint::{Config, MAX_HEAD_SIZE, MAX_LAYERS, layer_index};
+use crate::checkpoint::{Config, MAX_HEAD_DIM, MAX_LAYERS, layer_index};
 use crate::gguf::{GgufFile, GgufLayout};
 use crate::tensors::Tensors;
 use crate::{Error, Result};
 
 const VOCABULARY: usize = 154_880;
-/// How many layers follow the model's own, only to predict further tokens.
-const EXTRA_LAYERS: &str = "num_nextn_predict_layers";
+/// How many multi-token prediction layers follow the model's own.
+const MTP_LAYERS: &str = "num_nextn_predict_layers";
 
 pub(super) const FAMILY: Family = Family {
     defaults: &[
@@ -32,9 +32,9 @@ pub(super) const FAMILY: Family = Family {
         ("qk_rope_head_dim", 64),
         ("qk_nope_head_dim", 192),
         ("v_head_dim", 256),
-        (EXTRA_LAYERS, 1),
+        (MTP_LAYERS, 1),
     ],
-    prepare,
+    prepare_config,
     sanitize,
     gguf: Some(GgufLayout {
         architecture: "deepseek2",
@@ -53,14 +53,14 @@ pub(super) const FAMILY: Family = Family {
             ("ffn_up_shexp", "mlp.shared_experts.up_proj"),
             ("ffn_down_shexp", "mlp.shared_experts.down_proj"),
         ],
-        restore: sanitize,
+        sanitize,
     }),
-    export: Export { config: without_extra_layers, ..Export::PLAIN },
+    export: Export { config: without_mtp_layers, ..Export::DEFAULT },
     ..Family::new("glm4_moe_lite", build)
 };
 
 #[derive(Clone, Module)]
-struct Block {
+struct DecoderLayer {
     input_layernorm: RmsNorm,
     self_attn: LatentAttention,
     post_attention_layernorm: RmsNorm,
@@ -71,44 +71,39 @@ struct Block {
 #[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
 enum FeedForward {
     Dense(Mlp),
-    Sparse(Mixture),
+    Sparse(Moe),
 }
 
 #[derive(Clone, Module)]
-struct Mixture {
-    /// In `f32`, whatever the model's type.
-    gate: Linear,
-    #[module(name = "gate.e_score_correction_bias")]
-    bias: Array,
-    experts: Experts,
+struct Moe {
+    #[module(flatten)]
+    routed: SigmoidMoe,
     shared_experts: Mlp,
-    #[module(setting)]
-    routing: SigmoidRouting,
 }
 
 fn build(config: &Config, dtype: DType) -> Result<Decoder> {
-    let sizes = &Sizes::read(config, dtype)?;
+    let args = &ModelArgs::from_config(config, dtype)?;
     let kinds: Option<Vec<String>> = config.optional("mlp_layer_types")?;
-    let network = Transformer::new(sizes, |layer| {
+    let network = Transformer::new(args, |layer| {
         let is_sparse = kinds.as_ref().map_or(Some(layer > 0), |kinds| kinds.get(layer).map(|kind| kind == "sparse"));
         let mlp = match is_sparse {
-            Some(true) => FeedForward::Sparse(Mixture::new(config, sizes)?),
-            Some(false) => FeedForward::Dense(Mlp::new(sizes, config.size("intermediate_size")?, false)),
+            Some(true) => FeedForward::Sparse(Moe::new(config, args)?),
+            Some(false) => FeedForward::Dense(Mlp::new(args, config.size("intermediate_size")?, false)),
             None => return Err(Error::config("mlp_layer_types", "has fewer entries than there are layers")),
         };
-        let (norm, self_attn) = (sizes.norm(sizes.width), LatentAttention::new(config, sizes)?);
-        Ok(Block { input_layernorm: norm.clone(), self_attn, post_attention_layernorm: norm, mlp })
+        let (norm, self_attn) = (args.norm(args.hidden_size), LatentAttention::new(config, args)?);
+        Ok(DecoderLayer { input_layernorm: norm.clone(), self_attn, post_attention_layernorm: norm, mlp })
     });
     Ok(network?.into())
 }
 
-impl Layer for Block {
+impl Layer for DecoderLayer {
     fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
         let x = x + self.self_attn.forward(&self.input_layernorm.forward(x), cache);
         let input = self.post_attention_layernorm.forward(&x);
         match &self.mlp {
             FeedForward::Dense(mlp) => x + mlp.forward(&input),
-            FeedForward::Sparse(mixture) => x + mixture.forward(&input),
+            FeedForward::Sparse(moe) => x + moe.forward(&input),
         }
     }
 
@@ -117,67 +112,61 @@ impl Layer for Block {
     }
 }
 
-impl Mixture {
-    fn new(config: &Config, sizes: &Sizes) -> Result<Mixture> {
+impl Moe {
+    fn new(config: &Config, args: &ModelArgs) -> Result<Moe> {
         if config.optional_size("n_group")?.is_some_and(|groups| groups > 1) {
             return Err(Error::config("n_group", "is above 1, and experts in groups are not supported"));
         }
-        let experts = Experts::new(config, sizes, "num_experts_per_tok")?;
-        let shared = config.size("moe_intermediate_size")? * config.size("n_shared_experts")?;
-        Ok(Mixture {
-            gate: Linear::zeros(sizes.width, experts.count(), false, DType::F32),
-            bias: Array::zeros(&[experts.count()], DType::F32),
-            experts,
-            shared_experts: Mlp::new(sizes, shared, false),
-            routing: SigmoidRouting::read(config, 1e-20)?,
-        })
+        let routed = SigmoidMoe::new(config, args)?;
+        let shared_size = config.size("moe_intermediate_size")? * config.size("n_shared_experts")?;
+        Ok(Moe { routed, shared_experts: Mlp::new(args, shared_size, false) })
     }
 
     fn forward(&self, x: &Array) -> Array {
-        let (choices, weights) = self.routing.route(&self.gate.forward(&x.astype(DType::F32)), Some(&self.bias));
-        self.experts.forward(x, &choices, &weights) + self.shared_experts.forward(x)
+        let (indices, weights) = self.routed.route(x);
+        self.routed.experts.forward(x, &indices, &weights) + self.shared_experts.forward(x)
     }
 }
 
-fn prepare(config: &mut Config) -> Result<()> {
+fn prepare_config(config: &mut Config) -> Result<()> {
     config.set_default("rms_norm_eps", 1e-5);
     config.set_default("routed_scaling_factor", 1.8);
     config.set("num_experts", config.size("n_routed_experts")?);
-    config.set("head_dim", config.size_up_to("qk_rope_head_dim", MAX_HEAD_SIZE)?);
+    config.set("head_dim", config.size_up_to("qk_rope_head_dim", MAX_HEAD_DIM)?);
     Ok(())
 }
 
-/// Drops the extra layers, and joins the halves of `kv_b_proj` that llama.cpp and mlx-lm keep apart.
+/// Drops the MTP layers, and joins the halves of `kv_b_proj` that llama.cpp and mlx-lm store separately.
 fn sanitize(tensors: &mut Tensors, config: &Config) -> Result<()> {
     let layers = config.size_up_to("num_hidden_layers", MAX_LAYERS)?;
-    let extra = layers..layers.saturating_add(config.optional(EXTRA_LAYERS)?.unwrap_or(0));
-    tensors.remove(|name| layer_index(name).is_some_and(|layer| extra.contains(&layer)));
+    let mtp_layers = layers..layers.saturating_add(config.optional(MTP_LAYERS)?.unwrap_or(0));
+    tensors.remove_if(|name| layer_index(name).is_some_and(|layer| mtp_layers.contains(&layer)));
 
     let (heads, rank) = (config.size("num_attention_heads")?, config.size("kv_lora_rank")?);
     for layer in 0..layers {
         let name = |part: &str| format!("model.layers.{layer}.self_attn.{part}.weight");
         let keys = tensors.extract(&name("embed_q"), &[heads, rank, config.size("qk_nope_head_dim")?])?;
         let values = tensors.extract(&name("unembed_out"), &[heads, config.size("v_head_dim")?, rank])?;
-        if let Some(halves) = keys.zip(values) {
-            let [keys, values] = [halves.0, halves.1].each_ref().map(Weight::dense);
-            tensors.insert(name("kv_b_proj"), concatenate(&[keys.swapaxes(1, 2), values], 1).reshape(shape![-1, rank]));
+        if let (Some(keys), Some(values)) = (keys, values) {
+            let per_head = concatenate(&[keys.dense().swapaxes(1, 2), values.dense()], 1);
+            tensors.insert(name("kv_b_proj"), per_head.reshape(shape![-1, rank]));
         }
     }
     Ok(())
 }
 
-fn without_extra_layers(config: &mut Config) -> Result<()> {
-    config.set(EXTRA_LAYERS, 0);
+fn without_mtp_layers(config: &mut Config) -> Result<()> {
+    config.set(MTP_LAYERS, 0);
     Ok(())
 }
 
-/// To llama.cpp it is a DeepSeek-V2, though without what that has of YaRN and of routing by a softmax.
+/// llama.cpp stores it as DeepSeek-V2, whose YaRN and softmax routing are not supported here.
 fn gguf_config(file: &GgufFile) -> Result<Config> {
     // The first files did not say how they route, and llama.cpp knows them by their vocabulary.
     if file.integer("expert_gating_func").is_some() || file.rows("token_embd.weight")? != VOCABULARY {
-        file.check_routes_by_sigmoid()?;
+        file.check_sigmoid_routing()?;
     }
-    let mut config = file.usual_config(true)?;
+    let mut config = file.standard_config(true)?;
     config.extend(file.fields(&[
         ("attention.kv_lora_rank", "kv_lora_rank"),
         ("attention.key_length_mla", "head_dim"),
@@ -187,20 +176,20 @@ fn gguf_config(file: &GgufFile) -> Result<Config> {
         ("expert_count", "n_routed_experts"),
         ("expert_shared_count", "n_shared_experts"),
     ])?);
-    let rotated = config.size_up_to("qk_rope_head_dim", MAX_HEAD_SIZE)?;
+    let rotated = config.size_up_to("qk_rope_head_dim", MAX_HEAD_DIM)?;
     config.set("qk_nope_head_dim", config.size("head_dim")?.saturating_sub(rotated));
     config.remove("head_dim");
-    config.extend(file.rotation(rotated, false)?);
+    config.extend(file.rope_config(rotated, false)?);
     if config.get("rope_scaling").is_some() {
-        return Err(file.error("rope.scaling.type", "is set, and a scaled rotation is not supported in such a file"));
+        return Err(file.error("rope.scaling.type", "is set, and RoPE scaling is not supported in such a file"));
     }
     config.set("num_key_value_heads", config.size("num_attention_heads")?);
     config.set("q_lora_rank", file.integer("attention.q_lora_rank").filter(|&rank| rank > 0));
-    config
-        .set("routed_scaling_factor", file.number("expert_weights_scale").filter(|&scale| scale != 0.0).unwrap_or(1.0));
+    let scale = file.number("expert_weights_scale").filter(|&scale| scale != 0.0);
+    config.set("routed_scaling_factor", scale.unwrap_or(1.0));
     config.set("norm_topk_prob", false);
     config.extend(file.fields(&[("expert_weights_norm", "norm_topk_prob")])?);
-    let kind = |layer| if file.has(&format!("blk.{layer}.ffn_gate_inp.weight")) { "sparse" } else { "dense" };
+    let kind = |layer| if file.has_tensor(&format!("blk.{layer}.ffn_gate_inp.weight")) { "sparse" } else { "dense" };
     config.set("mlp_layer_types", Vec::from_iter((0..config.size_up_to("num_hidden_layers", MAX_LAYERS)?).map(kind)));
     Ok(config)
 }

@@ -1,11 +1,11 @@
-//! GPT-2: learned positions, LayerNorm, joined queries, keys and values, and weights stored as `[inputs, outputs]`.
+//! GPT-2: learned positions, LayerNorm, a fused QKV projection, and weights stored as `[inputs, outputs]`.
 
 use ferrofuse::fast::AttentionOptions;
 use ferrofuse::{Array, DType};
 use ferrofuse_nn::{Embedding, LayerNorm, Linear, Module};
 
 use crate::architecture::{Architecture, Decoder, Export, Family};
-use crate::blocks::{Activation, LearnedPositions, join_heads, split_heads};
+use crate::blocks::{Activation, LearnedPositions, merge_heads, split_heads};
 use crate::cache::{LayerCache, LayerState, Pass};
 use crate::checkpoint::{Config, MAX_LAYERS};
 use crate::tensors::Tensors;
@@ -17,10 +17,10 @@ const MLX_PREFIX: &str = "model.";
 
 pub(super) const FAMILY: Family = Family {
     defaults: &[("vocab_size", 50_257), ("n_positions", 1024), ("n_embd", 768), ("n_layer", 12), ("n_head", 12)],
-    prepare,
+    prepare_config,
     embedding: "transformer.wte",
     sanitize,
-    export: Export { tensor: exported, ..Export::PLAIN },
+    export: Export { tensor: export_tensor, ..Export::DEFAULT },
     ..Family::new("gpt2", build)
 };
 
@@ -31,18 +31,18 @@ struct Gpt2 {
     #[module(name = "transformer.wpe")]
     positions: LearnedPositions,
     #[module(name = "transformer.h")]
-    layers: Vec<Block>,
+    layers: Vec<DecoderLayer>,
     #[module(name = "transformer.ln_f")]
     norm: LayerNorm,
     lm_head: Option<Linear>,
     #[module(setting)]
     heads: usize,
     #[module(setting)]
-    head_size: usize,
+    head_dim: usize,
 }
 
 #[derive(Clone, Module)]
-struct Block {
+struct DecoderLayer {
     ln_1: LayerNorm,
     #[module(name = "attn.c_attn")]
     qkv_proj: Linear,
@@ -63,50 +63,50 @@ fn build(config: &Config, dtype: DType) -> Result<Decoder> {
     if config.flag("add_cross_attention")? {
         return Err(Error::config("add_cross_attention", "is true, and only self-attention is supported"));
     }
-    let (vocabulary, width) = (config.size("vocab_size")?, config.size("hidden_size")?);
+    let (vocabulary, hidden_size) = (config.size("vocab_size")?, config.size("hidden_size")?);
     let heads = config.divisor("num_attention_heads", "hidden_size")?;
-    let (head_size, hidden) = (width / heads, config.optional_size("n_inner")?.unwrap_or(4 * width));
-    let activation = Activation::read(config, "activation_function")?.unwrap_or(Activation::GeluTanh);
-    let scale =
-        if config.optional("scale_attn_weights")?.unwrap_or(true) { (head_size as f32).powf(-0.5) } else { 1.0 };
+    let (head_dim, intermediate_size) =
+        (hidden_size / heads, config.optional_size("n_inner")?.unwrap_or(4 * hidden_size));
+    let activation = Activation::from_config(config, "activation_function")?.unwrap_or(Activation::GeluTanh);
+    let scale = if config.optional("scale_attn_weights")?.unwrap_or(true) { (head_dim as f32).powf(-0.5) } else { 1.0 };
     let scales_by_layer = config.flag("scale_attn_by_inverse_layer_idx")?;
 
-    let norm = LayerNorm::new(width, config.positive("layer_norm_epsilon")?.unwrap_or(1e-5), dtype);
+    let norm = LayerNorm::new(hidden_size, config.positive("layer_norm_epsilon")?.unwrap_or(1e-5), dtype);
     let linear = |inputs, outputs| Linear::zeros(inputs, outputs, true, dtype);
-    let block = |index: usize| Block {
+    let layer = |index: usize| DecoderLayer {
         ln_1: norm.clone(),
-        qkv_proj: linear(width, 3 * width),
-        o_proj: linear(width, width),
+        qkv_proj: linear(hidden_size, 3 * hidden_size),
+        o_proj: linear(hidden_size, hidden_size),
         ln_2: norm.clone(),
-        up_proj: linear(width, hidden),
-        down_proj: linear(hidden, width),
+        up_proj: linear(hidden_size, intermediate_size),
+        down_proj: linear(intermediate_size, hidden_size),
         scale: if scales_by_layer { scale / (index + 1) as f32 } else { scale },
         activation,
     };
     Ok(Decoder::from(Gpt2 {
-        tokens: Embedding::zeros(vocabulary, width, dtype),
-        positions: LearnedPositions::new(config.size("max_position_embeddings")?, width, dtype),
-        layers: (0..config.size_up_to("num_hidden_layers", MAX_LAYERS)?).map(block).collect(),
+        tokens: Embedding::zeros(vocabulary, hidden_size, dtype),
+        positions: LearnedPositions::new(config.size("max_position_embeddings")?, hidden_size, dtype),
+        layers: (0..config.size_up_to("num_hidden_layers", MAX_LAYERS)?).map(layer).collect(),
         norm,
-        lm_head: (!config.flag("tie_word_embeddings")?).then(|| Linear::zeros(width, vocabulary, false, dtype)),
+        lm_head: (!config.flag("tie_word_embeddings")?).then(|| Linear::zeros(hidden_size, vocabulary, false, dtype)),
         heads,
-        head_size,
+        head_dim,
     }))
 }
 
 impl Architecture for Gpt2 {
-    fn width(&self) -> usize {
-        self.heads * self.head_size
+    fn hidden_size(&self) -> usize {
+        self.heads * self.head_dim
     }
 
     fn states(&self) -> Vec<LayerState> {
-        vec![LayerState::default().attention(self.heads, self.head_size, self.head_size, None); self.layers.len()]
+        vec![LayerState::default().attention(self.heads, self.head_dim, self.head_dim, None); self.layers.len()]
     }
 
     fn forward(&self, tokens: &Array, pass: &mut Pass) -> Array {
         let mut x = self.tokens.forward(tokens) + self.positions.forward(pass);
-        for (index, block) in self.layers.iter().enumerate() {
-            x = pass.layer(index, &x, |x, cache| block.forward(x, self.head_size, cache));
+        for (index, layer) in self.layers.iter().enumerate() {
+            x = pass.layer(index, &x, |x, cache| layer.forward(x, self.head_dim, cache));
         }
         x
     }
@@ -115,21 +115,21 @@ impl Architecture for Gpt2 {
         self.norm.forward(hidden)
     }
 
-    fn head(&self, normalised: &Array) -> Option<Array> {
-        Some(self.lm_head.as_ref().map_or_else(|| self.tokens.as_linear(normalised), |head| head.forward(normalised)))
+    fn lm_head(&self, normed: &Array) -> Option<Array> {
+        Some(self.lm_head.as_ref().map_or_else(|| self.tokens.as_linear(normed), |head| head.forward(normed)))
     }
 }
 
-impl Block {
-    fn forward(&self, x: &Array, head_size: usize, cache: &mut LayerCache) -> Array {
-        let [q, k, v] = split_heads(&self.qkv_proj.forward(&self.ln_1.forward(x)), head_size).split(1);
-        let mixed = cache.attend(&q, &k, &v, &AttentionOptions::new().causal().scale(self.scale));
-        let x = x + self.o_proj.forward(&join_heads(&mixed));
+impl DecoderLayer {
+    fn forward(&self, x: &Array, head_dim: usize, cache: &mut LayerCache) -> Array {
+        let [q, k, v] = split_heads(&self.qkv_proj.forward(&self.ln_1.forward(x)), head_dim).split(1);
+        let attended = cache.attend(&q, &k, &v, &AttentionOptions::new().causal().scale(self.scale));
+        let x = x + self.o_proj.forward(&merge_heads(&attended));
         &x + self.down_proj.forward(&self.activation.apply(&self.up_proj.forward(&self.ln_2.forward(&x))))
     }
 }
 
-fn prepare(config: &mut Config) -> Result<()> {
+fn prepare_config(config: &mut Config) -> Result<()> {
     for (usual, own) in [
         ("hidden_size", "n_embd"),
         ("num_hidden_layers", "n_layer"),
@@ -144,17 +144,19 @@ fn prepare(config: &mut Config) -> Result<()> {
 
 fn sanitize(tensors: &mut Tensors, _: &Config) -> Result<()> {
     // Older transformers saved the causal mask.
-    tensors.remove(|name| name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias"));
+    tensors.remove_if(|name| name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias"));
     tensors.update(is_transposed, |weight| weight.dense().t().copy());
-    tensors.rename(|name| match name.starts_with(PREFIX) || name.starts_with("lm_head.") {
-        true => name.to_owned(),
-        false => format!("{PREFIX}{}", name.trim_start_matches(MLX_PREFIX)),
+    tensors.rename(|name| {
+        if name.starts_with(PREFIX) || name.starts_with("lm_head.") {
+            return name.to_owned();
+        }
+        format!("{PREFIX}{}", name.trim_start_matches(MLX_PREFIX))
     });
     Ok(())
 }
 
 /// Dense weights go without a prefix, as they were published, which both transformers and mlx-lm read.
-fn exported(name: String, array: Array, config: &Config) -> Vec<(String, Array)> {
+fn export_tensor(name: String, array: Array, config: &Config) -> Vec<(String, Array)> {
     let name = name.replacen(PREFIX, if config.get("quantization").is_some() { MLX_PREFIX } else { "" }, 1);
     let array = if is_transposed(&name) { array.t().copy() } else { array };
     vec![(name, array)]

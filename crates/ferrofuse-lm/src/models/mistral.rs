@@ -4,7 +4,7 @@ use ferrofuse::DType;
 
 use crate::Result;
 use crate::architecture::{Decoder, Family, Transformer};
-use crate::blocks::{Attention, Block, Mlp, Sizes, layer_type};
+use crate::blocks::{Attention, DecoderLayer, Mlp, ModelArgs, is_layer_type};
 use crate::checkpoint::Config;
 
 pub(super) const FAMILY: Family = Family {
@@ -22,13 +22,13 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn build(config: &Config, dtype: DType) -> Result<Decoder> {
-    let sizes = &Sizes::read(config, dtype)?;
+    let args = &ModelArgs::from_config(config, dtype)?;
     let window = config.optional_size("sliding_window")?;
-    let hidden = config.size("intermediate_size")?;
-    let network = Transformer::new(sizes, |layer| {
-        let slides = layer_type(config, layer, "sliding_attention")?.unwrap_or(true);
-        let attention = Attention { window: window.filter(|_| slides), ..Attention::new(sizes, false) };
-        Ok(Block::new(sizes, attention, Mlp::new(sizes, hidden, false)))
+    let intermediate_size = config.size("intermediate_size")?;
+    let network = Transformer::new(args, |layer| {
+        let is_sliding = is_layer_type(config, layer, "sliding_attention")?.unwrap_or(true);
+        let attention = Attention { sliding_window: window.filter(|_| is_sliding), ..Attention::new(args, false) };
+        Ok(DecoderLayer::new(args, attention, Mlp::new(args, intermediate_size, false)))
     });
     Ok(network?.into())
 }

@@ -5,7 +5,7 @@ use ferrofuse::{Array, DType};
 use super::llama;
 use crate::Result;
 use crate::architecture::{Decoder, Export, Family, Transformer};
-use crate::blocks::{Attention, Block, Experts, FeedForward, MixtureOfExperts, Sizes};
+use crate::blocks::{Attention, DecoderLayer, Experts, FeedForward, ModelArgs, SparseMoeBlock};
 use crate::checkpoint::Config;
 use crate::tensors::Tensors;
 
@@ -24,25 +24,26 @@ pub(super) const FAMILY: Family = Family {
         ("num_experts", 8),
         ("num_experts_per_tok", 2),
     ],
-    prepare,
+    prepare_config,
     sanitize,
     // To llama.cpp it is a Llama.
     gguf: llama::FAMILY.gguf,
-    export: Export { tensor: exported, ..Export::PLAIN },
+    export: Export { tensor: export_tensor, ..Export::DEFAULT },
     ..Family::new("mixtral", build)
 };
 
 fn build(config: &Config, dtype: DType) -> Result<Decoder> {
-    let sizes = &Sizes::read(config, dtype)?;
-    let attention = Attention { window: config.optional_size("sliding_window")?, ..Attention::new(sizes, false) };
-    let experts = FeedForward::Sparse(MixtureOfExperts::new(config, sizes, true)?);
-    Ok(Transformer::new(sizes, |_| Ok(Block::new(sizes, attention.clone(), experts.clone())))?.into())
+    let args = &ModelArgs::from_config(config, dtype)?;
+    let attention =
+        Attention { sliding_window: config.optional_size("sliding_window")?, ..Attention::new(args, false) };
+    let experts = FeedForward::Sparse(SparseMoeBlock::new(config, args, true)?);
+    Ok(Transformer::new(args, |_| Ok(DecoderLayer::new(args, attention.clone(), experts.clone())))?.into())
 }
 
-fn prepare(config: &mut Config) -> Result<()> {
+fn prepare_config(config: &mut Config) -> Result<()> {
     config.set_default("rms_norm_eps", 1e-5);
     config.set("moe_intermediate_size", config.size("intermediate_size")?);
-    config.set_default_base(1e6)
+    config.set_default_rope_theta(1e6)
 }
 
 fn sanitize(tensors: &mut Tensors, _: &Config) -> Result<()> {
@@ -50,6 +51,6 @@ fn sanitize(tensors: &mut Tensors, _: &Config) -> Result<()> {
     Ok(())
 }
 
-fn exported(name: String, array: Array, _: &Config) -> Vec<(String, Array)> {
+fn export_tensor(name: String, array: Array, _: &Config) -> Vec<(String, Array)> {
     vec![(Experts::to_numbered(&name).replace(".mlp.", STORED), array)]
 }

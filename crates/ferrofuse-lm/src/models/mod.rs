@@ -1,7 +1,6 @@
 //! The model families, a file for each, and the registry that finds the one for a checkpoint.
 
 mod bert;
-mod draft_head;
 mod gemma3;
 mod gemma4;
 mod glm4_moe_lite;
@@ -13,6 +12,7 @@ mod llama;
 mod ministral3;
 mod mistral;
 mod mixtral;
+mod mtp;
 mod phi3;
 mod qwen2;
 mod qwen3;
@@ -35,22 +35,22 @@ const BUILT_IN: &[Family] = &[
     phi3::FAMILY,
     qwen2::FAMILY,
     qwen3::DENSE,
-    qwen3::SPARSE,
+    qwen3::MOE,
     qwen3_next::FAMILY,
     qwen3_5::DENSE,
-    qwen3_5::SPARSE,
+    qwen3_5::MOE,
     qwen4::DENSE,
-    qwen4::SPARSE,
+    qwen4::MOE,
     qwen4::FLASH_NEXT,
     gemma3::FAMILY,
     gemma4::FAMILY,
     gemma4::UNIFIED,
     gpt_oss::FAMILY,
-    lfm::SECOND,
-    lfm::SPARSE,
-    lfm::THIRD,
+    lfm::LFM2,
+    lfm::MOE,
+    lfm::LFM3,
     glm4_moe_lite::FAMILY,
-    inkling2::PLAIN,
+    inkling2::FAMILY,
     inkling2::LOOPED,
     gpt2::FAMILY,
     bert::FAMILY,
@@ -78,9 +78,11 @@ pub(crate) fn families() -> Vec<Family> {
 
 /// The family that a config names.
 pub(crate) fn family_of(config: &Config) -> Result<Family> {
-    let (model_type, families) = (config.required::<String>("model_type")?, families());
-    families.iter().find(|family| family.model_type == model_type.trim_end_matches("_text")).copied().ok_or_else(|| {
-        let names = families.iter().map(|family| family.model_type).collect::<Vec<_>>().join(", ");
-        Error::Unsupported(format!("the model type `{model_type}` is not supported; these are: {names}"))
-    })
+    let model_type: String = config.required("model_type")?;
+    let families = families();
+    if let Some(family) = families.iter().find(|family| family.model_type == model_type.trim_end_matches("_text")) {
+        return Ok(*family);
+    }
+    let names: Vec<&str> = families.iter().map(|family| family.model_type).collect();
+    Err(Error::Unsupported(format!("the model type `{model_type}` is not supported; these are: {}", names.join(", "))))
 }

@@ -4,11 +4,11 @@ use ferrofuse::DType;
 
 use crate::Result;
 use crate::architecture::{Decoder, Family, Transformer};
-use crate::blocks::{Attention, Block, Mlp, Sizes, layer_type};
+use crate::blocks::{Attention, DecoderLayer, Mlp, ModelArgs, is_layer_type};
 use crate::checkpoint::Config;
 use crate::gguf::GgufLayout;
 
-/// The layers that see everything, where a config asks for a window and does not say.
+/// transformers' default for `max_window_layers`: the first layers, which have no sliding window.
 const DEFAULT_FULL_LAYERS: usize = 28;
 
 pub(super) const FAMILY: Family = Family {
@@ -27,15 +27,15 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn build(config: &Config, dtype: DType) -> Result<Decoder> {
-    let sizes = &Sizes::read(config, dtype)?;
-    let hidden = config.size("intermediate_size")?;
-    let network = Transformer::new(sizes, |layer| {
+    let args = &ModelArgs::from_config(config, dtype)?;
+    let intermediate_size = config.size("intermediate_size")?;
+    let network = Transformer::new(args, |layer| {
         let attention = Attention {
-            o_proj: sizes.linear(sizes.heads * sizes.head_size, sizes.width),
-            window: layer_window(config, layer)?,
-            ..Attention::new(sizes, true)
+            o_proj: args.linear(args.num_attention_heads * args.head_dim, args.hidden_size),
+            sliding_window: layer_window(config, layer)?,
+            ..Attention::new(args, true)
         };
-        Ok(Block::new(sizes, attention, Mlp::new(sizes, hidden, false)))
+        Ok(DecoderLayer::new(args, attention, Mlp::new(args, intermediate_size, false)))
     });
     Ok(network?.into())
 }
@@ -47,9 +47,9 @@ pub(super) fn window(config: &Config) -> Result<Option<usize>> {
 
 /// The sliding window of one layer, if it has one.
 pub(super) fn layer_window(config: &Config, layer: usize) -> Result<Option<usize>> {
-    let slides = match layer_type(config, layer, "sliding_attention")? {
-        Some(slides) => slides,
+    let is_sliding = match is_layer_type(config, layer, "sliding_attention")? {
+        Some(is_sliding) => is_sliding,
         None => layer >= config.optional("max_window_layers")?.unwrap_or(DEFAULT_FULL_LAYERS),
     };
-    Ok(window(config)?.filter(|_| slides))
+    Ok(window(config)?.filter(|_| is_sliding))
 }

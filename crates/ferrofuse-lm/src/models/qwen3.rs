@@ -1,11 +1,11 @@
-//! Qwen3: Llama, with each head's query and key normalised. Its sparse models have experts in place of the MLP.
+//! Qwen3: Llama with QK-norm. Its MoE models have experts in place of the MLP.
 
 use ferrofuse::DType;
 
 use super::qwen2;
 use crate::Result;
 use crate::architecture::{Decoder, Family, Transformer};
-use crate::blocks::{Attention, Block, FeedForward, MixtureOfExperts, Mlp, Sizes};
+use crate::blocks::{Attention, DecoderLayer, FeedForward, Mlp, ModelArgs, SparseMoeBlock};
 use crate::checkpoint::Config;
 use crate::gguf::GgufLayout;
 
@@ -25,7 +25,7 @@ pub(super) const DENSE: Family = Family {
     ..Family::new("qwen3", build)
 };
 
-pub(super) const SPARSE: Family = Family {
+pub(super) const MOE: Family = Family {
     defaults: &[
         ("vocab_size", 151_936),
         ("hidden_size", 2048),
@@ -44,23 +44,23 @@ pub(super) const SPARSE: Family = Family {
 };
 
 fn build(config: &Config, dtype: DType) -> Result<Decoder> {
-    let sizes = &Sizes::read(config, dtype)?;
-    let network = Transformer::new(sizes, |layer| {
-        let attention = Attention { window: qwen2::layer_window(config, layer)?, ..attention(config, sizes)? };
-        Ok(Block::new(sizes, attention, mlp(config, sizes)?))
+    let args = &ModelArgs::from_config(config, dtype)?;
+    let network = Transformer::new(args, |layer| {
+        let attention = Attention { sliding_window: qwen2::layer_window(config, layer)?, ..attention(config, args)? };
+        Ok(DecoderLayer::new(args, attention, mlp(config, args)?))
     });
     Ok(network?.into())
 }
 
 fn build_with_experts(config: &Config, dtype: DType) -> Result<Decoder> {
-    let sizes = &Sizes::read(config, dtype)?;
-    let network = Transformer::new(sizes, |layer| {
-        let attention = Attention { window: qwen2::window(config)?, ..attention(config, sizes)? };
+    let args = &ModelArgs::from_config(config, dtype)?;
+    let network = Transformer::new(args, |layer| {
+        let attention = Attention { sliding_window: qwen2::window(config)?, ..attention(config, args)? };
         if !has_experts(config, layer)? {
-            return Ok(Block::new(sizes, attention, mlp(config, sizes)?));
+            return Ok(DecoderLayer::new(args, attention, mlp(config, args)?));
         }
-        let experts = MixtureOfExperts::new(config, sizes, config.flag("norm_topk_prob")?)?;
-        Ok(Block::new(sizes, attention, FeedForward::Sparse(experts)))
+        let experts = SparseMoeBlock::new(config, args, config.flag("norm_topk_prob")?)?;
+        Ok(DecoderLayer::new(args, attention, FeedForward::Sparse(experts)))
     });
     Ok(network?.into())
 }
@@ -71,10 +71,10 @@ pub(super) fn has_experts(config: &Config, layer: usize) -> Result<bool> {
     Ok(!dense_layers.contains(&layer) && (layer + 1).is_multiple_of(sparse_step))
 }
 
-pub(super) fn attention(config: &Config, sizes: &Sizes) -> Result<Attention> {
-    Ok(Attention::new(sizes, config.flag("attention_bias")?).with_head_norms())
+pub(super) fn attention(config: &Config, args: &ModelArgs) -> Result<Attention> {
+    Ok(Attention::new(args, config.flag("attention_bias")?).with_qk_norm())
 }
 
-pub(super) fn mlp(config: &Config, sizes: &Sizes) -> Result<Mlp> {
-    Ok(Mlp::new(sizes, config.size("intermediate_size")?, false))
+pub(super) fn mlp(config: &Config, args: &ModelArgs) -> Result<Mlp> {
+    Ok(Mlp::new(args, config.size("intermediate_size")?, false))
 }

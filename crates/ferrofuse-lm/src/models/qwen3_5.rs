@@ -3,11 +3,13 @@
 use ferrofuse::DType;
 use ferrofuse_nn::{Linear, Weight};
 
-use super::draft_head::{self, WithDraftHead};
+use super::mtp::{self, WithMtpHead};
 use super::{qwen3, qwen3_vision};
 use crate::Result;
 use crate::architecture::{Decoder, Export, Family, Transformer};
-use crate::blocks::{Attention, Block, DeltaNet, FeedForward, Mixer, MixtureOfExperts, Rotated, Sizes, layer_type};
+use crate::blocks::{
+    Attention, DecoderLayer, FeedForward, GatedDeltaNet, Mixer, ModelArgs, SparseMoeBlock, is_layer_type,
+};
 use crate::checkpoint::{Config, MAX_LAYERS, layer_index};
 use crate::gguf::{GgufFile, GgufLayout};
 use crate::tensors::{Tensors, take_rows};
@@ -35,12 +37,12 @@ pub(super) const DENSE: Family = Family {
     ignored_modules: &["mtp"],
     sanitize,
     gguf: Some(GGUF),
-    tower: Some(qwen3_vision::TOWER),
-    export: Export { joins_experts: true, nests_config: true, config: add_interval, ..Export::PLAIN },
+    vision: Some(qwen3_vision::TOWER),
+    export: Export { fuses_experts: true, nests_config: true, config: add_interval, ..Export::DEFAULT },
     ..Family::new("qwen3_5", build)
 };
 
-pub(super) const SPARSE: Family = Family {
+pub(super) const MOE: Family = Family {
     model_type: "qwen3_5_moe",
     build: build_with_experts,
     defaults: &[
@@ -82,70 +84,70 @@ pub(super) const GGUF: GgufLayout = GgufLayout {
         ("ssm_norm", "linear_attn.norm"),
         ("ssm_out", "linear_attn.out_proj"),
     ],
-    restore,
+    sanitize: sanitize_gguf,
 };
 
 fn build(config: &Config, dtype: DType) -> Result<Decoder> {
-    let sizes = &sizes(config, dtype)?;
-    hybrid(config, sizes, DeltaNet::new, |_| Ok(qwen3::mlp(config, sizes)?.into()))
+    let args = &model_args(config, dtype)?;
+    hybrid(config, args, GatedDeltaNet::new, &|_| Ok(qwen3::mlp(config, args)?.into()))
 }
 
 fn build_with_experts(config: &Config, dtype: DType) -> Result<Decoder> {
-    let (sizes, shared_size) = (&sizes(config, dtype)?, config.size("shared_expert_intermediate_size")?);
-    let experts = MixtureOfExperts::new(config, sizes, true)?.with_shared_expert(sizes, shared_size);
-    hybrid(config, sizes, DeltaNet::new, |_| Ok(FeedForward::Sparse(experts.clone())))
+    let (args, shared_size) = (&model_args(config, dtype)?, config.size("shared_expert_intermediate_size")?);
+    let experts = SparseMoeBlock::new(config, args, true)?.with_shared_expert(args, shared_size);
+    hybrid(config, args, GatedDeltaNet::new, &|_| Ok(FeedForward::Sparse(experts.clone())))
 }
 
-pub(super) fn sizes(config: &Config, dtype: DType) -> Result<Sizes> {
-    let sizes = Sizes::read_rotating(config, dtype, Rotated::Share(0.25))?;
-    Ok(Sizes { zero_centered_norms: true, rope: sizes.rope.with_sections(config, DEFAULT_SECTIONS)?, ..sizes })
+pub(super) fn model_args(config: &Config, dtype: DType) -> Result<ModelArgs> {
+    let args = ModelArgs::from_config_with_partial_rope(config, dtype, 0.25)?;
+    Ok(ModelArgs { zero_centered_norms: true, rope: args.rope.with_mrope(config, DEFAULT_SECTIONS)?, ..args })
 }
 
 pub(super) fn hybrid(
     config: &Config,
-    sizes: &Sizes,
-    delta_net: fn(&Config, &Sizes) -> Result<DeltaNet>,
-    mlp: impl Fn(usize) -> Result<FeedForward>,
+    args: &ModelArgs,
+    delta_net: fn(&Config, &ModelArgs) -> Result<GatedDeltaNet>,
+    mlp: &dyn Fn(usize) -> Result<FeedForward>,
 ) -> Result<Decoder> {
     let interval = config.optional_size("full_attention_interval")?.unwrap_or(DEFAULT_ATTENTION_INTERVAL);
-    let network = Transformer::new(sizes, |layer| {
-        let is_recurrent = layer_type(config, layer, "linear_attention")?;
+    let network = Transformer::new(args, |layer| {
+        let is_recurrent = is_layer_type(config, layer, "linear_attention")?;
         let mixer = if is_recurrent.unwrap_or(!(layer + 1).is_multiple_of(interval)) {
-            Mixer::DeltaNet(delta_net(config, sizes)?)
+            Mixer::DeltaNet(delta_net(config, args)?)
         } else {
-            gated_attention(config, sizes)?.into()
+            gated_attention(config, args)?.into()
         };
-        Ok(Block::new(sizes, mixer, mlp(layer)?))
+        Ok(DecoderLayer::new(args, mixer, mlp(layer)?))
     })?;
     if !config.wants_mtp_head() {
         return Ok(network.into());
     }
-    let layer = Block::new(sizes, gated_attention(config, sizes)?, mlp(sizes.layers)?);
-    Ok(WithDraftHead::new(network, layer, sizes).into())
+    let layer = DecoderLayer::new(args, gated_attention(config, args)?, mlp(args.num_hidden_layers)?);
+    Ok(WithMtpHead::new(network, layer, args).into())
 }
 
-pub(super) fn gated_attention(config: &Config, sizes: &Sizes) -> Result<Attention> {
-    let (outputs, bias) = (2 * sizes.heads * sizes.head_size, config.flag("attention_bias")?);
-    let q_proj = Linear::zeros(sizes.width, outputs, bias, sizes.dtype);
-    Ok(Attention { q_proj, gated: true, ..qwen3::attention(config, sizes)? })
+pub(super) fn gated_attention(config: &Config, args: &ModelArgs) -> Result<Attention> {
+    let (outputs, bias) = (2 * args.num_attention_heads * args.head_dim, config.flag("attention_bias")?);
+    let q_proj = Linear::zeros(args.hidden_size, outputs, bias, args.dtype);
+    Ok(Attention { q_proj, attn_output_gate: true, ..qwen3::attention(config, args)? })
 }
 
 /// mlx-lm transposes conv1d weights, and then also stores norms as `1 + w`.
 fn sanitize(tensors: &mut Tensors, _: &Config) -> Result<()> {
-    let is_filter = |name: &str| name.ends_with(".linear_attn.conv1d.weight");
-    let is_transposed = |filters: &Weight| matches!(filters.shape()[..], [_, taps, 1] if taps > 1);
-    if tensors.names().any(|name| is_filter(name) && tensors.get(name).is_some_and(is_transposed)) {
-        tensors.update(is_filter, |filters| filters.dense().swapaxes(1, 2));
+    let is_conv_weight = |name: &str| name.ends_with(".linear_attn.conv1d.weight");
+    let is_transposed = |conv_weight: &Weight| matches!(conv_weight.shape()[..], [_, taps, 1] if taps > 1);
+    if tensors.names().any(|name| is_conv_weight(name) && tensors.get(name).is_some_and(is_transposed)) {
+        tensors.update(is_conv_weight, |conv_weight| conv_weight.dense().swapaxes(1, 2));
         center_norms(tensors);
     }
     Ok(())
 }
 
 fn center_norms(tensors: &mut Tensors) {
-    let is_summed = |name: &str| {
+    let is_stored_plus_one = |name: &str| {
         (name.ends_with("norm.weight") && !name.contains(".linear_attn.")) || name.contains(".pre_fc_norm_")
     };
-    tensors.update(is_summed, |sum| sum.dense().astype(DType::F32) - 1.0);
+    tensors.update(is_stored_plus_one, |sum| sum.dense().astype(DType::F32) - 1.0);
 }
 
 /// mlx-lm does not read `layer_types`.
@@ -158,7 +160,7 @@ pub(super) fn add_interval(config: &mut Config) -> Result<()> {
 }
 
 pub(super) fn gguf_config(file: &GgufFile) -> Result<Config> {
-    let mut config = file.usual_config(true)?;
+    let mut config = file.standard_config(true)?;
     config.set("model_type", if file.architecture == "qwen35moe" { "qwen3_5_moe_text" } else { "qwen3_5_text" });
     config.extend(file.fields(&[
         ("full_attention_interval", "full_attention_interval"),
@@ -168,19 +170,20 @@ pub(super) fn gguf_config(file: &GgufFile) -> Result<Config> {
         ("ssm.time_step_rank", "linear_num_value_heads"),
     ])?);
     if let Some(sections) = file.integers("rope.dimension_sections").and_then(|sections| sections.get(..3)) {
-        config.set_sections(sections)?;
+        config.set_mrope_section(sections)?;
     }
-    let width = file.integer("ssm.inner_size").ok_or_else(|| file.error("ssm.inner_size", "is missing"))?;
-    config.set("linear_value_head_dim", width / config.size("linear_num_value_heads")? as i64);
-    let kind = |layer| if file.has(&format!("blk.{layer}.ssm_a")) { "linear_attention" } else { "full_attention" };
+    let inner_size = file.integer("ssm.inner_size").ok_or_else(|| file.error("ssm.inner_size", "is missing"))?;
+    config.set("linear_value_head_dim", inner_size / config.size("linear_num_value_heads")? as i64);
+    let kind =
+        |layer| if file.has_tensor(&format!("blk.{layer}.ssm_a")) { "linear_attention" } else { "full_attention" };
     config.set("layer_types", Vec::from_iter((0..config.size_up_to("num_hidden_layers", MAX_LAYERS)?).map(kind)));
     Ok(config)
 }
 
-pub(super) fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
+pub(super) fn sanitize_gguf(tensors: &mut Tensors, config: &Config) -> Result<()> {
     let keys = config.divisor("linear_num_key_heads", "linear_num_value_heads")?;
     let (values, value_size) = (config.size("linear_num_value_heads")?, config.size("linear_value_head_dim")?);
-    restore_layers(tensors, config)?;
+    sanitize_gguf_layers(tensors, config)?;
     tensors.split("in_proj_qkvz", &["in_proj_qkv", "in_proj_z"], |_| Ok(values * value_size))?;
     tensors.split("in_proj_ba", &["in_proj_b", "in_proj_a"], |_| Ok(values))?;
 
@@ -196,9 +199,9 @@ pub(super) fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
     Ok(())
 }
 
-/// Undoes all that the converter did but join projections and reorder heads.
-pub(super) fn restore_layers(tensors: &mut Tensors, config: &Config) -> Result<()> {
-    // A Gated DeltaNet's input projection has the name that joined queries, keys and values have in other layers.
+/// Undoes all that the converter did except fuse projections and reorder heads.
+pub(super) fn sanitize_gguf_layers(tensors: &mut Tensors, config: &Config) -> Result<()> {
+    // A Gated DeltaNet's input projection has the name that a fused QKV projection has in other layers.
     let kinds: Vec<String> = config.required("layer_types")?;
     tensors.rename(|name| match layer_index(name).and_then(|layer| kinds.get(layer)) {
         Some(kind) if kind == "linear_attention" => name.replace("self_attn.qkv_proj", "linear_attn.in_proj_qkv"),
@@ -206,9 +209,9 @@ pub(super) fn restore_layers(tensors: &mut Tensors, config: &Config) -> Result<(
     });
     tensors.split_qkv(config)?;
     tensors.update(named("A_log"), |negated| (-negated.dense()).log());
-    tensors.update(named("conv1d"), |filters| filters.dense().expand_dims(1));
+    tensors.update(named("conv1d"), |conv_weight| conv_weight.dense().expand_dims(1));
     tensors.update(named("shared_expert_gate"), |row| row.dense().reshape(&[1, -1]));
-    draft_head::restore(tensors, config)?;
+    mtp::sanitize_gguf(tensors, config)?;
     center_norms(tensors);
     Ok(())
 }
@@ -217,11 +220,15 @@ fn named(part: &'static str) -> impl Fn(&str) -> bool {
     move |name| name.split('.').any(|module| module == part)
 }
 
-/// A GGUF file tiles the value heads over the key heads, rather than groups them by those. They are a tensor's last
-/// rows, `size` for each.
+/// A GGUF file tiles the value heads over the key heads, where transformers groups them by key head. This regroups
+/// them. They are a tensor's last rows, `size` for each.
 fn grouped(tensor: &Weight, [keys, values]: [usize; 2], size: usize) -> Weight {
-    let (count, each) = (tensor.shape().first().copied().unwrap_or(0), values / keys);
-    let Some(first) = count.checked_sub(values * size).filter(|_| each > 1) else { return tensor.clone() };
-    let stored = |row: usize| first + (row / size % each * keys + row / size / each) * size + row % size;
+    let (count, values_per_key) = (tensor.shape().first().copied().unwrap_or(0), values / keys);
+    let Some(first) = count.checked_sub(values * size).filter(|_| values_per_key > 1) else { return tensor.clone() };
+    let stored = |row: usize| {
+        let (head, channel) = (row / size, row % size);
+        let (key_head, within_group) = (head / values_per_key, head % values_per_key);
+        first + (within_group * keys + key_head) * size + channel
+    };
     take_rows(tensor, (0..first).chain((0..values * size).map(stored)))
 }

@@ -1,14 +1,14 @@
-//! Qwen3-Next: Qwen3.5's layers, with the Gated DeltaNet's projections joined and grouped by key head.
+//! Qwen3-Next: Qwen3.5's layers, with the Gated DeltaNet's projections fused and grouped by key head.
 
 use ferrofuse::DType;
 
 use super::{qwen3, qwen3_5};
 use crate::Result;
 use crate::architecture::{Decoder, Export, Family};
-use crate::blocks::{DeltaNet, FeedForward, MixtureOfExperts};
+use crate::blocks::{FeedForward, GatedDeltaNet, SparseMoeBlock};
 use crate::checkpoint::{Config, MAX_LAYERS};
 use crate::gguf::{GgufFile, GgufLayout};
-use crate::tensors::{Tensors, join_rows, take_rows};
+use crate::tensors::{Tensors, concat_rows, take_rows};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "qwen3_next",
@@ -32,20 +32,20 @@ pub(super) const FAMILY: Family = Family {
         ("num_experts", 512),
         ("num_experts_per_tok", 10),
     ],
-    gguf: Some(GgufLayout { architecture: "qwen3next", config: gguf_config, restore, ..qwen3_5::GGUF }),
-    export: Export { config: qwen3_5::add_interval, ..Export::PLAIN },
-    tower: None,
+    gguf: Some(GgufLayout { architecture: "qwen3next", config: gguf_config, sanitize: sanitize_gguf, ..qwen3_5::GGUF }),
+    export: Export { config: qwen3_5::add_interval, ..Export::DEFAULT },
+    vision: None,
     ..qwen3_5::DENSE
 };
 
 fn build(config: &Config, dtype: DType) -> Result<Decoder> {
-    let sizes = &qwen3_5::sizes(config, dtype)?;
-    qwen3_5::hybrid(config, sizes, DeltaNet::joined, |layer| {
+    let args = &qwen3_5::model_args(config, dtype)?;
+    qwen3_5::hybrid(config, args, GatedDeltaNet::fused, &|layer| {
         if !qwen3::has_experts(config, layer)? {
-            return Ok(qwen3::mlp(config, sizes)?.into());
+            return Ok(qwen3::mlp(config, args)?.into());
         }
-        let experts = MixtureOfExperts::new(config, sizes, config.optional("norm_topk_prob")?.unwrap_or(true))?;
-        Ok(FeedForward::Sparse(experts.with_shared_expert(sizes, config.size("shared_expert_intermediate_size")?)))
+        let experts = SparseMoeBlock::new(config, args, config.optional("norm_topk_prob")?.unwrap_or(true))?;
+        Ok(FeedForward::Sparse(experts.with_shared_expert(args, config.size("shared_expert_intermediate_size")?)))
     })
 }
 
@@ -56,8 +56,8 @@ fn gguf_config(file: &GgufFile) -> Result<Config> {
 }
 
 /// Newer files have the queries, keys and values of all heads in one tensor, and the gates in another.
-fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
-    qwen3_5::restore_layers(tensors, config)?;
+fn sanitize_gguf(tensors: &mut Tensors, config: &Config) -> Result<()> {
+    qwen3_5::sanitize_gguf_layers(tensors, config)?;
     let keys = config.divisor("linear_num_key_heads", "linear_num_value_heads")?;
     let values = config.size("linear_num_value_heads")? / keys * config.size("linear_value_head_dim")?;
     let key_size = config.size("linear_key_head_dim")?;
@@ -66,12 +66,12 @@ fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
         |head: usize| parts.into_iter().flat_map(move |(before, size)| (before * keys + head * size..).take(size));
     for layer in 0..config.size_up_to("num_hidden_layers", MAX_LAYERS)? {
         let name = |part: &str| format!("model.layers.{layer}.linear_attn.in_proj_{part}.weight");
-        let apart = ["qkv", "z"].map(name);
-        let [Some(qkv), Some(gates)] = apart.each_ref().map(|name| tensors.get(name)) else { continue };
-        let joined = join_rows(qkv, gates);
-        let fits = joined.shape().first() == Some(&(2 * keys * (key_size + values)));
-        tensors.insert(name("qkvz"), if fits { take_rows(&joined, (0..keys).flat_map(of_head)) } else { joined });
-        tensors.remove(|name| apart.iter().any(|part| part == name));
+        let separate = ["qkv", "z"].map(name);
+        let [Some(qkv), Some(gates)] = separate.each_ref().map(|name| tensors.get(name)) else { continue };
+        let fused = concat_rows(qkv, gates);
+        let fits = fused.shape().first() == Some(&(2 * keys * (key_size + values)));
+        tensors.insert(name("qkvz"), if fits { take_rows(&fused, (0..keys).flat_map(of_head)) } else { fused });
+        tensors.remove_if(|name| separate.iter().any(|part| part == name));
     }
     Ok(())
 }

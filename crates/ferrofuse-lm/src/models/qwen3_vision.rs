@@ -1,13 +1,14 @@
-//! The vision tower of Qwen3.5 and its successors: a ViT over an image of any size, whose patches merge in squares.
+//! The vision tower of Qwen3.5 and its successors: a ViT over an image of any size, and a merger that makes one token
+//! of each square of patches.
 
 use ferrofuse::fast::{AttentionOptions, RopeOptions, rope, scaled_dot_product_attention};
 use ferrofuse::{Array, DType, shape, stack};
-use ferrofuse_nn::{Embedding, LayerNorm, Linear, Module};
+use ferrofuse_nn::{Embedding, LayerNorm, Linear, Module, Weight};
 use serde_json::json;
 
-use crate::architecture::{Tower, TowerLayout};
-use crate::blocks::{Activation, join_heads, split_heads};
-use crate::checkpoint::{Config, MAX_HEAD_SIZE, MAX_LAYERS};
+use crate::architecture::{VisionLayout, VisionTower};
+use crate::blocks::{Activation, merge_heads, split_heads};
+use crate::checkpoint::{Config, MAX_HEAD_DIM, MAX_LAYERS};
 use crate::gguf::GgufFile;
 use crate::tensors::Tensors;
 use crate::{Error, Result};
@@ -15,8 +16,8 @@ use crate::{Error, Result};
 const EPS: f32 = 1e-6;
 const DEFAULT_BASE: f32 = 10_000.0;
 const MAX_PATCH_SIZE: usize = 256;
-const MAX_MERGED: usize = 16;
-const FILTERS: &str = "patch_embed.proj.weight";
+const MAX_MERGE_SIZE: usize = 16;
+const PATCH_WEIGHT: &str = "patch_embed.proj.weight";
 
 const DEFAULTS: &[(&str, usize)] = &[
     ("depth", 27),
@@ -45,27 +46,27 @@ const MMPROJ_NAMES: &[(&str, &str)] = &[
     ("mm.2.", "merger.linear_fc2."),
 ];
 
-pub(super) const TOWER: TowerLayout = TowerLayout {
+pub(super) const TOWER: VisionLayout = VisionLayout {
     build,
     preprocessor,
-    placeholder: "<|image_pad|>",
+    image_token: "<|image_pad|>",
     modules: &["visual", "vision_tower"],
     sanitize,
     projector_type: "qwen3vl_merger",
     mmproj_config,
-    restore,
+    sanitize_mmproj,
 };
 
 #[derive(Clone, Module)]
 struct VisionTransformer {
-    /// `[width, 3, frames, patch, patch]`. A still image is every frame.
+    /// `[hidden_size, 3, frames, patch, patch]`. A still image is every frame.
     #[module(name = "patch_embed.proj.weight")]
-    filters: Array,
+    patch_weight: Array,
     #[module(name = "patch_embed.proj.bias")]
     bias: Array,
-    /// A square grid, which is stretched over the patches.
+    /// A square grid of position embeddings, which is interpolated to the image's patches.
     pos_embed: Embedding,
-    blocks: Vec<Block>,
+    blocks: Vec<VisionBlock>,
     #[module(name = "merger.norm")]
     norm: LayerNorm,
     merger: Mlp,
@@ -73,11 +74,11 @@ struct VisionTransformer {
     grid_side: usize,
     /// The side of the square of patches that becomes one token.
     #[module(setting)]
-    merged: usize,
+    merge_size: usize,
 }
 
 #[derive(Clone, Module)]
-struct Block {
+struct VisionBlock {
     norm1: LayerNorm,
     #[module(name = "attn.qkv")]
     qkv: Linear,
@@ -85,9 +86,9 @@ struct Block {
     proj: Linear,
     norm2: LayerNorm,
     mlp: Mlp,
-    /// Half of a head's pairs turn with the row, and half with the column.
+    /// 2D RoPE: half of a head's pairs are rotated by the row, and half by the column.
     #[module(setting)]
-    rotation: RopeOptions,
+    rope_options: RopeOptions,
 }
 
 #[derive(Clone, Module)]
@@ -98,81 +99,85 @@ struct Mlp {
     activation: Activation,
 }
 
-fn build(config: &Config, text_width: usize, dtype: DType) -> Result<Box<dyn Tower>> {
+fn build(config: &Config, text_hidden_size: usize, dtype: DType) -> Result<Box<dyn VisionTower>> {
     let config = &config.with_defaults(DEFAULTS);
-    let (width, outputs) = (config.size("hidden_size")?, config.optional_size("out_hidden_size")?);
-    let head_size = width / config.divisor("num_heads", "hidden_size")?;
-    if !head_size.is_multiple_of(4) || head_size > MAX_HEAD_SIZE {
-        return Err(Error::config("num_heads", format!("gives heads of {head_size}, which cannot be rotated")));
+    let (hidden_size, outputs) = (config.size("hidden_size")?, config.optional_size("out_hidden_size")?);
+    let head_dim = hidden_size / config.divisor("num_heads", "hidden_size")?;
+    if !head_dim.is_multiple_of(4) || head_dim > MAX_HEAD_DIM {
+        return Err(Error::config("num_heads", format!("gives heads of {head_dim}, which cannot be rotated")));
     }
-    let (base, pairs) = (config.rotation()?.positive("rope_theta")?.unwrap_or(DEFAULT_BASE), head_size / 4);
+    let (base, pairs) = (config.rope_parameters()?.positive("rope_theta")?.unwrap_or(DEFAULT_BASE), head_dim / 4);
     let frequencies = RopeOptions::new(2 * pairs, base).frequencies(1)?;
-    let mlp = |inputs, hidden, outputs, activation| Mlp {
-        linear_fc1: Linear::zeros(inputs, hidden, true, dtype),
-        linear_fc2: Linear::zeros(hidden, outputs, true, dtype),
+    let mlp = |inputs, intermediate_size, outputs, activation| Mlp {
+        linear_fc1: Linear::zeros(inputs, intermediate_size, true, dtype),
+        linear_fc2: Linear::zeros(intermediate_size, outputs, true, dtype),
         activation,
     };
-    let activation = Activation::read(config, "hidden_act")?.unwrap_or(Activation::GeluTanh);
-    let norm = LayerNorm::new(width, EPS, dtype);
-    let block = Block {
+    let activation = Activation::from_config(config, "hidden_act")?.unwrap_or(Activation::GeluTanh);
+    let norm = LayerNorm::new(hidden_size, EPS, dtype);
+    let block = VisionBlock {
         norm1: norm.clone(),
-        qkv: Linear::zeros(width, 3 * width, true, dtype),
-        proj: Linear::zeros(width, width, true, dtype),
+        qkv: Linear::zeros(hidden_size, 3 * hidden_size, true, dtype),
+        proj: Linear::zeros(hidden_size, hidden_size, true, dtype),
         norm2: norm.clone(),
-        mlp: mlp(width, config.size("intermediate_size")?, width, activation),
-        rotation: RopeOptions::with_frequencies(frequencies.repeat(2)).sections([0, pairs, pairs]),
+        mlp: mlp(hidden_size, config.size("intermediate_size")?, hidden_size, activation),
+        rope_options: RopeOptions::with_frequencies(frequencies.repeat(2)).sections([0, pairs, pairs]),
     };
     let (patch, frames) = (config.size_up_to("patch_size", MAX_PATCH_SIZE)?, config.size("temporal_patch_size")?);
-    let (merged, positions) =
-        (config.size_up_to("spatial_merge_size", MAX_MERGED)?, config.size("num_position_embeddings")?);
-    let joined = width * merged * merged;
+    let (merge_size, positions) =
+        (config.size_up_to("spatial_merge_size", MAX_MERGE_SIZE)?, config.size("num_position_embeddings")?);
+    let merger_inputs = hidden_size * merge_size * merge_size;
     Ok(Box::new(VisionTransformer {
-        filters: Array::zeros(&[width, 3, frames, patch, patch], dtype),
-        bias: Array::zeros(&[width], dtype),
-        pos_embed: Embedding::zeros(positions, width, dtype),
+        patch_weight: Array::zeros(&[hidden_size, 3, frames, patch, patch], dtype),
+        bias: Array::zeros(&[hidden_size], dtype),
+        pos_embed: Embedding::zeros(positions, hidden_size, dtype),
         blocks: vec![block; config.size_up_to("depth", MAX_LAYERS)?],
         norm,
-        merger: mlp(joined, joined, outputs.unwrap_or(text_width), Activation::Gelu),
+        merger: mlp(merger_inputs, merger_inputs, outputs.unwrap_or(text_hidden_size), Activation::Gelu),
         grid_side: positions.isqrt(),
-        merged,
+        merge_size,
     }))
 }
 
-impl Tower for VisionTransformer {
-    fn token_side(&self) -> usize {
-        self.filters.dim(-1) * self.merged
+impl VisionTower for VisionTransformer {
+    fn merged_patch_size(&self) -> usize {
+        self.patch_weight.dim(-1) * self.merge_size
     }
 
-    fn width(&self) -> usize {
+    fn out_hidden_size(&self) -> usize {
         self.merger.linear_fc2.shape()[0]
     }
 
     fn forward(&self, pixels: &Array) -> Array {
-        let (width, frames, patch) = (self.filters.dim(0), self.filters.dim(2), self.filters.dim(-1));
+        let (hidden_size, frames, patch) =
+            (self.patch_weight.dim(0), self.patch_weight.dim(2), self.patch_weight.dim(-1));
         let (rows, columns) = (pixels.dim(0) / patch, pixels.dim(1) / patch);
-        let patches = pixels.astype(self.filters.dtype()).reshape(shape![rows, patch, columns, patch, 3]);
+        let patches = pixels.astype(self.patch_weight.dtype()).reshape(shape![rows, patch, columns, patch, 3]);
         let patches =
             self.in_merging_order(&patches.transpose([0, 2, 4, 1, 3])).reshape(shape![-1, 3, 1, patch * patch]);
         let patches = patches.broadcast_to(&[rows * columns, 3, frames, patch * patch]).flatten_axes(1, 3);
-        let embedded = patches.matmul(&self.filters.reshape(shape![width, -1]).t()) + &self.bias;
+        let embedded = patches.matmul(&self.patch_weight.reshape(shape![hidden_size, -1]).t()) + &self.bias;
         let learned = self.in_merging_order(&self.learned_positions(rows, columns)).astype(embedded.dtype());
 
         let cells = self.in_merging_order(&Array::arange(rows * columns).reshape(shape![rows, columns])).t();
         let positions = stack(&[cells.zeros_like(), cells.floor_divide(columns), &cells % columns], 0);
-        let x = self.blocks.iter().fold((embedded + learned).expand_dims(0), |x, block| block.forward(&x, &positions));
-        self.merger.forward(&self.norm.forward(&x).reshape(shape![-1, width * self.merged * self.merged]))
+        let mut x = (embedded + learned).expand_dims(0);
+        for block in &self.blocks {
+            x = block.forward(&x, &positions);
+        }
+        self.merger.forward(&self.norm.forward(&x).reshape(shape![-1, hidden_size * self.merge_size * self.merge_size]))
     }
 }
 
 impl VisionTransformer {
     /// From `[rows, columns, ..]` to `[patches, values]`, where the patches of each token follow each other.
     fn in_merging_order(&self, grid: &Array) -> Array {
-        let (rows, columns, side) = (grid.dim(0), grid.dim(1), self.merged);
+        let (rows, columns, side) = (grid.dim(0), grid.dim(1), self.merge_size);
         let squares = grid.reshape(shape![rows / side, side, columns / side, side, -1]).swapaxes(1, 2);
         squares.reshape(shape![rows * columns, -1])
     }
 
-    /// `F32 [rows, columns, width]`: the learned grid, interpolated bilinearly with its corners on theirs.
+    /// `F32 [rows, columns, hidden_size]`: the learned grid, interpolated bilinearly with `align_corners`.
     fn learned_positions(&self, rows: usize, columns: usize) -> Array {
         let side = self.grid_side;
         let range = |count: usize| Array::arange(count).astype(DType::F32);
@@ -186,13 +191,14 @@ impl VisionTransformer {
     }
 }
 
-impl Block {
+impl VisionBlock {
     /// `positions` is `[3, 1, patches]`.
     fn forward(&self, x: &Array, positions: &Array) -> Array {
         let projected = self.qkv.forward(&self.norm1.forward(x));
-        let [q, k, v] = projected.split(2).map(|part| split_heads(&part, self.rotation.dims()));
-        let [q, k] = [q, k].map(|part| rope(&part, positions, &self.rotation));
-        let x = x + self.proj.forward(&join_heads(&scaled_dot_product_attention(&q, &k, &v, &AttentionOptions::new())));
+        let [q, k, v] = projected.split(2).map(|part| split_heads(&part, self.rope_options.dims()));
+        let [q, k] = [q, k].map(|part| rope(&part, positions, &self.rope_options));
+        let x =
+            x + self.proj.forward(&merge_heads(&scaled_dot_product_attention(&q, &k, &v, &AttentionOptions::new())));
         &x + self.mlp.forward(&self.norm2.forward(&x))
     }
 }
@@ -203,7 +209,7 @@ impl Mlp {
     }
 }
 
-/// That of the published models.
+/// The preprocessor config of the published models.
 fn preprocessor(config: &Config) -> Result<Config> {
     let (config, mut preprocessor) = (config.with_defaults(DEFAULTS), Config::default());
     preprocessor.set("image_processor_type", "Qwen2VLImageProcessor");
@@ -215,10 +221,11 @@ fn preprocessor(config: &Config) -> Result<Config> {
     Ok(preprocessor)
 }
 
-/// MLX stores the filters with their channels last.
+/// MLX stores the patch embedding's weights with their channels last.
 fn sanitize(tensors: &mut Tensors) {
-    if tensors.get(FILTERS).is_some_and(|filters| matches!(filters.shape()[..], [_, frames, _, _, 3] if frames != 3)) {
-        tensors.update(|name| name == FILTERS, |filters| filters.dense().moveaxis(4, 1));
+    let is_channels_last = |weight: &Weight| matches!(weight.shape()[..], [_, frames, _, _, 3] if frames != 3);
+    if tensors.get(PATCH_WEIGHT).is_some_and(is_channels_last) {
+        tensors.update(|name| name == PATCH_WEIGHT, |patch_weight| patch_weight.dense().moveaxis(4, 1));
     }
 }
 
@@ -236,13 +243,15 @@ fn mmproj_config(file: &GgufFile) -> Result<Config> {
     Ok(config)
 }
 
-/// The file has the filters of each of the two frames apart.
-fn restore(tensors: &mut Tensors) -> Result<()> {
-    tensors.rename(|name| MMPROJ_NAMES.iter().fold(name.to_owned(), |name, (stored, own)| name.replace(stored, own)));
-    let names = [FILTERS.to_owned(), format!("{FILTERS}.1")];
+/// The file has a separate patch embedding for each of the two frames.
+fn sanitize_mmproj(tensors: &mut Tensors) -> Result<()> {
+    for (stored, own) in MMPROJ_NAMES {
+        tensors.rename(|name| name.replace(stored, own));
+    }
+    let names = [PATCH_WEIGHT.to_owned(), format!("{PATCH_WEIGHT}.1")];
     let frame = |name: &String| Ok(tensors.get(name).ok_or_else(|| Error::tensor(name, "is missing"))?.dense());
-    let filters = stack(&names.iter().map(frame).collect::<Result<Vec<_>>>()?, 2);
-    tensors.remove(|name| name == names[1]);
-    tensors.insert(FILTERS.to_owned(), filters);
+    let patch_weight = stack(&names.iter().map(frame).collect::<Result<Vec<_>>>()?, 2);
+    tensors.remove_if(|name| name == names[1]);
+    tensors.insert(PATCH_WEIGHT.to_owned(), patch_weight);
     Ok(())
 }

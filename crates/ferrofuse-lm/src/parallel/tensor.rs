@@ -3,7 +3,7 @@
 use ferrofuse::distributed::{Group, Placement};
 use ferrofuse::{Array, Arrays};
 
-use crate::blocks::{Attention, DeltaNet, Experts, LatentAttention, Mlp, Sharder};
+use crate::blocks::{Attention, Experts, GatedDeltaNet, LatentAttention, Mlp, Sharder};
 use crate::{Family, Model, Result};
 
 /// Cuts all blocks down to this rank's shares, and gives the place of each stage of a model with so many `layers`.
@@ -11,7 +11,7 @@ pub(super) fn split(model: &mut Model, family: &Family, group: &Group, layers: u
     let (decoder, mut shard) = (model.decoder_mut(), Sharder::new(group));
     decoder.shard_each(&mut shard, Attention::shard);
     decoder.shard_each(&mut shard, LatentAttention::shard);
-    decoder.shard_each(&mut shard, DeltaNet::shard);
+    decoder.shard_each(&mut shard, GatedDeltaNet::shard);
     decoder.shard_each(&mut shard, Mlp::shard);
     decoder.shard_each(&mut shard, Experts::shard);
     (family.shard)(decoder, &mut shard);

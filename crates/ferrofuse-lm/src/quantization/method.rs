@@ -36,13 +36,13 @@ const COMPRESSED_FORMATS: [&str; 8] = [
 
 /// How to read the parts of a weight. Their shapes tell the bits and most group sizes, so layers may differ in those.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Method {
+pub(crate) enum QuantMethod {
     /// MLX's modes. It also stands for a checkpoint whose config names no method.
     Mlx,
     Awq {
         group: Option<usize>,
     },
-    /// In the first version of the format, each zero point is stored less 1.
+    /// In the first version of the format, each zero point is stored minus 1.
     Gptq {
         group: Option<usize>,
         symmetric: bool,
@@ -59,12 +59,12 @@ pub(crate) enum Method {
     Mxfp4,
 }
 
-impl Method {
+impl QuantMethod {
     /// Fails for a method, or a variant of one, whose weights cannot be read exactly.
-    pub fn of(config: &Config) -> Result<Method> {
+    pub fn of(config: &Config) -> Result<QuantMethod> {
         let of_mlx = config.nested("quantization")?;
         if of_mlx.optional_size("bits")?.is_some() || config.optional::<Value>(FIELD)?.is_none() {
-            return mlx::format(&of_mlx).map(|_| Method::Mlx);
+            return mlx::format(&of_mlx).map(|_| QuantMethod::Mlx);
         }
         let section = config.nested(FIELD)?;
         let check_bits = |known: &[usize]| match section.optional_size("bits")?.unwrap_or(4) {
@@ -79,7 +79,7 @@ impl Method {
                 if section.optional::<String>("backend")?.is_some_and(|backend| backend == "llm-awq") {
                     return Err(unsupported("the `backend` `llm-awq`"));
                 }
-                Ok(Method::Awq { group: group_size(&section)? })
+                Ok(QuantMethod::Awq { group: group_size(&section)? })
             }
             Some("gptq") => {
                 check_bits(&[4, 8])?;
@@ -87,13 +87,13 @@ impl Method {
                     ["checkpoint_format", "format"].map(|field| one_of(&section, field, &["gptq", "gptq_v2"]));
                 let is_first_version = old?.or(new?).is_none_or(|format| format == "gptq");
                 let symmetric = section.optional("sym")?.unwrap_or(true);
-                Ok(Method::Gptq { group: group_size(&section)?, symmetric, is_first_version })
+                Ok(QuantMethod::Gptq { group: group_size(&section)?, symmetric, is_first_version })
             }
             Some("fp8") => {
                 one_of(&section, "expert_dtype", &["fp8"])?;
-                Ok(Method::Fp8 { block: block_size(&section, "weight_block_size")? })
+                Ok(QuantMethod::Fp8 { block: block_size(&section, "weight_block_size")? })
             }
-            Some("mxfp4") => Ok(Method::Mxfp4),
+            Some("mxfp4") => Ok(QuantMethod::Mxfp4),
             Some(_) => compressed_tensors(&section),
             None => Err(Error::config(FIELD, "has no `quant_method`")),
         }
@@ -101,16 +101,16 @@ impl Method {
 
     /// Whether tensors may hold 8-bit floats, which are then read as bytes.
     pub fn has_float8(self) -> bool {
-        matches!(self, Method::Fp8 { .. } | Method::CompressedTensors { .. })
+        matches!(self, QuantMethod::Fp8 { .. } | QuantMethod::CompressedTensors { .. })
     }
 
     /// Whether a weight in this format may be made from a stored one in another layout.
     pub fn repacks(self, format: Format) -> bool {
         match self {
-            Method::Mlx => format == Format::NVFP4,
-            Method::Awq { .. } | Method::Gptq { .. } | Method::Mxfp4 => true,
-            Method::Fp8 { .. } => false,
-            Method::CompressedTensors { .. } => matches!(format, Format::NVFP4 | Format::Mxfp4Planar),
+            QuantMethod::Mlx => format == Format::NVFP4,
+            QuantMethod::Awq { .. } | QuantMethod::Gptq { .. } | QuantMethod::Mxfp4 => true,
+            QuantMethod::Fp8 { .. } => false,
+            QuantMethod::CompressedTensors { .. } => matches!(format, Format::NVFP4 | Format::Mxfp4Planar),
         }
     }
 
@@ -120,17 +120,17 @@ impl Method {
             return Ok(());
         };
         let packed = match self {
-            Method::Mlx => mlx::read(&mut parts)?,
-            Method::Awq { group } => integers::awq(&mut parts, group)?,
-            Method::Gptq { group, symmetric, is_first_version } => {
+            QuantMethod::Mlx => mlx::read(&mut parts)?,
+            QuantMethod::Awq { group } => integers::awq(&mut parts, group)?,
+            QuantMethod::Gptq { group, symmetric, is_first_version } => {
                 integers::gptq(&mut parts, group, symmetric, is_first_version)?
             }
-            Method::CompressedTensors { .. } if parts.dtype("weight_packed") == Some(DType::I32) => {
+            QuantMethod::CompressedTensors { .. } if parts.dtype("weight_packed") == Some(DType::I32) => {
                 integers::compressed_tensors(&mut parts)?
             }
-            Method::CompressedTensors { .. } if parts.has("weight_packed") => floats::compressed_fp4(&mut parts)?,
-            Method::Mxfp4 => floats::compressed_fp4(&mut parts)?,
-            Method::Fp8 { block } | Method::CompressedTensors { block } => {
+            QuantMethod::CompressedTensors { .. } if parts.has("weight_packed") => floats::compressed_fp4(&mut parts)?,
+            QuantMethod::Mxfp4 => floats::compressed_fp4(&mut parts)?,
+            QuantMethod::Fp8 { block } | QuantMethod::CompressedTensors { block } => {
                 floats::fp8(&mut parts, self.scales(), block)?
             }
         };
@@ -148,31 +148,35 @@ impl Method {
         let is_zero_bias =
             || name.ends_with(".bias") && tensor.dense().equal(0).all(..).item::<bool>().is_ok_and(|all_zero| all_zero);
         match self {
-            Method::Mlx | Method::Awq { .. } | Method::Mxfp4 => false,
-            Method::Gptq { .. } => is_zero_bias(),
-            Method::Fp8 { .. } | Method::CompressedTensors { .. } => HINTS.iter().any(|hint| name.ends_with(hint)),
+            QuantMethod::Mlx | QuantMethod::Awq { .. } | QuantMethod::Mxfp4 => false,
+            QuantMethod::Gptq { .. } => is_zero_bias(),
+            QuantMethod::Fp8 { .. } | QuantMethod::CompressedTensors { .. } => {
+                HINTS.iter().any(|hint| name.ends_with(hint))
+            }
         }
     }
 
-    /// The format that a config by itself leads one to expect of a layer with rows of `depth`, if it is quantised.
-    pub fn expected_format(self, config: &Config, layer: &str, depth: usize) -> Result<Option<Format>> {
+    /// The format that a layer with rows of `columns` should have, by the config alone, if it is quantised.
+    pub fn expected_format(self, config: &Config, layer: &str, columns: usize) -> Result<Option<Format>> {
         let section = config.nested(FIELD)?;
         let listed = |field| section.optional::<Vec<String>>(field).map(Option::unwrap_or_default);
         let left_out = [listed("modules_to_not_convert")?, listed("ignore")?].concat();
         let within_model = layer.trim_start_matches("model.");
         let is_left_out = left_out.iter().any(|name| layer.contains(name.as_str()) || name.ends_with(within_model));
-        let group = |size: Option<usize>| fitting_group(depth, size.unwrap_or(depth));
+        let group = |size: Option<usize>| fitting_group(columns, size.unwrap_or(columns));
         let affine =
             |bits: Option<usize>, size| group(size).map(|group| Format::Affine { bits: bits.unwrap_or(4), group });
         let fp8 = |size| group(size).map(|group| Format::Fp8 { group });
         let format = match self {
             _ if is_router(layer) => None,
-            Method::Mlx => mlx::configured(config, layer)?,
-            Method::Mxfp4 => layer.contains(".experts.").then_some(Format::Mxfp4Planar),
+            QuantMethod::Mlx => mlx::configured(config, layer)?,
+            QuantMethod::Mxfp4 => layer.contains(".experts.").then_some(Format::Mxfp4Planar),
             _ if is_left_out || !layer.starts_with("model.layers.") => None,
-            Method::Awq { group } | Method::Gptq { group, .. } => affine(section.optional_size("bits")?, group),
-            Method::Fp8 { block } => fp8(block[1]),
-            Method::CompressedTensors { .. } => {
+            QuantMethod::Awq { group } | QuantMethod::Gptq { group, .. } => {
+                affine(section.optional_size("bits")?, group)
+            }
+            QuantMethod::Fp8 { block } => fp8(block[1]),
+            QuantMethod::CompressedTensors { .. } => {
                 let Some(weights) = weight_schemes(&section)?.into_iter().next() else { return Ok(None) };
                 let is_float = weights.optional::<String>("type")?.is_some_and(|kind| kind == "float");
                 match (is_float, weights.optional_size("num_bits")?, group_size(&weights)?) {
@@ -183,20 +187,20 @@ impl Method {
                 }
             }
         };
-        Ok(format.filter(|format| format.exists() && depth.is_multiple_of(format.block_values())))
+        Ok(format.filter(|format| format.exists() && columns.is_multiple_of(format.block_values())))
     }
 
     /// The part that every quantised weight has.
     fn scales(self) -> &'static str {
         match self {
-            Method::Mlx | Method::Awq { .. } | Method::Gptq { .. } => "scales",
-            Method::Fp8 { .. } => "weight_scale_inv",
-            Method::CompressedTensors { .. } | Method::Mxfp4 => "weight_scale",
+            QuantMethod::Mlx | QuantMethod::Awq { .. } | QuantMethod::Gptq { .. } => "scales",
+            QuantMethod::Fp8 { .. } => "weight_scale_inv",
+            QuantMethod::CompressedTensors { .. } | QuantMethod::Mxfp4 => "weight_scale",
         }
     }
 }
 
-fn compressed_tensors(section: &Config) -> Result<Method> {
+fn compressed_tensors(section: &Config) -> Result<QuantMethod> {
     one_of(section, "format", &COMPRESSED_FORMATS)?;
     one_of(&section.nested("sparsity_config")?, "format", &["dense"])?;
     if section.optional::<Value>("transform_config")?.is_some_and(|transforms| transforms != serde_json::json!({})) {
@@ -211,7 +215,7 @@ fn compressed_tensors(section: &Config) -> Result<Method> {
             block = block_size(&weights, "block_structure")?;
         }
     }
-    Ok(Method::CompressedTensors { block })
+    Ok(QuantMethod::CompressedTensors { block })
 }
 
 /// What each of the `config_groups` of compressed-tensors says of its weights.
@@ -233,7 +237,7 @@ fn one_of(section: &Config, field: &str, known: &[&str]) -> Result<Option<String
     }
 }
 
-/// `None` where a whole row is one group, which configs spell -1.
+/// `None` where a whole row is one group, which configs write as -1.
 fn group_size(section: &Config) -> Result<Option<usize>> {
     Ok(section.optional::<i64>("group_size")?.and_then(|size| size.try_into().ok()).filter(|&size| size > 0))
 }

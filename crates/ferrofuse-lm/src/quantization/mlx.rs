@@ -8,8 +8,8 @@ use super::{Scheme, floats};
 use crate::checkpoint::Config;
 use crate::{Error, Result};
 
-/// The largest 4-bit float times the largest 8-bit one. A `global_scale` is the weight that these two stand for.
-const NVFP4_REACH: f32 = 6.0 * 448.0;
+/// The largest FP4 value times the largest FP8 one. A `global_scale` is the weight that this product stands for.
+const NVFP4_MAX: f32 = 6.0 * 448.0;
 
 /// The format that a section of a config describes, if any.
 pub(super) fn format(section: &Config) -> Result<Option<Format>> {
@@ -40,7 +40,7 @@ pub(super) fn configured(config: &Config, layer: &str) -> Result<Option<Format>>
 pub(super) fn read(parts: &mut Parts) -> Result<Quantized> {
     let words = parts.take_matrix("weight", &[DType::U32])?;
     let scales = parts.take_matrix("scales", &[&FLOATS[..], &[DType::U8]].concat())?;
-    let (bits, group) = (32 * words.dim(-1) / parts.depth, parts.depth / scales.dim(-1));
+    let (bits, group) = (32 * words.dim(-1) / parts.columns, parts.columns / scales.dim(-1));
     if scales.dtype() != DType::U8 {
         return Ok(Quantized::from_affine(words, scales, parts.take("biases", &FLOATS)?, bits, group));
     }
@@ -49,7 +49,7 @@ pub(super) fn read(parts: &mut Parts) -> Result<Quantized> {
         (8, 32) => Ok(Quantized::from_scaled(words, scales, Format::Mxfp8)),
         (4, 16) => {
             let row_scales = if parts.has("global_scale") {
-                parts.take_row_scales("global_scale")? / NVFP4_REACH
+                parts.take_row_scales("global_scale")? / NVFP4_MAX
             } else {
                 Array::ones(parts.shape(&[parts.rows, 1]), DType::F32).copy()
             };

@@ -7,6 +7,6 @@ mod mlx;
 mod parts;
 mod scheme;
 
-pub(crate) use method::Method;
+pub(crate) use method::QuantMethod;
 pub use scheme::Unquantized;
 pub(crate) use scheme::{Scheme, is_router};

@@ -33,14 +33,14 @@ pub(super) struct Parts<'a> {
     /// The axes of a stack, which every part starts with.
     pub stack: &'a [usize],
     pub rows: usize,
-    pub depth: usize,
+    pub columns: usize,
 }
 
 impl<'a> Parts<'a> {
     /// `None` if the shape is no matrix's.
     pub fn new(stored: &'a mut HashMap<String, Weight>, name: &'a str, shape: &'a [usize]) -> Option<Parts<'a>> {
-        let (stack, &[rows, depth]) = shape.split_last_chunk()?;
-        Some(Parts { stored, name, stack, rows, depth })
+        let (stack, &[rows, columns]) = shape.split_last_chunk()?;
+        Some(Parts { stored, name, stack, rows, columns })
     }
 
     pub fn has(&self, part: &str) -> bool {
@@ -71,9 +71,8 @@ impl<'a> Parts<'a> {
     pub fn take_shaped(&mut self, part: &str, dtypes: &[DType], axes: &[usize]) -> Result<Array> {
         let (array, shape) = (self.take(part, dtypes)?, self.shape(axes));
         if array.shape() != shape {
-            return Err(
-                self.error(part, &format!("has the shape {:?}, but the config calls for {shape:?}", array.shape()))
-            );
+            let problem = format!("has the shape {:?}, but the config calls for {shape:?}", array.shape());
+            return Err(self.error(part, &problem));
         }
         Ok(array)
     }
@@ -97,24 +96,25 @@ impl<'a> Parts<'a> {
         Ok(scales.astype(DType::F32).broadcast_to(self.shape(&[self.rows, 1])).copy())
     }
 
-    /// How the scales in `part` lie over the matrix. `block` has the sizes that the config gives their blocks.
-    pub fn tiling(&self, part: &str, scales: &Array, block: [Option<usize>; 2]) -> Result<Tiling> {
-        // A last block may be cut short, which the counts alone cannot tell.
+    /// Which block of the matrix each scale in `part` covers. `block` has the sizes that the config gives for those.
+    pub fn grid(&self, part: &str, scales: &Array, block: [Option<usize>; 2]) -> Result<ScaleGrid> {
+        // The last block may be partial, which the counts alone cannot tell.
         let size = |length: usize, count: usize, given: Option<usize>| {
             given
                 .filter(|&size| length.div_ceil(size) == count)
                 .or(length.is_multiple_of(count).then(|| length / count))
         };
-        let (rows, depth) = (self.rows, self.depth);
-        let (Some(height), Some(width)) = (size(rows, scales.dim(-2), block[0]), size(depth, scales.dim(-1), block[1]))
+        let (rows, columns) = (self.rows, self.columns);
+        let (Some(height), Some(width)) =
+            (size(rows, scales.dim(-2), block[0]), size(columns, scales.dim(-1), block[1]))
         else {
-            return Err(self.error(part, &format!("has a shape that does not divide a weight of {rows} by {depth}")));
+            return Err(self.error(part, &format!("has a shape that does not divide a weight of {rows} by {columns}")));
         };
-        let Some(group) = fitting_group(depth, width) else {
-            return Err(self
-                .error(part, &format!("has groups of {width} in rows of {depth}, and both must be multiples of 32")));
+        let Some(group) = fitting_group(columns, width) else {
+            let problem = format!("has groups of {width} in rows of {columns}, and both must be multiples of 32");
+            return Err(self.error(part, &problem));
         };
-        Ok(Tiling { rows, depth, height, width, group })
+        Ok(ScaleGrid { rows, columns, height, width, group })
     }
 
     pub fn error(&self, part: &str, problem: &str) -> Error {
@@ -124,7 +124,7 @@ impl<'a> Parts<'a> {
     /// Stores the weight that the parts have made.
     pub fn replace_with(self, packed: Quantized) -> Result<()> {
         let problem =
-            |error: ferrofuse::Error| format!("is no packed form of rows of {}: {}", self.depth, error.message());
+            |error: ferrofuse::Error| format!("is no packed form of rows of {}: {}", self.columns, error.message());
         packed.check().map_err(|error| Error::tensor(self.name, problem(error)))?;
         self.stored.insert(self.name.to_owned(), packed.into());
         Ok(())
@@ -143,32 +143,36 @@ impl<'a> Parts<'a> {
 pub(super) const FLOATS: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
 
 /// Blocks of a matrix that each share a scale, and the size of a format's groups that fit in those.
-pub(super) struct Tiling {
+pub(super) struct ScaleGrid {
     rows: usize,
-    depth: usize,
+    columns: usize,
     height: usize,
     pub width: usize,
     pub group: usize,
 }
 
-impl Tiling {
+impl ScaleGrid {
     /// Turns a number for each block into one for each group of each row.
-    pub fn spread(&self, blocks: &Array) -> Array {
+    pub fn expand(&self, blocks: &Array) -> Array {
         let repeated = |x: &Array, axis: i32, count: usize, times: usize| {
-            let order: Vec<u8> = (0..count).flat_map(|at| ((at / times) as u32).to_le_bytes()).collect();
-            if times == 1 { x.clone() } else { x.take(&Array::from_host(Arc::new(order), &[count], DType::U32), axis) }
+            if times == 1 {
+                return x.clone();
+            }
+            let indices: Vec<u8> = (0..count).flat_map(|at| ((at / times) as u32).to_le_bytes()).collect();
+            x.take(&Array::from_host(Arc::new(indices), &[count], DType::U32), axis)
         };
-        let groups = repeated(blocks, -1, self.depth / self.group, self.width / self.group);
+        let groups = repeated(blocks, -1, self.columns / self.group, self.width / self.group);
         repeated(&groups, -2, self.rows, self.height)
     }
 }
 
 /// The largest group of a format that divides both a row and the runs of it that share a scale.
-pub(super) fn fitting_group(depth: usize, run: usize) -> Option<usize> {
-    GROUP_SIZES.into_iter().find(|&group| depth.is_multiple_of(group) && run.is_multiple_of(group))
+pub(super) fn fitting_group(columns: usize, run: usize) -> Option<usize> {
+    GROUP_SIZES.into_iter().find(|&group| columns.is_multiple_of(group) && run.is_multiple_of(group))
 }
 
-/// See [`Method::stack_experts`](super::Method::stack_experts). `layer` is a name such as `mlp.experts.up_proj`.
+/// See [`QuantMethod::stack_experts`](super::QuantMethod::stack_experts). `layer` is a name such as
+/// `mlp.experts.up_proj`.
 pub(super) fn stack_experts(stored: &mut HashMap<String, Weight>, layer: &str, count: usize, scales: &str) {
     let Some((mlp, projection)) = layer.split_once(".experts.") else { return };
     let name = |expert: usize, part: &str| format!("{mlp}.experts.{expert}.{projection}.{part}");

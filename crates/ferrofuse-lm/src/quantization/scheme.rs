@@ -3,25 +3,20 @@
 use ferrofuse::Format;
 use ferrofuse_nn::{Module, Weight};
 
-use crate::{Error, LoadOptions, Result};
+use crate::{Error, Result};
 
 /// The layers that choose experts. They are tiny, and an error in them changes which weights run.
 const ROUTERS: [&str; 4] = [".gate", ".shared_expert_gate", ".router", ".router.proj"];
 pub(super) const GROUP_SIZES: [usize; 3] = [128, 64, 32];
 
 /// An affine format for a whole model.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Scheme {
     pub bits: usize,
     pub group: usize,
 }
 
 impl Scheme {
-    /// The scheme that options ask for.
-    pub fn asked(options: &LoadOptions) -> Result<Option<Scheme>> {
-        options.bits.map(|bits| Scheme { bits, group: options.group_size }.checked()).transpose()
-    }
-
     /// Whether a layer's weight is to be quantised. A router, and one whose rows are no whole groups, stay as they are.
     pub fn changes(self, layer: &str, weight: &Weight) -> bool {
         let done = weight.quantized().is_some_and(|packed| packed.format() == self.format());
@@ -36,10 +31,13 @@ impl Scheme {
         Format::Affine { bits: self.bits, group: self.group }
     }
 
-    pub(super) fn checked(self) -> Result<Scheme> {
-        let known = "bits are 2, 3, 4, 5, 6 or 8, and groups 32, 64 or 128";
-        let problem = || Error::Invalid(format!("weights cannot be quantised to {}: {known}", self.format()));
-        Some(self).filter(|_| self.format().exists()).ok_or_else(problem)
+    /// Fails unless there is such a format.
+    pub fn checked(self) -> Result<Scheme> {
+        if !self.format().exists() {
+            let known = "bits are 2, 3, 4, 5, 6 or 8, and groups 32, 64 or 128";
+            return Err(Error::Invalid(format!("weights cannot be quantised to {}: {known}", self.format())));
+        }
+        Ok(self)
     }
 }
 
@@ -72,5 +70,5 @@ pub(crate) fn is_router(layer: &str) -> bool {
 }
 
 fn has_whole_groups(weight: &Weight, group: usize) -> bool {
-    weight.shape().last().is_some_and(|depth| depth.is_multiple_of(group))
+    weight.shape().last().is_some_and(|columns| columns.is_multiple_of(group))
 }

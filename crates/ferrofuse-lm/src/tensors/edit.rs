@@ -25,7 +25,8 @@ impl Tensors {
         self.stored.insert(name, tensor.into());
     }
 
-    /// Takes out the weight of this name and shape, if there is one. Parts that it was quantised into go with it.
+    /// Removes and returns the weight of this name and shape, if there is one. A quantised one is assembled from its
+    /// parts.
     pub fn extract(&mut self, name: &str, shape: &[usize]) -> Result<Option<Weight>> {
         self.method.join(&mut self.stored, name, shape)?;
         let weight = self.stored.contains_key(name).then(|| self.take(name, shape)).transpose()?;
@@ -33,64 +34,100 @@ impl Tensors {
         Ok(weight)
     }
 
-    /// Forgets the tensors whose names are chosen.
-    pub fn remove(&mut self, chosen: impl Fn(&str) -> bool) {
-        self.stored.retain(|name, _| !chosen(name));
+    /// Removes the tensors whose names match.
+    pub fn remove_if(&mut self, matches: impl Fn(&str) -> bool) {
+        self.remove_if_dyn(&matches);
     }
 
-    /// Gives each tensor a new name.
-    pub fn rename(&mut self, new: impl Fn(&str) -> String) {
-        self.stored = self.stored.drain().map(|(name, tensor)| (new(&name), tensor)).collect();
+    /// Maps each tensor's name to a new one.
+    pub fn rename(&mut self, new_name: impl Fn(&str) -> String) {
+        self.rename_dyn(&new_name);
     }
 
-    /// Changes the tensors whose names are chosen.
-    pub fn update<T: Into<Weight>>(&mut self, chosen: impl Fn(&str) -> bool, change: impl Fn(&Weight) -> T) {
-        for (_, tensor) in self.stored.iter_mut().filter(|(name, _)| chosen(name)) {
-            *tensor = change(tensor).into();
-        }
+    /// Replaces each tensor whose name matches by a function of it.
+    pub fn update<T: Into<Weight>>(&mut self, matches: impl Fn(&str) -> bool, change: impl Fn(&Weight) -> T) {
+        self.update_dyn(&matches, &|tensor| change(tensor).into());
     }
 
-    /// Cuts each layer's `joined` module into `parts`, by rows. All parts but the first have `rows(layer)` of them.
-    pub fn split(&mut self, joined: &str, parts: &[&str], rows: impl Fn(usize) -> Result<usize>) -> Result<()> {
-        let joined = format!(".{joined}.");
-        for (name, tensor) in self.stored.extract_if(|name, _| name.contains(&joined)).collect::<Vec<_>>() {
-            let (count, size) = (tensor.shape().first().copied().unwrap_or(0), rows(layer_index(&name).unwrap_or(0))?);
-            let Some(first) = count.checked_sub(size * parts.len().saturating_sub(1)).filter(|&first| first > 0) else {
-                let problem = format!("has {count} rows, which are too few to hold {}", parts.join(", "));
-                return Err(Error::tensor(&name, problem));
-            };
-            let mut start = 0;
-            for (part, end) in parts.iter().zip((0..).map(|index| first + index * size)) {
-                let cut = tensor.map_arrays(|array| array.slice(s![start..end]));
-                self.stored.insert(name.replace(&joined, &format!(".{part}.")), cut);
-                start = end;
-            }
-        }
-        Ok(())
+    /// Splits each layer's `fused` module into `parts`, by rows. Every part but the first has `rows(layer)` rows.
+    pub fn split(&mut self, fused: &str, parts: &[&str], rows: impl Fn(usize) -> Result<usize>) -> Result<()> {
+        self.split_dyn(fused, parts, &rows)
     }
 
-    /// Cuts each `qkv_proj` into `q_proj`, `k_proj` and `v_proj`, by the config's `num_key_value_heads` and `head_dim`.
+    /// Splits each `qkv_proj` into `q_proj`, `k_proj` and `v_proj`, by the config's `num_key_value_heads` and
+    /// `head_dim`.
     pub fn split_qkv(&mut self, config: &Config) -> Result<()> {
         let key_rows = |_| Ok(config.size("num_key_value_heads")? * config.size("head_dim")?);
         self.split("qkv_proj", &["q_proj", "k_proj", "v_proj"], key_rows)
     }
 }
 
-/// These rows of a tensor, in memory of their own. Packed ones stay packed.
-pub fn take_rows(tensor: &Weight, order: impl Iterator<Item = usize>) -> Weight {
-    let order: Vec<u8> = order.flat_map(|row| (row as u32).to_le_bytes()).collect();
-    let count = order.len() / DType::U32.size();
-    let order = Array::from_host(Arc::new(order), &[count], DType::U32);
-    tensor.map_arrays(|part| part.take(&order, 0))
+// Families call the methods above with dozens of closures. These bodies are compiled once for all of them.
+impl Tensors {
+    fn remove_if_dyn(&mut self, matches: &dyn Fn(&str) -> bool) {
+        self.stored.retain(|name, _| !matches(name));
+    }
+
+    fn rename_dyn(&mut self, new_name: &dyn Fn(&str) -> String) {
+        for (name, tensor) in std::mem::take(&mut self.stored) {
+            self.stored.insert(new_name(&name), tensor);
+        }
+    }
+
+    fn update_dyn(&mut self, matches: &dyn Fn(&str) -> bool, change: &dyn Fn(&Weight) -> Weight) {
+        for (name, tensor) in &mut self.stored {
+            if matches(name) {
+                *tensor = change(tensor);
+            }
+        }
+    }
+
+    fn split_dyn(&mut self, fused: &str, parts: &[&str], rows: &dyn Fn(usize) -> Result<usize>) -> Result<()> {
+        let fused = format!(".{fused}.");
+        let found: Vec<(String, Weight)> = self.stored.extract_if(|name, _| name.contains(&fused)).collect();
+        for (name, tensor) in found {
+            let total_rows = tensor.shape().first().copied().unwrap_or(0);
+            let part_rows = rows(layer_index(&name).unwrap_or(0))?;
+            let later_rows = part_rows.saturating_mul(parts.len().saturating_sub(1));
+            if total_rows <= later_rows {
+                let problem = format!("has {total_rows} rows, which are too few to hold {}", parts.join(", "));
+                return Err(Error::tensor(&name, problem));
+            }
+            let mut range = 0..total_rows - later_rows;
+            for part in parts {
+                let cut = tensor.map_arrays(|array| array.slice(s![range.clone()]));
+                self.stored.insert(name.replace(&fused, &format!(".{part}.")), cut);
+                range = range.end..range.end.saturating_add(part_rows);
+            }
+        }
+        Ok(())
+    }
 }
 
-/// The rows of one tensor and then those of another. They stay packed only if both have the same format.
-pub fn join_rows(first: &Weight, second: &Weight) -> Weight {
+/// Gathers rows of a tensor into memory of their own. A quantised tensor stays quantised.
+pub fn take_rows(tensor: &Weight, mut rows: impl Iterator<Item = usize>) -> Weight {
+    take_rows_dyn(tensor, &mut rows)
+}
+
+fn take_rows_dyn(tensor: &Weight, rows: &mut dyn Iterator<Item = usize>) -> Weight {
+    let mut bytes = Vec::new();
+    for row in rows {
+        bytes.extend_from_slice(&(row as u32).to_le_bytes());
+    }
+    let count = bytes.len() / DType::U32.size();
+    let indices = Array::from_host(Arc::new(bytes), &[count], DType::U32);
+    tensor.map_arrays(|part| part.take(&indices, 0))
+}
+
+/// Concatenates two tensors along their rows. The result is quantised only if both have the same format.
+pub fn concat_rows(first: &Weight, second: &Weight) -> Weight {
     let format = |tensor: &Weight| tensor.quantized().map(|packed| packed.format());
     if format(first) != format(second) {
         return concatenate(&[first.dense(), second.dense()], 0).into();
     }
-    let (mut joined, mut rest) = (first.clone(), second.arrays().into_iter());
-    joined.visit_mut(&mut |part| *part = concatenate(&Vec::from_iter([&*part].into_iter().chain(rest.next())), 0));
-    joined
+    let mut parts_of_second = second.arrays().into_iter();
+    first.map_arrays(|part| match parts_of_second.next() {
+        Some(other) => concatenate(&[part, other], 0),
+        None => part.clone(),
+    })
 }

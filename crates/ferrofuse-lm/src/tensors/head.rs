@@ -1,4 +1,4 @@
-//! Decides whether the embedding is also the head. As in transformers, what is stored counts for more than the config.
+//! Decides whether the LM head is tied to the embedding. As in transformers, the stored tensors override the config.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -13,13 +13,14 @@ const HEAD: &str = "lm_head";
 const TIED: &str = "tie_word_embeddings";
 
 impl Tensors {
-    /// Keeps one copy of a tied head. A stored head that differs from the embedding was trained apart, and is untied.
+    /// Keeps one copy of a tied head. A stored head that differs from the embedding was trained separately, and is
+    /// untied.
     ///
     /// `open` maps the tensors again, on the CPU, so that comparing the two takes none of a device's memory.
     pub(crate) fn resolve_head(
         &mut self,
         config: &mut Config,
-        open: impl Fn(&Config) -> Result<Tensors>,
+        open: &dyn Fn(&Config) -> Result<Tensors>,
     ) -> Result<()> {
         if !config.flag(TIED)? || !self.has_head() {
             return Ok(());
@@ -44,19 +45,20 @@ impl Tensors {
         self.copy_layer(self.embedding, HEAD);
     }
 
-    /// Puts a dense head in the place of the checkpoint's own.
+    /// Replaces the checkpoint's LM head by a dense one.
     pub(crate) fn replace_head(&mut self, head: Array) {
         self.remove_head();
         self.stored.insert(format!("{HEAD}.weight"), head.into());
     }
 
     fn remove_head(&mut self) {
-        self.remove(|name| name.split('.').next() == Some(HEAD));
+        self.remove_if(|name| name.split('.').next() == Some(HEAD));
     }
 
     fn copy_layer(&mut self, from: &str, to: &str) {
-        let copies = parts(&self.stored, from).into_iter().map(|(part, tensor)| (format!("{to}.{part}"), tensor));
-        self.stored.extend(copies);
+        for (part, tensor) in parts(&self.stored, from) {
+            self.stored.insert(format!("{to}.{part}"), tensor);
+        }
     }
 
     fn head_is_a_copy(&self) -> Result<bool> {
@@ -79,8 +81,11 @@ impl Tensors {
 
 /// A layer's tensors, such as `weight` and `scales`.
 fn parts(stored: &HashMap<String, Weight>, layer: &str) -> BTreeMap<String, Weight> {
-    stored
-        .iter()
-        .filter_map(|(name, tensor)| Some((name.strip_prefix(layer)?.strip_prefix('.')?.to_owned(), tensor.clone())))
-        .collect()
+    let mut parts = BTreeMap::new();
+    for (name, tensor) in stored {
+        if let Some(part) = name.strip_prefix(layer).and_then(|rest| rest.strip_prefix('.')) {
+            parts.insert(part.to_owned(), tensor.clone());
+        }
+    }
+    parts
 }

@@ -8,8 +8,8 @@ use std::collections::{HashMap, HashSet};
 use ferrofuse::{Array, DType, Tree, s, stack};
 use ferrofuse_nn::Weight;
 
-pub use self::edit::{join_rows, take_rows};
-use crate::quantization::Method;
+pub use self::edit::{concat_rows, take_rows};
+use crate::quantization::QuantMethod;
 use crate::{Error, Result};
 
 /// A checkpoint's mapped tensors, by name. None is read until it is evaluated.
@@ -21,13 +21,13 @@ pub struct Tensors {
     biases_are_optional: bool,
     /// The name of the token embedding.
     embedding: &'static str,
-    pub(crate) method: Method,
+    pub(crate) method: QuantMethod,
 }
 
 impl Tensors {
     pub(crate) fn new(
         stored: HashMap<String, Weight>,
-        method: Method,
+        method: QuantMethod,
         embedding: &'static str,
         biases_are_optional: bool,
     ) -> Tensors {
@@ -66,13 +66,13 @@ impl Tensors {
         }
     }
 
-    /// The value of any other parameter, with the shape and the type of `blank`.
-    pub(crate) fn parameter(&mut self, name: &str, blank: &Array) -> Result<Array> {
+    /// The value of any other parameter, with the shape and the type of `like`.
+    pub(crate) fn parameter(&mut self, name: &str, like: &Array) -> Result<Array> {
         if self.biases_are_optional && name.ends_with(".bias") && !self.stored.contains_key(name) {
-            return Ok(blank.clone());
+            return Ok(like.clone());
         }
-        let tensor = self.take_numbers(name, blank.shape(), blank.dtype().is_float())?;
-        Ok(tensor.dense().astype(blank.dtype()))
+        let tensor = self.take_numbers(name, like.shape(), like.dtype().is_float())?;
+        Ok(tensor.dense().astype(like.dtype()))
     }
 
     /// Takes out a tensor that holds one float, if there is one.
@@ -85,7 +85,7 @@ impl Tensors {
         Ok(Some(tensor.astype(DType::F32).item()?))
     }
 
-    /// Takes out a matrix with any number of rows of `width`. With `may_be_codes`, that may be the bytes of 8-bit floats.
+    /// Takes out a matrix with any number of rows of `width`. With `may_be_codes`, that may be FP8 codes as bytes.
     pub(crate) fn extract_rows(&mut self, name: &str, width: usize, may_be_codes: bool) -> Result<Weight> {
         let stored = self.stored.get(name).ok_or_else(|| missing(name))?;
         let shape = [stored.shape().first().copied().unwrap_or(0), width];
@@ -93,7 +93,7 @@ impl Tensors {
         self.take_numbers(name, &shape, !is_codes)
     }
 
-    /// One projection of all of a layer's experts. They are stored one by one, or stacked with gate and up joined.
+    /// One projection of all of a layer's experts. They are stored one by one, or stacked with a fused `gate_up_proj`.
     fn experts(&mut self, layer: &str, weight: &str, [count, outputs, inputs]: [usize; 3]) -> Result<Weight> {
         let name = |rest: &str| format!("{layer}.experts.{rest}");
         if !self.stored.contains_key(&name("gate_up_proj")) {
@@ -104,7 +104,7 @@ impl Tensors {
         let mut half = |first: usize| {
             let joined = self.take(&name("gate_up_proj"), &[count, 2 * outputs, inputs])?;
             let cut = joined.map_arrays(|part| part.slice(s![.., first..first + outputs]));
-            // Kernels read packed rows only where they lie one after another.
+            // Kernels need quantised rows to be contiguous.
             Ok(if cut.quantized().is_some() { cut.map_arrays(Array::copy) } else { cut })
         };
         match weight {

@@ -7,16 +7,18 @@ use ferrofuse::{DType, Device, io};
 use ferrofuse_nn::Weight;
 
 use super::{mmproj, no_tower};
-use crate::architecture::{Tower, TowerLayout};
+use crate::architecture::{VisionLayout, VisionTower};
 use crate::checkpoint::files::read_object;
 use crate::checkpoint::{Config, shards};
 use crate::gguf::{self, GgufFile};
-use crate::quantization::Method;
+use crate::quantization::QuantMethod;
 use crate::tensors::Tensors;
 use crate::{Error, LoadOptions, Result, adapter, source};
 
-/// The preprocessor's own file, and the newer one that nests it as `image_processor` and takes its place.
-pub(crate) const PREPROCESSOR_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+pub(crate) const PREPROCESSOR_FILE: &str = "preprocessor_config.json";
+/// The newer file, which nests that config as `image_processor` and takes precedence.
+const PROCESSOR_FILE: &str = "processor_config.json";
+pub(crate) const PREPROCESSOR_FILES: [&str; 2] = [PREPROCESSOR_FILE, PROCESSOR_FILE];
 
 pub(super) struct TowerFiles {
     /// A checkpoint's folder, or an `mmproj` file.
@@ -24,19 +26,21 @@ pub(super) struct TowerFiles {
     /// The `vision_config`.
     pub config: Config,
     pub preprocessor: Config,
-    /// What an error in that names.
+    /// The file that an error in the preprocessor's config names.
     pub preprocessor_path: PathBuf,
     /// The config's `image_token_id`.
     pub placeholder: Option<u32>,
 }
 
 impl TowerFiles {
-    /// `width` is the text model's.
-    pub fn find(model: &Path, layout: &TowerLayout, options: &LoadOptions, width: usize) -> Result<TowerFiles> {
-        options.adapter.iter().try_for_each(|adapter| check_adapter(adapter, layout))?;
+    /// `hidden_size` is the text model's.
+    pub fn find(model: &Path, layout: &VisionLayout, options: &LoadOptions, hidden_size: usize) -> Result<TowerFiles> {
+        if let Some(adapter) = &options.adapter {
+            check_adapter(adapter, layout)?;
+        }
         let mut files = match &options.mmproj {
             Some(path) => TowerFiles::of_mmproj(path.clone(), layout)?,
-            None if gguf::is_file(model) => TowerFiles::of_mmproj(mmproj::beside(model, layout, width)?, layout)?,
+            None if gguf::is_file(model) => TowerFiles::of_mmproj(mmproj::find(model, layout, hidden_size)?, layout)?,
             None => TowerFiles::of_checkpoint(model, options.random_weights)?,
         };
         let stored = std::mem::replace(&mut files.preprocessor, (layout.preprocessor)(&files.config)?);
@@ -44,15 +48,15 @@ impl TowerFiles {
         Ok(files)
     }
 
-    fn of_checkpoint(folder: &Path, is_made_up: bool) -> Result<TowerFiles> {
+    fn of_checkpoint(folder: &Path, random_weights: bool) -> Result<TowerFiles> {
         let read = |name: &str| Ok::<_, Error>(Config::from(read_object(&folder.join(name))?.unwrap_or_default()));
-        let (whole, [own, nesting]) = (read("config.json")?, PREPROCESSOR_FILES);
-        if whole.get("vision_config").is_none() && !is_made_up {
+        let whole = read("config.json")?;
+        if whole.get("vision_config").is_none() && !random_weights {
             return Err(no_tower("its config has no `vision_config`"));
         }
-        let (name, preprocessor) = match read(nesting)?.nested("image_processor")? {
-            nested if nested.fields().is_empty() => (own, read(own)?),
-            nested => (nesting, nested),
+        let (name, preprocessor) = match read(PROCESSOR_FILE)?.nested("image_processor")? {
+            nested if nested.fields().is_empty() => (PREPROCESSOR_FILE, read(PREPROCESSOR_FILE)?),
+            nested => (PROCESSOR_FILE, nested),
         };
         Ok(TowerFiles {
             path: folder.to_owned(),
@@ -63,31 +67,32 @@ impl TowerFiles {
         })
     }
 
-    fn of_mmproj(path: PathBuf, layout: &TowerLayout) -> Result<TowerFiles> {
+    fn of_mmproj(path: PathBuf, layout: &VisionLayout) -> Result<TowerFiles> {
         let preprocessor = mmproj::preprocessor(&path, layout)?;
         let config = (layout.mmproj_config)(&GgufFile::open(&path)?)?;
         Ok(TowerFiles { preprocessor_path: path.clone(), path, config, preprocessor, placeholder: None })
     }
 
-    /// The tower with blank parameters.
-    pub fn build(&self, layout: &TowerLayout, width: usize, dtype: DType) -> Result<Box<dyn Tower>> {
-        (layout.build)(&self.config, width, dtype).map_err(|error| match error {
+    /// The tower with zeros for its parameters.
+    pub fn build(&self, layout: &VisionLayout, hidden_size: usize, dtype: DType) -> Result<Box<dyn VisionTower>> {
+        (layout.build)(&self.config, hidden_size, dtype).map_err(|error| match error {
             Error::Config { field, problem } => Error::config(&format!("vision_config.{field}"), problem),
             other => other,
         })
     }
 
     /// Maps the tower's tensors on the current device, under the names of its parameters.
-    pub fn tensors(&self, layout: &TowerLayout) -> Result<Tensors> {
+    pub fn tensors(&self, layout: &VisionLayout) -> Result<Tensors> {
         if gguf::is_file(&self.path) {
             let io::Gguf { arrays, quantized, .. } = io::load_gguf(&self.path)?;
             let dense = arrays.into_iter().map(|(name, array)| (name, Weight::from(array)));
             let stored = dense.chain(quantized.into_iter().map(|(name, packed)| (name, packed.into()))).collect();
-            let mut tensors = Tensors::new(stored, Method::of(&Config::default())?, "", false);
-            return (layout.restore)(&mut tensors).map(|()| tensors);
+            let mut tensors = Tensors::new(stored, QuantMethod::of(&Config::default())?, "", false);
+            (layout.sanitize_mmproj)(&mut tensors)?;
+            return Ok(tensors);
         }
         let config = source::config(&self.path)?;
-        let method = Method::of(&config)?;
+        let method = QuantMethod::of(&config)?;
         let all = shards::read(&self.path, &config, method.has_float8())?.into_iter();
         let own = all.filter_map(|(name, tensor)| Some((within_tower(&name, layout)?.to_owned(), tensor)));
         let stored: HashMap<String, Weight> = own.collect();
@@ -101,12 +106,12 @@ impl TowerFiles {
 }
 
 /// The rest of a tensor's name, if it is part of the tower.
-fn within_tower<'a>(name: &'a str, layout: &TowerLayout) -> Option<&'a str> {
+fn within_tower<'a>(name: &'a str, layout: &VisionLayout) -> Option<&'a str> {
     layout.modules.iter().find_map(|module| Some(name.split_once(&format!("{module}."))?.1))
 }
 
 /// Only the text model is adapted, so an adapter that has trained the tower too would see images wrongly.
-fn check_adapter(folder: &Path, layout: &TowerLayout) -> Result<()> {
+fn check_adapter(folder: &Path, layout: &VisionLayout) -> Result<()> {
     for (name, tensor) in Device::cpu().scope(|| io::load_safetensors(folder.join(adapter::WEIGHTS_FILE)))? {
         // The first factor is random from the start, and has no effect while the second is zero.
         let may_change = within_tower(&name, layout).is_some_and(|name| !name.contains("lora_A"));

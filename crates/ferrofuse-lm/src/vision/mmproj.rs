@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use ferrofuse::io::{GgufValue, load_gguf_metadata};
 
 use super::no_tower;
-use crate::architecture::TowerLayout;
+use crate::architecture::VisionLayout;
 use crate::checkpoint::Config;
 use crate::{Error, Result};
 
@@ -15,8 +15,17 @@ const PRECISIONS: [&str; 3] = ["bf16", "f16", "f32"];
 
 type Metadata = BTreeMap<String, GgufValue>;
 
+/// A file that fits the model. The least is preferred.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate {
+    /// Its `general.name`, in lower case.
+    name: Option<String>,
+    rank: usize,
+    path: PathBuf,
+}
+
 /// Whether a file is named as an `mmproj` is.
-pub(crate) fn is_named_so(name: &str) -> bool {
+pub(crate) fn is_mmproj_name(name: &str) -> bool {
     name.ends_with(".gguf") && name.contains("mmproj")
 }
 
@@ -25,8 +34,9 @@ pub(crate) fn rank(name: &str) -> usize {
     PRECISIONS.iter().position(|precision| name.to_lowercase().contains(precision)).unwrap_or(PRECISIONS.len())
 }
 
-/// The file for a GGUF model of some width: in its folder, or else in the one above, as for a model in several parts.
-pub(super) fn beside(model: &Path, layout: &TowerLayout, width: usize) -> Result<PathBuf> {
+/// The file for a GGUF model of this hidden size: in its folder, or else in the one above, as for a model in several
+/// parts.
+pub(super) fn find(model: &Path, layout: &VisionLayout, hidden_size: usize) -> Result<PathBuf> {
     let model = std::path::absolute(model).map_err(|error| Error::file(model, error))?;
     let name = |metadata: &Metadata| text(metadata, "general.name").map(str::to_lowercase);
     let wanted = name(&load_gguf_metadata(&model)?);
@@ -34,19 +44,19 @@ pub(super) fn beside(model: &Path, layout: &TowerLayout, width: usize) -> Result
         let mut fitting = Vec::new();
         for entry in folder.read_dir().into_iter().flatten().flatten() {
             let file = entry.file_name().to_string_lossy().into_owned();
-            if is_named_so(&file) {
+            if is_mmproj_name(&file) {
                 let metadata = load_gguf_metadata(entry.path())?;
                 let outputs = metadata.get("clip.vision.projection_dim").and_then(GgufValue::as_integer);
-                if projector_type(&metadata) == Some(layout.projector_type) && outputs == Some(width as i64) {
-                    fitting.push((name(&metadata), rank(&file), entry.path()));
+                if projector_type(&metadata) == Some(layout.projector_type) && outputs == Some(hidden_size as i64) {
+                    fitting.push(Candidate { name: name(&metadata), rank: rank(&file), path: entry.path() });
                 }
             }
         }
-        if fitting.iter().any(|(name, ..)| *name == wanted) {
-            fitting.retain(|(name, ..)| *name == wanted);
+        if fitting.iter().any(|candidate| candidate.name == wanted) {
+            fitting.retain(|candidate| candidate.name == wanted);
         }
-        let Some((name, _, path)) = fitting.iter().min() else { continue };
-        if fitting.iter().any(|(other, ..)| other != name) {
+        let Some(Candidate { name, path, .. }) = fitting.iter().min() else { continue };
+        if fitting.iter().any(|other| other.name != *name) {
             return Err(Error::file(folder, "it has mmproj files of several models; choose one with --mmproj"));
         }
         if *name != wanted && !is_in_a_hub_snapshot(folder) {
@@ -65,7 +75,7 @@ fn is_in_a_hub_snapshot(folder: &Path) -> bool {
 }
 
 /// What the file says of the preprocessor. It fails if the file holds no tower of this kind.
-pub(super) fn preprocessor(path: &Path, layout: &TowerLayout) -> Result<Config> {
+pub(super) fn preprocessor(path: &Path, layout: &VisionLayout) -> Result<Config> {
     let (metadata, mut config) = (load_gguf_metadata(path)?, Config::default());
     if projector_type(&metadata) != Some(layout.projector_type) {
         let problem = format!("this is no mmproj file of the type `{}`, which the model needs", layout.projector_type);

@@ -1,4 +1,5 @@
-//! A model's side of images: finds its vision tower, loads that when it is first needed, and places images in prompts.
+//! A model's support for images: finds its vision tower, loads that when it is first needed, and places images in
+//! prompts.
 
 mod files;
 pub(crate) mod mmproj;
@@ -11,13 +12,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use ferrofuse::{Array, Arrays, DType, Device, Tree, async_eval};
 use ferrofuse_nn::{Module, Weight};
 
+pub(crate) use self::files::PREPROCESSOR_FILE;
 #[cfg(feature = "hub")]
 pub(crate) use self::files::PREPROCESSOR_FILES;
 use self::files::TowerFiles;
 pub use self::placed::PlacedImage;
 pub(crate) use self::placed::check_places;
 use self::preprocessor::Preprocessor;
-use crate::architecture::{Family, Tower, TowerLayout};
+use crate::architecture::{Family, VisionLayout, VisionTower};
 use crate::checkpoint::Config;
 use crate::file_version::FileVersion;
 use crate::{Error, LoadOptions, Result, Tokenizer, random_weights};
@@ -32,16 +34,16 @@ pub(crate) struct Vision {
     device: Device,
     dtype: DType,
     /// That of the text model.
-    width: usize,
+    hidden_size: usize,
     /// The files that the tower may come from, as they were when the model was loaded.
     versions: Vec<(PathBuf, Option<FileVersion>)>,
     setup: Mutex<Option<Arc<Setup>>>,
-    tower: Mutex<Option<Arc<Box<dyn Tower>>>>,
+    tower: Mutex<Option<Arc<Box<dyn VisionTower>>>>,
 }
 
 /// What is known without the weights.
 struct Setup {
-    layout: TowerLayout,
+    layout: VisionLayout,
     files: TowerFiles,
     preprocessor: Preprocessor,
 }
@@ -50,8 +52,8 @@ struct Setup {
 pub(crate) struct ExportedTower {
     /// Fields of `config.json`.
     pub config: Config,
-    /// The name of the preprocessor's file, and its fields.
-    pub preprocessor: (&'static str, Config),
+    /// The fields of [`PREPROCESSOR_FILE`].
+    pub preprocessor: Config,
     pub tensors: Vec<(String, Array)>,
 }
 
@@ -62,12 +64,21 @@ impl Vision {
         options: &LoadOptions,
         device: &Device,
         dtype: DType,
-        width: usize,
+        hidden_size: usize,
     ) -> Self {
-        let files = if family.tower.is_some() && options.images { possible_files(model, options) } else { Vec::new() };
+        let files = if family.vision.is_some() && options.images { possible_files(model, options) } else { Vec::new() };
         let versions = files.into_iter().map(|file| (file.clone(), FileVersion::of(&file))).collect();
-        let (options, device, (setup, tower)) = (options.clone(), device.clone(), Default::default());
-        Vision { model: model.to_owned(), family, options, device, dtype, width, versions, setup, tower }
+        Vision {
+            model: model.to_owned(),
+            family,
+            options: options.clone(),
+            device: device.clone(),
+            dtype,
+            hidden_size,
+            versions,
+            setup: Mutex::new(None),
+            tower: Mutex::new(None),
+        }
     }
 
     /// Says why the model takes no images, as far as that is known without its weights.
@@ -79,11 +90,11 @@ impl Vision {
     pub fn placeholder(&self, tokenizer: &Tokenizer) -> Result<u32> {
         let Setup { layout, files, .. } = &*self.setup()?;
         let missing =
-            || Error::Unsupported(format!("the tokenizer has no {} to stand for an image", layout.placeholder));
-        files.placeholder.or_else(|| tokenizer.token_id(layout.placeholder)).ok_or_else(missing)
+            || Error::Unsupported(format!("the tokenizer has no {} to stand for an image", layout.image_token));
+        files.placeholder.or_else(|| tokenizer.token_id(layout.image_token)).ok_or_else(missing)
     }
 
-    /// Starts to compute an image's embeddings, `[tokens, width]`.
+    /// Starts to compute an image's embeddings, `[tokens, hidden_size]`.
     pub fn encode(&self, image: &PlacedImage) -> Result<Array> {
         let tower = self.tower()?;
         self.device.scope(|| {
@@ -97,7 +108,7 @@ impl Vision {
     pub fn export(&self) -> Result<Option<ExportedTower>> {
         let export = || {
             let setup = self.setup()?;
-            let mut tower = self.device.scope(|| self.unread_tower(&setup))?;
+            let mut tower = self.device.scope(|| self.lazy_tower(&setup))?;
             tower.try_update(|_, weight: &mut Weight| {
                 *weight = weight.dense().into();
                 weight.check()
@@ -108,8 +119,10 @@ impl Vision {
             config.set("vision_config", setup.files.config.clone());
             let placeholder =
                 setup.files.placeholder.or_else(|| self.placeholder(&Tokenizer::load(&self.model).ok()?).ok());
-            placeholder.into_iter().for_each(|token| config.set("image_token_id", token));
-            let preprocessor = (files::PREPROCESSOR_FILES[0], setup.files.preprocessor.clone());
+            if let Some(token) = placeholder {
+                config.set("image_token_id", token);
+            }
+            let preprocessor = setup.files.preprocessor.clone();
             Ok(ExportedTower { config, preprocessor, tensors: tower.parameters().into_iter().map(stored).collect() })
         };
         match export() {
@@ -130,10 +143,10 @@ impl Vision {
             }
             let kind = self.family.model_type;
             let layout =
-                self.family.tower.ok_or_else(|| no_tower(format!("none is supported for the type `{kind}`")))?;
-            let files = TowerFiles::find(&self.model, &layout, &self.options, self.width);
+                self.family.vision.ok_or_else(|| no_tower(format!("none is supported for the type `{kind}`")))?;
+            let files = TowerFiles::find(&self.model, &layout, &self.options, self.hidden_size);
             let files = self.check_unchanged().and(files)?;
-            let side = self.device.scope(|| files.build(&layout, self.width, self.dtype))?.token_side();
+            let side = self.device.scope(|| files.build(&layout, self.hidden_size, self.dtype))?.merged_patch_size();
             let preprocessor = Preprocessor::read(&files.preprocessor, side, self.options.max_image_tokens);
             Ok(Setup {
                 layout,
@@ -144,14 +157,14 @@ impl Vision {
     }
 
     /// The tower with its weights on the device.
-    fn tower(&self) -> Result<Arc<Box<dyn Tower>>> {
+    fn tower(&self) -> Result<Arc<Box<dyn VisionTower>>> {
         once(&self.tower, || {
-            let tower = self.device.scope(|| self.unread_tower(&*self.setup()?));
+            let tower = self.device.scope(|| self.lazy_tower(&*self.setup()?));
             let tower = self.check_unchanged().and(tower)?;
-            if Tower::width(&*tower) != self.width {
-                let (own, wanted) = (Tower::width(&*tower), self.width);
+            if tower.out_hidden_size() != self.hidden_size {
+                let (own, wanted) = (tower.out_hidden_size(), self.hidden_size);
                 return Err(Error::Unsupported(format!(
-                    "the vision tower has a width of {own}, and the model {wanted}"
+                    "the vision tower has an output size of {own}, and the model a hidden size of {wanted}"
                 )));
             }
             // One at a time, so that what a weight was converted from is freed at once.
@@ -171,21 +184,24 @@ impl Vision {
     }
 
     /// A tower whose parameters are still lazy.
-    fn unread_tower(&self, Setup { layout, files, .. }: &Setup) -> Result<Box<dyn Tower>> {
-        let mut tower = files.build(layout, self.width, self.dtype)?;
+    fn lazy_tower(&self, Setup { layout, files, .. }: &Setup) -> Result<Box<dyn VisionTower>> {
+        let mut tower = files.build(layout, self.hidden_size, self.dtype)?;
         if self.options.random_weights {
-            let mut seeds = 1..;
-            tower.visit_mut(&mut |blank| *blank = random_weights::array_like(blank, seeds.next().unwrap_or_default()));
+            let mut seed = 0;
+            tower.visit_mut(&mut |array| {
+                seed += 1;
+                *array = random_weights::array_like(array, seed);
+            });
             return Ok(tower);
         }
-        let (mut tensors, mut of_weights) = (files.tensors(layout)?, Vec::new());
+        let (mut tensors, mut weight_parts) = (files.tensors(layout)?, Vec::new());
         tower.try_update(|layer, weight: &mut Weight| {
             *weight = tensors.weight(layer, &weight.shape())?.astype(self.dtype);
-            of_weights.extend(weight.parameters().into_iter().map(|(part, _)| format!("{layer}.{part}")));
+            weight_parts.extend(weight.parameters().into_iter().map(|(part, _)| format!("{layer}.{part}")));
             Ok::<_, Error>(())
         })?;
         tower.try_update(|name, parameter: &mut Array| {
-            if !of_weights.iter().any(|part| part == name) {
+            if !weight_parts.iter().any(|part| part == name) {
                 *parameter = tensors.parameter(name, parameter)?;
             }
             Ok::<_, Error>(())
@@ -197,17 +213,28 @@ impl Vision {
 /// The weights and settings in a model's folder, or the `mmproj` files near a GGUF file.
 fn possible_files(model: &Path, options: &LoadOptions) -> Vec<PathBuf> {
     let model = std::path::absolute(model).unwrap_or_else(|_| model.to_owned());
-    let (skipped, taken) = if model.is_dir() { (0, 1) } else { (1, 2) };
-    let may_hold = |name: &str| match model.is_dir() {
-        true => name.ends_with(".safetensors") || name == "config.json" || files::PREPROCESSOR_FILES.contains(&name),
-        false => mmproj::is_named_so(name),
+    let is_folder = model.is_dir();
+    let folders: Vec<&Path> = if is_folder { vec![&model] } else { model.ancestors().skip(1).take(2).collect() };
+    let may_hold_tower = |name: &str| {
+        if !is_folder {
+            return mmproj::is_mmproj_name(name);
+        }
+        name.ends_with(".safetensors") || name == "config.json" || files::PREPROCESSOR_FILES.contains(&name)
     };
-    let entries = model.ancestors().skip(skipped).take(taken).flat_map(Path::read_dir).flatten().flatten();
-    let near = entries.filter(|entry| may_hold(&entry.file_name().to_string_lossy())).map(|entry| entry.path());
-    near.chain(options.mmproj.clone()).collect()
+    let mut found = Vec::new();
+    for folder in folders {
+        let Ok(entries) = folder.read_dir() else { continue };
+        for entry in entries.flatten() {
+            if may_hold_tower(&entry.file_name().to_string_lossy()) {
+                found.push(entry.path());
+            }
+        }
+    }
+    found.extend(options.mmproj.clone());
+    found
 }
 
-/// What `make` gave when it first succeeded.
+/// Caches the first result of `make` that is no error.
 fn once<T>(kept: &Mutex<Option<Arc<T>>>, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
     let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
     match &*kept {

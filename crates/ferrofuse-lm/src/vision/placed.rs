@@ -14,13 +14,13 @@ use crate::{Error, Result};
 
 /// The most pixels of all images in a prompt, which bounds the time that decoding them takes.
 const MAX_PROMPT_PIXELS: usize = 4 * Image::MAX_PIXELS;
-/// A prompt keeps so many bytes of pixels, those of its last images. The others are mostly in the KV cache by then, and
-/// are decoded again if they are not.
+/// A prompt keeps this many bytes of pixels, those of its last images. The others are mostly in the KV cache by then,
+/// and are decoded again if they are not.
 const KEPT_BYTES: usize = 16 << 20;
-/// Set in no token's id.
+/// A bit that no token id has.
 const FINGERPRINT_BIT: u32 = 1 << 31;
 
-/// Its key is secret, so nobody can make an image that passes for another.
+/// Its key is secret, so nobody can craft an image that collides with another in the prefix cache.
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 /// An image that has been decoded for one model, and its place in a prompt. Clones share the pixels.
@@ -49,11 +49,15 @@ impl PlacedImage {
 
     /// What the tower gets: the resized and normalised pixels, as `F32 [height, width, 3]` on the current device.
     pub fn pixel_values(&self) -> Result<Array> {
-        let decode = || self.image.pixels(self.grid.map(|tokens| tokens * self.preprocessor.token_side)).map(Arc::new);
-        Ok(self.preprocessor.normalise(&*self.pixels.clone().map_or_else(decode, Ok)?))
+        if let Some(pixels) = &self.pixels {
+            return Ok(self.preprocessor.normalise(pixels));
+        }
+        let size = self.grid.map(|tokens| tokens * self.preprocessor.merged_patch_size);
+        Ok(self.preprocessor.normalise(&self.image.pixels(size)?))
     }
 
-    /// A number for each of its tokens that is no token's id, and that another image's tokens do not have.
+    /// Its tokens' keys in the prefix cache: numbers that are no token ids, and that differ from those of another
+    /// image.
     pub(crate) fn fingerprints(&self) -> impl Iterator<Item = u32> {
         (0..self.positions().len()).map(|index| HASHER.hash_one((self.digest, index)) as u32 | FINGERPRINT_BIT)
     }
@@ -77,11 +81,16 @@ impl Vision {
         images: &[Image],
     ) -> Result<Vec<(usize, [usize; 2])>> {
         let preprocessor = self.setup()?.preprocessor;
-        let (marks, count) = (tokens.iter().filter(|&&token| token == placeholder).count(), images.len());
-        if marks != count {
-            let cause =
-                if marks > count { "its text spells that token" } else { "the chat template must write one for each" };
-            return Err(Error::Invalid(format!("the prompt has {marks} image tokens for {count} images; {cause}")));
+        let (placeholders, count) = (tokens.iter().filter(|&&token| token == placeholder).count(), images.len());
+        if placeholders != count {
+            let cause = if placeholders > count {
+                "its text spells that token"
+            } else {
+                "the chat template must write one for each"
+            };
+            return Err(Error::Invalid(format!(
+                "the prompt has {placeholders} image tokens for {count} images; {cause}"
+            )));
         }
         let pixels: usize = images.iter().map(|image| image.size().iter().product::<usize>()).sum();
         if pixels > MAX_PROMPT_PIXELS {
@@ -115,7 +124,7 @@ impl Vision {
         }
         let (preprocessor, mut placed, mut bytes) = (self.setup()?.preprocessor, Vec::new(), 0);
         for (index, (image, (start, grid))) in images.iter().zip(places).enumerate().rev() {
-            let size = grid.map(|tokens| tokens * preprocessor.token_side);
+            let size = grid.map(|tokens| tokens * preprocessor.merged_patch_size);
             let pixels = image.pixels(size).map_err(|error| of_image(index, error))?;
             let digest = HASHER.hash_one((size, &pixels.rgb));
             bytes += pixels.rgb.len();
@@ -123,7 +132,8 @@ impl Vision {
             placed.push(PlacedImage { start, grid, image: image.clone(), preprocessor, pixels, digest });
         }
         placed.reverse();
-        self.tower().map(|_| placed)
+        self.tower()?;
+        Ok(placed)
     }
 }
 

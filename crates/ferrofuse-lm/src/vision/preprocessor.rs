@@ -13,7 +13,7 @@ const BICUBIC: usize = 3;
 
 #[derive(Clone, Copy)]
 pub(super) struct Preprocessor {
-    pub token_side: usize,
+    pub merged_patch_size: usize,
     min_pixels: usize,
     max_pixels: usize,
     /// For each channel, what a byte is multiplied by, and what is then added.
@@ -22,7 +22,7 @@ pub(super) struct Preprocessor {
 }
 
 impl Preprocessor {
-    pub fn read(config: &Config, token_side: usize, max_tokens: Option<usize>) -> Result<Preprocessor> {
+    pub fn read(config: &Config, merged_patch_size: usize, max_tokens: Option<usize>) -> Result<Preprocessor> {
         let is_on = |field| Ok::<_, Error>(config.optional(field)?.unwrap_or(true));
         if !is_on("do_resize")? || config.optional("resample")?.is_some_and(|filter: usize| filter != BICUBIC) {
             return Err(Error::config("resample", "must be 3, with `do_resize`: only bicubic resizing is supported"));
@@ -33,7 +33,8 @@ impl Preprocessor {
             Some(pixels) => Ok(pixels),
             None => size.size(new),
         };
-        let asked = max_tokens.map_or(usize::MAX, |tokens| tokens.saturating_mul(token_side * token_side));
+        let asked =
+            max_tokens.map_or(usize::MAX, |tokens| tokens.saturating_mul(merged_patch_size * merged_patch_size));
         let max_pixels = pixels("max_pixels", "longest_edge")?.min(asked).clamp(1, Image::MAX_PIXELS);
         let min_pixels = pixels("min_pixels", "shortest_edge")?.min(max_pixels);
 
@@ -47,7 +48,13 @@ impl Preprocessor {
             return Err(Error::config("image_std", "holds 0"));
         }
         let offsets = [0, 1, 2].map(|channel| -means[channel] / deviations[channel]);
-        Ok(Preprocessor { token_side, min_pixels, max_pixels, scales: deviations.map(|each| factor / each), offsets })
+        Ok(Preprocessor {
+            merged_patch_size,
+            min_pixels,
+            max_pixels,
+            scales: deviations.map(|each| factor / each),
+            offsets,
+        })
     }
 
     /// The rows and columns of tokens for an image.
@@ -58,9 +65,10 @@ impl Preprocessor {
                 "the image has {width} x {height} pixels, but one side can be at most {MAX_ASPECT_RATIO} times the other"
             )));
         }
-        let (sides, area, token) = ([height as f64, width as f64], (height * width) as f64, self.token_side as f64);
+        let (sides, area, token) =
+            ([height as f64, width as f64], (height * width) as f64, self.merged_patch_size as f64);
         let nearest = sides.map(|side| (side / token).round_ties_even() as usize);
-        let pixels = nearest[0] * nearest[1] * self.token_side * self.token_side;
+        let pixels = nearest[0] * nearest[1] * self.merged_patch_size * self.merged_patch_size;
         Ok(if pixels > self.max_pixels {
             let divisor = (area / self.max_pixels as f64).sqrt();
             sides.map(|side| ((side / divisor / token) as usize).max(1))

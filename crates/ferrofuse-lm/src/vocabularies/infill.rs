@@ -1,4 +1,4 @@
-//! The spellings that the tokens for filling in the middle have in some vocabulary.
+//! The fill-in-the-middle (FIM) tokens, as the known vocabularies write them.
 
 pub const PREFIX: &[&str] = &[
     "<|fim_prefix|>",

@@ -10,7 +10,7 @@ pub(crate) fn sentence_piece_decoder(strips_first_space: bool) -> Value {
     json!({"type": "Sequence", "decoders": steps})
 }
 
-/// BERT's normaliser. By default accents go where the case does.
+/// BERT's normaliser. By default it strips accents if it lowercases.
 pub(crate) fn bert_normalizer(lowercase: bool, strip_accents: Option<bool>, splits_chinese: bool) -> Value {
     json!({
         "type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": splits_chinese,

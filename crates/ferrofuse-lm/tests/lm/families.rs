@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use ferrofuse::io::{self, GgufValue};
 use ferrofuse::{Array, Arrays, DType, Format, s};
-use ferrofuse_lm::blocks::{Attention, Block, Mlp, Sizes};
+use ferrofuse_lm::blocks::{Attention, DecoderLayer, Mlp, ModelArgs};
 use ferrofuse_lm::{
     Cache, CacheSize, Config, Decoder, Family, LoadOptions, Model, Pass, Result, Transformer, convert, register,
 };
@@ -317,9 +317,9 @@ fn a_decoder_that_sentence_transformers_saved_needs_no_head() {
 #[test]
 fn a_registered_family_loads_by_its_model_type() {
     fn build(config: &Config, dtype: DType) -> Result<Decoder> {
-        let sizes = &Sizes::read(config, dtype)?;
-        let mlp = Mlp::new(sizes, config.size("intermediate_size")?, true);
-        Ok(Transformer::new(sizes, |_| Ok(Block::new(sizes, Attention::new(sizes, true), mlp.clone())))?.into())
+        let args = &ModelArgs::from_config(config, dtype)?;
+        let mlp = Mlp::new(args, config.size("intermediate_size")?, true);
+        Ok(Transformer::new(args, |_| Ok(DecoderLayer::new(args, Attention::new(args, true), mlp.clone())))?.into())
     }
     let model = with_config("llama", json!({"model_type": "with_biases"}));
     assert_fails(Model::load(&model, &in_f32()), "`with_biases` is not supported");

@@ -6,20 +6,20 @@ use ferrofuse_nn::{Linear, Module, RmsNorm};
 
 use crate::Result;
 use crate::architecture::Decoder;
-use crate::blocks::{Activation, Experts, Mlp, Rope, Sharder, Sizes, join_heads};
+use crate::blocks::{Activation, Experts, Mlp, ModelArgs, Rope, Sharder, merge_heads};
 use crate::cache::{KeyValues, LayerCache, LayerState};
 use crate::checkpoint::Config;
 use crate::models::gemma3::window;
 
 #[derive(Clone, Module)]
-pub(super) struct Block {
+pub(super) struct DecoderLayer {
     input_layernorm: RmsNorm,
     self_attn: Attention,
     post_attention_layernorm: RmsNorm,
     pre_feedforward_layernorm: RmsNorm,
     mlp: Mlp,
     #[module(flatten)]
-    mixture: Option<Mixture>,
+    moe: Option<Moe>,
     post_feedforward_layernorm: RmsNorm,
     #[module(flatten)]
     per_layer: Option<PerLayerInput>,
@@ -36,22 +36,22 @@ struct Attention {
     o_proj: Linear,
     rope: Rope,
     #[module(setting)]
-    window: Option<usize>,
+    sliding_window: Option<usize>,
     #[module(setting)]
-    sizes: Sizes,
+    args: ModelArgs,
 }
 
 #[derive(Clone, Module)]
 struct KeyValueProjections {
     k_proj: Linear,
     k_norm: RmsNorm,
-    /// Absent where the keys, before their norm and rotation, are the values too.
+    /// Absent where the keys, before their norm and RoPE, are the values too.
     v_proj: Option<Linear>,
 }
 
 /// Experts, whose output is added to the MLP's. Each of the two has a norm of its own.
 #[derive(Clone, Module)]
-struct Mixture {
+struct Moe {
     #[module(name = "router.proj")]
     router: Linear,
     #[module(name = "router.scale")]
@@ -76,31 +76,31 @@ struct PerLayerInput {
     activation: Activation,
 }
 
-impl Block {
+impl DecoderLayer {
     pub fn new(
         config: &Config,
-        sizes: &Sizes,
+        args: &ModelArgs,
         layer: usize,
         shares_kv: bool,
         input_size: Option<usize>,
-    ) -> Result<Block> {
-        let norm = || sizes.norm(sizes.width);
+    ) -> Result<DecoderLayer> {
+        let norm = || args.norm(args.hidden_size);
         let widening = if shares_kv && config.flag("use_double_wide_mlp")? { 2 } else { 1 };
-        Ok(Block {
+        Ok(DecoderLayer {
             input_layernorm: norm(),
-            self_attn: Attention::new(config, sizes, window(config, layer)?, shares_kv)?,
+            self_attn: Attention::new(config, args, window(config, layer)?, shares_kv)?,
             post_attention_layernorm: norm(),
             pre_feedforward_layernorm: norm(),
-            mlp: Mlp::new(sizes, config.size("intermediate_size")? * widening, false),
-            mixture: config.flag("enable_moe_block")?.then(|| Mixture::new(config, sizes)).transpose()?,
+            mlp: Mlp::new(args, config.size("intermediate_size")? * widening, false),
+            moe: config.flag("enable_moe_block")?.then(|| Moe::new(config, args)).transpose()?,
             post_feedforward_layernorm: norm(),
             per_layer: input_size.map(|size| PerLayerInput {
-                per_layer_input_gate: sizes.linear(sizes.width, size),
-                per_layer_projection: sizes.linear(size, sizes.width),
+                per_layer_input_gate: args.linear(args.hidden_size, size),
+                per_layer_projection: args.linear(size, args.hidden_size),
                 post_per_layer_input_norm: norm(),
-                activation: sizes.activation,
+                activation: args.hidden_act,
             }),
-            layer_scalar: Array::ones(&[1], sizes.dtype),
+            layer_scalar: Array::ones(&[1], args.dtype),
         })
     }
 
@@ -112,14 +112,14 @@ impl Block {
         shared: Option<&KeyValues>,
         cache: &mut LayerCache,
     ) -> (Array, KeyValues) {
-        let (mixed, key_values) = self.self_attn.forward(&self.input_layernorm.forward(x), shared, cache);
-        let x = x + self.post_attention_layernorm.forward(&mixed);
+        let (attended, key_values) = self.self_attn.forward(&self.input_layernorm.forward(x), shared, cache);
+        let x = x + self.post_attention_layernorm.forward(&attended);
 
-        let mut fed = self.mlp.forward(&self.pre_feedforward_layernorm.forward(&x));
-        if let Some(mixture) = &self.mixture {
-            fed = mixture.post_feedforward_layernorm_1.forward(&fed) + mixture.forward(&x);
+        let mut mlp_output = self.mlp.forward(&self.pre_feedforward_layernorm.forward(&x));
+        if let Some(moe) = &self.moe {
+            mlp_output = moe.post_feedforward_layernorm_1.forward(&mlp_output) + moe.forward(&x);
         }
-        let mut x = x + self.post_feedforward_layernorm.forward(&fed);
+        let mut x = x + self.post_feedforward_layernorm.forward(&mlp_output);
 
         if let Some((per_layer, input)) = self.per_layer.as_ref().zip(input) {
             x = &x + per_layer.forward(&x, input);
@@ -128,86 +128,92 @@ impl Block {
     }
 
     pub fn state(&self) -> LayerState {
-        let Attention { own, window, sizes, .. } = &self.self_attn;
+        let Attention { own, sliding_window: window, args, .. } = &self.self_attn;
         match own {
-            Some(_) => LayerState::default().attention(sizes.kv_heads, sizes.head_size, sizes.head_size, *window),
+            Some(_) => LayerState::default().attention(args.num_key_value_heads, args.head_dim, args.head_dim, *window),
             None => LayerState::default(),
         }
     }
 }
 
 impl Attention {
-    fn new(config: &Config, sizes: &Sizes, window: Option<usize>, shares_kv: bool) -> Result<Attention> {
+    fn new(config: &Config, args: &ModelArgs, window: Option<usize>, shares_kv: bool) -> Result<Attention> {
         let (bias, keys_are_values) =
             (config.flag("attention_bias")?, config.flag("attention_k_eq_v")? && window.is_none());
-        let projection = |heads: usize| Linear::zeros(sizes.width, heads * sizes.head_size, bias, sizes.dtype);
+        let projection = |heads: usize| Linear::zeros(args.hidden_size, heads * args.head_dim, bias, args.dtype);
         Ok(Attention {
-            q_proj: projection(sizes.heads),
-            q_norm: sizes.norm(sizes.head_size),
+            q_proj: projection(args.num_attention_heads),
+            q_norm: args.norm(args.head_dim),
             own: (!shares_kv).then(|| KeyValueProjections {
-                k_proj: projection(sizes.kv_heads),
-                k_norm: sizes.norm(sizes.head_size),
-                v_proj: (!keys_are_values).then(|| projection(sizes.kv_heads)),
+                k_proj: projection(args.num_key_value_heads),
+                k_norm: args.norm(args.head_dim),
+                v_proj: (!keys_are_values).then(|| projection(args.num_key_value_heads)),
             }),
-            o_proj: Linear::zeros(sizes.heads * sizes.head_size, sizes.width, bias, sizes.dtype),
-            rope: sizes.rope.clone(),
-            window,
-            sizes: sizes.clone(),
+            o_proj: Linear::zeros(args.num_attention_heads * args.head_dim, args.hidden_size, bias, args.dtype),
+            rope: args.rope.clone(),
+            sliding_window: window,
+            args: args.clone(),
         })
     }
 
     fn forward(&self, x: &Array, shared: Option<&KeyValues>, cache: &mut LayerCache) -> (Array, KeyValues) {
-        let heads = |linear: &Linear| linear.forward(x).reshape(shape![x.dim(0), x.dim(1), -1, self.sizes.head_size]);
+        let heads = |linear: &Linear| linear.forward(x).reshape(shape![x.dim(0), x.dim(1), -1, self.args.head_dim]);
         let q = self.rope.forward(&self.q_norm.forward(&heads(&self.q_proj)).swapaxes(1, 2), cache);
         let key_values = match &self.own {
             Some(KeyValueProjections { k_proj, k_norm, v_proj }) => {
                 let keys = heads(k_proj);
                 let values = v_proj.as_ref().map_or(keys.clone(), heads);
                 let k = self.rope.forward(&k_norm.forward(&keys).swapaxes(1, 2), cache);
-                cache.append(&k, &fast::rms_norm(&values, None, self.sizes.eps).swapaxes(1, 2))
+                cache.append(&k, &fast::rms_norm(&values, None, self.args.rms_norm_eps).swapaxes(1, 2))
             }
             None => shared.expect("a layer without keys has a source").clone(),
         };
-        let mixed = cache.attend_to(&q, &key_values, &AttentionOptions::new().causal().window(self.window).scale(1.0));
-        (self.o_proj.forward(&join_heads(&mixed)), key_values)
+        let attended =
+            cache.attend_to(&q, &key_values, &AttentionOptions::new().causal().window(self.sliding_window).scale(1.0));
+        (self.o_proj.forward(&merge_heads(&attended)), key_values)
     }
 }
 
 /// Layers that share a KV cache must keep the same heads, however each is quantised.
 pub(super) fn shard(decoder: &mut Decoder, sharder: &mut Sharder) {
-    let granule = decoder.find::<Attention>().iter().map(|(_, each)| each.o_proj.input_alignment()).fold(1, usize::max);
-    decoder.shard_each(sharder, |Attention { q_proj, own, o_proj, sizes, .. }, sharder| {
-        let (queries, keys) = sharder.heads(sizes.heads, sizes.kv_heads, sizes.head_size, granule);
+    let alignment =
+        decoder.find::<Attention>().iter().map(|(_, each)| each.o_proj.input_alignment()).fold(1, usize::max);
+    decoder.shard_each(sharder, |Attention { q_proj, own, o_proj, args, .. }, sharder| {
+        let (queries, keys) =
+            sharder.heads(args.num_attention_heads, args.num_key_value_heads, args.head_dim, alignment);
         queries.keep_outputs(q_proj);
-        for KeyValueProjections { k_proj, v_proj, .. } in own.iter_mut() {
-            [k_proj].into_iter().chain(v_proj).for_each(|layer| keys.keep_outputs(layer));
+        if let Some(KeyValueProjections { k_proj, v_proj, .. }) = own {
+            keys.keep_outputs(k_proj);
+            if let Some(v_proj) = v_proj {
+                keys.keep_outputs(v_proj);
+            }
         }
         queries.keep_inputs(o_proj);
-        (sizes.heads, sizes.kv_heads) = (queries.count(), keys.count());
+        (args.num_attention_heads, args.num_key_value_heads) = (queries.count(), keys.count());
     });
 }
 
-impl Mixture {
-    fn new(config: &Config, sizes: &Sizes) -> Result<Mixture> {
-        let experts = Experts::new(config, sizes, "top_k_experts")?;
-        Ok(Mixture {
-            router: sizes.linear(sizes.width, experts.count()),
-            router_scale: Array::ones(&[sizes.width], sizes.dtype),
-            expert_scales: Array::ones(&[experts.count()], sizes.dtype),
+impl Moe {
+    fn new(config: &Config, args: &ModelArgs) -> Result<Moe> {
+        let experts = Experts::new(config, args, "top_k_experts")?;
+        Ok(Moe {
+            router: args.linear(args.hidden_size, experts.num_experts()),
+            router_scale: Array::ones(&[args.hidden_size], args.dtype),
+            expert_scales: Array::ones(&[experts.num_experts()], args.dtype),
             experts,
-            post_feedforward_layernorm_1: sizes.norm(sizes.width),
-            pre_feedforward_layernorm_2: sizes.norm(sizes.width),
-            post_feedforward_layernorm_2: sizes.norm(sizes.width),
-            eps: sizes.eps,
+            post_feedforward_layernorm_1: args.norm(args.hidden_size),
+            pre_feedforward_layernorm_2: args.norm(args.hidden_size),
+            post_feedforward_layernorm_2: args.norm(args.hidden_size),
+            eps: args.rms_norm_eps,
         })
     }
 
     fn forward(&self, x: &Array) -> Array {
         let scale = self.router_scale.astype(DType::F32) * (x.dim(-1) as f64).powf(-0.5);
-        let (choices, weights) = self.experts.route(&self.router.forward(&fast::rms_norm(x, &scale, self.eps)), true);
-        let weights = weights * self.expert_scales.take(&choices, 0).astype(DType::F32);
-        let mixed = self.experts.forward(&self.pre_feedforward_layernorm_2.forward(x), &choices, &weights);
-        self.post_feedforward_layernorm_2.forward(&mixed)
+        let (indices, weights) = self.experts.route(&self.router.forward(&fast::rms_norm(x, &scale, self.eps)), true);
+        let weights = weights * self.expert_scales.take(&indices, 0).astype(DType::F32);
+        let routed = self.experts.forward(&self.pre_feedforward_layernorm_2.forward(x), &indices, &weights);
+        self.post_feedforward_layernorm_2.forward(&routed)
     }
 }
 

@@ -1,17 +1,17 @@
-//! Gemma 4's text model. Beyond Gemma 3 it has wider heads in the layers that see everything, and may have keys that
-//! serve as values, late layers that share a KV cache, an embedding for each layer, and experts beside the MLP.
+//! Gemma 4's text model. Beyond Gemma 3, it has larger heads in its global layers. It may also have keys that serve as
+//! values, late layers that share a KV cache, per-layer embeddings, and experts in parallel with the MLP.
 
-mod files;
+mod checkpoint;
 mod layer;
 
 use ferrofuse::{Array, DType, s, shape};
 use ferrofuse_nn::{Embedding, Linear, Module, RmsNorm};
 
-pub(super) use self::files::{FAMILY, UNIFIED};
-use self::layer::Block;
-use super::gemma3::{self, slides};
+pub(super) use self::checkpoint::{FAMILY, UNIFIED};
+use self::layer::DecoderLayer;
+use super::gemma3::{self, is_sliding};
 use crate::architecture::{Architecture, Decoder, Transformer};
-use crate::blocks::Sizes;
+use crate::blocks::ModelArgs;
 use crate::cache::{KeyValues, LayerState, Pass};
 use crate::checkpoint::Config;
 use crate::{Error, Result};
@@ -19,7 +19,7 @@ use crate::{Error, Result};
 #[derive(Clone, Module)]
 struct Gemma4 {
     #[module(flatten)]
-    transformer: Transformer<Block>,
+    transformer: Transformer<DecoderLayer>,
     #[module(name = "model")]
     per_layer: Option<PerLayerEmbedding>,
     /// For each layer, the one whose keys and values it attends to, if not its own.
@@ -41,17 +41,17 @@ fn build(config: &Config, dtype: DType) -> Result<Decoder> {
     if config.get("use_bidirectional_attention").is_some_and(|which| which == "all") {
         return Err(Error::config("use_bidirectional_attention", "is `all`, and only causal attention is supported"));
     }
-    let sizes_of = |layer| Sizes::read(&files::layer_config(config, layer)?, dtype);
-    let (sizes, sources) = (&sizes_of(0)?, kv_sources(config)?);
-    let per_layer = PerLayerEmbedding::new(config, sizes)?;
+    let layer_args = |layer| ModelArgs::from_config(&checkpoint::layer_config(config, layer)?, dtype);
+    let (args, sources) = (&layer_args(0)?, kv_sources(config)?);
+    let per_layer = PerLayerEmbedding::new(config, args)?;
     let input_size = per_layer.as_ref().map(|embedding| embedding.size);
-    let transformer = gemma3::transformer(config, sizes, |layer| {
-        let own = sizes_of(layer)?;
-        let source = sources[layer].map(sizes_of).transpose()?;
-        if source.is_some_and(|source| source.head_size != own.head_size) {
+    let transformer = gemma3::transformer(config, args, |layer| {
+        let own = layer_args(layer)?;
+        let source = sources[layer].map(layer_args).transpose()?;
+        if source.is_some_and(|source| source.head_dim != own.head_dim) {
             return Err(Error::config("per_layer_config", "gives layers that share a KV cache heads of two sizes"));
         }
-        Block::new(config, &own, layer, sources[layer].is_some(), input_size)
+        DecoderLayer::new(config, &own, layer, sources[layer].is_some(), input_size)
     })?;
     Ok(Gemma4 { transformer, per_layer, sources }.into())
 }
@@ -60,7 +60,7 @@ fn build(config: &Config, dtype: DType) -> Result<Decoder> {
 fn kv_sources(config: &Config) -> Result<Vec<Option<usize>>> {
     const FIELD: &str = "num_kv_shared_layers";
     let kinds =
-        (0..config.size("num_hidden_layers")?).map(|layer| slides(config, layer)).collect::<Result<Vec<_>>>()?;
+        (0..config.size("num_hidden_layers")?).map(|layer| is_sliding(config, layer)).collect::<Result<Vec<_>>>()?;
     let shared: usize = config.optional(FIELD)?.unwrap_or(0);
     let (owners, sharers) = kinds.split_at(kinds.len().saturating_sub(shared));
     let problem = || Error::config(FIELD, format!("is {shared}, which leaves a kind of layer without a KV cache"));
@@ -69,24 +69,24 @@ fn kv_sources(config: &Config) -> Result<Vec<Option<usize>>> {
 }
 
 impl Architecture for Gemma4 {
-    fn width(&self) -> usize {
-        self.transformer.width
+    fn hidden_size(&self) -> usize {
+        self.transformer.hidden_size
     }
 
     fn states(&self) -> Vec<LayerState> {
-        self.transformer.layers.iter().map(Block::state).collect()
+        self.transformer.layers.iter().map(DecoderLayer::state).collect()
     }
 
     fn forward(&self, tokens: &Array, pass: &mut Pass) -> Array {
         let mut x = self.transformer.embed(tokens);
         let inputs = self.per_layer.as_ref().map(|embedding| embedding.forward(tokens, &x));
         let mut kept: Vec<Option<KeyValues>> = Vec::new();
-        for (index, block) in self.transformer.layers.iter().enumerate() {
+        for (index, layer) in self.transformer.layers.iter().enumerate() {
             let input = inputs.as_ref().map(|inputs| inputs.slice(s![.., .., index]));
             let shared = self.sources[index].and_then(|source| kept[source].as_ref());
             let is_source = self.sources.contains(&Some(index));
             let (output, key_values) = pass.layer(index, &x, |x, cache| {
-                let (output, key_values) = block.forward(x, input.as_ref(), shared, cache);
+                let (output, key_values) = layer.forward(x, input.as_ref(), shared, cache);
                 (output, is_source.then_some(key_values))
             });
             x = output;
@@ -96,29 +96,29 @@ impl Architecture for Gemma4 {
     }
 
     fn final_norm(&self, hidden: &Array) -> Array {
-        self.transformer.normalise(hidden)
+        self.transformer.norm(hidden)
     }
 
-    fn head(&self, normalised: &Array) -> Option<Array> {
-        Some(self.transformer.logits(normalised))
+    fn lm_head(&self, normed: &Array) -> Option<Array> {
+        Some(self.transformer.logits(normed))
     }
 }
 
 impl PerLayerEmbedding {
-    fn new(config: &Config, sizes: &Sizes) -> Result<Option<PerLayerEmbedding>> {
+    fn new(config: &Config, args: &ModelArgs) -> Result<Option<PerLayerEmbedding>> {
         const SIZE: &str = "hidden_size_per_layer_input";
         const ROWS: &str = "vocab_size_per_layer_input";
         if config.optional::<usize>(SIZE)?.is_none_or(|size| size == 0) {
             return Ok(None);
         }
         let (size, rows) = (config.size(SIZE)?, config.size(ROWS)?);
-        if rows < sizes.vocabulary {
-            return Err(Error::config(ROWS, format!("is {rows}, but there are {} tokens", sizes.vocabulary)));
+        if rows < args.vocab_size {
+            return Err(Error::config(ROWS, format!("is {rows}, but there are {} tokens", args.vocab_size)));
         }
         Ok(Some(PerLayerEmbedding {
-            embed_tokens_per_layer: Embedding::zeros(rows, sizes.layers * size, sizes.dtype),
-            per_layer_model_projection: sizes.linear(sizes.width, sizes.layers * size),
-            per_layer_projection_norm: sizes.norm(size),
+            embed_tokens_per_layer: Embedding::zeros(rows, args.num_hidden_layers * size, args.dtype),
+            per_layer_model_projection: args.linear(args.hidden_size, args.num_hidden_layers * size),
+            per_layer_projection_norm: args.norm(size),
             size,
         }))
     }

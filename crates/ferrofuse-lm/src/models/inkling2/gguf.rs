@@ -4,7 +4,7 @@ use ferrofuse::{Array, s, shape, stack};
 use ferrofuse_nn::Weight;
 use serde_json::Value;
 
-use super::files::{FULL, SLIDING, drop_padding};
+use super::checkpoint::{FULL, SLIDING, drop_padding};
 use crate::Result;
 use crate::checkpoint::{Config, MAX_LAYERS, layer_index};
 use crate::gguf::{GgufFile, GgufLayout};
@@ -41,7 +41,7 @@ pub(super) const LAYOUT: GgufLayout = GgufLayout {
         ("ffn_post_conv", "post_mlp_convolution.conv1d"),
         ("exp_probs_b.bias", "mlp.gate.e_score_correction_bias"),
     ],
-    restore,
+    sanitize: sanitize_gguf,
 };
 
 /// The parts of the names of a loop's gates, such as `loop_q_ctrl_down`.
@@ -86,13 +86,14 @@ fn config(file: &GgufFile) -> Result<Config> {
     ])?;
     config.set("model_type", format!("{}_text", file.architecture));
     let pattern = "attention.sliding_window_pattern";
-    let slides = file.integers(pattern).ok_or_else(|| file.error(pattern, "is missing"))?;
-    config.set("layer_types", Value::from_iter(slides.iter().map(|&slides| if slides == 0 { FULL } else { SLIDING })));
+    let is_sliding = file.integers(pattern).ok_or_else(|| file.error(pattern, "is missing"))?;
+    let kinds = is_sliding.iter().map(|&flag| if flag == 0 { FULL } else { SLIDING });
+    config.set("layer_types", Value::from_iter(kinds));
     for (key, field) in
         [("attention.head_count", "num_attention_heads"), ("attention.head_count_kv", "num_key_value_heads")]
     {
         for (prefix, kind) in [("", 0), ("swa_", 1)] {
-            let layer = slides.iter().position(|&slides| slides == kind).unwrap_or(0);
+            let layer = is_sliding.iter().position(|&flag| flag == kind).unwrap_or(0);
             let count = file.integers(key).and_then(|counts| counts.get(layer).copied()).or(file.integer(key));
             config.set(&format!("{prefix}{field}"), count);
         }
@@ -100,24 +101,27 @@ fn config(file: &GgufFile) -> Result<Config> {
     Ok(config)
 }
 
-fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
+fn sanitize_gguf(tensors: &mut Tensors, config: &Config) -> Result<()> {
     let of_layer = |layer| tensors.get(&format!("model.layers.{layer}.{MESSAGE_QUERIES}")).map(Weight::dense);
     let queries: Vec<Array> = (0..config.size_up_to("num_hidden_layers", MAX_LAYERS)?).filter_map(of_layer).collect();
     if !queries.is_empty() {
-        let (all, width) = (stack(&queries, 0), config.size("hidden_size")?);
+        let (all, hidden_size) = (stack(&queries, 0), config.size("hidden_size")?);
         for (name, rows) in [("queries", all.slice(s![.., 0..;3])), ("kv_queries", all.slice(s![.., 1..3]))] {
-            tensors.insert(format!("model.middle_cycle_cross_pass_{name}"), rows.reshape(shape![-1, width]));
+            tensors.insert(format!("model.middle_cycle_cross_pass_{name}"), rows.reshape(shape![-1, hidden_size]));
         }
-        tensors.remove(|name| name.ends_with(MESSAGE_QUERIES));
+        tensors.remove_if(|name| name.ends_with(MESSAGE_QUERIES));
     }
     let kinds: Vec<String> = config.required("layer_types")?;
     tensors.rename(|name| {
-        let name = GATES.iter().fold(name.to_owned(), |name, (old, new)| name.replace(old, new));
+        let mut name = name.to_owned();
+        for (old, new) in GATES {
+            name = name.replace(old, new);
+        }
         let is_full = layer_index(&name).and_then(|layer| kinds.get(layer)).is_some_and(|kind| kind == FULL);
         if is_full { name.replace(".sconv.conv1d.weight", ".sconv.static_weight") } else { name }
     });
-    tensors.update(|name| name.ends_with(".static_weight"), |filters| filters.dense().t().flip(0));
-    tensors.update(|name| name.ends_with(".conv1d.weight"), |filters| filters.dense().expand_dims(1));
+    tensors.update(|name| name.ends_with(".static_weight"), |conv_weight| conv_weight.dense().t().flip(0));
+    tensors.update(|name| name.ends_with(".conv1d.weight"), |conv_weight| conv_weight.dense().expand_dims(1));
     tensors.update(|name| name.ends_with("_bias.proj"), |table| table.dense().t());
     drop_padding(tensors, config)
 }

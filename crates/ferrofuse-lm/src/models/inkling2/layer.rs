@@ -1,19 +1,19 @@
 //! One layer of Inkling 2: attention and then experts, each followed by a short convolution.
 
 use ferrofuse::{Array, DType, s};
-use ferrofuse_nn::{Linear, Module, RmsNorm};
+use ferrofuse_nn::{Module, RmsNorm};
 
 use super::attention::Attention;
-use super::files::SLIDING;
+use super::checkpoint::SLIDING;
 use super::stream::{MessageGate, Stream};
 use super::{BLOCK, soft_cap};
-use crate::blocks::{Experts, MAX_TAPS, SigmoidRouting, Sizes};
+use crate::blocks::{MAX_TAPS, ModelArgs, SigmoidMoe};
 use crate::cache::{LayerCache, LayerState, Pass};
 use crate::checkpoint::Config;
 use crate::{Error, Result};
 
 #[derive(Clone, Module)]
-pub(super) struct Block {
+pub(super) struct DecoderLayer {
     /// One for all of the attention's inputs, or one each for queries, keys and values. The first layer has none.
     #[module(name = "attention_input.query")]
     attention_query: Option<Array>,
@@ -21,13 +21,13 @@ pub(super) struct Block {
     norms: Norms,
     self_attn: Attention,
     #[module(name = "post_attention_convolution.conv1d.weight")]
-    attention_filters: Array,
+    attention_conv_weight: Array,
     #[module(name = "mlp_input.query")]
     mlp_query: Array,
     post_attention_layernorm: RmsNorm,
-    mlp: Mixture,
+    mlp: Moe,
     #[module(name = "post_mlp_convolution.conv1d.weight")]
-    mlp_filters: Array,
+    mlp_conv_weight: Array,
     #[module(flatten)]
     gates: Option<Gates>,
     #[module(setting)]
@@ -37,7 +37,7 @@ pub(super) struct Block {
 #[derive(Clone, Module)]
 enum Norms {
     Shared { input_layernorm: RmsNorm },
-    Apart { q_input_layernorm: RmsNorm, k_input_layernorm: RmsNorm, v_input_layernorm: RmsNorm },
+    Separate { q_input_layernorm: RmsNorm, k_input_layernorm: RmsNorm, v_input_layernorm: RmsNorm },
 }
 
 #[derive(Clone, Module)]
@@ -49,47 +49,43 @@ struct Gates {
 }
 
 #[derive(Clone, Module)]
-struct Mixture {
-    /// In `f32`, whatever the model's type.
-    gate: Linear,
-    #[module(name = "gate.e_score_correction_bias")]
-    bias: Array,
-    experts: Experts,
+struct Moe {
+    #[module(flatten)]
+    routed: SigmoidMoe,
     #[module(setting)]
-    routing: SigmoidRouting,
-    /// The soft caps of the gate and of what it multiplies.
+    gate_softcap: f32,
     #[module(setting)]
-    caps: [f32; 2],
+    up_softcap: f32,
 }
 
-impl Block {
-    /// A visit keeps three states: that of the attention, and those of the two convolutions after it.
+impl DecoderLayer {
+    /// Each run of a layer has three states: that of the attention, and those of the two convolutions after it.
     pub const STATES: usize = 3;
 
-    pub fn new(config: &Config, sizes: &Sizes, layer: usize, repeats: bool) -> Result<Block> {
-        let slides = match config.required::<Vec<String>>("layer_types")?.get(layer) {
+    pub fn new(config: &Config, args: &ModelArgs, layer: usize, repeats: bool) -> Result<DecoderLayer> {
+        let is_sliding = match config.required::<Vec<String>>("layer_types")?.get(layer) {
             Some(kind) => kind == SLIDING,
             None => return Err(Error::config("layer_types", "has fewer entries than there are layers")),
         };
-        let (width, norm) = (sizes.width, || sizes.norm(sizes.width));
-        let filters = Array::zeros(&[width, 1, config.size_up_to("conv_kernel_size", MAX_TAPS)?], DType::F32);
+        let (hidden_size, norm) = (args.hidden_size, || args.norm(args.hidden_size));
+        let conv_weight = Array::zeros(&[hidden_size, 1, config.size_up_to("conv_kernel_size", MAX_TAPS)?], DType::F32);
         let rank = repeats.then(|| config.size("loop_gate_rank")).transpose()?;
-        Ok(Block {
+        Ok(DecoderLayer {
             attention_query: (layer > 0)
-                .then(|| Array::zeros(if slides { vec![width] } else { vec![3, width] }, DType::F32)),
-            norms: match slides {
+                .then(|| Array::zeros(if is_sliding { vec![hidden_size] } else { vec![3, hidden_size] }, DType::F32)),
+            norms: match is_sliding {
                 true => Norms::Shared { input_layernorm: norm() },
                 false => {
-                    Norms::Apart { q_input_layernorm: norm(), k_input_layernorm: norm(), v_input_layernorm: norm() }
+                    Norms::Separate { q_input_layernorm: norm(), k_input_layernorm: norm(), v_input_layernorm: norm() }
                 }
             },
-            self_attn: Attention::new(config, sizes, slides)?,
-            attention_filters: filters.clone(),
-            mlp_query: Array::zeros(&[width], DType::F32),
+            self_attn: Attention::new(config, args, is_sliding)?,
+            attention_conv_weight: conv_weight.clone(),
+            mlp_query: Array::zeros(&[hidden_size], DType::F32),
             post_attention_layernorm: norm(),
-            mlp: Mixture::new(config, sizes)?,
-            mlp_filters: filters,
-            gates: rank.map(|rank| MessageGate::new(sizes, rank)).map(|gate| Gates {
+            mlp: Moe::new(config, args)?,
+            mlp_conv_weight: conv_weight,
+            gates: rank.map(|rank| MessageGate::new(args, rank)).map(|gate| Gates {
                 q_message_gate: gate.clone(),
                 k_message_gate: gate.clone(),
                 v_message_gate: gate.clone(),
@@ -99,12 +95,13 @@ impl Block {
         })
     }
 
-    pub fn states(&self) -> [LayerState; Block::STATES] {
-        let after = LayerState::default().convolution(self.mlp_filters.dim(2), self.mlp_filters.dim(0));
+    pub fn states(&self) -> [LayerState; DecoderLayer::STATES] {
+        let after = LayerState::default().convolution(self.mlp_conv_weight.dim(2), self.mlp_conv_weight.dim(0));
         [self.self_attn.state(), after, after]
     }
 
-    /// One visit, whose states start at the index `state`. `messages` are for the queries, keys, values and experts.
+    /// One run of the layer, whose states start at the index `state`. `messages` are for the queries, keys, values and
+    /// experts.
     pub fn forward(&self, mut stream: Stream, messages: Option<[Array; 4]>, pass: &mut Pass, state: usize) -> Stream {
         let dtype = stream.partial.dtype();
         let prepared = |x: &Array, input: usize, norm: &RmsNorm| {
@@ -123,12 +120,14 @@ impl Block {
             };
             let norms = match &self.norms {
                 Norms::Shared { input_layernorm } => [input_layernorm; 3],
-                Norms::Apart { q_input_layernorm: q, k_input_layernorm: k, v_input_layernorm: v } => [q, k, v],
+                Norms::Separate { q_input_layernorm: q, k_input_layernorm: k, v_input_layernorm: v } => [q, k, v],
             };
-            self.self_attn
-                .forward([0, 1, 2].map(|input| prepared(&read[input % read.len()], input, norms[input])), cache)
+            // With one query, all three inputs start from the same state.
+            let inputs = [0, 1, 2].map(|input| prepared(&read[input % read.len()], input, norms[input]));
+            self.self_attn.forward(inputs, cache)
         });
-        let mixed = pass.layer(state + 1, &mixed, |x, cache| smoothed(x, &self.attention_filters.squeeze(1), cache));
+        let mixed =
+            pass.layer(state + 1, &mixed, |x, cache| residual_conv(x, &self.attention_conv_weight.squeeze(1), cache));
         if self.opens_block {
             stream.blocks.push(std::mem::replace(&mut stream.partial, mixed));
         } else {
@@ -136,38 +135,34 @@ impl Block {
         }
         let output = pass.layer(state + 2, &stream, |stream, cache| {
             let input = prepared(&stream.read(&self.mlp_query), 3, &self.post_attention_layernorm);
-            smoothed(&self.mlp.forward(&input), &self.mlp_filters.squeeze(1), cache)
+            residual_conv(&self.mlp.forward(&input), &self.mlp_conv_weight.squeeze(1), cache)
         });
         stream.partial += output;
         stream
     }
 }
 
-/// An input plus its convolution, at the input's own size.
-pub(super) fn smoothed(x: &Array, filters: &Array, cache: &mut LayerCache) -> Array {
+/// An input plus its convolution, scaled by one over the square root of the number of terms.
+pub(super) fn residual_conv(x: &Array, conv_weight: &Array, cache: &mut LayerCache) -> Array {
     // A filter that changes with the token is the sum of two.
-    let terms = filters.dim(-1) * if filters.ndim() > 2 { 2 } else { 1 } + 1;
-    ((cache.convolve(x, filters).astype(DType::F32) + x) / (terms as f32).sqrt()).astype(x.dtype())
+    let terms = conv_weight.dim(-1) * if conv_weight.ndim() > 2 { 2 } else { 1 } + 1;
+    ((cache.convolve(x, conv_weight).astype(DType::F32) + x) / (terms as f32).sqrt()).astype(x.dtype())
 }
 
-impl Mixture {
-    fn new(config: &Config, sizes: &Sizes) -> Result<Mixture> {
-        let experts = Experts::new(config, sizes, "num_experts_per_tok")?;
-        let cap = |field, default| config.positive(field).map(|cap| cap.unwrap_or(default));
-        Ok(Mixture {
-            gate: Linear::zeros(sizes.width, experts.count(), false, DType::F32),
-            bias: Array::zeros(&[experts.count()], DType::F32),
-            experts,
-            routing: SigmoidRouting::read(config, 1e-20)?,
-            caps: [cap("mlp_gate_softcap", 4.0)?, cap("mlp_up_softcap", 25.0)?],
+impl Moe {
+    fn new(config: &Config, args: &ModelArgs) -> Result<Moe> {
+        Ok(Moe {
+            routed: SigmoidMoe::new(config, args)?,
+            gate_softcap: config.positive("mlp_gate_softcap")?.unwrap_or(4.0),
+            up_softcap: config.positive("mlp_up_softcap")?.unwrap_or(25.0),
         })
     }
 
     fn forward(&self, x: &Array) -> Array {
-        let (choices, weights) = self.routing.route(&self.gate.forward(&x.astype(DType::F32)), Some(&self.bias));
-        self.experts.forward_gating(x, &choices, &weights, |gate, up| {
-            let opening = soft_cap(&gate, self.caps[0]) * gate.astype(DType::F32).sigmoid();
-            (opening * soft_cap(&up, self.caps[1])).astype(x.dtype())
+        let (indices, weights) = self.routed.route(x);
+        self.routed.experts.forward_with_gating(x, &indices, &weights, &|gate, up| {
+            let activated = soft_cap(&gate, self.gate_softcap) * gate.astype(DType::F32).sigmoid();
+            (activated * soft_cap(&up, self.up_softcap)).astype(x.dtype())
         })
     }
 }

@@ -1,8 +1,8 @@
 //! Inkling 2's text model. Its layers attend over the outputs of earlier blocks of layers, in place of one residual
-//! stream. In a looped model the middle layers run several times, each visit with a state of its own.
+//! stream. In a looped model the middle layers run several times, each time with a state of its own.
 
 mod attention;
-mod files;
+mod checkpoint;
 mod gguf;
 mod layer;
 mod stream;
@@ -12,19 +12,19 @@ use std::ops::Range;
 use ferrofuse::{Array, DType, s};
 use ferrofuse_nn::{Embedding, Linear, Module, RmsNorm};
 
-use self::layer::Block;
+use self::layer::DecoderLayer;
 use self::stream::Stream;
 use crate::architecture::{Architecture, Decoder, Export, Family};
-use crate::blocks::Sizes;
+use crate::blocks::ModelArgs;
 use crate::cache::{LayerState, Pass};
 use crate::checkpoint::Config;
 use crate::gguf::GgufLayout;
 use crate::{Error, Result};
 
 const BLOCK: &str = "n_layers_per_attn_res_block";
-const MAX_VISITS: usize = 16;
+const MAX_ITERATIONS: usize = 16;
 
-pub(super) const PLAIN: Family = Family {
+pub(super) const FAMILY: Family = Family {
     defaults: &[
         ("hidden_size", 4608),
         ("num_hidden_layers", 48),
@@ -34,11 +34,11 @@ pub(super) const PLAIN: Family = Family {
         ("moe_intermediate_size", 2304),
         ("n_routed_experts", 384),
     ],
-    prepare: files::prepare,
+    prepare_config: checkpoint::prepare_config,
     ignored_modules: &["mtp", "markov_head", "nextn_predict"],
-    sanitize: files::sanitize,
+    sanitize: checkpoint::sanitize,
     gguf: Some(gguf::LAYOUT),
-    export: Export { joins_experts: true, nests_adapters: true, tensor: files::exported, ..Export::PLAIN },
+    export: Export { fuses_experts: true, nests_adapters: true, tensor: checkpoint::export_tensor, ..Export::DEFAULT },
     ..Family::new("inkling2", |config, dtype| build(config, dtype, false))
 };
 
@@ -59,7 +59,7 @@ pub(super) const LOOPED: Family = Family {
         ("loop_gate_rank", 64),
     ],
     gguf: Some(GgufLayout { architecture: "inkling2_loop", ..gguf::LAYOUT }),
-    ..PLAIN
+    ..FAMILY
 };
 
 #[derive(Clone, Module)]
@@ -69,7 +69,7 @@ struct Inkling {
     #[module(name = "model.embed_tokens.embed_norm")]
     embed_norm: RmsNorm,
     #[module(name = "model.layers")]
-    layers: Vec<Block>,
+    layers: Vec<DecoderLayer>,
     #[module(name = "model")]
     repeated: Option<Loop>,
     #[module(name = "model.final_input.query")]
@@ -78,13 +78,14 @@ struct Inkling {
     norm: RmsNorm,
     lm_head: Linear,
     #[module(setting)]
-    logit_cap: f32,
+    final_logit_softcapping: f32,
 }
 
 /// Layers that run again, with messages from what they made the time before.
 #[derive(Clone, Module)]
 struct Loop {
-    /// `[2 × layers, width]`: for each layer, the queries that make the messages to its queries and to its experts.
+    /// `[2 × layers, hidden_size]`: for each layer, the queries that make the messages to its queries and to its
+    /// experts.
     #[module(name = "middle_cycle_cross_pass_queries")]
     queries: Array,
     /// The same for its keys and its values.
@@ -93,38 +94,38 @@ struct Loop {
     #[module(setting)]
     layers: Range<usize>,
     #[module(setting)]
-    visits: usize,
+    iterations: usize,
 }
 
 fn build(config: &Config, dtype: DType, is_looped: bool) -> Result<Decoder> {
-    let sizes = &Sizes::read(config, dtype)?;
-    let repeated = is_looped.then(|| Loop::new(config, sizes)).transpose()?;
+    let args = &ModelArgs::from_config(config, dtype)?;
+    let repeated = is_looped.then(|| Loop::new(config, args)).transpose()?;
     let repeats = |layer| repeated.as_ref().is_some_and(|repeated| repeated.layers.contains(&layer));
-    let layers = (0..sizes.layers).map(|layer| Block::new(config, sizes, layer, repeats(layer)));
+    let layers = (0..args.num_hidden_layers).map(|layer| DecoderLayer::new(config, args, layer, repeats(layer)));
     let network = Inkling {
-        embed_tokens: Embedding::zeros(sizes.vocabulary, sizes.width, dtype),
-        embed_norm: sizes.norm(sizes.width),
+        embed_tokens: Embedding::zeros(args.vocab_size, args.hidden_size, dtype),
+        embed_norm: args.norm(args.hidden_size),
         layers: layers.collect::<Result<_>>()?,
         repeated,
-        final_query: Array::zeros(&[sizes.width], DType::F32),
-        norm: sizes.norm(sizes.width),
-        lm_head: sizes.linear(sizes.width, sizes.vocabulary),
-        logit_cap: config.positive("final_logit_softcapping")?.unwrap_or(30.0),
+        final_query: Array::zeros(&[args.hidden_size], DType::F32),
+        norm: args.norm(args.hidden_size),
+        lm_head: args.linear(args.hidden_size, args.vocab_size),
+        final_logit_softcapping: config.positive("final_logit_softcapping")?.unwrap_or(30.0),
     };
     Ok(network.into())
 }
 
 impl Loop {
-    fn new(config: &Config, sizes: &Sizes) -> Result<Loop> {
+    fn new(config: &Config, args: &ModelArgs) -> Result<Loop> {
         let boundary = |field, most| match config.size_up_to(field, most)? {
             layer if layer.is_multiple_of(config.size(BLOCK)?) => Ok(layer),
             layer => Err(Error::config(field, format!("is {layer}, which is no multiple of `{BLOCK}`"))),
         };
-        let end = boundary("loop_layer_index_end", sizes.layers)?;
+        let end = boundary("loop_layer_index_end", args.num_hidden_layers)?;
         let layers = boundary("loop_layer_index_start", end - 1)?..end;
-        let queries = Array::zeros(&[2 * layers.len(), sizes.width], DType::F32);
-        let visits = config.size_up_to("loop_num_passes", MAX_VISITS)?;
-        Ok(Loop { kv_queries: queries.clone(), queries, layers, visits })
+        let queries = Array::zeros(&[2 * layers.len(), args.hidden_size], DType::F32);
+        let iterations = config.size_up_to("loop_num_passes", MAX_ITERATIONS)?;
+        Ok(Loop { kv_queries: queries.clone(), queries, layers, iterations })
     }
 
     /// A layer's queries for the messages to its queries, keys, values and experts.
@@ -140,36 +141,39 @@ impl Inkling {
     /// The layers in the loop, and how often they run.
     fn schedule(&self) -> (Range<usize>, usize) {
         let count = self.layers.len();
-        self.repeated.as_ref().map_or((count..count, 1), |repeated| (repeated.layers.clone(), repeated.visits))
+        self.repeated.as_ref().map_or((count..count, 1), |repeated| (repeated.layers.clone(), repeated.iterations))
     }
 }
 
 impl Architecture for Inkling {
-    fn width(&self) -> usize {
+    fn hidden_size(&self) -> usize {
         self.final_query.dim(0)
     }
 
     fn states(&self) -> Vec<LayerState> {
-        let (core, visits) = self.schedule();
-        let order = (0..core.start).chain((0..visits).flat_map(|_| core.clone())).chain(core.end..self.layers.len());
+        let (core, iterations) = self.schedule();
+        let order =
+            (0..core.start).chain((0..iterations).flat_map(|_| core.clone())).chain(core.end..self.layers.len());
         order.flat_map(|layer| self.layers[layer].states()).collect()
     }
 
     fn forward(&self, tokens: &Array, pass: &mut Pass) -> Array {
-        let ((core, visits), mut state) = (self.schedule(), 0);
+        let ((core, iterations), mut state) = (self.schedule(), 0);
         let mut run = |layers: Range<usize>, start: &Stream, earlier: Option<&Stream>| {
-            layers.fold(start.clone(), |stream, layer| {
+            let mut stream = start.clone();
+            for layer in layers {
                 let from_loop = earlier.zip(self.repeated.as_ref());
                 let messages =
                     from_loop.map(|(earlier, repeated)| repeated.queries_of(layer).map(|query| earlier.read(&query)));
-                state += Block::STATES;
-                self.layers[layer].forward(stream, messages, pass, state - Block::STATES)
-            })
+                stream = self.layers[layer].forward(stream, messages, pass, state);
+                state += DecoderLayer::STATES;
+            }
+            stream
         };
         let embedded = self.embed_norm.forward(&self.embed_tokens.forward(tokens));
         let before = run(0..core.start, &Stream { blocks: Vec::new(), partial: embedded.clone() }, None);
         let mut after = run(core.clone(), &before, None);
-        for _ in 1..visits {
+        for _ in 1..iterations {
             // The first block that the loop closed was made before it.
             after.blocks.drain(..=before.blocks.len());
             after = run(core.clone(), &before, Some(&after));
@@ -181,17 +185,17 @@ impl Architecture for Inkling {
         self.norm.forward(hidden)
     }
 
-    fn head(&self, normalised: &Array) -> Option<Array> {
-        Some(soft_cap(&self.lm_head.forward(normalised), self.logit_cap).astype(normalised.dtype()))
+    fn lm_head(&self, normed: &Array) -> Option<Array> {
+        Some(soft_cap(&self.lm_head.forward(normed), self.final_logit_softcapping).astype(normed.dtype()))
     }
 }
 
-/// Bounds each element by a hyperbolic tangent, in `f32`.
+/// `cap · tanh(x / cap)`, in `f32`.
 fn soft_cap(x: &Array, cap: f32) -> Array {
     (x.astype(DType::F32) / cap).tanh() * cap
 }
 
-/// The last axis over its root mean square, in `f32`.
+/// An RMS norm without a weight, in `f32`.
 fn unweighted_norm(x: &Array, eps: f32) -> Array {
     let wide = x.astype(DType::F32);
     (wide.square().sum_keepdims(-1) / x.dim(-1) as f32 + eps).rsqrt() * wide

@@ -1,10 +1,10 @@
-//! What flows from layer to layer, and how a layer reads it.
+//! Attention residuals: the states that pass from layer to layer, and how a layer reads them.
 
 use ferrofuse::{Array, DType, Tree, concatenate};
 use ferrofuse_nn::Module;
 
 use super::unweighted_norm;
-use crate::blocks::Sizes;
+use crate::blocks::ModelArgs;
 
 /// transformers does not give this norm the config's epsilon.
 const EPS: f32 = 1e-6;
@@ -17,17 +17,28 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    /// What a query, `[width]`, makes of each token's normalised blocks, by attention over them. It is in `f32`.
+    /// Attention of a learned query, `[hidden_size]`, over each token's normalised blocks, in `f32`.
     ///
-    /// The blocks are few and are not stacked, so that all of this is one pass over a token's channels.
+    /// The blocks are few and are not stacked, so that all of this fuses into one pass over a token's channels.
     pub fn read(&self, query: &Array) -> Array {
         let states: Vec<Array> = self.blocks.iter().chain([&self.partial]).map(|x| unweighted_norm(x, EPS)).collect();
         let score = |state: &Array| (state * query).sum_keepdims(-1) / (query.dim(0) as f32).sqrt();
         let scores: Vec<Array> = states.iter().map(score).collect();
-        let top = scores[1..].iter().fold(scores[0].clone(), |top, score| top.maximum(score)).stop_gradient();
+        let mut top = scores[0].clone();
+        for score in &scores[1..] {
+            top = top.maximum(score);
+        }
+        let top = top.stop_gradient();
         let weights: Vec<Array> = scores.iter().map(|score| (score - &top).exp()).collect();
-        let mixed = (1..states.len()).fold(&weights[0] * &states[0], |sum, at| sum + &weights[at] * &states[at]);
-        mixed / weights[1..].iter().fold(weights[0].clone(), |total, weight| total + weight)
+        let mut weighted_sum = &weights[0] * &states[0];
+        for (weight, state) in weights.iter().zip(&states).skip(1) {
+            weighted_sum += weight * state;
+        }
+        let mut total = weights[0].clone();
+        for weight in &weights[1..] {
+            total += weight;
+        }
+        weighted_sum / total
     }
 }
 
@@ -45,9 +56,9 @@ pub(super) struct MessageGate {
 }
 
 impl MessageGate {
-    pub fn new(sizes: &Sizes, rank: usize) -> MessageGate {
-        let (down, up) = ([rank, 2 * sizes.width], Array::zeros(&[sizes.width, rank], DType::F32));
-        MessageGate { down: Array::zeros(&down, sizes.dtype), forget: up.clone(), gain: up, eps: sizes.eps }
+    pub fn new(args: &ModelArgs, rank: usize) -> MessageGate {
+        let (down, up) = ([rank, 2 * args.hidden_size], Array::zeros(&[args.hidden_size, rank], DType::F32));
+        MessageGate { down: Array::zeros(&down, args.dtype), forget: up.clone(), gain: up, eps: args.rms_norm_eps }
     }
 
     /// Both, and the result, are in `f32`.

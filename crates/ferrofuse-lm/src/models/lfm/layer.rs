@@ -5,23 +5,22 @@ use ferrofuse_nn::{Linear, Module, RmsNorm};
 
 use super::{CONV, SLIDING};
 use crate::Result;
-use crate::blocks::{Attention, Experts, Layer, MAX_TAPS, Mlp, Renamed, SigmoidRouting, Sizes};
+use crate::blocks::{Attention, Experts, Layer, MAX_TAPS, Mlp, ModelArgs, Renamed, SigmoidRouting};
 use crate::cache::{LayerCache, LayerState};
 use crate::checkpoint::Config;
 
-pub(super) const SECOND_ATTENTION: &[(&str, &str)] =
+pub(super) const LFM2_ATTENTION_NAMES: &[(&str, &str)] =
     &[("o_proj", "out_proj"), ("q_norm", "q_layernorm"), ("k_norm", "k_layernorm")];
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Generation {
-    Second,
-    /// The second, with experts.
-    Sparse,
-    Third,
+pub(super) enum Variant {
+    Lfm2,
+    Lfm2Moe,
+    Lfm3,
 }
 
 #[derive(Clone, Module)]
-pub(super) struct Block {
+pub(super) struct DecoderLayer {
     operator_norm: RmsNorm,
     #[module(flatten)]
     operator: Operator,
@@ -42,7 +41,7 @@ enum Operator {
 #[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
 enum FeedForward {
     Dense(Renamed<Mlp>),
-    Sparse(Mixture),
+    Sparse(Moe),
 }
 
 /// A causal convolution with a gate before it and another after it.
@@ -51,14 +50,14 @@ struct ShortConvolution {
     in_proj: Linear,
     /// `[channels, 1, taps]`.
     #[module(name = "conv.weight")]
-    filters: Array,
+    conv_weight: Array,
     #[module(name = "conv.bias")]
     bias: Option<Array>,
     out_proj: Linear,
 }
 
 #[derive(Clone, Module)]
-struct Mixture {
+struct Moe {
     gate: Linear,
     expert_bias: Option<Array>,
     experts: Experts,
@@ -66,30 +65,31 @@ struct Mixture {
     routing: SigmoidRouting,
 }
 
-impl Block {
-    pub fn new(config: &Config, sizes: &Sizes, generation: Generation, layer: usize, kind: &str) -> Result<Block> {
-        let third_has = |field| config.optional(field).map(|has| generation == Generation::Third && has != Some(false));
+impl DecoderLayer {
+    pub fn new(config: &Config, args: &ModelArgs, variant: Variant, layer: usize, kind: &str) -> Result<DecoderLayer> {
+        let lfm3_has = |field| config.optional(field).map(|has| variant == Variant::Lfm3 && has != Some(false));
         let operator = if kind == CONV {
-            Operator::Convolution(ShortConvolution::new(config, sizes)?)
-        } else if generation == Generation::Third {
+            Operator::Convolution(ShortConvolution::new(config, args)?)
+        } else if variant == Variant::Lfm3 {
             let attention = Attention {
-                g_proj: third_has("use_attention_gate")?.then(|| sizes.linear(sizes.width, sizes.heads)),
-                window: (kind == SLIDING).then(|| config.size("sliding_window")).transpose()?,
-                ..Attention::new(sizes, config.flag("attention_bias")?).with_head_norms()
+                g_proj: lfm3_has("use_attention_gate")?
+                    .then(|| args.linear(args.hidden_size, args.num_attention_heads)),
+                sliding_window: (kind == SLIDING).then(|| config.size("sliding_window")).transpose()?,
+                ..Attention::new(args, config.flag("attention_bias")?).with_qk_norm()
             };
             Operator::Attention(Renamed::new(attention, &[]))
         } else {
-            Operator::Attention(Renamed::new(Attention::new(sizes, false).with_head_norms(), SECOND_ATTENTION))
+            Operator::Attention(Renamed::new(Attention::new(args, false).with_qk_norm(), LFM2_ATTENTION_NAMES))
         };
-        let feed_forward = if generation == Generation::Sparse && layer >= config.required("num_dense_layers")? {
-            FeedForward::Sparse(Mixture::new(config, sizes)?)
+        let feed_forward = if variant == Variant::Lfm2Moe && layer >= config.required("num_dense_layers")? {
+            FeedForward::Sparse(Moe::new(config, args)?)
         } else {
-            let mlp = Mlp::new(sizes, config.size("intermediate_size")?, false);
+            let mlp = Mlp::new(args, config.size("intermediate_size")?, false);
             FeedForward::Dense(Renamed::new(mlp, Mlp::NUMBERED))
         };
-        let norm = sizes.norm(sizes.width);
-        let after = third_has("use_sandwich_norm")?.then(|| norm.clone());
-        Ok(Block {
+        let norm = args.norm(args.hidden_size);
+        let after = lfm3_has("use_sandwich_norm")?.then(|| norm.clone());
+        Ok(DecoderLayer {
             operator_norm: norm.clone(),
             operator,
             post_operator_norm: after.clone(),
@@ -100,7 +100,7 @@ impl Block {
     }
 }
 
-impl Layer for Block {
+impl Layer for DecoderLayer {
     fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
         let after = |norm: &Option<RmsNorm>, x: Array| norm.as_ref().map_or(x.clone(), |norm| norm.forward(&x));
         let input = self.operator_norm.forward(x);
@@ -112,9 +112,9 @@ impl Layer for Block {
         let input = self.ffn_norm.forward(&x);
         let output = match &self.feed_forward {
             FeedForward::Dense(mlp) => mlp.forward(&input),
-            FeedForward::Sparse(Mixture { gate, expert_bias, experts, routing }) => {
-                let (choices, weights) = routing.route(&gate.forward(&input), expert_bias.as_ref());
-                experts.forward(&input, &choices, &weights)
+            FeedForward::Sparse(Moe { gate, expert_bias, experts, routing }) => {
+                let (indices, weights) = routing.route(&gate.forward(&input), expert_bias.as_ref());
+                experts.forward(&input, &indices, &weights)
             }
         };
         x + after(&self.post_ffn_norm, output)
@@ -123,40 +123,44 @@ impl Layer for Block {
     fn state(&self) -> LayerState {
         match &self.operator {
             Operator::Attention(attention) => attention.state(),
-            Operator::Convolution(ShortConvolution { filters, .. }) => {
-                LayerState::default().convolution(filters.dim(2), filters.dim(0))
+            Operator::Convolution(ShortConvolution { conv_weight, .. }) => {
+                LayerState::default().convolution(conv_weight.dim(2), conv_weight.dim(0))
             }
         }
     }
 }
 
 impl ShortConvolution {
-    fn new(config: &Config, &Sizes { width, dtype, .. }: &Sizes) -> Result<ShortConvolution> {
+    fn new(config: &Config, &ModelArgs { hidden_size, dtype, .. }: &ModelArgs) -> Result<ShortConvolution> {
         let bias = config.flag("conv_bias")?;
         Ok(ShortConvolution {
-            in_proj: Linear::zeros(width, 3 * width, bias, dtype),
-            filters: Array::zeros(&[width, 1, config.size_up_to("conv_L_cache", MAX_TAPS)?], dtype),
-            bias: bias.then(|| Array::zeros(&[width], dtype)),
-            out_proj: Linear::zeros(width, width, bias, dtype),
+            in_proj: Linear::zeros(hidden_size, 3 * hidden_size, bias, dtype),
+            conv_weight: Array::zeros(&[hidden_size, 1, config.size_up_to("conv_L_cache", MAX_TAPS)?], dtype),
+            bias: bias.then(|| Array::zeros(&[hidden_size], dtype)),
+            out_proj: Linear::zeros(hidden_size, hidden_size, bias, dtype),
         })
     }
 
     fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
-        let (projected, width) = (self.in_proj.forward(x), x.dim(2));
-        let [before, after, x] = [0, 1, 2].map(|part| projected.slice(s![.., .., part * width..(part + 1) * width]));
-        let filtered = cache.convolve(&(before * x), &self.filters.squeeze(1));
-        self.out_proj.forward(&(after * self.bias.iter().fold(filtered, |sum, bias| sum + bias)))
+        let (projected, hidden_size) = (self.in_proj.forward(x), x.dim(2));
+        let chunk = |index: usize| projected.slice(s![.., .., index * hidden_size..(index + 1) * hidden_size]);
+        let (input_gate, output_gate, x) = (chunk(0), chunk(1), chunk(2));
+        let mut convolved = cache.convolve(&(input_gate * x), &self.conv_weight.squeeze(1));
+        if let Some(bias) = &self.bias {
+            convolved += bias;
+        }
+        self.out_proj.forward(&(output_gate * convolved))
     }
 }
 
-impl Mixture {
-    fn new(config: &Config, sizes: &Sizes) -> Result<Mixture> {
-        let experts = Experts::new(config, sizes, "num_experts_per_tok")?;
+impl Moe {
+    fn new(config: &Config, args: &ModelArgs) -> Result<Moe> {
+        let experts = Experts::new(config, args, "num_experts_per_tok")?;
         let has_bias = config.optional("use_expert_bias")?.unwrap_or(true);
-        Ok(Mixture {
-            gate: sizes.linear(sizes.width, experts.count()),
-            expert_bias: has_bias.then(|| Array::zeros(&[experts.count()], DType::F32)),
-            routing: SigmoidRouting::read(config, 1e-6)?,
+        Ok(Moe {
+            gate: args.linear(args.hidden_size, experts.num_experts()),
+            expert_bias: has_bias.then(|| Array::zeros(&[experts.num_experts()], DType::F32)),
+            routing: SigmoidRouting::from_config(config, 1e-6)?,
             experts,
         })
     }

@@ -1,13 +1,13 @@
 //! LFM2, with or without experts, and LFM3: mostly gated short convolutions, with attention in some layers.
 
-mod files;
+mod checkpoint;
 mod layer;
 
 use ferrofuse::DType;
 
-use self::layer::{Block, Generation};
+use self::layer::{DecoderLayer, Variant};
 use crate::architecture::{Decoder, Export, Family, Transformer};
-use crate::blocks::Sizes;
+use crate::blocks::ModelArgs;
 use crate::checkpoint::{Config, MAX_LAYERS};
 use crate::gguf::GgufLayout;
 use crate::{Error, Result};
@@ -16,7 +16,7 @@ const CONV: &str = "conv";
 const FULL: &str = "full_attention";
 const SLIDING: &str = "sliding_attention";
 
-pub(super) const SECOND: Family = Family {
+pub(super) const LFM2: Family = Family {
     defaults: &[
         ("vocab_size", 65_536),
         ("hidden_size", 2560),
@@ -29,16 +29,16 @@ pub(super) const SECOND: Family = Family {
         ("block_multiple_of", 256),
         ("block_ffn_dim_multiplier", 1),
     ],
-    prepare: files::prepare_second,
-    sanitize: files::sanitize,
-    gguf: Some(files::GGUF),
-    export: Export { nests_adapters: true, tensor: files::exported, ..Export::PLAIN },
-    ..Family::new("lfm2", |config, dtype| build(config, dtype, Generation::Second))
+    prepare_config: checkpoint::prepare_lfm2,
+    sanitize: checkpoint::sanitize,
+    gguf: Some(checkpoint::GGUF),
+    export: Export { nests_adapters: true, tensor: checkpoint::export_tensor, ..Export::DEFAULT },
+    ..Family::new("lfm2", |config, dtype| build(config, dtype, Variant::Lfm2))
 };
 
-pub(super) const SPARSE: Family = Family {
+pub(super) const MOE: Family = Family {
     model_type: "lfm2_moe",
-    build: |config, dtype| build(config, dtype, Generation::Sparse),
+    build: |config, dtype| build(config, dtype, Variant::Lfm2Moe),
     defaults: &[
         ("vocab_size", 65_536),
         ("hidden_size", 2048),
@@ -53,14 +53,14 @@ pub(super) const SPARSE: Family = Family {
         ("num_experts", 32),
         ("num_experts_per_tok", 4),
     ],
-    prepare: files::prepare,
-    gguf: Some(GgufLayout { architecture: "lfm2moe", config: files::sparse_gguf_config, ..files::GGUF }),
-    ..SECOND
+    prepare_config: checkpoint::prepare_config,
+    gguf: Some(GgufLayout { architecture: "lfm2moe", config: checkpoint::moe_gguf_config, ..checkpoint::GGUF }),
+    ..LFM2
 };
 
-pub(super) const THIRD: Family = Family {
+pub(super) const LFM3: Family = Family {
     model_type: "lfm3",
-    build: |config, dtype| build(config, dtype, Generation::Third),
+    build: |config, dtype| build(config, dtype, Variant::Lfm3),
     defaults: &[
         ("vocab_size", 128_000),
         ("hidden_size", 2048),
@@ -73,38 +73,39 @@ pub(super) const THIRD: Family = Family {
         ("conv_L_cache", 7),
         ("sliding_window", 256),
     ],
-    prepare: files::prepare_third,
+    prepare_config: checkpoint::prepare_lfm3,
     gguf: Some(GgufLayout {
         architecture: "lfm3",
-        config: files::third_gguf_config,
-        restore: files::restore_third,
-        ..files::GGUF
+        config: checkpoint::lfm3_gguf_config,
+        sanitize: checkpoint::sanitize_lfm3_gguf,
+        ..checkpoint::GGUF
     }),
-    ..SECOND
+    ..LFM2
 };
 
-fn build(config: &Config, dtype: DType, generation: Generation) -> Result<Decoder> {
+fn build(config: &Config, dtype: DType, variant: Variant) -> Result<Decoder> {
     let kinds: Vec<String> = config.required("layer_types")?;
     if kinds.len() < config.size_up_to("num_hidden_layers", MAX_LAYERS)? {
         return Err(Error::config("layer_types", "has fewer entries than there are layers"));
     }
-    let sizes = |kind: &str| {
+    let args_of_kind = |kind: &str| {
         let mut own = config.clone();
-        if generation == Generation::Third {
-            // A convolution rotates nothing, so any entry serves it.
-            let rotations = config.nested("rope_parameters")?;
-            let rotation = if kind == CONV { Some(Config::default().into()) } else { rotations.get(kind).cloned() };
+        if variant == Variant::Lfm3 {
+            // A convolution has no RoPE, so any parameters serve.
+            let rope_by_kind = config.nested("rope_parameters")?;
+            let rope_config =
+                if kind == CONV { Some(Config::default().into()) } else { rope_by_kind.get(kind).cloned() };
             let lacking = || Error::config("rope_parameters", format!("lacks `{kind}`"));
-            own.set("rope_parameters", rotation.ok_or_else(lacking)?);
+            own.set("rope_parameters", rope_config.ok_or_else(lacking)?);
         }
-        Sizes::read(&own, dtype)
+        ModelArgs::from_config(&own, dtype)
     };
-    let network = Transformer::new(&sizes(CONV)?, |layer| {
+    let network = Transformer::new(&args_of_kind(CONV)?, |layer| {
         let kind = kinds[layer].as_str();
-        if kind != CONV && kind != FULL && (kind, generation) != (SLIDING, Generation::Third) {
+        if kind != CONV && kind != FULL && (kind, variant) != (SLIDING, Variant::Lfm3) {
             return Err(Error::config("layer_types", format!("holds `{kind}`, which this family does not have")));
         }
-        Block::new(config, &sizes(kind)?, generation, layer, kind)
+        DecoderLayer::new(config, &args_of_kind(kind)?, variant, layer, kind)
     });
     Ok(network?.into())
 }

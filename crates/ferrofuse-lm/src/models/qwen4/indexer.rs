@@ -3,9 +3,9 @@
 use ferrofuse::{Array, DType, fast, s};
 use ferrofuse_nn::{Linear, Module, RmsNorm};
 
-use crate::blocks::{MAX_TAPS, Rope, Sizes, split_heads};
+use crate::blocks::{MAX_TAPS, ModelArgs, Rope, split_heads};
 use crate::cache::{LayerCache, LayerState};
-use crate::checkpoint::{Config, MAX_HEAD_SIZE};
+use crate::checkpoint::{Config, MAX_HEAD_DIM};
 use crate::{Error, Result};
 
 /// Scores blocks of tokens by the mean of their keys.
@@ -26,15 +26,15 @@ pub(super) struct Indexer {
 }
 
 impl Indexer {
-    pub fn new(config: &Config, sizes: &Sizes) -> Result<Indexer> {
+    pub fn new(config: &Config, args: &ModelArgs) -> Result<Indexer> {
         let (size, block) = (
-            config.size_up_to("indexer_head_dim", MAX_HEAD_SIZE)?,
+            config.size_up_to("indexer_head_dim", MAX_HEAD_DIM)?,
             config.size_up_to("indexer_compress_ratio", MAX_TAPS)?,
         );
-        if size < sizes.rope.0.dims() {
+        if size < args.rope.0.dims() {
             return Err(Error::config("indexer_head_dim", "is less than the channels that are rotated"));
         }
-        if sizes.rope.0.length_class(i32::MAX as usize) > 0 {
+        if args.rope.0.length_class(i32::MAX as usize) > 0 {
             return Err(Error::config(
                 "rope_type",
                 "changes with the length, which this family's indexer cannot follow",
@@ -42,10 +42,10 @@ impl Indexer {
         }
         let heads = config.size("indexer_n_heads")? + config.size_up_to("indexer_kv_heads", 1)?;
         Ok(Indexer {
-            index_qk_proj: sizes.linear(sizes.width, heads * size),
-            q_layernorm: sizes.norm(size),
-            k_layernorm: sizes.norm(size),
-            rope: sizes.rope.clone(),
+            index_qk_proj: args.linear(args.hidden_size, heads * size),
+            q_layernorm: args.norm(size),
+            k_layernorm: args.norm(size),
+            rope: args.rope.clone(),
             size,
             block,
             count: config.size("indexer_budget")? / config.divisor("indexer_compress_ratio", "indexer_budget")?,

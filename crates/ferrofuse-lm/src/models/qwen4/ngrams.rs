@@ -4,7 +4,7 @@ use ferrofuse::{Array, DType, s, shape, stack, r#where};
 use ferrofuse_nn::{Linear, Module};
 
 use super::streams::StreamNorm;
-use crate::blocks::{Activation, HostTable, MAX_TAPS, Sizes};
+use crate::blocks::{Activation, HostTable, MAX_TAPS, ModelArgs};
 use crate::cache::{LayerCache, LayerState};
 use crate::checkpoint::Config;
 use crate::{Error, Result};
@@ -14,7 +14,7 @@ const MAX_VOCABULARY: usize = 1 << 24;
 const MAX_HEADS: usize = 1 << 10;
 const MAX_EMBEDDING: usize = 1 << 20;
 
-/// Gives each token those before it, which all layers with a table share.
+/// Finds the tokens before each token. All layers with a table share the result.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct History {
     /// The tokens of the longest n-gram.
@@ -23,7 +23,7 @@ pub(super) struct History {
     end: u32,
 }
 
-/// Adds the vectors of a token's n-grams to each stream, as far as they agree with it.
+/// Adds the embeddings of a token's n-grams to each stream, gated by their similarity to it.
 #[derive(Clone, Module)]
 pub(super) struct PerLayerEmbedding {
     pub ple_embedding: NgramEmbedding,
@@ -34,7 +34,7 @@ pub(super) struct PerLayerEmbedding {
     norm_conv: StreamNorm,
     /// `[channels, 1, taps]`.
     #[module(name = "conv1d.weight")]
-    filters: Array,
+    conv_weight: Array,
     #[module(setting)]
     dilation: usize,
 }
@@ -89,11 +89,13 @@ impl NgramEmbedding {
     /// From what [`History::forward`] gives to `[batch, tokens, size]`.
     pub fn forward(&self, history: &[Array]) -> Array {
         let term = |distance: usize| &history[distance] * self.layer_multipliers.slice(s![distance]);
-        let hashes = (1..history.len()).scan(term(0), |hash, distance| {
-            *hash = &*hash ^ term(distance);
-            Some(hash.clone())
-        });
-        let hashes = stack(&hashes.collect::<Vec<_>>(), 2).expand_dims(3);
+        // One hash for each length of n-gram from 2 on, each of which extends the one before.
+        let (mut hash, mut hashes) = (term(0), Vec::new());
+        for distance in 1..history.len() {
+            hash ^= term(distance);
+            hashes.push(hash.clone());
+        }
+        let hashes = stack(&hashes, 2).expand_dims(3);
         let by_length = |heads: &Array| heads.reshape(shape![history.len() - 1, -1]);
         let rows = hashes % by_length(&self.ngram_heads_vocab_sizes) + by_length(&self.ngram_heads_offsets);
         self.ngram_embedding.forward(&rows.astype(DType::I32)).reshape(shape![rows.dim(0), rows.dim(1), -1])
@@ -101,27 +103,27 @@ impl NgramEmbedding {
 }
 
 impl PerLayerEmbedding {
-    pub fn new(config: &Config, sizes: &Sizes, streams: usize, history: History) -> Result<PerLayerEmbedding> {
+    pub fn new(config: &Config, args: &ModelArgs, streams: usize, history: History) -> Result<PerLayerEmbedding> {
         let heads = (history.length - 1) * config.size_up_to("heads_per_ngram", MAX_HEADS)?;
         let size = config.size_up_to("ple_embed_dim", MAX_EMBEDDING)?;
         if !size.is_multiple_of(heads) {
             return Err(Error::config("ple_embed_dim", format!("is {size}, which {heads} heads do not divide")));
         }
         let taps = config.size_up_to("ple_conv_kernel_size", (MAX_TAPS - 1) / history.length + 1)?;
-        let (norm, channels) = (StreamNorm::new(sizes, streams), streams * sizes.width);
+        let (norm, channels) = (StreamNorm::new(args, streams), streams * args.hidden_size);
         Ok(PerLayerEmbedding {
             ple_embedding: NgramEmbedding {
                 layer_multipliers: Array::ones(&[history.length], DType::I64),
                 ngram_heads_vocab_sizes: Array::ones(&[heads], DType::I64),
                 ngram_heads_offsets: Array::zeros(&[heads], DType::I64),
-                ngram_embedding: HostTable::new(size / heads, sizes.dtype, config.size("split_ngram_parts")?),
+                ngram_embedding: HostTable::new(size / heads, args.dtype, config.size("split_ngram_parts")?),
             },
-            key_proj: sizes.linear(size, channels),
-            value_proj: sizes.linear(size, sizes.width),
+            key_proj: args.linear(size, channels),
+            value_proj: args.linear(size, args.hidden_size),
             norm_key: norm.clone(),
             norm_query: norm.clone(),
             norm_conv: norm,
-            filters: Array::zeros(&[channels, 1, taps], sizes.dtype),
+            conv_weight: Array::zeros(&[channels, 1, taps], args.dtype),
             dilation: history.length,
         })
     }
@@ -130,27 +132,27 @@ impl PerLayerEmbedding {
     pub fn forward(&self, streams: &Array, embedded: &Array, cache: &mut LayerCache) -> Array {
         let (keys, value) =
             (self.norm_key.forward(&self.key_proj.forward(embedded)), self.value_proj.forward(embedded));
-        let products = self.norm_key.apart(&(keys * self.norm_query.forward(streams)));
+        let products = self.norm_key.split_streams(&(keys * self.norm_query.forward(streams)));
         let scores = products.sum_keepdims(-1) / (value.dim(2) as f32).sqrt();
         let gates = (scores.abs().maximum(1e-6).sqrt() * scores.sign()).sigmoid();
         let gated = (gates * value.expand_dims(2)).reshape(streams.shape());
-        let filtered = cache.convolve(&self.norm_conv.forward(&gated), &self.dilated_filters());
+        let filtered = cache.convolve(&self.norm_conv.forward(&gated), &self.dilated_weight());
         streams + (gated + Activation::Silu.apply(&filtered))
     }
 
     /// `[channels, taps]`, with zeros between the taps that are stored.
-    fn dilated_filters(&self) -> Array {
-        let taps = self.filters.device().scope(|| Array::arange(self.span()));
-        let repeated = self.filters.squeeze(1).take(&taps.floor_divide(self.dilation), 1);
+    fn dilated_weight(&self) -> Array {
+        let taps = self.conv_weight.device().scope(|| Array::arange(self.span()));
+        let repeated = self.conv_weight.squeeze(1).take(&taps.floor_divide(self.dilation), 1);
         r#where(&(taps % self.dilation).equal(0), repeated, 0.0)
     }
 
     /// The inputs from the first tap to the last.
     fn span(&self) -> usize {
-        (self.filters.dim(2) - 1) * self.dilation + 1
+        (self.conv_weight.dim(2) - 1) * self.dilation + 1
     }
 
     pub fn state(&self) -> LayerState {
-        LayerState::default().convolution(self.span(), self.filters.dim(0))
+        LayerState::default().convolution(self.span(), self.conv_weight.dim(0))
     }
 }

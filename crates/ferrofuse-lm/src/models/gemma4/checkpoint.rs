@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::{build, kv_sources};
 use crate::architecture::{Export, Family};
 use crate::checkpoint::files::Object;
-use crate::checkpoint::{Config, MAX_HEAD_SIZE, MAX_LAYERS, layer_index};
+use crate::checkpoint::{Config, MAX_HEAD_DIM, MAX_LAYERS, layer_index};
 use crate::gguf::{GgufFile, GgufLayout};
 use crate::models::gemma3::{self, FULL, LOCAL_BASE, PATTERN, SLIDING};
 use crate::tensors::Tensors;
@@ -27,16 +27,16 @@ pub(crate) const FAMILY: Family = Family {
         ("hidden_size_per_layer_input", 256),
         ("vocab_size_per_layer_input", 262_144),
     ],
-    prepare,
+    prepare_config,
     ignored_modules: &["audio_tower", "embed_audio", "embed_vision", "vision_embedder"],
     sanitize,
     gguf: Some(GGUF),
     export: Export {
-        joins_experts: true,
+        fuses_experts: true,
         nests_config: false,
         nests_adapters: true,
-        config: |config| spell_out(&FAMILY, config),
-        tensor: exported,
+        config: |config| add_mlx_fields(&FAMILY, config),
+        tensor: export_tensor,
     },
     overflows_f16: true,
     shard: super::layer::shard,
@@ -48,7 +48,7 @@ pub(crate) const UNIFIED: Family = Family {
     model_type: "gemma4_unified",
     defaults: &[("max_position_embeddings", 262_144), ("sliding_window", 1024), ("hidden_size_per_layer_input", 0)],
     gguf: None,
-    export: Export { nests_config: true, config: |config| spell_out(&UNIFIED, config), ..FAMILY.export },
+    export: Export { nests_config: true, config: |config| add_mlx_fields(&UNIFIED, config), ..FAMILY.export },
     ..FAMILY
 };
 
@@ -76,10 +76,10 @@ const GGUF: GgufLayout = GgufLayout {
         ("post_norm", "post_per_layer_input_norm"),
         ("layer_output_scale.weight", "layer_scalar"),
     ],
-    restore,
+    sanitize: sanitize_gguf,
 };
 
-fn prepare(config: &mut Config) -> Result<()> {
+fn prepare_config(config: &mut Config) -> Result<()> {
     *config = config.with_defaults(&[
         ("vocab_size", 262_144),
         ("hidden_size", 2304),
@@ -96,20 +96,22 @@ fn prepare(config: &mut Config) -> Result<()> {
         *last = FULL.to_owned();
     }
     let full = json!({"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6});
-    config.set_default("rope_parameters", rotations(full, LOCAL_BASE));
+    config.set_default("rope_parameters", rope_by_kind(full, LOCAL_BASE));
 
-    // This is how the first configs described the layers that see everything.
-    let mut wider = json!({"head_dim": config.optional_size("global_head_dim")?.unwrap_or(512)});
-    if let (true, Some(heads)) = (config.flag("attention_k_eq_v")?, config.optional_size("num_global_key_value_heads")?)
+    // The first configs described the global layers by these fields.
+    let mut global = json!({"head_dim": config.optional_size("global_head_dim")?.unwrap_or(512)});
+    let global_kv_heads = config.optional_size("num_global_key_value_heads")?;
+    if config.flag("attention_k_eq_v")?
+        && let Some(heads) = global_kv_heads
     {
-        wider["num_key_value_heads"] = heads.into();
+        global["num_key_value_heads"] = heads.into();
     }
-    config.set_default(OVERRIDES, for_full_layers(&kinds, &wider));
+    config.set_default(OVERRIDES, for_full_layers(&kinds, &global));
     config.set("layer_types", kinds);
     Ok(())
 }
 
-fn rotations(full: Value, local_base: f64) -> Value {
+fn rope_by_kind(full: Value, local_base: f64) -> Value {
     json!({FULL: full, SLIDING: {"rope_type": "default", "rope_theta": local_base}})
 }
 
@@ -122,7 +124,7 @@ fn for_full_layers(kinds: &[impl AsRef<str>], overrides: &Value) -> Object {
 pub(super) fn layer_config(config: &Config, layer: usize) -> Result<Config> {
     let (mut own, all) = (gemma3::layer_config(config, layer)?, config.nested(OVERRIDES)?);
     own.remove(OVERRIDES);
-    // The numbers may have zeros before them.
+    // The layer numbers may have leading zeros.
     for key in all.fields().keys().filter(|key| key.parse() == Ok(layer)) {
         let overrides = all.nested(key)?;
         if let Some(field) = overrides.fields().keys().find(|field| !OVERRIDDEN.contains(&field.as_str())) {
@@ -137,8 +139,10 @@ fn sanitize(tensors: &mut Tensors, config: &Config) -> Result<()> {
     tensors.rename(|name| name.replace(MLX_EXPERTS, ".experts."));
     // Published checkpoints have keys and values also in the layers that use another's.
     let sources = kv_sources(config)?;
-    let shares = |name: &str| layer_index(name).and_then(|layer| *sources.get(layer)?).is_some();
-    tensors.remove(|name| shares(name) && [".k_proj.", ".v_proj.", ".k_norm."].iter().any(|part| name.contains(part)));
+    let shares_kv = |name: &str| layer_index(name).and_then(|layer| *sources.get(layer)?).is_some();
+    tensors.remove_if(|name| {
+        shares_kv(name) && [".k_proj.", ".v_proj.", ".k_norm."].iter().any(|part| name.contains(part))
+    });
     Ok(())
 }
 
@@ -170,14 +174,14 @@ fn gguf_config(file: &GgufFile) -> Result<Config> {
         let value = file.integers(key).map_or(file.integer(key), |each| each.get(layer).copied());
         value.ok_or_else(|| file.error(key, "is missing"))
     };
-    let (hidden, head_size) =
-        (of_layer("feed_forward_length", 0)?, config.size_up_to("global_head_dim", MAX_HEAD_SIZE)?);
-    let wider = json!({"head_dim": head_size, "num_key_value_heads": of_layer("attention.head_count_kv", first_full)?});
-    let has = |part: &str| file.has(&format!("blk.{first_full}.{part}"));
+    let (intermediate_size, head_dim) =
+        (of_layer("feed_forward_length", 0)?, config.size_up_to("global_head_dim", MAX_HEAD_DIM)?);
+    let global = json!({"head_dim": head_dim, "num_key_value_heads": of_layer("attention.head_count_kv", first_full)?});
+    let has = |part: &str| file.has_tensor(&format!("blk.{first_full}.{part}"));
 
     config.set("model_type", "gemma4_text");
-    config.set("intermediate_size", hidden);
-    config.set("use_double_wide_mlp", of_layer("feed_forward_length", layers - 1)? != hidden);
+    config.set("intermediate_size", intermediate_size);
+    config.set("use_double_wide_mlp", of_layer("feed_forward_length", layers - 1)? != intermediate_size);
     config.set("num_key_value_heads", of_layer("attention.head_count_kv", first_sliding)?);
     config.set("attention_k_eq_v", !has("attn_v.weight") && !has("attn_qkv.weight"));
     config.set("attention_bias", has("attn_output.bias"));
@@ -185,33 +189,31 @@ fn gguf_config(file: &GgufFile) -> Result<Config> {
     config.set("vocab_size_per_layer_input", file.rows("per_layer_token_embd.weight").unwrap_or(0));
     config.set("final_logit_softcapping", file.number("final_logit_softcapping").filter(|&cap| cap != 0.0));
     let local_base = file.number("rope.freq_base_swa").unwrap_or(LOCAL_BASE);
-    config.set("rope_parameters", rotations(gguf_rotation(file, head_size)?, local_base));
-    if file
-        .integer("rope.dimension_count_swa")
-        .is_some_and(|size| Some(size) != file.integer("attention.key_length_swa"))
-    {
+    config.set("rope_parameters", rope_by_kind(gguf_rope(file, head_dim)?, local_base));
+    let rotary_dim = file.integer("rope.dimension_count_swa");
+    if rotary_dim.is_some() && rotary_dim != file.integer("attention.key_length_swa") {
         return Err(file.error("rope.dimension_count_swa", "is not the size of a head, and only whole heads rotate"));
     }
-    config.set(OVERRIDES, for_full_layers(&kinds, &wider));
+    config.set(OVERRIDES, for_full_layers(&kinds, &global));
     config.set("layer_types", kinds);
     Ok(config)
 }
 
-/// The rotation of the layers that see everything. A file spells `proportional` as a divisor for each frequency.
-fn gguf_rotation(file: &GgufFile, head_size: usize) -> Result<Value> {
-    let stored = file.rotation(head_size, false)?.nested("rope_parameters")?;
+/// The RoPE of the global layers. A file stores `proportional` as a divisor for each frequency.
+fn gguf_rope(file: &GgufFile, head_dim: usize) -> Result<Value> {
+    let stored = file.rope_config(head_dim, false)?.nested("rope_parameters")?;
     let divisors: Vec<f32> = stored.optional("short_factor")?.unwrap_or_default();
     let rotated = divisors.iter().take_while(|&&divisor| divisor == 1.0).count();
     let is_proportional = rotated > 0 && divisors[rotated..].iter().all(|&divisor| divisor > UNROTATED);
-    if !is_proportional || 2 * divisors.len() != head_size || stored.positive("attention_factor")? != Some(1.0) {
+    if !is_proportional || 2 * divisors.len() != head_dim || stored.positive("attention_factor")? != Some(1.0) {
         return Ok(stored.into());
     }
-    // The count is found from the share by rounding down, so that must not fall short.
-    let share = (rotated as f64 / divisors.len() as f64 * 1e5).ceil() / 1e5;
-    Ok(json!({"rope_type": "proportional", "partial_rotary_factor": share, "rope_theta": stored.get("rope_theta")}))
+    // The number of rotated channels is computed from this by rounding down, so it must not be too small.
+    let fraction = (rotated as f64 / divisors.len() as f64 * 1e5).ceil() / 1e5;
+    Ok(json!({"rope_type": "proportional", "partial_rotary_factor": fraction, "rope_theta": stored.get("rope_theta")}))
 }
 
-fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
+fn sanitize_gguf(tensors: &mut Tensors, config: &Config) -> Result<()> {
     tensors.split("qkv_proj", &["q_proj", "k_proj", "v_proj"], |layer| {
         let own = layer_config(config, layer)?;
         Ok(own.size("num_key_value_heads")? * own.size("head_dim")?)
@@ -232,7 +234,7 @@ fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
 }
 
 /// mlx-lm does not read `per_layer_config`, and has other defaults.
-fn spell_out(family: &Family, config: &mut Config) -> Result<()> {
+fn add_mlx_fields(family: &Family, config: &mut Config) -> Result<()> {
     *config = family.complete(config)?;
     let last = layer_config(config, config.size("num_hidden_layers")? - 1)?;
     config.set("global_head_dim", last.size("head_dim")?);
@@ -243,6 +245,6 @@ fn spell_out(family: &Family, config: &mut Config) -> Result<()> {
     Ok(())
 }
 
-fn exported(name: String, array: Array, _: &Config) -> Vec<(String, Array)> {
+fn export_tensor(name: String, array: Array, _: &Config) -> Vec<(String, Array)> {
     vec![(name.replace(".switch_mlp.", MLX_EXPERTS), array)]
 }

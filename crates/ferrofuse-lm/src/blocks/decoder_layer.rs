@@ -3,12 +3,12 @@
 use ferrofuse::Array;
 use ferrofuse_nn::{Module, RmsNorm};
 
-use super::{Attention, DeltaNet, Layer, MixtureOfExperts, Mlp, Sizes};
+use super::{Attention, GatedDeltaNet, Layer, Mlp, ModelArgs, SparseMoeBlock};
 use crate::cache::{LayerCache, LayerState};
 
-/// A mixer and then a feed-forward network, each after a norm and each added to its input.
+/// A token mixer and then a feed-forward network, each with a norm before it and a residual connection around it.
 #[derive(Clone, Module)]
-pub struct Block {
+pub struct DecoderLayer {
     input_layernorm: RmsNorm,
     #[module(flatten)]
     mixer: Mixer,
@@ -16,7 +16,7 @@ pub struct Block {
     mlp: FeedForward,
 }
 
-/// The half of a [`Block`] that lets tokens see each other.
+/// The token mixer of a [`DecoderLayer`].
 #[derive(Clone, Module)]
 #[non_exhaustive]
 #[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
@@ -24,33 +24,33 @@ pub enum Mixer {
     /// Called `self_attn`.
     Attention(#[module(name = "self_attn")] Attention),
     /// Called `linear_attn`.
-    DeltaNet(#[module(name = "linear_attn")] DeltaNet),
+    DeltaNet(#[module(name = "linear_attn")] GatedDeltaNet),
 }
 
-/// The half of a [`Block`] that works on each token alone.
+/// The feed-forward network of a [`DecoderLayer`].
 #[derive(Clone, Module)]
 #[non_exhaustive]
 #[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
 pub enum FeedForward {
     /// One MLP.
     Dense(Mlp),
-    /// A few of many.
-    Sparse(MixtureOfExperts),
+    /// A mixture of experts.
+    Sparse(SparseMoeBlock),
 }
 
-impl Block {
-    /// A layer with norms of the model's kind.
-    pub fn new(sizes: &Sizes, mixer: impl Into<Mixer>, mlp: impl Into<FeedForward>) -> Block {
-        Block {
-            input_layernorm: sizes.norm(sizes.width),
+impl DecoderLayer {
+    /// A layer with the norms of [`ModelArgs::norm`].
+    pub fn new(args: &ModelArgs, mixer: impl Into<Mixer>, mlp: impl Into<FeedForward>) -> DecoderLayer {
+        DecoderLayer {
+            input_layernorm: args.norm(args.hidden_size),
             mixer: mixer.into(),
-            post_attention_layernorm: sizes.norm(sizes.width),
+            post_attention_layernorm: args.norm(args.hidden_size),
             mlp: mlp.into(),
         }
     }
 }
 
-impl Layer for Block {
+impl Layer for DecoderLayer {
     fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
         let input = self.input_layernorm.forward(x);
         let mixed = match &self.mixer {
@@ -70,7 +70,7 @@ impl Layer for Block {
 }
 
 impl FeedForward {
-    /// From `[batch, tokens, width]` to the same.
+    /// From `[batch, tokens, hidden_size]` to the same.
     pub fn forward(&self, x: &Array) -> Array {
         match self {
             FeedForward::Dense(mlp) => mlp.forward(x),

@@ -31,8 +31,8 @@ const DEFAULTS: &[(&str, usize)] = &[
     (super::BLOCK, 6),
 ];
 
-/// Fields that take the place of others, if they are given.
-const SPELLINGS: &[(&str, &str)] = &[
+/// `(alias, field)`: an alias that is given overrides the field.
+const ALIASES: &[(&str, &str)] = &[
     ("sliding_window", "sliding_window_size"),
     ("num_local_experts", "n_routed_experts"),
     ("sconv_kernel_size", "conv_kernel_size"),
@@ -50,7 +50,7 @@ const LOOP_FIELDS: &[(&str, &str)] = &[
     ("gate_rank", "loop_gate_rank"),
 ];
 
-/// Runs of whole parts of a name: as they are published, and as the network has them.
+/// Dotted parts of names: as they are published, and as the network has them.
 const NAMES: &[(&str, &str)] = &[
     ("model.unembed", "lm_head"),
     ("model.embed", "model.embed_tokens"),
@@ -90,20 +90,25 @@ const BARE: &[(&str, &str)] = &[
     ("gain_weight", "message_gate_proj.weight"),
     ("forget_weight", "forget_gate_proj.weight"),
 ];
-/// Lists outside the layers, each with the parameter that its entries are, and the layer of its first.
+/// Parameter lists outside the layers: the list's prefix, the parameter that each entry becomes, and the layer of the
+/// first.
 const QUERIES: [(&str, &str, usize); 2] = [
     ("model.attn_res.attn_queries.", "attention_input.query", 1),
     ("model.attn_res.mlp_queries.", "mlp_input.query", 0),
 ];
 
-pub(super) fn prepare(config: &mut Config) -> Result<()> {
+pub(super) fn prepare_config(config: &mut Config) -> Result<()> {
     *config = config.with_defaults(DEFAULTS);
     let repeated = config.nested("loop_config")?;
     for (key, field) in LOOP_FIELDS {
-        repeated.get(key).into_iter().for_each(|value| config.set(field, value.clone()));
+        if let Some(value) = repeated.get(key) {
+            config.set(field, value.clone());
+        }
     }
-    for (spelling, field) in SPELLINGS {
-        config.get(spelling).cloned().into_iter().for_each(|value| config.set(field, value));
+    for (alias, field) in ALIASES {
+        if let Some(value) = config.get(alias).cloned() {
+            config.set(field, value);
+        }
     }
     for (field, only) in [
         ("scoring_func", json!("sigmoid")),
@@ -116,9 +121,11 @@ pub(super) fn prepare(config: &mut Config) -> Result<()> {
         }
     }
     let local: Option<Vec<usize>> = config.optional("local_layer_ids")?;
-    let slides = |layer: usize| local.as_ref().map_or(!(layer + 1).is_multiple_of(6), |local| local.contains(&layer));
+    let is_sliding =
+        |layer: usize| local.as_ref().map_or(!(layer + 1).is_multiple_of(6), |local| local.contains(&layer));
     let layers = 0..config.size_up_to("num_hidden_layers", MAX_LAYERS)?;
-    config.set_default("layer_types", Value::from_iter(layers.map(|layer| if slides(layer) { SLIDING } else { FULL })));
+    let kinds = layers.map(|layer| if is_sliding(layer) { SLIDING } else { FULL });
+    config.set_default("layer_types", Value::from_iter(kinds));
     config.set("tie_word_embeddings", false);
     config.set("norm_topk_prob", true);
     // The config does not say that experts are quantised. `sanitize` gives their parts the names of this method.
@@ -126,9 +133,13 @@ pub(super) fn prepare(config: &mut Config) -> Result<()> {
     Ok(())
 }
 
+/// Applies each `(old, new)` in turn, to whole components of a dotted name.
 fn replaced<'a>(name: &str, pairs: impl Iterator<Item = (&'a str, &'a str)>) -> String {
-    let replace = |name: String, (old, new)| name.replace(&format!(".{old}."), &format!(".{new}."));
-    pairs.fold(format!(".{name}."), replace).trim_matches('.').to_owned()
+    let mut name = format!(".{name}.");
+    for (old, new) in pairs {
+        name = name.replace(&format!(".{old}."), &format!(".{new}."));
+    }
+    name.trim_matches('.').to_owned()
 }
 
 fn own_name(published: &str) -> String {
@@ -155,13 +166,13 @@ fn published_name(own: &str) -> String {
     name.replacen("model.", PUBLISHED_PREFIX, 1)
 }
 
-fn has_a_row_for_each_token(name: &str) -> bool {
+fn is_vocabulary_matrix(name: &str) -> bool {
     name.rsplit_once('.').is_some_and(|(layer, _)| layer.ends_with("embed_tokens") || layer == "lm_head")
 }
 
 pub(super) fn drop_padding(tensors: &mut Tensors, config: &Config) -> Result<()> {
     let tokens = config.size("vocab_size")?;
-    tensors.update(has_a_row_for_each_token, |rows| rows.map_arrays(|part| part.slice(s![..tokens])));
+    tensors.update(is_vocabulary_matrix, |rows| rows.map_arrays(|part| part.slice(s![..tokens])));
     Ok(())
 }
 
@@ -171,9 +182,9 @@ pub(super) fn sanitize(tensors: &mut Tensors, config: &Config) -> Result<()> {
     let is_stack = |name: &&str| name.ends_with(".w13_weight") || name.ends_with(".w2_weight");
     for name in Vec::from_iter(tensors.names().filter(is_stack).map(str::to_owned)) {
         let stored = ["", "_scale", "_amax", "_outer_scale_denominator"].map(|end| format!("{name}{end}"));
-        let [codes, scales, largest, reach] = stored.each_ref().map(|name| tensors.get(name).map(Weight::dense));
-        tensors.remove(|name| stored.iter().any(|part| part == name));
-        let global = largest.zip(reach).map(|(largest, reach)| reach.astype(DType::F32) / largest);
+        let [codes, scales, amax, denominator] = stored.each_ref().map(|name| tensors.get(name).map(Weight::dense));
+        tensors.remove_if(|name| stored.iter().any(|part| part == name));
+        let global = amax.zip(denominator).map(|(amax, denominator)| denominator.astype(DType::F32) / amax);
         let by_row = [
             (if global.is_some() { "weight_packed" } else { "weight" }, codes),
             (if is_fp8 { "weight_scale_inv" } else { "weight_scale" }, scales),
@@ -192,8 +203,8 @@ pub(super) fn sanitize(tensors: &mut Tensors, config: &Config) -> Result<()> {
     drop_padding(tensors, config)
 }
 
-pub(super) fn exported(name: String, mut array: Array, config: &Config) -> Vec<(String, Array)> {
-    if has_a_row_for_each_token(&name) {
+pub(super) fn export_tensor(name: String, mut array: Array, config: &Config) -> Vec<(String, Array)> {
+    if is_vocabulary_matrix(&name) {
         let text = config.get("text_config").map_or(config.get("vocab_size"), |text| text.get("vocab_size"));
         let padded = text.and_then(Value::as_u64).map_or(PADDED_VOCABULARY, |rows| rows as usize);
         array = array.pad(&[(0, padded.saturating_sub(array.dim(0))), (0, 0)]);

@@ -1,26 +1,28 @@
 //! Qwen4's configs and tensors, in folders and in GGUF files.
 
 use ferrofuse::{Array, DType};
+use ferrofuse_nn::Weight;
 
 use super::{DEFAULT_BLOCK, LINEAR};
 use crate::checkpoint::{Config, MAX_LAYERS};
 use crate::gguf::{GgufFile, GgufLayout};
 use crate::models::qwen3_5;
-use crate::tensors::{Tensors, join_rows};
+use crate::tensors::{Tensors, concat_rows};
 use crate::{Error, Result};
 
 pub(super) const GGUF: GgufLayout =
-    GgufLayout { architecture: "qwen4exp", config: gguf_config, restore, ..qwen3_5::GGUF };
+    GgufLayout { architecture: "qwen4exp", config: gguf_config, sanitize: sanitize_gguf, ..qwen3_5::GGUF };
 
 const GGUF_TABLE: &str = "per_layer_token_embd";
 /// The rows of each shard, where a GGUF file's table is converted.
 const SHARD_ROWS: usize = 1 << 20;
-/// The constants of the hash, as a GGUF file's keys and as tensors. They travel between the two in the config.
-const HASH: [(&str, &str); 3] = [
-    ("ple.layer_multipliers", "layer_multipliers"),
-    ("ple.head_vocab_sizes", "ngram_heads_vocab_sizes"),
-    ("ple.head_offsets", "ngram_heads_offsets"),
-];
+const MULTIPLIERS: &str = "layer_multipliers";
+const VOCAB_SIZES: &str = "ngram_heads_vocab_sizes";
+const OFFSETS: &str = "ngram_heads_offsets";
+/// The constants of the n-gram hash, as a GGUF file's keys and as tensors. The config carries them from one to the
+/// other.
+const HASH: [(&str, &str); 3] =
+    [("ple.layer_multipliers", MULTIPLIERS), ("ple.head_vocab_sizes", VOCAB_SIZES), ("ple.head_offsets", OFFSETS)];
 /// The modules that a GGUF file names otherwise, beyond those of Qwen3.5.
 const NAMES: [(&str, &str); 22] = [
     ("output_hc_norm", "model.hyper_connection_mixer.hc_norm"),
@@ -47,7 +49,7 @@ const NAMES: [(&str, &str); 22] = [
     ("ple_norm_conv", "ple.norm_conv"),
 ];
 
-pub(super) fn prepare(config: &mut Config) -> Result<()> {
+pub(super) fn prepare_config(config: &mut Config) -> Result<()> {
     let (layers, interval) =
         (config.size_up_to("num_hidden_layers", MAX_LAYERS)?, config.size("full_attention_interval")?);
     let kind = |number: usize| if number.is_multiple_of(interval) { "indexed_attention" } else { LINEAR };
@@ -74,10 +76,12 @@ fn embedding_name(layer: usize, part: &str) -> String {
 /// Fails if a table lacks rows that its hash can give, which would otherwise show only at some later token.
 pub(super) fn check_tables(tensors: &mut Tensors, config: &Config) -> Result<()> {
     for layer in layers_with_tables(config)? {
-        let [_, sizes, offsets] = HASH.map(|(_, part)| tensors.get(&embedding_name(layer, part)));
-        let (Some(sizes), Some(offsets)) = (sizes, offsets) else { continue };
-        let [sizes, offsets] = [sizes, offsets].map(|heads| heads.dense().astype(DType::I64).to_vec::<i64>());
-        let needed = sizes?.into_iter().zip(offsets?).map(|(size, offset)| size.saturating_add(offset)).max();
+        let constant = |part| tensors.get(&embedding_name(layer, part));
+        let (Some(counts), Some(offsets)) = (constant(VOCAB_SIZES), constant(OFFSETS)) else { continue };
+        let values = |heads: &Weight| heads.dense().astype(DType::I64).to_vec::<i64>();
+        let ends =
+            values(counts)?.into_iter().zip(values(offsets)?).map(|(count, offset)| count.saturating_add(offset));
+        let needed = ends.max();
         let table = embedding_name(layer, "ngram_embedding");
         let shards = tensors.names().filter(|name| name.starts_with(&table) && name.ends_with(".weight"));
         let mut rows = 0;
@@ -92,9 +96,11 @@ pub(super) fn check_tables(tensors: &mut Tensors, config: &Config) -> Result<()>
     Ok(())
 }
 
-/// Takes out what only [`restore`] needed.
+/// Takes out what only [`sanitize_gguf`] needed.
 pub(super) fn export_config(config: &mut Config) -> Result<()> {
-    HASH.iter().for_each(|(_, field)| config.remove(field));
+    for (_, field) in HASH {
+        config.remove(field);
+    }
     Ok(())
 }
 
@@ -130,13 +136,13 @@ fn gguf_config(file: &GgufFile) -> Result<Config> {
     }
     // With these, transformers arrives at the same sizes for the heads and the table.
     let rows = file.rows(&format!("{GGUF_TABLE}.weight"))?;
-    config.set("ngram_vocab_size_base", file.integers(HASH[1].0).and_then(<[i64]>::first).copied());
+    config.set("ngram_vocab_size_base", file.integers("ple.head_vocab_sizes").and_then(<[i64]>::first).copied());
     config.set("make_ngram_vocab_size_divisible_by", rows);
     config.set("split_ngram_parts", rows.div_ceil(SHARD_ROWS));
     Ok(config)
 }
 
-fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
+fn sanitize_gguf(tensors: &mut Tensors, config: &Config) -> Result<()> {
     tensors.rename(|name| {
         let Some((module, part)) = name.rsplit_once('.') else { return name.to_owned() };
         let renamed = NAMES.iter().find_map(|(old, new)| Some(format!("{}{new}.{part}", module.strip_suffix(old)?)));
@@ -145,13 +151,13 @@ fn restore(tensors: &mut Tensors, config: &Config) -> Result<()> {
     tensors.split("down_inject", &["input_mix_weight_down", "block_inject_weight"], |_| config.size("hc_count"))?;
     for layer in 0..config.size_up_to("num_hidden_layers", MAX_LAYERS)? {
         let name = |part: &str| format!("model.layers.{layer}.self_attn.indexer.{part}_proj.weight");
-        let apart = ["q", "k"].map(name);
-        let [Some(q), Some(k)] = apart.each_ref().map(|name| tensors.get(name)) else { continue };
-        tensors.insert(name("index_qk"), join_rows(q, k));
-        tensors.remove(|name| apart.iter().any(|part| part == name));
+        let separate = ["q", "k"].map(name);
+        let [Some(q), Some(k)] = separate.each_ref().map(|name| tensors.get(name)) else { continue };
+        tensors.insert(name("index_qk"), concat_rows(q, k));
+        tensors.remove_if(|name| separate.iter().any(|part| part == name));
     }
-    qwen3_5::restore(tensors, config)?;
-    tensors.update(|name| name.contains(".ple_conv1d."), |filters| filters.dense().expand_dims(1));
+    qwen3_5::sanitize_gguf(tensors, config)?;
+    tensors.update(|name| name.contains(".ple_conv1d."), |conv_weight| conv_weight.dense().expand_dims(1));
     // Only now, or it would have been taken for a Gated DeltaNet's.
     tensors.rename(|name| name.replace(".ple_conv1d.", ".ple.conv1d."));
     tensors.update(|name| name.contains(".ple.norm_"), |sum| sum.dense().astype(DType::F32) - 1.0);
