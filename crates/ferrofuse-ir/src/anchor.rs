@@ -11,16 +11,16 @@ use crate::{Layout, ParamId, ReduceOp, Scalar, ScoreBody};
 pub struct Tensor {
     /// The parameter.
     pub param: ParamId,
-    /// Where the elements lie in it.
+    /// Where its elements are.
     pub layout: Layout,
 }
 
-/// `softmax(score(scale · q kᵀ) + mask) v`, over keys and values that lie in pages.
+/// `softmax(score(scale · q kᵀ) + mask) v`, over a KV cache that may be paged.
 ///
 /// Key `j` of a sequence is slot `j % page_size` of its page number `j / page_size`. Query `i` stands at position
-/// `length - queries + i`, which may be negative. Query head `h` uses key head `h / (heads / kv_heads)`. A query that
-/// sees no key gives zeros. Slots at or past a sequence's length may hold anything, NaN too. The last stride of `q`,
-/// `k` and `v` is 1, and their last size is at most [`Attention::MAX_HEAD_SIZE`].
+/// `length - queries + i`, which may be negative. With grouped-query attention (GQA), query head `h` uses KV head `h /
+/// (heads / kv_heads)`. A query that sees no key gives zeros. Slots at or past a sequence's length may hold anything,
+/// NaN too. The last stride of `q`, `k` and `v` is 1, and their last size is at most [`Attention::MAX_HEAD_SIZE`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Attention {
     /// `[batch, heads, queries, key_size]`.
@@ -29,30 +29,31 @@ pub struct Attention {
     pub k: Tensor,
     /// `[pages, kv_heads, page_size, value_size]`.
     pub v: Tensor,
-    /// Two of `F32 [pages, kv_heads, page_size]`. With them `k` and `v` are `I8`, and each key and each value stands for
-    /// its integers times its scale. A back end may round that product to the type of `q`.
+    /// For a quantised KV cache, two of `F32 [pages, kv_heads, page_size]`. With them `k` and `v` are `I8`, and each
+    /// key and each value stands for its integers times its scale. A back end may round that product to the type of
+    /// `q`.
     pub scales: Option<[Tensor; 2]>,
-    /// `I32 [batch, pages_each]`, clamped to the pages there are. Without it, sequence `b` is page `b` alone.
+    /// `I32 [batch, pages_per_sequence]`, clamped to the pages there are. Without it, sequence `b` is page `b` alone.
     pub page_table: Option<Tensor>,
     /// `I32 [batch]`: the keys of each sequence, clamped to `0..=capacity`. Without it, all of them.
     pub lengths: Option<Tensor>,
-    /// `[batch, heads, queries, capacity]`: `Bool`, true where a key is seen, or the operands' type, added to the score.
-    /// Minus infinity hides a key as false does.
+    /// `[batch, heads, queries, capacity]`: `Bool`, true where a key is visible, or the operands' type, added to the
+    /// score. Minus infinity hides a key as false does.
     pub mask: Option<Tensor>,
-    /// What becomes of each scaled product, before the mask. Minus infinity gives a key no weight.
+    /// A function that is applied to each scaled product, before the mask. Minus infinity gives a key no weight.
     pub score: Option<ScoreBody>,
     /// What the score body looks up: `[batch, heads, queries, entries]`, each of any type.
     pub tables: Vec<Tensor>,
-    /// `[batch, heads, queries]`, `F32` or the operands' type: one more score for each query, which takes its share of
-    /// the softmax and has no value.
+    /// `[batch, heads, queries]`, `F32` or the operands' type: attention sinks. Each is one more logit in a query's
+    /// softmax, and has no value.
     pub sinks: Option<Tensor>,
     /// Whether a query sees only keys up to its own position.
     pub causal: bool,
-    /// With `Some(w)`, a query at position `p` sees only keys after `p - w`.
+    /// A sliding window: with `Some(w)`, a query at position `p` sees only keys after `p - w`.
     pub window: Option<usize>,
     /// An `F32`.
     pub scale: Scalar,
-    /// `[batch, queries, heads, value_size]`: the heads of a token lie together.
+    /// `[batch, queries, heads, value_size]`: the heads of a token are contiguous.
     pub out: ParamId,
     /// `F32 [batch, queries, heads]`: the logarithm of the softmax's denominator, with the sink.
     pub log_sum_exp: Option<ParamId>,
@@ -74,7 +75,8 @@ pub struct DeltaRule {
     pub g: Tensor,
     /// `F32 [batch, tokens, value_heads]`.
     pub beta: Tensor,
-    /// Whether each query and key `x` counts as `x / √(x · x + ε)`, in `f32`, with ε = [`DeltaRule::NORM_EPS`].
+    /// Whether each query and key `x` is L2-normalised to `x / √(x · x + ε)`, in `f32`, with ε =
+    /// [`DeltaRule::NORM_EPS`].
     pub normalizes: bool,
     /// `F32 [batch, value_heads, key_size, value_size]`, row-major, updated in place.
     pub state: ParamId,
@@ -82,7 +84,8 @@ pub struct DeltaRule {
     pub out: ParamId,
 }
 
-/// The inclusive running combination along the middle axis. The type is never a half type.
+/// The inclusive scan (a cumulative sum, product, minimum or maximum) along the middle axis. The type is never a half
+/// type.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Scan {
     /// How values combine.
@@ -107,7 +110,8 @@ pub struct Sort {
 /// Indices may repeat. One outside `0..extent` is dropped.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Scatter {
-    /// How an update meets the element; `None` replaces it. With `Sum` or `Prod` the type is never a half type.
+    /// How an update is combined with the element; `None` replaces it. With `Sum` or `Prod` the type is never a half
+    /// type.
     pub combine: Option<ReduceOp>,
     /// `I32` or `I64`, `[outer, count, inner]`.
     pub indices: Tensor,
@@ -150,7 +154,7 @@ impl Attention {
         [&self.q, &self.k, &self.v].into_iter().chain(self.scales.iter().flatten()).chain(optional).chain(&self.tables)
     }
 
-    /// The same, to be changed.
+    /// The same, mutably.
     pub fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
         let Attention { q, k, v, scales, page_table, lengths, mask, sinks, tables, .. } = self;
         let optional = [page_table, lengths, mask, sinks].into_iter().flatten();

@@ -23,13 +23,14 @@ pub trait Backend: Send + Sync {
     /// Memory with unspecified contents, aligned to [`Binding::ALIGNMENT`]. The size is a multiple of that.
     fn allocate(&self, bytes: usize) -> Result<Memory>;
 
-    /// The same in the host's memory, if the device [can offload](Capabilities::can_offload). Kernels, copies, writes and
-    /// reads take it like any other, at the speed of the bus.
+    /// The same in the host's memory, if the device [can offload](Capabilities::can_offload). Kernels, copies, writes
+    /// and reads take it like any other, at the speed of the bus.
     fn allocate_on_host(&self, bytes: usize) -> Result<Memory> {
         self.allocate(bytes)
     }
 
-    /// Read-only memory that is `host` itself, if the device can use it where it lies. It is aligned to its elements.
+    /// Read-only memory that is `host` itself, if the device can use it in place, without a copy. It is aligned to its
+    /// elements.
     fn adopt(&self, _host: &HostBytes) -> Option<Memory> {
         None
     }
@@ -49,29 +50,42 @@ pub trait Backend: Send + Sync {
 
     /// Waits for all queued work, and calls `function` once on the bytes of some ranges, aligned to their elements.
     ///
-    /// It fills the `written` ones, which overlap no other range. Until this returns, the caller queues no other work on
-    /// any of them.
+    /// It fills the `written` ones, which overlap no other range. Until this returns, the caller queues no other work
+    /// on any of them.
     fn on_host(
         &self,
         read: &[(&Binding, usize)],
         written: &[(&Binding, usize)],
         function: &mut HostFunction,
     ) -> Result<()> {
-        let staged = |ranges: &[(&Binding, usize)]| {
-            let words = |bytes: usize| bytemuck::try_zeroed_vec::<u64>(bytes.div_ceil(size_of::<u64>()));
-            let each = ranges.iter().map(|&(_, bytes)| words(bytes).map_err(|()| BackendError::OutOfMemory(bytes)));
-            each.collect::<Result<Vec<_>>>()
+        // Words, so that the bytes are aligned for any element type.
+        let stage = |ranges: &[(&Binding, usize)]| -> Result<Vec<Vec<u64>>> {
+            let zeroed = |bytes: usize| {
+                bytemuck::try_zeroed_vec(bytes.div_ceil(size_of::<u64>()))
+                    .map_err(|()| BackendError::OutOfMemory(bytes))
+            };
+            ranges.iter().map(|&(_, bytes)| zeroed(bytes)).collect()
         };
-        let (mut inputs, mut results, fence) = (staged(read)?, staged(written)?, self.fence()?);
+        let (mut staged_inputs, mut staged_results) = (stage(read)?, stage(written)?);
+        let fence = self.fence()?;
         self.wait(&fence)?;
-        for (words, &(from, bytes)) in inputs.iter_mut().zip(read) {
-            self.read(from, &fence, &mut bytemuck::cast_slice_mut(words)[..bytes])?;
+
+        let mut inputs = Vec::new();
+        for (words, &(from, bytes)) in staged_inputs.iter_mut().zip(read) {
+            let input = &mut bytemuck::cast_slice_mut(words)[..bytes];
+            self.read(from, &fence, input)?;
+            inputs.push(&*input);
         }
-        function(
-            inputs.iter().zip(read).map(|(words, &(_, bytes))| &bytemuck::cast_slice(words)[..bytes]).collect(),
-            results.iter_mut().zip(written).map(|(words, to)| &mut bytemuck::cast_slice_mut(words)[..to.1]).collect(),
-        );
-        results.iter().zip(written).try_for_each(|(words, to)| self.write(to.0, &bytemuck::cast_slice(words)[..to.1]))
+        let mut results = Vec::new();
+        for (words, &(_, bytes)) in staged_results.iter_mut().zip(written) {
+            results.push(&mut bytemuck::cast_slice_mut(words)[..bytes]);
+        }
+        function(inputs, results);
+
+        for (words, &(to, bytes)) in staged_results.iter().zip(written) {
+            self.write(to, &bytemuck::cast_slice(words)[..bytes])?;
+        }
+        Ok(())
     }
 
     /// One program for each kernel. They come together so that they can be compiled in parallel.
@@ -80,7 +94,7 @@ pub trait Backend: Send + Sync {
     /// Queues one run of a program.
     fn launch(&self, launch: &Launch) -> Result<()>;
 
-    /// Prepares a sequence of launches to be queued as one, any number of times. It runs nothing.
+    /// Prepares a sequence of launches to be queued as one, any number of times, as a CUDA graph is. It runs nothing.
     fn record(&self, launches: Vec<Launch>) -> Result<Recording> {
         Ok(Recording(Handle::new(launches)))
     }
@@ -90,7 +104,7 @@ pub trait Backend: Send + Sync {
         recording.0.get::<Vec<Launch>>()?.iter().try_for_each(|launch| self.launch(launch))
     }
 
-    /// Marks the work queued so far, and makes sure that it gets started.
+    /// Marks the work queued so far, and submits it.
     fn fence(&self) -> Result<Fence>;
 
     /// Blocks until the work before a fence of this queue is done.
@@ -110,7 +124,7 @@ pub trait Backend: Send + Sync {
     }
 }
 
-/// The facts about a device that the compiler plans by.
+/// The facts about a device that the compiler's plans depend on.
 #[derive(Clone, Debug)]
 pub struct Capabilities {
     /// The hardware and the code path in use, for people.
@@ -119,7 +133,7 @@ pub struct Capabilities {
     pub dtypes: Vec<DType>,
     /// The device's whole memory, if known.
     pub memory_bytes: Option<u64>,
-    /// Whether it has cores of its own, which work while the host goes on, and which only long passes fill.
+    /// Whether it runs asynchronously to the host and needs large batches to be busy, as a GPU does.
     pub is_accelerator: bool,
     /// Whether its kernels can read memory of the host that does not count against its own.
     pub can_offload: bool,
@@ -127,13 +141,14 @@ pub struct Capabilities {
     pub max_allocation: usize,
     /// The most bound parameters of a map, a product or attention; at least 6.
     pub max_params: usize,
-    /// The products that take a prologue and epilogues.
+    /// The most rows of each kind of product that takes a prologue and epilogues.
     pub fused_rows: FusedRows,
     /// The most elements that the prologue of a product may produce.
     pub max_prologue_elements: usize,
-    /// Whether one wide product beats several narrow ones by enough to move weights side by side.
+    /// Whether one wide product beats several narrow ones by enough to concatenate their weights.
     pub merges_products: bool,
-    /// For operands of a type, the most rows of a packed product without a routing. Past that, decoding is faster.
+    /// For operands of a type, the most rows of a packed product without a routing. Past that, it is faster to
+    /// dequantise the weights first.
     pub max_packed_rows: fn(DType) -> usize,
 }
 
@@ -195,7 +210,7 @@ pub struct Memory {
     pub bytes: usize,
 }
 
-/// A place in an allocation.
+/// An offset in an allocation.
 #[derive(Clone, Debug)]
 pub struct Binding {
     /// The allocation.
@@ -205,8 +220,8 @@ pub struct Binding {
 }
 
 impl Binding {
-    /// The alignment of allocations and bindings. What a parameter or a copy leaves of its last such unit is padding,
-    /// which a back end may read or overwrite, except in adopted memory.
+    /// The alignment of allocations and bindings. The bytes from the end of a parameter or a copy to the next such
+    /// boundary are padding, which a back end may read or overwrite, except in adopted memory.
     pub const ALIGNMENT: usize = 256;
 }
 

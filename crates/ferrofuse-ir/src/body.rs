@@ -37,7 +37,7 @@ pub struct Instr {
 /// One step of a [`Body`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Expr {
-    /// A constant that belongs to the kernel's form, and may stand in its source.
+    /// A compile-time constant, which may be written into generated code.
     Const(Scalar),
     /// A scalar that may differ from call to call. It is passed to generated code, never written into it.
     Arg(Scalar),
@@ -115,7 +115,7 @@ impl Affine {
         Layout { shape: Dims::from_slice(dims), strides: self.strides.clone(), offset: self.offset }
     }
 
-    /// The axes that this varies along, one bit each.
+    /// The axes that this varies along, as a bit mask.
     pub fn axes(&self) -> u64 {
         self.strides.iter().enumerate().map(|(axis, &stride)| u64::from(stride != 0) << axis).sum()
     }
@@ -185,12 +185,12 @@ impl Body {
         self.dims.split_at(self.dims.len() - self.row_axes)
     }
 
-    /// The axes of a row, one bit each.
+    /// The axes of a row, as a bit mask.
     pub fn row_mask(&self) -> u64 {
         (self.dims.len() - self.row_axes..self.dims.len()).map(|axis| 1 << axis).sum()
     }
 
-    /// For each value, the axes that it varies along, one bit each.
+    /// For each value, the axes that it varies along, as a bit mask.
     pub fn varying_axes(&self) -> Vec<u64> {
         let mut varying: Vec<u64> = Vec::with_capacity(self.instrs.len());
         for Instr { expr, .. } in &self.instrs {

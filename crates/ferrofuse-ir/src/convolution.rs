@@ -23,9 +23,9 @@ pub struct Convolution {
 
 /// How a tensor with any strides is read as matrices of `[lines, depth]`.
 ///
-/// The number of a line, and that of a step along the depth, are written as digits, the most significant first. Each
-/// digit moves along an axis of the tensor. An element is 0 if that leads outside the tensor, which may happen on up to
-/// [`Position::MAX_PADDED`] axes.
+/// The number of a line, and that of a step along the depth, are written as mixed-radix digits, the most significant
+/// first. Each digit moves along an axis of the tensor. An element is 0 if that leads outside the tensor, which may
+/// happen on up to [`Position::MAX_PADDED`] axes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Gather {
     /// The axis that numbers the groups. No digit moves along it.
@@ -73,7 +73,8 @@ pub struct Addressing {
     pub origin: Position,
     /// The distance from one group to the next.
     pub group_stride: i64,
-    /// The size and the step of each digit of a line. There is at least one, and neighbours that continue are merged.
+    /// The size and the step of each digit of a line. There is at least one, and digits that are contiguous in memory
+    /// are merged.
     pub lines: Vec<(usize, Position)>,
     /// The same for the depth.
     pub depth: Vec<(usize, Position)>,
@@ -95,7 +96,8 @@ impl Product {
     /// channels]`. The result is `[batch, windows.., groups, outputs]`.
     pub fn convolution(image: Tensor, filters: Tensor, slides: &[Slide], result: ParamId) -> Product {
         let matrix = Gather::dense(&filters.layout, 0, 1..2, 2..slides.len() + 3);
-        Product::gathered((Gather::patches(&image.layout, slides), image), (matrix, filters), result)
+        let patches = Gather::patches(&image.layout, slides);
+        Product::gathered(image, patches, filters, matrix, result)
     }
 
     /// The gradient of the filters of [`Product::convolution`], as `[outputs, groups, taps.., channels]`, given the
@@ -105,13 +107,19 @@ impl Product {
         let input = Gather::dense(&cotangent.layout, group_axis, group_axis + 1..group_axis + 2, 0..group_axis);
         let mut patches = Gather::patches(&image.layout, slides);
         std::mem::swap(&mut patches.lines, &mut patches.depth);
-        Product::gathered((input, cotangent), (patches, image), result)
+        Product::gathered(cotangent, input, image, patches, result)
     }
 
-    fn gathered(input: (Gather, Tensor), matrix: (Gather, Tensor), result: ParamId) -> Product {
-        let groups = input.1.layout.shape[input.0.group_axis];
-        let convolution = Some(Box::new(Convolution { groups, input: input.0, matrix: matrix.0 }));
-        Product { convolution, ..Product::plain(input.1, None, Weight::dense(matrix.1, result)) }
+    fn gathered(
+        input: Tensor,
+        input_gather: Gather,
+        matrix: Tensor,
+        matrix_gather: Gather,
+        result: ParamId,
+    ) -> Product {
+        let groups = input.layout.shape[input_gather.group_axis];
+        let convolution = Some(Box::new(Convolution { groups, input: input_gather, matrix: matrix_gather }));
+        Product { convolution, ..Product::plain(input, None, Weight::dense(matrix, result)) }
     }
 }
 
@@ -163,7 +171,7 @@ impl Gather {
         Gather { group_axis, origin, lines: lines.map(whole).collect(), depth: depth.map(whole).collect() }
     }
 
-    /// The windows of an image as lines.
+    /// The windows of an image as lines, as in im2col.
     fn patches(image: &Layout, slides: &[Slide]) -> Gather {
         let group_axis = slides.len() + 1;
         let mut patches = Gather::dense(image, group_axis, 0..1, 0..0);
@@ -223,15 +231,16 @@ impl Gather {
 
     /// Adds the load of an element, as `f32`, to a body whose axes hold the digits from these places on.
     fn load(&self, body: &mut Body, (tensor, dtype): (&Tensor, DType), [lines, group, depth]: [usize; 3]) -> Value {
-        let still = Affine { offset: 0, strides: Strides::from_elem(0, body.dims.len()) };
-        let mut indices: Vec<Affine> = self.origin.iter().map(|&offset| Affine { offset, ..still.clone() }).collect();
+        let constant = Affine { offset: 0, strides: Strides::from_elem(0, body.dims.len()) };
+        let mut indices: Vec<Affine> =
+            self.origin.iter().map(|&offset| Affine { offset, ..constant.clone() }).collect();
         indices[self.group_axis].strides[group] = 1;
         for (digit, axis) in self.lines.iter().zip(lines..).chain(self.depth.iter().zip(depth..)) {
             indices[digit.axis].strides[axis] = if digit.size > 1 { digit.step } else { 0 };
         }
 
         let padded = self.padded_axes(&tensor.layout.shape);
-        let mut access = Access::direct(tensor.param, Affine { offset: tensor.layout.offset, ..still });
+        let mut access = Access::direct(tensor.param, Affine { offset: tensor.layout.offset, ..constant });
         let mut conditions = Vec::new();
         for (axis, (index, (extent, stride))) in indices.into_iter().zip(tensor.layout.axes()).enumerate() {
             if !padded.contains(&axis) {
@@ -248,11 +257,12 @@ impl Gather {
             conditions.extend([(before, index), (index, end)].map(compare));
         }
         let element = body.push(dtype, Expr::Load(access));
-        let element = body.push(DType::F32, Expr::Cast(element));
+        let mut element = body.push(DType::F32, Expr::Cast(element));
         let zero = body.push(DType::F32, Expr::Const(Scalar::from_bits(DType::F32, 0)));
-        conditions
-            .into_iter()
-            .fold(element, |element, inside| body.push(DType::F32, Expr::Select(inside, element, zero)))
+        for inside in conditions {
+            element = body.push(DType::F32, Expr::Select(inside, element, zero));
+        }
+        element
     }
 }
 
@@ -263,7 +273,7 @@ impl Digit {
 }
 
 impl Addressing {
-    /// Whether the operand is best read along its depth, and not across its lines.
+    /// Whether the operand is K-major: best read along its depth, and not across its lines.
     pub fn is_depth_major(&self) -> bool {
         let is_unit = |digits: &[(usize, Position)]| digits[digits.len() - 1].1.offset == 1;
         is_unit(&self.depth) || !is_unit(&self.lines)

@@ -1,4 +1,4 @@
-//! The scratch memory of the chunked gated delta rule, worked out with no device.
+//! The scratch memory of the chunked gated delta rule, computed without a device.
 
 use crate::{Binding, DType, DeltaRule};
 
@@ -39,7 +39,7 @@ pub struct DeltaRuleSizes {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ScratchPlan {
-    /// The buffers, in the order in which they lie.
+    /// The buffers, in the order of their addresses.
     pub buffers: Vec<ScratchBuffer>,
     /// The sum of their bytes.
     pub total_bytes: usize,
@@ -80,7 +80,7 @@ pub enum ScratchError {
     /// A key or a value is larger than the kernels take.
     #[error("`{field}` is {size}; it must be at most {}", DeltaRule::MAX_HEAD_SIZE)]
     HeadTooLarge { field: &'static str, size: usize },
-    /// The value heads cannot be dealt evenly to the key heads.
+    /// The value heads cannot be divided evenly among the key heads.
     #[error("`value_heads` is {value_heads}, which is no multiple of `key_heads`, {key_heads}")]
     UnevenHeads { key_heads: usize, value_heads: usize },
     /// The type is not one that the rule runs in.

@@ -26,7 +26,7 @@ pub enum DType {
     I64,
     /// An IEEE half-precision float.
     F16,
-    /// A brain float: the upper half of an `f32`.
+    /// A bfloat16: the upper half of an `f32`.
     BF16,
     /// A single-precision float.
     F32,

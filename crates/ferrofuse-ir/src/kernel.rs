@@ -40,7 +40,7 @@ pub enum Anchor {
     Attention(Box<Attention>),
     /// The gated delta rule.
     DeltaRule(Box<DeltaRule>),
-    /// A running combination.
+    /// An inclusive scan.
     Scan(Box<Scan>),
     /// The sorted order of rows.
     Sort(Box<Sort>),
@@ -137,8 +137,8 @@ impl Anchor {
             Anchor::Map(body) => of_body(body).collect(),
             Anchor::Product(op) => {
                 let weights = op.weights.iter_mut().flat_map(|Weight { matrix, packing, result }| {
-                    let beside = packing.iter_mut().flat_map(|packing| &mut packing.scales_and_biases);
-                    [matrix].into_iter().chain(beside).map(|tensor| &mut tensor.param).chain([result])
+                    let external = packing.iter_mut().flat_map(|packing| &mut packing.scales_and_biases);
+                    [matrix].into_iter().chain(external).map(|tensor| &mut tensor.param).chain([result])
                 });
                 let bodies = op.prologue.iter_mut().chain(&mut op.epilogues).flat_map(of_body);
                 let routing = op.routing.iter_mut().map(|routing| &mut routing.param);

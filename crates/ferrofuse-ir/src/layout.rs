@@ -41,12 +41,13 @@ impl Layout {
         self.shape.iter().copied().zip(self.strides.iter().copied())
     }
 
-    /// Whether the elements lie side by side in row-major order, from any offset.
+    /// Whether the elements are contiguous in row-major order, from any offset.
     pub fn is_contiguous(&self) -> bool {
         matches!(self.merged().strides[..], [] | [1])
     }
 
-    /// The same elements in the same order with the fewest axes: none of size 1, and none that continues the next.
+    /// The same elements in the same order with the fewest axes: none of size 1, and none that is contiguous with the
+    /// next.
     pub fn merged(&self) -> Layout {
         let mut merged = Layout { shape: Dims::new(), strides: Strides::new(), offset: self.offset };
         for (size, stride) in self.axes().filter(|&(size, _)| size != 1) {

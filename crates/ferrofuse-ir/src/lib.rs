@@ -2,6 +2,15 @@
 //!
 //! The compiler in `ferrofuse` turns a lazy graph into [`Kernel`]s; a [`Backend`] compiles and runs them. This crate
 //! is the contract between the two. Programs use it through `ferrofuse`, which re-exports what is meant for them.
+//!
+//! | term | meaning |
+//! | --- | --- |
+//! | [anchor](Anchor) | the main operation of a kernel, around which others are fused |
+//! | [body](Body) | an SSA program that runs at each *point* of an index space |
+//! | [product](Product) | a matmul with its prologue and epilogues; its *rows*, *width* and *depth* are M, N and K |
+//! | line | the K elements of one row of the input, or of one output column of a weight |
+//! | routing | the expert of a mixture of experts that each row is multiplied by |
+//! | [packed](Packing) | quantised, in the blocks of a [`Format`] |
 
 #![forbid(unsafe_code)]
 

@@ -2,7 +2,7 @@
 //!
 //! Half-precision operands are widened to `f32`, and each result is rounded back to its own type. Integers wrap. A
 //! multiply and an add are never contracted into one rounding, so that fusing two ops changes no bit. Which NaN an
-//! operation gives is open, and so is which of two zeros is the smaller.
+//! operation gives is unspecified, and so is which of two zeros is the smaller.
 
 use crate::{DType, Kind, Scalar};
 

@@ -13,8 +13,8 @@ use crate::{BackendError, Format, Tensor};
 pub struct Packing {
     /// The format of each row.
     pub format: Format,
-    /// A contiguous tensor `[.., width, n]` for each [factor beside](crate::Block::external_factors) the blocks, with `n`
-    /// as [`Factor::per_row`](crate::Factor::per_row) says. They have one type: `U8` for E8M0, and else `F32`, `BF16` or
+    /// A contiguous tensor `[.., width, n]` for each [external factor](crate::Block::external_factors), with `n` as
+    /// [`Factor::per_row`](crate::Factor::per_row) says. They have one type: `U8` for E8M0, and else `F32`, `BF16` or
     /// `F16`, which need not be that of the operands.
     pub scales_and_biases: Vec<Tensor>,
 }

@@ -3,7 +3,7 @@
 use crate::{Access, Body, Convolution, DType, Expr, Layout, Packing, ParamId, Store, Tensor};
 
 /// The most experts of a token whose sum is unrolled.
-const MOST_SUMMED: usize = 16;
+const MAX_SUMMED_EXPERTS: usize = 16;
 
 /// Products of one input with one or more weights, fused with the work before and after them.
 ///
@@ -12,7 +12,7 @@ const MOST_SUMMED: usize = 16;
 /// itself, take some points of an epilogue, and compute just the results that those points load: an element that a
 /// body stores to memory is touched by no other body.
 ///
-/// The *rows* of a product are those of all its batch, numbered through.
+/// The *rows* of a product are those of all matrices of its batch, numbered consecutively.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Product {
     /// Fills `input`, which is then local and contiguous. It may reduce, and may store to other parameters that the
@@ -20,7 +20,7 @@ pub struct Product {
     pub prologue: Option<Body>,
     /// `[batch.., rows, depth]`. The batch strides are arbitrary. See [`Weight::matrix`] for the others.
     pub input: Tensor,
-    /// `I32 [batch..]`: which expert of each weight a matrix of the input meets, clamped to those there are.
+    /// `I32 [batch..]`: the expert of each weight that a matrix of the input is routed to, clamped to those there are.
     pub routing: Option<Tensor>,
     /// The matrices that multiply the input.
     pub weights: Vec<Weight>,
@@ -33,7 +33,8 @@ pub struct Product {
     /// One that reduces, as over a head or over a token's experts, may load any elements of results that no pointwise
     /// one loads.
     pub epilogues: Vec<Body>,
-    /// How the matrices are gathered from `input` and the weight, which may then have any shape. It has rules of its own.
+    /// How the matrices are gathered from `input` and the weight, which may then have any shape. It has rules of its
+    /// own.
     pub convolution: Option<Box<Convolution>>,
 }
 
@@ -42,11 +43,11 @@ pub struct Product {
 pub struct Weight {
     /// `[batch.., width, depth]`, or `[experts, width, depth]` with a routing.
     ///
-    /// Dense matrices, and the input that meets them, are row-major or column-major: one of the last two strides is 1,
-    /// and the other is at least the size of that unit-stride axis, even where a size is 1. Packed ones have words in
-    /// place of the depth and no batch axes, and the last stride of their input is 1.
+    /// Dense matrices, and the input that they multiply, are row-major or column-major: one of the last two strides is
+    /// 1, and the other is at least the size of that unit-stride axis, even where a size is 1. Packed ones have words
+    /// in place of the depth and no batch axes, and the last stride of their input is 1.
     pub matrix: Tensor,
-    /// What `matrix` means, if it is packed.
+    /// How `matrix` is quantised, if it is.
     pub packing: Option<Packing>,
     /// `[batch.., rows, width]`. It is local if only epilogues need it.
     pub result: ParamId,
@@ -93,21 +94,27 @@ impl Product {
 
     /// The number of rows.
     pub fn rows(&self) -> usize {
-        self.convolution
-            .as_ref()
-            .map_or_else(|| self.input.layout.size() / self.depth(), |gathered| gathered.sizes()[0])
+        match &self.convolution {
+            Some(convolution) => convolution.sizes()[0],
+            None => self.input.layout.size() / self.depth(),
+        }
     }
 
     /// The length of each row of the input.
     pub fn depth(&self) -> usize {
         let shape = &self.input.layout.shape;
-        self.convolution.as_ref().map_or_else(|| shape[shape.len() - 1], |gathered| gathered.sizes()[2])
+        match &self.convolution {
+            Some(convolution) => convolution.sizes()[2],
+            None => shape[shape.len() - 1],
+        }
     }
 
     /// The columns of the first weight's result.
     pub fn width(&self) -> usize {
-        let of_all_groups = |gathered: &Convolution| gathered.groups * gathered.sizes()[1];
-        self.convolution.as_deref().map_or_else(|| self.weights[0].width(), of_all_groups)
+        match &self.convolution {
+            Some(convolution) => convolution.groups * convolution.sizes()[1],
+            None => self.weights[0].width(),
+        }
     }
 
     /// Whether each point of a body loads the element of the first weight's result that has its own row-major position,
@@ -131,8 +138,8 @@ impl Product {
         self.weights.iter().any(|weight| weight.packing.is_some())
     }
 
-    /// Whether each result is the dot product of two contiguous rows, and all rows that are not routed meet the same
-    /// matrices. That is how a model's weights lie, and what fused kernels take.
+    /// Whether each result is the dot product of two contiguous rows, and all rows share their weights unless they are
+    /// routed. That is how a model's weights are stored, and what fused kernels take.
     pub fn is_linear_layer(&self) -> bool {
         let along_depth = |tensor: &Tensor| tensor.layout.strides.last() == Some(&1);
         (self.routing.is_some() || self.input.layout.shape.len() == 2)
@@ -181,15 +188,15 @@ impl Product {
     /// a pointwise one whose first axis runs over the tokens, and the number of experts.
     pub fn unrolled_sum(&self) -> Option<(Body, usize)> {
         let ([weight], [body]) = (&self.weights[..], &self.epilogues[..]) else { return None };
-        let (outer, &[fan]) = body.split_dims() else { return None };
+        let (outer, &[experts]) = body.split_dims() else { return None };
         let mut loads = body.loads().filter(|load| load.param == weight.result);
         let (Some(load), None) = (loads.next(), loads.next()) else { return None };
 
-        let (width, tokens, taken) = (weight.width() as i64, self.rows() / fan, load.at.over(&body.dims));
+        let (width, tokens, taken) = (weight.width() as i64, self.rows() / experts, load.at.over(&body.dims));
         let token_axes = usize::from(tokens > 1);
-        let runs_over_tokens = tokens == 1 || taken.axes().next() == Some((tokens, fan as i64 * width));
-        let runs_over_experts = self.rows().is_multiple_of(fan) && taken.strides[outer.len()] == width;
-        if !(fan <= MOST_SUMMED && outer.len() > token_axes && runs_over_tokens && runs_over_experts) {
+        let runs_over_tokens = tokens == 1 || taken.axes().next() == Some((tokens, experts as i64 * width));
+        let runs_over_experts = self.rows().is_multiple_of(experts) && taken.strides[outer.len()] == width;
+        if !(experts <= MAX_SUMMED_EXPERTS && outer.len() > token_axes && runs_over_tokens && runs_over_experts) {
             return None;
         }
         let (low, high) = taken.select(token_axes..outer.len()).span();
@@ -198,7 +205,7 @@ impl Product {
             unrolled.dims.insert(0, 1);
             unrolled.affines_mut().for_each(|at| at.strides.insert(0, 0));
         }
-        (low >= 0 && high < width).then_some((unrolled, fan))
+        (low >= 0 && high < width).then_some((unrolled, experts))
     }
 
     /// The product with one of the weights, which is dense.
@@ -229,7 +236,7 @@ impl Weight {
         self.matrix.layout.shape[self.matrix.layout.shape.len() - 2]
     }
 
-    /// The matrix, and any scales and biases beside it.
+    /// The matrix, and any external scales and biases.
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         [&self.matrix].into_iter().chain(self.packing.iter().flat_map(|packing| &packing.scales_and_biases))
     }

@@ -4,8 +4,8 @@ use crate::{DType, Expr, Value};
 
 /// A function of a score, of the positions of its query and its key, and of the query's rows of some tables.
 ///
-/// Soft caps, biases by distance and scales by position are all of this form. A back end may also run it for keys
-/// that the query does not see, and then drops the result.
+/// It is FlexAttention's `score_mod`: soft caps, ALiBi and other relative biases, and scales by position are all of
+/// this form. A back end may also run it for keys that the query does not see, and then drops the result.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ScoreBody {
     /// The instructions, each with the type of its result. Each uses earlier ones only.

@@ -1,4 +1,4 @@
-//! The suite that holds a back end against the [`Interpreter`](crate::Interpreter).
+//! The suite that checks a back end against the [`Interpreter`](crate::Interpreter).
 //!
 //! [`conformance_tests!`](crate::conformance_tests) makes all of it into tests. For more cases of its own, a back end
 //! uses the shapes in [`cases`] or a [`Builder`], and passes the results to [`check`].

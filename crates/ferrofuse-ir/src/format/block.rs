@@ -1,4 +1,4 @@
-//! Blocks and their scales, and the plain decoder that gives a description its meaning.
+//! Blocks and their scales, and the reference decoder, which defines what a description means.
 
 use half::f16;
 
@@ -22,8 +22,8 @@ pub struct Block {
     pub bias: Option<Term>,
 }
 
-/// A float for each group: a factor that the whole block shares, times a multiplier of the group's own, times a
-/// [constant](Term::constant).
+/// The scale or the bias of each group, in two levels: a factor that the whole block shares, times a multiplier of the
+/// group's own, times a [constant](Term::constant).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Term {
     /// What the groups share.
@@ -36,7 +36,7 @@ pub struct Term {
     pub fraction_bits: u32,
 }
 
-/// Where the float of a [`Term`] lies, and how it is stored.
+/// Where the shared factor of a [`Term`] is, and how it is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Factor {
     /// In the block: a little-endian `f16` at this byte, which is even.
@@ -60,7 +60,7 @@ pub const fn e8m0(exponent: u8) -> f32 {
 }
 
 impl Factor {
-    /// Whether it lies in an array of its own.
+    /// Whether it is stored in an array of its own.
     pub const fn is_external(self) -> bool {
         matches!(self, Factor::External | Factor::ExternalE8M0 | Factor::ExternalPerRow)
     }
@@ -70,9 +70,9 @@ impl Factor {
         if matches!(self, Factor::ExternalPerRow) { 1 } else { blocks }
     }
 
-    /// Its value. `beside` is the block's element of the array that it lies in, if any.
+    /// Its value. `external` is the block's element of its external array, if it has one.
     #[inline(always)]
-    pub fn read(&self, block: &[u8], beside: f32) -> f32 {
+    pub fn read(&self, block: &[u8], external: f32) -> f32 {
         match *self {
             Factor::Half(at) => f16::from_le_bytes([block[at], block[at + 1]]).to_f32(),
             Factor::SplitHalf(pieces) => {
@@ -83,8 +83,8 @@ impl Factor {
                 f16::from_bits(bits as u16).to_f32()
             }
             Factor::E8M0(at) => e8m0(block[at]),
-            Factor::External | Factor::ExternalPerRow => beside,
-            Factor::ExternalE8M0 => e8m0(beside as u8),
+            Factor::External | Factor::ExternalPerRow => external,
+            Factor::ExternalE8M0 => e8m0(external as u8),
         }
     }
 }
@@ -96,11 +96,11 @@ impl Term {
         (if self.negated { -1.0 } else { 1.0 }) / (1 << self.fraction_bits) as f32
     }
 
-    /// The float of one group of a block. `beside` is as in [`Factor::read`].
+    /// The float of one group of a block. `external` is as in [`Factor::read`].
     #[inline]
-    pub fn read(&self, block: &[u8], beside: f32, group: usize) -> f32 {
+    pub fn read(&self, block: &[u8], external: f32, group: usize) -> f32 {
         let multiplier = self.multiplier.map_or(1.0, |field| field.read(block, group));
-        self.factor.read(block, beside) * multiplier * self.constant()
+        self.factor.read(block, external) * multiplier * self.constant()
     }
 }
 
@@ -111,7 +111,7 @@ impl Block {
         self.values / self.group
     }
 
-    /// The factors that lie in arrays of their own: none, the scale's, or the scale's and the bias's.
+    /// The factors that are stored in arrays of their own: none, the scale's, or the scale's and the bias's.
     pub fn external_factors(&self) -> impl Iterator<Item = Factor> + use<> {
         [Some(self.scale), self.bias]
             .into_iter()
@@ -120,11 +120,11 @@ impl Block {
             .filter(|factor| factor.is_external())
     }
 
-    /// The numbers of one block. `beside` has its elements of the arrays of scales and of biases, where those exist.
-    pub fn decode(&self, block: &[u8], beside: [f32; 2], into: &mut [f32]) {
+    /// The numbers of one block. `external` has its elements of the arrays of scales and of biases, where those exist.
+    pub fn decode(&self, block: &[u8], external: [f32; 2], into: &mut [f32]) {
         for (group, numbers) in into.chunks_exact_mut(self.group).enumerate() {
-            let scale = self.scale.read(block, beside[0], group);
-            let bias = self.bias.map(|bias| bias.read(block, beside[1], group));
+            let scale = self.scale.read(block, external[0], group);
+            let bias = self.bias.map(|bias| bias.read(block, external[1], group));
             for (index, number) in (group * self.group..).zip(numbers) {
                 let scaled = scale * self.codes.read(block, index);
                 *number = bias.map_or(scaled, |bias| scaled + bias);

@@ -1,4 +1,4 @@
-//! Sequences of small numbers within a block: where their bits lie, and what those mean.
+//! Sequences of small numbers within a block: where their bits lie, and how they are encoded.
 
 use half::f16;
 
@@ -9,7 +9,7 @@ use super::{Grid, Signs};
 pub struct Field {
     /// The low bits of each.
     pub low: Bits,
-    /// The bits above those, where they lie apart.
+    /// The bits above those, if they are stored separately.
     pub high: Option<Bits>,
     /// How the bits become a number.
     pub encoding: Encoding,
@@ -18,16 +18,16 @@ pub struct Field {
 /// How the bits of a [`Field`] become a number. All but the two float types give integers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Encoding {
-    /// Their unsigned value, less this.
+    /// Their unsigned value minus this zero point.
     ZeroPoint(i32),
     /// Their value in two's complement.
     Signed,
-    /// Twice their unsigned value, plus 1. Only multipliers are so.
+    /// Twice their unsigned value, plus 1. Only multipliers use this.
     Odd,
-    /// The entry of this codebook that they number. No entry is -128, and one half has the negative ones, the other the
+    /// The entry of this codebook that they index. No entry is -128, and one half has the negative ones, the other the
     /// positive ones.
     Codebook(&'static [i8; 16]),
-    /// Several codes at once: the vector of this grid that they number, with these signs.
+    /// Several codes at once: the vector of this grid that they index, with these signs.
     Grid(Grid, Signs),
     /// A code that is an 8-bit float: a sign, 4 bits of exponent with a bias of 7, and 3 of mantissa. With all of those
     /// seven set it is NaN, which a product may read as ±480.
@@ -113,7 +113,7 @@ impl Field {
     pub fn max_magnitude(&self) -> f32 {
         let top = (1 << self.width()) - 1;
         let largest = |entries: &[i8]| entries.iter().map(|&entry| i32::from(entry).abs()).fold(0, i32::max);
-        let reach = match self.encoding {
+        let magnitude = match self.encoding {
             Encoding::ZeroPoint(zero) => zero.max(top - zero),
             Encoding::Signed => top / 2 + 1,
             Encoding::Odd => 2 * top + 1,
@@ -122,7 +122,7 @@ impl Field {
             Encoding::Grid(grid, _) => largest(grid.entries()),
             Encoding::E4M3 | Encoding::UE4M3 => 448,
         };
-        reach as f32
+        magnitude as f32
     }
 
     /// The bits of integer `index` of a block.

@@ -10,7 +10,7 @@ use super::Bits;
 /// A codebook whose entries are vectors of small integers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Grid {
-    /// What it goes by, as an identifier.
+    /// Its name, which is an identifier.
     pub name: &'static str,
     /// The integers in a vector: 4 or 8.
     pub length: usize,

@@ -18,18 +18,18 @@ use crate::DType;
 #[non_exhaustive]
 #[expect(non_camel_case_types, reason = "these are the names that GGUF files go by")]
 pub enum Format {
-    /// MLX's scheme: a stream of unsigned codes in `u32` words, with each group's scale and bias in arrays beside it.
+    /// MLX's scheme: a stream of unsigned codes in `u32` words, with each group's scale and bias in separate arrays.
     Affine {
         /// The bits of a code: 2, 3, 4, 5, 6 or 8.
         bits: usize,
         /// The numbers that share a scale and a bias: 32, 64 or 128.
         group: usize,
     },
-    /// MLX's `mxfp4`: a stream of 4-bit floats in `u32` words, with a power of two for every 32 in an array beside it.
+    /// MLX's `mxfp4`: a stream of 4-bit floats in `u32` words, with an E8M0 scale for every 32 in a separate array.
     Mxfp4Planar,
-    /// MLX's `mxfp8`: 8-bit floats (E4M3) in `u32` words, with a power of two for every 32 in an array beside them.
+    /// MLX's `mxfp8`: 8-bit floats (E4M3) in `u32` words, with an E8M0 scale for every 32 in a separate array.
     Mxfp8,
-    /// 8-bit floats (E4M3) as bytes, with each group's scale in an array beside them.
+    /// 8-bit floats (E4M3) as bytes, with each group's scale in a separate array.
     Fp8 {
         /// The numbers that share a scale: 32, 64 or 128.
         group: usize,
@@ -72,9 +72,10 @@ pub enum Format {
     IQ3_XXS,
     /// GGUF: 64 vectors of 4 from a codebook of 512, with signs, and a scale for every 32 numbers.
     IQ3_S,
-    /// GGUF: 32 floats of 4 bits, with a power of two as their scale.
+    /// GGUF: 32 floats of 4 bits, with an E8M0 scale.
     MXFP4,
-    /// GGUF: 64 floats of 4 bits, with an 8-bit float as the scale of every 16, and each row's scale in an array beside.
+    /// GGUF: 64 floats of 4 bits, with an 8-bit float as the scale of every 16, and each row's scale in a separate
+    /// array.
     NVFP4,
 }
 
@@ -103,7 +104,7 @@ impl Format {
         matches!(self, Format::Affine { .. })
     }
 
-    /// The arrays that lie beside the words: 0, 1 for scales, or 2 for scales and biases.
+    /// The arrays that are stored separately from the packed words: 0, 1 for scales, or 2 for scales and biases.
     pub fn external_arrays(self) -> usize {
         Block::of(self).external_factors().count()
     }

@@ -1,7 +1,8 @@
 //! The description of each format.
 //!
-//! Above each is its layout, with the byte at which each part starts and the bits of that part's items. `d` is the
-//! factor of the scale, and `m` that of the bias; both are `f16` unless it says otherwise.
+//! Above each is the layout of its block: `| byte: count part × bits | ...` gives the byte at which each part starts,
+//! how many items it has, and the bits of each. `d` is the factor of the scale, and `m` that of the bias; both are
+//! `f16` unless the layout says otherwise.
 
 use super::{Bits, Block, Encoding, Factor, Field, Format, Grid, Run, Signs, Term};
 
@@ -17,18 +18,18 @@ impl Block {
         use Encoding::{E4M3, Signed, UE4M3, ZeroPoint};
         use Signs::{Each, EvenParity, Offset};
         match format {
-            // | 0: codes |, with d and m beside
+            // | 0: codes |, with an external d and m
             Format::Affine { bits, group } => {
-                let beside = term(Factor::External);
-                block(group * bits / 8, whole(stream(0, bits, group), UNSIGNED), beside, Some(beside))
+                let external = term(Factor::External);
+                block(group * bits / 8, whole(stream(0, bits, group), UNSIGNED), external, Some(external))
             }
-            // | 0: 32 codes × 4 |, with an E8M0 d beside
+            // | 0: 32 codes × 4 |, with an external E8M0 d
             Format::Mxfp4Planar => {
                 block(16, whole(stream(0, 4, 32), E2M1), fraction(1, term(Factor::ExternalE8M0)), None)
             }
-            // | 0: 32 codes × 8 |, with an E8M0 d beside
+            // | 0: 32 codes × 8 |, with an external E8M0 d
             Format::Mxfp8 => block(32, whole(stream(0, 8, 32), E4M3), term(Factor::ExternalE8M0), None),
-            // | 0: codes × 8 |, with d beside
+            // | 0: codes × 8 |, with an external d
             Format::Fp8 { group } => block(group, whole(stream(0, 8, group), E4M3), term(Factor::External), None),
 
             // | 0: d | 2: 32 codes × 4 |
@@ -112,7 +113,7 @@ impl Block {
 
             // | 0: E8M0 d | 1: 32 codes × 4 |
             Format::MXFP4 => block(17, whole(layers(1, 4, 1, 16), E2M1), fraction(1, term(Factor::E8M0(0))), None),
-            // | 0: 4 scales × 8 | 4: 64 codes × 4 |, with one d beside each row
+            // | 0: 4 scales × 8 | 4: 64 codes × 4 |, with an external d for each row
             Format::NVFP4 => {
                 let scale = Term { multiplier: Some(whole(spaced(0, 7, 4, 8), UE4M3)), ..term(Factor::ExternalPerRow) };
                 block(36, whole(layers(4, 4, 4, 8), E2M1), fraction(1, scale), None)
@@ -122,6 +123,12 @@ impl Block {
 }
 
 /// A block that starts with two factors, and then eight scales and eight minima in twelve bytes.
+///
+/// ```text
+/// each of bytes  4..8:   | bits 0..6: scales 0..4             | bits 6..8: high bits of scales 4..8 |
+/// each of bytes  8..12:  | bits 0..6: minima 0..4             | bits 6..8: high bits of minima 4..8 |
+/// each of bytes 12..16:  | bits 0..4: low bits of scales 4..8 | bits 4..8: low bits of minima 4..8  |
+/// ```
 const fn with_six_bit_terms(bytes: usize, codes: Field) -> Block {
     let scales = split(fours(32, 4, 2, [64, 8]), fours(36, 2, 2, [2, 8]), UNSIGNED);
     let minima = split(fours(64, 4, 2, [36, 8]), fours(68, 2, 2, [2, 8]), UNSIGNED);
@@ -186,6 +193,14 @@ const fn fours(start: usize, width: usize, count: usize, [between, within]: [usi
 }
 
 /// `chunks` runs of `length` bytes. Each gives the lowest `width` bits of all its bytes, then the next bits, and so on.
+///
+/// For example, the nibbles of `Q4_0`, with a `width` of 4 and a `length` of 16:
+///
+/// ```text
+/// byte         0    1   ..  15
+/// bits 0..4    0    1   ..  15
+/// bits 4..8   16   17   ..  31
+/// ```
 const fn layers(byte: usize, width: usize, chunks: usize, length: usize) -> Bits {
     bits(8 * byte, width, [(chunks, 8 * length), (8 / width, width), (length, 8)])
 }

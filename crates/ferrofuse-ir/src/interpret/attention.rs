@@ -1,4 +1,4 @@
-//! The meaning of attention.
+//! The reference implementation of attention.
 
 use super::{Buffer, add_scaled, clamp, dot, pairs};
 use crate::{Attention, DType, Expr, Scalar, ScoreExpr, Tensor, Value};

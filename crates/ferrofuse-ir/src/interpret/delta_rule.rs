@@ -1,4 +1,4 @@
-//! The meaning of the gated delta rule.
+//! The reference implementation of the gated delta rule.
 
 use super::{Buffer, add_scaled, pairs};
 use crate::DeltaRule;

@@ -13,7 +13,7 @@ use crate::{
 /// What fresh memory holds: NaN in every float type, so that reading it by mistake shows.
 pub(super) const POISON: u8 = 0xFF;
 
-/// A back end that runs each kernel at once, by its definition. It is slow, and the measure of all the others.
+/// A back end that runs each kernel at once, by its definition. It is slow, and the reference for all the others.
 #[derive(Clone, Debug)]
 pub struct Interpreter {
     capabilities: Capabilities,

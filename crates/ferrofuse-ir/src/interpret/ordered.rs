@@ -1,4 +1,4 @@
-//! The meaning of the anchors that depend on the order along an axis: scan, sort and scatter.
+//! The reference implementation of the anchors that depend on the order along an axis: scan, sort and scatter.
 
 use std::cmp::Ordering;
 

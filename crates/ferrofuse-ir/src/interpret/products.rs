@@ -1,4 +1,4 @@
-//! The meaning of the matrix products.
+//! The reference implementation of the matrix products.
 
 use super::{Buffer, body, clamp, dot, pairs};
 use crate::{Block, Convolution, Digit, Dims, Gather, Packing, Product, Tensor, Weight};
@@ -20,13 +20,17 @@ pub(super) fn product(op: &Product, buffers: &mut [Buffer]) {
     op.epilogues.iter().for_each(|epilogue| body::run(epilogue, buffers));
 }
 
-/// The product of one matrix of the input with the one of `weight` that it meets.
+/// The product of one matrix of the input with its matrix of `weight`.
 fn multiply(op: &Product, weight: &Weight, index: usize, buffers: &[Buffer]) -> Vec<f64> {
     let expert = |routing: &Tensor| buffers[routing.param].get(routing.layout.position(index) as usize);
-    let met = op.routing.as_ref().map_or(index, |routing| clamp(expert(routing), weight.matrix.layout.shape[0]));
+    let matrix_index =
+        op.routing.as_ref().map_or(index, |routing| clamp(expert(routing), weight.matrix.layout.shape[0]));
     let mut packing = weight.packing.clone();
-    packing.iter_mut().flat_map(|packing| &mut packing.scales_and_biases).for_each(|terms| *terms = matrix(terms, met));
-    dots(&matrix(&op.input, index), &matrix(&weight.matrix, met), packing.as_ref(), buffers)
+    packing
+        .iter_mut()
+        .flat_map(|packing| &mut packing.scales_and_biases)
+        .for_each(|terms| *terms = matrix(terms, matrix_index));
+    dots(&matrix(&op.input, index), &matrix(&weight.matrix, matrix_index), packing.as_ref(), buffers)
 }
 
 fn convolve(op: &Product, convolution: &Convolution, buffers: &[Buffer]) -> Vec<f64> {
@@ -62,7 +66,7 @@ fn gathered(tensor: &Tensor, gather: &Gather, [group, line, step]: [usize; 3], b
 /// The numbers of one row of a packed matrix.
 fn decoded(
     words: &Tensor,
-    Packing { format, scales_and_biases: beside }: &Packing,
+    Packing { format, scales_and_biases: external }: &Packing,
     row: usize,
     buffers: &[Buffer],
 ) -> Vec<f64> {
@@ -72,7 +76,7 @@ fn decoded(
     let blocks = buffers[words.param].bytes[start..].chunks(block.bytes);
     for (index, (bytes, into)) in blocks.zip(numbers.chunks_mut(block.values)).enumerate() {
         let float = |tensor: &Tensor| tensor.at(buffers, &[row, index % tensor.layout.shape[1]]).to_f64() as f32;
-        block.decode(bytes, [0, 1].map(|which| beside.get(which).map_or(0.0, float)), into);
+        block.decode(bytes, [0, 1].map(|which| external.get(which).map_or(0.0, float)), into);
     }
     numbers.into_iter().map(f64::from).collect()
 }

@@ -18,9 +18,9 @@ impl Verifier<'_> {
         ensure!(heads.is_multiple_of(kv_heads), "{kv_heads} key heads do not divide {heads} heads");
         ensure!(op.scale.dtype() == DType::F32, "the scale is not an f32");
         if let Some(table) = &op.page_table {
-            let (_, [_, pages_each]) = self.ranked("page_table", table)?;
-            self.shaped("page_table", table, DType::I32, &[batch, pages_each])?;
-            count(&[pages_each, page_size])?;
+            let (_, [_, pages_per_sequence]) = self.ranked("page_table", table)?;
+            self.shaped("page_table", table, DType::I32, &[batch, pages_per_sequence])?;
+            count(&[pages_per_sequence, page_size])?;
         } else {
             ensure!(pages == batch, "{pages} pages for {batch} sequences need a page table");
         }

@@ -46,7 +46,7 @@ impl Kernel {
     /// Checks types, shapes, strides and the order of values, and that no access leaves its parameter.
     ///
     /// The time does not depend on the sizes, so the rules about single elements (that points do not collide) are
-    /// checked only as far as strides and counts show a breach. Breaking them gives wrong values, but in bounds.
+    /// checked only as far as strides and counts show a violation. Breaking them gives wrong values, but in bounds.
     pub fn verify(&self) -> Result<(), VerifyError> {
         let verifier = Verifier { params: &self.params };
         verifier.params(matches!(self.anchor, Anchor::Product(_)))?;

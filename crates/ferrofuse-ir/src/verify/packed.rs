@@ -4,11 +4,11 @@ use super::{Checked, Verifier, product_type};
 use crate::{Block, DType, Dims, Factor, Packing, Tensor};
 
 impl Verifier<'_> {
-    /// Checks that `words`, of at least one axis, and what lies beside it hold rows of `depth` numbers.
+    /// Checks that `words`, of at least one axis, and its external scales and biases hold rows of `depth` numbers.
     pub(super) fn packed(
         &self,
         words: &Tensor,
-        Packing { format, scales_and_biases: beside }: &Packing,
+        Packing { format, scales_and_biases: external }: &Packing,
         depth: usize,
     ) -> Checked {
         ensure!(format.exists(), "there is no format of {format}");
@@ -22,12 +22,12 @@ impl Verifier<'_> {
             Ok(())
         };
         whole("a packed matrix", words, format.word(), blocks, format.block_words())?;
-        ensure!(beside.len() == format.external_arrays(), "{} tensors lie beside {format}", beside.len());
-        beside.iter().zip(Block::of(*format).external_factors()).try_for_each(|(tensor, factor)| {
+        ensure!(external.len() == format.external_arrays(), "{} tensors lie external {format}", external.len());
+        external.iter().zip(Block::of(*format).external_factors()).try_for_each(|(tensor, factor)| {
             if factor == Factor::ExternalE8M0 {
                 return whole("a scale", tensor, DType::U8, blocks, 1);
             }
-            let dtype = self.param(beside[0].param)?.dtype;
+            let dtype = self.param(external[0].param)?.dtype;
             product_type(dtype)?;
             whole("a scale or bias", tensor, dtype, factor.per_row(blocks), 1)
         })

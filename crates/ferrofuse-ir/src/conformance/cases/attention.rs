@@ -20,7 +20,7 @@ pub struct AttentionShape {
     pub dtype: DType,
     /// The sequences.
     pub batch: usize,
-    /// The query heads and the key heads.
+    /// The query heads and the KV heads.
     pub heads: [usize; 2],
     /// The queries of each sequence.
     pub queries: usize,
@@ -42,7 +42,7 @@ pub struct AttentionShape {
     pub token_major: Option<usize>,
     /// The score body.
     pub score: Option<ScoreMod>,
-    /// Whether there are sinks, which are `F32` beside a score body. Every seventh is minus infinity.
+    /// Whether there are sinks, which are `F32` if there is a score body. Every seventh is minus infinity.
     pub sinks: bool,
     /// Whether the log-sum-exp is a result too.
     pub log_sum_exp: bool,
@@ -110,7 +110,7 @@ fn variants(queries: usize) -> Vec<AttentionShape> {
 }
 
 impl AttentionShape {
-    /// Causal attention of one sequence, with four query heads and two key heads of size 64.
+    /// Causal attention of one sequence, with four query heads and two KV heads of size 64.
     pub fn plain(dtype: DType, queries: usize, keys: usize) -> AttentionShape {
         AttentionShape {
             dtype,

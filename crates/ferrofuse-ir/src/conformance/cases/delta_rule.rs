@@ -17,11 +17,11 @@ pub struct DeltaRuleShape {
     pub heads: [usize; 2],
     /// The key size and the value size.
     pub sizes: [usize; 2],
-    /// The least and the most that a token leaves of the state.
+    /// The range of each token's decay.
     pub decay: [f64; 2],
     /// Whether `q`, `k` and `v` are parts of wider arrays.
     pub sliced: bool,
-    /// Whether it is the kernel that brings queries and keys to length 1.
+    /// Whether the kernel normalises the queries and keys.
     pub normalizes: bool,
 }
 
@@ -78,7 +78,7 @@ impl DeltaRuleShape {
     }
 }
 
-/// Vectors of length 1. They lean one way, so that their products are far from 0.
+/// Vectors of length 1. They are correlated, so that their products are far from 0.
 fn unit_vectors(size: usize) -> Fill {
     Fill::with(move |param, rng| {
         let mut elements = Vec::new();

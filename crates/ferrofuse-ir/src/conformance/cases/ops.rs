@@ -113,7 +113,7 @@ pub fn casts(capabilities: &Capabilities) -> Vec<Case> {
             for &to in targets {
                 let mut values = vec![b.push(to, Expr::Cast(x))];
                 if from.size() == to.size() && from != to && from != DType::Bool && to != DType::Bool {
-                    // The bits of a NaN are open, so none goes in.
+                    // The bits of a NaN are unspecified, so none goes in.
                     let number = b.select(b.binary(BinaryOp::Eq, x, x), x, b.constant(from, 1.0));
                     values.push(b.push(to, Expr::Bitcast(number)));
                 }

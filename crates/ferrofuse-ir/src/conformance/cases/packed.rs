@@ -94,11 +94,11 @@ impl Builder {
             }
             _ => tensor(dtype, factor.per_row(blocks), Fill::uniform(-size, size)),
         };
-        let beside = outside.map(array).collect();
+        let scales_and_biases = outside.map(array).collect();
         let fill = Fill::with(move |param, rng| {
             (0..param.len / format.block_words()).flat_map(|_| random_block(format, &factors, rng)).collect()
         });
-        (tensor(format.word(), blocks * format.block_words(), fill), Packing { format, scales_and_biases: beside })
+        (tensor(format.word(), blocks * format.block_words(), fill), Packing { format, scales_and_biases })
     }
 }
 

@@ -10,7 +10,8 @@ pub enum ScoreMod {
     SoftCap,
     /// Each query adds a bias of its own to the keys at up to this many distances.
     ByDistance(usize),
-    /// A scale by the query's position, a slope for each head, and minus infinity for the keys that a table of bools hides.
+    /// A scale by the query's position, a slope for each head, and minus infinity for the keys that a table of bools
+    /// hides.
     Mixed,
 }
 
