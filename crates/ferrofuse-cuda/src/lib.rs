@@ -1,8 +1,8 @@
 //! The CUDA back end of ferrofuse.
 //!
 //! It builds without a toolkit: the driver, NVRTC and cuBLASLt are found and loaded when a card is first asked for.
-//! `kernels` turns a kernel into a `plan` with no device at hand, `runtime` compiles and runs plans, and `native` holds
-//! the bindings to NVIDIA's libraries.
+//! `kernels` turns a kernel into a `plan` without a device, `runtime` compiles and runs plans, and `native` holds the
+//! bindings to NVIDIA's libraries.
 
 mod kernels;
 mod native;
@@ -34,7 +34,7 @@ pub fn open(index: usize) -> Result<Arc<dyn Backend>> {
     Ok(Arc::new(Queue::new(Card::get(index)?)?))
 }
 
-/// Where the card with this position in [`devices`] is plugged in, which is the same in every process.
+/// The PCI address of the card with this position in [`devices`], which is the same in every process.
 pub fn pci_address(index: usize) -> Result<String> {
     Card::get(index)?;
     let Installation { driver, cards } = Installation::get()?;

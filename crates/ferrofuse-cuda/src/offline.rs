@@ -16,7 +16,7 @@ use crate::runtime::{in_parallel, options};
 pub fn compile(kernels: &[(String, Kernel)], arch: u32) {
     // A test of one version must not find a newer one elsewhere.
     let only = |folders| Search { folders: env::split_paths(&folders).collect(), loader: false };
-    let search = env::var_os("FERROFUSE_CUDA_LIBS").map_or_else(Search::usual, only);
+    let search = env::var_os("FERROFUSE_CUDA_LIBS").map_or_else(Search::from_env, only);
     let nvrtc = search.first(Component::Nvrtc, 13, Nvrtc::load).unwrap();
     if !nvrtc.supports(arch) {
         assert_eq!((&*nvrtc.version, arch), ("12.0", 90), "this is the one pair that no card ever gets");

@@ -1,8 +1,8 @@
-//! What a kernel becomes on a card: a list of device launches, made with no device at hand.
+//! What a kernel becomes on a card: a list of launches. Planning needs no device.
 
 use ferrofuse_ir::{Binding, DType, Param, ParamId, Tensor};
 
-/// The facts about a card that planning goes by.
+/// The facts about a card that planning depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Target {
     /// The code path: 75, 80 or 90 (which is sm_90a). Source sees it as `ARCH`, and never tests `__CUDA_ARCH__`.
@@ -15,7 +15,7 @@ pub struct Target {
 
 /// The launches of one kernel, in order, and the scratch memory that they share.
 #[derive(Debug, Default)]
-pub struct Plan {
+pub struct LaunchPlan {
     /// The launches.
     pub steps: Vec<Step>,
     /// The bytes of the workspace.
@@ -57,8 +57,8 @@ pub struct Operand {
     pub batch_stride: i64,
 }
 
-/// A launch of a kernel of our own. On the sm_90a path it may start before the launch ahead of it has ended: see
-/// `await_inputs` in the prelude.
+/// A launch of a kernel of our own. On the sm_90a path it is a programmatic dependent launch (PDL), which may start
+/// before the previous one has ended: see `pdl_wait` in the prelude.
 #[derive(Debug)]
 pub struct Dispatch {
     /// The text that follows the prelude. Machine code is cached by it.
@@ -82,7 +82,7 @@ pub enum Place {
     Param(ParamId, i64),
     /// Bytes from the start of the workspace.
     Workspace(usize),
-    /// [`Plan::COUNTERS`] words that are zero when a launch starts, and that it must leave zero.
+    /// [`LaunchPlan::COUNTERS`] words that are zero when a launch starts, and that it must leave zero.
     Counters,
 }
 
@@ -93,7 +93,8 @@ pub enum Arg {
     Pointer(Place),
     /// The bits of a value of at most eight bytes, in the low bytes of a word.
     Bits(u64),
-    /// How much to prefetch of a parameter: this, or 0 if it lies on the host, whose bytes would cross the bus twice.
+    /// How much to prefetch of a parameter: this, or 0 if it is offloaded to the host, whose bytes would cross the bus
+    /// twice.
     Prefetch(ParamId, usize),
     /// A `const __grid_constant__ TensorMap`.
     TensorMap(Box<TensorMap>),
@@ -101,7 +102,7 @@ pub enum Arg {
     Struct(Vec<Arg>),
 }
 
-/// A tiled tensor map for the bulk copy engine, encoded at launch. Reads outside the tensor give zeros.
+/// A tiled tensor map for the Tensor Memory Accelerator (TMA), encoded at launch. Reads outside the tensor give zeros.
 #[derive(Clone, Debug)]
 pub struct TensorMap {
     /// The first element, aligned to 16 bytes.
@@ -112,7 +113,7 @@ pub struct TensorMap {
     pub dims: Vec<u64>,
     /// The step in bytes, a multiple of 16, of each axis but the innermost.
     pub strides: Vec<u64>,
-    /// The size of a tile along each axis.
+    /// The size of a box along each axis.
     pub tile: Vec<u32>,
     /// The span of the swizzle in bytes: 0, 32, 64 or 128.
     pub swizzle: u32,
@@ -143,7 +144,7 @@ impl Operand {
     }
 }
 
-impl Plan {
+impl LaunchPlan {
     /// The number of 32-bit words at [`Place::Counters`].
     pub const COUNTERS: usize = 1 << 14;
 

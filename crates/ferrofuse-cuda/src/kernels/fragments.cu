@@ -1,12 +1,13 @@
-// Tensor-core products of the half type T, a warp at a time, and the copies that feed them.
+// Warp-level tensor-core products (`mma.sync`) of the half type T, and the `ldmatrix` and `cp.async` that feed them.
 //
-// With g = lane / 4 and t = lane % 4, a lane holds these parts of D = A B, where a word is two neighbouring halves:
+// With g = lane / 4 and t = lane % 4, a lane holds these fragments of D = A B. A word is two consecutive halves,
+// `Words` is the fragment of A or of two B, and a `Tile` is the accumulator fragment of D:
 //
 //     A, 16 x 16    words (g, 2t), (g + 8, 2t), (g, 2t + 8), (g + 8, 2t + 8), each with the next column
 //     B, 16 x 8     words (2t, g), (2t + 8, g), each with the next row
 //     D, 16 x 8     floats (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
 //
-// So two tiles of D that lie side by side are, once rounded, the A of another product.
+// So two adjacent tiles of D are, once rounded, the A of another product.
 
 #define QUOTE(text) #text
 #define NAME_OF(type) QUOTE(type)
@@ -47,8 +48,8 @@ template <class Half = T> DEVICE Words as_operand(const Tile* d) {
     return a;
 }
 
-// A matrix in shared memory. Its rows are padded so that eight of them lie in different banks.
-template <int HEIGHT, int WIDTH> struct alignas(16) Staged {
+// A matrix in shared memory. Its rows are padded so that `ldmatrix` reads eight of them without bank conflicts.
+template <int HEIGHT, int WIDTH> struct alignas(16) SharedTile {
     T at[HEIGHT][WIDTH + 8];
 
     // The 16 x 16 block at (row, column), or its transpose, as an A or as a pair of B.
@@ -78,7 +79,7 @@ DEVICE u32 transpose(u32 word) {
     return word;
 }
 
-// Lane t of each four gets word t of the four: a row of four tiles of D becomes eight neighbours for each lane.
+// A transposition within each quad: a row of four tiles of D becomes eight consecutive elements for each lane.
 DEVICE Words gather_row(Words w) {
     UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
         bool upper = lane_index() & bit;
@@ -93,7 +94,7 @@ DEVICE Words gather_row(Words w) {
 }
 
 // Starts to copy 16 bytes to shared memory; unless `wanted`, it reads nothing and writes zeros.
-DEVICE void copy_async(void* to, const void* from, bool wanted = true) {
+DEVICE void cp_async(void* to, const void* from, bool wanted = true) {
 #if ARCH >= 80
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted * 16)
                  : "memory");
@@ -102,31 +103,32 @@ DEVICE void copy_async(void* to, const void* from, bool wanted = true) {
 #endif
 }
 
-// Makes a group of the copies that this thread has started since the last one.
-DEVICE void commit_copies() {
+// Commits the copies that this thread has started since the last commit as one group.
+DEVICE void cp_async_commit() {
 #if ARCH >= 80
     asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
 // Waits for all of this thread's groups but the latest PENDING.
-template <int PENDING> DEVICE void await_copies() {
+template <int PENDING> DEVICE void cp_async_wait() {
 #if ARCH >= 80
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 #endif
 }
 
-// COPIERS threads, of which this is number `copier`, copy COUNT rows of SIZE elements to the rows from `top` on. Row r
+// LOADERS threads, of which this is number `loader`, copy COUNT rows of SIZE elements to the rows from `top` on. Row r
 // comes from `from + r * stride` if it is in first..end; other rows, and the columns past SIZE, become zeros.
-template <int COUNT, int SIZE, int COPIERS, int HEIGHT, int WIDTH>
-DEVICE void copy_rows(Staged<HEIGHT, WIDTH>& to, int top, const T* from, i64 stride, int first, int end, u32 copier) {
+template <int COUNT, int SIZE, int LOADERS, int HEIGHT, int WIDTH>
+DEVICE void copy_rows(SharedTile<HEIGHT, WIDTH>& to, int top, const T* from, i64 stride, int first, int end,
+                      u32 loader) {
     constexpr u32 PER_ROW = WIDTH / 8;
-    UNROLL for (u32 pass = 0; pass < divide_up(COUNT * PER_ROW, COPIERS); pass++) {
-        u32 piece = pass * COPIERS + copier;
-        int row = COPIERS % PER_ROW == 0 ? pass * (COPIERS / PER_ROW) + copier / PER_ROW : piece / PER_ROW;
-        int column = (COPIERS % PER_ROW == 0 ? copier : piece) % PER_ROW * 8;
-        if (COUNT * PER_ROW % COPIERS != 0 && row >= COUNT) break;
+    UNROLL for (u32 pass = 0; pass < divide_up(COUNT * PER_ROW, LOADERS); pass++) {
+        u32 piece = pass * LOADERS + loader;
+        int row = LOADERS % PER_ROW == 0 ? pass * (LOADERS / PER_ROW) + loader / PER_ROW : piece / PER_ROW;
+        int column = (LOADERS % PER_ROW == 0 ? loader : piece) % PER_ROW * 8;
+        if (COUNT * PER_ROW % LOADERS != 0 && row >= COUNT) break;
         bool wanted = row >= first && row < end && column < SIZE;
-        copy_async(&to.at[top + row][column], rows_after(from + column, row, stride), wanted);
+        cp_async(&to.at[top + row][column], rows_after(from + column, row, stride), wanted);
     }
 }

@@ -7,5 +7,5 @@ template <class T> struct Lines {
     DEVICE const T* start(i64 line) const { return first + line / inner * outer_step + line % inner * inner_step; }
 
     // Where a line starts in a row-major tensor of the same shape.
-    DEVICE i64 packed_start(i64 line) const { return line / inner * length * inner + line % inner; }
+    DEVICE i64 contiguous_start(i64 line) const { return line / inner * length * inner + line % inner; }
 };

@@ -2,7 +2,7 @@
 
 use ferrofuse_ir::{DType, Param, Scan, Scatter, Sort, Tensor};
 
-use crate::plan::{Arg, Dispatch, Place, Plan, Target, defines};
+use crate::plan::{Arg, Dispatch, LaunchPlan, Place, Target, defines};
 
 const SUPPORT: &str = concat!(include_str!("ops.cu"), include_str!("lines.cu"));
 const THREADS: usize = 256;
@@ -45,9 +45,9 @@ fn flat(source: &str, entry: &'static str, threads: usize, args: Vec<Arg>) -> Di
     Dispatch { source: source.into(), entry, grid, threads: THREADS, shared_bytes: 0, args }
 }
 
-pub fn scan(op: &Scan, params: &[Param], target: &Target) -> Plan {
+pub fn scan(op: &Scan, params: &[Param], target: &Target) -> LaunchPlan {
     const TILE: usize = 4 * THREADS;
-    let (lines, mut plan) = (Lines::new(&op.input, params), Plan::default());
+    let (lines, mut plan) = (Lines::new(&op.input, params), LaunchPlan::default());
     let (dtype, count, length) = (lines.dtype, lines.count(), lines.length());
     let types = format!("typedef {dtype} T;\ntypedef {:?} Op;\n", op.op.binary());
     let source = [SUPPORT, &types, include_str!("scan.cu")].concat();
@@ -56,8 +56,8 @@ pub fn scan(op: &Scan, params: &[Param], target: &Target) -> Plan {
         plan.dispatch(flat(&source, "scan_by_threads", count, vec![lines.arg(), out, identity]));
         return plan;
     }
-    let most_parts = if length <= 4 * TILE { 1 } else { (4 * target.multiprocessors / count).clamp(1, THREADS) };
-    let span = length.div_ceil(most_parts).next_multiple_of(TILE);
+    let max_parts = if length <= 4 * TILE { 1 } else { (4 * target.multiprocessors / count).clamp(1, THREADS) };
+    let span = length.div_ceil(max_parts).next_multiple_of(TILE);
     let parts = length.div_ceil(span);
     let totals = if parts > 1 { plan.scratch(count * parts * dtype.size()).into() } else { Arg::NULL };
     for out in (parts > 1).then_some(Arg::NULL).into_iter().chain([out]) {
@@ -67,25 +67,25 @@ pub fn scan(op: &Scan, params: &[Param], target: &Target) -> Plan {
     plan
 }
 
-pub fn sort(op: &Sort, params: &[Param]) -> Plan {
-    let mut plan = Plan::default();
+pub fn sort(op: &Sort, params: &[Param]) -> LaunchPlan {
+    let mut plan = LaunchPlan::default();
     append_sort(&mut plan, Lines::new(&op.input, params), Place::Param(op.order, 0));
     plan
 }
 
 /// Appends the launches that write the order of each line to `order`.
-fn append_sort(plan: &mut Plan, lines: Lines, order: Place) {
+fn append_sort(plan: &mut LaunchPlan, lines: Lines, order: Place) {
     const LARGEST_TILE: usize = 1024;
-    const FAN: usize = 4;
+    const WAYS: usize = 4;
     let (length, entries) = (lines.length(), lines.count() * lines.length());
     let tile = length.next_power_of_two().clamp(8, LARGEST_TILE);
     let threads = tile.max(THREADS);
-    let constants = defines(&[("TILE", &tile), ("THREADS", &threads), ("FAN", &FAN)]);
+    let constants = defines(&[("TILE", &tile), ("THREADS", &threads), ("WAYS", &WAYS)]);
     let source = [SUPPORT, &constants, &format!("typedef {} T;\n", lines.dtype), include_str!("sort.cu")].concat();
 
-    // Where a launch leaves runs of this size: in one of two buffers by turns or, once they are whole, in `order`.
+    // Where a launch leaves runs of this size: in one of two buffers alternately or, once they are whole, in `order`.
     let mut buffers = [None; 2];
-    let mut outputs = |plan: &mut Plan, run: usize| {
+    let mut outputs = |plan: &mut LaunchPlan, run: usize| {
         if run >= length {
             return [Arg::NULL, order.into()];
         }
@@ -99,23 +99,23 @@ fn append_sort(plan: &mut Plan, lines: Lines, order: Place) {
     plan.dispatch(Dispatch { grid, threads, ..flat(&source, "sort_tiles", 0, args) });
     while run < length {
         let inputs = [output[0].clone(), Arg::int(entries), Arg::int(length), Arg::int(run)];
-        run *= FAN;
+        run *= WAYS;
         output = outputs(plan, run);
         plan.dispatch(flat(&source, "merge_runs", entries, [&inputs[..], &output].concat()));
     }
 }
 
-pub fn scatter(op: &Scatter, params: &[Param]) -> Plan {
+pub fn scatter(op: &Scatter, params: &[Param]) -> LaunchPlan {
     /// Lines of up to this many updates are not worth sorting.
-    const IN_TURN: usize = 32;
+    const MAX_SERIAL_UPDATES: usize = 32;
     let (indices, updates) = (Lines::new(&op.indices, params), Lines::new(&op.updates, params));
     let combine = op.combine.map_or("Replace".into(), |op| format!("{:?}", op.binary()));
     let types = format!("typedef {} T;\ntypedef {} Index;\n#define Op {combine}\n", updates.dtype, indices.dtype);
     let source = [SUPPORT, &types, include_str!("scatter.cu")].concat();
     let mut args = vec![indices.arg(), updates.arg(), Place::Param(op.target, 0).into(), Arg::int(op.extent)];
-    let mut plan = Plan::default();
-    if updates.length() <= IN_TURN {
-        plan.dispatch(flat(&source, "scatter_in_turn", updates.count(), args));
+    let mut plan = LaunchPlan::default();
+    if updates.length() <= MAX_SERIAL_UPDATES {
+        plan.dispatch(flat(&source, "scatter_serial", updates.count(), args));
         return plan;
     }
     let mut distinct = indices;

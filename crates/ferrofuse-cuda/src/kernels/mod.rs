@@ -1,4 +1,4 @@
-//! Turns each kind of kernel into a [`Plan`].
+//! Turns each kind of kernel into a [`LaunchPlan`].
 
 mod attention;
 mod body;
@@ -12,7 +12,7 @@ mod sequence;
 
 use ferrofuse_ir::{Anchor, Capabilities, DType, FusedRows, Kernel, Result};
 
-use crate::plan::{Plan, Target};
+use crate::plan::{LaunchPlan, Target};
 
 /// The text that comes before every kernel's source.
 pub const PRELUDE: &str = include_str!("prelude.cu");
@@ -26,7 +26,7 @@ pub fn capabilities(description: String, memory: usize, target: &Target) -> Capa
     fn max_packed_rows<const ARCH: u32>(dtype: DType) -> usize {
         if product::has_tensor_cores(dtype, ARCH) { PACKED_ROWS } else { 8 }
     }
-    let most_rows = if target.arch >= 80 { max_packed_rows::<80> } else { max_packed_rows::<75> };
+    let max_rows = if target.arch >= 80 { max_packed_rows::<80> } else { max_packed_rows::<75> };
     Capabilities {
         description,
         dtypes: DType::ALL.to_vec(),
@@ -39,7 +39,7 @@ pub fn capabilities(description: String, memory: usize, target: &Target) -> Capa
         fused_rows: FusedRows {
             dense: product::DENSE_ROWS,
             transposed: product::TRANSPOSED_ROWS,
-            packed: most_rows(DType::F16),
+            packed: max_rows(DType::F16),
             routed: usize::MAX,
             tiled: 0,
             convolution: usize::MAX,
@@ -47,12 +47,12 @@ pub fn capabilities(description: String, memory: usize, target: &Target) -> Capa
         // A prologue that does not fit in shared memory runs as a launch of its own.
         max_prologue_elements: 1 << 22,
         merges_products: true,
-        max_packed_rows: most_rows,
+        max_packed_rows: max_rows,
     }
 }
 
-/// The launches for a kernel that cuBLASLt turned down.
-pub fn plan_without_library(kernel: &Kernel, target: &Target) -> Result<Plan> {
+/// The launches for a kernel for which cuBLASLt has no algorithm.
+pub fn plan_without_cublas(kernel: &Kernel, target: &Target) -> Result<LaunchPlan> {
     match &kernel.anchor {
         Anchor::Product(op) => product::plan(op, &kernel.params, target, false),
         _ => plan(kernel, target),
@@ -60,12 +60,12 @@ pub fn plan_without_library(kernel: &Kernel, target: &Target) -> Result<Plan> {
 }
 
 /// The launches that run `kernel` on `target`.
-pub fn plan(kernel: &Kernel, target: &Target) -> Result<Plan> {
+pub fn plan(kernel: &Kernel, target: &Target) -> Result<LaunchPlan> {
     kernel.verify()?;
     let params = &kernel.params;
     Ok(match &kernel.anchor {
         Anchor::Map(body) => {
-            let mut plan = Plan::default();
+            let mut plan = LaunchPlan::default();
             body::append(&mut plan, body, params, target);
             plan
         }

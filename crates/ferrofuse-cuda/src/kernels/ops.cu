@@ -134,7 +134,7 @@ COMPARISON(Lt, <)
 COMPARISON(Le, <=)
 
 // The value that another lane of the warp holds, for any type.
-template <class T> DEVICE T from_lane(T x, int lane) {
+template <class T> DEVICE T shuffle(T x, int lane) {
     u32 words[(sizeof(T) + 3) / 4] = {};
     memcpy(words, &x, sizeof(T));
     UNROLL for (u32& word : words) word = __shfl_sync(ALL_LANES, word, lane);

@@ -22,17 +22,17 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 #define INFINITY __int_as_float(0x7f800000)
 #define ALL_LANES 0xffffffffu
 
-// A kernel may start while earlier ones still run. Every thread calls this before it reads what a kernel may have
-// written, and before it writes anything. Such reads must not go through __ldg or a const __restrict__ pointer, which
-// the compiler is free to move above the wait.
-DEVICE void await_inputs() {
+// Programmatic dependent launch (PDL): on sm_90 a kernel may start while earlier ones still run. Every thread calls
+// this before it reads what a kernel may have written, and before it writes anything. Such reads must not go through
+// __ldg or a const __restrict__ pointer, which the compiler is free to move above the wait.
+DEVICE void pdl_wait() {
 #if ARCH >= 90
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Lets the next kernel start, up to its own await_inputs, once every block has called this or ended.
-DEVICE void release_next() {
+// Lets the next kernel start, up to its own pdl_wait, once every block has called this or ended.
+DEVICE void pdl_launch_dependents() {
 #if ARCH >= 90
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
@@ -91,14 +91,14 @@ template <> DEVICE float2 widen2<bf16>(u32 pair) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
 }
 
-// N neighbours that move in accesses of up to 16 bytes. Their address is a multiple of that access's size.
+// N consecutive elements for vectorised accesses of up to 16 bytes. Their address is aligned to that size.
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     T at[N];
 };
 template <int N, class T> DEVICE Pack<T, N> load(const T* from) { return *(const Pack<T, N>*)from; }
 template <int N, class T> DEVICE void store(T* to, Pack<T, N> pack) { *(Pack<T, N>*)to = pack; }
 
-// The sum and the largest of each group of LANES neighbouring lanes, in all of them.
+// Butterfly reductions: the sum and the maximum of each group of LANES consecutive lanes, in all of them.
 template <int LANES = 32> DEVICE f32 lanes_sum(f32 x) {
     UNROLL for (int step = LANES / 2; step > 0; step /= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
     return x;
@@ -110,7 +110,7 @@ template <int LANES = 32> DEVICE f32 lanes_max(f32 x) {
 
 // Whether this block is the last of `blocks` to get here; if so it sees what the others wrote before they did, and the
 // counter is zero again. All threads of the block call it.
-DEVICE bool arrives_last(u32* counter, u32 blocks) {
+DEVICE bool is_last_block(u32* counter, u32 blocks) {
     __syncthreads();
     bool last = false;
     if (threadIdx.x == 0) {

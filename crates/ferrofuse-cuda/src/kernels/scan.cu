@@ -1,15 +1,15 @@
-// Running combinations, by Op, along the lines of an [outer, length, inner] tensor of T.
+// Inclusive scans, by Op, along the lines of an [outer, length, inner] tensor of T.
 
 constexpr int THREADS = 256, ITEMS = 4;
 
 // One thread takes a whole line.
 KERNEL(THREADS) scan_by_threads(Lines<T> in, T* out, T identity) {
     constexpr int AHEAD = 8;
-    await_inputs();
+    pdl_wait();
     const i64 line = (i64)blockIdx.x * THREADS + threadIdx.x;
     if (line >= in.count) return;
     const T* from = in.start(line);
-    out += in.packed_start(line);
+    out += in.contiguous_start(line);
     T running = identity;
     for (i64 first = 0; first < in.length; first += AHEAD) {
         T values[AHEAD];
@@ -26,7 +26,7 @@ DEVICE T scan_block(T value, T& carry) {
     __shared__ T warps[THREADS / 32];
     const int lane = threadIdx.x % 32;
     UNROLL for (int step = 1; step < 32; step *= 2) {
-        const T earlier = from_lane(value, lane - step);
+        const T earlier = shuffle(value, lane - step);
         if (lane >= step) value = Op::of(earlier, value);
     }
     __syncthreads();
@@ -37,14 +37,15 @@ DEVICE T scan_block(T value, T& carry) {
         if (warp == threadIdx.x / 32) before = carry;
         carry = Op::of(carry, warps[warp]);
     }
-    const T earlier = from_lane(value, lane - 1);
+    const T earlier = shuffle(value, lane - 1);
     return lane > 0 ? Op::of(before, earlier) : before;
 }
 
-// A block takes `span` elements of a line. Without `out` it leaves their total for the launch that has it.
+// Reduce-then-scan. A block takes `span` elements of a line. The first launch has no `out`, and only writes the block's
+// total to `totals`; the second starts from the totals of the earlier blocks.
 KERNEL(THREADS) scan_by_blocks(Lines<T> in, T* out, T identity, i64 span, T* totals) {
-    await_inputs();
-    release_next();
+    pdl_wait();
+    pdl_launch_dependents();
     const i64 line = blockIdx.x, end = min((blockIdx.y + 1) * span, in.length);
     const T* from = in.start(line);
     totals += line * gridDim.y;
@@ -56,7 +57,7 @@ KERNEL(THREADS) scan_by_blocks(Lines<T> in, T* out, T identity, i64 span, T* tot
         UNROLL for (int n = 0; n < ITEMS; n++) values[n] = first + n < end ? from[(first + n) * in.step] : identity;
         UNROLL for (int n = 1; n < ITEMS; n++) values[n] = Op::of(values[n - 1], values[n]);
         const T before = scan_block(values[ITEMS - 1], carry);
-        T* to = out + in.packed_start(line);
+        T* to = out + in.contiguous_start(line);
         UNROLL for (int n = 0; n < ITEMS; n++) {
             if (out && first + n < end) to[(first + n) * in.inner] = Op::of(before, values[n]);
         }

@@ -27,18 +27,18 @@ DEVICE constexpr i32 divide_up(i32 count, i32 unit) { return (count + unit - 1) 
 DEVICE i32 clamp(i32 x, i32 low, i32 high) { return min(max(x, low), high); }
 
 // 2 to the power of x, within two units in the last place.
-DEVICE f32 power_of_two(f32 x) {
+DEVICE f32 fast_exp2(f32 x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
 
-// Asks for a line to be brought into the L2 cache. That cache is coherent, so this may come before await_inputs.
+// Prefetches a cache line into L2. That cache is coherent, so this may come before pdl_wait.
 DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Waits until `threads` threads have reached or passed the barrier with this number.
-DEVICE void barrier_wait(int number, int threads) {
+// Named barriers for `threads` threads: the first waits for all of them, and the second only arrives.
+DEVICE void named_barrier_sync(int number, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
-DEVICE void barrier_pass(int number, int threads) {
+DEVICE void named_barrier_arrive(int number, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }

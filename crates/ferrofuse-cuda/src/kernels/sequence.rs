@@ -45,8 +45,8 @@ pub fn suits_tensor_cores(operands: [&Tensor; 3], token_axis: usize, dtype: DTyp
         && operands.into_iter().all(|x| aligned(x) && near(x))
 }
 
-/// The bytes of a `Staged` matrix.
-pub fn staged_bytes(height: usize, width: usize) -> usize {
+/// The bytes of a `SharedTile` matrix.
+pub fn shared_tile_bytes(height: usize, width: usize) -> usize {
     height * (width + PIECE) * 2
 }
 

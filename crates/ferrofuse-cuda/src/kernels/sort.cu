@@ -1,4 +1,4 @@
-// The stable order of each line of a tensor of T: tiles are sorted on chip, and then merged FAN runs at a time.
+// The stable order of each line of a tensor of T: tiles are sorted on chip, and then merged WAYS runs at a time.
 
 // An element's key and its position. No two are equal, so any way of sorting them is stable.
 template <bool WIDE> struct Keyed {
@@ -32,8 +32,8 @@ template <class T> DEVICE u64 key_of(T x) {
 // Each TILE threads sort one tile with a bitonic network. A line of one tile goes to `order`, and others to `runs`.
 KERNEL(THREADS) sort_tiles(Lines<T> in, Entry* runs, i32* order) {
     __shared__ Entry exchange[2][THREADS];
-    await_inputs();
-    release_next();
+    pdl_wait();
+    pdl_launch_dependents();
     const i64 tiles = (in.length + TILE - 1) / TILE, tile = (i64)blockIdx.x * (THREADS / TILE) + threadIdx.x / TILE;
     const u32 member = threadIdx.x % TILE;
     const i64 line = tile / tiles, position = tile % tiles * TILE + member;
@@ -44,7 +44,7 @@ KERNEL(THREADS) sort_tiles(Lines<T> in, Entry* runs, i32* order) {
         UNROLL for (int step = size / 2; step > 0; step /= 2) {
             Entry other;
             if (step < 32) {
-                other = from_lane(mine, threadIdx.x ^ step);
+                other = shuffle(mine, threadIdx.x ^ step);
             } else {
                 side ^= 1;
                 exchange[side][threadIdx.x] = mine;
@@ -59,27 +59,28 @@ KERNEL(THREADS) sort_tiles(Lines<T> in, Entry* runs, i32* order) {
     if (live && runs) runs[line * in.length + position] = mine;
 }
 
-// Each thread finds its entry's rank among FAN sorted runs, searching all of them in step.
+// Each thread finds its entry's rank among WAYS sorted runs, by binary searches that advance together.
 KERNEL(256) merge_runs(const Entry* from, i64 entries, i64 length, i64 run, Entry* to, i32* order) {
-    await_inputs();
-    release_next();
+    pdl_wait();
+    pdl_launch_dependents();
     const i64 index = (i64)blockIdx.x * 256 + threadIdx.x;
     if (index >= entries) return;
-    const i64 position = index % length, group = position / (run * FAN) * (run * FAN), start = index - position + group;
+    const i64 position = index % length, group = position / (run * WAYS) * (run * WAYS),
+              start = index - position + group;
     const Entry mine = from[index];
     from += start;
-    u32 below[FAN], ends[FAN];
-    UNROLL for (int n = 0; n < FAN; n++) {
+    u32 below[WAYS], ends[WAYS];
+    UNROLL for (int n = 0; n < WAYS; n++) {
         below[n] = min(n * run, length - group);
         ends[n] = min((n + 1) * run, length - group);
     }
     for (u32 step = 1u << (63 - __clzll(run)); step > 0; step /= 2) {
-        Entry probes[FAN];
-        UNROLL for (int n = 0; n < FAN; n++) probes[n] = from[min(below[n] + step, ends[n]) - 1];
-        UNROLL for (int n = 0; n < FAN; n++) below[n] += below[n] + step <= ends[n] && probes[n] < mine ? step : 0;
+        Entry probes[WAYS];
+        UNROLL for (int n = 0; n < WAYS; n++) probes[n] = from[min(below[n] + step, ends[n]) - 1];
+        UNROLL for (int n = 0; n < WAYS; n++) below[n] += below[n] + step <= ends[n] && probes[n] < mine ? step : 0;
     }
     i64 rank = start;
-    UNROLL for (int n = 0; n < FAN; n++) rank += below[n] - min(n * run, length - group);
+    UNROLL for (int n = 0; n < WAYS; n++) rank += below[n] - min(n * run, length - group);
     if (order) order[rank] = mine.position();
     else to[rank] = mine;
 }

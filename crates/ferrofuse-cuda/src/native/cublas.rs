@@ -120,7 +120,7 @@ impl Cublas {
         // SAFETY: as above.
         let preference = Preference::new(api, |out| unsafe { invoke!(api, cublasLtMatmulPreferenceCreate(out)) })?;
         preference.set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, WORKSPACE_BYTES as u64)?;
-        // Of the ways to split a sum, the one that adds the parts in a fixed order and in `f32`.
+        // The only split-K reduction scheme that is allowed adds the parts in a fixed order and in `f32`.
         let reduction = cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
         preference.set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, reduction)?;
         preference.set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, a.alignment(gemm.dtype))?;

@@ -42,7 +42,7 @@ impl Installation {
     /// This machine's, looked for once.
     pub fn get() -> Result<&'static Installation> {
         static FOUND: OnceLock<Result<Installation>> = OnceLock::new();
-        FOUND.get_or_init(|| Installation::find(driver::FILE.into(), Search::usual)).as_ref().map_err(Clone::clone)
+        FOUND.get_or_init(|| Installation::find(driver::FILE.into(), Search::from_env)).as_ref().map_err(Clone::clone)
     }
 
     fn find(driver: PathBuf, search: impl FnOnce() -> Search) -> Result<Installation> {
@@ -82,7 +82,8 @@ impl Libraries {
         });
         let nvrtc = nvrtc.map_err(|why| unusable(why, !outdated.is_empty()))?;
 
-        // The cuBLASLt beside an NVRTC that does not know the card has no kernels tuned for it, so it comes last.
+        // A cuBLASLt in the folder of an NVRTC that does not know the card has no kernels tuned for it, so it comes
+        // last.
         let copies = || search.copies(Component::Cublas, major);
         let is_current = |path: &PathBuf| !outdated.contains(&path.parent().map(Path::to_owned));
         let cublas = copies().find(is_current).or_else(|| copies().next());

@@ -29,7 +29,7 @@ pub struct Nccl {
 impl Nccl {
     pub fn find(driver_major: u32) -> Result<Nccl> {
         let load = |path: &Path| search::open(path).and_then(Api::load).map_err(|why| format!("does not load ({why})"));
-        let found = Search::usual().first(Component::Nccl, driver_major, load);
+        let found = Search::from_env().first(Component::Nccl, driver_major, load);
         found.map(|api| Nccl { api }).map_err(|why| {
             let package = if driver_major == OLDEST_MAJOR { "nvidia-nccl-cu12" } else { "nvidia-nccl-cu13" };
             let remedy = "or go through the host with FERROFUSE_COLLECTIVES=mpi";

@@ -52,7 +52,7 @@ impl Component {
 
 impl Search {
     /// The folders that the environment names, then those of toolkits, then those of Python packages.
-    pub fn usual() -> Search {
+    pub fn from_env() -> Search {
         Search::within(&Environment { variable: &|name| env::var_os(name), home: env::home_dir() })
     }
 
@@ -70,8 +70,8 @@ impl Search {
         Search { folders, loader: true }
     }
 
-    /// What `load` makes of the first of the [`copies`](Search::copies) that it takes. Its error goes on a sentence
-    /// that starts with the copy.
+    /// Loads the first of the [`copies`](Search::copies) that `load` accepts. An error of `load` is a predicate, such
+    /// as "does not load", and is reported after the library's name and path.
     pub fn first<T>(
         &self,
         component: Component,
@@ -160,7 +160,7 @@ pub fn entries(folder: &Path, prefix: &str) -> Vec<PathBuf> {
     let all = folder.read_dir().into_iter().flatten().flatten();
     let mut found: Vec<_> =
         all.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix)).map(|entry| entry.path()).collect();
-    found.sort();
+    found.sort_unstable();
     found
 }
 

@@ -1,4 +1,4 @@
-//! Broken and unusual installations, played by stand-in libraries that are built for each test.
+//! Broken and unusual installations, with stub libraries that are built for each test.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -14,10 +14,10 @@ use crate::runtime::Context;
 const PIP: &str = "home/.local/lib/python3.12/site-packages/nvidia/cu13/lib";
 const TOOLKIT: &str = "toolkit/lib64";
 
-/// A folder with a stand-in for the driver, and room for a home folder and a toolkit.
+/// A folder with a stub of the driver, and room for a home folder and a toolkit.
 struct Machine(TempDir);
 
-/// What the stand-in for the driver answers.
+/// What the stub of the driver answers.
 struct Answers {
     version: u32,
     init_status: u32,
@@ -26,7 +26,7 @@ struct Answers {
     integrated: bool,
 }
 
-const USUAL: Answers = Answers { version: 13000, init_status: 0, cards: &[90], integrated: false };
+const WORKING: Answers = Answers { version: 13000, init_status: 0, cards: &[90], integrated: false };
 const FREE_BYTES: usize = 1 << 10;
 const TOTAL_BYTES: usize = 1 << 50;
 
@@ -97,7 +97,7 @@ impl Machine {
         self.find().unwrap().cards.into_iter().map(|(_, libraries)| libraries).collect()
     }
 
-    fn complaint(&self) -> String {
+    fn error_message(&self) -> String {
         match self.find().err() {
             Some(BackendError::Unusable(why)) => why,
             other => panic!("expected an unusable installation, found {other:?}"),
@@ -127,56 +127,56 @@ fn without_a_driver_or_a_card_cuda_is_absent() {
     let reason = "no NVIDIA driver is installed; get it from your system's packages or nvidia.com/drivers, \
                   or give a container `--gpus all`";
     assert_eq!(no_driver.find().err(), Some(BackendError::Absent(reason.into())));
-    let no_card = Machine::new(Answers { init_status: 100, ..USUAL });
+    let no_card = Machine::new(Answers { init_status: 100, ..WORKING });
     assert_eq!(no_card.find().err(), Some(BackendError::Absent("the NVIDIA driver finds no card".into())));
 }
 
 #[test]
 fn an_old_or_failing_driver_is_named() {
-    assert!(Machine::new(Answers { version: 11080, ..USUAL }).complaint().contains("it runs CUDA 11"));
+    assert!(Machine::new(Answers { version: 11080, ..WORKING }).error_message().contains("it runs CUDA 11"));
     // The second is a code that the bindings do not know, as a newer driver may give.
     for init_status in [803, 990] {
-        let complaint = Machine::new(Answers { init_status, ..USUAL }).complaint();
-        assert!(complaint.contains(&format!("does not start: CUDA error {init_status} in cuInit")));
+        let error_message = Machine::new(Answers { init_status, ..WORKING }).error_message();
+        assert!(error_message.contains(&format!("does not start: CUDA error {init_status} in cuInit")));
     }
 }
 
 #[test]
 fn a_missing_library_comes_with_its_install_command() {
-    let machine = Machine::new(Answers { version: 12080, ..USUAL });
-    assert!(machine.complaint().starts_with("Card is there, but NVRTC was not found"));
-    let complaint = machine.with_nvrtc(PIP, [12, 8], &[90]).complaint();
-    assert!(complaint.contains("cuBLASLt was not found"));
-    assert!(complaint.ends_with("`pip install nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12`"));
+    let machine = Machine::new(Answers { version: 12080, ..WORKING });
+    assert!(machine.error_message().starts_with("Card is there, but NVRTC was not found"));
+    let error_message = machine.with_nvrtc(PIP, [12, 8], &[90]).error_message();
+    assert!(error_message.contains("cuBLASLt was not found"));
+    assert!(error_message.ends_with("`pip install nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12`"));
 }
 
 #[test]
 fn a_library_that_lacks_a_function_is_named() {
-    let complaint = Machine::new(USUAL).with(PIP, "libnvrtc.so.13").complaint();
-    assert!(complaint.contains("libnvrtc.so.13 does not load (it lacks nvrtcVersion)"));
+    let error_message = Machine::new(WORKING).with(PIP, "libnvrtc.so.13").error_message();
+    assert!(error_message.contains("libnvrtc.so.13 does not load (it lacks nvrtcVersion)"));
 }
 
 #[test]
 fn nvrtc_newer_than_the_driver_is_passed_over() {
-    let machine = Machine::new(Answers { version: 12040, ..USUAL });
+    let machine = Machine::new(Answers { version: 12040, ..WORKING });
     let machine = machine.with_nvrtc(PIP, [13, 0], &[90]).with(PIP, "libcublasLt.so.12");
-    assert!(machine.complaint().contains("NVRTC 13 is too new for its driver, which runs CUDA 12"));
+    assert!(machine.error_message().contains("NVRTC 13 is too new for its driver, which runs CUDA 12"));
     assert_eq!(machine.with_nvrtc(PIP, [12, 9], &[90]).libraries().remove(0).unwrap().nvrtc.version, "12.9");
 }
 
 #[test]
 fn libraries_older_than_the_driver_are_taken() {
-    let machine = Machine::new(USUAL).with_nvrtc(PIP, [12, 8], &[90]).with(PIP, "libcublasLt.so.12.8.4.1");
+    let machine = Machine::new(WORKING).with_nvrtc(PIP, [12, 8], &[90]).with(PIP, "libcublasLt.so.12.8.4.1");
     assert_eq!(machine.libraries().remove(0).unwrap().nvrtc.version, "12.8");
 }
 
 #[test]
 fn libraries_that_do_not_know_the_card_are_passed_over() {
-    let machine = Machine::new(Answers { version: 12090, cards: &[120], ..USUAL });
+    let machine = Machine::new(Answers { version: 12090, cards: &[120], ..WORKING });
     let machine = machine.with_nvrtc(TOOLKIT, [12, 6], &[75, 80, 90]).with(TOOLKIT, "libcublasLt.so.12");
-    let complaint = machine.complaint();
-    assert!(complaint.contains("is version 12.6, which cannot compile for sm_120"), "{complaint}");
-    assert!(complaint.ends_with("`pip install --upgrade nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12`"));
+    let error_message = machine.error_message();
+    assert!(error_message.contains("is version 12.6, which cannot compile for sm_120"), "{error_message}");
+    assert!(error_message.ends_with("`pip install --upgrade nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12`"));
 
     let machine = machine.with_nvrtc(PIP, [12, 9], &[75, 80, 90, 120]);
     let found = machine.libraries().remove(0).unwrap();
@@ -189,7 +189,7 @@ fn libraries_that_do_not_know_the_card_are_passed_over() {
 
 #[test]
 fn hopper_needs_nvrtc_12_1() {
-    let machine = Machine::new(Answers { cards: &[89, 90], ..USUAL });
+    let machine = Machine::new(Answers { cards: &[89, 90], ..WORKING });
     let machine = machine.with_nvrtc(TOOLKIT, [12, 0], &[89, 90]).with(TOOLKIT, "libcublasLt.so.12");
     let libraries = machine.with_nvrtc(PIP, [12, 1], &[89, 90]).libraries();
     assert_eq!(libraries.into_iter().map(|found| found.unwrap().nvrtc.version).collect::<Vec<_>>(), ["12.0", "12.1"]);
@@ -197,8 +197,8 @@ fn hopper_needs_nvrtc_12_1() {
 
 #[test]
 fn each_card_gets_its_own_answer() {
-    let machine = Machine::new(Answers { cards: &[61, 120, 86], ..USUAL });
-    assert_eq!(machine.complaint(), "Card is sm_61, and the CUDA back end needs sm_75 or later");
+    let machine = Machine::new(Answers { cards: &[61, 120, 86], ..WORKING });
+    assert_eq!(machine.error_message(), "Card is sm_61, and the CUDA back end needs sm_75 or later");
     let machine = machine.with_nvrtc(TOOLKIT, [12, 6], &[61, 86]).with(TOOLKIT, "libcublasLt.so.12");
     assert_eq!(machine.libraries().iter().map(Result::is_ok).collect::<Vec<_>>(), [false, false, true]);
 }
@@ -234,7 +234,7 @@ fn packages_are_found_wherever_pip_puts_them() {
 #[test]
 fn an_integrated_card_has_what_the_host_has_available() {
     let free_bytes = |integrated| {
-        let machine = Machine::new(Answers { integrated, ..USUAL });
+        let machine = Machine::new(Answers { integrated, ..WORKING });
         let driver = Box::leak(Box::new(driver::Driver::load(&machine.path("driver")).unwrap()));
         Context::retain(driver, &driver.cards().unwrap()[0]).unwrap().memory().unwrap().0
     };

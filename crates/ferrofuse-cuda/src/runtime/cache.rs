@@ -1,57 +1,25 @@
-//! A bounded cache in memory, and the cache of machine code on disk.
+//! The cache of machine code on disk.
 
-use std::borrow::Borrow;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{DefaultHasher, Hasher};
 use std::io::Write;
 use std::path::PathBuf;
-use std::{env, fs, io, mem};
+use std::{env, fs, io};
 
-use rustc_hash::FxHashMap;
-
-/// A map that keeps the entries that were used last: at least `limit` of them, and at most twice as many.
-pub struct Recent<K, V> {
-    limit: usize,
-    young: FxHashMap<K, V>,
-    old: FxHashMap<K, V>,
-}
+use etcetera::BaseStrategy;
 
 /// Cubins by the text that they were compiled from. A file that is missing, damaged or unwritable is a miss.
-pub struct Disk {
+pub struct DiskCache {
     folder: Option<PathBuf>,
 }
 
-impl<K: Hash + Eq, V: Clone> Recent<K, V> {
-    pub fn new(limit: usize) -> Self {
-        Recent { limit, young: FxHashMap::default(), old: FxHashMap::default() }
-    }
-
-    pub fn get<Q: Hash + Eq + ?Sized>(&mut self, key: &Q) -> Option<V>
-    where
-        K: Borrow<Q>,
-    {
-        if let Some(value) = self.young.get(key) {
-            return Some(value.clone());
-        }
-        let (key, value) = self.old.remove_entry(key)?;
-        self.insert(key, value.clone());
-        Some(value)
-    }
-
-    pub fn insert(&mut self, key: K, value: V) {
-        if self.young.len() >= self.limit {
-            self.old = mem::take(&mut self.young);
-        }
-        self.young.insert(key, value);
-    }
-}
-
-impl Disk {
+impl DiskCache {
     /// The cache under `FERROFUSE_CACHE`, or else in the user's cache folder.
-    pub fn usual() -> Disk {
-        let named = |variable| env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let user = || named("XDG_CACHE_HOME").or(named("LOCALAPPDATA")).or(env::home_dir().map(|at| at.join(".cache")));
-        let root = named("FERROFUSE_CACHE").or_else(|| Some(user()?.join("ferrofuse")));
-        Disk { folder: root.map(|root| root.join("cuda")) }
+    pub fn from_env() -> DiskCache {
+        let root = match env::var_os("FERROFUSE_CACHE").filter(|value| !value.is_empty()) {
+            Some(named) => Some(PathBuf::from(named)),
+            None => etcetera::choose_base_strategy().ok().map(|user| user.cache_dir().join("ferrofuse")),
+        };
+        DiskCache { folder: root.map(|root| root.join("cuda")) }
     }
 
     pub fn get(&self, key: &str) -> Option<Vec<u8>> {
@@ -87,20 +55,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn memory_is_bounded_and_keeps_what_is_used() {
-        let mut cache = Recent::new(4);
-        for key in 0..100 {
-            cache.insert(key, key);
-            assert_eq!(cache.get(&0), Some(0));
-        }
-        assert!(cache.young.len() + cache.old.len() <= 8);
-        assert_eq!((cache.get(&1), cache.get(&99)), (None, Some(99)));
-    }
-
-    #[test]
     fn any_damage_to_a_file_is_a_miss() {
         let folder = tempfile::tempdir().unwrap();
-        let disk = Disk { folder: Some(folder.path().into()) };
+        let disk = DiskCache { folder: Some(folder.path().into()) };
         disk.put("source", b"machine code").unwrap();
         assert_eq!(disk.get("source").unwrap(), b"machine code");
         assert_eq!(disk.get("other source"), None);

@@ -1,12 +1,14 @@
 //! One card: what it can do, and the programs that all of its queues share.
 
 use std::collections::BTreeMap;
+use std::num::NonZero;
 use std::sync::OnceLock;
 
 use ferrofuse_ir::{BackendError, Capabilities, Kernel, Program, Result};
+use lru::LruCache;
 use parking_lot::Mutex;
+use rustc_hash::FxBuildHasher;
 
-use super::cache::Recent;
 use super::compiler::{self, Compiler};
 use super::context::Context;
 use super::program::Prepared;
@@ -15,7 +17,7 @@ use crate::native::cublas::Cublas;
 use crate::native::{Installation, Libraries, install_command};
 use crate::plan::Target;
 
-const PROGRAMS_KEPT: usize = 4096;
+const PROGRAMS_KEPT: NonZero<usize> = NonZero::new(8192).unwrap();
 
 /// The first driver whose graphs can hold programmatic dependent launches.
 const PDL_IN_GRAPHS_VERSION: u32 = 12030;
@@ -26,12 +28,12 @@ pub struct Card {
     pub capabilities: Capabilities,
     pub target: Target,
     pub compiler: Compiler,
-    /// Whether a kernel may start before the one ahead of it has ended.
+    /// Whether launches use PDL, so that a kernel may start before the previous one has ended.
     pub programmatic_dependent_launch: bool,
     driver_major: u32,
     libraries: &'static Libraries,
     cublas: OnceLock<Result<Cublas>>,
-    programs: Mutex<Recent<Kernel, Program>>,
+    programs: Mutex<LruCache<Kernel, Program, FxBuildHasher>>,
 }
 
 impl Card {
@@ -72,7 +74,7 @@ impl Card {
             driver_major: driver.version / 1000,
             libraries,
             cublas: OnceLock::new(),
-            programs: Mutex::new(Recent::new(PROGRAMS_KEPT)),
+            programs: Mutex::new(LruCache::with_hasher(PROGRAMS_KEPT, FxBuildHasher)),
         })
     }
 
@@ -88,17 +90,17 @@ impl Card {
     }
 
     pub fn compile(&self, kernels: &[&Kernel]) -> Result<Vec<Program>> {
-        let mut programs: Vec<_> = kernels.iter().map(|&kernel| self.programs.lock().get(kernel)).collect();
+        let mut programs: Vec<_> = kernels.iter().map(|&kernel| self.programs.lock().get(kernel).cloned()).collect();
         let missing = programs.iter_mut().zip(kernels).filter(|(program, _)| program.is_none());
-        let prepared = missing.map(|(slot, &kernel)| Ok((slot, kernel, Prepared::new(self, kernel)?)));
+        let prepared = missing.map(|(entry, &kernel)| Ok((entry, kernel, Prepared::new(self, kernel)?)));
         let prepared = prepared.collect::<Result<Vec<_>>>()?;
         let modules = self.compiler.modules(prepared.iter().flat_map(|(_, _, prepared)| prepared.sources()))?;
         let modules: Vec<Vec<_>> =
             prepared.iter().map(|(_, _, each)| each.sources().map(|text| modules[text].clone()).collect()).collect();
-        for ((slot, kernel, prepared), modules) in prepared.into_iter().zip(modules) {
+        for ((entry, kernel, prepared), modules) in prepared.into_iter().zip(modules) {
             let program = prepared.link(self, modules)?;
-            self.programs.lock().insert(kernel.clone(), program.clone());
-            *slot = Some(program);
+            self.programs.lock().put(kernel.clone(), program.clone());
+            *entry = Some(program);
         }
         Ok(programs.into_iter().flatten().collect())
     }

@@ -1,19 +1,21 @@
-//! Turns source into loaded modules, from memory, from disk or through NVRTC.
+//! Turns source into loaded modules, from an LRU cache in memory, from disk or through NVRTC.
 
+use std::num::NonZero;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::thread;
 
 use ferrofuse_ir::Result;
+use lru::LruCache;
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::cache::{Disk, Recent};
+use super::cache::DiskCache;
 use super::context::{Context, LoadedModule};
 use crate::kernels::PRELUDE;
 use crate::native::nvrtc::Nvrtc;
 
-const MODULES_KEPT: usize = 1024;
+const MODULES_KEPT: NonZero<usize> = NonZero::new(2048).unwrap();
 
 /// NVRTC recurses deeply on long kernels.
 const STACK_BYTES: usize = 16 << 20;
@@ -30,15 +32,15 @@ pub struct Compiler {
     context: &'static Context,
     nvrtc: &'static Nvrtc,
     options: Vec<String>,
-    modules: Mutex<Recent<String, Arc<Module>>>,
-    disk: Disk,
+    modules: Mutex<LruCache<String, Arc<Module>, FxBuildHasher>>,
+    disk: DiskCache,
     compilations: AtomicU64,
 }
 
 impl Compiler {
     pub fn new(context: &'static Context, nvrtc: &'static Nvrtc, options: Vec<String>) -> Compiler {
-        let modules = Mutex::new(Recent::new(MODULES_KEPT));
-        Compiler { context, nvrtc, options, modules, disk: Disk::usual(), compilations: AtomicU64::new(0) }
+        let modules = Mutex::new(LruCache::with_hasher(MODULES_KEPT, FxBuildHasher));
+        Compiler { context, nvrtc, options, modules, disk: DiskCache::from_env(), compilations: AtomicU64::new(0) }
     }
 
     pub fn compilations(&self) -> u64 {
@@ -49,7 +51,7 @@ impl Compiler {
     pub fn modules<'a>(&self, sources: impl Iterator<Item = &'a str>) -> Result<FxHashMap<&'a str, Arc<Module>>> {
         let (mut found, mut missing) = (FxHashMap::default(), Vec::new());
         for source in sources {
-            match self.modules.lock().get(source) {
+            match self.modules.lock().get(source).cloned() {
                 Some(module) => drop(found.insert(source, module)),
                 None if missing.contains(&source) => {}
                 None => missing.push(source),
@@ -57,7 +59,7 @@ impl Compiler {
         }
         for (&source, cubin) in missing.iter().zip(in_parallel(&missing, |source| self.cubin(source))) {
             let module = Arc::new(Module { loaded: self.context.module(&cubin?)?, shared_bytes: Mutex::default() });
-            self.modules.lock().insert(source.to_owned(), module.clone());
+            self.modules.lock().put(source.to_owned(), module.clone());
             found.insert(source, module);
         }
         Ok(found)
@@ -70,7 +72,9 @@ impl Compiler {
         }
         let (cubin, _) = self.nvrtc.compile(&text, &self.options)?;
         self.compilations.fetch_add(1, Ordering::Relaxed);
-        self.disk.put(&text, &cubin).ok();
+        if let Err(error) = self.disk.put(&text, &cubin) {
+            tracing::debug!("a compiled kernel cannot be cached on disk: {error}");
+        }
         Ok(cubin)
     }
 }
@@ -87,12 +91,12 @@ pub fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync)
     if items.is_empty() {
         return Vec::new();
     }
-    let (next, results) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
+    let next = AtomicUsize::new(0);
+    let results: Vec<Mutex<Option<R>>> = items.iter().map(|_| Mutex::new(None)).collect();
     let drain = || {
         let claims = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
         for index in claims.take_while(|&index| index < items.len()) {
-            let result = work(&items[index]);
-            results.lock().push((index, result));
+            *results[index].lock() = Some(work(&items[index]));
         }
     };
     thread::scope(|scope| {
@@ -102,7 +106,5 @@ pub fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync)
             }
         }
     });
-    let mut results = results.into_inner();
-    results.sort_by_key(|&(index, _)| index);
-    results.into_iter().map(|(_, result)| result).collect()
+    results.into_iter().map(|result| result.into_inner().expect("every item was claimed")).collect()
 }

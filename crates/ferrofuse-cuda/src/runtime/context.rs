@@ -124,7 +124,7 @@ impl Context {
     }
 
     /// An event that marks the work queued on `stream` so far.
-    pub fn mark(&'static self, stream: &Stream) -> Result<Event> {
+    pub fn record_event(&'static self, stream: &Stream) -> Result<Event> {
         let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: the pointer is to a live object.
         let create = |out| unsafe { call!(self.driver, cuEventCreate(out, flags)) };

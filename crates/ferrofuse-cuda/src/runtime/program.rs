@@ -15,33 +15,33 @@ use crate::kernels;
 use crate::native::bindings::Object;
 use crate::native::cublas::Product;
 use crate::native::driver::{Address, Driver, call};
-use crate::plan::{Arg, Dispatch, Place, Plan, Step, TensorMap};
+use crate::plan::{Arg, Dispatch, LaunchPlan, Place, Step, TensorMap};
 
-/// A plan whose library products have their algorithms.
+/// A plan whose cuBLASLt calls have their algorithms.
 pub struct Prepared {
-    plan: Plan,
+    plan: LaunchPlan,
     products: Vec<Product>,
     params: Vec<Param>,
 }
 
 /// What a [`Program`] of this back end holds.
 pub struct Linked {
-    steps: Vec<Ready>,
+    steps: Vec<LinkedStep>,
     params: Vec<Param>,
 }
 
-enum Ready {
+enum LinkedStep {
     Dispatch { dispatch: Dispatch, function: Object<sys::CUfunction>, _module: Arc<Module> },
     Gemm { product: Product, places: [Place; 3] },
     Transfer(Transfer),
 }
 
 /// A stream, and the memory that its launches share.
-pub struct Lane {
+pub struct LaunchContext {
     pub stream: sys::CUstream,
     pub counters: Address,
-    /// Set if any of the launches has a library product.
-    pub library_workspace: Address,
+    /// Set if any of the launches has a cuBLASLt call.
+    pub cublas_workspace: Address,
 }
 
 /// The address of each [`Place`] in one run.
@@ -74,7 +74,7 @@ impl Prepared {
         Ok(match gemms.collect::<Result<_>>()? {
             Some(products) => Prepared { plan, products, params },
             None => {
-                Prepared { plan: kernels::plan_without_library(kernel, &card.target)?, products: Vec::new(), params }
+                Prepared { plan: kernels::plan_without_cublas(kernel, &card.target)?, products: Vec::new(), params }
             }
         })
     }
@@ -92,9 +92,9 @@ impl Prepared {
         for step in self.plan.steps {
             steps.extend(match step {
                 Step::Dispatch(dispatch) => modules.next().map(|module| link(card, dispatch, module)).transpose()?,
-                Step::Gemm(gemm) => {
-                    products.next().map(|product| Ready::Gemm { product, places: gemm.operands.map(|each| each.place) })
-                }
+                Step::Gemm(gemm) => products
+                    .next()
+                    .map(|product| LinkedStep::Gemm { product, places: gemm.operands.map(|each| each.place) }),
             });
         }
         Ok(Program {
@@ -106,7 +106,7 @@ impl Prepared {
     }
 }
 
-fn link(card: &Card, mut dispatch: Dispatch, module: Arc<Module>) -> Result<Ready> {
+fn link(card: &Card, mut dispatch: Dispatch, module: Arc<Module>) -> Result<LinkedStep> {
     let [x, y, z] = dispatch.grid;
     if x > i32::MAX as usize || y.max(z) > u16::MAX.into() {
         return Err(BackendError::Unsupported(format!("a kernel needs {x} × {y} × {z} blocks, too many for CUDA")));
@@ -125,33 +125,35 @@ fn link(card: &Card, mut dispatch: Dispatch, module: Arc<Module>) -> Result<Read
     }
     drop(allowances);
     dispatch.source = String::new();
-    Ok(Ready::Dispatch { dispatch, function: Object(function), _module: module })
+    Ok(LinkedStep::Dispatch { dispatch, function: Object(function), _module: module })
 }
 
 impl Linked {
     /// The program of a collective, whose parameters are its input and its result.
     pub fn transfer(transfer: Transfer, params: Vec<Param>) -> Program {
-        let handle = Handle::new(Linked { steps: vec![Ready::Transfer(transfer)], params });
+        let handle = Handle::new(Linked { steps: vec![LinkedStep::Transfer(transfer)], params });
         Program { handle, workspace: 0, device_launches: 1, source: None }
     }
 
-    pub fn uses_library(&self) -> bool {
-        self.steps.iter().any(|step| matches!(step, Ready::Gemm { .. }))
+    pub fn uses_cublas(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, LinkedStep::Gemm { .. }))
     }
 
     /// Queues one run.
-    pub fn run(&self, card: &Card, launch: &Launch, lane: &Lane) -> Result<()> {
+    pub fn run(&self, card: &Card, launch: &Launch, launch_context: &LaunchContext) -> Result<()> {
         let driver = card.context.enter()?;
-        let addresses = self.addresses(launch, lane)?;
+        let addresses = self.addresses(launch, launch_context)?;
         self.steps.iter().try_for_each(|step| match step {
-            Ready::Gemm { product, places } => {
+            LinkedStep::Gemm { product, places } => {
                 let operands = places.map(|place| addresses.of(place));
                 // SAFETY: the kernel was verified, and each binding holds its parameter.
-                unsafe { card.cublas()?.run(product, operands, lane.library_workspace, lane.stream) }
+                unsafe { card.cublas()?.run(product, operands, launch_context.cublas_workspace, launch_context.stream) }
             }
             // SAFETY: each binding holds its parameter.
-            Ready::Transfer(transfer) => unsafe { transfer.run(addresses.params[0], addresses.params[1], lane.stream) },
-            Ready::Dispatch { dispatch, function, .. } => {
+            LinkedStep::Transfer(transfer) => unsafe {
+                transfer.run(addresses.params[0], addresses.params[1], launch_context.stream)
+            },
+            LinkedStep::Dispatch { dispatch, function, .. } => {
                 let args = dispatch.args.iter().map(|arg| addresses.encode(driver, arg)).collect::<Result<Vec<_>>>()?;
                 let mut pointers: Vec<_> = args.iter().map(Encoded::pointer).collect();
                 let ([x, y, z], mut attribute) = (dispatch.grid, programmatic_dependent_launch());
@@ -163,7 +165,7 @@ impl Linked {
                     blockDimY: 1,
                     blockDimZ: 1,
                     sharedMemBytes: dispatch.shared_bytes as u32,
-                    hStream: lane.stream,
+                    hStream: launch_context.stream,
                     attrs: &mut attribute,
                     numAttrs: card.programmatic_dependent_launch.into(),
                 };
@@ -173,7 +175,7 @@ impl Linked {
         })
     }
 
-    fn addresses(&self, launch: &Launch, lane: &Lane) -> Result<Addresses> {
+    fn addresses(&self, launch: &Launch, launch_context: &LaunchContext) -> Result<Addresses> {
         launch.check(&self.params)?;
         let params = launch.bindings.iter().map(address).collect::<Result<_>>()?;
         let is_on_host =
@@ -182,7 +184,7 @@ impl Linked {
             params,
             is_on_host,
             workspace: launch.workspace.as_ref().map_or(Ok(0), address)?,
-            counters: lane.counters,
+            counters: launch_context.counters,
         })
     }
 }

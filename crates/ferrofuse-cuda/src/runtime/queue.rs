@@ -10,11 +10,11 @@ use parking_lot::Mutex;
 
 use super::Card;
 use super::context::{Allocation, Event, GraphInstance, Stream};
-use super::program::{Lane, Linked, address, on_host};
+use super::program::{LaunchContext, Linked, address, on_host};
 use super::upload::{Staging, copy_in_parallel};
 use crate::native::cublas;
 use crate::native::driver::call;
-use crate::plan::Plan;
+use crate::plan::LaunchPlan;
 
 /// An in-order queue of work on a card.
 pub struct Queue {
@@ -31,7 +31,7 @@ pub struct Queue {
 #[derive(Clone)]
 struct Scratch {
     counters: Arc<Allocation>,
-    library: Option<Arc<Allocation>>,
+    cublas: Option<Arc<Allocation>>,
 }
 
 /// A graph, and everything that it refers to.
@@ -42,27 +42,27 @@ struct Graph {
 
 impl Queue {
     pub fn new(card: &'static Card) -> Result<Queue> {
-        let (context, bytes) = (card.context, Plan::COUNTERS * size_of::<u32>());
+        let (context, bytes) = (card.context, LaunchPlan::COUNTERS * size_of::<u32>());
         let (driver, stream, counters) = (context.enter()?, context.stream()?, context.allocate(bytes)?);
         // SAFETY: the allocation has this size.
         unsafe { call!(driver, cuMemsetD8Async(counters.address, 0, bytes, stream.raw())) }?;
-        let scratch = Mutex::new(Scratch { counters: Arc::new(counters), library: None });
+        let scratch = Mutex::new(Scratch { counters: Arc::new(counters), cublas: None });
         Ok(Queue { card, stream, side_stream: context.stream()?, scratch, staging: Mutex::default() })
     }
 
     /// Makes the scratch memory ready for these launches.
-    fn lane(&self, scratch: &mut Scratch, launches: &[Launch]) -> Result<Lane> {
+    fn launch_context(&self, scratch: &mut Scratch, launches: &[Launch]) -> Result<LaunchContext> {
         for launch in launches {
-            if scratch.library.is_none() && launch.program.handle.get::<Linked>()?.uses_library() {
-                scratch.library = Some(Arc::new(self.card.context.allocate(cublas::WORKSPACE_BYTES)?));
+            if scratch.cublas.is_none() && launch.program.handle.get::<Linked>()?.uses_cublas() {
+                scratch.cublas = Some(Arc::new(self.card.context.allocate(cublas::WORKSPACE_BYTES)?));
             }
         }
-        let library_workspace = scratch.library.as_ref().map_or(0, |memory| memory.address);
-        Ok(Lane { stream: self.stream.raw(), counters: scratch.counters.address, library_workspace })
+        let cublas_workspace = scratch.cublas.as_ref().map_or(0, |memory| memory.address);
+        Ok(LaunchContext { stream: self.stream.raw(), counters: scratch.counters.address, cublas_workspace })
     }
 
-    fn run(&self, launch: &Launch, lane: &Lane) -> Result<()> {
-        launch.program.handle.get::<Linked>()?.run(self.card, launch, lane)
+    fn run(&self, launch: &Launch, launch_context: &LaunchContext) -> Result<()> {
+        launch.program.handle.get::<Linked>()?.run(self.card, launch, launch_context)
     }
 }
 
@@ -135,15 +135,15 @@ impl Backend for Queue {
 
     fn launch(&self, launch: &Launch) -> Result<()> {
         let mut scratch = self.scratch.lock();
-        self.run(launch, &self.lane(&mut scratch, std::slice::from_ref(launch))?)
+        self.run(launch, &self.launch_context(&mut scratch, std::slice::from_ref(launch))?)
     }
 
     fn record(&self, launches: Vec<Launch>) -> Result<Recording> {
         let mut scratch = self.scratch.lock();
-        let lane = self.lane(&mut scratch, &launches)?;
+        let launch_context = self.launch_context(&mut scratch, &launches)?;
         let instance = self.card.context.capture(|stream| {
-            let lane = Lane { stream, ..lane };
-            launches.iter().try_for_each(|launch| self.run(launch, &lane))
+            let launch_context = LaunchContext { stream, ..launch_context };
+            launches.iter().try_for_each(|launch| self.run(launch, &launch_context))
         })?;
         Ok(Recording(Handle::new(Graph { instance, _held: (launches, scratch.clone()) })))
     }
@@ -156,7 +156,7 @@ impl Backend for Queue {
     }
 
     fn fence(&self) -> Result<Fence> {
-        Ok(Fence(Handle::new(self.card.context.mark(&self.stream)?)))
+        Ok(Fence(Handle::new(self.card.context.record_event(&self.stream)?)))
     }
 
     fn wait(&self, fence: &Fence) -> Result<()> {

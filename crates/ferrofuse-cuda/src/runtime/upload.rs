@@ -15,7 +15,7 @@ const BUFFER_BYTES: usize = 16 << 20;
 const BUFFERS: usize = 3;
 /// What one thread copies into a buffer. A single core is slower than the bus, above all from a mapped file.
 const SHARE_BYTES: usize = 4 << 20;
-const MOST_THREADS: usize = 8;
+const MAX_THREADS: usize = 8;
 
 /// Pinned buffers that large copies pass through in turn, each with the event that marks its last use.
 #[derive(Default)]
@@ -48,7 +48,7 @@ impl Staging {
                 copy_in_parallel(piece, staged);
                 call!(driver, cuMemcpyHtoDAsync_v2(to, staged.as_ptr().cast(), staged.len(), stream.raw()))?;
             }
-            self.0.push_back((buffer, context.mark(stream)?));
+            self.0.push_back((buffer, context.record_event(stream)?));
         }
         Ok(())
     }
@@ -63,7 +63,7 @@ impl Staging {
 }
 
 pub fn copy_in_parallel(from: &[u8], to: &mut [u8]) {
-    let share = SHARE_BYTES.max(from.len().div_ceil(MOST_THREADS));
+    let share = SHARE_BYTES.max(from.len().div_ceil(MAX_THREADS));
     thread::scope(|scope| {
         let mut shares = from.chunks(share).zip(to.chunks_mut(share));
         let own = shares.next();

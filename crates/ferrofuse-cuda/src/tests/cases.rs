@@ -81,7 +81,7 @@ fn transposed() -> Case {
     let b = Builder::over(&[96, 3, 64], 0);
     b.emit(b.add(b.view(BF16, 0, &[1, 6144, 96], Fill::random()), b.read(BF16, Fill::random())));
     b.emit(b.index(I32, 5, &[1000, -7, 1]));
-    b.map("a transposition in squares")
+    b.map("a tiled transposition")
 }
 
 fn interleaved() -> Case {
@@ -102,7 +102,7 @@ fn gathered_rows() -> Case {
     b.map("whole rows by index")
 }
 
-/// Many slots a block, many segments, inputs that do not fit in shared memory, tensor cores and packed weights.
+/// Many channels a block, many K slices, inputs that do not fit in shared memory, tensor cores and packed weights.
 pub fn matvecs() -> Vec<Case> {
     let shapes = [
         (BF16, [1, 576, 9000], Prologue::Norm, Epilogue::Plain),

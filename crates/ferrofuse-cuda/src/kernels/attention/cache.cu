@@ -7,7 +7,8 @@ typedef Pack<u32, 2 * sizeof(Stored)> Eight;
 // An operand is its integer divided by this. That keeps a weight times a scale clear of the subnormals of f16.
 constexpr f32 OPERAND_UNIT = IS_F16 ? 128.f : 1.f;
 
-// The operands of bytes 0 and 2, exactly. Each byte is put into the mantissa of a float, from which another is taken.
+// The operands of bytes 0 and 2, exactly. Each byte is put into the mantissa of a float, from which a constant is
+// subtracted.
 DEVICE u32 operand_pair(u32 bytes) {
     u32 pair;
 #if IS_F16
@@ -41,11 +42,11 @@ DEVICE u32 across(const Eight& low, const Eight& high, int column) {
 }
 
 // The scale of the row `count` slots further on.
-DEVICE f32 stored_scale(const Cache& cache, Slot slot, i32 kv_head, i32 count) {
+DEVICE f32 stored_scale(const KvCache& cache, Slot slot, i32 kv_head, i32 count) {
     return QUANTIZED ? cache.scales.at(slot.page, kv_head, slot.index)[count * cache.scales.strides[2]] : 1.f;
 }
 
-// What an operand with this scale stands for.
+// Applies the scale of a quantised key or value to an operand, or to a product with one.
 DEVICE f32 rescaled(f32 x, f32 scale) {
 #if QUANTIZED
     return x * (scale * OPERAND_UNIT);
@@ -54,32 +55,33 @@ DEVICE f32 rescaled(f32 x, f32 scale) {
 #endif
 }
 
-// The run of 16 keys of a tile that this thread helps to copy to shared memory, as one of COPIERS. It lies in one page.
-template <int COPIERS> struct Run {
+// The run of 16 keys of a tile that this thread helps to copy to shared memory, as one of LOADERS. It lies in one page.
+template <int LOADERS> struct Run {
     i32 start;
     Slot slot;
 
-    DEVICE static int top() { return threadIdx.x / COPIERS * 16; }
+    DEVICE static int top() { return threadIdx.x / LOADERS * 16; }
 
-    DEVICE Run(const Problem& p, i32 sequence, i32 tile_start) : start(tile_start + top()), slot(p.slot(sequence, start)) {}
+    DEVICE Run(const Problem& p, i32 sequence, i32 tile_start)
+        : start(tile_start + top()), slot(p.slot(sequence, start)) {}
 
     // Starts the copy. Rows outside `keys`, and the columns past SIZE, become zeros.
     template <int SIZE, int HEIGHT, int WIDTH>
-    DEVICE void copy(Staged<HEIGHT, WIDTH>& to, const Cache& cache, i32 kv_head, Range keys) const {
+    DEVICE void copy(SharedTile<HEIGHT, WIDTH>& to, const KvCache& cache, i32 kv_head, Range keys) const {
         const Stored* from = cache.at(slot.page, kv_head, slot.index);
-        u32 copier = threadIdx.x % COPIERS;
+        u32 loader = threadIdx.x % LOADERS;
 #if QUANTIZED
-        constexpr u32 PER_ROW = WIDTH / 8, PASSES = divide_up(16 * PER_ROW, COPIERS);
+        constexpr u32 PER_ROW = WIDTH / 8, PASSES = divide_up(16 * PER_ROW, LOADERS);
         Eight pieces[PASSES] = {};
         f32 scales[PASSES] = {};
         UNROLL for (u32 pass = 0; pass < PASSES; pass++) {
-            int row = (pass * COPIERS + copier) / PER_ROW, column = (pass * COPIERS + copier) % PER_ROW * 8;
+            int row = (pass * LOADERS + loader) / PER_ROW, column = (pass * LOADERS + loader) % PER_ROW * 8;
             if (row >= 16 || !keys.has(start + row) || column >= SIZE) continue;
             pieces[pass] = *(const Eight*)rows_after(from + column, row, cache.strides[2]);
             scales[pass] = stored_scale(cache, slot, kv_head, row);
         }
         UNROLL for (u32 pass = 0; pass < PASSES; pass++) {
-            int row = (pass * COPIERS + copier) / PER_ROW, column = (pass * COPIERS + copier) % PER_ROW * 8;
+            int row = (pass * LOADERS + loader) / PER_ROW, column = (pass * LOADERS + loader) % PER_ROW * 8;
             Words scaled;
             UNROLL for (int n = 0; n < 4; n++) {
                 float2 pair = widen2<T>(neighbours(pieces[pass], n));
@@ -88,7 +90,7 @@ template <int COPIERS> struct Run {
             if (row < 16) *(Words*)&to.at[top() + row][column] = scaled;
         }
 #else
-        copy_rows<16, SIZE, COPIERS>(to, top(), from, cache.strides[2], keys.first - start, keys.end - start, copier);
+        copy_rows<16, SIZE, LOADERS>(to, top(), from, cache.strides[2], keys.first - start, keys.end - start, loader);
 #endif
     }
 };

@@ -1,10 +1,11 @@
-// Brings the partial results of a cluster of CLUSTER blocks into the shared memory of its first block, on sm_90a.
+// Merges the partial results of a thread block cluster through distributed shared memory, on sm_90a. The CLUSTER blocks
+// send theirs to the first with `st.async`, which signals an mbarrier there.
 //
-// That takes a fraction of the time of a merge through global memory, so sharing pays for short contexts too.
+// That takes a fraction of the time of a merge through global memory, so split-KV pays for short contexts too.
 
 struct Inbox {
     Partial parts[CLUSTER];
-    Barrier filled;
+    MBarrier filled;
 
     // Every thread of the cluster calls this before anything is sent.
     DEVICE void open() {
@@ -32,21 +33,21 @@ struct Inbox {
                      : "memory");
         if (piece != 0) return;
         asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1,%2}, [%3];"
-                     ::"r"(in_first_block(&part.scales[row])), "f"(merged.top), "f"(merged.total),
+                     ::"r"(in_first_block(&part.stats[row])), "f"(merged.max_score), "f"(merged.total),
                      "r"(in_first_block(&filled))
                      : "memory");
     }
 
     // Waits until `senders` blocks have sent every piece of their rows.
     DEVICE void receive(const Rows& rows, i32 senders) {
-        if (threadIdx.x == 0) filled.arrive_and_announce(senders * rows.count * (PIECES * 16 + sizeof(float2)));
+        if (threadIdx.x == 0) filled.arrive_expect_tx(senders * rows.count * (PIECES * 16 + sizeof(float2)));
         filled.wait(0);
     }
 };
 
 // Like `finish`, with a merge in each cluster first.
 template <int PARTS>
-DEVICE void finish_in_clusters(const Problem& p, const Rows& rows, const Partial* parts, Sharing sharing, Member own,
+DEVICE void finish_in_clusters(const Problem& p, const Rows& rows, const Partial* parts, SplitKv split_kv, Split own,
                                Inbox& inbox) {
     i32 count = PARTS;
     if (own.count > 1) {
@@ -58,5 +59,5 @@ DEVICE void finish_in_clusters(const Problem& p, const Rows& rows, const Partial
         own.index /= CLUSTER;
         own.count = divide_up(own.count, CLUSTER);
     }
-    finish<(PARTS > CLUSTER ? PARTS : CLUSTER)>(p, rows, parts, count, sharing, own);
+    finish<(PARTS > CLUSTER ? PARTS : CLUSTER)>(p, rows, parts, count, split_kv, own);
 }

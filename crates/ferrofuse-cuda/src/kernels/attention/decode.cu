@@ -1,4 +1,4 @@
-// Attention for up to 16 rows of a half type, at the speed of memory.
+// Memory-bound attention for decoding: up to 16 rows of a half type, with split-KV (as in Flash-Decoding).
 //
 // Each of a block's WARPS takes its own steps of 16 keys, which lie in one page, straight from memory into the
 // operands of the tensor cores. The order of a sum is free, so every load is 8 neighbouring elements:
@@ -65,7 +65,7 @@ struct Step {
         return min(WINDOW ? max(key, keys.first - start) : key, keys.end - 1 - start);
     }
 
-    DEVICE const Stored* row(const Cache& cache, const Rows& rows, Range keys, int key) const {
+    DEVICE const Stored* row(const KvCache& cache, const Rows& rows, Range keys, int key) const {
         return rows_after(cache.at(slot.page, rows.kv_head, slot.index), nearest(keys, key), cache.strides[2]);
     }
 
@@ -78,7 +78,7 @@ struct Step {
         }
     }
 
-    DEVICE void load_scales(const Cache& cache, const Rows& rows, Range keys, f32 (&scales)[4]) const {
+    DEVICE void load_scales(const KvCache& cache, const Rows& rows, Range keys, f32 (&scales)[4]) const {
         UNROLL for (int n = 0; n < 4; n++) {
             scales[n] = stored_scale(cache, slot, rows.kv_head, nearest(keys, own_key(n)));
         }
@@ -112,9 +112,9 @@ struct Start {
     i32 blocks;
     Step step;
 
-    // Without a window, the look at the page table does not wait for the length.
-    DEVICE Start(const Problem& p, const Rows& rows, Sharing sharing)
-        : length(p.length(rows.sequence)), keys(rows.keys(p, length)), blocks(sharing.blocks(keys)) {
+    // Without a window, the read of the page table does not wait for the length.
+    DEVICE Start(const Problem& p, const Rows& rows, SplitKv split_kv)
+        : length(p.length(rows.sequence)), keys(rows.keys(p, length)), blocks(split_kv.blocks(keys)) {
         i32 start = (keys.first / STEP_KEYS + blockIdx.y * WARPS + warp_index()) * STEP_KEYS;
         step = {start, p.slot(rows.sequence, start)};
     }
@@ -124,22 +124,22 @@ struct Start {
     }
 };
 
-// Loads the first step by a guess that was made before await_inputs, and again if the guess turns out wrong. That takes
-// the length and the page table off the path to the first product.
-DEVICE Start load_first_step(const Problem& p, const Rows& rows, Sharing sharing, Start guess, Keys& k, Values& v) {
+// Loads the first step speculatively, by the length and the page table as they were before pdl_wait, and again if they
+// have changed. That takes the length and the page table off the critical path to the first product.
+DEVICE Start load_first_step(const Problem& p, const Rows& rows, SplitKv split_kv, Start guess, Keys& k, Values& v) {
     while (true) {
         if (guess.has_work()) {
             guess.step.load_keys(p, rows, guess.keys, k);
             guess.step.load_values(p, rows, guess.keys, v);
         }
         if (ARCH < 90) return guess;
-        Start truth(p, rows, sharing);
-        if (truth == guess) return guess;
-        guess = truth;
+        Start actual(p, rows, split_kv);
+        if (actual == guess) return guess;
+        guess = actual;
     }
 }
 
-// This thread's part of the queries on their way to shared memory, where they are the A of each product.
+// This thread's part of the queries, to be staged in shared memory, where they are the A of each product.
 struct Queries {
     static constexpr int PASSES = divide_up(KEY_LOADS, WARPS);
     Words words[PASSES][2] = {};
@@ -178,27 +178,28 @@ DEVICE void multiply_keys(const Shared& shared, const Keys& k, Tile (&scores)[2]
     }
 }
 
-// The running softmax of eight rows. A lane has the top and a share of the total of row g, and sums of rows 2t and
-// 2t + 1: tile j of each load holds columns 8g + 2j and 8g + 2j + 1.
-struct Running {
-    f32 top = -INFINITY, total = 0.f;
+// The online softmax of eight rows. A lane has the running maximum and a share of the total of row g, and sums of rows
+// 2t and 2t + 1: tile j of each load holds columns 8g + 2j and 8g + 2j + 1.
+struct OnlineSoftmax {
+    f32 max_score = -INFINITY, total = 0.f;
     Tile sums[VALUE_LOADS][4] = {};
     u32 weights[2];
 
-    DEVICE void weigh(const f32 (&scores)[4], const Values& v) {
-        f32 before = top;
-        UNROLL for (int i = 0; i < 4; i++) top = fmaxf(top, scores[i]);
-        top = lanes_max<4>(top);
-        f32 fade = weight_of(before, top);
-        total *= fade;
+    DEVICE void softmax_step(const f32 (&scores)[4], const Values& v) {
+        f32 before = max_score;
+        UNROLL for (int i = 0; i < 4; i++) max_score = fmaxf(max_score, scores[i]);
+        max_score = lanes_max<4>(max_score);
+        f32 rescale = softmax_weight(before, max_score);
+        total *= rescale;
         UNROLL for (int tile = 0; tile < 2; tile++) {
-            f32 even = weight_of(scores[2 * tile], top), odd = weight_of(scores[2 * tile + 1], top);
+            f32 even = softmax_weight(scores[2 * tile], max_score),
+                odd = softmax_weight(scores[2 * tile + 1], max_score);
             total += even + odd;
             weights[tile] = narrow2<T>(rescaled(even, v.scales[2 * tile]), rescaled(odd, v.scales[2 * tile + 1]));
         }
         UNROLL for (int odd = 0; odd < 2; odd++) {
-            f32 row_fade = __shfl_sync(ALL_LANES, fade, 4 * (fragment_column() + odd));
-            UNROLL for (int i = 0; i < 8 * VALUE_LOADS; i++) sums[i / 8][i / 2 % 4][i % 2 * 2 + odd] *= row_fade;
+            f32 row_rescale = __shfl_sync(ALL_LANES, rescale, 4 * (fragment_column() + odd));
+            UNROLL for (int i = 0; i < 8 * VALUE_LOADS; i++) sums[i / 8][i / 2 % 4][i % 2 * 2 + odd] *= row_rescale;
         }
     }
 
@@ -214,7 +215,7 @@ struct Running {
     DEVICE void write(Partial& result, int first_row) const {
         f32 row_total = lanes_sum<4>(total);
         int row = first_row + fragment_row();
-        if (row < ROWS && fragment_column() == 0) result.scales[row] = {top, row_total};
+        if (row < ROWS && fragment_column() == 0) result.stats[row] = {max_score, row_total};
         UNROLL for (int odd = 0; odd < 2; odd++) {
             row = first_row + fragment_column() + odd;
             if (row >= ROWS) break;
@@ -230,7 +231,7 @@ struct Running {
 // Takes this warp's steps, of which the first is in `k` and `v`. Each is reloaded as soon as it has been used.
 DEVICE void take_steps(const Problem& p, const Rows& rows, Start start, Keys& k, Values& v, Shared& shared) {
     Range keys = start.keys;
-    Running running[HALVES];
+    OnlineSoftmax softmax[HALVES];
     for (Step step = start.step, next; step.start < keys.end; step = next) {
         next = step.next(p, rows, keys, start.blocks);
         Tile products[2] = {};
@@ -242,12 +243,12 @@ DEVICE void take_steps(const Problem& p, const Rows& rows, Start start, Keys& k,
             UNROLL for (int i = 0; i < 4; i++) {
                 scores[i] = query.masked(p, step.start + own_key(i), products[i / 2][2 * half + i % 2] * p.scale);
             }
-            running[half].weigh(scores, v);
-            running[half].add_values(v);
+            softmax[half].softmax_step(scores, v);
+            softmax[half].add_values(v);
         }
         if (next.start < keys.end) next.load_values(p, rows, keys, v);
     }
-    UNROLL for (int half = 0; half < HALVES; half++) running[half].write(shared.results[warp_index()], 8 * half);
+    UNROLL for (int half = 0; half < HALVES; half++) softmax[half].write(shared.results[warp_index()], 8 * half);
 }
 
 #if CLUSTER > 1
@@ -256,32 +257,32 @@ DEVICE void take_steps(const Problem& p, const Rows& rows, Start start, Keys& k,
 #define IN_CLUSTERS
 #endif
 
-KERNEL(32 * WARPS, RESIDENT) IN_CLUSTERS attention_decode(const Problem p, const Sharing sharing) {
+KERNEL(32 * WARPS, BLOCKS_PER_SM) IN_CLUSTERS attention_decode(const Problem p, const SplitKv split_kv) {
     Shared& shared = shared_as<Shared>();
     Rows rows(p);
     // The kernel before may yet change the length and the page table, but whatever they hold leads to keys in bounds.
-    Start guess(p, rows, sharing);
+    Start guess(p, rows, split_kv);
     if (ARCH >= 90 && guess.has_work()) guess.step.prefetch(p, rows, guess.keys);
 #if CLUSTER > 1
     shared.inbox.open();
 #endif
-    await_inputs();
+    pdl_wait();
     // A decoder layer measures faster with this after the wait than before it.
-    release_next();
+    pdl_launch_dependents();
 
     Queries queries(p, rows);
     Keys k;
     Values v;
-    Start start = load_first_step(p, rows, sharing, guess, k, v);
+    Start start = load_first_step(p, rows, split_kv, guess, k, v);
     if (blockIdx.y >= start.blocks) return;
     queries.stage(shared);
     __syncthreads();
     take_steps(p, rows, start, k, v, shared);
     __syncthreads();
-    Member own{(i32)blockIdx.y, start.blocks};
+    Split own{(i32)blockIdx.y, start.blocks};
 #if CLUSTER > 1
-    finish_in_clusters<WARPS>(p, rows, shared.results, sharing, own, shared.inbox);
+    finish_in_clusters<WARPS>(p, rows, shared.results, split_kv, own, shared.inbox);
 #else
-    finish<WARPS>(p, rows, shared.results, WARPS, sharing, own);
+    finish<WARPS>(p, rows, shared.results, WARPS, split_kv, own);
 #endif
 }

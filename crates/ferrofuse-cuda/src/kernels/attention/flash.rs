@@ -1,34 +1,37 @@
-//! Plans the two kernels for many queries: `flash_wgmma.cu` and `flash_mma.cu`.
+//! Plans the two FlashAttention kernels for many queries: `flash_wgmma.cu` and `flash_mma.cu`.
 
 use ferrofuse_ir::Tensor;
 
 use super::{CACHE, Problem};
-use crate::kernels::sequence::{FRAGMENTS, HOPPER, staged_bytes};
-use crate::plan::{Arg, Dispatch, Place, Plan, TensorMap};
+use crate::kernels::sequence::{FRAGMENTS, HOPPER, shared_tile_bytes};
+use crate::plan::{Arg, Dispatch, LaunchPlan, Place, TensorMap};
 
 const FLASH: &str = include_str!("flash.cu");
 
-/// The elements in a row of a slab, the unit of the copy engine's swizzle.
+/// The elements in a row of a slab, the span of the 128-byte TMA swizzle.
 const SLAB: usize = 64;
 
 /// The faster of the two kernels, unless neither takes the problem.
-pub fn plan(problem: &Problem) -> Option<Plan> {
+pub fn plan(problem: &Problem) -> Option<LaunchPlan> {
     // They look for the largest product before they scale it.
     let keeps_order = problem.op.scale.to_f64() > 0.0;
-    let dispatch = keeps_order.then(|| wgmma(problem).or_else(|| mma(problem)))??;
-    let mut plan = Plan::default();
+    if !keeps_order {
+        return None;
+    }
+    let dispatch = wgmma(problem).or_else(|| mma(problem))?;
+    let mut plan = LaunchPlan::default();
     plan.dispatch(dispatch);
     Some(plan)
 }
 
-/// The number of blocks' worth of queries.
-fn assignments(problem: &Problem, rows: usize) -> usize {
+/// The number of work items: tiles of `rows` queries of one head.
+fn work_items(problem: &Problem, rows: usize) -> usize {
     problem.batch * problem.heads * problem.queries.div_ceil(rows)
 }
 
 fn mma(problem: &Problem) -> Option<Dispatch> {
     let [key_width, value_width] = [problem.key_size, problem.value_size].map(|size| size.next_multiple_of(32));
-    let bytes = |rows, keys| staged_bytes(rows + keys, key_width) + staged_bytes(keys, value_width);
+    let bytes = |rows, keys| shared_tile_bytes(rows + keys, key_width) + shared_tile_bytes(keys, value_width);
     let keys = if key_width.max(value_width) <= 128 { 64 } else { 32 };
     let rows = [64, 32].into_iter().find(|&rows| bytes(rows, keys) <= problem.target.shared_bytes)?;
     let shared_bytes = bytes(rows, keys);
@@ -42,7 +45,7 @@ fn mma(problem: &Problem) -> Option<Dispatch> {
     Some(Dispatch {
         source: problem.source(&constants, &[FRAGMENTS, CACHE, FLASH, include_str!("flash_mma.cu")]),
         entry: "attention_flash_mma",
-        grid: [assignments(problem, rows), 1, 1],
+        grid: [work_items(problem, rows), 1, 1],
         threads: rows / 16 * 32,
         shared_bytes,
         args: vec![problem.argument()],
@@ -55,11 +58,11 @@ fn wgmma(problem: &Problem) -> Option<Dispatch> {
     if problem.target.arch < 90 || !usual_size || op.mask.is_some() || op.scales.is_some() {
         return None;
     }
-    let (workers, stages) = (2, 2);
-    let (rows, keys) = (64 * workers, if size <= 128 { 128 } else { 64 });
+    let (consumers, stages) = (2, 2);
+    let (rows, keys) = (64 * consumers, if size <= 128 { 128 } else { 64 });
     let barriers = 2 * (1 + 2 * stages);
     let shared_bytes = 2 * size * (rows + 2 * stages * keys) + 8 * barriers;
-    let run = problem.run(keys);
+    let run = problem.keys_in_one_page(keys);
     let map = |tensor, height| tensor_map(problem, tensor, height);
     let constants = [("ROWS", rows), ("KEYS", keys), ("BOX", run), ("STAGES", stages), ("SHARED_BYTES", shared_bytes)];
     let files = [FRAGMENTS, HOPPER, FLASH, include_str!("flash_wgmma.cu")];
@@ -67,13 +70,13 @@ fn wgmma(problem: &Problem) -> Option<Dispatch> {
         args: vec![problem.argument(), map(&op.q, rows)?, map(&op.k, run)?, map(&op.v, run)?],
         source: problem.source(&constants, &files),
         entry: "attention_flash_wgmma",
-        grid: [assignments(problem, rows).min(problem.target.multiprocessors), 1, 1],
-        threads: 128 * (workers + 1),
+        grid: [work_items(problem, rows).min(problem.target.multiprocessors), 1, 1],
+        threads: 128 * (consumers + 1),
         shared_bytes,
     })
 }
 
-/// A map whose tiles are `height` rows of a slab, unless an axis repeats or runs backward.
+/// A TMA tensor map whose boxes are `height` rows of a slab, unless an axis repeats or runs backward.
 fn tensor_map(problem: &Problem, tensor: &Tensor, height: usize) -> Option<Arg> {
     let step_bytes = |(size, stride): (usize, i64)| match size {
         1 => Some(16),

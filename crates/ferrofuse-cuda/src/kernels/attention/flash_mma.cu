@@ -1,39 +1,39 @@
-// Attention for many queries of a half type, on the tensor cores of sm_75 and later.
+// FlashAttention for many queries of a half type, with `mma.sync` on sm_75 and later.
 //
-// The values of a tile arrive while its keys are multiplied, and the next keys while its values are. Sixteen keys in a
-// row lie in one page. KEY_WIDTH and VALUE_WIDTH are multiples of 32.
+// The values of a tile arrive while its keys are multiplied, and the next keys while its values are. Each aligned run
+// of 16 keys is in one page. KEY_WIDTH and VALUE_WIDTH are multiples of 32.
 
 constexpr int THREADS = ROWS / 16 * 32;
 // The threads that copy each run of 16 keys.
-constexpr int COPIERS = THREADS / (KEYS / 16);
+constexpr int LOADERS = THREADS / (KEYS / 16);
 
 struct Shared {
-    Staged<ROWS, KEY_WIDTH> q;
-    Staged<KEYS, KEY_WIDTH> k;
-    Staged<KEYS, VALUE_WIDTH> v;
+    SharedTile<ROWS, KEY_WIDTH> q;
+    SharedTile<KEYS, KEY_WIDTH> k;
+    SharedTile<KEYS, VALUE_WIDTH> v;
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-DEVICE Run<COPIERS> run_of(const Problem& p, const Assignment& work, i32 turn) {
+DEVICE Run<LOADERS> run_of(const Problem& p, const WorkItem& work, i32 turn) {
     return {p, work.sequence, work.tile_start(min(turn, work.tiles - 1))};
 }
 
 DEVICE void await_tile() {
-    commit_copies();
-    await_copies<0>();
+    cp_async_commit();
+    cp_async_wait<0>();
     __syncthreads();
 }
 
 KERNEL(THREADS) attention_flash_mma(const Problem p) {
     Shared& shared = shared_as<Shared>();
-    release_next();
-    await_inputs();
-    Assignment work(p, blockIdx.x);
+    pdl_launch_dependents();
+    pdl_wait();
+    WorkItem work(p, blockIdx.x);
     int first_row = 16 * warp_index();
 
     const T* q = p.q.at(work.sequence, work.head, work.first);
     copy_rows<ROWS, KEY_SIZE, THREADS>(shared.q, 0, q, p.q.strides[2], 0, p.queries - work.first, threadIdx.x);
-    Run<COPIERS> run = run_of(p, work, 0);
+    Run<LOADERS> run = run_of(p, work, 0);
     run.copy<KEY_SIZE>(shared.k, p.k, work.kv_head(), work.keys);
 
     Softmax softmax(p, work, first_row);
@@ -52,8 +52,8 @@ KERNEL(THREADS) attention_flash_mma(const Problem p) {
 
         await_tile();
         if (turn + 1 < work.tiles) run.copy<KEY_SIZE>(shared.k, p.k, work.kv_head(), work.keys);
-        softmax.weigh(p, work, work.tile_start(turn), scores);
-        softmax.fade(sums);
+        softmax.softmax_step(p, work, work.tile_start(turn), scores);
+        softmax.rescale(sums);
         UNROLL for (int key = 0; key < KEYS; key += 16) {
             Words weights = as_operand(scores + key / 8);
             UNROLL for (int column = 0; column < VALUE_WIDTH; column += 16) {

@@ -36,7 +36,8 @@ template <int SIZE, class E> DEVICE void stage_row(f32* to, const E* from, f32 s
 
 // Replaces the tile. Each lane brings the slot of its own key.
 template <int SIZE>
-DEVICE void stage_tile(Shared& shared, const Cache& cache, Slot slot, i32 kv_head, i32 start, Range keys, Columns columns) {
+DEVICE void stage_tile(Shared& shared, const KvCache& cache, Slot slot, i32 kv_head, i32 start, Range keys,
+                       Columns columns) {
     const Stored* own = cache.at(slot.page, kv_head, slot.index);
     bool scaled = QUANTIZED && keys.has(start + lane_index());
     f32 own_scale = scaled ? *cache.scales.at(slot.page, kv_head, slot.index) : 1.f;
@@ -73,22 +74,22 @@ DEVICE void add_values(const Shared& shared, const f32 (&weights)[WARP_ROWS], Co
     }
 }
 
-KERNEL(32 * WARPS, RESIDENT) attention_general(const Problem p, const Sharing sharing) {
+KERNEL(32 * WARPS, BLOCKS_PER_SM) attention_general(const Problem p, const SplitKv split_kv) {
     Shared& shared = shared_as<Shared>();
     Rows rows(p);
-    release_next();
-    await_inputs();
+    pdl_launch_dependents();
+    pdl_wait();
     i32 length = p.length(rows.sequence);
     Range keys = rows.keys(p, length);
-    i32 blocks = sharing.blocks(keys);
+    i32 blocks = split_kv.blocks(keys);
     if (blockIdx.y >= blocks) return;
 
     int first_row = warp_index() * WARP_ROWS;
-    f32 tops[WARP_ROWS], totals[WARP_ROWS] = {}, sums[WARP_ROWS][LANE_COLUMNS] = {};
+    f32 max_scores[WARP_ROWS], totals[WARP_ROWS] = {}, sums[WARP_ROWS][LANE_COLUMNS] = {};
     UNROLL for (int r = 0; r < WARP_ROWS; r++) {
         int row = first_row + r;
         stage_row<KEY_SIZE>(shared.q[row], rows.q(p, row), 1.f, {0, KEY_WIDTH}, row < rows.count);
-        tops[r] = -INFINITY;
+        max_scores[r] = -INFINITY;
     }
 
     for (i32 start = keys.first + blockIdx.y * KEYS; start < keys.end; start += blocks * KEYS) {
@@ -102,11 +103,11 @@ KERNEL(32 * WARPS, RESIDENT) attention_general(const Problem p, const Sharing sh
         }
         UNROLL for (int r = 0; r < WARP_ROWS; r++) {
             f32 score = rows.at(p, first_row + r, length).masked(p, key, scores[r] * p.scale);
-            f32 top = fmaxf(tops[r], lanes_max(score)), fade = weight_of(tops[r], top);
-            tops[r] = top;
-            weights[r] = weight_of(score, top);
-            totals[r] = fmaf(totals[r], fade, weights[r]);
-            UNROLL for (int i = 0; i < LANE_COLUMNS; i++) sums[r][i] *= fade;
+            f32 max_score = fmaxf(max_scores[r], lanes_max(score)), rescale = softmax_weight(max_scores[r], max_score);
+            max_scores[r] = max_score;
+            weights[r] = softmax_weight(score, max_score);
+            totals[r] = fmaf(totals[r], rescale, weights[r]);
+            UNROLL for (int i = 0; i < LANE_COLUMNS; i++) sums[r][i] *= rescale;
         }
         UNROLL for (int first = 0; first < VALUE_WIDTH; first += PART) {
             Columns columns = Columns::part(first, VALUE_WIDTH);
@@ -121,8 +122,8 @@ KERNEL(32 * WARPS, RESIDENT) attention_general(const Problem p, const Sharing sh
         f32* row = result.sums[first_row + r][0].at;
         UNROLL for (int i = 0; i < LANE_COLUMNS; i++) row[32 * i + lane_index()] = sums[r][i];
         f32 total = lanes_sum(totals[r]);
-        if (lane_index() == 0) result.scales[first_row + r] = {tops[r], total};
+        if (lane_index() == 0) result.stats[first_row + r] = {max_scores[r], total};
     }
     __syncthreads();
-    finish<1>(p, rows, &result, 1, sharing, {(i32)blockIdx.y, blocks});
+    finish<1>(p, rows, &result, 1, split_kv, {(i32)blockIdx.y, blocks});
 }

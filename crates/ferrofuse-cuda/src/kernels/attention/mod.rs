@@ -9,10 +9,10 @@ mod tests;
 use ferrofuse_ir::{Attention, DType, Param, Result};
 
 use super::sequence::{self, view};
-use crate::plan::{Arg, Place, Plan, Target};
+use crate::plan::{Arg, LaunchPlan, Place, Target};
 
-/// Up to this many queries for a key head, reading the cache takes longer than multiplying it.
-const MOST_DECODE_ROWS: usize = 64;
+/// Up to this many queries for a KV head, counting its whole GQA group, attention is bound by reading the KV cache.
+const MAX_DECODE_ROWS: usize = 64;
 
 /// The largest key or value of which a warp can hold whole rows.
 const WARP_HEAD_SIZE: usize = 256;
@@ -23,15 +23,17 @@ const CACHE: &str = include_str!("cache.cu");
 /// The keys in one step of a tensor-core product, which the tuned kernels need to lie in one page.
 const RUN: usize = 16;
 
-/// An attention and the sizes that its plan goes by.
+/// An attention and its sizes.
 struct Problem<'a> {
     op: &'a Attention,
     target: &'a Target,
     dtype: DType,
     mask_dtype: Option<DType>,
     sink_dtype: DType,
-    /// The source of the score body, and its arguments.
-    score: (String, Arg),
+    /// The source of the score body.
+    score_source: String,
+    /// Its arguments.
+    score_args: Arg,
     batch: usize,
     heads: usize,
     kv_heads: usize,
@@ -40,13 +42,13 @@ struct Problem<'a> {
     value_size: usize,
 }
 
-pub fn plan(op: &Attention, params: &[Param], target: &Target) -> Result<Plan> {
+pub fn plan(op: &Attention, params: &[Param], target: &Target) -> Result<LaunchPlan> {
     let problem = Problem::new(op, params, target)?;
-    let tuned =
-        sequence::suits_tensor_cores([&op.q, &op.k, &op.v], 2, problem.dtype, target) && problem.run(RUN) == RUN;
+    let tuned = sequence::suits_tensor_cores([&op.q, &op.k, &op.v], 2, problem.dtype, target)
+        && problem.keys_in_one_page(RUN) == RUN;
     let plan = match tuned {
         true if problem.is_wide() => split::wide(&problem),
-        true if problem.rows_per_key_head() <= MOST_DECODE_ROWS => Some(split::decode(&problem)),
+        true if problem.rows_per_kv_head() <= MAX_DECODE_ROWS => Some(split::decode(&problem)),
         true => flash::plan(&problem),
         false => None,
     };
@@ -60,14 +62,15 @@ impl<'a> Problem<'a> {
         sequence::check_counts("attention", &counts)?;
         let (dtype, mask_dtype) = (params[op.q.param].dtype, op.mask.as_ref().map(|mask| params[mask.param].dtype));
         let sink_dtype = op.sinks.as_ref().map_or(dtype, |sinks| params[sinks.param].dtype);
-        let score = score::generate(op, params);
+        let (score_source, score_args) = score::generate(op, params);
         Ok(Problem {
             op,
             target,
             dtype,
             mask_dtype,
             sink_dtype,
-            score,
+            score_source,
+            score_args,
             batch,
             heads,
             kv_heads,
@@ -77,7 +80,7 @@ impl<'a> Problem<'a> {
         })
     }
 
-    fn rows_per_key_head(&self) -> usize {
+    fn rows_per_kv_head(&self) -> usize {
         self.queries * self.heads / self.kv_heads
     }
 
@@ -85,7 +88,7 @@ impl<'a> Problem<'a> {
         self.key_size.max(self.value_size) > WARP_HEAD_SIZE
     }
 
-    /// Whether each value is the start of its key.
+    /// Whether each value is a prefix of its key, as in multi-head latent attention (MLA).
     fn keys_are_values(&self) -> bool {
         let Attention { k, v, scales, .. } = self.op;
         let same_place = (k.param, k.layout.offset, k.strides::<3>()) == (v.param, v.layout.offset, v.strides());
@@ -96,7 +99,7 @@ impl<'a> Problem<'a> {
         self.op.k.layout.shape[2]
     }
 
-    fn pages_each(&self) -> usize {
+    fn pages_per_sequence(&self) -> usize {
         self.op.capacity() / self.page_size()
     }
 
@@ -107,8 +110,8 @@ impl<'a> Problem<'a> {
     }
 
     /// The largest power of two, up to `wanted`, such that no aligned run of so many keys crosses into another page.
-    fn run(&self, wanted: usize) -> usize {
-        match self.pages_each() == 1 && self.fixed_page_size().is_none() {
+    fn keys_in_one_page(&self, wanted: usize) -> usize {
+        match self.pages_per_sequence() == 1 && self.fixed_page_size().is_none() {
             true => wanted,
             false => wanted.min(1 << self.page_size().trailing_zeros()),
         }
@@ -137,7 +140,7 @@ impl<'a> Problem<'a> {
             ("MASK_IS_ADDED", (self.mask_dtype == Some(self.dtype)).into()),
         ];
         let files = [&[include_str!("problem.cu")], files].concat();
-        self.score.0.clone() + &sequence::source(self.dtype, &[&common, constants].concat(), &files)
+        self.score_source.clone() + &sequence::source(self.dtype, &[&common, constants].concat(), &files)
     }
 
     /// The `Problem` of `problem.cu`.
@@ -145,8 +148,9 @@ impl<'a> Problem<'a> {
         let op = self.op;
         let window = op.window.unwrap_or(0).min(op.capacity());
         let pages = op.k.layout.shape[0];
-        let sizes = [self.batch, self.queries, pages, self.pages_each(), self.page_size(), op.capacity(), window];
-        let mut fields = vec![self.score.1.clone()];
+        let sizes =
+            [self.batch, self.queries, pages, self.pages_per_sequence(), self.page_size(), op.capacity(), window];
+        let mut fields = vec![self.score_args.clone()];
         fields.extend(view::<3>(Some(&op.q), self.dtype));
         for (which, cache) in [&op.k, &op.v].into_iter().enumerate() {
             let scales = op.scales.as_ref().map(|scales| &scales[which]);

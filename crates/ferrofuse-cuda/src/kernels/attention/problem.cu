@@ -4,7 +4,8 @@
 // WINDOW; a SCORE_BODY, SINKS and a LOG_SUM_EXP; MASK_IS_BOOL or MASK_IS_ADDED; whether the cache is QUANTIZED; and
 // PAGE_SIZE, which is 0 where it may follow a sequence's length. `Args` and `ScoreBody` are generated.
 
-constexpr int GROUP = HEADS / KV_HEADS;
+// Grouped-query attention (GQA): the query heads that share a KV head.
+constexpr int GQA_GROUP = HEADS / KV_HEADS;
 
 #if MASK_IS_BOOL
 typedef u8 MaskElement;
@@ -24,8 +25,8 @@ typedef i8 Stored;
 typedef T Stored;
 #endif
 
-// The keys or the values of all pages.
-struct Cache : View<Stored> {
+// The keys or the values of the paged KV cache.
+struct KvCache : View<Stored> {
     View<f32> scales;
 };
 
@@ -37,7 +38,7 @@ struct Range {
     DEVICE bool covers(i32 start, i32 count) const { return start >= first && start + count <= end; }
 };
 
-// Where a key lies in the cache.
+// A key's slot in the KV cache.
 struct Slot {
     i32 page, index;
 };
@@ -45,19 +46,19 @@ struct Slot {
 // Each field takes eight bytes.
 struct Problem : Args {
     View<T> q;
-    Cache k, v;
+    KvCache k, v;
     View<Sink> sinks;
     View<MaskElement> mask;
     i64 mask_key_stride;
-    const i32* table;
-    i64 table_strides[2];
+    const i32* page_table;
+    i64 page_table_strides[2];
     const i32* lengths;
     i64 length_stride;
     T* out;
     f32* log_sum_exp;
-    alignas(8) i32 batch, queries, pages, pages_each, page_size, capacity, window;
+    alignas(8) i32 batch, queries, pages, pages_per_sequence, page_size, capacity, window;
 
-    // The length and the page table are read past the L1 cache, so a look at them before await_inputs leaves no trace.
+    // The length and the page table are read past L1, so a speculative read before pdl_wait leaves no stale line there.
     DEVICE i32 length(i32 sequence) const {
         return LENGTHS ? clamp(*(const volatile i32*)(lengths + sequence * length_stride), 0, capacity) : capacity;
     }
@@ -66,13 +67,14 @@ struct Problem : Args {
     DEVICE Slot slot(i32 sequence, u32 key) const {
         if (!PAGES) return {sequence, (i32)key};
         u32 size = PAGE_SIZE ? PAGE_SIZE : page_size;
-        i32 number = min(key / size, pages_each - 1);
-        i32 page = *(const volatile i32*)(table + sequence * table_strides[0] + number * table_strides[1]);
+        i32 number = min(key / size, pages_per_sequence - 1);
+        i32 page =
+            *(const volatile i32*)(page_table + sequence * page_table_strides[0] + number * page_table_strides[1]);
         return {clamp(page, 0, pages - 1), (i32)(key - number * size)};
     }
 
     // The keys that any of the queries low..=high can see, the mask aside. Queries past the last count as the last.
-    DEVICE Range seen(i32 length, i32 low, i32 high) const {
+    DEVICE Range visible_keys(i32 length, i32 low, i32 high) const {
         i32 start = length - queries;
         i32 first = WINDOW ? max(start + min(low, queries - 1) - window + 1, 0) : 0;
         return {first, CAUSAL ? clamp(start + high + 1, 0, length) : length};
@@ -93,7 +95,7 @@ struct Query {
     ScoreBody body;
 
     DEVICE Query(const Problem& p, i32 sequence, i32 head, i32 query, i32 length)
-        : keys(p.seen(length, query, query)), mask(p.mask.at(sequence, head, min(query, p.queries - 1))),
+        : keys(p.visible_keys(length, query, query)), mask(p.mask.at(sequence, head, min(query, p.queries - 1))),
           body(p, sequence, head, min(query, p.queries - 1), length - p.queries + query) {}
 
     // A score after the body and the mask; minus infinity for a key that is not seen, even if the score is NaN.
@@ -111,19 +113,21 @@ struct Query {
     }
 };
 
-// The weight of a score beside the largest so far: 0 for minus infinity, also when that is the largest.
-DEVICE f32 weight_of(f32 score, f32 top) { return power_of_two((score - (top == -INFINITY ? 0.f : top)) * LOG2_E); }
+// exp(score - max_score): 0 for minus infinity, also when that is the maximum.
+DEVICE f32 softmax_weight(f32 score, f32 max_score) {
+    return fast_exp2((score - (max_score == -INFINITY ? 0.f : max_score)) * LOG2_E);
+}
 
-// What normalises a row whose weights, beside the score `top`, add up to `total`; the sink has yet to take its share.
-// A query that saw no key gets zeros. One of the threads that have the row is its `owner`, and writes the log-sum-exp.
-DEVICE f32 normaliser(const Problem& p, i32 sequence, i32 query, i32 head, f32 top, f32 total, bool owner) {
-    f32 fade = 1.f;
+// The factor that normalises a row whose weights, relative to `max_score`, add up to `total` without the sink. A query
+// that saw no key gets zeros. One of the threads that have the row is its `owner`, and writes the log-sum-exp.
+DEVICE f32 normaliser(const Problem& p, i32 sequence, i32 query, i32 head, f32 max_score, f32 total, bool owner) {
+    f32 rescale = 1.f;
     if (SINKS) {
-        f32 sink = widen(*p.sinks.at(sequence, head, query)), before = top;
-        top = fmaxf(top, sink);
-        fade = weight_of(before, top);
-        total = fmaf(total, fade, weight_of(sink, top));
+        f32 sink = widen(*p.sinks.at(sequence, head, query)), before = max_score;
+        max_score = fmaxf(max_score, sink);
+        rescale = softmax_weight(before, max_score);
+        total = fmaf(total, rescale, softmax_weight(sink, max_score));
     }
-    if (LOG_SUM_EXP && owner) p.log_sum_exp[p.row_number(sequence, query, head)] = top + logf(total);
-    return total == 0.f ? 0.f : __fdividef(fade, total);
+    if (LOG_SUM_EXP && owner) p.log_sum_exp[p.row_number(sequence, query, head)] = max_score + logf(total);
+    return total == 0.f ? 0.f : __fdividef(rescale, total);
 }

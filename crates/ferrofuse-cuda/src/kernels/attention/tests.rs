@@ -7,7 +7,7 @@ use ferrofuse_ir::{Anchor, Attention, Binding, Kernel, Launch, Result, Scalar};
 
 use crate::kernels::plan;
 use crate::offline;
-use crate::plan::{Plan, Step, Target};
+use crate::plan::{LaunchPlan, Step, Target};
 
 fn plain(size: usize, queries: usize, keys: usize) -> AttentionShape {
     AttentionShape { sizes: [size; 2], ..AttentionShape::plain(BF16, queries, keys) }
@@ -89,7 +89,7 @@ fn flash_wgmma() -> Vec<Case> {
         ]
     };
     let shapes = [
-        // More assignments than a card has multiprocessors.
+        // More work items than a card has multiprocessors.
         AttentionShape { heads: [36, 4], ..paged(64, 130, 64, &[130, 300, 5, 129, 256]) },
         with_type(F16, AttentionShape { window: Some(200), token_major: Some(8), ..paged(128, 260, 16, &[900]) }),
         with_type(F16, AttentionShape { causal: false, ..paged(256, 70, 96, &[200]) }),
@@ -129,7 +129,7 @@ fn kernels() -> [(&'static str, Vec<Case>); 5] {
     ]
 }
 
-fn planned(case: &Case, arch: u32) -> Plan {
+fn planned(case: &Case, arch: u32) -> LaunchPlan {
     plan(&case.kernel, &Target::typical(arch)).unwrap()
 }
 

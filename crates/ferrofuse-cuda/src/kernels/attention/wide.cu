@@ -4,28 +4,28 @@
 // three ways, one after the other:
 //
 //     products    a warp has 16 rows and 16 keys; warps that are left over take turns along the depth
-//     softmax     a team of threads has a row
+//     softmax     a group of threads has a row
 //     sums        a warp has all rows, and its own columns of the values
 //
-// Two tiles are on their way at any time: a tile's values and the next keys, or, where KEYS_ARE_VALUES, the next two.
-// KEY_WIDTH is a multiple of 16, and VALUE_WIDTH of 16 for each warp. Where blocks share rows, `merge.cu` follows.
+// Two tiles are in flight at any time: a tile's values and the next keys, or, where KEYS_ARE_VALUES, the next two.
+// KEY_WIDTH is a multiple of 16, and VALUE_WIDTH of 16 for each warp. With split-KV, `merge.cu` follows.
 
 constexpr int THREADS = 32 * WARPS, KEYS = ROUND_KEYS;
-constexpr int SQUARES = ROWS / 16 * (KEYS / 16), DEPTHS = WARPS / SQUARES;
-constexpr int TEAM = THREADS / ROWS, WARP_COLUMNS = VALUE_WIDTH / WARPS;
+constexpr int WARP_TILES = ROWS / 16 * (KEYS / 16), K_SLICES = WARPS / WARP_TILES;
+constexpr int GROUP_THREADS = THREADS / ROWS, WARP_COLUMNS = VALUE_WIDTH / WARPS;
 
 typedef Run<THREADS / (KEYS / 16)> TileRun;
-typedef Staged<KEYS, KEY_WIDTH> KeyTile;
-typedef Staged<KEYS, KEYS_ARE_VALUES ? KEY_WIDTH : VALUE_WIDTH> ValueTile;
+typedef SharedTile<KEYS, KEY_WIDTH> KeyTile;
+typedef SharedTile<KEYS, KEYS_ARE_VALUES ? KEY_WIDTH : VALUE_WIDTH> ValueTile;
 typedef Tile Sums[ROWS / 16][WARP_COLUMNS / 8];
 
 struct Shared {
-    Staged<ROWS, KEY_WIDTH> q;
+    SharedTile<ROWS, KEY_WIDTH> q;
     // Where keys are values, these two take turns.
     KeyTile k;
     ValueTile v;
-    f32 products[DEPTHS][ROWS][KEYS + 8];
-    Staged<ROWS, KEYS> weights;
+    f32 products[K_SLICES][ROWS][KEYS + 8];
+    SharedTile<ROWS, KEYS> weights;
     // What each row's sums must be multiplied by.
     f32 factors[ROWS];
 };
@@ -35,18 +35,18 @@ DEVICE void copy_queries(const Problem& p, const Rows& rows, Shared& shared) {
     for (int row = warp_index(); row < ROWS; row += WARPS) {
         const T* from = rows.q(p, min(row, rows.count - 1));
         for (int column = 8 * lane_index(); column < KEY_WIDTH; column += 8 * 32) {
-            copy_async(&shared.q.at[row][column], from + column, column < KEY_SIZE);
+            cp_async(&shared.q.at[row][column], from + column, column < KEY_SIZE);
         }
     }
 }
 
 DEVICE void multiply_keys(Shared& shared, const KeyTile& k) {
-    int square = warp_index() % SQUARES, depth = warp_index() / SQUARES;
-    int row = square / (KEYS / 16) * 16, key = square % (KEYS / 16) * 16;
+    int warp_tile = warp_index() % WARP_TILES, depth = warp_index() / WARP_TILES;
+    int row = warp_tile / (KEYS / 16) * 16, key = warp_tile % (KEYS / 16) * 16;
     Tile products[2] = {};
-    UNROLL for (int first = 0; first < KEY_WIDTH; first += 16 * DEPTHS) {
+    UNROLL for (int first = 0; first < KEY_WIDTH; first += 16 * K_SLICES) {
         int column = first + 16 * depth;
-        if (KEY_WIDTH % (16 * DEPTHS) != 0 && column >= KEY_WIDTH) break;
+        if (KEY_WIDTH % (16 * K_SLICES) != 0 && column >= KEY_WIDTH) break;
         mma_block(products, shared.q.a(row, column), k.b_transposed(key, column));
     }
     UNROLL for (int i = 0; i < 4; i++) {
@@ -55,29 +55,29 @@ DEVICE void multiply_keys(Shared& shared, const KeyTile& k) {
     }
 }
 
-// The running softmax of a row. Each thread of its team has the top, and a share of the total.
-struct Running {
-    int row = threadIdx.x / TEAM, member = threadIdx.x % TEAM;
-    f32 top = -INFINITY, total = 0.f;
+// The online softmax of a row. Each thread of the row's group has the running maximum, and a share of the total.
+struct OnlineSoftmax {
+    int row = threadIdx.x / GROUP_THREADS, member = threadIdx.x % GROUP_THREADS;
+    f32 max_score = -INFINITY, total = 0.f;
 
-    DEVICE void weigh(const Problem& p, const Query& query, i32 start, Shared& shared) {
-        f32 scores[KEYS / TEAM], before = top;
-        UNROLL for (int i = 0; i < KEYS / TEAM; i++) {
-            int key = TEAM * i + member;
+    DEVICE void softmax_step(const Problem& p, const Query& query, i32 start, Shared& shared) {
+        f32 scores[KEYS / GROUP_THREADS], before = max_score;
+        UNROLL for (int i = 0; i < KEYS / GROUP_THREADS; i++) {
+            int key = GROUP_THREADS * i + member;
             f32 product = shared.products[0][row][key];
-            UNROLL for (int depth = 1; depth < DEPTHS; depth++) product += shared.products[depth][row][key];
+            UNROLL for (int depth = 1; depth < K_SLICES; depth++) product += shared.products[depth][row][key];
             scores[i] = query.masked(p, start + key, product * p.scale);
-            top = fmaxf(top, scores[i]);
+            max_score = fmaxf(max_score, scores[i]);
         }
-        top = lanes_max<TEAM>(top);
-        f32 fade = weight_of(before, top);
-        total *= fade;
-        UNROLL for (int i = 0; i < KEYS / TEAM; i++) {
-            f32 weight = weight_of(scores[i], top);
+        max_score = lanes_max<GROUP_THREADS>(max_score);
+        f32 rescale = softmax_weight(before, max_score);
+        total *= rescale;
+        UNROLL for (int i = 0; i < KEYS / GROUP_THREADS; i++) {
+            f32 weight = softmax_weight(scores[i], max_score);
             total += weight;
-            shared.weights.at[row][TEAM * i + member] = narrow<T>(weight);
+            shared.weights.at[row][GROUP_THREADS * i + member] = narrow<T>(weight);
         }
-        if (member == 0) shared.factors[row] = fade;
+        if (member == 0) shared.factors[row] = rescale;
     }
 };
 
@@ -109,9 +109,10 @@ DEVICE void add_values(const Shared& shared, const ValueTile& v, Sums& sums) {
     }
 }
 
-DEVICE void write_results(const Problem& p, const Rows& rows, const Running& running, Shared& shared, Sums& sums) {
-    if (running.member == 0 && running.row < rows.count) {
-        shared.factors[running.row] = rows.normaliser(p, running.row, running.top, running.total, true);
+DEVICE void write_results(const Problem& p, const Rows& rows, const OnlineSoftmax& softmax, Shared& shared,
+                          Sums& sums) {
+    if (softmax.member == 0 && softmax.row < rows.count) {
+        shared.factors[softmax.row] = rows.normaliser(p, softmax.row, softmax.max_score, softmax.total, true);
     }
     __syncthreads();
     apply_factors(shared, sums);
@@ -120,32 +121,32 @@ DEVICE void write_results(const Problem& p, const Rows& rows, const Running& run
     });
 }
 
-DEVICE void write_partial(const Rows& rows, const Running& running, Sums& sums, Partial& result) {
-    if (running.member == 0) result.scales[running.row] = {running.top, running.total};
+DEVICE void write_partial(const Rows& rows, const OnlineSoftmax& softmax, Sums& sums, Partial& result) {
+    if (softmax.member == 0) result.stats[softmax.row] = {softmax.max_score, softmax.total};
     each_pair(sums, [&](int row, int column, f32* pair) {
         if (row < rows.count) *(float2*)((f32*)result.sums[row] + column) = {pair[0], pair[1]};
     });
 }
 
-KERNEL(THREADS, RESIDENT) attention_wide(const Problem p, const Sharing sharing) {
+KERNEL(THREADS, BLOCKS_PER_SM) attention_wide(const Problem p, const SplitKv split_kv) {
     Shared& shared = shared_as<Shared>();
     Rows rows(p);
-    await_inputs();
-    release_next();
+    pdl_wait();
+    pdl_launch_dependents();
     i32 length = p.length(rows.sequence);
     Range keys = rows.keys(p, length);
-    i32 blocks = sharing.blocks(keys);
+    i32 blocks = split_kv.blocks(keys);
     if (blockIdx.y >= blocks) return;
 
     // Each call makes one group of copies, which is empty past the last tile.
     auto copy_keys = [&](KeyTile& to, const TileRun& run) {
         if (run.start - run.top() < keys.end) run.copy<KEY_SIZE>(to, p.k, rows.kv_head, keys);
-        commit_copies();
+        cp_async_commit();
     };
     auto copy_values = [&](ValueTile& to, const TileRun& run) {
         constexpr int SIZE = KEYS_ARE_VALUES ? KEY_SIZE : VALUE_SIZE;
         if (run.start - run.top() < keys.end) run.copy<SIZE>(to, p.v, rows.kv_head, keys);
-        commit_copies();
+        cp_async_commit();
     };
     i32 start = (keys.first / KEYS + blockIdx.y) * KEYS, step = blocks * KEYS;
     copy_queries(p, rows, shared);
@@ -153,8 +154,8 @@ KERNEL(THREADS, RESIDENT) attention_wide(const Problem p, const Sharing sharing)
     copy_keys(shared.k, first);
     copy_values(shared.v, KEYS_ARE_VALUES ? TileRun(p, rows.sequence, start + step) : first);
 
-    Running running;
-    Query query = rows.at(p, running.row, length);
+    OnlineSoftmax softmax;
+    Query query = rows.at(p, softmax.row, length);
     Sums sums = {};
     for (int turn = 0; start < keys.end; start += step, turn++) {
         TileRun ahead(p, rows.sequence, start + (KEYS_ARE_VALUES ? 2 : 1) * step);
@@ -164,22 +165,22 @@ KERNEL(THREADS, RESIDENT) attention_wide(const Problem p, const Sharing sharing)
         KeyTile& k = shared.k;
         ValueTile& v = shared.v;
 #endif
-        await_copies<1>();
+        cp_async_wait<1>();
         __syncthreads();
         multiply_keys(shared, k);
         __syncthreads();
         if (!KEYS_ARE_VALUES) copy_keys(k, ahead);
-        running.weigh(p, query, start, shared);
-        await_copies<1>();
+        softmax.softmax_step(p, query, start, shared);
+        cp_async_wait<1>();
         __syncthreads();
         apply_factors(shared, sums);
         add_values(shared, v, sums);
         __syncthreads();
         copy_values(v, ahead);
     }
-    await_copies<0>();
+    cp_async_wait<0>();
 
-    running.total = lanes_sum<TEAM>(running.total);
-    if (blocks == 1) write_results(p, rows, running, shared, sums);
-    else write_partial(rows, running, sums, sharing.siblings()[blockIdx.y]);
+    softmax.total = lanes_sum<GROUP_THREADS>(softmax.total);
+    if (blocks == 1) write_results(p, rows, softmax, shared, sums);
+    else write_partial(rows, softmax, sums, split_kv.partials()[blockIdx.y]);
 }

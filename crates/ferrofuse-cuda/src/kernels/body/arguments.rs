@@ -53,8 +53,8 @@ impl<'a> Arguments<'a> {
     }
 
     /// The call that divides the variable `rest` by `size`, and gives the remainder.
-    pub fn peel(&mut self, rest: &str, c_type: &str, size: usize) -> String {
-        format!("peel({rest}, {}, {})", self.int(c_type, size), self.add("u64", Arg::Bits(reciprocal(size))))
+    pub fn divmod(&mut self, rest: &str, c_type: &str, size: usize) -> String {
+        format!("divmod({rest}, {}, {})", self.int(c_type, size), self.add("u64", Arg::Bits(reciprocal(size))))
     }
 
     /// The declaration of `Args`, and its value.
@@ -63,7 +63,7 @@ impl<'a> Arguments<'a> {
     }
 }
 
-/// The multiplier and the shift with which `peel` divides numbers below 2³¹ by `size`.
+/// The multiplier and the shift with which `divmod` divides numbers below 2³¹ by `size`.
 fn reciprocal(size: usize) -> u64 {
     let (size, shift) = (size as u128, size.next_power_of_two().ilog2());
     let multiplier = (((1 << shift) - size) << 32) / size + 1;

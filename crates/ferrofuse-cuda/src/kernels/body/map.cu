@@ -1,7 +1,7 @@
 // The launch of a body on its own.
 
 KERNEL(THREADS) map(const __grid_constant__ Args a, int stage) {
-    await_inputs();
-    release_next();
+    pdl_wait();
+    pdl_launch_dependents();
     run_body(a, blockIdx.x, stage, [] {});
 }

@@ -5,7 +5,7 @@ use ferrofuse_ir::{Expr, Store, Value};
 use super::tiling::Tiling;
 use super::writer::constant;
 use super::{Arguments, Space, Writer};
-use crate::plan::Plan;
+use crate::plan::LaunchPlan;
 
 /// A reduction, and the round in which it can run: after those whose results it uses.
 struct Reduction {
@@ -17,18 +17,19 @@ struct Reduction {
     round: usize,
 }
 
-/// The source of `run_body`, which calls `meanwhile` once its first loads are on their way. Rows that are split
-/// over blocks take their scratch memory from `plan`.
-pub fn function(space: &Space, tiling: &Tiling, arguments: &mut Arguments, plan: &mut Plan) -> String {
+/// The source of `run_body`, which calls `overlapped` once its first loads are in flight. Rows that are split over
+/// blocks take their scratch memory from `plan`.
+pub fn function(space: &Space, tiling: &Tiling, arguments: &mut Arguments, plan: &mut LaunchPlan) -> String {
     let mut writer = Writer::new(space, arguments, tiling.items, tiling.vector);
     let index = writer.index;
-    let head = format!("template <class F> DEVICE void run_body(const Args& a, {index} block, int stage, F meanwhile)");
+    let head =
+        format!("template <class F> DEVICE void run_body(const Args& a, {index} block, int stage, F overlapped)");
     writer.block(head, |writer| {
-        let Tiling { threads, team, spread, rows, .. } = *tiling;
+        let Tiling { threads, thread_group, spread, rows, .. } = *tiling;
         let rows = if space.reduces { format!("block, {}", writer.size(rows)) } else { "0, 1".into() };
-        writer.line(format!("const Team<{index}, {threads}, {team}, {spread}> team({rows});"));
-        writer.coordinates(space.outer_axes(), "team.row");
-        if tiling.held { write_held(writer, tiling) } else { write_looped(writer, tiling, plan) }
+        writer.line(format!("const ThreadGroup<{index}, {threads}, {thread_group}, {spread}> thread_group({rows});"));
+        writer.coordinates(space.outer_axes(), "thread_group.row");
+        if tiling.in_registers { write_in_registers(writer, tiling) } else { write_looped(writer, tiling, plan) }
     });
     writer.finish()
 }
@@ -44,47 +45,47 @@ pub fn stages(space: &Space, tiling: &Tiling) -> Vec<usize> {
 }
 
 /// One chunk, whose values are computed once.
-fn write_held(writer: &mut Writer, tiling: &Tiling) {
+fn write_in_registers(writer: &mut Writer, tiling: &Tiling) {
     let space = writer.space;
     enter_chunk(writer, tiling, if space.reduces { "0" } else { "block" });
     writer.values(space.values().filter(|&value| space.is_plain_load(value)));
-    writer.line("meanwhile();");
+    writer.line("overlapped();");
     for reduction in reductions(space) {
         writer.values([reduction.operand]);
         writer.define(reduction.value, &reduction.identity);
-        reduction.fold_chunk(writer, tiling);
-        reduction.join_team(writer);
+        reduction.accumulate_chunk(writer, tiling);
+        reduction.reduce_group(writer);
     }
     write_stores(writer, tiling, false);
     write_stores(writer, tiling, true);
 }
 
 /// A pass over the row for each round of reductions and one for the stores, each computing what it needs anew.
-fn write_looped(writer: &mut Writer, tiling: &Tiling, plan: &mut Plan) {
+fn write_looped(writer: &mut Writer, tiling: &Tiling, plan: &mut LaunchPlan) {
     let (space, split) = (writer.space, tiling.parts > 1);
     let (rounds, reductions) = (rounds(space), reductions(space));
     let (first, step) = if split { ("blockIdx.y", "gridDim.y") } else { ("0", "1") };
     let chunks = writer.size(tiling.chunks());
     let each_chunk = format!("for ({} chunk = {first}; chunk < {chunks}; chunk += {step})", writer.index);
-    writer.line("meanwhile();");
+    writer.line("overlapped();");
     let mut round = 0;
     loop {
         writer.values(space.values().filter(|&value| rounds[value.index()] == round && !space.varies_in_row(value)));
-        let due: Vec<_> = reductions.iter().filter(|reduction| reduction.round == round).collect();
-        if due.is_empty() {
+        let this_round: Vec<_> = reductions.iter().filter(|reduction| reduction.round == round).collect();
+        if this_round.is_empty() {
             break;
         }
-        due.iter().for_each(|reduction| writer.define(reduction.value, &reduction.identity));
+        this_round.iter().for_each(|reduction| writer.define(reduction.value, &reduction.identity));
         let pass = |writer: &mut Writer| {
             writer.block(&each_chunk, |writer| {
                 enter_chunk(writer, tiling, "chunk");
-                writer.values(due.iter().map(|reduction| reduction.operand));
-                due.iter().for_each(|reduction| reduction.fold_chunk(writer, tiling));
+                writer.values(this_round.iter().map(|reduction| reduction.operand));
+                this_round.iter().for_each(|reduction| reduction.accumulate_chunk(writer, tiling));
             });
-            due.iter().for_each(|reduction| reduction.join_team(writer));
+            this_round.iter().for_each(|reduction| reduction.reduce_group(writer));
         };
         if split {
-            write_split_round(writer, tiling, plan, &due, pass)
+            write_split_round(writer, tiling, plan, &this_round, pass)
         } else {
             pass(writer)
         }
@@ -103,39 +104,44 @@ fn write_looped(writer: &mut Writer, tiling: &Tiling, plan: &mut Plan) {
 fn write_split_round(
     writer: &mut Writer,
     tiling: &Tiling,
-    plan: &mut Plan,
-    due: &[&Reduction],
+    plan: &mut LaunchPlan,
+    this_round: &[&Reduction],
     pass: impl FnOnce(&mut Writer),
 ) {
     let parts = writer.size(tiling.parts);
-    let mut slots = Vec::new();
-    for reduction in due {
+    let mut partials = Vec::new();
+    for reduction in this_round {
         let (dtype, width) = (writer.space.body.dtype(reduction.value), reduction.width(writer));
         let scratch = plan.scratch(tiling.rows * tiling.parts * width * dtype.size());
         let scratch = writer.arguments.add(&format!("{dtype}*"), scratch.into());
-        slots.push((reduction, width, format!("{scratch}[(team.row * {parts} + part) * {width} + e]")));
+        partials.push((reduction, width, format!("{scratch}[(thread_group.row * {parts} + part) * {width} + e]")));
     }
-    writer.block(format!("if (stage == {})", due[0].round), |writer| {
+    writer.block(format!("if (stage == {})", this_round[0].round), |writer| {
         pass(writer);
         writer.line("const int part = blockIdx.y;");
-        for (reduction, width, slot) in &slots {
+        for (reduction, width, partial) in &partials {
             let name = writer.name(reduction.value);
-            writer.line(format!("EACH(1, {width}) if (team.live && team.member == 0) {slot} = {name};"));
+            writer.line(format!(
+                "EACH(1, {width}) if (thread_group.live && thread_group.member == 0) {partial} = {name};"
+            ));
         }
         writer.line("return;");
     });
-    writer.block(format!("for (int part = team.member; part < {parts}; part += {})", tiling.team), |writer| {
-        for (Reduction { value, op, .. }, width, slot) in &slots {
-            let name = writer.name(*value);
-            writer.line(format!("EACH(1, {width}) {name} = {op}::of({name}, {slot});"));
-        }
-    });
-    due.iter().for_each(|reduction| reduction.join_team(writer));
+    writer.block(
+        format!("for (int part = thread_group.member; part < {parts}; part += {})", tiling.thread_group),
+        |writer| {
+            for (Reduction { value, op, .. }, width, partial) in &partials {
+                let name = writer.name(*value);
+                writer.line(format!("EACH(1, {width}) {name} = {op}::of({name}, {partial});"));
+            }
+        },
+    );
+    this_round.iter().for_each(|reduction| reduction.reduce_group(writer));
 }
 
 fn enter_chunk(writer: &mut Writer, tiling: &Tiling, chunk: &str) {
     let length = writer.size(tiling.length);
-    writer.line(format!("const auto span = team.span<{}>({chunk}, {length});", tiling.items));
+    writer.line(format!("const auto span = thread_group.span<{}>({chunk}, {length});", tiling.items));
     writer.coordinates(writer.space.row_axes(), "span.at[i]");
 }
 
@@ -147,12 +153,12 @@ fn write_stores(writer: &mut Writer, tiling: &Tiling, once: bool) {
         space.body.stores.iter().flat_map(|store| store.to.indirect.iter().map(|p| p.index).chain([store.value]));
     writer.values(used.filter(|&value| !(once && space.varies_in_row(value))));
     if once && space.overwrites_shared_load() {
-        writer.line("team.sync();");
+        writer.line("thread_group.sync();");
     }
     let live = match (once, space.reduces) {
-        (false, _) => "team.live && span.live[i]",
-        (true, true) => "team.live && team.member == 0",
-        (true, false) => "block == 0 && team.member == 0",
+        (false, _) => "thread_group.live && span.live[i]",
+        (true, true) => "thread_group.live && thread_group.member == 0",
+        (true, false) => "block == 0 && thread_group.member == 0",
     };
     for store in stores {
         let is_redundant = tiling.repeated && !writer.arguments.params[store.to.param].local;
@@ -187,15 +193,15 @@ impl Reduction {
     }
 
     /// Combines the thread's live items into its running result.
-    fn fold_chunk(&self, writer: &mut Writer, tiling: &Tiling) {
+    fn accumulate_chunk(&self, writer: &mut Writer, tiling: &Tiling) {
         let (op, name, operand) = (&self.op, writer.name(self.value), writer.name(self.operand));
         let along_row = tiling.vector.axis >= writer.space.outer;
         let (items, width) = (tiling.items, if along_row { tiling.vector.width } else { self.width(writer) });
         writer.line(format!("EACH({items}, {width}) if (span.live[i]) {name} = {op}::of({name}, {operand});"));
     }
 
-    fn join_team(&self, writer: &mut Writer) {
+    fn reduce_group(&self, writer: &mut Writer) {
         let (op, name, width) = (&self.op, writer.name(self.value), self.width(writer));
-        writer.line(format!("EACH(1, {width}) {name} = team.reduce<{op}>({name});"));
+        writer.line(format!("EACH(1, {width}) {name} = thread_group.reduce<{op}>({name});"));
     }
 }

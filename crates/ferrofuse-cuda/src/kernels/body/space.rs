@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use ferrofuse_ir::{Access, Body, Expr, Param, Store, Value};
 
-/// The side of the squares in which a transposition is done.
-const SQUARE: usize = 32;
+/// The side of the tiles in which a transposition is done.
+const TRANSPOSE_TILE: usize = 32;
 
 /// A body whose axes fall in two groups: those that number the rows, and those of a row. One that does not reduce is a
 /// single row.
@@ -22,11 +22,11 @@ pub struct Space {
 impl Space {
     pub fn new(body: &Body, params: &[Param]) -> Space {
         if body.row_axes > 0 {
-            return Space::arranged(body, body.dims.len() - body.row_axes, heaviest(body, params, body.loads()));
+            return Space::arranged(body, body.dims.len() - body.row_axes, largest_access(body, params, body.loads()));
         }
         let mut space = Space::arranged(body, 0, body.stores.first().map(|store| &store.to));
         if let Some(axis) = space.transposed_axis() {
-            space.cut_into_squares(axis);
+            space.tile_for_transpose(axis);
         }
         space
     }
@@ -34,30 +34,30 @@ impl Space {
     /// An axis along which a load's elements are neighbours, while along the last axis they lie far apart.
     fn transposed_axis(&self) -> Option<usize> {
         let (last, dims) = (self.row_axes().last()?, &self.body.dims);
-        let mut far = self.body.loads().filter(|load| load.at.strides[last].unsigned_abs() >= SQUARE as u64);
+        let mut far = self.body.loads().filter(|load| load.at.strides[last].unsigned_abs() >= TRANSPOSE_TILE as u64);
         let axis = far.find_map(|load| load.at.strides.iter().position(|stride| stride.abs() == 1))?;
-        (dims[axis].is_multiple_of(SQUARE) && dims[last].is_multiple_of(SQUARE)).then_some(axis)
+        (dims[axis].is_multiple_of(TRANSPOSE_TILE) && dims[last].is_multiple_of(TRANSPOSE_TILE)).then_some(axis)
     }
 
-    /// Goes through `axis` and the last axis square by square, so that a block uses all of each cache line it loads.
-    fn cut_into_squares(&mut self, axis: usize) {
+    /// Goes through `axis` and the last axis tile by tile, so that a block uses all of each cache line it loads.
+    fn tile_for_transpose(&mut self, axis: usize) {
         for axis in [axis, self.body.dims.len() - 1] {
-            self.body.dims[axis] /= SQUARE;
-            self.body.dims.push(SQUARE);
+            self.body.dims[axis] /= TRANSPOSE_TILE;
+            self.body.dims.push(TRANSPOSE_TILE);
             self.body.row_axes += 1;
             for at in self.body.affines_mut() {
                 at.strides.push(at.strides[axis]);
-                at.strides[axis] *= SQUARE as i64;
+                at.strides[axis] *= TRANSPOSE_TILE as i64;
             }
         }
         self.varying = self.body.varying_axes();
     }
 
-    /// The space whose first group is the first `outer` axes, each group ordered as `guide` lies in memory.
+    /// The space whose first group is the first `outer` axes, each group ordered by the strides of `guide`.
     pub fn arranged(body: &Body, outer: usize, guide: Option<&Access>) -> Space {
         let mut axes: Vec<usize> = (0..body.dims.len()).filter(|&axis| body.dims[axis] > 1).collect();
         let step = |axis: usize| guide.map(|access| access.at.strides[axis].unsigned_abs().wrapping_sub(1));
-        axes.sort_by_key(|&axis| (axis >= outer, Reverse(step(axis))));
+        axes.sort_unstable_by_key(|&axis| (axis >= outer, Reverse(step(axis)), axis));
 
         let mut body = body.clone();
         let dims = body.dims.clone();
@@ -137,7 +137,11 @@ impl Space {
 }
 
 /// The first of the accesses that touch the most bytes.
-pub fn heaviest<'a>(body: &Body, params: &[Param], accesses: impl Iterator<Item = &'a Access>) -> Option<&'a Access> {
+pub fn largest_access<'a>(
+    body: &Body,
+    params: &[Param],
+    accesses: impl Iterator<Item = &'a Access>,
+) -> Option<&'a Access> {
     let varying = body.varying_axes();
     accesses.min_by_key(|access| {
         let axes = access.axes(&varying);

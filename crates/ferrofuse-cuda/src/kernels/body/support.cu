@@ -5,13 +5,14 @@
 #pragma nv_diag_suppress 177, 780
 constexpr int i = 0, e = 0;
 
-// Divides `rest` by `size` and gives the remainder. `reciprocal` holds a multiplier and, above it, a shift.
-DEVICE i32 peel(i32& rest, i32 size, u64 reciprocal) {
+// Divides `rest` by `size` and gives the remainder. The 32-bit form uses a magic number: `reciprocal` holds the
+// multiplier in its low word and the shift in its high one.
+DEVICE i32 divmod(i32& rest, i32 size, u64 reciprocal) {
     const i32 whole = rest;
     rest = (__umulhi(whole, (u32)reciprocal) + whole) >> (u32)(reciprocal >> 32);
     return whole - rest * size;
 }
-DEVICE i64 peel(i64& rest, i64 size, u64) {
+DEVICE i64 divmod(i64& rest, i64 size, u64) {
     const i64 whole = rest;
     rest = (u64)whole / size;
     return whole - rest * size;
@@ -42,7 +43,7 @@ template <class T, int N> DEVICE void store_all(T* to, const T (&from)[N]) {
     EACH(1, sizeof(from) / sizeof(Wide)) ((Wide*)to)[e] = words[e];
 }
 
-// Asks for memory to be brought into the L2 cache. That changes no value, so it may come before await_inputs.
+// Prefetches into L2 through TMA. That changes no value, so it may come before pdl_wait.
 DEVICE void prefetch(const void* from, u32 bytes) {
 #if ARCH >= 90
     const u64 start = (u64)from & ~15ull;
@@ -65,13 +66,13 @@ template <class Index, int ITEMS> struct Span {
     bool live[ITEMS];
 };
 
-// The SIZE threads that work on one row. They lie SPREAD apart, with those of neighbouring rows between them.
-template <class Index, int THREADS, int SIZE, int SPREAD> struct Team {
+// The SIZE threads that work on one row. Their indices are SPREAD apart, interleaved with those of neighbouring rows.
+template <class Index, int THREADS, int SIZE, int SPREAD> struct ThreadGroup {
     Index row;
     bool live;
     int member;
 
-    DEVICE Team(Index block, Index rows) {
+    DEVICE ThreadGroup(Index block, Index rows) {
         const u32 thread = threadIdx.x;
         __builtin_assume(thread < THREADS);
         const Index wanted = block * (THREADS / SIZE) + thread / (SIZE * SPREAD) * SPREAD + thread % SPREAD;
@@ -92,7 +93,7 @@ template <class Index, int THREADS, int SIZE, int SPREAD> struct Team {
 
     DEVICE void sync() const { sync_first<THREADS>(); }
 
-    // The combination of all members' values, in each of them.
+    // An all-reduce over the group: by shuffles within a warp, and through shared memory across warps.
     template <class Op, class T> DEVICE T reduce(T x) const {
         constexpr int WIDTH = SIZE * SPREAD;
 #if ARCH >= 80
@@ -101,7 +102,7 @@ template <class Index, int THREADS, int SIZE, int SPREAD> struct Team {
         }
 #endif
         UNROLL for (int step = SPREAD; step < WIDTH && step < 32; step *= 2) {
-            x = Op::of(x, from_lane(x, threadIdx.x ^ step));
+            x = Op::of(x, shuffle(x, threadIdx.x ^ step));
         }
         if constexpr (WIDTH > 32) {
             T* values = (T*)exchange<THREADS>();

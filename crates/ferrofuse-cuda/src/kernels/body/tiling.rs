@@ -1,17 +1,17 @@
-//! Chooses how the points of a body are dealt out to threads and blocks.
+//! Chooses how the points of a body are mapped to threads and blocks.
 
 use ferrofuse_ir::{Expr, Param};
 
-use super::space::{Space, heaviest};
+use super::space::{Space, largest_access};
 use crate::plan::Target;
 
 const THREADS: usize = 256;
-const LARGEST_TEAM: usize = 512;
-/// The elements that a thread takes where nothing speaks for more or fewer.
-const USUAL_ELEMENTS: usize = 16;
+const MAX_GROUP_THREADS: usize = 512;
+/// The elements that a thread takes by default.
+const DEFAULT_ELEMENTS: usize = 16;
 /// The most elements of one value that a thread keeps in registers, and the most items that they come in.
-const HELD_ELEMENTS: usize = 32;
-const HELD_ITEMS: usize = 16;
+const MAX_REGISTER_ELEMENTS: usize = 32;
+const MAX_REGISTER_ITEMS: usize = 16;
 /// The most reductions of a norm or a softmax.
 const FEW_REDUCTIONS: usize = 4;
 /// Up to this many points, latency counts and bandwidth does not, so each thread takes as few as it can.
@@ -19,11 +19,11 @@ const SMALL_POINTS: usize = 8192;
 /// The most instructions that a body is unrolled to, which bounds the time to compile it.
 const UNROLLED_INSTRUCTIONS: usize = 1024;
 
-/// A team of threads takes a row in chunks. Of each chunk a thread takes `items` vectors.
+/// A thread group of threads takes a row in chunks. Of each chunk a thread takes `items` vectors.
 pub struct Tiling {
     pub threads: usize,
-    /// The threads of a team.
-    pub team: usize,
+    /// The threads of a thread group.
+    pub thread_group: usize,
     /// The distance between them; above 1, neighbouring threads take neighbouring rows.
     pub spread: usize,
     pub items: usize,
@@ -31,8 +31,8 @@ pub struct Tiling {
     /// The number of rows and their length, one of them counted in vectors.
     pub rows: usize,
     pub length: usize,
-    /// Whether a team takes one chunk, and so keeps its values in registers from one reduction to the next.
-    pub held: bool,
+    /// Whether a thread group takes one chunk, and so keeps its values in registers from one reduction to the next.
+    pub in_registers: bool,
     /// The blocks that cover the rows or, without a reduction, the chunks.
     pub blocks: usize,
     /// The blocks that share each row. With several, each round of reductions is a launch.
@@ -51,10 +51,10 @@ pub struct Vector {
 impl Vector {
     pub const SINGLE: Vector = Vector { axis: 0, width: 1 };
 
-    /// Fills 16 bytes of the heaviest access, if the axis divides into such vectors.
+    /// Fills 16 bytes of the largest access, if the axis divides into such vectors.
     fn widest(space: &Space, params: &[Param], axis: usize) -> Vector {
-        let heaviest = heaviest(&space.body, params, space.accesses());
-        let fitting = heaviest.map_or(1, |access| 16 / params[access.param].dtype.size());
+        let largest_access = largest_access(&space.body, params, space.accesses());
+        let fitting = largest_access.map_or(1, |access| 16 / params[access.param].dtype.size());
         let size = space.body.dims.get(axis).copied().unwrap_or(1);
         Vector { axis, width: 1 << fitting.min(unrolling(space)).ilog2().min(size.trailing_zeros()) }
     }
@@ -63,20 +63,20 @@ impl Vector {
 impl Tiling {
     /// For a launch of its own.
     pub fn for_grid(space: &Space, params: &[Param], target: &Target) -> Tiling {
-        if let Some(tiling) = Tiling::in_warps(space) {
+        if let Some(tiling) = Tiling::warp_per_row(space) {
             return tiling;
         }
         let across = runs_across_rows(space, params);
         let axis = if across { space.outer - 1 } else { space.body.dims.len().saturating_sub(1) };
         let small = space.body.size() <= SMALL_POINTS;
         let vector = if small { Vector::SINGLE } else { Vector::widest(space, params, axis) };
-        let elements = if small { 1 } else { USUAL_ELEMENTS.min(unrolling(space)) };
+        let elements = if small { 1 } else { DEFAULT_ELEMENTS.min(unrolling(space)) };
         let mut tiling = Tiling::new(space, vector, THREADS, (elements / vector.width).clamp(1, 4));
         if across {
             tiling.spread = (space.body.dims[axis] / vector.width).next_power_of_two().min(32);
         }
-        tiling.fit(space, if across { tiling.threads / tiling.spread } else { LARGEST_TEAM });
-        if !tiling.held && !space.overwrites_shared_load() {
+        tiling.fit(space, if across { tiling.threads / tiling.spread } else { MAX_GROUP_THREADS });
+        if !tiling.in_registers && !space.overwrites_shared_load() {
             tiling.parts = (8 * target.multiprocessors / tiling.blocks).clamp(1, tiling.chunks());
         }
         tiling
@@ -86,24 +86,25 @@ impl Tiling {
     pub fn for_block(space: &Space, params: &[Param], threads: usize) -> Tiling {
         let vector = Vector::widest(space, params, space.body.dims.len().saturating_sub(1));
         let items = (space.body.size() / vector.width).div_ceil(threads);
-        let most = (HELD_ELEMENTS.min(unrolling(space)) / vector.width).clamp(1, HELD_ITEMS);
+        let most = (MAX_REGISTER_ELEMENTS.min(unrolling(space)) / vector.width).clamp(1, MAX_REGISTER_ITEMS);
         let mut tiling = Tiling::new(space, vector, threads, items.min(most));
         tiling.fit(space, threads);
         Tiling { repeated: true, ..tiling }
     }
 
-    /// A warp for each row, if rows are short and go through many reductions, as in a top-k. Those then need no barrier.
-    fn in_warps(space: &Space) -> Option<Tiling> {
+    /// A warp for each row, if rows are short and go through many reductions, as in a top-k. Those then need no
+    /// barrier.
+    fn warp_per_row(space: &Space) -> Option<Tiling> {
         let reductions = space.values().filter(|&value| matches!(space.expr(value), Expr::Reduce(..))).count();
         let items = space.count(space.row_axes()).div_ceil(32);
-        (reductions > FEW_REDUCTIONS && items <= HELD_ITEMS).then(|| {
+        (reductions > FEW_REDUCTIONS && items <= MAX_REGISTER_ITEMS).then(|| {
             let tiling = Tiling::new(space, Vector::SINGLE, THREADS / 4, items);
-            Tiling { team: 32, blocks: tiling.rows.div_ceil(tiling.threads / 32), ..tiling }
+            Tiling { thread_group: 32, blocks: tiling.rows.div_ceil(tiling.threads / 32), ..tiling }
         })
     }
 
     pub fn chunks(&self) -> usize {
-        self.length.div_ceil(self.team * self.items)
+        self.length.div_ceil(self.thread_group * self.items)
     }
 
     fn new(space: &Space, vector: Vector, threads: usize, items: usize) -> Tiling {
@@ -111,34 +112,35 @@ impl Tiling {
             .map(|axes| space.count(axes.clone()) / if axes.contains(&vector.axis) { vector.width } else { 1 });
         Tiling {
             threads,
-            team: threads,
+            thread_group: threads,
             spread: 1,
             items,
             vector,
             rows,
             length,
-            held: true,
+            in_registers: true,
             blocks: 1,
             parts: 1,
             repeated: false,
         }
     }
 
-    /// Gives a row the smallest team whose threads take about the items that were asked for.
-    fn fit(&mut self, space: &Space, largest_team: usize) {
+    /// Gives a row the smallest thread group whose threads take about the items that were asked for.
+    fn fit(&mut self, space: &Space, max_group_threads: usize) {
         if !space.reduces {
             self.blocks = self.chunks();
             return;
         }
-        let team = self.length.div_ceil(self.items + self.items / 2).next_power_of_two().min(largest_team);
-        let items = self.length.div_ceil(team);
-        self.held = items <= (HELD_ELEMENTS.min(unrolling(space)) / self.vector.width).clamp(1, HELD_ITEMS);
-        if self.held {
-            (self.team, self.items, self.threads) = (team, items, self.threads.max(team));
+        let thread_group = self.length.div_ceil(self.items + self.items / 2).next_power_of_two().min(max_group_threads);
+        let items = self.length.div_ceil(thread_group);
+        self.in_registers =
+            items <= (MAX_REGISTER_ELEMENTS.min(unrolling(space)) / self.vector.width).clamp(1, MAX_REGISTER_ITEMS);
+        if self.in_registers {
+            (self.thread_group, self.items, self.threads) = (thread_group, items, self.threads.max(thread_group));
         } else {
-            self.team = self.threads / self.spread;
+            self.thread_group = self.threads / self.spread;
         }
-        self.blocks = self.rows.div_ceil(self.threads / self.team);
+        self.blocks = self.rows.div_ceil(self.threads / self.thread_group);
     }
 }
 
@@ -150,6 +152,6 @@ fn unrolling(space: &Space) -> usize {
 /// Whether neighbours in memory belong to neighbouring rows, as in a sum over columns.
 fn runs_across_rows(space: &Space, params: &[Param]) -> bool {
     let (Some(outer), Some(inner)) = (space.outer_axes().last(), space.row_axes().last()) else { return false };
-    let load = heaviest(&space.body, params, space.body.loads());
+    let load = largest_access(&space.body, params, space.body.loads());
     load.is_some_and(|load| load.at.strides[outer].abs() == 1 && load.at.strides[inner].abs() != 1)
 }

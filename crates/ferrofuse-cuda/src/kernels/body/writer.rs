@@ -73,7 +73,7 @@ impl<'a, 'p> Writer<'a, 'p> {
             let width = if axis == self.vector.axis { self.vector.width } else { 1 };
             let size = self.space.body.dims[axis] / width;
             let coordinate =
-                if axis == axes.start { "rest".to_owned() } else { self.arguments.peel("rest", index, size) };
+                if axis == axes.start { "rest".to_owned() } else { self.arguments.divmod("rest", index, size) };
             steps += &format!(" c{axis}[i] = {coordinate} * {width};");
         }
         self.line(format!("EACH({items}, 1) {{ {index} rest = {position};{steps} }}"));
@@ -126,9 +126,11 @@ impl<'a, 'p> Writer<'a, 'p> {
                 space.expr(value).operands().iter().for_each(|operand| needed[operand.index()] = true);
             }
         }
-        let mut order: Vec<_> = space.values().filter(|value| needed[value.index()]).collect();
-        order.sort_by_key(|&value| !space.is_plain_load(value));
-        order.into_iter().for_each(|value| self.value(value));
+        let missing = space.values().filter(|value| needed[value.index()]);
+        let (loads, others): (Vec<_>, Vec<_>) = missing.partition(|&value| space.is_plain_load(value));
+        for value in loads.into_iter().chain(others) {
+            self.value(value);
+        }
     }
 
     fn value(&mut self, value: Value) {
@@ -168,8 +170,8 @@ impl<'a, 'p> Writer<'a, 'p> {
         self.define(value, &format!("{name}[i][{step} * e + {first}]"));
     }
 
-    /// For a load of every second or fourth element: the aligned run that holds its vector, and that step. Loading
-    /// such a run whole is much cheaper than picking from it, and interleaved loads share it.
+    /// For a load of every second or fourth element: the aligned range that holds its vector, and that stride. One
+    /// vectorised load of the range is much cheaper than strided loads, and interleaved loads share it.
     fn window(&self, access: &Access) -> Option<(Access, usize)> {
         let step = *access.at.strides.get(self.vector.axis)?;
         let mut window = access.clone();

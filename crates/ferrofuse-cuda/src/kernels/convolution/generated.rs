@@ -1,4 +1,4 @@
-//! Generates what a convolution's kernel needs to know: where its operands lie, and what becomes of its results.
+//! Generates what a convolution's kernel needs to know: the addressing of its operands, and its epilogue.
 
 use ferrofuse_ir::{Access, Addressing, Body, Expr, Layout, Position, Product, Store, Value};
 
@@ -12,9 +12,10 @@ pub fn operand(name: &str, addressing: &Addressing, vector: usize, arguments: &m
         format!("{} + group * {}", arguments.pointer(*param, origin.offset), arguments.int("i64", *group_stride));
     let line = position(lines, Some(*origin), padded, arguments);
     let step = position(depth, None, padded, arguments);
-    let mut holds = String::from("true");
+    let mut is_inside = String::from("true");
     for (axis, &extent) in extents.iter().enumerate() {
-        holds += &format!(" && (u32)(line.padded[{axis}] + step.padded[{axis}]) < {}", arguments.int("u32", extent));
+        is_inside +=
+            &format!(" && (u32)(line.padded[{axis}] + step.padded[{axis}]) < {}", arguments.int("u32", extent));
     }
     format!(
         "struct {name} {{
@@ -23,7 +24,7 @@ pub fn operand(name: &str, addressing: &Addressing, vector: usize, arguments: &m
     static DEVICE const T* start(const Args& a, i32 group) {{ return {start}; }}
     static DEVICE Position line(const Args& a, i32 rest) {{\n{line}    }}
     static DEVICE Position step(const Args& a, i32 rest) {{\n{step}    }}
-    static DEVICE bool holds(const Args& a, const Position& line, const Position& step) {{ return {holds}; }}
+    static DEVICE bool is_inside(const Args& a, const Position& line, const Position& step) {{ return {is_inside}; }}
 }};
 "
     )
@@ -43,7 +44,7 @@ fn position(
     for (number, &(size, step)) in digits.iter().enumerate().rev() {
         lines.push(format!(
             "digit = {};",
-            if number == 0 { "rest".into() } else { arguments.peel("rest", "i32", size) }
+            if number == 0 { "rest".into() } else { arguments.divmod("rest", "i32", size) }
         ));
         let mut add = |total: &str, c_type: &str, step: i64| match step {
             0 => {}
@@ -57,8 +58,8 @@ fn position(
     lines.iter().map(|line| format!("        {line}\n")).collect()
 }
 
-/// The function that takes `width` neighbouring results, given their number among all such vectors, and runs the epilogue
-/// on them or else stores them.
+/// The function that takes `width` neighbouring results, given their number among all such vectors, and runs the
+/// epilogue on them or else stores them.
 pub fn finish(op: &Product, width: usize, arguments: &mut Arguments) -> String {
     let result = op.weights[0].result;
     let body = op.epilogues.first().cloned().unwrap_or_else(|| {
@@ -70,7 +71,7 @@ pub fn finish(op: &Product, width: usize, arguments: &mut Arguments) -> String {
     let space = Space::arranged(&body, 0, body.loads().find(|load| load.param == result));
     let is_result = |&value: &Value| matches!(space.expr(value), Expr::Load(load) if load.param == result);
     let mut writer = Writer::pointwise(&space, arguments, width);
-    writer.block("DEVICE void finish(const Args& a, i64 vector, const Pack<T, FINISHED>& results)", |writer| {
+    writer.block("DEVICE void finish(const Args& a, i64 vector, const Pack<T, EPILOGUE_WIDTH>& results)", |writer| {
         writer.coordinates(space.row_axes(), "vector");
         space.values().filter(is_result).for_each(|value| writer.define(value, "results.at[e]"));
         writer.values(space.values());

@@ -1,4 +1,5 @@
-//! Plans a convolution: as an implicit GEMM whose blocks gather their tiles, or with a direct kernel if it is depthwise.
+//! Plans a convolution: as an implicit GEMM whose blocks gather their tiles, or with a direct kernel if it is
+//! depthwise.
 
 mod generated;
 #[cfg(test)]
@@ -8,18 +9,18 @@ use ferrofuse_ir::{Addressing, Convolution, DType, Param, Product, Result};
 
 use super::body::{self, Arguments};
 use super::sequence::{self, FRAGMENTS, check_counts};
-use crate::plan::{Arg, Dispatch, Place, Plan, Target};
+use crate::plan::{Arg, Dispatch, LaunchPlan, Place, Target};
 
 const THREADS: usize = 128;
 /// The most taps that a thread of the direct kernel adds up by itself.
-const MOST_TAPS: usize = 512;
-/// The most parts into which the depth is split, and the fewest slices of each.
-const MOST_PARTS: usize = 64;
-const FEWEST_SLICES: usize = 4;
+const MAX_TAPS: usize = 512;
+/// The largest split-K factor, and the fewest slices of each split.
+const MAX_K_SPLITS: usize = 64;
+const MIN_SLICES: usize = 4;
 /// The bytes that a block keeps for the start of each line.
 const LINE_BYTES: usize = 24;
 
-/// A kernel's source and arguments in the making.
+/// A kernel's source and arguments under construction.
 struct Problem<'a> {
     op: &'a Product,
     dtype: DType,
@@ -35,26 +36,27 @@ struct Tiling {
     tensor_cores: bool,
     /// The rows and the columns of a block, and the steps along the depth of one slice.
     tile: [usize; 3],
-    /// The slices that are in shared memory, or on their way there.
+    /// The slices that are in shared memory, or in flight.
     stages: usize,
-    /// The blocks that cover the result, and those that share the depth of each.
+    /// The blocks that cover the result, and the split-K factor: those that share the depth of each.
     blocks: usize,
     parts: usize,
     shared_bytes: usize,
 }
 
-pub fn plan(op: &Product, convolution: &Convolution, params: &[Param], target: &Target) -> Result<Plan> {
+pub fn plan(op: &Product, convolution: &Convolution, params: &[Param], target: &Target) -> Result<LaunchPlan> {
     let (dtype, operands) = (params[op.input.param].dtype, convolution.addressing(op));
     let problem = Problem { op, dtype, groups: convolution.groups, sizes: convolution.sizes(), operands, params };
     let [rows, columns, depth] = problem.sizes;
-    let reach = problem.operands.iter().map(Addressing::max_padded_index).max().unwrap_or(0);
-    let counts = [("windows", rows), ("outputs", op.width()), ("terms", depth), ("places along its axes", reach)];
+    let max_index = problem.operands.iter().map(Addressing::max_padded_index).max().unwrap_or(0);
+    let counts =
+        [("windows", rows), ("outputs", op.width()), ("terms", depth), ("elements along a padded axis", max_index)];
     check_counts("a convolution", &counts)?;
 
-    let mut plan = Plan::default();
+    let mut plan = LaunchPlan::default();
     if !convolution.is_depthwise(op) {
         problem.implicit_gemm(&mut plan, &Tiling::new(&problem, target));
-    } else if columns == 1 && depth <= MOST_TAPS {
+    } else if columns == 1 && depth <= MAX_TAPS {
         problem.direct(&mut plan);
     } else {
         body::append(&mut plan, &convolution.as_reduction(op, dtype), params, target);
@@ -70,7 +72,7 @@ impl Problem<'_> {
         16 / self.dtype.size()
     }
 
-    fn implicit_gemm(&self, plan: &mut Plan, tiling: &Tiling) {
+    fn implicit_gemm(&self, plan: &mut LaunchPlan, tiling: &Tiling) {
         let Tiling { tensor_cores, tile: [height, width, slice], stages, blocks, parts, shared_bytes } = *tiling;
         let mut arguments = Arguments::new(self.params);
         let sums = if parts > 1 { plan.scratch(blocks * parts * height * width * 4).into() } else { Arg::NULL };
@@ -82,13 +84,13 @@ impl Problem<'_> {
         let constants = [&constants[..], &[("SHARED_BYTES", shared_bytes)]].concat();
         let sums = if tensor_cores { include_str!("tensor_cores.cu") } else { include_str!("multiply_adds.cu") };
         let kernel = [include_str!("slices.cu"), sums, include_str!("implicit_gemm.cu")].concat();
-        let finished = 1 << (self.sizes[1] | self.widest()).trailing_zeros();
-        let (source, args) = self.assemble(arguments, vectors, finished, &constants, &kernel);
+        let epilogue_width = 1 << (self.sizes[1] | self.widest()).trailing_zeros();
+        let (source, args) = self.assemble(arguments, vectors, epilogue_width, &constants, &kernel);
         let grid = [blocks, parts, 1];
         plan.dispatch(Dispatch { source, entry: "convolution", grid, threads: THREADS, shared_bytes, args });
     }
 
-    fn direct(&self, plan: &mut Plan) {
+    fn direct(&self, plan: &mut LaunchPlan) {
         let steps = self.operands.iter().flat_map(|operand| operand.lines.iter().chain(&operand.depth));
         let offsets = steps.map(|(_, step)| step.offset).chain(self.operands.iter().map(|each| each.origin.offset));
         let vector =
@@ -99,13 +101,13 @@ impl Problem<'_> {
         plan.dispatch(Dispatch { source, entry: "depthwise", grid, threads: THREADS, shared_bytes: 0, args });
     }
 
-    /// The source and the arguments of a kernel that loads `vectors` elements of each operand at a time, and finishes
-    /// `finished` neighbouring results together.
+    /// The source and the arguments of a kernel that loads `vectors` elements of each operand at a time, and runs the
+    /// epilogue on `epilogue_width` neighbouring results together.
     fn assemble(
         &self,
         mut arguments: Arguments,
         vectors: [usize; 2],
-        finished: usize,
+        epilogue_width: usize,
         constants: &[(&str, usize)],
         kernel: &str,
     ) -> (String, Vec<Arg>) {
@@ -116,10 +118,10 @@ impl Problem<'_> {
         let functions = [
             generated::operand("Input", &self.operands[0], vectors[0], &mut arguments),
             generated::operand("Matrix", &self.operands[1], vectors[1], &mut arguments),
-            generated::finish(self.op, finished, &mut arguments),
+            generated::finish(self.op, epilogue_width, &mut arguments),
         ];
         let (declaration, values) = arguments.finish();
-        let constants = [constants, &[("THREADS", THREADS), ("FINISHED", finished)]].concat();
+        let constants = [constants, &[("THREADS", THREADS), ("EPILOGUE_WIDTH", epilogue_width)]].concat();
         let files = [FRAGMENTS, include_str!("position.cu"), &declaration, &functions.concat(), kernel];
         (body::SUPPORT.to_owned() + &sequence::source(self.dtype, &constants, &files), vec![values])
     }
@@ -151,7 +153,7 @@ impl Tiling {
         let shared_bytes = starts + (stages * stage_bytes(slice)).max(height * (width * size + 16));
 
         let (blocks, slices) = (blocks_of([height, width]), depth.div_ceil(slice));
-        let parts = (2 * target.multiprocessors / blocks).min(slices / FEWEST_SLICES).clamp(1, MOST_PARTS);
+        let parts = (2 * target.multiprocessors / blocks).min(slices / MIN_SLICES).clamp(1, MAX_K_SPLITS);
         Tiling { tensor_cores, tile: [height, width, slice], stages, blocks, parts, shared_bytes }
     }
 }

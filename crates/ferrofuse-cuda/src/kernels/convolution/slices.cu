@@ -3,7 +3,7 @@
 // The elements in the widest access.
 constexpr int WIDEST = 16 / sizeof(T);
 
-// A matrix in shared memory, padded as a Staged one is.
+// A matrix in shared memory, padded as a `SharedTile` is.
 template <int HEIGHT, int WIDTH> struct alignas(16) Padded {
     T at[HEIGHT][WIDTH + WIDEST];
 };
@@ -39,9 +39,10 @@ template <class Operand, int LINES> struct Slices {
             UNROLL for (int n = 0; n < BATCH; n++) {
                 const int row = top + (batch + n) * PASS;
                 const Position moving = IS_DEPTH_MAJOR ? lines[row] : Operand::step(a, first + row);
-                const bool wanted = first + (IS_DEPTH_MAJOR ? column : row) < a.depth && Operand::holds(a, fixed, moving);
+                const bool wanted =
+                    first + (IS_DEPTH_MAJOR ? column : row) < a.depth && Operand::is_inside(a, fixed, moving);
                 const T* from = start + (fixed.offset + moving.offset);
-                if constexpr (VECTOR == WIDEST) copy_async(&to.at[row][column], from, wanted);
+                if constexpr (VECTOR == WIDEST) cp_async(&to.at[row][column], from, wanted);
                 else if (wanted) loaded[n] = load<VECTOR>(from);
             }
             if constexpr (VECTOR < WIDEST) {
@@ -56,4 +57,4 @@ typedef Slices<Matrix, TILE_COLUMNS> Right;
 typedef Padded<TILE_ROWS, TILE_COLUMNS> Results;
 
 // The sums of a tile that each thread holds.
-constexpr int HELD = TILE_ROWS * TILE_COLUMNS / THREADS;
+constexpr int ACCUMULATORS = TILE_ROWS * TILE_COLUMNS / THREADS;

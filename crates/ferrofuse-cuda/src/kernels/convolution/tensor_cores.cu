@@ -8,8 +8,8 @@ struct Sums {
     static DEVICE int first_column() { return warp_index() % 2 * (TILE_COLUMNS / 2); }
 
     DEVICE void add(const Left::Slice& left, const Right::Slice& right, i32) {
-        const auto& rows = (const Staged<Left::HEIGHT, Left::WIDTH>&)left;
-        const auto& columns = (const Staged<Right::HEIGHT, Right::WIDTH>&)right;
+        const auto& rows = (const SharedTile<Left::HEIGHT, Left::WIDTH>&)left;
+        const auto& columns = (const SharedTile<Right::HEIGHT, Right::WIDTH>&)right;
         UNROLL for (int step = 0; step < SLICE; step += 16) {
             Words a[DOWN], b[ACROSS];
             UNROLL for (int m = 0; m < DOWN; m++) {
@@ -30,7 +30,7 @@ struct Sums {
     DEVICE f32& operator[](int n) { return tiles[n / (8 * ACROSS)][n / 4 % (2 * ACROSS)][n % 4]; }
 
     DEVICE void write(Results& to) {
-        UNROLL for (int n = 0; n < HELD; n += 2) {
+        UNROLL for (int n = 0; n < ACCUMULATORS; n += 2) {
             const int row = top() + n / (8 * ACROSS) * 16 + n % 4 / 2 * 8 + fragment_row();
             const int column = first_column() + n / 4 % (2 * ACROSS) * 8 + fragment_column();
             *(u32*)&to.at[row][column] = narrow2<T>((*this)[n], (*this)[n + 1]);

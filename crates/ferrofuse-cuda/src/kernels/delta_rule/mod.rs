@@ -5,13 +5,13 @@ mod tests;
 
 use ferrofuse_ir::{BackendError, DType, DeltaRule, DeltaRuleSizes, Param, Result};
 
-use super::sequence::{self, FRAGMENTS, staged_bytes, view};
-use crate::plan::{Arg, Dispatch, Place, Plan, Target};
+use super::sequence::{self, FRAGMENTS, shared_tile_bytes, view};
+use crate::plan::{Arg, Dispatch, LaunchPlan, Place, Target};
 
 const CHUNK: usize = DeltaRuleSizes::CHUNK_SIZE;
 
 /// From this length on, two launches over a padded chunk take less time than the token loop.
-const FEWEST_CHUNKED_TOKENS: usize = 16;
+const MIN_CHUNKED_TOKENS: usize = 16;
 
 /// A delta rule and its sizes.
 struct Problem<'a> {
@@ -19,17 +19,18 @@ struct Problem<'a> {
     sizes: DeltaRuleSizes,
 }
 
-pub fn plan(op: &DeltaRule, params: &[Param], target: &Target) -> Result<Plan> {
+pub fn plan(op: &DeltaRule, params: &[Param], target: &Target) -> Result<LaunchPlan> {
     let ([batch, tokens, key_heads, key_size], [_, _, value_heads, value_size]) = (op.q.dims(), op.v.dims());
     sequence::check_counts("the delta rule", &[("values", batch * tokens * value_heads)])?;
     let dtype = params[op.q.param].dtype;
     let sizes = DeltaRuleSizes::new(batch, tokens).heads(key_heads, value_heads).head_sizes(key_size, value_size);
     let problem = Problem { op, sizes: sizes.dtype(dtype) };
 
-    let suits_chunks = tokens >= FEWEST_CHUNKED_TOKENS && !op.normalizes;
+    let suits_chunks = tokens >= MIN_CHUNKED_TOKENS && !op.normalizes;
     let tuned = suits_chunks && sequence::suits_tensor_cores([&op.q, &op.k, &op.v], 1, dtype, target);
-    let mut plan = Plan::default();
-    match tuned.then(|| problem.scan(2, target).or_else(|| problem.scan(1, target))).flatten() {
+    let scan = if tuned { problem.scan(2, target).or_else(|| problem.scan(1, target)) } else { None };
+    let mut plan = LaunchPlan::default();
+    match scan {
         Some(scan) => {
             let scratch = problem.sizes.scratch_plan().map_err(|error| BackendError::Unsupported(error.to_string()))?;
             let scratch = Arg::Struct(scratch.buffers.iter().map(|buffer| plan.scratch(buffer.bytes).into()).collect());
@@ -74,11 +75,11 @@ impl Problem<'_> {
 
     /// The launch of `scan.cu` with this many pairs of warps in a block, if a chunk fits in shared memory.
     fn scan(&self, pairs: usize, target: &Target) -> Option<Dispatch> {
-        let (key_width, slice, copying_warps) = (self.sizes.key_size.next_multiple_of(16), 16 * pairs, 4);
-        let matrices = [key_width, key_width, slice, CHUNK, CHUNK].map(|width| staged_bytes(CHUNK, width));
+        let (key_width, slice, producer_warps) = (self.sizes.key_size.next_multiple_of(16), 16 * pairs, 4);
+        let matrices = [key_width, key_width, slice, CHUNK, CHUNK].map(|width| shared_tile_bytes(CHUNK, width));
         let stage_bytes = matrices.iter().sum::<usize>() + 2 * CHUNK * DType::F32.size();
-        let handover_bytes = slice * (key_width + 2 * CHUNK) * self.sizes.dtype.size();
-        let bytes = |stages: usize| stages * stage_bytes + handover_bytes;
+        let exchange_bytes = slice * (key_width + 2 * CHUNK) * self.sizes.dtype.size();
+        let bytes = |stages: usize| stages * stage_bytes + exchange_bytes;
         let stages = (1..=3).rev().find(|&stages| bytes(stages) <= target.shared_bytes)?;
         let (shared_bytes, slices) = (bytes(stages), self.sizes.value_size.div_ceil(slice));
         let constants = [
@@ -89,7 +90,7 @@ impl Problem<'_> {
             ("SHARED_BYTES", shared_bytes),
         ];
         let source = self.source(&constants, &[FRAGMENTS, include_str!("chunks.cu"), include_str!("scan.cu")]);
-        let dispatch = self.dispatch("delta_rule_scan", source, self.heads() * slices, 2 * pairs + copying_warps);
+        let dispatch = self.dispatch("delta_rule_scan", source, self.heads() * slices, 2 * pairs + producer_warps);
         Some(Dispatch { shared_bytes, ..dispatch })
     }
 

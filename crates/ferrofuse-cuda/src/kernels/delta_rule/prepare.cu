@@ -49,8 +49,8 @@ DEVICE void sum_decays(Shared& shared, Decays& decays) {
         else after += shared.g[i];
     }
     shared.sums[token] = before;
-    decays.since_start[token] = power_of_two(before);
-    decays.until_end[token] = power_of_two(after);
+    decays.since_start[token] = fast_exp2(before);
+    decays.until_end[token] = fast_exp2(after);
 }
 
 // Multiplies the products by D, and stores them as the scores or, times β, as the system.
@@ -65,7 +65,7 @@ DEVICE void store_products(Shared& shared, const Products& products, bool querie
             UNROLL for (int n = 0; n < 2; n++) {
                 f32 product = products[eighth / 2][j][eighth % 2 * 2 + n];
                 bool lower = j < eighth || (j == eighth && column + n <= row);
-                pair[n] = lower ? product * power_of_two(sum - shared.sums[column + n]) : 0.f;
+                pair[n] = lower ? product * fast_exp2(sum - shared.sums[column + n]) : 0.f;
             }
             if (queries) *(u32*)&scores[row][column] = narrow2<T>(pair[0], pair[1]);
             else *(float2*)&shared.system[row][column] = {beta * pair[0], beta * pair[1]};
@@ -99,8 +99,8 @@ KERNEL(CHUNK, 4) delta_rule_prepare(const Problem p, const Scratch scratch) {
     Head head{blockIdx.x / VALUE_HEADS / chunks * VALUE_HEADS + blockIdx.x % VALUE_HEADS};
     i64 index = scratch_index(p, head, chunk);
     i32 start = chunk * CHUNK, token = start + threadIdx.x;
-    release_next();
-    await_inputs();
+    pdl_launch_dependents();
+    pdl_wait();
 
     f32 g = token < p.tokens ? head.g(p, token) * LOG2_E : 0.f;
     f32 beta = token < p.tokens ? head.beta(p, token) : 0.f;

@@ -11,7 +11,7 @@ struct Problem {
     alignas(8) i32 tokens;
 };
 
-// One value head of one sequence, numbered as their states lie.
+// One value head of one sequence, numbered in the order of their states in memory.
 struct Head {
     u32 number;
 

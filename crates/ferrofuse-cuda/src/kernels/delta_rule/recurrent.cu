@@ -1,9 +1,9 @@
 // The gated delta rule a token at a time, in f32 arithmetic, for any type and size.
 //
-// The columns of a state never meet, so a head takes SLICES blocks that each keep a few in registers. Eight lanes lie
-// side by side, with COLUMNS neighbours each, which makes a whole cache line; the rows are dealt out among the rest of
-// the block's WARPS. With u = β (v - eᵍ Sᵀk), the output is eᵍ Sᵀq + (k · q) u, so a token needs one block-wide sum.
-// If it NORMALIZES, that sum also gives the lengths of q and k, which then scale the other sums.
+// The columns of a state are independent, so a head takes SLICES blocks that each keep a few in registers. Eight
+// consecutive lanes take COLUMNS columns each, which makes a whole cache line; the rows are divided among the rest of
+// the block's WARPS. With u = β (v - eᵍ Sᵀk), the output is eᵍ Sᵀq + (k · q) u, so a token needs one block-wide sum. If
+// it NORMALIZES, that sum also gives the lengths of q and k, which then scale the other sums.
 
 constexpr int COLUMN_LANES = 8, ROW_THREADS = 32 * WARPS / COLUMN_LANES, OWN_ROWS = divide_up(KEY_SIZE, ROW_THREADS);
 
@@ -30,7 +30,7 @@ struct Token {
 // Sᵀk, Sᵀq, k · q, k · k and q · q, over some of the rows.
 struct Sums {
     Columns with_key, with_query;
-    f32 overlap, key_square, query_square;
+    f32 key_dot_query, key_square, query_square;
 };
 
 DEVICE f32 sum_over_warp(f32 x) {
@@ -42,7 +42,7 @@ DEVICE Sums warp_sums(const State& state, const Token& token) {
     Sums sums = {};
     UNROLL for (int i = 0; i < OWN_ROWS; i++) {
         f32 k = widen(token.k[i]), q = widen(token.q[i]);
-        sums.overlap = fmaf(k, q, sums.overlap);
+        sums.key_dot_query = fmaf(k, q, sums.key_dot_query);
         if (NORMALIZES) {
             sums.key_square = fmaf(k, k, sums.key_square);
             sums.query_square = fmaf(q, q, sums.query_square);
@@ -52,7 +52,7 @@ DEVICE Sums warp_sums(const State& state, const Token& token) {
             sums.with_query.at[j] = fmaf(state[i].at[j], q, sums.with_query.at[j]);
         }
     }
-    sums.overlap = sum_over_warp(sums.overlap);
+    sums.key_dot_query = sum_over_warp(sums.key_dot_query);
     if (NORMALIZES) {
         sums.key_square = sum_over_warp(sums.key_square);
         sums.query_square = sum_over_warp(sums.query_square);
@@ -72,7 +72,7 @@ DEVICE Sums block_sums(Sums own, i32 token) {
     Sums sums = {};
     UNROLL for (int warp = 0; warp < WARPS; warp++) {
         Sums part = exchange[token % 2][warp][threadIdx.x % COLUMN_LANES];
-        sums.overlap += part.overlap;
+        sums.key_dot_query += part.key_dot_query;
         sums.key_square += part.key_square;
         sums.query_square += part.query_square;
         UNROLL for (int j = 0; j < COLUMNS; j++) {
@@ -84,14 +84,14 @@ DEVICE Sums block_sums(Sums own, i32 token) {
 }
 
 // Updates the state, and gives the token's output.
-DEVICE Pack<T, COLUMNS> absorb(State& state, const Token& token, const Sums& sums) {
+DEVICE Pack<T, COLUMNS> update_state(State& state, const Token& token, const Sums& sums) {
     f32 decay = expf(token.g);
     f32 key_scale = NORMALIZES ? rsqrtf(sums.key_square + NORM_EPS) : 1.0f;
     f32 query_scale = NORMALIZES ? rsqrtf(sums.query_square + NORM_EPS) : 1.0f;
     Pack<T, COLUMNS> out;
     UNROLL for (int j = 0; j < COLUMNS; j++) {
         f32 update = key_scale * token.beta * fmaf(-decay * key_scale, sums.with_key.at[j], widen(token.v[j]));
-        out.at[j] = narrow<T>(query_scale * fmaf(sums.overlap, update, decay * sums.with_query.at[j]));
+        out.at[j] = narrow<T>(query_scale * fmaf(sums.key_dot_query, update, decay * sums.with_query.at[j]));
         UNROLL for (int i = 0; i < OWN_ROWS; i++) {
             state[i].at[j] = fmaf(widen(token.k[i]), update, decay * state[i].at[j]);
         }
@@ -106,11 +106,11 @@ KERNEL(32 * WARPS, 1) delta_rule_recurrent(const Problem p) {
     int column = min(wanted, VALUE_SIZE - COLUMNS);
     f32* stored = head.state(p) + column;
 
-    release_next();
+    pdl_launch_dependents();
     UNROLL for (int i = 0; i < OWN_ROWS; i++) {
         if (ARCH >= 90 && has_row(i) && column % 32 == 0) prefetch_line(stored + row_of(i) * VALUE_SIZE);
     }
-    await_inputs();
+    pdl_wait();
     State state = {};
     UNROLL for (int i = 0; i < OWN_ROWS; i++) {
         if (has_row(i)) state[i] = load<COLUMNS>(stored + row_of(i) * VALUE_SIZE);
@@ -122,7 +122,7 @@ KERNEL(32 * WARPS, 1) delta_rule_recurrent(const Problem p) {
     for (i32 at = 0; at < (ONE_TOKEN ? 1 : p.tokens); at++) {
         Token token = next;
         if (!ONE_TOKEN && at + 1 < p.tokens) next = Token(p, head, at + 1, column);
-        Pack<T, COLUMNS> out = absorb(state, token, block_sums(warp_sums(state, token), at));
+        Pack<T, COLUMNS> out = update_state(state, token, block_sums(warp_sums(state, token), at));
         if (wanted == column && row_of(0) == 0) store(head.out(p, at) + column, out);
     }
 

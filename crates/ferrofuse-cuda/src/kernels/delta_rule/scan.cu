@@ -1,16 +1,17 @@
 // Carries the state through the chunks, and writes the output.
 //
 // Every product is transposed, so that 16 columns of the state are the rows of a warp's tiles, and each result is the A
-// of the next product. Such columns take a pair of warps: a carrier keeps the state, which is all that one chunk needs
-// of the one before, and a reader turns it into output. A block has PAIRS of them, and a head takes SLICES blocks. Four
-// more warps copy the chunks to come into STAGES buffers. KEY_WIDTH is KEY_SIZE, padded to a multiple of 16.
+// of the next product. Such columns take a pair of warps: a state warp keeps the state, which is all that one chunk
+// needs of the one before, and an output warp turns it into output. A block has PAIRS of them, and a head takes SLICES
+// blocks. Four producer warps copy the next chunks into STAGES buffers. KEY_WIDTH is KEY_SIZE, padded to a multiple of
+// 16.
 
-constexpr int COPIERS = 128, THREADS = COPIERS + 64 * PAIRS, SLICE = 16 * PAIRS;
+constexpr int LOADERS = 128, THREADS = LOADERS + 64 * PAIRS, SLICE = 16 * PAIRS;
 
 struct Stage {
-    Staged<CHUNK, KEY_WIDTH> q, k;
-    Staged<CHUNK, SLICE> v;
-    Staged<CHUNK, CHUNK> inverse, scores;
+    SharedTile<CHUNK, KEY_WIDTH> q, k;
+    SharedTile<CHUNK, SLICE> v;
+    SharedTile<CHUNK, CHUNK> inverse, scores;
     Decays decays;
 };
 
@@ -18,20 +19,20 @@ struct Stage {
 typedef Tile State[KEY_WIDTH / 8];
 typedef Tile Tokens[CHUNK / 8];
 
-// An A in two parts: its rounded elements, and what the rounding took away.
-struct Precise {
+// An A fragment split for precision: its rounded elements, and their rounding residuals.
+struct SplitOperand {
     Words rounded, rest;
 };
 
-// What a carrier hands to its reader, for each lane.
-struct Handover {
+// What a state warp passes to its output warp through shared memory, for each lane.
+struct Exchange {
     Words state[KEY_WIDTH / 16][32];
     Words rounded_updates[BLOCKS][32], rest_of_updates[BLOCKS][32];
 };
 
 struct Shared {
     Stage stages[STAGES];
-    Handover handovers[PAIRS];
+    Exchange exchanges[PAIRS];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
@@ -40,48 +41,48 @@ struct Pair {
     Head head;
     int index, first_column;
 
-    // The two meet once in each chunk: the updates are there, and the old state has been read.
-    DEVICE void meet() const { barrier_wait(1 + index, 64); }
+    // The two synchronise once in each chunk: the updates are there, and the old state has been read.
+    DEVICE void sync() const { named_barrier_sync(1 + index, 64); }
 };
 
-// All warps meet when a chunk has arrived, which also frees the buffer of the one before. A lone buffer cannot be
-// filled until they have met again.
-DEVICE void begin_chunk() { barrier_wait(0, THREADS); }
+// All warps synchronise when a chunk has arrived, which also frees the buffer of the one before. A single buffer cannot
+// be refilled until they have synchronised again.
+DEVICE void begin_chunk() { named_barrier_sync(0, THREADS); }
 DEVICE void end_chunk() {
-    if (STAGES == 1) barrier_wait(0, THREADS);
+    if (STAGES == 1) named_barrier_sync(0, THREADS);
 }
 
 DEVICE bool has_column(int column) { return VALUE_SIZE % SLICE == 0 || column < VALUE_SIZE; }
 
 DEVICE void copy_chunk(const Problem& p, const Scratch& scratch, Head head, int first_column, i32 chunk, Stage& stage) {
-    u32 copier = threadIdx.x % COPIERS;
+    u32 loader = threadIdx.x % LOADERS;
     i32 start = chunk * CHUNK, count = p.tokens - start;
     i64 index = scratch_index(p, head, chunk);
-    copy_rows<CHUNK, KEY_SIZE, COPIERS>(stage.k, 0, head.k(p, start), p.k.strides[1], 0, count, copier);
-    copy_rows<CHUNK, KEY_SIZE, COPIERS>(stage.q, 0, head.q(p, start), p.q.strides[1], 0, count, copier);
+    copy_rows<CHUNK, KEY_SIZE, LOADERS>(stage.k, 0, head.k(p, start), p.k.strides[1], 0, count, loader);
+    copy_rows<CHUNK, KEY_SIZE, LOADERS>(stage.q, 0, head.q(p, start), p.q.strides[1], 0, count, loader);
     // A thread copies the same columns of each row.
-    bool within = has_column(first_column + copier % (SLICE / 8) * 8);
+    bool within = has_column(first_column + loader % (SLICE / 8) * 8);
     const T* v = head.v(p, start) + first_column;
-    copy_rows<CHUNK, SLICE, COPIERS>(stage.v, 0, v, p.v.strides[1], 0, within ? count : 0, copier);
+    copy_rows<CHUNK, SLICE, LOADERS>(stage.v, 0, v, p.v.strides[1], 0, within ? count : 0, loader);
     UNROLL for (int block = 0; block < BLOCKS; block++) {
-        int row = 16 * block + copier / 8, column = copier % 8 * 8;
+        int row = 16 * block + loader / 8, column = loader % 8 * 8;
         if (column / 16 > block) continue;
-        copy_async(&stage.inverse.at[row][column], &scratch.inverse[index][row][column]);
-        copy_async(&stage.scores.at[row][column], &scratch.scores[index][row][column]);
+        cp_async(&stage.inverse.at[row][column], &scratch.inverse[index][row][column]);
+        cp_async(&stage.scores.at[row][column], &scratch.scores[index][row][column]);
     }
-    if (copier < sizeof(Decays) / sizeof(Words)) {
-        copy_async((Words*)&stage.decays + copier, (Words*)&scratch.decays[index] + copier);
+    if (loader < sizeof(Decays) / sizeof(Words)) {
+        cp_async((Words*)&stage.decays + loader, (Words*)&scratch.decays[index] + loader);
     }
 }
 
-DEVICE void feed(const Problem& p, const Scratch& scratch, Head head, int first_column, Shared& shared) {
+DEVICE void run_producer(const Problem& p, const Scratch& scratch, Head head, int first_column, Shared& shared) {
     constexpr int AHEAD = STAGES > 1 ? STAGES - 2 : 0;
     i32 chunks = divide_up(p.tokens, CHUNK);
     for (i32 chunk = 0; chunk < chunks + AHEAD; chunk++) {
         if (chunk < chunks) copy_chunk(p, scratch, head, first_column, chunk, shared.stages[chunk % STAGES]);
-        commit_copies();
+        cp_async_commit();
         if (chunk < AHEAD) continue;
-        await_copies<AHEAD>();
+        cp_async_wait<AHEAD>();
         begin_chunk();
         end_chunk();
     }
@@ -103,8 +104,8 @@ DEVICE void scale_tokens(Tokens& x, const f32* factors) {
     }
 }
 
-DEVICE Precise as_precise_operand(const Tile* x) {
-    Precise a{as_operand(x)};
+DEVICE SplitOperand as_split_operand(const Tile* x) {
+    SplitOperand a{as_operand(x)};
     UNROLL for (int i = 0; i < 4; i++) {
         const f32* pair = &x[i / 2][i % 2 * 2];
         float2 kept = widen2<T>(a.rounded.at[i]);
@@ -113,8 +114,9 @@ DEVICE Precise as_precise_operand(const Tile* x) {
     return a;
 }
 
-// Adds the product of 16 columns of a triangle with their tokens. The terms largely cancel, so the tokens are precise.
-DEVICE void add_triangular(Tokens& sums, const Staged<CHUNK, CHUNK>& triangle, int block, Precise x) {
+// Adds the product of 16 columns of a triangle with their tokens. The terms largely cancel, so the tokens come with
+// their residuals.
+DEVICE void add_triangular(Tokens& sums, const SharedTile<CHUNK, CHUNK>& triangle, int block, SplitOperand x) {
     UNROLL for (int i = 0; i < BLOCKS; i++) {
         if (i < block) continue;
         Words b = triangle.b_transposed(16 * i, 16 * block);
@@ -124,18 +126,19 @@ DEVICE void add_triangular(Tokens& sums, const Staged<CHUNK, CHUNK>& triangle, i
 }
 
 // sums = e^G X S, where X is the keys or the queries.
-DEVICE void recall(Tokens& sums, const Staged<CHUNK, KEY_WIDTH>& x, const Handover& handover, const Decays& decays) {
+DEVICE void multiply_state(Tokens& sums, const SharedTile<CHUNK, KEY_WIDTH>& x, const Exchange& exchange,
+                           const Decays& decays) {
     UNROLL for (int row = 0; row < KEY_WIDTH; row += 16) {
-        Words a = handover.state[row / 16][lane_index()];
+        Words a = exchange.state[row / 16][lane_index()];
         UNROLL for (int i = 0; i < BLOCKS; i++) mma_block(sums + 2 * i, a, x.b_transposed(16 * i, row));
     }
     scale_tokens(sums, decays.since_start);
 }
 
 // updates = inverse (V - e^G K S).
-DEVICE void find_updates(Tokens& updates, const Stage& stage, const Handover& handover, Pair pair) {
+DEVICE void find_updates(Tokens& updates, const Stage& stage, const Exchange& exchange, Pair pair) {
     Tokens errors = {};
-    recall(errors, stage.k, handover, stage.decays);
+    multiply_state(errors, stage.k, exchange, stage.decays);
     UNROLL for (int block = 0; block < BLOCKS; block++) {
         Words v = stage.v.a_transposed(16 * block, 16 * pair.index);
         UNROLL for (int i = 0; i < 4; i++) {
@@ -143,11 +146,11 @@ DEVICE void find_updates(Tokens& updates, const Stage& stage, const Handover& ha
             two[0] = widen2<T>(v.at[i]).x - two[0];
             two[1] = widen2<T>(v.at[i]).y - two[1];
         }
-        add_triangular(updates, stage.inverse, block, as_precise_operand(errors + 2 * block));
+        add_triangular(updates, stage.inverse, block, as_split_operand(errors + 2 * block));
     }
 }
 
-DEVICE void absorb(const Stage& stage, State& state, Tokens& updates) {
+DEVICE void update_state(const Stage& stage, State& state, Tokens& updates) {
     f32 decay = stage.decays.since_start[CHUNK - 1];
     UNROLL for (int i = 0; i < KEY_WIDTH / 2; i++) state[i / 4][i % 4] *= decay;
     scale_tokens(updates, stage.decays.until_end);
@@ -169,38 +172,39 @@ DEVICE void write_tokens(const Problem& p, Head head, i32 start, int first_colum
     }
 }
 
-DEVICE void run_carrier(const Problem& p, Shared& shared, Pair pair) {
-    Handover& handover = shared.handovers[pair.index];
+DEVICE void run_state_warp(const Problem& p, Shared& shared, Pair pair) {
+    Exchange& exchange = shared.exchanges[pair.index];
     State state = {};
     each_element(state, pair.head.state(p), pair.first_column, [](f32& held, f32& stored) { held = stored; });
     for (i32 chunk = 0; chunk < divide_up(p.tokens, CHUNK); chunk++) {
         const Stage& stage = shared.stages[chunk % STAGES];
-        UNROLL for (int i = 0; i < KEY_WIDTH / 16; i++) handover.state[i][lane_index()] = as_operand(state + 2 * i);
+        UNROLL for (int i = 0; i < KEY_WIDTH / 16; i++) exchange.state[i][lane_index()] = as_operand(state + 2 * i);
         begin_chunk();
         Tokens updates = {};
-        find_updates(updates, stage, handover, pair);
+        find_updates(updates, stage, exchange, pair);
         UNROLL for (int block = 0; block < BLOCKS; block++) {
-            Precise a = as_precise_operand(updates + 2 * block);
-            handover.rounded_updates[block][lane_index()] = a.rounded;
-            handover.rest_of_updates[block][lane_index()] = a.rest;
+            SplitOperand a = as_split_operand(updates + 2 * block);
+            exchange.rounded_updates[block][lane_index()] = a.rounded;
+            exchange.rest_of_updates[block][lane_index()] = a.rest;
         }
-        pair.meet();
-        absorb(stage, state, updates);
+        pair.sync();
+        update_state(stage, state, updates);
         end_chunk();
     }
     each_element(state, pair.head.state(p), pair.first_column, [](f32& held, f32& stored) { stored = held; });
 }
 
-DEVICE void run_reader(const Problem& p, const Shared& shared, Pair pair) {
-    const Handover& handover = shared.handovers[pair.index];
+DEVICE void run_output_warp(const Problem& p, const Shared& shared, Pair pair) {
+    const Exchange& exchange = shared.exchanges[pair.index];
     for (i32 chunk = 0; chunk < divide_up(p.tokens, CHUNK); chunk++) {
         const Stage& stage = shared.stages[chunk % STAGES];
         begin_chunk();
         Tokens out = {};
-        recall(out, stage.q, handover, stage.decays);
-        pair.meet();
+        multiply_state(out, stage.q, exchange, stage.decays);
+        pair.sync();
         UNROLL for (int block = 0; block < BLOCKS; block++) {
-            Precise a{handover.rounded_updates[block][lane_index()], handover.rest_of_updates[block][lane_index()]};
+            SplitOperand a{exchange.rounded_updates[block][lane_index()],
+                           exchange.rest_of_updates[block][lane_index()]};
             add_triangular(out, stage.scores, block, a);
         }
         write_tokens(p, pair.head, chunk * CHUNK, pair.first_column, out);
@@ -211,11 +215,11 @@ DEVICE void run_reader(const Problem& p, const Shared& shared, Pair pair) {
 KERNEL(THREADS, 1) delta_rule_scan(const Problem p, const Scratch scratch) {
     Shared& shared = shared_as<Shared>();
     Head head{blockIdx.x / SLICES};
-    int first_column = blockIdx.x % SLICES * SLICE, warp = warp_index() - COPIERS / 32;
+    int first_column = blockIdx.x % SLICES * SLICE, warp = warp_index() - LOADERS / 32;
     Pair pair{head, warp % PAIRS, first_column + warp % PAIRS * 16};
-    release_next();
-    await_inputs();
-    if (warp < 0) feed(p, scratch, head, first_column, shared);
-    else if (warp < PAIRS) run_carrier(p, shared, pair);
-    else run_reader(p, shared, pair);
+    pdl_launch_dependents();
+    pdl_wait();
+    if (warp < 0) run_producer(p, scratch, head, first_column, shared);
+    else if (warp < PAIRS) run_state_warp(p, shared, pair);
+    else run_output_warp(p, shared, pair);
 }

@@ -1,14 +1,14 @@
 //! Plans a [`Matmul`]: as calls of cuBLASLt where it takes the operands, and else as a launch of our own.
 
-mod own;
-mod parts;
+mod fallback;
+mod split_k;
 
 use ferrofuse_ir::{DType, Matmul, Param, Tensor};
 
-use crate::plan::{Gemm, Operand, Place, Plan, Step, Target};
+use crate::plan::{Gemm, LaunchPlan, Operand, Place, Step, Target};
 
 /// The most calls of cuBLASLt for a batch that one stride does not describe.
-const MOST_CALLS: usize = 64;
+const MAX_CALLS: usize = 64;
 /// The most products that cuBLASLt takes in one call.
 const LARGEST_BATCH: usize = 65_535;
 
@@ -25,7 +25,7 @@ struct Product<'a> {
     batch: Vec<Axis>,
 }
 
-/// An axis of the batch. With a choice, the right stride is that of the choice.
+/// An axis of the batch. With a routing, the right stride is that of the routing.
 #[derive(Clone, Copy)]
 struct Axis {
     size: usize,
@@ -35,23 +35,21 @@ struct Axis {
 
 const SINGLE: Axis = Axis { size: 1, left: 0, right: 0 };
 
-/// Appends the launches of a product. With `library` false, cuBLASLt has turned it down.
-pub fn append(plan: &mut Plan, op: &Matmul, params: &mut Vec<Param>, target: &Target, library: bool) {
+/// Appends the launches of a product. `use_cublas` is false once cuBLASLt has found no algorithm for it.
+pub fn append(plan: &mut LaunchPlan, op: &Matmul, params: &mut Vec<Param>, target: &Target, use_cublas: bool) {
     let ([_, depth], _) = matrix(&op.lhs);
-    if params[op.out].dtype == DType::F32 && depth > parts::PART && op.routing.is_none() {
-        parts::append(plan, op, params, target, library);
+    if params[op.out].dtype == DType::F32 && depth > split_k::SPLIT_TERMS && op.routing.is_none() {
+        split_k::append(plan, op, params, target, use_cublas);
     } else {
-        plan.steps.extend(steps(op, params, target, library));
+        plan.steps.extend(steps(op, params, target, use_cublas));
     }
 }
 
-fn steps(op: &Matmul, params: &[Param], target: &Target, library: bool) -> Vec<Step> {
+fn steps(op: &Matmul, params: &[Param], target: &Target, use_cublas: bool) -> Vec<Step> {
     let product = Product::new(op, params[op.out].dtype);
     let known_type = product.dtype != DType::BF16 || target.arch >= 80;
-    (library && known_type && op.routing.is_none())
-        .then(|| product.by_library())
-        .flatten()
-        .unwrap_or_else(|| vec![product.by_kernel()])
+    let calls = if use_cublas && known_type && op.routing.is_none() { product.with_cublas() } else { None };
+    calls.unwrap_or_else(|| vec![product.with_fallback_kernel()])
 }
 
 impl<'a> Product<'a> {
@@ -65,7 +63,7 @@ impl<'a> Product<'a> {
                 Some(inner) if [left, right] == [inner.left, inner.right].map(|step| step * inner.size as i64) => {
                     inner.size *= size;
                 }
-                // Matrices that follow each other and meet the same right factor are one taller matrix.
+                // Matrices that follow each other and share the right factor are one taller matrix.
                 None if right == 0
                     && left == lhs_steps[0] * m as i64
                     && lhs_steps[1] == 1
@@ -88,13 +86,13 @@ impl<'a> Product<'a> {
 
     /// Each call takes the longest axis of the batch. The library is column-major, so it computes the transposed result
     /// from the factors in the other order.
-    fn by_library(&self) -> Option<Vec<Step>> {
+    fn with_cublas(&self) -> Option<Vec<Step>> {
         let Product { op, dtype, m, n, k, .. } = *self;
         let (position, &inner) = self.batch.iter().enumerate().max_by_key(|(_, axis)| axis.size)?;
         let steps = self.lhs_steps.iter().chain(&self.rhs_steps).map(|&step| step as usize);
         let small = steps.chain([m, n, k]).all(|size| size <= i32::MAX as usize);
         let batched = inner.size <= LARGEST_BATCH && inner.left >= 0 && inner.right >= 0;
-        if !small || !batched || self.count() / inner.size > MOST_CALLS {
+        if !small || !batched || self.count() / inner.size > MAX_CALLS {
             return None;
         }
         let mut starts = vec![[op.rhs.layout.offset, op.lhs.layout.offset, 0]];

@@ -3,9 +3,9 @@
 struct Product {
     const T *lhs, *rhs;
     T* out;
-    // Null, or which of `choices` matrices each product takes. Then the right strides of the batch are the choice's.
-    const i32* choice;
-    i64 choices, choice_step;
+    // Null, or which of `experts` matrices each product takes. Then the right strides of the batch are the routing's.
+    const i32* routing;
+    i64 experts, expert_step;
     i64 m, n, k, lhs_steps[2], rhs_steps[2];
     // The size, the left stride and the right stride of each batch axis, the innermost first.
     i64 batch[BATCH_AXES][3];
@@ -15,7 +15,7 @@ struct Product {
 struct Matrices {
     const T *lhs, *rhs;
     T* out;
-    i64 chosen;
+    i64 expert;
 };
 
 DEVICE Matrices matrices(const Product& p, u32 index) {
@@ -27,7 +27,7 @@ DEVICE Matrices matrices(const Product& p, u32 index) {
         right += index % size * p.batch[axis][2];
         index /= size;
     }
-    if (!p.choice) return {p.lhs + left, p.rhs + right, out, 0};
-    const i64 chosen = max(min((i64)p.choice[right], p.choices - 1), 0ll);
-    return {p.lhs + left, p.rhs + chosen * p.choice_step, out, chosen};
+    if (!p.routing) return {p.lhs + left, p.rhs + right, out, 0};
+    const i64 expert = max(min((i64)p.routing[right], p.experts - 1), 0ll);
+    return {p.lhs + left, p.rhs + expert * p.expert_step, out, expert};
 }

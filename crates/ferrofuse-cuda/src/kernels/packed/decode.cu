@@ -1,8 +1,8 @@
-// Turns 16 neighbouring numbers of a line into floats, or into pairs of the half type T for the tensor cores.
+// Dequantises 16 consecutive weights of a line to floats, or to pairs of the half type T for the tensor cores.
 //
-// No code is converted. A byte b already is the subnormal bf16 b · 2⁻¹³³, and below the bits 0x64 it is the f16
-// 1024 + b. One packed multiply-add then applies the scale and the bias. In bf16 the weights come out times 2⁻⁵³, which
-// keeps the multiplier finite for any scale below 2⁴⁷; UNIT undoes that in the sums.
+// No integer-to-float conversion is used. A byte b already is the subnormal bf16 b · 2⁻¹³³, and below the bits 0x64 it
+// is the f16 1024 + b. One packed multiply-add then applies the scale and the bias. In bf16 the weights come out times
+// 2⁻⁵³, which keeps the multiplier finite for any scale below 2⁴⁷; UNIT undoes that in the sums.
 
 constexpr int HALF_RUN = RUN / 2;
 constexpr bool IS_BF16 = same<T, bf16>;
@@ -44,11 +44,13 @@ template <class Codes, int GROUP_, class Scale, class Bias> struct Packed {
         f32 scale, offset;
 
         DEVICE Scaling(const Line& line, int fixed) : scale(Scale::read(line, fixed)), offset(-Codes::ZERO * scale) {
-            if constexpr (HAS_BIAS) offset = Codes::ZERO == 0 ? Bias::read(line, fixed) : offset + Bias::read(line, fixed);
+            if constexpr (HAS_BIAS)
+                offset = Codes::ZERO == 0 ? Bias::read(line, fixed) : offset + Bias::read(line, fixed);
             if constexpr (stays_in_place()) scale *= two_to(-Codes::Low::place(fixed));
         }
 
-        // Adds the products of the weights with inputs that add up to `total`, where those of the bytes add up to `sum`.
+        // Adds the dot product of the weights with some inputs, given `sum`, that of the raw bytes with the inputs, and
+        // `total`, the sum of the inputs.
         DEVICE void add(f32& to, f32 sum, f32 total) const {
             to = fmaf(scale, sum, to);
             if (HAS_BIAS || Codes::ZERO != 0) to = fmaf(offset, total, to);
@@ -83,7 +85,8 @@ template <class Codes, int GROUP_, class Scale, class Bias> struct Packed {
 
     static DEVICE void decode_integers(const Line& line, int fixed, u32 (&pairs)[HALF_RUN / 2]) {
         constexpr bool IN_PLACE = IS_BF16 && Codes::CAN_STAY_IN_PLACE;
-        // With a bias, codes count from their centre, so that rounding the two terms costs no more than the result's own.
+        // With a bias, codes count from their centre, so that rounding the two terms costs no more than the result's
+        // own.
         constexpr int ORIGIN = HAS_BIAS ? Codes::CENTRE : Codes::ZERO;
         // The product of the scale with a power of two is exact, so it can stand in for a subtraction.
         constexpr bool SUBTRACTS = HAS_BIAS || !IS_BF16 || lowest_bit(ORIGIN) != ORIGIN;
@@ -93,12 +96,14 @@ template <class Codes, int GROUP_, class Scale, class Bias> struct Packed {
         if constexpr (HAS_BIAS) bias = fmaf(scale, ORIGIN - Codes::ZERO, Bias::read(line, fixed));
         u32 place = 0;
         if constexpr (IN_PLACE) place = Codes::Low::place(fixed);
-        const u32 scales = both(IS_BF16 ? scale * two_to(133 - 53 - place) : scale), biases = both(bias * (1.0f / UNIT));
+        const u32 scales = both(IS_BF16 ? scale * two_to(133 - 53 - place) : scale),
+                  biases = both(bias * (1.0f / UNIT));
         const u32 above = IS_BF16 ? 0 : 0x64, minus_origin = (0x8000 | above << 8 | ORIGIN << place) * 0x00010001;
 
         EACH(HALF_RUN / 2, 1) {
             u32 codes;
-            if constexpr (IN_PLACE) codes = two_codes(InPlace<typename Codes::Low>{}, line.planes[0], fixed + 2 * i, above);
+            if constexpr (IN_PLACE)
+                codes = two_codes(InPlace<typename Codes::Low>{}, line.planes[0], fixed + 2 * i, above);
             else codes = two_codes(Codes{}, line.planes[0], fixed + 2 * i, above);
             if (SUBTRACTS) codes = multiply_add(codes, IS_BF16 ? 0x3f803f80 : 0x3c003c00, minus_origin);
             pairs[i] = multiply_add(codes, scales, biases);
@@ -113,7 +118,8 @@ template <int ALIGNMENT> struct Dense {
     static constexpr f32 UNIT = 1.0f;
 
     template <int N> static DEVICE void decode(const Line& line, int fixed, u32 (&words)[N]) {
-        EACH(N, 1) words[i] = word_at<ALIGNMENT>(line.planes[0] + RUN * sizeof(T) * quarter(), fixed * sizeof(T) + 4 * i);
+        EACH(N, 1)
+            words[i] = word_at<ALIGNMENT>(line.planes[0] + RUN * sizeof(T) * quad_lane(), fixed * sizeof(T) + 4 * i);
     }
 
     static DEVICE void decode(const Line& line, int fixed, f32 (&numbers)[HALF_RUN]) {

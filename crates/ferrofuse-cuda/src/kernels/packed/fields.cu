@@ -1,12 +1,12 @@
 // Reads the fields of a format from a chunk of one line that lies in shared memory.
 //
-// Four neighbouring lanes share a line, and each takes a RUN of every STEP numbers. So a number's index in the chunk is
-// the lane's own part plus a `fixed` part that is known at compile time, and so is the position of its bits. Each read
-// below stands by itself; the compiler merges those that need the same bytes.
+// The four lanes of a quad share a line, and each takes a RUN of every STEP numbers. So a number's index in the chunk
+// is the lane's own part plus a `fixed` part that is known at compile time, and so is the position of its bits. Each
+// read below is independent; the compiler merges those that need the same bytes.
 
 constexpr int RUN = 32, STEP = 4 * RUN;
 
-DEVICE u32 quarter() { return threadIdx.x % 4; }
+DEVICE u32 quad_lane() { return threadIdx.x % 4; }
 constexpr int lowest_bit(int bits) { return bits & -bits; }
 
 // Picks four bytes of two words. With 8 added, a selector gives the sign of its byte in all bits.
@@ -27,7 +27,8 @@ template <int ALIGNMENT> DEVICE u32 word_at(const u8* base, int offset, u32 shif
             const auto vector = ((const typename Word<ALIGNMENT>::Type*)base)[word / (ALIGNMENT / 4)];
             auto words = bitcast<Pack<u32, ALIGNMENT / 4>>(vector);
             // With a use of all its words, the compiler cannot cut the load up before it has merged the equal ones.
-            if constexpr (ALIGNMENT == 16) asm("" : "+r"(words.at[0]), "+r"(words.at[1]), "+r"(words.at[2]), "+r"(words.at[3]));
+            if constexpr (ALIGNMENT == 16)
+                asm("" : "+r"(words.at[0]), "+r"(words.at[1]), "+r"(words.at[2]), "+r"(words.at[3]));
             if constexpr (ALIGNMENT == 8) asm("" : "+r"(words.at[0]), "+r"(words.at[1]));
             return words.at[word % (ALIGNMENT / 4)];
         };
@@ -40,11 +41,12 @@ template <int ALIGNMENT> DEVICE u32 word_at(const u8* base, int offset, u32 shif
 template <int VALUES_, int BYTES_, int ALIGNMENT_> struct Blocks {
     static constexpr int VALUES = VALUES_, BYTES = BYTES_, ALIGNMENT = ALIGNMENT_;
 
-    static DEVICE u32 number(int fixed) { return RUN * quarter() / VALUES + fixed / VALUES; }
+    static DEVICE u32 number(int fixed) { return RUN * quad_lane() / VALUES + fixed / VALUES; }
 };
 
 // WIDTH bits for every PER numbers, in a sequence that three nested loops walk through.
-template <class B, int PER, int WIDTH_, int START, int OUTER_STRIDE, int MIDDLE, int MIDDLE_STRIDE, int INNER, int STRIDE_>
+template <class B, int PER, int WIDTH_, int START, int OUTER_STRIDE, int MIDDLE, int MIDDLE_STRIDE, int INNER,
+          int STRIDE_>
 struct Bits {
     static constexpr int WIDTH = WIDTH_, STRIDE = STRIDE_;
     static constexpr u32 MASK = (1 << WIDTH) - 1;
@@ -59,8 +61,12 @@ struct Bits {
     static constexpr int OWN_ALIGNMENT = lowest_bit(B::ALIGNMENT | ODD / 8 | UPPER / 8);
 
     // The lane's own distance, as whole units of so many bits and a shift. The shift may exceed a unit.
-    template <int UNIT> static DEVICE u32 own_units() { return quarter() % 2 * (ODD / UNIT) + quarter() / 2 * (UPPER / UNIT); }
-    template <int UNIT> static DEVICE u32 own_shift() { return quarter() % 2 * (ODD % UNIT) + quarter() / 2 * (UPPER % UNIT); }
+    template <int UNIT> static DEVICE u32 own_units() {
+        return quad_lane() % 2 * (ODD / UNIT) + quad_lane() / 2 * (UPPER / UNIT);
+    }
+    template <int UNIT> static DEVICE u32 own_shift() {
+        return quad_lane() % 2 * (ODD % UNIT) + quad_lane() / 2 * (UPPER % UNIT);
+    }
 
     // The bits of one integer.
     static DEVICE u32 read(const u8* chunk, int fixed) {
@@ -68,7 +74,8 @@ struct Bits {
         typedef typename Word<UNIT / 8>::Type Unit;
         const int bit = START + distance(fixed);
         const Unit* units = (const Unit*)chunk + own_units<UNIT>() + bit / UNIT;
-        if (ODD % UNIT + UPPER % UNIT + bit % UNIT + WIDTH <= UNIT) return units[0] >> own_shift<UNIT>() >> bit % UNIT & MASK;
+        if (ODD % UNIT + UPPER % UNIT + bit % UNIT + WIDTH <= UNIT)
+            return units[0] >> own_shift<UNIT>() >> bit % UNIT & MASK;
         return (u32)((units[0] | (u64)units[1] << UNIT) >> own_shift<UNIT>() >> bit % UNIT) & MASK;
     }
 
@@ -95,7 +102,8 @@ struct Bits {
             const u32 word = word_at<OWN_ALIGNMENT>(own, bit / 32 * 4);
             if (WIDTH == 4) return __byte_perm(word & 0x0f0f0f0f, word >> 4 & 0x0f0f0f0f, bit % 32 ? 0x7362 : 0x5140);
             const bool crosses = bit % 32 + 4 * WIDTH > 32;
-            const u32 bits = __funnelshift_r(word, crosses ? word_at<OWN_ALIGNMENT>(own, bit / 32 * 4 + 4) : 0, bit % 32);
+            const u32 bits =
+                __funnelshift_r(word, crosses ? word_at<OWN_ALIGNMENT>(own, bit / 32 * 4 + 4) : 0, bit % 32);
             if (WIDTH == 1) return (bits & 15) * 0x00204081 & 0x01010101;
             constexpr u32 TWO = (1 << 2 * WIDTH) - 1;
             const u32 pairs = (bits & TWO) | (bits << (16 - 2 * WIDTH) & TWO << 16);
@@ -115,12 +123,16 @@ template <class Low_, class High> struct Field {
     typedef Low_ Low;
     static constexpr int WIDTH = Low::WIDTH + High::WIDTH;
 
-    static DEVICE u32 read(const u8* chunk, int fixed) { return High::read(chunk, fixed) << Low::WIDTH | Low::read(chunk, fixed); }
-    static DEVICE u32 four(const u8* chunk, int fixed) { return High::four(chunk, fixed) << Low::WIDTH | Low::four(chunk, fixed); }
+    static DEVICE u32 read(const u8* chunk, int fixed) {
+        return High::read(chunk, fixed) << Low::WIDTH | Low::read(chunk, fixed);
+    }
+    static DEVICE u32 four(const u8* chunk, int fixed) {
+        return High::four(chunk, fixed) << Low::WIDTH | Low::four(chunk, fixed);
+    }
 };
 
-// What the bits of a field mean. For multipliers, `read` gives one. For codes, `four` gives the bytes of four neighbours:
-// each is the code plus ZERO, and they lie around CENTRE.
+// The encodings of a field. For multipliers, `read` gives one. For codes, `four` gives the bytes of four consecutive
+// ones: each is the code plus the zero point ZERO, and their range is centred on CENTRE.
 
 template <class F, int ZERO_> struct ZeroPoint {
     static constexpr int ZERO = ZERO_, CENTRE = 1 << (F::WIDTH - 1);
@@ -146,8 +158,9 @@ template <class F> struct Odd {
     static DEVICE f32 read(const u8* chunk, int fixed) { return (i32)(2 * F::read(chunk, fixed) + 1); }
 };
 
-// The four words hold the magnitudes of the sixteen entries, which are below 128. Those of one half are negative. Four
-// nibbles are looked up at once, as they lie, and each in both halves: in the wrong one it picks a sign, which is 0.
+// A codebook in registers, looked up by `prmt`. The four words hold the magnitudes of the sixteen entries, which are
+// below 128; those of one half are negative. Four nibbles are looked up at once, without unpacking, and each in both
+// halves. In the wrong half its top bit makes `prmt` replicate a sign bit, which is 0.
 template <class F, bool STARTS_NEGATIVE, u32 A, u32 B, u32 C, u32 D> struct Codebook : SignedBytes {
     typedef typename F::Low Low;
 
@@ -162,11 +175,12 @@ template <class F, bool STARTS_NEGATIVE, u32 A, u32 B, u32 C, u32 D> struct Code
 
     static DEVICE u32 four(const u8* chunk, int fixed) {
         if (Low::STRIDE == 4) return looked_up(chunk, fixed);
-        return __byte_perm(looked_up(chunk, fixed), looked_up(chunk, fixed + 2), Low::nibble(fixed) % 2 ? 0x7531 : 0x6420);
+        return __byte_perm(looked_up(chunk, fixed), looked_up(chunk, fixed + 2),
+                           Low::nibble(fixed) % 2 ? 0x7531 : 0x6420);
     }
 };
 
-// Vectors of LENGTH codes from a table in shared memory.
+// A vector codebook in shared memory, whose entries have LENGTH codes.
 template <class F, class Table, int LENGTH, class Signs> struct Grid : SignedBytes {
     static DEVICE u32 four(const u8* chunk, int fixed) {
         const auto vector = ((const typename Word<LENGTH>::Type*)Table::words())[F::read(chunk, fixed)];
@@ -181,7 +195,9 @@ DEVICE u32 with_signs(u32 magnitudes, u32 signs) {
 }
 
 template <class B> struct Each {
-    static DEVICE u32 apply(u32 entries, const u8* chunk, int fixed) { return with_signs(entries, B::read(chunk, fixed) >> fixed % 8); }
+    static DEVICE u32 apply(u32 entries, const u8* chunk, int fixed) {
+        return with_signs(entries, B::read(chunk, fixed) >> fixed % 8);
+    }
 };
 template <class B> struct EvenParity {
     static DEVICE u32 apply(u32 entries, const u8* chunk, int fixed) {
@@ -223,7 +239,7 @@ template <class Low> struct InPlace {
     static DEVICE u32 four(const u8* chunk, int fixed) { return Low::template four<true>(chunk, fixed); }
 };
 
-// The chunk of one line in each of its planes: the blocks, and any scales and biases beside them.
+// The chunk of one line in each of its planes: the blocks, and any external scales and biases.
 struct Line {
     const u8* planes[PLANES];
     // The numbers from the start of this lane's first run to the end of the line.
@@ -243,11 +259,12 @@ template <class B, int BIT, int WIDTH, int STRIDE> struct SplitHalf {
     static DEVICE f32 read(const Line& line, int fixed) {
         const u8* block = line.planes[0] + B::number(fixed) * B::BYTES;
         u32 bits = 0;
-        EACH(16 / WIDTH, 1) bits |= (block[(BIT + i * STRIDE) / 8] >> (BIT + i * STRIDE) % 8 & (1 << WIDTH) - 1) << i * WIDTH;
+        EACH(16 / WIDTH, 1)
+            bits |= (block[(BIT + i * STRIDE) / 8] >> (BIT + i * STRIDE) % 8 & (1 << WIDTH) - 1) << i * WIDTH;
         return widen(f16{(u16)bits});
     }
 };
-template <class B, class Float, int PLANE, bool PER_BLOCK> struct Beside {
+template <class B, class Float, int PLANE, bool PER_BLOCK> struct External {
     static DEVICE f32 read(const Line& line, int fixed) {
         return widen(((const Float*)line.planes[PLANE])[PER_BLOCK ? B::number(fixed) : 0]);
     }

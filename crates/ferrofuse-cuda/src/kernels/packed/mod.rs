@@ -6,7 +6,7 @@ use ferrofuse_ir::{Bits, Block, DType, Encoding, Factor, Field, Grid, Param, Sig
 
 use crate::plan::defines;
 
-/// The templates. They need `T`, `DEPTH`, `PLANES`, `FORMATS`, `SPAN`, `BULK`, `WHOLE_TILES` and `TENSOR_CORES`.
+/// The templates. They need `T`, `DEPTH`, `PLANES`, `FORMATS`, `SPAN`, `USE_TMA`, `WHOLE_TILES` and `TENSOR_CORES`.
 const TEMPLATES: &str = concat!(include_str!("fields.cu"), include_str!("decode.cu"), include_str!("stage.cu"));
 
 /// The lines of weights that a warp decodes together.
@@ -16,22 +16,22 @@ pub const STEP: usize = 128;
 /// The numbers in the largest chunk, and so a multiple of any.
 pub const LARGEST_CHUNK: usize = 256;
 
-/// What one copy brings to a stage.
+/// How weights are copied to a stage in shared memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Copying {
-    /// 16 bytes, for a thread.
-    Pieces,
-    /// The span of a line, for the copy engine.
-    Lines,
-    /// A tile of whole lines that lie together, for the copy engine.
-    Tiles,
+pub enum CopyMethod {
+    /// `cp.async` of 16 bytes for each thread.
+    CpAsync,
+    /// One TMA load for the span of each line.
+    TmaLines,
+    /// One TMA load for a tile of whole lines that are contiguous.
+    TmaTile,
 }
 
 /// The chunks of each line that a stage holds, and how they get there.
 #[derive(Clone, Copy)]
 pub struct Span {
     pub chunks: usize,
-    pub copying: Copying,
+    pub copy_method: CopyMethod,
 }
 
 /// How the lines of one weight are staged in shared memory and decoded.
@@ -54,7 +54,7 @@ pub struct Decoders {
     pub numbers: Vec<usize>,
 }
 
-/// The blocks of a weight, or the scales or the biases beside them.
+/// The blocks of a weight, or the external scales or biases.
 #[derive(PartialEq)]
 struct Plane {
     chunk_bytes: usize,
@@ -62,7 +62,7 @@ struct Plane {
     /// A power of two up to 16 that divides the address of every chunk.
     alignment: usize,
     /// Whether each line starts where the one before it ends.
-    has_no_gaps: bool,
+    is_contiguous: bool,
 }
 
 impl Plane {
@@ -74,14 +74,14 @@ impl Plane {
         let starts = steps.fold(tensor.layout.offset, |all, stride| all | stride)
             | if length > elements { elements as i64 } else { 0 };
         let alignment = 1 << ((starts * size as i64) | 16).trailing_zeros();
-        let has_no_gaps = tensor.layout.axes().rev().nth(1).is_some_and(|(_, stride)| stride == length as i64);
-        Plane { chunk_bytes: elements * size, line_bytes: length * size, alignment, has_no_gaps }
+        let is_contiguous = tensor.layout.axes().rev().nth(1).is_some_and(|(_, stride)| stride == length as i64);
+        Plane { chunk_bytes: elements * size, line_bytes: length * size, alignment, is_contiguous }
     }
 
     /// The aligned bytes that hold what is copied for a line or for a tile, wherever that starts.
     fn window(&self, span: Span) -> usize {
-        let bytes = match span.copying {
-            Copying::Tiles => TILE * self.line_bytes,
+        let bytes = match span.copy_method {
+            CopyMethod::TmaTile => TILE * self.line_bytes,
             _ if self.line_bytes > self.chunk_bytes => span.chunks * self.chunk_bytes,
             _ => self.chunk_bytes,
         };
@@ -103,13 +103,13 @@ impl Decoder {
         };
         let (block, blocks) = (Block::of(packing.format), LARGEST_CHUNK / packing.format.block_values());
         let mut planes = vec![Plane::new(&weight.matrix, blocks * packing.format.block_words(), params)];
-        let beside = packing.scales_and_biases.iter().zip(block.external_factors());
-        planes.extend(beside.map(|(tensor, factor)| Plane::new(tensor, factor.per_row(blocks), params)));
+        let external = packing.scales_and_biases.iter().zip(block.external_factors());
+        planes.extend(external.map(|(tensor, factor)| Plane::new(tensor, factor.per_row(blocks), params)));
 
-        let names = Names {
+        let names = TypeNames {
             block,
             blocks: format!("Blocks<{}, {}, {}>", block.values, block.bytes, planes[0].alignment),
-            beside: packing.scales_and_biases.first().map_or(DType::F32, |tensor| params[tensor.param].dtype),
+            external: packing.scales_and_biases.first().map_or(DType::F32, |tensor| params[tensor.param].dtype),
         };
         let bias = block.bias.map_or("NoBias".into(), |bias| names.term(bias, 2));
         let name =
@@ -129,8 +129,8 @@ impl Decoder {
     }
 
     /// Whether each line starts where the one before it ends, in all planes.
-    pub fn has_no_gaps(&self) -> bool {
-        self.planes.iter().all(|plane| plane.has_no_gaps)
+    pub fn is_contiguous(&self) -> bool {
+        self.planes.iter().all(|plane| plane.is_contiguous)
     }
 
     /// The bytes of a chunk of one line in memory.
@@ -146,8 +146,8 @@ impl Decoder {
     /// The bytes of a stage, which holds a span for a tile of lines.
     pub fn stage_bytes(&self, span: Span) -> usize {
         let windows = self.planes.iter().map(|plane| plane.window(span)).sum();
-        // Lines that are an odd number of 16 bytes apart fall in different banks.
-        if span.copying == Copying::Tiles { windows } else { TILE * (windows | 16) }
+        // A pitch that is an odd multiple of 16 bytes avoids bank conflicts.
+        if span.copy_method == CopyMethod::TmaTile { windows } else { TILE * (windows | 16) }
     }
 
     /// The C++ type that stages and decodes.
@@ -165,9 +165,11 @@ impl Decoders {
     pub fn of(weights: &[Weight], params: &[Param]) -> Decoders {
         let (mut all, mut numbers) = (Vec::new(), Vec::new());
         for decoder in weights.iter().map(|weight| Decoder::new(weight, params)) {
-            let known = all.iter().position(|known| *known == decoder);
-            numbers.push(known.unwrap_or(all.len()));
-            all.extend(known.is_none().then_some(decoder));
+            let number = all.iter().position(|known| *known == decoder).unwrap_or(all.len());
+            if number == all.len() {
+                all.push(decoder);
+            }
+            numbers.push(number);
         }
         Decoders { all, numbers }
     }
@@ -190,8 +192,8 @@ impl Decoders {
     pub fn source(&self, span: Span) -> String {
         let (planes, formats) = (self.largest(|decoder| decoder.planes.len()), self.all.len());
         let mut text = format!("constexpr int PLANES = {planes}, FORMATS = {formats}, SPAN = {};\n", span.chunks);
-        let (bulk, whole_tiles) = (span.copying != Copying::Pieces, span.copying == Copying::Tiles);
-        text += &defines(&[("BULK", &u8::from(bulk)), ("WHOLE_TILES", &u8::from(whole_tiles))]);
+        let (use_tma, whole_tiles) = (span.copy_method != CopyMethod::CpAsync, span.copy_method == CopyMethod::TmaTile);
+        text += &defines(&[("USE_TMA", &u8::from(use_tma)), ("WHOLE_TILES", &u8::from(whole_tiles))]);
         text += TEMPLATES;
         let mut loads = String::new();
         for Grid { name, bytes, .. } in self.grids() {
@@ -215,28 +217,28 @@ struct Table_{name} {{ static DEVICE u32* words() {{ __shared__ __align__(8) u32
     }
 }
 
-/// Spells the parts of a description as C++ types.
-struct Names {
+/// Writes the parts of a format's description as C++ types.
+struct TypeNames {
     block: Block,
     /// The `Blocks` type.
     blocks: String,
-    /// The type of the arrays beside the blocks.
-    beside: DType,
+    /// The type of the external scales and biases.
+    external: DType,
 }
 
-impl Names {
-    /// A term whose factor lies in `plane` if it is beside the blocks.
+impl TypeNames {
+    /// A term whose factor lies in `plane` if it is external.
     fn term(&self, term: Term, plane: usize) -> String {
-        let Names { blocks, beside, .. } = self;
+        let TypeNames { blocks, external, .. } = self;
         let factor = match term.factor {
             Factor::Half(byte) => format!("InBlock<{blocks}, f16, {byte}>"),
             Factor::E8M0(byte) => format!("InBlock<{blocks}, E8M0, {byte}>"),
             Factor::SplitHalf(Bits { start, width, runs }) => {
                 format!("SplitHalf<{blocks}, {start}, {width}, {}>", runs[2].stride)
             }
-            Factor::External => format!("Beside<{blocks}, {beside}, {plane}, true>"),
-            Factor::ExternalE8M0 => format!("Beside<{blocks}, E8M0, {plane}, true>"),
-            Factor::ExternalPerRow => format!("Beside<{blocks}, {beside}, {plane}, false>"),
+            Factor::External => format!("External<{blocks}, {external}, {plane}, true>"),
+            Factor::ExternalE8M0 => format!("External<{blocks}, E8M0, {plane}, true>"),
+            Factor::ExternalPerRow => format!("External<{blocks}, {external}, {plane}, false>"),
         };
         let multiplier = term.multiplier.map_or("NoMultiplier".into(), |field| self.field(field, self.block.group));
         format!("Term<{factor}, {multiplier}, {}>", term.constant().recip())

@@ -1,20 +1,20 @@
 // Brings SPAN chunks of a tile of 16 lines of weights into a stage in shared memory, as they are stored.
 //
-// Copies are aligned, so a span lies in its window as far from the start as it is from a multiple of 16 bytes in memory.
-// With BULK, the copy engine takes a line at a time. Threads' own copies of 16 bytes make several times as many requests
-// of the L2 cache, because lines are staggered over the banks, and that limits a card with memory as fast as Hopper's.
-// With WHOLE_TILES too, the span is all of a line and the lines lie together, so one copy takes a tile's whole plane.
+// Copies are aligned to 16 bytes, so a span keeps its misalignment (its skew) within its window of the stage. With
+// USE_TMA, each line is one bulk load. The alternative, `cp.async`, makes several times as many requests of the L2
+// cache, because lines are staggered over the banks, and that limits a card with memory as fast as Hopper's. With
+// WHOLE_TILES too, the span is all of a line and the lines are contiguous, so one load takes a tile's whole plane.
 
 constexpr int TILE = 16;
-// The threads that start the copy engine's work on a stage.
-constexpr int STARTERS = WHOLE_TILES ? 1 : TILE;
+// The threads that issue the TMA loads of a stage.
+constexpr int TMA_ISSUERS = WHOLE_TILES ? 1 : TILE;
 
 // The shuffle tells the compiler that all lanes have the same number.
 DEVICE int uniform_warp() { return __shfl_sync(ALL_LANES, warp_index(), 0); }
 
 // The same value, which the compiler must now keep in a register instead of computing it again in each round of a loop.
-template <class V> DEVICE V held(V value) { return __shfl_sync(ALL_LANES, value, lane_index()); }
-template <class V> DEVICE V* held(V* pointer) { return (V*)held((u64)pointer); }
+template <class V> DEVICE V keep_in_register(V value) { return __shfl_sync(ALL_LANES, value, lane_index()); }
+template <class V> DEVICE V* keep_in_register(V* pointer) { return (V*)keep_in_register((u64)pointer); }
 
 // The start of a line in each plane, and the number of its format.
 struct Source {
@@ -22,22 +22,23 @@ struct Source {
     int format;
 };
 
-// Tells when a stage has come. Threads' own copies need none, since they are awaited by groups.
-#if BULK
-typedef Barrier Arrival;
+// The mbarrier of a stage. `cp.async` needs none, since it is awaited by commit groups.
+#if USE_TMA
+typedef MBarrier StageBarrier;
 #else
-struct Arrival {
+struct StageBarrier {
     DEVICE void init(u32) {}
     DEVICE void wait(u32) {}
 };
 #endif
 
-// The set with this NUMBER of COUNT arrivals, each for so many threads. They need a barrier before their first use.
-template <int NUMBER, int COUNT> DEVICE Arrival* make_arrivals(int threads) {
-    __shared__ Arrival arrivals[COUNT];
+// The set with this NUMBER of COUNT barriers, each for so many threads. The block must synchronise before their first
+// use.
+template <int NUMBER, int COUNT> DEVICE StageBarrier* make_stage_barriers(int threads) {
+    __shared__ StageBarrier arrivals[COUNT];
     if (threadIdx.x < COUNT) arrivals[threadIdx.x].init(threads);
-#if BULK
-    publish_shared();
+#if USE_TMA
+    fence_proxy_async();
 #endif
     return arrivals;
 }
@@ -63,26 +64,31 @@ template <int NUMBER, int START, int BYTES, int LINE_BYTES, int ALIGNMENT> struc
     static DEVICE int skew(const Source& source, int span) {
         return ALIGNMENT == 16 ? 0 : (u32)(u64)(source.planes[NUMBER] + span * ADVANCE) % 16;
     }
-    static DEVICE const u8* window(const Source& source, int span) { return source.planes[NUMBER] + (span * ADVANCE - skew(source, span)); }
+    static DEVICE const u8* window(const Source& source, int span) {
+        return source.planes[NUMBER] + (span * ADVANCE - skew(source, span));
+    }
     // From the start of the window to the end of the line.
     static DEVICE int left(const Source& source, int span) { return skew(source, span) + LINE_BYTES - span * ADVANCE; }
 
     // From the window of a tile's first line to another. Those that pad the tile repeat its last.
-    static DEVICE u32 distance(const Source* tile, int line) { return (u32)(u64)tile[line].planes[NUMBER] - (u32)(u64)window(*tile, 0); }
+    static DEVICE u32 distance(const Source* tile, int line) {
+        return (u32)(u64)tile[line].planes[NUMBER] - (u32)(u64)window(*tile, 0);
+    }
 
-#if BULK
+#if USE_TMA
     static DEVICE u32 run_bytes(const Source* from, int span) {
-        const u32 bytes = WHOLE_TILES ? distance(from, TILE - 1) + LINE_BYTES : min(skew(*from, span) + SPAN_BYTES, left(*from, span));
+        const u32 bytes = WHOLE_TILES ? distance(from, TILE - 1) + LINE_BYTES
+                                      : min(skew(*from, span) + SPAN_BYTES, left(*from, span));
         return (bytes + 15) & ~15;
     }
-    static DEVICE void copy(u32 line, const Source* from, int span, Barrier& done) {
-        copy_run(line + START, window(*from, span), run_bytes(from, span), done);
+    static DEVICE void copy(u32 line, const Source* from, int span, MBarrier& done) {
+        tma_load_bulk(line + START, window(*from, span), run_bytes(from, span), done);
     }
 #else
-    template <int COPIERS, int PITCH> static DEVICE void copy(u32 stage, const Source* tile, int span, u32 copier) {
-        EACH(divide_up(TILE * PIECES, COPIERS), 1) {
-            const u32 piece = i * COPIERS + copier, line = piece / PIECES, own = 16 * (piece % PIECES);
-            if (TILE * PIECES % COPIERS != 0 && line >= TILE) break;
+    template <int LOADERS, int PITCH> static DEVICE void copy(u32 stage, const Source* tile, int span, u32 loader) {
+        EACH(divide_up(TILE * PIECES, LOADERS), 1) {
+            const u32 piece = i * LOADERS + loader, line = piece / PIECES, own = 16 * (piece % PIECES);
+            if (TILE * PIECES % LOADERS != 0 && line >= TILE) break;
             // Past its end a line reads as zeros.
             const bool is_inside = ALIGNMENT == 16 && LINE_BYTES % SPAN_BYTES == 0;
             const int bytes = is_inside ? 16 : clamp(left(tile[line], span) - (int)own, 0, 16);
@@ -91,7 +97,8 @@ template <int NUMBER, int START, int BYTES, int LINE_BYTES, int ALIGNMENT> struc
     }
 #endif
 
-    template <int PITCH> static DEVICE void find(Line& line, const u8* stage, const Source* tile, int number, int span, int within) {
+    template <int PITCH>
+    static DEVICE void find(Line& line, const u8* stage, const Source* tile, int number, int span, int within) {
         const u32 start = WHOLE_TILES ? distance(tile, number) : number * PITCH + skew(tile[number], span);
         line.planes[NUMBER] = stage + START + start + within * ADVANCE;
     }
@@ -105,13 +112,13 @@ template <class Decoder, int CHUNK_, int STAGE_BYTES_, class... Planes> struct S
     static constexpr int STAGE_BYTES = STAGE_BYTES_, PITCH = STAGE_BYTES / TILE;
 
     // WARPS neighbouring warps start to fill a stage.
-    template <int WARPS> static DEVICE void copy(u8* stage, const Source* tile, int span, Arrival& arrival) {
-#if BULK
-        constexpr int LINES = STARTERS / WARPS;
+    template <int WARPS> static DEVICE void copy(u8* stage, const Source* tile, int span, StageBarrier& barrier) {
+#if USE_TMA
+        constexpr int LINES = TMA_ISSUERS / WARPS;
         if (lane_index() >= LINES) return;
         const int line = warp_index() % WARPS * LINES + lane_index();
-        arrival.arrive_and_announce((Planes::run_bytes(tile + line, span) + ...));
-        (Planes::copy(shared_address(stage) + line * PITCH, tile + line, span, arrival), ...);
+        barrier.arrive_expect_tx((Planes::run_bytes(tile + line, span) + ...));
+        (Planes::copy(shared_address(stage) + line * PITCH, tile + line, span, barrier), ...);
 #else
         (Planes::template copy<32 * WARPS, PITCH>(shared_address(stage), tile, span, threadIdx.x % (32 * WARPS)), ...);
 #endif
@@ -121,7 +128,7 @@ template <class Decoder, int CHUNK_, int STAGE_BYTES_, class... Planes> struct S
     static DEVICE Line line(const u8* stage, const Source* tile, int span, int within, int lower) {
         const int number = fragment_row() + 8 * lower;
         Line line;
-        line.left = DEPTH - (span + within) * CHUNK - RUN * quarter();
+        line.left = DEPTH - (span + within) * CHUNK - RUN * quad_lane();
         (Planes::template find<PITCH>(line, stage, tile, number, span, within), ...);
         return line;
     }
@@ -140,12 +147,14 @@ template <int NUMBER = 0, class Work> DEVICE void with_format(int number, Work w
 }
 
 #if TENSOR_CORES
-// Half a run of a lane's two lines, as the left factors of four products. A lane's numbers stand for other positions
-// along the depth than the instruction thinks, but for the same ones in both factors, which leaves the sums as they are.
+// Half a run of a lane's two lines, as the A fragments of four `mma`. Its k index is permuted against the instruction's
+// layout, but equally in both factors, so the sums do not change.
 struct Decoded {
     u32 upper[HALF_RUN / 2], lower[HALF_RUN / 2];
 
-    DEVICE Words factor(int number) const { return {upper[2 * number], lower[2 * number], upper[2 * number + 1], lower[2 * number + 1]}; }
+    DEVICE Words factor(int number) const {
+        return {upper[2 * number], lower[2 * number], upper[2 * number + 1], lower[2 * number + 1]};
+    }
 
     // `inputs` are the same 16 positions of the row that this lane stands for.
     DEVICE void multiply(Tile& sums, const uint4* inputs) const {

@@ -1,14 +1,16 @@
-// The sums of one warp for inputs of a half type and weights whose codes are integers. The tensor cores take the codes as bytes, so no
-// weight is converted, scaled or rounded.
+// The sums of one warp on the int8 tensor cores, for inputs of a half type and weights whose codes are integers. The
+// codes are used as bytes, so no weight is converted, scaled or rounded.
 //
-// Each run of 32 inputs becomes integers of 15 bits times a power of two, its `unit`, and each of those two signed digits
-// of a byte. That moves no input by more than 2⁻¹⁴ of the largest in its run. Columns 2t and 2t + 1 of the right factor
-// hold the two digits for the lanes of quarter t and zeros for the others, so each lane gets the sums of its own run.
+// The activations are quantised: each run of 32 becomes 15-bit integers with a power-of-two scale, its `unit`, and each
+// integer is split into a high and a low int8 *digit*. That moves no input by more than 2⁻¹⁴ of the largest in its run.
+// Columns 2t and 2t + 1 of the B fragment hold the two digits for lane t of each quad and zeros for the others, so each
+// lane gets the sums of its own run.
 
 #if DIGITS_BYTES > 0
 constexpr int RUNS = divide_up(DEPTH, 2 * STEP) * 2 * STEP / RUN;
 
-// A run of the input. Its size is an odd multiple of 16 bytes, so that neighbours lie in different banks.
+// A run of the input. Its size is an odd multiple of 16 bytes, so that neighbours fall in different shared-memory
+// banks.
 struct Digits {
     // For each half of the run, the high digits and the low ones.
     uint4 halves[2][2];
@@ -16,11 +18,11 @@ struct Digits {
         f32 unit, total, half_totals[2];
     } terms;
 };
-static_assert(ROWS * FAN * RUNS * sizeof(Digits) == DIGITS_BYTES);
+static_assert(ROWS * SUMMED_EXPERTS * RUNS * sizeof(Digits) == DIGITS_BYTES);
 
 DEVICE Digits* shared_digits() { return (Digits*)(shared_memory + INPUT_BYTES); }
 
-// Four neighbouring lanes turn a run into digits. An input that is not finite makes its unit NaN.
+// The lanes of a quad turn a run into digits. An input that is not finite makes its unit NaN.
 DEVICE void write_run(Digits& run, uint4 piece) {
     // A float of this size holds an integer in its lowest bits. The 128 rounds the high digit to the nearest.
     constexpr f32 SHIFTER = 0x1.8p23f + 128;
@@ -35,17 +37,19 @@ DEVICE void write_run(Digits& run, uint4 piece) {
     u32 pairs[4];
     EACH(8, 1) x[i] = fmaf(x[i], inverse, SHIFTER), total += x[i] - SHIFTER;
     EACH(4, 1) pairs[i] = __byte_perm(__float_as_uint(x[2 * i]), __float_as_uint(x[2 * i + 1]), 0x5140);
-    uint2* to = (uint2*)run.halves[quarter() / 2] + quarter() % 2;
+    uint2* to = (uint2*)run.halves[quad_lane() / 2] + quad_lane() % 2;
     to[0] = {__byte_perm(pairs[0], pairs[1], 0x7632), __byte_perm(pairs[2], pairs[3], 0x7632)};
-    to[2] = {__byte_perm(pairs[0], pairs[1], 0x5410) ^ 0x80808080, __byte_perm(pairs[2], pairs[3], 0x5410) ^ 0x80808080};
+    to[2] = {__byte_perm(pairs[0], pairs[1], 0x5410) ^ 0x80808080,
+             __byte_perm(pairs[2], pairs[3], 0x5410) ^ 0x80808080};
     const f32 own = lanes_sum<2>(total), other = __shfl_xor_sync(ALL_LANES, own, 2), both = own + other;
-    if (quarter() == 0) run.terms = {fmaf(both, 0.0f, unit), both * unit, {own * unit, other * unit}};
+    if (quad_lane() == 0) run.terms = {fmaf(both, 0.0f, unit), both * unit, {own * unit, other * unit}};
 }
 
-// Turns the block's rows of the input into digits, or all FAN that its row of the epilogue needs.
+// Turns the block's rows of the input into digits, or all SUMMED_EXPERTS that its row of the epilogue needs.
 DEVICE void write_digits(const Args& a, const Rows& rows) {
-    constexpr int PIECES = 4 * RUNS, ROUNDS = divide_up(ROWS * FAN * PIECES, THREADS), BATCH = ROUNDS < 10 ? ROUNDS : 8;
-    const u32 end = (ROWS == 1 ? FAN : rows.count) * PIECES;
+    constexpr int PIECES = 4 * RUNS, ROUNDS = divide_up(ROWS * SUMMED_EXPERTS * PIECES, THREADS),
+                  BATCH = ROUNDS < 10 ? ROUNDS : 8;
+    const u32 end = (ROWS == 1 ? SUMMED_EXPERTS : rows.count) * PIECES;
     _Pragma("unroll 1") for (u32 first = threadIdx.x; first < end; first += BATCH * THREADS) {
         uint4 pieces[BATCH];
         EACH(BATCH, 1) {
@@ -86,7 +90,7 @@ template <class F, int COUNT> struct IntegerSums {
     // The lanes that load no digits keep these zeros. Loads take the two sets in turn.
     uint4 digits[2][TOGETHER] = {};
 
-    DEVICE IntegerSums(const Args&, const Rows&, int load) : runs(shared_digits() + load * RUNS + quarter()) {}
+    DEVICE IntegerSums(const Args&, const Rows&, int load) : runs(shared_digits() + load * RUNS + quad_lane()) {}
 
     DEVICE void load_inputs(int chunk) { run = runs + chunk * F::CHUNK / RUN; }
 
@@ -96,15 +100,19 @@ template <class F, int COUNT> struct IntegerSums {
             Words codes[TOGETHER][2];
             EACH(TOGETHER, 2) {
                 const int fixed = start + i * HALF_RUN + 8 * e;
-                codes[i][e] = {F::codes(upper, fixed), F::codes(lower, fixed), F::codes(upper, fixed + 4), F::codes(lower, fixed + 4)};
+                codes[i][e] = {F::codes(upper, fixed), F::codes(lower, fixed), F::codes(upper, fixed + 4),
+                               F::codes(lower, fixed + 4)};
             }
             const typename F::Scaling scalings[2] = {{upper, start}, {lower, start}};
             UNROLL for (int row = 0; row < COUNT; row++) {
                 const Digits& input = run[row * RUNS + 4 * step];
                 uint4* given = digits[(group * COUNT + row) % 2];
-                if (fragment_row() / 2 == quarter()) EACH(TOGETHER, 1) given[i] = input.halves[half + i][fragment_row() % 2];
+                if (fragment_row() / 2 == quad_lane())
+                    EACH(TOGETHER, 1) given[i] = input.halves[half + i][fragment_row() % 2];
                 i32 d[4] = {};
-                EACH(TOGETHER, 2) mma_bytes(d, codes[i][e], bitcast<Words>(given[i]).at[2 * e], bitcast<Words>(given[i]).at[2 * e + 1]);
+                EACH(TOGETHER, 2)
+                    mma_bytes(d, codes[i][e], bitcast<Words>(given[i]).at[2 * e],
+                              bitcast<Words>(given[i]).at[2 * e + 1]);
                 const Digits::Terms terms = input.terms;
                 const f32 total = TOGETHER == 2 ? terms.total : terms.half_totals[half];
                 EACH(2, 1) scalings[i].add(totals[row][i], (256 * d[2 * i] + d[2 * i + 1]) * terms.unit, total);
@@ -114,12 +122,12 @@ template <class F, int COUNT> struct IntegerSums {
 
     DEVICE void store(f32* to, int pitch) const {
         // The odd lanes take the lower line, and the even ones the upper.
-        const bool is_odd = quarter() % 2;
+        const bool is_odd = quad_lane() % 2;
         EACH(COUNT, 1) {
             const f32 own = is_odd ? totals[i][1] : totals[i][0], other = is_odd ? totals[i][0] : totals[i][1];
             f32 sum = own + __shfl_xor_sync(ALL_LANES, other, 1);
             sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-            if (quarter() < 2) to[i * pitch + fragment_row() + 8 * is_odd] = sum;
+            if (quad_lane() < 2) to[i * pitch + fragment_row() + 8 * is_odd] = sum;
         }
     }
 };

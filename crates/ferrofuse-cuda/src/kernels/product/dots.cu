@@ -1,8 +1,9 @@
-// A product of up to ROWS rows with dense weights, on the ordinary arithmetic units.
+// A GEMV of up to ROWS rows with dense weights, on the CUDA cores.
 //
-// A team of LANES threads takes one task at a time: one segment of one slot, in ROUNDS steps of LOADS vectors a thread.
+// A thread group of LANES threads takes one task at a time: one K slice of one channel, in ROUNDS steps of LOADS
+// vectors a thread.
 
-constexpr int TEAMS = THREADS / LANES, VECTORS = DEPTH / VECTOR;
+constexpr int THREAD_GROUPS = THREADS / LANES, VECTORS = DEPTH / VECTOR;
 
 struct Batch {
     Weights weights[LOADS];
@@ -10,20 +11,20 @@ struct Batch {
 
 // What a thread does in one step.
 struct Step {
-    int slot, segment, first_vector;
+    int channel, k_slice, first_vector;
     bool live;
 
-    DEVICE Step(u32 step, int slots) {
-        const u32 task = step / ROUNDS * TEAMS + threadIdx.x / LANES;
-        slot = task / SEGMENTS;
-        segment = task % SEGMENTS;
-        first_vector = (segment * ROUNDS + step % ROUNDS) * LOADS * LANES + threadIdx.x % LANES;
-        live = slot < slots;
+    DEVICE Step(u32 step, int channels) {
+        const u32 task = step / ROUNDS * THREAD_GROUPS + threadIdx.x / LANES;
+        channel = task / K_SLICES;
+        k_slice = task % K_SLICES;
+        first_vector = (k_slice * ROUNDS + step % ROUNDS) * LOADS * LANES + threadIdx.x % LANES;
+        live = channel < channels;
     }
 
     // Whether a load lies inside the row, which most do in every step.
     DEVICE bool has(int load) const {
-        const bool always = ((SEGMENTS * ROUNDS - 1) * LOADS + load + 1) * LANES <= VECTORS;
+        const bool always = ((K_SLICES * ROUNDS - 1) * LOADS + load + 1) * LANES <= VECTORS;
         return always || first_vector + load * LANES < VECTORS;
     }
 };
@@ -43,44 +44,45 @@ template <class T> DEVICE void accumulate(float2& sums, Weights weights, Weights
     }
 }
 
-DEVICE void multiply(const Args& a, const Rows& rows, const Source* sources, int slots, f32* sums) {
+DEVICE void multiply(const Args& a, const Rows& rows, const Source* sources, int channels, f32* sums) {
     Total totals[ROWS] = {};
     const auto fetch = [&](Batch& batch, int index) {
-        const Step step(index, slots);
+        const Step step(index, channels);
         if (!step.live) return;
-        const T* source = sources[step.slot] + step.first_vector * VECTOR;
+        const T* source = sources[step.channel] + step.first_vector * VECTOR;
         EACH(LOADS, 1) batch.weights[i] = step.has(i) ? stream(source + i * LANES * VECTOR) : Weights{};
     };
     const auto begin = [&](auto fetch_first) { prepare_input(a, fetch_first); };
     const auto use = [&](const Batch& batch, int index) {
-        const Step step(index, slots);
+        const Step step(index, channels);
         float2 running[ROWS] = {};
         EACH(ROWS, LOADS) {
-            const Weights* inputs = (const Weights*)input_row(a, rows.row(i == 0 ? 0 : min(i, rows.count - 1))) + step.first_vector;
+            const Weights* inputs =
+                (const Weights*)input_row(a, rows.row(i == 0 ? 0 : min(i, rows.count - 1))) + step.first_vector;
             accumulate<T>(running[i], batch.weights[e], step.has(e) ? inputs[e * LANES] : Weights{});
         }
         EACH(1, ROWS) totals[e] += running[e].x + running[e].y;
         if (index % ROUNDS < ROUNDS - 1) return;
         EACH(1, ROWS) {
             const f32 sum = lanes_sum<LANES>(totals[e]);
-            if (step.live && threadIdx.x % LANES == 0) sums[(step.segment * ROWS + e) * slots + step.slot] = sum;
+            if (step.live && threadIdx.x % LANES == 0) sums[(step.k_slice * ROWS + e) * channels + step.channel] = sum;
             totals[e] = 0;
         }
     };
-    pipeline<Batch>((slots * SEGMENTS + TEAMS - 1) / TEAMS * ROUNDS, fetch, begin, use);
+    pipeline<Batch>((channels * K_SLICES + THREAD_GROUPS - 1) / THREAD_GROUPS * ROUNDS, fetch, begin, use);
 }
 
-KERNEL(THREADS + FINISHERS, RESIDENT) product(const __grid_constant__ Args a) {
-    __shared__ Source sources[SLOTS];
+KERNEL(THREADS + EPILOGUE_THREADS, BLOCKS_PER_SM) product(const __grid_constant__ Args a) {
+    __shared__ Source sources[CHANNELS];
     f32* sums = (f32*)(shared_memory + INPUT_BYTES);
     const Rows rows(a);
-    const Slots slots = find_sources(a, rows, sources, 1, [&](int slot, Source source) {
-        const i64 bytes = min(a.prefetch_bytes - (i64)slot * DEPTH * (i64)sizeof(T), DEPTH * (i64)sizeof(T));
+    const Channels channels = find_sources(a, rows, sources, 1, [&](int channel, Source source) {
+        const i64 bytes = min(a.prefetch_bytes - (i64)channel * DEPTH * (i64)sizeof(T), DEPTH * (i64)sizeof(T));
         if (bytes > 0) prefetch(source, bytes);
     });
 #if SHARED_INPUT
     if (blockIdx.x == 0 && threadIdx.x == THREADS) prefetch_body(a);
 #endif
-    await_inputs();
-    multiply_and_finish(a, rows, sums, slots.count, [&] { multiply(a, rows, sources, slots.count, sums); });
+    pdl_wait();
+    multiply_then_epilogue(a, rows, sums, channels.count, [&] { multiply(a, rows, sources, channels.count, sums); });
 }

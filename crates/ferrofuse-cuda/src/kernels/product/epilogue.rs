@@ -1,4 +1,5 @@
-//! Generates `Epilogue<N>`, which tells a block its share of an epilogue's points, their columns, and how to run them.
+//! Generates `Epilogue<N>`, which tells a block which points of an epilogue it takes, their columns, and how to run
+//! them.
 
 use ferrofuse_ir::{Access, Body, Expr, Product, Value};
 
@@ -12,26 +13,26 @@ pub struct Epilogue<'a> {
     decoders: Option<&'a Decoders>,
     space: Space,
     /// The rows of the product for each of its own. Above 1, load `n` is from the n-th of them.
-    fan: usize,
+    summed_experts: usize,
 }
 
-/// How the points of all epilogues are dealt out to blocks.
+/// How the points of all epilogues are divided among blocks.
 #[derive(Clone, Copy)]
-pub struct Deal {
+pub struct Partition {
     /// The columns that a block has room for.
-    pub slots: usize,
-    /// The slots that are multiplied together, and so must have one format and one row of the input.
+    pub channels: usize,
+    /// The channels that are multiplied together, and so must have one format and one row of the input.
     pub together: usize,
-    /// The most neighbouring points that a thread finishes together.
+    /// The most neighbouring points whose epilogue a thread runs together.
     pub width: usize,
-    /// Whether slots that are multiplied together must be those of one load at neighbouring points.
+    /// Whether channels that are multiplied together must be those of one load at neighbouring points.
     pub in_runs: bool,
 }
 
 impl<'a> Epilogue<'a> {
-    pub fn new(op: &'a Product, decoders: Option<&'a Decoders>, body: &Body, fan: usize) -> Self {
+    pub fn new(op: &'a Product, decoders: Option<&'a Decoders>, body: &Body, summed_experts: usize) -> Self {
         let guide = body.loads().find(|load| op.weight_of(load).is_some());
-        Epilogue { op, decoders, space: Space::arranged(body, 1, guide), fan }
+        Epilogue { op, decoders, space: Space::arranged(body, 1, guide), summed_experts }
     }
 
     /// The points in one row.
@@ -44,13 +45,13 @@ impl<'a> Epilogue<'a> {
         self.products().count()
     }
 
-    /// The fewest slots that a block needs.
-    pub fn fewest_slots(&self, deal: Deal) -> usize {
-        self.columns() * self.unit(deal)
+    /// The fewest channels that a block needs.
+    pub fn min_channels(&self, partition: Partition) -> usize {
+        self.columns() * self.unit(partition)
     }
 
-    pub fn blocks(&self, deal: Deal) -> usize {
-        self.points().div_ceil(self.share(deal))
+    pub fn blocks(&self, partition: Partition) -> usize {
+        self.points().div_ceil(self.block_points(partition))
     }
 
     /// Whether each aligned run of so many points, or of fewer at the end, loads runs of neighbouring columns.
@@ -60,7 +61,7 @@ impl<'a> Epilogue<'a> {
         is_whole && self.products().all(|(_, load, _)| load.at.strides[last] == 1)
     }
 
-    /// The longest such runs that are all whole, and start at multiples of their length. It is a power of two.
+    /// The length, a power of two, of the longest such runs that are all whole and aligned to it.
     pub fn aligned_run(&self) -> usize {
         let Some(last) = self.space.row_axes().last().filter(|_| self.has_runs_of(1)) else { return 1 };
         let starts = self.products().flat_map(|(_, load, _)| {
@@ -71,18 +72,22 @@ impl<'a> Epilogue<'a> {
     }
 
     /// The points of a block.
-    fn share(&self, deal: Deal) -> usize {
-        (deal.slots / self.fewest_slots(deal)).max(1) * self.unit(deal)
+    fn block_points(&self, partition: Partition) -> usize {
+        (partition.channels / self.min_channels(partition)).max(1) * self.unit(partition)
     }
 
-    /// What the slots of each load are a multiple of.
-    fn unit(&self, deal: Deal) -> usize {
-        self.width(deal).max(if deal.in_runs || self.fan > 1 || !self.is_uniform() { deal.together } else { 1 })
+    /// What the channels of each load are a multiple of.
+    fn unit(&self, partition: Partition) -> usize {
+        self.width(partition).max(if partition.in_runs || self.summed_experts > 1 || !self.is_uniform() {
+            partition.together
+        } else {
+            1
+        })
     }
 
-    fn width(&self, deal: Deal) -> usize {
+    fn width(&self, partition: Partition) -> usize {
         let innermost = self.space.row_axes().last().map_or(1, |axis| self.space.body.dims[axis]);
-        1 << (innermost | deal.width).trailing_zeros()
+        1 << (innermost | partition.width).trailing_zeros()
     }
 
     /// Whether all of its weights have one format.
@@ -93,8 +98,9 @@ impl<'a> Epilogue<'a> {
     }
 
     /// The struct for the epilogue with this number.
-    pub fn source(&self, number: usize, deal: Deal, arguments: &mut Arguments) -> String {
-        let (columns, unit, width, is_uniform) = (self.columns(), self.unit(deal), self.width(deal), self.is_uniform());
+    pub fn source(&self, number: usize, partition: Partition, arguments: &mut Arguments) -> String {
+        let (columns, unit, width, is_uniform) =
+            (self.columns(), self.unit(partition), self.width(partition), self.is_uniform());
         let mut text = format!(
             "template <> struct Epilogue<{number}> {{
 const Args& a;
@@ -102,7 +108,11 @@ static constexpr int COLUMNS = {columns}, UNIT = {unit}, WIDTH = {width};
 static constexpr bool IS_UNIFORM = {is_uniform};
 "
         );
-        for (name, count) in [("points", self.points()), ("share", self.share(deal)), ("blocks", self.blocks(deal))] {
+        for (name, count) in [
+            ("points", self.points()),
+            ("block_points", self.block_points(partition)),
+            ("blocks", self.blocks(partition)),
+        ] {
             text += &format!("DEVICE int {name}() const {{ return {}; }}\n", arguments.int("i32", count));
         }
         let mut writer = Writer::pointwise(&self.space, arguments, 1);
@@ -128,7 +138,7 @@ static constexpr bool IS_UNIFORM = {is_uniform};
     fn write_weights(&self, writer: &mut Writer) {
         writer.coordinates(self.space.row_axes(), "point");
         // The loads of a sum over experts differ only in their row.
-        let distinct = if self.fan > 1 { 1 } else { self.columns() };
+        let distinct = if self.summed_experts > 1 { 1 } else { self.columns() };
         for (number, (_, load, weight)) in self.products().take(distinct).enumerate() {
             let mut column = load.at.clone();
             column.strides[self.space.outer_axes()].fill(0);
@@ -139,17 +149,18 @@ static constexpr bool IS_UNIFORM = {is_uniform};
         }
     }
 
-    /// Writes all that needs no product before the wait for them.
+    /// Writes the epilogue. What does not depend on the products comes before the wait for them.
     fn write_run(&self, writer: &mut Writer) {
         let space = &self.space;
         writer.coordinates(space.outer_axes(), "row");
         writer.coordinates(space.row_axes(), "vector");
-        let mut late = vec![false; space.body.instrs.len()];
-        self.products().for_each(|(value, ..)| late[value.index()] = true);
+        let mut needs_products = vec![false; space.body.instrs.len()];
+        self.products().for_each(|(value, ..)| needs_products[value.index()] = true);
         for value in space.values() {
-            late[value.index()] |= space.expr(value).operands().iter().any(|operand| late[operand.index()]);
+            needs_products[value.index()] |=
+                space.expr(value).operands().iter().any(|operand| needs_products[operand.index()]);
         }
-        writer.values(space.values().filter(|value| !late[value.index()]));
+        writer.values(space.values().filter(|value| !needs_products[value.index()]));
         writer.line("products.wait();");
         for (number, (value, ..)) in self.products().enumerate() {
             writer.line(format!("T product{number}[WIDTH]; products.read({number}, product{number});"));

@@ -1,4 +1,5 @@
-// Groups the rows of a routed product by expert, in one block. A row's result does not depend on its place in a group.
+// Groups the rows of a routed product by expert: a counting sort in one block. A row's result does not depend on its
+// place in a group.
 //
 // The table has an entry for each of `tiles` tiles: its count of rows, its expert, and room for ROWS rows.
 
@@ -8,10 +9,11 @@ KERNEL(1024) group_rows(const __grid_constant__ Args a, i32 experts, i32 tiles, 
     extern __shared__ i32 places[];
     __shared__ i32 used_tiles;
     for (int expert = threadIdx.x; expert < experts; expert += blockDim.x) places[expert] = 0;
-    await_inputs();
-    release_next();
+    pdl_wait();
+    pdl_launch_dependents();
     __syncthreads();
-    _Pragma("unroll 4") for (int row = threadIdx.x; row < a.rows; row += blockDim.x) atomicAdd(&places[expert_of(a, row)], 1);
+    _Pragma("unroll 4") for (int row = threadIdx.x; row < a.rows; row += blockDim.x)
+        atomicAdd(&places[expert_of(a, row)], 1);
     __syncthreads();
 
     if (threadIdx.x < 32) {

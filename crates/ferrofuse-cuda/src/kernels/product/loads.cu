@@ -1,8 +1,8 @@
-// Loads of dense weights, and the pipeline that keeps them ahead of their use.
+// Loads of dense weights, and the software pipeline that prefetches them into registers.
 
 typedef Word<sizeof(T) * VECTOR>::Type Weights;
 
-// Loads weights, which are used once and so pass L1 by.
+// Loads weights, which are used once and so bypass L1.
 DEVICE Weights stream(const T* from) {
 #if ARCH >= 80 && VECTOR_BYTES == 16
     uint4 words;

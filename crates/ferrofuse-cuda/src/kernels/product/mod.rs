@@ -1,10 +1,22 @@
-//! Plans a [`Product`]. A model's layers become one launch in which each block multiplies the weights for its share of
-//! one epilogue's points. Other products run stage by stage, around cuBLASLt.
+//! Plans a [`Product`]. A model's layers become one launch in which each block multiplies the weights for some points
+//! of one epilogue. Other products run stage by stage, around cuBLASLt.
+//!
+//! In BLAS's terms the *rows* are M and the *depth* is K. A *line* is the K weights of one output column, and a block's
+//! *channels* are the output columns that it computes. K can be divided among the warps of a block (*K slices*) and
+//! among blocks (*split-K*).
+//!
+//! | kernel | weights | rows |
+//! | --- | --- | --- |
+//! | `dots.cu` | dense | a GEMV on CUDA cores |
+//! | `tiles.cu` | dense | 2 to 32, on tensor cores |
+//! | `columns.cu` | dense, stored as `[in, out]` | up to 4 |
+//! | `streamed.cu` | packed or routed | up to 8; on sm_90 with TMA, and producer and consumer warps |
+//! | `tiled.cu` | packed or routed | more, with split-K; on sm_90 with WGMMA |
 
+mod config;
 mod dense;
 mod epilogue;
 mod routing;
-mod shape;
 mod sources;
 mod staged;
 mod streamed;
@@ -15,10 +27,10 @@ use ferrofuse_ir::{Access, BackendError, Body, DType, Expr, Layout, Param, Produ
 use super::body::{self, Arguments};
 use super::matmul;
 use super::packed::Decoders;
-use crate::plan::{Arg, Dispatch, Plan, Target, defines};
+use crate::plan::{Arg, Dispatch, LaunchPlan, Target, defines};
+use config::{Config, Problem};
 use epilogue::Epilogue;
 use routing::Routing;
-use shape::{Problem, Shape};
 
 /// The most rows of a dense product that a kernel of our own multiplies faster than cuBLASLt.
 pub const DENSE_ROWS: usize = 32;
@@ -26,7 +38,7 @@ pub const DENSE_ROWS: usize = 32;
 pub const TRANSPOSED_ROWS: usize = 4;
 
 /// The most blocks along a grid's second axis.
-const MOST_GRID_ROWS: usize = 65_535;
+const MAX_GRID_ROWS: usize = 65_535;
 
 /// What generated code needs declared before it.
 const DECLARATIONS: &str = "extern __shared__ __align__(16) u8 shared_memory[];
@@ -39,9 +51,9 @@ pub fn has_tensor_cores(dtype: DType, arch: u32) -> bool {
     dtype == DType::F16 || dtype == DType::BF16 && arch >= 80
 }
 
-/// With `library` false, cuBLASLt has turned the product down.
-pub fn plan(op: &Product, params: &[Param], target: &Target, library: bool) -> Result<Plan> {
-    let (mut plan, mut params) = (Plan::default(), params.to_vec());
+/// `use_cublas` is false once cuBLASLt has found no algorithm for the product.
+pub fn plan(op: &Product, params: &[Param], target: &Target, use_cublas: bool) -> Result<LaunchPlan> {
+    let (mut plan, mut params) = (LaunchPlan::default(), params.to_vec());
     if suits_fused_kernels(op, params[op.input.param].dtype, target) {
         fused(&mut plan, op, &mut params, target)?;
     } else {
@@ -50,7 +62,7 @@ pub fn plan(op: &Product, params: &[Param], target: &Target, library: bool) -> R
             if let Some(packing) = &weight.packing {
                 return Err(packing.unsupported());
             }
-            matmul::append(&mut plan, &op.matmul(weight), &mut params, target, library);
+            matmul::append(&mut plan, &op.matmul(weight), &mut params, target, use_cublas);
         }
         body::append_all(&mut plan, &op.epilogues, &params, target);
     }
@@ -59,12 +71,12 @@ pub fn plan(op: &Product, params: &[Param], target: &Target, library: bool) -> R
 }
 
 fn suits_fused_kernels(op: &Product, dtype: DType, target: &Target) -> bool {
-    /// Without tensor cores, matrices with more rows than this are better multiplied in squares.
+    /// Without tensor cores, matrices with more rows than this are faster in the tiled fallback kernel.
     const THIN: usize = 8;
     if !op.is_linear_layer() {
         return op.is_transposed_layer() && op.rows() <= TRANSPOSED_ROWS;
     }
-    let suits = match op.routing {
+    let is_suitable = match op.routing {
         _ if op.is_packed() => true,
         None => op.rows() <= DENSE_ROWS,
         Some(_) => {
@@ -74,17 +86,19 @@ fn suits_fused_kernels(op: &Product, dtype: DType, target: &Target) -> bool {
     };
     let same_experts =
         op.routing.is_none() || op.weights.iter().all(|weight| weight.matrix.layout.shape[0] == routing::experts(op));
-    suits && same_experts
+    is_suitable && same_experts
 }
 
-/// One launch, after those for a prologue that is not run in each block and for a grouping, and before one for the
-/// epilogues that reduce.
-fn fused(plan: &mut Plan, op: &Product, params: &mut Vec<Param>, target: &Target) -> Result<()> {
+/// Appends the fused launch. Before it may come one for a prologue that the blocks do not run themselves, and one that
+/// groups rows by expert; after it, one for the epilogues that reduce.
+fn fused(plan: &mut LaunchPlan, op: &Product, params: &mut Vec<Param>, target: &Target) -> Result<()> {
     let dtype = params[op.input.param].dtype;
     let sums_in_place =
         op.routing.is_some() && params[op.weights[0].result].local && routing::rarely_shares_experts(op);
     let (op, reducing, routing) = match op.unrolled_sum().filter(|_| sums_in_place) {
-        Some((sum, fan)) => (Product { epilogues: vec![sum], ..op.clone() }, Vec::new(), Routing::ByToken { fan }),
+        Some((sum, summed_experts)) => {
+            (Product { epilogues: vec![sum], ..op.clone() }, Vec::new(), Routing::ByToken { summed_experts })
+        }
         None => {
             let (op, reducing) = op.split_at_reductions(dtype, |len| add_local(params, dtype, len));
             let routing = Routing::choose(&op);
@@ -93,20 +107,22 @@ fn fused(plan: &mut Plan, op: &Product, params: &mut Vec<Param>, target: &Target
     };
     let (prologue, copied) = prologue_or_copy(&op, params);
     let decoders = (op.is_packed() || op.routing.is_some()).then(|| Decoders::of(&op.weights, params));
-    let fan = routing.fan();
-    let epilogues: Vec<_> = op.epilogues.iter().map(|body| Epilogue::new(&op, decoders.as_ref(), body, fan)).collect();
+    let summed_experts = routing.summed_experts();
+    let epilogues: Vec<_> =
+        op.epilogues.iter().map(|body| Epilogue::new(&op, decoders.as_ref(), body, summed_experts)).collect();
     let problem = Problem { op: &op, dtype, routing, epilogues: &epilogues, target };
     if op.depth().max(op.rows()).max(problem.columns()) > 1 << 30 {
         return Err(BackendError::Unsupported("a matrix product has a size above 2³⁰".into()));
     }
-    let shape = decoders.as_ref().map_or_else(|| dense::shape(&problem), |decoders| staged::shape(&problem, decoders));
+    let config =
+        decoders.as_ref().map_or_else(|| dense::config(&problem), |decoders| staged::config(&problem, decoders));
 
     let (mut arguments, mut functions) = (Arguments::new(params), String::new());
-    if shape.input_bytes > 0 {
+    if config.input_bytes > 0 {
         arguments.share(copied.param);
-        functions += &body::within_block(&prologue, shape.threads, &mut arguments);
+        functions += &body::within_block(&prologue, config.threads, &mut arguments);
     } else {
-        let is_usable = op.prologue.is_none() && shape::alignment(&op.input) >= shape.input_alignment;
+        let is_usable = op.prologue.is_none() && config::alignment(&op.input) >= config.input_alignment;
         if !is_usable {
             body::append(plan, &prologue, params, target);
         }
@@ -115,26 +131,26 @@ fn fused(plan: &mut Plan, op: &Product, params: &mut Vec<Param>, target: &Target
     }
     functions += &routing::expert_of(&op, &mut arguments);
     for (number, epilogue) in epilogues.iter().enumerate() {
-        functions += &epilogue.source(number, shape.deal, &mut arguments);
+        functions += &epilogue.source(number, config.partition, &mut arguments);
     }
-    launch(plan, &problem, &shape, arguments, &functions);
+    launch(plan, &problem, &config, arguments, &functions);
     body::append_all(plan, &reducing, params, target);
     Ok(())
 }
 
-fn launch(plan: &mut Plan, problem: &Problem, shape: &Shape, mut arguments: Arguments, functions: &str) {
+fn launch(plan: &mut LaunchPlan, problem: &Problem, config: &Config, mut arguments: Arguments, functions: &str) {
     let Problem { op, routing, .. } = *problem;
-    let (blocks, tiles) = (problem.blocks(shape.deal), routing.tiles(op, shape.rows));
-    let layers = tiles.div_ceil(MOST_GRID_ROWS);
-    let grid = [blocks, tiles.div_ceil(layers), layers * shape.depth_parts];
+    let (blocks, tiles) = (problem.blocks(config.partition), routing.tiles(op, config.rows));
+    let grid_layers = tiles.div_ceil(MAX_GRID_ROWS);
+    let grid = [blocks, tiles.div_ceil(grid_layers), grid_layers * config.k_splits];
     arguments.name("rows", "i32", Arg::int(op.rows()));
-    shape.sizes.iter().for_each(|(name, size)| arguments.name(name, "i32", size.clone()));
+    config.sizes.iter().for_each(|(name, size)| arguments.name(name, "i32", size.clone()));
     if routing == Routing::Grouped {
-        let table = routing::group(plan, op, arguments.params, [grid[1] * layers, shape.rows]);
+        let table = routing::group(plan, op, arguments.params, [grid[1] * grid_layers, config.rows]);
         arguments.name("groups", "const i32*", table);
     }
-    if shape.depth_parts > 1 {
-        let parts = plan.scratch(grid.iter().product::<usize>() * shape.rows * shape.deal.slots * 4);
+    if config.k_splits > 1 {
+        let parts = plan.scratch(grid.iter().product::<usize>() * config.rows * config.partition.channels * 4);
         arguments.name("parts", "float4*", parts.into());
         arguments.name("counters", "u32*", crate::plan::Place::Counters.into());
     }
@@ -143,22 +159,22 @@ fn launch(plan: &mut Plan, problem: &Problem, shape: &Shape, mut arguments: Argu
     let constants = defines(&[
         ("DEPTH", &op.depth()),
         ("EPILOGUES", &problem.epilogues.len()),
-        ("THREADS", &shape.threads),
-        ("COPY_THREADS", &shape.copiers),
-        ("FINISHERS", &shape.finishers),
-        ("ROWS", &shape.rows),
-        ("INPUT_BYTES", &shape.input_bytes),
-        ("SHARED_INPUT", &u8::from(shape.input_bytes > 0)),
-        ("SPLIT_DEPTH", &u8::from(shape.depth_parts > 1)),
+        ("THREADS", &config.threads),
+        ("PRODUCER_THREADS", &config.producer_threads),
+        ("EPILOGUE_THREADS", &config.epilogue_threads),
+        ("ROWS", &config.rows),
+        ("INPUT_BYTES", &config.input_bytes),
+        ("SHARED_INPUT", &u8::from(config.input_bytes > 0)),
+        ("SPLIT_K", &u8::from(config.k_splits > 1)),
     ]);
     let generated =
-        [body::SUPPORT, &constants, &routing.constants(), &shape.preamble, DECLARATIONS, &declaration, functions];
+        [body::SUPPORT, &constants, &routing.constants(), &config.preamble, DECLARATIONS, &declaration, functions];
     plan.dispatch(Dispatch {
-        source: [&generated.concat(), include_str!("rows.cu"), include_str!("share.cu"), shape.kernel].concat(),
+        source: [&generated.concat(), include_str!("rows.cu"), include_str!("block.cu"), config.kernel].concat(),
         entry: "product",
         grid,
-        threads: shape.threads + shape.copiers.max(shape.finishers),
-        shared_bytes: shape.shared_bytes,
+        threads: config.threads + config.producer_threads.max(config.epilogue_threads),
+        shared_bytes: config.shared_bytes,
         args: vec![values],
     });
 }

@@ -1,16 +1,16 @@
-//! Deals the rows of a product out to blocks, by expert if it is routed, and generates what `rows.cu` needs for that.
+//! Assigns the rows of a product to blocks, by expert if it is routed, and generates what `rows.cu` needs for that.
 
 use ferrofuse_ir::{Layout, Param, Product, Tensor};
 
 use crate::kernels::body::{self, Arguments};
-use crate::plan::{Arg, Dispatch, Plan, defines};
+use crate::plan::{Arg, Dispatch, LaunchPlan, defines};
 
 /// The most rows for which each block looks through the routing by itself.
 const SCANNED_ROWS: usize = 128;
-/// With this many experts for each row, rows are not grouped.
-const EXPERTS_FOR_EACH_ROW: usize = 4;
+/// From this many experts for each row on, rows are not grouped.
+const SPARSE_EXPERTS_PER_ROW: usize = 4;
 /// The most experts whose counts the grouping keeps in shared memory.
-const MOST_GROUPED_EXPERTS: usize = 8192;
+const MAX_GROUPED_EXPERTS: usize = 8192;
 
 /// How a block finds its rows.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,7 +18,7 @@ pub enum Routing {
     /// It takes neighbouring rows.
     Unrouted,
     /// It takes one row, or so many rows of one token whose results the epilogue sums.
-    ByToken { fan: usize },
+    ByToken { summed_experts: usize },
     /// It looks for the other rows of one row's expert.
     Scanned,
     /// A launch before has grouped the rows by expert.
@@ -30,12 +30,12 @@ pub fn experts(op: &Product) -> usize {
 }
 
 impl Routing {
-    /// The way for a product whose epilogues are pointwise as they are.
+    /// The strategy for a product whose epilogues are all pointwise.
     pub fn choose(op: &Product) -> Routing {
         if op.routing.is_none() {
             Routing::Unrouted
-        } else if rarely_shares_experts(op) || experts(op) > MOST_GROUPED_EXPERTS {
-            Routing::ByToken { fan: 1 }
+        } else if rarely_shares_experts(op) || experts(op) > MAX_GROUPED_EXPERTS {
+            Routing::ByToken { summed_experts: 1 }
         } else if op.rows() <= SCANNED_ROWS {
             Routing::Scanned
         } else {
@@ -47,15 +47,15 @@ impl Routing {
     pub fn tiles(self, op: &Product, height: usize) -> usize {
         match self {
             Routing::Unrouted => op.rows().div_ceil(height),
-            Routing::ByToken { fan } => op.rows() / fan,
+            Routing::ByToken { summed_experts } => op.rows() / summed_experts,
             Routing::Scanned => op.rows(),
             Routing::Grouped => (op.rows() / height + experts(op)).min(op.rows()),
         }
     }
 
     /// The rows of the product for each row of the epilogue.
-    pub fn fan(self) -> usize {
-        if let Routing::ByToken { fan } = self { fan } else { 1 }
+    pub fn summed_experts(self) -> usize {
+        if let Routing::ByToken { summed_experts } = self { summed_experts } else { 1 }
     }
 
     /// The definitions for `rows.cu`.
@@ -67,17 +67,17 @@ impl Routing {
             Routing::Grouped => 3,
         };
         let names = defines(&[("UNROUTED", &0), ("BY_TOKEN", &1), ("SCANNED", &2), ("SCANNED_ROWS", &SCANNED_ROWS)]);
-        names + &defines(&[("ROUTING", &number), ("FAN", &self.fan())])
+        names + &defines(&[("ROUTING", &number), ("SUMMED_EXPERTS", &self.summed_experts())])
     }
 }
 
-/// Whether so few rows meet the same expert that reading it again, mostly from the L2 cache, beats looking for them.
+/// Whether so few rows go to the same expert that reading it again, mostly from the L2 cache, beats looking for them.
 pub fn rarely_shares_experts(op: &Product) -> bool {
-    EXPERTS_FOR_EACH_ROW * op.rows() <= experts(op)
+    SPARSE_EXPERTS_PER_ROW * op.rows() <= experts(op)
 }
 
 /// Appends the launch that groups rows into `tiles` tiles of `height`, and gives its table.
-pub fn group(plan: &mut Plan, op: &Product, params: &[Param], [tiles, height]: [usize; 2]) -> Arg {
+pub fn group(plan: &mut LaunchPlan, op: &Product, params: &[Param], [tiles, height]: [usize; 2]) -> Arg {
     let mut arguments = Arguments::new(params);
     arguments.name("rows", "i32", Arg::int(op.rows()));
     let function = expert_of(op, &mut arguments);
@@ -95,7 +95,8 @@ pub fn group(plan: &mut Plan, op: &Product, params: &[Param], [tiles, height]: [
     table
 }
 
-/// The source of `expert_of`, if there is a routing. It reads past the L1 cache, and so may be called before its time.
+/// The source of `expert_of`, if there is a routing. It bypasses the L1 cache, so a speculative call before `pdl_wait`
+/// leaves no stale line there.
 pub fn expert_of(op: &Product, arguments: &mut Arguments) -> String {
     let Some(Tensor { param, layout }) = &op.routing else { return String::new() };
     let mut each_row = layout.clone();
@@ -117,7 +118,7 @@ pub fn input_start(Tensor { param, layout }: &Tensor, arguments: &mut Arguments)
 fn position(layout: &Layout, arguments: &mut Arguments) -> String {
     let mut statements = String::from("    i64 position = 0;\n");
     for (axis, (size, stride)) in layout.merged().axes().enumerate().rev() {
-        let coordinate = if axis == 0 { "row".into() } else { arguments.peel("row", "i32", size) };
+        let coordinate = if axis == 0 { "row".into() } else { arguments.divmod("row", "i32", size) };
         statements += &format!("    position += {coordinate} * {};\n", arguments.int("i64", stride));
     }
     statements

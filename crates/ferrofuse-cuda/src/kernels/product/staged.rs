@@ -1,7 +1,7 @@
 //! The kernels for packed or routed weights, which stage them in shared memory.
 
+use super::config::{Config, Problem};
 use super::routing::{self, Routing};
-use super::shape::{Problem, Shape};
 use super::{has_tensor_cores, streamed, tiled};
 use crate::kernels::packed::Decoders;
 use crate::kernels::sequence::{self, FRAGMENTS, HOPPER};
@@ -9,19 +9,19 @@ use crate::plan::defines;
 
 /// The most rows that `streamed.cu` takes without a routing: those of one tensor-core instruction.
 const STREAMED_ROWS: usize = 8;
-/// The rows of an average expert from which `tiled.cu` takes over.
+/// The mean rows for each expert from which `tiled.cu` takes over.
 const TILED_ROWS_OF_EXPERT: usize = 6;
 
 /// Decoders read whole chunks and whole words, and so a little past the last stage.
 const SLACK_BYTES: usize = 512;
 
-/// The shared memory that a block of so many threads and slots needs besides its buffers and stages: for the driver,
+/// The shared memory that a block of so many threads and channels needs besides its buffers and stages: for the driver,
 /// a prologue's reductions, a list of rows, and the decoders.
-pub fn reserved_bytes(decoders: &Decoders, threads: usize, slots: usize) -> usize {
-    2048 + 8 * threads + decoders.shared_bytes(slots) + SLACK_BYTES
+pub fn reserved_bytes(decoders: &Decoders, threads: usize, channels: usize) -> usize {
+    2048 + 8 * threads + decoders.shared_bytes(channels) + SLACK_BYTES
 }
 
-pub fn shape(problem: &Problem, decoders: &Decoders) -> Shape {
+pub fn config(problem: &Problem, decoders: &Decoders) -> Config {
     let Problem { op, dtype, routing, target, .. } = *problem;
     let tensor_cores = has_tensor_cores(dtype, target.arch);
     let has_many_rows = match routing {
@@ -29,14 +29,14 @@ pub fn shape(problem: &Problem, decoders: &Decoders) -> Shape {
         Routing::Grouped => op.rows() >= TILED_ROWS_OF_EXPERT * routing::experts(op),
         Routing::ByToken { .. } | Routing::Scanned => false,
     };
-    let (mut shape, span) = if tensor_cores && has_many_rows {
-        tiled::shape(problem, decoders)
+    let (mut config, span) = if tensor_cores && has_many_rows {
+        tiled::config(problem, decoders)
     } else {
-        streamed::shape(problem, decoders)
+        streamed::config(problem, decoders)
     };
-    shape.preamble += &defines(&[("TENSOR_CORES", &u8::from(tensor_cores))]);
-    shape.preamble += &sequence::source(dtype, &[], &[FRAGMENTS, if target.arch >= 90 { HOPPER } else { "" }]);
-    shape.preamble += &decoders.source(span);
-    shape.shared_bytes += SLACK_BYTES;
-    shape
+    config.preamble += &defines(&[("TENSOR_CORES", &u8::from(tensor_cores))]);
+    config.preamble += &sequence::source(dtype, &[], &[FRAGMENTS, if target.arch >= 90 { HOPPER } else { "" }]);
+    config.preamble += &decoders.source(span);
+    config.shared_bytes += SLACK_BYTES;
+    config
 }

@@ -1,12 +1,13 @@
-// One step of tiled.cu, by each warp for itself.
+// One K step of tiled.cu with `mma.sync`, by each warp for itself.
 
-constexpr int GROUPS = ROWS / 8, PIECES = STEP / 8, ROWS_AT_ONCE = THREADS / PIECES, PASSES = divide_up(ROWS, ROWS_AT_ONCE);
+constexpr int ROW_GROUPS = ROWS / 8, PIECES = STEP / 8, ROWS_AT_ONCE = THREADS / PIECES,
+              PASSES = divide_up(ROWS, ROWS_AT_ONCE);
 constexpr int ROW_BYTES = 16 * PIECES, INPUT_STAGE_BYTES = ROWS * ROW_BYTES;
-// Whether a warp without slots must multiply all the same.
+// Whether a warp without channels must multiply all the same.
 constexpr bool ALL_WARPS_MULTIPLY = false;
 
-// A step of the input is ROWS rows of PIECES pieces. The swizzle puts those that a quarter of a warp reads together in
-// different banks.
+// A step of the input is ROWS rows of PIECES pieces. An XOR swizzle avoids bank conflicts among those that a quarter of
+// a warp reads together.
 DEVICE u32 piece_offset(u32 row, u32 piece) { return row * ROW_BYTES + 16 * (piece ^ (row & 1) ^ (piece >> 3 << 1)); }
 
 // The pieces of the input that a thread copies, and those that it multiplies.
@@ -17,9 +18,11 @@ struct Input {
 
     DEVICE Input(const Args& a, const Rows& rows) {
         const int row = threadIdx.x / PIECES;
-        EACH(PASSES, 1) starts[i] = held(input_row(a, rows.input_row(min(i * ROWS_AT_ONCE + row, rows.count - 1), 0)) + 8 * piece());
-        EACH(4, 1) multiplied[i] = held(piece_offset(fragment_row(), 4 * quarter() + i));
-        copied = held(piece_offset(row, piece())), rows_left = held(rows.count - row);
+        EACH(PASSES, 1)
+            starts[i] = keep_in_register(input_row(a, rows.input_row(min(i * ROWS_AT_ONCE + row, rows.count - 1), 0)) +
+                                         8 * piece());
+        EACH(4, 1) multiplied[i] = keep_in_register(piece_offset(fragment_row(), 4 * quad_lane() + i));
+        copied = keep_in_register(piece_offset(row, piece())), rows_left = keep_in_register(rows.count - row);
     }
 
     static DEVICE int piece() { return threadIdx.x % PIECES; }
@@ -28,13 +31,16 @@ struct Input {
     DEVICE void begin_copy(int step) {
         const bool is_inside = DEPTH % STEP == 0 || step * STEP + 8 * piece() < DEPTH;
         EACH(PASSES, 1) {
-            if (i * ROWS_AT_ONCE < rows_left) copy_async(stage(step) + copied + i * ROWS_AT_ONCE * ROW_BYTES, starts[i] + step * STEP, is_inside);
+            if (i * ROWS_AT_ONCE < rows_left)
+                cp_async(stage(step) + copied + i * ROWS_AT_ONCE * ROW_BYTES, starts[i] + step * STEP, is_inside);
         }
     }
     DEVICE void end_copy(int) {}
 
-    // Adds the products with the first USED groups of 8 rows. `decode` gives half a run, and `meanwhile` must be called.
-    template <int USED, class Decode, class Meanwhile> DEVICE void multiply(int step, Tile (&sums)[GROUPS], Decode decode, Meanwhile meanwhile) {
+    // Adds the products with the first USED groups of 8 rows. `decode` gives half a run, and `overlapped` must be
+    // called.
+    template <int USED, class Decode, class Overlapped>
+    DEVICE void multiply(int step, Tile (&sums)[ROW_GROUPS], Decode decode, Overlapped overlapped) {
         UNROLL for (int half = 0; half < 2; half++) {
             const Decoded weights = decode(half);
             UNROLL for (int group = 0; group < USED; group++) {
@@ -43,6 +49,6 @@ struct Input {
                 weights.multiply(sums[group], inputs);
             }
         }
-        meanwhile();
+        overlapped();
     }
 };

@@ -1,38 +1,38 @@
-//! The shape of `streamed.cu`, the staged kernel for a few rows.
+//! The configuration of `streamed.cu`, the staged kernel for a few rows.
 
-use super::epilogue::Deal;
+use super::config::{Config, Problem};
+use super::epilogue::Partition;
 use super::has_tensor_cores;
 use super::routing::{self, Routing};
-use super::shape::{Problem, Shape};
 use super::staged::reserved_bytes;
-use crate::kernels::packed::{Copying, Decoder, Decoders, LARGEST_CHUNK, STEP, Span, TILE};
+use crate::kernels::packed::{CopyMethod, Decoder, Decoders, LARGEST_CHUNK, STEP, Span, TILE};
 use crate::plan::{Arg, defines};
 
 /// The most columns of a block. Where their sums would crowd out the stages, it has half as many.
-const MOST_SLOTS: usize = 512;
-/// The weights that a warp has on their way, and the most stages of a ring.
+const MAX_CHANNELS: usize = 512;
+/// The weights that a warp has in flight, and the most stages of a ring.
 const RING_BYTES: usize = 10 << 10;
-const MOST_STAGES: usize = 8;
-/// The bytes that the copy engine should get at once. Shorter runs leave it slower than the memory.
-const RUN_BYTES: usize = 512;
-/// Lines that are shorter than this come a whole tile at a time, if they lie together.
+const MAX_STAGES: usize = 8;
+/// The bytes that one TMA load should have. Shorter ones do not reach the memory's bandwidth.
+const TMA_LOAD_BYTES: usize = 512;
+/// Lines that are shorter than this are loaded a whole tile at a time, if they are contiguous.
 const SHORT_LINE_BYTES: usize = 1024;
-/// The weights that each multiprocessor asks for while it waits for its inputs.
+/// The weights that each multiprocessor prefetches into L2 before `pdl_wait`.
 const PREFETCH_BYTES: usize = 64 << 10;
 /// The most threads that a block has only for its epilogue.
-const MOST_FINISHERS: usize = 64;
+const MAX_EPILOGUE_THREADS: usize = 64;
 /// The largest input of several rows whose prologue each block runs for itself.
 const PROLOGUE_BYTES: usize = 16 << 10;
 /// The bytes that `digits.cu` takes for a chunk of a row.
 const DIGITS_BYTES: usize = 640;
 /// The most rows that it multiplies faster than `sums.cu`.
 const DIGIT_ROWS: usize = 4;
-/// The most rows of an average expert for which a block has room for only that many.
+/// Up to this mean number of rows for each expert, a block has room for 4 rows only.
 const FEW_ROWS_OF_EXPERT: usize = 2;
-/// The most tiles of rows that one wave of blocks is shared out among.
+/// The most tiles of rows that one wave of blocks is divided among.
 const ONE_WAVE_ROW_TILES: usize = 8;
 
-/// How a multiprocessor is shared out.
+/// How blocks occupy a multiprocessor.
 #[derive(Clone, Copy)]
 struct Occupancy {
     /// The blocks of this launch that it takes at a time, and the blocks that it has room for.
@@ -42,7 +42,7 @@ struct Occupancy {
     warps: usize,
 }
 
-/// What does not depend on that.
+/// The sizes that do not depend on the occupancy.
 struct Work<'a> {
     problem: &'a Problem<'a>,
     decoders: &'a Decoders,
@@ -51,102 +51,100 @@ struct Work<'a> {
     row_tiles: usize,
 }
 
-/// The stages of one team of `segments` warps.
+/// The stages of one thread group of `k_slices` warps.
 struct Ring {
-    segments: usize,
+    k_slices: usize,
     span: Span,
     stages: usize,
-    /// The spans that the busiest team takes in all, and the chunks that one of its warps does.
+    /// The spans that the busiest thread group takes in all, and the chunks that one of its warps does.
     spans: usize,
     chunks: usize,
 }
 
-pub fn shape(problem: &Problem, decoders: &Decoders) -> (Shape, Span) {
+pub fn config(problem: &Problem, decoders: &Decoders) -> (Config, Span) {
     let Problem { op, dtype, routing, target, .. } = *problem;
-    let most_rows = if has_tensor_cores(dtype, target.arch) { 8 } else { 4 };
+    let max_rows = if has_tensor_cores(dtype, target.arch) { 8 } else { 4 };
     let (rows, row_tiles) = match routing {
-        Routing::Unrouted => (op.rows().next_power_of_two().min(most_rows), op.rows().div_ceil(most_rows)),
+        Routing::Unrouted => (op.rows().next_power_of_two().min(max_rows), op.rows().div_ceil(max_rows)),
         Routing::ByToken { .. } => (1, routing.tiles(op, 1)),
         Routing::Scanned | Routing::Grouped => {
             let experts = routing::experts(op);
-            (if op.rows() <= FEW_ROWS_OF_EXPERT * experts { 4 } else { most_rows }, op.rows().min(experts))
+            (if op.rows() <= FEW_ROWS_OF_EXPERT * experts { 4 } else { max_rows }, op.rows().min(experts))
         }
     };
-    // The copy engine cannot fill the rest of a line's last chunk with zeros, which dense weights need.
+    // TMA cannot fill the rest of a line's last chunk with zeros, which dense weights need.
     let needs_zeros = !op.depth().is_multiple_of(STEP) && op.weights.iter().any(|weight| weight.packing.is_none());
     let line_bytes = decoders.largest(Decoder::line_bytes) / decoders.largest(Decoder::planes);
-    let lie_together = decoders.all.iter().all(Decoder::has_no_gaps)
+    let are_contiguous = decoders.all.iter().all(Decoder::is_contiguous)
         && problem.epilogues.iter().all(|epilogue| epilogue.has_runs_of(TILE));
-    let ways = [
-        (Copying::Tiles, target.arch >= 90 && !needs_zeros && line_bytes < SHORT_LINE_BYTES && lie_together),
-        (Copying::Lines, target.arch >= 90 && !needs_zeros && line_bytes >= RUN_BYTES),
-        (Copying::Pieces, true),
+    let methods = [
+        (CopyMethod::TmaTile, target.arch >= 90 && !needs_zeros && line_bytes < SHORT_LINE_BYTES && are_contiguous),
+        (CopyMethod::TmaLines, target.arch >= 90 && !needs_zeros && line_bytes >= TMA_LOAD_BYTES),
+        (CopyMethod::CpAsync, true),
     ];
 
-    // One block for each multiprocessor shares the tiles out best. A small one leaves room for the next kernel's.
+    // One block for each multiprocessor balances the tiles best. A small one leaves room for the next kernel's, which
+    // PDL starts early.
     let blocks = if target.arch >= 90 && row_tiles <= ONE_WAVE_ROW_TILES { 1 } else { 2 };
     let first = Occupancy { blocks, resident: 2, warps: 8 };
     let alone = [16, 8, 4, 2, 1].map(|warps| Occupancy { blocks: 1, resident: 1, warps });
     let work = Work { problem, decoders, rows, row_tiles };
-    let ways = ways.into_iter().filter_map(|(copying, suits)| suits.then_some(copying));
+    let methods = methods.into_iter().filter_map(|(copy_method, suits)| suits.then_some(copy_method));
     let mut choices =
-        [first].into_iter().chain(alone).flat_map(|occupancy| ways.clone().map(move |way| (occupancy, way)));
+        [first].into_iter().chain(alone).flat_map(|occupancy| methods.clone().map(move |method| (occupancy, method)));
     choices
-        .find_map(|(occupancy, way)| work.shape(occupancy, way))
-        .expect("one warp and its stage fit beside the buffers")
+        .find_map(|(occupancy, method)| work.config(occupancy, method))
+        .expect("one warp and its stage fit with the buffers")
 }
 
 impl Work<'_> {
-    /// The shape, if its stages fit.
-    fn shape(&self, occupancy: Occupancy, copying: Copying) -> Option<(Shape, Span)> {
+    /// The configuration, if its stages fit.
+    fn config(&self, occupancy: Occupancy, copy_method: CopyMethod) -> Option<(Config, Span)> {
         let (&Work { problem, decoders, rows, row_tiles }, Occupancy { blocks, resident, warps }) = (self, occupancy);
         let Problem { dtype, target, .. } = *problem;
         let wave = (blocks * target.multiprocessors / row_tiles).max(1);
         let width = if rows > 1 { 4 } else { 1 };
-        let most_slots = if rows == 1 || resident == 1 && rows <= 4 { MOST_SLOTS } else { MOST_SLOTS / 2 };
-        let most = Deal { slots: most_slots, together: TILE, width, in_runs: copying == Copying::Tiles };
-        let deal = problem.in_waves(wave, most);
-        let slots = deal.slots.next_power_of_two().max(128);
+        let max_channels = if rows == 1 || resident == 1 && rows <= 4 { MAX_CHANNELS } else { MAX_CHANNELS / 2 };
+        let most =
+            Partition { channels: max_channels, together: TILE, width, in_runs: copy_method == CopyMethod::TmaTile };
+        let partition = problem.in_waves(wave, most);
+        let channels = partition.channels.next_power_of_two().max(128);
 
-        let reserved_bytes = reserved_bytes(decoders, 32 * warps, slots);
+        let reserved_bytes = reserved_bytes(decoders, 32 * warps, channels);
         let [input_bytes, digits_bytes] = self.buffers(target.shared_bytes - reserved_bytes);
         let room = (target.shared_bytes / resident).checked_sub(reserved_bytes + input_bytes + digits_bytes)?;
-        // Rows of sums that are 4 more than a multiple of 16 apart fall in different banks.
-        let pitch = deal.slots + 4;
-        let sums_bytes = |segments: usize| segments * rows * pitch * 4;
-        let rings = (0..=warps.ilog2()).rev().map(|power| 1 << power).filter_map(|segments| {
-            let spare = room.checked_sub(sums_bytes(segments))?;
-            self.ring([warps, segments], deal.slots / TILE, copying, spare)
+        // A pitch of 4 more than a multiple of 16 avoids bank conflicts.
+        let pitch = partition.channels + 4;
+        let sums_bytes = |k_slices: usize| k_slices * rows * pitch * 4;
+        let rings = (0..=warps.ilog2()).rev().map(|power| 1 << power).filter_map(|k_slices| {
+            let spare = room.checked_sub(sums_bytes(k_slices))?;
+            self.ring([warps, k_slices], partition.channels / TILE, copy_method, spare)
         });
         let ring = rings.min_by_key(|ring| ring.chunks)?;
-        let is_small = ring.stages == ring.spans && problem.blocks(deal) <= wave;
+        let is_small = ring.stages == ring.spans && problem.blocks(partition) <= wave;
         if blocks < resident && !is_small {
             return None;
         }
 
-        let most_points = problem.epilogues.iter().map(|epilogue| deal.slots / epilogue.columns()).max().unwrap_or(0);
-        let finishers = (rows * most_points / width).next_multiple_of(32);
-        // A warp starts a copy about every 80 cycles, so a multiprocessor needs four.
-        let copying_warps = match copying {
-            Copying::Pieces => 0,
-            Copying::Lines => {
-                if blocks == 1 {
-                    warps.min(4)
-                } else {
-                    2
-                }
-            }
-            Copying::Tiles => 1,
+        let max_points =
+            problem.epilogues.iter().map(|epilogue| partition.channels / epilogue.columns()).max().unwrap_or(0);
+        let epilogue_threads = (rows * max_points / width).next_multiple_of(32);
+        // A producer warp issues a TMA load about every 80 cycles, so a multiprocessor needs four.
+        let producer_warps = match copy_method {
+            CopyMethod::CpAsync => 0,
+            CopyMethod::TmaLines if blocks == 1 => warps.min(4),
+            CopyMethod::TmaLines => 2,
+            CopyMethod::TmaTile => 1,
         };
-        let prefetch_bytes = PREFETCH_BYTES * target.multiprocessors / (problem.blocks(deal) * row_tiles);
+        let prefetch_bytes = PREFETCH_BYTES * target.multiprocessors / (problem.blocks(partition) * row_tiles);
         let stage_bytes = decoders.largest(|decoder| decoder.stage_bytes(ring.span));
-        let rings_bytes = warps / ring.segments * ring.stages * stage_bytes;
-        let shape = Shape {
+        let rings_bytes = warps / ring.k_slices * ring.stages * stage_bytes;
+        let config = Config {
             kernel: concat!(include_str!("sums.cu"), include_str!("digits.cu"), include_str!("streamed.cu")),
             preamble: defines(&[
-                ("RESIDENT", &resident),
-                ("SLOTS", &slots),
-                ("SEGMENTS", &ring.segments),
+                ("BLOCKS_PER_SM", &resident),
+                ("CHANNELS", &channels),
+                ("K_SLICES", &ring.k_slices),
                 ("RING_STAGES", &ring.stages),
                 ("RING_STAGE_BYTES", &stage_bytes),
                 ("DIGITS_BYTES", &digits_bytes),
@@ -162,60 +160,65 @@ impl Work<'_> {
                 ),
             ],
             threads: 32 * warps,
-            copiers: 32 * copying_warps,
-            finishers: if finishers <= MOST_FINISHERS.max(32 * copying_warps) { finishers } else { 0 },
+            producer_threads: 32 * producer_warps,
+            epilogue_threads: if epilogue_threads <= MAX_EPILOGUE_THREADS.max(32 * producer_warps) {
+                epilogue_threads
+            } else {
+                0
+            },
             rows,
-            deal,
-            depth_parts: 1,
+            partition,
+            k_splits: 1,
             input_alignment: 16 / dtype.size(),
             input_bytes,
-            shared_bytes: input_bytes + digits_bytes + rings_bytes + sums_bytes(ring.segments),
+            shared_bytes: input_bytes + digits_bytes + rings_bytes + sums_bytes(ring.k_slices),
         };
-        Some((shape, ring.span))
+        Some((config, ring.span))
     }
 
     /// The bytes for the result of the prologue and for the digits of the input. Each is 0 past its share of the room.
     fn buffers(&self, room: usize) -> [usize; 2] {
         let Problem { op, dtype, routing, .. } = *self.problem;
-        let most_input_bytes = if self.rows == 1 { room / 5 } else { PROLOGUE_BYTES.min(room / 5) };
+        let max_input_bytes = if self.rows == 1 { room / 5 } else { PROLOGUE_BYTES.min(room / 5) };
         let runs_prologue = op.prologue.is_some() && routing == Routing::Unrouted && op.rows() <= self.rows;
         let input_bytes = self.problem.input_bytes();
-        let digits_bytes = self.rows * routing.fan() * op.depth().div_ceil(LARGEST_CHUNK) * DIGITS_BYTES;
+        let digits_bytes = self.rows * routing.summed_experts() * op.depth().div_ceil(LARGEST_CHUNK) * DIGITS_BYTES;
         let has_digits =
             self.rows <= DIGIT_ROWS && dtype.is_half() && self.decoders.all.iter().any(|decoder| decoder.has_integers);
         [
-            if runs_prologue && input_bytes <= most_input_bytes { input_bytes } else { 0 },
+            if runs_prologue && input_bytes <= max_input_bytes { input_bytes } else { 0 },
             if has_digits && digits_bytes <= room / 3 { digits_bytes } else { 0 },
         ]
     }
 
-    /// The ring of a team, if all teams' fit in `spare` bytes with two stages, or with all that they need.
-    fn ring(&self, [warps, segments]: [usize; 2], tiles: usize, copying: Copying, spare: usize) -> Option<Ring> {
+    /// The ring of a thread group, if the rings of all groups fit in `spare` bytes with two stages, or with all that
+    /// they need.
+    fn ring(&self, [warps, k_slices]: [usize; 2], tiles: usize, copy_method: CopyMethod, spare: usize) -> Option<Ring> {
         let Work { problem, decoders, .. } = *self;
         let chunks = problem.op.depth().div_ceil(decoders.largest(|decoder| decoder.chunk));
-        let (teams, all_rounds) = (warps / segments, chunks.div_ceil(segments));
+        let (thread_groups, all_rounds) = (warps / k_slices, chunks.div_ceil(k_slices));
         // Each warp takes some rounds of chunks from a stage.
-        let rounds = match copying {
-            Copying::Pieces => 1..=1,
-            Copying::Lines => {
-                let run_bytes = segments * decoders.largest(Decoder::chunk_bytes) / decoders.largest(Decoder::planes);
-                1..=RUN_BYTES.div_ceil(run_bytes).min(all_rounds)
+        let rounds = match copy_method {
+            CopyMethod::CpAsync => 1..=1,
+            CopyMethod::TmaLines => {
+                let run_bytes = k_slices * decoders.largest(Decoder::chunk_bytes) / decoders.largest(Decoder::planes);
+                1..=TMA_LOAD_BYTES.div_ceil(run_bytes).min(all_rounds)
             }
-            Copying::Tiles => {
-                let all = decoders.largest(|decoder| problem.op.depth().div_ceil(decoder.chunk)).div_ceil(segments);
+            CopyMethod::TmaTile => {
+                let all = decoders.largest(|decoder| problem.op.depth().div_ceil(decoder.chunk)).div_ceil(k_slices);
                 all..=all
             }
         };
         rounds.rev().find_map(|rounds| {
-            let span = Span { chunks: segments * rounds, copying };
-            let spans = chunks.div_ceil(span.chunks) * tiles.div_ceil(teams);
+            let span = Span { chunks: k_slices * rounds, copy_method };
+            let spans = chunks.div_ceil(span.chunks) * tiles.div_ceil(thread_groups);
             // Before sm_80 copies are not asynchronous, so further stages would gain nothing.
-            let most = if problem.target.arch < 80 || warps == 1 { 1 } else { MOST_STAGES.min(spans) };
+            let most = if problem.target.arch < 80 || warps == 1 { 1 } else { MAX_STAGES.min(spans) };
             let stage_bytes = decoders.largest(|decoder| decoder.stage_bytes(span));
-            let wanted = (segments * RING_BYTES / stage_bytes).max(2).min(most);
-            let stages = wanted.min(spare / teams / stage_bytes);
-            let chunks = all_rounds * tiles.div_ceil(teams);
-            (stages >= most.min(2)).then_some(Ring { segments, span, stages, spans, chunks })
+            let wanted = (k_slices * RING_BYTES / stage_bytes).max(2).min(most);
+            let stages = wanted.min(spare / thread_groups / stage_bytes);
+            let chunks = all_rounds * tiles.div_ceil(thread_groups);
+            (stages >= most.min(2)).then_some(Ring { k_slices, span, stages, spans, chunks })
         })
     }
 }

@@ -8,8 +8,8 @@ template <int CHUNK> DEVICE uint4 input_piece(const T* row, int position) {
 }
 
 #if TENSOR_CORES
-// The lanes 4g to 4g + 3 supply column g of the right factor, and each half of a run has sums of its own. With few rows,
-// the even columns are the first halves of rows and the odd ones the second, so a lane loads half as much.
+// The lanes 4g to 4g + 3 supply column g of the right factor, and each half of a run has sums of its own. With few
+// rows, the even columns are the first halves of rows and the odd ones the second, so a lane loads half as much.
 template <class F> struct FloatSums {
     static constexpr int OWN_HALVES = ROWS <= 4 ? 1 : 2, OWN_PIECES = OWN_HALVES * HALF_RUN / PIECE;
 
@@ -24,7 +24,7 @@ template <class F> struct FloatSums {
     }
 
     DEVICE void load_inputs(int chunk) {
-        const int first = chunk * F::CHUNK + RUN * quarter() + (OWN_HALVES == 1 ? fragment_row() % 2 * HALF_RUN : 0);
+        const int first = chunk * F::CHUNK + RUN * quad_lane() + (OWN_HALVES == 1 ? fragment_row() % 2 * HALF_RUN : 0);
         if (has_row) EACH(F::STEPS, OWN_PIECES) inputs[i][e] = input_piece<F::CHUNK>(row, first + i * STEP + PIECE * e);
     }
 
@@ -39,14 +39,14 @@ template <class F> struct FloatSums {
 
     DEVICE void store(f32* to, int pitch) const {
         EACH(2, OWN_HALVES) {
-            const int row = OWN_HALVES * quarter() + e;
+            const int row = OWN_HALVES * quad_lane() + e;
             const f32 sum = halves[0][2 * i + e] + halves[1][2 * i + (OWN_HALVES == 1 ? 1 : e)];
             if (row < ROWS) to[row * pitch + fragment_row() + 8 * i] = sum * F::UNIT;
         }
     }
 };
 #else
-// The same on the ordinary arithmetic units, for f32 and for bf16 on sm_75.
+// The same on the CUDA cores, for f32 and for bf16 on sm_75.
 template <class F> struct FloatSums {
     Total totals[2][ROWS] = {};
     const T* inputs[ROWS];
@@ -56,7 +56,7 @@ template <class F> struct FloatSums {
         EACH(ROWS, 1) inputs[i] = input_row(a, rows.input_row(min(i, rows.count - 1), load));
     }
 
-    DEVICE void load_inputs(int chunk) { first = chunk * F::CHUNK + RUN * quarter(); }
+    DEVICE void load_inputs(int chunk) { first = chunk * F::CHUNK + RUN * quad_lane(); }
 
     DEVICE void add(const Line& upper, const Line& lower) {
         UNROLL for (int part = 0; part < 2 * F::STEPS; part++) {
@@ -79,7 +79,7 @@ template <class F> struct FloatSums {
     DEVICE void store(f32* to, int pitch) const {
         EACH(2, ROWS) {
             const f32 sum = lanes_sum<4>(totals[i][e]);
-            if (quarter() == 0) to[e * pitch + fragment_row() + 8 * i] = sum;
+            if (quad_lane() == 0) to[e * pitch + fragment_row() + 8 * i] = sum;
         }
     }
 };

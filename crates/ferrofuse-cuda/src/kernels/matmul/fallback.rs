@@ -1,4 +1,4 @@
-//! Plans a product with kernels of our own.
+//! Plans a product with the fallback kernels, where cuBLASLt cannot take it.
 
 use ferrofuse_ir::{DType, Tensor};
 
@@ -9,15 +9,16 @@ use crate::plan::{Arg, Dispatch, Place, Step};
 const THREADS: usize = 256;
 
 impl Product<'_> {
-    pub(super) fn by_kernel(&self) -> Step {
+    pub(super) fn with_fallback_kernel(&self) -> Step {
         let Product { m, n, .. } = *self;
         let (entry, blocks, vector) = if m <= 8 && self.lhs_steps[1] == 1 && self.rhs_steps[0] == 1 {
             ("multiply_thin", m * n.div_ceil(THREADS / 32), self.vector())
         } else {
-            ("multiply_squares", m.div_ceil(64) * n.div_ceil(64), 1)
+            ("multiply_tiled", m.div_ceil(64) * n.div_ceil(64), 1)
         };
         let constants = [("VECTOR", vector), ("BATCH_AXES", self.batch.len())];
-        let source = sequence::source(self.dtype, &constants, &[include_str!("product.cu"), include_str!("plain.cu")]);
+        let source =
+            sequence::source(self.dtype, &constants, &[include_str!("product.cu"), include_str!("fallback.cu")]);
         let (grid, args) = ([blocks * self.count(), 1, 1], vec![self.arg()]);
         Step::Dispatch(Dispatch { source, entry, grid, threads: THREADS, shared_bytes: 0, args })
     }
@@ -25,9 +26,9 @@ impl Product<'_> {
     /// The `Product` of `product.cu`.
     fn arg(&self) -> Arg {
         let Product { op, dtype, m, n, k, lhs_steps, rhs_steps, .. } = *self;
-        let choice = op.routing.as_ref().map_or(Arg::NULL, |choice| Place::of(choice, DType::I32).into());
+        let routing = op.routing.as_ref().map_or(Arg::NULL, |routing| Place::of(routing, DType::I32).into());
         let mut fields = vec![Place::of(&op.lhs, dtype).into(), Place::of(&op.rhs, dtype).into()];
-        fields.extend([Place::Param(op.out, 0).into(), choice]);
+        fields.extend([Place::Param(op.out, 0).into(), routing]);
         fields.extend([Arg::int(op.rhs.layout.shape[0]), Arg::int(op.rhs.layout.strides[0])]);
         fields.extend([m, n, k].map(Arg::int).into_iter().chain(lhs_steps.into_iter().chain(rhs_steps).map(Arg::int)));
         fields.extend(self.batch.iter().flat_map(|axis| [axis.size as i64, axis.left, axis.right].map(Arg::int)));

@@ -1,4 +1,5 @@
-//! Takes the long sums of an `f32` product in parts, since the rounding error of one running sum grows with its length.
+//! Split-K for accuracy: takes the long sums of an `f32` product in parts, since the rounding error of one running sum
+//! grows with its length.
 //!
 //! The parts are one more batch axis of the product, and a reduction then adds them.
 
@@ -6,21 +7,21 @@ use ferrofuse_ir::{Access, BinaryOp, Body, DType, Expr, Layout, Matmul, Param, P
 
 use super::steps;
 use crate::kernels::body;
-use crate::plan::{Plan, Target};
+use crate::plan::{LaunchPlan, Target};
 
 /// The terms of a part. Even if all their errors point one way, they stay within the tolerance of `f32`.
-pub const PART: usize = 1024;
+pub const SPLIT_TERMS: usize = 1024;
 
 /// The partial results that are held at once, unless one row has more.
-const MOST_HELD: usize = 32 << 20;
+const MAX_PARTIAL_RESULTS: usize = 32 << 20;
 
 /// Appends the launches of a product without a routing.
-pub fn append(plan: &mut Plan, op: &Matmul, params: &mut Vec<Param>, target: &Target, library: bool) {
+pub fn append(plan: &mut LaunchPlan, op: &Matmul, params: &mut Vec<Param>, target: &Target, use_cublas: bool) {
     let rank = op.lhs.layout.shape.len();
     let [m, depth, n] = [op.lhs.layout.shape[rank - 2], op.lhs.layout.shape[rank - 1], op.rhs.layout.shape[rank - 1]];
     let out = Layout::contiguous(&[&op.lhs.layout.shape[..rank - 1], &[n]].concat());
-    let (parts, rest, each_row) = (depth / PART, depth % PART, out.size() / m);
-    let height = m.div_ceil(m.div_ceil((MOST_HELD / (parts * each_row)).max(1)));
+    let (parts, rest, each_row) = (depth / SPLIT_TERMS, depth % SPLIT_TERMS, out.size() / m);
+    let height = m.div_ceil(m.div_ceil((MAX_PARTIAL_RESULTS / (parts * each_row)).max(1)));
     let [whole_parts, last_part] = [parts, 1].map(|count| {
         params.push(Param { dtype: DType::F32, len: count * height * each_row, local: true });
         params.len() - 1
@@ -29,7 +30,9 @@ pub fn append(plan: &mut Plan, op: &Matmul, params: &mut Vec<Param>, target: &Ta
     for top in (0..m).step_by(height) {
         let rows = |layout: &Layout| narrowed(layout, rank - 2, top, height.min(m - top));
         let lhs = Tensor { param: op.lhs.param, layout: rows(&op.lhs.layout) };
-        for (out, start, count, length) in [(whole_parts, 0, parts, PART), (last_part, parts * PART, 1, rest)] {
+        for (out, start, count, length) in
+            [(whole_parts, 0, parts, SPLIT_TERMS), (last_part, parts * SPLIT_TERMS, 1, rest)]
+        {
             if length > 0 {
                 let [lhs, rhs] = [(&lhs, rank - 1), (&op.rhs, rank - 2)].map(|(tensor, axis)| {
                     let mut layout = narrowed(&tensor.layout, axis, start, length);
@@ -37,7 +40,7 @@ pub fn append(plan: &mut Plan, op: &Matmul, params: &mut Vec<Param>, target: &Ta
                     layout.shape.insert(0, count);
                     Tensor { param: tensor.param, layout }
                 });
-                plan.steps.extend(steps(&Matmul { lhs, rhs, routing: None, out }, params, target, library));
+                plan.steps.extend(steps(&Matmul { lhs, rhs, routing: None, out }, params, target, use_cublas));
             }
         }
         let out = Tensor { param: op.out, layout: rows(&out) };
