@@ -7,6 +7,8 @@ mod adapter;
 mod device;
 mod kernels;
 mod metal;
+#[cfg(any(feature = "msl", target_vendor = "apple"))]
+mod msl;
 mod plan;
 mod settings;
 mod shader;

@@ -38,29 +38,38 @@ impl Settings {
     fn parse(list: &str) -> Result<Settings> {
         let mut settings = Settings::default();
         for word in list.split(',').map(str::trim).filter(|word| !word.is_empty()) {
-            settings.apply(word).ok_or_else(|| {
+            if !settings.apply(word) {
                 let switches = FEATURES.map(|(name, _)| format!("no-{name}")).join(", ");
-                BackendError::Unusable(format!(
+                return Err(BackendError::Unusable(format!(
                     "FERROFUSE_WGPU: cannot use `{word}`; the settings are {switches}, plain, check-metal, \
                      binding=SIZE (4K or more), buffers=N (8 or more) and groups=N (1 or more)"
-                ))
-            })?;
+                )));
+            }
         }
         Ok(settings)
     }
 
-    fn apply(&mut self, word: &str) -> Option<()> {
-        let at_least = |least: usize, text: &str| parse_size(text).filter(|&value| value >= least);
-        match word.split_once('=') {
-            Some(("binding", size)) => self.binding_bytes = Some(at_least(4096, size)?),
-            Some(("buffers", count)) => self.buffers = Some(at_least(8, count)?),
-            Some(("groups", count)) => self.groups = Some(at_least(1, count)?),
-            Some(_) => return None,
-            None if word == "plain" => self.off = Features::all(),
-            None if word == "check-metal" => self.check_metal = true,
-            None => self.off |= FEATURES.iter().find(|(name, _)| word.strip_prefix("no-") == Some(name))?.1,
+    /// Applies one setting, and says whether it is valid.
+    fn apply(&mut self, word: &str) -> bool {
+        if let Some((name, value)) = word.split_once('=') {
+            let (cap, least) = match name {
+                "binding" => (&mut self.binding_bytes, 4096),
+                "buffers" => (&mut self.buffers, 8),
+                "groups" => (&mut self.groups, 1),
+                _ => return false,
+            };
+            *cap = parse_size(value).filter(|&value| value >= least);
+            return cap.is_some();
         }
-        Some(())
+        match word {
+            "plain" => self.off = Features::all(),
+            "check-metal" => self.check_metal = true,
+            _ => match FEATURES.iter().find(|(name, _)| word.strip_prefix("no-") == Some(name)) {
+                Some(&(_, feature)) => self.off |= feature,
+                None => return false,
+            },
+        }
+        true
     }
 }
 

@@ -101,7 +101,7 @@ impl Target {
     }
 
     /// Whether kernels can use elements of this type.
-    pub fn holds(&self, dtype: DType) -> bool {
+    pub fn supports(&self, dtype: DType) -> bool {
         match dtype {
             DType::F64 => self.features.contains(Features::SHADER_F64),
             DType::I64 | DType::U64 => self.features.contains(Features::SHADER_INT64),
@@ -123,7 +123,7 @@ impl Target {
     pub fn capabilities(&self, name: &str) -> Capabilities {
         Capabilities {
             description: format!("{name}; {}", self.summary()),
-            dtypes: DType::ALL.iter().copied().filter(|&dtype| self.holds(dtype)).collect(),
+            dtypes: DType::ALL.iter().copied().filter(|&dtype| self.supports(dtype)).collect(),
             memory_bytes: None,
             is_accelerator: true,
             can_offload: self.features.contains(Features::MAPPABLE_PRIMARY_BUFFERS),

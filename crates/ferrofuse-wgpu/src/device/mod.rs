@@ -1,12 +1,12 @@
 //! The [`Backend`] of an open adapter.
 
 mod budget;
+mod cache;
 mod gpu;
+mod pass_counter;
 mod pipelines;
 mod program;
 mod queue;
-mod recent;
-mod tally;
 
 use std::sync::Arc;
 
@@ -16,14 +16,14 @@ use ferrofuse_ir::{
 use wgpu::BufferUsages;
 
 use self::budget::Budget;
+use self::cache::Cache;
 use self::gpu::Gpu;
+use self::pass_counter::PassCounter;
 use self::pipelines::Pipelines;
 use self::program::{Compiled, Stage, bind};
-use self::queue::{Dispatch, Mark, Queue, Span};
-use self::recent::Recent;
-use self::tally::Tally;
+use self::queue::{Dispatch, Queue, QueueFence, Span};
 use crate::metal::metal_source;
-use crate::plan::{Place, Plan, unheld_type};
+use crate::plan::{DispatchPlan, Place, unsupported_dtype};
 use crate::settings::{Settings, wants_metal_source};
 use crate::shader::grid_bytes;
 use crate::target::Target;
@@ -34,12 +34,12 @@ pub(crate) struct Device {
     queue: Arc<Queue>,
     pipelines: Arc<Pipelines>,
     /// An eager loop asks for the same kernels again and again, which then need no planning.
-    programs: Arc<Recent<Kernel, Program>>,
+    programs: Arc<Cache<Kernel, Program>>,
     target: Target,
     capabilities: Capabilities,
     /// The adapter's budget as it is now.
     budget: Arc<dyn Fn() -> Option<Budget> + Send + Sync>,
-    /// Whether to do without errors from wgpu for memory past the budget and for work that fails, as on Metal.
+    /// Whether wgpu reports neither allocations past the budget nor work that fails, as on Metal.
     fails_silently: bool,
     check_metal: bool,
     show_metal: bool,
@@ -50,10 +50,10 @@ impl Device {
         let target = Target::of(adapter, settings);
         let gpu = Gpu::open(adapter, name, target.features)?;
         let fails_silently = adapter.get_info().backend == wgpu::Backend::Metal || settings.check_metal;
-        let tally = fails_silently.then(|| Tally::new(&gpu)).transpose()?;
+        let pass_counter = fails_silently.then(|| PassCounter::new(&gpu)).transpose()?;
         let (memory_bytes, adapter) = (Budget::of(adapter).map(|budget| budget.total), adapter.clone());
         Ok(Device {
-            queue: Arc::new(Queue::new(gpu, target.work, tally)),
+            queue: Arc::new(Queue::new(gpu, target.work, pass_counter)),
             pipelines: Arc::default(),
             programs: Arc::default(),
             capabilities: Capabilities { memory_bytes, ..target.capabilities(name) },
@@ -70,15 +70,18 @@ impl Device {
     }
 
     /// A kernel's plan, and its source for people: Metal if that was asked for, and else WGSL.
-    fn plan(&self, kernel: &Kernel) -> Result<(Plan, Arc<str>)> {
+    fn plan(&self, kernel: &Kernel) -> Result<(DispatchPlan, Arc<str>)> {
         kernel.verify()?;
-        let plan = Plan::new(kernel, &self.target)?;
+        let plan = DispatchPlan::new(kernel, &self.target)?;
         // Metal has no f64, so a kernel that uses it stays WGSL.
-        let translates = (self.check_metal || self.show_metal) && unheld_type(kernel, &Target::apple()).is_none();
-        let metal = translates.then(|| metal_source(kernel)).transpose()?;
-        let source =
-            metal.filter(|_| self.show_metal).map_or_else(|| plan.listing(|step| Ok(step.code.clone())), Ok)?;
-        Ok((plan, source.into()))
+        if (self.check_metal || self.show_metal) && unsupported_dtype(kernel, &Target::apple()).is_none() {
+            let metal = metal_source(kernel)?;
+            if self.show_metal {
+                return Ok((plan, metal.into()));
+            }
+        }
+        let wgsl = plan.listing(|step| Ok(step.code.clone()))?;
+        Ok((plan, wgsl.into()))
     }
 
     /// Plans and compiles kernels, with one buffer for all their arguments.
@@ -87,15 +90,17 @@ impl Device {
         let steps: Vec<_> = plans.iter().flat_map(|(plan, _)| &plan.steps).collect();
         let pipelines = self.pipelines.get(self.gpu(), &steps)?;
 
-        let reads_grids =
-            steps.iter().flat_map(|step| &step.windows).any(|window| matches!(window.place, Place::Grids));
+        let reads_grids = steps
+            .iter()
+            .flat_map(|step| &step.buffer_ranges)
+            .any(|buffer_range| matches!(buffer_range.place, Place::Grids));
         let grids = reads_grids.then(|| self.constants(&grid_bytes(), BufferUsages::STORAGE)).transpose()?;
         let mut bytes = Vec::new();
         let stage = |(step, pipeline)| Stage::new(step, pipeline, &self.target, &mut bytes);
         let mut stages = steps.into_iter().zip(pipelines).map(stage).collect::<Vec<_>>().into_iter();
         let buffer = self.constants(&bytes, BufferUsages::UNIFORM)?;
 
-        let program = |(kernel, (plan, source)): (&&Kernel, (Plan, Arc<str>))| {
+        let program = |(kernel, (plan, source)): (&&Kernel, (DispatchPlan, Arc<str>))| {
             let stages = stages.by_ref().take(plan.steps.len()).collect();
             let compiled = Compiled {
                 params: kernel.bound_params().to_vec(),
@@ -208,11 +213,11 @@ impl Backend for Device {
     }
 
     fn fence(&self) -> Result<Fence> {
-        Ok(Fence(Handle::new(self.queue.mark()?)))
+        Ok(Fence(Handle::new(self.queue.fence()?)))
     }
 
     fn wait(&self, fence: &Fence) -> Result<()> {
-        self.gpu().wait(fence.0.get::<Mark>()?.submission)
+        self.gpu().wait(fence.0.get::<QueueFence>()?.submission)
     }
 
     fn stream(&self) -> Result<Arc<dyn Backend>> {

@@ -7,21 +7,21 @@ use ferrofuse_ir::{BackendError, Result};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::cache::Cache;
 use super::gpu::Gpu;
-use super::recent::Recent;
 use crate::plan::Step;
 
-/// A compiled shader and the layout of its bindings: the arguments, then each window.
+/// A compiled shader and the layout of its bindings: the arguments, then each buffer range.
 #[derive(Clone, Debug)]
 pub(super) struct Pipeline {
     pub compute: wgpu::ComputePipeline,
     pub layout: wgpu::BindGroupLayout,
 }
 
-/// A bounded cache of pipelines.
+/// An LRU cache of pipelines.
 #[derive(Default)]
 pub(super) struct Pipelines {
-    by_source: Recent<String, Pipeline>,
+    by_source: Cache<String, Pipeline>,
     compilations: AtomicU64,
 }
 
@@ -78,7 +78,7 @@ fn compile(gpu: &Gpu, step: &Step) -> Result<Pipeline> {
         // SAFETY: a verified kernel stays within its parameters, generated code clamps every computed index and
         // guards every division, and each of its loops is bounded.
         let module = unsafe { device.create_shader_module_trusted(source, wgpu::ShaderRuntimeChecks::unchecked()) };
-        let layout = binding_layout(device, step.windows.len());
+        let layout = binding_layout(device, step.buffer_ranges.len());
         let groups = wgpu::PipelineLayoutDescriptor { bind_group_layouts: &[Some(&layout)], ..Default::default() };
         let compute = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: None,
@@ -96,9 +96,9 @@ fn compile(gpu: &Gpu, step: &Step) -> Result<Pipeline> {
     gpu.attempt(create, |error| BackendError::Unsupported(format!("the GPU cannot compile a kernel: {error}")))
 }
 
-/// Every window is writable, because wgpu lets no dispatch bind one buffer both ways, and an arena is one buffer.
-fn binding_layout(device: &wgpu::Device, windows: usize) -> wgpu::BindGroupLayout {
-    let storage = std::iter::repeat_n(wgpu::BufferBindingType::Storage { read_only: false }, windows);
+/// Every buffer range is writable, because wgpu lets no dispatch bind one buffer both ways, and an arena is one buffer.
+fn binding_layout(device: &wgpu::Device, buffer_ranges: usize) -> wgpu::BindGroupLayout {
+    let storage = std::iter::repeat_n(wgpu::BufferBindingType::Storage { read_only: false }, buffer_ranges);
     let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
         binding,
         visibility: wgpu::ShaderStages::COMPUTE,

@@ -7,7 +7,7 @@ use ferrofuse_ir::{BackendError, Binding, Launch, Param, Result};
 use super::gpu::Gpu;
 use super::pipelines::Pipeline;
 use super::queue::Dispatch;
-use crate::plan::{Place, Slice, Step, Window};
+use crate::plan::{BufferRange, Place, Slice, Step};
 use crate::target::Target;
 
 /// What a [`Program`](ferrofuse_ir::Program) of this back end holds.
@@ -23,7 +23,7 @@ pub(super) struct Compiled {
 /// A step of the plan, compiled.
 pub(super) struct Stage {
     pipeline: Pipeline,
-    windows: Vec<Window>,
+    buffer_ranges: Vec<BufferRange>,
     argument_bytes: usize,
     /// Each dispatch, with the offset of its arguments.
     slices: Vec<(Slice, usize)>,
@@ -39,7 +39,7 @@ impl Stage {
             (slice, offset)
         };
         let slices = step.slices(target).map(place).collect();
-        Stage { pipeline, windows: step.windows.clone(), argument_bytes: step.argument_bytes(), slices }
+        Stage { pipeline, buffer_ranges: step.buffer_ranges.clone(), argument_bytes: step.argument_bytes(), slices }
     }
 }
 
@@ -49,10 +49,14 @@ pub(super) fn bind(gpu: &Gpu, launch: &Launch) -> Result<Vec<Dispatch>> {
     launch.check(&compiled.params)?;
     let mut dispatches = Vec::new();
     for stage in &compiled.stages {
-        let windows =
-            stage.windows.iter().map(|window| locate(window, compiled, launch)).collect::<Result<Vec<_>>>()?;
+        let buffer_ranges = stage
+            .buffer_ranges
+            .iter()
+            .map(|buffer_range| locate(buffer_range, compiled, launch))
+            .collect::<Result<Vec<_>>>()?;
         for (slice, offset) in &stage.slices {
-            let ranges = [range(&compiled.arguments, *offset, stage.argument_bytes)].into_iter().chain(windows.clone());
+            let ranges =
+                [range(&compiled.arguments, *offset, stage.argument_bytes)].into_iter().chain(buffer_ranges.clone());
             let entry = |(binding, resource)| wgpu::BindGroupEntry { binding, resource };
             let entries: Vec<_> = (0..).zip(ranges).map(entry).collect();
             let request = wgpu::BindGroupDescriptor { label: None, layout: &stage.pipeline.layout, entries: &entries };
@@ -65,15 +69,21 @@ pub(super) fn bind(gpu: &Gpu, launch: &Launch) -> Result<Vec<Dispatch>> {
     Ok(dispatches)
 }
 
-fn locate<'l>(window: &Window, compiled: &'l Compiled, launch: &'l Launch) -> Result<wgpu::BindingResource<'l>> {
+fn locate<'l>(
+    buffer_range: &BufferRange,
+    compiled: &'l Compiled,
+    launch: &'l Launch,
+) -> Result<wgpu::BindingResource<'l>> {
     let lacking = || BackendError::Failed("a launch lacks memory that its kernel needs".into());
-    let binding = match window.place {
+    let binding = match buffer_range.place {
         Place::Param(index) => launch.bindings.get(index),
         Place::Workspace => launch.workspace.as_ref(),
-        Place::Grids => return Ok(range(compiled.grids.as_ref().ok_or_else(lacking)?, window.offset, window.bytes)),
+        Place::Grids => {
+            return Ok(range(compiled.grids.as_ref().ok_or_else(lacking)?, buffer_range.offset, buffer_range.bytes));
+        }
     };
     let binding = binding.ok_or_else(lacking)?;
-    Ok(range(binding.memory.handle.get()?, binding.offset + window.offset, window.bytes))
+    Ok(range(binding.memory.handle.get()?, binding.offset + buffer_range.offset, buffer_range.bytes))
 }
 
 fn range(buffer: &wgpu::Buffer, offset: usize, bytes: usize) -> wgpu::BindingResource<'_> {

@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 use wgpu::{BufferUsages, COPY_BUFFER_ALIGNMENT};
 
 use super::gpu::{Gpu, Submission};
-use super::tally::Tally;
+use super::pass_counter::PassCounter;
 
 /// The commands after which a batch is submitted, so that the GPU works while the host goes on.
 const BATCH_COMMANDS: usize = 256;
@@ -42,12 +42,12 @@ pub(super) struct Dispatch {
 
 /// A point in the queue, with the copies for the host that were made there. Each serves one read.
 #[derive(Debug)]
-pub(super) struct Mark {
+pub(super) struct QueueFence {
     pub submission: Submission,
     staged: Mutex<Vec<(Span, Staged)>>,
 }
 
-/// A buffer that the host can map, which a queued copy fills. Its last bytes are for the counter of a [`Tally`].
+/// A buffer that the host can map, which a queued copy fills. Its last bytes are for the counter of a [`PassCounter`].
 #[derive(Debug)]
 struct Staged {
     buffer: wgpu::Buffer,
@@ -72,8 +72,8 @@ struct Batch {
     /// The bytes written since the queue last waited for its writes.
     written: usize,
     /// What the host will read after the next fence.
-    expected: Vec<Span>,
-    /// The increments of a [`Tally`] that have been queued since the device was opened.
+    prefetched: Vec<Span>,
+    /// The increments of a [`PassCounter`] that have been queued since the device was opened.
     passes: u32,
     last: Submission,
 }
@@ -82,7 +82,7 @@ struct Batch {
 pub(super) struct Queue {
     pub gpu: Gpu,
     work_limit: u64,
-    tally: Option<Tally>,
+    pass_counter: Option<PassCounter>,
     batch: Mutex<Batch>,
     spare_staging: Mutex<Vec<wgpu::Buffer>>,
 }
@@ -120,8 +120,8 @@ impl Batch {
 }
 
 impl Queue {
-    pub fn new(gpu: Gpu, work_limit: u64, tally: Option<Tally>) -> Queue {
-        Queue { gpu, work_limit, tally, batch: Mutex::default(), spare_staging: Mutex::default() }
+    pub fn new(gpu: Gpu, work_limit: u64, pass_counter: Option<PassCounter>) -> Queue {
+        Queue { gpu, work_limit, pass_counter, batch: Mutex::default(), spare_staging: Mutex::default() }
     }
 
     /// Queues dispatches that use these buffers. Without a list of buffers they are submitted at once.
@@ -142,17 +142,19 @@ impl Queue {
         self.gpu.check()
     }
 
-    /// Queues a copy of whole words. wgpu copies only between two buffers, so a copy within one takes a detour.
+    /// Queues a copy of whole words. wgpu copies only between two buffers, so a copy within one goes through a
+    /// temporary.
     pub fn copy(&self, from: &Span, to: &Span) -> Result<()> {
         let (from, to) = (from.aligned(), to.aligned());
         if from.buffer != to.buffer {
             self.push_copy(&mut self.batch.lock(), from, to);
             return self.gpu.check();
         }
-        let detour = self.gpu.buffer(from.piece(0).bytes as usize, BufferUsages::COPY_SRC | BufferUsages::COPY_DST)?;
+        let temporary =
+            self.gpu.buffer(from.piece(0).bytes as usize, BufferUsages::COPY_SRC | BufferUsages::COPY_DST)?;
         let mut batch = self.batch.lock();
         for index in 0..(from.bytes as usize).div_ceil(TRANSFER_BYTES) {
-            let middle = from.piece(index).within(&detour);
+            let middle = from.piece(index).within(&temporary);
             self.push_copy(&mut batch, from.piece(index), middle.clone());
             self.push_copy(&mut batch, middle, to.piece(index));
         }
@@ -188,27 +190,27 @@ impl Queue {
     /// Notes that the host will read a range after the next fence. Only a few small ranges are staged.
     pub fn prefetch_read(&self, span: &Span) {
         let (mut batch, span) = (self.batch.lock(), span.aligned());
-        if (1..=SMALL_READ as u64).contains(&span.bytes) && batch.expected.len() < STAGED_READS {
-            batch.expected.push(span);
+        if (1..=SMALL_READ as u64).contains(&span.bytes) && batch.prefetched.len() < STAGED_READS {
+            batch.prefetched.push(span);
         }
     }
 
-    /// Submits everything, with a copy for the host of each expected range.
-    pub fn mark(&self) -> Result<Mark> {
+    /// Submits everything, with a copy for the host of each prefetched range.
+    pub fn fence(&self) -> Result<QueueFence> {
         let mut batch = self.batch.lock();
         let mut staged = Vec::new();
-        if !batch.expected.is_empty() {
+        if !batch.prefetched.is_empty() {
             self.count_pass(&mut batch);
         }
-        for span in std::mem::take(&mut batch.expected) {
+        for span in std::mem::take(&mut batch.prefetched) {
             let staging = self.stage(&mut batch, &span)?;
             staged.push((span, staging));
         }
-        Ok(Mark { submission: self.submit(&mut batch)?, staged: Mutex::new(staged) })
+        Ok(QueueFence { submission: self.submit(&mut batch)?, staged: Mutex::new(staged) })
     }
 
     /// Copies to the host. Unless the range was staged at `after`, this waits for all queued work.
-    pub fn read(&self, from: &Span, after: &Mark, into: &mut [u8]) -> Result<()> {
+    pub fn read(&self, from: &Span, after: &QueueFence, into: &mut [u8]) -> Result<()> {
         let staged = after.staged.lock().extract_if(.., |(span, _)| span.covers(from)).next();
         if let Some((span, staging)) = staged {
             return self.fetch(staging, after.submission, from.offset - span.offset, into);
@@ -224,15 +226,15 @@ impl Queue {
         self.gpu.wait(after.submission)
     }
 
-    /// Queues a copy of whole words for the host. A pass must have been counted just before, so that no earlier contents
-    /// of the buffer can pass for these.
+    /// Queues a copy of whole words for the host. A pass must have been counted just before, so that stale contents of
+    /// the staging buffer cannot be mistaken for these.
     fn stage(&self, batch: &mut Batch, words: &Span) -> Result<Staged> {
         let bytes = (words.bytes as usize).max(SMALL_READ);
         let spare = if bytes == SMALL_READ { self.spare_staging.lock().pop() } else { None };
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
-        let buffer = spare.map_or_else(|| self.gpu.buffer(bytes + Tally::BYTES, usage), Ok)?;
+        let buffer = spare.map_or_else(|| self.gpu.buffer(bytes + PassCounter::BYTES, usage), Ok)?;
         batch.copy(words.clone(), words.within(&buffer));
-        if let Some(Tally { counter, .. }) = &self.tally {
+        if let Some(PassCounter { counter, .. }) = &self.pass_counter {
             batch.copy(counter.clone(), Span { offset: bytes as u64, ..counter.within(&buffer) });
         }
         Ok(Staged { buffer, passes: batch.passes })
@@ -246,13 +248,13 @@ impl Queue {
         // Another thread that waits may be the one to run the callback.
         let view = mapped.recv().ok().and_then(Result::ok).and_then(|()| buffer.get_mapped_range(..).ok());
         let view = view.ok_or_else(|| self.gpu.lose("its memory could not be read"))?;
-        if self.tally.is_some() && !view.ends_with(&passes.to_le_bytes()) {
+        if self.pass_counter.is_some() && !view.ends_with(&passes.to_le_bytes()) {
             return Err(self.gpu.lose("it abandoned work, as it does when it runs out of memory or of time"));
         }
         into.copy_from_slice(&view[skip as usize..][..into.len()]);
         drop(view);
         buffer.unmap();
-        if buffer.size() == (SMALL_READ + Tally::BYTES) as u64 {
+        if buffer.size() == (SMALL_READ + PassCounter::BYTES) as u64 {
             self.spare_staging.lock().push(buffer);
         }
         Ok(())
@@ -271,8 +273,8 @@ impl Queue {
     }
 
     fn count_pass(&self, batch: &mut Batch) {
-        if let Some(tally) = &self.tally {
-            batch.commands.push(Command::Dispatch(tally.increment.clone()));
+        if let Some(pass_counter) = &self.pass_counter {
+            batch.commands.push(Command::Dispatch(pass_counter.increment.clone()));
             batch.passes = batch.passes.wrapping_add(1);
         }
     }

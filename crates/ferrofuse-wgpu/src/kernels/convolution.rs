@@ -1,45 +1,45 @@
-//! Convolutions: the squares of a matrix product with gathered operands, or a reduction where those do not suit.
+//! Convolutions: the tiles of a matrix product with gathered operands, or a reduction where those do not suit.
 
 use ferrofuse_ir::{Addressing, Convolution, Position, Product, Tensor};
 
-use super::squares::Squares;
-use crate::plan::{Misfit, Planner};
+use super::tiles::TileLoop;
+use crate::plan::{OverLimit, Planner};
 use crate::shader::{MAX_ELEMENTS, Shader, Use, fill};
 
-/// Up to this many rows or columns in a group, most of a square would be padding.
+/// Up to this many rows or columns in a group, most of a tile would be padding.
 const THIN: usize = 4;
 
 /// The greatest depth that one workgroup sums by itself.
-const MOST_DEPTH: usize = 1 << 14;
+const MAX_DEPTH: usize = 1 << 14;
 
 /// Plans the product itself, without its epilogue.
-pub(super) fn plan(planner: &mut Planner, op: &Product, convolution: &Convolution) -> Result<(), Misfit> {
+pub(super) fn plan(planner: &mut Planner, op: &Product, convolution: &Convolution) -> Result<(), OverLimit> {
     let [rows, columns, depth] = convolution.sizes();
-    let suits_squares = rows.min(columns) > THIN && depth <= MOST_DEPTH;
-    if suits_squares && planner.scope(|planner| in_squares(planner, op, convolution)).is_ok() {
+    let suits_tiles = rows.min(columns) > THIN && depth <= MAX_DEPTH;
+    if suits_tiles && planner.scope(|planner| in_tiles(planner, op, convolution)).is_ok() {
         return Ok(());
     }
     planner.map(&convolution.as_reduction(op, planner.dtype(op.input.param)))
 }
 
-fn in_squares(planner: &mut Planner, op: &Product, convolution: &Convolution) -> Result<(), Misfit> {
+fn in_tiles(planner: &mut Planner, op: &Product, convolution: &Convolution) -> Result<(), OverLimit> {
     let ([rows, columns, depth], groups) = (convolution.sizes(), convolution.groups);
     let (dtype, [lhs, rhs]) = (planner.dtype(op.input.param), convolution.addressing(op));
     if lhs.max_padded_index().max(rhs.max_padded_index()) > MAX_ELEMENTS {
-        return Err(Misfit::Bindings);
+        return Err(OverLimit::Bindings);
     }
     let count = |side: usize| groups * rows.div_ceil(side) * columns.div_ceil(side);
-    let deep = [&lhs, &rhs].map(Addressing::is_depth_major);
-    let squares = Squares::new(planner.target, dtype, deep, rows.min(columns), count(128));
+    let k_major = [&lhs, &rhs].map(Addressing::is_depth_major);
+    let tile_loop = TileLoop::new(planner.target, dtype, k_major, rows.min(columns), count(128));
 
     let mut shader = Shader::new(planner);
     declare_operand(&mut shader, ("lhs", "rows"), &op.input, &lhs);
     declare_operand(&mut shader, ("rhs", "columns"), &op.weights[0].matrix, &rhs);
     shader.view("out", op.weights[0].result, (0, (rows * groups * columns) as i64 - 1), &[Use::Store]);
-    squares.declare(&mut shader, dtype, depth);
+    tile_loop.declare(&mut shader, dtype, depth);
     shader.sizes(&[("rows", rows), ("columns", columns), ("depth", depth), ("width", groups * columns)]);
     shader.declare(include_str!("convolution.wgsl"));
-    planner.push(shader.finish(&squares.kernel, squares.grid(count(squares.side), depth))?);
+    planner.push(shader.finish(&tile_loop.kernel, tile_loop.grid(count(tile_loop.side), depth))?);
     Ok(())
 }
 
@@ -57,20 +57,20 @@ fn declare_operand(shader: &mut Shader, (name, lines): (&str, &str), tensor: &Te
     for (number, of_number) in [("line", &addressing.lines), ("step", &addressing.depth)] {
         for &(size, step) in of_number.iter().rev() {
             let (size, offset, padded) = (shader.word(size as i64), shader.word(step.offset), padded(shader, step));
-            digits += &format!("place += take_digit(&{number}, {size}) * vec4({offset}, {padded});\n");
+            digits += &format!("place += divmod(&{number}, {size}) * vec4({offset}, {padded});\n");
         }
     }
-    let holes = [
+    let substitutions = [
         ("name", name),
         ("lines", lines),
-        ("deep", &addressing.is_depth_major().to_string()),
+        ("k_major", &addressing.is_depth_major().to_string()),
         ("aligned", &aligned.to_string()),
         ("origin", &origin),
         ("extents", &extents),
         ("group_stride", &group_stride),
         ("digits", &digits),
     ];
-    shader.declare(&fill(include_str!("convolution_operand.wgsl"), &holes));
+    shader.declare(&fill(include_str!("convolution_operand.wgsl"), &substitutions));
 }
 
 /// The indices on the padded axes, as three words.

@@ -17,7 +17,7 @@ fn $name_eight(group: u32, start: vec2<u32>) -> Eight {
     }
     var eight = Eight();
     for (var index = 0u; index < 8u; index++) {
-        let place = $name_locate(group, start + select(vec2(index, 0u), vec2(0u, index), $deep));
+        let place = $name_locate(group, start + select(vec2(index, 0u), vec2(0u, index), $k_major));
         eight[index / 4u][index % 4u] = load8_$name(place.x, place.y)[0].x;
     }
     return eight;

@@ -3,17 +3,17 @@
 use ferrofuse_ir::{DeltaRule, Layout, Tensor};
 
 use super::team_for;
-use crate::plan::{Grid, Misfit, Operand, Planner, Role, Tile};
+use crate::plan::{Grid, Operand, OverLimit, Planner, Region, Role};
 use crate::shader::{Combine, narrowed};
 
 /// The threads of a workgroup. Small ones spread the few teams of one sequence over a large GPU.
 const THREADS: usize = 64;
 
 /// The tokens of one dispatch, which takes them one after the other.
-const MOST_TOKENS: usize = 2048;
+const MAX_TOKENS: usize = 2048;
 
 /// The common axes are the batch, the key heads, the value heads that share one, and the tokens.
-pub(crate) fn plan(planner: &mut Planner, op: &DeltaRule) -> Result<(), Misfit> {
+pub(crate) fn plan(planner: &mut Planner, op: &DeltaRule) -> Result<(), OverLimit> {
     let ([batch, tokens, key_heads, key_size], [_, _, value_heads, value_size]) = (op.q.dims(), op.v.dims());
     let members = value_heads / key_heads;
     let operand = |name, role, tensor: &Tensor| {
@@ -35,18 +35,20 @@ pub(crate) fn plan(planner: &mut Planner, op: &DeltaRule) -> Result<(), Misfit> 
         operand("g", Role::Read, &op.g),
         operand("beta", Role::Read, &op.beta),
     ];
-    planner.in_pieces(&Tile::new(4, operands), 3, MOST_TOKENS, &|planner, tile| plan_tile(planner, tile, op.normalizes))
+    planner.in_pieces(&Region::new(4, operands), 3, MAX_TOKENS, &|planner, region| {
+        plan_region(planner, region, op.normalizes)
+    })
 }
 
-fn plan_tile(planner: &mut Planner, tile: &Tile, normalizes: bool) -> Result<(), Misfit> {
-    let [batch, heads, members, tokens, key_size, value_size] = tile.dims();
+fn plan_region(planner: &mut Planner, region: &Region, normalizes: bool) -> Result<(), OverLimit> {
+    let [batch, heads, members, tokens, key_size, value_size] = region.dims();
     let (team, teams) = (team_for(key_size, 8), batch * heads * members * value_size.div_ceil(4));
-    let mut shader = tile.shader(planner);
+    let mut shader = region.shader(planner);
     shader.constants(&[("TEAM", team), ("KEY_SIZE", key_size), ("VALUE_SIZE", value_size)]);
     shader.flag("NORMALIZES", normalizes);
     shader.declare(&format!("const NORM_EPS = {:e}f;\n", DeltaRule::NORM_EPS));
     shader.sizes(&[("teams", teams), ("heads", heads), ("members", members), ("tokens", tokens)]);
-    shader.function("rounded(x: f32) -> f32", &narrowed(planner.dtype(tile.operands[1].tensor.param), "x"));
+    shader.function("rounded(x: f32) -> f32", &narrowed(planner.dtype(region.operands[1].tensor.param), "x"));
     shader.team_function("team_sum", Combine::Sums, 1..team);
     let grid =
         Grid { groups: teams.div_ceil(THREADS / team), threads: THREADS, work: 512 * tokens, trips: 16 * tokens };

@@ -22,7 +22,7 @@ fn squared_length(x: Eight) -> f32 {
 }
 
 // Four rows of the state, after the token has written to them.
-fn written(rows: mat4x4<f32>, k: vec4<f32>, change: vec4<f32>) -> mat4x4<f32> {
+fn updated(rows: mat4x4<f32>, k: vec4<f32>, change: vec4<f32>) -> mat4x4<f32> {
     return rows + mat4x4(change * k.x, change * k.y, change * k.z, change * k.w);
 }
 
@@ -30,9 +30,9 @@ fn run(group: u32, thread: u32) {
     let wanted = (group * THREADS + thread) / TEAM;
     let is_active = wanted < args.teams;
     var batch = min(wanted, args.teams - 1u);
-    let first_column = take_digit(&batch, QUADS) * 4u;
-    let member = take_digit(&batch, args.members);
-    let key_head = take_digit(&batch, args.heads);
+    let first_column = divmod(&batch, QUADS) * 4u;
+    let member = divmod(&batch, args.members);
+    let key_head = divmod(&batch, args.heads);
     let head = vec3(batch, key_head, member);
     let columns = min(first_column + vec4(0u, 1u, 2u, 3u), vec4(VALUE_SIZE - 1u));
     let row = thread % TEAM * 8u;
@@ -57,10 +57,10 @@ fn run(group: u32, thread: u32) {
             token.q *= inverseSqrt(squares.x + NORM_EPS);
             token.k *= inverseSqrt(squares.y + NORM_EPS);
         }
-        let faded = array(state[0] * token.decay, state[1] * token.decay);
-        let recalled = team_sum(thread, faded[0] * token.k[0] + faded[1] * token.k[1]);
+        let decayed = array(state[0] * token.decay, state[1] * token.decay);
+        let recalled = team_sum(thread, decayed[0] * token.k[0] + decayed[1] * token.k[1]);
         let change = token.beta * (token.v - recalled);
-        state = array(written(faded[0], token.k[0], change), written(faded[1], token.k[1], change));
+        state = array(updated(decayed[0], token.k[0], change), updated(decayed[1], token.k[1], change));
         let result = team_sum(thread, state[0] * token.q[0] + state[1] * token.q[1]);
         for (var index = 0u; index < 4u; index++) {
             if is_active && row == 0u && first_column + index < VALUE_SIZE {

@@ -15,6 +15,6 @@ fn run(group: u32, thread: u32) {
 
 fn larger(numbers: Eight) -> vec4<f32> { return max(abs(numbers[0]), abs(numbers[1])); }
 
-fn run_bounds(weights: Run, reach: f32) -> vec4<f32> {
-    return (abs(weights.scales) * reach + abs(weights.biases)).xyxy;
+fn run_bounds(weights: Run, max_code: f32) -> vec4<f32> {
+    return (abs(weights.scales) * max_code + abs(weights.biases)).xyxy;
 }

@@ -1,14 +1,14 @@
-// Groups rows by their expert, into bands of SIDE rows that are padded with -1. Each workgroup takes one expert.
+// Groups rows by their expert, into row tiles of TILE rows that are padded with -1. Each workgroup takes one expert.
 //
-// An expert's bands start at `rows before it / SIDE + expert`. That leaves room for those before it, at the price of
-// some empty bands, and takes no count of any other expert.
+// An expert's row tiles start at `rows before it / TILE + expert`. That leaves room for those before it, at the price
+// of some empty row tiles, and needs no prefix sum over the experts.
 var<workgroup> counts: array<vec2<u32>, THREADS>;
 
 fn run(expert: u32, thread: u32) {
     // The rows of earlier experts, and those of this one.
     var seen = vec2(0u);
     for (var row = thread; row < args.all_rows; row += THREADS) {
-        let other = chosen(row / args.rows);
+        let other = expert_of(row / args.rows);
         seen += vec2(u32(other < expert), u32(other == expert));
     }
     counts[thread] = seen;
@@ -20,14 +20,14 @@ fn run(expert: u32, thread: u32) {
         total += counts[other];
     }
 
-    let start = (total.x / SIDE + expert) * SIDE;
+    let start = (total.x / TILE + expert) * TILE;
     for (var row = thread; row < args.all_rows; row += THREADS) {
-        if chosen(row / args.rows) == expert {
+        if expert_of(row / args.rows) == expert {
             store_members(members_at(start + rank), i32(row));
             rank++;
         }
     }
-    let end = ((total.x + total.y) / SIDE + expert + 1u) * SIDE;
+    let end = ((total.x + total.y) / TILE + expert + 1u) * TILE;
     for (var place = start + total.y + thread; place < end; place += THREADS) {
         store_members(members_at(place), -1i);
     }

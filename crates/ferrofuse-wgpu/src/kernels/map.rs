@@ -3,11 +3,11 @@
 use ferrofuse_ir::{Body, Expr};
 
 use super::{BUSY_THREADS, CHUNK_TERMS, team_for};
-use crate::plan::{Grid, Misfit, Planner, Step};
+use crate::plan::{Grid, OverLimit, Planner, Step};
 use crate::shader::{BodyCode, Shader, fill};
 
 /// The elements of a row that a thread takes when there are threads to spare.
-const LEAST_EACH: usize = 8;
+const MIN_EACH: usize = 8;
 
 /// The number of rows, and the points of each.
 pub(super) fn shape(body: &Body) -> (usize, usize) {
@@ -28,7 +28,7 @@ fn team(body: &Body) -> usize {
     } else if is_unit(across) && !is_unit(along) {
         1
     } else {
-        team_for(length, LEAST_EACH)
+        team_for(length, MIN_EACH)
     }
 }
 
@@ -36,7 +36,7 @@ fn team(body: &Body) -> usize {
 pub(crate) fn runs_wanted(body: &Body) -> Option<usize> {
     let ((rows, length), team) = (shape(body), team(body));
     let each = length / team;
-    let to_fill = if each > 16 * LEAST_EACH { (BUSY_THREADS / (rows * team)).min(each / LEAST_EACH) } else { 1 };
+    let to_fill = if each > 16 * MIN_EACH { (BUSY_THREADS / (rows * team)).min(each / MIN_EACH) } else { 1 };
     Some(to_fill.max(each.div_ceil(CHUNK_TERMS))).filter(|&runs| runs > 1)
 }
 
@@ -51,7 +51,7 @@ pub(super) fn declare_rows(shader: &mut Shader, body: &Body, team: usize, fixed:
 }
 
 /// A body as one shader.
-pub(crate) fn step(planner: &Planner, body: &Body) -> Result<Step, Misfit> {
+pub(crate) fn step(planner: &Planner, body: &Body) -> Result<Step, OverLimit> {
     let mut shader = Shader::new(planner);
     if body.row_axes > 0 {
         let team = team(body);
@@ -62,7 +62,7 @@ pub(crate) fn step(planner: &Planner, body: &Body) -> Result<Step, Misfit> {
     let point = code.coordinates("point", axes.clone()) + &code.point();
     let kernel = fill(include_str!("map.wgsl"), &[("count", &code.count(axes)), ("code", &point)]);
     // A GPU starts workgroups more slowly than it streams the few bytes that one point each would give them.
-    let each = if body.size() >= 16 * BUSY_THREADS { LEAST_EACH } else { 1 };
+    let each = if body.size() >= 16 * BUSY_THREADS { MIN_EACH } else { 1 };
     shader.constants(&[("EACH", each)]);
     let trips = each * (1 + body.instrs.len() / 8 + BodyCode::inner_trips(body));
     shader.finish(&kernel, Grid::of_teams(body.size().div_ceil(each), 1, trips))

@@ -6,20 +6,20 @@ use ferrofuse_ir::{Access, Block, Body, Expr, Layout, Packing, Product, Store, T
 
 use super::packed::{self, RUN};
 use super::{BUSY_THREADS, CHUNK_TERMS, map, team_for};
-use crate::plan::{Grid, Misfit, Planner, Step, is_aligned};
+use crate::plan::{Grid, OverLimit, Planner, Step, is_aligned};
 use crate::shader::{BodyCode, Combine, Shader, Use, ViewId, coordinates, fill};
 use crate::target::{MATVEC_ROWS, THREADS};
 
 /// The elements of a dense line that one thread multiplies.
-const DEPTH_EACH: usize = 64;
+const DEPTH_PER_THREAD: usize = 64;
 
 /// The columns of a group where the weights are stored as `[in, out]`. Neighbouring threads take neighbouring ones.
 const COLUMNS_TOGETHER: usize = 16;
 
 /// The groups beyond which each takes more points instead, so that the prologue is not repeated too often.
-const MOST_GROUPS: usize = 2048;
+const MAX_GROUPS: usize = 2048;
 
-/// The most rows for each expert, on average, at which reading its weights anew for each row beats filling a square.
+/// The most rows for each expert, on average, at which reading its weights again for each row beats filling a tile.
 const ROWS_FOR_EXPERT: usize = 4;
 
 /// Whether a product of this many rows, and with a routing among this many experts, is bound by reading its weights.
@@ -33,7 +33,7 @@ pub(super) fn plain(
     (input, routing): (Tensor, Option<Tensor>),
     (matrix, packing): (Tensor, Option<Packing>),
     out: Tensor,
-) -> Result<(), Misfit> {
+) -> Result<(), OverLimit> {
     let Tensor { param: result, layout } = planner.local(planner.dtype(out.param), &out.layout.shape);
     let mut epilogue = Body { dims: layout.shape.clone(), ..Body::default() };
     let value = epilogue.push(planner.dtype(result), Expr::Load(Access::direct(result, layout)));
@@ -46,16 +46,16 @@ pub(super) fn plain(
     Ok(())
 }
 
-/// How a product is dealt out to teams of threads.
-struct Deal<'o> {
+/// How a product is divided among teams of threads.
+struct Partition<'o> {
     op: &'o Product,
     /// Whether each row has teams of its own. Otherwise a team multiplies all rows by the weights that it reads.
     by_row: bool,
     /// The rows of the product for each row of an epilogue: the experts of a token if it sums over them, and else 1.
-    fan: usize,
+    summed_experts: usize,
 }
 
-impl Deal<'_> {
+impl Partition<'_> {
     /// The rows of one team.
     fn rows(&self) -> usize {
         if self.by_row { 1 } else { self.op.rows() }
@@ -70,11 +70,11 @@ impl Deal<'_> {
     /// differ only in their row, and count as one.
     fn columns<'b>(&self, epilogue: &'b Body) -> Vec<(&'b Access, usize)> {
         let weight = |load: &Access| self.op.weights.iter().position(|weight| weight.result == load.param);
-        epilogue.loads().filter_map(|load| Some((load, weight(load)?))).step_by(self.fan).collect()
+        epilogue.loads().filter_map(|load| Some((load, weight(load)?))).step_by(self.summed_experts).collect()
     }
 
-    /// The points of one team. Packed weights take fewer bytes than the inputs that they meet, so several lines share
-    /// those: as many as the registers hold, where further rows keep the decoded codes alive.
+    /// The points of one team. Packed weights take fewer bytes than the inputs that they multiply, so several lines
+    /// share those: as many as the registers hold, where further rows keep the decoded codes alive.
     fn each(&self, epilogue: &Body) -> usize {
         let lines = match (self.op.is_packed(), self.rows()) {
             (false, _) => 1,
@@ -95,40 +95,47 @@ impl Deal<'_> {
             return THREADS / COLUMNS_TOGETHER;
         }
         if !self.op.is_packed() {
-            return team_for(depth, DEPTH_EACH).max(MATVEC_ROWS);
+            return team_for(depth, DEPTH_PER_THREAD).max(MATVEC_ROWS);
         }
         let teams: usize = self.op.epilogues.iter().map(|epilogue| self.teams(epilogue)).sum();
         let to_fill = 1 << (2 * BUSY_THREADS / teams).max(1).ilog2();
-        let finishers = (2 * self.rows()).next_power_of_two().max(8);
-        team_for(depth, 4 * RUN).min(32).max(to_fill).min(team_for(depth, RUN)).max(finishers)
+        let epilogue_threads = (2 * self.rows()).next_power_of_two().max(8);
+        team_for(depth, 4 * RUN).min(32).max(to_fill).min(team_for(depth, RUN)).max(epilogue_threads)
     }
 }
 
 /// One shader for a product whose results all go to pointwise epilogues, or to a [`Product::unrolled_sum`].
-pub(super) fn step(planner: &Planner, op: &Product) -> Result<Step, Misfit> {
-    let fan = op.rows() / op.epilogues[0].dims[0];
-    let deal = Deal { op, by_row: op.routing.is_some() || op.rows() > MATVEC_ROWS, fan };
-    let team = deal.team().min(THREADS / fan.next_power_of_two());
-    let (rows, depth, unit) = (deal.rows(), op.depth(), if op.is_packed() { RUN } else { 8 });
-    let (steps, teams_in_group) = (depth.div_ceil(unit * team), THREADS / team / fan * fan);
-    let teams: usize = op.epilogues.iter().map(|epilogue| deal.teams(epilogue)).sum();
+pub(super) fn step(planner: &Planner, op: &Product) -> Result<Step, OverLimit> {
+    let summed_experts = op.rows() / op.epilogues[0].dims[0];
+    let partition = Partition { op, by_row: op.routing.is_some() || op.rows() > MATVEC_ROWS, summed_experts };
+    let team = partition.team().min(THREADS / summed_experts.next_power_of_two());
+    let (rows, depth, unit) = (partition.rows(), op.depth(), if op.is_packed() { RUN } else { 8 });
+    let (steps, teams_in_group) = (depth.div_ceil(unit * team), THREADS / team / summed_experts * summed_experts);
+    let teams: usize = op.epilogues.iter().map(|epilogue| partition.teams(epilogue)).sum();
     if teams * team > u32::MAX as usize / 2 {
-        return Err(Misfit::Bindings);
+        return Err(OverLimit::Bindings);
     }
-    let rounds = if deal.by_row && op.prologue.is_none() { 1 } else { teams.div_ceil(teams_in_group * MOST_GROUPS) };
+    let rounds =
+        if partition.by_row && op.prologue.is_none() { 1 } else { teams.div_ceil(teams_in_group * MAX_GROUPS) };
 
     let mut shader = Shader::new(planner);
     shader.constants(&[("ROWS", rows), ("DEPTH", depth), ("UNIT", unit)]);
-    shader.constants(&[("TEAM", team), ("TEAMS", teams_in_group), ("FAN", fan), ("STEPS", steps), ("ROUNDS", rounds)]);
+    shader.constants(&[
+        ("TEAM", team),
+        ("TEAMS", teams_in_group),
+        ("SUMMED_EXPERTS", summed_experts),
+        ("STEPS", steps),
+        ("ROUNDS", rounds),
+    ]);
     shader.constants(&[("CHUNK_STEPS", CHUNK_TERMS / 2)]);
-    shader.sizes(&[("row_sets", op.rows() / rows / fan)]);
-    shader.flag("BY_ROW", deal.by_row);
+    shader.sizes(&[("row_sets", op.rows() / rows / summed_experts)]);
+    shader.flag("BY_ROW", partition.by_row);
     shader.flag("IS_PACKED", op.is_packed());
     let spread = if op.is_linear_layer() { 1 } else { teams_in_group };
     shader.constants(&[("SPREAD", spread)]);
     shader.team_function("team_sum", Combine::Sums, spread..spread * team);
     shader.declare(include_str!("matvec_units.wgsl"));
-    if fan > 1 {
+    if summed_experts > 1 {
         shader.declare(include_str!("matvec_experts.wgsl"));
     } else {
         shader.declare("alias Loaded = vec4<f32>;\n");
@@ -149,14 +156,14 @@ pub(super) fn step(planner: &Planner, op: &Product) -> Result<Step, Misfit> {
     kernel += if op.prologue.is_some() { "prologue(group, thread);\n" } else { "" };
     let mut groups = 0;
     for (number, epilogue) in op.epilogues.iter().enumerate() {
-        declare_share(&mut shader, &deal, number);
-        let end = groups + deal.teams(epilogue).div_ceil(teams_in_group * rounds);
+        declare_epilogue(&mut shader, &partition, number);
+        let end = groups + partition.teams(epilogue).div_ceil(teams_in_group * rounds);
         let [first, past] = [groups, end].map(|group| shader.word(group as i64));
-        kernel += &format!("if group < {past} {{ share_{number}(group - {first}, thread); return; }}\n");
+        kernel += &format!("if group < {past} {{ epilogue_group_{number}(group - {first}, thread); return; }}\n");
         groups = end;
     }
     let epilogue_trips = op.epilogues.iter().map(BodyCode::inner_trips).sum::<usize>();
-    let trips = prologue_trips + rounds * ((steps + 1) * (rows + 1) + fan + epilogue_trips);
+    let trips = prologue_trips + rounds * ((steps + 1) * (rows + 1) + summed_experts + epilogue_trips);
     shader.finish(
         &(kernel + "}\n"),
         Grid {
@@ -213,14 +220,17 @@ fn declare_position(shader: &mut Shader, name: &str, view: ViewId, layout: &Layo
     shader.declare(&format!("fn {name}(index: u32) -> u32 {{\n{coordinates}return {position};\n}}\n"));
 }
 
-/// Declares `chosen(row)`, the expert that a row meets.
+/// Declares `expert_of(row)`, the expert that a row is routed to.
 fn declare_routing(shader: &mut Shader, op: &Product) {
-    let Some(Tensor { param, layout }) = &op.routing else { return shader.function("chosen(row: u32) -> u32", "0u") };
+    let Some(Tensor { param, layout }) = &op.routing else {
+        return shader.function("expert_of(row: u32) -> u32", "0u");
+    };
     let (id, view) = shader.shared_view(*param, layout.span(), Use::Load);
     let mut of_rows = layout.clone();
     of_rows.push(op.rows() / layout.size(), 0);
     declare_position(shader, "routing_at", id, &of_rows);
-    shader.function("chosen(row: u32) -> u32", &format!("clamp_index_i32(load_{view}(routing_at(row)), 0x7fffffffu)"));
+    shader
+        .function("expert_of(row: u32) -> u32", &format!("clamp_index_i32(load_{view}(routing_at(row)), 0x7fffffffu)"));
 }
 
 /// Declares `input_start(row)`, `input(at, valid)` and any prologue, and gives the loop iterations of a thread in that.
@@ -245,11 +255,11 @@ fn run_gap(weight: &Weight) -> usize {
     weight.packing.as_ref().map_or(RUN / 2, |packing| packed::run_gap(packing.format))
 }
 
-/// Declares `share_NUMBER(group, thread)`, which runs a group of that epilogue.
-fn declare_share(shader: &mut Shader, deal: &Deal, number: usize) {
-    let (op, epilogue) = (deal.op, &deal.op.epilogues[number]);
-    let (loads, each) = (deal.columns(epilogue), deal.each(epilogue));
-    for (name, value) in [("POINTS", deal.points(epilogue)), ("EACH", each), ("COLUMNS", loads.len())] {
+/// Declares `epilogue_group_NUMBER(group, thread)`, which runs a group of that epilogue.
+fn declare_epilogue(shader: &mut Shader, partition: &Partition, number: usize) {
+    let (op, epilogue) = (partition.op, &partition.op.epilogues[number]);
+    let (loads, each) = (partition.columns(epilogue), partition.each(epilogue));
+    for (name, value) in [("POINTS", partition.points(epilogue)), ("EACH", each), ("COLUMNS", loads.len())] {
         shader.constants(&[(&format!("{name}_{number}"), value)]);
     }
     let mut columns = vec!["0u".to_owned(); Product::MAX_COLUMNS];

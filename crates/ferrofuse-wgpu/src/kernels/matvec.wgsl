@@ -1,20 +1,20 @@
 // The groups of one epilogue of a matrix-vector product. A team takes EACH points of ROWS rows, and computes the
 // columns that they load. That is up to four lines of weights, which share each load of the input.
-fn share_$n(group: u32, thread: u32) {
-    let lane = thread / SPREAD % TEAM;
+fn epilogue_group_$n(group: u32, thread: u32) {
+    let team_rank = thread / SPREAD % TEAM;
     let team = thread / (SPREAD * TEAM) + thread % SPREAD;
     for (var round = 0u; round < ROUNDS; round++) {
-        var wanted = ((group * ROUNDS + round) * TEAMS + team) / FAN;
-        let first_point = take_digit(&wanted, divide_up(POINTS_$n, EACH_$n)) * EACH_$n;
-        let first_row = select(0u, min(wanted, args.row_sets - 1u) * FAN + team % FAN, BY_ROW);
-        let expert = chosen(first_row);
+        var wanted = ((group * ROUNDS + round) * TEAMS + team) / SUMMED_EXPERTS;
+        let first_point = divmod(&wanted, divide_up(POINTS_$n, EACH_$n)) * EACH_$n;
+        let first_row = select(0u, min(wanted, args.row_sets - 1u) * SUMMED_EXPERTS + team % SUMMED_EXPERTS, BY_ROW);
+        let expert = expert_of(first_row);
         let first_start = input_start(first_row);
         $lines
         var sums = array<vec4<f32>, ROWS>();
         // What earlier chunks of steps have added up to.
         var earlier = array<vec4<f32>, ROWS>();
         for (var step = 0u; step < STEPS; step++) {
-            let unit = step * TEAM + lane;
+            let unit = step * TEAM + team_rank;
             if IS_PACKED && DEPTH % (UNIT * TEAM) != 0u && unit >= DEPTH / UNIT {
                 break;
             }
@@ -29,17 +29,17 @@ fn share_$n(group: u32, thread: u32) {
                 }
             }
         }
-        // Each lane finishes one point of one row.
+        // Each thread of the team finishes one point of one row.
         var mine = vec4(0.0);
         for (var row = 0u; row < ROWS; row++) {
             let sum = select(sums[row], earlier[row] + sums[row], STEPS > CHUNK_STEPS);
-            mine = select(mine, team_sum(thread, sum), row == lane / EACH_$n);
+            mine = select(mine, team_sum(thread, sum), row == team_rank / EACH_$n);
         }
-        let point = first_point + lane % EACH_$n;
-        let local = loaded(thread, rotated(mine, lane % EACH_$n * COLUMNS_$n));
+        let point = first_point + team_rank % EACH_$n;
+        let local = loaded(thread, rotated(mine, team_rank % EACH_$n * COLUMNS_$n));
         let is_real = team < TEAMS && wanted < args.row_sets && point < POINTS_$n;
-        if is_real && team % FAN == 0u && lane < ROWS * EACH_$n {
-            finish_$n(wanted + lane / EACH_$n, point, local);
+        if is_real && team % SUMMED_EXPERTS == 0u && team_rank < ROWS * EACH_$n {
+            finish_$n(wanted + team_rank / EACH_$n, point, local);
         }
     }
 }

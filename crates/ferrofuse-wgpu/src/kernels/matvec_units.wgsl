@@ -4,7 +4,7 @@
 // How many elements of an `Eight` lie within the depth.
 fn valid_in(unit: u32) -> u32 { return select(remaining(DEPTH, unit * 8u), 8u, DEPTH % (8u * TEAM) == 0u); }
 
-// The inputs that a run meets, in the row that begins at `start`.
+// The inputs that a run multiplies, in the row that begins at `start`.
 fn run_inputs(start: u32, unit: u32, gap: u32) -> array<Eight, 4> {
     let at = start + run_origin(unit, gap);
     return array(input(at, 8u), input(at + 8u, 8u), input(at + gap, 8u), input(at + gap + 8u, 8u));

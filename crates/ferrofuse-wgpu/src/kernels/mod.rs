@@ -1,4 +1,7 @@
-//! The shader of each anchor. A module plans its anchor, and the `.wgsl` files beside it hold the kernels.
+//! The shader of each anchor. A module plans its anchor, and the `.wgsl` files of its name hold the kernels.
+//!
+//! A *group* is a workgroup. A *team* is the threads of one, a power of two, that share a row or a dot product; it may
+//! be smaller or larger than a subgroup. *Trips* are the iterations of a thread's loops.
 
 pub(crate) mod attention;
 mod convolution;
@@ -12,7 +15,7 @@ pub(crate) mod product;
 pub(crate) mod scan;
 pub(crate) mod scatter;
 pub(crate) mod sort;
-mod squares;
+mod tiles;
 
 use crate::target::THREADS;
 

@@ -42,7 +42,7 @@ pub(super) fn declare_eights(shader: &mut Shader, name: &str, matrix: &Tensor, p
 
 /// A bit of the block that depends on `first`.
 #[derive(Clone)]
-struct Position {
+struct BitPosition {
     /// Its value for each `first`.
     values: Vec<usize>,
     /// The expression for it, counted from the start of the word that the block starts in.
@@ -55,14 +55,14 @@ struct Decoder {
     view: String,
     /// The values that `first` can have.
     firsts: Vec<usize>,
-    /// The expression for the block's element of each array beside the matrix.
-    beside: Vec<String>,
+    /// The expression for the block's element of each external array of scales or biases.
+    external: Vec<String>,
     /// The statements that find the block.
     preamble: String,
     /// The expression that each `tN` stands for.
     bound: Vec<String>,
     /// The positions that have been read from. Later reads at a constant distance share their words.
-    origins: Vec<Position>,
+    origins: Vec<BitPosition>,
 }
 
 /// The one value of a sequence, if it has only one.
@@ -92,8 +92,8 @@ impl Decoder {
             let within_line = if factor == Factor::ExternalPerRow { "0u" } else { "block" };
             format!("load_{view}({} + {within_line})", line_start(shader, id, &tensor.layout))
         };
-        let beside = packing.scales_and_biases.iter().zip(block.external_factors()).map(element).collect();
-        Decoder { block, view, firsts, beside, preamble, bound: Vec::new(), origins: Vec::new() }
+        let external = packing.scales_and_biases.iter().zip(block.external_factors()).map(element).collect();
+        Decoder { block, view, firsts, external, preamble, bound: Vec::new(), origins: Vec::new() }
     }
 
     fn code(&self) -> String {
@@ -110,12 +110,12 @@ impl Decoder {
         format!("t{number}")
     }
 
-    fn byte(&self, byte: usize) -> Position {
-        Position { values: vec![8 * byte; self.firsts.len()], code: format!("(skew + {}u)", 8 * byte) }
+    fn byte(&self, byte: usize) -> BitPosition {
+        BitPosition { values: vec![8 * byte; self.firsts.len()], code: format!("(skew + {}u)", 8 * byte) }
     }
 
     /// The position of the integer that goes with number `first + offset`, where `each` numbers share one.
-    fn position(&self, bits: Bits, offset: usize, each: usize) -> Position {
+    fn position(&self, bits: Bits, offset: usize, each: usize) -> BitPosition {
         let values: Vec<usize> = self.firsts.iter().map(|first| bits.position((first + offset) / each)).collect();
         let ([outer, middle, inner], index) = (bits.runs, format!("(first + {offset}u) / {each}u"));
         let within_block = constant(values.iter()).map(|value| format!("{value}u")).unwrap_or_else(|| {
@@ -123,17 +123,17 @@ impl Decoder {
             let middle = format!("{index} / {}u % {}u * {}u", inner.count, middle.count, middle.stride);
             format!("{}u + {outer} + {middle} + {index} % {}u * {}u", bits.start, inner.count, inner.stride)
         });
-        Position { values, code: format!("(skew + {within_block})") }
+        BitPosition { values, code: format!("(skew + {within_block})") }
     }
 
     /// The places within a word at which a position can lie.
-    fn shifts(&self, position: &Position) -> Vec<usize> {
+    fn shifts(&self, position: &BitPosition) -> Vec<usize> {
         let skews = (0..32).step_by(8 << self.block.bytes.trailing_zeros());
         skews.flat_map(|skew| position.values.iter().map(move |value| (skew + value) % 32)).collect()
     }
 
     /// The word that comes `later` words after the one that holds a position, or else the block's last one.
-    fn word(&mut self, origin: &Position, later: usize) -> String {
+    fn word(&mut self, origin: &BitPosition, later: usize) -> String {
         let (at, last) = (&origin.code, 8 * self.block.bytes - 1);
         let mut index = format!("({at} / 32u + {later}u)");
         if origin.values.iter().any(|value| value + 32 * later > last) {
@@ -157,7 +157,7 @@ impl Decoder {
     }
 
     /// A `u32` that starts with the `count` bits at a position. The bits above those are arbitrary.
-    fn read(&mut self, position: Position, count: usize) -> String {
+    fn read(&mut self, position: BitPosition, count: usize) -> String {
         let shared = self.origins.iter().find_map(|origin| {
             let distances = position.values.iter().zip(&origin.values).map(|(to, from)| to.checked_sub(*from));
             let distance = constant(distances)??;
@@ -165,7 +165,7 @@ impl Decoder {
             is_simple.then(|| (origin.clone(), distance))
         });
         let (origin, distance) = shared.unwrap_or_else(|| {
-            let origin = Position { code: self.bind(position.code), values: position.values };
+            let origin = BitPosition { code: self.bind(position.code), values: position.values };
             self.origins.push(origin.clone());
             (origin, 0)
         });
@@ -213,7 +213,7 @@ impl Decoder {
         })
     }
 
-    /// Four codes that are plain integers, if they can be put together side by side in one word.
+    /// Four codes that are plain integers, if they can be packed into one word.
     fn integer_codes(&mut self, offset: usize) -> Option<String> {
         let codes @ Field { low, high, encoding } = self.block.codes;
         let (stride, width) = (low.runs[2].stride, codes.width());
@@ -267,7 +267,7 @@ impl Decoder {
         [self.term(scale, offset, 0), bias.map_or("0.0f".into(), |bias| self.term(bias, offset, 1))]
     }
 
-    /// One of them, whose factor may lie in array number `array` beside the matrix.
+    /// One of them, whose factor may be in the external array number `array`.
     fn term(&mut self, term: Term, offset: usize, array: usize) -> String {
         let factor = match term.factor {
             Factor::Half(byte) => format!("unpack2x16float({}).x", self.read(self.byte(byte), 16)),
@@ -279,8 +279,8 @@ impl Decoder {
                 format!("unpack2x16float({}).x", (0..pieces.count()).map(piece).collect::<Vec<_>>().join(" | "))
             }
             Factor::E8M0(byte) => format!("from_e8m0({} & 0xffu)", self.read(self.byte(byte), 8)),
-            Factor::External | Factor::ExternalPerRow => self.beside[array].clone(),
-            Factor::ExternalE8M0 => format!("from_e8m0({})", self.beside[array]),
+            Factor::External | Factor::ExternalPerRow => self.external[array].clone(),
+            Factor::ExternalE8M0 => format!("from_e8m0({})", self.external[array]),
         };
         let factor = self.bind(factor);
         let multiplier =

@@ -3,9 +3,9 @@
 use ferrofuse_ir::{Anchor, ParamId, Product};
 
 use super::{convolution, matmul, matvec};
-use crate::plan::{Misfit, Planner};
+use crate::plan::{OverLimit, Planner};
 
-pub(crate) fn plan(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
+pub(crate) fn plan(planner: &mut Planner, op: &Product) -> Result<(), OverLimit> {
     if is_matvec(op) && planner.scope(|planner| fused(planner, op)).is_ok() {
         return Ok(());
     }
@@ -18,7 +18,7 @@ fn is_matvec(op: &Product) -> bool {
 }
 
 /// One shader, but for a prologue that is large, and for epilogues that reduce over a head.
-fn fused(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
+fn fused(planner: &mut Planner, op: &Product) -> Result<(), OverLimit> {
     let keeps_prologue = op.input.layout.size() <= planner.target.max_prologue_elements();
     let sum = op.unrolled_sum().filter(|_| op.routing.is_some() && planner.is_local(op.weights[0].result));
     let consumed =
@@ -40,7 +40,7 @@ fn fused(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
 }
 
 /// The stages one after the other. Each can then be cut up by itself.
-fn staged(planner: &mut Planner, op: &Product) -> Result<(), Misfit> {
+fn staged(planner: &mut Planner, op: &Product) -> Result<(), OverLimit> {
     let op = spilled(planner, op, &[]);
     op.prologue.iter().try_for_each(|body| planner.map(body))?;
     op.weights.iter().try_for_each(|weight| match &op.convolution {

@@ -1,6 +1,6 @@
 // The input of a matrix-vector product, which each workgroup computes for itself.
 //
-// Four spare words follow every PAD_EVERY elements, so that threads which read a run each do not collide in a bank, and
+// Four spare words follow every PAD_EVERY elements, so that threads which read a run each have no bank conflicts, and
 // can read it in aligned vectors.
 var<workgroup> computed: array<f32, COMPUTED + COMPUTED / PAD_EVERY * 4u>;
 // Only the first workgroup stores what the prologue leaves in memory.

@@ -3,19 +3,19 @@
 use ferrofuse_ir::Scan;
 
 use super::{BUSY_THREADS, team_for};
-use crate::plan::{Grid, Misfit, Operand, Planner, Role, Tile};
+use crate::plan::{Grid, Operand, OverLimit, Planner, Region, Role};
 use crate::shader::{fill, literal, operation, register};
 
 /// The common axes are the outer and the inner one.
-pub(crate) fn plan(planner: &mut Planner, op: &Scan) -> Result<(), Misfit> {
+pub(crate) fn plan(planner: &mut Planner, op: &Scan) -> Result<(), OverLimit> {
     let (order, dtype) = ([0, 2, 1], planner.dtype(op.out));
     let input = Operand::new("input", Role::Read, &op.input, op.input.layout.select(order).axes());
-    let out = Operand::packed("out", Role::Write, op.out, &op.input.layout.shape, &order);
-    planner.tiled(&Tile::new(2, [input, out]), &|planner, tile| {
-        let [outer, inner, length] = tile.dims();
+    let out = Operand::contiguous("out", Role::Write, op.out, &op.input.layout.shape, &order);
+    planner.fit(&Region::new(2, [input, out]), &|planner, region| {
+        let [outer, inner, length] = region.dims();
         let lines = outer * inner;
         let team = if inner > 1 && lines >= BUSY_THREADS { 1 } else { team_for(length, 16) };
-        let mut shader = tile.shader(planner);
+        let mut shader = region.shader(planner);
         shader.constants(&[("TEAM", team)]);
         shader.sizes(&[("lines", lines), ("inner", inner), ("length", length)]);
         let (element, combine) = (register(dtype), operation(op.op.binary(), dtype));

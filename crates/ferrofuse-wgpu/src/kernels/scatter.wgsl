@@ -2,8 +2,8 @@
 // which goes through all the indices of its line and applies those that are its own.
 fn run(group: u32, thread: u32) {
     var outer = group * THREADS + thread;
-    let inner = take_digit(&outer, args.inner);
-    let owner = take_digit(&outer, args.owners);
+    let inner = divmod(&outer, args.inner);
+    let owner = divmod(&outer, args.owners);
     if outer >= args.outer {
         return;
     }

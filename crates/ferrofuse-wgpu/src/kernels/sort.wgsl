@@ -19,7 +19,7 @@ fn count_before(row: u32, start: u32, key: Element, or_equal: bool) -> u32 {
 
 fn run(group: u32, thread: u32) {
     var row = group * THREADS + thread;
-    let index = take_digit(&row, args.length);
+    let index = divmod(&row, args.length);
     if row >= args.rows {
         return;
     }

@@ -1,7 +1,7 @@
 // The stable order of short rows, in one pass. Each thread counts the elements of its row that come before its own.
 fn run(group: u32, thread: u32) {
     var row = group * THREADS + thread;
-    let index = take_digit(&row, args.length);
+    let index = divmod(&row, args.length);
     if row >= args.rows {
         return;
     }

@@ -3,7 +3,7 @@
 use ferrofuse_ir::{Access, BinaryOp, Body, DType, Expr, Indirect, ReduceOp, Scalar, Store, Tensor, Value};
 
 use super::edit::{first_reduction, in_runs, narrowed, only_axes, span_of, store_axes, with_stores};
-use super::{Misfit, Planner};
+use super::{OverLimit, Planner};
 use crate::kernels::map;
 use crate::shader::MAX_ELEMENTS;
 
@@ -16,7 +16,7 @@ enum Site {
 
 impl Planner<'_> {
     /// Plans a body of any size.
-    pub fn map(&mut self, body: &Body) -> Result<(), Misfit> {
+    pub fn map(&mut self, body: &Body) -> Result<(), OverLimit> {
         let longest = |first: usize| (first..body.dims.len()).max_by_key(|&axis| body.dims[axis]).unwrap_or(0);
         let row_axis = longest(body.dims.len() - body.row_axes);
         if let Some(runs) = map::runs_wanted(body) {
@@ -27,15 +27,15 @@ impl Planner<'_> {
         }
         match map::step(self, body) {
             Ok(step) => self.push(step),
-            Err(Misfit::Bindings) => self.cut_widest(body)?,
-            Err(Misfit::Trips) if body.row_axes > 0 && body.dims[row_axis] > 1 => self.halve(body, row_axis)?,
-            Err(misfit) => return Err(misfit),
+            Err(OverLimit::Bindings) => self.cut_widest(body)?,
+            Err(OverLimit::Trips) if body.row_axes > 0 && body.dims[row_axis] > 1 => self.halve(body, row_axis)?,
+            Err(over_limit) => return Err(over_limit),
         }
         Ok(())
     }
 
     /// Copies between two tensors of one shape and type.
-    pub fn copy(&mut self, from: &Tensor, to: &Tensor) -> Result<(), Misfit> {
+    pub fn copy(&mut self, from: &Tensor, to: &Tensor) -> Result<(), OverLimit> {
         let mut body = Body { dims: to.layout.shape.clone(), ..Body::default() };
         let value = body.push(self.dtype(from.param), Expr::Load(Access::direct(from.param, from.layout.clone())));
         body.stores.push(Store { to: Access::direct(to.param, to.layout.clone()), value });
@@ -43,7 +43,7 @@ impl Planner<'_> {
     }
 
     /// Cuts a body along whatever spreads its widest access the most.
-    fn cut_widest(&mut self, body: &Body) -> Result<(), Misfit> {
+    fn cut_widest(&mut self, body: &Body) -> Result<(), OverLimit> {
         let loads = (0..).map(Value).zip(&body.instrs).filter_map(|(value, instr)| match &instr.expr {
             Expr::Load(access) => Some((Site::Load(value), access)),
             _ => None,
@@ -54,7 +54,7 @@ impl Planner<'_> {
             (high - low) / self.binding_elements(access.param)
         };
         let too_wide = loads.chain(stores).filter(|(_, access)| bindings(access) > 0);
-        let (site, access) = too_wide.max_by_key(|(_, access)| bindings(access)).ok_or(Misfit::Bindings)?;
+        let (site, access) = too_wide.max_by_key(|(_, access)| bindings(access)).ok_or(OverLimit::Bindings)?;
 
         let (direct, indirect) = (access.at.over(&body.dims), access.indirect.iter());
         let axes = direct.axes().chain(indirect.map(|part| (part.extent, part.stride))).enumerate();
@@ -66,7 +66,7 @@ impl Planner<'_> {
         }
     }
 
-    fn halve(&mut self, body: &Body, axis: usize) -> Result<(), Misfit> {
+    fn halve(&mut self, body: &Body, axis: usize) -> Result<(), OverLimit> {
         let size = body.dims[axis];
         if body.row_mask() >> axis & 1 == 1 {
             return self.reduce_in_runs(body, axis, size / 2);
@@ -83,7 +83,7 @@ impl Planner<'_> {
     }
 
     /// Plans a body in which one value is replaced by a load of it.
-    fn map_with_spilled(&mut self, body: &Body, value: Value, spilled: Access) -> Result<(), Misfit> {
+    fn map_with_spilled(&mut self, body: &Body, value: Value, spilled: Access) -> Result<(), OverLimit> {
         let mut rest = body.clone();
         rest.instrs[value.index()].expr = Expr::Load(spilled);
         let whole = with_stores(&rest, rest.stores.clone());
@@ -99,9 +99,9 @@ impl Planner<'_> {
     }
 
     /// Takes the first reduction out of a body: runs of `length` along a row axis are reduced, and then their results.
-    fn reduce_in_runs(&mut self, body: &Body, axis: usize, length: usize) -> Result<(), Misfit> {
-        let value = first_reduction(body).ok_or(Misfit::Bindings)?;
-        let Expr::Reduce(op, _) = body.instrs[value.index()].expr else { return Err(Misfit::Bindings) };
+    fn reduce_in_runs(&mut self, body: &Body, axis: usize, length: usize) -> Result<(), OverLimit> {
+        let value = first_reduction(body).ok_or(OverLimit::Bindings)?;
+        let Expr::Reduce(op, _) = body.instrs[value.index()].expr else { return Err(OverLimit::Bindings) };
         let (dtype, axes, size) = (body.dtype(value), body.varying_axes()[value.index()], body.dims[axis]);
         let (full, count) = (size / length, size.div_ceil(length));
         self.scope(|planner| {
@@ -124,7 +124,7 @@ impl Planner<'_> {
     }
 
     /// Takes an indirect load out of a body. One pass for each slab of the source fetches the elements that lie in it.
-    fn gather(&mut self, body: &Body, load: Value, access: &Access, part: usize) -> Result<(), Misfit> {
+    fn gather(&mut self, body: &Body, load: Value, access: &Access, part: usize) -> Result<(), OverLimit> {
         let Indirect { index, extent, .. } = access.indirect[part];
         let (dtype, kind) = (body.dtype(load), body.dtype(index));
         let fetched = self.spill(dtype, &body.dims, body.varying_axes()[load.index()]);
@@ -144,7 +144,7 @@ impl Planner<'_> {
     }
 
     /// Takes an indirect store out of a body, which keeps its indices and values for one pass over each slab.
-    fn scatter(&mut self, body: &Body, store: usize, part: usize) -> Result<(), Misfit> {
+    fn scatter(&mut self, body: &Body, store: usize, part: usize) -> Result<(), OverLimit> {
         let (mut first, mut later) = (body.clone(), Body { dims: body.dims.clone(), ..Body::default() });
         let Store { mut to, value } = first.stores.remove(store);
         let axes = store_axes(&body.stores[store], &body.varying_axes());

@@ -5,59 +5,69 @@
 
 mod body;
 mod edit;
+mod region;
 mod step;
-mod tile;
 
 use ferrofuse_ir::{Anchor, BackendError, Binding, DType, Kernel, Layout, Param, ParamId, Result, Tensor};
 
 pub(crate) use self::edit::span_of;
-pub(crate) use self::step::{Grid, Place, Slice, Step, Window};
-pub(crate) use self::tile::{Operand, Role, Tile, is_aligned};
+pub(crate) use self::region::{Operand, Region, Role, is_aligned};
+pub(crate) use self::step::{BufferRange, Grid, Place, Slice, Step};
 use crate::kernels;
 use crate::target::{Target, size_text};
 
 /// The steps of a kernel, in order.
-pub(crate) struct Plan {
+pub(crate) struct DispatchPlan {
     pub steps: Vec<Step>,
     /// The bytes of scratch memory that they need.
     pub workspace: usize,
 }
 
-/// Why a piece of work is no single shader.
-pub(crate) enum Misfit {
+/// The limit that keeps a piece of work from being a single shader.
+pub(crate) enum OverLimit {
     /// It needs more bindings than the target has, or positions beyond 31 bits.
     Bindings,
     /// A thread would loop more often than the target allows.
     Trips,
 }
 
-/// A plan in the making. Its parameters are the kernel's, followed by temporaries.
+/// A plan under construction. Its parameters are the kernel's, followed by temporaries.
 pub(crate) struct Planner<'t> {
     pub target: &'t Target,
-    /// Each parameter, with the memory that it lies in and its offset there.
-    params: Vec<(Param, Place, usize)>,
+    params: Vec<PlacedParam>,
     /// The bytes of the workspace that live temporaries take.
     taken: usize,
-    plan: Plan,
+    plan: DispatchPlan,
 }
 
-impl Plan {
+/// A parameter and where it is stored.
+struct PlacedParam {
+    param: Param,
+    place: Place,
+    /// Bytes from the start of that memory.
+    offset: usize,
+}
+
+impl DispatchPlan {
     /// Plans a verified kernel.
-    pub fn new(kernel: &Kernel, target: &Target) -> Result<Plan> {
+    pub fn new(kernel: &Kernel, target: &Target) -> Result<DispatchPlan> {
         let unsupported = |cause: String| BackendError::Unsupported(format!("{}: {cause}", kernel.anchor.name()));
-        if let Some(dtype) = unheld_type(kernel, target) {
+        if let Some(dtype) = unsupported_dtype(kernel, target) {
             return Err(unsupported(format!("this GPU has no {dtype}; convert to a 32-bit type, or use the CPU")));
         }
-        let params = kernel.params.iter().enumerate().map(|(id, &param)| (param, Place::Param(id), 0)).collect();
-        let mut planner = Planner { target, params, taken: 0, plan: Plan { steps: Vec::new(), workspace: 0 } };
+        let placed = |(id, &param)| PlacedParam { param, place: Place::Param(id), offset: 0 };
+        let params = kernel.params.iter().enumerate().map(placed).collect();
+        let mut planner = Planner { target, params, taken: 0, plan: DispatchPlan { steps: Vec::new(), workspace: 0 } };
         match planner.anchor(&kernel.anchor) {
             Ok(()) => Ok(planner.plan),
-            Err(Misfit::Bindings) => Err(unsupported(format!(
+            Err(OverLimit::Bindings) => Err(unsupported(format!(
                 "its arrays do not fit this GPU's {} bindings of {}; use shorter rows, or the CPU",
                 target.buffers,
                 size_text(target.binding_bytes)
             ))),
-            Err(Misfit::Trips) => Err(unsupported("its rows are too long for a software adapter; use the CPU".into())),
+            Err(OverLimit::Trips) => {
+                Err(unsupported("its rows are too long for a software adapter; use the CPU".into()))
+            }
         }
     }
 
@@ -69,13 +79,13 @@ impl Plan {
 }
 
 /// A type that the kernel uses and the target lacks.
-pub(crate) fn unheld_type(kernel: &Kernel, target: &Target) -> Option<DType> {
+pub(crate) fn unsupported_dtype(kernel: &Kernel, target: &Target) -> Option<DType> {
     let computed = kernel.anchor.bodies().into_iter().flat_map(|body| &body.instrs).map(|instr| instr.dtype);
-    kernel.params.iter().map(|param| param.dtype).chain(computed).find(|&dtype| !target.holds(dtype))
+    kernel.params.iter().map(|param| param.dtype).chain(computed).find(|&dtype| !target.supports(dtype))
 }
 
 impl Planner<'_> {
-    fn anchor(&mut self, anchor: &Anchor) -> Result<(), Misfit> {
+    fn anchor(&mut self, anchor: &Anchor) -> Result<(), OverLimit> {
         match anchor {
             Anchor::Map(body) => self.map(body),
             Anchor::Product(op) => kernels::product::plan(self, op),
@@ -88,20 +98,20 @@ impl Planner<'_> {
     }
 
     pub fn dtype(&self, param: ParamId) -> DType {
-        self.params[param].0.dtype
+        self.params[param].param.dtype
     }
 
     pub fn len(&self, param: ParamId) -> usize {
-        self.params[param].0.len
+        self.params[param].param.len
     }
 
     pub fn is_local(&self, param: ParamId) -> bool {
-        self.params[param].0.local
+        self.params[param].param.local
     }
 
     /// The memory that a parameter lies in, and its offset there.
     pub fn place(&self, param: ParamId) -> (Place, usize) {
-        (self.params[param].1, self.params[param].2)
+        (self.params[param].place, self.params[param].offset)
     }
 
     /// How many consecutive elements of a parameter are sure to fit one binding, wherever they start.
@@ -118,7 +128,7 @@ impl Planner<'_> {
     pub fn temporary(&mut self, dtype: DType, shape: &[usize]) -> Tensor {
         let layout = Layout::contiguous(shape);
         let param = Param::bound(dtype, layout.size());
-        self.params.push((param, Place::Workspace, self.taken));
+        self.params.push(PlacedParam { param, place: Place::Workspace, offset: self.taken });
         self.taken += param.bytes().next_multiple_of(Binding::ALIGNMENT);
         self.plan.workspace = self.plan.workspace.max(self.taken);
         Tensor { param: self.params.len() - 1, layout }
@@ -127,12 +137,13 @@ impl Planner<'_> {
     /// A row-major tensor that exists only within one shader.
     pub fn local(&mut self, dtype: DType, shape: &[usize]) -> Tensor {
         let layout = Layout::contiguous(shape);
-        self.params.push((Param { dtype, len: layout.size(), local: true }, Place::Workspace, 0));
+        let param = Param { dtype, len: layout.size(), local: true };
+        self.params.push(PlacedParam { param, place: Place::Workspace, offset: 0 });
         Tensor { param: self.params.len() - 1, layout }
     }
 
     /// Plans some work and frees its temporaries. If it fails, it leaves no trace.
-    pub fn scope(&mut self, work: impl FnOnce(&mut Self) -> Result<(), Misfit>) -> Result<(), Misfit> {
+    pub fn scope(&mut self, work: impl FnOnce(&mut Self) -> Result<(), OverLimit>) -> Result<(), OverLimit> {
         let (params, taken) = (self.params.len(), self.taken);
         let (steps, workspace) = (self.plan.steps.len(), self.plan.workspace);
         let outcome = work(self);

@@ -9,19 +9,19 @@ pub(crate) struct Step {
     pub code: String,
     /// The kernel's own arguments.
     pub words: Vec<u32>,
-    pub windows: Vec<Window>,
+    pub buffer_ranges: Vec<BufferRange>,
     pub grid: Grid,
 }
 
 /// The bytes that one binding covers.
 #[derive(Clone, Copy)]
-pub(crate) struct Window {
+pub(crate) struct BufferRange {
     pub place: Place,
     pub offset: usize,
     pub bytes: usize,
 }
 
-/// The memory of a launch that a window lies in.
+/// The memory of a launch that a buffer range lies in.
 #[derive(Clone, Copy)]
 pub(crate) enum Place {
     Param(usize),

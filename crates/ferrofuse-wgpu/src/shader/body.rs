@@ -56,7 +56,7 @@ impl<'b> BodyCode<'b> {
         self.run_stores(|_| true, &mut vec![false; self.values.len()])
     }
 
-    /// Runs the row `row` on `team` threads, of which this is number `lane`. It stores only if `is_active`.
+    /// Runs the row `row` on `team` threads, of which this is number `team_rank`. It stores only if `is_active`.
     pub fn row(&self, shader: &mut Shader, team: usize) -> String {
         let (body, outer) = (self.body, self.body.dims.len() - self.body.row_axes);
         let mut defined = vec![false; self.values.len()];
@@ -86,7 +86,7 @@ impl<'b> BodyCode<'b> {
         }
         let origin = self.coordinates("0u", outer..body.dims.len());
         code + &format!(
-            "if is_active && lane == 0u {{\n{origin}{}}}\n",
+            "if is_active && team_rank == 0u {{\n{origin}{}}}\n",
             self.run_stores(|store| !varies(store), &mut defined)
         )
     }
@@ -98,14 +98,14 @@ impl<'b> BodyCode<'b> {
         if self.is_fixed && self.body.split_dims().1.iter().product::<usize>().is_multiple_of(team) {
             // A compiler can unroll a constant number of turns, and then start their loads together.
             let head = format!("for (var turn = 0u; turn < {count} / {team}u; turn++)");
-            return format!("{head} {{\nlet along = turn * {team}u + lane;\n{coordinates}{each}}}\n");
+            return format!("{head} {{\nlet along = turn * {team}u + team_rank;\n{coordinates}{each}}}\n");
         }
-        format!("for (var along = lane; along < {count}; along += {team}u) {{\n{coordinates}{each}}}\n")
+        format!("for (var along = team_rank; along < {count}; along += {team}u) {{\n{coordinates}{each}}}\n")
     }
 
     /// Computes what the chosen stores need, and only then stores.
-    fn run_stores(&self, chosen: impl Fn(&Store) -> bool, defined: &mut [bool]) -> String {
-        let stores = || self.body.stores.iter().zip(&self.stores).filter(|(store, _)| chosen(store));
+    fn run_stores(&self, is_chosen: impl Fn(&Store) -> bool, defined: &mut [bool]) -> String {
+        let stores = || self.body.stores.iter().zip(&self.stores).filter(|(store, _)| is_chosen(store));
         let wanted =
             stores().flat_map(|(store, _)| store.to.indirect.iter().map(|part| part.index).chain([store.value]));
         self.define(wanted, defined) + &stores().map(|(_, statement)| &statement[..]).collect::<String>()
@@ -129,7 +129,7 @@ impl<'b> BodyCode<'b> {
 pub(crate) fn coordinates<'s>(number: &str, mut axes: impl DoubleEndedIterator<Item = (usize, &'s str)>) -> String {
     let Some((first, _)) = axes.next() else { return String::new() };
     let inner: String =
-        axes.rev().map(|(axis, size)| format!("let c{axis} = take_digit(&rest{first}, {size});\n")).collect();
+        axes.rev().map(|(axis, size)| format!("let c{axis} = divmod(&rest{first}, {size});\n")).collect();
     format!("var rest{first} = {number};\n{inner}let c{first} = rest{first};\n")
 }
 

@@ -40,7 +40,7 @@ pub(crate) fn link(code: &str) -> String {
         texts.extend(new_names.filter_map(|name| DECLARATIONS.get(name)).map(String::as_str));
         next += 1;
     }
-    let needed = EXTENSIONS.iter().filter(|(sign, _)| seen.contains(sign));
+    let needed = EXTENSIONS.iter().filter(|(marker, _)| seen.contains(marker));
     needed.map(|(_, extension)| format!("enable {extension};\n")).collect::<String>() + &texts.concat()
 }
 

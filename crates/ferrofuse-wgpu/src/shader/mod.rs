@@ -21,7 +21,7 @@ pub(crate) use self::scalar::{literal, narrowed, operation, register};
 pub(crate) use self::team::Combine;
 pub(crate) use self::view::Use;
 use self::view::View;
-use crate::plan::{Grid, Misfit, Place, Planner, Step, Window};
+use crate::plan::{BufferRange, Grid, OverLimit, Place, Planner, Step};
 use crate::target::Target;
 
 /// The most elements of a view, and the most points of a shader.
@@ -41,7 +41,7 @@ enum Argument {
     Offset(ViewId, i64),
 }
 
-/// A shader in the making.
+/// A shader under construction.
 pub(crate) struct Shader<'p> {
     pub target: &'p Target,
     planner: &'p Planner<'p>,
@@ -157,27 +157,28 @@ impl<'p> Shader<'p> {
     }
 
     /// The step that runs `kernel` with these declarations, if it fits the target.
-    pub fn finish(self, kernel: &str, grid: Grid) -> Result<Step, Misfit> {
+    pub fn finish(self, kernel: &str, grid: Grid) -> Result<Step, OverLimit> {
         let bindings: usize = self.views.iter().map(|view| view.segments(self.target).len()).sum();
         if bindings + usize::from(self.reads_grids) > self.target.buffers
             || self.views.iter().any(|view| view.len() > MAX_ELEMENTS)
         {
-            return Err(Misfit::Bindings);
+            return Err(OverLimit::Bindings);
         }
         if grid.trips > self.target.trips() {
-            return Err(Misfit::Trips);
+            return Err(OverLimit::Trips);
         }
 
-        let (mut views, mut windows) = (String::new(), Vec::new());
+        let (mut views, mut buffer_ranges) = (String::new(), Vec::new());
         for view in &self.views {
-            views += &view.declare(windows.len() + 1, self.target);
+            views += &view.declare(buffer_ranges.len() + 1, self.target);
             let (place, start) = self.planner.place(view.param);
-            let window = |(offset, bytes)| Window { place, offset: start + offset, bytes };
-            windows.extend(view.segments(self.target).map(window));
+            let buffer_range = |(offset, bytes)| BufferRange { place, offset: start + offset, bytes };
+            buffer_ranges.extend(view.segments(self.target).map(buffer_range));
         }
         if self.reads_grids {
-            windows.push(Window { place: Place::Grids, offset: 0, bytes: grid_bytes().len() });
-            views += &format!("@group(0) @binding({}) var<storage, read_write> grids: array<u32>;\n", windows.len());
+            buffer_ranges.push(BufferRange { place: Place::Grids, offset: 0, bytes: grid_bytes().len() });
+            views +=
+                &format!("@group(0) @binding({}) var<storage, read_write> grids: array<u32>;\n", buffer_ranges.len());
         }
         let word = |(_, argument): &(String, Argument)| match *argument {
             Argument::Word(word) => word,
@@ -188,11 +189,15 @@ impl<'p> Shader<'p> {
         let entry =
             fill(include_str!("entry.wgsl"), &[("fields", &fields), ("threads", &threads), ("hardware", &hardware)]);
         let code = [&entry, &views, &self.declarations, kernel].concat();
-        Ok(Step { code, words: self.arguments.iter().map(word).collect(), windows, grid })
+        Ok(Step { code, words: self.arguments.iter().map(word).collect(), buffer_ranges, grid })
     }
 }
 
 /// A template with each `$name` replaced. No name may be the start of a later one.
-pub(crate) fn fill(template: &str, holes: &[(&str, &str)]) -> String {
-    holes.iter().fold(template.to_owned(), |text, (name, filling)| text.replace(&format!("${name}"), filling))
+pub(crate) fn fill(template: &str, substitutions: &[(&str, &str)]) -> String {
+    let mut text = template.to_owned();
+    for (name, replacement) in substitutions {
+        text = text.replace(&format!("${name}"), replacement);
+    }
+    text
 }

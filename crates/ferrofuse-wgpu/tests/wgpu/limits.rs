@@ -127,10 +127,10 @@ fn long_loops_are_cut_up() {
     check(&*open(""), &[attention.case(), delta_rule.case(), deep, histogram(70_000, [5, 1])]);
 }
 
-/// The conformance suite's products are too small for the largest squares.
+/// The conformance suite's products are too small for the largest tiles.
 #[test]
 #[ignore = "needs an adapter"]
-fn large_products_in_whole_and_ragged_squares() {
+fn large_products_in_whole_and_partial_tiles() {
     let dense = Layout::contiguous;
     let cases = [
         matmul_case(BF16, &dense(&[1024, 32]), &transposed(32, 2048), false),

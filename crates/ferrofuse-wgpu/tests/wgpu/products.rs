@@ -45,7 +45,7 @@ fn a_token_sums_over_any_number_of_experts() {
     check(&*open(""), &cases);
 }
 
-/// Experts without rows, experts with several squares of them, and matrices of the batch that need no grouping.
+/// Experts without rows, experts with several tiles of them, and matrices of the batch that need no grouping.
 #[test]
 #[ignore = "needs an adapter"]
 fn rows_are_grouped_by_expert_however_they_are_spread() {

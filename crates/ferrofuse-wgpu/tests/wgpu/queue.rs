@@ -30,7 +30,7 @@ fn offsets_scalars_and_lengths_share_a_pipeline() {
 /// Only a copy that was made at the fence can still hold the older bytes.
 #[test]
 #[ignore = "needs an adapter"]
-fn an_expected_read_does_not_pass_through_later_work() {
+fn a_prefetched_read_does_not_pass_through_later_work() {
     let backend = open("");
     let start = Binding::from(backend.allocate(256).unwrap());
     let inside = Binding { offset: 3, ..start.clone() };

@@ -65,8 +65,8 @@ fn lt_bool(a: bool, b: bool) -> bool { return !a && b; }
 fn le_bool(a: bool, b: bool) -> bool { return !a || b; }
 fn precedes_bool(a: bool, b: bool) -> bool { return !a && b; }
 
-// Takes the last digit off a number whose digits have different bases.
-fn take_digit(number: ptr<function, u32>, base: u32) -> u32 {
+// Divides `*number` by `base` in place, and gives the remainder.
+fn divmod(number: ptr<function, u32>, base: u32) -> u32 {
     let whole = *number;
     *number = whole / base;
     return whole - *number * base;

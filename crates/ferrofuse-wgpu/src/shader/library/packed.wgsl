@@ -1,4 +1,4 @@
-// What the bits of packed weights stand for.
+// Dequantisation of packed weights.
 
 // Four entries of a codebook of sixteen signed bytes.
 fn look_up(codebook: vec4<u32>, codes: vec4<u32>) -> vec4<f32> {

@@ -1,7 +1,7 @@
-//! Finds out that work did not run, on an API whose failures wgpu does not report.
+//! Detects work that did not run, on an API whose failures wgpu does not report.
 //!
 //! Metal abandons a command buffer that runs out of memory or of time, and wgpu takes that for success. So each compute
-//! pass ends by adding one to a counter on the GPU, and each read brings the counter along.
+//! pass ends by adding one to a counter on the GPU, and each read copies the counter too.
 
 use ferrofuse_ir::{BackendError, Result};
 use wgpu::BufferUsages;
@@ -15,17 +15,17 @@ const SOURCE: &str = "
 ";
 
 /// A count of the compute passes that have run to their end.
-pub(super) struct Tally {
+pub(super) struct PassCounter {
     /// A `u32`, which wraps.
     pub counter: Span,
     pub increment: Dispatch,
 }
 
-impl Tally {
+impl PassCounter {
     pub const BYTES: usize = size_of::<u32>();
 
-    pub fn new(gpu: &Gpu) -> Result<Tally> {
-        let buffer = gpu.buffer(Tally::BYTES, BufferUsages::STORAGE | BufferUsages::COPY_SRC)?;
+    pub fn new(gpu: &Gpu) -> Result<PassCounter> {
+        let buffer = gpu.buffer(PassCounter::BYTES, BufferUsages::STORAGE | BufferUsages::COPY_SRC)?;
         let create = |device: &wgpu::Device| {
             let source = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(SOURCE.into()) };
             let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
@@ -45,6 +45,6 @@ impl Tally {
         };
         let refused = |error| BackendError::Unusable(format!("the GPU cannot compile a kernel: {error}"));
         let increment = gpu.attempt(create, refused)?;
-        Ok(Tally { counter: Span { buffer, offset: 0, bytes: Tally::BYTES as u64 }, increment })
+        Ok(PassCounter { counter: Span { buffer, offset: 0, bytes: PassCounter::BYTES as u64 }, increment })
     }
 }

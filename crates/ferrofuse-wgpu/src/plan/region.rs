@@ -1,18 +1,18 @@
-//! The operands of a tuned kernel in one common form, in which any such kernel can be cut up to fit the bindings.
+//! The operands of a handwritten kernel in one common form, in which any such kernel can be cut up to fit the bindings.
 
 use std::ops::Range;
 
 use ferrofuse_ir::{Dims, Layout, ParamId, Tensor};
 
-use super::{Misfit, Planner};
+use super::{OverLimit, Planner};
 use crate::shader::{Shader, Use, coordinates};
 
 /// Operands whose first axes are the same: those along which the work can be cut, and done in rising order.
 ///
 /// An operand has a stride of 0 on each such axis that it does not vary along. Its own axes follow.
 #[derive(Clone)]
-pub(crate) struct Tile {
-    /// Where the tile starts in the whole, on each common axis.
+pub(crate) struct Region {
+    /// Where the region starts in the whole, on each common axis.
     pub origin: Dims,
     pub operands: Vec<Operand>,
 }
@@ -35,8 +35,8 @@ pub(crate) enum Role {
     Update,
 }
 
-/// Plans one tile, or says that it does not fit.
-type Kernel<'k> = &'k dyn Fn(&mut Planner, &Tile) -> Result<(), Misfit>;
+/// Plans one region, or says that it does not fit.
+type Kernel<'k> = &'k dyn Fn(&mut Planner, &Region) -> Result<(), OverLimit>;
 
 impl Operand {
     /// An operand whose axes are given as sizes and strides.
@@ -47,7 +47,7 @@ impl Operand {
     }
 
     /// A tensor that fills its parameter in row-major order, with its axes put in another order.
-    pub fn packed(name: &'static str, role: Role, param: ParamId, shape: &[usize], order: &[usize]) -> Operand {
+    pub fn contiguous(name: &'static str, role: Role, param: ParamId, shape: &[usize], order: &[usize]) -> Operand {
         let layout = Layout::contiguous(shape).select(order.iter().copied());
         Operand { name, role, tensor: Tensor { param, layout } }
     }
@@ -85,10 +85,10 @@ pub(crate) fn is_aligned(layout: &Layout) -> bool {
     layout.shape[unit].is_multiple_of(8) && layout.offset % 8 == 0 && layout.axes().enumerate().all(keeps)
 }
 
-impl Tile {
+impl Region {
     /// A whole kernel with this many common axes.
-    pub fn new(axes: usize, operands: impl IntoIterator<Item = Operand>) -> Tile {
-        Tile { origin: Dims::from_elem(0, axes), operands: operands.into_iter().collect() }
+    pub fn new(axes: usize, operands: impl IntoIterator<Item = Operand>) -> Region {
+        Region { origin: Dims::from_elem(0, axes), operands: operands.into_iter().collect() }
     }
 
     /// The operand with this name, if the kernel has it.
@@ -108,8 +108,8 @@ impl Tile {
         shader
     }
 
-    /// The tile over a part of a common axis.
-    fn narrowed(&self, axis: usize, range: Range<usize>) -> Tile {
+    /// The region over a part of a common axis.
+    fn narrowed(&self, axis: usize, range: Range<usize>) -> Region {
         let mut part = self.clone();
         part.origin[axis] += range.start;
         for Tensor { layout, .. } in part.operands.iter_mut().map(|operand| &mut operand.tensor) {
@@ -121,63 +121,64 @@ impl Tile {
 }
 
 impl Planner<'_> {
-    /// Plans a tile of any size.
-    pub fn tiled(&mut self, tile: &Tile, kernel: Kernel) -> Result<(), Misfit> {
-        match self.scope(|planner| kernel(planner, tile)) {
-            Err(Misfit::Bindings) => self.cut(tile, kernel),
+    /// Plans a region of any size.
+    pub fn fit(&mut self, region: &Region, kernel: Kernel) -> Result<(), OverLimit> {
+        match self.scope(|planner| kernel(planner, region)) {
+            Err(OverLimit::Bindings) => self.cut(region, kernel),
             outcome => outcome,
         }
     }
 
-    /// Plans a tile in pieces of at most `length` along a common axis.
-    pub fn in_pieces(&mut self, tile: &Tile, axis: usize, length: usize, kernel: Kernel) -> Result<(), Misfit> {
-        let size = tile.operands[0].tensor.layout.shape[axis];
+    /// Plans a region in pieces of at most `length` along a common axis.
+    pub fn in_pieces(&mut self, region: &Region, axis: usize, length: usize, kernel: Kernel) -> Result<(), OverLimit> {
+        let size = region.operands[0].tensor.layout.shape[axis];
         let mut starts = (0..size).step_by(length);
-        starts.try_for_each(|start| self.tiled(&tile.narrowed(axis, start..size.min(start + length)), kernel))
+        starts.try_for_each(|start| self.fit(&region.narrowed(axis, start..size.min(start + length)), kernel))
     }
 
-    /// Narrows the widest operand that can be narrowed: by halving the tile, or by packing the operand's elements.
-    fn cut(&mut self, tile: &Tile, kernel: Kernel) -> Result<(), Misfit> {
-        let common = tile.origin.len();
+    /// Narrows the widest operand that can be narrowed: by halving the region, or by copying the operand to a
+    /// contiguous temporary.
+    fn cut(&mut self, region: &Region, kernel: Kernel) -> Result<(), OverLimit> {
+        let common = region.origin.len();
         let reach = |(size, stride): (usize, i64)| (size as i64 - 1) * stride.abs();
         let bindings = |tensor: &Tensor, skipped: usize| {
             tensor.layout.axes().skip(skipped).map(reach).sum::<i64>() / self.binding_elements(tensor.param)
         };
-        let operands = tile.operands.iter().enumerate();
+        let operands = region.operands.iter().enumerate();
         let mut too_wide: Vec<_> = operands.filter(|(_, operand)| bindings(&operand.tensor, 0) > 0).collect();
-        too_wide.sort_by_key(|(_, operand)| -bindings(&operand.tensor, 0));
+        too_wide.sort_unstable_by_key(|&(index, operand)| (-bindings(&operand.tensor, 0), index));
 
         for (index, operand) in too_wide {
             let (tensor, elements) = (&operand.tensor, operand.distinct().layout.size() as i64);
             let axes = tensor.layout.axes().take(common).enumerate().filter(|&(_, axis)| reach(axis) > 0);
             let widest = axes.max_by_key(|&(_, axis)| reach(axis));
             // Halving cannot narrow an operand beyond what its own axes span.
-            let packed_bindings = (elements - 1) / self.binding_elements(tensor.param);
-            if packed_bindings < bindings(tensor, common) && (packed_bindings == 0 || widest.is_none()) {
-                return self.scope(|planner| planner.with_packed(tile, index, kernel));
+            let contiguous_bindings = (elements - 1) / self.binding_elements(tensor.param);
+            if contiguous_bindings < bindings(tensor, common) && (contiguous_bindings == 0 || widest.is_none()) {
+                return self.scope(|planner| planner.with_contiguous(region, index, kernel));
             }
             if let Some((axis, (size, _))) = widest {
-                return self.in_pieces(tile, axis, half(size), kernel);
+                return self.in_pieces(region, axis, half(size), kernel);
             }
         }
-        Err(Misfit::Bindings)
+        Err(OverLimit::Bindings)
     }
 
-    /// Plans a tile with one operand replaced by a row-major temporary.
-    fn with_packed(&mut self, tile: &Tile, index: usize, kernel: Kernel) -> Result<(), Misfit> {
-        let (role, scattered) = (tile.operands[index].role, tile.operands[index].distinct());
-        let packed = self.temporary(self.dtype(scattered.param), &scattered.layout.shape);
-        let mut replaced = tile.clone();
+    /// Plans a region with one operand replaced by a row-major temporary.
+    fn with_contiguous(&mut self, region: &Region, index: usize, kernel: Kernel) -> Result<(), OverLimit> {
+        let (role, scattered) = (region.operands[index].role, region.operands[index].distinct());
+        let contiguous = self.temporary(self.dtype(scattered.param), &scattered.layout.shape);
+        let mut replaced = region.clone();
         let Tensor { param, layout } = &mut replaced.operands[index].tensor;
-        (*param, layout.offset) = (packed.param, 0);
-        let strides = layout.strides.iter_mut().zip(&packed.layout.strides);
+        (*param, layout.offset) = (contiguous.param, 0);
+        let strides = layout.strides.iter_mut().zip(&contiguous.layout.strides);
         strides.filter(|(old, _)| **old != 0).for_each(|(old, new)| *old = *new);
 
         if role != Role::Write {
-            self.copy(&scattered, &packed)?;
+            self.copy(&scattered, &contiguous)?;
         }
-        self.tiled(&replaced, kernel)?;
-        if matches!(role, Role::Write | Role::Update) { self.copy(&packed, &scattered) } else { Ok(()) }
+        self.fit(&replaced, kernel)?;
+        if matches!(role, Role::Write | Role::Update) { self.copy(&contiguous, &scattered) } else { Ok(()) }
     }
 }
 
