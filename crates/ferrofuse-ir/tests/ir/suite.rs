@@ -10,6 +10,21 @@ use ferrofuse_ir::{
 
 ferrofuse_ir::conformance_tests!(Interpreter::new);
 
+#[test]
+fn a_host_function_reads_and_fills_ranges_of_any_length() -> Result<()> {
+    let backend = Interpreter::new();
+    let [first, second, result] = [(); 3].map(|()| Binding::from(backend.allocate(Binding::ALIGNMENT).unwrap()));
+    backend.write(&first, b"abc")?;
+    backend.write(&second, b"defghijkl")?;
+    backend.on_host(&[(&first, 3), (&second, 9)], &[(&result, 12)], &mut |inputs, mut results| {
+        results[0].copy_from_slice(&inputs.concat());
+    })?;
+    let mut found = [0; 12];
+    backend.read(&result, &backend.fence()?, &mut found)?;
+    assert_eq!(&found, b"abcdefghijkl");
+    Ok(())
+}
+
 /// The interpreter with a fault in its compiler or in its launches.
 struct Faulty {
     inner: Interpreter,
