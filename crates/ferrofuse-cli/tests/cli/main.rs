@@ -4,6 +4,7 @@ mod chat;
 mod commands;
 mod embed;
 mod finetune;
+mod first_release;
 mod hub;
 #[cfg(unix)]
 mod parallel;

@@ -2,10 +2,11 @@
 
 mod convolution;
 mod errors;
+mod first_release;
 mod layers;
 mod module;
 mod pretrained;
 mod pytorch;
 mod recurrent;
-mod shares;
+mod shards;
 mod training;

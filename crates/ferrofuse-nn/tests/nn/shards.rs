@@ -1,4 +1,4 @@
-//! The shares of a linear layer make up the whole, however its weight is stored.
+//! The shards of a linear layer make up the whole, however its weight is stored.
 
 use ferrofuse::{Array, DType, concatenate, distributed, random, s};
 use ferrofuse_nn::{Linear, Lora, Weight};
@@ -27,28 +27,28 @@ fn assert_close(actual: &Array, expected: &Array) {
 }
 
 #[test]
-fn shares_of_the_outputs_join_to_the_whole() {
+fn shards_of_the_outputs_join_to_the_whole() {
     let x = noise(3, &[2, 384]);
     for (weight, _) in weights() {
         let whole = adapted(weight, Some(noise(4, &[6])));
-        let (mut share, all) = (whole.clone(), whole.forward(&x));
-        share.keep_outputs([4..6, 0..1]);
-        assert_close(&share.forward(&x), &concatenate(&[all.slice(s![.., 4..]), all.slice(s![.., ..1])], 1));
+        let (mut shard, all) = (whole.clone(), whole.forward(&x));
+        shard.keep_outputs([4..6, 0..1]);
+        assert_close(&shard.forward(&x), &concatenate(&[all.slice(s![.., 4..]), all.slice(s![.., ..1])], 1));
     }
 }
 
 #[test]
-fn shares_of_the_inputs_add_up_to_the_whole() {
+fn shards_of_the_inputs_add_up_to_the_whole() {
     let (alone, x) = (distributed::init().unwrap(), noise(3, &[2, 384]));
-    for (weight, granule) in weights() {
+    for (weight, alignment) in weights() {
         let whole = adapted(weight, None);
-        assert_eq!(whole.input_alignment(), granule);
+        assert_eq!(whole.input_alignment(), alignment);
         let output = |start: usize, end: usize| {
-            let mut share = whole.clone();
-            share.keep_inputs(start..end, &alone);
-            share.forward(&x.slice(s![.., start..end]))
+            let mut shard = whole.clone();
+            shard.keep_inputs(start..end, &alone);
+            shard.forward(&x.slice(s![.., start..end]))
         };
         assert_close(&(output(0, 96) + output(96, 384)), &whole.forward(&x));
-        assert_eq!(output(0, 48).check().is_ok(), granule == 1);
+        assert_eq!(output(0, 48).check().is_ok(), alignment == 1);
     }
 }
