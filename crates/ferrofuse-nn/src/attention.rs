@@ -29,7 +29,7 @@ impl MultiHeadAttention {
         MultiHeadAttention { q_proj, k_proj, v_proj, out_proj, heads }
     }
 
-    /// From `[batch, tokens, width]` each to the shape of `queries`. `options` say which keys a query sees.
+    /// From `[batch, tokens, width]` each to the shape of `queries`. `options` hold the mask.
     #[track_caller]
     pub fn forward(&self, queries: &Array, keys: &Array, values: &Array, options: &AttentionOptions) -> Array {
         Array::op("MultiHeadAttention::forward", &[queries, keys, values], || {
@@ -43,7 +43,8 @@ impl MultiHeadAttention {
 
     fn split_heads(&self, x: &Array) -> Result<Array> {
         x.check()?;
-        let (heads, given) = (self.heads, x.shape());
+        let heads = self.heads;
+        let given = x.shape();
         let fits = x.ndim() == 3 && heads > 0 && x.dim(2).is_multiple_of(heads);
         require(fits, ErrorKind::Shape, || format!("{given:?} is not [batch, tokens, a multiple of {heads} heads]"))?;
         Ok(x.reshape(shape![x.dim(0), x.dim(1), heads, x.dim(2) / heads]).swapaxes(1, 2))

@@ -24,15 +24,15 @@ macro_rules! convolution {
 
             /// A layer to load parameters into. `inputs` counts one group.
             #[track_caller]
-            pub fn zeros(inputs: usize, outputs: usize, taps: [usize; N], bias: bool, dtype: DType) -> Self {
-                let weight = Array::zeros([&[outputs], &taps[..], &[inputs]].concat(), dtype);
+            pub fn zeros(inputs: usize, outputs: usize, kernel: [usize; N], bias: bool, dtype: DType) -> Self {
+                let weight = Array::zeros([&[outputs], &kernel[..], &[inputs]].concat(), dtype);
                 $name::new(weight, bias.then(|| Array::zeros(&[outputs], dtype)))
             }
 
             /// A layer to train from scratch, drawn by [`Init::FanIn`](crate::Init::FanIn). `inputs` counts one group.
             #[track_caller]
-            pub fn random(key: &Array, inputs: usize, outputs: usize, taps: [usize; N], bias: bool, dtype: DType) -> Self {
-                let (weight, bias) = weight_and_bias(key, &[&[outputs], &taps[..], &[inputs]].concat(), bias, dtype);
+            pub fn random(key: &Array, inputs: usize, outputs: usize, kernel: [usize; N], bias: bool, dtype: DType) -> Self {
+                let (weight, bias) = weight_and_bias(key, &[&[outputs], &kernel[..], &[inputs]].concat(), bias, dtype);
                 $name::new(weight, bias)
             }
 
@@ -59,7 +59,7 @@ macro_rules! convolution {
 }
 
 convolution! {
-    /// A convolution over `N` axes, with a weight of shape `[outputs, taps.., channels of one group]`.
+    /// A convolution over `N` axes, with a weight of shape `[outputs, kernel.., channels of one group]`.
     Conv:
     1 Conv1d conv1d_with "[batch, length, channels]",
     2 Conv2d conv2d_with "[batch, height, width, channels]",
@@ -67,7 +67,7 @@ convolution! {
 }
 
 convolution! {
-    /// A transposed convolution over `N` axes, with a weight of shape `[outputs, taps.., channels of one group]`.
+    /// A transposed convolution over `N` axes, with a weight of shape `[outputs, kernel.., channels of one group]`.
     ConvTranspose:
     1 ConvTranspose1d conv_transpose1d "[batch, length, channels]",
     2 ConvTranspose2d conv_transpose2d "[batch, height, width, channels]",
@@ -75,7 +75,7 @@ convolution! {
 }
 
 impl<const N: usize> ConvTranspose<N> {
-    /// The weight that PyTorch stores as `[channels, outputs of one group, taps..]`, in the layout that this layer takes.
+    /// The weight that PyTorch stores as `[channels, outputs of one group, kernel..]`, in the layout that this layer takes.
     pub(crate) fn weight_from_pytorch(&self, stored: &Array) -> Option<Array> {
         let channels = self.weight.dim(-1);
         let fits = stored.ndim() == N + 2 && channels > 0 && stored.dim(0).is_multiple_of(channels);

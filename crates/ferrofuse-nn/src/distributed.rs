@@ -7,7 +7,7 @@ use ferrofuse::{Array, Slice, Tree, concatenate, s};
 
 use crate::Linear;
 
-/// Gradients are joined up to this size. A larger bucket saves little latency, and is held twice.
+/// Gradients are concatenated into buckets of up to this size. A larger bucket saves little latency, and is held twice.
 const BUCKET_BYTES: usize = 32 << 20;
 
 /// The mean of all ranks' gradients, or of any other tree of float arrays, with one collective for many of them.
@@ -24,38 +24,42 @@ pub fn average_gradients<T: Tree + Clone>(gradients: &T, group: &Group) -> T {
     if group.transport() == "none" {
         return gradients.clone();
     }
-    let arrays = gradients.arrays();
-    let mut means: Vec<Array> = arrays.iter().map(|&array| array.clone()).collect();
-    for bucket in buckets(&arrays) {
-        let parts: Vec<Array> = bucket.iter().map(|&at| arrays[at].flatten()).collect();
-        // Dividing first keeps a sum in `f16` from overflowing.
-        let (joined, mut end) = (all_sum(&(concatenate(&parts, 0) / group.size() as f64), group), 0);
-        for at in bucket {
-            means[at] = joined.slice(s![end..end + arrays[at].size()]).reshape(arrays[at].shape());
-            end += arrays[at].size();
-        }
-    }
-    let mut means = means.into_iter();
+    let mut means = means_over_ranks(&gradients.arrays(), group).into_iter();
     gradients.map_arrays(|_| means.next().expect("a mean for each array"))
 }
 
-/// The places of the arrays in each bucket, which holds one type on one device.
+fn means_over_ranks(arrays: &[&Array], group: &Group) -> Vec<Array> {
+    let mut means: Vec<Array> = arrays.iter().map(|&array| array.clone()).collect();
+    for bucket in buckets(arrays) {
+        let parts: Vec<Array> = bucket.iter().map(|&at| arrays[at].flatten()).collect();
+        // Dividing first keeps a sum in `f16` from overflowing.
+        let joined = all_sum(&(concatenate(&parts, 0) / group.size() as f64), group);
+        let mut start = 0;
+        for at in bucket {
+            means[at] = joined.slice(s![start..start + arrays[at].size()]).reshape(arrays[at].shape());
+            start += arrays[at].size();
+        }
+    }
+    means
+}
+
+/// The indices of the arrays in each bucket, which holds one type on one device.
 fn buckets(arrays: &[&Array]) -> Vec<Vec<usize>> {
     let mut buckets: Vec<(Vec<usize>, usize)> = Vec::new();
     for (at, array) in arrays.iter().enumerate() {
         let is_alike = |other: &Array| (other.dtype(), other.device()) == (array.dtype(), array.device());
-        match buckets.iter_mut().rfind(|(places, _)| is_alike(arrays[places[0]])) {
-            Some((places, bytes)) if *bytes + array.nbytes() <= BUCKET_BYTES => {
-                places.push(at);
+        match buckets.iter_mut().rfind(|(indices, _)| is_alike(arrays[indices[0]])) {
+            Some((indices, bytes)) if *bytes + array.nbytes() <= BUCKET_BYTES => {
+                indices.push(at);
                 *bytes += array.nbytes();
             }
             _ => buckets.push((vec![at], array.nbytes())),
         }
     }
-    buckets.into_iter().map(|(places, _)| places).collect()
+    buckets.into_iter().map(|(indices, _)| indices).collect()
 }
 
-/// Some ranges of an axis, one after another.
+/// The concatenation of some ranges of an axis.
 #[track_caller]
 fn cut(x: &Array, axis: usize, ranges: impl IntoIterator<Item = Range<usize>>) -> Array {
     let part = |range| x.slice(&[vec![Slice::from(..); axis], vec![Slice::from(range)]].concat());
@@ -65,9 +69,9 @@ fn cut(x: &Array, axis: usize, ranges: impl IntoIterator<Item = Range<usize>>) -
     }
 }
 
-/// Tensor parallelism: one layer keeps a share of its outputs, and the next the same share of its inputs.
+/// Tensor parallelism: one layer keeps a shard of its outputs, and the next the same shard of its inputs.
 ///
-/// A share has memory of its own, and a quantised weight stays packed.
+/// A shard has memory of its own, and a quantised weight stays packed.
 impl Linear {
     /// Keeps these ranges of the outputs, one after another: a column-parallel layer.
     #[track_caller]
@@ -85,23 +89,24 @@ impl Linear {
     /// The ends of the range must be multiples of [`Linear::input_alignment`].
     #[track_caller]
     pub fn keep_inputs(&mut self, range: Range<usize>, group: &Group) {
-        let (inputs, granule) = (self.inputs(), self.input_alignment());
+        let inputs = self.inputs();
+        let alignment = self.input_alignment();
         let fits = range.start < range.end && range.end <= inputs;
-        if !fits || !range.start.is_multiple_of(granule) || !range.end.is_multiple_of(granule) {
-            let problem = format!("{range:?} is no share of {inputs} inputs, which divide in steps of {granule}");
+        if !fits || !range.start.is_multiple_of(alignment) || !range.end.is_multiple_of(alignment) {
+            let problem = format!("{range:?} is not a shard of {inputs} inputs that is aligned to {alignment}");
             let failed = Array::failed(ferrofuse::Error::new(ferrofuse::ErrorKind::Shape, problem));
             return self.weight.visit_mut(&mut |part| *part = failed.clone());
         }
-        // A transposed grid holds the range as so many runs.
+        // With transposed columns, the range is stored as this many separate runs.
         let runs = self.weight.grid.map_or(1, |[_, inner]| inner);
         self.weight.grid.iter_mut().for_each(|[outer, _]| *outer = *outer * range.len() / inputs);
         let is_whole = range.len() == inputs;
         self.weight.visit_mut(&mut |part| {
             let length = part.dim(-1);
-            let place = |run: usize, input: usize| (run * inputs + input) * length / (runs * inputs);
-            // A part with one value for each row applies to every share.
+            let column = |run: usize, input: usize| (run * inputs + input) * length / (runs * inputs);
+            // A part with one value for each row applies to every shard.
             if length > 1 && !is_whole {
-                let ranges = (0..runs).map(|run| place(run, range.start)..place(run, range.end));
+                let ranges = (0..runs).map(|run| column(run, range.start)..column(run, range.end));
                 *part = cut(part, part.ndim() - 1, ranges).copy();
             }
         });
@@ -110,7 +115,7 @@ impl Linear {
         self.group = Some(group.clone());
     }
 
-    /// The steps in which the inputs can be divided. The blocks of a quantised weight cannot be cut.
+    /// What the ends of a shard of the inputs must be multiples of. The blocks of a quantised weight cannot be cut.
     pub fn input_alignment(&self) -> usize {
         let Some(block) = self.weight.quantized().map(|packed| packed.format().block_values()) else { return 1 };
         let Some([outer, inner]) = self.weight.grid else { return block };
@@ -119,10 +124,10 @@ impl Linear {
         whole_blocks.unwrap_or(outer) * inner * run
     }
 
-    /// The sum over the ranks that [`Linear::keep_inputs`] was given, if any.
+    /// The all-reduce over the group that [`Linear::keep_inputs`] was given, if any.
     ///
     /// [`Linear::forward`] ends with it. After [`Linear::forward_routed`] it is left to the caller, who can first
-    /// combine the chosen layers' outputs, so that less is sent.
+    /// combine the experts' outputs, so that less is sent.
     #[track_caller]
     pub fn sum_shards(&self, output: &Array) -> Array {
         self.group.as_ref().map_or(output.clone(), |group| all_sum(output, group))

@@ -1,4 +1,4 @@
-//! The look-up table from ids to vectors.
+//! The lookup table from ids to vectors.
 
 use ferrofuse::{Array, DType, r#where};
 
@@ -30,13 +30,15 @@ impl Embedding {
             rows.check()?;
             // A narrow type may not hold the count.
             let ids = if ids.dtype().size() < 4 { ids.astype(DType::I32) } else { ids.clone() };
-            let is_known = ids.greater_equal(0) & ids.less(self.weight.shape()[0]);
-            let is_known = (ids.ndim()..rows.ndim()).fold(is_known, |is_known, _| is_known.expand_dims(-1));
+            let mut is_known = ids.greater_equal(0) & ids.less(self.weight.shape()[0]);
+            for _ in ids.ndim()..rows.ndim() {
+                is_known = is_known.expand_dims(-1);
+            }
             Ok(r#where(&is_known, rows, f64::NAN))
         })
     }
 
-    /// From `[.., width]` to a score for each id, `[.., count]`: the output layer of a model with tied weights.
+    /// From `[.., width]` to a logit for each id, `[.., count]`: the output layer of a model with tied weights.
     #[track_caller]
     pub fn as_linear(&self, x: &Array) -> Array {
         self.weight.multiply(x)

@@ -1,4 +1,4 @@
-//! Random first values for parameters.
+//! Random initialisation of parameters.
 
 use ferrofuse::{Array, DType, random};
 
@@ -6,7 +6,7 @@ use crate::{Embedding, Linear};
 
 /// A distribution to draw a weight from.
 ///
-/// A weight is `[outputs, taps.., inputs]`. Its *fan in* is the product of all sizes but the first, and its *fan out*
+/// A weight is `[outputs, kernel.., inputs]`. Its *fan-in* is the product of all sizes but the first, and its *fan-out*
 /// that of all but the last.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -32,7 +32,8 @@ impl Init {
     #[track_caller]
     pub fn sample(self, key: &Array, shape: &[usize], dtype: DType) -> Array {
         let fan = |sizes: Option<&[usize]>| sizes.into_iter().flatten().map(|&size| size as f64).product::<f64>();
-        let (fan_in, fan_out) = (fan(shape.get(1..)), fan(shape.split_last().map(|(_, sizes)| sizes)));
+        let fan_in = fan(shape.get(1..));
+        let fan_out = fan(shape.split_last().map(|(_, sizes)| sizes));
         let (is_normal, scale) = match self {
             Init::Uniform(bound) => (false, bound),
             Init::Normal(deviation) => (true, deviation),
@@ -69,7 +70,7 @@ impl Linear {
 }
 
 impl Embedding {
-    /// A table to train from scratch, whose vectors are normal with a length of about 1.
+    /// A table to train from scratch, whose vectors are normal with a norm of about 1.
     #[track_caller]
     pub fn random(key: &Array, count: usize, width: usize, dtype: DType) -> Embedding {
         Embedding::new(Init::Normal((width as f64).sqrt().recip()).sample(key, &[count, width], dtype))

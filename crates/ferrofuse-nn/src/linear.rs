@@ -7,7 +7,7 @@ use crate::{Lora, Module, Weight};
 
 /// `x · weightᵀ + bias`, with a weight of shape `[outputs, inputs]`.
 ///
-/// A *stack* holds several such weights, `[count, outputs, inputs]`, and lets each row choose among them.
+/// A *stack* holds several such weights, `[count, outputs, inputs]`, such as experts, and routes each input to one.
 #[derive(Clone, Debug, Module)]
 pub struct Linear {
     #[module(flatten)]
@@ -15,7 +15,7 @@ pub struct Linear {
     pub(crate) bias: Option<Array>,
     #[module(flatten)]
     pub(crate) lora: Option<Lora>,
-    /// The ranks that its inputs are divided among.
+    /// In a row-parallel layer, the ranks that its inputs are sharded over.
     #[module(setting)]
     pub(crate) group: Option<Group>,
 }
@@ -51,10 +51,11 @@ impl Linear {
         })
     }
 
-    /// For a stack: from `[batch.., rows, inputs]` to `[batch.., rows, outputs]`, by the layers in `choices`, `[batch..]`.
+    /// For a stack: from `[batch.., rows, inputs]` to `[batch.., rows, outputs]`, by the weights that `indices`,
+    /// `[batch..]`, name.
     #[track_caller]
-    pub fn forward_routed(&self, x: &Array, choices: &Array) -> Array {
-        self.add_bias(self.weight.multiply_routed(x, choices))
+    pub fn forward_routed(&self, x: &Array, indices: &Array) -> Array {
+        self.add_bias(self.weight.multiply_routed(x, indices))
     }
 
     #[track_caller]

@@ -1,4 +1,4 @@
-//! Low-rank adaptation: two small factors that train beside a frozen layer.
+//! Low-rank adaptation: two small matrices that are trained in parallel with a frozen layer.
 
 use ferrofuse::{Array, DType, ErrorKind, Result, Tree};
 
@@ -42,7 +42,7 @@ impl Lora {
         Lora::new(Init::FanIn.sample(key, &[rank, inputs], DType::F32), up, scale)
     }
 
-    /// The size that the two factors share.
+    /// The rank: the size that the two factors share.
     pub fn rank(&self) -> usize {
         self.down.dim(0)
     }
@@ -61,10 +61,12 @@ impl Lora {
 }
 
 impl Linear {
-    /// Puts `lora` beside the weight, in place of any that was there. It is an error if the shapes do not fit.
+    /// Attaches `lora` to the layer, in place of any that was there. It is an error if the shapes do not fit.
     pub fn adapt(&mut self, lora: Lora) -> Result<()> {
         lora.down.check().and(lora.up.check())?;
-        let (weight, down, up) = (self.shape(), lora.down.shape(), lora.up.shape());
+        let weight = self.shape();
+        let down = lora.down.shape();
+        let up = lora.up.shape();
         let fits =
             matches!((down, up), (&[rank, inputs], &[outputs, same]) if rank == same && weight == [outputs, inputs]);
         require(fits, ErrorKind::Shape, || format!("the factors {up:?} and {down:?} do not make a weight {weight:?}"))?;

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use ferrofuse::{Array, Result, Tree, io};
+use ferrofuse::{Array, Result, Tree};
 
 use crate::parameters::{self, Parameters};
 use crate::pretrained::{self, LoadReport};
@@ -20,7 +20,7 @@ pub trait Module: Tree + Any {
     /// As [`Module::children`], to change them.
     fn children_mut(&mut self, f: &mut dyn FnMut(&str, &mut dyn Module));
 
-    /// Whether training leaves this part alone, as it does a [`Frozen`](crate::Frozen) one.
+    /// Whether optimizers skip this part, as they do a [`Frozen`](crate::Frozen) one.
     fn is_frozen(&self) -> bool {
         false
     }
@@ -38,9 +38,7 @@ pub trait Module: Tree + Any {
     where
         Self: Sized,
     {
-        let mut found = Vec::new();
-        walk(self, "", &mut |name, part| found.extend(part.downcast_ref().map(|part| (name.to_owned(), part))));
-        found
+        find(self)
     }
 
     /// Calls `f` with every part of type `T` and its name, until it fails. With `T = Array` it sets parameters.
@@ -64,9 +62,7 @@ pub trait Module: Tree + Any {
     where
         Self: Sized,
     {
-        let mut found = Parameters::new();
-        parameters::collect_trainable(self, "", &mut found);
-        found
+        parameters::trainable(self)
     }
 
     /// Replaces the parameters of these names, keeping each one's type. After an error nothing has changed.
@@ -77,7 +73,7 @@ pub trait Module: Tree + Any {
         parameters::update(self, parameters)
     }
 
-    /// A copy with the parameters of these names replaced. If they do not fit, all of its arrays are failed ones.
+    /// A copy with the parameters of these names replaced. If they do not fit, each of its arrays holds the error.
     ///
     /// The gradient of `|chosen| loss(&model.with(chosen))` costs nothing for the parameters that were not chosen.
     fn with(&self, parameters: &Parameters) -> Self
@@ -96,7 +92,7 @@ pub trait Module: Tree + Any {
     where
         Self: Sized,
     {
-        io::save_safetensors_with_metadata(path, self.parameters(), parameters::packings(self))
+        parameters::save(self, path.as_ref())
     }
 
     /// Reads every parameter from a safetensors file that holds just those. After an error nothing has changed.
@@ -107,10 +103,10 @@ pub trait Module: Tree + Any {
         parameters::load(self, path.as_ref())
     }
 
-    /// Reads the parameters that a checkpoint of PyTorch's has, and reports the names that only one side knows.
+    /// Reads the parameters that a PyTorch checkpoint has, and reports missing and unexpected names.
     ///
     /// `path` is a safetensors file, or a folder with `model.safetensors` or its shards. Each tensor takes its
-    /// parameter's type and device. Convolutions get their channels last, `in_proj_weight` and `in_proj_bias` are split,
+    /// parameter's type and device. Convolution weights become channels-last, `in_proj_weight` and `in_proj_bias` are split,
     /// and `num_batches_tracked` is dropped. A shape that does not fit is an error, after which nothing has changed.
     fn load_pretrained(&mut self, path: impl AsRef<Path>) -> Result<LoadReport>
     where
@@ -123,13 +119,24 @@ pub trait Module: Tree + Any {
     fn load_pretrained_with(
         &mut self,
         path: impl AsRef<Path>,
-        adapt: impl FnMut(&str, Array) -> Option<(String, Array)>,
+        mut adapt: impl FnMut(&str, Array) -> Option<(String, Array)>,
     ) -> Result<LoadReport>
     where
         Self: Sized,
     {
-        pretrained::load(self, path.as_ref(), adapt)
+        pretrained::load(self, path.as_ref(), &mut adapt)
     }
+}
+
+/// [`Module::find`] for a module of any type, so that its callers need not be generic.
+pub(crate) fn find<T: Module>(module: &dyn Module) -> Vec<(String, &T)> {
+    let mut found = Vec::new();
+    walk(module, "", &mut |name, part| {
+        if let Some(part) = part.downcast_ref() {
+            found.push((name.to_owned(), part));
+        }
+    });
+    found
 }
 
 fn walk<'a>(module: &'a dyn Module, path: &str, f: &mut dyn FnMut(&str, &'a dyn Any)) {
@@ -137,7 +144,7 @@ fn walk<'a>(module: &'a dyn Module, path: &str, f: &mut dyn FnMut(&str, &'a dyn 
     module.children(&mut |name, child| walk(child, &join(path, name), f));
 }
 
-fn walk_mut(module: &mut dyn Module, path: &str, f: &mut dyn FnMut(&str, &mut dyn Any)) {
+pub(crate) fn walk_mut(module: &mut dyn Module, path: &str, f: &mut dyn FnMut(&str, &mut dyn Any)) {
     f(path, &mut *module);
     module.children_mut(&mut |name, child| walk_mut(child, &join(path, name), f));
 }

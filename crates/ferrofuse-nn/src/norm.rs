@@ -49,7 +49,8 @@ impl Affine {
     }
 
     fn check(&self, x: &Array) -> Result<()> {
-        let (shape, channels) = (x.shape(), self.weight.size());
+        let shape = x.shape();
+        let channels = self.weight.size();
         let fits = x.ndim() >= 2 && x.dim(-1) == channels;
         require(fits, ErrorKind::Shape, || format!("the norm takes [batch, .., {channels}], not {shape:?}"))
     }
@@ -100,7 +101,8 @@ impl GroupNorm {
     pub fn forward(&self, x: &Array) -> Array {
         Array::op("GroupNorm::forward", &[x], || {
             self.affine.check(x)?;
-            let (groups, channels) = (self.groups, x.dim(-1));
+            let groups = self.groups;
+            let channels = x.dim(-1);
             let divides = groups > 0 && channels.is_multiple_of(groups);
             require(divides, ErrorKind::Value, || {
                 format!("{channels} channels do not fall into {groups} equal groups")
@@ -108,7 +110,8 @@ impl GroupNorm {
             let positions: usize = x.shape()[1..x.ndim() - 1].iter().product();
             Ok(in_full_precision(x, |x| {
                 let grouped = x.reshape(shape![x.dim(0), positions, groups, channels / groups]);
-                let (mean, variance) = (grouped.mean_keepdims([1, 3]), grouped.var_keepdims([1, 3]));
+                let mean = grouped.mean_keepdims([1, 3]);
+                let variance = grouped.var_keepdims([1, 3]);
                 self.affine.apply(self.affine.standardize(&grouped, &mean, &variance).reshape(x.shape()))
             }))
         })
@@ -147,7 +150,10 @@ impl InstanceNorm {
             Ok(in_full_precision(x, |x| {
                 let standardized =
                     (x - x.mean_keepdims(&positions[..])) * (x.var_keepdims(&positions[..]) + self.eps).rsqrt();
-                self.affine.iter().fold(standardized, |x, affine| affine.apply(x))
+                match &self.affine {
+                    Some(affine) => affine.apply(standardized),
+                    None => standardized,
+                }
             }))
         })
     }
@@ -172,9 +178,10 @@ pub struct BatchStatistics {
 }
 
 impl BatchNorm {
-    /// A norm that changes nothing at first. Each batch makes up the part `momentum` of its `f32` running statistics.
+    /// A norm that changes nothing at first. Each batch has the weight `momentum` in its `f32` running statistics.
     pub fn new(channels: usize, eps: f32, momentum: f64, dtype: DType) -> BatchNorm {
-        let (mean, variance) = (Array::zeros(&[channels], DType::F32), Array::ones(&[channels], DType::F32));
+        let mean = Array::zeros(&[channels], DType::F32);
+        let variance = Array::ones(&[channels], DType::F32);
         let affine = Affine::new(channels, eps, dtype);
         BatchNorm { affine, running_mean: Frozen(mean), running_var: Frozen(variance), momentum }
     }
@@ -187,7 +194,7 @@ impl BatchNorm {
         })
     }
 
-    /// Normalises `[batch, .., channels]` by its own statistics. Return those beside the loss, and track them.
+    /// Normalises `[batch, .., channels]` by its own statistics. Return those with the loss, and track them.
     #[track_caller]
     pub fn forward_training(&self, x: &Array) -> (Array, BatchStatistics) {
         let count = x.size() / x.dim(-1).max(1);
@@ -198,12 +205,13 @@ impl BatchNorm {
             })?;
             Ok(widened(x).reshape(shape![count, x.dim(-1)]))
         });
-        let (mean, variance) = (rows.mean(0), rows.var(0));
+        let mean = rows.mean(0);
+        let variance = rows.var(0);
         let normalized = Array::op("BatchNorm::forward_training", &[x], || Ok(self.normalize(x, &mean, &variance)));
         (normalized, BatchStatistics { mean, variance: variance * (count as f64 / (count as f64 - 1.0)) })
     }
 
-    /// Moves the running statistics toward those of a batch, unless those have failed or are not all finite.
+    /// Updates the running statistics with those of a batch, unless those have failed or are not all finite.
     #[track_caller]
     pub fn track(&mut self, batch: &BatchStatistics) {
         if batch.mean.check().and(batch.variance.check()).is_err() {

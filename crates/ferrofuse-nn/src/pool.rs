@@ -29,12 +29,12 @@ pub struct Pool<const N: usize> {
 }
 
 impl<const N: usize> Pool<N> {
-    /// The largest element of windows that lie side by side.
+    /// Max pooling. The stride starts as the window's size.
     pub fn max(window: [usize; N]) -> Self {
         Pool { takes_max: true, window, stride: window, padding: [0; N] }
     }
 
-    /// The mean of windows that lie side by side.
+    /// Average pooling. The stride starts as the window's size.
     pub fn mean(window: [usize; N]) -> Self {
         Pool { takes_max: false, ..Pool::max(window) }
     }
@@ -44,7 +44,7 @@ impl<const N: usize> Pool<N> {
         Pool { stride, ..self }
     }
 
-    /// Extends both ends of each axis by at most half a window. A mean counts the extension as zeros.
+    /// Pads both ends of each axis by at most half a window. A mean counts the padding as zeros.
     pub fn padding(self, padding: [usize; N]) -> Self {
         Pool { padding, ..self }
     }
@@ -56,8 +56,13 @@ impl<const N: usize> Pool<N> {
             self.check(x)?;
             let widths = [&[(0, 0)], &self.padding.map(|width| (width, width))[..], &[(0, 0)]].concat();
             let outside = if self.takes_max { f64::NEG_INFINITY } else { 0.0 };
-            let pool = |x: &Array| (0..N).fold(x.pad_constant(&widths, outside), |x, axis| self.along(&x, axis));
-            Ok(in_full_precision(x, pool))
+            Ok(in_full_precision(x, |x| {
+                let mut pooled = x.pad_constant(&widths, outside);
+                for axis in 0..N {
+                    pooled = self.along(&pooled, axis);
+                }
+                pooled
+            }))
         })
     }
 
@@ -74,7 +79,8 @@ impl<const N: usize> Pool<N> {
 
     /// Pools one axis. Doing so for each in turn reads fewer elements than whole windows would.
     fn along(&self, x: &Array, axis: usize) -> Array {
-        let (window, starts) = (self.window[axis], x.dim(axis + 1) + 1 - self.window[axis]);
+        let window = self.window[axis];
+        let starts = x.dim(axis + 1) + 1 - self.window[axis];
         let tap = |offset: usize| {
             let mut slices = vec![Slice::from(..); axis + 1];
             slices.push(Slice::from(offset..offset + starts).step(self.stride[axis]));

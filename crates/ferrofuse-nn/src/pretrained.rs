@@ -1,4 +1,4 @@
-//! Loads checkpoints that PyTorch wrote, and reports what they lacked and what was left over.
+//! Loads checkpoints that PyTorch wrote, and reports missing and unexpected tensors.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use ferrofuse::{Array, Error, ErrorKind, Result, io};
 
-use crate::module::join;
+use crate::module::{find, join};
 use crate::numbers::require;
 use crate::parameters::{in_file, update};
 use crate::{BatchNorm, Conv, ConvTranspose, Module, MultiHeadAttention, Parameters};
@@ -16,7 +16,7 @@ const INDEX: &str = "model.safetensors.index.json";
 /// How many names of each list a report shows.
 const SHOWN_NAMES: usize = 8;
 
-/// The names that [`Module::load_pretrained`] could not pair.
+/// The names that [`Module::load_pretrained`] could not match.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use = "missing parameters keep their old values: look at the report, or call `require_complete`"]
 #[non_exhaustive]
@@ -45,24 +45,24 @@ impl fmt::Display for LoadReport {
     }
 }
 
-pub(crate) fn load(
-    module: &mut impl Module,
-    path: &Path,
-    mut adapt: impl FnMut(&str, Array) -> Option<(String, Array)>,
-) -> Result<LoadReport> {
+/// Renames or changes a tensor, or drops it.
+type Adapt<'a> = &'a mut dyn FnMut(&str, Array) -> Option<(String, Array)>;
+
+pub(crate) fn load(module: &mut dyn Module, path: &Path, adapt: Adapt) -> Result<LoadReport> {
     let mut tensors = Parameters::new();
     for file in files(path)? {
-        for (name, tensor) in io::load_safetensors(&file)?.into_iter().filter_map(|(name, tensor)| adapt(&name, tensor))
-        {
+        for (name, tensor) in io::load_safetensors(&file)? {
+            let Some((name, tensor)) = adapt(&name, tensor) else { continue };
             let is_new = !tensors.contains_key(&name);
             require(is_new, ErrorKind::Value, || format!("{}: two tensors are called `{name}`", path.display()))?;
             tensors.insert(name, tensor);
         }
     }
-    in_own_layout(module, &mut tensors);
+    convert_layouts(module, &mut tensors);
 
-    let (mut found, mut missing) = (Parameters::new(), Vec::new());
-    for (name, _) in module.parameters() {
+    let mut found = Parameters::new();
+    let mut missing = Vec::new();
+    for (name, _) in find::<Array>(module) {
         match tensors.remove(&name) {
             Some(tensor) => _ = found.insert(name, tensor),
             None => missing.push(name),
@@ -72,10 +72,10 @@ pub(crate) fn load(
     Ok(LoadReport { missing, unexpected: tensors.into_keys().collect() })
 }
 
-/// Brings the tensors of each layer that PyTorch stores differently into the form that the layer has here.
+/// Converts the tensors of the layers whose layout in PyTorch is not the one here.
 ///
 /// The kind of layer decides this. A shape could not: `[64, 3, 3, 3]` fits with channels first and last.
-fn in_own_layout(module: &impl Module, tensors: &mut Parameters) {
+fn convert_layouts(module: &dyn Module, tensors: &mut Parameters) {
     for layer in [paths::<Conv<1>>(module), paths::<Conv<2>>(module), paths::<Conv<3>>(module)].concat() {
         if let Some(weight) = tensors.get_mut(&join(&layer, "weight")).filter(|weight| weight.ndim() > 2) {
             *weight = weight.moveaxis(1, -1).copy();
@@ -96,16 +96,16 @@ fn in_own_layout(module: &impl Module, tensors: &mut Parameters) {
     }
 }
 
-fn transposed_convolutions<const N: usize>(module: &impl Module, tensors: &mut Parameters) {
-    for (path, layer) in module.find::<ConvTranspose<N>>() {
+fn transposed_convolutions<const N: usize>(module: &dyn Module, tensors: &mut Parameters) {
+    for (path, layer) in find::<ConvTranspose<N>>(module) {
         if let Some(weight) = tensors.get_mut(&join(&path, "weight")) {
             *weight = layer.weight_from_pytorch(weight).unwrap_or_else(|| weight.clone());
         }
     }
 }
 
-fn paths<T: Module>(module: &impl Module) -> Vec<String> {
-    module.find::<T>().into_iter().map(|(path, _)| path).collect()
+fn paths<T: Module>(module: &dyn Module) -> Vec<String> {
+    find::<T>(module).into_iter().map(|(path, _)| path).collect()
 }
 
 /// The file itself, or the files of a folder that transformers would read.
@@ -113,7 +113,8 @@ fn files(path: &Path) -> Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.to_owned()]);
     }
-    let (single, index) = (path.join(SINGLE_FILE), path.join(INDEX));
+    let single = path.join(SINGLE_FILE);
+    let index = path.join(INDEX);
     if single.exists() {
         return Ok(vec![single]);
     }
@@ -132,9 +133,9 @@ fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
         serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(invalid)?;
     let shards: BTreeMap<String, String> =
         serde_json::from_value(fields.remove("weight_map").unwrap_or_default()).map_err(invalid)?;
-    let beside_the_index = |name: String| {
+    let checked_file_name = |name: String| {
         let is_file_name = Path::new(&name).file_name().is_some_and(|last| *last == *name);
         require(is_file_name, ErrorKind::Format, || format!("{name:?} is not a file in this folder")).map(|()| name)
     };
-    shards.into_values().map(beside_the_index).collect()
+    shards.into_values().map(checked_file_name).collect()
 }

@@ -57,7 +57,7 @@ impl Sequential {
         self
     }
 
-    /// With a function at the end, such as an activation. It takes up a position. What it captures is not trained.
+    /// With a function at the end, such as an activation. It takes up an index. What it captures is not trained.
     pub fn then_fn(self, f: impl Fn(&Array) -> Array + Send + Sync + 'static) -> Sequential {
         self.then(Function(Closure::new(f)))
     }
@@ -73,7 +73,7 @@ impl Sequential {
     }
 
     /// [`Sequential::forward`] with dropout, which draws from `key`, and with each batch norm using the batch's own
-    /// statistics. Return those beside the loss, and [`track`](Sequential::track) them.
+    /// statistics. Return those with the loss, and [`track`](Sequential::track) them.
     #[track_caller]
     pub fn forward_training(&self, x: &Array, key: &Array) -> (Array, Vec<BatchStatistics>) {
         let mut statistics = Vec::new();

@@ -49,7 +49,7 @@ impl<const N: usize> Upsample<N> {
         Upsample { mode: Mode::Cubic, ..Upsample::nearest(factors) }
     }
 
-    /// Has the first and the last elements of each axis keep their values. It is an error with [`Upsample::nearest`].
+    /// Aligns the first and the last elements of each axis with those of the input. It is an error with [`Upsample::nearest`].
     pub fn align_corners(self) -> Self {
         Upsample { aligns_corners: true, ..self }
     }
@@ -65,7 +65,8 @@ impl<const N: usize> Upsample<N> {
     }
 
     fn sizes(&self, x: &Array) -> Result<[usize; N]> {
-        let (factors, shape) = (self.factors, x.shape());
+        let factors = self.factors;
+        let shape = x.shape();
         let interpolates = self.mode != Mode::Nearest;
         require(interpolates || !self.aligns_corners, ErrorKind::Value, || "nearest has no corners to align".into())?;
         require(x.ndim() == N + 2, ErrorKind::Shape, || format!("{N} factors need {} axes, not {shape:?}", N + 2))?;
@@ -76,21 +77,22 @@ impl<const N: usize> Upsample<N> {
     }
 
     fn along(&self, x: &Array, axis: usize, size: usize) -> Array {
-        let (factor, last) = (self.factors[axis], x.dim(1 + axis) as f64 - 1.0);
+        let factor = self.factors[axis];
+        let last = x.dim(1 + axis) as f64 - 1.0;
         if self.mode == Mode::Nearest && factor.fract() == 0.0 {
             return x.repeat(factor as usize, 1 + axis);
         }
-        // Where each result lies among the inputs.
-        let place = |index: f64| match self.mode {
+        // The source coordinate of each output index.
+        let source = |index: f64| match self.mode {
             // PyTorch rounds this product to `f32`, which decides between two neighbours.
             Mode::Nearest => f64::from(index as f32 * (1.0 / factor) as f32),
             _ if self.aligns_corners => index * last / (size as f64 - 1.0).max(1.0),
             _ => (index + 0.5) / factor - 0.5,
         };
-        let places: Vec<f64> = (0..size).map(|index| place(index as f64)).collect();
+        let sources: Vec<f64> = (0..size).map(|index| source(index as f64)).collect();
         let neighbour = |offset: f64| {
             let indices: Vec<i32> =
-                places.iter().map(|place| (place.floor() + offset).clamp(0.0, last) as i32).collect();
+                sources.iter().map(|source| (source.floor() + offset).clamp(0.0, last) as i32).collect();
             x.take(&Array::from_slice(&indices, &[size]), 1 + axis)
         };
         let (offsets, kernel): (&[f64], fn(f64) -> f64) = match self.mode {
@@ -100,7 +102,7 @@ impl<const N: usize> Upsample<N> {
         };
         let term = |offset: f64| {
             let weights: Vec<f32> =
-                places.iter().map(|place| kernel((place.floor() + offset - place).abs()) as f32).collect();
+                sources.iter().map(|source| kernel((source.floor() + offset - source).abs()) as f32).collect();
             neighbour(offset) * Array::from_slice(&weights, [&[size][..], &[1; N][axis..]].concat())
         };
         offsets[1..].iter().fold(term(offsets[0]), |sum, &offset| sum + term(offset))

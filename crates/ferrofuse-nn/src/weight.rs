@@ -21,7 +21,7 @@ use crate::Module;
 #[derive(Clone, Debug, Tree)]
 pub struct Weight {
     stored: Stored,
-    /// The grid that runs of columns were transposed by when they were stored.
+    /// `[outer, inner]` of [`Weight::with_columns_transposed`], if the columns are stored in that order.
     #[tree(setting)]
     pub(crate) grid: Option<[usize; 2]>,
 }
@@ -47,7 +47,7 @@ impl From<Quantized> for Weight {
 }
 
 impl Weight {
-    /// The shape of the numbers.
+    /// The logical shape, however the weight is packed.
     pub fn shape(&self) -> Vec<usize> {
         match &self.stored {
             Stored::Dense(dense) => dense.shape().to_vec(),
@@ -55,7 +55,7 @@ impl Weight {
         }
     }
 
-    /// The type of the numbers.
+    /// The float type that the weight has, or dequantises to.
     pub fn dtype(&self) -> DType {
         match &self.stored {
             Stored::Dense(dense) => dense.dtype(),
@@ -81,10 +81,10 @@ impl Weight {
         Weight { stored, ..*self }
     }
 
-    /// The numbers as a plain array.
+    /// The weight as a plain array, dequantised if need be.
     #[track_caller]
     pub fn dense(&self) -> Array {
-        self.in_own_order(match &self.stored {
+        self.in_logical_order(match &self.stored {
             Stored::Dense(dense) => dense.clone(),
             Stored::Packed(packed) => packed.dequantize(),
         })
@@ -98,18 +98,18 @@ impl Weight {
         }
     }
 
-    /// The weight that a file means if it stores a grid of `outer` by `inner` equal runs of columns transposed.
+    /// Undoes a permutation of the columns, such as llama.cpp's reordering of value heads in a GGUF file.
     ///
+    /// The result's columns are `[outer, inner, run]`, flattened, and those of `self` are `[inner, outer, run]`.
     /// Packed columns cannot be moved, so a quantised weight reorders its input instead.
-    #[doc(hidden)]
     #[track_caller]
     pub fn with_columns_transposed(self, outer: usize, inner: usize) -> Weight {
         let weight = Weight { grid: Some([outer, inner]), ..self };
         if weight.quantized().is_some() { weight } else { weight.dense().into() }
     }
 
-    /// What the arrays of a quantised weight do not say about their meaning, as it is written into a file.
-    pub(crate) fn packing(&self) -> Option<String> {
+    /// A quantised weight's format and column order, as a file's metadata has them.
+    pub(crate) fn format_name(&self) -> Option<String> {
         let grid = self.grid.map(|[outer, inner]| format!(" with columns transposed {outer} by {inner}"));
         Some(format!("{}{}", self.quantized()?.format(), grid.unwrap_or_default()))
     }
@@ -123,26 +123,26 @@ impl Weight {
         }
     }
 
-    /// [`Weight::multiply`] by the matrices of a stack that `choices` name.
+    /// [`Weight::multiply`] by the matrices of a stack that `indices` name.
     #[track_caller]
-    pub(crate) fn multiply_routed(&self, x: &Array, choices: &Array) -> Array {
+    pub(crate) fn multiply_routed(&self, x: &Array, indices: &Array) -> Array {
         match &self.stored {
-            Stored::Dense(dense) => x.gather_matmul(&dense.swapaxes(-1, -2), choices),
-            Stored::Packed(packed) => transposed_runs(x, self.grid).gather_quantized_matmul(packed, choices),
+            Stored::Dense(dense) => x.gather_matmul(&dense.swapaxes(-1, -2), indices),
+            Stored::Packed(packed) => transposed_runs(x, self.grid).gather_quantized_matmul(packed, indices),
         }
     }
 
     /// The rows that `ids` name.
     #[track_caller]
     pub(crate) fn rows(&self, ids: &Array) -> Array {
-        self.in_own_order(match &self.stored {
+        self.in_logical_order(match &self.stored {
             Stored::Dense(dense) => dense.take(ids, 0),
             Stored::Packed(packed) => packed.take(ids),
         })
     }
 
     #[track_caller]
-    fn in_own_order(&self, stored: Array) -> Array {
+    fn in_logical_order(&self, stored: Array) -> Array {
         transposed_runs(&stored, self.grid.map(|[outer, inner]| [inner, outer]))
     }
 }

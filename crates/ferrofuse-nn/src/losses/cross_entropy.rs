@@ -31,12 +31,12 @@ impl CrossEntropyOptions {
         Self { mask: Some(mask.clone()), ..self }
     }
 
-    /// Spreads this part of each target evenly over all classes.
+    /// Label smoothing: this fraction of each target is spread evenly over all classes.
     pub fn smoothing(self, smoothing: f64) -> Self {
         Self { smoothing, ..self }
     }
 
-    /// What becomes of the losses of the single targets.
+    /// How the losses of the individual targets are reduced.
     pub fn reduction(self, reduction: Reduction) -> Self {
         Self { reduction, ..self }
     }
@@ -47,7 +47,9 @@ impl CrossEntropyOptions {
     }
 
     fn check(&self, rows: &Array, targets: &Array) -> Result<()> {
-        let (given, wanted, dtype) = (rows.shape(), targets.shape(), targets.dtype());
+        let given = rows.shape();
+        let wanted = targets.shape();
+        let dtype = targets.dtype();
         let is_soft = dtype.is_float() && wanted.len() == given.len();
         let fits = given
             .split_last()
@@ -66,10 +68,10 @@ impl CrossEntropyOptions {
     }
 
     /// The loss of each row. Picking the target by comparison lets it, and its gradient, be one kernel.
-    fn each(&self, logits: &Array, targets: &Array) -> Array {
+    fn row_losses(&self, logits: &Array, targets: &Array) -> Array {
         let (logits, classes) = (widened(logits), logits.dim(-1));
         if targets.dtype().is_float() {
-            return self.each_soft(&logits, targets);
+            return self.soft_row_losses(&logits, targets);
         }
         let targets = targets.astype(promote_types(targets.dtype(), DType::I32));
         let is_target = targets.expand_dims(-1).equal(targets.device().scope(|| Array::arange(classes)));
@@ -80,8 +82,9 @@ impl CrossEntropyOptions {
         r#where(&targets.less(classes), logits.logsumexp(-1) - expected, f64::NAN)
     }
 
-    fn each_soft(&self, logits: &Array, targets: &Array) -> Array {
-        let (given, classes) = (targets.dim(-1), logits.dim(-1));
+    fn soft_row_losses(&self, logits: &Array, targets: &Array) -> Array {
+        let given = targets.dim(-1);
+        let classes = logits.dim(-1);
         if given != classes {
             let message = format!("the soft labels have {given} classes, but the logits {classes}");
             return Array::failed(Error::new(ErrorKind::Shape, message));
@@ -99,9 +102,10 @@ impl CrossEntropyOptions {
         if let Some(mask) = &self.mask {
             weights *= mask.broadcast_to(losses.shape());
         }
-        // A target beyond the classes spoils the gradient as it does the loss, so that no optimizer takes the step.
+        // A target beyond the classes makes the gradient NaN as well as the loss, so that no optimizer takes the step.
         let weights = r#where(&(losses.isnan() & weights.not_equal(0)), f64::NAN, weights);
-        let (losses, total) = (r#where(&weights.equal(0), 0, losses) * &weights, weights.sum(..));
+        let losses = r#where(&weights.equal(0), 0, losses) * &weights;
+        let total = weights.sum(..);
         match self.reduction {
             Reduction::Mean => losses.sum(..) / r#where(&total.equal(0), 1, total),
             Reduction::Sum => losses.sum(..),
@@ -126,7 +130,7 @@ impl CrossEntropyOptions {
 pub fn cross_entropy(logits: &Array, targets: &Array, options: &CrossEntropyOptions) -> Array {
     Array::op("cross_entropy", &[logits, targets], || {
         options.check(logits, targets)?;
-        Ok(options.reduce(&options.each(logits, targets), targets))
+        Ok(options.reduce(&options.row_losses(logits, targets), targets))
     })
 }
 
@@ -141,6 +145,11 @@ pub fn cross_entropy_in_chunks(
     targets: &Array,
     options: &CrossEntropyOptions,
 ) -> Array {
+    in_chunks(&head, hidden, targets, options)
+}
+
+#[track_caller]
+fn in_chunks(head: &dyn Fn(&Array) -> Array, hidden: &Array, targets: &Array, options: &CrossEntropyOptions) -> Array {
     let rows = Array::op("cross_entropy_in_chunks", &[hidden, targets], || {
         options.check(hidden, targets)?;
         Ok(hidden.reshape(shape![hidden.shape()[..hidden.ndim() - 1].iter().product::<usize>(), hidden.dim(-1)]))
@@ -149,23 +158,24 @@ pub fn cross_entropy_in_chunks(
     let sample = head(&rows.slice(s![..1]));
     Array::op("cross_entropy_in_chunks", &[hidden, targets], || {
         rows.check().and(sample.check())?;
-        let (count, (leading, classes)) = (rows.dim(0), targets.shape().split_at(hidden.ndim() - 1));
+        let count = rows.dim(0);
+        let (leading, classes) = targets.shape().split_at(hidden.ndim() - 1);
         let flat = targets.reshape(&[&[count], classes].concat()[..]);
         let size = options.chunk_rows.unwrap_or(1 << (LOGITS_AT_ONCE / sample.dim(-1).max(1)).max(1).ilog2());
         let mut losses = rows.device().scope(|| Array::zeros(&[count], widened(&sample).dtype()));
         for start in (0..count).step_by(size) {
             let part = s![start..count.min(start.saturating_add(size))];
-            let each = |rows: &Array| options.each(&head(rows), &flat.slice(part));
-            losses = losses.slice_update(part, with_early_gradient(each, &rows.slice(part)));
+            let row_losses = |rows: &Array| options.row_losses(&head(rows), &flat.slice(part));
+            losses = losses.slice_update(part, with_early_gradient(row_losses, &rows.slice(part)));
         }
         Ok(options.reduce(&losses.reshape(leading), targets))
     })
 }
 
-/// `each(rows)`, a number for each row, whose derivative by that row is computed beside it if it is needed at all.
-fn with_early_gradient(each: impl Fn(&Array) -> Array, rows: &Array) -> Array {
-    let (_, slopes) = vjp(&each, rows, &rows.device().scope(|| Array::ones(&[rows.dim(0)], DType::F32)));
-    let kept = slopes.clone();
-    custom_vjp(checkpoint(each), move |_, cotangent: &Array, _| &kept * cotangent.expand_dims(-1))(rows)
-        .depends(&slopes)
+/// `losses(rows)`, a number for each row, whose gradient is computed in the forward pass if it is needed at all.
+fn with_early_gradient(losses: impl Fn(&Array) -> Array, rows: &Array) -> Array {
+    let (_, gradients) = vjp(&losses, rows, &rows.device().scope(|| Array::ones(&[rows.dim(0)], DType::F32)));
+    let kept = gradients.clone();
+    custom_vjp(checkpoint(losses), move |_, cotangent: &Array, _| &kept * cotangent.expand_dims(-1))(rows)
+        .depends(&gradients)
 }

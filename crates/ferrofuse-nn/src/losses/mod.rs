@@ -1,4 +1,4 @@
-//! Loss functions, with PyTorch's definitions. They compute and answer in at least `f32`.
+//! Loss functions, with PyTorch's definitions. They compute and return at least `f32`.
 
 mod cross_entropy;
 
@@ -8,7 +8,7 @@ pub use self::cross_entropy::{CrossEntropyOptions, cross_entropy, cross_entropy_
 use crate::activations::relu;
 use crate::numbers::{require, widened};
 
-/// What becomes of the losses of the single items.
+/// How the losses of the individual items are reduced.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reduction {
@@ -17,7 +17,7 @@ pub enum Reduction {
     Mean,
     /// Their sum.
     Sum,
-    /// They stay apart.
+    /// No reduction.
     None,
 }
 
@@ -56,7 +56,8 @@ pub fn cosine(predictions: &Array, targets: &Array, reduction: Reduction) -> Arr
 #[track_caller]
 pub fn cosine_embedding(first: &Array, second: &Array, labels: &Array, margin: f64, reduction: Reduction) -> Array {
     Array::op("cosine_embedding", &[first, second, labels], || {
-        let (given, pairs) = (labels.shape(), first.shape());
+        let given = labels.shape();
+        let pairs = first.shape();
         let fits = pairs.split_last().is_some_and(|(_, leading)| leading == given);
         require(fits, ErrorKind::Shape, || format!("labels {given:?} are not one for each row of {pairs:?}"))?;
         Ok(compare("cosine_embedding", first, second, reduction, |x, y| {
@@ -97,7 +98,8 @@ fn compare(
     each: impl FnOnce(&Array, &Array) -> Array,
 ) -> Array {
     Array::op(name, &[predictions, targets], || {
-        let (got, wanted) = (predictions.shape(), targets.shape());
+        let got = predictions.shape();
+        let wanted = targets.shape();
         require(got == wanted, ErrorKind::Shape, || {
             format!("the predictions are {got:?}, but the targets {wanted:?}")
         })?;

@@ -1,17 +1,17 @@
-//! What is done to gradients before an update: clipping and accumulation.
+//! Gradient clipping and gradient accumulation.
 
 use ferrofuse::{Array, Arrays, DType, ErrorKind, Operand, Tree, r#where};
 
 use crate::Module;
 use crate::numbers::{in_full_precision, require, widened};
 
-/// The length of all elements of a tree as one vector, in at least `f32`.
+/// The L2 norm of all elements of a tree together, in at least `f32`.
 pub fn global_norm(arrays: &impl Arrays) -> Array {
     let squares = arrays.arrays().into_iter().map(|array| widened(array).square().sum(..));
     squares.reduce(|total, square| total + square).unwrap_or_else(|| Array::zeros(&[], DType::F32)).sqrt()
 }
 
-/// The gradients, scaled down if their [`global_norm`] is above `max_norm`, and that norm from before.
+/// The gradients, scaled down if their [`global_norm`] is above `max_norm`, and that norm before clipping.
 #[track_caller]
 pub fn clip_grad_norm<T: Tree + Clone>(gradients: &T, max_norm: f64) -> (T, Array) {
     let norm = global_norm(gradients);
@@ -22,7 +22,7 @@ pub fn clip_grad_norm<T: Tree + Clone>(gradients: &T, max_norm: f64) -> (T, Arra
     (gradients.map_arrays(|gradient| in_full_precision(gradient, |gradient| gradient * &factor)), norm)
 }
 
-/// Adds up the gradients of several small batches in `f32`, to update once as if they were one batch.
+/// Adds up the gradients of several micro-batches in `f32`, to update once as if they were one batch.
 #[derive(Clone, Debug, Module)]
 pub struct Accumulator<M> {
     sums: M,
@@ -44,10 +44,14 @@ impl<M: Module + Clone> Accumulator<M> {
         let fits = terms.clone().map(Array::shape).eq(self.sums.arrays().into_iter().map(Array::shape));
         self.weight = Array::op("Accumulator::add", &[], || {
             terms.clone().try_for_each(Array::check)?;
-            require(fits, ErrorKind::Shape, || "the gradients are unlike the parameters".to_owned())?;
+            require(fits, ErrorKind::Shape, || "the gradients do not have the parameters' shapes".to_owned())?;
             Ok(&self.weight + &weight)
         });
-        self.sums.visit_mut(&mut |sum| terms.next().into_iter().for_each(|term| *sum += widened(term) * &weight));
+        self.sums.visit_mut(&mut |sum| {
+            if let Some(term) = terms.next() {
+                *sum += widened(term) * &weight;
+            }
+        });
     }
 
     /// The weighted mean of what was added, in at least `f32`. The sum is empty again afterwards.

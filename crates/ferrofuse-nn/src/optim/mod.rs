@@ -29,23 +29,24 @@ pub use self::gradients::{Accumulator, clip_grad_norm, global_norm};
 use self::rules::check_range;
 pub use self::rules::{Adafactor, Adam, AdamW, Lion, Muon, Progress, RmsProp, Rule, Sgd};
 pub use self::schedule::Schedule;
+use crate::module::find;
 use crate::numbers::{require, widened};
-use crate::parameters::{Optional, check_fit, check_shape};
+use crate::parameters::{self, Optional, check_fit, check_shape};
 use crate::{Module, Parameters};
 
-/// Stands for a learning rate that the program has not set.
+/// The value of `learning_rate` while the schedule decides the rate.
 const SCHEDULED: f32 = -1.0;
 
-/// Moves the [trainable](Module::trainable) parameters of a module by a [`Rule`].
+/// Updates the [trainable](Module::trainable) parameters of a module by a [`Rule`].
 ///
-/// It is a module itself: [`save`](Module::save) and [`load`](Module::load) it with the model to go on exactly. For a
-/// parameter of a half type it keeps the `f32` value and rounds from that, so that small steps are not lost. Where
-/// something else has changed the parameter since, the next step starts from the parameter.
+/// It is a module itself: [`save`](Module::save) and [`load`](Module::load) it with the model to resume exactly. For a
+/// half-precision parameter it keeps `f32` master weights and rounds from those, so that small steps are not lost. Where
+/// something else has changed the parameter since, such as a load, the next step starts from the parameter.
 #[derive(Clone, Debug, Module)]
 pub struct Optimizer {
     #[module(setting)]
     rules: Vec<Arc<dyn Rule>>,
-    /// The place in `rules` of each parameter that does not follow the first.
+    /// The index in `rules` of each parameter that does not follow the first.
     #[module(setting)]
     rule_of: BTreeMap<String, usize>,
     #[module(setting)]
@@ -55,12 +56,13 @@ pub struct Optimizer {
     steps: Array,
     /// The rate that the program has set, or [`SCHEDULED`].
     learning_rate: Optional,
-    state: BTreeMap<String, Slot>,
+    state: BTreeMap<String, ParameterState>,
 }
 
-/// What is kept for one parameter.
+/// The optimizer state of one parameter.
 #[derive(Clone, Debug, Module)]
-struct Slot {
+struct ParameterState {
+    /// The `f32` master weights of a half-precision parameter.
     master: Option<Array>,
     moments: Vec<Array>,
 }
@@ -68,13 +70,19 @@ struct Slot {
 impl Optimizer {
     /// An optimizer for the parameters of `model`. The learning rate is a number or a [`Schedule`].
     pub fn new(rule: impl Rule, learning_rate: impl Into<Schedule>, model: &impl Module) -> Optimizer {
-        let slot = |(name, parameter)| (name, Slot::new(&rule, &parameter));
-        let state = model.trainable().into_iter().map(slot).collect();
-        let device = model.arrays().first().map_or_else(Device::current, |array| array.device().clone());
+        Optimizer::for_module(Arc::new(rule), learning_rate.into(), model)
+    }
+
+    fn for_module(rule: Arc<dyn Rule>, schedule: Schedule, model: &dyn Module) -> Optimizer {
+        let mut state = BTreeMap::new();
+        for (name, parameter) in parameters::trainable(model) {
+            state.insert(name, ParameterState::new(&*rule, &parameter));
+        }
+        let device = find::<Array>(model).first().map_or_else(Device::current, |(_, array)| array.device().clone());
         Optimizer {
-            rules: vec![Arc::new(rule)],
+            rules: vec![rule],
             rule_of: BTreeMap::new(),
-            schedule: learning_rate.into(),
+            schedule,
             max_norm: None,
             steps: device.scope(|| Array::zeros(&[], DType::I32)),
             learning_rate: Optional(device.scope(|| Array::scalar(SCHEDULED))),
@@ -82,7 +90,7 @@ impl Optimizer {
         }
     }
 
-    /// Moves some of the model's [trainable](Module::trainable) parameters by another rule, at the same learning rate.
+    /// Updates some of the model's [trainable](Module::trainable) parameters by another rule, at the same learning rate.
     ///
     /// ```
     /// # use ferrofuse::DType;
@@ -95,7 +103,7 @@ impl Optimizer {
     #[must_use]
     pub fn rule_for(mut self, parameters: &Parameters, rule: impl Rule) -> Optimizer {
         for (name, parameter) in parameters {
-            self.state.insert(name.clone(), Slot::new(&rule, parameter));
+            self.state.insert(name.clone(), ParameterState::new(&rule, parameter));
             self.rule_of.insert(name.clone(), self.rules.len());
         }
         self.rules.push(Arc::new(rule));
@@ -137,14 +145,15 @@ impl Optimizer {
         let (mut value, gradients) =
             value_and_grad(|chosen: &Parameters| loss(&model.with(chosen)))(&model.trainable());
         let loss = value.arrays().first().map(|&loss| loss.clone());
-        let is_taken = Array::op("Optimizer::step", &[], || self.update_if_finite(model, &gradients, loss.as_ref()));
-        if is_taken.check().is_err() {
-            return value.map_arrays(|_| is_taken.clone());
+        let is_applied = Array::op("Optimizer::step", &[], || self.update_if_finite(model, &gradients, loss.as_ref()));
+        if is_applied.check().is_err() {
+            return value.map_arrays(|_| is_applied.clone());
         }
-        let mut shown = loss.map(|loss| r#where(&is_taken.to(loss.device()), loss, f64::NAN));
+        // The loss is the first array of `value`.
+        let mut reported = loss.map(|loss| r#where(&is_applied.to(loss.device()), loss, f64::NAN));
         value.visit_mut(&mut |array| {
-            if let Some(shown) = shown.take() {
-                *array = shown;
+            if let Some(loss) = reported.take() {
+                *array = loss;
             }
         });
         value
@@ -160,15 +169,15 @@ impl Optimizer {
         Array::op("Optimizer::update", &[], || self.update_if_finite(model, gradients, None)).check()
     }
 
-    /// Gives a bool that says whether the update is taken. The device decides that, so a compiled step can skip too.
+    /// Returns a bool array that says whether the update is applied. The device decides that, so a compiled step can skip too.
     fn update_if_finite(
         &mut self,
-        model: &mut impl Module,
-        gradients: &impl Module,
+        model: &mut dyn Module,
+        gradients: &dyn Module,
         loss: Option<&Array>,
     ) -> Result<Array> {
         self.rules.iter().try_for_each(|rule| rule.check()).and(self.schedule.check())?;
-        let mut parameters = model.trainable();
+        let mut parameters = parameters::trainable(model);
         let known = parameters.keys().eq(self.state.keys());
         require(known, ErrorKind::Value, || "the optimizer was made for a module with other parameters".to_owned())?;
         let gradients = matching(&parameters, gradients)?;
@@ -178,40 +187,41 @@ impl Optimizer {
         };
         let learning_rate = self.learning_rate();
         let is_valid_rate = learning_rate.isfinite() & learning_rate.greater_equal(0);
-        let mut is_taken = norm.isfinite().to(self.steps.device()) & is_valid_rate;
+        let mut is_applied = norm.isfinite().to(self.steps.device()) & is_valid_rate;
         if let Some(loss) = loss {
-            is_taken &= loss.isfinite().all(..).to(self.steps.device());
+            is_applied &= loss.isfinite().all(..).to(self.steps.device());
         }
-        is_taken.check()?;
+        is_applied.check()?;
 
         let progress = Progress { learning_rate, step: (&self.steps + 1).astype(DType::F32) };
         let mut state = self.state.clone();
-        for (((name, parameter), slot), gradient) in parameters.iter_mut().zip(state.values_mut()).zip(&gradients) {
+        for (((name, parameter), entry), gradient) in parameters.iter_mut().zip(state.values_mut()).zip(&gradients) {
             let rule = &*self.rules[self.rule_of.get(name).copied().unwrap_or(0)];
-            slot.check(name, rule, parameter)?;
-            let mut moments = slot.moments.clone();
-            let next = rule.apply(&slot.exact(parameter), gradient, &mut moments, &progress);
+            entry.check(name, rule, parameter)?;
+            let mut moments = entry.moments.clone();
+            let next = rule.apply(&entry.full_precision(parameter), gradient, &mut moments, &progress);
             next.check().map_err(|error| Error::new(error.kind(), format!("`{name}`: {}", error.message())))?;
-            for (kept, moment) in slot.moments.iter_mut().zip(moments) {
-                *kept = r#where(&is_taken, moment, &*kept);
+            for (kept, moment) in entry.moments.iter_mut().zip(moments) {
+                *kept = r#where(&is_applied, moment, &*kept);
             }
-            if let Some(master) = &mut slot.master {
-                *master = r#where(&is_taken, &next, &*master);
+            if let Some(master) = &mut entry.master {
+                *master = r#where(&is_applied, &next, &*master);
             }
-            *parameter = r#where(&is_taken, next.astype(parameter.dtype()), &*parameter);
+            *parameter = r#where(&is_applied, next.astype(parameter.dtype()), &*parameter);
         }
-        model.update(&parameters)?;
-        (self.steps, self.state) = (&self.steps + is_taken.astype(DType::I32), state);
-        Ok(is_taken)
+        parameters::update(model, &parameters)?;
+        self.steps = &self.steps + is_applied.astype(DType::I32);
+        self.state = state;
+        Ok(is_applied)
     }
 }
 
-impl Slot {
-    fn new(rule: &dyn Rule, parameter: &Array) -> Slot {
+impl ParameterState {
+    fn new(rule: &dyn Rule, parameter: &Array) -> ParameterState {
         let wide = widened(parameter);
         let zeros = |shape: &Vec<usize>| wide.device().scope(|| Array::zeros(&shape[..], wide.dtype()));
         let moments = rule.moment_shapes(wide.shape()).iter().map(zeros).collect();
-        Slot { master: (wide.dtype() != parameter.dtype()).then_some(wide), moments }
+        ParameterState { master: (wide.dtype() != parameter.dtype()).then_some(wide), moments }
     }
 
     /// Checks that this was made for a parameter of that shape.
@@ -222,7 +232,7 @@ impl Slot {
     }
 
     /// The parameter in at least `f32`: the master copy, wherever that still rounds to it.
-    fn exact(&self, parameter: &Array) -> Array {
+    fn full_precision(&self, parameter: &Array) -> Array {
         match &self.master {
             Some(master) => r#where(&master.astype(parameter.dtype()).equal(parameter), master, widened(parameter)),
             None => widened(parameter),
@@ -231,8 +241,8 @@ impl Slot {
 }
 
 /// The gradient of each parameter, in at least `f32`.
-fn matching(parameters: &Parameters, gradients: &impl Module) -> Result<Vec<Array>> {
-    let by_name: BTreeMap<String, &Array> = gradients.parameters().into_iter().collect();
+fn matching(parameters: &Parameters, gradients: &dyn Module) -> Result<Vec<Array>> {
+    let by_name = parameters::by_name(gradients);
     let find = |(name, parameter): (&String, &Array)| {
         let missing = || Error::new(ErrorKind::Value, format!("there is no gradient for `{name}`"));
         let gradient = by_name.get(name).ok_or_else(missing)?;

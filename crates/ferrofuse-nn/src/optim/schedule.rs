@@ -25,7 +25,7 @@ pub struct Schedule {
     decay: Decay,
 }
 
-/// How the rate falls, and at which step it has arrived.
+/// The decay curve, with the step at which it ends.
 #[derive(Clone, Debug, PartialEq)]
 enum Decay {
     None,
@@ -35,7 +35,7 @@ enum Decay {
 }
 
 impl Schedule {
-    /// The same rate for ever.
+    /// A constant rate.
     pub fn constant(rate: f64) -> Schedule {
         Schedule { peak: rate, end: 0.0, warm_up: 0, decay: Decay::None }
     }
@@ -70,7 +70,7 @@ impl Schedule {
         Schedule { warm_up: steps, ..self }
     }
 
-    /// Has a line or a cosine decay to this rate instead of 0.
+    /// Ends a linear or cosine decay at this rate instead of 0.
     pub fn end(self, rate: f64) -> Schedule {
         Schedule { end: rate, ..self }
     }

@@ -17,17 +17,17 @@ pub struct Adafactor {
 }
 
 impl Adafactor {
-    /// With a decay of 0.8, a least scale of 1e-3, updates clipped at 1, and no weight decay.
+    /// With a decay of 0.8, a minimum scale of 1e-3, updates clipped at 1, and no weight decay.
     pub fn new() -> Adafactor {
         Adafactor { decay: 0.8, min_scale: 1e-3, clip: 1.0, weight_decay: 0.0 }
     }
 
-    /// Each gradient makes up the part `step^-decay` of the running mean squares.
+    /// Each gradient has the weight `step^-decay` in the running mean squares.
     pub fn decay(self, decay: f64) -> Adafactor {
         Adafactor { decay, ..self }
     }
 
-    /// The least root mean square that a parameter counts as having, so that zeros move too.
+    /// A lower bound on a parameter's root mean square, so that zeros move too: PyTorch's `eps[1]`.
     pub fn min_scale(self, min_scale: f64) -> Adafactor {
         Adafactor { min_scale, ..self }
     }
@@ -37,7 +37,7 @@ impl Adafactor {
         Adafactor { clip, ..self }
     }
 
-    /// How strongly parameters are pulled toward zero, as in AdamW.
+    /// The coefficient of the decoupled weight decay, as in AdamW.
     pub fn weight_decay(self, weight_decay: f64) -> Adafactor {
         Adafactor { weight_decay, ..self }
     }
@@ -64,7 +64,8 @@ impl Rule for Adafactor {
     fn apply(&self, parameter: &Array, gradient: &Array, moments: &mut [Array], progress: &Progress) -> Array {
         let Progress { learning_rate, step } = progress;
         let eps = if parameter.dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
-        let (squares, part) = (gradient.square(), (step.log() * -self.decay).exp());
+        let squares = gradient.square();
+        let part = (step.log() * -self.decay).exp();
         let advance = |mean: &mut Array, sample: Array| *mean = &*mean * (1.0 - &part) + sample * &part;
         let variance = if let [rows, columns] = moments {
             advance(rows, squares.mean_keepdims(-1));
@@ -82,7 +83,7 @@ impl Rule for Adafactor {
 
     fn check(&self) -> Result<()> {
         check_range("the decay", self.decay, f64::INFINITY)?;
-        check_range("the least scale", self.min_scale, f64::INFINITY)?;
+        check_range("the minimum scale", self.min_scale, f64::INFINITY)?;
         check_range("the inverse of the clipping threshold", self.clip.recip(), f64::INFINITY)?;
         check_weight_decay(self.weight_decay)
     }

@@ -2,34 +2,34 @@
 
 use ferrofuse::{Array, Result};
 
-use super::{Progress, Rule, averaged, check_range, check_weight_decay, plus_multiple};
+use super::{Progress, Rule, add_scaled, check_range, check_weight_decay, moving_average};
 
 macro_rules! adam_variants {
     ($($(#[$doc:meta])* $name:ident { weight_decay: $decay:literal })+) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug)]
         #[must_use]
-        pub struct $name(Moments);
+        pub struct $name(Settings);
 
         impl $name {
             #[doc = concat!("With betas of 0.9 and 0.999, an `eps` of 1e-8 and a weight decay of ", $decay, ".")]
             pub fn new() -> $name {
-                $name(Moments { betas: (0.9, 0.999), eps: 1e-8, weight_decay: $decay })
+                $name(Settings { betas: (0.9, 0.999), eps: 1e-8, weight_decay: $decay })
             }
 
-            /// The part that each step keeps of the running means of the gradient and of its square.
+            /// The decay rates of the first and second moments.
             pub fn betas(self, first: f64, second: f64) -> $name {
-                $name(Moments { betas: (first, second), ..self.0 })
+                $name(Settings { betas: (first, second), ..self.0 })
             }
 
-            /// What is added to the root of the mean square before dividing by it.
+            /// What is added to the denominator, the root of the second moment.
             pub fn eps(self, eps: f64) -> $name {
-                $name(Moments { eps, ..self.0 })
+                $name(Settings { eps, ..self.0 })
             }
 
-            /// How strongly parameters are pulled toward zero.
+            /// The coefficient of the weight decay.
             pub fn weight_decay(self, weight_decay: f64) -> $name {
-                $name(Moments { weight_decay, ..self.0 })
+                $name(Settings { weight_decay, ..self.0 })
             }
         }
 
@@ -56,37 +56,37 @@ macro_rules! adam_variants {
 }
 
 adam_variants! {
-    /// Adam, whose weight decay is part of the gradient.
+    /// Adam, whose weight decay is an L2 penalty that is added to the gradient.
     Adam { weight_decay: 0.0 }
-    /// Adam with a weight decay that bypasses the running means.
+    /// Adam with decoupled weight decay.
     AdamW { weight_decay: 0.01 }
 }
 
 impl Adam {
     fn direction(&self, parameter: &Array, gradient: &Array, moments: &mut [Array], step: &Array) -> Array {
-        self.0.direction(&plus_multiple(gradient, parameter, self.0.weight_decay), moments, step)
+        self.0.direction(&add_scaled(gradient, parameter, self.0.weight_decay), moments, step)
     }
 }
 
 impl AdamW {
     fn direction(&self, parameter: &Array, gradient: &Array, moments: &mut [Array], step: &Array) -> Array {
-        plus_multiple(&self.0.direction(gradient, moments, step), parameter, self.0.weight_decay)
+        add_scaled(&self.0.direction(gradient, moments, step), parameter, self.0.weight_decay)
     }
 }
 
 /// The settings of either Adam.
 #[derive(Clone, Copy, Debug)]
-struct Moments {
+struct Settings {
     betas: (f64, f64),
     eps: f64,
     weight_decay: f64,
 }
 
-impl Moments {
-    /// The mean gradient over the root of its mean square, each corrected for having started at zero.
+impl Settings {
+    /// Updates both moments, and returns `m / (√v + eps)` after bias correction.
     fn direction(&self, gradient: &Array, moments: &mut [Array], step: &Array) -> Array {
         let advance = |mean: &mut Array, sample: &Array, beta: f64| {
-            *mean = averaged(mean, sample, beta);
+            *mean = moving_average(mean, sample, beta);
             &*mean * (-1.0 / (step * beta.ln()).expm1())
         };
         let mean = advance(&mut moments[0], gradient, self.betas.0);

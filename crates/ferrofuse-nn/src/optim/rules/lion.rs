@@ -2,9 +2,9 @@
 
 use ferrofuse::{Array, Result};
 
-use super::{Progress, Rule, averaged, check_range, check_weight_decay, plus_multiple};
+use super::{Progress, Rule, add_scaled, check_range, check_weight_decay, moving_average};
 
-/// Steps by the sign of a running mean of the gradient. It keeps one moment, and wants a smaller rate than AdamW.
+/// Steps by the sign of the momentum. It keeps one moment, and needs a smaller rate than AdamW.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Lion {
@@ -18,12 +18,12 @@ impl Lion {
         Lion { betas: (0.9, 0.99), weight_decay: 0.0 }
     }
 
-    /// The part of the running mean in a step's direction, and in the next running mean.
+    /// The weight of the momentum in a step's direction, and the momentum's decay rate.
     pub fn betas(self, first: f64, second: f64) -> Lion {
         Lion { betas: (first, second), ..self }
     }
 
-    /// How strongly parameters are pulled toward zero, as in AdamW.
+    /// The coefficient of the decoupled weight decay, as in AdamW.
     pub fn weight_decay(self, weight_decay: f64) -> Lion {
         Lion { weight_decay, ..self }
     }
@@ -41,9 +41,9 @@ impl Rule for Lion {
     }
 
     fn apply(&self, parameter: &Array, gradient: &Array, moments: &mut [Array], progress: &Progress) -> Array {
-        let direction = averaged(&moments[0], gradient, self.betas.0).sign();
-        moments[0] = averaged(&moments[0], gradient, self.betas.1);
-        parameter - plus_multiple(&direction, parameter, self.weight_decay) * &progress.learning_rate
+        let direction = moving_average(&moments[0], gradient, self.betas.0).sign();
+        moments[0] = moving_average(&moments[0], gradient, self.betas.1);
+        parameter - add_scaled(&direction, parameter, self.weight_decay) * &progress.learning_rate
     }
 
     fn check(&self) -> Result<()> {

@@ -19,12 +19,12 @@ pub use self::rms_prop::RmsProp;
 pub use self::sgd::Sgd;
 use crate::numbers::require;
 
-/// How a parameter follows from its gradient. Its `Debug` form must show every setting.
+/// An update rule: the next value of a parameter from its gradient. Its `Debug` form must show every setting.
 pub trait Rule: Debug + Send + Sync + 'static {
-    /// How many arrays like the parameter it keeps between steps. They start as zeros.
+    /// How many state arrays of the parameter's shape it keeps between steps. They start as zeros.
     fn moments(&self) -> usize;
 
-    /// The shapes of the arrays that it keeps for a parameter, for a rule whose moments are not like the parameter.
+    /// The shapes of the arrays that it keeps for a parameter, for a rule whose moments have other shapes.
     fn moment_shapes(&self, parameter: &[usize]) -> Vec<Vec<usize>> {
         vec![parameter.to_vec(); self.moments()]
     }
@@ -38,7 +38,7 @@ pub trait Rule: Debug + Send + Sync + 'static {
     }
 }
 
-/// Where training stands, as `f32` arrays without axes.
+/// The learning rate and the step, as `f32` scalars.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Progress {
@@ -48,7 +48,8 @@ pub struct Progress {
     pub step: Array,
 }
 
-fn plus_multiple(base: &Array, other: &Array, factor: f64) -> Array {
+/// `base + factor · other`.
+fn add_scaled(base: &Array, other: &Array, factor: f64) -> Array {
     if factor == 0.0 { base.clone() } else { base + other * factor }
 }
 
@@ -61,7 +62,7 @@ fn check_weight_decay(weight_decay: f64) -> Result<()> {
     check_range("the weight decay", weight_decay, f64::INFINITY)
 }
 
-/// The running mean after one more sample, which makes up the part `1 - beta` of it.
-fn averaged(mean: &Array, sample: &Array, beta: f64) -> Array {
+/// The exponential moving average after one more sample.
+fn moving_average(mean: &Array, sample: &Array, beta: f64) -> Array {
     mean * beta + sample * (1.0 - beta)
 }

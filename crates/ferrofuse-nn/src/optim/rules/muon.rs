@@ -2,14 +2,14 @@
 
 use ferrofuse::{Array, ErrorKind, Result};
 
-use super::{Progress, Rule, averaged, check_range, check_weight_decay};
+use super::{Progress, Rule, check_range, check_weight_decay, moving_average};
 use crate::numbers::require;
 
-/// Of the polynomial `a·s + b·s³ + c·s⁵`, which each Newton-Schulz step applies to the singular values.
+/// `a`, `b` and `c` of the polynomial `a·s + b·s³ + c·s⁵`, which each Newton-Schulz step applies to the singular values.
 const COEFFICIENTS: [f64; 3] = [3.4445, -4.7750, 2.0315];
 const NEWTON_SCHULZ_STEPS: usize = 5;
 
-/// Steps by the momentum of a matrix, with its singular values brought near 1.
+/// Steps by the momentum of a matrix, orthogonalised so that its singular values are near 1.
 ///
 /// It is for the weights of hidden layers: give it those with [`rule_for`](crate::optim::Optimizer::rule_for), and the
 /// rest to AdamW. A weight of more axes counts as a matrix with a row for each output. The Newton-Schulz iteration runs
@@ -29,22 +29,22 @@ impl Muon {
         Muon { momentum: 0.95, nesterov: true, matches_adamw: false, weight_decay: 0.1 }
     }
 
-    /// The part that each step keeps of the running mean of the gradient.
+    /// The decay rate of the momentum.
     pub fn momentum(self, momentum: f64) -> Muon {
         Muon { momentum, ..self }
     }
 
-    /// Whether it looks one step of momentum ahead.
+    /// Whether to use Nesterov momentum.
     pub fn nesterov(self, nesterov: bool) -> Muon {
         Muon { nesterov, ..self }
     }
 
-    /// Scales each step to the size of one of AdamW, so that both can share a learning rate.
+    /// Scales each update to the RMS of an AdamW update, so that both can share a learning rate.
     pub fn match_adamw(self) -> Muon {
         Muon { matches_adamw: true, ..self }
     }
 
-    /// How strongly parameters are pulled toward zero, as in AdamW.
+    /// The coefficient of the decoupled weight decay, as in AdamW.
     pub fn weight_decay(self, weight_decay: f64) -> Muon {
         Muon { weight_decay, ..self }
     }
@@ -66,10 +66,12 @@ impl Rule for Muon {
             require(parameter.ndim() >= 2, ErrorKind::Shape, || {
                 format!("Muon takes matrices, not {:?}: choose them with `Optimizer::rule_for`", parameter.shape())
             })?;
-            moments[0] = averaged(&moments[0], gradient, self.momentum);
-            let ahead = if self.nesterov { averaged(&moments[0], gradient, self.momentum) } else { moments[0].clone() };
+            moments[0] = moving_average(&moments[0], gradient, self.momentum);
+            let ahead =
+                if self.nesterov { moving_average(&moments[0], gradient, self.momentum) } else { moments[0].clone() };
             let matrix = ahead.flatten_axes(1, -1);
-            let (rows, columns) = (matrix.dim(0) as f64, matrix.dim(1) as f64);
+            let rows = matrix.dim(0) as f64;
+            let columns = matrix.dim(1) as f64;
             let scale =
                 if self.matches_adamw { 0.2 * rows.max(columns).sqrt() } else { (rows / columns).max(1.0).sqrt() };
             let direction = if rows > columns { orthogonalized(&matrix.t()).t() } else { orthogonalized(&matrix) };

@@ -2,7 +2,7 @@
 
 use ferrofuse::{Array, Result};
 
-use super::{Progress, Rule, averaged, check_range, check_weight_decay, plus_multiple};
+use super::{Progress, Rule, add_scaled, check_range, check_weight_decay, moving_average};
 
 /// Divides the gradient by the root of its running mean square.
 #[derive(Clone, Copy, Debug)]
@@ -21,7 +21,7 @@ impl RmsProp {
         RmsProp { alpha: 0.99, eps: 1e-8, momentum: 0.0, centered: false, weight_decay: 0.0 }
     }
 
-    /// The part that each step keeps of the running mean square.
+    /// The decay rate of the running mean square.
     pub fn alpha(self, alpha: f64) -> RmsProp {
         RmsProp { alpha, ..self }
     }
@@ -31,7 +31,7 @@ impl RmsProp {
         RmsProp { eps, ..self }
     }
 
-    /// The part of the last step's direction that the next one keeps.
+    /// The momentum factor.
     pub fn momentum(self, momentum: f64) -> RmsProp {
         RmsProp { momentum, ..self }
     }
@@ -60,17 +60,17 @@ impl Rule for RmsProp {
     }
 
     fn apply(&self, parameter: &Array, gradient: &Array, moments: &mut [Array], progress: &Progress) -> Array {
-        let gradient = plus_multiple(gradient, parameter, self.weight_decay);
-        moments[0] = averaged(&moments[0], &gradient.square(), self.alpha);
+        let gradient = add_scaled(gradient, parameter, self.weight_decay);
+        moments[0] = moving_average(&moments[0], &gradient.square(), self.alpha);
         let mut variance = moments[0].clone();
         if self.centered {
-            moments[1] = averaged(&moments[1], &gradient, self.alpha);
+            moments[1] = moving_average(&moments[1], &gradient, self.alpha);
             // Rounding takes the difference below zero when the gradient stays the same.
             variance = (variance - moments[1].square()).maximum(0);
         }
         let mut direction = gradient / (variance.sqrt() + self.eps);
         if let [velocity] = &mut moments[1 + usize::from(self.centered)..] {
-            direction = plus_multiple(&direction, velocity, self.momentum);
+            direction = add_scaled(&direction, velocity, self.momentum);
             *velocity = direction.clone();
         }
         parameter - direction * &progress.learning_rate

@@ -2,7 +2,7 @@
 
 use ferrofuse::{Array, Result};
 
-use super::{Progress, Rule, check_range, check_weight_decay, plus_multiple};
+use super::{Progress, Rule, add_scaled, check_range, check_weight_decay};
 
 /// Stochastic gradient descent.
 #[derive(Clone, Copy, Debug, Default)]
@@ -19,12 +19,12 @@ impl Sgd {
         Sgd::default()
     }
 
-    /// The part of the last step's direction that the next one keeps.
+    /// The momentum factor.
     pub fn momentum(self, momentum: f64) -> Sgd {
         Sgd { momentum, ..self }
     }
 
-    /// Looks one step of momentum ahead.
+    /// Uses Nesterov momentum.
     pub fn nesterov(self) -> Sgd {
         Sgd { nesterov: true, ..self }
     }
@@ -41,11 +41,10 @@ impl Rule for Sgd {
     }
 
     fn apply(&self, parameter: &Array, gradient: &Array, moments: &mut [Array], progress: &Progress) -> Array {
-        let mut direction = plus_multiple(gradient, parameter, self.weight_decay);
+        let mut direction = add_scaled(gradient, parameter, self.weight_decay);
         if let [velocity] = moments {
-            *velocity = plus_multiple(&direction, velocity, self.momentum);
-            direction =
-                if self.nesterov { plus_multiple(&direction, velocity, self.momentum) } else { velocity.clone() };
+            *velocity = add_scaled(&direction, velocity, self.momentum);
+            direction = if self.nesterov { add_scaled(&direction, velocity, self.momentum) } else { velocity.clone() };
         }
         parameter - direction * &progress.learning_rate
     }
