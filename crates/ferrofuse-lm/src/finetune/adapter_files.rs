@@ -1,4 +1,4 @@
-//! The text files that an adapter brings along, so that it is prompted and stopped as it was in training.
+//! The tokenizer, template and generation files that are saved with an adapter, so that it is prompted and stopped as it was in training.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -10,7 +10,7 @@ use crate::text::TextFiles;
 use crate::{LoadOptions, Result};
 
 const GENERATION_CONFIG: &str = "generation_config.json";
-/// What is read from an adapter's folder in the place of its base's, with the files in [`TEMPLATE_FOLDER`].
+/// What is read from an adapter's folder in place of its base's, with the files in [`TEMPLATE_FOLDER`].
 const NAMES: [&str; 8] = [
     GENERATION_CONFIG,
     "added_tokens.json",
@@ -28,23 +28,24 @@ const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 pub(super) struct AdapterFiles(pub BTreeMap<String, Vec<u8>>);
 
 impl AdapterFiles {
-    /// What `options` put in the place of the files of `model`, and a token that is to end replies from now on.
+    /// What `options` put in place of the files of `model`, and a token that is to end replies from now on.
     pub fn new(model: &Path, options: &LoadOptions, new_end_token: Option<u32>) -> Result<AdapterFiles> {
         if options.adapter.is_none() && options.chat_template.is_none() && new_end_token.is_none() {
             return Ok(AdapterFiles::default());
         }
         let export = |options: &LoadOptions| TextFiles::new(model, options).export().map(BTreeMap::from_iter);
-        let (mut files, mut of_base) = (export(options)?, export(&LoadOptions::default())?);
+        let mut files = export(options)?;
+        let mut base_files = export(&LoadOptions::default())?;
         let parse =
             |bytes: Option<Vec<u8>>| bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or(json!({}));
         let mut generation: Value = parse(files.remove(GENERATION_CONFIG));
-        let base_generation = parse(of_base.remove(GENERATION_CONFIG));
+        let base_generation = parse(base_files.remove(GENERATION_CONFIG));
         if let Some(token) = new_end_token {
             let known = generation["eos_token_id"].as_array().into_iter().flatten().cloned();
             generation["eos_token_id"] = known.chain([token.into()]).collect();
         }
         // A tokenizer, its config and its templates belong together, so the adapter has all of them or none.
-        if files == of_base {
+        if files == base_files {
             files.clear();
         }
         if generation != base_generation {

@@ -18,115 +18,133 @@ pub(super) type Inputs = (Array, Array);
 
 pub(super) struct Batch {
     pub inputs: Inputs,
-    /// The targets that count.
-    pub weight: usize,
+    /// The targets that count in the loss.
+    pub target_count: usize,
 }
 
-/// One rank's batch for a step.
-pub(super) struct Share {
+/// One rank's part of a step's global batch.
+pub(super) struct LocalBatch {
     pub inputs: Inputs,
     /// The tokens of all ranks, without padding.
-    pub tokens: usize,
-    /// Its targets that count, over the mean of those of all ranks.
-    pub weight: f32,
+    pub global_tokens: usize,
+    /// Its target count over the ranks' mean count. With it, the mean of the ranks' losses is the global batch's loss.
+    pub loss_weight: f32,
 }
 
 pub(super) struct Batches {
     training: Vec<Example>,
     held_out: Vec<Example>,
-    /// Those of one rank.
+    /// The batch size of one rank.
     rows: usize,
     rank: usize,
     ranks: usize,
     seed: u64,
-    /// The latest pass over the examples, and its order.
-    pass: (usize, Vec<usize>),
+    epoch: usize,
+    /// The order of the training examples in `epoch`.
+    order: Vec<usize>,
 }
 
 impl Batches {
     pub fn new(examples: Vec<Example>, settings: &Settings, group: Option<&Group>) -> Result<Batches> {
-        let (count, seed) = (examples.len(), settings.seed);
-        let held = ((count as f64 * settings.held_out) as usize).min(MAX_HELD_OUT).min(count - 1);
-        let mut ranked: Vec<(usize, Example)> = shuffled(count, seed, 0)?.into_iter().zip(examples).collect();
-        ranked.sort_by_key(|&(rank, _)| rank);
-        let mut training: Vec<Example> = ranked.into_iter().map(|(_, example)| example).collect();
-        let mut held_out = training.split_off(count - held);
+        let count = examples.len();
+        let held_out_count = ((count as f64 * settings.held_out) as usize).min(MAX_HELD_OUT).min(count - 1);
+        let mut placed: Vec<Option<Example>> = (0..count).map(|_| None).collect();
+        for (position, example) in permutation(count, settings.seed, 0)?.into_iter().zip(examples) {
+            placed[position] = Some(example);
+        }
+        let mut training: Vec<Example> = placed.into_iter().flatten().collect();
+        let mut held_out = training.split_off(count - held_out_count);
         held_out.sort_by_key(|example| example.tokens.len());
-        let (rank, ranks) = group.map_or((0, 1), |group| (group.rank(), group.size()));
         Ok(Batches {
-            pass: (0, (0..training.len()).collect()),
+            // The examples are in the order of the first epoch already.
+            epoch: 0,
+            order: (0..training.len()).collect(),
             training,
             held_out,
             rows: settings.batch,
-            rank,
-            ranks,
-            seed,
+            rank: group.map_or(0, Group::rank),
+            ranks: group.map_or(1, Group::size),
+            seed: settings.seed,
         })
     }
 
-    /// How many examples are trained on, and how many are held out.
-    pub fn counts(&self) -> (usize, usize) {
-        (self.training.len(), self.held_out.len())
+    pub fn training_count(&self) -> usize {
+        self.training.len()
     }
 
-    /// The batch of a step, counted from 0. Each pass over the examples has a new order.
+    pub fn held_out_count(&self) -> usize {
+        self.held_out.len()
+    }
+
+    /// The batch of a step, counted from 0. Each epoch is shuffled anew.
     ///
     /// The ranks together have the examples that one process with all of their rows would.
-    pub fn at(&mut self, step: usize) -> Result<Share> {
-        let (count, rows, mut chosen) = (self.training.len(), self.rows * self.ranks, Vec::new());
-        for position in step * rows..(step + 1) * rows {
-            if self.pass.0 != position / count {
-                self.pass = (position / count, shuffled(count, self.seed, position / count)?);
+    pub fn at(&mut self, step: usize) -> Result<LocalBatch> {
+        let count = self.training.len();
+        let global_rows = self.rows * self.ranks;
+        let mut global = Vec::new();
+        for position in step * global_rows..(step + 1) * global_rows {
+            if self.epoch != position / count {
+                self.order = permutation(count, self.seed, position / count)?;
+                self.epoch = position / count;
             }
-            chosen.push(&self.training[self.pass.1[position % count]]);
+            global.push(&self.training[self.order[position % count]]);
         }
-        let Batch { inputs, weight } = self.pack(&chosen[self.rank * self.rows..][..self.rows]);
-        let tokens = chosen.iter().map(|example| example.tokens.len()).sum();
-        let total: usize = chosen.iter().map(|example| example.weight()).sum();
-        Ok(Share { inputs, tokens, weight: (weight * self.ranks) as f32 / total as f32 })
+        let Batch { inputs, target_count } = self.collate(&global[self.rank * self.rows..][..self.rows]);
+        let global_targets: usize = global.iter().map(|example| example.target_count()).sum();
+        Ok(LocalBatch {
+            inputs,
+            global_tokens: global.iter().map(|example| example.tokens.len()).sum(),
+            loss_weight: (target_count * self.ranks) as f32 / global_targets as f32,
+        })
     }
 
-    /// This rank's share of them.
+    /// The held-out batches of this rank.
     pub fn held_out(&self) -> impl Iterator<Item = Batch> {
-        let own = self.held_out.chunks(self.rows).skip(self.rank).step_by(self.ranks);
-        own.map(|examples| self.pack(&Vec::from_iter(examples)))
+        let local = self.held_out.chunks(self.rows).skip(self.rank).step_by(self.ranks);
+        local.map(|examples| self.collate(&Vec::from_iter(examples)))
     }
 
     /// A batch that is always the same.
     pub fn sample(&self) -> Batch {
-        self.pack(&Vec::from_iter(self.training.iter().take(self.rows)))
+        self.collate(&Vec::from_iter(self.training.iter().take(self.rows)))
     }
 
-    /// Stand-ins for the largest inputs that a step can have. They take no memory.
+    /// Placeholders for the largest inputs that a step can have. They take no memory.
     pub fn largest(&self) -> Inputs {
         let zeros = || Array::zeros(&[self.rows, padded_length(&self.training)], DType::I32);
         (zeros(), zeros())
     }
 
-    /// Padding goes at the end, where no real token sees it.
-    fn pack(&self, examples: &[&Example]) -> Batch {
-        let shape = [self.rows, padded_length(examples.iter().copied())];
-        let (mut tokens, mut targets) = (vec![0; shape[0] * shape[1]], vec![IGNORED; shape[0] * shape[1]]);
-        for ((example, tokens), targets) in
-            examples.iter().zip(tokens.chunks_mut(shape[1])).zip(targets.chunks_mut(shape[1]))
-        {
-            tokens.iter_mut().zip(&example.tokens).for_each(|(slot, &token)| *slot = token as i32);
-            example.learnt.iter().cloned().flatten().for_each(|at| targets[at - 1] = example.tokens[at] as i32);
+    /// Pads on the right, where causal attention hides the padding from every real token.
+    fn collate(&self, examples: &[&Example]) -> Batch {
+        let length = padded_length(examples.iter().copied());
+        let mut tokens = vec![0; self.rows * length];
+        let mut targets = vec![IGNORED; self.rows * length];
+        for (row, example) in examples.iter().enumerate() {
+            let start = row * length;
+            for (position, &token) in example.tokens.iter().take(length).enumerate() {
+                tokens[start + position] = token as i32;
+            }
+            for position in example.learnt.iter().cloned().flatten() {
+                targets[start + position - 1] = example.tokens[position] as i32;
+            }
         }
+        let shape = [self.rows, length];
         Batch {
             inputs: (Array::from_slice(&tokens, &shape), Array::from_slice(&targets, &shape)),
-            weight: examples.iter().map(|example| example.weight()).sum(),
+            target_count: examples.iter().map(|example| example.target_count()).sum(),
         }
     }
 }
 
-/// Room for the longest example less its last token. There are four sizes to each doubling, so few steps are compiled.
+/// The length bucket of the longest example less its last token. With four buckets to each doubling, few shapes compile.
 fn padded_length<'a>(examples: impl IntoIterator<Item = &'a Example>) -> usize {
     let longest = examples.into_iter().map(|example| example.tokens.len() - 1).max().unwrap_or(1);
     longest.next_multiple_of((longest.next_power_of_two() / 8).max(LENGTH_STEP))
 }
 
-fn shuffled(count: usize, seed: u64, pass: usize) -> Result<Vec<usize>> {
-    let order = Device::cpu().scope(|| random::permutation(&random::fold_in(&random::key(seed), pass), count));
+fn permutation(count: usize, seed: u64, epoch: usize) -> Result<Vec<usize>> {
+    let order = Device::cpu().scope(|| random::permutation(&random::fold_in(&random::key(seed), epoch), count));
     Ok(order.astype(DType::I32).to_vec::<i32>()?.into_iter().map(|index| index as usize).collect())
 }

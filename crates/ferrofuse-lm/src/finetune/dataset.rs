@@ -12,7 +12,7 @@ use crate::{Error, LoadOptions, Model, Result};
 
 const DEFAULT_MAX_LENGTH: usize = 2048;
 
-/// How a data file is read, and what its examples must keep to.
+/// How a data file is read, and the limit on its examples.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DataOptions {
@@ -38,13 +38,31 @@ impl DataOptions {
             load: model.options.clone(),
         }
     }
+
+    /// Sets [`max_length`](field@DataOptions::max_length).
+    #[must_use]
+    pub fn max_length(self, max_length: usize) -> DataOptions {
+        DataOptions { max_length, ..self }
+    }
+
+    /// Sets [`skip_long`](field@DataOptions::skip_long).
+    #[must_use]
+    pub fn skip_long(self, skip_long: bool) -> DataOptions {
+        DataOptions { skip_long, ..self }
+    }
+
+    /// Sets [`columns`](field@DataOptions::columns).
+    #[must_use]
+    pub fn columns(self, columns: Columns) -> DataOptions {
+        DataOptions { columns, ..self }
+    }
 }
 
 /// Examples to train on.
 pub struct Dataset {
     pub(super) examples: Vec<Example>,
     pub(super) origin: Origin,
-    /// What the adapter must bring along, so that it is prompted and stopped as it was trained.
+    /// The files to save with the adapter, so that it is prompted and stopped as it was trained.
     pub(super) adapter_files: AdapterFiles,
     skipped: Vec<usize>,
     ignored: Vec<String>,
@@ -65,7 +83,10 @@ impl Dataset {
     /// Its extension tells CSV, TSV, Parquet and plain text from JSON. A row holds a conversation, a prompt and its
     /// completion, a text, or token ids. An error names its line.
     pub fn load(path: impl AsRef<Path>, model: impl AsRef<Path>, options: &DataOptions) -> Result<Dataset> {
-        let (path, model) = (path.as_ref(), model.as_ref());
+        Dataset::read(path.as_ref(), model.as_ref(), options)
+    }
+
+    fn read(path: &Path, model: &Path, options: &DataOptions) -> Result<Dataset> {
         let origin = Origin { data: path.to_owned(), model: model.to_owned(), options: options.clone() };
         let mut loader = Loader { origin, encoder: None, examples: Vec::new(), too_long: Vec::new() };
         let mut rows = RowReader::new(&options.columns);
@@ -107,7 +128,7 @@ impl Dataset {
         &self.preview
     }
 
-    /// Each example's tokens, and whether each counts in the loss.
+    /// Each example's tokens and its loss mask.
     pub fn examples(&self) -> impl ExactSizeIterator<Item = (&[u32], Vec<bool>)> {
         self.examples.iter().map(|example| (&example.tokens[..], example.mask()))
     }
@@ -172,11 +193,12 @@ impl Loader {
 }
 
 fn checked(examples: Vec<Example>, options: &DataOptions) -> Result<Vec<Example>> {
-    let (mut tokens, vocabulary) = (examples.iter().flat_map(|example| &example.tokens), options.vocabulary);
+    let mut tokens = examples.iter().flat_map(|example| &example.tokens);
+    let vocabulary = options.vocabulary;
     if let Some(token) = tokens.find(|&&token| token as usize >= vocabulary) {
         return Err(invalid(format!("the token {token} is outside the model's vocabulary of {vocabulary}")));
     }
-    if examples.iter().any(|example| example.weight() == 0) {
+    if examples.iter().any(|example| example.target_count() == 0) {
         return Err(invalid("there is no token to learn"));
     }
     Ok(examples)
@@ -184,7 +206,8 @@ fn checked(examples: Vec<Example>, options: &DataOptions) -> Result<Vec<Example>
 
 /// The error for the first of some rows.
 fn length_error(too_long: &[LongRow], limit: usize) -> Error {
-    let (LongRow { tokens, is_whole, .. }, count) = (&too_long[0], too_long.len());
+    let LongRow { tokens, is_whole, .. } = &too_long[0];
+    let count = too_long.len();
     let longest = too_long.iter().map(|row| row.tokens).max().unwrap_or(*tokens);
     let first = if *is_whole { "" } else { "first " };
     invalid(format!(

@@ -1,27 +1,27 @@
-//! Turns rows into tokens, such that the model learns to go on from its real prompts and to stop where the data does.
+//! Turns rows into tokens, such that the model learns to continue its real prompts and to stop where the data does.
 
 use std::path::Path;
 
 use super::examples::{self, Example};
 use super::invalid;
-use super::replies::{ChatWriter, OwnText};
+use super::replies::{ChatWriter, ReplyContent};
 use crate::text::TextFiles;
 use crate::{ChatTemplate, Conversation, LoadOptions, Message, Result, Tokenizer};
 
 /// Texts that a continuation is encoded after, so that the tokenizer does not take it for the start of a text.
 const ANCHORS: [&str; 4] = ["", "\n", "0", "."];
 
-/// A model's way from text to tokens.
+/// Tokenises examples with a model's tokenizer and chat template.
 ///
 /// A text that is far over the length limit is not encoded, and gives [`crate::Error::ContextFull`].
 pub(super) struct Encoder {
     pub tokenizer: Tokenizer,
     chat: Option<ChatWriter>,
-    /// What the tokenizer puts before a plain text.
+    /// The tokens that the tokenizer puts before a plain text, such as BOS.
     start: Vec<u32>,
-    /// What ends a text that has no end of its own.
+    /// The EOS token, for a text that does not end with a stop token.
     eos: Option<u32>,
-    /// The tokens at which the tuned model stops, and their spellings.
+    /// The tokens at which the tuned model stops, each with its text.
     stops: Vec<(u32, String)>,
     /// The token with which the template ends a reply, if the model does not stop at it yet.
     pub new_end_token: Option<u32>,
@@ -31,7 +31,8 @@ pub(super) struct Encoder {
 impl Encoder {
     pub fn load(model: &Path, options: &LoadOptions, max_length: usize) -> Result<Encoder> {
         let files = TextFiles::new(model, options);
-        let (tokenizer, template) = (Tokenizer::open(&files)?, ChatTemplate::open(&files)?);
+        let tokenizer = Tokenizer::open(&files)?;
+        let template = ChatTemplate::open(&files)?;
         let named_eos = template.special_token("eos_token").and_then(|token| tokenizer.token_id(token));
         let end_tokens: Vec<u32> = named_eos.into_iter().chain(files.end_tokens()?).collect();
         let chat = template.exists().then(|| ChatWriter::new(template.timeless()));
@@ -42,8 +43,8 @@ impl Encoder {
         let stops_already = markers.iter().any(|token| end_tokens.contains(token));
         let new_end_token = markers.first().copied().filter(|_| !stops_already);
 
-        let spelled = |token: u32| (token, String::from_utf8_lossy(&tokenizer.token_bytes(token)).into_owned());
-        let stops = end_tokens.iter().copied().chain(new_end_token).map(spelled).filter(|(_, text)| !text.is_empty());
+        let with_text = |token: u32| (token, String::from_utf8_lossy(&tokenizer.token_bytes(token)).into_owned());
+        let stops = end_tokens.iter().copied().chain(new_end_token).map(with_text).filter(|(_, text)| !text.is_empty());
         let (stops, start): (Vec<_>, _) = (stops.collect(), tokenizer.frame()?.0);
         Ok(Encoder {
             eos: stops.first().map(|&(token, _)| token),
@@ -59,14 +60,14 @@ impl Encoder {
     /// All of a text, and an end token unless it has one.
     pub fn text(&self, text: &str) -> Result<Example> {
         self.tokenizer.check_length(text, self.max_length)?;
-        let mut tokens = self.started(self.tokenizer.encode_verbatim(text)?);
+        let mut tokens = self.with_start(self.tokenizer.encode_verbatim(text)?);
         tokens.extend(self.missing_end(text));
         Ok(Example::learnt_from(self.start.len(), tokens))
     }
 
     /// A text of any length, in windows that each start as a text does. Only the last one has an end token.
     pub fn document(&self, text: &str) -> Result<Vec<Example>> {
-        let mut tokens = self.started(self.tokenizer.encode_verbatim_in_pieces(text)?);
+        let mut tokens = self.with_start(self.tokenizer.encode_verbatim_in_pieces(text)?);
         tokens.extend(self.missing_end(text));
         // Where no token starts a text, a window starts with the last token of the one before.
         let lead = self.start.len().max(1);
@@ -88,12 +89,13 @@ impl Encoder {
             return self.conversation(&Conversation { messages, ..Conversation::default() }, &[1]);
         }
         self.tokenizer.check_length(&prompt, self.max_length)?;
-        let example = self.reply(&prompt, &completion, &OwnText::plain(&completion), "")?;
+        let example = self.reply(&prompt, &completion, &ReplyContent::plain(&completion), "")?;
         // A chat template writes all the special tokens itself.
         if self.chat.is_some() {
             return Ok(vec![example]);
         }
-        let (length, tokens) = (example.tokens.len(), self.started(example.tokens));
+        let length = example.tokens.len();
+        let tokens = self.with_start(example.tokens);
         Ok(vec![Example::learnt_from(example.learnt[0].start + tokens.len() - length, tokens)])
     }
 
@@ -111,8 +113,9 @@ impl Encoder {
         for &index in replies.iter().rev() {
             let prompt = chat.prompt(conversation, index)?;
             self.tokenizer.check_length(&prompt, self.max_length)?;
-            let (text, own) = (chat.reply(conversation, index, &prompt)?, chat.own_text(&conversation.messages[index]));
-            let example = self.reply(&prompt, &text, &own, &chat.closing)?;
+            let text = chat.reply(conversation, index, &prompt)?;
+            let content = chat.content_of(&conversation.messages[index]);
+            let example = self.reply(&prompt, &text, &content, &chat.closing)?;
             if example.tokens.len() > self.max_length {
                 return Ok(vec![example]);
             }
@@ -123,18 +126,18 @@ impl Encoder {
 
     /// The tokens of `prompt`, and then those of `text` up to the token that stops the model. If it has none, the end
     /// token takes the place of the template's `closing`.
-    fn reply(&self, prompt: &str, text: &str, own: &OwnText, closing: &str) -> Result<Example> {
+    fn reply(&self, prompt: &str, text: &str, content: &ReplyContent, closing: &str) -> Result<Example> {
         self.tokenizer.check_length(text, self.max_length)?;
-        own.check(text)?;
-        let found = self.stops.iter().filter_map(|(token, spelling)| Some((text.find(spelling)?, *token, spelling)));
+        content.check(text)?;
+        let found = self.stops.iter().filter_map(|(token, stop_text)| Some((text.find(stop_text)?, *token, stop_text)));
         let prompt_tokens = self.tokenizer.encode_verbatim(prompt)?;
         let (body, stop) = match found.min() {
             None => (text.strip_suffix(closing).unwrap_or(text), self.eos),
-            Some((at, token, spelling)) => {
-                let (said, rest) = text.split_at(at + spelling.len());
-                let early = |_| invalid(format!("the model would stop at `{spelling}`, before the end of the reply"));
-                own.check(said).map_err(early)?;
-                // With the line end after the turn, the tokens are a start of those of a longer conversation.
+            Some((at, token, stop_text)) => {
+                let (said, rest) = text.split_at(at + stop_text.len());
+                let early = |_| invalid(format!("the model would stop at `{stop_text}`, before the end of the reply"));
+                content.check(said).map_err(early)?;
+                // With the line end after the turn, the tokens are a prefix of those of a longer conversation.
                 let tokens =
                     self.continued(prompt, &prompt_tokens, if rest.trim().is_empty() { text } else { said })?;
                 if tokens[prompt_tokens.len()..].contains(&token) {
@@ -148,7 +151,7 @@ impl Encoder {
         Ok(Example::learnt_from(prompt_tokens.len(), tokens))
     }
 
-    /// The prompt's own tokens, and then those of `text`. Encoded as one, the two may share a token at the seam, which
+    /// The prompt's own tokens, and then those of `text`. Encoded as one, the two may merge into one token at the boundary, which
     /// the model would never be given.
     fn continued(&self, prompt: &str, prompt_tokens: &[u32], text: &str) -> Result<Vec<u32>> {
         let whole = self.tokenizer.encode_verbatim(&[prompt, text].concat())?;
@@ -171,12 +174,12 @@ impl Encoder {
         ))
     }
 
-    /// Tokens after the start token, which a text that was formatted beforehand has already.
-    fn started(&self, tokens: Vec<u32>) -> Vec<u32> {
+    /// Prepends the start tokens, unless the text was formatted beforehand and has them already.
+    fn with_start(&self, tokens: Vec<u32>) -> Vec<u32> {
         if tokens.starts_with(&self.start) { tokens } else { [&self.start[..], &tokens].concat() }
     }
 
     fn missing_end(&self, text: &str) -> Option<u32> {
-        self.eos.filter(|_| !self.stops.iter().any(|(_, spelling)| text.trim_end().ends_with(spelling)))
+        self.eos.filter(|_| !self.stops.iter().any(|(_, stop_text)| text.trim_end().ends_with(stop_text)))
     }
 }

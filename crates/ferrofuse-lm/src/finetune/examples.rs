@@ -21,24 +21,26 @@ impl Example {
     }
 
     /// How many tokens count in the loss.
-    pub fn weight(&self) -> usize {
+    pub fn target_count(&self) -> usize {
         self.learnt.iter().map(Range::len).sum()
     }
 
-    /// Whether each token counts in the loss.
+    /// The loss mask: whether each token counts in the loss.
     pub fn mask(&self) -> Vec<bool> {
         let mut mask = vec![false; self.tokens.len()];
-        self.learnt.iter().cloned().flatten().for_each(|at| mask[at] = true);
+        for range in &self.learnt {
+            mask[range.clone()].fill(true);
+        }
         mask
     }
 
     /// The text, special tokens included, with marks around what is learnt. Without a tokenizer it has the ids.
     pub fn preview(&self, tokenizer: Option<&Tokenizer>) -> String {
-        let spelling =
+        let token_text =
             |token: u32| tokenizer.map_or_else(|| format!("{token} ").into_bytes(), |t| t.token_bytes(token));
         let marked: Vec<(u32, bool)> = self.tokens.iter().copied().zip(self.mask()).collect();
         let part = |run: &[(u32, bool)]| {
-            let bytes: Vec<u8> = run.iter().flat_map(|&(token, _)| spelling(token)).collect();
+            let bytes: Vec<u8> = run.iter().flat_map(|&(token, _)| token_text(token)).collect();
             let text = printable(&String::from_utf8_lossy(&bytes));
             if run[0].1 { format!("{}{text}{}", MARKS[0], MARKS[1]) } else { text }
         };
@@ -55,7 +57,7 @@ pub(super) fn add_reply(examples: &mut Vec<Example>, reply: Example) {
     }
 }
 
-/// Tells one set of examples from another, by their tokens and which of those are learnt.
+/// A hash of the examples' tokens and loss masks.
 pub(super) fn digest(examples: &[Example]) -> u64 {
     let numbers = examples.iter().flat_map(|Example { tokens, learnt }| {
         let bounds = learnt.iter().flat_map(|range| [range.start, range.end]);
@@ -75,6 +77,7 @@ fn printable(text: &str) -> String {
     if letters.len() <= 3 * SHOWN_AT_EACH_END {
         return escaped(&letters);
     }
-    let (head, tail) = (&letters[..SHOWN_AT_EACH_END], &letters[letters.len() - SHOWN_AT_EACH_END..]);
+    let head = &letters[..SHOWN_AT_EACH_END];
+    let tail = &letters[letters.len() - SHOWN_AT_EACH_END..];
     format!("{} … {} more characters … {}", escaped(head), letters.len() - 2 * SHOWN_AT_EACH_END, escaped(tail))
 }

@@ -8,16 +8,16 @@ use ferrofuse::{eval, io};
 use ferrofuse_nn::Module;
 use serde_json::{Value, json};
 
-use super::{History, Trainer, identity, version_1};
+use super::{History, Trainer, fingerprint, version_1};
 use crate::adapter::{self, STATE_FILE};
 use crate::{Error, Result};
 
-/// Rises when a release writes a checkpoint that earlier ones would misread.
+/// The format version. It rises when a release writes a checkpoint that earlier ones would misread.
 const VERSION: &str = "2";
 const LOCK_FILE: &str = ".lock";
-/// Files are written here and then moved up. What a killed run leaves here is cleared by the next save.
-const DRAFTS: &str = ".drafts";
-const RESULTS: [&str; 3] = [STATE_FILE, adapter::WEIGHTS_FILE, adapter::CONFIG_FILE];
+/// Files are written here and then renamed into place. What a killed run leaves here is cleared by the next save.
+const STAGING_FOLDER: &str = ".drafts";
+const OUTPUT_FILES: [&str; 3] = [STATE_FILE, adapter::WEIGHTS_FILE, adapter::CONFIG_FILE];
 
 /// What to do with a run that a folder already holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ const RESULTS: [&str; 3] = [STATE_FILE, adapter::WEIGHTS_FILE, adapter::CONFIG_F
 pub enum Existing {
     /// Leave it, and fail.
     Refuse,
-    /// Go on from its checkpoint.
+    /// Resume from its checkpoint.
     Resume,
     /// Replace it at the first save.
     Overwrite,
@@ -37,7 +37,7 @@ pub struct RunFolder {
     /// The text files of the adapter that this run replaces, which would change how the new one is prompted.
     stale: Vec<PathBuf>,
     has_new_tokens: bool,
-    /// Absent on the ranks after the first, which leave the folder alone.
+    /// Only rank 0, which alone writes the folder, holds it.
     _lock: Option<File>,
 }
 
@@ -46,13 +46,14 @@ impl RunFolder {
     ///
     /// In a group all ranks call it, and only rank 0 needs to reach the folder.
     pub fn open(path: impl AsRef<Path>, existing: Existing, trainer: &mut Trainer) -> Result<RunFolder> {
-        let folder = match trainer.is_first() {
+        let folder = match trainer.is_rank_0() {
             true => RunFolder::lock_and_restore(path.as_ref(), existing, trainer)?,
             false => {
                 RunFolder { path: path.as_ref().to_owned(), stale: Vec::new(), has_new_tokens: false, _lock: None }
             }
         };
-        trainer.copy_first().map(|()| folder)
+        trainer.broadcast_state()?;
+        Ok(folder)
     }
 
     fn lock_and_restore(path: &Path, existing: Existing, trainer: &mut Trainer) -> Result<RunFolder> {
@@ -68,7 +69,7 @@ impl RunFolder {
         }
         let mut folder =
             RunFolder { path: path.to_owned(), stale: Vec::new(), has_new_tokens: false, _lock: Some(lock(path)?) };
-        let found = RESULTS.into_iter().find(|name| path.join(name).exists());
+        let found = OUTPUT_FILES.into_iter().find(|name| path.join(name).exists());
         let foreign = trainer.adapter_files.foreign(path);
         match (found, existing) {
             (None, _) => {
@@ -99,7 +100,7 @@ impl RunFolder {
         self.has_new_tokens
     }
 
-    /// Writes the checkpoint, and the adapter for the model called `base`. Each file changes at once.
+    /// Writes the checkpoint, and the adapter for the model called `base`. Each file is replaced atomically.
     ///
     /// Factors whose loss is not finite are refused, so what the folder holds is always good. In a group, the other
     /// ranks wait while rank 0 writes.
@@ -109,46 +110,51 @@ impl RunFolder {
 
     /// The same with more files, each a name and its text, such as a chart of the losses.
     pub fn save_with(&self, trainer: &Trainer, base: &str, more: &[(&str, String)]) -> Result<()> {
-        if trainer.is_first() {
+        if trainer.is_rank_0() {
             self.write(trainer, base, more)?;
         }
-        trainer.await_first();
+        trainer.wait_for_rank_0();
         Ok(())
     }
 
     fn write(&self, trainer: &Trainer, base: &str, more: &[(&str, String)]) -> Result<()> {
         trainer.check_factors()?;
-        let drafts = self.path.join(DRAFTS);
-        fs::remove_dir_all(&drafts).ok();
-        fs::create_dir(&drafts).map_err(|error| Error::file(&drafts, error))?;
+        let staging = self.path.join(STAGING_FOLDER);
+        fs::remove_dir_all(&staging).ok();
+        fs::create_dir(&staging).map_err(|error| Error::file(&staging, error))?;
 
-        let (run, history) = (trainer.identity.to_string(), json!(trainer.history).to_string());
+        let run = trainer.fingerprint.to_string();
+        let history = json!(trainer.history).to_string();
         let metadata = [("version", VERSION), ("run", &run), ("history", &history)];
-        io::save_safetensors_with_metadata(drafts.join(STATE_FILE), trainer.state.parameters(), metadata)?;
+        io::save_safetensors_with_metadata(staging.join(STATE_FILE), trainer.state.parameters(), metadata)?;
         let is_nested = trainer.base.nests_adapters;
-        adapter::write_weights(&drafts.join(adapter::WEIGHTS_FILE), &trainer.state.factors, is_nested)?;
+        adapter::write_weights(&staging.join(adapter::WEIGHTS_FILE), &trainer.state.factors, is_nested)?;
         write(
-            &drafts.join(adapter::CONFIG_FILE),
+            &staging.join(adapter::CONFIG_FILE),
             format!("{:#}\n", adapter::config(&trainer.decoder, base, is_nested)),
         )?;
-        more.iter().try_for_each(|(name, text)| write(&drafts.join(name), text))?;
-        trainer.adapter_files.0.iter().try_for_each(|(name, bytes)| write(&drafts.join(name), bytes))?;
+        for (name, text) in more {
+            write(&staging.join(name), text)?;
+        }
+        for (name, bytes) in &trainer.adapter_files.0 {
+            write(&staging.join(name), bytes)?;
+        }
 
         for path in self.stale.iter().filter(|path| path.exists()) {
             fs::remove_file(path).map_err(|error| Error::file(path, error))?;
         }
         let more = more.iter().map(|(name, _)| *name);
-        for name in RESULTS.into_iter().chain(more).chain(trainer.adapter_files.0.keys().map(String::as_str)) {
+        for name in OUTPUT_FILES.into_iter().chain(more).chain(trainer.adapter_files.0.keys().map(String::as_str)) {
             let path = self.path.join(name);
             make_parent(&path)
-                .and_then(|()| fs::rename(drafts.join(name), &path))
+                .and_then(|()| fs::rename(staging.join(name), &path))
                 .map_err(|error| Error::file(&path, error))?;
         }
-        fs::remove_dir_all(&drafts).map_err(|error| Error::file(&drafts, error))
+        fs::remove_dir_all(&staging).map_err(|error| Error::file(&staging, error))
     }
 }
 
-/// The system lets go of the lock however the process ends. A file system without locks goes unguarded.
+/// The lock is released however the process ends. On a file system without locks, the run goes on without one.
 fn lock(folder: &Path) -> Result<File> {
     let file = fs::create_dir_all(folder).and_then(|()| File::create(folder.join(LOCK_FILE)));
     let file = file.map_err(|error| Error::file(folder, format!("cannot write to this folder: {error}")))?;
@@ -171,7 +177,7 @@ fn restore(path: &Path, trainer: &mut Trainer) -> Result<bool> {
     let history: History = serde_json::from_str(field("history")).map_err(damaged)?;
 
     let has_new_tokens = version == "1" && version_1::migrate(&mut saved, trainer)?;
-    if let Some(difference) = identity::difference(&saved, &trainer.identity) {
+    if let Some(difference) = fingerprint::difference(&saved, &trainer.fingerprint) {
         return Err(Error::file(path, format!("{difference}; resume it as it was started, or choose another folder")));
     }
     // A run takes its rate from its schedule, and older checkpoints have no array for another.

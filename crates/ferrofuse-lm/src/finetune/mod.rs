@@ -21,9 +21,9 @@ mod batches;
 mod dataset;
 mod encoder;
 mod examples;
+mod fingerprint;
 mod folder;
 mod formats;
-mod identity;
 mod replies;
 mod rows;
 mod settings;
@@ -42,7 +42,7 @@ fn invalid(problem: impl Into<String>) -> Error {
     Error::Invalid(problem.into())
 }
 
-/// A digest that tells inputs apart and never changes between releases.
+/// FNV-1a. Checkpoints store these hashes, so it must never change.
 fn fnv1a(bytes: impl IntoIterator<Item = u8>) -> u64 {
     bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }

@@ -12,7 +12,7 @@ use crate::{ChatTemplate, Conversation, Message, Result};
 /// The content of a message whose place in a template's text is looked for.
 const PROBE: &str = "probe_message";
 
-/// A chat template, and what probing it has shown.
+/// A chat template, and what probing it has shcontent.
 pub(super) struct ChatWriter {
     writer: PromptWriter,
     /// What the template writes after a reply's content.
@@ -46,9 +46,9 @@ impl ChatWriter {
 
     /// What the model is to write after `prompt`, for message `index`.
     pub fn reply(&self, conversation: &Conversation, index: usize, prompt: &str) -> Result<String> {
-        let own = self.own_text(&conversation.messages[index]);
+        let content = self.content_of(&conversation.messages[index]);
         let opening = self.writer.opening(prompt).1;
-        if opening == Opening::Answer && !own.reasoning.is_empty() {
+        if opening == Opening::Answer && !content.reasoning.is_empty() {
             return Err(invalid(
                 "the reply has reasoning, but the chat template's prompt leaves no room for any; \
                  give the row `\"chat_template_kwargs\": {\"enable_thinking\": true}`",
@@ -58,15 +58,16 @@ impl ChatWriter {
         let ReasoningTags { open, close, padding, gap } = self.writer.reasoning.unwrap_or(ReasoningTags::THINK);
         let closes_reasoning = |text: &str| text.contains(close) && !text.trim_start().starts_with(open);
         if let Some(text) = whole.strip_prefix(prompt)
-            && own.check(text).is_ok()
+            && content.check(text).is_ok()
             && (opening != Opening::Reasoning || closes_reasoning(text))
         {
             return Ok(text.to_owned());
         }
 
-        let answer = self.answer(conversation, &conversation.messages[index], own.answer)?;
+        let answer = self.answer(conversation, &conversation.messages[index], content.answer)?;
         let after_reasoning = answer.trim_start().trim_start_matches(open).trim_start().strip_prefix(close);
-        let (reasoning, bare) = (own.reasoning, after_reasoning.unwrap_or(&answer).trim_start());
+        let reasoning = content.reasoning;
+        let bare = after_reasoning.unwrap_or(&answer).trim_start();
         Ok(match opening {
             Opening::Reasoning => format!("{reasoning}{padding}{close}{gap}{bare}"),
             Opening::Answer => bare.to_owned(),
@@ -76,7 +77,7 @@ impl ChatWriter {
     }
 
     /// The parts of a reply that the data gives, and that must be learnt however the template lays them out.
-    pub fn own_text<'a>(&self, reply: &'a Message) -> OwnText<'a> {
+    pub fn content_of<'a>(&self, reply: &'a Message) -> ReplyContent<'a> {
         let field = reply.reasoning().unwrap_or_default().trim();
         let inline = self.writer.reasoning.filter(|_| field.is_empty()).and_then(|tags| {
             let (reasoning, answer) = reply.content.split_once(tags.close)?;
@@ -85,7 +86,7 @@ impl ChatWriter {
         });
         let (reasoning, answer) = inline.unwrap_or((field, &reply.content));
         let calls = reply.calls().iter().filter_map(|call| call["function"]["name"].as_str());
-        OwnText { reasoning, answer, calls: calls.collect() }
+        ReplyContent { reasoning, answer, calls: calls.collect() }
     }
 
     /// How the template writes a reply without its reasoning. After a lone question it has no history to rewrite.
@@ -93,8 +94,8 @@ impl ChatWriter {
         let mut answer = Message::assistant(content);
         answer.extra.extend(reply.extra.get_key_value("tool_calls").map(|(key, calls)| (key.clone(), calls.clone())));
         let turns = [Message::user("?"), answer];
-        let (prompt, whole) =
-            (self.render(conversation, &turns[..1], true)?, self.render(conversation, &turns, false)?);
+        let prompt = self.render(conversation, &turns[..1], true)?;
+        let whole = self.render(conversation, &turns, false)?;
         let head = self.writer.opening(&prompt).0;
         let text = whole.strip_prefix(head).or_else(|| Some(whole.strip_prefix(head.trim_end())?.trim_start()));
         let problem = "the chat template opens a reply in one way for a prompt, and in another in a conversation";
@@ -108,30 +109,31 @@ impl ChatWriter {
 
 /// Some messages, with the tools and the variables of `conversation`.
 fn part(conversation: &Conversation, messages: &[Message]) -> Conversation {
-    let (tools, variables) = (conversation.tools.clone(), conversation.variables.clone());
+    let tools = conversation.tools.clone();
+    let variables = conversation.variables.clone();
     Conversation { messages: messages.to_vec(), tools, variables, ..Conversation::default() }
 }
 
-/// What a reply says.
-pub(super) struct OwnText<'a> {
+/// The content of a reply, which the rendered text must contain.
+pub(super) struct ReplyContent<'a> {
     reasoning: &'a str,
     answer: &'a str,
     /// The names of the functions that it calls.
     calls: Vec<&'a str>,
 }
 
-impl<'a> OwnText<'a> {
-    /// That of a completion that no template writes.
-    pub fn plain(answer: &'a str) -> OwnText<'a> {
-        OwnText { reasoning: "", answer, calls: Vec::new() }
+impl<'a> ReplyContent<'a> {
+    /// The content of a completion that no template writes.
+    pub fn plain(answer: &'a str) -> ReplyContent<'a> {
+        ReplyContent { reasoning: "", answer, calls: Vec::new() }
     }
 
-    /// Fails if `text` lacks a part. White space is the template's to change.
+    /// Fails if `text` lacks a part. White space is ignored, since a template may change it.
     pub fn check(&self, text: &str) -> Result<()> {
-        let squeezed = |text: &str| text.split_whitespace().collect::<String>();
-        let text = squeezed(text);
+        let without_whitespace = |text: &str| text.split_whitespace().collect::<String>();
+        let text = without_whitespace(text);
         let after = |start: usize, part: &str| {
-            let part = squeezed(part);
+            let part = without_whitespace(part);
             text[start..].find(&part).map(|at| start + at + part.len())
         };
         let Some(reasoning_end) = after(0, self.reasoning) else {
@@ -139,12 +141,14 @@ impl<'a> OwnText<'a> {
             return Err(invalid(format!("the chat template has no place for the reply's reasoning; {remedy}")));
         };
         if after(reasoning_end, self.answer).is_none() {
-            let beside = if self.calls.is_empty() { "" } else { " beside its tool calls" };
-            return Err(invalid(format!("the chat template leaves out some of the reply's text{beside}")));
+            let context = if self.calls.is_empty() { "" } else { " when it has tool calls" };
+            return Err(invalid(format!("the chat template leaves out some of the reply's text{context}")));
         }
-        match self.calls.iter().try_fold(0, |start, name| after(start, name)) {
-            Some(_) => Ok(()),
-            None => Err(invalid("the chat template cannot write all of the reply's tool calls in one turn")),
+        let mut position = 0;
+        for name in &self.calls {
+            let lost = || invalid("the chat template cannot write all of the reply's tool calls in one turn");
+            position = after(position, name).ok_or_else(lost)?;
         }
+        Ok(())
     }
 }

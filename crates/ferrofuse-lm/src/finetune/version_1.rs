@@ -1,4 +1,4 @@
-//! Migrates the identity in a checkpoint of version 1.
+//! Migrates the fingerprint in a checkpoint of version 1.
 //!
 //! That version stored no config, a digest of only the first values of each weight, and a digest of tokens that for some
 //! rows were not the ones that are learnt now. Both digests are computed again in its way. Where they match, the base and
@@ -13,22 +13,22 @@ use serde_json::Value;
 
 use super::dataset::Origin;
 use super::examples::{self, Example};
-use super::identity::hex;
+use super::fingerprint::hex;
 use super::{Trainer, formats};
 use crate::chat::PromptWriter;
 use crate::{ChatOptions, ChatTemplate, Conversation, Decoder, Message, Result, Tokenizer};
 
-/// Brings a `saved` identity to the current version. Returns whether the same data now gives other tokens.
+/// Brings a `saved` fingerprint to the current version. Returns whether the same data now gives other tokens.
 pub(super) fn migrate(saved: &mut Value, trainer: &Trainer) -> Result<bool> {
-    let own = &trainer.identity;
-    saved["config"] = own["config"].clone();
+    let current = &trainer.fingerprint;
+    saved["config"] = current["config"].clone();
     if saved["model"] == hex(weights_digest(trainer.base.decoder())?) {
-        saved["model"] = own["model"].clone();
+        saved["model"] = current["model"].clone();
     }
     let is_reread =
-        saved["data"] != own["data"] && data_digest(&trainer.origin).is_some_and(|old| saved["data"] == hex(old));
+        saved["data"] != current["data"] && data_digest(&trainer.origin).is_some_and(|old| saved["data"] == hex(old));
     if is_reread {
-        saved["data"] = own["data"].clone();
+        saved["data"] = current["data"].clone();
     }
     Ok(is_reread)
 }
@@ -47,8 +47,8 @@ fn weights_digest(decoder: &Decoder) -> Result<u64> {
 
 /// `None` for data that version 1 could not read.
 fn data_digest(origin: &Origin) -> Option<u64> {
-    let (tokenizer, template) =
-        (Tokenizer::load(&origin.model).ok()?, ChatTemplate::load(&origin.model).ok()?.timeless());
+    let tokenizer = Tokenizer::load(&origin.model).ok()?;
+    let template = ChatTemplate::load(&origin.model).ok()?.timeless();
     let encoder = Encoder { writer: PromptWriter::new(template.clone()), tokenizer, template };
     let mut all = Vec::new();
     for (_, record) in formats::json_records(&origin.data).ok()? {
@@ -82,7 +82,8 @@ impl Encoder {
         } else if !has("prompt") || !has("completion") {
             self.continuation("", record["text"].as_str()?)
         } else if self.template.exists() {
-            let (prompt, completion) = (messages("prompt", "user")?, messages("completion", "assistant")?);
+            let prompt = messages("prompt", "user")?;
+            let completion = messages("completion", "assistant")?;
             self.conversation(record, &[&prompt[..], &completion[..]].concat(), prompt.len())
         } else {
             self.continuation(record["prompt"].as_str()?, record["completion"].as_str()?)

@@ -1,4 +1,4 @@
-//! Splits a text into its JSON values, one after another or in one array, and knows the line of each.
+//! Splits a text into its JSON values, one after another or in one array, with the line of each.
 
 use serde_json::{Deserializer, Value};
 
@@ -26,7 +26,7 @@ impl Iterator for Records {
     type Item = Record;
 
     fn next(&mut self) -> Option<Record> {
-        if self.in_array && self.pass(']') {
+        if self.in_array && self.skip_symbol(']') {
             self.in_array = false;
             if !self.is_at_end() {
                 self.has_failed = true;
@@ -36,9 +36,10 @@ impl Iterator for Records {
         if self.has_failed || (self.is_at_end() && !self.in_array) {
             return None;
         }
-        let (line, value) = (self.line, self.value());
+        let line = self.line;
+        let value = self.value();
         self.has_failed = value.is_err();
-        self.pass(',');
+        self.skip_symbol(',');
         Some((line, value))
     }
 }
@@ -46,7 +47,7 @@ impl Iterator for Records {
 impl Records {
     pub fn new(text: String) -> Records {
         let mut records = Records { text, offset: 0, line: 1, in_array: false, has_failed: false };
-        records.in_array = records.pass('[');
+        records.in_array = records.skip_symbol('[');
         records
     }
 
@@ -64,7 +65,8 @@ impl Records {
 
     /// The parser counts lines from the start of the value.
     fn describe(&self, error: &serde_json::Error) -> String {
-        let (message, line) = (error.to_string(), self.line + error.line().max(1) - 1);
+        let message = error.to_string();
+        let line = self.line + error.line().max(1) - 1;
         let cause = message.rsplit_once(" at line ").map_or(&message[..], |(cause, _)| cause);
         let hint = match self.rest() {
             rest if rest.starts_with('{') => "",
@@ -75,14 +77,14 @@ impl Records {
         format!("this is not valid JSON: {cause} (at {line}:{}){hint}", error.column())
     }
 
-    /// Passes over `symbol` if it comes next.
-    fn pass(&mut self, symbol: char) -> bool {
+    /// Skips `symbol` if it comes next.
+    fn skip_symbol(&mut self, symbol: char) -> bool {
         let found = !self.is_at_end() && self.rest().starts_with(symbol);
         self.advance(usize::from(found));
         found
     }
 
-    /// Passes over white space, and the byte-order marks that joining files leaves between lines.
+    /// Skips white space, and the byte-order marks that joining files leaves between lines.
     fn is_at_end(&mut self) -> bool {
         let after = self.rest().trim_start_matches(|letter: char| letter.is_whitespace() || letter == '\u{feff}');
         self.advance(self.rest().len() - after.len());

@@ -46,9 +46,9 @@ impl Records {
             // Its line end stays, so that the lines keep their numbers.
             text.replace_range(..text.find('\n').unwrap_or(text.len()), "");
         }
-        let merit = |&delimiter: &u8| (known_names(&text, delimiter, columns), first_row(&text, delimiter).len());
-        let best = stated.or_else(|| DELIMITERS.into_iter().max_by_key(merit)).unwrap_or(b',');
-        let (known, width) = merit(&best);
+        let score = |&delimiter: &u8| (known_names(&text, delimiter, columns), first_row(&text, delimiter).len());
+        let best = stated.or_else(|| DELIMITERS.into_iter().max_by_key(score)).unwrap_or(b',');
+        let (known, width) = score(&best);
         let delimiter = if width > 1 { best } else { NO_DELIMITER };
         // Some programs quote the cells of a TSV file, and for others a quote is a character like any other.
         let has_quotes = delimiter != b'\t' || is_well_quoted(&text, delimiter);
@@ -70,7 +70,7 @@ impl Records {
             let source = passed.trim_start_matches('\n');
             let line = self.line + passed.len() - source.len();
             self.line += passed.matches('\n').count();
-            if self.has_quotes && !is_spelled_by(&row, source, self.delimiter) {
+            if self.has_quotes && !is_rfc_4180(&row, source, self.delimiter) {
                 let rule = "put a cell that holds quotes between quotes, and write each of its own twice";
                 return Some((line, Err(invalid(format!("a quote is not closed, or text follows it; {rule}")))));
             }
@@ -130,7 +130,7 @@ fn fields(header: &[String], cells: Vec<String>) -> Result<Value> {
     Ok(fields.into())
 }
 
-/// A cell without the single space that people type beside a delimiter. More spaces are indentation, and stay.
+/// A cell without the single space that people type next to a delimiter. More spaces are indentation, and stay.
 fn unpadded(cell: &str, has_quotes: bool) -> String {
     // After such a space, the parser has taken the cell's quotes for text.
     if let Some(quoted) = cell.strip_prefix(" \"").and_then(|rest| rest.strip_suffix('"'))
@@ -147,9 +147,9 @@ fn name(cell: &str) -> &str {
     cell.trim_start_matches('\u{feff}').trim().trim_matches('"')
 }
 
-/// Whether `source` writes these cells by RFC 4180. The parser takes anything: it drops the quotes of `"No," she said`,
+/// Whether `source` is these cells as RFC 4180 writes them. The parser takes anything: it drops the quotes of `"No," she said`,
 /// and reads the rest of the file into a cell whose quote is not closed.
-fn is_spelled_by(row: &StringRecord, mut source: &str, delimiter: u8) -> bool {
+fn is_rfc_4180(row: &StringRecord, mut source: &str, delimiter: u8) -> bool {
     for cell in row {
         let after = if source.starts_with('"') {
             let after_quoted = |text: &str| source.strip_prefix(&format!("\"{}\"", text.replace('"', "\"\"")));
@@ -166,7 +166,7 @@ fn is_spelled_by(row: &StringRecord, mut source: &str, delimiter: u8) -> bool {
 fn is_well_quoted(text: &str, delimiter: u8) -> bool {
     builder(delimiter).from_reader(text.as_bytes()).into_records().flatten().all(|row| {
         let start = row.position().map_or(0, |position| position.byte() as usize);
-        is_spelled_by(&row, text[start..].trim_start_matches('\n'), delimiter)
+        is_rfc_4180(&row, text[start..].trim_start_matches('\n'), delimiter)
     })
 }
 

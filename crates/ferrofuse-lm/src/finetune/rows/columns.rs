@@ -36,11 +36,11 @@ const NAMES: [(Part, &[&str]); 9] = [
 ];
 
 /// The last words of names whose value says whether or how much an example is to be learnt, as in `is_correct`.
-const VERDICTS: &str = "chosen correct label labels loss mask masked preferred rejected reward trainable weight";
-/// Whole names of that kind, and switches of a request.
-const SWITCHES: &str = "enable_thinking kto_tag tool_choice";
+const LABEL_SUFFIXES: &str = "chosen correct label labels loss mask masked preferred rejected reward trainable weight";
+/// Whole names of that kind, and of a request's options.
+const LABEL_NAMES: &str = "enable_thinking kto_tag tool_choice";
 /// The last words of names whose value is more of an example's content, as in `gold_answer`, unless it is a count.
-const CONTENTS: &str = "answer answers audio audios choices completion completions context contexts conversation \
+const CONTENT_SUFFIXES: &str = "answer answers audio audios choices completion completions context contexts conversation \
     conversations cot document documents explanation functions history image images input inputs instruction \
     instructions message messages options output outputs passage prompt query question rationale reasoning reply \
     response responses solution system target targets text thinking thought thoughts tools video videos";
@@ -118,7 +118,8 @@ impl Part {
 
 /// A field's name in the form in which names are compared: `System Prompt` and `systemPrompt` are `system_prompt`.
 pub(super) fn key(name: &str) -> String {
-    let (mut key, mut follows_lowercase) = (String::new(), false);
+    let mut key = String::new();
+    let mut follows_lowercase = false;
     for letter in name.trim().chars() {
         if follows_lowercase && letter.is_uppercase() {
             key.push('_');
@@ -133,16 +134,16 @@ pub(super) fn key(name: &str) -> String {
 pub(super) fn may_matter(key: &str, value: &Value) -> bool {
     let is_count = |text: &str| text.parse::<f64>().is_ok() || text.to_lowercase().parse::<bool>().is_ok();
     let is_content = value.is_array() || value.is_object() || value.as_str().is_some_and(|text| !is_count(text));
-    is_verdict(key) || (is_content && (is_among(head(key), CONTENTS) || key == "reasoning_content"))
+    is_label(key) || (is_content && (is_among(last_word(key), CONTENT_SUFFIXES) || key == "reasoning_content"))
 }
 
 /// Whether a field says whether or how its row or message is to be learnt.
-pub(super) fn is_verdict(key: &str) -> bool {
-    is_among(head(key), VERDICTS) || is_among(key, SWITCHES)
+pub(super) fn is_label(key: &str) -> bool {
+    is_among(last_word(key), LABEL_SUFFIXES) || is_among(key, LABEL_NAMES)
 }
 
 /// The last word of a key, without the number or the letter of `answer2` and `response_b`.
-fn head(key: &str) -> &str {
+fn last_word(key: &str) -> &str {
     let mut words = key.rsplit('_').map(|word| word.trim_end_matches(|letter: char| letter.is_ascii_digit()));
     words.find(|word| word.len() > 1).unwrap_or_default()
 }

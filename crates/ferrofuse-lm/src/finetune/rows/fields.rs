@@ -1,4 +1,4 @@
-//! The fields of one row, from which its parts are taken until only metadata may be left.
+//! The fields of one row, from which its parts are taken. What is left must be metadata.
 
 use serde_json::{Map, Value};
 
@@ -7,9 +7,9 @@ use crate::Result;
 use crate::finetune::invalid;
 
 pub(super) struct Field {
-    /// As the file spells it.
+    /// As the file has it.
     pub name: String,
-    /// As it is compared.
+    /// The normalised name.
     pub key: String,
     pub value: Value,
 }
@@ -46,7 +46,7 @@ pub(super) fn parsed(value: Value, name: &str) -> Result<Value> {
 }
 
 pub(super) struct Fields<'a> {
-    pub left: Vec<Field>,
+    pub remaining: Vec<Field>,
     columns: &'a Columns,
 }
 
@@ -54,7 +54,7 @@ impl<'a> Fields<'a> {
     /// A null is no field: Arrow gives each row the fields of all the others, as nulls.
     pub fn new(object: Map<String, Value>, columns: &'a Columns) -> Fields<'a> {
         let field = |(name, value): (String, Value)| Field { key: columns::key(&name), name, value };
-        Fields { left: object.into_iter().filter(|(_, value)| !value.is_null()).map(field).collect(), columns }
+        Fields { remaining: object.into_iter().filter(|(_, value)| !value.is_null()).map(field).collect(), columns }
     }
 
     /// The part that a field stands for, unless it is ignored.
@@ -69,34 +69,35 @@ impl<'a> Fields<'a> {
 
     /// The field that [`Fields::take`] would start with.
     pub fn get(&self, part: Part) -> Option<&Field> {
-        self.position(part).map(|at| &self.left[at])
+        self.position(part).map(|at| &self.remaining[at])
     }
 
     /// Takes out a part. The texts of several fields that the user has named for it are joined.
     pub fn take(&mut self, part: Part) -> Result<Option<Field>> {
-        let Some(mut field) = self.position(part).map(|at| self.left.remove(at)) else { return Ok(None) };
+        let Some(mut field) = self.position(part).map(|at| self.remaining.remove(at)) else { return Ok(None) };
         while let Some(at) = self.position(part).filter(|_| self.is_named(part)) {
-            field = joined(field, self.left.remove(at))?;
+            field = joined(field, self.remaining.remove(at))?;
         }
         Ok(Some(field))
     }
 
     /// Takes out a part that an example can do without.
-    pub fn take_filled(&mut self, part: Part) -> Result<Option<Field>> {
+    pub fn take_unless_blank(&mut self, part: Part) -> Result<Option<Field>> {
         Ok(self.take(part)?.filter(|field| !field.is_blank()))
     }
 
     /// Takes out the fields with some keys, unless they are ignored.
     pub fn take_keys(&mut self, is_wanted: impl Fn(&str) -> bool) -> Vec<Field> {
-        self.left.extract_if(.., |field| is_wanted(&field.key) && !self.columns.ignores(&field.key)).collect()
+        self.remaining.extract_if(.., |field| is_wanted(&field.key) && !self.columns.ignores(&field.key)).collect()
     }
 
     fn position(&self, part: Part) -> Option<usize> {
         let named = self.columns.named().filter(|&(named, _)| named == part).map(|(_, key)| key);
         let usual = part.usual_names().iter().copied().filter(|_| !self.is_named(part));
-        let find = |key: &str| self.left.iter().position(|field| field.key == key && self.part(field) == Some(part));
+        let find =
+            |key: &str| self.remaining.iter().position(|field| field.key == key && self.part(field) == Some(part));
         let found: Vec<usize> = named.chain(usual).filter_map(find).collect();
-        found.iter().find(|&&at| !self.left[at].is_blank()).or(found.first()).copied()
+        found.iter().find(|&&at| !self.remaining[at].is_blank()).or(found.first()).copied()
     }
 }
 
@@ -106,7 +107,8 @@ pub(super) fn joined(first: Field, second: Field) -> Result<Field> {
         (_, true) => Ok(first),
         (true, _) => Ok(second),
         _ => {
-            let (name, key) = (first.name.clone(), first.key.clone());
+            let name = first.name.clone();
+            let key = first.key.clone();
             Ok(Field { name, key, value: format!("{}\n\n{}", first.into_text()?, second.into_text()?).into() })
         }
     }

@@ -47,8 +47,8 @@ impl<'a> RowReader<'a> {
         let Value::Object(object) = record else { return Err(invalid("an example is a JSON object; this is not")) };
         let has_fields = !object.is_empty();
         let mut fields = Fields::new(object, self.columns);
-        self.unseen.retain(|&key| fields.left.iter().all(|field| field.key != key));
-        if has_fields && fields.left.iter().all(Field::is_blank) {
+        self.unseen.retain(|&key| fields.remaining.iter().all(|field| field.key != key));
+        if has_fields && fields.remaining.iter().all(Field::is_blank) {
             return Ok(None);
         }
         let form = form(&fields)?;
@@ -76,7 +76,8 @@ impl<'a> RowReader<'a> {
             turns.add_list(required(fields, Part::Messages)?)?;
             (0, false)
         } else {
-            let (prompt, completion) = (prompt(fields)?, required(fields, Part::Completion)?);
+            let prompt = prompt(fields)?;
+            let completion = required(fields, Part::Completion)?;
             let is_plain =
                 [&prompt, &completion].iter().all(|field| !field.value.is_array() && !field.value.is_object());
             turns.add(prompt, "user")?;
@@ -84,8 +85,9 @@ impl<'a> RowReader<'a> {
             turns.add(completion, "assistant")?;
             (first_reply, is_plain)
         };
-        let (system, tools) = (fields.take_filled(Part::System)?, fields.take_filled(Part::Tools)?);
-        let variables = fields.take_filled(Part::Variables)?;
+        let system = fields.take_unless_blank(Part::System)?;
+        let tools = fields.take_unless_blank(Part::Tools)?;
+        let variables = fields.take_unless_blank(Part::Variables)?;
         let is_plain = is_plain && system.is_none() && tools.is_none() && variables.is_none();
 
         let mut conversation = Conversation { messages: turns.messages, ..Conversation::default() };
@@ -111,16 +113,16 @@ impl<'a> RowReader<'a> {
         let is_chosen = fields.is_named(form) || (form == Part::Completion && fields.is_named(Part::Prompt));
         let matters = |field: &Field| match fields.part(field) {
             _ if self.columns.ignores(&field.key) => false,
-            // Token ids were made from the text beside them.
+            // Token ids were made from the text in the same row.
             Some(_) if form == Part::Ids => false,
             Some(part @ (Part::System | Part::Tools | Part::Variables)) => !fields.is_named(part) || form == Part::Text,
             Some(Part::Input) => (!is_chosen || form == Part::Completion) && !row.is_repeated_by(field),
-            // Beside a conversation or a text, this is who wrote it.
+            // In a row with a conversation or a text, this is the author.
             Some(Part::Prompt) if field.key == "user" => false,
             Some(_) => !is_chosen && !row.is_repeated_by(field),
             None => columns::may_matter(&field.key, &field.value) && !row.is_repeated_by(field),
         };
-        let filled = fields.left.iter().filter(|field| !field.is_blank());
+        let filled = fields.remaining.iter().filter(|field| !field.is_blank());
         let (refused, ignored): (Vec<&Field>, Vec<&Field>) = filled.partition(|field| matters(field));
         if !refused.is_empty() {
             let names: Vec<String> = refused.iter().map(|field| format!("`{}`", field.name)).collect();
@@ -159,15 +161,15 @@ impl Row {
 fn form(fields: &Fields) -> Result<Part> {
     let has_prompt =
         fields.get(Part::Prompt).is_some() || fields.get(Part::Input).is_some_and(|input| !input.is_blank());
-    let merit = |part: Part| {
+    let priority = |part: Part| {
         let field = fields.get(part).filter(|_| part != Part::Completion || has_prompt)?;
         let is_named = fields.is_named(part) || (part == Part::Completion && fields.is_named(Part::Prompt));
         Some(((!field.is_blank(), is_named), part))
     };
     // Of equals, the last one wins.
-    let forms = [Part::Text, Part::Completion, Part::Messages, Part::Ids].into_iter().filter_map(merit);
-    forms.max_by_key(|&(merit, _)| merit).map(|(_, part)| part).ok_or_else(|| {
-        let names: Vec<&str> = fields.left.iter().map(|field| field.name.as_str()).collect();
+    let forms = [Part::Text, Part::Completion, Part::Messages, Part::Ids].into_iter().filter_map(priority);
+    forms.max_by_key(|&(priority, _)| priority).map(|(_, part)| part).ok_or_else(|| {
+        let names: Vec<&str> = fields.remaining.iter().map(|field| field.name.as_str()).collect();
         invalid(format!(
             "an example is an object with `messages`, with `prompt` and `completion`, or with `text`; this has values \
              for {names:?}; fill in what is missing, or name other fields with --columns prompt=NAME,completion=NAME"
@@ -197,7 +199,8 @@ fn text(field: Field) -> Result<String> {
 
 /// Starts the messages with a system text, unless they start with it already. Returns how many it added.
 fn add_system(messages: &mut Vec<Message>, field: Field) -> Result<usize> {
-    let (name, text) = (field.name.clone(), field.into_text()?);
+    let name = field.name.clone();
+    let text = field.into_text()?;
     match messages.first().filter(|first| first.role == "system") {
         Some(first) if first.content.trim() == text.trim() => Ok(0),
         Some(_) => {
@@ -215,7 +218,8 @@ fn add_system(messages: &mut Vec<Message>, field: Field) -> Result<usize> {
 fn ids(fields: &mut Fields) -> Result<Vec<u32>> {
     let ids = required(fields, Part::Ids)?.into_json()?;
     for field in fields.take_keys(|key| key == "labels" || key.contains("_mask")) {
-        let (name, is_labels) = (field.name.clone(), field.key == "labels");
+        let name = field.name.clone();
+        let is_labels = field.key == "labels";
         let marks = field.into_json()?;
         if is_labels && marks != ids {
             return Err(invalid("`labels` that differ from `input_ids` are not supported; use `messages`"));

@@ -11,7 +11,7 @@ use crate::{Conversation, Result};
 
 /// The keywords of a schema whose value may be null.
 const NULLABLE: [&str; 2] = ["default", "const"];
-/// The keywords whose values are data, and no schemas.
+/// The keywords whose values are data, not schemas.
 const DATA: [&str; 4] = ["default", "const", "enum", "examples"];
 
 /// Gives a conversation the tools in `field`. `has_arrow_nulls` says that its messages have been through Arrow.
@@ -28,11 +28,12 @@ pub(super) fn add(conversation: &mut Conversation, field: Option<Field>, mut has
             }
         }
         let mut found = false;
-        tools.iter_mut().for_each(|tool| found |= clear_schema(tool, false, false));
+        tools.iter_mut().for_each(|tool| found |= strip_schema_nulls(tool, false, false));
         if found {
-            tools.iter_mut().for_each(|tool| _ = clear_schema(tool, false, true));
+            tools.iter_mut().for_each(|tool| _ = strip_schema_nulls(tool, false, true));
         }
-        (conversation.tools, has_arrow_nulls) = (tools, has_arrow_nulls || found);
+        conversation.tools = tools;
+        has_arrow_nulls = has_arrow_nulls || found;
     }
     let calls = conversation.messages.iter_mut().filter_map(|turn| turn.extra.get_mut("tool_calls")?.as_array_mut());
     for call in calls.flatten().filter_map(Value::as_object_mut) {
@@ -40,7 +41,7 @@ pub(super) fn add(conversation: &mut Conversation, field: Option<Field>, mut has
         let Some(function) = call.get_mut("function") else { continue };
         let tool = conversation.tools.iter().find(|tool| tool["function"]["name"] == function["name"]);
         let schema = tool.map_or(&Value::Null, |tool| &tool["function"]["parameters"]);
-        clear_arguments(&mut function["arguments"], schema, has_arrow_nulls);
+        strip_argument_nulls(&mut function["arguments"], schema, has_arrow_nulls);
     }
     Ok(())
 }
@@ -71,15 +72,17 @@ pub(super) fn functions(list: Value, name: &str) -> Result<Vec<Value>> {
 
 /// Removes the nulls that no schema may hold, and tells whether there were any.
 ///
-/// `is_names` is for an object of properties. With `strictly`, a `default: null` goes too, unless its type has null.
-fn clear_schema(schema: &mut Value, is_names: bool, strictly: bool) -> bool {
-    let keeps_null = !is_names && (!strictly || admits_null(schema));
+/// `is_properties` is for an object of properties. With `strictly`, a `default: null` goes too, unless its type has null.
+fn strip_schema_nulls(schema: &mut Value, is_properties: bool, strictly: bool) -> bool {
+    let keeps_null = !is_properties && (!strictly || admits_null(schema));
     let mut found = false;
     match schema {
-        Value::Array(schemas) => schemas.iter_mut().for_each(|schema| found |= clear_schema(schema, false, strictly)),
+        Value::Array(schemas) => {
+            schemas.iter_mut().for_each(|schema| found |= strip_schema_nulls(schema, false, strictly))
+        }
         Value::Object(fields) => fields.retain(|key, value| {
-            if is_names || !DATA.contains(&key.as_str()) {
-                found |= clear_schema(value, !is_names && key == "properties", strictly);
+            if is_properties || !DATA.contains(&key.as_str()) {
+                found |= strip_schema_nulls(value, !is_properties && key == "properties", strictly);
             }
             let stays = !value.is_null() || (keeps_null && NULLABLE.contains(&key.as_str()));
             found |= !stays;
@@ -91,16 +94,16 @@ fn clear_schema(schema: &mut Value, is_names: bool, strictly: bool) -> bool {
 }
 
 /// Removes the null arguments that the schema does not declare. After Arrow, only those stay whose type has null.
-fn clear_arguments(arguments: &mut Value, schema: &Value, has_arrow_nulls: bool) {
+fn strip_argument_nulls(arguments: &mut Value, schema: &Value, has_arrow_nulls: bool) {
     match arguments {
         Value::Array(items) => {
-            items.iter_mut().for_each(|item| clear_arguments(item, &schema["items"], has_arrow_nulls))
+            items.iter_mut().for_each(|item| strip_argument_nulls(item, &schema["items"], has_arrow_nulls))
         }
         Value::Object(fields) => fields.retain(|name, value| {
-            let own = &schema["properties"][name];
-            clear_arguments(value, own, has_arrow_nulls);
-            let is_undeclared = schema["properties"].is_object() && own.is_null();
-            !value.is_null() || admits_null(own) || !(is_undeclared || has_arrow_nulls)
+            let property = &schema["properties"][name];
+            strip_argument_nulls(value, property, has_arrow_nulls);
+            let is_undeclared = schema["properties"].is_object() && property.is_null();
+            !value.is_null() || admits_null(property) || !(is_undeclared || has_arrow_nulls)
         }),
         _ => {}
     }

@@ -13,7 +13,7 @@ const ROLES: [(&str, &[&str]); 3] = [
     ("assistant", &["gpt", "chatgpt", "model", "bard", "bing", "function_call"]),
     ("tool", &["observation", "function_response", "ipython"]),
 ];
-/// Fields of a message that are no verdicts by their names, and that training would not honour either.
+/// Fields of a message that `is_label` does not cover, and that training would not honour either.
 const UNSUPPORTED: [&str; 4] = ["train", "training", "image", "images"];
 /// Other names of `reasoning_content`.
 const REASONING: [&str; 2] = ["reasoning", "thinking"];
@@ -57,10 +57,11 @@ impl<'a> Turns<'a> {
     fn message(&mut self, mut entry: Map<String, Value>) -> Result<Message> {
         self.has_arrow_nulls |=
             entry.get("tool_calls") == Some(&Value::Null) && entry.get("role") == Some(&json!("user"));
-        let is_own = |name: &str| ["role", "content", "from", "value"].contains(&name);
-        entry.retain(|name, value| !value.is_null() && (is_own(name) || !self.columns.ignores(&columns::key(name))));
-        let is_unsupported =
-            |name: &str| name != "weight" && (columns::is_verdict(name) || UNSUPPORTED.contains(&name));
+        let is_standard = |name: &str| ["role", "content", "from", "value"].contains(&name);
+        entry.retain(|name, value| {
+            !value.is_null() && (is_standard(name) || !self.columns.ignores(&columns::key(name)))
+        });
+        let is_unsupported = |name: &str| name != "weight" && (columns::is_label(name) || UNSUPPORTED.contains(&name));
         if let Some(name) = entry.keys().find(|name| is_unsupported(name)) {
             let remedy = format!("a reply with `\"weight\": 0` is not learnt; to go without: --columns ignore={name}");
             return Err(invalid(format!("has `{name}`, which is not supported; {remedy}")));
@@ -71,11 +72,11 @@ impl<'a> Turns<'a> {
 }
 
 fn in_openai_format(entry: &mut Map<String, Value>) -> Result<()> {
-    for (other, own) in [("from", "role"), ("value", "content")] {
-        if !entry.contains_key(own)
-            && let Some(value) = entry.remove(other)
+    for (alias, standard) in [("from", "role"), ("value", "content")] {
+        if !entry.contains_key(standard)
+            && let Some(value) = entry.remove(alias)
         {
-            entry.insert(own.to_owned(), value);
+            entry.insert(standard.to_owned(), value);
         }
     }
     let speaker = entry.get("role").and_then(Value::as_str).unwrap_or_default().trim().to_lowercase();

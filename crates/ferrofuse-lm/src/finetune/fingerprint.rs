@@ -1,4 +1,4 @@
-//! All that the result of a run depends on. A checkpoint is resumed only by a run with the same.
+//! A run's fingerprint: all that its result depends on. A checkpoint is resumed only by a run with the same one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::Hasher;
@@ -11,10 +11,10 @@ use twox_hash::XxHash64;
 use super::{Dataset, Settings, examples};
 use crate::{Decoder, Model, Result};
 
-/// Weights are read from the device in pieces of this size.
-const PIECE_BYTES: usize = 8 << 20;
+/// Weights are read from the device in chunks of this size.
+const CHUNK_BYTES: usize = 8 << 20;
 /// The fields of a config that change no result of training. The type that the model runs in is compared by itself.
-const IMMATERIAL: [&str; 9] = [
+const IGNORED_CONFIG_FIELDS: [&str; 9] = [
     "_name_or_path",
     "architectures",
     "bos_token_id",
@@ -29,26 +29,27 @@ const IMMATERIAL: [&str; 9] = [
 /// The settings, the data and the base of a run, by name.
 pub(super) fn of(model: &Model, data: &Dataset, settings: &Settings) -> Result<Value> {
     let mut config = model.config.fields().clone();
-    config.retain(|field, value| !value.is_null() && !IMMATERIAL.contains(&field.as_str()));
-    let mut identity = json!(settings);
-    identity["data"] = hex(examples::digest(&data.examples));
-    identity["dtype"] = model.dtype().name().into();
-    identity["config"] = config.into();
-    identity["model"] = hex(weights_digest(model.decoder())?);
-    Ok(identity)
+    config.retain(|field, value| !value.is_null() && !IGNORED_CONFIG_FIELDS.contains(&field.as_str()));
+    let mut fingerprint = json!(settings);
+    fingerprint["data"] = hex(examples::digest(&data.examples));
+    fingerprint["dtype"] = model.dtype().name().into();
+    fingerprint["config"] = config.into();
+    fingerprint["model"] = hex(weights_digest(model.decoder())?);
+    Ok(fingerprint)
 }
 
 /// The first way in which a `saved` run differs from this one, as a message.
-pub(super) fn difference(saved: &Value, own: &Value) -> Option<String> {
-    // Reading a float from JSON may change its last bit, so `own` is read the same way.
-    let own: Value = serde_json::from_str(&own.to_string()).unwrap_or_default();
-    let name = differing_key(saved, &own)?;
-    let (saved, own) = (&saved[name], &own[name]);
-    let difference = match (name, differing_key(saved, own)) {
+pub(super) fn difference(saved: &Value, current: &Value) -> Option<String> {
+    // Reading a float from JSON may change its last bit, so `current` is read the same way.
+    let current: Value = serde_json::from_str(&current.to_string()).unwrap_or_default();
+    let name = differing_key(saved, &current)?;
+    let saved = &saved[name];
+    let current = &current[name];
+    let difference = match (name, differing_key(saved, current)) {
         ("data", _) => "had other tokens: the examples, the tokenizer or the chat template have changed".to_owned(),
         ("model", _) => "had other weights".to_owned(),
-        ("config", Some(field)) => format!("had {} for the base's `{field}`, not {}", saved[field], own[field]),
-        _ => format!("is {saved}, not {own}"),
+        ("config", Some(field)) => format!("had {} for the base's `{field}`, not {}", saved[field], current[field]),
+        _ => format!("is {saved}, not {current}"),
     };
     Some(format!("this run's `{name}` {difference}"))
 }
@@ -64,13 +65,14 @@ fn differing_key<'a>(a: &'a Value, b: &'a Value) -> Option<&'a str> {
     keys.into_iter().find(|&key| a[key] != b[key] && !is_same_number(&a[key], &b[key])).map(String::as_str)
 }
 
-/// Tells one model from another, wherever it is kept: by the name, type, shape and every byte of each parameter.
+/// A hash of the name, type, shape and every byte of each parameter, wherever the model is kept.
 fn weights_digest(decoder: &Decoder) -> Result<u64> {
     let parameters: BTreeMap<String, &Array> = decoder.parameters().into_iter().collect();
     let mut hasher = XxHash64::with_seed(0);
     for (name, parameter) in parameters {
         hasher.write(format!("{name} {} {:?}", parameter.dtype(), parameter.shape()).as_bytes());
-        let (flat, step) = (parameter.flatten(), PIECE_BYTES / parameter.dtype().size());
+        let flat = parameter.flatten();
+        let step = CHUNK_BYTES / parameter.dtype().size();
         for start in (0..flat.size()).step_by(step) {
             hasher.write(&flat.slice(s![start..flat.size().min(start + step)]).to_bytes()?);
         }
