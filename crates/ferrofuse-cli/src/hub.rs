@@ -1,4 +1,4 @@
-//! Tells a model's path from its Hub id, and shows what the Hub does on standard error.
+//! Resolves a model argument as a path or a Hub id, and shows download progress on standard error.
 
 use std::path::Path;
 use std::sync::Mutex;
@@ -18,9 +18,9 @@ pub enum Needs {
     Config,
     /// Weights that fit on the device.
     Weights,
-    /// Those, and a tokenizer.
+    /// The weights and a tokenizer.
     Text,
-    /// Those, and what a model needs for images if it takes any.
+    /// Those, and the vision tower if the model has one.
     Images,
     /// All that with weights of any size, and the chat template if there is one.
     Files,
@@ -29,7 +29,8 @@ pub enum Needs {
 impl Needs {
     pub fn fetch_options(self) -> FetchOptions {
         let mut options = FetchOptions::default();
-        (options.check_memory, options.text) = (self != Needs::Files, self != Needs::Weights);
+        options.check_memory = self != Needs::Files;
+        options.text = self != Needs::Weights;
         options.check_template = self == Needs::Files;
         options.images = matches!(self, Needs::Images | Needs::Files);
         options

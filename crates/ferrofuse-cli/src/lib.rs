@@ -34,17 +34,17 @@ enum Command {
     Generate(generate::Args),
     /// Talk with a model in the terminal
     Chat(chat::Args),
-    /// Serve a model over HTTP, with OpenAI's API
+    /// Serve a model over HTTP, with OpenAI's and Anthropic's APIs
     Serve(serve::Args),
-    /// Give a vector for each of some texts
+    /// Compute the embeddings of some texts
     Embed(embed::Args),
     /// Write the logits after each of some tokens to a .npy file
     Logits(logits::Args),
-    /// Measure how well a model predicts a text
+    /// Measure a model's perplexity on a text
     Perplexity(perplexity::Args),
     /// Write a model as a new checkpoint, quantised or dense
     Convert(convert::Args),
-    /// Measure how fast a model reads a prompt and generates
+    /// Measure prefill and decode speed
     Bench(bench::Args),
     /// Show the memory that a run will need, without loading the model
     Plan(plan::Args),
@@ -67,12 +67,12 @@ pub fn main() -> ExitCode {
     logging::start();
     let mut cli = Command::command();
     let matches = cli.try_get_matches_from_mut(std::env::args_os()).unwrap_or_else(|error| {
-        parallel::let_rank_0_speak_first();
+        parallel::let_rank_0_report_first();
         error.exit()
     });
     let outcome = parallel::run(&cli, &matches, || run(Command::from_arg_matches(&matches)?));
     match outcome {
-        Err(error) if !error.is::<output::Closed>() => {
+        Err(error) if !error.is::<output::BrokenPipe>() => {
             notice!("error: {error:#}");
             ExitCode::FAILURE
         }

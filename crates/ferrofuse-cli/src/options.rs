@@ -34,7 +34,7 @@ pub struct ModelArgs {
     /// The float type to run in; auto is that of the weights
     #[arg(long, value_enum, default_value_t = Precision::Auto)]
     dtype: Precision,
-    /// The KV cache in that type, or in 8 bits
+    /// The KV cache's type: that of --dtype, or 8 bits
     #[arg(long, value_enum, value_name = "TYPE", default_value_t = CachePrecision::Auto)]
     cache_type: CachePrecision,
     /// Quantise the weights to 2, 3, 4, 5, 6 or 8 bits while loading them
@@ -49,7 +49,7 @@ pub struct ModelArgs {
     /// A Jinja chat template to use in place of the model's own
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
-    /// The GGUF file with the model's vision tower [default: its own tower, or the mmproj file beside it]
+    /// The GGUF file with the model's vision tower [default: its own tower, or the mmproj file in its folder]
     #[arg(long, value_name = "FILE")]
     mmproj: Option<PathBuf>,
     /// Scale larger images down to about so many tokens [default: as the model's preprocessor does]
@@ -116,8 +116,9 @@ impl ModelArgs {
                 self.headers.get_or_init(|| headers).path().to_owned()
             }
             Some(id) => {
-                // A model that is spread over ranks need not fit on one.
-                let (mut whole, mut fetch) = (options.clone(), needs.fetch_options());
+                // A model that is sharded over ranks need not fit on one.
+                let mut whole = options.clone();
+                let mut fetch = needs.fetch_options();
                 fetch.check_memory &= whole.parallel.take().is_none();
                 hub::open()?.fetch_with(&id, &whole, &fetch)?
             }
@@ -154,14 +155,16 @@ impl ModelArgs {
             Some(Mode::Pipeline) => self.world()?.map(Parallel::Pipeline),
             Some(Mode::Data) | None => None,
         };
-        (options.bits, options.group_size) = (self.bits, self.group_size.unwrap_or(options.group_size));
+        options.bits = self.bits;
+        options.group_size = self.group_size.unwrap_or(options.group_size);
         options.adapter = self.adapter.clone();
         options.chat_template = self.chat_template.clone();
         options.cache_type = match self.cache_type {
             CachePrecision::Auto => CacheType::Auto,
             CachePrecision::Q8 => CacheType::Q8,
         };
-        (options.images, options.mmproj) = (!self.no_images, self.mmproj.clone());
+        options.images = !self.no_images;
+        options.mmproj = self.mmproj.clone();
         options.max_image_tokens = self.image_tokens.map(Into::into);
         options.dtype = match self.dtype {
             Precision::Auto => None,
@@ -202,15 +205,16 @@ pub fn size(text: &str) -> Result<u64> {
     Ok((number * f64::from(1 << shift)) as u64)
 }
 
-/// Says what lies where, if the GPU had no room for all of a model's weights.
-pub fn report_split(model: &Model) {
+/// Reports what was offloaded to the host, if the GPU had no room for all of a model's weights.
+pub fn report_offloading(model: &Model) {
     let host = model.host_weights();
     let kinds = [(host.table_bytes, "tables"), (host.expert_bytes, "experts"), (host.layer_bytes, "layers")];
     let kinds = kinds.into_iter().filter(|&(bytes, _)| bytes > 0);
     let parts: Vec<String> = kinds.map(|(bytes, kind)| format!("{} of {kind}", HumanBytes(bytes))).collect();
     if !parts.is_empty() {
-        let (held, device, context) =
-            (HumanBytes(model.weight_bytes() - host.total_bytes()), model.device(), model.context());
+        let held = HumanBytes(model.weight_bytes() - host.total_bytes());
+        let device = model.device();
+        let context = model.context();
         notice!(
             "{device} holds {held} of weights and a context of {context} tokens; the host holds {}",
             parts.join(", ")
@@ -225,7 +229,8 @@ fn warn_of_unquantized(model: &Path, options: &LoadOptions) -> Result<()> {
         Some((group, left)) => format!("--group-size {group} leaves {}", percent(left)),
         None => "no other group size does better".to_owned(),
     };
-    let (share, group) = (percent(share), options.group_size);
+    let share = percent(share);
+    let group = options.group_size;
     notice!("warning: {share} of the weights are not quantised, as {group} does not divide their rows; {remedy}");
     Ok(())
 }

@@ -10,15 +10,15 @@ use serde::Serialize;
 
 /// Whoever read standard output has stopped, as `head` does. That ends the command, but is no failure.
 #[derive(Debug)]
-pub struct Closed;
+pub struct BrokenPipe;
 
-impl fmt::Display for Closed {
+impl fmt::Display for BrokenPipe {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("standard output is closed")
     }
 }
 
-impl std::error::Error for Closed {}
+impl std::error::Error for BrokenPipe {}
 
 static IS_MUTE: AtomicBool = AtomicBool::new(false);
 
@@ -48,7 +48,7 @@ pub fn text(text: &str) -> Result<()> {
     }
     let mut out = std::io::stdout().lock();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(Closed.into()),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(BrokenPipe.into()),
         outcome => outcome.context("cannot write to standard output"),
     }
 }

@@ -11,21 +11,21 @@ use serde_json::{Map, Value};
 use crate::hub::Needs;
 use crate::options::ModelArgs;
 use crate::output;
-use crate::signals::Stop;
+use crate::signals::StopSignal;
 
 /// These may differ between the ranks. Models and data are compared by their contents, and only rank 0 reads the rest.
-const OWN_ARGUMENTS: [&str; 10] =
+const PER_RANK_ARGUMENTS: [&str; 10] =
     ["device", "threads", "gpu_memory", "model", "revision", "adapter", "chat_template", "data", "out", "api_key"];
-/// How long the other ranks keep a message to themselves that rank 0 probably has too.
+/// How long the other ranks delay an error message that rank 0 probably prints too.
 const HEAD_START: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Mode {
-    /// Each has a share of every layer
+    /// Each rank has a shard of every layer
     Tensor,
-    /// Each has some of the layers
+    /// Each rank has some of the layers
     Pipeline,
-    /// Each has the whole model, and trains on batches of its own
+    /// Each rank has the whole model, and trains on batches of its own
     Data,
 }
 
@@ -37,7 +37,7 @@ pub fn run(cli: &clap::Command, matches: &ArgMatches, run: impl FnOnce() -> Resu
     let Ok(Some(&mode)) = arguments.try_get_one::<Mode>("parallel") else { return run() };
     let model = ModelArgs::from_arg_matches(arguments)?;
     let world = check_mode(name, mode).and_then(|()| Ok(model.device().scope(distributed::init)?));
-    let world = world.inspect_err(|_| let_rank_0_speak_first())?;
+    let world = world.inspect_err(|_| let_rank_0_report_first())?;
     if world.rank() > 0 {
         output::mute();
     } else if Launch::current().is_none() {
@@ -48,13 +48,13 @@ pub fn run(cli: &clap::Command, matches: &ArgMatches, run: impl FnOnce() -> Resu
         _ => run(),
     });
     match outcome {
-        Err(error) if !error.is::<output::Closed>() => distributed::abort(format_args!("{error:#}")),
+        Err(error) if !error.is::<output::BrokenPipe>() => distributed::abort(format_args!("{error:#}")),
         outcome => outcome,
     }
 }
 
 /// Before MPI runs, a failure is printed by each rank that has it. The launcher ends all when the first has ended.
-pub fn let_rank_0_speak_first() {
+pub fn let_rank_0_report_first() {
     if Launch::current().is_some_and(|launch| launch.rank > 0) {
         std::thread::sleep(HEAD_START);
     }
@@ -67,7 +67,7 @@ pub fn on_any_rank(world: Option<&Group>, holds: bool) -> bool {
 
 fn check_mode(command: &str, mode: Mode) -> Result<()> {
     match command {
-        "convert" => bail!("convert runs as one process; leave out --parallel"),
+        "convert" | "pull" => bail!("{command} runs as one process; leave out --parallel"),
         "finetune" => ensure!(mode == Mode::Data, "finetune takes only --parallel data"),
         _ => ensure!(mode != Mode::Data, "--parallel data is for finetune; {command} takes tensor or pipeline"),
     }
@@ -75,24 +75,24 @@ fn check_mode(command: &str, mode: Mode) -> Result<()> {
 }
 
 fn check_arguments(world: &Group, cli: &clap::Command, name: &str, arguments: &ArgMatches) -> Result<()> {
-    let mut facts = Map::new();
-    facts.insert("the release".to_owned(), env!("CARGO_PKG_VERSION").into());
-    facts.insert("the command".to_owned(), name.into());
+    let mut settings = Map::new();
+    settings.insert("the release".to_owned(), env!("CARGO_PKG_VERSION").into());
+    settings.insert("the command".to_owned(), name.into());
     let known = cli.find_subcommand(name).into_iter().flat_map(clap::Command::get_arguments);
-    for argument in known.filter(|argument| !OWN_ARGUMENTS.contains(&argument.get_id().as_str())) {
+    for argument in known.filter(|argument| !PER_RANK_ARGUMENTS.contains(&argument.get_id().as_str())) {
         if let (Some(flag), Ok(Some(values))) = (argument.get_long(), arguments.try_get_raw(argument.get_id().as_str()))
         {
             let values: Vec<_> = values.map(|value| value.to_string_lossy()).collect();
-            facts.insert(format!("--{flag}"), Value::from(values.join(",")));
+            settings.insert(format!("--{flag}"), Value::from(values.join(",")));
         }
     }
-    Ok(ferrofuse_lm::check_ranks_agree(world, &facts)?)
+    Ok(ferrofuse_lm::check_ranks_agree(world, &settings)?)
 }
 
 fn follow(command: &str, arguments: &ArgMatches, model: &ModelArgs) -> Result<()> {
     let is_random = matches!(arguments.try_get_one("random_weights"), Ok(Some(true)));
     let (path, options) = model.prepare(if command == "plan" || is_random { Needs::Config } else { Needs::Weights })?;
     // A launcher signals all ranks, and a server needs these to finish its replies.
-    let _stop = Stop::new()?;
+    let _stop = StopSignal::new()?;
     Ok(Model::follow(path, &options)?)
 }

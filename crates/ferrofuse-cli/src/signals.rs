@@ -1,4 +1,4 @@
-//! Catches the signals that ask a program to stop, so that a command can first finish or tidy up.
+//! Catches the signals that ask a program to stop, so that a command can first finish or clean up.
 
 use std::ffi::c_int;
 use std::io::Result;
@@ -13,42 +13,42 @@ use signal_hook::consts::SIGINT;
 use signal_hook::consts::SIGTERM as TERMINATE;
 use signal_hook::{flag, low_level};
 
-/// A signal that follows another so soon is the same request: `timeout` signals a process and then its group.
-const ECHO: Duration = Duration::from_millis(100);
-/// A handler can only set a flag, so whoever waits for a signal looks at that so often.
+/// A signal that follows another within this time is the same request: `timeout` signals a process and then its group.
+const DEBOUNCE: Duration = Duration::from_millis(100);
+/// A handler can only set a flag, so waiting for a signal polls it.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// From when this is made, a signal only asks to stop.
+/// Once this exists, a signal sets a flag instead of ending the process.
 #[derive(Clone, Default)]
-pub struct Stop {
+pub struct StopSignal {
     /// The number of the signal, or 0.
     signal: Arc<AtomicUsize>,
     /// While this is set, a signal ends the process after all.
     is_fatal: Arc<AtomicBool>,
 }
 
-impl Stop {
+impl StopSignal {
     /// Catches Ctrl-C or SIGTERM once. A second signal ends the process at once.
-    pub fn new() -> Result<Stop> {
-        let stop = Stop::catching(&[SIGINT, TERMINATE])?;
+    pub fn new() -> Result<StopSignal> {
+        let stop = StopSignal::catching(&[SIGINT, TERMINATE])?;
         let watched = stop.clone();
         std::thread::Builder::new().spawn(move || {
-            while !watched.is_asked() {
+            while !watched.is_received() {
                 std::thread::sleep(POLL_INTERVAL);
             }
-            std::thread::sleep(ECHO);
+            std::thread::sleep(DEBOUNCE);
             watched.is_fatal.store(true, Ordering::Relaxed);
         })?;
         Ok(stop)
     }
 
-    /// Catches every Ctrl-C, but within [`Stop::while_idle`].
-    pub fn on_interrupt() -> Result<Stop> {
-        Stop::catching(&[SIGINT])
+    /// Catches every Ctrl-C, except within [`StopSignal::while_idle`].
+    pub fn on_interrupt() -> Result<StopSignal> {
+        StopSignal::catching(&[SIGINT])
     }
 
-    fn catching(signals: &[c_int]) -> Result<Stop> {
-        let stop = Stop::default();
+    fn catching(signals: &[c_int]) -> Result<StopSignal> {
+        let stop = StopSignal::default();
         for &signal in signals {
             flag::register_conditional_default(signal, stop.is_fatal.clone())?;
             flag::register_usize(signal, stop.signal.clone(), signal as usize)?;
@@ -56,12 +56,12 @@ impl Stop {
         Ok(stop)
     }
 
-    pub fn is_asked(&self) -> bool {
+    pub fn is_received(&self) -> bool {
         self.signal.load(Ordering::Relaxed) != 0
     }
 
-    pub async fn asked(&self) {
-        while !self.is_asked() {
+    pub async fn received(&self) {
+        while !self.is_received() {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
@@ -76,7 +76,7 @@ impl Stop {
     }
 
     /// Ends the process as the signal would have.
-    pub fn obey(&self) -> Result<()> {
+    pub fn reraise(&self) -> Result<()> {
         low_level::emulate_default_handler(self.signal.load(Ordering::Relaxed) as i32)
     }
 }

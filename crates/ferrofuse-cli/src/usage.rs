@@ -1,4 +1,4 @@
-//! Reports wrong usage as clap does, with the status 2.
+//! Reports usage errors as clap does, with the status 2.
 
 use std::fmt::Display;
 use std::str::FromStr;
@@ -16,7 +16,8 @@ pub fn checked<Options: Default, T: FromStr<Err: Into<anyhow::Error>> + Copy>(
     set: fn(&mut Options, T),
 ) -> impl Fn(&str) -> anyhow::Result<T> + Clone {
     move |text| {
-        let (mut options, value) = (Options::default(), text.parse().map_err(Into::into)?);
+        let mut options = Options::default();
+        let value = text.parse().map_err(Into::into)?;
         set(&mut options, value);
         check(&options)?;
         Ok(value)

@@ -28,7 +28,7 @@ pub struct Args {
     /// The decode steps after the first token
     #[arg(long, value_name = "N", default_value = "128")]
     new_tokens: NonZeroU32,
-    /// How many sequences run together
+    /// The batch size
     #[arg(long, value_name = "N", default_value = "1", value_parser = options::batch_size)]
     batch: usize,
     /// How many timed runs the medians are taken over
@@ -37,12 +37,12 @@ pub struct Args {
     /// An image before each prompt; the time to the first token then includes decoding and encoding it
     #[arg(long, value_name = "FILE")]
     image: Option<PathBuf>,
-    /// Make up the weights, so that a config.json is enough
+    /// Use random weights, so that a config.json is enough
     #[arg(long)]
     random_weights: bool,
     #[command(flatten)]
     draft: DraftArgs,
-    /// With --draft, draft so many tokens in every step however few are accepted, to time that with random weights
+    /// With --draft, draft this many tokens in every step however few are accepted, to time that with random weights
     #[arg(long, value_name = "N", requires = "draft", value_parser = value_parser!(u8).range(1..=7))]
     draft_depth: Option<u8>,
     #[command(flatten, next_help_heading = "Sampling options (greedy by default)")]
@@ -62,11 +62,11 @@ struct Report {
     /// A decode step, with the drafts that it makes and verifies.
     step_ms: f64,
     kernels_per_token: u64,
-    /// In one run, as is the field below.
+    /// Counted over one run, as is the field below.
     drafted_tokens: u64,
     accepted_tokens: u64,
     weight_bytes: u64,
-    /// Those of the weights that the GPU had no room for.
+    /// The weights that were offloaded to the host.
     host_bytes: u64,
     peak_bytes: u64,
     #[serde(flatten)]
@@ -83,7 +83,9 @@ struct ParallelReport {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let (prompt, steps, batch) = (args.prompt_tokens.get() as usize, args.new_tokens.get() as usize, args.batch);
+    let prompt = args.prompt_tokens.get() as usize;
+    let steps = args.new_tokens.get() as usize;
+    let batch = args.batch;
     let context = args.model.context.unwrap_or(prompt + steps);
     if prompt + steps > context {
         usage::wrong(format!("{prompt} prompt and {steps} new tokens do not fit in --context {context}"));
@@ -91,29 +93,34 @@ pub fn run(args: Args) -> Result<()> {
     let image = args.image.as_ref().map(Image::open).transpose()?;
     let needs = if image.is_some() { Needs::Images } else { Needs::Weights };
     let (folder, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { needs })?;
-    (load.context, load.batch, load.random_weights) = (Some(context), batch, args.random_weights);
+    load.batch = batch;
+    load.random_weights = args.random_weights;
     // An image's tokens are known only with the model.
-    load.context = args.model.context.or(load.context.filter(|_| image.is_none()));
+    load.context = if image.is_some() { args.model.context } else { Some(context) };
     load.room_for_engine = false;
     let draft = args.draft.prepare(&mut load)?;
     let model = Model::load(folder, &load)?;
-    options::report_split(&model);
+    options::report_offloading(&model);
 
     let mut sampling = Sampling::default();
     args.sampling.apply(&mut sampling);
     let mut workload = Workload::new(&model, batch, prompt, sampling, args.random_weights)?;
-    let image_tokens = image.map_or(Ok(0), |image| workload.show(image))?;
+    let image_tokens = image.map_or(Ok(0), |image| workload.add_image(image))?;
     workload.session.reserve(args.model.context.unwrap_or(0).max(image_tokens + prompt + steps))?;
     workload.world = args.model.world()?;
     workload.session.set_draft(&draft.load(&model, None)?)?;
-    args.draft_depth.into_iter().for_each(|depth| workload.session.fix_draft_depth(depth.into()));
+    if let Some(depth) = args.draft_depth {
+        workload.session.fix_draft_depth(depth.into());
+    }
     // A pass is compiled when it first runs, and recorded for replay once its buffers have settled.
     for _ in 0..WARM_UPS {
         workload.time(if load.draft == DraftKind::None { steps.min(WARM_UPS) } else { steps })?;
     }
     let runs = (0..args.runs.get()).map(|_| workload.time(steps)).collect::<Result<Vec<_>>>()?;
-    let (prefill, decode) = (median(runs.iter().map(|run| run.prefill)), median(runs.iter().map(|run| run.decode)));
-    let (ranks, [before, after]) = (model.usage()?, runs[0].traffic);
+    let prefill = median(runs.iter().map(|run| run.prefill));
+    let decode = median(runs.iter().map(|run| run.decode));
+    let ranks = model.usage()?;
+    let [before, after] = runs[0].traffic;
     let parallel = workload.world.as_ref().map(|world| ParallelReport {
         transport: world.transport(),
         collectives_per_token: (after.calls - before.calls) / steps as u64,
@@ -169,15 +176,15 @@ impl Workload {
     }
 
     /// Puts an image before each prompt, and returns the number of its tokens.
-    fn show(&mut self, image: Image) -> Result<usize> {
-        let tokens = self.place(&image)?;
+    fn add_image(&mut self, image: Image) -> Result<usize> {
+        let tokens = self.prepare_image(&image)?;
         self.prompts.iter_mut().for_each(|prompt| *prompt = [&tokens[..], prompt].concat());
         self.image = Some(image);
         Ok(tokens.len())
     }
 
     /// Decodes an image for the prompts that start next, and returns its tokens.
-    fn place(&mut self, image: &Image) -> Result<Vec<u32>> {
+    fn prepare_image(&mut self, image: &Image) -> Result<Vec<u32>> {
         let mut tokens = vec![0];
         let placed = self.session.model().place_images(&mut tokens, 0, std::slice::from_ref(image))?;
         self.session.set_images(vec![placed; self.prompts.len()]);
@@ -186,12 +193,16 @@ impl Workload {
 
     fn time(&mut self, steps: usize) -> Result<Run> {
         let device = self.session.model().device().clone();
-        let (before, start) = (self.session.stats(), Instant::now());
-        self.image.clone().map(|image| self.place(&image)).transpose()?;
+        let before = self.session.stats();
+        let start = Instant::now();
+        if let Some(image) = self.image.clone() {
+            self.prepare_image(&image)?;
+        }
         let prompts: Vec<&[u32]> = self.prompts.iter().map(Vec::as_slice).collect();
         self.session.start(&prompts, &self.sampling, 1 + steps)?;
         self.step()?;
-        let (prefill, launched) = (start.elapsed(), device.counters().launches);
+        let prefill = start.elapsed();
+        let launched = device.counters().launches;
         let traffic = self.traffic();
         while self.step()? {}
         Ok(Run {
@@ -208,7 +219,7 @@ impl Workload {
         self.world.as_ref().map(Group::traffic).unwrap_or_default()
     }
 
-    /// Takes the next tokens, if there are any. Made-up weights may overflow, which does not change their speed.
+    /// Takes the next tokens, if there are any. Random weights may overflow, which does not change their speed.
     fn step(&mut self) -> Result<bool> {
         match self.session.next_tokens() {
             Err(Error::NotFinite) if self.is_random => Ok(true),
@@ -237,7 +248,8 @@ fn print(report: &Report) -> Result<()> {
     ])?;
     let Some(ParallelReport { transport, ranks, .. }) = &report.parallel else { return Ok(()) };
     ranks.iter().enumerate().try_for_each(|(rank, RankUsage { device, weight_bytes, peak_bytes, .. })| {
-        let (weights, peak) = (HumanBytes(*weight_bytes), HumanBytes(*peak_bytes));
+        let weights = HumanBytes(*weight_bytes);
+        let peak = HumanBytes(*peak_bytes);
         output::text(&format!("rank {rank} on {device}, over {transport}: {weights} of weights, {peak} at the peak\n"))
     })
 }

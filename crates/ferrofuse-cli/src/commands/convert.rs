@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::hub::Needs;
 use crate::options::ModelArgs;
 use crate::output;
-use crate::signals::Stop;
+use crate::signals::StopSignal;
 
 const DEFAULT_BITS: usize = 4;
 
@@ -31,7 +31,8 @@ pub fn run(mut args: Args) -> Result<()> {
     args.model.bits = args.model.bits.or((!args.dense && args.model.adapter.is_none()).then_some(DEFAULT_BITS));
     let (source, load) = args.model.prepare(Needs::Files)?;
     let bar = output::progress(0, "converting {wide_bar} {bytes}/{total_bytes} {eta}")?;
-    let (stop, mut tenths) = (Stop::new()?, 0);
+    let stop = StopSignal::new()?;
+    let mut tenths = 0;
     let outcome = ferrofuse_lm::convert(source, &args.out, &load, |done, total| {
         bar.set_length(total);
         bar.set_position(done);
@@ -39,11 +40,11 @@ pub fn run(mut args: Args) -> Result<()> {
             tenths = done * 10 / total;
             notice!("converted {} of {}", HumanBytes(done), HumanBytes(total));
         }
-        if stop.is_asked() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        if stop.is_received() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
     drop(bar);
     if let Err(Error::Stopped) = outcome {
-        stop.obey()?;
+        stop.reraise()?;
     }
     let bytes = outcome?;
     if args.model.json {

@@ -14,7 +14,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let (backends, best) = (Device::backends(), Device::best().to_string());
+    let backends = Device::backends();
+    let best = Device::best().to_string();
     if args.json {
         let entry = |BackendStatus { name, devices, .. }: &BackendStatus| {
             let problem = devices.as_ref().err().map(ToString::to_string);

@@ -10,20 +10,25 @@ use crate::hub::{self, Needs};
 
 #[derive(clap::Args)]
 pub struct DraftArgs {
-    /// Where guesses of the next tokens come from: auto, none, lookup, mtp (the model's own head), or a smaller model with the same tokens
+    /// Speculative decoding: auto, none, lookup (n-grams of the context), mtp (the model's own head), or a draft model with the same vocabulary
     #[arg(long, value_name = "SOURCE", default_value = "auto", value_parser = NonEmptyStringValueParser::new())]
     draft: String,
 }
 
 /// What the flag asks for.
 pub enum DraftSource {
-    Own(Draft),
-    /// Its name, its files, and the bytes that are left free for it.
-    Model(String, PathBuf, u64),
+    /// Drafts that need no second model.
+    BuiltIn(Draft),
+    Model {
+        name: String,
+        path: PathBuf,
+        /// The memory that is reserved for it.
+        bytes: u64,
+    },
 }
 
 impl DraftArgs {
-    /// Fetches the draft model, if one is named, and has the model that it drafts for loaded to suit.
+    /// Fetches the draft model, if one is named, and adjusts the options of the target model.
     pub fn prepare(&self, load: &mut LoadOptions) -> Result<DraftSource> {
         load.draft = match self.draft.as_str() {
             "auto" => DraftKind::Auto,
@@ -32,7 +37,7 @@ impl DraftArgs {
             "mtp" => DraftKind::Head,
             name => return prepare_model(name, load).with_context(|| format!("--draft {name}")),
         };
-        Ok(DraftSource::Own(load.draft.into()))
+        Ok(DraftSource::BuiltIn(load.draft.into()))
     }
 }
 
@@ -43,15 +48,16 @@ fn prepare_model(name: &str, load: &mut LoadOptions) -> Result<DraftSource> {
     };
     let bytes = DraftModel::plan(&path, load)?.total_bytes();
     // Another model's drafts are verified like those of lookup.
-    (load.draft, load.reserved_bytes) = (DraftKind::Lookup, load.reserved_bytes.saturating_add(bytes));
-    Ok(DraftSource::Model(name.to_owned(), path, bytes))
+    load.draft = DraftKind::Lookup;
+    load.reserved_bytes = load.reserved_bytes.saturating_add(bytes);
+    Ok(DraftSource::Model { name: name.to_owned(), path, bytes })
 }
 
 impl DraftSource {
     pub fn load(self, target: &Model, tokenizer: Option<&Tokenizer>) -> Result<Draft> {
         match self {
-            DraftSource::Own(draft) => Ok(draft),
-            DraftSource::Model(name, path, _) => {
+            DraftSource::BuiltIn(draft) => Ok(draft),
+            DraftSource::Model { name, path, .. } => {
                 DraftModel::load(path, target, tokenizer).map(Draft::Model).with_context(|| format!("--draft {name}"))
             }
         }

@@ -1,6 +1,6 @@
-//! `ferrofuse embed`: a vector for each of some texts.
+//! `ferrofuse embed`: the embeddings of some texts.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -14,8 +14,8 @@ use crate::hub::Needs;
 use crate::options::ModelArgs;
 use crate::{output, usage};
 
-/// So many texts at a time are sorted by length, since those of one length share a pass.
-const SORTED_TOGETHER: usize = 1024;
+/// This many texts at a time are sorted by length, since those of one length share a pass.
+const SORT_WINDOW: usize = 1024;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,7 +30,7 @@ pub struct Args {
     /// Put this one of the model's prompts, such as query, before each text
     #[arg(long, value_name = "NAME", help_heading = None)]
     prompt_name: Option<String>,
-    /// Keep only so many values of each vector
+    /// Truncate each embedding to this many dimensions
     #[arg(long, value_name = "N", help_heading = None)]
     dimensions: Option<NonZeroUsize>,
 }
@@ -38,19 +38,24 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let texts = if args.texts.is_empty() { read_lines()? } else { args.texts };
     let (path, load) = args.model.prepare(Needs::Text)?;
-    let embedder = args.prompt_name.iter().try_fold(Embedder::load(path, &load)?, |own, name| own.with_prompt(name))?;
-    crate::options::report_split(embedder.model());
+    let mut embedder = Embedder::load(path, &load)?;
+    if let Some(name) = &args.prompt_name {
+        embedder = embedder.with_prompt(name)?;
+    }
+    crate::options::report_offloading(embedder.model());
     let mut engine = Engine::new(embedder.model(), &EngineOptions::default())?;
-    let (longest, dimensions) = (embedder.max_tokens().min(engine.context()), args.dimensions.map(NonZeroUsize::get));
+    let longest = embedder.max_tokens().min(engine.context());
+    let dimensions = args.dimensions.map(NonZeroUsize::get);
 
-    let (mut values, mut truncated) = (Vec::new(), Vec::new());
+    let mut values = Vec::new();
+    let mut truncated = Vec::new();
     let mut request = |(number, text): (usize, &String)| {
         let (tokens, is_truncated) = embedder.truncated_tokens(text, longest)?;
         truncated.extend(is_truncated.then_some(number));
         embedder.request(tokens, dimensions).with_context(|| format!("text {number}"))
     };
     let bar = output::progress(texts.len() as u64, "{wide_bar} {pos}/{len} {eta}")?;
-    for (first, texts) in (1..).step_by(SORTED_TOGETHER).zip(texts.chunks(SORTED_TOGETHER)) {
+    for (first, texts) in (1..).step_by(SORT_WINDOW).zip(texts.chunks(SORT_WINDOW)) {
         let requests = (first..).zip(texts).map(&mut request).collect::<Result<_>>()?;
         let vectors = embed(&mut engine, requests, || bar.inc(1))?;
         match args.out {
@@ -73,12 +78,15 @@ pub fn run(args: Args) -> Result<()> {
 
 /// The vectors, in the order of the requests.
 fn embed(engine: &mut Engine, requests: Vec<Request>, progress: impl Fn()) -> Result<Vec<Vec<f32>>> {
-    let (mut vectors, mut indices) = (vec![Vec::new(); requests.len()], BTreeMap::new());
-    let mut waiting: VecDeque<(usize, Request)> = requests.into_iter().enumerate().collect();
-    waiting.make_contiguous().sort_by_key(|(_, request)| request.prompt.len());
+    let mut vectors = vec![Vec::new(); requests.len()];
+    let mut indices = BTreeMap::new();
+    let mut waiting = BTreeMap::new();
+    for (index, request) in requests.into_iter().enumerate() {
+        waiting.insert((request.prompt.len(), index), request);
+    }
     while !waiting.is_empty() || !engine.is_idle() {
         while indices.len() < 2 * engine.max_sequences()
-            && let Some((index, request)) = waiting.pop_front()
+            && let Some(((_, index), request)) = waiting.pop_first()
         {
             indices.insert(engine.add(request)?, index);
         }

@@ -13,12 +13,12 @@ use serde::Serialize;
 
 use crate::hub::Needs;
 use crate::options::ModelArgs;
-use crate::signals::Stop;
+use crate::signals::StopSignal;
 use crate::usage::checked;
 use crate::{output, parallel};
 
-const DEFAULT_PASSES: usize = 3;
-const LEAST_DEFAULT_STEPS: usize = 100;
+const DEFAULT_EPOCHS: usize = 3;
+const MIN_DEFAULT_STEPS: usize = 100;
 /// Without a terminal, progress is a line after this many steps.
 const LOG_EVERY: usize = 10;
 const CHART_FILE: &str = "loss.svg";
@@ -34,14 +34,14 @@ pub struct Args {
     /// The folder for the adapter, the checkpoint and the loss curve
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// The updates of the whole run [default: three passes over the data, and at least 100]
+    /// The optimizer steps of the whole run [default: three epochs, and at least 100]
     #[arg(long, value_name = "N")]
     steps: Option<NonZeroUsize>,
-    /// The rank of the factors
+    /// The LoRA rank
     #[arg(long, value_name = "N", default_value = "8", conflicts_with = "adapter")]
     #[arg(value_parser = checked(Settings::check, |s, rank| s.rank = rank))]
     rank: usize,
-    /// Their product is multiplied by alpha / rank [default: twice the rank]
+    /// LoRA's alpha; the adapter is scaled by alpha / rank [default: twice the rank]
     #[arg(long, value_name = "A", conflicts_with = "adapter")]
     #[arg(value_parser = checked(Settings::check, |s, alpha| s.alpha = Some(alpha)))]
     alpha: Option<f64>,
@@ -52,10 +52,10 @@ pub struct Args {
     /// The steps over which the learning rate rises from 0
     #[arg(long, value_name = "N", default_value = "0")]
     warm_up: usize,
-    /// How the learning rate falls to 0 by the last step [default: it stays]
+    /// How the learning rate decays to 0 by the last step [default: constant]
     #[arg(long, value_enum)]
     decay: Option<Curve>,
-    /// The examples of a step, on each rank
+    /// The batch size of each rank
     #[arg(long, value_name = "N", default_value = "4")]
     #[arg(value_parser = checked(Settings::check, |s, batch| s.batch = batch))]
     batch: usize,
@@ -65,26 +65,26 @@ pub struct Args {
     /// Leave longer examples out instead of stopping at them
     #[arg(long)]
     skip_long: bool,
-    /// The share of the examples that is measured and not trained on
+    /// The fraction of the examples that is held out for validation
     #[arg(long, value_name = "SHARE", default_value = "0.05")]
     #[arg(value_parser = checked(Settings::check, |s, share| s.held_out = share))]
     held_out: f64,
-    /// Decides the first factors and the order of the examples
+    /// The seed for the adapter's initialisation and the order of the examples
     #[arg(long, value_name = "N", default_value = "0")]
     seed: u64,
-    /// Save memory by computing each layer again in the backward pass
+    /// Gradient checkpointing: save memory by recomputing each layer in the backward pass
     #[arg(long)]
     recompute: bool,
     /// The steps between checkpoints
     #[arg(long, value_name = "N", default_value = "50")]
     save_every: NonZeroUsize,
-    /// Go on from the checkpoint in the folder
+    /// Resume from the checkpoint in the folder
     #[arg(long)]
     resume: bool,
     /// Replace the run in the folder
     #[arg(long, conflicts_with = "resume")]
     overwrite: bool,
-    /// Make up the weights, so that a config.json and `input_ids` are enough to measure speed
+    /// Use random weights, so that a config.json and `input_ids` are enough to measure speed
     #[arg(long)]
     random_weights: bool,
     #[command(flatten)]
@@ -99,10 +99,15 @@ enum Curve {
 
 impl Args {
     fn settings(&self, steps: usize) -> Settings {
-        let mut settings = Settings::default();
-        (settings.rank, settings.alpha, settings.batch) = (self.rank, self.alpha, self.batch);
-        (settings.learning_rate, settings.warm_up) = (self.learning_rate, self.warm_up);
-        (settings.held_out, settings.seed, settings.recompute) = (self.held_out, self.seed, self.recompute);
+        let mut settings = Settings::new()
+            .rank(self.rank)
+            .learning_rate(self.learning_rate)
+            .warm_up(self.warm_up)
+            .batch(self.batch)
+            .held_out(self.held_out)
+            .seed(self.seed)
+            .recompute(self.recompute);
+        settings.alpha = self.alpha;
         settings.decay = self.decay.map(|curve| match curve {
             Curve::Linear => Decay::Linear(steps),
             Curve::Cosine => Decay::Cosine(steps),
@@ -135,7 +140,7 @@ pub fn run(args: Args) -> Result<()> {
     let (model, data) = load(&args)?;
     let world = args.model.world()?;
     let batch = args.batch * world.as_ref().map_or(1, Group::size);
-    let default_steps = (DEFAULT_PASSES * data.examples().len()).div_ceil(batch).max(LEAST_DEFAULT_STEPS);
+    let default_steps = (DEFAULT_EPOCHS * data.examples().len()).div_ceil(batch).max(MIN_DEFAULT_STEPS);
     let steps = args.steps.map_or(default_steps, NonZeroUsize::get);
     let preview = data.preview().replace('\n', "\n  | ");
     let mut trainer = match &world {
@@ -148,7 +153,8 @@ pub fn run(args: Args) -> Result<()> {
         let remedy = "replace that with --overwrite, or choose another folder";
         bail!("{}: it holds {CHART_FILE}, and no checkpoint to resume; {remedy}", args.out.display());
     }
-    let (done, (training, held_out)) = (trainer.history().losses.len(), trainer.example_counts());
+    let done = trainer.history().losses.len();
+    let (training, held_out) = trainer.example_counts();
     if folder.has_new_tokens() {
         notice!("the run began with a release that made other tokens of this data; it goes on with corrected ones");
     }
@@ -159,19 +165,20 @@ pub fn run(args: Args) -> Result<()> {
         notice!("the run already has {done} steps; to train it further, raise --steps");
     }
 
-    let stop = Stop::new()?;
+    let stop = StopSignal::new()?;
     let mut run = Run { args: &args, trainer, folder, saved: done, timings: Vec::new() };
-    let finished = run.train(steps, || parallel::on_any_rank(world.as_ref(), stop.is_asked())).with_context(|| {
-        match run.saved {
-            0 => "training stopped before its first checkpoint".to_owned(),
-            step => format!("training stopped, and {} keeps the checkpoint of step {step}", args.out.display()),
-        }
-    })?;
+    let finished =
+        run.train(steps, || parallel::on_any_rank(world.as_ref(), stop.is_received())).with_context(|| {
+            match run.saved {
+                0 => "training stopped before its first checkpoint".to_owned(),
+                step => format!("training stopped, and {} keeps the checkpoint of step {step}", args.out.display()),
+            }
+        })?;
     if !finished {
         let flag = if args.overwrite { "--resume in place of --overwrite" } else { "--resume" };
         notice!("saved at step {}; the same command with {flag} goes on from there", run.saved);
         // A rank that got no signal leaves it to the one that did.
-        return if stop.is_asked() { Ok(stop.obey()?) } else { Ok(()) };
+        return if stop.is_received() { Ok(stop.reraise()?) } else { Ok(()) };
     }
     let report = run.report(&model);
     if args.model.json { output::json(&report) } else { print(&report, &args) }
@@ -186,7 +193,7 @@ fn load(args: &Args) -> Result<(Model, Dataset)> {
     let (base, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Text })?;
     load.random_weights = args.random_weights;
     let model = Model::load(&base, &load)?;
-    crate::options::report_split(&model);
+    crate::options::report_offloading(&model);
     let mut options = DataOptions::new(&model);
     options.max_length = args.max_length.map_or(options.max_length, NonZeroUsize::get);
     options.skip_long = args.skip_long;
@@ -207,23 +214,27 @@ struct Run<'a> {
     folder: RunFolder,
     /// The step of the checkpoint in the folder.
     saved: usize,
-    /// The tokens and the seconds of each step.
-    timings: Vec<(f64, f64)>,
+    timings: Vec<StepTiming>,
+}
+
+struct StepTiming {
+    tokens: usize,
+    seconds: f64,
 }
 
 impl Run<'_> {
     /// Trains up to step `steps`, or until a signal asks to stop, and saves. Returns whether it got there.
-    fn train(&mut self, steps: usize, is_asked_to_stop: impl Fn() -> bool) -> Result<bool> {
+    fn train(&mut self, steps: usize, should_stop: impl Fn() -> bool) -> Result<bool> {
         let bar = output::progress(steps as u64, "{wide_bar} {pos}/{len} {msg}, {eta} left")?;
         bar.set_position(self.done() as u64);
         bar.reset_eta();
         if self.done() == 0 {
             self.trainer.measure_held_out()?;
         }
-        while self.done() < steps && !is_asked_to_stop() {
+        while self.done() < steps && !should_stop() {
             let start = Instant::now();
             let step = self.trainer.step()?;
-            self.timings.push((step.tokens as f64, start.elapsed().as_secs_f64()));
+            self.timings.push(StepTiming { tokens: step.tokens, seconds: start.elapsed().as_secs_f64() });
             if self.done() == steps || self.done() % self.args.save_every == 0 {
                 self.trainer.measure_held_out()?;
                 self.save()?;
@@ -279,9 +290,11 @@ impl Run<'_> {
     }
 }
 
-fn rate(timings: &[(f64, f64)]) -> f64 {
-    let (tokens, seconds) = timings.iter().fold((0.0, 0.0), |sums, step| (sums.0 + step.0, sums.1 + step.1));
-    if seconds > 0.0 { tokens / seconds } else { 0.0 }
+/// In tokens a second.
+fn rate(timings: &[StepTiming]) -> f64 {
+    let tokens: usize = timings.iter().map(|step| step.tokens).sum();
+    let seconds: f64 = timings.iter().map(|step| step.seconds).sum();
+    if seconds > 0.0 { tokens as f64 / seconds } else { 0.0 }
 }
 
 fn print(report: &Report, args: &Args) -> Result<()> {

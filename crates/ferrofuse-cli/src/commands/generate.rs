@@ -11,7 +11,7 @@ use serde_json::json;
 use super::draft::DraftArgs;
 use super::sampling::SamplingArgs;
 use crate::hub::Needs;
-use crate::options::{ModelArgs, ReasoningArgs, report_split};
+use crate::options::{ModelArgs, ReasoningArgs, report_offloading};
 use crate::{output, usage};
 
 #[derive(clap::Args)]
@@ -51,7 +51,7 @@ pub fn run(args: Args) -> Result<()> {
     let draft = args.draft.prepare(&mut load)?;
     load.room_for_engine = false;
     let mut generator = Generator::load(folder, &load)?;
-    report_split(generator.model());
+    report_offloading(generator.model());
     generator.set_draft(&draft.load(generator.model(), Some(generator.tokenizer()))?)?;
     let (prompt, images) = prompt(&generator, &args, text, images)?;
 

@@ -42,7 +42,9 @@ pub fn run(args: Args) -> Result<()> {
     let id_width = models.iter().map(|model| model.id.to_string().len()).max().unwrap_or(0);
     let revision_width = models.iter().map(|model| model.id.revision().len()).max().unwrap_or(0);
     models.iter().try_for_each(|model| {
-        let (id, revision, size) = (model.id.to_string(), model.id.revision(), HumanBytes(model.bytes).to_string());
+        let id = model.id.to_string();
+        let revision = model.id.revision();
+        let size = HumanBytes(model.bytes).to_string();
         let status = problem(model, &load).map_or("runs".to_owned(), |problem| format!("cannot run: {problem}"));
         output::text(&format!("{id:id_width$}  {revision:revision_width$}  {size:>10}  {status}\n"))
     })

@@ -1,4 +1,4 @@
-//! `ferrofuse logits`: the model's scores after each of some tokens, to compare with another implementation's.
+//! `ferrofuse logits`: the model's logits after each of some tokens, to compare with another implementation's.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -40,10 +40,11 @@ pub fn run(args: Args) -> Result<()> {
     let (folder, mut load) = args.model.prepare(Needs::Weights)?;
     load.context = Some(context);
     let model = Model::load(folder, &load)?;
-    crate::options::report_split(&model);
+    crate::options::report_offloading(&model);
 
     let mut session = Session::new(&model, 1)?;
-    let (mut rest, mut logits) = (&args.tokens[..], Vec::new());
+    let mut rest = &args.tokens[..];
+    let mut logits = Vec::new();
     for size in args.passes.iter().map(|size| size.get()).chain(std::iter::repeat_n(1, count - in_passes)) {
         let (pass, after) = rest.split_at(size);
         logits.extend(session.logits(&[pass])?.to_vec::<f32>()?);

@@ -30,8 +30,9 @@ pub fn run(args: Args) -> Result<()> {
     let text = ferrofuse_lm::load_text(&args.file)?;
     let (path, mut load) = args.model.prepare(Needs::Text)?;
     load.context = Some(context);
-    let (model, tokenizer) = (Model::load(&path, &load)?, Tokenizer::load_with(&path, &load)?);
-    crate::options::report_split(&model);
+    let model = Model::load(&path, &load)?;
+    let tokenizer = Tokenizer::load_with(&path, &load)?;
+    crate::options::report_offloading(&model);
     let tokens = tokenizer.encode_in_pieces(&text)?;
     let start = tokenizer.encode("")?.first().copied().filter(|start| tokens.first() == Some(start));
 

@@ -1,4 +1,4 @@
-//! `ferrofuse plan`: the memory that a run will need, and what of it lies on the host.
+//! `ferrofuse plan`: the memory that a run will need, and what of it is offloaded to the host.
 
 use anyhow::Result;
 use ferrofuse_lm::Model;
@@ -13,7 +13,7 @@ use crate::output;
 #[derive(clap::Args)]
 #[command(mut_arg("draft", |draft| draft.default_value("none")))]
 pub struct Args {
-    /// How many sequences run together
+    /// The batch size
     #[arg(long, value_name = "N", default_value = "1", value_parser = options::batch_size)]
     batch: usize,
     #[command(flatten)]
@@ -24,8 +24,9 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let (folder, mut load) = args.model.prepare(Needs::Config)?;
-    (load.batch, load.room_for_engine) = (args.batch, false);
-    let draft_bytes = if let DraftSource::Model(.., bytes) = args.draft.prepare(&mut load)? { bytes } else { 0 };
+    load.batch = args.batch;
+    load.room_for_engine = false;
+    let draft_bytes = if let DraftSource::Model { bytes, .. } = args.draft.prepare(&mut load)? { bytes } else { 0 };
     let plan = Model::plan(folder, &load)?;
     let host = plan.host_weights;
     let parts = [

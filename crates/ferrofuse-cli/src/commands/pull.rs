@@ -17,7 +17,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let (id, load) = (hub::id(&args.model.model, args.model.revision.as_deref())?, args.model.load_options()?);
+    let id = hub::id(&args.model.model, args.model.revision.as_deref())?;
+    let load = args.model.load_options()?;
     let mut options = if args.any_size { Needs::Files } else { Needs::Images }.fetch_options();
     options.update = true;
     let path = hub::open()?.fetch_with(&id, &load, &options)?;

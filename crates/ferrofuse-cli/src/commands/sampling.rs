@@ -1,4 +1,4 @@
-//! The flags that say how tokens are chosen.
+//! The sampling flags.
 
 use ferrofuse_lm::Sampling;
 
@@ -7,7 +7,7 @@ use crate::usage;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling options (the defaults are the model's own)")]
 pub struct SamplingArgs {
-    /// Higher is more varied; 0 always takes the likeliest token
+    /// Higher is more varied; 0 is greedy decoding
     #[arg(long, value_name = "T", allow_negative_numbers = true, value_parser = setting(|s, t| s.temperature = t))]
     pub temperature: Option<f32>,
     /// Keep the K likeliest tokens; 0 keeps all
@@ -22,7 +22,7 @@ pub struct SamplingArgs {
     /// Above 1, makes tokens that have occurred less likely
     #[arg(long, value_name = "R", allow_negative_numbers = true, value_parser = setting(|s, r| s.repetition_penalty = r))]
     pub repetition_penalty: Option<f32>,
-    /// Makes the draws repeatable
+    /// Makes sampling repeatable
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
 }

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::draft::DraftArgs;
 use crate::hub::Needs;
-use crate::options::{ModelArgs, report_split, size};
+use crate::options::{ModelArgs, report_offloading, size};
 use crate::output;
 use crate::server::{self, Access, Setup};
 
@@ -33,16 +33,16 @@ pub struct Args {
     /// Let web pages from this origin call the server, or from any with '*'; may be repeated
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
-    /// The memory of the cache, such as 512M or 8G [default: a share of what is free]
+    /// The memory of the KV cache, such as 512M or 8G [default: a share of what is free]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     cache_memory: Option<u64>,
-    /// The most replies that run at once [default: 16 on the CPU, 128 on a GPU]
+    /// The most sequences that run at once [default: 16 on the CPU, 128 on a GPU]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
     max_sequences: Option<u16>,
     /// How many more may wait; further requests get 429
     #[arg(long, value_name = "N", default_value_t = 256)]
     max_queue: u16,
-    /// Make up the weights, so that a config.json is enough for a load test
+    /// Use random weights, so that a config.json is enough for a load test
     #[arg(long)]
     random_weights: bool,
     #[command(flatten)]
@@ -61,17 +61,21 @@ pub fn run(args: Args) -> Result<()> {
     }
 
     let (path, mut load) = args.model.prepare(if args.random_weights { Needs::Config } else { Needs::Images })?;
-    (load.random_weights, load.reserved_bytes) = (args.random_weights, args.cache_memory.unwrap_or(0));
+    load.random_weights = args.random_weights;
+    load.reserved_bytes = args.cache_memory.unwrap_or(0);
     let draft = args.draft.prepare(&mut load)?;
     let (model, format, embedder) = open(&path, &load)?;
-    report_split(&model);
+    report_offloading(&model);
     let mut options = EngineOptions::default();
-    (options.cache_bytes, options.max_sequences) = (args.cache_memory, args.max_sequences.map(usize::from));
+    options.cache_bytes = args.cache_memory;
+    options.max_sequences = args.max_sequences.map(usize::from);
     options.draft = draft.load(&model, format.as_ref().map(ChatFormat::tokenizer))?;
     let mut engine = Engine::new(&model, &options)?;
     engine.warm_up(format.as_ref().map(|format| format.completion(Vec::new()).sampling).as_slice())?;
     let name = args.served_model_name.unwrap_or(args.model.model);
-    let (url, device, context) = (format!("http://{address}/v1"), model.device().clone(), engine.context());
+    let url = format!("http://{address}/v1");
+    let device = model.device().clone();
+    let context = engine.context();
     if context < model.context() {
         notice!("warning: the cache holds {context} tokens, less than the model's context; see --cache-memory");
     }

@@ -1,4 +1,4 @@
-//! Follows one reply from the engine's tokens to the events of its text, reasoning and tool calls.
+//! Turns the engine's tokens for one choice into events of text, reasoning and tool calls.
 
 use std::sync::Arc;
 
@@ -7,37 +7,39 @@ use futures_util::{Stream, stream};
 
 use super::echo::Echo;
 use super::error::Result;
-use super::events::{Call, Delta, Event, Finish, Kind, Score, Usage};
-use super::stamps::random_id;
+use super::events::{BlockKind, Delta, Event, ScoredToken, StopReason, ToolCall, Usage};
+use super::ids::random_id;
 use super::worker::{self, Outputs};
 
-pub struct Choice {
+pub struct ChoiceDecoder {
     /// Without a tokenizer, the text is the token ids.
     text: Option<TextStream>,
     /// Present in a chat.
     parser: Option<ReplyParser>,
     max_tokens: Option<usize>,
-    /// The prompt, until it has been given back.
+    /// The prompt, until it has been echoed.
     echo: Option<Arc<Echo>>,
-    /// Evaluations drop an echo's last score as the reply's, so there even an end token or a stop string has one.
-    scores_all: bool,
-    /// Those of the tokens whose text is still held back.
-    scores: Vec<Score>,
+    /// With `echo`, even an end token or a stop string gets log-probabilities, because evaluation harnesses drop the
+    /// last entry as that of the generated token.
+    scores_every_token: bool,
+    /// The log-probabilities of the tokens whose text is still held back.
+    scores: Vec<ScoredToken>,
     usage: Usage,
-    /// How many have been echoed or have come out of `text`.
+    /// How many characters have been echoed or have come out of `text`.
     characters: usize,
-    open: Option<Kind>,
+    /// The block that is open.
+    open: Option<BlockKind>,
     calls: usize,
 }
 
-impl Choice {
-    pub fn new(request: &Request, text: Option<TextStream>, parser: Option<ReplyParser>) -> Choice {
-        Choice {
+impl ChoiceDecoder {
+    pub fn new(request: &Request, text: Option<TextStream>, parser: Option<ReplyParser>) -> ChoiceDecoder {
+        ChoiceDecoder {
             text,
             parser,
             max_tokens: request.max_tokens,
             echo: None,
-            scores_all: request.prompt_logprobs.is_some(),
+            scores_every_token: request.prompt_logprobs.is_some(),
             scores: Vec::new(),
             usage: Usage { prompt: request.prompt.len(), ..Usage::default() },
             characters: 0,
@@ -47,33 +49,37 @@ impl Choice {
     }
 
     /// Makes the text start with the prompt.
-    pub fn after(self, echo: Option<Arc<Echo>>) -> Choice {
-        Choice { echo, ..self }
+    pub fn with_echo(self, echo: Option<Arc<Echo>>) -> ChoiceDecoder {
+        ChoiceDecoder { echo, ..self }
     }
 
     /// A delta for each token. After the last, or an error, the request leaves the engine.
     pub fn deltas(self, index: usize, outputs: Outputs) -> impl Stream<Item = Result<Delta>> {
         stream::unfold(Some((self, outputs)), move |state| async move {
             let (mut choice, mut outputs) = state?;
-            let delta = worker::next(&mut outputs).await.and_then(|output| choice.take(index, output));
+            let delta = worker::next(&mut outputs).await.and_then(|output| choice.decode(index, output));
             let goes_on = delta.as_ref().is_ok_and(|delta| delta.finish.is_none());
             Some((delta, goes_on.then_some((choice, outputs))))
         })
     }
 
-    fn take(&mut self, index: usize, output: Output) -> Result<Delta> {
-        let (mut events, mut text, reason) = (Vec::new(), String::new(), output.finish_reason);
+    fn decode(&mut self, index: usize, output: Output) -> Result<Delta> {
+        let mut events = Vec::new();
+        let mut text = String::new();
+        let reason = output.finish_reason;
         self.usage.cached = output.cached_tokens;
         if let Some(echo) = self.echo.take() {
-            self.scores.extend(echo.scores(output.prompt_logprobs).filter(|_| self.scores_all));
+            self.scores.extend(echo.scores(output.prompt_logprobs).filter(|_| self.scores_every_token));
             self.characters = echo.text.chars().count();
             self.add(ReplyPart::Content(echo.text.clone()), &mut events);
         }
-        let (token, offset) = (output.token, self.characters + self.text.as_ref().map_or(0, TextStream::withheld));
-        let (is_token, is_end) = (token != Output::NO_TOKEN, reason == Some(FinishReason::Stop));
+        let token = output.token;
+        let offset = self.characters + self.text.as_ref().map_or(0, TextStream::withheld);
+        let is_token = token != Output::NO_TOKEN;
+        let is_end = reason == Some(FinishReason::Stop);
         self.usage.reply += usize::from(is_token);
-        if is_token && (!is_end || self.scores_all) {
-            self.scores.extend(output.logprobs.map(|logprobs| Score { token, logprobs: Some(logprobs), offset }));
+        if is_token && (!is_end || self.scores_every_token) {
+            self.scores.extend(output.logprobs.map(|logprobs| ScoredToken { token, logprobs: Some(logprobs), offset }));
         }
         if is_token && !is_end {
             text = self.text.as_mut().map_or_else(|| Ok(format!(" {token}")), |text| text.push(token))?;
@@ -107,14 +113,14 @@ impl Choice {
 
     fn add(&mut self, part: ReplyPart, events: &mut Vec<Event>) {
         let (kind, text) = match (part, &self.open) {
-            (ReplyPart::Content(text), _) => (Kind::Content, text),
-            (ReplyPart::Reasoning(text), _) => (Kind::Reasoning, text),
-            (ReplyPart::Arguments(text), Some(call @ Kind::Call(_))) => (call.clone(), text),
+            (ReplyPart::Content(text), _) => (BlockKind::Content, text),
+            (ReplyPart::Reasoning(text), _) => (BlockKind::Reasoning, text),
+            (ReplyPart::Arguments(text), Some(call @ BlockKind::Call(_))) => (call.clone(), text),
             (ReplyPart::Call(name), _) => {
                 // Mistral's templates accept only ids of nine characters.
-                let call = Call { index: self.calls, id: random_id()[..9].to_owned(), name };
+                let call = ToolCall { index: self.calls, id: random_id()[..9].to_owned(), name };
                 self.calls += 1;
-                return self.enter(&Kind::Call(Arc::new(call)), events);
+                return self.enter(&BlockKind::Call(Arc::new(call)), events);
             }
             _ => return,
         };
@@ -125,7 +131,7 @@ impl Choice {
     }
 
     /// Opens a block, unless it is the open one.
-    fn enter(&mut self, kind: &Kind, events: &mut Vec<Event>) {
+    fn enter(&mut self, kind: &BlockKind, events: &mut Vec<Event>) {
         if self.open.as_ref() != Some(kind) {
             events.extend(self.open.replace(kind.clone()).map(Event::Close));
             events.push(Event::Open(kind.clone()));
@@ -133,22 +139,22 @@ impl Choice {
     }
 
     /// Why the reply has ended, if it has. The engine knows only of end tokens and lengths.
-    fn finish(&self, reason: Option<FinishReason>) -> Option<Finish> {
+    fn finish(&self, reason: Option<FinishReason>) -> Option<StopReason> {
         let is_done = self.text.as_ref().is_some_and(TextStream::stopped)
             || self.parser.as_ref().is_some_and(ReplyParser::is_done);
         Some(match if is_done { FinishReason::Stop } else { reason? } {
-            FinishReason::Length if self.max_tokens == Some(self.usage.reply) => Finish::MaxTokens,
-            FinishReason::Length => Finish::ContextFull,
-            _ if self.calls > 0 => Finish::Calls,
+            FinishReason::Length if self.max_tokens == Some(self.usage.reply) => StopReason::MaxTokens,
+            FinishReason::Length => StopReason::ContextFull,
+            _ if self.calls > 0 => StopReason::ToolCalls,
             _ => match self.parser.as_ref().and_then(ReplyParser::stop_string) {
-                Some(stop) => Finish::StopString(stop.to_owned()),
-                None => Finish::Turn,
+                Some(stop) => StopReason::StopString(stop.to_owned()),
+                None => StopReason::EndOfTurn,
             },
         })
     }
 
-    /// A token's score goes out with the start of its text, so those of a stop string never do.
-    fn due_scores(&mut self, is_last: bool) -> Vec<Score> {
+    /// A token's log-probabilities are sent with the start of its text, so those of a stop string never are.
+    fn due_scores(&mut self, is_last: bool) -> Vec<ScoredToken> {
         if self.scores.is_empty() {
             return Vec::new();
         }
@@ -156,7 +162,7 @@ impl Choice {
         let is_whole = is_last && unparsed == 0 && !self.text.as_ref().is_some_and(TextStream::stopped);
         let due = self
             .scores
-            .partition_point(|score| self.scores_all || is_whole || score.offset + unparsed < self.characters);
+            .partition_point(|score| self.scores_every_token || is_whole || score.offset + unparsed < self.characters);
         self.scores.drain(..due).collect()
     }
 }

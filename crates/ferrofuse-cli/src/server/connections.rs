@@ -15,12 +15,12 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::{Sleep, sleep};
 
-/// How long a connection may go without the whole head of a request.
+/// How long a connection may go without the complete headers of a request.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long a client may take nothing of a response that waits for it.
+/// How long a client may go without reading a pending response.
 const SEND_TIMEOUT: Duration = Duration::from_secs(60);
 /// When descriptors run out, a connection has had this long to send its request.
-const LEAST_LIFETIME: Duration = Duration::from_secs(2);
+const MIN_LIFETIME: Duration = Duration::from_secs(2);
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -47,7 +47,7 @@ async fn accept(listener: TcpListener, router: Router, closing: &watch::Sender<O
                     tracing::warn!("cannot accept more than {open} connections: {error}; closing the idle ones");
                     warned = Some(Instant::now());
                 }
-                closing.send_replace(Instant::now().checked_sub(LEAST_LIFETIME));
+                closing.send_replace(Instant::now().checked_sub(MIN_LIFETIME));
                 sleep(RETRY_INTERVAL).await;
             }
         }
@@ -70,7 +70,7 @@ async fn connection(stream: TcpStream, opened: Instant, router: Router, mut clos
     }
 }
 
-/// A stream whose writes fail once the client has taken nothing for [`SEND_TIMEOUT`].
+/// A stream whose writes fail once the client has read nothing for [`SEND_TIMEOUT`].
 struct Socket {
     stream: TcpStream,
     send_deadline: Option<Pin<Box<Sleep>>>,

@@ -23,7 +23,8 @@ impl Content {
             Value::Array(parts) => parts,
             _ => return Err(ApiError::field(name, "must have a content that is a string or a list of parts")),
         };
-        let (mut content, mut follows_text) = (Content::default(), false);
+        let mut content = Content::default();
+        let mut follows_text = false;
         for part in &parts {
             if is_image(part) {
                 content.images.push((content.text.len(), image(name, part)?));
@@ -37,7 +38,7 @@ impl Content {
     }
 
     /// The same with some text before it.
-    pub fn after(mut self, text: &str) -> Content {
+    pub fn with_prefix(mut self, text: &str) -> Content {
         self.text.insert_str(0, text);
         self.images.iter_mut().for_each(|(offset, _)| *offset += text.len());
         self

@@ -16,13 +16,13 @@ const MAX_TOOLS: usize = 128;
 #[derive(Default)]
 pub struct History {
     turns: Vec<Map<String, Value>>,
-    /// Those of each turn that has any, by its index.
+    /// The images of each turn with their byte offsets in its text, by the index of the turn.
     images: HashMap<usize, Vec<(usize, Image)>>,
 }
 
 impl History {
     /// A system message joins one just before it, and the assistant's text joins its reasoning and calls.
-    pub fn say(&mut self, role: &str, text: String) {
+    pub fn add_text(&mut self, role: &str, text: String) {
         match role {
             "system" | "developer" => append(self.turn("system"), "content", text),
             "assistant" => append(self.turn("assistant"), "content", text),
@@ -31,8 +31,8 @@ impl History {
     }
 
     /// The same for a content that may have images, if it is the user's.
-    pub fn show(&mut self, name: &str, role: &str, Content { text, images }: Content) -> Result<()> {
-        self.say(role, text);
+    pub fn add_content(&mut self, name: &str, role: &str, Content { text, images }: Content) -> Result<()> {
+        self.add_text(role, text);
         match role {
             "user" => drop(self.images.insert(self.turns.len() - 1, images)),
             _ if images.is_empty() => {}
@@ -41,12 +41,12 @@ impl History {
         Ok(())
     }
 
-    pub fn reason(&mut self, text: String) {
+    pub fn add_reasoning(&mut self, text: String) {
         append(self.turn("assistant"), "reasoning_content", text);
     }
 
     /// The arguments are an object, or its JSON.
-    pub fn call(&mut self, id: String, name: String, arguments: Value) {
+    pub fn add_tool_call(&mut self, id: String, name: String, arguments: Value) {
         let call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
         match self.turn("assistant").entry("tool_calls").or_insert(Value::Null) {
             Value::Array(calls) => calls.push(call),
@@ -54,7 +54,7 @@ impl History {
         }
     }
 
-    pub fn result(&mut self, id: String, Content { text, images }: Content) {
+    pub fn add_tool_result(&mut self, id: String, Content { text, images }: Content) {
         self.images.insert(self.turns.len(), images);
         let turn = self.new_turn("tool");
         turn.insert("tool_call_id".to_owned(), id.into());
@@ -62,10 +62,12 @@ impl History {
     }
 
     pub fn into_messages(self, name: &str, fields: &mut Fields) -> Result<Vec<Message>> {
-        check_filled(name, &self.turns)?;
+        check_not_empty(name, &self.turns)?;
         let mut messages =
             self.turns.into_iter().map(|entry| message(name, entry, fields)).collect::<Result<Vec<_>>>()?;
-        self.images.into_iter().for_each(|(turn, images)| messages[turn].images = images);
+        for (turn, images) in self.images {
+            messages[turn].images = images;
+        }
         order_results(&mut messages);
         Ok(messages)
     }
@@ -91,7 +93,7 @@ fn append(turn: &mut Map<String, Value>, key: &str, text: String) {
     }
 }
 
-pub fn check_filled<T>(name: &str, list: &[T]) -> Result<()> {
+pub fn check_not_empty<T>(name: &str, list: &[T]) -> Result<()> {
     if list.is_empty() { Err(ApiError::field(name, "is empty")) } else { Ok(()) }
 }
 
@@ -100,7 +102,8 @@ pub fn message(name: &str, mut entry: Map<String, Value>, fields: &mut Fields) -
     let mut images = Vec::new();
     if let Some(parts) = entry.get_mut("content").filter(|parts| parts.is_array()) {
         let content = Content::read(name, parts.take())?;
-        (*parts, images) = (content.text.into(), content.images);
+        *parts = content.text.into();
+        images = content.images;
     }
     let calls = entry.get("tool_calls").and_then(Value::as_array).into_iter().flatten();
     let mut arguments = calls.filter_map(|call| call["function"]["arguments"].as_str());
@@ -118,16 +121,16 @@ pub fn order_results(messages: &mut [Message]) {
     for step in messages.chunk_by_mut(|_, next| next.role == "tool") {
         let Some((turn, results)) = step.split_first_mut() else { continue };
         let calls = turn.extra.get("tool_calls").and_then(Value::as_array).into_iter().flatten();
-        let places: HashMap<&str, usize> =
-            calls.enumerate().filter_map(|(place, call)| Some((call["id"].as_str()?, place))).collect();
-        let place = |result: &Message| places.get(result.extra.get("tool_call_id")?.as_str()?).copied();
-        if results.iter().all(|result| place(result).is_some()) {
-            results.sort_by_cached_key(place);
+        let positions: HashMap<&str, usize> =
+            calls.enumerate().filter_map(|(position, call)| Some((call["id"].as_str()?, position))).collect();
+        let position = |result: &Message| positions.get(result.extra.get("tool_call_id")?.as_str()?).copied();
+        if results.iter().all(|result| position(result).is_some()) {
+            results.sort_by_cached_key(position);
         }
     }
 }
 
-/// Whether the last message is a reply in words, and no schema or forced call shows that a new one is wanted.
+/// Whether the last message is an assistant message without tool calls, and no schema or forced call shows that a new one is wanted.
 pub fn awaits_continuation(conversation: &Conversation) -> bool {
     let is_reply = |last: &Message| last.role == "assistant" && !last.extra.contains_key("tool_calls");
     let is_free =
@@ -148,7 +151,7 @@ pub fn function(tool: &Value, parameters: &Value) -> Value {
 }
 
 /// Offers the model a tool in OpenAI's chat format.
-pub fn offer(conversation: &mut Conversation, name: &str, tool: Value) -> Result<()> {
+pub fn add_tool(conversation: &mut Conversation, name: &str, tool: Value) -> Result<()> {
     if conversation.tools.len() == MAX_TOOLS {
         return Err(ApiError::field("tools", format!("has more than {MAX_TOOLS} entries")));
     }
@@ -162,7 +165,7 @@ pub fn offer(conversation: &mut Conversation, name: &str, tool: Value) -> Result
     Ok(())
 }
 
-/// The schema of a format whose `type` is text, json_object or json_schema, and which has any `schema` beside that.
+/// The schema of a format whose `type` is text, json_object or json_schema, and which may have a `schema` at the same level.
 pub fn format_schema(name: &str, format: &Value) -> Result<Option<Value>> {
     check_keys(name, format, &["type", "name", "description", "strict", "schema"])?;
     let schema = match (format["type"].as_str(), &format["schema"]) {

@@ -1,9 +1,9 @@
-//! A prompt that is given back before its continuation, with a place in the text for each of its tokens.
+//! A prompt that is echoed before its continuation, with the text offset of each of its tokens.
 
 use ferrofuse_lm::{Logprobs, TextStream, Tokenizer};
 
 use super::error::Result;
-use super::events::Score;
+use super::events::ScoredToken;
 use super::prompts::Prompt;
 
 pub struct Echo {
@@ -15,7 +15,9 @@ pub struct Echo {
 impl Echo {
     pub fn new(tokenizer: Option<&Tokenizer>, prompt: Prompt, tokens: &[u32]) -> Result<Echo> {
         let mut stream = tokenizer.map(|tokenizer| TextStream::new(tokenizer, &[]).keeping_special_tokens());
-        let (mut decoded, mut characters, mut offsets) = (String::new(), 0, Vec::new());
+        let mut decoded = String::new();
+        let mut characters = 0;
+        let mut offsets = Vec::new();
         for &token in tokens {
             let piece = stream.as_mut().map_or_else(|| Ok(format!(" {token}")), |stream| stream.push(token))?;
             offsets.push(characters);
@@ -33,8 +35,8 @@ impl Echo {
     }
 
     /// The scores of its tokens, from the log-probabilities of all but the first.
-    pub fn scores(&self, logprobs: Vec<Logprobs>) -> impl Iterator<Item = Score> {
+    pub fn scores(&self, logprobs: Vec<Logprobs>) -> impl Iterator<Item = ScoredToken> {
         let logprobs = [None].into_iter().chain(logprobs.into_iter().map(Some));
-        self.tokens.iter().zip(logprobs).map(|(&(token, offset), logprobs)| Score { token, logprobs, offset })
+        self.tokens.iter().zip(logprobs).map(|(&(token, offset), logprobs)| ScoredToken { token, logprobs, offset })
     }
 }

@@ -1,6 +1,6 @@
-//! The events in which a reply grows. Every API's response is written from these.
+//! The events that a reply consists of. Every API's response is written from these.
 //!
-//! A reply is a row of blocks. Each opens, gains text and closes before the next opens.
+//! A reply is a sequence of blocks. Each opens, gains text and closes before the next opens.
 
 use std::sync::Arc;
 
@@ -8,29 +8,29 @@ use ferrofuse_lm::Logprobs;
 
 /// What a block's text is.
 #[derive(Clone, PartialEq)]
-pub enum Kind {
+pub enum BlockKind {
     Reasoning,
     Content,
     /// The arguments of a call.
-    Call(Arc<Call>),
+    Call(Arc<ToolCall>),
 }
 
 #[derive(PartialEq)]
-pub struct Call {
-    /// Its place among the reply's calls.
+pub struct ToolCall {
+    /// Its index among the reply's calls.
     pub index: usize,
     pub id: String,
     pub name: String,
 }
 
 pub enum Event {
-    Open(Kind),
-    Text(Kind, String),
-    Close(Kind),
+    Open(BlockKind),
+    Text(BlockKind, String),
+    Close(BlockKind),
 }
 
 #[derive(Clone)]
-pub struct Score {
+pub struct ScoredToken {
     pub token: u32,
     /// The first token of an echoed prompt has none.
     pub logprobs: Option<Logprobs>,
@@ -39,30 +39,30 @@ pub struct Score {
 }
 
 #[derive(Clone, PartialEq)]
-pub enum Finish {
+pub enum StopReason {
     /// The model ended its turn.
-    Turn,
+    EndOfTurn,
     /// It did so after calling tools.
-    Calls,
+    ToolCalls,
     StopString(String),
     MaxTokens,
     ContextFull,
 }
 
-impl Finish {
+impl StopReason {
     pub fn is_cut_off(&self) -> bool {
-        matches!(self, Finish::MaxTokens | Finish::ContextFull)
+        matches!(self, StopReason::MaxTokens | StopReason::ContextFull)
     }
 }
 
-/// The tokens of a reply so far, and of its prompt.
+/// The token counts of a reply so far, and of its prompt.
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub prompt: usize,
-    /// Those of the prompt that were not computed again.
+    /// The prompt tokens that came from the prefix cache.
     pub cached: usize,
     pub reply: usize,
-    /// Those of the reply that were reasoning.
+    /// The reply tokens that were reasoning.
     pub reasoning: usize,
 }
 
@@ -72,10 +72,10 @@ pub struct Delta {
     /// Which of the request's choices it belongs to.
     pub index: usize,
     pub events: Vec<Event>,
-    pub scores: Vec<Score>,
+    pub scores: Vec<ScoredToken>,
     pub usage: Usage,
     /// Set on the last, which leaves no block open.
-    pub finish: Option<Finish>,
+    pub finish: Option<StopReason>,
 }
 
 impl Delta {
@@ -85,7 +85,7 @@ impl Delta {
 }
 
 pub struct Block {
-    pub kind: Kind,
+    pub kind: BlockKind,
     pub text: String,
 }
 
@@ -93,16 +93,17 @@ pub struct Block {
 #[derive(Default)]
 pub struct Reply {
     pub blocks: Vec<Block>,
-    pub scores: Vec<Score>,
+    pub scores: Vec<ScoredToken>,
     pub usage: Usage,
-    pub finish: Option<Finish>,
+    pub finish: Option<StopReason>,
 }
 
 impl Reply {
     pub fn add(&mut self, delta: Delta) {
         delta.events.iter().for_each(|event| self.apply(event));
         self.scores.extend(delta.scores);
-        (self.usage, self.finish) = (delta.usage, delta.finish);
+        self.usage = delta.usage;
+        self.finish = delta.finish;
     }
 
     pub fn apply(&mut self, event: &Event) {

@@ -9,29 +9,29 @@ use serde_json::{Map, Value};
 
 use super::error::{ApiError, Result};
 use super::prompts::{Prompt, Prompts};
-use super::values::{MAX_VALUES, ValueBudget};
-use super::{conventions, surrogates};
+use super::value_budget::{MAX_VALUES, ValueBudget};
+use super::{compatibility, surrogates};
 
 /// Objects whose entries count as fields: Ollama's options, and what a client forgot to merge into the body.
 const WRAPPERS: [&str; 2] = ["options", "extra_body"];
 
 /// The fields of a route that are not parsed as the others are.
 #[derive(Clone, Copy, Default)]
-pub struct Layout {
-    /// The one that holds texts or token ids in bulk.
+pub struct SpecialFields {
+    /// The field that holds texts or token ids in bulk.
     pub prompts: Option<&'static str>,
-    /// Those that other routes skip unread.
+    /// The fields that this route reads, and that other routes skip.
     pub kept: &'static [&'static str],
 }
 
-impl Layout {
-    pub const PLAIN: Layout = Layout { prompts: None, kept: &[] };
+impl SpecialFields {
+    pub const NONE: SpecialFields = SpecialFields { prompts: None, kept: &[] };
 }
 
 /// The fields that have not been taken. One that is null counts as absent.
 #[derive(Default)]
 pub struct Fields {
-    layout: Layout,
+    special: SpecialFields,
     values: Map<String, Value>,
     prompts: Option<Prompts>,
     budget: ValueBudget,
@@ -40,15 +40,20 @@ pub struct Fields {
 }
 
 impl Fields {
-    pub fn parse(mut body: Vec<u8>, layout: Layout) -> Result<Fields> {
+    pub fn parse(mut body: Vec<u8>, special: SpecialFields) -> Result<Fields> {
         surrogates::replace_lone(&mut body);
         let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body);
-        let (mut fields, mut parser) =
-            (Fields { layout, ..Fields::default() }, serde_json::Deserializer::from_slice(json));
+        let mut fields = Fields { special, ..Fields::default() };
+        let mut parser = serde_json::Deserializer::from_slice(json);
         let outcome = parser.deserialize_map(&mut fields).and_then(|()| parser.end());
         fields.check_budget()?;
         match outcome {
-            Ok(()) => WRAPPERS.into_iter().try_for_each(|name| fields.unwrap(name)).map(|()| fields),
+            Ok(()) => {
+                for name in WRAPPERS {
+                    fields.flatten(name)?;
+                }
+                Ok(fields)
+            }
             Err(error) if fields.in_prompts && error.is_data() => {
                 Err(ApiError::field(fields.prompts_name(), format_args!("is not valid: {error}")))
             }
@@ -64,7 +69,7 @@ impl Fields {
         self.check_budget()
     }
 
-    /// The field that the layout names, which may hold one prompt or several.
+    /// The route's prompt field, which may hold one prompt or several.
     pub fn prompts(&mut self) -> Result<Vec<Prompt>> {
         match self.prompts.take() {
             None => Err(ApiError::field(self.prompts_name(), "is missing")),
@@ -112,15 +117,16 @@ impl Fields {
 
     /// Refuses whatever is left, unless it could not have changed the reply.
     pub fn finish(self) -> Result<()> {
-        let asks = |name: &str, value| !conventions::is_harmless(name) && !conventions::is_neutral(name, value);
-        match self.values.iter().find(|(name, value)| asks(name, value)) {
+        let is_unsupported =
+            |name: &str, value| !compatibility::is_ignored(name) && !compatibility::is_neutral(name, value);
+        match self.values.iter().find(|(name, value)| is_unsupported(name, value)) {
             Some((name, _)) => Err(ApiError::unsupported(name, "is not supported")),
             None => Ok(()),
         }
     }
 
     /// Makes fields of an object's entries, where the request does not have them already.
-    fn unwrap(&mut self, name: &str) -> Result<()> {
+    fn flatten(&mut self, name: &str) -> Result<()> {
         let entries: Map<String, Value> = self.optional(name)?.unwrap_or_default();
         for (name, value) in entries.into_iter().filter(|(_, value)| !value.is_null()) {
             self.values.entry(name).or_insert(value);
@@ -129,7 +135,7 @@ impl Fields {
     }
 
     fn prompts_name(&self) -> &'static str {
-        self.layout.prompts.unwrap_or_default()
+        self.special.prompts.unwrap_or_default()
     }
 
     fn check_budget(&self) -> Result<()> {
@@ -154,9 +160,9 @@ impl<'de> Visitor<'de> for &mut Fields {
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
         while let Some(name) = entries.next_key::<String>()? {
-            if conventions::is_harmless(&name) && !self.layout.kept.contains(&name.as_str()) {
+            if compatibility::is_ignored(&name) && !self.special.kept.contains(&name.as_str()) {
                 entries.next_value::<IgnoredAny>()?;
-            } else if self.layout.prompts == Some(&name) {
+            } else if self.special.prompts == Some(&name) {
                 self.in_prompts = true;
                 self.prompts = entries.next_value()?;
                 self.in_prompts = false;

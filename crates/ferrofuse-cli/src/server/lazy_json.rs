@@ -1,4 +1,4 @@
-//! JSON that is made while it is sent, so that a large response takes little memory and holds up no other.
+//! JSON that is serialised while it is sent, so that a large response takes little memory and blocks no other.
 
 use std::convert::Infallible;
 use std::iter::{self, once};
@@ -9,7 +9,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
 
-/// About so much is made at a time.
+/// About this much is serialised at a time.
 const CHUNK_BYTES: usize = 64 << 10;
 
 type Lazy<T> = Box<dyn Iterator<Item = T> + Send>;
@@ -61,11 +61,11 @@ impl LazyJson {
         if first.len() < CHUNK_BYTES {
             return first.into();
         }
-        let in_turn = async |chunk| {
+        let after_yielding = async |chunk| {
             tokio::task::yield_now().await;
             Ok::<String, Infallible>(chunk)
         };
-        Body::from_stream(stream::iter(once(first).chain(chunks)).then(in_turn))
+        Body::from_stream(stream::iter(once(first).chain(chunks)).then(after_yielding))
     }
 
     fn pieces(self) -> Lazy<String> {
@@ -85,7 +85,7 @@ impl IntoResponse for LazyJson {
     }
 }
 
-/// A float with no more digits than tell it from the next: 0.7, where widening it would give 0.699999988079071.
+/// The shortest decimal that round-trips as `f32`: 0.7, where widening it would give 0.699999988079071.
 pub fn shortest(value: f32) -> Value {
     value.to_string().parse::<f64>().ok().into()
 }

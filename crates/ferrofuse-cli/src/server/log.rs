@@ -1,16 +1,14 @@
 //! Logs a line for each request, with nothing that the client wrote but its method and its path.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Instant;
 
 use axum::extract::Request;
 use axum::http::{Method, StatusCode};
-use axum::middleware::Next;
-use axum::response::Response;
 
 use super::events::{Delta, Usage};
 
-/// Whoever knows what follows this can read a stored response.
+/// The id after this is a secret: whoever knows it can read the stored response.
 const STORED: &str = "/v1/responses/";
 /// Monitors ask for these all the time.
 const QUIET: [&str; 2] = ["/health", "/metrics"];
@@ -24,26 +22,25 @@ pub struct Entry {
     path: String,
     started: Instant,
     status: OnceLock<StatusCode>,
-    /// That of each choice so far.
+    /// The usage of each choice so far.
     usage: Mutex<Vec<Usage>>,
 }
 
-/// Gives a request its entry, as an extension.
-pub async fn log(mut request: Request, next: Next) -> Response {
-    let path = match request.uri().path() {
-        path if path.starts_with(STORED) => format!("{STORED}{{id}}"),
-        path => path.escape_default().take(MAX_PATH_LENGTH).collect(),
-    };
-    let (method, started, (status, usage)) = (request.method().clone(), Instant::now(), Default::default());
-    let entry = Arc::new(Entry { method, path, started, status, usage });
-    request.extensions_mut().insert(entry.clone());
-    let response = next.run(request).await;
-    entry.status.get_or_init(|| response.status());
-    response
-}
-
 impl Entry {
-    pub fn note(&self, delta: &Delta) {
+    pub fn new(request: &Request) -> Entry {
+        let path = match request.uri().path() {
+            path if path.starts_with(STORED) => format!("{STORED}{{id}}"),
+            path => path.escape_default().take(MAX_PATH_LENGTH).collect(),
+        };
+        let method = request.method().clone();
+        Entry { method, path, started: Instant::now(), status: OnceLock::new(), usage: Mutex::default() }
+    }
+
+    pub fn record_status(&self, status: StatusCode) {
+        self.status.get_or_init(|| status);
+    }
+
+    pub fn record_usage(&self, delta: &Delta) {
         let mut usage = self.usage.lock().unwrap_or_else(PoisonError::into_inner);
         if usage.len() <= delta.index {
             usage.resize(delta.index + 1, Usage::default());
@@ -54,11 +51,14 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        let (method, path, ms) = (&self.method, &self.path, self.started.elapsed().as_millis());
+        let method = &self.method;
+        let path = &self.path;
+        let ms = self.started.elapsed().as_millis();
         let status = self.status.get().map_or(CLIENT_LEFT, StatusCode::as_u16);
         let usage = self.usage.get_mut().unwrap_or_else(PoisonError::into_inner);
         let total = |part: fn(&Usage) -> usize| usage.iter().map(part).reduce(|sum, tokens| sum + tokens);
-        let (prompt_tokens, cached_tokens) = (total(|usage| usage.prompt), total(|usage| usage.cached));
+        let prompt_tokens = total(|usage| usage.prompt);
+        let cached_tokens = total(|usage| usage.cached);
         let reply_tokens = total(|usage| usage.reply);
         if QUIET.contains(&path.as_str()) {
             tracing::debug!(status, ms, "{method} {path}");

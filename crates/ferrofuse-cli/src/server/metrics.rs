@@ -18,16 +18,16 @@ impl Responses {
 
 pub fn text(stats: EngineStats, responses: &Responses) -> String {
     let metrics = [
-        ("requests_running", "Replies that have a place in the cache.", stats.running as u64),
-        ("requests_waiting", "Replies that wait for a place.", stats.waiting as u64),
-        ("cache_pages", "Pages of the cache.", stats.pages as u64),
+        ("requests_running", "Sequences that are running.", stats.running as u64),
+        ("requests_waiting", "Sequences that wait to be scheduled.", stats.waiting as u64),
+        ("cache_pages", "Pages of the KV cache.", stats.pages as u64),
         ("cache_pages_in_use", "Pages that are neither free nor reusable.", stats.pages_in_use as u64),
-        ("prompt_tokens_total", "Tokens of prompts.", stats.prompt_tokens),
-        ("cached_tokens_total", "Tokens of prompts that the cache already held.", stats.cached_tokens),
-        ("generated_tokens_total", "Tokens of replies.", stats.generated_tokens),
-        ("drafted_tokens_total", "Tokens that were guessed and verified.", stats.drafted_tokens),
-        ("accepted_tokens_total", "Guessed tokens that a reply then chose.", stats.accepted_tokens),
-        ("preemptions_total", "Replies that gave up their place, to be recomputed.", stats.preemptions),
+        ("prompt_tokens_total", "Prompt tokens.", stats.prompt_tokens),
+        ("cached_tokens_total", "Prompt tokens that came from the prefix cache.", stats.cached_tokens),
+        ("generated_tokens_total", "Generated tokens.", stats.generated_tokens),
+        ("drafted_tokens_total", "Draft tokens that were verified.", stats.drafted_tokens),
+        ("accepted_tokens_total", "Draft tokens that were accepted.", stats.accepted_tokens),
+        ("preemptions_total", "Sequences that were preempted, to be recomputed.", stats.preemptions),
     ];
     let mut text = String::new();
     for (name, help, value) in metrics {

@@ -42,7 +42,8 @@ impl<'de> Visitor<'de> for PromptsVisitor {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Prompts, A::Error> {
-        let (mut tokens, mut prompts) = (Vec::new(), Vec::new());
+        let mut tokens = Vec::new();
+        let mut prompts = Vec::new();
         while let Some(item) = items.next_element()? {
             match item {
                 _ if prompts.len() == MAX_PROMPTS => {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use ferrofuse_lm::{Conversation, Error, Request, TextStream};
 
-use super::Served;
-use super::choice::Choice;
+use super::ServedModel;
+use super::choice::ChoiceDecoder;
 use super::echo::Echo;
 use super::error::{ApiError, Result};
 use super::prompts::Prompt;
@@ -18,29 +18,30 @@ pub const MAX_CHOICES: usize = 128;
 /// The replies that one HTTP request asks for: `n` for the first prompt, then `n` for the next.
 pub struct Job {
     pub requests: Vec<Request>,
-    /// What follows the tokens of each.
-    pub choices: Vec<Choice>,
+    /// The decoder for each request.
+    pub choices: Vec<ChoiceDecoder>,
     pub stream: bool,
 }
 
 impl Job {
     /// The next turn of a conversation.
-    pub fn chat(served: &Served, mut conversation: Conversation, settings: &Settings) -> Result<Job> {
-        let (mut job, format) = (Job::empty(served, settings)?, served.format()?);
+    pub fn chat(served: &ServedModel, mut conversation: Conversation, settings: &Settings) -> Result<Job> {
+        let mut job = Job::empty(served, settings)?;
+        let format = served.format()?;
         conversation.stop = settings.stop.clone();
         let (request, parser) = format.request(&conversation)?;
         let request = prepare(served, request, settings)?;
         for _ in 0..settings.n {
-            let text = settings.adjust(parser.text_stream(format.tokenizer()));
-            job.choices.push(Choice::new(&request, Some(text), Some(parser.clone())));
+            let text = settings.configure(parser.text_stream(format.tokenizer()));
+            job.choices.push(ChoiceDecoder::new(&request, Some(text), Some(parser.clone())));
         }
         job.requests.extend(copies(request, settings.n));
         Ok(job)
     }
 
-    /// The continuations of some prompts, or with a suffix what goes between each and that.
+    /// The continuations of some prompts, or with a suffix, fill-in-the-middle for each.
     pub fn completions(
-        served: &Served,
+        served: &ServedModel,
         prompts: Vec<Prompt>,
         suffix: Option<&str>,
         settings: &Settings,
@@ -48,8 +49,9 @@ impl Job {
         if prompts.len() * settings.n > MAX_CHOICES {
             return Err(ApiError::field("prompt", format!("and `n` ask for more than {MAX_CHOICES} choices")));
         }
-        let (mut job, format, tokenizer) =
-            (Job::empty(served, settings)?, served.format.as_ref(), served.tokenizer().ok());
+        let mut job = Job::empty(served, settings)?;
+        let format = served.format.as_ref();
+        let tokenizer = served.tokenizer().ok();
         let stop = [settings.stop.as_slice(), format.map_or(&[][..], |format| format.stop_strings())].concat();
         let mut echoed = 0;
         for prompt in prompts {
@@ -58,7 +60,7 @@ impl Job {
                 (None, Some(format)) => format.completion(served.tokens(&prompt)?),
                 (None, None) => Request::new(served.tokens(&prompt)?),
             };
-            // One prompt that is refused saves encoding the others.
+            // Each prompt is checked at once, so that a bad one saves tokenising the rest.
             let request = prepare(served, request, settings)?;
             echoed += if settings.echo { settings.n * request.prompt.len() } else { 0 };
             if echoed > served.max_listed_tokens() {
@@ -68,16 +70,16 @@ impl Job {
             let echo =
                 settings.echo.then(|| Echo::new(tokenizer, prompt, &request.prompt).map(Arc::new)).transpose()?;
             for _ in 0..settings.n {
-                let text = tokenizer.map(|tokenizer| settings.adjust(TextStream::new(tokenizer, &stop)));
+                let text = tokenizer.map(|tokenizer| settings.configure(TextStream::new(tokenizer, &stop)));
                 let text = text.map(|text| text.continuing(&request.prompt)).transpose()?;
-                job.choices.push(Choice::new(&request, text, None).after(echo.clone()));
+                job.choices.push(ChoiceDecoder::new(&request, text, None).with_echo(echo.clone()));
             }
             job.requests.extend(copies(request, settings.n));
         }
         Ok(job)
     }
 
-    fn empty(served: &Served, settings: &Settings) -> Result<Job> {
+    fn empty(served: &ServedModel, settings: &Settings) -> Result<Job> {
         if !served.generates {
             return Err(ApiError::new(
                 StatusCode::BAD_REQUEST,
@@ -88,13 +90,13 @@ impl Job {
     }
 }
 
-fn prepare(served: &Served, mut request: Request, settings: &Settings) -> Result<Request> {
+fn prepare(served: &ServedModel, mut request: Request, settings: &Settings) -> Result<Request> {
     settings.apply(&mut request)?;
     request.check(served.vocabulary, served.context)?;
     Ok(request)
 }
 
-/// One for each choice, with a seed of its own.
+/// A request for each choice, with a seed of its own.
 fn copies(request: Request, n: usize) -> impl Iterator<Item = Request> {
     (0u64..).zip(std::iter::repeat_n(request, n)).map(|(index, mut request)| {
         request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(index << 32));
@@ -102,7 +104,7 @@ fn copies(request: Request, n: usize) -> impl Iterator<Item = Request> {
     })
 }
 
-fn infill(served: &Served, prompt: &Prompt, suffix: &str) -> Result<Request> {
+fn infill(served: &ServedModel, prompt: &Prompt, suffix: &str) -> Result<Request> {
     let Prompt::Text(prefix) = prompt else { return Err(ApiError::field("suffix", "needs a prompt that is text")) };
     served.format()?.infill(prefix, suffix).map_err(|error| match error {
         Error::Unsupported(cause) => ApiError::unsupported("suffix", format!("is not supported: {cause}")),

@@ -12,29 +12,29 @@ use futures_util::{StreamExt, future};
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::Service;
-use super::body::Reader;
+use super::ServerState;
+use super::body::RequestParser;
 use super::error::{ApiError, Result};
 use super::events::{Delta, Reply};
 use super::lazy_json::LazyJson;
 use super::log::Entry;
 use super::request::Job;
-use super::worker::Places;
+use super::worker::Permits;
 
 /// The longest silence of a stream, so that no client or proxy gives up on a reply that waits.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
 
-/// An API's format for the response to one request.
-pub trait Wire: Send + 'static {
+/// Writes the response to one request in an API's format.
+pub trait ResponseWriter: Send + 'static {
     /// The response to a request that does not stream.
-    fn whole(self, replies: Vec<Reply>) -> LazyJson;
+    fn whole(&mut self, replies: Vec<Reply>) -> LazyJson;
 
     /// What a stream sends before the first token.
     fn start(&mut self, _: &mut Sse) {}
 
     fn delta(&mut self, delta: Delta, sse: &mut Sse);
 
-    /// What breaks a silence.
+    /// What a stream sends when it has had nothing to send for a while.
     fn keep_alive(&mut self, sse: &mut Sse) {
         sse.comment();
     }
@@ -42,8 +42,14 @@ pub trait Wire: Send + 'static {
     /// What follows the last delta of all choices.
     fn end(&mut self, _: &mut Sse) {}
 
-    /// What ends the stream in place of that.
+    /// What ends the stream after an error.
     fn fail(&mut self, error: ApiError, sse: &mut Sse);
+}
+
+/// A parsed request for replies.
+pub struct Generation {
+    pub job: Job,
+    pub writer: Box<dyn ResponseWriter>,
 }
 
 /// Server-sent events that go out together.
@@ -68,43 +74,44 @@ impl Sse {
 
 type Deltas = BoxStream<'static, Result<Delta>>;
 
-pub async fn answer<W: Wire>(
-    service: Arc<Service>,
+pub async fn answer(
+    state: Arc<ServerState>,
     entry: Arc<Entry>,
-    reader: Reader<(Job, W)>,
+    parser: RequestParser<Generation>,
     body: Body,
 ) -> Result<Response> {
-    let (Job { requests, choices, stream }, wire) = reader.take(&service, body).await?;
+    let Generation { job: Job { requests, choices, stream }, mut writer } = parser.parse(&state, body).await?;
     let count = choices.len();
-    let choices = choices.into_iter().zip(service.queue.submit(requests, Places::OneEach)?).enumerate();
+    let choices = choices.into_iter().zip(state.queue.submit(requests, Permits::OneEach)?).enumerate();
     let mut deltas =
         stream::select_all(choices.map(|(index, (choice, outputs))| choice.deltas(index, outputs).boxed()))
-            .inspect(move |delta| delta.iter().for_each(|delta| entry.note(delta)));
+            .inspect(move |delta| delta.iter().for_each(|delta| entry.record_usage(delta)));
     if stream {
-        return Ok(events(wire, deltas.boxed()));
+        return Ok(events(writer, deltas.boxed()));
     }
     let mut replies: Vec<Reply> = (0..count).map(|_| Reply::default()).collect();
     while let Some(delta) = deltas.next().await.transpose()? {
         replies[delta.index].add(delta);
     }
-    Ok(wire.whole(replies).into_response())
+    Ok(writer.whole(replies).into_response())
 }
 
-fn events(mut wire: impl Wire, deltas: Deltas) -> Response {
+fn events(mut writer: Box<dyn ResponseWriter>, deltas: Deltas) -> Response {
     let mut first = Sse::default();
-    wire.start(&mut first);
+    writer.start(&mut first);
     let deltas = deltas.filter(|delta| future::ready(!delta.as_ref().is_ok_and(Delta::is_empty)));
-    let rest = stream::unfold(Some((wire, deltas)), |state| async move {
-        let ((mut wire, mut deltas), mut sse) = (state?, Sse::default());
+    let rest = stream::unfold(Some((writer, deltas)), |state| async move {
+        let (mut writer, mut deltas) = state?;
+        let mut sse = Sse::default();
         let next = timeout(KEEP_ALIVE, deltas.next()).await;
         let goes_on = matches!(next, Err(_) | Ok(Some(Ok(_))));
         match next {
-            Err(_) => wire.keep_alive(&mut sse),
-            Ok(Some(Ok(delta))) => wire.delta(delta, &mut sse),
-            Ok(Some(Err(error))) => wire.fail(error, &mut sse),
-            Ok(None) => wire.end(&mut sse),
+            Err(_) => writer.keep_alive(&mut sse),
+            Ok(Some(Ok(delta))) => writer.delta(delta, &mut sse),
+            Ok(Some(Err(error))) => writer.fail(error, &mut sse),
+            Ok(None) => writer.end(&mut sse),
         }
-        Some((sse, goes_on.then_some((wire, deltas))))
+        Some((sse, goes_on.then_some((writer, deltas))))
     });
     let body = Body::from_stream(stream::iter([first]).chain(rest).map(|sse| Ok::<_, Infallible>(sse.0)));
     ([(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")], body).into_response()

@@ -1,4 +1,4 @@
-//! What a request is read against.
+//! What request parsing needs to know of the model.
 
 use std::sync::Arc;
 
@@ -11,13 +11,13 @@ use super::prompts::Prompt;
 
 const MAX_LISTED_TOKENS: usize = 1 << 18;
 
-pub struct Served {
+pub struct ServedModel {
     pub name: String,
     /// Absent where the model has no tokenizer.
     pub format: Option<ChatFormat>,
     /// Present where it is an embedding model.
     pub embedder: Option<Embedder>,
-    /// An encoder does not.
+    /// False for an encoder.
     pub generates: bool,
     pub vocabulary: usize,
     pub context: usize,
@@ -25,7 +25,7 @@ pub struct Served {
     pub store: Arc<Store>,
 }
 
-impl Served {
+impl ServedModel {
     pub fn format(&self) -> Result<&ChatFormat> {
         let problem = "this model has no tokenizer; send token ids as the prompt of /v1/completions";
         self.format.as_ref().ok_or_else(|| ApiError::new(StatusCode::BAD_REQUEST, problem))

@@ -12,9 +12,9 @@ use crate::commands::sampling::SamplingArgs;
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
-/// Of all stop strings together. The time that a token takes to check grows with it.
+/// The limit on all stop strings together. The time that a token takes to check grows with it.
 const MAX_ALL_STOPS_BYTES: usize = 16 << 10;
-/// Each step uploads as many for every running reply as any of them has.
+/// Each step uploads the logit biases of every running sequence, padded to the longest list.
 const MAX_BIASES: usize = 16_384;
 /// The bias that bans a token.
 const BAN: f32 = -100.0;
@@ -79,7 +79,8 @@ impl Settings {
         })
     }
 
-    pub fn adjust(&self, text: TextStream) -> TextStream {
+    /// Applies `skip_special_tokens`.
+    pub fn configure(&self, text: TextStream) -> TextStream {
         if self.shows_special_tokens { text.keeping_special_tokens() } else { text }
     }
 
@@ -93,9 +94,12 @@ impl Settings {
         }
         request.end_tokens.extend(&self.stop_tokens);
         self.sampling.apply(&mut request.sampling);
-        (request.min_tokens, request.max_tokens) = (self.min_tokens, self.max_tokens);
-        (request.logprobs, request.prompt_logprobs) = (self.logprobs, self.logprobs.filter(|_| self.echo));
-        (request.frequency_penalty, request.presence_penalty) = (self.frequency_penalty, self.presence_penalty);
+        request.min_tokens = self.min_tokens;
+        request.max_tokens = self.max_tokens;
+        request.logprobs = self.logprobs;
+        request.prompt_logprobs = self.logprobs.filter(|_| self.echo);
+        request.frequency_penalty = self.frequency_penalty;
+        request.presence_penalty = self.presence_penalty;
         request.penalty_window = self.penalty_window.or(request.penalty_window);
         request.logit_bias = self.logit_bias.clone();
         request.cache_salt = self.cache_salt.clone();
@@ -135,24 +139,24 @@ fn samplers(fields: &mut Fields) -> Result<Option<Vec<String>>> {
 fn check_samplers(samplers: &[String], request: &Request) -> Result<()> {
     let Sampling { repetition_penalty, temperature, top_k, top_p, min_p, .. } = request.sampling;
     let penalises = repetition_penalty != 1.0 || request.frequency_penalty != 0.0 || request.presence_penalty != 0.0;
-    let draws = temperature > 0.0;
+    let samples = temperature > 0.0;
     let stages = [
         ("penalties", penalises),
         ("temperature", temperature != 1.0),
-        ("top_k", draws && top_k > 0),
-        ("top_p", draws && top_p < 1.0),
-        ("min_p", draws && min_p > 0.0),
+        ("top_k", samples && top_k > 0),
+        ("top_p", samples && top_p < 1.0),
+        ("min_p", samples && min_p > 0.0),
     ];
-    let acting: Vec<&str> = stages.into_iter().filter_map(|(name, acts)| acts.then_some(name)).collect();
-    let place = |name: &str| samplers.iter().position(|listed| listed == name);
+    let active: Vec<&str> = stages.into_iter().filter_map(|(name, acts)| acts.then_some(name)).collect();
+    let position = |name: &str| samplers.iter().position(|listed| listed == name);
     // The temperature keeps the ranks of the tokens, so it may come on either side of `top_k`.
-    let precedes = |first, second| (first, second) == ("temperature", "top_k") || place(first) < place(second);
+    let precedes = |first, second| (first, second) == ("temperature", "top_k") || position(first) < position(second);
     let fits =
-        |(index, &stage)| place(stage).is_some() && acting[index + 1..].iter().all(|&later| precedes(stage, later));
-    if acting.iter().enumerate().all(fits) {
+        |(index, &stage)| position(stage).is_some() && active[index + 1..].iter().all(|&later| precedes(stage, later));
+    if active.iter().enumerate().all(fits) {
         return Ok(());
     }
-    Err(ApiError::unsupported("samplers", format!("must be left out, or have {} in this order", acting.join(", "))))
+    Err(ApiError::unsupported("samplers", format!("must be left out, or have {} in this order", active.join(", "))))
 }
 
 fn seed(fields: &mut Fields) -> Result<Option<u64>> {
@@ -182,7 +186,8 @@ fn stop(fields: &mut Fields) -> Result<Vec<String>> {
             Some(Stop::One(one)) => stop.push(one),
             Some(Stop::Many(many)) => stop.extend(many),
         }
-        let (longest, all) = (stop.iter().map(String::len).max(), stop.iter().map(String::len).sum::<usize>());
+        let longest = stop.iter().map(String::len).max();
+        let all = stop.iter().map(String::len).sum::<usize>();
         if stop.len() > MAX_STOPS || longest > Some(MAX_STOP_BYTES) || all > MAX_ALL_STOPS_BYTES {
             let limit =
                 format!("{MAX_STOPS} strings of up to {MAX_STOP_BYTES} bytes, and {MAX_ALL_STOPS_BYTES} in all");

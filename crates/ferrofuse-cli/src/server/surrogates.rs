@@ -1,4 +1,4 @@
-//! Mends the JSON of a text that JavaScript has cut in the middle of a character.
+//! Repairs the lone surrogates that JavaScript leaves in JSON when it cuts a string inside a character.
 
 const ESCAPE_BYTES: usize = 6;
 

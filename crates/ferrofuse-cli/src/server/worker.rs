@@ -16,59 +16,60 @@ pub type Outputs = UnboundedReceiver<ferrofuse_lm::Result<Output>>;
 
 struct Client {
     outputs: UnboundedSender<ferrofuse_lm::Result<Output>>,
-    _place: Option<Arc<OwnedSemaphorePermit>>,
+    _permit: Option<Arc<OwnedSemaphorePermit>>,
 }
 
-/// How many places in the queue the parts of one HTTP request take.
+/// How many of the queue's permits the parts of one HTTP request take.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Places {
+pub enum Permits {
     OneEach,
-    /// For texts to embed, which are many and end with their prompts.
+    /// For texts to embed, which are many and need only a prefill.
     OneForAll,
 }
 
 /// The choices of one request. They reach the engine together, so that their batches do not depend on timing.
-type Group = Vec<(Request, Client)>;
+type Submission = Vec<(Request, Client)>;
 
 /// The handlers' end. The worker ends when this is dropped and all replies are done.
 pub struct Queue {
-    jobs: mpsc::Sender<Group>,
-    /// One for each reply that may run or wait.
-    places: Arc<Semaphore>,
+    jobs: mpsc::Sender<Submission>,
+    /// A permit for each reply that may run or wait.
+    semaphore: Arc<Semaphore>,
     capacity: usize,
     stats: Arc<Mutex<EngineStats>>,
 }
 
 pub struct Worker {
     engine: Engine,
-    jobs: mpsc::Receiver<Group>,
+    jobs: mpsc::Receiver<Submission>,
     clients: HashMap<RequestId, Client>,
     stats: Arc<Mutex<EngineStats>>,
 }
 
 pub fn new(engine: Engine, max_waiting: usize) -> (Queue, Worker) {
-    let ((sender, receiver), stats) = (mpsc::channel(), Arc::new(Mutex::new(engine.stats())));
+    let (sender, receiver) = mpsc::channel();
+    let stats = Arc::new(Mutex::new(engine.stats()));
     let capacity = engine.max_sequences() + max_waiting;
-    let queue = Queue { jobs: sender, places: Arc::new(Semaphore::new(capacity)), capacity, stats: stats.clone() };
+    let queue = Queue { jobs: sender, semaphore: Arc::new(Semaphore::new(capacity)), capacity, stats: stats.clone() };
     (queue, Worker { engine, jobs: receiver, clients: HashMap::new(), stats })
 }
 
 impl Queue {
     /// Queues all of the requests, or none.
-    pub fn submit(&self, requests: Vec<Request>, places: Places) -> Result<Vec<Outputs>> {
-        let count = if places == Places::OneEach { requests.len() } else { 1 };
+    pub fn submit(&self, requests: Vec<Request>, cost: Permits) -> Result<Vec<Outputs>> {
+        let count = if cost == Permits::OneEach { requests.len() } else { 1 };
         if count > self.capacity {
             return Err(ApiError::field("n", format!("asks for more than the {} choices that fit", self.capacity)));
         }
-        let mut permits = self.places.clone().try_acquire_many_owned(count as u32).map_err(|_| {
+        let mut permits = self.semaphore.clone().try_acquire_many_owned(count as u32).map_err(|_| {
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again shortly").code("queue_full")
         })?;
-        let mut place = None;
+        let mut permit = None;
         let connect = |request| {
             // When the permits run out, the last is shared.
-            place = permits.split(1).map(Arc::new).or(place.take());
+            permit = permits.split(1).map(Arc::new).or(permit.take());
             let (outputs, receiver) = unbounded_channel();
-            ((request, Client { outputs, _place: place.clone() }), receiver)
+            ((request, Client { outputs, _permit: permit.clone() }), receiver)
         };
         let (job, receivers) = requests.into_iter().map(connect).unzip();
         self.jobs.send(job).map_err(|_| stopped())?;
@@ -76,7 +77,7 @@ impl Queue {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.places.available_permits() == self.capacity
+        self.semaphore.available_permits() == self.capacity
     }
 
     pub fn stats(&self) -> EngineStats {
@@ -100,7 +101,9 @@ impl Worker {
             }
             let outputs = self.engine.step()?;
             *self.stats.lock().unwrap_or_else(PoisonError::into_inner) = self.engine.stats();
-            outputs.into_iter().for_each(|(id, output)| self.deliver(id, output));
+            for (id, output) in outputs {
+                self.deliver(id, output);
+            }
         }
         Ok(())
     }
@@ -124,7 +127,7 @@ impl Worker {
 
     fn deliver(&mut self, id: RequestId, output: ferrofuse_lm::Result<Output>) {
         let Some(outputs) = self.clients.get(&id).map(|client| client.outputs.clone()) else { return };
-        // The place is free before the client hears of the end, so that its next request finds it.
+        // The permit is released before the client hears of the end, so that its next request finds it.
         if !output.as_ref().is_ok_and(|output| output.finish_reason.is_none()) {
             self.clients.remove(&id);
         }

@@ -225,4 +225,5 @@ fn mpi_ranks_that_differ_or_fail_end_with_one_message() {
 fn without_a_launcher_there_is_one_rank() {
     assert_eq!(text(ask("chat").args(["--parallel", "tensor"])), text(&mut ask("chat")));
     assert_fails(&mut ferrofuse("plan llama --parallel data"), 1, "plan takes tensor or pipeline");
+    assert_fails(&mut ferrofuse("pull tiny/chat --parallel tensor"), 1, "pull runs as one process");
 }

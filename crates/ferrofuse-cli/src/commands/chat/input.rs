@@ -6,12 +6,12 @@ use anyhow::{Result, bail};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
-use crate::signals::Stop;
+use crate::signals::StopSignal;
 
 pub struct Input {
     editor: DefaultEditor,
     /// In the line editor, Ctrl-C is a key and no signal.
-    stop: Stop,
+    stop: StopSignal,
 }
 
 impl Input {
@@ -20,7 +20,7 @@ impl Input {
         let behavior =
             if stdin().is_terminal() && !stdout().is_terminal() { Behavior::PreferTerm } else { Behavior::Stdio };
         let editor = DefaultEditor::with_config(Config::builder().behavior(behavior).build())?;
-        Ok(Input { editor, stop: Stop::on_interrupt()? })
+        Ok(Input { editor, stop: StopSignal::on_interrupt()? })
     }
 
     /// What the user says next, or `None` at the end of the input. Pasted text comes whole, with its line ends.
@@ -30,11 +30,12 @@ impl Input {
 
     /// Whether Ctrl-C has come since the last turn was read.
     pub fn is_interrupted(&self) -> bool {
-        self.stop.is_asked()
+        self.stop.is_received()
     }
 
     fn read_lines(&mut self) -> Result<Option<String>> {
-        let (mut text, prompts) = (String::new(), if stdin().is_terminal() { ["> ", ". "] } else { [""; 2] });
+        let mut text = String::new();
+        let prompts = if stdin().is_terminal() { ["> ", ". "] } else { [""; 2] };
         loop {
             match self.editor.readline(prompts[usize::from(!text.is_empty())]) {
                 Ok(line) => match line.strip_suffix('\\') {

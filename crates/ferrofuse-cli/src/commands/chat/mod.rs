@@ -1,7 +1,7 @@
 //! `ferrofuse chat`: a conversation in the terminal.
 
-mod forget;
 mod input;
+mod truncate;
 #[cfg(unix)]
 mod type_ahead;
 
@@ -74,7 +74,7 @@ struct Chat {
     engine: Engine,
     format: ChatFormat,
     conversation: Conversation,
-    /// Those for the next turn.
+    /// The images for the next turn.
     images: Vec<Image>,
     input: Input,
 }
@@ -94,11 +94,12 @@ impl Chat {
         let (path, mut load) = args.model.prepare(Needs::Images)?;
         let draft = args.draft.prepare(&mut load)?;
         let generator = Generator::load(path, &load)?;
-        crate::options::report_split(generator.model());
+        crate::options::report_offloading(generator.model());
         let mut options = EngineOptions::default();
         options.max_sequences = Some(1);
         options.draft = draft.load(generator.model(), Some(generator.tokenizer()))?;
-        let (engine, format) = (Engine::new(generator.model(), &options)?, ChatFormat::new(&generator));
+        let engine = Engine::new(generator.model(), &options)?;
+        let format = ChatFormat::new(&generator);
         let mut conversation = Conversation::default();
         conversation.messages.extend(args.system.iter().map(Message::system));
         conversation.reasoning_effort = args.reasoning.effort();
@@ -117,12 +118,12 @@ impl Chat {
         })
     }
 
-    /// The place of the first message that may be forgotten.
+    /// The index of the first message that may be dropped.
     fn first_turn(&self) -> usize {
-        self.args.system.iter().len()
+        usize::from(self.args.system.is_some())
     }
 
-    /// Returns its size.
+    /// Adds an image to the next turn, and returns its height and width.
     fn add_image(&mut self, typed: &str) -> Result<[usize; 2]> {
         self.model.check_images()?;
         let image = Image::open(typed_path(typed))?;
@@ -137,7 +138,8 @@ impl Chat {
         let Ok((mut request, parser)) = self.ask(text).inspect_err(|error| notice!("{error}")) else { return Ok(()) };
         self.args.sampling.apply(&mut request.sampling);
         request.max_tokens = self.args.max_tokens.map(Into::into);
-        let (prompt_tokens, before) = (request.prompt.len(), self.engine.stats());
+        let prompt_tokens = request.prompt.len();
+        let before = self.engine.stats();
         let Reply { content, reasoning, tokens, cached_tokens, finish_reason } = self.generate(request, parser)?;
         if self.args.model.json {
             output::json(&json!({
@@ -166,9 +168,10 @@ impl Chat {
 
     /// Adds the user's turn, and makes room for the reply. After an error the conversation is as it was.
     fn ask(&mut self, text: String) -> Result<(Request, ReplyParser)> {
-        let (context, mut conversation) = (self.engine.context(), self.conversation.clone());
+        let context = self.engine.context();
+        let mut conversation = self.conversation.clone();
         conversation.messages.push(self.images.drain(..).fold(Message::user(text), Message::with_image));
-        if forget::make_room(&mut conversation, self.first_turn(), &self.format, context)? {
+        if truncate::make_room(&mut conversation, self.first_turn(), &self.format, context)? {
             notice!("The context of {context} tokens is full, so the start of the conversation is forgotten.");
         }
         let asked = self.format.request(&conversation)?;
@@ -177,12 +180,14 @@ impl Chat {
     }
 
     fn generate(&mut self, request: Request, mut parser: ReplyParser) -> Result<Reply> {
-        let (mut reply, mut text) = (Reply::default(), parser.text_stream(self.format.tokenizer()));
+        let mut reply = Reply::default();
+        let mut text = parser.text_stream(self.format.tokenizer());
         let id = self.engine.add(request)?;
         while !self.engine.is_idle() && !self.input.is_interrupted() {
             for (_, output) in self.engine.step()? {
                 let output = output?;
-                (reply.cached_tokens, reply.finish_reason) = (output.cached_tokens, output.finish_reason);
+                reply.cached_tokens = output.cached_tokens;
+                reply.finish_reason = output.finish_reason;
                 reply.tokens += 1;
                 if output.finish_reason != Some(FinishReason::Stop) {
                     self.show(parser.push(&text.push(output.token)?), &mut reply)?;

@@ -6,12 +6,12 @@ use nix::sys::termios::{LocalFlags, SetArg, Termios, tcgetattr, tcsetattr};
 
 use crate::output;
 
-const MARK_PASTES: &str = "\x1b[?2004h";
-const STOP_MARKING_PASTES: &str = "\x1b[?2004l";
-/// The line editor leaves these alone, and would take a paste's marks for text.
+const BRACKETED_PASTE_ON: &str = "\x1b[?2004h";
+const BRACKETED_PASTE_OFF: &str = "\x1b[?2004l";
+/// The line editor leaves these alone, and would take a paste's brackets for text.
 const PLAIN_TERMINALS: [&str; 3] = ["dumb", "cons25", "emacs"];
 
-/// While this lives, the terminal marks pastes, and neither shows input nor cuts its long lines.
+/// While this lives, the terminal brackets pastes, and neither echoes input nor cuts its long lines.
 pub struct TypeAhead {
     original: Termios,
 }
@@ -25,14 +25,14 @@ impl TypeAhead {
         quiet.local_flags.remove(LocalFlags::ECHO | LocalFlags::ICANON);
         tcsetattr(stdin(), SetArg::TCSANOW, &quiet).ok()?;
         let guard = TypeAhead { original };
-        output::text(MARK_PASTES).ok().map(|()| guard)
+        output::text(BRACKETED_PASTE_ON).ok().map(|()| guard)
     }
 }
 
 impl Drop for TypeAhead {
     fn drop(&mut self) {
         // A terminal that has gone needs no restoring.
-        output::text(STOP_MARKING_PASTES).ok();
+        output::text(BRACKETED_PASTE_OFF).ok();
         tcsetattr(stdin(), SetArg::TCSANOW, &self.original).ok();
     }
 }

@@ -4,18 +4,19 @@ use ferrofuse_lm::{Conversation, ToolChoice};
 use serde_json::{Map, Value, json};
 
 use super::choices::{Api, Writer};
-use crate::server::Served;
-use crate::server::body::Reader;
-use crate::server::conventions::is_neutral;
+use crate::server::ServedModel;
+use crate::server::body::RequestParser;
+use crate::server::compatibility::is_neutral;
 use crate::server::conversation::{self, check_keys, check_size, format_schema};
 use crate::server::error::{ApiError, Result};
-use crate::server::fields::{Fields, Layout};
+use crate::server::fields::{Fields, SpecialFields};
 use crate::server::request::Job;
+use crate::server::respond::Generation;
 use crate::server::settings::Settings;
 
-pub const READER: Reader<(Job, Writer)> = Reader { layout: Layout::PLAIN, read };
+pub const PARSER: RequestParser<Generation> = RequestParser { special: SpecialFields::NONE, read };
 
-fn read(served: &Served, mut fields: Fields) -> Result<(Job, Writer)> {
+fn read(served: &ServedModel, mut fields: Fields) -> Result<Generation> {
     let mut settings = Settings::read(&mut fields, None)?;
     settings.logprobs = match (fields.flag("logprobs")?, fields.within("top_logprobs", 0..=20)?.unwrap_or(0)) {
         (false, 1..) => return Err(ApiError::field("top_logprobs", "needs `logprobs` to be true")),
@@ -24,13 +25,13 @@ fn read(served: &Served, mut fields: Fields) -> Result<(Job, Writer)> {
     let writer = Writer::read(Api::Chat, served, &mut fields, &mut settings)?;
     let conversation = read_conversation(&mut fields)?;
     fields.finish()?;
-    Ok((Job::chat(served, conversation, &settings)?, writer))
+    Ok(Generation { job: Job::chat(served, conversation, &settings)?, writer: Box::new(writer) })
 }
 
 pub fn read_conversation(fields: &mut Fields) -> Result<Conversation> {
     let mut conversation = Conversation::default();
     let messages: Vec<Map<String, Value>> = fields.required("messages")?;
-    conversation::check_filled("messages", &messages)?;
+    conversation::check_not_empty("messages", &messages)?;
     for (index, entry) in messages.into_iter().enumerate() {
         conversation.messages.push(conversation::message(&format!("messages[{index}]"), entry, fields)?);
     }
@@ -38,7 +39,7 @@ pub fn read_conversation(fields: &mut Fields) -> Result<Conversation> {
     // The template writes them, so vLLM's default for a chat is false.
     fields.flag("add_special_tokens")?;
     for (index, tool) in fields.optional::<Vec<Value>>("tools")?.into_iter().flatten().enumerate() {
-        conversation::offer(&mut conversation, &format!("tools[{index}]"), tool)?;
+        conversation::add_tool(&mut conversation, &format!("tools[{index}]"), tool)?;
     }
     if let Some(choice) = fields.optional("tool_choice")? {
         read_tool_choice(&mut conversation, &choice)?;

@@ -3,15 +3,15 @@
 use serde_json::{Value, json};
 
 use super::logprobs::LogprobsWriter;
-use crate::server::Served;
+use crate::server::ServedModel;
 use crate::server::error::{ApiError, Result};
-use crate::server::events::{Delta, Event, Finish, Kind, Reply, Score, Usage};
+use crate::server::events::{BlockKind, Delta, Event, Reply, ScoredToken, StopReason, Usage};
 use crate::server::fields::Fields;
+use crate::server::ids::{random_id, unix_time};
 use crate::server::lazy_json::LazyJson;
 use crate::server::request::MAX_CHOICES;
-use crate::server::respond::{Sse, Wire};
+use crate::server::respond::{ResponseWriter, Sse};
 use crate::server::settings::Settings;
-use crate::server::stamps::{now, random_id};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Api {
@@ -22,18 +22,18 @@ pub enum Api {
 pub struct Writer {
     api: Api,
     /// The fields that every object starts with.
-    head: Value,
+    envelope: Value,
     n: usize,
     include_usage: bool,
-    /// If the request asked for them.
+    /// Present if the request asked for log-probabilities.
     logprobs: Option<LogprobsWriter>,
-    /// Of the choices that have ended.
+    /// The total of the choices that have ended.
     usage: Usage,
 }
 
 impl Writer {
     /// Reads the fields that only these two APIs have.
-    pub fn read(api: Api, served: &Served, fields: &mut Fields, settings: &mut Settings) -> Result<Writer> {
+    pub fn read(api: Api, served: &ServedModel, fields: &mut Fields, settings: &mut Settings) -> Result<Writer> {
         let name = fields.name(&["n", "n_cmpl"]);
         settings.n = fields.within(name, 1..=MAX_CHOICES)?.unwrap_or(1);
         let include_usage = fields.optional::<Value>("stream_options")?.unwrap_or_default()["include_usage"] == true;
@@ -43,12 +43,13 @@ impl Writer {
             (Api::Completions, _) => ("cmpl", "text_completion"),
         };
         let id = format!("{prefix}-{}", random_id());
-        let mut head = json!({"id": id, "object": object, "created": now(), "model": served.name, "choices": []});
+        let mut envelope =
+            json!({"id": id, "object": object, "created": unix_time(), "model": served.name, "choices": []});
         if include_usage {
-            head["usage"] = Value::Null;
+            envelope["usage"] = Value::Null;
         }
         let logprobs = settings.logprobs.map(|_| LogprobsWriter::new(api, served.tokenizer().ok().cloned()));
-        Ok(Writer { api, head, n: settings.n, include_usage, logprobs, usage: Usage::default() })
+        Ok(Writer { api, envelope, n: settings.n, include_usage, logprobs, usage: Usage::default() })
     }
 
     fn count(&mut self, index: usize, usage: Usage) {
@@ -63,7 +64,8 @@ impl Writer {
 
     /// An object with the usage and no choices.
     fn with_usage(&self) -> Value {
-        let (Usage { prompt, cached, reply, reasoning }, mut object) = (self.usage, self.head.clone());
+        let Usage { prompt, cached, reply, reasoning } = self.usage;
+        let mut object = self.envelope.clone();
         object["usage"] = json!({
             "prompt_tokens": prompt,
             "completion_tokens": reply,
@@ -75,21 +77,28 @@ impl Writer {
     }
 
     fn chunk(&self, choice: LazyJson) -> Value {
-        let mut chunk = self.head.clone();
+        let mut chunk = self.envelope.clone();
         chunk["choices"] = json!([choice.into_value()]);
         chunk
     }
 
     /// A chat's choice holds `message` under `key`, and a completion's only its content.
-    fn choice(&self, index: usize, key: &str, message: Value, scores: Vec<Score>, finish: Option<Finish>) -> LazyJson {
+    fn choice(
+        &self,
+        index: usize,
+        key: &str,
+        message: Value,
+        scores: Vec<ScoredToken>,
+        finish: Option<StopReason>,
+    ) -> LazyJson {
         let (key, body) = match self.api {
             Api::Chat => (key, message),
             Api::Completions => ("text", message["content"].as_str().unwrap_or_default().into()),
         };
         let reason = finish.map(|finish| match finish {
-            Finish::Turn | Finish::StopString(_) => "stop",
-            Finish::Calls => "tool_calls",
-            Finish::MaxTokens | Finish::ContextFull => "length",
+            StopReason::EndOfTurn | StopReason::StopString(_) => "stop",
+            StopReason::ToolCalls => "tool_calls",
+            StopReason::MaxTokens | StopReason::ContextFull => "length",
         });
         let choice = json!({"index": index, key: body, "logprobs": null, "finish_reason": reason});
         match &self.logprobs {
@@ -99,11 +108,11 @@ impl Writer {
     }
 }
 
-impl Wire for Writer {
-    fn whole(mut self, replies: Vec<Reply>) -> LazyJson {
+impl ResponseWriter for Writer {
+    fn whole(&mut self, replies: Vec<Reply>) -> LazyJson {
         let mut choices = Vec::new();
         for (index, Reply { blocks, scores, usage, finish }) in replies.into_iter().enumerate() {
-            let has_calls = blocks.iter().any(|block| matches!(block.kind, Kind::Call(_)));
+            let has_calls = blocks.iter().any(|block| matches!(block.kind, BlockKind::Call(_)));
             let mut message = json!({"role": "assistant", "content": (!has_calls).then_some(""), "refusal": null});
             for block in blocks {
                 open(&mut message, &block.kind);
@@ -153,23 +162,23 @@ impl Wire for Writer {
 }
 
 /// Only a call needs an opening in a message.
-fn open(message: &mut Value, kind: &Kind) {
-    if let Kind::Call(call) = kind {
+fn open(message: &mut Value, kind: &BlockKind) {
+    if let BlockKind::Call(call) = kind {
         let function = json!({"name": call.name, "arguments": ""});
         *call_entry(message, call.index) =
             json!({"index": call.index, "id": call.id, "type": "function", "function": function});
     }
 }
 
-fn write(message: &mut Value, kind: &Kind, text: String) {
-    let place = match kind {
-        Kind::Reasoning => &mut message["reasoning_content"],
-        Kind::Content => &mut message["content"],
-        Kind::Call(call) => &mut call_entry(message, call.index)["function"]["arguments"],
+fn write(message: &mut Value, kind: &BlockKind, text: String) {
+    let field = match kind {
+        BlockKind::Reasoning => &mut message["reasoning_content"],
+        BlockKind::Content => &mut message["content"],
+        BlockKind::Call(call) => &mut call_entry(message, call.index)["function"]["arguments"],
     };
-    match place {
+    match field {
         Value::String(earlier) => *earlier += &text,
-        _ => *place = text.into(),
+        _ => *field = text.into(),
     }
 }
 

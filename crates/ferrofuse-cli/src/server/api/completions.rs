@@ -1,19 +1,21 @@
 //! Reads a request to OpenAI's completions.
 
 use super::choices::{Api, Writer};
-use crate::server::Served;
-use crate::server::body::Reader;
+use crate::server::ServedModel;
+use crate::server::body::RequestParser;
 use crate::server::error::{ApiError, Result};
-use crate::server::fields::{Fields, Layout};
+use crate::server::fields::{Fields, SpecialFields};
 use crate::server::request::Job;
+use crate::server::respond::Generation;
 use crate::server::settings::Settings;
 
 /// What this API gives unless told otherwise.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-pub const READER: Reader<(Job, Writer)> = Reader { layout: Layout { prompts: Some("prompt"), kept: &[] }, read };
+pub const PARSER: RequestParser<Generation> =
+    RequestParser { special: SpecialFields { prompts: Some("prompt"), kept: &[] }, read };
 
-fn read(served: &Served, mut fields: Fields) -> Result<(Job, Writer)> {
+fn read(served: &ServedModel, mut fields: Fields) -> Result<Generation> {
     let mut settings = Settings::read(&mut fields, Some(DEFAULT_MAX_TOKENS))?;
     settings.logprobs = fields.within("logprobs", 0..=20)?;
     settings.echo = fields.flag("echo")?;
@@ -24,5 +26,6 @@ fn read(served: &Served, mut fields: Fields) -> Result<(Job, Writer)> {
         return Err(ApiError::field("echo", "cannot go with `suffix`"));
     }
     fields.finish()?;
-    Ok((Job::completions(served, prompts, suffix.as_deref(), &settings)?, writer))
+    let job = Job::completions(served, prompts, suffix.as_deref(), &settings)?;
+    Ok(Generation { job, writer: Box::new(writer) })
 }

@@ -6,11 +6,11 @@ use ferrofuse_lm::Tokenizer;
 use serde_json::{Value, json};
 
 use super::choices::Api;
-use crate::server::events::Score;
+use crate::server::events::ScoredToken;
 use crate::server::lazy_json::LazyJson;
 
 /// Stands for minus infinity, which JSON lacks.
-const LEAST_LOGPROB: f32 = -9999.0;
+const MIN_LOGPROB: f32 = -9999.0;
 
 #[derive(Clone)]
 pub struct LogprobsWriter {
@@ -23,10 +23,11 @@ impl LogprobsWriter {
         LogprobsWriter { api, tokenizer }
     }
 
-    pub fn write(&self, scores: Vec<Score>) -> LazyJson {
-        let scores: Arc<[Score]> = scores.into();
-        let column = |name: &str, entry: fn(&LogprobsWriter, &Score) -> Value| {
-            let (writer, scores) = (self.clone(), scores.clone());
+    pub fn write(&self, scores: Vec<ScoredToken>) -> LazyJson {
+        let scores: Arc<[ScoredToken]> = scores.into();
+        let column = |name: &str, entry: fn(&LogprobsWriter, &ScoredToken) -> Value| {
+            let writer = self.clone();
+            let scores = scores.clone();
             let entries = (0..scores.len()).map(move |index| LazyJson::Value(entry(&writer, &scores[index])));
             (name.to_owned(), LazyJson::list(entries))
         };
@@ -37,7 +38,7 @@ impl LogprobsWriter {
             Api::Completions => vec![
                 column("tokens", |writer, score| writer.text(score.token).into()),
                 column("token_logprobs", |_, score| {
-                    score.logprobs.as_ref().map(|own| own.chosen.max(LEAST_LOGPROB)).into()
+                    score.logprobs.as_ref().map(|own| own.chosen.max(MIN_LOGPROB)).into()
                 }),
                 column("top_logprobs", Self::top_by_text),
                 column("text_offset", |_, score| score.offset.into()),
@@ -45,28 +46,29 @@ impl LogprobsWriter {
         })
     }
 
-    fn chat_entry(&self, Score { token, logprobs, .. }: &Score) -> Value {
+    fn chat_entry(&self, ScoredToken { token, logprobs, .. }: &ScoredToken) -> Value {
         let Some(logprobs) = logprobs else { return Value::Null };
         let entry = |&(token, logprob): &(u32, f32)| {
-            let (text, bytes) = (self.text(token), self.bytes(token));
-            json!({"token": text, "logprob": logprob.max(LEAST_LOGPROB), "bytes": bytes})
+            let text = self.text(token);
+            let bytes = self.bytes(token);
+            json!({"token": text, "logprob": logprob.max(MIN_LOGPROB), "bytes": bytes})
         };
         let mut chosen = entry(&(*token, logprobs.chosen));
         chosen["top_logprobs"] = logprobs.top.iter().map(entry).collect();
         chosen
     }
 
-    fn top_by_text(&self, Score { token, logprobs, .. }: &Score) -> Value {
+    fn top_by_text(&self, ScoredToken { token, logprobs, .. }: &ScoredToken) -> Value {
         let Some(logprobs) = logprobs else { return Value::Null };
         let all = logprobs.top.iter().copied().chain([(*token, logprobs.chosen)]);
-        all.map(|(token, logprob)| (self.text(token), logprob.max(LEAST_LOGPROB))).collect()
+        all.map(|(token, logprob)| (self.text(token), logprob.max(MIN_LOGPROB))).collect()
     }
 
     fn bytes(&self, token: u32) -> Vec<u8> {
         self.tokenizer.as_ref().map_or_else(|| format!(" {token}").into(), |tokenizer| tokenizer.token_bytes(token))
     }
 
-    /// A token that is part of a character is spelled by its bytes, so that no two look the same.
+    /// A token that is part of a character is written as its bytes, so that no two look the same.
     fn text(&self, token: u32) -> String {
         String::from_utf8(self.bytes(token))
             .unwrap_or_else(|error| format!("bytes:{}", error.as_bytes().escape_ascii()))

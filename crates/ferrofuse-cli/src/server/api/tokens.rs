@@ -3,25 +3,27 @@
 use serde_json::{Value, json};
 
 use super::chat;
-use crate::server::Served;
-use crate::server::body::Reader;
+use crate::server::ServedModel;
+use crate::server::body::RequestParser;
 use crate::server::error::{ApiError, Result};
-use crate::server::fields::{Fields, Layout};
+use crate::server::fields::{Fields, SpecialFields};
 use crate::server::lazy_json::LazyJson;
 use crate::server::prompts::Prompt;
 
-pub const TOKENIZE: Reader<LazyJson> = Reader { layout: Layout::PLAIN, read: tokenize };
-pub const DETOKENIZE: Reader<LazyJson> =
-    Reader { layout: Layout { prompts: Some("tokens"), kept: &[] }, read: detokenize };
+pub const TOKENIZE: RequestParser<LazyJson> = RequestParser { special: SpecialFields::NONE, read: tokenize };
+pub const DETOKENIZE: RequestParser<LazyJson> =
+    RequestParser { special: SpecialFields { prompts: Some("tokens"), kept: &[] }, read: detokenize };
 
-fn tokenize(served: &Served, mut fields: Fields) -> Result<LazyJson> {
-    let (tokenizer, with_pieces) = (served.tokenizer()?.clone(), fields.flag("with_pieces")?);
+fn tokenize(served: &ServedModel, mut fields: Fields) -> Result<LazyJson> {
+    let tokenizer = served.tokenizer()?.clone();
+    let with_pieces = fields.flag("with_pieces")?;
     let tokens = if fields.peek("messages").is_some() {
         let conversation = chat::read_conversation(&mut fields)?;
         fields.finish()?;
         served.format()?.prompt(&conversation)?
     } else {
-        let (name, switch) = (fields.name(&["prompt", "content"]), fields.name(&["add_special_tokens", "add_special"]));
+        let name = fields.name(&["prompt", "content"]);
+        let switch = fields.name(&["add_special_tokens", "add_special"]);
         let text: String = fields.required(name)?;
         // By default vLLM adds the start token, and llama.cpp does not.
         let adds_special = fields.optional(switch)?.unwrap_or(name == "prompt");
@@ -37,7 +39,7 @@ fn tokenize(served: &Served, mut fields: Fields) -> Result<LazyJson> {
     Ok(LazyJson::with_field(object, "tokens", LazyJson::list(tokens.into_iter().map(entry).map(LazyJson::Value))))
 }
 
-fn detokenize(served: &Served, mut fields: Fields) -> Result<LazyJson> {
+fn detokenize(served: &ServedModel, mut fields: Fields) -> Result<LazyJson> {
     let Ok([Prompt::Tokens(tokens)]) = <[Prompt; 1]>::try_from(fields.prompts()?) else {
         return Err(ApiError::field("tokens", "must be a list of token ids"));
     };

@@ -36,7 +36,7 @@ struct ToolResult {
 
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-enum Choice {
+enum ToolChoiceField {
     Auto,
     Any,
     None,
@@ -44,17 +44,18 @@ enum Choice {
 }
 
 pub fn read(fields: &mut Fields) -> Result<Conversation> {
-    let (mut conversation, mut history) = (Conversation::default(), History::default());
+    let mut conversation = Conversation::default();
+    let mut history = History::default();
     let system = text("system", fields.optional("system")?.unwrap_or_default())?;
     let system = match system.strip_prefix(BILLING_HEADER) {
         Some(rest) => rest.split_once('\n').unwrap_or_default().1,
         None => &system,
     };
     if !system.is_empty() {
-        history.say("system", system.to_owned());
+        history.add_text("system", system.to_owned());
     }
     let turns: Vec<Value> = fields.required("messages")?;
-    conversation::check_filled("messages", &turns)?;
+    conversation::check_not_empty("messages", &turns)?;
     for (index, turn) in turns.into_iter().enumerate() {
         let name = format!("messages[{index}]");
         add_turn(&mut history, &name, typed(&name, turn)?)?;
@@ -71,30 +72,30 @@ fn add_turn(history: &mut History, name: &str, Turn { role, content }: Turn) -> 
         return Err(ApiError::field(name, "must have the role user, assistant or system"));
     }
     let Value::Array(blocks) = content else {
-        history.say(&role, text(name, content)?);
+        history.add_text(&role, text(name, content)?);
         return Ok(());
     };
-    let mut said = Vec::new();
+    let mut parts = Vec::new();
     for mut block in blocks {
         match block["type"].as_str() {
-            Some("thinking") => history.reason(typed(name, block["thinking"].take())?),
+            Some("thinking") => history.add_reasoning(typed(name, block["thinking"].take())?),
             // No other model can read it.
             Some("redacted_thinking") => {}
             Some("tool_use") => {
                 let call: ToolUse = typed(name, block)?;
-                history.call(call.id, call.name, call.input);
+                history.add_tool_call(call.id, call.name, call.input);
             }
             Some("tool_result") => {
                 let result: ToolResult = typed(name, block)?;
                 // Templates have no place for the flag.
-                let mark = if result.is_error == Some(true) { "Error: " } else { "" };
-                history.result(result.tool_use_id, Content::read(name, result.content)?.after(mark));
+                let prefix = if result.is_error == Some(true) { "Error: " } else { "" };
+                history.add_tool_result(result.tool_use_id, Content::read(name, result.content)?.with_prefix(prefix));
             }
-            _ => said.push(block),
+            _ => parts.push(block),
         }
     }
-    if !said.is_empty() {
-        history.show(name, &role, Content::read(name, said.into())?)?;
+    if !parts.is_empty() {
+        history.add_content(name, &role, Content::read(name, parts.into())?)?;
     }
     Ok(())
 }
@@ -104,16 +105,16 @@ fn read_tools(conversation: &mut Conversation, fields: &mut Fields) -> Result<()
         // Tools of the other types are Anthropic's own, and come without a schema.
         if tool["type"].is_null() || tool["type"] == "custom" {
             let function = conversation::function(&tool, &tool["input_schema"]);
-            conversation::offer(conversation, &format!("tools[{index}]"), function)?;
+            conversation::add_tool(conversation, &format!("tools[{index}]"), function)?;
         }
     }
     conversation.single_call =
         fields.peek("tool_choice").is_some_and(|choice| choice["disable_parallel_tool_use"] == true);
     conversation.tool_choice = match fields.optional("tool_choice")? {
-        None | Some(Choice::Auto) => ToolChoice::Auto,
-        Some(Choice::Any) => ToolChoice::Required,
-        Some(Choice::None) => ToolChoice::None,
-        Some(Choice::Tool { name }) => ToolChoice::Named(name),
+        None | Some(ToolChoiceField::Auto) => ToolChoice::Auto,
+        Some(ToolChoiceField::Any) => ToolChoice::Required,
+        Some(ToolChoiceField::None) => ToolChoice::None,
+        Some(ToolChoiceField::Tool { name }) => ToolChoice::Named(name),
     };
     Ok(())
 }

@@ -3,10 +3,10 @@
 use serde_json::{Map, Value, json};
 
 use crate::server::error::ApiError;
-use crate::server::events::{Block, Delta, Event, Finish, Kind, Reply, Usage};
+use crate::server::events::{Block, BlockKind, Delta, Event, Reply, StopReason, Usage};
+use crate::server::ids::random_id;
 use crate::server::lazy_json::LazyJson;
-use crate::server::respond::{Sse, Wire};
-use crate::server::stamps::random_id;
+use crate::server::respond::{ResponseWriter, Sse};
 
 /// Clients send back only the thinking that has a signature. Nothing checks it.
 const SIGNATURE: &str = "ferrofuse";
@@ -15,7 +15,7 @@ pub struct Writer {
     model: String,
     /// A stream starts with its first token, since only then is it known how much of the prompt was cached.
     has_started: bool,
-    /// That of the open block, or else of the next.
+    /// The index of the open block, or else of the next.
     index: usize,
 }
 
@@ -24,7 +24,7 @@ impl Writer {
         Writer { model: model.to_owned(), has_started: false, index: 0 }
     }
 
-    fn message(&self, content: Vec<Value>, finish: Option<&Finish>, tokens: Usage) -> Value {
+    fn message(&self, content: Vec<Value>, finish: Option<&StopReason>, tokens: Usage) -> Value {
         let (reason, sequence) = finish.map(stop).unzip();
         json!({
             "id": format!("msg_{}", random_id()),
@@ -43,8 +43,8 @@ impl Writer {
     }
 }
 
-impl Wire for Writer {
-    fn whole(self, replies: Vec<Reply>) -> LazyJson {
+impl ResponseWriter for Writer {
+    fn whole(&mut self, replies: Vec<Reply>) -> LazyJson {
         let Reply { blocks, usage, finish, .. } = replies.into_iter().next().unwrap_or_default();
         LazyJson::Value(self.message(blocks.into_iter().map(block).collect(), finish.as_ref(), usage))
     }
@@ -60,12 +60,12 @@ impl Wire for Writer {
                     sse.typed(&json!({"type": "content_block_start", "index": self.index, "content_block": block}));
                 }
                 Event::Text(kind, text) => sse.typed(&match kind {
-                    Kind::Reasoning => self.block_delta("thinking_delta", "thinking", &text),
-                    Kind::Content => self.block_delta("text_delta", "text", &text),
-                    Kind::Call(_) => self.block_delta("input_json_delta", "partial_json", &text),
+                    BlockKind::Reasoning => self.block_delta("thinking_delta", "thinking", &text),
+                    BlockKind::Content => self.block_delta("text_delta", "text", &text),
+                    BlockKind::Call(_) => self.block_delta("input_json_delta", "partial_json", &text),
                 }),
                 Event::Close(kind) => {
-                    if kind == Kind::Reasoning {
+                    if kind == BlockKind::Reasoning {
                         sse.typed(&self.block_delta("signature_delta", "signature", SIGNATURE));
                     }
                     sse.typed(&json!({"type": "content_block_stop", "index": self.index}));
@@ -91,12 +91,12 @@ impl Wire for Writer {
 
 fn block(Block { kind, text }: Block) -> Value {
     match kind {
-        Kind::Reasoning => {
+        BlockKind::Reasoning => {
             let signature = if text.is_empty() { "" } else { SIGNATURE };
             json!({"type": "thinking", "thinking": text, "signature": signature})
         }
-        Kind::Content => json!({"type": "text", "text": text}),
-        Kind::Call(call) => json!({"type": "tool_use", "id": call.id, "name": call.name, "input": input(text)}),
+        BlockKind::Content => json!({"type": "text", "text": text}),
+        BlockKind::Call(call) => json!({"type": "tool_use", "id": call.id, "name": call.name, "input": input(text)}),
     }
 }
 
@@ -110,13 +110,13 @@ fn input(arguments: String) -> Value {
 }
 
 /// The reason, and the stop sequence if it is one.
-fn stop(finish: &Finish) -> (&'static str, Option<&str>) {
+fn stop(finish: &StopReason) -> (&'static str, Option<&str>) {
     match finish {
-        Finish::Turn => ("end_turn", None),
-        Finish::Calls => ("tool_use", None),
-        Finish::StopString(sequence) => ("stop_sequence", Some(sequence)),
-        Finish::MaxTokens => ("max_tokens", None),
-        Finish::ContextFull => ("model_context_window_exceeded", None),
+        StopReason::EndOfTurn => ("end_turn", None),
+        StopReason::ToolCalls => ("tool_use", None),
+        StopReason::StopString(sequence) => ("stop_sequence", Some(sequence)),
+        StopReason::MaxTokens => ("max_tokens", None),
+        StopReason::ContextFull => ("model_context_window_exceeded", None),
     }
 }
 

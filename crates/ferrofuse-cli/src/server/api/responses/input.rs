@@ -1,12 +1,12 @@
-//! Gathers the items that a response follows, and reads them as a conversation.
+//! Gathers the input items of a response, and reads them as a conversation.
 
 use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::item::unseal;
+use super::item::decode_reasoning;
 use super::tools::{CUSTOM_PARAMETER, flat_name};
-use crate::server::Served;
+use crate::server::ServedModel;
 use crate::server::content::{Content, text};
 use crate::server::conversation::History;
 use crate::server::error::{ApiError, Result};
@@ -39,8 +39,9 @@ pub struct Item {
 }
 
 /// The items of the previous response, and then those of the input, with references replaced by what they refer to.
-pub fn items(served: &Served, fields: &mut Fields) -> Result<Vec<Item>> {
-    let (store, limit) = (&served.store, served.max_body_bytes);
+pub fn items(served: &ServedModel, fields: &mut Fields) -> Result<Vec<Item>> {
+    let store = &served.store;
+    let limit = served.max_body_bytes;
     let input = match fields.optional("input")? {
         None if fields.peek("previous_response_id").is_none() => return Err(ApiError::field("input", "is missing")),
         None => Vec::new(),
@@ -49,11 +50,11 @@ pub fn items(served: &Served, fields: &mut Fields) -> Result<Vec<Item>> {
     };
     let previous = fields
         .optional::<String>("previous_response_id")?
-        .map(|id| store.conversation(&id).ok_or_else(forgotten))
+        .map(|id| store.conversation(&id).ok_or_else(not_found))
         .transpose()?;
     // What comes from the store has the limits of a body.
     let mut bytes = 0;
-    let mut recall = |json: &str| {
+    let mut parse_stored = |json: &str| {
         bytes += json.len();
         if bytes > limit {
             let problem = format!("the stored items that the request refers to are over {limit} bytes");
@@ -64,46 +65,47 @@ pub fn items(served: &Served, fields: &mut Fields) -> Result<Vec<Item>> {
     };
     let mut items = Vec::new();
     for json in previous.iter().flat_map(|previous| previous.lines()) {
-        items.push(Item { name: "previous_response_id".to_owned(), value: recall(json)? });
+        items.push(Item { name: "previous_response_id".to_owned(), value: parse_stored(json)? });
     }
     for (index, mut value) in input.into_iter().enumerate() {
         let name = format!("input[{index}]");
         let is_reference = value["type"] == "item_reference" || value["type"].is_null() && value["role"].is_null();
         if let Some(id) = value["id"].as_str().filter(|_| is_reference) {
-            value =
-                recall(&store.item(id).ok_or_else(|| ApiError::field(&name, "refers to an item that is not stored"))?)?;
+            value = parse_stored(
+                &store.item(id).ok_or_else(|| ApiError::field(&name, "refers to an item that is not stored"))?,
+            )?;
         }
         items.push(Item { name, value });
     }
     Ok(items)
 }
 
-fn forgotten() -> ApiError {
+fn not_found() -> ApiError {
     let problem = "names a response that was not found; send the whole conversation as `input`";
     ApiError::field("previous_response_id", problem).code("previous_response_not_found")
 }
 
 /// Adds the items to a history.
-pub fn tell(history: &mut History, items: Vec<Item>) -> Result<()> {
+pub fn add_to_history(history: &mut History, items: Vec<Item>) -> Result<()> {
     for Item { name, mut value } in items {
         match value["type"].as_str().unwrap_or("message") {
             "message" => match value["role"].as_str().map(str::to_owned).as_deref() {
                 Some(role @ ("system" | "developer" | "user" | "assistant")) => {
-                    history.show(&name, role, Content::read(&name, value["content"].take())?)?;
+                    history.add_content(&name, role, Content::read(&name, value["content"].take())?)?;
                 }
                 _ => return Err(ApiError::field(&name, "must have the role system, developer, user or assistant")),
             },
-            "reasoning" => reasoning(&name, value)?.into_iter().for_each(|text| history.reason(text)),
+            "reasoning" => reasoning(&name, value)?.into_iter().for_each(|text| history.add_reasoning(text)),
             kind @ ("function_call" | "custom_tool_call") => {
                 let is_custom = kind == "custom_tool_call";
                 let call: Call = typed(&name, value)?;
                 let arguments =
                     if is_custom { json!({CUSTOM_PARAMETER: call.arguments}) } else { call.arguments.into() };
-                history.call(call.call_id, flat_name(call.namespace.as_deref(), &call.name), arguments);
+                history.add_tool_call(call.call_id, flat_name(call.namespace.as_deref(), &call.name), arguments);
             }
             "function_call_output" | "custom_tool_call_output" => {
                 let result: CallOutput = typed(&name, value)?;
-                history.result(result.call_id, Content::read(&name, result.output)?);
+                history.add_tool_result(result.call_id, Content::read(&name, result.output)?);
             }
             // These are read with the other tools.
             "additional_tools" => {}
@@ -116,7 +118,7 @@ pub fn tell(history: &mut History, items: Vec<Item>) -> Result<()> {
 
 /// Clients differ in which of its three forms they send back.
 fn reasoning(name: &str, mut item: Value) -> Result<Option<String>> {
-    let sealed = item["encrypted_content"].as_str().and_then(unseal).unwrap_or_default();
-    let forms = [text(name, item["content"].take())?, sealed, text(name, item["summary"].take())?];
+    let encoded = item["encrypted_content"].as_str().and_then(decode_reasoning).unwrap_or_default();
+    let forms = [text(name, item["content"].take())?, encoded, text(name, item["summary"].take())?];
     Ok(forms.into_iter().find(|text| !text.is_empty()))
 }

@@ -25,7 +25,7 @@ pub struct Store(Mutex<Ring>);
 #[derive(Default)]
 struct Ring {
     bytes: VecDeque<u8>,
-    /// How many have left at the front. Positions count these too.
+    /// How many bytes have been evicted from the front. Positions count these too.
     dropped: usize,
     records: HashMap<String, Record>,
     /// The id and the length of each record in `bytes`, even if it was deleted.
@@ -48,7 +48,7 @@ impl Store {
         self.read(id, |record| Some(&record.items))
     }
 
-    /// An output item, whose id is its kind, its response's id and its place, with underscores between them.
+    /// An output item, whose id is its kind, its response's id and its index, with underscores between them.
     pub fn item(&self, id: &str) -> Option<String> {
         let (response, index) = id.split_once('_')?.1.split_once('_')?;
         self.read(&format!("resp_{response}"), |record| record.outputs.get(index.parse::<usize>().ok()?))
@@ -72,6 +72,10 @@ impl Store {
 impl Ring {
     fn insert(&mut self, id: &str, input: &str, outputs: &[String], response: &str) {
         let length = input.len() + outputs.iter().map(String::len).sum::<usize>() + response.len();
+        // A record that can never fit must not evict the others.
+        if length > CAPACITY {
+            return;
+        }
         while self.bytes.len() + length > CAPACITY {
             let Some((oldest, length)) = self.order.pop_front() else { return };
             self.records.remove(&oldest);
@@ -95,14 +99,14 @@ impl Ring {
 }
 
 /// The input of a response that will be stored if it comes to an end.
-pub struct Draft {
+pub struct PendingRecord {
     store: Arc<Store>,
     input: String,
 }
 
-impl Draft {
-    pub fn new(store: Arc<Store>, input: &[Item]) -> Draft {
-        Draft { store, input: input.iter().map(|item| line(&item.value)).collect() }
+impl PendingRecord {
+    pub fn new(store: Arc<Store>, input: &[Item]) -> PendingRecord {
+        PendingRecord { store, input: input.iter().map(|item| line(&item.value)).collect() }
     }
 
     pub fn store(self, response: &Value) {
@@ -117,4 +121,18 @@ fn line(value: &Value) -> String {
 
 fn not_found() -> ApiError {
     ApiError::new(StatusCode::NOT_FOUND, "no response with this id is stored")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_larger_than_the_store_evicts_nothing() {
+        let store = Store::default();
+        store.lock().insert("small", "input", &[], "response");
+        store.lock().insert("large", &"x".repeat(CAPACITY), &[], "response");
+        assert_eq!(store.response("small").unwrap(), "response");
+        assert!(store.response("large").is_err());
+    }
 }

@@ -66,8 +66,9 @@ impl Tools {
         };
         let flat = flat_name(namespace, name()?);
         function["function"]["name"] = flat.as_str().into();
-        conversation::offer(conversation, field, function)?;
-        let (name, namespace) = (name()?.to_owned(), namespace.map(str::to_owned));
+        conversation::add_tool(conversation, field, function)?;
+        let name = name()?.to_owned();
+        let namespace = namespace.map(str::to_owned);
         self.0.insert(flat, Tool { name, namespace, is_custom: tool["type"] == "custom" });
         Ok(())
     }
@@ -92,11 +93,11 @@ impl Tools {
         let mut mode = choice;
         if choice["type"] == "allowed_tools" {
             let mut names = BTreeSet::new();
-            members(choice).for_each(|tool| names.extend(self.meant_by(tool)));
+            members(choice).for_each(|tool| names.extend(self.names_for(tool)));
             conversation.allowed_tools = Some(names.into_iter().collect());
             mode = &choice["mode"];
         }
-        conversation.tool_choice = match (mode.as_str(), self.meant_by(choice).as_slice()) {
+        conversation.tool_choice = match (mode.as_str(), self.names_for(choice).as_slice()) {
             (Some("auto"), _) => ToolChoice::Auto,
             (Some("none"), _) => ToolChoice::None,
             (Some("required"), _) => ToolChoice::Required,
@@ -110,7 +111,7 @@ impl Tools {
     }
 
     /// The model's names for what a tool choice refers to: a tool, a whole namespace, or nothing if it is hosted.
-    fn meant_by(&self, tool: &Value) -> Vec<String> {
+    fn names_for(&self, tool: &Value) -> Vec<String> {
         match (tool["type"].as_str(), tool["name"].as_str()) {
             (Some("function" | "custom"), Some(name)) => vec![flat_name(tool["namespace"].as_str(), name)],
             (Some("namespace"), Some(name)) => {

@@ -1,11 +1,11 @@
-//! Makes room in a full context.
+//! Truncates a conversation that fills the context.
 
 use ferrofuse_lm::{ChatFormat, Conversation, Error, Message, Result};
 
-/// An exchange whose messages are down to so few bytes is not worth keeping.
-const LEAST_TAIL: usize = 16;
+/// An exchange whose messages are down to this many bytes is not worth keeping.
+const MIN_KEPT_BYTES: usize = 16;
 
-/// Forgets the start of the exchanges between message `first` and the last, if the reply needs room. Says if it did.
+/// Drops the oldest text between message `first` and the last, if the reply needs room. Returns whether it did.
 pub fn make_room(conversation: &mut Conversation, first: usize, format: &ChatFormat, context: usize) -> Result<bool> {
     let length = |conversation: &Conversation| format.prompt(conversation).map(|tokens| tokens.len());
     if length(conversation)? <= context - context / 8 {
@@ -13,21 +13,21 @@ pub fn make_room(conversation: &mut Conversation, first: usize, format: &ChatFor
     }
     let mut bare = conversation.clone();
     bare.messages.drain(first..bare.messages.len() - 1);
-    let least = length(&bare)?;
-    if least >= context {
-        return Err(Error::ContextFull { tokens: least + 1, context });
+    let shortest = length(&bare)?;
+    if shortest >= context {
+        return Err(Error::ContextFull { tokens: shortest + 1, context });
     }
-    // What is left has to be read again, so enough goes at once to last for some turns.
-    let mut has_forgotten = false;
-    while length(conversation)? > least.midpoint(context) {
-        forget_some(&mut conversation.messages, first);
-        has_forgotten = true;
+    // What is left needs a new prefill, so enough goes at once to last for some turns.
+    let mut has_dropped = false;
+    while length(conversation)? > shortest.midpoint(context) {
+        drop_oldest(&mut conversation.messages, first);
+        has_dropped = true;
     }
-    Ok(has_forgotten)
+    Ok(has_dropped)
 }
 
 /// Drops the oldest exchange. The latest is what the user refers to, so that only loses its start while it can.
-fn forget_some(messages: &mut Vec<Message>, first: usize) {
+fn drop_oldest(messages: &mut Vec<Message>, first: usize) {
     if let [question, reply, _] = &mut messages[first..] {
         if !question.images.is_empty() {
             question.images.remove(0);
@@ -35,7 +35,7 @@ fn forget_some(messages: &mut Vec<Message>, first: usize) {
         }
         let text =
             if question.content.len() > reply.content.len() { &mut question.content } else { &mut reply.content };
-        if text.len() > LEAST_TAIL {
+        if text.len() > MIN_KEPT_BYTES {
             text.drain(..text.ceil_char_boundary(text.len() / 4));
             return;
         }

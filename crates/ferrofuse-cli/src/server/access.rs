@@ -1,17 +1,13 @@
-//! Who may use the server: those who have the key, and web pages only from the origins that were named.
+//! Access control: the API key, and CORS for the origins that were named.
 
-use std::sync::Arc;
-
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use ring::digest::{SHA256, digest};
 use subtle::ConstantTimeEq;
 
-use super::Service;
-use super::api::messages;
-use super::error::{ApiError, as_anthropic};
+use super::error::ApiError;
 
 pub struct Access {
     pub key: Option<String>,
@@ -33,10 +29,10 @@ impl Access {
     }
 }
 
-pub async fn guard(State(service): State<Arc<Service>>, request: Request, next: Next) -> Response {
-    let (access, origin) = (&service.access, request.headers().get(header::ORIGIN).cloned());
-    let is_anthropic = request.uri().path().starts_with(messages::PATH);
-    // A browser sends some requests without asking first, so it is not enough to keep the answer from the page.
+/// Refuses a request, answers its CORS preflight, or passes it on.
+pub async fn check(access: &Access, request: Request, next: Next) -> Response {
+    let origin = request.headers().get(header::ORIGIN).cloned();
+    // A browser sends some requests without a preflight, so leaving out the CORS headers is not enough.
     let mut response = if origin.as_ref().is_some_and(|origin| !access.allows_origin(origin)) {
         ApiError::new(StatusCode::FORBIDDEN, "requests from this origin need --allow-origin").into_response()
     } else if origin.is_some() && request.method() == Method::OPTIONS {
@@ -51,8 +47,7 @@ pub async fn guard(State(service): State<Arc<Service>>, request: Request, next: 
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         response.headers_mut().insert(header::VARY, HeaderValue::from_static("Origin"));
     }
-    service.responses.count(response.status());
-    if is_anthropic { as_anthropic(response) } else { response }
+    response
 }
 
 fn preflight(headers: &HeaderMap) -> Response {

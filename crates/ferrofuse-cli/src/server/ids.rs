@@ -1,4 +1,4 @@
-//! The ids and times that responses carry.
+//! The ids and timestamps that responses carry.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::SystemTime;
@@ -10,6 +10,6 @@ pub fn random_id() -> String {
 }
 
 /// In seconds since 1970.
-pub fn now() -> u64 {
+pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }

@@ -1,10 +1,10 @@
-//! The fields that clients send for other servers' sake, and when one asks for nothing.
+//! Fields that clients send for other servers: those that are ignored, and those accepted only with a neutral value.
 
 use serde_json::Value;
 
 /// These cannot change a reply, or only advise on it. The server has one model, whatever name a client knows it by.
 #[rustfmt::skip]
-const HARMLESS: &[&str] = &[
+const IGNORED: &[&str] = &[
     // OpenAI and its clients
     "model", "metadata", "client_metadata", "store", "service_tier", "prediction", "prompt_cache_options",
     "prompt_cache_retention", "verbosity", "max_tool_calls", "storage_routing", "access_programs", "image",
@@ -25,7 +25,7 @@ const HARMLESS: &[&str] = &[
     "dry_sequence_breakers", "xtc_threshold", "spaces_between_special_tokens",
 ];
 
-/// Options that are not supported, each with a value that asks for nothing, where that is not an empty one.
+/// Options that are not supported, each with a value that turns it off, where that is not an empty one.
 const NEUTRAL: &[(&str, &str)] = &[
     ("best_of", "1"),
     ("modalities", r#"["text"]"#),
@@ -55,7 +55,7 @@ const NEUTRAL: &[(&str, &str)] = &[
     ("min_keep", "1"),
     ("t_max_predict_ms", "-1"),
     ("t_max_predict_ms", "0"),
-    // Every value of these asks for something.
+    // No value turns these off.
     ("prompt_logprobs", "null"),
     ("allowed_token_ids", "null"),
     ("normalize", "null"),
@@ -63,11 +63,11 @@ const NEUTRAL: &[(&str, &str)] = &[
     ("embd_normalize", "null"),
 ];
 
-pub fn is_harmless(name: &str) -> bool {
-    HARMLESS.contains(&name)
+pub fn is_ignored(name: &str) -> bool {
+    IGNORED.contains(&name)
 }
 
-/// Whether a field that the server does not act on asks for nothing. Most do so by being false, zero or empty.
+/// Whether a field that the server does not support has a value that turns it off. For most that is false, zero or empty.
 pub fn is_neutral(name: &str, value: &Value) -> bool {
     let mut listed = NEUTRAL.iter().filter(|(field, _)| *field == name).peekable();
     if listed.peek().is_some() {
