@@ -18,12 +18,17 @@ fn normal(shape: &[usize], dtype: DType) -> Result<Array> {
 
 /// The median seconds of one `work`, from building its graph to its end, in rounds of `calls` that are queued at once.
 fn seconds<T: Arrays>(rounds: usize, calls: usize, work: impl Fn() -> T) -> Result<f64> {
-    let round = |_| {
+    let mut times = Vec::new();
+    for _ in 0..=rounds {
         let start = Instant::now();
-        (1..calls).try_for_each(|_| async_eval(&work()))?;
-        eval(&work()).map(|()| start.elapsed().as_secs_f64() / calls as f64)
-    };
-    let mut times = (0..=rounds).map(round).collect::<Result<Vec<f64>>>()?.split_off(1);
+        for _ in 1..calls {
+            async_eval(&work())?;
+        }
+        eval(&work())?;
+        times.push(start.elapsed().as_secs_f64() / calls as f64);
+    }
+    // The first round is a warm-up.
+    times.remove(0);
     times.sort_by(f64::total_cmp);
     Ok(times[rounds / 2])
 }
@@ -110,7 +115,7 @@ fn numerics() -> Result<Rows> {
     ])
 }
 
-/// The time to build and evaluate a graph of `ops` ops, and what the process came to hold for it.
+/// The time to build and evaluate a graph of `ops` ops, and how much it raised the process's peak resident memory.
 fn chain(ops: usize) -> Result<Rows> {
     let start = normal(&[4], DType::F32)?;
     let before = resident_peak_kb();

@@ -31,19 +31,26 @@ impl Array {
     /// ```
     #[track_caller]
     pub fn from_slice<T: Element>(values: &[T], shape: impl Shape) -> Array {
+        Array::from_elements(bytemuck::cast_slice(values), &shape, T::DTYPE)
+    }
+
+    #[track_caller]
+    fn from_elements(bytes: &[u8], shape: &dyn Shape, dtype: DType) -> Array {
         Array::op("from_slice", &[], || {
-            let (shape, bytes) = (shape::sizes(shape)?, bytemuck::cast_slice(values));
-            check_length(&shape, T::DTYPE, bytes.len())?;
-            let is_complex = T::DTYPE == DType::C64;
-            let (shape, dtype) =
-                if is_complex { ([&shape[..], &[2]].concat().into(), DType::F32) } else { (shape, T::DTYPE) };
-            Ok(Array::stored(&shape, dtype, |device| device.queue()?.upload(bytes, &shape))?.raised(is_complex))
+            let mut shape = shape::sizes(shape)?;
+            check_length(&shape, dtype, bytes.len())?;
+            let is_complex = dtype == DType::C64;
+            if is_complex {
+                shape.push(2);
+            }
+            let dtype = if is_complex { DType::F32 } else { dtype };
+            Ok(Array::uploaded(bytes, &shape, dtype)?.raised(is_complex))
         })
     }
 
     /// An array of row-major, little-endian bytes that stay on the host until the array is needed.
     ///
-    /// The CPU reads them where they lie, which suits a mapped file. Other devices copy them and then let go of them.
+    /// The CPU reads them in place, which suits a memory-mapped file. Other devices copy them and then drop them.
     ///
     /// ```
     /// # use std::sync::Arc;
@@ -131,18 +138,15 @@ impl Array {
     /// It waits for this array only, not for work that was queued after it.
     #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        let checked = Array::op("to_vec", &[self], || self.typed::<T>());
-        checked.read::<T::Raw>().map(T::from_raw)
+        self.expect_dtype("to_vec", T::DTYPE)?;
+        self.read::<T::Raw>().map(T::from_raw)
     }
 
     /// Computes an array of one element and returns that element. `T` must be its element type.
     #[track_caller]
     pub fn item<T: Element>(&self) -> Result<T> {
-        let single = Array::op("item", &[self], || {
-            ensure!(self.size() == 1, Shape, "the array has {} elements, not one", self.size());
-            self.typed::<T>()
-        });
-        Ok(single.to_vec()?[0])
+        self.expect_single(T::DTYPE)?;
+        Ok(self.to_vec()?[0])
     }
 
     /// Computes the array and returns its elements as row-major, little-endian bytes.
@@ -150,10 +154,23 @@ impl Array {
         self.read()
     }
 
-    fn typed<T: Element>(&self) -> Result<Array> {
-        let (held, asked) = (self.dtype(), T::DTYPE);
-        ensure!(held == asked, DType, "the elements are {held}, not {asked}: convert them with `astype`");
-        Ok(self.clone())
+    #[track_caller]
+    fn expect_dtype(&self, op: &'static str, asked: DType) -> Result<()> {
+        let checked = Array::op(op, &[self], || {
+            let held = self.dtype();
+            ensure!(held == asked, DType, "the elements are {held}, not {asked}: convert them with `astype`");
+            Ok(self.clone())
+        });
+        checked.check()
+    }
+
+    #[track_caller]
+    fn expect_single(&self, dtype: DType) -> Result<()> {
+        let checked = Array::op("item", &[self], || {
+            ensure!(self.size() == 1, Shape, "the array has {} elements, not one", self.size());
+            Ok(self.clone())
+        });
+        checked.expect_dtype("item", dtype)
     }
 
     fn read<T: bytemuck::Pod>(&self) -> Result<Vec<T>> {
@@ -168,7 +185,7 @@ impl Array {
 fn check_length(shape: &[usize], dtype: DType, bytes: usize) -> Result<()> {
     shape::check_size(shape, dtype)?;
     let (size, unit) = (shape.iter().product::<usize>(), dtype.size());
-    ensure!(bytes.is_multiple_of(unit), Shape, "{bytes} bytes are no whole number of {dtype} elements");
+    ensure!(bytes.is_multiple_of(unit), Shape, "{bytes} bytes are not a whole number of {dtype} elements");
     ensure!(size == bytes / unit, Shape, "the shape {shape:?} has {size} elements, but {} were given", bytes / unit);
     Ok(())
 }

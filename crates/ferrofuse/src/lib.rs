@@ -35,6 +35,7 @@ pub mod linalg;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod ops;
+mod ordering;
 mod print;
 mod quant;
 pub mod random;

@@ -1,4 +1,5 @@
-//! Nested containers of arrays, which evaluation and the transforms take as a whole.
+//! Trees: nested containers of arrays, like the pytrees of JAX, which
+//! evaluation and the transforms take as a whole.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{Hash, Hasher};
@@ -112,21 +113,22 @@ sequences! {
 
 fn by_key<'a, K: Ord + 'a, V>(entries: impl Iterator<Item = (&'a K, V)>) -> impl Iterator<Item = (&'a K, V)> {
     let mut entries: Vec<_> = entries.collect();
-    entries.sort_by_key(|&(key, _)| key);
+    entries.sort_unstable_by_key(|&(key, _)| key);
     entries.into_iter()
 }
 
+/// `$in_order` turns an iterator over a map into one in the order of the keys.
 macro_rules! maps {
-    ($([$($generics:tt)*] $map:ty;)+) => {$(
+    ($([$($generics:tt)*] $map:ty, $in_order:path;)+) => {$(
         /// Visited in the order of the keys.
         impl<K: Ord + Hash, T: Arrays, $($generics)*> Arrays for $map {
             fn visit<'a>(&'a self, f: &mut dyn FnMut(&'a Array)) {
-                by_key(self.iter()).for_each(|(_, item)| item.visit(f));
+                $in_order(self.iter()).for_each(|(_, item)| item.visit(f));
             }
 
             fn structure(&self, mut state: &mut dyn Hasher) {
                 state.write_usize(self.len());
-                for (key, item) in by_key(self.iter()) {
+                for (key, item) in $in_order(self.iter()) {
                     key.hash(&mut state);
                     item.structure(state);
                 }
@@ -135,15 +137,15 @@ macro_rules! maps {
 
         impl<K: Ord + Hash, T: Tree, $($generics)*> Tree for $map {
             fn visit_mut(&mut self, f: &mut dyn FnMut(&mut Array)) {
-                by_key(self.iter_mut()).for_each(|(_, item)| item.visit_mut(f));
+                $in_order(self.iter_mut()).for_each(|(_, item)| item.visit_mut(f));
             }
         }
     )+};
 }
 
 maps! {
-    [] BTreeMap<K, T>;
-    [S] HashMap<K, T, S>;
+    [] BTreeMap<K, T>, std::convert::identity;
+    [S] HashMap<K, T, S>, by_key;
 }
 
 impl Arrays for () {

@@ -1,4 +1,4 @@
-//! What one step of each kind of recurrent network computes.
+//! The cells: what one step of each kind of recurrent network computes.
 
 use std::fmt::Debug;
 
@@ -12,16 +12,16 @@ pub trait Cell<const N: usize>: Clone + Debug + 'static {
     /// The rows of a weight for each hidden unit.
     const GATES: usize;
     /// Whether a step needs only the sum of `from_input` and `from_state`.
-    const ADDS_SIDES: bool = true;
+    const SUMS_PROJECTIONS: bool = true;
 
-    /// The next state, from the affine maps of the input and of `h`.
+    /// The next state, from the projections of the input and of `h`.
     fn step(from_input: &Array, from_state: &Array, state: &[Array; N]) -> [Array; N];
 }
 
 #[derive(Clone, Debug)]
-pub struct Tanh;
+pub struct TanhCell;
 
-impl Cell<1> for Tanh {
+impl Cell<1> for TanhCell {
     const NAME: &'static str = "Rnn::forward";
     const GATES: usize = 1;
 
@@ -31,9 +31,9 @@ impl Cell<1> for Tanh {
 }
 
 #[derive(Clone, Debug)]
-pub struct Relu;
+pub struct ReluCell;
 
-impl Cell<1> for Relu {
+impl Cell<1> for ReluCell {
     const NAME: &'static str = "ReluRnn::forward";
     const GATES: usize = 1;
 
@@ -43,12 +43,12 @@ impl Cell<1> for Relu {
 }
 
 #[derive(Clone, Debug)]
-pub struct Gated;
+pub struct GruCell;
 
-impl Cell<1> for Gated {
+impl Cell<1> for GruCell {
     const NAME: &'static str = "Gru::forward";
     const GATES: usize = 3;
-    const ADDS_SIDES: bool = false;
+    const SUMS_PROJECTIONS: bool = false;
 
     fn step(from_input: &Array, from_state: &Array, [h]: &[Array; 1]) -> [Array; 1] {
         let ([x_reset, x_update, x_new], [h_reset, h_update, h_new]) = (from_input.split(-1), from_state.split(-1));
@@ -59,9 +59,9 @@ impl Cell<1> for Gated {
 }
 
 #[derive(Clone, Debug)]
-pub struct LongShortTerm;
+pub struct LstmCell;
 
-impl Cell<2> for LongShortTerm {
+impl Cell<2> for LstmCell {
     const NAME: &'static str = "Lstm::forward";
     const GATES: usize = 4;
 

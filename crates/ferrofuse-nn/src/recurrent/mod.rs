@@ -9,14 +9,14 @@ use ferrofuse::{Array, Arrays, DType, ErrorKind, Result, Tree, concatenate, rand
 use crate::numbers::{require, widened};
 use crate::{Init, Module};
 
-/// Elman's network, with `tanh`. Its state is `h`.
-pub type Rnn = Recurrent<cells::Tanh, 1>;
+/// An Elman RNN, with `tanh`. Its state is `h`.
+pub type Rnn = Recurrent<cells::TanhCell, 1>;
 
-/// Elman's network, with `relu`. Its state is `h`.
-pub type ReluRnn = Recurrent<cells::Relu, 1>;
+/// An Elman RNN, with `relu`. Its state is `h`.
+pub type ReluRnn = Recurrent<cells::ReluCell, 1>;
 
 /// Gated recurrent units. The state is `h`.
-pub type Gru = Recurrent<cells::Gated, 1>;
+pub type Gru = Recurrent<cells::GruCell, 1>;
 
 /// Long short-term memory. The state is `h` and `c`.
 ///
@@ -27,7 +27,7 @@ pub type Gru = Recurrent<cells::Gated, 1>;
 /// let (outputs, [h, c]) = lstm.forward(&Array::ones(&[4, 10, 3], DType::F32), None);
 /// assert_eq!((outputs.shape(), h.shape()), (&[4, 10, 16][..], &[2, 4, 8][..]));
 /// ```
-pub type Lstm = Recurrent<cells::LongShortTerm, 2>;
+pub type Lstm = Recurrent<cells::LstmCell, 2>;
 
 /// The settings of a [`Recurrent`] network.
 #[derive(Clone, Copy, Debug)]
@@ -44,12 +44,12 @@ impl RecurrentOptions {
         RecurrentOptions { layers: 1, directions: 1, bias: true }
     }
 
-    /// So many layers, each of which takes the outputs of the one before.
+    /// This many stacked layers, each of which takes the outputs of the one before.
     pub fn layers(self, layers: usize) -> RecurrentOptions {
         RecurrentOptions { layers, ..self }
     }
 
-    /// Each layer also runs backward, and joins the outputs of both directions.
+    /// Each layer also runs backward, and concatenates the outputs of both directions.
     pub fn bidirectional(self) -> RecurrentOptions {
         RecurrentOptions { directions: 2, ..self }
     }
@@ -69,15 +69,15 @@ impl Default for RecurrentOptions {
 /// Layers of one kind of cell, whose state is `N` arrays: an [`Rnn`], a [`ReluRnn`], a [`Gru`] or an [`Lstm`].
 #[derive(Clone, Debug)]
 pub struct Recurrent<C, const N: usize> {
-    /// Each layer's forward pass, followed by its backward pass if it has one.
-    passes: Vec<Pass>,
+    /// For each layer, those of the forward direction, and then any of the reverse one.
+    weights: Vec<CellWeights>,
     directions: usize,
     cell: PhantomData<C>,
 }
 
 /// The parameters of one layer in one direction.
 #[derive(Clone, Debug, Module)]
-struct Pass {
+struct CellWeights {
     weight_ih: Array,
     weight_hh: Array,
     bias_ih: Option<Array>,
@@ -90,18 +90,18 @@ impl<C: cells::Cell<N>, const N: usize> Recurrent<C, N> {
     pub fn random(key: &Array, inputs: usize, hidden: usize, options: RecurrentOptions, dtype: DType) -> Self {
         let RecurrentOptions { layers, directions, bias } = options;
         let (init, gates) = (Init::Uniform((hidden.max(1) as f64).sqrt().recip()), C::GATES * hidden);
-        let mut passes = Vec::new();
+        let mut weights = Vec::new();
         for number in 0..layers * directions {
             let [for_ih, for_hh, for_bias_ih, for_bias_hh] = random::split(&random::fold_in(key, number));
             let width = if number < directions { inputs } else { directions * hidden };
-            passes.push(Pass {
+            weights.push(CellWeights {
                 weight_ih: init.sample(&for_ih, &[gates, width], dtype),
                 weight_hh: init.sample(&for_hh, &[gates, hidden], dtype),
                 bias_ih: bias.then(|| init.sample(&for_bias_ih, &[gates], dtype)),
                 bias_hh: bias.then(|| init.sample(&for_bias_hh, &[gates], dtype)),
             });
         }
-        Recurrent { passes, directions, cell: PhantomData }
+        Recurrent { weights, directions, cell: PhantomData }
     }
 
     /// From `[batch, steps, inputs]` to the last layer's outputs, `[batch, steps, directions · hidden]`, and the state
@@ -124,13 +124,13 @@ impl<C: cells::Cell<N>, const N: usize> Recurrent<C, N> {
     }
 
     fn first_state(&self, x: &Array, given: Option<&[Array; N]>) -> Result<[Array; N]> {
-        require(!self.passes.is_empty(), ErrorKind::Value, || "the network needs at least one layer".to_owned())?;
+        require(!self.weights.is_empty(), ErrorKind::Value, || "the network needs at least one layer".to_owned())?;
         self.arrays().into_iter().try_for_each(Array::check)?;
-        let (inputs, hidden) = (self.passes[0].weight_ih.dim(1), self.passes[0].weight_hh.dim(1));
+        let (inputs, hidden) = (self.weights[0].weight_ih.dim(1), self.weights[0].weight_hh.dim(1));
         require(x.ndim() == 3 && x.dim(2) == inputs, ErrorKind::Shape, || {
             format!("the network takes [batch, steps, {inputs}], not {:?}", x.shape())
         })?;
-        let shape = [self.passes.len(), x.dim(0), hidden];
+        let shape = [self.weights.len(), x.dim(0), hidden];
         let state = given.cloned().unwrap_or_else(|| std::array::from_fn(|_| Array::zeros(&shape, x.dtype())));
         for given in state.iter().map(Array::shape) {
             require(given == shape, ErrorKind::Shape, || format!("a state is {shape:?}, not {given:?}"))?;
@@ -140,12 +140,12 @@ impl<C: cells::Cell<N>, const N: usize> Recurrent<C, N> {
 
     fn run(&self, x: &Array, state: &[Array; N]) -> (Array, [Array; N]) {
         let (mut steps, mut last) = (x.swapaxes(0, 1), Vec::new());
-        for layer in self.passes.chunks(self.directions) {
+        for layer in self.weights.chunks(self.directions) {
             let mut outputs = Vec::new();
-            for (direction, pass) in layer.iter().enumerate() {
+            for (direction, weights) in layer.iter().enumerate() {
                 let in_order = |steps: &Array| if direction == 0 { steps.clone() } else { steps.flip(0) };
                 let first = state.each_ref().map(|part| part.slice(s![last.len()]));
-                let (state, output) = pass.run::<C, N>(&in_order(&steps), &first);
+                let (state, output) = weights.run::<C, N>(&in_order(&steps), &first);
                 outputs.push(in_order(&output));
                 last.push(state);
             }
@@ -156,15 +156,17 @@ impl<C: cells::Cell<N>, const N: usize> Recurrent<C, N> {
     }
 }
 
-impl Pass {
+impl CellWeights {
     /// The last state and each step's `h`, for `[steps, batch, inputs]`. The inputs of all steps take one product.
     fn run<C: cells::Cell<N>, const N: usize>(&self, steps: &Array, first: &[Array; N]) -> ([Array; N], Array) {
-        let with_bias =
-            |product: &Array, bias: &Option<Array>| bias.iter().fold(widened(product), |sum, bias| sum + bias);
+        let with_bias = |product: &Array, bias: &Option<Array>| match bias {
+            Some(bias) => widened(product) + bias,
+            None => widened(product),
+        };
         let products = steps.matmul(&self.weight_ih.t());
         let dtype = products.dtype();
-        // Where a cell adds both sides up, so may the biases be, and their gradient is then one sum outside the loop.
-        let (outside, inside) = if C::ADDS_SIDES { (&self.bias_hh, &None) } else { (&None, &self.bias_hh) };
+        // If the cell sums both projections, both biases can be added outside the loop, which makes their gradient one sum.
+        let (outside, inside) = if C::SUMS_PROJECTIONS { (&self.bias_hh, &None) } else { (&None, &self.bias_hh) };
         let step = |state: &[Array; N], from_input: &Array| {
             let from_state = with_bias(&state[0].astype(dtype).matmul(&self.weight_hh.t()), inside);
             let next = C::step(from_input, &from_state, state).map(|part| part.astype(from_input.dtype()));
@@ -180,36 +182,36 @@ impl Pass {
 
 impl<C, const N: usize> Arrays for Recurrent<C, N> {
     fn visit<'a>(&'a self, f: &mut dyn FnMut(&'a Array)) {
-        self.passes.visit(f);
+        self.weights.visit(f);
     }
 
     fn structure(&self, state: &mut dyn std::hash::Hasher) {
         state.write_usize(self.directions);
-        self.passes.structure(state);
+        self.weights.structure(state);
     }
 }
 
 impl<C, const N: usize> Tree for Recurrent<C, N> {
     fn visit_mut(&mut self, f: &mut dyn FnMut(&mut Array)) {
-        self.passes.visit_mut(f);
+        self.weights.visit_mut(f);
     }
 }
 
 impl<C: 'static, const N: usize> Module for Recurrent<C, N> {
     fn children<'a>(&'a self, f: &mut dyn FnMut(&str, &'a dyn Module)) {
-        for (number, pass) in self.passes.iter().enumerate() {
-            pass.children(&mut |name, child| f(&numbered(name, number, self.directions), child));
+        for (number, weights) in self.weights.iter().enumerate() {
+            weights.children(&mut |name, child| f(&pytorch_name(name, number, self.directions), child));
         }
     }
 
     fn children_mut(&mut self, f: &mut dyn FnMut(&str, &mut dyn Module)) {
-        for (number, pass) in self.passes.iter_mut().enumerate() {
-            pass.children_mut(&mut |name, child| f(&numbered(name, number, self.directions), child));
+        for (number, weights) in self.weights.iter_mut().enumerate() {
+            weights.children_mut(&mut |name, child| f(&pytorch_name(name, number, self.directions), child));
         }
     }
 }
 
-/// PyTorch's name for a parameter of a pass, such as `weight_ih_l1_reverse`.
-fn numbered(name: &str, pass: usize, directions: usize) -> String {
-    format!("{name}_l{}{}", pass / directions, if pass % directions == 1 { "_reverse" } else { "" })
+/// PyTorch's name for a parameter of the weights with this index, such as `weight_ih_l1_reverse`.
+fn pytorch_name(name: &str, index: usize, directions: usize) -> String {
+    format!("{name}_l{}{}", index / directions, if index % directions == 1 { "_reverse" } else { "" })
 }

@@ -1,25 +1,26 @@
-//! The vertices that one fused kernel computes, and the body that they become.
+//! A fusion group: the vertices that one fused kernel computes, and the body that they become.
 
 use ferrofuse_ir::{Access, Anchor, Body, Expr, Indirect, Store, Value};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::flow::{Flow, Id, Kind};
-use super::space::{MapId, Space};
-use super::step::Step;
-use super::tidy::tidy;
+use super::dag::{Dag, Id, Kind};
+use super::simplify::simplify;
+use super::space::{IndexSpace, MapId};
+use super::step::{Step, Update};
 use crate::graph::Op;
 
-/// The place of a [`Use`] in its group.
+/// The index of a [`Use`] in its group.
 pub(super) type UseId = usize;
 
-/// A kernel that grows backward from what it stores. It runs where its first vertex stands in the flow.
+/// A kernel that grows backward from what it stores.
 pub(super) struct Group {
+    /// The vertex that it was started for. Kernels run in the order of their positions.
     pub position: Id,
-    pub space: Space,
-    pub stores: Vec<(Place, UseId)>,
-    /// The value that the first store changes in part.
-    pub inherits: Option<Id>,
+    pub space: IndexSpace,
+    pub stores: Vec<(PendingAccess, UseId)>,
+    /// The value that the first store updates in place.
+    pub updated: Option<Id>,
     /// The most parameters that the kernel can come to have if nothing more is fused into it.
     pub params: usize,
     uses: Vec<Use>,
@@ -37,29 +38,35 @@ pub(super) struct Use {
 
 /// How a use gets its value.
 pub(super) enum Source {
-    Load(Place),
+    Load(PendingAccess),
     /// The vertex's own op, on these operands.
     Compute(SmallVec<[UseId; 3]>),
 }
 
 /// An [`Access`] in terms of a group's maps and uses.
-pub(super) struct Place {
+pub(super) struct PendingAccess {
     pub value: Id,
     pub map: MapId,
-    /// Each index, with its stride and extent.
-    pub indirect: Vec<(UseId, i64, usize)>,
+    pub indirect: Vec<PendingIndex>,
 }
 
-impl Place {
-    pub fn direct(value: Id, map: MapId) -> Place {
-        Place { value, map, indirect: Vec::new() }
+/// An [`Indirect`] whose index is a use.
+pub(super) struct PendingIndex {
+    pub index: UseId,
+    pub stride: i64,
+    pub extent: usize,
+}
+
+impl PendingAccess {
+    pub fn direct(value: Id, map: MapId) -> PendingAccess {
+        PendingAccess { value, map, indirect: Vec::new() }
     }
 }
 
 impl Group {
     pub fn new(position: Id, size: usize) -> Group {
         let (stores, uses, known, sources) = Default::default();
-        Group { position, space: Space::new(size), stores, inherits: None, params: 1, uses, known, sources }
+        Group { position, space: IndexSpace::new(size), stores, updated: None, params: 1, uses, known, sources }
     }
 
     pub fn len(&self) -> usize {
@@ -83,20 +90,20 @@ impl Group {
         if id == next { self.add_use(vertex, map) } else { id }
     }
 
-    pub fn settle(&mut self, id: UseId, source: Source) {
+    pub fn resolve(&mut self, id: UseId, source: Source) {
         self.sources.push((id, source));
     }
 
-    /// The finished kernel. Every use must have been settled.
-    pub fn into_step(self, flow: &Flow) -> Step {
+    /// The finished kernel. Every use must have been resolved.
+    pub fn into_step(self, dag: &Dag) -> Step {
         let mut body = Body { dims: self.space.dims.clone(), row_axes: self.space.row_axes, ..Body::default() };
         body.instrs.reserve(self.uses.len());
         let mut values = vec![Value(0); self.uses.len()];
         for (id, source) in self.sources.iter().rev() {
             let Use { vertex, map } = self.uses[*id];
-            let vertex = &flow[vertex];
+            let vertex = &dag[vertex];
             values[*id] = match (source, &vertex.kind) {
-                (Source::Load(place), _) => body.push(vertex.dtype, Expr::Load(self.access(place, &values))),
+                (Source::Load(access), _) => body.push(vertex.dtype, Expr::Load(self.access(access, &values))),
                 (Source::Compute(_), Kind::Op(Op::Iota)) => {
                     body.push(vertex.dtype, Expr::Index(self.space.map(map).clone()))
                 }
@@ -106,15 +113,19 @@ impl Group {
                 }
             };
         }
-        let store = |(place, id): &(Place, UseId)| Store { to: self.access(place, &values), value: values[*id] };
+        let store =
+            |(access, id): &(PendingAccess, UseId)| Store { to: self.access(access, &values), value: values[*id] };
         body.stores = self.stores.iter().map(store).collect();
-        Step::new(Anchor::Map(tidy(body)), self.inherits.map(|old| (old, self.position)))
+        Step::new(Anchor::Map(simplify(body)), self.updated.map(|old| Update { old, new: self.position }).as_slice())
     }
 
-    fn access(&self, place: &Place, values: &[Value]) -> Access {
-        let indirect =
-            place.indirect.iter().map(|&(id, stride, extent)| Indirect { index: values[id], stride, extent });
-        Access { param: place.value, at: self.space.map(place.map).clone(), indirect: indirect.collect() }
+    fn access(&self, access: &PendingAccess, values: &[Value]) -> Access {
+        let indirect = access.indirect.iter().map(|&PendingIndex { index, stride, extent }| Indirect {
+            index: values[index],
+            stride,
+            extent,
+        });
+        Access { param: access.value, at: self.space.map(access.map).clone(), indirect: indirect.collect() }
     }
 }
 

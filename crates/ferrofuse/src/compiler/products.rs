@@ -9,12 +9,12 @@ use ferrofuse_ir::{Anchor, Body, Capabilities, Product, Store};
 use rustc_hash::FxHashSet;
 
 use super::space::split_axis;
-use super::step::{Schedule, Step};
-use super::{Id, elementwise};
+use super::step::{Schedule, Step, Update};
+use super::{Id, tile_epilogue};
 
 /// How many steps away from a product the pass looks, which keeps it linear.
-const REACH: usize = 48;
-/// The most instructions of a prologue, which every group of threads repeats.
+const WINDOW: usize = 48;
+/// The most instructions of a prologue, which every thread block repeats.
 const MAX_PROLOGUE: usize = 64;
 /// The most columns of a result whose loads are checked one by one. A wider product gains nothing by saving a launch.
 const MAX_CHECKED_COLUMNS: usize = 1 << 20;
@@ -26,7 +26,7 @@ pub(super) const MAX_UNROLLED_ROW: usize = 4;
 struct Pass<'a> {
     schedule: &'a mut Schedule,
     device: &'a Capabilities,
-    /// For each value, the steps that read it, and one more if the caller wants it.
+    /// For each value, how many steps read it, plus one if the caller wants it.
     readers: Vec<usize>,
     done: Vec<Step>,
     pending: VecDeque<Step>,
@@ -35,19 +35,19 @@ struct Pass<'a> {
 /// A product under construction.
 struct Fused {
     product: Product,
-    inherits: Vec<(Id, Id)>,
-    /// At least as many as it will bind. A result that no epilogue has taken yet counts as one.
+    updates: Vec<Update>,
+    /// An upper bound on its parameters. A result that no epilogue has taken yet counts as one.
     params: usize,
 }
 
-pub(super) fn fuse_products(schedule: &mut Schedule, pinned: &[Id], device: &Capabilities) {
+pub(super) fn fuse_products(schedule: &mut Schedule, live_out: &[Id], device: &Capabilities) {
     let mut unfused: FxHashSet<Id> =
         schedule.steps.iter().filter_map(|step| Some(fusable(step, device)?.weights[0].result)).collect();
     if unfused.is_empty() {
         return;
     }
     let mut readers = vec![0; schedule.values.len()];
-    schedule.steps.iter().flat_map(|step| &step.reads).chain(pinned).for_each(|&id| readers[id] += 1);
+    schedule.steps.iter().flat_map(|step| &step.reads).chain(live_out).for_each(|&id| readers[id] += 1);
     let pending = std::mem::take(&mut schedule.steps).into();
     let mut pass = Pass { schedule, device, readers, done: Vec::new(), pending };
     while let Some(step) = pass.pending.pop_front() {
@@ -63,7 +63,7 @@ pub(super) fn fuse_products(schedule: &mut Schedule, pinned: &[Id], device: &Cap
 fn fusable<'a>(step: &'a Step, device: &Capabilities) -> Option<&'a Product> {
     let Anchor::Product(op) = step.anchor()? else { return None };
     let is_plain = op.prologue.is_none() && op.weights.len() == 1 && op.epilogues.is_empty();
-    (is_plain && (has_few_rows(op, device) || elementwise::takes_epilogue(op, device))).then_some(op)
+    (is_plain && (has_few_rows(op, device) || tile_epilogue::takes_epilogue(op, device))).then_some(op)
 }
 
 /// Whether a product takes siblings, a prologue and any epilogues.
@@ -81,28 +81,28 @@ fn has_few_rows(op: &Product, device: &Capabilities) -> bool {
 impl Pass<'_> {
     fn fuse(&mut self, product: Product) {
         let params = 2 + product.weights[0].tensors().chain(&product.routing).count();
-        let mut fused = Fused { product, inherits: Vec::new(), params };
-        let mut near: Vec<Step> = self.pending.drain(..self.pending.len().min(REACH)).collect();
-        let is_small = has_few_rows(&fused.product, self.device);
-        if is_small {
-            self.take_siblings(&mut fused, &mut near);
+        let mut fused = Fused { product, updates: Vec::new(), params };
+        let mut window: Vec<Step> = self.pending.drain(..self.pending.len().min(WINDOW)).collect();
+        let few_rows = has_few_rows(&fused.product, self.device);
+        if few_rows {
+            self.take_siblings(&mut fused, &mut window);
         }
-        let earlier = self.take_epilogues(&mut fused, &mut near, is_small);
-        if is_small {
+        let earlier = self.take_epilogues(&mut fused, &mut window, few_rows);
+        if few_rows {
             self.take_prologue(&mut fused, &earlier);
         }
 
-        let step = Step::new(Anchor::Product(Box::new(fused.product)), fused.inherits);
-        earlier.into_iter().chain([step]).chain(near).rev().for_each(|step| self.pending.push_front(step));
+        let step = Step::new(Anchor::Product(Box::new(fused.product)), &fused.updates);
+        earlier.into_iter().chain([step]).chain(window).rev().for_each(|step| self.pending.push_front(step));
     }
 
-    /// Takes in the later products of the same input whose weights are there already.
+    /// Merges in the later products of the same input whose weights are already computed.
     ///
-    /// One that repeats a matrix is a recomputation, which is there so that its result need not be held until then.
-    fn take_siblings(&mut self, fused: &mut Fused, near: &mut Vec<Step>) {
-        let mut unwritten: FxHashSet<Id> = near.iter().flat_map(|step| step.writes.iter().copied()).collect();
+    /// One with a matrix that the product already has is left alone: it is a deliberate recomputation, to save memory.
+    fn take_siblings(&mut self, fused: &mut Fused, window: &mut Vec<Step>) {
+        let mut unwritten: FxHashSet<Id> = window.iter().flat_map(|step| step.writes.iter().copied()).collect();
         unwritten.insert(fused.product.weights[0].result);
-        near.retain(|step| {
+        window.retain(|step| {
             let sibling = fusable(step, self.device).filter(|op| has_few_rows(op, self.device));
             let Some(Product { input, routing, weights, .. }) = sibling else { return true };
             let weight = &weights[0];
@@ -122,115 +122,133 @@ impl Pass<'_> {
         });
     }
 
-    /// Takes in the steps that use up a result. Returns the steps that must now run before the product.
-    fn take_epilogues(&mut self, fused: &mut Fused, near: &mut Vec<Step>, is_small: bool) -> Vec<Step> {
+    /// Fuses the steps that consume a result, as epilogues. Returns the steps that must now run before the product.
+    fn take_epilogues(&mut self, fused: &mut Fused, window: &mut Vec<Step>, few_rows: bool) -> Vec<Step> {
         let results: Vec<Id> = fused.product.weights.iter().map(|weight| weight.result).collect();
         let mut dependent: FxHashSet<Id> = FxHashSet::default();
         let mut consumers: Vec<Option<&Body>> = Vec::new();
         let mut independent = Vec::new();
-        for step in near.iter() {
+        for step in window.iter() {
             let direct = step.reads.iter().any(|id| results.contains(id));
             let indirect = step.reads.iter().any(|id| dependent.contains(id));
             if direct || indirect {
                 dependent.extend(&step.writes);
             }
             independent.push(!direct && !indirect);
-            let consumes = direct && !indirect && !step.inherits.iter().any(|(old, _)| results.contains(old));
+            let consumes = direct && !indirect && !step.updates.iter().any(|update| results.contains(&update.old));
             consumers.push(step.body().filter(|_| consumes));
         }
 
-        let mut taken = match is_small {
-            true => self.take_pointwise(fused, &results, near, &consumers),
-            false => self.take_elementwise(fused, near, &consumers),
+        let taken = if few_rows {
+            let mut taken = self.take_pointwise(fused, &results, window, &consumers);
+            self.take_reducing(fused, &results, window, &consumers, &mut taken);
+            taken
+        } else {
+            self.take_tile_epilogue(fused, window, &consumers)
         };
-        for (at, body) in consumers.iter().enumerate().filter(|_| is_small) {
-            let named = params_beside(&near[at], &results);
-            let fits = !taken[at] && fused.params + named <= self.device.max_params;
-            if let Some(body) = body.filter(|body| fits && is_reducing_epilogue(body, &fused.product)) {
-                fused.params += named;
-                fused.product.epilogues.push(body.clone());
-                fused.inherits.extend(near[at].inherits.iter().copied());
-                taken[at] = true;
-            }
-        }
         for id in results {
-            let inside = near.iter().zip(&taken).filter(|&(step, &taken)| taken && step.reads.contains(&id));
+            let inside = window.iter().zip(&taken).filter(|&(step, &taken)| taken && step.reads.contains(&id));
             self.schedule.values[id].local = inside.count() == self.readers[id];
         }
 
         let last_taken = taken.iter().rposition(|&taken| taken).unwrap_or(0);
         let mut earlier = Vec::new();
-        for (at, step) in std::mem::take(near).into_iter().enumerate().filter(|&(at, _)| !taken[at]) {
-            if independent[at] && at < last_taken { earlier.push(step) } else { near.push(step) }
+        for (at, step) in std::mem::take(window).into_iter().enumerate().filter(|&(at, _)| !taken[at]) {
+            if independent[at] && at < last_taken { earlier.push(step) } else { window.push(step) }
         }
         earlier
     }
 
-    /// Takes in the steps that can be pointwise epilogues, where they are all that read a result. Marks those steps.
+    /// Fuses pointwise epilogues, where they are the only readers of a result. Returns which steps it took.
     fn take_pointwise(
         &self,
         fused: &mut Fused,
         results: &[Id],
-        near: &[Step],
+        window: &[Step],
         consumers: &[Option<&Body>],
     ) -> Vec<bool> {
         let epilogues: Vec<_> = consumers.iter().map(|body| as_pointwise_epilogue((*body)?, &fused.product)).collect();
-        let mut taken = vec![false; near.len()];
+        let mut taken = vec![false; window.len()];
         for &result in results {
-            let (linked, readers) = linked_results(result, results, near);
+            let (linked, readers) = linked_results(result, results, window);
             let Some(bodies) = readers.iter().map(|&at| epilogues[at].as_ref()).collect::<Option<Vec<&Body>>>() else {
                 continue;
             };
-            let all_readers = |id: &Id| near.iter().filter(|step| step.reads.contains(id)).count() == self.readers[*id];
-            let named: usize = readers.iter().map(|&at| params_beside(&near[at], &linked)).sum();
+            let all_readers =
+                |id: &Id| window.iter().filter(|step| step.reads.contains(id)).count() == self.readers[*id];
+            let added: usize = readers.iter().map(|&at| params_excluding(&window[at], &linked)).sum();
             if linked[0] == result
                 && linked.iter().all(all_readers)
-                && fused.params + named - linked.len() <= self.device.max_params
+                && fused.params + added - linked.len() <= self.device.max_params
                 && each_column_once(&bodies, &fused.product)
             {
-                fused.params = fused.params + named - linked.len();
+                fused.params = fused.params + added - linked.len();
                 fused.product.epilogues.extend(bodies.into_iter().cloned());
-                fused.inherits.extend(readers.iter().flat_map(|&at| near[at].inherits.iter().copied()));
-                readers.iter().for_each(|&at| taken[at] = true);
+                for &at in &readers {
+                    fused.updates.extend_from_slice(&window[at].updates);
+                    taken[at] = true;
+                }
             }
         }
-
         taken
     }
 
-    /// Takes in the only step that reads the result, if it is element-wise, and marks it.
-    fn take_elementwise(&self, fused: &mut Fused, near: &[Step], consumers: &[Option<&Body>]) -> Vec<bool> {
-        let (result, mut taken) = (fused.product.weights[0].result, vec![false; near.len()]);
+    /// Fuses the remaining consumers that reduce over short rows, and marks them as `taken`.
+    fn take_reducing(
+        &self,
+        fused: &mut Fused,
+        results: &[Id],
+        window: &[Step],
+        consumers: &[Option<&Body>],
+        taken: &mut [bool],
+    ) {
+        for (at, body) in consumers.iter().enumerate() {
+            let Some(body) = body.filter(|body| !taken[at] && is_reducing_epilogue(body, &fused.product)) else {
+                continue;
+            };
+            let added = params_excluding(&window[at], results);
+            if fused.params + added <= self.device.max_params {
+                fused.params += added;
+                fused.product.epilogues.push(body.clone());
+                fused.updates.extend_from_slice(&window[at].updates);
+                taken[at] = true;
+            }
+        }
+    }
+
+    /// Fuses the only reader of the result, if it is element-wise. Returns which steps it took.
+    fn take_tile_epilogue(&self, fused: &mut Fused, window: &[Step], consumers: &[Option<&Body>]) -> Vec<bool> {
+        let (result, mut taken) = (fused.product.weights[0].result, vec![false; window.len()]);
         if self.readers[result] == 1
             && let Some((at, body)) = consumers.iter().enumerate().find_map(|(at, body)| Some((at, (*body)?)))
-            && fused.params - 1 + params_beside(&near[at], &[result]) <= self.device.max_params
-            && let Some(epilogue) = elementwise::as_epilogue(body, &fused.product)
+            && fused.params - 1 + params_excluding(&window[at], &[result]) <= self.device.max_params
+            && let Some(epilogue) = tile_epilogue::as_epilogue(body, &fused.product)
         {
             fused.product.epilogues.push(epilogue);
-            fused.inherits.extend(near[at].inherits.iter().copied());
+            fused.updates.extend_from_slice(&window[at].updates);
             taken[at] = true;
         }
         taken
     }
 
-    /// Takes in the step that makes the input, if that is small. It goes on storing what other steps need.
+    /// Fuses the step that produces the input as a prologue, if it is small. It still stores what other steps need.
     fn take_prologue(&mut self, fused: &mut Fused, earlier: &[Step]) {
         let Product { input, routing, weights, epilogues, .. } = &fused.product;
         let id = input.param;
-        let Some(back) = self.done.iter().rev().take(REACH).position(|step| step.writes.contains(&id)) else { return };
+        let Some(back) = self.done.iter().rev().take(WINDOW).position(|step| step.writes.contains(&id)) else { return };
         let at = self.done.len() - 1 - back;
         let step = &self.done[at];
         let Some(body) = step.body() else { return };
 
         let is_whole = input.layout.is_contiguous() && input.layout.size() == self.schedule.values[id].len;
         let is_small = body.size().max(input.layout.size()) <= self.device.max_prologue_elements;
-        let is_simple = body.instrs.len() <= MAX_PROLOGUE && step.inherits.is_empty();
+        let is_simple = body.instrs.len() <= MAX_PROLOGUE && step.updates.is_empty();
         let is_shared = self.readers[id] > 1;
         let stored = step.writes.len() - usize::from(!is_shared);
         let fits = fused.params - 1 + step.reads.len() + stored <= self.device.max_params;
-        // What it stores is there only when the whole product has run.
+        // What a prologue stores is visible only once the whole product has run.
         let by_weights = weights.iter().flat_map(|weight| weight.tensors()).map(|tensor| tensor.param);
-        let updated = fused.inherits.iter().map(|&(old, _)| old);
+        let updated = fused.updates.iter().map(|update| update.old);
         let by_epilogues = epilogues.iter().flat_map(Body::loads).map(|load| load.param).chain(updated);
         let by_steps = self.done[at + 1..].iter().chain(earlier).flat_map(|step| step.reads.iter().copied());
         let is_needed_sooner = by_weights.chain(by_epilogues).chain(by_steps).any(|read| step.writes.contains(&read));
@@ -253,7 +271,7 @@ impl Pass<'_> {
     }
 }
 
-/// The results that steps read together with `result`, at any remove and in their own order, and those steps' places.
+/// The results that steps read together with `result`, transitively and in order, and the indices of those steps.
 fn linked_results(result: Id, results: &[Id], steps: &[Step]) -> (Vec<Id>, Vec<usize>) {
     let mut linked = vec![result];
     loop {
@@ -268,8 +286,8 @@ fn linked_results(result: Id, results: &[Id], steps: &[Step]) -> (Vec<Id>, Vec<u
     }
 }
 
-/// The parameters that a step has besides `locals`.
-fn params_beside(step: &Step, locals: &[Id]) -> usize {
+/// How many parameters a step has other than `locals`.
+fn params_excluding(step: &Step, locals: &[Id]) -> usize {
     let read = step.body().into_iter().flat_map(Body::loads).map(|access| access.param);
     read.filter(|id| !locals.contains(id)).collect::<FxHashSet<Id>>().len() + step.writes.len()
 }

@@ -7,29 +7,29 @@
 use ferrofuse_ir::{Affine, Dims, Layout, Strides};
 use smallvec::SmallVec;
 
-/// A row longer than this is better spread over the device than reduced by one group of threads and used in place.
+/// A row longer than this is better reduced by a kernel of its own, across the device, than by one thread block.
 const LONG_ROW: usize = 1 << 18;
 /// With this many rows, the rows alone keep a device busy.
 const MANY_ROWS: usize = 64;
 
-/// The place of a map in its [`Space`].
+/// The index of a map in its [`IndexSpace`].
 pub(super) type MapId = usize;
 
-/// Axes, none of size 1, and distinct maps over them.
+/// Axes, none of size 1, and distinct affine maps over them. The last `row_axes` axes are reduced.
 #[derive(Clone)]
-pub(super) struct Space {
+pub(super) struct IndexSpace {
     pub dims: Dims,
     pub row_axes: usize,
     maps: Vec<Affine>,
 }
 
-impl Space {
-    /// The map that takes the elements of the vertex that the space was made for in order.
+impl IndexSpace {
+    /// The map that visits the elements of the kernel's root vertex in row-major order.
     pub const IDENTITY: MapId = 0;
 
-    pub fn new(size: usize) -> Space {
+    pub fn new(size: usize) -> IndexSpace {
         let layout = Layout::contiguous(&[size]).merged();
-        Space { dims: layout.shape.clone(), row_axes: 0, maps: vec![layout.into()] }
+        IndexSpace { dims: layout.shape.clone(), row_axes: 0, maps: vec![layout.into()] }
     }
 
     pub fn map(&self, map: MapId) -> &Affine {
@@ -40,7 +40,7 @@ impl Space {
         self.dims.iter().product()
     }
 
-    /// How often a value with this map is computed, given that inner loops reuse what they do not change.
+    /// How often a value with this map is computed, given that loop-invariant values are hoisted.
     pub fn evaluations(&self, map: MapId) -> usize {
         self.dims[..self.varying_prefix(map)].iter().product()
     }
@@ -49,12 +49,17 @@ impl Space {
     pub fn covers(&self, map: MapId, size: usize, per_row: bool) -> bool {
         let prefix = self.varying_prefix(map);
         let mut axes: SmallVec<[(usize, i64); 4]> = self.map(map).over(&self.dims).axes().take(prefix).collect();
-        axes.sort_by_key(|&(_, stride)| stride.abs());
-        let reach = axes.iter().try_fold(1, |step, &(size, stride)| (stride.abs() == step).then(|| step * size as i64));
-        reach == Some(size as i64) && (per_row || prefix == self.dims.len() || prefix == self.outer_axes())
+        // In some order, the axes must have the strides of a contiguous layout.
+        let mut covered = 1;
+        while let Some(next) = axes.iter().position(|&(_, stride)| stride.abs() == covered) {
+            covered *= axes.remove(next).0 as i64;
+        }
+        axes.is_empty()
+            && covered == size as i64
+            && (per_row || prefix == self.dims.len() || prefix == self.outer_axes())
     }
 
-    /// The map to the position that `layout` gives the element that `map` picks, if it is affine.
+    /// The composition of `map` with a strided `layout`, if it is affine or splitting axes makes it so.
     pub fn compose(&mut self, map: MapId, layout: &Layout) -> Option<MapId> {
         let layout = layout.merged();
         loop {
@@ -106,7 +111,7 @@ impl Space {
         self.dims.len() - self.row_axes
     }
 
-    /// The number of axes up to and with the last one that `map` varies along.
+    /// The number of axes up to and including the last one that `map` varies along.
     fn varying_prefix(&self, map: MapId) -> usize {
         self.map(map).strides.iter().rposition(|&stride| stride != 0).map_or(0, |last| last + 1)
     }
@@ -138,12 +143,15 @@ pub(super) fn split_axis<'a>(
     }
 }
 
-/// Writes `flat` as one digit for each axis of `layout`. That is affine as long as no digit carries into the next.
+/// Composes a row-major position with a strided layout.
+///
+/// `flat` is written in mixed radix, with one digit for each axis of `layout`. The result is affine as long as no digit
+/// carries into the next.
 pub(super) fn compose(dims: &[usize], flat: &Affine, layout: &Layout) -> Option<Affine> {
     let mut composed = Affine { offset: layout.offset, strides: Strides::from_elem(0, dims.len()) };
-    let mut place = 1;
+    let mut place_value = 1;
     for (size, stride) in layout.axes().rev() {
-        let digit = |value: i64| value / place % size as i64;
+        let digit = |value: i64| value / place_value % size as i64;
         let digits = Affine { offset: digit(flat.offset), strides: flat.strides.iter().map(|&s| digit(s)).collect() };
         let (low, high) = digits.over(dims).span();
         if low < 0 || high >= size as i64 {
@@ -151,18 +159,20 @@ pub(super) fn compose(dims: &[usize], flat: &Affine, layout: &Layout) -> Option<
         }
         composed.offset += digits.offset * stride;
         composed.strides.iter_mut().zip(&digits.strides).for_each(|(total, digit)| *total += digit * stride);
-        place *= size as i64;
+        place_value *= size as i64;
     }
     Some(composed)
 }
 
 /// An axis that runs across a boundary between two axes of `layout`, and the size of its part below that boundary.
 fn find_split(dims: &[usize], flat: &Affine, layout: &Layout) -> Option<(usize, usize)> {
-    let places = Layout::contiguous(&layout.shape).strides;
+    let boundaries = Layout::contiguous(&layout.shape).strides;
     dims.iter().zip(&flat.strides).enumerate().find_map(|(axis, (&size, stride))| {
         let step = stride.unsigned_abs() as usize;
-        let parts = places.iter().map(|&place| place as usize).filter(|place| place.is_multiple_of(step));
-        let inner = parts.map(|place| place / step).find(|&inner| 1 < inner && inner < size && size % inner == 0)?;
+        let parts =
+            boundaries.iter().map(|&boundary| boundary as usize).filter(|boundary| boundary.is_multiple_of(step));
+        let inner =
+            parts.map(|boundary| boundary / step).find(|&inner| 1 < inner && inner < size && size % inner == 0)?;
         Some((axis, inner))
     })
 }

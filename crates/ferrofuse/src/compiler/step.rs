@@ -1,4 +1,4 @@
-//! Kernels before memory is planned: each names values, and writes each of its values once.
+//! Kernels before memory is planned: each refers to values in SSA form, not to buffers.
 
 use std::sync::Arc;
 
@@ -6,6 +6,7 @@ use ferrofuse_ir::{Access, Anchor, Body, Expr, Layout, Param, Store};
 use smallvec::SmallVec;
 
 use super::Id;
+use crate::ordering::{argsort, sort_and_dedup};
 use crate::runtime::CustomCall;
 
 /// Steps in an order in which they can run.
@@ -23,14 +24,21 @@ pub(super) enum Work {
     Custom(Arc<CustomCall>, Vec<Id>),
 }
 
-/// Work, and the values that it touches.
+/// A new value that takes over the memory of an old one.
+#[derive(Clone, Copy)]
+pub(crate) struct Update {
+    pub old: Id,
+    pub new: Id,
+}
+
+/// Work, and the values that it reads and writes.
 pub(super) struct Step {
     pub work: Work,
-    /// Pairs of an old value and a new one that starts out as it, which the anchor then changes in part.
-    pub inherits: SmallVec<[(Id, Id); 1]>,
-    /// What the anchor reads or inherits from other steps, in rising order.
+    /// The values that start as an old one, which the anchor then overwrites in part, such as a KV cache.
+    pub updates: SmallVec<[Update; 1]>,
+    /// What the anchor reads or updates from other steps, in ascending order.
     pub reads: Vec<Id>,
-    /// What the anchor writes, in rising order.
+    /// What the anchor writes, in ascending order.
     pub writes: Vec<Id>,
 }
 
@@ -40,10 +48,10 @@ impl Schedule {
         !self.values[id].local
     }
 
-    /// Drops the steps whose results nothing reads, as happens when unrolling folds a choice away.
-    pub(super) fn drop_dead_steps(&mut self, pinned: &[Id]) {
+    /// Drops the steps whose results nothing reads, as happens when unrolling folds a select away.
+    pub(super) fn drop_dead_steps(&mut self, live_out: &[Id]) {
         let mut is_live = vec![false; self.values.len()];
-        pinned.iter().for_each(|&id| is_live[id] = true);
+        live_out.iter().for_each(|&id| is_live[id] = true);
         self.steps.reverse();
         self.steps.retain(|step| {
             let needed = step.writes.iter().any(|&id| is_live[id]);
@@ -54,7 +62,7 @@ impl Schedule {
         self.steps.reverse();
     }
 
-    /// Has each ordered op wait for a result of the one before it, so that no pass swaps the two.
+    /// Makes each ordered op depend on a result of the one before it, so that no pass swaps the two.
     pub(super) fn chain_ordered_steps(&mut self) {
         let is_ordered = |step: &&mut Step| matches!(&step.work, Work::Custom(call, _) if call.op.is_ordered());
         let mut previous = None;
@@ -76,12 +84,18 @@ impl Schedule {
         for (position, step) in self.steps.iter().enumerate().rev() {
             step.reads.iter().for_each(|&id| first_reader[id] = position);
         }
-        let mut steps: Vec<_> = std::mem::take(&mut self.steps).into_iter().enumerate().collect();
-        steps.sort_by_key(|(position, step)| {
+        let new_position = |(position, step): (usize, &Step)| {
             let reader = step.writes.iter().map(|&id| first_reader[id]).min().filter(|_| step.reads.is_empty());
-            reader.unwrap_or(*position)
-        });
-        self.steps = steps.into_iter().map(|(_, step)| step).collect();
+            reader.unwrap_or(position) as u64
+        };
+        let positions: Vec<u64> = self.steps.iter().enumerate().map(new_position).collect();
+        self.sort_steps(&positions);
+    }
+
+    /// A stable sort of the steps, by a key for each.
+    pub(super) fn sort_steps(&mut self, keys: &[u64]) {
+        let mut steps: Vec<Option<Step>> = std::mem::take(&mut self.steps).into_iter().map(Some).collect();
+        self.steps = argsort(keys).into_iter().filter_map(|at| steps[at].take()).collect();
     }
 
     /// Adds a value of the type and length of `like`.
@@ -92,23 +106,19 @@ impl Schedule {
 }
 
 impl Step {
-    pub fn new(anchor: Anchor, inherits: impl IntoIterator<Item = (Id, Id)>) -> Step {
-        let inherits: SmallVec<_> = inherits.into_iter().collect();
+    pub fn new(anchor: Anchor, updates: &[Update]) -> Step {
         let (mut reads, mut writes) = (anchor.reads(), anchor.writes());
-        reads.extend(inherits.iter().map(|&(old, _)| old));
-        for ids in [&mut reads, &mut writes] {
-            ids.sort_unstable();
-            ids.dedup();
-        }
+        reads.extend(updates.iter().map(|update| update.old));
+        sort_and_dedup(&mut reads);
+        sort_and_dedup(&mut writes);
         reads.retain(|id| !writes.contains(id));
-        Step { work: Work::Kernel(anchor), inherits, reads, writes }
+        Step { work: Work::Kernel(anchor), updates: SmallVec::from_slice(updates), reads, writes }
     }
 
     pub fn custom(call: CustomCall, mut reads: Vec<Id>, writes: Vec<Id>) -> Step {
         let work = Work::Custom(Arc::new(call), [&reads[..], &writes].concat());
-        reads.sort_unstable();
-        reads.dedup();
-        Step { work, inherits: SmallVec::new(), reads, writes }
+        sort_and_dedup(&mut reads);
+        Step { work, updates: SmallVec::new(), reads, writes }
     }
 
     /// The anchor of a step that is a kernel.
@@ -119,7 +129,7 @@ impl Step {
         }
     }
 
-    /// The body of a step that is one.
+    /// The body of a step whose anchor is a map.
     pub fn body(&self) -> Option<&Body> {
         match self.anchor()? {
             Anchor::Map(body) => Some(body),
@@ -128,11 +138,11 @@ impl Step {
     }
 }
 
-/// A body that copies a value whole, as an array of `shape`.
-pub(super) fn copy_body(from: Id, to: Id, shape: &[usize], values: &[Param]) -> Body {
-    let layout = Layout::contiguous(shape);
+/// A body that copies one value to another. Both have the type and length of `param`.
+pub(super) fn copy_body(from: Id, to: Id, param: Param) -> Body {
+    let layout = Layout::contiguous(&[param.len]);
     let mut body = Body { dims: layout.shape.clone(), ..Body::default() };
-    let value = body.push(values[from].dtype, Expr::Load(Access::direct(from, layout.clone())));
+    let value = body.push(param.dtype, Expr::Load(Access::direct(from, layout.clone())));
     body.stores.push(Store { to: Access::direct(to, layout), value });
     body
 }

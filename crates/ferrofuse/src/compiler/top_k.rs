@@ -1,6 +1,6 @@
 //! Top-k without a sort: a body that takes the largest element out of each row, k times over.
 //!
-//! As a body it merges with the softmax before it and the normalisation after it, so a routing is one kernel.
+//! As a body it merges with the softmax before it and the normalisation after it, so an MoE router takes one kernel.
 
 use ferrofuse_ir::DType::{Bool, F32, I32};
 use ferrofuse_ir::{Access, Affine, BinaryOp, Body, DType, Expr, ReduceOp, Scalar, Store, Tensor, Value};

@@ -38,7 +38,7 @@ pub fn complex(real: &Array, imag: &Array) -> Array {
 /// [`complex`] for `f32` arrays of one shape.
 fn join(parts: [Array; 2]) -> Result<Array> {
     let array = stack(&parts, -1).checked()?;
-    Ok(Array::standing_for(Pairs { array, parts: Some(parts.map(|part| Arc::downgrade(&part.0))) }))
+    Ok(Array::from_pairs(Pairs { array, parts: Some(parts.map(|part| Arc::downgrade(&part.0))) }))
 }
 
 impl Pairs {
@@ -96,7 +96,7 @@ impl Array {
         Array::op("view_as_complex", &[self], || {
             ensure!(self.dtype() == DType::F32, DType, "the array must be f32");
             ensure!(self.dim(-1) == 2, Shape, "the last axis must have size 2");
-            Ok(Array::standing_for(Pairs { array: self.clone(), parts: None }))
+            Ok(Array::from_pairs(Pairs { array: self.clone(), parts: None }))
         })
     }
 

@@ -50,7 +50,7 @@ impl Stages {
 
     /// An array whose values only the present stage has. The other ranks give one of the same shape and type.
     pub fn input(&mut self, x: &Array) -> Array {
-        self.inputs.push(x.marked(Mark::Plain, &[], None));
+        self.inputs.push(x.marked(Mark::Identity, &[], None));
         self.inputs[self.inputs.len() - 1].clone()
     }
 

@@ -110,11 +110,11 @@ impl AttentionOptions {
         qkv.into_iter().chain(self.scales.iter().flatten()).chain(optional).chain(self.tables()).collect()
     }
 
-    fn settings(&self, size: usize, dtype: DType, gives_log_sum_exp: bool) -> Result<graph::AttentionOptions> {
+    fn settings(&self, size: usize, dtype: DType, gives_log_sum_exp: bool) -> Result<graph::AttentionParams> {
         let scale = self.scale.map_or((size.max(1) as f64).sqrt().recip(), f64::from);
         ensure!(scale.is_finite(), Value, "the scale must be finite, not {scale}");
         ensure!(self.window != Some(0), Value, "a window must hold at least one key");
-        Ok(graph::AttentionOptions {
+        Ok(graph::AttentionParams {
             scale: Scalar::from_f64(working_type(dtype), scale),
             causal: self.causal,
             window: self.window,

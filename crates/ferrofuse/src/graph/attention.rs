@@ -6,7 +6,7 @@ use ferrofuse_ir::{Scalar, ScoreBody};
 
 /// The settings, and which of the optional inputs are present.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct AttentionOptions {
+pub(crate) struct AttentionParams {
     pub scale: Scalar,
     pub causal: bool,
     pub window: Option<usize>,
@@ -19,7 +19,7 @@ pub(crate) struct AttentionOptions {
     pub has_sinks: bool,
 }
 
-/// Something for each input, under the names of [`ferrofuse_ir::Attention`]. A node lists them in this order.
+/// An item for each input, under the names of [`ferrofuse_ir::Attention`]. A node lists them in this order.
 pub(crate) struct AttentionInputs<T> {
     pub q: T,
     pub k: T,
@@ -32,7 +32,7 @@ pub(crate) struct AttentionInputs<T> {
     pub tables: Vec<T>,
 }
 
-impl AttentionOptions {
+impl AttentionParams {
     /// Names a list that has an item for each input.
     pub fn name<T>(&self, items: impl IntoIterator<Item = T>) -> AttentionInputs<T> {
         let mut items = items.into_iter();
@@ -50,14 +50,14 @@ impl AttentionOptions {
         }
     }
 
-    /// The places of the inputs whose first axis counts pages. Any page table comes next.
+    /// The indices of the inputs whose first axis counts pages. Any page table comes next.
     pub fn paged_inputs(&self) -> Range<usize> {
         1..if self.has_scales { 5 } else { 3 }
     }
 }
 
 impl<T> AttentionInputs<T> {
-    /// The inverse of [`AttentionOptions::name`].
+    /// The inverse of [`AttentionParams::name`].
     pub fn into_list(self) -> Vec<T> {
         let AttentionInputs { q, k, v, scales, page_table, lengths, mask, sinks, tables } = self;
         let optional = [page_table, lengths, mask, sinks].into_iter().flatten();

@@ -51,10 +51,10 @@ pub trait Custom: Send + Sync + 'static {
         Ok(None)
     }
 
-    /// The host function, which fills all of `results`. It must not evaluate arrays.
+    /// The host function, which fills all of `results`. Evaluating an array in it is an error.
     ///
-    /// It runs on the thread that evaluates, once the stream's earlier work is done. On the CPU it is given the arrays
-    /// where they lie, and on a GPU copies. An error ends the evaluation; within
+    /// It runs on the thread that evaluates, once the stream's earlier work is done. On the CPU it gets the arrays'
+    /// own memory, and on a GPU copies. An error ends the evaluation; within
     /// [`compile_stateful`](crate::compile_stateful), a part of the state may have been updated by then.
     fn run(&self, _inputs: &[HostArray<&[u8]>], _results: &mut [HostArray<&mut [u8]>]) -> Result<()> {
         bail!(Device, "{} has no host function", self.name())
@@ -122,14 +122,14 @@ pub struct HostArray<'a, Bytes> {
 }
 
 impl<'b> HostArray<'_, &'b [u8]> {
-    /// The elements. It panics if they are not aligned for `T`, or fill no whole number of it.
+    /// The elements. It panics if they are not aligned for `T`, or are not a whole number of `T`.
     pub fn values<T: bytemuck::Pod>(&self) -> &'b [T] {
         bytemuck::cast_slice(self.bytes)
     }
 }
 
 impl HostArray<'_, &mut [u8]> {
-    /// The elements, to be filled. It panics if they are not aligned for `T`, or fill no whole number of it.
+    /// The elements, to be filled. It panics if they are not aligned for `T`, or are not a whole number of `T`.
     pub fn values_mut<T: bytemuck::Pod>(&mut self) -> &mut [T] {
         bytemuck::cast_slice_mut(self.bytes)
     }
@@ -157,21 +157,23 @@ impl Array {
         let mut shapes = inputs.iter().map(|input| input.shape()).chain(results.iter().map(|&(shape, _)| shape));
         ensure!(!results.is_empty(), Value, "{name} has no result");
         ensure!(!shapes.any(|shape| shape.contains(&0)), Shape, "{name} takes and gives no empty arrays");
-        Ok(held_together(Array::primitives(Op::Custom(Shared(Arc::new(op))), inputs, &results)?))
+        Ok(keep_alive_together(Array::primitives(Op::Custom(Shared(Arc::new(op))), inputs, &results)?))
     }
 
     /// The results of this [`Op::Custom`], of which at least one is on a tape.
     pub(crate) fn results_of_custom(&self) -> Vec<Array> {
         let results = self.0.results.get().into_iter().flatten();
-        held_together(results.map(|result| Array(result.node.upgrade().expect("each holds the others"))).collect())
+        keep_alive_together(
+            results.map(|result| Array(result.node.upgrade().expect("each holds the others"))).collect(),
+        )
     }
 }
 
-/// Under a transform, has each result hold the others, which the derivative may need.
-fn held_together(results: Vec<Array>) -> Vec<Array> {
+/// Under a transform, makes each result keep the others alive, which the derivative may need.
+fn keep_alive_together(results: Vec<Array>) -> Vec<Array> {
     if results.len() == 1 || results[0].0.trace().is_none() {
         return results;
     }
-    let all = results[0].marked(Mark::Plain, &results[1..].iter().collect::<Vec<_>>(), None);
-    results.iter().map(|result| result.marked(Mark::Plain, &[&all], None)).collect()
+    let all = results[0].marked(Mark::Identity, &results[1..].iter().collect::<Vec<_>>(), None);
+    results.iter().map(|result| result.marked(Mark::Identity, &[&all], None)).collect()
 }

@@ -1,4 +1,4 @@
-//! Where the bytes of an array come from that lies on the host until it is needed.
+//! The source of an array whose bytes stay on the host, or in a file, until it is evaluated.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ pub(crate) trait HostSource: Send + Sync {
     /// Fills each piece with the bytes from its offset on, and touches no others.
     fn read(&self, pieces: &mut [(usize, &mut [u8])]) -> Result<()>;
 
-    /// Tells that a range will soon be read.
+    /// Hints that a range will soon be read.
     fn prefetch(&self, _range: Range<usize>) {}
 }
 

@@ -1,4 +1,4 @@
-//! Notes in the graph that steer the transforms and change no value.
+//! Annotations in the graph that steer the transforms and change no value.
 
 use super::{Op, Recipe, Shared, Trace};
 use crate::{Array, DType, Result};
@@ -6,12 +6,12 @@ use crate::{Array, DType, Result};
 /// What an [`Op::Mark`] says about its last input.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Mark {
-    /// Nothing. Such a node stands for an argument of a transform, or puts work in order.
-    Plain,
+    /// Nothing. Such a node is an argument of a transform, or adds a scheduling dependency.
+    Identity,
     /// No gradient passes.
     StopGradient,
-    /// Work on this is never merged with equal work on the input, and so is done again.
-    Apart,
+    /// A barrier to common subexpression elimination: work on this is never merged with equal work on the input.
+    NoCse,
     /// `[arguments.., results.., a literal]`: a call that is differentiated as a whole, by `pullback` or else by
     /// computing its results again.
     Call { results: usize, pullback: Option<Shared<Pullback>> },
@@ -23,7 +23,7 @@ pub(crate) enum Mark {
 pub(crate) type Pullback = dyn Fn(&[Array], &[Array], &[Array]) -> Result<Vec<Array>> + Send + Sync;
 
 impl Array {
-    /// This array under a mark that follows `earlier`, which are on its device, and that also belongs to `trace`.
+    /// This array under a mark that is scheduled after `earlier`, which are on its device, and that also belongs to `trace`.
     pub(crate) fn marked(&self, mark: Mark, earlier: &[&Array], trace: Option<&Trace>) -> Array {
         let inputs = earlier.iter().copied().chain([self]);
         let marked = inputs.clone().try_for_each(Array::check).and_then(|()| {

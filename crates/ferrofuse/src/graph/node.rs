@@ -1,7 +1,6 @@
 //! The node behind an array, and the ways to make one.
 
-use std::panic::Location;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use ferrofuse_ir::{Dims, Scalar};
@@ -18,7 +17,7 @@ pub(crate) type Inputs = SmallVec<[Array; 2]>;
 
 /// What all clones of an array share.
 pub(crate) struct Node {
-    /// Rises in the order in which nodes are made.
+    /// Increases in the order in which nodes are made.
     pub id: u64,
     pub shape: Dims,
     pub dtype: DType,
@@ -29,31 +28,31 @@ pub(crate) struct Node {
     trace: Option<Trace>,
     pub origin: Origin,
     /// The results of an op that has several. Such a node never has a value itself.
-    pub results: OnceLock<Box<[OneResult]>>,
-    /// What a complex array stands for. Such a node has neither a recipe nor a value.
+    pub results: OnceLock<Box<[ResultInfo]>>,
+    /// The real array behind a complex one. Such a node has neither a recipe nor a value.
     pub pairs: Option<Box<Pairs>>,
-    /// Where the latest walk to reach this node listed it.
-    pub(super) place: AtomicUsize,
+    /// Its index in the list of the latest walk that reached it.
+    pub(super) visit_index: AtomicUsize,
+    /// Whether an evaluation computed this inside a kernel without storing it, although somebody held it.
+    pub was_fused_away: AtomicBool,
     pub state: Mutex<State>,
 }
 
 /// One of the results of a node with several: an [`Op::Output`], if anyone still holds it.
-pub(crate) struct OneResult {
+pub(crate) struct ResultInfo {
     pub shape: Dims,
     pub dtype: DType,
     pub node: Weak<Node>,
 }
 
 /// The part of a node that evaluation changes, under the [`GraphLock`](super::GraphLock).
-#[derive(Default)]
 pub(crate) struct State {
     /// How to compute the value. It is dropped once the value is there and no trace needs it.
     pub recipe: Option<Recipe>,
     pub storage: Option<Box<Storage>>,
-    /// Whether an evaluation computed this inside a kernel without storing it, although somebody held it.
-    pub passed_over: bool,
 }
 
+/// A primitive and its inputs.
 #[derive(Clone)]
 pub(crate) struct Recipe {
     pub op: Op,
@@ -79,9 +78,15 @@ impl Node {
             origin: Origin::current(),
             results: OnceLock::new(),
             pairs: None,
-            place: AtomicUsize::new(0),
-            state: Mutex::new(State { recipe, ..State::default() }),
+            visit_index: AtomicUsize::new(0),
+            was_fused_away: AtomicBool::new(false),
+            state: Mutex::new(State { recipe, storage: None }),
         }
+    }
+
+    /// The id that the next node will get, at the least.
+    pub fn peek_id() -> u64 {
+        NEXT_ID.load(Ordering::Relaxed)
     }
 
     /// The active trace that this node belongs to.
@@ -89,14 +94,14 @@ impl Node {
         self.trace.as_ref().filter(|trace| trace.is_active())
     }
 
-    /// Gives the node its value, and lets go of its inputs unless a trace needs them.
-    pub fn fill(&self, storage: Storage) {
+    /// Gives the node its value, and drops its inputs unless a trace needs them.
+    pub fn set_storage(&self, storage: Storage) {
         self.state.lock().storage = Some(Box::new(storage));
-        self.forget_finished_trace();
+        self.release_inputs();
     }
 
-    /// Lets go of the inputs of a node that has its value, if no trace needs them any more.
-    pub fn forget_finished_trace(&self) {
+    /// Drops the inputs of a node that has its value, if no trace needs them any more.
+    pub fn release_inputs(&self) {
         if self.trace().is_none() {
             self.state.lock().recipe = None;
         }
@@ -115,65 +120,13 @@ impl Drop for Node {
             if let Some(Recipe { inputs, .. }) =
                 Arc::into_inner(input.0).and_then(|mut node| node.state.get_mut().recipe.take())
             {
-                inputs.into_iter().for_each(|input| pending.push(input));
+                if pending.is_empty() { pending = inputs } else { pending.extend(inputs) }
             }
         }
     }
 }
 
 impl Array {
-    /// Runs the body of an op, a layer or a loss, with the first input's device as the current one.
-    ///
-    /// An input that has failed comes back as it is, and any other array that had failed before keeps its error. A
-    /// failure in `build`, or in an op that it calls, is reported as this op's, at the caller's line.
-    ///
-    /// ```
-    /// # use ferrofuse::{Array, DType};
-    /// #[track_caller]
-    /// fn gram(x: &Array, y: &Array) -> Array {
-    ///     Array::op("gram", &[x, y], || Ok(x.matmul(&y.t())))
-    /// }
-    ///
-    /// let error = gram(&Array::ones(&[2, 3], DType::F32), &Array::ones(&[2, 4], DType::F32)).check().unwrap_err();
-    /// assert_eq!((error.op(), error.location().unwrap().line()), (Some("gram"), line!() - 1));
-    /// ```
-    #[track_caller]
-    pub fn op(name: &'static str, inputs: &[&Array], build: impl FnOnce() -> Result<Array>) -> Array {
-        let [array] = Array::ops(name, inputs, || build().map(|array| [array]));
-        array
-    }
-
-    /// [`Array::op`] for an op with several results. If one fails, all do.
-    #[track_caller]
-    pub(crate) fn ops<const N: usize>(
-        name: &'static str,
-        inputs: &[&Array],
-        build: impl FnOnce() -> Result<[Array; N]>,
-    ) -> [Array; N] {
-        if let Some(&failed) = inputs.iter().find(|input| input.0.error.is_some()) {
-            return std::array::from_fn(|_| failed.clone());
-        }
-        let _scope = inputs.first().map(|input| input.0.device.stream_in_use().enter());
-        let _origin = Origin::enter_op(name, Location::caller());
-        let began = NEXT_ID.load(Ordering::Relaxed);
-        let built = build().and_then(|arrays| arrays.iter().try_for_each(Array::check).map(|()| arrays));
-        let location = Location::caller();
-        built.unwrap_or_else(|error| {
-            let failed = if error.predates(began) {
-                Array::failed(error)
-            } else {
-                Array::failed_call(&error, name, inputs, location)
-            };
-            std::array::from_fn(|_| failed.clone())
-        })
-    }
-
-    #[cold]
-    fn failed_call(error: &Error, name: &'static str, inputs: &[&Array], at: &'static Location<'static>) -> Array {
-        let operands: Vec<String> = inputs.iter().map(|x| format!("{}{:?}", x.dtype(), x.shape())).collect();
-        Array::failed(error.in_call(name, operands.join(", "), at))
-    }
-
     /// An array that carries `error` through every later op.
     pub fn failed(error: Error) -> Array {
         let mut node = Node::new(&[], DType::F32, Device::cpu(), None, None);
@@ -181,8 +134,8 @@ impl Array {
         Array(Arc::new(node))
     }
 
-    /// The complex array that stands for these pairs.
-    pub(crate) fn standing_for(pairs: Pairs) -> Array {
+    /// The complex array with these pairs of real and imaginary parts.
+    pub(crate) fn from_pairs(pairs: Pairs) -> Array {
         let real = &pairs.array().0;
         let shape = &real.shape[..real.shape.len() - 1];
         let mut node = Node::new(shape, DType::C64, real.device.clone(), None, real.trace.clone());
@@ -193,9 +146,10 @@ impl Array {
     /// Applies a primitive, on the device of its inputs or, with none, on the current one.
     pub(crate) fn primitive(op: Op, inputs: &[&Array], shape: &[usize], dtype: DType) -> Result<Array> {
         let device = inputs.first().map_or_else(Device::current, |input| input.0.device.stream_in_use());
-        let mut recipe = Recipe { op, inputs: Inputs::with_capacity(inputs.len()) };
-        for input in inputs {
-            recipe.inputs.push(input.for_use_on(&device)?);
+        let mut recipe = Recipe { op, inputs: Inputs::new() };
+        for &input in inputs {
+            let is_ready = input.0.error.is_none() && input.0.device == device;
+            recipe.inputs.push(if is_ready { input.clone() } else { input.for_use_on(&device)? });
         }
         // No transform may take an ordered op for a constant, even one without inputs.
         let trace = recipe.op.is_ordered().then(Trace::current).flatten();
@@ -207,7 +161,8 @@ impl Array {
         let parent = Array::primitive(op, inputs, &[], DType::Bool)?;
         let output = |(index, &(shape, dtype))| Array::primitive(Op::Output(index), &[&parent], shape, dtype);
         let outputs: Vec<Array> = results.iter().enumerate().map(output).collect::<Result<_>>()?;
-        let describe = |x: &Array| OneResult { shape: x.0.shape.clone(), dtype: x.dtype(), node: Arc::downgrade(&x.0) };
+        let describe =
+            |x: &Array| ResultInfo { shape: x.0.shape.clone(), dtype: x.dtype(), node: Arc::downgrade(&x.0) };
         parent.0.results.get_or_init(|| outputs.iter().map(describe).collect());
         Ok(outputs)
     }
@@ -231,23 +186,19 @@ impl Array {
         Ok(Array(Arc::new(Node::new(shape, dtype, device, Some(recipe), trace))))
     }
 
-    /// An array without a value, which stands for an argument of the function that `trace` runs.
+    /// An array without a value, for an argument of the function that `trace` runs.
     pub(crate) fn placeholder(shape: &[usize], dtype: DType, device: Device, trace: &Trace) -> Result<Array> {
         Array::assemble(Recipe { op: Op::Placeholder, inputs: Inputs::new() }, shape, dtype, device, Some(trace))
     }
 
-    /// An array whose value `store` puts on the current device at once.
-    pub(crate) fn stored(
-        shape: &[usize],
-        dtype: DType,
-        store: impl FnOnce(&Device) -> Result<Storage>,
-    ) -> Result<Array> {
+    /// An array on the current device with a copy of some row-major bytes.
+    pub(crate) fn uploaded(bytes: &[u8], shape: &[usize], dtype: DType) -> Result<Array> {
         if shape.contains(&0) {
             return Array::primitive(Op::Iota, &[], shape, dtype);
         }
         let node = Node::new(shape, dtype, Device::current(), None, None);
         check_node(shape, dtype, &node.device)?;
-        node.fill(store(&node.device)?);
+        node.set_storage(node.device.queue()?.upload(bytes, shape)?);
         Ok(Array(Arc::new(node)))
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ferrofuse_ir::{BinaryOp, Body, Dims, Format, ReduceOp, Scalar, Slide, UnaryOp};
 
-use super::{AttentionOptions, CustomOp, HostSource, Mark};
+use super::{AttentionParams, CustomOp, HostSource, Mark};
 use crate::runtime::Function;
 use crate::slice::Window;
 
@@ -51,9 +51,9 @@ pub(crate) enum Op {
     /// A window of the input, of the same rank.
     Slice(Box<Window>),
 
-    /// The input combined along these axes, in rising order, which keep size 1. Not for half types.
+    /// The input reduced along these axes, in ascending order, which keep size 1. Not for half types.
     Reduce(ReduceOp, Dims),
-    /// The running combination along the middle of three axes. Not for half types.
+    /// The inclusive scan along the middle of three axes. Not for half types.
     Scan(ReduceOp),
     /// The stable ascending order along the last of two axes, as `I32`.
     ArgSort,
@@ -73,7 +73,7 @@ pub(crate) enum Op {
 
     /// `[lhs, rhs]` with the same batch axes, or `[lhs, rhs, routing]`, as [`ferrofuse_ir::Matmul`] defines it.
     Matmul,
-    /// `[input, words]`, then any scales and biases that lie beside the blocks, and then `routing` if there is one, as
+    /// `[input, words]`, then any scales and biases that are stored outside the blocks, and then `routing` if there is one, as
     /// [`ferrofuse_ir::Product`] defines it. Only where the device has a kernel for it.
     PackedMatmul(Format),
     /// `[image, filters]`, as [`ferrofuse_ir::Product::convolution`] defines it.
@@ -82,7 +82,7 @@ pub(crate) enum Op {
     FilterGradient(Box<[Slide]>),
     /// [`AttentionInputs`](super::AttentionInputs) to `out`, or to `[out, log_sum_exp]`, as [`ferrofuse_ir::Attention`]
     /// defines it.
-    Attention(Box<AttentionOptions>),
+    Attention(Box<AttentionParams>),
     /// `[q, k, v, g, beta, state]` to `[out, state]`, as [`ferrofuse_ir::DeltaRule`] defines it.
     DeltaRule { normalizes: bool },
     /// A kernel of the user's own, with several results. The body's parameters are the inputs and then the results. An
@@ -91,13 +91,13 @@ pub(crate) enum Op {
     /// An op with rules of its own, and several results.
     Custom(Shared<CustomOp>),
 
-    /// The last input, with a note for the transforms. The inputs before it are scheduled first, but not read.
+    /// The last input, with an annotation for the transforms. The inputs before it are scheduled first, but not read.
     Mark(Mark),
     /// One result of the input, a node with several.
     Output(usize),
     /// The input on the node's device.
     Transfer,
-    /// These bytes, or else the input, in memory of the host that the node's device can read. It is never traced.
+    /// These bytes, or else the input, in pinned host memory that the node's device can read. It is never traced.
     Offload(Option<Shared<dyn HostSource>>),
     /// A compiled function of these arguments, with several results.
     Call(Shared<Function>),

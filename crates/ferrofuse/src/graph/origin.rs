@@ -1,4 +1,4 @@
-//! The op and the line of the program that made a node. They are noted only while kernels are timed.
+//! The op and the line of the program that made a node. They are recorded only while kernels are timed.
 
 use std::cell::RefCell;
 use std::panic::Location;
@@ -8,15 +8,16 @@ use crate::runtime::times_kernels;
 
 /// The outermost op that was running when a node was made.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Call {
+pub(crate) struct CallSite {
     pub op: &'static str,
     pub at: &'static Location<'static>,
     /// Whether the node belongs to the op's derivative.
     pub is_gradient: bool,
 }
 
+/// The call site of a node, if it was recorded.
 #[derive(Clone, Default)]
-pub(crate) struct Origin(Option<Arc<Call>>);
+pub(crate) struct Origin(Option<Arc<CallSite>>);
 
 /// Keeps an origin the current one until it is dropped.
 pub(crate) struct OriginGuard(Origin);
@@ -26,15 +27,17 @@ thread_local! {
 }
 
 impl Origin {
-    /// That of the nodes which this thread makes now.
+    /// The origin of the nodes that this thread makes now.
     pub fn current() -> Origin {
         if times_kernels() { CURRENT.with_borrow(Origin::clone) } else { Origin(None) }
     }
 
     /// Makes an op the current origin, unless it runs inside another.
     pub fn enter_op(op: &'static str, at: &'static Location<'static>) -> Option<OriginGuard> {
-        let is_outermost = times_kernels() && Origin::current().0.is_none();
-        is_outermost.then(|| Origin(Some(Arc::new(Call { op, at, is_gradient: false }))).enter())?
+        if !times_kernels() || Origin::current().0.is_some() {
+            return None;
+        }
+        Origin(Some(Arc::new(CallSite { op, at, is_gradient: false }))).enter()
     }
 
     /// Makes this the current origin, for nodes that a transform makes in place of one that has it.
@@ -43,10 +46,10 @@ impl Origin {
     }
 
     pub fn of_gradient(&self) -> Origin {
-        Origin(self.call().map(|call| Arc::new(Call { is_gradient: true, ..*call })))
+        Origin(self.call().map(|call| Arc::new(CallSite { is_gradient: true, ..*call })))
     }
 
-    pub fn call(&self) -> Option<&Call> {
+    pub fn call(&self) -> Option<&CallSite> {
         self.0.as_deref()
     }
 }

@@ -8,9 +8,9 @@ use super::Node;
 
 /// One run of a function under a transform. While it is active, evaluation leaves its nodes' recipes in place.
 #[derive(Clone)]
-pub(crate) struct Trace(Arc<State>);
+pub(crate) struct Trace(Arc<TraceState>);
 
-struct State {
+struct TraceState {
     first_id: u64,
     active: AtomicBool,
 }
@@ -24,7 +24,7 @@ thread_local! {
 
 impl Trace {
     pub fn begin() -> TraceGuard {
-        let trace = Trace(Arc::new(State { first_id: Node::next_id(), active: AtomicBool::new(true) }));
+        let trace = Trace(Arc::new(TraceState { first_id: Node::next_id(), active: AtomicBool::new(true) }));
         OUTERMOST.set(Trace::current().or_else(|| Some(trace.clone())));
         TraceGuard(trace)
     }

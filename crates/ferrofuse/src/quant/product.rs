@@ -65,7 +65,7 @@ fn differentiable(x: &Array, weight: &Quantized, choice: Option<Array>) -> Resul
     let forward = |(x, weight, choice): &Operands| multiply(x, weight, choice.as_ref()).unwrap_or_else(Array::failed);
     let backward = |operands: &Operands, cotangent: &Array, _: &Array| {
         let (_, weight, choice) = operands;
-        let decoded = weight.map_arrays(|part| part.marked(Mark::Apart, &[cotangent], None)).dequantize();
+        let decoded = weight.map_arrays(|part| part.marked(Mark::NoCse, &[cotangent], None)).dequantize();
         let mut pulled = operands.map_arrays(Array::zeros_like);
         pulled.0 = dense(cotangent, &decoded, choice.as_ref());
         pulled

@@ -8,9 +8,9 @@ use super::queue::Queue;
 use crate::graph::{CustomOp, Shared};
 use crate::{DType, Device, HostArray, Result};
 
-/// One piece of work on memory that is known.
+/// One piece of work, bound to memory.
 #[derive(Clone)]
-pub enum Command {
+pub(crate) enum Command {
     Launch(Launch),
     Replay(Recording),
     Copy {
@@ -18,22 +18,22 @@ pub enum Command {
         to: Binding,
         bytes: usize,
     },
-    /// A copy that starts after the commands before it, and runs beside those after it.
-    Fetch {
+    /// A copy that starts after the commands before it, and runs concurrently with those after it.
+    Prefetch {
         from: Binding,
         to: Binding,
         bytes: usize,
     },
     /// Makes later commands wait for those copies.
-    AwaitFetches,
-    /// These commands, so many times.
+    AwaitPrefetches,
+    /// These commands, repeated this many times.
     Repeat(usize, Vec<Command>),
     /// A host function on its inputs and then its results.
     Host(Arc<CustomCall>, Vec<Binding>),
 }
 
 /// The counterpart of a compiled kernel for a [`Custom`](crate::Custom) op.
-pub trait Routine: Send + Sync {
+pub(crate) trait Routine: Send + Sync {
     /// The bytes of scratch memory that a run needs.
     fn workspace(&self) -> usize {
         0
@@ -63,10 +63,10 @@ impl Routine for Program {
 }
 
 /// A [`Custom`](crate::Custom) op with the shape and type of each input and result.
-pub struct CustomCall {
-    pub(crate) op: Shared<CustomOp>,
-    pub(crate) inputs: Vec<(Dims, DType)>,
-    pub(crate) results: Vec<(Dims, DType)>,
+pub(crate) struct CustomCall {
+    pub op: Shared<CustomOp>,
+    pub inputs: Vec<(Dims, DType)>,
+    pub results: Vec<(Dims, DType)>,
 }
 
 impl CustomCall {
@@ -113,11 +113,13 @@ impl Queue {
             Command::Launch(launch) => Ok(self.backend.launch(launch)?),
             Command::Replay(recording) => Ok(self.backend.replay(recording)?),
             Command::Copy { from, to, bytes } => Ok(self.backend.copy(from, to, *bytes)?),
-            Command::Fetch { from, to, bytes } => {
-                self.fetcher()?.wait_for_stream(&*self.backend, &self.backend.fence()?)?;
-                Ok(self.fetcher()?.copy(from, to, *bytes)?)
+            Command::Prefetch { from, to, bytes } => {
+                self.prefetch_stream()?.wait_for_stream(&*self.backend, &self.backend.fence()?)?;
+                Ok(self.prefetch_stream()?.copy(from, to, *bytes)?)
             }
-            Command::AwaitFetches => Ok(self.backend.wait_for_stream(self.fetcher()?, &self.fetcher()?.fence()?)?),
+            Command::AwaitPrefetches => {
+                Ok(self.backend.wait_for_stream(self.prefetch_stream()?, &self.prefetch_stream()?.fence()?)?)
+            }
             Command::Repeat(count, body) => (0..*count).try_for_each(|_| self.submit(body)),
             Command::Host(call, bindings) => call.run_on_host(self, bindings),
         })

@@ -3,8 +3,10 @@
 use std::fmt::Write;
 use std::sync::LazyLock;
 
+use ferrofuse_ir::{Dims, Kernel};
+
 use crate::compiler::Task;
-use crate::graph::Call;
+use crate::graph::CallSite;
 
 /// How many lines of the program the label of a kernel names.
 const SHOWN_LINES: usize = 4;
@@ -44,27 +46,30 @@ pub(super) static DEBUG: LazyLock<Topics> = LazyLock::new(|| {
     topics
 });
 
-/// Whether each kernel is timed, for which nodes note where they were made.
+/// Whether each kernel is timed, in which case nodes record their call sites.
 #[inline]
 pub(crate) fn times_kernels() -> bool {
     DEBUG.time
 }
 
 /// The kind of a kernel, the shapes of its tensors and bodies, and the ops that it computes, line by line.
-pub(super) fn label(task: &Task, calls: &[&Call]) -> String {
-    let mut label = match task {
-        Task::Kernel(kernel) => {
-            let tensors = kernel.anchor.tensors().into_iter().map(|tensor| &tensor.layout.shape);
-            let shapes = tensors.chain(kernel.anchor.bodies().into_iter().map(|body| &body.dims));
-            shapes.fold(kernel.anchor.name().to_owned(), |label, shape| format!("{label} {shape:?}"))
+pub(super) fn label(task: &Task, calls: &[&CallSite]) -> String {
+    let (name, shapes): (&str, Vec<&Dims>) = match task {
+        Task::Kernel(Kernel { anchor, .. }) => {
+            let tensors = anchor.tensors().into_iter().map(|tensor| &tensor.layout.shape);
+            (anchor.name(), tensors.chain(anchor.bodies().into_iter().map(|body| &body.dims)).collect())
         }
-        Task::Custom(call) => {
-            call.inputs.iter().fold(call.op.name().to_owned(), |label, (shape, _)| format!("{label} {shape:?}"))
-        }
+        Task::Custom(call) => (call.op.name(), call.inputs.iter().map(|(shape, _)| shape).collect()),
     };
+    let mut label = name.to_owned();
+    for shape in shapes {
+        _ = write!(label, " {shape:?}");
+    }
+    // Each file and line, with the ops that were called there.
     let mut lines: Vec<((&str, u32), Vec<String>)> = Vec::new();
-    for Call { op, at, is_gradient } in calls {
-        let (line, op) = ((at.file(), at.line()), format!("{}{op}", if *is_gradient { "gradient of " } else { "" }));
+    for CallSite { op, at, is_gradient } in calls {
+        let line = (at.file(), at.line());
+        let op = if *is_gradient { format!("gradient of {op}") } else { op.to_string() };
         match lines.iter_mut().find(|(known, _)| *known == line) {
             Some((_, ops)) if ops.contains(&op) => {}
             Some((_, ops)) => ops.push(op),

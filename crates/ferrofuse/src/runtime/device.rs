@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::fmt;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -16,12 +17,37 @@ use crate::{DType, Result};
 /// New arrays go to [`Device::current`], and an op runs where its inputs are. A device that was asked for and is not
 /// there is an error, which [`Device::check`] returns and its arrays carry.
 #[derive(Clone)]
-pub struct Device(Arc<Inner>);
+pub struct Device(Handle);
+
+/// Every op clones and drops its device several times. A device's first stream stays open until the process ends, so
+/// its handle needs no reference count, on which all threads would contend.
+#[derive(Clone)]
+enum Handle {
+    Permanent(&'static Inner),
+    Counted(Arc<Inner>),
+}
+
+impl Deref for Handle {
+    type Target = Inner;
+
+    fn deref(&self) -> &Inner {
+        match self {
+            Handle::Permanent(inner) => inner,
+            Handle::Counted(inner) => inner,
+        }
+    }
+}
 
 struct Inner {
     /// The same for all streams of one device.
-    name: Arc<str>,
+    name: String,
     queue: Result<Queue>,
+}
+
+impl Inner {
+    fn new(name: &str, backend: Result<Arc<dyn Backend>>) -> Inner {
+        Inner { name: name.to_owned(), queue: backend.map(Queue::new) }
+    }
 }
 
 /// How much a device has been asked to do, from [`Device::counters`].
@@ -38,18 +64,23 @@ thread_local! {
     static SCOPED: RefCell<Option<Device>> = const { RefCell::new(None) };
 }
 
-/// Puts back the thread's earlier device when it is dropped.
-pub(crate) struct Scope(Option<Device>);
+/// Restores the thread's earlier device when it is dropped.
+pub(crate) struct DeviceGuard(Option<Device>);
 
-impl Drop for Scope {
+impl Drop for DeviceGuard {
     fn drop(&mut self) {
-        SCOPED.set(self.0.take());
+        SCOPED.replace(self.0.take());
     }
 }
 
 impl Device {
     pub(super) fn new(name: &str, backend: Result<Arc<dyn Backend>>) -> Device {
-        Device(Arc::new(Inner { name: name.into(), queue: backend.map(Queue::new) }))
+        Device(Handle::Counted(Arc::new(Inner::new(name, backend))))
+    }
+
+    /// A device that is never closed. The caller keeps it in a static, so that it is opened only once.
+    pub(super) fn permanent(name: &str, backend: Result<Arc<dyn Backend>>) -> Device {
+        Device(Handle::Permanent(Box::leak(Box::new(Inner::new(name, backend)))))
     }
 
     /// The device of the innermost [`Device::scope`] on this thread, else the one that `FERROFUSE_DEVICE` names, else
@@ -72,7 +103,7 @@ impl Device {
 
     /// Another stream of work on the same hardware, with memory counters of its own.
     ///
-    /// Ops called in its [`scope`](Device::scope) run on it, beside the work of other streams. They can use those
+    /// Ops called in its [`scope`](Device::scope) run on it, concurrently with other streams. They can use those
     /// streams' arrays without a copy, and wait for them as needed.
     ///
     /// ```
@@ -106,7 +137,7 @@ impl Device {
         self.with_queue(|queue| queue.capabilities().dtypes.contains(&dtype))
     }
 
-    /// Whether it has cores of its own, which work while the host goes on, as a GPU does.
+    /// Whether it has cores of its own, which run asynchronously to the host, as a GPU does.
     pub fn is_accelerator(&self) -> bool {
         self.with_queue(|queue| queue.capabilities().is_accelerator)
     }
@@ -127,7 +158,7 @@ impl Device {
         self.with_queue(|queue| queue.pool.usage())
     }
 
-    /// Starts the peak of [`Device::memory`] again from what is active now.
+    /// Resets the peak of [`Device::memory`] to what is active now.
     pub fn reset_peak(&self) {
         self.with_queue(|queue| queue.pool.reset_peak());
     }
@@ -185,8 +216,13 @@ impl Device {
         SCOPED.with_borrow(Option::clone)
     }
 
-    pub(crate) fn enter(&self) -> Scope {
-        Scope(SCOPED.replace(Some(self.clone())))
+    pub(crate) fn enter(&self) -> DeviceGuard {
+        self.clone().into_current()
+    }
+
+    /// Makes this the thread's current device until the guard is dropped.
+    pub(crate) fn into_current(self) -> DeviceGuard {
+        DeviceGuard(SCOPED.replace(Some(self)))
     }
 
     pub(crate) fn same_hardware(&self, other: &Device) -> bool {
@@ -206,7 +242,7 @@ impl Device {
 /// Two streams of one device are not equal.
 impl PartialEq for Device {
     fn eq(&self, other: &Device) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        std::ptr::eq::<Inner>(&*self.0, &*other.0)
     }
 }
 

@@ -22,49 +22,69 @@ pub struct BackendStatus {
 
 type BackendResult<T> = Result<T, BackendError>;
 
-/// A family of GPUs.
-struct Gpus {
+/// How to find and open the devices of a back end for GPUs.
+struct GpuBackend {
     name: &'static str,
     /// False where a quick look shows that there is no such GPU.
     is_likely: fn() -> bool,
-    /// Each device's description, and whether it only imitates a GPU on the CPU.
-    list: fn() -> BackendResult<Vec<(String, bool)>>,
+    /// The devices, hardware ones first.
+    list: fn() -> BackendResult<Vec<Adapter>>,
     open: fn(usize) -> BackendResult<Arc<dyn Backend>>,
 }
 
+struct Adapter {
+    description: String,
+    /// Whether it only emulates a GPU on the CPU.
+    is_software: bool,
+}
+
+fn count_hardware(adapters: &[Adapter]) -> usize {
+    adapters.iter().take_while(|adapter| !adapter.is_software).count()
+}
+
 #[cfg(feature = "cuda")]
-const CUDA: Gpus = Gpus {
+const CUDA: GpuBackend = GpuBackend {
     name: "cuda",
     is_likely: || true,
-    list: || Ok(ferrofuse_cuda::devices()?.into_iter().map(|name| (name, false)).collect()),
+    list: || {
+        Ok(ferrofuse_cuda::devices()?
+            .into_iter()
+            .map(|description| Adapter { description, is_software: false })
+            .collect())
+    },
     open: ferrofuse_cuda::open,
 };
 #[cfg(not(feature = "cuda"))]
-const CUDA: Gpus = Gpus { name: "cuda", is_likely: || false, list: || left_out("cuda"), open: |_| left_out("cuda") };
+const CUDA: GpuBackend =
+    GpuBackend { name: "cuda", is_likely: || false, list: || not_built("cuda"), open: |_| not_built("cuda") };
 
 #[cfg(feature = "wgpu")]
-const WGPU: Gpus = Gpus {
+const WGPU: GpuBackend = GpuBackend {
     name: "wgpu",
     is_likely: ferrofuse_wgpu::may_have_hardware,
-    list: || Ok(ferrofuse_wgpu::adapters()?.into_iter().map(|found| (found.description, found.software)).collect()),
+    list: || {
+        let adapters = ferrofuse_wgpu::adapters()?.into_iter();
+        Ok(adapters.map(|found| Adapter { description: found.description, is_software: found.software }).collect())
+    },
     open: ferrofuse_wgpu::open,
 };
 #[cfg(not(feature = "wgpu"))]
-const WGPU: Gpus = Gpus { name: "wgpu", is_likely: || false, list: || left_out("wgpu"), open: |_| left_out("wgpu") };
+const WGPU: GpuBackend =
+    GpuBackend { name: "wgpu", is_likely: || false, list: || not_built("wgpu"), open: |_| not_built("wgpu") };
 
 #[cfg(not(all(feature = "cuda", feature = "wgpu")))]
-fn left_out<T>(feature: &str) -> BackendResult<T> {
+fn not_built<T>(feature: &str) -> BackendResult<T> {
     Err(BackendError::Absent(format!("this program was built without ferrofuse's `{feature}` feature")))
 }
 
 /// The best device, and why each better one that is in the machine cannot be used.
 static BEST: LazyLock<(Device, Vec<Error>)> = LazyLock::new(|| first_usable([CUDA, WGPU]));
 
-fn first_usable(families: impl IntoIterator<Item = Gpus>) -> (Device, Vec<Error>) {
+fn first_usable(backends: impl IntoIterator<Item = GpuBackend>) -> (Device, Vec<Error>) {
     let mut passed_over = Vec::new();
-    for gpus in families.into_iter().filter(|gpus| (gpus.is_likely)()) {
+    for gpus in backends.into_iter().filter(|gpus| (gpus.is_likely)()) {
         let hardware = match (gpus.list)() {
-            Ok(found) => found.iter().take_while(|(_, software)| !software).count(),
+            Ok(found) => count_hardware(&found),
             Err(BackendError::Absent(_)) => continue,
             Err(error) => {
                 passed_over.push(error.into());
@@ -81,7 +101,7 @@ fn first_usable(families: impl IntoIterator<Item = Gpus>) -> (Device, Vec<Error>
     (Device::cpu(), passed_over)
 }
 
-/// The ranks on one machine take its GPUs in turn.
+/// The ranks on one machine take its GPUs round-robin.
 fn local_rank() -> usize {
     Launch::current().map_or(0, |launch| launch.local_rank)
 }
@@ -99,10 +119,10 @@ pub fn set_threads(threads: usize) {
     ferrofuse_cpu::set_threads(threads);
 }
 
-impl Gpus {
+impl GpuBackend {
     /// The first device, or under a launcher that of the local rank.
     fn device_of_rank(&self) -> Device {
-        let hardware = || (self.list)().map_or(0, |found| found.iter().take_while(|(_, software)| !software).count());
+        let hardware = || (self.list)().map_or(0, |found| count_hardware(&found));
         self.device(if local_rank() == 0 { 0 } else { local_rank() % hardware().max(1) })
     }
 
@@ -112,7 +132,7 @@ impl Gpus {
         let (name, mut opened) = (format!("{}:{index}", self.name), OPENED.lock());
         opened.iter().find(|device| device.to_string() == name).cloned().unwrap_or_else(|| {
             let explain = |error| Error::new(crate::ErrorKind::Device, format!("{name} cannot be used: {error}"));
-            let device = Device::new(&name, (self.open)(index).map_err(explain));
+            let device = Device::permanent(&name, (self.open)(index).map_err(explain));
             opened.push(device.clone());
             device
         })
@@ -122,7 +142,8 @@ impl Gpus {
 impl Device {
     /// The processor.
     pub fn cpu() -> Device {
-        static CPU: LazyLock<Device> = LazyLock::new(|| Device::new("cpu", ferrofuse_cpu::open().map_err(Error::from)));
+        static CPU: LazyLock<Device> =
+            LazyLock::new(|| Device::permanent("cpu", ferrofuse_cpu::open().map_err(Error::from)));
         CPU.clone()
     }
 
@@ -136,10 +157,10 @@ impl Device {
         WGPU.device(index)
     }
 
-    /// The reference interpreter: very slow, and what every back end is held against.
+    /// The reference interpreter: very slow, and what every back end is tested against.
     pub fn interpreter() -> Device {
         static INTERPRETER: LazyLock<Device> =
-            LazyLock::new(|| Device::new("interpreter", Ok(Arc::new(Interpreter::new()))));
+            LazyLock::new(|| Device::permanent("interpreter", Ok(Arc::new(Interpreter::new()))));
         INTERPRETER.clone()
     }
 
@@ -167,7 +188,8 @@ impl Device {
         let cpu = Device::cpu();
         let cpu = BackendStatus { name: "cpu", devices: cpu.check().map(|()| vec![cpu.description().to_owned()]) };
         let gpus = [CUDA, WGPU].map(|gpus| {
-            let descriptions = (gpus.list)().map(|found| found.into_iter().map(|(text, _)| text).collect());
+            let descriptions =
+                (gpus.list)().map(|found| found.into_iter().map(|adapter| adapter.description).collect());
             BackendStatus { name: gpus.name, devices: descriptions.map_err(Error::from) }
         });
         [cpu].into_iter().chain(gpus).collect()
@@ -180,12 +202,12 @@ impl FromStr for Device {
 
     fn from_str(name: &str) -> Result<Device> {
         let lowered = name.trim().to_lowercase();
-        let (family, index) = lowered.split_once(':').unwrap_or((&lowered, "0"));
-        Ok(match (family, index.parse()) {
+        let (backend, index) = lowered.split_once(':').unwrap_or((&lowered, "0"));
+        Ok(match (backend, index.parse()) {
             ("auto", Ok(0)) => Device::best(),
             ("cpu", Ok(0)) => Device::cpu(),
-            ("cuda", _) if family == lowered => CUDA.device_of_rank(),
-            ("wgpu", _) if family == lowered => WGPU.device_of_rank(),
+            ("cuda", _) if backend == lowered => CUDA.device_of_rank(),
+            ("wgpu", _) if backend == lowered => WGPU.device_of_rank(),
             ("cuda", Ok(index)) => Device::cuda(index),
             ("wgpu", Ok(index)) => Device::wgpu(index),
             ("interpreter", Ok(0)) => Device::interpreter(),
@@ -200,16 +222,16 @@ mod tests {
 
     #[test]
     fn auto_goes_on_to_the_next_device_and_says_why() {
-        let without_libraries = Gpus {
+        let without_libraries = GpuBackend {
             name: "first",
             is_likely: || true,
             list: || Err(BackendError::Unusable("install NVRTC".into())),
             open: |_| unreachable!(),
         };
-        let one_of_two = Gpus {
+        let one_of_two = GpuBackend {
             name: "second",
             is_likely: || true,
-            list: || Ok(vec![("old".into(), false), ("new".into(), false)]),
+            list: || Ok(["old", "new"].map(|name| Adapter { description: name.into(), is_software: false }).into()),
             open: |index| match index {
                 0 => Err(BackendError::Unusable("it is too old".into())),
                 _ => Ok(Arc::new(Interpreter::new())),

@@ -1,4 +1,4 @@
-//! Gives arrays their values: splits a graph at the nodes that no kernel computes, and runs the parts in order.
+//! The evaluator: splits a graph at the nodes that no kernel computes, and runs the parts in order.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
@@ -26,8 +26,11 @@ use crate::{Array, Arrays, Result};
 /// # Ok::<(), ferrofuse::Error>(())
 /// ```
 pub fn eval(arrays: &(impl Arrays + ?Sized)) -> Result<()> {
-    let arrays = lowered(arrays);
-    GraphLock::take().submit(&arrays)?;
+    evaluate(&lowered(arrays))
+}
+
+fn evaluate(arrays: &[&Array]) -> Result<()> {
+    GraphLock::for_evaluation()?.submit(arrays)?;
     for array in arrays {
         if let Some(storage) = array.0.storage() {
             array.device().queue()?.backend.wait(&storage.fence)?;
@@ -47,12 +50,12 @@ pub fn eval(arrays: &(impl Arrays + ?Sized)) -> Result<()> {
 /// # Ok::<(), ferrofuse::Error>(())
 /// ```
 pub fn async_eval(arrays: &(impl Arrays + ?Sized)) -> Result<()> {
-    GraphLock::take().submit(&lowered(arrays))
+    GraphLock::for_evaluation()?.submit(&lowered(arrays))
 }
 
 /// The row-major contents of an array that is not empty.
 pub(crate) fn read<T: bytemuck::Pod>(array: &Array) -> Result<Vec<T>> {
-    let storage = GraphLock::take().stored_as(array, |storage| storage.layout.is_contiguous())?;
+    let storage = GraphLock::for_evaluation()?.stored_as(array, &|storage| storage.layout.is_contiguous())?;
     array.device().queue()?.download(&storage, array.dtype())
 }
 
@@ -67,11 +70,11 @@ impl GraphLock {
         arrays.iter().try_for_each(|array| array.check())?;
         let roots = unevaluated(arrays);
         let Some(first) = roots.first() else { return Ok(()) };
-        let (visits, places) = self.walk_unevaluated(&roots);
+        let (visits, indices) = self.walk_unevaluated(&roots);
         let barriers = visits.iter().filter(|visit| visit.op.as_ref().is_some_and(is_barrier));
         let barriers: Vec<Weak<Node>> = barriers.map(|visit| Arc::downgrade(&visit.array.0)).collect();
         if barriers.is_empty() && roots.iter().all(|root| root.device() == first.device()) {
-            return self.run_in_segments(visits, &places);
+            return self.run_in_segments(visits, &indices);
         }
         if visits.iter().any(|visit| visit.op == Some(Op::Placeholder)) {
             bail!(
@@ -81,12 +84,12 @@ impl GraphLock {
         }
         // The list would keep alive every buffer that the parts could otherwise free or overwrite.
         drop(visits);
-        barriers.iter().filter_map(Weak::upgrade).try_for_each(|node| self.pass_barrier(&node))?;
+        barriers.iter().filter_map(Weak::upgrade).try_for_each(|node| self.run_barrier(&node))?;
         self.run_regions(&roots)
     }
 
     /// The storage of an array if `accept` takes it, and else that of a row-major copy.
-    pub(super) fn stored_as(&self, array: &Array, accept: impl Fn(&Storage) -> bool) -> Result<Storage> {
+    pub(super) fn stored_as(&self, array: &Array, accept: &dyn Fn(&Storage) -> bool) -> Result<Storage> {
         self.submit(&[array])?;
         if let Some(storage) = array.0.storage().filter(accept) {
             return Ok(storage);
@@ -105,8 +108,8 @@ impl GraphLock {
         let mut roots = unevaluated(arrays);
         while let Some(&first) = roots.first() {
             let (here, elsewhere): (Vec<&Array>, _) = roots.iter().partition(|root| root.device() == first.device());
-            let (visits, places) = self.walk_unevaluated(&here);
-            self.run_in_segments(visits, &places)?;
+            let (visits, indices) = self.walk_unevaluated(&here);
+            self.run_in_segments(visits, &indices)?;
             roots = elsewhere;
         }
         Ok(())
@@ -116,21 +119,21 @@ impl GraphLock {
     fn run_in_segments(&self, visits: Vec<Visit>, roots: &[usize]) -> Result<()> {
         let cuts = segments::cuts(&visits, roots);
         if cuts.is_empty() {
-            return region::run(&visits, roots);
+            return region::run(visits, roots);
         }
         let roots: Vec<Array> = roots.iter().map(|&root| visits[root].array.clone()).collect();
         drop(visits);
         let segments = cuts.iter().map(|cut| cut.iter().filter_map(Weak::upgrade).map(Array).collect());
         for arrays in segments.chain([roots]) {
-            let (visits, places) = self.walk_unevaluated(&unevaluated(&arrays.iter().collect::<Vec<_>>()));
-            if !places.is_empty() {
-                region::run(&visits, &places)?;
+            let (visits, indices) = self.walk_unevaluated(&unevaluated(&arrays.iter().collect::<Vec<_>>()));
+            if !indices.is_empty() {
+                region::run(visits, &indices)?;
             }
         }
         Ok(())
     }
 
-    fn pass_barrier(&self, node: &Node) -> Result<()> {
+    fn run_barrier(&self, node: &Node) -> Result<()> {
         let recipe = {
             let state = node.state.lock();
             state.recipe.clone().filter(|_| state.storage.is_none())
@@ -139,13 +142,15 @@ impl GraphLock {
         self.run_regions(&inputs.iter().collect::<Vec<_>>())?;
         let queue = node.device.queue()?;
         match op {
-            Op::Host(source) => node.fill(queue.adopt(&source.fetch()?, &node.shape, node.dtype)?),
+            Op::Host(source) => node.set_storage(queue.adopt(&source.fetch()?, &node.shape, node.dtype)?),
             Op::Offload(source) => {
-                node.fill(self.offload(node, source.map(|source| source.fetch()).transpose()?, &inputs)?)
+                let bytes = source.map(|source| source.fetch()).transpose()?;
+                node.set_storage(self.offload(node, bytes, &inputs)?);
             }
             Op::Call(function) => function.run(self, node, &inputs[..function.arguments.len()])?,
             Op::Custom(op) => self.run_custom(op, node, &inputs)?,
-            _ => node.fill(self.transfer(&inputs[0], node)?),
+            Op::Transfer => node.set_storage(self.transfer(&inputs[0], node)?),
+            other => unreachable!("{other:?} is not a barrier that can be run"),
         }
         Ok(())
     }
@@ -160,7 +165,7 @@ impl GraphLock {
         });
         let routine = call.routine(&node.device)?;
         let is_bindable = |storage: &Storage| storage.layout.is_contiguous() && storage.layout.offset == 0;
-        let read = inputs.iter().map(|input| Ok(self.stored_as(input, is_bindable)?.buffer));
+        let read = inputs.iter().map(|input| Ok(self.stored_as(input, &is_bindable)?.buffer));
         let written = results.iter().map(|x| queue.allocate(x.shape.iter().product::<usize>() * x.dtype.size()));
         let mut buffers = read.chain(written).collect::<Result<Vec<_>>>()?;
         let workspace = (routine.workspace() > 0).then(|| queue.allocate(routine.workspace())).transpose()?;
@@ -169,7 +174,7 @@ impl GraphLock {
         let fence = queue.backend.fence()?;
         for (result, buffer) in results.iter().zip(buffers.split_off(inputs.len())) {
             if let Some(node) = result.node.upgrade() {
-                node.fill(Storage { buffer, layout: Layout::contiguous(&result.shape), fence: fence.clone() });
+                node.set_storage(Storage { buffer, layout: Layout::contiguous(&result.shape), fence: fence.clone() });
             }
         }
         Ok(())
@@ -178,12 +183,12 @@ impl GraphLock {
     fn transfer(&self, source: &Array, target: &Node) -> Result<Storage> {
         let (from, to) = (source.device().queue()?, target.device.queue()?);
         if source.device().same_hardware(&target.device) {
-            let storage = self.stored_as(source, |_| true)?;
+            let storage = self.stored_as(source, &|_| true)?;
             storage.buffer.retire();
             to.backend.wait_for_stream(&*from.backend, &storage.fence)?;
             return Ok(Storage { fence: to.backend.fence()?, ..storage });
         }
-        let storage = self.stored_as(source, |storage| Layout::is_contiguous(&storage.layout))?;
+        let storage = self.stored_as(source, &|storage| storage.layout.is_contiguous())?;
         to.upload(&from.download::<u8>(&storage, source.dtype())?, source.shape())
     }
 }

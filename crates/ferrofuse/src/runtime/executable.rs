@@ -1,4 +1,4 @@
-//! A plan whose kernels are compiled and whose temporaries have places. It only lacks the buffers.
+//! A plan whose kernels are compiled and whose temporaries have offsets in arenas. It only lacks the buffers.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -9,10 +9,10 @@ use smallvec::SmallVec;
 
 use super::command::{Command, Routine};
 use super::debug::{DEBUG, label};
-use super::fetch::{self, Fetch};
 use super::pool::Buffer;
+use super::prefetch::{self, Prefetch};
 use super::queue::Queue;
-use crate::compiler::{Arenas, Flow, Lifetime, Ownership, Plan, Schedule, Task};
+use crate::compiler::{Arenas, BoundTask, BufferAssignment, Dag, Lifetime, Ownership, Schedule, Task};
 use crate::{Device, Result};
 
 /// Runs on *external* buffers, which are the plan's inputs and then its fresh results, and on arenas.
@@ -22,104 +22,134 @@ pub(super) struct Executable {
     /// For each kept value, the external buffer that holds it.
     pub kept: Vec<usize>,
     pub arenas: Arenas,
-    steps: Vec<Step>,
-    /// For each slot of the plan, its external buffer. A slot without one has a place in the arenas.
+    steps: Vec<CompiledStep>,
+    /// For each logical buffer, its external buffer. One without that has a location in the arenas.
     externals: Vec<Option<usize>>,
 }
 
-struct Step {
+struct CompiledStep {
     routine: Box<dyn Routine>,
-    slots: SmallVec<[usize; 6]>,
+    /// The logical buffers of its parameters, and of its workspace.
+    buffers: SmallVec<[usize; 6]>,
     workspace: Option<usize>,
-    /// The copies of offloaded inputs that start before it, and whether it is the first to read any.
-    fetches: Vec<Fetch>,
-    awaits_fetches: bool,
+    /// The copies of offloaded inputs that start before it.
+    prefetches: Vec<Prefetch>,
+    /// Whether it is the first to read such a copy.
+    awaits_prefetches: bool,
     /// Empty unless kernels are timed.
     label: String,
 }
 
 impl Executable {
-    /// `is_offloaded` tells that of each input.
+    /// `is_offloaded` has an entry for each input.
     pub fn new(
         device: &Device,
-        flow: &Flow,
+        dag: &Dag,
         schedule: Schedule,
         ownership: &Ownership,
         is_offloaded: &[bool],
     ) -> Result<Executable> {
-        let (queue, mut plan) = (device.queue()?, Plan::new(schedule, ownership));
-        let kernels: Vec<&Kernel> = plan.tasks.iter().filter_map(|(task, _)| task.kernel()).collect();
-        print_plan(flow, &kernels);
+        let queue = device.queue()?;
+        let BufferAssignment { mut tasks, buffers, kept } = BufferAssignment::new(schedule, ownership);
+        let kernels: Vec<&Kernel> = tasks.iter().filter_map(|bound| bound.task.kernel()).collect();
+        print_plan(dag, &kernels);
         let programs = queue.backend.compile(&kernels)?;
         print_sources(&programs);
 
         let inputs = ownership.inputs.len();
         let (mut fresh, mut externals, mut lifetimes) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, slot) in plan.slots.iter().enumerate() {
-            let is_fresh = index >= inputs && slot.protected;
-            let external = if is_fresh { Some(inputs + fresh.len()) } else { (index < inputs).then_some(index) };
-            fresh.extend(is_fresh.then_some(slot.lifetime.bytes));
+        for (index, buffer) in buffers.iter().enumerate() {
+            let external = if index < inputs {
+                Some(index)
+            } else if buffer.is_live_out {
+                fresh.push(buffer.lifetime.bytes);
+                Some(inputs + fresh.len() - 1)
+            } else {
+                None
+            };
+            let bytes = if external.is_some() { 0 } else { buffer.lifetime.bytes };
             externals.push(external);
-            lifetimes
-                .push(Lifetime { bytes: if external.is_some() { 0 } else { slot.lifetime.bytes }, ..slot.lifetime });
+            lifetimes.push(Lifetime { bytes, ..buffer.lifetime });
         }
-        let fetches = fetch::plan(&mut plan.tasks, is_offloaded, lifetimes.len());
-        lifetimes.extend(fetches.iter().map(|fetch| Lifetime { bytes: 0, ..fetch.lifetime }));
-        let (mut steps, mut programs) = (Vec::with_capacity(plan.tasks.len()), programs.into_iter());
-        for (now, (task, slots)) in plan.tasks.into_iter().enumerate() {
+        let prefetches = prefetch::plan(&mut tasks, is_offloaded, lifetimes.len());
+        lifetimes.extend(prefetches.iter().map(|prefetch| Lifetime { bytes: 0, ..prefetch.lifetime }));
+
+        let (mut steps, mut programs) = (Vec::with_capacity(tasks.len()), programs.into_iter());
+        for (now, BoundTask { task, buffers, reads, writes }) in tasks.into_iter().enumerate() {
             let routine: Box<dyn Routine> = match &task {
                 Task::Kernel(_) => Box::new(programs.next().expect("a program for each kernel")),
                 Task::Custom(call) => call.routine(device)?,
             };
-            let bytes = routine.workspace();
-            let workspace = (bytes > 0).then_some(lifetimes.len());
-            lifetimes.extend(workspace.map(|_| Lifetime { bytes, first: now, last: now }));
-            let [reads, writes] = &plan.touched[now];
-            let label = if DEBUG.time { label(&task, &flow.calls_between(reads, writes)) } else { String::new() };
-            steps.push(Step { routine, slots, workspace, fetches: Vec::new(), awaits_fetches: false, label });
+            let (bytes, mut workspace) = (routine.workspace(), None);
+            if bytes > 0 {
+                workspace = Some(lifetimes.len());
+                lifetimes.push(Lifetime { bytes, first: now, last: now });
+            }
+            let label = if DEBUG.time { label(&task, &dag.calls_between(&reads, &writes)) } else { String::new() };
+            steps.push(CompiledStep {
+                routine,
+                buffers,
+                workspace,
+                prefetches: Vec::new(),
+                awaits_prefetches: false,
+                label,
+            });
         }
-        for &fetch in &fetches {
-            steps[fetch.lifetime.first].fetches.push(fetch);
-            steps[fetch.first_reader].awaits_fetches = true;
+        for &prefetch in &prefetches {
+            steps[prefetch.lifetime.first].prefetches.push(prefetch);
+            steps[prefetch.first_reader].awaits_prefetches = true;
         }
-        let kept =
-            plan.kept.iter().map(|&slot| externals[slot].expect("kept values lie in external buffers")).collect();
-        let arenas = fetch::pack(lifetimes, &fetches, queue.capabilities().max_allocation)?;
+        let kept = kept.iter().map(|&buffer| externals[buffer].expect("kept values are in external buffers")).collect();
+        let arenas = prefetch::pack(lifetimes, &prefetches, queue.capabilities().max_allocation)?;
         Ok(Executable { fresh, kept, arenas, steps, externals })
     }
 
     /// One run on these external buffers and arenas.
     pub fn commands(&self, externals: &[Binding], arenas: &[Binding]) -> Vec<Command> {
-        self.steps.iter().flat_map(|step| self.commands_of(step, externals, arenas)).collect()
+        let mut commands = Vec::with_capacity(self.steps.len());
+        for step in &self.steps {
+            self.push_commands(step, externals, arenas, &mut commands);
+        }
+        commands
     }
 
-    fn commands_of(&self, step: &Step, externals: &[Binding], arenas: &[Binding]) -> Vec<Command> {
-        let bind = |slot: usize| match self.externals.get(slot) {
+    fn push_commands(
+        &self,
+        step: &CompiledStep,
+        externals: &[Binding],
+        arenas: &[Binding],
+        commands: &mut Vec<Command>,
+    ) {
+        let bind = |buffer: usize| match self.externals.get(buffer) {
             Some(&Some(external)) => externals[external].clone(),
             _ => {
-                let (arena, offset) = self.arenas.places[slot];
-                Binding { memory: arenas[arena].memory.clone(), offset: arenas[arena].offset + offset }
+                let location = self.arenas.locations[buffer];
+                let arena = &arenas[location.arena];
+                Binding { memory: arena.memory.clone(), offset: arena.offset + location.offset }
             }
         };
-        let mut commands =
-            step.routine.commands(step.slots.iter().map(|&slot| bind(slot)).collect(), step.workspace.map(bind));
-        let start =
-            |fetch: &Fetch| Command::Fetch { from: bind(fetch.from), to: bind(fetch.to), bytes: fetch.lifetime.bytes };
-        commands
-            .splice(..0, step.fetches.iter().map(start).chain(step.awaits_fetches.then_some(Command::AwaitFetches)));
-        commands
+        for Prefetch { from, to, lifetime, .. } in &step.prefetches {
+            commands.push(Command::Prefetch { from: bind(*from), to: bind(*to), bytes: lifetime.bytes });
+        }
+        if step.awaits_prefetches {
+            commands.push(Command::AwaitPrefetches);
+        }
+        let bindings = step.buffers.iter().map(|&buffer| bind(buffer)).collect();
+        commands.append(&mut step.routine.commands(bindings, step.workspace.map(bind)));
     }
 
     /// Queues the kernels one by one.
     pub fn run(&self, queue: &Queue, externals: &[Arc<Buffer>], arenas: &[Arc<Buffer>]) -> Result<()> {
-        self.count(queue);
+        self.count_launches(queue);
         let (backend, externals, arenas) = (&queue.backend, starts(externals), starts(arenas));
         if !DEBUG.time {
             return queue.submit(&self.commands(&externals, &arenas));
         }
         backend.wait(&backend.fence()?)?;
         for (index, step) in self.steps.iter().enumerate() {
-            let (commands, start) = (self.commands_of(step, &externals, &arenas), Instant::now());
+            let mut commands = Vec::new();
+            self.push_commands(step, &externals, &arenas, &mut commands);
+            let start = Instant::now();
             queue.submit(&commands)?;
             backend.wait(&backend.fence()?)?;
             eprintln!("{:10.1} µs  kernel {index}: {}", start.elapsed().as_secs_f64() * 1e6, step.label);
@@ -137,7 +167,7 @@ impl Executable {
     }
 
     /// Adds one run to the queue's counter.
-    pub fn count(&self, queue: &Queue) {
+    pub fn count_launches(&self, queue: &Queue) {
         queue.launches.fetch_add(self.launches() as u64, Ordering::Relaxed);
     }
 }
@@ -153,12 +183,14 @@ impl Routine for Executable {
     }
 
     fn commands(&self, bindings: Vec<Binding>, workspace: Option<Binding>) -> Vec<Command> {
-        let place = |next: &mut Option<Binding>, bytes: &usize| {
-            let arena = next.take()?;
-            *next = Some(Binding { offset: arena.offset + bytes, ..arena.clone() });
-            Some(arena)
-        };
-        Executable::commands(self, &bindings, &self.arenas.sizes.iter().scan(workspace, place).collect::<Vec<_>>())
+        let mut arenas = Vec::new();
+        if let Some(mut next) = workspace {
+            for bytes in &self.arenas.sizes {
+                arenas.push(next.clone());
+                next.offset += bytes;
+            }
+        }
+        Executable::commands(self, &bindings, &arenas)
     }
 }
 
@@ -167,9 +199,9 @@ pub(super) fn starts(buffers: &[Arc<Buffer>]) -> Vec<Binding> {
     buffers.iter().map(|buffer| buffer.at(0)).collect()
 }
 
-fn print_plan(flow: &Flow, kernels: &[&Kernel]) {
+fn print_plan(dag: &Dag, kernels: &[&Kernel]) {
     if DEBUG.graph {
-        eprint!("graph\n{flow}");
+        eprint!("graph\n{dag}");
     }
     if DEBUG.kernels {
         kernels.iter().enumerate().for_each(|(index, kernel)| eprintln!("kernel {index}: {kernel}"));

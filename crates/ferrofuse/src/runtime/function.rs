@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::command::Routine;
 use super::executable::Executable;
-use super::lower::{Lowered, join};
+use super::lower::{Lowered, join_weights};
 use super::pool::Buffer;
 use super::queue::Storage;
 use super::replay::{Replay, Role};
@@ -27,26 +27,40 @@ pub(crate) struct Function {
     pub(super) visits: Vec<Visit>,
     /// Each argument's placeholder.
     pub(super) placeholders: Vec<Array>,
-    /// The visit of each result, and the argument whose memory it takes over, if any.
-    pub(super) results: Vec<(usize, Option<usize>)>,
+    pub(super) results: Vec<ResultVisit>,
     prepared: Mutex<Option<Prepared>>,
+}
+
+/// A result for [`Function::new`].
+#[derive(Clone)]
+pub(crate) struct FunctionResult {
+    pub array: Array,
+    /// The number of the placeholder whose memory it takes over, as updated state does.
+    pub replaces: Option<usize>,
+}
+
+pub(super) struct ResultVisit {
+    /// An index into [`Function::visits`].
+    pub visit: usize,
+    /// The index among [`Function::arguments`] of the one whose memory it takes over.
+    pub replaces: Option<usize>,
 }
 
 struct Prepared {
     replay: Replay,
     /// The captured buffers, and what has been computed from them once.
     captured: Vec<Arc<Buffer>>,
-    /// Where each result lies in its buffer.
+    /// The layout of each result in its buffer.
     layouts: Vec<Layout>,
 }
 
 impl Function {
-    /// Takes the graph of `results`, each with the number of the placeholder that it replaces, if any.
+    /// Takes the graph of `results`.
     ///
     /// What was made before `trace` began, or came from outside the device, is captured as a constant.
-    pub fn new(trace: &Trace, placeholders: &[Array], results: &[(&Array, Option<usize>)]) -> Result<Function> {
-        let roots: Vec<&Array> = results.iter().map(|&(array, _)| array).collect();
-        let (visits, places) = GraphLock::take().walk(&roots, |node, state| {
+    pub fn new(trace: &Trace, placeholders: &[Array], results: &[FunctionResult]) -> Result<Function> {
+        let roots: Vec<&Array> = results.iter().map(|result| &result.array).collect();
+        let (visits, result_visits) = GraphLock::take().walk(&roots, |node, state| {
             let op = state.recipe.as_ref().filter(|_| state.storage.is_none()).map(|recipe| &recipe.op);
             let computed = !matches!(op, None | Some(Op::Host(_) | Op::Offload(_) | Op::Transfer | Op::Output(_)));
             !trace.began_after(node) && (node.trace().is_some() || computed)
@@ -64,13 +78,15 @@ impl Function {
             "an array that depends on an argument of `vmap` or `scan` is used outside it"
         );
         let read: FxHashSet<u64> = visits.iter().map(|visit| visit.array.0.id).collect();
-        let replaced: FxHashSet<usize> = results.iter().filter_map(|&(_, replaces)| replaces).collect();
+        let replaced: FxHashSet<usize> = results.iter().filter_map(|result| result.replaces).collect();
         let used = |&number: &usize| {
             placeholders[number].size() > 0 && (read.contains(&placeholders[number].0.id) || replaced.contains(&number))
         };
         let arguments: Vec<usize> = (0..placeholders.len()).filter(used).collect();
         let argument = |number: usize| arguments.partition_point(|&earlier| earlier < number);
-        let results = places.into_iter().zip(results).map(|(at, (_, replaces))| (at, replaces.map(argument))).collect();
+        let results = result_visits.into_iter().zip(results);
+        let results =
+            results.map(|(visit, result)| ResultVisit { visit, replaces: result.replaces.map(argument) }).collect();
         let placeholders = arguments.iter().map(|&number| placeholders[number].clone()).collect();
         let is_ordered = visits.iter().any(|visit| visit.op.as_ref().is_some_and(Op::is_ordered));
         Ok(Function { device, arguments, is_ordered, visits, placeholders, results, prepared: Mutex::new(None) })
@@ -93,17 +109,19 @@ impl Function {
 
     /// Arrays with the shapes and types of the results.
     pub fn results(&self) -> impl Iterator<Item = &Array> {
-        self.results.iter().map(|&(at, _)| &self.visits[at].array)
+        self.results.iter().map(|result| &self.visits[result.visit].array)
     }
 
-    /// The bytes that a call allocates: its temporaries, the results that replace no argument, and what is computed once.
+    /// The bytes that a call allocates: its temporaries, the results that replace no argument, and its folded constants.
     pub fn bytes_needed(&self) -> Result<usize> {
         let joins = self.weights_to_join()?;
-        let Lowered { executable, once, .. } = self.lower(&joins)?;
-        let plans = || once.iter().chain([&executable]);
-        let arenas = plans().map(|plan: &Executable| plan.arenas.total()).fold(0, usize::max);
+        let Lowered { executable, constants, .. } = self.lower(&joins)?;
+        let plans = || constants.iter().chain([&executable]);
+        let arenas = plans().map(|plan: &Executable| plan.arenas.total()).max().unwrap_or(0);
         let running = plans().flat_map(|plan| &plan.fresh).fold(arenas, |sum, &bytes| sum.saturating_add(bytes));
-        Ok(joins.iter().map(|weights| weights.iter().map(|weight| weight.nbytes()).sum()).fold(running, usize::max))
+        // Each set of weights is held twice while it moves, before the first run.
+        let joining = joins.iter().map(|weights| weights.iter().map(|weight| weight.nbytes()).sum()).max();
+        Ok(running.max(joining.unwrap_or(0)))
     }
 
     /// The function as a step of another plan, on its arguments. Each result must replace one, and nothing be captured.
@@ -127,24 +145,24 @@ impl Function {
         for (index, argument) in arguments.iter().enumerate() {
             let updated = replay.role(index) == Role::Updated;
             // Besides the node's own, the storage that is offered holds a reference to the buffer.
-            let expendable = |storage: &Storage| {
+            let is_donated = |storage: &Storage| {
                 Arc::strong_count(&argument.0) == 2
                     && Arc::strong_count(&storage.buffer) == 2
                     && storage.buffer.is_private()
             };
             let usable =
-                |storage: &Storage| storage.fills_buffer(argument.dtype()) && (!updated || expendable(storage));
-            buffers.push(lock.stored_as(argument, usable)?.buffer);
+                |storage: &Storage| storage.fills_buffer(argument.dtype()) && (!updated || is_donated(storage));
+            buffers.push(lock.stored_as(argument, &usable)?.buffer);
         }
         buffers.extend(captured.iter().cloned());
         let results = replay.run(queue, buffers)?;
-        for (buffer, _) in results.iter().zip(&self.results).filter(|(_, (_, replaces))| replaces.is_none()) {
+        for (buffer, _) in results.iter().zip(&self.results).filter(|(_, result)| result.replaces.is_none()) {
             queue.backend.prefetch_read(&buffer.at(0), buffer.bytes);
         }
         let fence = queue.backend.fence()?;
         for ((result, buffer), layout) in call.results.get().into_iter().flatten().zip(results).zip(&*layouts) {
             if let Some(node) = result.node.upgrade() {
-                node.fill(Storage { buffer, layout: layout.clone(), fence: fence.clone() });
+                node.set_storage(Storage { buffer, layout: layout.clone(), fence: fence.clone() });
             }
         }
         Ok(())
@@ -152,7 +170,7 @@ impl Function {
 
     fn prepare(&self, lock: &GraphLock) -> Result<Prepared> {
         lock.submit(&self.captured().collect::<Vec<_>>())?;
-        self.weights_to_join()?.iter().try_for_each(|weights| join(self.device.queue()?, weights))?;
+        self.weights_to_join()?.iter().try_for_each(|weights| join_weights(self.device.queue()?, weights))?;
         let mut lowered = self.lower(&[])?;
         if !lowered.copied_transposes.is_empty() {
             // The plan's own references would keep the weights from moving.
@@ -161,14 +179,14 @@ impl Function {
             copied.into_iter().for_each(|at| self.transpose_weight(lock, at));
             lowered = self.lower(&[])?;
         }
-        let Lowered { executable, once, captured, layouts, .. } = lowered;
+        let Lowered { executable, constants, captured, layouts, .. } = lowered;
         let mut captured = captured.buffers;
-        if let Some(once) = once {
-            let externals = once.run_once(self.device.queue()?, captured.clone())?;
-            captured.extend(once.kept.iter().map(|&external| externals[external].clone()));
+        if let Some(constants) = constants {
+            let externals = constants.run_once(self.device.queue()?, captured.clone())?;
+            captured.extend(constants.kept.iter().map(|&external| externals[external].clone()));
         }
         let mut roles = vec![Role::Read; self.arguments.len() + captured.len()];
-        self.results.iter().filter_map(|&(_, replaces)| replaces).for_each(|argument| roles[argument] = Role::Updated);
+        self.results.iter().filter_map(|result| result.replaces).for_each(|argument| roles[argument] = Role::Updated);
         Ok(Prepared { replay: Replay::new(self.device.queue()?, executable, roles), captured, layouts })
     }
 }

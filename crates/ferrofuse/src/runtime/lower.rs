@@ -10,47 +10,48 @@ use super::executable::Executable;
 use super::function::Function;
 use super::queue::{Queue, Storage};
 use super::region::Inputs;
-use crate::compiler::{self, Constants, Flow, Id, Ownership, Schedule};
+use crate::compiler::{self, Constants, Dag, Id, Input, Ownership, Schedule, Update};
 use crate::graph::{GraphLock, Op, Visit};
+use crate::ordering::sort_indices;
 use crate::{Array, Result};
 
-/// A function as a plan, whose inputs are the arguments, the captured buffers, and the results of `once`.
+/// A function as a plan, whose inputs are the arguments, the captured buffers, and the results of `constants`.
 pub(super) struct Lowered {
     pub executable: Executable,
-    /// The work on the captured buffers alone.
-    pub once: Option<Executable>,
+    /// The work on the captured buffers alone, which runs once.
+    pub constants: Option<Executable>,
     pub captured: Inputs,
-    /// The places of the visits that transpose a captured weight, where the plan copies that and uses it in no other way.
+    /// The visits that transpose a captured weight, where the plan copies that and uses it in no other way.
     pub copied_transposes: Vec<usize>,
-    /// Where each result lies in its buffer.
+    /// The layout of each result in its buffer.
     pub layouts: Vec<Layout>,
 }
 
 /// A function's graph as the compiler takes it.
 #[derive(Default)]
-struct Built {
-    flow: Flow,
+struct FunctionDag {
+    dag: Dag,
     /// The vertex of each visit.
     ids: Vec<Id>,
-    /// The arguments, and then stand-ins for captured arrays that are not where they will be.
+    /// The arguments, and then inputs for captured arrays that are not yet evaluated or joined.
     inputs: Vec<Id>,
     /// For each of those, whether it will be offloaded.
     is_offloaded: Vec<bool>,
     captured: Inputs,
 }
 
-impl Built {
+impl FunctionDag {
     /// Whether a vertex is all of a captured buffer, in order.
     fn is_captured(&self, id: Id) -> bool {
-        self.captured.ids.binary_search(&self.flow.whole(id)).is_ok()
+        self.captured.ids.binary_search(&self.dag.whole(id)).is_ok()
     }
 
     /// Adds an input that holds these arrays one after another, and returns each one's node and vertex.
     fn add_input(&mut self, arrays: &[&Array]) -> Vec<(u64, Id)> {
-        let input = self.flow.input(arrays.iter().map(|array| array.size()).sum(), arrays[0].dtype());
+        let input = self.dag.input(arrays.iter().map(|array| array.size()).sum(), arrays[0].dtype());
         self.inputs.push(input);
         self.is_offloaded.push(arrays[0].is_offloaded());
-        side_by_side(arrays).map(|(array, layout)| (array.0.id, self.flow.view(input, layout))).collect()
+        concatenated_layouts(arrays).map(|(array, layout)| (array.0.id, self.dag.view(input, layout))).collect()
     }
 }
 
@@ -59,47 +60,51 @@ impl Function {
     /// may name some that are to be taken as joined; such a plan cannot be run.
     pub(super) fn lower(&self, joins: &[Vec<&Array>]) -> Result<Lowered> {
         let queue = self.device.queue()?;
-        let Built { flow, ids, inputs, mut is_offloaded, captured } = self.build(joins);
+        let FunctionDag { dag, ids, inputs, mut is_offloaded, captured } = self.build(joins);
         is_offloaded.extend(captured.are_offloaded());
-        let (mut flow, renamed) = compiler::merge_products(&flow, queue.capabilities());
+        let (mut dag, renamed) = compiler::merge_products(&dag, queue.capabilities());
         let mut inputs: Vec<Id> = inputs.iter().chain(&captured.ids).map(|&id| renamed[id]).collect();
-        let results = self.separate_results(&mut flow, |at| renamed[ids[at]]);
+        let results = self.separate_results(&mut dag, |at| renamed[ids[at]]);
 
         let fixed = &inputs[self.placeholders.len()..];
-        let constants = compiler::split_constants(&mut flow, fixed, &results, queue.capabilities());
+        let constants = compiler::split_constants(&mut dag, fixed, &results, queue.capabilities());
         let lower = |constants| self.lower_constants(constants, fixed, &is_offloaded[self.placeholders.len()..]);
-        let once = constants.as_ref().map(lower).transpose()?;
+        let constants_plan = constants.as_ref().map(lower).transpose()?;
         inputs.extend(constants.iter().flat_map(|constants| &constants.replaced));
 
-        let updates = self.results.iter().zip(&results).filter_map(|(&(_, replaces), &id)| Some((replaces?, id)));
-        let updates: Vec<(Id, Id)> = updates.map(|(argument, id)| (inputs[argument], flow.base(id))).collect();
-        let replaced: FxHashSet<Id> = updates.iter().map(|&(old, _)| old).collect();
+        let mut updates = Vec::new();
+        for (result, &id) in self.results.iter().zip(&results) {
+            if let Some(argument) = result.replaces {
+                updates.push(Update { old: inputs[argument], new: dag.base(id) });
+            }
+        }
+        let replaced: FxHashSet<Id> = updates.iter().map(|update| update.old).collect();
         let ownership = Ownership {
-            inputs: inputs.iter().map(|id| (*id, replaced.contains(id))).collect(),
-            kept: results.iter().map(|&id| flow.base(id)).collect(),
+            inputs: inputs.iter().map(|&id| Input { id, is_donated: replaced.contains(&id) }).collect(),
+            kept: results.iter().map(|&id| dag.base(id)).collect(),
             updates,
         };
-        let schedule = compiler::schedule(&flow, &results, &ownership.updates, queue.capabilities());
-        let copied_transposes = self.copied_transposes(&flow, &schedule, |at| renamed[ids[at]]);
-        let executable = Executable::new(&self.device, &flow, schedule, &ownership, &is_offloaded)?;
-        let layouts = results.iter().map(|&id| flow.layout(id)).collect();
-        Ok(Lowered { executable, once, captured, copied_transposes, layouts })
+        let schedule = compiler::schedule(&dag, &results, &ownership.updates, queue.capabilities());
+        let copied_transposes = self.copied_transposes(&dag, &schedule, |at| renamed[ids[at]]);
+        let executable = Executable::new(&self.device, &dag, schedule, &ownership, &is_offloaded)?;
+        let layouts = results.iter().map(|&id| dag.layout(id)).collect();
+        Ok(Lowered { executable, constants: constants_plan, captured, copied_transposes, layouts })
     }
 
     fn lower_constants(
         &self,
-        Constants { flow, results, .. }: &Constants,
+        Constants { dag, results, .. }: &Constants,
         captured: &[Id],
         is_offloaded: &[bool],
     ) -> Result<Executable> {
-        let inputs = captured.iter().map(|&id| (id, false)).collect();
+        let inputs = captured.iter().map(|&id| Input { id, is_donated: false }).collect();
         let ownership = Ownership { inputs, kept: results.clone(), updates: Vec::new() };
-        let schedule = compiler::schedule(flow, results, &[], self.device.queue()?.capabilities());
-        Executable::new(&self.device, flow, schedule, &ownership, is_offloaded)
+        let schedule = compiler::schedule(dag, results, &[], self.device.queue()?.capabilities());
+        Executable::new(&self.device, dag, schedule, &ownership, is_offloaded)
     }
 
-    fn copied_transposes(&self, flow: &Flow, schedule: &Schedule, vertex: impl Fn(usize) -> Id) -> Vec<usize> {
-        let is_written = |id: Id| schedule.is_stored(id) && !flow.is_input(id);
+    fn copied_transposes(&self, dag: &Dag, schedule: &Schedule, vertex: impl Fn(usize) -> Id) -> Vec<usize> {
+        let is_written = |id: Id| schedule.is_stored(id) && !dag.is_input(id);
         // For each captured array: a transpose of it that equals all of its users so far, if there is one.
         let mut only_use: FxHashMap<usize, Option<usize>> = FxHashMap::default();
         let mut copied = FxHashSet::default();
@@ -123,44 +128,46 @@ impl Function {
         let weight = &self.visits[inputs[0]].array;
         let transposed = || {
             let view = Array::primitive(op.clone(), &[weight], array.shape(), array.dtype())?;
-            lock.stored_as(&Array::primitive(Op::Copy, &[&view], array.shape(), array.dtype())?, |_| true)
+            lock.stored_as(&Array::primitive(Op::Copy, &[&view], array.shape(), array.dtype())?, &|_| true)
         };
         // Without room for the move, the plan simply keeps its copy.
         let Some(Ok(new)) = is_movable(weight).then(|| self.device.scope(transposed)) else { return };
         let mut axes: Vec<usize> = (0..order.len()).collect();
-        axes.sort_by_key(|&axis| order[axis]);
-        weight.0.storage().into_iter().for_each(|old| old.buffer.retire());
-        weight.0.fill(Storage { layout: new.layout.select(axes), ..new });
+        sort_indices(&mut axes, &|axis| order[axis] as u64);
+        if let Some(old) = weight.0.storage() {
+            old.buffer.retire();
+        }
+        weight.0.set_storage(Storage { layout: new.layout.select(axes), ..new });
     }
 
     /// The sets of captured weights that multiply one input, and that can be moved without being held twice.
     pub(super) fn weights_to_join(&self) -> Result<Vec<Vec<&Array>>> {
         let device = self.device.queue()?.capabilities();
-        let Built { flow, ids, captured, .. } = self.build(&[]);
+        let FunctionDag { dag, ids, captured, .. } = self.build(&[]);
         drop(captured);
         let visits = self.visits.iter().zip(ids).filter(|(visit, _)| visit.op.is_none() && is_movable(&visit.array));
-        let mut movable: FxHashMap<Id, &Array> = visits.map(|(visit, id)| (flow.base(id), &visit.array)).collect();
-        let sets = compiler::sibling_weights(&flow, device).into_iter();
+        let mut movable: FxHashMap<Id, &Array> = visits.map(|(visit, id)| (dag.base(id), &visit.array)).collect();
+        let sets = compiler::sibling_weights(&dag, device).into_iter();
         let sets = sets.map(|weights| weights.iter().filter_map(|id| movable.remove(id)).collect::<Vec<_>>());
         let fits = |set: &[&Array]| set.iter().map(|weight| weight.nbytes()).sum::<usize>() <= device.max_allocation;
         Ok(sets.filter(|set| set.len() > 1 && fits(set)).collect())
     }
 
-    fn build(&self, joins: &[Vec<&Array>]) -> Built {
-        let mut built = Built::default();
+    fn build(&self, joins: &[Vec<&Array>]) -> FunctionDag {
+        let mut built = FunctionDag::default();
         let mut known: FxHashMap<u64, Id> = FxHashMap::default();
         self.placeholders.iter().for_each(|placeholder| known.extend(built.add_input(&[placeholder])));
         joins.iter().for_each(|weights| known.extend(built.add_input(weights)));
         for Visit { array, op, inputs } in &self.visits {
             let id = match (known.get(&array.0.id), op, array.0.storage()) {
                 (Some(&id), ..) => id,
-                _ if array.size() == 0 => built.flow.add(&array.0, &Op::Iota, SmallVec::new(), false),
+                _ if array.size() == 0 => built.dag.add(&array.0, &Op::Iota, SmallVec::new(), false),
                 // A captured array never changes and is held anyway, so it serves as its own copy.
                 (_, Some(Op::Copy), _) if built.is_captured(built.ids[inputs[0]]) => built.ids[inputs[0]],
                 (_, Some(op), _) => {
-                    built.flow.add(&array.0, op, inputs.iter().map(|&at| built.ids[at]).collect(), false)
+                    built.dag.add(&array.0, op, inputs.iter().map(|&at| built.ids[at]).collect(), false)
                 }
-                (_, None, Some(storage)) => built.captured.add(&mut built.flow, storage, array.dtype()),
+                (_, None, Some(storage)) => built.captured.add(&mut built.dag, storage, array.dtype()),
                 (_, None, None) => built.add_input(&[array])[0].1,
             };
             built.ids.push(id);
@@ -170,16 +177,17 @@ impl Function {
 
     /// A vertex for each result that is the whole of a value which is no input and no other result.
     ///
-    /// A caller who holds one result then never stands in the way of updating another in place.
-    fn separate_results(&self, flow: &mut Flow, vertex: impl Fn(usize) -> Id) -> Vec<Id> {
-        let mut results: Vec<Id> = self.results.iter().map(|&(at, _)| vertex(at)).collect();
-        let mut order: Vec<usize> = (0..results.len()).collect();
-        order.sort_by_key(|&index| self.results[index].1.is_none());
+    /// A caller who holds one result then never prevents updating another in place.
+    fn separate_results(&self, dag: &mut Dag, vertex: impl Fn(usize) -> Id) -> Vec<Id> {
+        let mut results: Vec<Id> = self.results.iter().map(|result| vertex(result.visit)).collect();
+        // Updates of state go first, so that they are the ones that need no copy.
+        let is_update = |&index: &usize| self.results[index].replaces.is_some();
+        let (updates, others): (Vec<usize>, Vec<usize>) = (0..results.len()).partition(is_update);
         let mut claimed = FxHashSet::default();
-        for index in order {
-            let base = flow.base(results[index]);
-            if flow.whole(results[index]) != base || flow.is_input(base) || !claimed.insert(base) {
-                results[index] = flow.copy(results[index]);
+        for index in [updates, others].concat() {
+            let base = dag.base(results[index]);
+            if dag.whole(results[index]) != base || dag.is_input(base) || !claimed.insert(base) {
+                results[index] = dag.copy(results[index]);
             }
         }
         results
@@ -196,7 +204,8 @@ fn is_movable(array: &Array) -> bool {
         })
 }
 
-fn side_by_side<'a>(arrays: &'a [&Array]) -> impl Iterator<Item = (&'a Array, Layout)> {
+/// Each array with its layout in a buffer that holds them one after another.
+fn concatenated_layouts<'a>(arrays: &'a [&Array]) -> impl Iterator<Item = (&'a Array, Layout)> {
     arrays.iter().scan(0, |end, &array| {
         let offset = std::mem::replace(end, *end + array.size() as i64);
         Some((array, Layout { offset, ..Layout::contiguous(array.shape()) }))
@@ -204,19 +213,19 @@ fn side_by_side<'a>(arrays: &'a [&Array]) -> impl Iterator<Item = (&'a Array, La
 }
 
 /// Moves evaluated weights into one buffer, of which they become views. Their old buffers go back to the system.
-pub(super) fn join(queue: &Queue, weights: &[&Array]) -> Result<()> {
-    // Without room for the move, the products simply stay apart.
+pub(super) fn join_weights(queue: &Queue, weights: &[&Array]) -> Result<()> {
+    // Without room for the move, the products simply stay separate.
     let Ok(buffer) = queue.allocate(weights.iter().map(|weight| weight.nbytes()).sum()) else { return Ok(()) };
     let old: Vec<Storage> = weights.iter().filter_map(|weight| weight.0.storage()).collect();
-    for ((weight, layout), old) in side_by_side(weights).zip(&old) {
+    for ((weight, layout), old) in concatenated_layouts(weights).zip(&old) {
         let offset = layout.offset as usize * weight.dtype().size();
         queue.backend.copy(&old.buffer.at(0), &buffer.at(offset), weight.nbytes())?;
         old.buffer.retire();
     }
     let fence = queue.backend.fence()?;
     queue.backend.wait(&fence)?;
-    for (weight, layout) in side_by_side(weights) {
-        weight.0.fill(Storage { buffer: buffer.clone(), layout, fence: fence.clone() });
+    for (weight, layout) in concatenated_layouts(weights) {
+        weight.0.set_storage(Storage { buffer: buffer.clone(), layout, fence: fence.clone() });
     }
     Ok(())
 }

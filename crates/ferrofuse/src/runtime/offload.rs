@@ -10,7 +10,7 @@ impl Array {
     /// The same values on the same device, but in the host's memory, so that they take none of a GPU's.
     ///
     /// Ops take it like any array, and read it at the speed of the bus. A gather, and a product with a few chosen
-    /// matrices, read only what they use. For any other kernel the array is fetched whole into scratch memory, while the
+    /// matrices, read only what they use. For any other kernel the array is prefetched whole into scratch memory, while the
     /// kernels before it run. The memory is pinned, so the system cannot page it out.
     ///
     /// It is the array itself inside a transform, and unless the device [can offload](crate::Device::can_offload).
@@ -30,17 +30,17 @@ impl Array {
             }
             let op = self.0.state.lock().recipe.as_ref().map(|recipe| recipe.op.clone());
             match op {
-                Some(Op::Host(fetch)) => Array::primitive(Op::Offload(Some(fetch)), &[], self.shape(), self.dtype()),
+                Some(Op::Host(source)) => Array::primitive(Op::Offload(Some(source)), &[], self.shape(), self.dtype()),
                 _ => Array::primitive(Op::Offload(None), &[self], self.shape(), self.dtype()),
             }
         })
     }
 
-    /// Whether its values lie, or will, where [`Array::offload`] puts them.
+    /// Whether its values are, or will be, where [`Array::offload`] puts them.
     pub fn is_offloaded(&self) -> bool {
         let state = self.0.state.lock();
-        let will_be = matches!(state.recipe, Some(Recipe { op: Op::Offload(_), .. }));
-        state.storage.as_ref().map_or(will_be, |storage| storage.buffer.is_offloaded)
+        let is_pending = matches!(state.recipe, Some(Recipe { op: Op::Offload(_), .. }));
+        state.storage.as_ref().map_or(is_pending, |storage| storage.buffer.is_offloaded)
     }
 }
 
@@ -52,7 +52,7 @@ impl GraphLock {
         if let Some(bytes) = bytes {
             queue.backend.write(&buffer.at(0), (*bytes).as_ref())?;
         } else {
-            let source = self.stored_as(&inputs[0], |storage| storage.fills_buffer(node.dtype))?;
+            let source = self.stored_as(&inputs[0], &|storage| storage.fills_buffer(node.dtype))?;
             queue.backend.copy(&source.buffer.at(0), &buffer.at(0), buffer.bytes)?;
         }
         Ok(Storage { buffer, layout, fence: queue.backend.fence()? })

@@ -1,6 +1,6 @@
-//! Keeps freed device memory for reuse, and counts what is in use.
+//! A caching allocator: keeps freed device memory for reuse, and counts what is in use.
 //!
-//! A queue runs its work in order, so a buffer can be handed out again as soon as the host has let go of it.
+//! A queue runs its work in order, so a buffer can be handed out again as soon as the host has dropped it.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -12,8 +12,9 @@ use parking_lot::Mutex;
 use super::command::Command;
 use crate::Result;
 use crate::error::bail;
+use crate::ordering::argsort;
 
-/// So much may stay cached however little has been in use.
+/// This many bytes may stay cached, however few have been in use.
 const CACHE_FLOOR: usize = 64 << 20;
 
 /// The bytes that a device's arrays take, from [`Device::memory`](crate::Device::memory).
@@ -26,7 +27,7 @@ pub struct MemoryUsage {
     pub cached: usize,
     /// The most that has been active since [`Device::reset_peak`](crate::Device::reset_peak).
     pub peak: usize,
-    /// Held in the host's memory by [offloaded](crate::Array::offload) arrays, and part of none of the others.
+    /// Held in the host's memory by [offloaded](crate::Array::offload) arrays, and not counted in the other fields.
     pub offloaded: usize,
 }
 
@@ -40,6 +41,7 @@ struct State {
     memory_limit: usize,
     /// By size, and then by the time of release, latest first.
     cache: BTreeMap<(usize, u64), Arc<Block>>,
+    /// Counts down with each release.
     clock: u64,
 }
 
@@ -51,7 +53,7 @@ pub(crate) struct Buffer {
     pub bytes: usize,
     /// Whether its own queue is the only one to use it, and may write to it.
     private: AtomicBool,
-    /// Whether it lies in the host's memory.
+    /// Whether it is in the host's memory.
     pub is_offloaded: bool,
 }
 
@@ -67,9 +69,14 @@ pub(super) type RecordingCell = Mutex<Option<Arc<[Command]>>>;
 
 impl Pool {
     pub fn new() -> Arc<Pool> {
-        let (usage, cache) = Default::default();
-        let (cache_limit, memory_limit, clock) = (usize::MAX, usize::MAX, u64::MAX);
-        Arc::new(Pool(Mutex::new(State { usage, high_water: 0, cache_limit, memory_limit, cache, clock })))
+        Arc::new(Pool(Mutex::new(State {
+            usage: MemoryUsage::default(),
+            high_water: 0,
+            cache_limit: usize::MAX,
+            memory_limit: usize::MAX,
+            cache: BTreeMap::new(),
+            clock: u64::MAX,
+        })))
     }
 
     pub fn allocate(self: &Arc<Pool>, backend: &dyn Backend, bytes: usize) -> Result<Arc<Buffer>> {
@@ -86,7 +93,7 @@ impl Pool {
         Ok(self.activate(&mut state, block, bytes, true))
     }
 
-    /// Memory of the host that kernels can read. It is written once, and never reused.
+    /// Pinned host memory that kernels can read. It is written once, and never reused.
     pub fn allocate_on_host(self: &Arc<Pool>, backend: &dyn Backend, bytes: usize) -> Result<Arc<Buffer>> {
         let size = bytes.next_multiple_of(Binding::ALIGNMENT);
         let attempt = backend.allocate_on_host(size);
@@ -165,15 +172,16 @@ impl State {
         Ok(attempt?)
     }
 
-    /// Frees the blocks that have waited longest, until at most `limit` bytes are cached.
+    /// Frees the least recently used blocks, until at most `limit` bytes are cached.
     fn trim_cache(&mut self, limit: usize) {
         if self.usage.cached <= limit {
             return;
         }
-        let mut keys: Vec<(usize, u64)> = self.cache.keys().copied().collect();
-        keys.sort_unstable_by_key(|&(_, time)| time);
+        let keys: Vec<(usize, u64)> = self.cache.keys().copied().collect();
+        let times: Vec<u64> = keys.iter().map(|&(_, time)| time).collect();
+        let mut newest_first = argsort(&times);
         while self.usage.cached > limit
-            && let Some(key) = keys.pop()
+            && let Some(key) = newest_first.pop().map(|at| keys[at])
         {
             self.cache.remove(&key);
             self.usage.cached -= key.0;
@@ -195,7 +203,7 @@ impl Drop for Block {
 }
 
 impl Buffer {
-    /// Names the allocation, and no other for as long as the process lives.
+    /// Identifies the allocation. No id is ever reused.
     pub(super) fn id(&self) -> u64 {
         self.block.id
     }

@@ -1,4 +1,4 @@
-//! A back end with its pool: where values are put, and how they come back.
+//! A back end with its memory pool and plan cache, and copies between it and the host.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock, Weak};
@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use ferrofuse_ir::{Backend, Capabilities, Fence, HostBytes, Layout};
 use parking_lot::Mutex;
 
-use super::plans::Plans;
+use super::plan_cache::PlanCache;
 use super::pool::{Buffer, Pool};
 use crate::error::bail;
 use crate::{DType, Result};
@@ -16,15 +16,15 @@ pub(crate) struct Queue {
     pub(super) backend: Arc<dyn Backend>,
     pub(super) pool: Arc<Pool>,
     pub(super) launches: AtomicU64,
-    pub(super) plans: Plans,
+    pub(super) plans: PlanCache,
     scratch: Mutex<Weak<Scratch>>,
-    fetcher: OnceLock<Result<Arc<dyn Backend>>>,
+    prefetch_stream: OnceLock<Result<Arc<dyn Backend>>>,
 }
 
 /// The arenas that all compiled functions of a queue share. They can, because no two run at once.
 pub(super) type Scratch = Mutex<Vec<Arc<Buffer>>>;
 
-/// The value of an array, which is there once its fence has passed.
+/// The value of an array, which is ready once its fence has passed.
 #[derive(Clone)]
 pub(crate) struct Storage {
     pub(super) buffer: Arc<Buffer>,
@@ -34,8 +34,14 @@ pub(crate) struct Storage {
 
 impl Queue {
     pub(super) fn new(backend: Arc<dyn Backend>) -> Queue {
-        let (launches, plans, scratch, fetcher) = Default::default();
-        Queue { backend, pool: Pool::new(), launches, plans, scratch, fetcher }
+        Queue {
+            backend,
+            pool: Pool::new(),
+            launches: AtomicU64::new(0),
+            plans: PlanCache::default(),
+            scratch: Mutex::default(),
+            prefetch_stream: OnceLock::new(),
+        }
     }
 
     pub fn capabilities(&self) -> &Capabilities {
@@ -55,8 +61,8 @@ impl Queue {
     }
 
     /// The second stream, on which offloaded arrays are copied to the device.
-    pub(super) fn fetcher(&self) -> Result<&dyn Backend> {
-        self.fetcher.get_or_init(|| Ok(self.backend.stream()?)).as_deref().map_err(Clone::clone)
+    pub(super) fn prefetch_stream(&self) -> Result<&dyn Backend> {
+        self.prefetch_stream.get_or_init(|| Ok(self.backend.stream()?)).as_deref().map_err(Clone::clone)
     }
 
     /// Copies row-major elements to the device.
@@ -66,7 +72,7 @@ impl Queue {
         Ok(Storage { buffer, layout: Layout::contiguous(shape), fence: self.backend.fence()? })
     }
 
-    /// Row-major elements where they lie if the device can use them there, and else a copy.
+    /// Row-major elements on the host, without a copy if the device can read them in place.
     pub(super) fn adopt(&self, host: &HostBytes, shape: &[usize], dtype: DType) -> Result<Storage> {
         let bytes = (**host).as_ref();
         let aligned = bytes.as_ptr().addr().is_multiple_of(dtype.size());

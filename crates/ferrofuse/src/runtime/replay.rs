@@ -1,7 +1,7 @@
-//! Runs one plan again and again, as a single recording whenever its buffers are where they were the last time.
+//! Runs one plan repeatedly, as a single recording (on CUDA, a graph) whenever its buffers have their last addresses.
 //!
-//! Weights and state stay put by themselves. A small input or result that moves is *staged*: the plan gets a buffer of
-//! its own for it, and the value is copied in or out. If a large one moves, the kernels are launched one by one.
+//! Weights and state keep their addresses. A small input or result that moves is *staged*: the plan gets a staging
+//! buffer for it, and the value is copied in or out. If a large one moves, the kernels are launched one by one.
 
 use std::sync::Arc;
 
@@ -35,15 +35,21 @@ pub(super) struct Replay {
 
 struct External {
     role: Role,
-    stage: Option<Arc<Buffer>>,
+    staging: Option<Arc<Buffer>>,
 }
 
 impl Replay {
     pub fn new(queue: &Queue, executable: Executable, inputs: Vec<Role>) -> Replay {
         let roles = inputs.into_iter().chain(executable.fresh.iter().map(|_| Role::Written));
-        let externals = roles.map(|role| External { role, stage: None }).collect();
-        let (last, recorded, recording) = Default::default();
-        Replay { executable, externals, scratch: queue.scratch(), last, recorded, recording }
+        let externals = roles.map(|role| External { role, staging: None }).collect();
+        Replay {
+            executable,
+            externals,
+            scratch: queue.scratch(),
+            last: Vec::new(),
+            recorded: Vec::new(),
+            recording: Arc::default(),
+        }
     }
 
     pub fn role(&self, external: usize) -> Role {
@@ -57,15 +63,17 @@ impl Replay {
         }
         let arenas = self.arenas(queue)?;
         let bound = self.bind(queue, &buffers)?;
-        let staged = |role: Role| {
-            let pairs = self.externals.iter().zip(&buffers).filter(move |(external, _)| external.role == role);
-            pairs.filter_map(|(external, buffer)| Some((buffer.clone(), external.stage.clone()?))).collect::<Vec<_>>()
-        };
-        let (copied_in, copied_out) = (staged(Role::Read), staged(Role::Written));
-        let copy = |from: &Buffer, to: &Buffer| queue.backend.copy(&from.at(0), &to.at(0), from.bytes);
-        copied_in.iter().try_for_each(|(buffer, stage)| copy(buffer, stage))?;
+        for (external, buffer) in self.externals.iter().zip(&buffers) {
+            if let External { role: Role::Read, staging: Some(staging) } = external {
+                queue.backend.copy(&buffer.at(0), &staging.at(0), buffer.bytes)?;
+            }
+        }
         self.launch(queue, &bound, &arenas)?;
-        copied_out.iter().try_for_each(|(buffer, stage)| copy(stage, buffer))?;
+        for (external, buffer) in self.externals.iter().zip(&buffers) {
+            if let External { role: Role::Written, staging: Some(staging) } = external {
+                queue.backend.copy(&staging.at(0), &buffer.at(0), staging.bytes)?;
+            }
+        }
         Ok(self.executable.kept.iter().map(|&external| buffers[external].clone()).collect())
     }
 
@@ -82,15 +90,15 @@ impl Replay {
         Ok(shared[..sizes.len()].to_vec())
     }
 
-    /// The buffers that the kernels use: the given ones, or their stages.
+    /// The buffers that the kernels use: the given ones, or their staging buffers.
     fn bind(&mut self, queue: &Queue, buffers: &[Arc<Buffer>]) -> Result<Vec<Arc<Buffer>>> {
         let mut bound = Vec::with_capacity(buffers.len());
         for (index, (external, buffer)) in self.externals.iter_mut().zip(buffers).enumerate() {
             let moved = self.last.get(index).is_some_and(|&last| last != buffer.id());
-            if moved && external.stage.is_none() && external.role != Role::Updated && buffer.bytes <= MAX_STAGED {
-                external.stage = Some(queue.allocate(buffer.bytes)?);
+            if moved && external.staging.is_none() && external.role != Role::Updated && buffer.bytes <= MAX_STAGED {
+                external.staging = Some(queue.allocate(buffer.bytes)?);
             }
-            bound.push(external.stage.as_ref().unwrap_or(buffer).clone());
+            bound.push(external.staging.as_ref().unwrap_or(buffer).clone());
         }
         Ok(bound)
     }
@@ -100,13 +108,14 @@ impl Replay {
         let ids: Vec<u64> = bound.iter().chain(arenas).map(|buffer| buffer.id()).collect();
         if ids != self.recorded && ids == self.last && !DEBUG.time {
             let recording = queue.record(self.executable.commands(&starts(bound), &starts(arenas)))?.into();
-            (self.recording, self.recorded) = (Arc::new(RecordingCell::new(Some(recording))), ids.clone());
+            self.recording = Arc::new(RecordingCell::new(Some(recording)));
+            self.recorded = ids.clone();
             bound.iter().chain(arenas).for_each(|buffer| buffer.add_recording(&self.recording));
         }
         let recording = self.recording.lock().clone().filter(|_| ids == self.recorded);
         self.last = ids;
         let Some(recording) = recording else { return self.executable.run(queue, bound, arenas) };
-        self.executable.count(queue);
+        self.executable.count_launches(queue);
         queue.submit(&recording)
     }
 }

@@ -1,4 +1,4 @@
-//! Cuts a long graph into segments that are planned one at a time, so that the compiler's tables stay in the cache.
+//! Cuts a long graph into segments that are planned one at a time, so that the compiler's tables stay in the CPU's caches.
 
 use std::sync::{Arc, Weak};
 
@@ -15,7 +15,7 @@ pub(super) fn cuts(visits: &[Visit], roots: &[usize]) -> Vec<Vec<Weak<Node>>> {
     if visits.len() < 2 * SEGMENT_NODES {
         return Vec::new();
     }
-    // For each visit that is computed, the place of its last reader. A root that nothing reads is its own.
+    // For each visit that is computed, the index of its last reader. A root that nothing reads is its own.
     let (mut last_reader, mut is_root) = (vec![None; visits.len()], vec![false; visits.len()]);
     roots.iter().for_each(|&root| is_root[root] = true);
     for (at, Visit { op, inputs, .. }) in visits.iter().enumerate().rev() {
@@ -28,7 +28,7 @@ pub(super) fn cuts(visits: &[Visit], roots: &[usize]) -> Vec<Vec<Weak<Node>>> {
 
     let is_storable = |at: usize| visits[at].array.nbytes() <= SMALL_NODE && visits[at].array.0.results.get().is_none();
     let (mut cuts, mut start) = (Vec::new(), 0);
-    // How many values of the segment are still to be read, and how many are read for the last time at each place.
+    // How many values of the segment are still to be read, and how many are read for the last time at each index.
     let (mut crossing, mut ending) = (0, vec![0; visits.len()]);
     let weight = |at: usize| if is_storable(at) { 1 } else { MAX_CROSSING + 1 };
     for at in 0..visits.len() - SEGMENT_NODES {
@@ -38,10 +38,10 @@ pub(super) fn cuts(visits: &[Visit], roots: &[usize]) -> Vec<Vec<Weak<Node>>> {
         }
         crossing -= ending[at];
         if at - start + 1 >= SEGMENT_NODES && crossing <= MAX_CROSSING {
-            let stays = |&place: &usize| last_reader[place].is_some_and(|last| last > at || is_root[place]);
+            let stays = |&index: &usize| last_reader[index].is_some_and(|last| last > at || is_root[index]);
             let stored: Vec<usize> = (start..=at).filter(stays).collect();
-            stored.iter().filter_map(|&place| last_reader[place]).for_each(|last| ending[last] = 0);
-            cuts.push(stored.iter().map(|&place| Arc::downgrade(&visits[place].array.0)).collect());
+            stored.iter().filter_map(|&index| last_reader[index]).for_each(|last| ending[last] = 0);
+            cuts.push(stored.iter().map(|&index| Arc::downgrade(&visits[index].array.0)).collect());
             (start, crossing) = (at + 1, 0);
         }
     }

@@ -1,8 +1,8 @@
-//! Trades time for memory: the backward pass computes a function's intermediate values again.
+//! Gradient checkpointing: the backward pass recomputes a function's intermediate values, which saves memory.
 
 use super::reverse::pull_back;
 use super::tape::{Tape, remake};
-use super::{leaves, refill};
+use super::{leaves, replace_leaves};
 use crate::graph::{GraphLock, Mark, Node};
 use crate::{Array, Result, Tree};
 
@@ -20,12 +20,18 @@ use crate::{Array, Result, Tree};
 pub fn checkpoint<I: ?Sized, O: Tree>(f: impl Fn(&I) -> O) -> impl Fn(&I) -> O {
     move |input| {
         let start = Node::next_id();
-        let output = f(input);
-        let Ok(results) = leaves(&output) else { return output };
-        match traced_inputs(start, &results) {
-            Some(inputs) => refill(output, Array::call(&inputs, &results, None)),
-            None => output,
-        }
+        let mut output = f(input);
+        mark_for_recomputation(start, &mut output);
+        output
+    }
+}
+
+/// Makes the arrays of `output` the results of a call that covers the nodes since `start`.
+fn mark_for_recomputation(start: u64, output: &mut dyn Tree) {
+    if let Ok(results) = leaves(output)
+        && let Some(inputs) = traced_inputs(start, &results)
+    {
+        replace_leaves(output, Array::call(&inputs, &results, None));
     }
 }
 
@@ -47,12 +53,12 @@ pub(super) fn recompute(
     cotangents: &[Option<Array>],
 ) -> Result<Vec<Option<Array>>> {
     let arrived: Vec<&Array> = cotangents.iter().flatten().collect();
-    let gate = arrived[0].depends(&arrived[1..]);
-    let copies: Vec<Array> = inputs.iter().map(|input| input.marked(Mark::Apart, &[&gate], None)).collect();
-    let again = Tape::new(inputs, results)
-        .rewrite(copies.clone(), |old, op, inputs| remake(old, op.clone(), inputs, <[usize]>::to_vec))?;
+    let barrier = arrived[0].depends(&arrived[1..]);
+    let copies: Vec<Array> = inputs.iter().map(|input| input.marked(Mark::NoCse, &[&barrier], None)).collect();
+    let recomputed = Tape::new(inputs, results)
+        .rewrite(copies.clone(), &|old, op, inputs| remake(old, op.clone(), inputs, <[usize]>::to_vec))?;
     let sources: Vec<Array> = copies.into_iter().zip(needed).filter(|&(_, &needed)| needed).map(|(x, _)| x).collect();
-    let seeds = again.into_iter().zip(cotangents).filter_map(|(result, g)| Some((result, g.clone()?)));
+    let seeds = recomputed.into_iter().zip(cotangents).filter_map(|(result, g)| Some((result, g.clone()?)));
     let mut pulled = pull_back(&sources, seeds.collect())?.into_iter();
     Ok(needed.iter().map(|&needed| if needed { pulled.next().flatten() } else { None }).collect())
 }

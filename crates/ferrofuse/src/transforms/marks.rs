@@ -20,9 +20,12 @@ impl Array {
     /// # Ok::<(), ferrofuse::Error>(())
     /// ```
     pub fn depends(&self, earlier: &(impl Arrays + ?Sized)) -> Array {
-        let mut earlier = earlier.arrays();
+        self.depends_on_all(earlier.arrays())
+    }
+
+    fn depends_on_all(&self, mut earlier: Vec<&Array>) -> Array {
         earlier.retain(|array| array.check().is_err() || (array.device() == self.device() && array.size() > 0));
-        if earlier.is_empty() { self.clone() } else { self.marked(Mark::Plain, &earlier, None) }
+        if earlier.is_empty() { self.clone() } else { self.marked(Mark::Identity, &earlier, None) }
     }
 }
 

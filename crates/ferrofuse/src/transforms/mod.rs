@@ -1,8 +1,12 @@
-//! Functions from functions: each runs one on stand-ins for its arguments and works with the graph that results.
+//! Function transforms: each traces a function on placeholders for its arguments, and rewrites the resulting graph.
+//!
+//! The public functions are generic, and so are compiled again in every crate that calls them. They only clone the
+//! trees and call the user's closure, and leave all other work to functions that take `dyn Tree`.
 
 mod batch;
 mod checkpoint;
 mod compile;
+mod compiled_call;
 mod custom;
 mod grad;
 mod marks;
@@ -30,27 +34,29 @@ fn leaves(tree: &dyn Arrays) -> Result<Vec<Array>> {
 }
 
 /// Replaces the arrays of a tree, in order, or makes them all fail.
-fn refill<T: Tree>(mut tree: T, arrays: Result<Vec<Array>>) -> T {
+fn replace_leaves(tree: &mut dyn Tree, arrays: Result<Vec<Array>>) {
     let mut arrays = arrays.map(Vec::into_iter);
     tree.visit_mut(&mut |array| match &mut arrays {
         Ok(arrays) => *array = arrays.next().expect("a replacement for each array").raised(array.is_complex()),
         Err(error) => *array = Array::failed(error.clone()),
     });
-    tree
 }
 
-/// The place where a transform was applied.
+/// A transform, and the line that applied it.
 #[derive(Clone, Copy)]
-struct Caller(&'static str, &'static Location<'static>);
+struct Caller {
+    transform: &'static str,
+    location: &'static Location<'static>,
+}
 
 impl Caller {
     #[track_caller]
     fn of(transform: &'static str) -> Caller {
-        Caller(transform, Location::caller())
+        Caller { transform, location: Location::caller() }
     }
 
-    /// The error as the transform's, unless it names an op already.
-    fn blame(self, error: Error) -> Error {
-        if error.op().is_some() { error } else { error.in_call(self.0, String::new(), self.1) }
+    /// Attributes an error to the transform, unless it names an op already.
+    fn attribute(self, error: Error) -> Error {
+        if error.op().is_some() { error } else { error.in_call(self.transform, String::new(), self.location) }
     }
 }

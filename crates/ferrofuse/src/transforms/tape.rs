@@ -4,17 +4,21 @@ use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use crate::graph::{GraphLock, Op, Recipe, Visit};
+use crate::ordering::sort_indices;
 use crate::{Array, DType, Result};
 
 /// What stands for a node when a tape is rewritten: one value, or one for each result of a node with several.
 pub(crate) type Values<V> = SmallVec<[V; 1]>;
 
+/// Makes the replacement of a node, which applies an op, from its new inputs.
+type Rule<'a, V> = dyn Fn(&Array, &Op, &[V]) -> Result<Values<V>> + 'a;
+
 pub(super) struct Tape {
     /// Inputs first. Sources and constants have no op.
     pub visits: Vec<Visit>,
-    /// The place of each source, unless no result depends on it.
+    /// The index of each source, unless no result depends on it.
     pub sources: Vec<Option<usize>>,
-    /// The place of each result.
+    /// The index of each result.
     pub results: Vec<usize>,
 }
 
@@ -26,31 +30,27 @@ impl Tape {
         let (visits, results) = GraphLock::take().walk(&results.iter().collect::<Vec<_>>(), |node, _| {
             node.id > first && node.trace().is_some() && !numbers.contains_key(&node.id)
         });
-        let mut places = vec![None; sources.len()];
+        let mut indices = vec![None; sources.len()];
         for (at, visit) in visits.iter().enumerate().filter(|(_, visit)| visit.op.is_none()) {
             if let Some(&number) = numbers.get(&visit.array.0.id) {
-                places[number] = Some(at);
+                indices[number] = Some(at);
             }
         }
-        Tape { visits, sources: places, results }
+        Tape { visits, sources: indices, results }
     }
 
-    /// The places of the nodes in the order in which the program made them, which also puts inputs first.
+    /// The indices of the nodes in the order in which the program made them, which also puts inputs first.
     pub fn program_order(&self) -> Vec<usize> {
         let mut order: Vec<usize> = (0..self.visits.len()).collect();
-        order.sort_by_key(|&at| self.visits[at].array.0.id);
+        sort_indices(&mut order, &|at| self.visits[at].array.0.id);
         order
     }
 
     /// The results if the sources are `replaced`. `rule` makes each node that depends on them from its new inputs.
-    pub fn rewrite<V: Clone + From<Array>>(
-        &self,
-        replaced: Vec<V>,
-        rule: impl Fn(&Array, &Op, &[V]) -> Result<Values<V>>,
-    ) -> Result<Vec<V>> {
+    pub fn rewrite<V: Clone + From<Array>>(&self, replaced: Vec<V>, rule: &Rule<V>) -> Result<Vec<V>> {
         let mut values: Vec<Option<Values<V>>> = vec![None; self.visits.len()];
-        for (place, value) in self.sources.iter().zip(replaced) {
-            if let Some(at) = *place {
+        for (source, value) in self.sources.iter().zip(replaced) {
+            if let Some(at) = *source {
                 values[at] = Some(smallvec![value]);
             }
         }
@@ -81,6 +81,15 @@ pub(crate) fn remake(
     op: Op,
     inputs: &[Array],
     reshape: impl Fn(&[usize]) -> Vec<usize>,
+) -> Result<Values<Array>> {
+    remake_with(old, op, inputs, &reshape)
+}
+
+fn remake_with(
+    old: &Array,
+    op: Op,
+    inputs: &[Array],
+    reshape: &dyn Fn(&[usize]) -> Vec<usize>,
 ) -> Result<Values<Array>> {
     inputs.iter().try_for_each(Array::check)?;
     let Some(results) = old.0.results.get() else {

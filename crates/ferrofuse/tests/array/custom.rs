@@ -46,11 +46,11 @@ fn sine(x: &Array) -> Array {
 }
 
 /// Appends its number to a log, and gives the log's length.
-struct Note(u8, Arc<Mutex<Vec<u8>>>);
+struct Record(u8, Arc<Mutex<Vec<u8>>>);
 
-impl Custom for Note {
+impl Custom for Record {
     fn name(&self) -> &'static str {
-        "note"
+        "record"
     }
 
     fn results(&self, _: &[&Array]) -> Result<Vec<(Vec<usize>, DType)>> {
@@ -100,9 +100,9 @@ fn its_rules_serve_every_transform_and_see_the_results_that_were_dropped() {
 #[test]
 fn ordered_ops_run_once_each_in_the_order_of_the_program() {
     let log = Arc::new(Mutex::new(Vec::new()));
-    let note = |number: u8, inputs: &[&Array]| Array::custom(Note(number, log.clone()), inputs).unwrap().remove(0);
+    let record = |number: u8, inputs: &[&Array]| Array::custom(Record(number, log.clone()), inputs).unwrap().remove(0);
     let program = |x: &Array| {
-        let [first, unread, third, fourth] = [note(1, &[]), note(2, &[x]), note(3, &[&x.exp()]), note(4, &[])];
+        let [first, unread, third, fourth] = [record(1, &[]), record(2, &[x]), record(3, &[&x.exp()]), record(4, &[])];
         (fourth * 100.0 + third * 10.0 + first).depends(&unread)
     };
     let (x, compiled) = (noisy(&[3], 1), compile(program));
@@ -110,7 +110,7 @@ fn ordered_ops_run_once_each_in_the_order_of_the_program() {
     for call in 1..5 {
         assert_eq!(floats(&compiled.call(&x)), [431.0 + 444.0 * call as f32]);
     }
-    let (earlier, later) = (compiled.call(&x), note(5, &[]));
+    let (earlier, later) = (compiled.call(&x), record(5, &[]));
     eval(&[&later, &earlier]).unwrap();
     eval(&[&later, &earlier]).unwrap();
     assert_eq!(*log.lock().unwrap(), [[1, 2, 3, 4].repeat(6), vec![5]].concat());
@@ -123,6 +123,32 @@ fn a_failure_ends_one_evaluation_only() {
     assert_eq!(eval(&compiled.call(&nan)).unwrap_err().message(), "no angle");
     assert_eq!(floats(&compiled.call(&Array::from([0.0f32]))), [0.0]);
     assert_eq!(sine(&Array::zeros(&[0], DType::F32)).check().unwrap_err().kind(), ErrorKind::Shape);
-    let noted = |x: &Array| Array::custom(Note(0, Arc::default()), &[x]).unwrap().remove(0);
-    assert_eq!(grad(noted)(&nan).check().unwrap_err().message(), "note has no derivative");
+    let recorded = |x: &Array| Array::custom(Record(0, Arc::default()), &[x]).unwrap().remove(0);
+    assert_eq!(grad(recorded)(&nan).check().unwrap_err().message(), "record has no derivative");
+}
+
+/// Reads an array of its own, instead of an input.
+struct ReadsCaptured(Array);
+
+impl Custom for ReadsCaptured {
+    fn name(&self) -> &'static str {
+        "reads_captured"
+    }
+
+    fn results(&self, _: &[&Array]) -> Result<Vec<(Vec<usize>, DType)>> {
+        Ok(vec![(vec![], DType::F32)])
+    }
+
+    fn run(&self, _: &[HostArray<&[u8]>], results: &mut [HostArray<&mut [u8]>]) -> Result<()> {
+        results[0].values_mut()[0] = self.0.item::<f32>()?;
+        Ok(())
+    }
+}
+
+#[test]
+fn evaluating_inside_a_host_function_is_an_error_and_not_a_deadlock() {
+    let captured = Array::scalar(2.0f32);
+    let results = Array::custom(ReadsCaptured(captured.clone()), &[]).unwrap();
+    assert!(eval(&results).unwrap_err().message().contains("pass them as its inputs"));
+    assert_eq!(floats(&captured), [2.0]);
 }

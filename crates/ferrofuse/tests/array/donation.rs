@@ -1,4 +1,4 @@
-//! Buffers that nobody else holds are written in place, and that never shows.
+//! Buffer donation: buffers that nobody else holds are overwritten in place, which never changes a result.
 
 use ferrofuse::{Array, DType, async_eval, concatenate, eval, s, r#where};
 
@@ -104,7 +104,7 @@ fn ops_overwrite_a_dropped_input_and_give_the_same_bits() {
 }
 
 #[test]
-fn a_transposed_update_is_read_where_it_lies() {
+fn a_transposed_update_is_read_without_a_copy() {
     on_own_stream(|_| {
         let update = evaluated(Array::arange(ROWS).astype(DType::F32).broadcast_to(&[WIDTH, ROWS]).copy());
         let cache = evaluated(zeros()).slice_update(s![..], update.t());

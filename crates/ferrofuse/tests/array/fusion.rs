@@ -5,15 +5,15 @@ use ferrofuse::{Array, DType, Device, async_eval, compile, compile_stateful, con
 
 use crate::support::{assert_close, evaluated, floats, launches, noise, noisy, on_own_stream};
 
-fn written_out_norm(x: &Array, weight: &Array) -> Array {
+fn composed_rms_norm(x: &Array, weight: &Array) -> Array {
     x * (x.square().mean_keepdims(-1) + 1e-6).rsqrt() * weight
 }
 
 #[test]
-fn a_written_out_norm_and_softmax_are_one_kernel_each() {
+fn a_composed_rms_norm_and_softmax_are_one_kernel_each() {
     on_own_stream(|_| {
         let (x, weight) = (noisy(&[5, 300], 1), noisy(&[300], 2));
-        let normal = written_out_norm(&x, &weight);
+        let normal = composed_rms_norm(&x, &weight);
         let powers = (&x - x.max_keepdims(-1)).exp();
         let softmax = &powers / powers.sum_keepdims(-1);
         assert_eq!((launches(&normal), launches(&softmax)), (1, 1));
@@ -33,7 +33,7 @@ fn a_written_out_norm_and_softmax_are_one_kernel_each() {
 fn results_that_feed_each_other_share_a_kernel() {
     on_own_stream(|_| {
         let sum = noisy(&[40, 64], 1) + noisy(&[40, 64], 2);
-        let normal = written_out_norm(&sum, &noisy(&[64], 3));
+        let normal = composed_rms_norm(&sum, &noisy(&[64], 3));
         assert_eq!(launches(&(&sum, &normal)), 1);
         let want: Vec<f32> = noise(2560, 1).iter().zip(noise(2560, 2)).map(|(a, b)| a + b).collect();
         assert_eq!(floats(&sum), want);
@@ -55,11 +55,11 @@ fn an_expression_over_many_arrays_is_split_at_the_limit() {
 const WIDTH: usize = 64;
 const HEAD: usize = 16;
 
-/// A transformer layer from public ops alone, with its norm and rotation written out.
+/// A transformer layer from public ops alone, with its RMSNorm and RoPE composed of primitives.
 struct Layer([Array; 9]);
 
 /// A layer of a decoder with a KV cache of `KV_HEADS` heads.
-trait Decodes {
+trait DecoderLayer {
     const KV_HEADS: usize;
 
     fn new(seed: u64) -> Self;
@@ -68,7 +68,7 @@ trait Decodes {
     fn forward(&self, x: &Array, position: &Array, cache: &mut (Array, Array), after: fn(Array) -> Array) -> Array;
 }
 
-impl Decodes for Layer {
+impl DecoderLayer for Layer {
     const KV_HEADS: usize = 2;
 
     fn new(seed: u64) -> Layer {
@@ -99,14 +99,14 @@ impl Decodes for Layer {
             let (cos, sin) = (angle.cos(), angle.sin());
             after(concatenate(&[&low * &cos - &high * &sin, &high * &cos + &low * &sin], -1))
         };
-        let normal = after(written_out_norm(x, norm));
+        let normal = after(composed_rms_norm(x, norm));
         let slot = position.reshape(&[-1, 1, 1, 1]);
         cache.0 = cache.0.put(2, &[&slot], &rotate(heads(linear(&normal, k))));
         cache.1 = cache.1.put(2, &[&slot], &heads(linear(&normal, v)));
         let seen = AttentionOptions::new().lengths(&(position + 1));
         let mixed = scaled_dot_product_attention(&rotate(heads(linear(&normal, q))), &cache.0, &cache.1, &seen);
         let x = after(x + linear(&mixed.reshape(shape![batch, -1]), out));
-        let normal = after(written_out_norm(&x, mlp_norm));
+        let normal = after(composed_rms_norm(&x, mlp_norm));
         let gate = linear(&normal, gate);
         &x + linear(&after(&gate * gate.sigmoid() * linear(&normal, up)), down)
     }
@@ -118,7 +118,7 @@ struct Gpt2Layer {
     projections: [(Array, Array); 4],
 }
 
-impl Decodes for Gpt2Layer {
+impl DecoderLayer for Gpt2Layer {
     const KV_HEADS: usize = WIDTH / HEAD;
 
     fn new(seed: u64) -> Gpt2Layer {
@@ -150,7 +150,7 @@ impl Decodes for Gpt2Layer {
 }
 
 /// The kernels of one compiled step of a model, whose results must equal those of running it op by op.
-fn kernels_of_a_step<L: Decodes>(layers: usize, batch: usize) -> u64 {
+fn kernels_of_a_step<L: DecoderLayer>(layers: usize, batch: usize) -> u64 {
     let layers: Vec<L> = (0..layers).map(|index| L::new(20 * index as u64)).collect();
     let run = |caches: &mut Vec<(Array, Array)>, (x, position): &(Array, Array), after| {
         layers.iter().zip(caches).fold(x.clone(), |x, (layer, cache)| layer.forward(&x, position, cache, after))
@@ -168,7 +168,7 @@ fn kernels_of_a_step<L: Decodes>(layers: usize, batch: usize) -> u64 {
     count
 }
 
-fn kernels_of_a_layer<L: Decodes>(batch: usize) -> u64 {
+fn kernels_of_a_layer<L: DecoderLayer>(batch: usize) -> u64 {
     kernels_of_a_step::<L>(4, batch) - kernels_of_a_step::<L>(3, batch)
 }
 
@@ -191,7 +191,7 @@ fn gpt2s_layer_as_it_is_stored_takes_five_kernels_too() {
 }
 
 #[test]
-fn a_joined_projection_takes_its_bias_and_cache_writes_as_epilogues() {
+fn a_fused_qkv_projection_takes_its_bias_and_cache_writes_as_epilogues() {
     on_own_stream(|_| {
         let (weight, bias) = (noisy(&[3 * WIDTH, WIDTH], 1), noisy(&[3 * WIDTH], 2));
         let attend = |cache: &mut (Array, Array), (x, position): &(Array, Array), after: fn(Array) -> Array| {
@@ -242,11 +242,11 @@ fn large_products_of_one_input_become_one_without_holding_weights_twice() {
         };
         let x = noisy(&[40, 32], 4);
         let plain = project(&x);
-        let (apart, before) = (launches(&plain), stream.memory().active);
+        let (separate, before) = (launches(&plain), stream.memory().active);
         let compiled = compile(project);
         let planned = compiled.memory(&x).unwrap();
         let merged = compiled.call(&x);
-        assert_eq!(launches(&merged), apart - 2);
+        assert_eq!(launches(&merged), separate - 2);
         assert_eq!(floats(&merged), floats(&plain));
         assert_eq!((stream.memory().active - before).div_ceil(256), planned.div_ceil(256));
         assert_eq!(floats(&weights[1]), noise(8 * 32, 2));
@@ -254,7 +254,7 @@ fn large_products_of_one_input_become_one_without_holding_weights_twice() {
 }
 
 #[test]
-fn nested_joins_stay_small_and_may_leave_a_product_unread() {
+fn nested_concatenations_stay_small_and_may_leave_a_product_unread() {
     let doubled = (0..18).fold(Array::arange(3), |x, _| stack(&[&x, &x], -1).flatten());
     assert!(doubled.to_vec::<i32>().unwrap().into_iter().eq((0..3 << 18).map(|at| at >> 18)));
 
@@ -303,7 +303,7 @@ fn scalars_and_offsets_that_vary_share_their_kernels() {
 }
 
 #[test]
-fn small_writes_join_the_reduction_that_they_wait_for() {
+fn small_writes_merge_with_the_reduction_that_they_depend_on() {
     on_own_stream(|_| {
         let x = evaluated(Array::from_slice(&[1.0f32, -4.0, 2.0, 0.5, 0.25, -0.5], &[2, 3]));
         let rows = evaluated(Array::from_slice(&[2, 0], &[2, 1]));

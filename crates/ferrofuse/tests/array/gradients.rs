@@ -1,4 +1,4 @@
-//! Gradients at the edges of each rule, against values worked out by hand, and what they cost.
+//! Gradients at the edges of each rule, against analytic values, and what they cost.
 
 use ferrofuse::{Array, DType, Device, ErrorKind, concatenate, eval, grad, jvp, s, value_and_grad, vjp};
 
@@ -132,7 +132,7 @@ fn a_product_needs_one_kernel_for_each_gradient_that_is_asked_for() {
         assert_eq!(launches(&both), 2);
         let before = Device::current().counters().launches;
         let dw = floats(&both.1);
-        assert_eq!(Device::current().counters().launches, before, "the gradient lies in row-major order");
+        assert_eq!(Device::current().counters().launches, before, "the gradient is in row-major order");
         assert_close(&dw, &floats(&(g.expand_dims(-1) * x.expand_dims(-2)).sum([0, 1])), 1e-5);
     });
 }
@@ -150,7 +150,7 @@ fn a_shared_matrix_gets_no_gradient_for_each_item_of_the_batch() {
 }
 
 #[test]
-fn a_look_up_has_one_scatter_for_its_gradient() {
+fn a_gather_has_one_scatter_for_its_gradient() {
     let on_cpu = Device::current() == Device::cpu();
     on_own_stream(|device| {
         let (table, ids, g) = (noisy(&[64, 256], 1), Array::arange(1024) % 64, Array::ones(&[1024, 256], DType::F32));

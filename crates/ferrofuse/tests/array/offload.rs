@@ -53,7 +53,7 @@ fn gathers_and_few_chosen_experts_are_read_in_place() {
 }
 
 #[test]
-fn whole_weights_take_turns_in_one_buffer_also_when_replayed_and_differentiated() {
+fn prefetched_weights_share_one_buffer_also_when_replayed_and_differentiated() {
     with_offloading(|_| {
         let weights: Vec<Array> = (0..6).map(|seed| evaluated(noisy(&[96, 96], seed) / 8.0)).collect();
         let offloaded = weights.map_arrays(Array::offload);
@@ -68,8 +68,8 @@ fn whole_weights_take_turns_in_one_buffer_also_when_replayed_and_differentiated(
             let x = noisy(&[3, 96], seed);
             assert_close(&floats(&compiled.call(&x)), &floats(&network(&weights, &x)), 2e-5);
         }
-        let slope = |weights: &[Array]| grad(|x: &Array| network(weights, x).sum(..))(&noisy(&[3, 96], 9));
-        assert_close(&floats(&slope(&offloaded)), &floats(&slope(&weights)), 2e-5);
+        let gradient = |weights: &[Array]| grad(|x: &Array| network(weights, x).sum(..))(&noisy(&[3, 96], 9));
+        assert_close(&floats(&gradient(&offloaded)), &floats(&gradient(&weights)), 2e-5);
     });
 }
 

@@ -1,4 +1,4 @@
-//! A graph that is evaluated again takes the plan that was kept, which must not serve one that differs in any way.
+//! The plan cache: a cached plan must not serve a graph that differs in any way.
 
 use std::sync::Arc;
 
@@ -30,7 +30,7 @@ fn scalars_views_and_shared_buffers_tell_graphs_apart() {
 }
 
 #[test]
-fn a_plan_that_writes_over_its_input_spares_one_that_is_held() {
+fn a_plan_that_overwrites_a_donated_input_is_not_used_for_a_held_one() {
     on_own_stream(|_| {
         let negated = |x: Array| {
             let result = -&x;
@@ -50,7 +50,7 @@ fn a_plan_that_writes_over_its_input_spares_one_that_is_held() {
 }
 
 #[test]
-fn a_kept_plan_holds_no_array_and_no_closure() {
+fn a_cached_plan_holds_no_array_and_no_closure() {
     on_own_stream(|stream| {
         let witness = Arc::new(());
         let moved = witness.clone();

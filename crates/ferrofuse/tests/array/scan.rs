@@ -1,4 +1,4 @@
-//! `scan` against the same loop written out, under each transform.
+//! `scan` against the same loop unrolled, under each transform.
 
 use ferrofuse::{
     Array, Arrays, DType, ErrorKind, Tree, checkpoint, compile, compile_stateful, custom_vjp, eval, grad, jvp, s, scan,
@@ -29,7 +29,7 @@ fn unrolled(step: Step, (w, init, xs): &Input) -> (Pair, Array) {
 }
 
 const STEPS: [Step; 8] = [
-    // A weight that is used twice, transposed and not, beside a reduction.
+    // A weight that is used twice, transposed and not, and a reduction.
     |w, (h, c), x| {
         let next = (h.matmul(&w.t()) + x.matmul(w)).tanh();
         ((next.clone(), c * next.softmax(-1) + w.sum(0)), next)
@@ -42,7 +42,7 @@ const STEPS: [Step; 8] = [
     |w, (a, b), _| ((a.sin(), b + a), w.exp()),
     // A checkpoint, within which there is work on the captured array alone.
     |w, (a, b), x| ((checkpoint(|a: &Array| a.matmul(&(w * w)).tanh() * x)(a), b + a), b.cos()),
-    // A derivative of one's own, a constant carry and an op with several results.
+    // A custom VJP, a constant carry and an op with several results.
     |w, (a, b), x| {
         let doubled = custom_vjp(|x: &Array| x.sin(), |_, g: &Array, y: &Array| g * y * 2.0);
         ((doubled(&(a + x)) * w.mean(..), b.ones_like()), (a * b).topk(2, -1).0)
@@ -170,7 +170,7 @@ fn a_gradient_stores_only_what_it_needs() {
 }
 
 #[test]
-fn misfits_are_errors_at_the_callers_line() {
+fn mismatched_shapes_and_types_are_errors_at_the_callers_line() {
     let (x, xs) = (noisy(&[3], 1), noisy(&[4, 3], 2));
     let kind = |(carry, ()): (Array, ())| {
         let error = carry.check().unwrap_err();

@@ -107,7 +107,7 @@ fn vmap_refuses_what_it_cannot_do() {
 }
 
 #[test]
-fn vmap_of_products_look_ups_and_their_gradients() {
+fn vmap_of_products_gathers_and_their_gradients() {
     let choices = Array::from_slice(&[0, 2, 9, 1, 1, -1], &[2, 3]);
     assert_maps(|x| x[0].matmul(&x[1]), &[noisy(&[2, 3, 4], 1), noisy(&[2, 4, 5], 2)]);
     assert_maps(|x| x[0].take(&x[1], 1), &[noisy(&[2, 2, 3, 4], 1), choices.clone()]);

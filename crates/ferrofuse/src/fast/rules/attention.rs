@@ -6,7 +6,7 @@ use ferrofuse_ir::ReduceOp;
 
 use super::score::modified;
 use super::{select, transposed};
-use crate::graph::{AttentionInputs, AttentionOptions, Op};
+use crate::graph::{AttentionInputs, AttentionParams, Op};
 use crate::ops::working_type;
 use crate::{Array, DType, Result, concatenate, s, shape, vjp, r#where};
 
@@ -14,7 +14,7 @@ use crate::{Array, DType, Result, concatenate, s, shape, vjp, r#where};
 const BLOCK: usize = 256;
 
 /// The output and the log-sum-exp of [`Op::Attention`], for any float type and head size.
-pub(crate) fn attention_decomposed(options: &AttentionOptions, inputs: &[Array]) -> Result<Vec<Array>> {
+pub(crate) fn attention_decomposed(options: &AttentionParams, inputs: &[Array]) -> Result<Vec<Array>> {
     let dtype = inputs[0].dtype();
     let problem = Problem::new(options, inputs, working_type(dtype))?;
     let (mut outs, mut log_sum_exps) = (Vec::<Array>::new(), Vec::new());
@@ -30,7 +30,7 @@ pub(crate) fn attention_decomposed(options: &AttentionOptions, inputs: &[Array])
 
 /// The gradients of the `needed` inputs of [`Op::Attention`]. Products are in the operands' type, and sums in `f32`.
 pub(crate) fn attention_vjp(
-    options: &AttentionOptions,
+    options: &AttentionParams,
     inputs: &[Array],
     cotangents: &[Option<Array>],
     needed: &[bool],
@@ -88,7 +88,7 @@ pub(crate) fn attention_vjp(
 
 /// The inputs, with each sequence's keys and values as floats in one run, and zeros past its length.
 struct Problem<'a> {
-    options: &'a AttentionOptions,
+    options: &'a AttentionParams,
     given: AttentionInputs<&'a Array>,
     q: Array,
     k: Array,
@@ -114,7 +114,7 @@ struct Block {
 }
 
 impl<'a> Problem<'a> {
-    fn new(options: &'a AttentionOptions, inputs: &'a [Array], dtype: DType) -> Result<Problem<'a>> {
+    fn new(options: &'a AttentionParams, inputs: &'a [Array], dtype: DType) -> Result<Problem<'a>> {
         let given = options.name(inputs);
         let AttentionInputs { q, k, v, .. } = given;
         let page_table = given.page_table.map(|table| table.maximum(0).minimum(k.dim(0) - 1));

@@ -4,7 +4,7 @@ use std::f64::consts::FRAC_2_SQRT_PI;
 
 use ferrofuse_ir::{BinaryOp, UnaryOp};
 
-use super::Site;
+use super::TapeNode;
 use crate::error::bail;
 use crate::graph::Op;
 use crate::ops::working_type;
@@ -35,8 +35,8 @@ pub(super) fn unary(op: UnaryOp, x: &Array, y: &Array, g: &Array) -> Result<Arra
 }
 
 /// The cotangent of the operand with this index. Equal operands of a minimum or maximum get half each.
-pub(super) fn binary(op: BinaryOp, site: Site, index: usize, g: &Array) -> Result<Array> {
-    let (own, other) = (site.input(index), site.input(1 - index));
+pub(super) fn binary(op: BinaryOp, node: TapeNode, index: usize, g: &Array) -> Result<Array> {
+    let (own, other) = (node.input(index), node.input(1 - index));
     match (op, index) {
         (BinaryOp::Add, _) | (BinaryOp::Sub | BinaryOp::Rem, 0) => Ok(g.clone()),
         (BinaryOp::Sub, _) => Ok(-g),
@@ -46,19 +46,20 @@ pub(super) fn binary(op: BinaryOp, site: Site, index: usize, g: &Array) -> Resul
         (BinaryOp::Max, _) => Ok(r#where(&own.less(other), 0, r#where(&own.equal(other), g * 0.5, g))),
         _ => {
             let wide = |array: &Array| array.astype(working_type(g.dtype()));
-            let slope = slope(op, index, &wide(site.input(0)), &wide(site.input(1)), &wide(site.array()))?;
-            (wide(g) * slope).cast(g.dtype())
+            let partial =
+                partial_derivative(op, index, &wide(node.input(0)), &wide(node.input(1)), &wide(node.array()))?;
+            (wide(g) * partial).cast(g.dtype())
         }
     }
 }
 
 /// The derivative of `y = op(a, b)` by one operand.
-fn slope(op: BinaryOp, index: usize, a: &Array, b: &Array, y: &Array) -> Result<Array> {
+fn partial_derivative(op: BinaryOp, index: usize, a: &Array, b: &Array, y: &Array) -> Result<Array> {
     Ok(match (op, index) {
         (BinaryOp::Div, _) => -(y / b),
         (BinaryOp::Rem, _) => Array::primitive(Op::Unary(UnaryOp::Round), &[&((y - a) / b)], y.shape(), y.dtype())?,
         (BinaryOp::Pow, 0) => {
-            // The slope of a⁰ is 0 at a = 0 too, where a⁻¹ would make it NaN.
+            // The derivative of a⁰ is 0 at a = 0 too, where a⁻¹ would make it NaN.
             let lower = r#where(&(a.equal(0) & b.equal(0)), b, b - 1);
             b * Array::primitive(Op::Binary(BinaryOp::Pow), &[a, &lower], y.shape(), y.dtype())?
         }

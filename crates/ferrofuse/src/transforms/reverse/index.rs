@@ -3,7 +3,7 @@
 use ferrofuse_ir::{Dims, ReduceOp};
 
 use super::reduce::is_chosen;
-use super::{Site, inverse};
+use super::{TapeNode, inverse};
 use crate::graph::{GraphLock, Op};
 use crate::ops::working_type;
 use crate::transforms::tape::zeros_for;
@@ -39,8 +39,8 @@ fn before_broadcast(array: &Array) -> Array {
 }
 
 /// The cotangent of the base, for index 0, or of the update.
-pub(super) fn put(axes: &Dims, site: Site, index: usize, g: &Array) -> Result<Array> {
-    let (update, indices) = (site.input(1), &site.inputs()[2..]);
+pub(super) fn put(axes: &Dims, node: TapeNode, index: usize, g: &Array) -> Result<Array> {
+    let (update, indices) = (node.input(1), &node.inputs()[2..]);
     if index == 1 {
         return read_back(g, axes, indices);
     }
@@ -50,32 +50,32 @@ pub(super) fn put(axes: &Dims, site: Site, index: usize, g: &Array) -> Result<Ar
 }
 
 /// The cotangent of the base, for index 0, or of the updates.
-pub(super) fn scatter(combine: Option<ReduceOp>, site: Site, index: usize, g: &Array) -> Result<Array> {
-    let (base, indices, updates, own) = (site.input(0), site.input(1), site.input(2), site.input(index));
+pub(super) fn scatter(combine: Option<ReduceOp>, node: TapeNode, index: usize, g: &Array) -> Result<Array> {
+    let (base, indices, updates, own) = (node.input(0), node.input(1), node.input(2), node.input(index));
     let at_updates = |x: &Array| read_back(x, &[1], std::slice::from_ref(indices));
-    let beside_own = |x: &Array| if index == 0 { Ok(x.clone()) } else { at_updates(x) };
+    let aligned_with_own = |x: &Array| if index == 0 { Ok(x.clone()) } else { at_updates(x) };
     let count = |base: Array, updates: Array| {
         let dtype = working_type(g.dtype());
         scatter_into(Some(ReduceOp::Sum), &base.cast(dtype)?, indices, &updates.cast(dtype)?)
     };
     match combine {
-        Some(ReduceOp::Sum) => beside_own(g),
+        Some(ReduceOp::Sum) => aligned_with_own(g),
         None => {
             let numbers = Array::indices_along(updates.shape(), 1)?;
             let last = scatter_into(None, &Array::literal(-1, base.shape(), numbers.dtype())?, indices, &numbers)?;
             let stays = if index == 0 { last.less(0) } else { at_updates(&last)?.equal(numbers) };
-            Ok(r#where(&stays, beside_own(g)?, 0))
+            Ok(r#where(&stays, aligned_with_own(g)?, 0))
         }
         Some(ReduceOp::Min | ReduceOp::Max) => {
-            let y = site.array();
+            let y = node.array();
             let ties = count(is_chosen(base, y), is_chosen(updates, &at_updates(y)?))?;
-            r#where(&is_chosen(own, &beside_own(y)?), beside_own(&(g / ties))?, 0).cast(g.dtype())
+            r#where(&is_chosen(own, &aligned_with_own(y)?), aligned_with_own(&(g / ties))?, 0).cast(g.dtype())
         }
         Some(ReduceOp::Prod) => {
             let not_zero = |x: &Array| r#where(&x.equal(0), 1, x);
             let product = scatter_into(combine, &not_zero(base), indices, &not_zero(updates))?;
-            let no_other_zero = beside_own(&count(base.equal(0), updates.equal(0))?)?.equal(own.equal(0));
-            Ok(r#where(&no_other_zero, beside_own(&(g * product))? / not_zero(own), 0))
+            let no_other_zero = aligned_with_own(&count(base.equal(0), updates.equal(0))?)?.equal(own.equal(0));
+            Ok(r#where(&no_other_zero, aligned_with_own(&(g * product))? / not_zero(own), 0))
         }
     }
 }
@@ -87,10 +87,10 @@ pub(super) fn scatter_into(combine: Option<ReduceOp>, base: &Array, indices: &Ar
     Array::primitive(Op::Scatter(combine), &inputs, base.shape(), dtype)?.cast(base.dtype())
 }
 
-/// The elements of `target` where a write with these indices would land, and 0 for those that it would drop.
+/// The elements of `target` that a write with these indices would reach, and 0 for those that it would drop.
 fn read_back(target: &Array, axes: &[usize], indices: &[Array]) -> Result<Array> {
     let inputs: Vec<&Array> = [target].into_iter().chain(indices).collect();
     let read = Array::primitive(Op::Gather(Dims::from_slice(axes)), &inputs, indices[0].shape(), target.dtype())?;
-    let lands = |(indices, &axis): (&Array, &usize)| indices.greater_equal(0) & indices.less(target.dim(axis));
-    Ok(indices.iter().zip(axes).map(lands).fold(read, |read, lands| r#where(&lands, read, 0)))
+    let in_range = |(indices, &axis): (&Array, &usize)| indices.greater_equal(0) & indices.less(target.dim(axis));
+    Ok(indices.iter().zip(axes).map(in_range).fold(read, |read, in_range| r#where(&in_range, read, 0)))
 }

@@ -1,4 +1,4 @@
-//! The backward pass: carries cotangents from results to sources, by one rule for each primitive.
+//! The backward pass: carries cotangents from results to sources, by one VJP rule for each primitive.
 //!
 //! Rules are written in ops, so what they build fuses and can be transformed again.
 
@@ -7,12 +7,12 @@ mod elementwise;
 mod index;
 mod matmul;
 mod reduce;
-mod windows;
+mod slices;
 
 use ferrofuse_ir::{Dims, ReduceOp, UnaryOp};
 use rustc_hash::FxHashMap;
 
-use self::windows::{Cleared, Patches};
+use self::slices::{Cleared, SliceCotangents};
 use super::checkpoint::recompute;
 use super::grad::{matching, or_zeros};
 use super::tape::Tape;
@@ -32,20 +32,20 @@ pub(super) fn pull_back(sources: &[Array], seeds: Vec<(Array, Array)>) -> Result
     for at in tape.program_order().into_iter().rev() {
         if let (true, Visit { array, op: Some(op), .. }) = (pass.active[at], &tape.visits[at]) {
             let _origin = array.0.origin.of_gradient().enter();
-            array.device().scope(|| pass.step(Site { tape: &tape, at }, op))?;
+            array.device().scope(|| pass.step(TapeNode { tape: &tape, at }, op))?;
         }
     }
-    tape.sources.iter().map(|place| place.map_or(Ok(None), |at| pass.take(at))).collect()
+    tape.sources.iter().map(|source| source.map_or(Ok(None), |at| pass.take(at))).collect()
 }
 
 /// A node of a tape, as a rule sees it.
 #[derive(Clone, Copy)]
-struct Site<'a> {
+struct TapeNode<'a> {
     tape: &'a Tape,
     at: usize,
 }
 
-impl<'a> Site<'a> {
+impl<'a> TapeNode<'a> {
     fn array(self) -> &'a Array {
         &self.tape.visits[self.at].array
     }
@@ -54,12 +54,12 @@ impl<'a> Site<'a> {
         self.tape.visits[self.at].op.as_ref()
     }
 
-    fn places(self) -> &'a [usize] {
+    fn input_indices(self) -> &'a [usize] {
         &self.tape.visits[self.at].inputs
     }
 
-    fn operand(self, index: usize) -> Site<'a> {
-        Site { at: self.places()[index], ..self }
+    fn operand(self, index: usize) -> TapeNode<'a> {
+        TapeNode { at: self.input_indices()[index], ..self }
     }
 
     fn input(self, index: usize) -> &'a Array {
@@ -67,7 +67,7 @@ impl<'a> Site<'a> {
     }
 
     fn inputs(self) -> Vec<Array> {
-        (0..self.places().len()).map(|index| self.input(index).clone()).collect()
+        (0..self.input_indices().len()).map(|index| self.input(index).clone()).collect()
     }
 }
 
@@ -75,12 +75,12 @@ struct Pass<'a> {
     tape: &'a Tape,
     /// Whether a gradient can pass from each node to a source.
     active: Vec<bool>,
-    /// What has arrived at each node so far, besides its patches.
+    /// What has arrived at each node so far, other than through slices.
     sums: Vec<Option<Array>>,
-    patches: FxHashMap<usize, Patches>,
+    of_slices: FxHashMap<usize, SliceCotangents>,
     cleared: Cleared,
     /// For a node with several results, the cotangent of each.
-    several: FxHashMap<usize, Vec<Option<Array>>>,
+    of_results: FxHashMap<usize, Vec<Option<Array>>>,
 }
 
 /// The inputs that a gradient of a node passes to.
@@ -90,13 +90,17 @@ fn differentiable(Visit { array, op, inputs }: &Visit) -> &[usize] {
         _ if array.0.results.get().is_some() => inputs,
         _ if !array.dtype().is_float() => &[],
         Some(Op::Mark(Mark::StopGradient) | Op::Unary(UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Round)) => &[],
-        Some(Op::Mark(Mark::Plain | Mark::Apart)) => &inputs[inputs.len() - 1..],
+        Some(Op::Mark(Mark::Identity | Mark::NoCse)) => &inputs[inputs.len() - 1..],
         _ => inputs,
     }
 }
 
 fn accumulate(sum: &mut Option<Array>, term: Array) -> Result<()> {
-    sum.insert(sum.as_ref().map_or_else(|| term.clone(), |sum| sum + &term)).check()
+    let total = match sum.take() {
+        Some(before) => before + term,
+        None => term,
+    };
+    sum.insert(total).check()
 }
 
 impl<'a> Pass<'a> {
@@ -106,8 +110,14 @@ impl<'a> Pass<'a> {
         for (at, visit) in tape.visits.iter().enumerate().filter(|(_, visit)| visit.op.is_some()) {
             active[at] = differentiable(visit).iter().any(|&input| active[input]);
         }
-        let (patches, cleared, several) = Default::default();
-        Pass { tape, sums: vec![None; active.len()], active, patches, cleared, several }
+        Pass {
+            tape,
+            sums: vec![None; active.len()],
+            active,
+            of_slices: FxHashMap::default(),
+            cleared: Cleared::default(),
+            of_results: FxHashMap::default(),
+        }
     }
 
     fn add(&mut self, at: usize, cotangent: Array) -> Result<()> {
@@ -120,38 +130,38 @@ impl<'a> Pass<'a> {
         accumulate(&mut self.sums[at], cotangent.transfer(array.device())?)
     }
 
-    /// The whole cotangent of a node, once all of its users have had their turn.
+    /// The whole cotangent of a node, once all of its users have been visited.
     fn take(&mut self, at: usize) -> Result<Option<Array>> {
-        if let Some(patches) = self.patches.remove(&at) {
-            self.add(at, patches.canvas)?;
+        if let Some(slices) = self.of_slices.remove(&at) {
+            self.add(at, slices.padded)?;
         }
         Ok(self.sums[at].take())
     }
 
-    /// Hands the cotangent of a node on to its inputs.
-    fn step(&mut self, site: Site, op: &Op) -> Result<()> {
-        if let Some(cotangents) = self.several.remove(&site.at) {
-            return self.step_as_whole(site, op, cotangents);
+    /// Propagates the cotangent of a node to its inputs.
+    fn step(&mut self, node: TapeNode, op: &Op) -> Result<()> {
+        if let Some(cotangents) = self.of_results.remove(&node.at) {
+            return self.step_jointly(node, op, cotangents);
         }
-        let Some(g) = self.take(site.at)? else { return Ok(()) };
-        let places = site.places();
+        let Some(g) = self.take(node.at)? else { return Ok(()) };
+        let input_indices = node.input_indices();
         match op {
             Op::Output(index) | Op::Mark(Mark::Result(index)) => {
-                let slots = self.several.entry(places[0]).or_default();
-                slots.resize(slots.len().max(index + 1), None);
-                accumulate(&mut slots[*index], g)
+                let cotangents = self.of_results.entry(input_indices[0]).or_default();
+                cotangents.resize(cotangents.len().max(index + 1), None);
+                accumulate(&mut cotangents[*index], g)
             }
-            Op::Mark(_) => self.add(places[places.len() - 1], g),
-            Op::Slice(window) => self.slice(site, window, g),
-            Op::SliceUpdate(window) => self.slice_update(site, window, g),
-            Op::Attention(_) => self.step_as_whole(site, op, vec![Some(g)]),
-            _ => (0..places.len()).try_for_each(|index| {
-                if !self.active[places[index]] {
+            Op::Mark(_) => self.add(input_indices[input_indices.len() - 1], g),
+            Op::Slice(window) => self.slice(node, window, g),
+            Op::SliceUpdate(window) => self.slice_update(node, window, g),
+            Op::Attention(_) => self.step_jointly(node, op, vec![Some(g)]),
+            _ => (0..input_indices.len()).try_for_each(|index| {
+                if !self.active[input_indices[index]] {
                     return Ok(());
                 }
                 let (target, cotangent) = match op {
-                    Op::Matmul => matmul::cotangent(site, index, &g)?,
-                    _ => (site.operand(index), cotangent(site, op, index, &g)?),
+                    Op::Matmul => matmul::cotangent(node, index, &g)?,
+                    _ => (node.operand(index), cotangent(node, op, index, &g)?),
                 };
                 self.add(target.at, cotangent)
             }),
@@ -159,9 +169,9 @@ impl<'a> Pass<'a> {
     }
 
     /// Applies a rule that gives the cotangents of all inputs at once.
-    fn step_as_whole(&mut self, site: Site, op: &Op, mut cotangents: Vec<Option<Array>>) -> Result<()> {
-        let inputs = site.inputs();
-        let needed: Vec<bool> = site.places().iter().map(|&at| self.active[at]).collect();
+    fn step_jointly(&mut self, node: TapeNode, op: &Op, mut cotangents: Vec<Option<Array>>) -> Result<()> {
+        let inputs = node.inputs();
+        let needed: Vec<bool> = node.input_indices().iter().map(|&at| self.active[at]).collect();
         let pulled = match (op, &cotangents[..]) {
             (Op::Attention(options), cotangents) => rules::attention_vjp(options, &inputs, cotangents, &needed)?,
             (Op::TopK(k), [Some(g), ..]) => {
@@ -175,7 +185,7 @@ impl<'a> Pass<'a> {
                 vjp(&inputs, [&whole[0], &whole[1]], &needed)?
             }
             (Op::Custom(op), _) => {
-                let results = site.array().results_of_custom();
+                let results = node.array().results_of_custom();
                 cotangents.resize(results.len(), None);
                 let pulled = op.vjp(&inputs, &results, &cotangents, &needed)?.into_iter().zip(&inputs);
                 let checked = |(g, input): (Option<Array>, &Array)| match g {
@@ -188,14 +198,15 @@ impl<'a> Pass<'a> {
                 cotangents.resize(*results, None);
                 let (arguments, results) = inputs[..inputs.len() - 1].split_at(inputs.len() - 1 - results);
                 match pullback {
-                    Some(pullback) => custom(site.array(), &**pullback, arguments, results, cotangents)?,
+                    Some(pullback) => custom(node.array(), &**pullback, arguments, results, cotangents)?,
                     None => recompute(arguments, &needed[..arguments.len()], results, &cotangents)?,
                 }
             }
             _ => bail!(Transform, "a kernel of your own has no derivative: give it one with `custom_vjp`"),
         };
-        let add = if matches!(op, Op::Mark(Mark::Call { pullback: None, .. })) { Pass::add_now } else { Pass::add };
-        site.places().iter().zip(pulled).try_for_each(|(&at, g)| g.map_or(Ok(()), |g| add(self, at, g)))
+        let add =
+            if matches!(op, Op::Mark(Mark::Call { pullback: None, .. })) { Pass::add_in_place } else { Pass::add };
+        node.input_indices().iter().zip(pulled).try_for_each(|(&at, g)| g.map_or(Ok(()), |g| add(self, at, g)))
     }
 }
 
@@ -212,26 +223,26 @@ fn custom(
 }
 
 /// The cotangent of one input of a node whose own is `g`.
-fn cotangent(site: Site, op: &Op, index: usize, g: &Array) -> Result<Array> {
-    let x = site.input(index);
+fn cotangent(node: TapeNode, op: &Op, index: usize, g: &Array) -> Result<Array> {
+    let x = node.input(index);
     match op {
         Op::Copy | Op::Transfer => Ok(g.clone()),
         Op::Cast => g.cast(x.dtype()),
         Op::Bitcast if x.dtype() == g.dtype() => Ok(g.clone()),
         Op::Bitcast => bail!(Transform, "a bitcast from {} to {} has no derivative", x.dtype(), g.dtype()),
-        Op::Unary(op) => elementwise::unary(*op, x, site.array(), g),
-        Op::Binary(op) => elementwise::binary(*op, site, index, g),
-        Op::Select => elementwise::select(site.input(0), index, g),
+        Op::Unary(op) => elementwise::unary(*op, x, node.array(), g),
+        Op::Binary(op) => elementwise::binary(*op, node, index, g),
+        Op::Select => elementwise::select(node.input(0), index, g),
         Op::Reshape => g.reshaped(x.shape()),
         Op::Transpose(order) => Ok(g.transpose(&inverse(order)[..])),
         Op::Broadcast => g.reduce(ReduceOp::Sum, &repeated_axes(x.shape(), g.shape()))?.reshaped(x.shape()),
-        Op::Reduce(op, axes) => reduce::reduction(*op, axes, x, site.array(), g),
-        Op::Scan(op) => reduce::scan(*op, x, site.array(), g),
-        Op::Convolution(slides) => convolution::convolution(slides, site, index, g),
-        Op::FilterGradient(slides) => convolution::of_filter_gradient(slides, site, index, g),
-        Op::Gather(axes) => index::gather(axes, x, &site.inputs()[1..], g),
-        Op::Put(axes) => index::put(axes, site, index, g),
-        Op::Scatter(combine) => index::scatter(*combine, site, index, g),
+        Op::Reduce(op, axes) => reduce::reduction(*op, axes, x, node.array(), g),
+        Op::Scan(op) => reduce::scan(*op, x, node.array(), g),
+        Op::Convolution(slides) => convolution::convolution(slides, node, index, g),
+        Op::FilterGradient(slides) => convolution::of_filter_gradient(slides, node, index, g),
+        Op::Gather(axes) => index::gather(axes, x, &node.inputs()[1..], g),
+        Op::Put(axes) => index::put(axes, node, index, g),
+        Op::Scatter(combine) => index::scatter(*combine, node, index, g),
         _ => bail!(Transform, "{op:?} has no derivative"),
     }
 }

@@ -46,13 +46,13 @@ fn product_of_others(x: &Array, axes: &[usize]) -> Result<Array> {
     Ok(others.reshaped(moved.shape())?.transpose(&inverse(&order)[..]))
 }
 
-/// Solves `s[i] = terms[i] + factors[i] · s[i + 1]` along the middle axis, doubling the reach with each round.
+/// Solves `s[i] = terms[i] + factors[i] · s[i + 1]` along the middle axis, by a log-step scan that doubles the distance in each round.
 fn discounted_sums(mut terms: Array, mut factors: Array) -> Result<Array> {
-    let mut reach = 1;
-    while reach < terms.dim(1) as i64 {
-        terms = &terms + &factors * shifted(&terms, -reach, 0)?;
-        factors = &factors * shifted(&factors, -reach, 0)?;
-        reach *= 2;
+    let mut distance = 1;
+    while distance < terms.dim(1) as i64 {
+        terms = &terms + &factors * shifted(&terms, -distance, 0)?;
+        factors = &factors * shifted(&factors, -distance, 0)?;
+        distance *= 2;
     }
     Ok(terms)
 }
@@ -63,9 +63,9 @@ fn reversed(x: &Array) -> Array {
 
 /// `x` moved toward the end of its middle axis, or for a negative distance toward the start, with `fill` in the gap.
 fn shifted(x: &Array, distance: i64, fill: i64) -> Result<Array> {
-    let canvas = Array::literal(fill, x.shape(), x.dtype())?;
+    let filled = Array::literal(fill, x.shape(), x.dtype())?;
     Ok(match distance {
-        0.. => canvas.slice_update(s![.., distance..], x.slice(s![.., ..-distance])),
-        _ => canvas.slice_update(s![.., ..distance], x.slice(s![.., -distance..])),
+        0.. => filled.slice_update(s![.., distance..], x.slice(s![.., ..-distance])),
+        _ => filled.slice_update(s![.., ..distance], x.slice(s![.., -distance..])),
     })
 }

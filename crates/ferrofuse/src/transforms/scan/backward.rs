@@ -1,16 +1,16 @@
 //! The derivative of a loop: a loop in the other direction, which carries the cotangents.
 //!
 //! Its steps read the *residuals* that the forward loop has stacked, which are the carries and the costly values that
-//! the derivative needs. Element-wise work is done again.
+//! the derivative needs. Element-wise work is recomputed.
 
 use ferrofuse_ir::BinaryOp;
 
-use super::body::{Graph, Value};
-use super::step::Step;
+use super::body::{StepGraph, ValueId};
+use super::builder::LoopBuilder;
 use super::{Loop, Steps};
 use crate::graph::{Mark, Op, Visit};
 use crate::ops::working_type;
-use crate::transforms::grad::differentiating;
+use crate::transforms::grad::Differentiating;
 use crate::transforms::reverse::pull_back;
 use crate::transforms::tape::{Tape, zeros_for};
 use crate::{Array, Result};
@@ -18,24 +18,24 @@ use crate::{Array, Result};
 /// A product of at most this depth, such as a weight's gradient for a small batch, is bound by writing its result.
 const SHALLOW_PRODUCT: usize = 128;
 
-/// One step of the derivative, on stand-ins.
+/// One step of the derivative, on placeholders.
 struct Backward {
-    step: Step,
+    builder: LoopBuilder,
     /// The array of each value of the forward step.
     values: Vec<Array>,
-    /// The stand-in for the cotangent of each result that has one.
-    arriving: Vec<Option<Array>>,
+    /// The placeholder for the cotangent of each result that has one.
+    cotangent_placeholders: Vec<Option<Array>>,
     /// The cotangent of each parameter.
     pulled: Vec<Option<Array>>,
 }
 
 impl Loop {
     /// The residuals that a derivative by the traced inputs will need. A loop that stores them need not run again.
-    pub(super) fn likely_residuals(&self, inputs: &[Array]) -> Vec<Value> {
+    pub(super) fn likely_residuals(&self, inputs: &[Array]) -> Vec<ValueId> {
         let needed: Vec<bool> = inputs.iter().map(|x| x.dtype().is_float() && x.0.trace().is_some()).collect();
-        let traced = || Backward::trace(self, inputs, &vec![true; self.results.len()], &needed);
+        let _not_differentiating = Differentiating::set(false);
         // A body without a derivative is an error only if that is asked for.
-        let backward = self.device.scope(|| differentiating(false, traced));
+        let backward = self.device.scope(|| Backward::trace(self, inputs, &vec![true; self.results.len()], &needed));
         backward.map_or(Vec::new(), |backward| backward.residuals(self))
     }
 
@@ -51,38 +51,40 @@ impl Loop {
             Backward::trace(self, inputs, &cotangents.iter().map(Option::is_some).collect::<Vec<_>>(), needed)?;
         let residuals = backward.residuals(self);
         let stacks = self.stacks(&residuals, inputs, results)?;
-        let Backward { mut step, values, arriving, pulled } = backward;
-        residuals.iter().zip(&stacks).for_each(|(&value, stack)| step.slice_as(stack, &values[value]));
+        let Backward { mut builder, values, cotangent_placeholders, pulled } = backward;
+        residuals.iter().zip(&stacks).for_each(|(&value, stack)| builder.slice_as(stack, &values[value]));
 
         let mut next = Vec::new();
-        for (at, (stand_in, given)) in arriving.iter().zip(cotangents).enumerate() {
-            let Some(stand_in) = stand_in else { continue };
-            let or_zeros = |cotangent: &Option<Array>| cotangent.clone().map_or_else(|| zeros_for(stand_in), Ok);
+        for (at, (dummy, given)) in cotangent_placeholders.iter().zip(cotangents).enumerate() {
+            let Some(dummy) = dummy else { continue };
+            let or_zeros = |cotangent: &Option<Array>| cotangent.clone().map_or_else(|| zeros_for(dummy), Ok);
             if at < self.carries {
-                step.carry_as(&or_zeros(given)?, stand_in);
+                builder.carry_as(&or_zeros(given)?, dummy);
                 next.push(or_zeros(&pulled[at])?);
             } else {
-                step.slice_as(&or_zeros(given)?, stand_in);
+                builder.slice_as(&or_zeros(given)?, dummy);
             }
         }
         let mut outputs: Vec<Array> = pulled[self.slices()].iter().flatten().cloned().collect();
-        let sources: Vec<Array> = arriving.iter().flatten().cloned().collect();
+        let sources: Vec<Array> = cotangent_placeholders.iter().flatten().cloned().collect();
         let mut sums = Vec::new();
         for term in &pulled[self.slices().end..] {
-            let sum = term.as_ref().map(|term| Sum::new(&sources, term, &mut step, &mut next, &mut outputs));
+            let sum =
+                term.as_ref().map(|term| ConstantCotangent::new(&sources, term, &mut builder, &mut next, &mut outputs));
             sums.push(sum.transpose()?);
         }
 
-        let (last, stacks) = step.repeat(&next, &outputs)?;
+        let (last, stacks) = builder.finish(&next, &outputs)?;
         let (mut carried, mut stacked) = (last.iter().cloned(), stacks.iter().cloned());
-        let of_carries = arriving[..self.carries].iter().map(|stand_in| stand_in.as_ref().and_then(|_| carried.next()));
+        let of_carries =
+            cotangent_placeholders[..self.carries].iter().map(|dummy| dummy.as_ref().and_then(|_| carried.next()));
         let of_sequences = pulled[self.slices()].iter().map(|slice| slice.as_ref().and_then(|_| stacked.next()));
         let of_constants = sums.iter().map(|sum| sum.as_ref().map(|sum| sum.total(&last, &stacks)).transpose());
         of_carries.chain(of_sequences).map(Ok).chain(of_constants).collect()
     }
 
     /// These values in all steps. Unless the loop has stored them all, it runs again.
-    fn stacks(&self, values: &[Value], inputs: &[Array], results: &[Array]) -> Result<Vec<Array>> {
+    fn stacks(&self, values: &[ValueId], inputs: &[Array], results: &[Array]) -> Result<Vec<Array>> {
         if let Some(stacks) = values.iter().map(|&value| self.stack_of(value, inputs, results).cloned()).collect() {
             return Ok(stacks);
         }
@@ -93,41 +95,47 @@ impl Loop {
 }
 
 impl Backward {
-    fn trace(looped: &Loop, inputs: &[Array], has_cotangent: &[bool], needed: &[bool]) -> Result<Backward> {
-        let (body, steps) = (&looped.body, Steps { is_reversed: !looped.steps.is_reversed, ..looped.steps });
-        let step = Step::begin(steps, looped.device.clone());
-        let placeholder = |value: Value| step.placeholder(body.shape(value), body.dtype(value));
-        let parameter = |(value, input): (Value, &Array)| match value < looped.slices().end {
-            true => placeholder(value),
-            false => input.marked(Mark::Plain, &[], Some(&step.trace.0)).checked(),
+    fn trace(scan_loop: &Loop, inputs: &[Array], has_cotangent: &[bool], needed: &[bool]) -> Result<Backward> {
+        let (body, steps) = (&scan_loop.body, Steps { is_reversed: !scan_loop.steps.is_reversed, ..scan_loop.steps });
+        let builder = LoopBuilder::begin(steps, scan_loop.device.clone());
+        let placeholder = |value: ValueId| builder.placeholder(body.shape(value), body.dtype(value));
+        let parameter = |(value, input): (ValueId, &Array)| {
+            if value < scan_loop.slices().end {
+                placeholder(value)
+            } else {
+                input.marked(Mark::Identity, &[], Some(&builder.trace.0)).checked()
+            }
         };
         let values = body.apply(inputs.iter().enumerate().map(parameter).collect::<Result<_>>()?)?;
 
-        let is_active = looped.reach(needed, |value| body.dtype(value).is_float());
-        let active: Vec<Value> = (0..inputs.len()).filter(|&value| is_active[value]).collect();
+        let is_active = scan_loop.dependents(needed, &|value| body.dtype(value).is_float());
+        let active: Vec<ValueId> = (0..inputs.len()).filter(|&value| is_active[value]).collect();
         let sources: Vec<Array> = active.iter().map(|&value| values[value].clone()).collect();
-        let stand_in = |(&value, &has): (&Value, &bool)| (has && is_active[value]).then(|| placeholder(value));
-        let stand_ins = looped.results.iter().zip(has_cotangent).map(stand_in).map(Option::transpose);
-        let mut arriving: Vec<Option<Array>> = stand_ins.collect::<Result<_>>()?;
+        let dummy = |(&value, &has): (&ValueId, &bool)| (has && is_active[value]).then(|| placeholder(value));
+        let placeholders = scan_loop.results.iter().zip(has_cotangent).map(dummy).map(Option::transpose);
+        let mut cotangent_placeholders: Vec<Option<Array>> = placeholders.collect::<Result<_>>()?;
         // A carry that gets a cotangent in one step has one in the step before.
         loop {
-            let seeds = looped.results.iter().zip(&arriving);
+            let seeds = scan_loop.results.iter().zip(&cotangent_placeholders);
             let seeds = seeds.filter_map(|(&value, cotangent)| Some((values[value].clone(), cotangent.clone()?)));
             let mut pulled = vec![None; inputs.len()];
             active.iter().zip(pull_back(&sources, seeds.collect())?).for_each(|(&value, found)| pulled[value] = found);
-            let Some(at) = (0..looped.carries).find(|&at| pulled[at].is_some() && arriving[at].is_none()) else {
-                return Ok(Backward { step, values, arriving, pulled });
+            let Some(at) =
+                (0..scan_loop.carries).find(|&at| pulled[at].is_some() && cotangent_placeholders[at].is_none())
+            else {
+                return Ok(Backward { builder, values, cotangent_placeholders, pulled });
             };
-            arriving[at] = Some(placeholder(at)?);
+            cotangent_placeholders[at] = Some(placeholder(at)?);
         }
     }
 
     /// The carries, slices and costly values of the forward step that this one reads.
-    fn residuals(&self, looped: &Loop) -> Vec<Value> {
-        let candidates: Vec<Value> = (0..looped.slices().end).chain(looped.body.costly_values()).collect();
+    fn residuals(&self, scan_loop: &Loop) -> Vec<ValueId> {
+        let candidates: Vec<ValueId> = (0..scan_loop.slices().end).chain(scan_loop.body.costly_values()).collect();
         let arrays = candidates.iter().map(|&value| &self.values[value]);
-        let parameters: Vec<&Array> = arrays.chain(self.arriving.iter().flatten()).collect();
-        let graph = Graph::new(&self.step.trace.0, &parameters, &self.pulled.iter().flatten().collect::<Vec<_>>());
+        let parameters: Vec<&Array> = arrays.chain(self.cotangent_placeholders.iter().flatten()).collect();
+        let graph =
+            StepGraph::new(&self.builder.trace.0, &parameters, &self.pulled.iter().flatten().collect::<Vec<_>>());
         candidates.into_iter().enumerate().filter(|&(at, _)| graph.uses(at)).map(|(_, value)| value).collect()
     }
 }
@@ -135,10 +143,10 @@ impl Backward {
 /// The sum of a constant's cotangent over all steps.
 ///
 /// Shallow products among its terms are not added up step by step. Their operands are stacked, for one deep product.
-struct Sum {
-    /// The place among the outputs of each such product's two operands, and the views that lead from it to the sum.
+struct ConstantCotangent {
+    /// The index among the outputs of each such product's two operands, and the views that lead from it to the sum.
     products: Vec<(usize, Views)>,
-    /// The place of the carry that adds up the other terms.
+    /// The index of the carry that adds up the other terms.
     carry: Option<usize>,
     like: Array,
 }
@@ -153,15 +161,15 @@ impl Views {
     }
 }
 
-impl Sum {
+impl ConstantCotangent {
     /// Adds what the sum of `term`, which follows from `sources`, needs to a step and to its results.
     fn new(
         sources: &[Array],
         term: &Array,
-        step: &mut Step,
+        builder: &mut LoopBuilder,
         next: &mut Vec<Array>,
         outputs: &mut Vec<Array>,
-    ) -> Result<Sum> {
+    ) -> Result<ConstantCotangent> {
         let Tape { visits, results, .. } = Tape::new(sources, std::slice::from_ref(term));
         let mut users = vec![0; visits.len()];
         visits.iter().flat_map(|visit| &visit.inputs).for_each(|&input| users[input] += 1);
@@ -191,10 +199,10 @@ impl Sum {
         }
         let carry = (!others.is_empty()).then_some(next.len());
         if let Some(first) = others.first() {
-            let so_far = step.carry(&zeros_for(first)?)?;
+            let so_far = builder.carry(&zeros_for(first)?)?;
             next.push(others.iter().fold(so_far, |sum, other| sum + other).checked()?);
         }
-        Ok(Sum { products, carry, like: term.clone() })
+        Ok(ConstantCotangent { products, carry, like: term.clone() })
     }
 
     fn total(&self, carries: &[Array], stacks: &[Array]) -> Result<Array> {
@@ -202,7 +210,10 @@ impl Sum {
         for (at, views) in &self.products {
             let [lhs, rhs] = [&stacks[*at], &stacks[at + 1]].map(|stack| stack.flatten_axes(0, 1));
             let product = views.of(lhs.t().matmul(&rhs).checked()?)?;
-            total = Some(total.map_or_else(|| product.clone(), |total| total + &product));
+            total = Some(match total {
+                Some(before) => before + product,
+                None => product,
+            });
         }
         total.expect("a sum has a term").checked()?.cast(self.like.dtype())
     }

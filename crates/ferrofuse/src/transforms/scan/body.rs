@@ -8,39 +8,40 @@ use smallvec::SmallVec;
 
 use crate::error::ensure;
 use crate::graph::{GraphLock, Mark, Op, Origin, Trace, Visit};
+use crate::ordering::sort_indices;
 use crate::{Array, DType, Device, Result};
 
 /// The number of a parameter, or of something that an instruction computes. Parameters come first.
-pub(super) type Value = usize;
+pub(super) type ValueId = usize;
 
-pub(super) struct Body {
+pub(super) struct LoopBody {
     types: Vec<(Dims, DType)>,
     instructions: Vec<Instruction>,
 }
 
 struct Instruction {
     op: Op,
-    inputs: SmallVec<[Value; 3]>,
-    results: Range<Value>,
+    inputs: SmallVec<[ValueId; 3]>,
+    results: Range<ValueId>,
     /// Whether the results are [`Op::Output`]s of it.
-    has_several: bool,
+    is_multi_output: bool,
     origin: Origin,
 }
 
 /// The graph from some arrays that differ from step to step to some results.
-pub(super) struct Graph {
+pub(super) struct StepGraph {
     visits: Vec<Visit>,
     results: Vec<usize>,
-    /// The place of each parameter that a result depends on.
+    /// The visit of each parameter that a result depends on.
     parameters: Vec<Option<usize>>,
     /// For each visit, whether a result needs it, and whether it is computed in the loop.
     is_needed: Vec<bool>,
     is_inside: Vec<bool>,
 }
 
-impl Graph {
-    /// What does not depend on the `parameters` stays outside, but for views and constants, which take no memory.
-    pub fn new(trace: &Trace, parameters: &[&Array], results: &[&Array]) -> Graph {
+impl StepGraph {
+    /// Loop-invariant work stays outside the loop, except for views and constants, which take no memory.
+    pub fn new(trace: &Trace, parameters: &[&Array], results: &[&Array]) -> StepGraph {
         let numbers: FxHashMap<u64, usize> = parameters.iter().enumerate().map(|(n, x)| (x.0.id, n)).collect();
         let (visits, results) = GraphLock::take().walk(results, |node, state| {
             !trace.began_after(node) && state.storage.is_none() && !numbers.contains_key(&node.id)
@@ -51,16 +52,16 @@ impl Graph {
             varies.push(follows || numbers.contains_key(&array.0.id));
             is_inside.push(follows || op.as_ref().is_some_and(takes_no_memory));
         }
-        let (mut is_needed, mut places) = (vec![false; visits.len()], vec![None; parameters.len()]);
+        let (mut is_needed, mut indices) = (vec![false; visits.len()], vec![None; parameters.len()]);
         results.iter().for_each(|&at| is_needed[at] = true);
         for (at, visit) in visits.iter().enumerate().rev() {
             if is_needed[at] && is_inside[at] {
                 visit.inputs.iter().for_each(|&input| is_needed[input] = true);
             } else if let Some(&number) = numbers.get(&visit.array.0.id).filter(|_| is_needed[at]) {
-                places[number] = Some(at);
+                indices[number] = Some(at);
             }
         }
-        Graph { visits, results, parameters: places, is_needed, is_inside }
+        StepGraph { visits, results, parameters: indices, is_needed, is_inside }
     }
 
     /// Whether a result depends on the parameter with this number.
@@ -71,10 +72,16 @@ impl Graph {
     /// The body, the value of each result, and the arrays that it takes from outside.
     ///
     /// Its parameters are `chosen`, each with its number here, and then those arrays. They include all that are used.
-    pub fn into_body(self, chosen: &[(usize, &Array)], device: &Device) -> Result<(Body, Vec<Value>, Vec<Array>)> {
-        let (mut types, mut values) = (Vec::new(), vec![None::<Value>; self.visits.len()]);
+    pub fn into_body(
+        self,
+        chosen: &[(usize, &Array)],
+        device: &Device,
+    ) -> Result<(LoopBody, Vec<ValueId>, Vec<Array>)> {
+        let (mut types, mut values) = (Vec::new(), vec![None::<ValueId>; self.visits.len()]);
         for &(number, array) in chosen {
-            self.parameters[number].into_iter().for_each(|at| values[at] = Some(types.len()));
+            if let Some(at) = self.parameters[number] {
+                values[at] = Some(types.len());
+            }
             types.push((array.0.shape.clone(), array.dtype()));
         }
         let (mut inside, outside): (Vec<usize>, _) =
@@ -90,12 +97,12 @@ impl Graph {
         }
 
         let (parameters, mut instructions) = (types.len(), Vec::new());
-        inside.sort_by_key(|&at| self.visits[at].array.0.id);
+        sort_indices(&mut inside, &|at| self.visits[at].array.0.id);
         for at in inside {
             let Visit { array, op: Some(op), inputs } = &self.visits[at] else { continue };
             let stays = array.device() == device && *op != Op::Transfer;
             ensure!(stays, Transform, "a loop must keep all of its work on one stream of {device}");
-            let mut inputs: SmallVec<[Value; 3]> = inputs.iter().filter_map(|&input| values[input]).collect();
+            let mut inputs: SmallVec<[ValueId; 3]> = inputs.iter().filter_map(|&input| values[input]).collect();
             if let Op::Output(index) = op {
                 values[at] = Some(inputs[0] + index);
                 continue;
@@ -103,54 +110,57 @@ impl Graph {
             if let Op::Mark(Mark::Call { results, pullback: None }) = op {
                 // A checkpoint's gradient goes to its arguments alone, and a part of its work may now be a parameter.
                 let arguments = &inputs[..inputs.len() - 1 - results];
-                let others: Vec<Value> = (0..parameters).filter(|value| !arguments.contains(value)).collect();
+                let others: Vec<ValueId> = (0..parameters).filter(|value| !arguments.contains(value)).collect();
                 inputs.insert_many(0, others);
             }
-            let (first, several) = (types.len(), array.0.results.get());
-            match several {
+            let (first, outputs) = (types.len(), array.0.results.get());
+            match outputs {
                 Some(results) => types.extend(results.iter().map(|result| (result.shape.clone(), result.dtype))),
                 None => types.push((array.0.shape.clone(), array.dtype())),
             }
             values[at] = Some(first);
             let (op, results, origin) = (op.clone(), first..types.len(), array.0.origin.clone());
-            instructions.push(Instruction { op, inputs, results, has_several: several.is_some(), origin });
+            instructions.push(Instruction { op, inputs, results, is_multi_output: outputs.is_some(), origin });
         }
         let results = self.results.iter().filter_map(|&at| values[at]).collect();
-        Ok((Body { types, instructions }, results, captured))
+        Ok((LoopBody { types, instructions }, results, captured))
     }
 }
 
-impl Body {
+impl LoopBody {
     pub fn parameters(&self) -> usize {
         self.instructions.first().map_or(self.types.len(), |first| first.results.start)
     }
 
-    pub fn shape(&self, value: Value) -> &[usize] {
+    pub fn shape(&self, value: ValueId) -> &[usize] {
         &self.types[value].0
     }
 
-    pub fn dtype(&self, value: Value) -> DType {
+    pub fn dtype(&self, value: ValueId) -> DType {
         self.types[value].1
     }
 
     /// The array of every value, on the current device.
     pub fn apply(&self, parameters: Vec<Array>) -> Result<Vec<Array>> {
         let mut values = parameters;
-        for Instruction { op, inputs, results, has_several, origin } in &self.instructions {
+        for Instruction { op, inputs, results, is_multi_output, origin } in &self.instructions {
             let _origin = origin.enter();
             let inputs: Vec<&Array> = inputs.iter().map(|&input| &values[input]).collect();
             let types: Vec<(&[usize], DType)> = results.clone().map(|at| (self.shape(at), self.dtype(at))).collect();
-            let made = match has_several {
-                true => Array::primitives(op.clone(), &inputs, &types)?,
-                false => vec![Array::primitive(op.clone(), &inputs, types[0].0, types[0].1)?],
-            };
-            values.extend(made);
+            if *is_multi_output {
+                let outputs = Array::primitives(op.clone(), &inputs, &types)?;
+                values.extend(outputs);
+            } else {
+                let (shape, dtype) = types[0];
+                let output = Array::primitive(op.clone(), &inputs, shape, dtype)?;
+                values.push(output);
+            }
         }
         Ok(values)
     }
 
     /// Which values depend on the `marked` parameters in one step, through values that `passes` takes.
-    pub fn reach(&self, marked: &[bool], passes: impl Fn(Value) -> bool) -> Vec<bool> {
+    pub fn dependents(&self, marked: &[bool], passes: &dyn Fn(ValueId) -> bool) -> Vec<bool> {
         let mut reached = marked.to_vec();
         for Instruction { op, inputs, results, .. } in &self.instructions {
             let follows = inputs.iter().any(|&input| reached[input]);
@@ -161,7 +171,7 @@ impl Body {
     }
 
     /// The values that cost more to compute again than to read, such as products and reductions.
-    pub fn costly_values(&self) -> impl Iterator<Item = Value> {
+    pub fn costly_values(&self) -> impl Iterator<Item = ValueId> {
         let is_cheap = |op: &Op| {
             takes_no_memory(op)
                 || matches!(op, Op::Copy | Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast | Op::Bitcast)
@@ -170,10 +180,12 @@ impl Body {
         self.instructions.iter().filter(move |made| !is_cheap(&made.op)).flat_map(|made| made.results.clone())
     }
 
-    /// The value of which this one is only another shape, or else itself.
-    pub fn before_reshapes(&self, mut value: Value) -> Value {
-        let maker = |value: Value| self.instructions.binary_search_by_key(&value, |made| made.results.start).ok();
-        while let Some(at) = maker(value).filter(|&at| self.instructions[at].op == Op::Reshape) {
+    /// The value that this one is a reshape of, or else itself.
+    pub fn before_reshapes(&self, mut value: ValueId) -> ValueId {
+        let producer = |value: ValueId| {
+            self.instructions.binary_search_by_key(&value, |instruction| instruction.results.start).ok()
+        };
+        while let Some(at) = producer(value).filter(|&at| self.instructions[at].op == Op::Reshape) {
             value = self.instructions[at].inputs[0];
         }
         value

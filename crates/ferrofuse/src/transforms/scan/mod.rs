@@ -1,32 +1,32 @@
 //! A loop with carried state, whose body is traced once and runs as one plan, however many steps it takes.
 //!
-//! [`step`] traces one step and makes a [`Loop`] of it, which holds its [`body`] as plain data. The derivative
+//! [`builder`] traces one step and makes a [`Loop`] of it, which holds its [`body`] as plain data. The derivative
 //! ([`backward`]) and the batched form ([`batch`]) are loops again, traced from that body, and [`run`] repeats its plan.
 
 mod backward;
 mod batch;
 mod body;
+mod builder;
 mod run;
-mod step;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use ferrofuse_ir::Param;
 
-use self::body::Body;
-use self::step::Step;
-use super::{Caller, leaves, refill};
+use self::body::{LoopBody, ValueId};
+use self::builder::LoopBuilder;
+use super::{Caller, leaves, replace_leaves};
 use crate::error::{bail, ensure};
 use crate::graph::Origin;
 use crate::graph::QueuedCustom;
 use crate::runtime::{Function, Routine};
-use crate::{Array, Custom, DType, Device, Result, Tree};
+use crate::{Array, Arrays, Custom, DType, Device, Result, Tree};
 
 /// Runs `f` on each slice of `xs` along its first axis, passing a carry from step to step. It gives the last carry, and
 /// the outputs of all steps stacked.
 ///
-/// `f` runs once, on stand-ins whose values it cannot read, so neither the graph nor the plan grows with the number of
+/// `f` runs once, on placeholders whose values it cannot read, so neither the graph nor the plan grows with the number of
 /// steps. It must return a carry of the same shapes and types. What it captures is the same in all steps and gets its
 /// gradient as usual; work on that alone is done once, before the loop.
 ///
@@ -48,42 +48,64 @@ where
     Y: Tree,
 {
     let caller = Caller::of("scan");
-    let begun =
-        leaves(init).and_then(|init| begin(&init, &leaves(xs)?, &xs.arrays())).map_err(|error| caller.blame(error));
-    let carry = refill(init.clone(), begun.as_ref().map(Step::carries).map_err(Clone::clone));
-    let (next, output) = f(&carry, &refill(xs.clone(), begun.as_ref().map(Step::slices).map_err(Clone::clone)));
-
-    let _origin = Origin::enter_op(caller.0, caller.1);
-    let results = begun.and_then(|step| {
-        let next = leaves(&next)?;
-        check_carries(&step.carries(), &next)?;
-        step.repeat(&next, &leaves(&output)?)
-    });
-    let results = results.map(|(carries, stacks)| [carries, stacks].concat());
-    refill((next, output), results.map_err(|error| caller.blame(error)))
+    let (mut carry, mut slice) = (init.clone(), xs.clone());
+    let builder = begin(caller, &mut carry, &mut slice);
+    let mut results = f(&carry, &slice);
+    finish(caller, builder, &mut results.0, &mut results.1);
+    results
 }
 
-/// `given` are the sequences as the caller has them, where `xs` has a complex one as its pairs.
-fn begin(init: &[Array], xs: &[Array], given: &[&Array]) -> Result<Step> {
+/// Replaces the initial carry and the sequences with placeholders for one step.
+fn begin(caller: Caller, init: &mut dyn Tree, xs: &mut dyn Tree) -> Result<LoopBuilder> {
+    let builder = new_builder(init, xs).map_err(|error| caller.attribute(error));
+    replace_leaves(init, builder.as_ref().map(LoopBuilder::carries).map_err(Clone::clone));
+    replace_leaves(xs, builder.as_ref().map(LoopBuilder::slices).map_err(Clone::clone));
+    builder
+}
+
+/// Replaces the results of one step with the last carry and the stacked outputs.
+fn finish(caller: Caller, builder: Result<LoopBuilder>, next: &mut dyn Tree, output: &mut dyn Tree) {
+    let _origin = Origin::enter_op(caller.transform, caller.location);
+    let results = builder.and_then(|builder| {
+        let next = leaves(next)?;
+        check_carries(&builder.carries(), &next)?;
+        builder.finish(&next, &leaves(output)?)
+    });
+    let results = results.map(|(carries, stacks)| [carries, stacks].concat());
+    replace_leaves(&mut (next, output), results.map_err(|error| caller.attribute(error)));
+}
+
+fn new_builder(init: &dyn Arrays, xs: &dyn Arrays) -> Result<LoopBuilder> {
+    // Errors speak of the sequences as `given`, where the leaves have a complex one as its pairs.
+    let given = xs.arrays();
+    let (init, xs) = (leaves(init)?, leaves(xs)?);
     let Some(&length) = given.first().and_then(|first| first.shape().first()) else {
-        bail!(Shape, "it needs an array with an axis to run along; for so many steps, pass `Array::arange(steps)`")
+        bail!(
+            Shape,
+            "it needs an array with an axis to run along; for a fixed number of steps, pass `Array::arange(steps)`"
+        )
     };
     if let Some(other) = given.iter().find(|x| x.shape().first() != Some(&length)) {
         bail!(Shape, "the first array has {length} steps, but another has the shape {:?}", other.shape());
     }
     ensure!(i32::try_from(length).is_ok(), Size, "{length} steps are too many");
-    let mut step = Step::begin(Steps { length, is_reversed: false }, xs[0].device().stream_in_use());
-    init.iter().try_for_each(|init| step.carry(init).map(drop))?;
-    xs.iter().try_for_each(|x| step.slice(x).map(drop))?;
-    Ok(step)
+    let mut builder = LoopBuilder::begin(Steps { length, is_reversed: false }, xs[0].device().stream_in_use());
+    for init in &init {
+        _ = builder.carry(init)?;
+    }
+    for x in &xs {
+        _ = builder.slice(x)?;
+    }
+    Ok(builder)
 }
 
 fn check_carries(before: &[Array], after: &[Array]) -> Result<()> {
     ensure!(before.len() == after.len(), Transform, "the carry goes from {} arrays to {}", before.len(), after.len());
     for (before, after) in before.iter().zip(after) {
-        let (from, to) = ((before.dtype(), before.shape()), (after.dtype(), after.shape()));
-        ensure!(from.1 == to.1, Shape, "a carry goes from the shape {:?} to {:?}", from.1, to.1);
-        ensure!(from.0 == to.0, DType, "a carry goes from {} to {}", from.0, to.0);
+        let (from, to) = (before.shape(), after.shape());
+        ensure!(from == to, Shape, "a carry goes from the shape {from:?} to {to:?}");
+        let (from, to) = (before.dtype(), after.dtype());
+        ensure!(from == to, DType, "a carry goes from {from} to {to}");
     }
     Ok(())
 }
@@ -91,7 +113,7 @@ fn check_carries(before: &[Array], after: &[Array]) -> Result<()> {
 #[derive(Clone, Copy)]
 struct Steps {
     length: usize,
-    /// Whether they run from the last slice to the first. A step's outputs still go to the place of its slices.
+    /// Whether they run from the last slice to the first. A step's outputs still get the index of its slices.
     is_reversed: bool,
 }
 
@@ -101,8 +123,8 @@ struct Steps {
 /// then outputs.
 #[derive(Clone)]
 struct Loop {
-    body: Arc<Body>,
-    results: Vec<body::Value>,
+    body: Arc<LoopBody>,
+    results: Vec<ValueId>,
     carries: usize,
     sequences: usize,
     steps: Steps,
@@ -114,7 +136,7 @@ impl Loop {
         self.carries..self.carries + self.sequences
     }
 
-    fn outputs(&self) -> &[body::Value] {
+    fn outputs(&self) -> &[ValueId] {
         &self.results[self.carries..]
     }
 
@@ -123,21 +145,21 @@ impl Loop {
         self.device.clone().scope(|| {
             let first = if self.steps.is_reversed { self.steps.length - 1 } else { 0 };
             let first = Array::literal(first as i64, &[], DType::I32)?;
-            let op = Scan { step: self.step_function()?, looped: self };
+            let op = Scan { step: self.step_function()?, scan_loop: self };
             Array::custom_on_queue(op, &inputs.iter().chain([&first]).collect::<Vec<_>>())
         })
     }
 
     /// The shape of a value's stack.
-    fn stacked(&self, value: body::Value) -> Vec<usize> {
+    fn stacked(&self, value: ValueId) -> Vec<usize> {
         [&[self.steps.length], self.body.shape(value)].concat()
     }
 
     /// Which values depend on the `marked` parameters, in any step. It follows only the values that `passes` takes.
-    fn reach(&self, marked: &[bool], passes: impl Fn(body::Value) -> bool) -> Vec<bool> {
+    fn dependents(&self, marked: &[bool], passes: &dyn Fn(ValueId) -> bool) -> Vec<bool> {
         let mut marked = marked.to_vec();
         loop {
-            let reached = self.body.reach(&marked, &passes);
+            let reached = self.body.dependents(&marked, passes);
             let newly: Vec<usize> = (0..self.carries).filter(|&at| reached[self.results[at]] && !marked[at]).collect();
             if newly.is_empty() {
                 return reached;
@@ -147,9 +169,9 @@ impl Loop {
     }
 }
 
-/// A loop as an op. Its inputs are those of [`Loop::apply`], and last the place of the first step.
+/// A loop as an op. Its inputs are those of [`Loop::apply`], and last the index of the first step.
 struct Scan {
-    looped: Loop,
+    scan_loop: Loop,
     step: Function,
 }
 
@@ -159,9 +181,9 @@ impl Custom for Scan {
     }
 
     fn results(&self, _: &[&Array]) -> Result<Vec<(Vec<usize>, DType)>> {
-        let Loop { body, carries, .. } = &self.looped;
+        let Loop { body, carries, .. } = &self.scan_loop;
         let carries = (0..*carries).map(|value| (body.shape(value).to_vec(), body.dtype(value)));
-        let stacks = self.looped.outputs().iter().map(|&value| (self.looped.stacked(value), body.dtype(value)));
+        let stacks = self.scan_loop.outputs().iter().map(|&value| (self.scan_loop.stacked(value), body.dtype(value)));
         Ok(carries.chain(stacks).collect())
     }
 
@@ -172,15 +194,15 @@ impl Custom for Scan {
         cotangents: &[Option<Array>],
         needed: &[bool],
     ) -> Result<Vec<Option<Array>>> {
-        let count = self.looped.body.parameters();
-        let mut pulled = self.looped.pull_back(&inputs[..count], results, cotangents, &needed[..count])?;
+        let count = self.scan_loop.body.parameters();
+        let mut pulled = self.scan_loop.pull_back(&inputs[..count], results, cotangents, &needed[..count])?;
         pulled.push(None);
         Ok(pulled)
     }
 
     fn vmap(&self, inputs: &[Array], mapped: &[bool]) -> Result<Vec<Array>> {
-        let count = self.looped.body.parameters();
-        self.looped.mapped(&inputs[..count], &mapped[..count])
+        let count = self.scan_loop.body.parameters();
+        self.scan_loop.mapped(&inputs[..count], &mapped[..count])
     }
 
     fn is_ordered(&self) -> bool {
@@ -190,6 +212,6 @@ impl Custom for Scan {
 
 impl QueuedCustom for Scan {
     fn routine(&self, _: &Device, inputs: &[Param], _: &[Param]) -> Result<Option<Box<dyn Routine>>> {
-        Ok(Some(Box::new(run::Repetition::new(self, inputs)?)))
+        Ok(Some(Box::new(run::LoopRoutine::new(self, inputs)?)))
     }
 }

@@ -8,10 +8,11 @@ use ferrofuse_ir::{Binding, Param};
 use super::{Loop, Scan};
 use crate::graph::{Op, Trace};
 use crate::ops::literal;
-use crate::runtime::{Command, Function, Routine};
+use crate::ordering::argsort;
+use crate::runtime::{Command, Function, FunctionResult, Routine};
 use crate::{Array, DType, Result};
 
-/// The counter lies at the start of the workspace.
+/// The counter is at the start of the workspace.
 const COUNTER_BYTES: usize = Binding::ALIGNMENT;
 
 impl Loop {
@@ -20,14 +21,15 @@ impl Loop {
         let (trace, body) = (Trace::begin(), &self.body);
         let placeholder = |shape: &[usize], dtype| Array::placeholder(shape, dtype, self.device.clone(), &trace.0);
         let counter = placeholder(&[], DType::I32)?;
-        let places = |shape: &[usize]| counter.spread(&[&[1], shape].concat());
+        let indices = |shape: &[usize]| counter.spread(&[&[1], shape].concat());
 
         let (mut placeholders, mut parameters) = (Vec::new(), Vec::new());
         for value in 0..body.parameters() {
             let (shape, dtype) = (body.shape(value), body.dtype(value));
             if self.slices().contains(&value) {
-                let (sequence, places) = (placeholder(&self.stacked(value), dtype)?, places(shape)?);
-                let slice = Array::primitive(Op::Gather([0][..].into()), &[&sequence, &places], places.shape(), dtype)?;
+                let (sequence, indices) = (placeholder(&self.stacked(value), dtype)?, indices(shape)?);
+                let slice =
+                    Array::primitive(Op::Gather([0][..].into()), &[&sequence, &indices], indices.shape(), dtype)?;
                 placeholders.push(sequence);
                 parameters.push(slice.reshaped(shape)?);
             } else {
@@ -37,25 +39,29 @@ impl Loop {
         }
         let values = body.apply(parameters)?;
 
-        let mut updates: Vec<(Array, usize)> = Vec::new();
         placeholders.push(counter.clone());
+        let mut stores = Vec::new();
         for &value in self.outputs() {
-            let (stack, places) = (placeholder(&self.stacked(value), body.dtype(value))?, places(body.shape(value))?);
-            let inputs = [&stack, &values[value].reshaped(places.shape())?, &places];
+            let (stack, indices) = (placeholder(&self.stacked(value), body.dtype(value))?, indices(body.shape(value))?);
+            let inputs = [&stack, &values[value].reshaped(indices.shape())?, &indices];
             let stored = Array::primitive(Op::Put([0][..].into()), &inputs, stack.shape(), stack.dtype())?;
-            updates.push((stored, placeholders.len()));
+            stores.push(FunctionResult { array: stored, replaces: Some(placeholders.len()) });
             placeholders.push(stack);
         }
-        // A carry can be updated in place only once it has been stored.
-        updates.sort_by_key(|&(_, stack)| self.outputs()[stack - body.parameters() - 1]);
-        updates.extend((0..self.carries).map(|at| (values[self.results[at]].clone(), at)));
-        updates.push(((&counter + literal(if self.steps.is_reversed { -1 } else { 1 })).checked()?, body.parameters()));
-        let results: Vec<(&Array, Option<usize>)> = updates.iter().map(|(new, old)| (new, Some(*old))).collect();
+        // A carry can be updated in place only once it has been stored, and carries have the lowest numbers.
+        let numbers: Vec<u64> = self.outputs().iter().map(|&value| value as u64).collect();
+        let mut results: Vec<FunctionResult> = argsort(&numbers).into_iter().map(|at| stores[at].clone()).collect();
+        for (at, &next) in self.results[..self.carries].iter().enumerate() {
+            results.push(FunctionResult { array: values[next].clone(), replaces: Some(at) });
+        }
+        let next_counter = (&counter + literal(if self.steps.is_reversed { -1 } else { 1 })).checked()?;
+        results.push(FunctionResult { array: next_counter, replaces: Some(body.parameters()) });
         Function::new(&trace.0, &placeholders, &results)
     }
 }
 
-pub(super) struct Repetition {
+/// The plan of one step, repeated.
+pub(super) struct LoopRoutine {
     step: Box<dyn Routine>,
     /// The placeholders of [`Loop::step_function`] that the step takes.
     arguments: Vec<usize>,
@@ -64,20 +70,20 @@ pub(super) struct Repetition {
     length: usize,
 }
 
-impl Repetition {
-    pub fn new(Scan { looped, step }: &Scan, inputs: &[Param]) -> Result<Repetition> {
+impl LoopRoutine {
+    pub fn new(Scan { scan_loop, step }: &Scan, inputs: &[Param]) -> Result<LoopRoutine> {
         let (arguments, inputs) = (step.arguments.clone(), inputs.to_vec());
-        Ok(Repetition {
+        Ok(LoopRoutine {
             step: step.in_place()?,
             arguments,
             inputs,
-            carries: looped.carries,
-            length: looped.steps.length,
+            carries: scan_loop.carries,
+            length: scan_loop.steps.length,
         })
     }
 }
 
-impl Routine for Repetition {
+impl Routine for LoopRoutine {
     fn workspace(&self) -> usize {
         COUNTER_BYTES + self.step.workspace()
     }
@@ -92,14 +98,18 @@ impl Routine for Repetition {
         let (inputs, results) = bindings.split_at(self.inputs.len());
         let (carries, stacks) = results.split_at(self.carries);
         let read = &inputs[self.carries..inputs.len() - 1];
-        let places: Vec<&Binding> = carries.iter().chain(read).chain([&counter]).chain(stacks).collect();
+        let operands: Vec<&Binding> = carries.iter().chain(read).chain([&counter]).chain(stacks).collect();
 
-        let start = |at: usize| Command::Copy {
+        let initialize = |at: usize| Command::Copy {
             from: inputs[at].clone(),
-            to: places[at].clone(),
+            to: operands[at].clone(),
             bytes: self.inputs[at].bytes(),
         };
-        let step = self.step.commands(self.arguments.iter().map(|&at| places[at].clone()).collect(), Some(scratch));
-        (0..self.carries).chain([inputs.len() - 1]).map(start).chain([Command::Repeat(self.length, step)]).collect()
+        let step = self.step.commands(self.arguments.iter().map(|&at| operands[at].clone()).collect(), Some(scratch));
+        (0..self.carries)
+            .chain([inputs.len() - 1])
+            .map(initialize)
+            .chain([Command::Repeat(self.length, step)])
+            .collect()
     }
 }

@@ -1,6 +1,5 @@
-//! The compiler's copy of a graph, in which equal nodes are one and views are strides.
+//! The compiler's copy of a graph, with common subexpressions eliminated and views folded into strides.
 
-use std::collections::BTreeSet;
 use std::fmt;
 use std::hash::BuildHasher;
 use std::ops::Index;
@@ -11,21 +10,23 @@ use smallvec::{SmallVec, smallvec};
 
 use super::space::compose;
 use crate::DType;
-use crate::graph::{Call, Mark, Node, Op, Origin};
+use crate::graph::{CallSite, Mark, Node, Op, Origin};
+use crate::ordering::sort_and_dedup;
 
-/// The place of a vertex in its [`Flow`], and so the name of its value.
+/// The index of a vertex in its [`Dag`], which also names its value.
 pub(crate) type Id = usize;
 
-/// Vertices, each after its inputs.
+/// Vertices in topological order.
 #[derive(Clone, Default)]
-pub(crate) struct Flow {
+pub(crate) struct Dag {
     vertices: Vec<Vertex>,
-    /// Where to look for an equal vertex: the first to have each vertex as its latest input, and any other by its hash.
-    /// A long chain so needs no table, which would outgrow the caches.
+    /// The tables for common subexpression elimination. `first_users[id]` is the first vertex whose latest input is
+    /// `id`, and any other vertex is found by its hash. A long chain thus needs no hash table, which would outgrow the
+    /// CPU's caches.
     first_users: Vec<Option<Id>>,
     by_hash: FxHashMap<u64, Id>,
-    /// The views that stem from a [`Mark::Apart`].
-    apart: FxHashSet<Id>,
+    /// The views that stem from a [`Mark::NoCse`].
+    no_cse: FxHashSet<Id>,
     /// Empty unless kernels are timed.
     origins: FxHashMap<Id, Origin>,
 }
@@ -42,7 +43,8 @@ pub(crate) struct Vertex {
 pub(crate) enum Kind {
     /// A buffer that exists before the first kernel.
     Input,
-    /// Picks from the row-major elements of the input, which is a view itself only if no strides could replace both.
+    /// A strided view of the input's row-major elements. The input is a view itself only if the two layouts do not
+    /// compose into one.
     View(Box<Layout>),
     /// Any primitive but a view. One with several results is followed directly by an [`Op::Output`] for each.
     Op(Op),
@@ -52,12 +54,16 @@ impl Vertex {
     pub fn size(&self) -> usize {
         self.shape.iter().product()
     }
+
+    pub fn is_ordered(&self) -> bool {
+        matches!(&self.kind, Kind::Op(op) if op.is_ordered())
+    }
 }
 
-impl Flow {
-    /// An empty flow with room for so many vertices.
-    pub fn with_capacity(vertices: usize) -> Flow {
-        Flow { vertices: Vec::with_capacity(vertices), first_users: Vec::with_capacity(vertices), ..Flow::default() }
+impl Dag {
+    /// An empty DAG with room for `vertices` vertices.
+    pub fn with_capacity(vertices: usize) -> Dag {
+        Dag { vertices: Vec::with_capacity(vertices), first_users: Vec::with_capacity(vertices), ..Dag::default() }
     }
 
     /// Adds a buffer of `len` elements.
@@ -74,7 +80,7 @@ impl Flow {
         self.find_or_push(Vertex { kind: Kind::View(Box::new(layout)), inputs: smallvec![base], shape, dtype })
     }
 
-    /// [`Flow::view`] of a vertex that may be a view itself.
+    /// [`Dag::view`] of a vertex that may be a view itself.
     pub(super) fn view_through(&mut self, id: Id, layout: &Layout) -> Id {
         match compose(&layout.shape, &layout.clone().into(), &self.layout(id).merged()) {
             Some(composed) => self.view(self.base(id), composed.over(&layout.shape)),
@@ -83,10 +89,10 @@ impl Flow {
     }
 
     /// A view that equals no other vertex, so that nothing made from it is merged with earlier work.
-    fn view_apart(&mut self, base: Id, layout: Layout) -> Id {
+    fn distinct_view(&mut self, base: Id, layout: Layout) -> Id {
         let (shape, dtype) = (layout.shape.clone(), self[base].dtype);
         let id = self.push(Vertex { kind: Kind::View(Box::new(layout)), inputs: smallvec![base], shape, dtype });
-        self.apart.insert(id);
+        self.no_cse.insert(id);
         id
     }
 
@@ -108,14 +114,18 @@ impl Flow {
 
     fn vertex_for(&mut self, node: &Node, op: &Op, mut inputs: SmallVec<[Id; 3]>, distinct: bool) -> Id {
         if let Some((base, layout)) = self.as_view(op, &inputs, &node.shape) {
-            return if self.apart.contains(&inputs[0]) {
-                self.view_apart(base, layout)
+            return if self.no_cse.contains(&inputs[0]) {
+                self.distinct_view(base, layout)
             } else {
                 self.view(base, layout)
             };
         }
         if let (Op::Mark(mark), Some(&marked)) = (op, inputs.last()) {
-            return if *mark == Mark::Apart { self.view_apart(self.base(marked), self.layout(marked)) } else { marked };
+            return if *mark == Mark::NoCse {
+                self.distinct_view(self.base(marked), self.layout(marked))
+            } else {
+                marked
+            };
         }
         if let Op::Output(index) = op {
             return inputs[0] + 1 + index;
@@ -156,12 +166,12 @@ impl Flow {
         Some((self.base(input), layout))
     }
 
-    /// The vertex that a view picks from, or any other vertex itself.
+    /// The input of a view, or any other vertex itself.
     pub fn base(&self, id: Id) -> Id {
         if matches!(self[id].kind, Kind::View(_)) { self[id].inputs[0] } else { id }
     }
 
-    /// Where the elements of a vertex lie in its [`Flow::base`].
+    /// The layout of a vertex within its [`Dag::base`].
     pub fn layout(&self, id: Id) -> Layout {
         match &self[id].kind {
             Kind::View(layout) => (**layout).clone(),
@@ -169,7 +179,7 @@ impl Flow {
         }
     }
 
-    /// The base of a vertex that is all of it in order, and else the vertex itself.
+    /// The base of a view that covers all of it in row-major order, such as a reshape, or else the vertex itself.
     pub fn whole(&self, id: Id) -> Id {
         let base = self.base(id);
         if self.size(base) == self.size(id) && self.layout(id).is_contiguous() { base } else { id }
@@ -183,39 +193,48 @@ impl Flow {
         self[id].kind == Kind::Input
     }
 
-    /// Has a vertex be given, in row-major memory of its own, instead of computed.
-    pub(super) fn make_input(&mut self, id: Id) {
+    /// Turns a computed vertex into an input, in row-major memory of its own.
+    pub(super) fn replace_with_input(&mut self, id: Id) {
         (self.vertices[id].kind, self.vertices[id].inputs) = (Kind::Input, SmallVec::new());
     }
 
-    /// Takes over the origins of a flow whose vertices are `renamed` in this one.
-    pub(super) fn take_origins(&mut self, old: &Flow, renamed: &[Id]) {
+    /// Takes over the origins of a DAG whose vertices are `renamed` in this one.
+    pub(super) fn take_origins(&mut self, old: &Dag, renamed: &[Id]) {
         for (&id, origin) in &old.origins {
             let new = if old.base(id) == id { self.base(renamed[id]) } else { renamed[id] };
             self.origins.insert(new, origin.clone());
         }
     }
 
-    /// The calls that made the vertices from `reads` to `writes`, in order. Views count only if nothing else does.
-    pub fn calls_between(&self, reads: &[Id], writes: &[Id]) -> Vec<&Call> {
-        let (mut pending, mut found) = (writes.to_vec(), BTreeSet::new());
+    /// The call sites of the vertices from `reads` to `writes`, in order. Those of views count only if no other exists.
+    pub fn calls_between(&self, reads: &[Id], writes: &[Id]) -> Vec<&CallSite> {
+        let (mut pending, mut seen) = (writes.to_vec(), FxHashSet::default());
+        let mut found = Vec::new();
         while let Some(id) = pending.pop() {
-            if id < self.vertices.len() && !reads.contains(&id) && found.insert(id) {
-                pending.extend(&self[id].inputs);
+            if id < self.vertices.len() && !reads.contains(&id) && seen.insert(id) {
+                found.push(id);
+                pending.extend_from_slice(&self[id].inputs);
             }
         }
-        let calls = |of_views: bool| -> Vec<&Call> {
-            let chosen = found.iter().filter(|&&id| (self.base(id) != id) == of_views);
-            chosen.filter_map(|id| self.origins.get(id)?.call()).collect()
-        };
-        Some(calls(false)).filter(|calls| !calls.is_empty()).unwrap_or_else(|| calls(true))
+        sort_and_dedup(&mut found);
+        let (mut of_ops, mut of_views) = (Vec::new(), Vec::new());
+        for id in found {
+            if let Some(call) = self.origins.get(&id).and_then(Origin::call) {
+                if self.base(id) == id { of_ops.push(call) } else { of_views.push(call) }
+            }
+        }
+        if of_ops.is_empty() { of_views } else { of_ops }
     }
 
-    /// The first result of each ordered op.
-    pub(super) fn ordered_results(&self) -> impl Iterator<Item = Id> {
-        (0..self.vertices.len())
-            .filter(|&id| matches!(&self[id].kind, Kind::Op(op) if op.is_ordered()))
-            .map(|id| id + 1)
+    /// The values that must reach memory: the bases of `wanted`, and the first result of each ordered op.
+    pub(super) fn live_out(&self, wanted: &[Id]) -> Vec<Id> {
+        let mut live_out: Vec<Id> = wanted.iter().map(|&id| self.base(id)).collect();
+        for (id, vertex) in self.vertices.iter().enumerate() {
+            if vertex.is_ordered() {
+                live_out.push(id + 1);
+            }
+        }
+        live_out
     }
 
     pub(super) fn vertices(&self) -> &[Vertex] {
@@ -245,7 +264,7 @@ fn broadcast(layout: &Layout, shape: &[usize]) -> Layout {
     Layout { shape: Dims::from_slice(shape), strides: added.chain(kept).collect(), offset: layout.offset }
 }
 
-impl Index<Id> for Flow {
+impl Index<Id> for Dag {
     type Output = Vertex;
 
     fn index(&self, id: Id) -> &Vertex {
@@ -253,7 +272,7 @@ impl Index<Id> for Flow {
     }
 }
 
-impl fmt::Display for Flow {
+impl fmt::Display for Dag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (id, Vertex { kind, inputs, shape, dtype }) in self.vertices.iter().enumerate() {
             write!(f, "  %{id}: {dtype}{shape:?} = ")?;

@@ -1,4 +1,4 @@
-//! Rewrites finished bodies: unrolls choices between two halves, merges neighbouring axes, and joins two bodies.
+//! Simplifies finished bodies: unrolls selects between two halves, folds constants, coalesces axes, and merges bodies.
 
 use ferrofuse_ir::{Affine, Body, Expr, Instr, Scalar, Store, Value};
 use rustc_hash::FxHashMap;
@@ -8,35 +8,35 @@ const MAX_UNROLLED: usize = 128;
 /// It also stops at this many stores, which double even where the instructions fold away.
 const MAX_STORES: usize = 4;
 
-pub(super) fn tidy(mut body: Body) -> Body {
+pub(super) fn simplify(mut body: Body) -> Body {
     while body.instrs.len() <= MAX_UNROLLED
         && body.stores.len() <= MAX_STORES
-        && let Some(axis) = choice_axis(&body)
+        && let Some(axis) = select_axis(&body)
     {
         body = unroll(&body, axis);
     }
-    merge_axes(&mut body);
+    coalesce_axes(&mut body);
     body
 }
 
-/// Two bodies over the same axes as one. What the second loads from a store of the first, it gets without memory.
-pub(super) fn joined(first: Body, second: Body) -> Body {
-    let mut folder = Folder::default();
-    (folder.body.dims, folder.body.row_axes) = (first.dims.clone(), first.row_axes);
-    folder.append(first);
-    for Store { to, value } in &folder.body.stores {
-        folder.known.insert(Instr { dtype: folder.body.dtype(*value), expr: Expr::Load(to.clone()) }, *value);
+/// Two bodies over the same axes as one. The first one's stores are forwarded to the second one's loads.
+pub(super) fn merge_bodies(first: Body, second: Body) -> Body {
+    let mut builder = FoldingBuilder::default();
+    (builder.body.dims, builder.body.row_axes) = (first.dims.clone(), first.row_axes);
+    builder.append(first);
+    for Store { to, value } in &builder.body.stores {
+        builder.known.insert(Instr { dtype: builder.body.dtype(*value), expr: Expr::Load(to.clone()) }, *value);
     }
-    folder.append(second);
-    merge_axes(&mut folder.body);
-    folder.body
+    builder.append(second);
+    coalesce_axes(&mut builder.body);
+    builder.body
 }
 
-/// An axis of size 2 whose index the body looks at, as joining two arrays does.
+/// An axis of size 2 whose index the body uses, as a concatenation of two arrays does.
 ///
-/// Unrolled, a point computes one element of each half and nothing twice. That is how a rotation comes to read each
+/// Unrolled, a point computes one element of each half and nothing twice. That is how RoPE comes to read each
 /// pair once, in place or in the epilogue of a product.
-fn choice_axis(body: &Body) -> Option<usize> {
+fn select_axis(body: &Body) -> Option<usize> {
     body.instrs.iter().find_map(|instr| {
         let Expr::Index(at) = &instr.expr else { return None };
         (0..body.split_dims().0.len()).find(|&axis| body.dims[axis] == 2 && at.axes() == 1 << axis)
@@ -45,7 +45,7 @@ fn choice_axis(body: &Body) -> Option<usize> {
 
 /// The body with one copy of its work for each position along an axis, which it no longer has.
 fn unroll(body: &Body, axis: usize) -> Body {
-    let mut folder = Folder::default();
+    let mut builder = FoldingBuilder::default();
     for position in 0..body.dims[axis] as i64 {
         let mut copy = body.clone();
         copy.affines_mut().for_each(|at| at.offset += position * at.strides.remove(axis));
@@ -56,9 +56,9 @@ fn unroll(body: &Body, axis: usize) -> Body {
                 instr.expr = Expr::Const(Scalar::from_i128(instr.dtype, at.offset.into()));
             }
         }
-        folder.append(copy);
+        builder.append(copy);
     }
-    let mut unrolled = without_dead_values(folder.body);
+    let mut unrolled = without_dead_values(builder.body);
     (unrolled.dims, unrolled.row_axes) = (body.dims.clone(), body.row_axes);
     unrolled.dims.remove(axis);
     if !unrolled.instrs.iter().any(|instr| matches!(instr.expr, Expr::Reduce(..))) {
@@ -67,14 +67,14 @@ fn unroll(body: &Body, axis: usize) -> Body {
     unrolled
 }
 
-/// Collects instructions, computing those of constants at once and keeping one of each.
+/// Builds a body with constant folding and common subexpression elimination.
 #[derive(Default)]
-struct Folder {
+struct FoldingBuilder {
     body: Body,
     known: FxHashMap<Instr, Value>,
 }
 
-impl Folder {
+impl FoldingBuilder {
     fn append(&mut self, part: Body) {
         let mut values: Vec<Value> = Vec::with_capacity(part.instrs.len());
         for mut instr in part.instrs {
@@ -130,8 +130,8 @@ fn without_dead_values(body: Body) -> Body {
     kept
 }
 
-/// Makes one axis of any two neighbours that every access runs through as one.
-fn merge_axes(body: &mut Body) {
+/// Merges adjacent axes wherever every access is contiguous across them.
+fn coalesce_axes(body: &mut Body) {
     for inner in (1..body.dims.len()).rev() {
         let (size, first_of_row) = (body.dims[inner], body.dims.len() - body.row_axes);
         let continues = |at: &mut Affine| at.strides[inner - 1] == at.strides[inner] * size as i64;

@@ -1,4 +1,4 @@
-//! Keeps the plans of the latest small graphs, whose planning takes longer than their kernels do.
+//! An LRU cache of the plans of small graphs, which take longer to plan than to run.
 
 use std::hash::{Hash, Hasher};
 use std::num::NonZeroUsize;
@@ -8,25 +8,24 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use rustc_hash::FxBuildHasher;
 
-use super::region::Planned;
+use super::region::RegionPlan;
 use crate::Result;
 use crate::graph::{Mark, Op};
 
 /// The nodes of the largest graph whose plan is kept.
 pub(super) const MAX_NODES: usize = 1024;
-/// How many plans a stream keeps. The one that was used longest ago makes room.
+/// How many plans a stream keeps.
 const MAX_PLANS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
 
-pub(super) struct Plans(Mutex<LruCache<Vec<u64>, Entry, FxBuildHasher>>);
+pub(super) struct PlanCache(Mutex<LruCache<Vec<u64>, Entry, FxBuildHasher>>);
 
 struct Entry {
-    planned: Arc<Planned>,
+    plan: Arc<RegionPlan>,
     /// A key names the objects that ops share by their addresses, which no other object may get while it is in use.
     _ops: Vec<Op>,
 }
 
-/// Everything that a plan depends on, written out in full, so that equal keys mean equal graphs.
-#[derive(Default)]
+/// Everything that a plan depends on, serialised in full, so that equal keys mean equal graphs.
 pub(super) struct Key(Vec<u64>);
 
 impl Key {
@@ -46,7 +45,7 @@ impl Key {
 /// All marks but one are the same to the compiler, and some hold closures that must not be kept alive.
 fn as_planned(op: &Op) -> &Op {
     match op {
-        Op::Mark(mark) if *mark != Mark::Apart => &Op::Mark(Mark::Plain),
+        Op::Mark(mark) if *mark != Mark::NoCse => &Op::Mark(Mark::Identity),
         _ => op,
     }
 }
@@ -71,26 +70,26 @@ impl Hasher for Key {
     }
 }
 
-impl Default for Plans {
-    fn default() -> Plans {
-        Plans(Mutex::new(LruCache::with_hasher(MAX_PLANS, FxBuildHasher)))
+impl Default for PlanCache {
+    fn default() -> PlanCache {
+        PlanCache(Mutex::new(LruCache::with_hasher(MAX_PLANS, FxBuildHasher)))
     }
 }
 
-impl Plans {
+impl PlanCache {
     /// The plan that was kept for a graph of these `ops`, or else a new one.
     pub fn find_or_make<'a>(
         &self,
         Key(key): Key,
         ops: impl Iterator<Item = &'a Op>,
-        make: impl FnOnce() -> Result<Planned>,
-    ) -> Result<Arc<Planned>> {
+        make: impl FnOnce() -> Result<RegionPlan>,
+    ) -> Result<Arc<RegionPlan>> {
         let mut plans = self.0.lock();
         if let Some(entry) = plans.get(&key) {
-            return Ok(entry.planned.clone());
+            return Ok(entry.plan.clone());
         }
-        let planned = Arc::new(make()?);
-        plans.put(key, Entry { planned: planned.clone(), _ops: ops.map(as_planned).cloned().collect() });
-        Ok(planned)
+        let plan = Arc::new(make()?);
+        plans.put(key, Entry { plan: plan.clone(), _ops: ops.map(as_planned).cloned().collect() });
+        Ok(plan)
     }
 }

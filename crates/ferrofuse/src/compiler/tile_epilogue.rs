@@ -1,4 +1,4 @@
-//! The one epilogue of a convolution or of a product of many rows, which runs on each tile of the result.
+//! The single element-wise epilogue of a convolution or of a product of many rows, which runs on each output tile.
 
 use ferrofuse_ir::{Body, Capabilities, Product};
 
