@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ferrofuse_ir::Dims;
+use ferrofuse_ir::{BinaryOp, Dims};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -170,14 +170,29 @@ impl LoopBody {
         reached
     }
 
-    /// The values that cost more to compute again than to read, such as products and reductions.
-    pub fn costly_values(&self) -> impl Iterator<Item = ValueId> {
-        let is_cheap = |op: &Op| {
-            takes_no_memory(op)
-                || matches!(op, Op::Copy | Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast | Op::Bitcast)
-                || matches!(op, Op::Gather(_) | Op::Put(_) | Op::SliceUpdate(_) | Op::Mark(_))
-        };
-        self.instructions.iter().filter(move |made| !is_cheap(&made.op)).flat_map(|made| made.results.clone())
+    /// The values that cost more to recompute than to read, such as products and reductions.
+    ///
+    /// The sum of a product and another value counts as one, if nothing else uses the product. The backward pass then
+    /// reads one stack instead of both terms, such as the pre-activations of an LSTM's gates.
+    pub fn costly_values(&self) -> Vec<ValueId> {
+        let mut users = vec![0; self.types.len()];
+        for instruction in &self.instructions {
+            instruction.inputs.iter().for_each(|&input| users[input] += 1);
+        }
+        let (mut costly, mut is_product) = (Vec::new(), vec![false; self.types.len()]);
+        for Instruction { op, inputs, results, .. } in &self.instructions {
+            let is_cheap = match op {
+                Op::Binary(BinaryOp::Add) => !inputs.iter().any(|&input| is_product[input] && users[input] == 1),
+                Op::Copy | Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast | Op::Bitcast => true,
+                Op::Gather(_) | Op::Put(_) | Op::SliceUpdate(_) | Op::Mark(_) => true,
+                _ => takes_no_memory(op),
+            };
+            is_product[results.start] = *op == Op::Matmul;
+            if !is_cheap {
+                costly.extend(results.clone());
+            }
+        }
+        costly
     }
 
     /// The value that this one is a reshape of, or else itself.
