@@ -6,6 +6,7 @@ use super::helpers::example;
 use super::promote::{AsTerm, Operand, Term, arrays_among, as_float, working_type};
 use crate::error::ensure;
 use crate::graph::Op;
+use crate::runtime::times_kernels;
 use crate::{Array, DType, Result};
 
 /// Takes `a` where `condition` is true or not zero, and `b` elsewhere. All three broadcast.
@@ -30,6 +31,9 @@ fn select(terms: [Term; 3]) -> Array {
 /// Applies `op` in the type that `adjust` makes of the operands' common one.
 #[track_caller]
 pub(super) fn binary(name: &'static str, op: BinaryOp, terms: [Term; 2], adjust: fn(DType) -> DType) -> Array {
+    if let Some(result) = binary_without_conversion(op, &terms, adjust) {
+        return result;
+    }
     Array::op(name, &arrays_among(&terms), || {
         let (shape, dtype) = (Term::common_shape(&terms)?, adjust(Term::common_type(&terms)));
         ensure!(op.accepts(dtype), DType, "it is not defined for {dtype}");
@@ -39,6 +43,28 @@ pub(super) fn binary(name: &'static str, op: BinaryOp, terms: [Term; 2], adjust:
             None => Array::primitive(Op::Binary(op), &[&a, &*terms[1].spread(&shape, dtype)?], &shape, result),
         }
     })
+}
+
+/// The fast path of [`binary`], for operands that need neither promotion nor broadcasting.
+///
+/// It makes a single node, so it can do without the frame of [`Array::op`], which costs about as much as the node. All
+/// errors are left to the general path.
+fn binary_without_conversion(op: BinaryOp, terms: &[Term; 2], adjust: fn(DType) -> DType) -> Option<Array> {
+    let (a, dtype) = (terms[0].array()?, adjust(Term::common_type(terms)));
+    if a.dtype() != dtype || a.is_complex() || !op.accepts(dtype) || times_kernels() {
+        return None;
+    }
+    let result = if op.is_comparison() { DType::Bool } else { dtype };
+    match terms[1].array() {
+        Some(b) if b.dtype() == dtype && b.shape() == a.shape() => {
+            Array::primitive(Op::Binary(op), &[a, b], a.shape(), result).ok()
+        }
+        None if a.0.trace().is_none() => {
+            let constant = terms[1].constant(dtype).ok().flatten()?;
+            Array::primitive(Op::WithConstant(op, constant), &[a], a.shape(), result).ok()
+        }
+        _ => None,
+    }
 }
 
 pub(super) fn same(dtype: DType) -> DType {
