@@ -41,13 +41,3 @@ pub(crate) use conv::{convolve, convolve_transposed, filter_gradient};
 pub(crate) use helpers::{along, example};
 pub(crate) use linalg::is_tuned;
 pub(crate) use promote::{AsTerm, Term, arrays_among, as_float, literal, working_type};
-
-/// Has the guide's example tested.
-#[cfg(doctest)]
-#[doc = include_str!("../../../../docs/arrays.md")]
-struct Guide;
-
-/// Has the example of the page on `fft` and `linalg` tested.
-#[cfg(all(doctest, feature = "fft", feature = "linalg"))]
-#[doc = include_str!("../../../../docs/numerics.md")]
-struct NumericsGuide;

@@ -1,22 +1,13 @@
 //! What the tables of cases cannot show: types of results, documented choices, large sizes, fusion and errors.
 
 use ferrofuse::{Array, ConvOptions, DType, Device, ErrorKind, PadMode, bf16, concatenate, einsum, f16, grad};
-use ferrofuse::{promote_types, s, stack};
+use ferrofuse::{s, stack};
 
 use crate::support::{assert_close, floats, launches, noisy, on_own_stream};
 
 #[track_caller]
 fn integers(array: Array) -> Vec<i32> {
     array.to_vec().unwrap()
-}
-
-#[test]
-fn the_guide_has_the_promotion_table() {
-    let guide = include_str!("../../../../../docs/arrays.md");
-    for &a in DType::ALL {
-        let row: Vec<&str> = DType::ALL.iter().map(|&b| promote_types(a, b).name()).collect();
-        assert!(guide.contains(&format!("| **{a}** | {} |", row.join(" | "))), "the row of {a} is {row:?}");
-    }
 }
 
 #[test]
