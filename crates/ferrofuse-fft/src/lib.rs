@@ -1,23 +1,30 @@
-//! Fourier transforms of rows in memory, by `rustfft` and `realfft`. Programs use them through `ferrofuse`.
+//! Fourier transforms of rows in memory, by `rustfft`. Programs use them through `ferrofuse`.
 //!
-//! Those libraries are generic, and so are compiled where they are used. This crate has that done once.
+//! That library is generic, and so is compiled where it is used. This crate instantiates it once.
 
 #![forbid(unsafe_code)]
 
+mod real;
+mod scratch;
+
 use std::cell::RefCell;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use num_complex::Complex32;
-use realfft::RealFftPlanner;
 use rustfft::{FftDirection, FftPlanner};
 
-/// A planner keeps the tables of every length that it has seen, so after this many a thread starts anew.
+use crate::real::RealFft;
+use crate::scratch::Scratch;
+
+/// A planner keeps the twiddle factors of every length that it has seen, so it is replaced after this many.
 const MAX_LENGTHS: usize = 32;
-const CACHE_LINE: usize = 64;
+
+thread_local! {
+    static PLANNER: RefCell<Planner> = RefCell::new(Planner::new());
+}
 
 /// The kinds of transform of `n` points. None divides by `n`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Transform {
     /// From `n` complex numbers to `n`, with the factors `exp(-2πi jk/n)`.
     Forward,
@@ -29,72 +36,52 @@ pub enum Transform {
     RealInverse,
 }
 
-struct Planners {
+impl Transform {
+    fn direction(self) -> FftDirection {
+        match self {
+            Transform::Forward | Transform::RealForward => FftDirection::Forward,
+            Transform::Inverse | Transform::RealInverse => FftDirection::Inverse,
+        }
+    }
+}
+
+/// One thread's cache of plans.
+struct Planner {
     complex: FftPlanner<f32>,
-    real: RealFftPlanner<f32>,
+    real: HashMap<(Transform, usize), RealFft>,
     lengths: HashSet<usize>,
 }
 
-impl Planners {
-    fn new() -> Planners {
-        Planners { complex: FftPlanner::new(), real: RealFftPlanner::new(), lengths: HashSet::new() }
+impl Planner {
+    fn new() -> Planner {
+        Planner { complex: FftPlanner::new(), real: HashMap::new(), lengths: HashSet::new() }
     }
 
-    fn plan<Plan>(n: usize, plan: impl FnOnce(&mut Planners) -> Plan) -> Plan {
-        thread_local!(static PLANNERS: RefCell<Planners> = RefCell::new(Planners::new()));
-        PLANNERS.with_borrow_mut(|planners| {
-            if planners.lengths.insert(n) && planners.lengths.len() > MAX_LENGTHS {
-                *planners = Planners::new();
-            }
-            plan(planners)
-        })
+    fn make_room_for(&mut self, n: usize) {
+        if self.lengths.len() == MAX_LENGTHS && !self.lengths.contains(&n) {
+            *self = Planner::new();
+        }
+        self.lengths.insert(n);
+    }
+
+    fn real(&mut self, transform: Transform, n: usize) -> &RealFft {
+        let plan = || RealFft::new(&mut self.complex, n, transform.direction());
+        self.real.entry((transform, n)).or_insert_with(plan)
     }
 }
 
 /// Transforms each row of `input` into one of `output`. A complex number is its real and then its imaginary part.
 pub fn transform(transform: Transform, n: usize, input: &[f32], output: &mut [f32]) {
-    match transform {
-        Transform::Forward => complex(FftDirection::Forward, n, cast_slice(input), cast_slice_mut(output)),
-        Transform::Inverse => complex(FftDirection::Inverse, n, cast_slice(input), cast_slice_mut(output)),
-        Transform::RealForward => from_real(n, input, cast_slice_mut(output)),
-        Transform::RealInverse => to_real(n, cast_slice(input), output),
-    }
-}
-
-fn complex(direction: FftDirection, n: usize, input: &[Complex32], output: &mut [Complex32]) {
-    let plan = Planners::plan(n, |planners| planners.complex.plan_fft(n, direction));
-    plan.process_immutable_with_scratch(input, output, aligned(&mut Vec::new(), plan.get_immutable_scratch_len()));
-}
-
-fn from_real(n: usize, input: &[f32], output: &mut [Complex32]) {
-    let plan = Planners::plan(n, |planners| planners.real.plan_fft_forward(n));
-    let (mut first, mut second) = (Vec::new(), Vec::new());
-    let (row, scratch) = (aligned(&mut first, n), aligned(&mut second, plan.get_scratch_len()));
-    for (signal, spectrum) in input.chunks(n).zip(output.chunks_mut(n / 2 + 1)) {
-        row.copy_from_slice(signal);
-        plan.process_with_scratch(row, spectrum, scratch).expect("the lengths are the plan's");
-    }
-}
-
-fn to_real(n: usize, input: &[Complex32], output: &mut [f32]) {
-    let plan = Planners::plan(n, |planners| planners.real.plan_fft_inverse(n));
-    let (mut first, mut second) = (Vec::new(), Vec::new());
-    let (row, scratch) = (aligned(&mut first, n / 2 + 1), aligned(&mut second, plan.get_scratch_len()));
-    for (spectrum, signal) in input.chunks(n / 2 + 1).zip(output.chunks_mut(n)) {
-        row.copy_from_slice(spectrum);
-        // The frequencies that are their own mirror images are real.
-        row[0].im = 0.0;
-        if n.is_multiple_of(2) {
-            row[n / 2].im = 0.0;
+    PLANNER.with_borrow_mut(|planner| {
+        planner.make_room_for(n);
+        match transform {
+            Transform::Forward | Transform::Inverse => {
+                let plan = planner.complex.plan_fft(n, transform.direction());
+                let mut scratch = Scratch::new(plan.get_immutable_scratch_len());
+                plan.process_immutable_with_scratch(cast_slice(input), cast_slice_mut(output), &mut scratch);
+            }
+            Transform::RealForward => planner.real(transform, n).forward(input, cast_slice_mut(output)),
+            Transform::RealInverse => planner.real(transform, n).inverse(cast_slice(input), output),
         }
-        plan.process_with_scratch(row, signal, scratch).expect("the lengths are the plan's");
-    }
-}
-
-/// Room in `memory` that starts a cache line, so that no vector load straddles two.
-fn aligned<T: Copy + Default>(memory: &mut Vec<T>, len: usize) -> &mut [T] {
-    let spare = CACHE_LINE / size_of::<T>();
-    memory.resize(len + spare, T::default());
-    let start = memory.as_ptr().align_offset(CACHE_LINE).min(spare);
-    &mut memory[start..start + len]
+    });
 }
