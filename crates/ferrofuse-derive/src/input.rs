@@ -59,9 +59,9 @@ impl<'a> Input<'a> {
     pub fn implement(&self, name: &Tokens, bound: &Tokens) -> Tokens {
         let mut generics = self.item.generics.clone();
         generics.type_params_mut().for_each(|parameter| parameter.bounds.push(parse_quote!(#bound)));
-        let (parameters, arguments, conditions) = generics.split_for_impl();
+        let (parameters, arguments, where_clause) = generics.split_for_impl();
         let ident = &self.item.ident;
-        quote!(#[automatically_derived] impl #parameters #name for #ident #arguments #conditions)
+        quote!(#[automatically_derived] impl #parameters #name for #ident #arguments #where_clause)
     }
 
     /// A `match self` that runs a statement for each field that has one.

@@ -1,4 +1,4 @@
-//! The methods that end after a fixed number of steps.
+//! The direct methods: Cholesky, LU, QR and triangular solves.
 
 use bytemuck::cast_slice_mut;
 use faer::dyn_stack::{MemBuffer, MemStack};
@@ -30,30 +30,30 @@ pub fn cholesky<T: Real>(a: MatRef<T>, results: &mut [&mut [u8]]) -> Result<(), 
 }
 
 pub fn lu<T: Real>(a: MatRef<T>, results: &mut [&mut [u8]]) -> Result<(), Undefined> {
-    let [factors, order, exchanges] = results else { panic!("LU has three results") };
+    let [factors, order, pivots] = results else { panic!("LU has three results") };
     let ((m, n), mut factors) = (a.shape(), matrix_mut::<T>(factors, a.nrows()));
     ensure(a.is_all_finite())?;
     factors.copy_from(a);
-    let (mut rows, mut places) = (vec![0usize; m], vec![0usize; m]);
+    let (mut rows, mut positions) = (vec![0usize; m], vec![0usize; m]);
     let mut scratch = MemBuffer::new(lu_in_place_scratch::<usize, T>(m, n, Par::Seq, Default::default()));
-    lu_in_place(factors.as_mut(), &mut rows, &mut places, Par::Seq, MemStack::new(&mut scratch), Default::default());
+    lu_in_place(factors.as_mut(), &mut rows, &mut positions, Par::Seq, MemStack::new(&mut scratch), Default::default());
     if !factors.is_all_finite() {
         factors.copy_from(a);
         rows = eliminate(factors);
     }
     cast_slice_mut(order).iter_mut().zip(&rows).for_each(|(to, &row): (&mut i32, _)| *to = row as i32);
 
-    let (mut current, mut places): (Vec<usize>, Vec<usize>) = ((0..m).collect(), (0..m).collect());
-    for (step, exchange) in cast_slice_mut::<u8, i32>(exchanges).iter_mut().enumerate() {
-        let other = places[rows[step]];
-        places.swap(current[step], current[other]);
+    let (mut current, mut positions): (Vec<usize>, Vec<usize>) = ((0..m).collect(), (0..m).collect());
+    for (step, pivot) in cast_slice_mut::<u8, i32>(pivots).iter_mut().enumerate() {
+        let other = positions[rows[step]];
+        positions.swap(current[step], current[other]);
         current.swap(step, other);
-        *exchange = other as i32;
+        *pivot = other as i32;
     }
     Ok(())
 }
 
-/// Gaussian elimination that passes over a zero pivot, where `faer` would divide by it. Returns the order of the rows.
+/// Gaussian elimination that skips a zero pivot, where `faer` would divide by it. Returns the order of the rows.
 fn eliminate<T: Real>(mut a: MatMut<T>) -> Vec<usize> {
     let (m, n) = a.shape();
     let mut rows: Vec<usize> = (0..m).collect();
@@ -78,7 +78,7 @@ fn eliminate<T: Real>(mut a: MatMut<T>) -> Vec<usize> {
     rows
 }
 
-/// Always in `f64`: `faer` takes what is left of a column for zero below 16 m ε of its length, which in `f32` is much.
+/// Always in `f64`: `faer` treats a column's remainder below 16 m ε of its norm as zero, which in `f32` loses a lot.
 pub fn qr<T: Real>(a: MatRef<T>, results: &mut [&mut [u8]]) -> Result<(), Undefined> {
     ensure(a.is_all_finite())?;
     let factors = Mat::<f64>::from_fn(a.nrows(), a.ncols(), |row, column| a[(row, column)].into()).qr();

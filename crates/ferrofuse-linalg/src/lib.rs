@@ -1,6 +1,6 @@
 //! Factorisations of one matrix in memory, by `faer`. Programs use them through `ferrofuse`.
 //!
-//! That library is generic, and so is compiled where it is used. This crate has that done once, for few types.
+//! That library is generic, and so is compiled where it is used. This crate instantiates it once, for few types.
 //! Matrices are column-major, as in LAPACK. Below, one has `m` rows and `n` columns, and `k` is the smaller number.
 
 #![forbid(unsafe_code)]
@@ -14,13 +14,13 @@ use faer::{MatMut, MatRef, c32};
 
 /// The type of the elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Number {
+pub enum ElementType {
     /// `f32`.
-    Single,
+    F32,
     /// `f64`.
-    Double,
+    F64,
     /// A real and then an imaginary `f32`.
-    Complex,
+    C64,
 }
 
 /// What is computed, and its results. Only the last three take complex numbers, and the last takes no `f64`.
@@ -28,8 +28,8 @@ pub enum Number {
 pub enum Method {
     /// `L`, from the lower triangle of `L Lᵀ`.
     Cholesky,
-    /// `L` below the diagonal of `U`, where `L U` is the matrix with its rows reordered; the `i32` row of the matrix
-    /// that each of those `m` is; and the `k` rows that rows 0, 1, .. were exchanged with in turn.
+    /// `L` below the diagonal of `U`, where `L U` is the matrix with its rows permuted; the permutation, as `m` `i32`
+    /// rows of the matrix; and LAPACK's `k` pivots, the rows that rows 0, 1, .. were swapped with in turn.
     Lu,
     /// `Q` as `m × k` and `R` as `k × n`.
     Qr,
@@ -40,7 +40,7 @@ pub enum Method {
     },
     /// The `k` singular values, largest first, and then any `U` and `V`.
     Svd(Vectors),
-    /// From the lower triangle of a Hermitian matrix, its eigenvalues in rising order and then any eigenvectors.
+    /// From the lower triangle of a Hermitian matrix, its eigenvalues in ascending order and then any eigenvectors.
     Eigh(Vectors),
     /// The complex eigenvalues, and then any eigenvectors.
     Eig(Vectors),
@@ -57,42 +57,38 @@ pub enum Vectors {
     Full,
 }
 
-/// The matrix has no such factorisation, is not finite, or defeated an iteration. The results are unspecified.
+/// The matrix has no such factorisation, is not finite, or made an iteration fail to converge. The results are unspecified.
 #[derive(Clone, Copy, Debug)]
 pub struct Undefined;
 
 /// Applies a method to the first input, which has this `[m, n]`. All bytes are aligned to their elements.
 pub fn run(
     method: Method,
-    number: Number,
+    element_type: ElementType,
     shape: [usize; 2],
     inputs: &[&[u8]],
     results: &mut [&mut [u8]],
 ) -> Result<(), Undefined> {
-    use Number::{Complex, Double, Single};
+    use ElementType::{C64, F32, F64};
     let a = inputs[0];
-    match (method, number) {
-        (Method::Cholesky, Single) => direct::cholesky::<f32>(matrix(a, shape), results),
-        (Method::Cholesky, Double) => direct::cholesky::<f64>(matrix(a, shape), results),
-        (Method::Lu, Single) => direct::lu::<f32>(matrix(a, shape), results),
-        (Method::Lu, Double) => direct::lu::<f64>(matrix(a, shape), results),
-        (Method::Qr, Single) => direct::qr::<f32>(matrix(a, shape), results),
-        (Method::Qr, Double) => direct::qr::<f64>(matrix(a, shape), results),
-        (Method::SolveTriangular { upper }, Single) => {
-            direct::solve::<f32>(matrix(a, shape), upper, inputs[1], results)
-        }
-        (Method::SolveTriangular { upper }, Double) => {
-            direct::solve::<f64>(matrix(a, shape), upper, inputs[1], results)
-        }
-        (Method::Svd(vectors), Single) => spectral::svd::<f32>(matrix(a, shape), vectors, results),
-        (Method::Svd(vectors), Double) => spectral::svd::<f64>(matrix(a, shape), vectors, results),
-        (Method::Svd(vectors), Complex) => spectral::svd::<c32>(matrix(a, shape), vectors, results),
-        (Method::Eigh(_), Single) => spectral::eigh::<f32>(matrix(a, shape), results),
-        (Method::Eigh(_), Double) => spectral::eigh::<f64>(matrix(a, shape), results),
-        (Method::Eigh(_), Complex) => spectral::eigh::<c32>(matrix(a, shape), results),
-        (Method::Eig(_), Single) => spectral::eig_of_real(matrix(a, shape), results),
-        (Method::Eig(_), Complex) => spectral::eig_of_complex(matrix(a, shape), results),
-        _ => panic!("{method:?} does not take {number:?}"),
+    match (method, element_type) {
+        (Method::Cholesky, F32) => direct::cholesky::<f32>(matrix(a, shape), results),
+        (Method::Cholesky, F64) => direct::cholesky::<f64>(matrix(a, shape), results),
+        (Method::Lu, F32) => direct::lu::<f32>(matrix(a, shape), results),
+        (Method::Lu, F64) => direct::lu::<f64>(matrix(a, shape), results),
+        (Method::Qr, F32) => direct::qr::<f32>(matrix(a, shape), results),
+        (Method::Qr, F64) => direct::qr::<f64>(matrix(a, shape), results),
+        (Method::SolveTriangular { upper }, F32) => direct::solve::<f32>(matrix(a, shape), upper, inputs[1], results),
+        (Method::SolveTriangular { upper }, F64) => direct::solve::<f64>(matrix(a, shape), upper, inputs[1], results),
+        (Method::Svd(vectors), F32) => spectral::svd::<f32>(matrix(a, shape), vectors, results),
+        (Method::Svd(vectors), F64) => spectral::svd::<f64>(matrix(a, shape), vectors, results),
+        (Method::Svd(vectors), C64) => spectral::svd::<c32>(matrix(a, shape), vectors, results),
+        (Method::Eigh(_), F32) => spectral::eigh::<f32>(matrix(a, shape), results),
+        (Method::Eigh(_), F64) => spectral::eigh::<f64>(matrix(a, shape), results),
+        (Method::Eigh(_), C64) => spectral::eigh::<c32>(matrix(a, shape), results),
+        (Method::Eig(_), F32) => spectral::eig_of_real(matrix(a, shape), results),
+        (Method::Eig(_), C64) => spectral::eig_of_complex(matrix(a, shape), results),
+        _ => panic!("{method:?} does not take {element_type:?}"),
     }
 }
 
@@ -105,7 +101,7 @@ fn matrix<T: Pod>(bytes: &[u8], [rows, columns]: [usize; 2]) -> MatRef<'_, T> {
     MatRef::from_column_major_slice(cast_slice(bytes), rows, columns)
 }
 
-/// The matrix with so many rows that fills these bytes.
+/// The matrix with this many rows that fills these bytes.
 fn matrix_mut<T: Pod>(bytes: &mut [u8], rows: usize) -> MatMut<'_, T> {
     let elements = cast_slice_mut::<u8, T>(bytes);
     let columns = elements.len() / rows;

@@ -10,7 +10,7 @@ use faer::{Mat, MatRef, Par, Spec, c32};
 
 use crate::{Element, Undefined, Vectors, ensure, matrix_mut};
 
-/// Between this and its inverse lies the largest element of a matrix that is not scaled, so that squares stay in range.
+/// A matrix is scaled unless its largest element is between this and its reciprocal, so that squares stay in range.
 const SMALLEST_UNSCALED: f64 = 1.0 / 16.0;
 
 /// A finite matrix, divided by a scale that brings it to an ordinary size.
@@ -29,10 +29,9 @@ impl<T: Element> Scaled<T> {
         }
         // In two steps, since the inverse of the largest number is subnormal.
         let root = recip(&sqrt(&largest));
-        matrix
-            .col_iter_mut()
-            .flat_map(|column| column.iter_mut())
-            .for_each(|x| *x = mul_real(&mul_real(x, &root), &root));
+        for x in matrix.col_iter_mut().flat_map(|column| column.iter_mut()) {
+            *x = mul_real(&mul_real(x, &root), &root);
+        }
         Ok(Scaled { matrix, scale: largest })
     }
 
@@ -83,6 +82,7 @@ pub fn eig_of_real(a: MatRef<f32>, results: &mut [&mut [u8]]) -> Result<(), Unde
     let (right, stack) = (parts.as_mut().map(Mat::as_mut), MemStack::new(&mut scratch));
     evd::evd_real(a.matrix.as_ref(), re.as_mut(), im.as_mut(), None, right, Par::Seq, stack, Default::default())
         .map_err(|_| Undefined)?;
+    ensure(im.column_vector().is_all_finite())?;
 
     // Two conjugate eigenvalues share two columns: the real and the imaginary part of the first one's vector.
     let mut column = 0;

@@ -13,7 +13,7 @@ pub trait Element: Copy + Send + Sync + sealed::Bytes + 'static {
 }
 
 pub(crate) mod sealed {
-    /// How elements become bytes and back. It is out of reach so that the set of elements stays closed.
+    /// How elements become bytes and back. No other crate can name it, so the set of elements stays closed.
     pub trait Bytes: bytemuck::NoUninit {
         /// A type of the same size for which any bits are valid.
         type Raw: bytemuck::Pod;

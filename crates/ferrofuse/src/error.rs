@@ -60,14 +60,14 @@ struct Call {
     op: &'static str,
     operands: String,
     location: &'static Location<'static>,
-    /// When it failed, in the order in which nodes are made.
-    time: u64,
+    /// A node id that was taken when it failed, which orders the failure among the nodes.
+    node_id: u64,
 }
 
 /// Returns an error of the given [`ErrorKind`] with a formatted message.
 macro_rules! bail {
     ($kind:ident, $($message:tt)+) => {
-        return Err($crate::Error::new($crate::ErrorKind::$kind, format!($($message)+)))
+        return Err($crate::Error::formatted($crate::ErrorKind::$kind, format_args!($($message)+)))
     };
 }
 
@@ -86,17 +86,29 @@ pub(crate) use {bail, ensure};
 impl Error {
     /// An error for [`Array::failed`](crate::Array::failed), so that ops built on ferrofuse can fail as its own do.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
-        Error(Arc::new(Details { kind, message: message.into(), call: None }))
+        Error::with_message(kind, message.into())
     }
 
-    /// Whether an op failed with this before a time in the order in which nodes are made.
-    pub(crate) fn predates(&self, time: u64) -> bool {
-        self.0.call.as_ref().is_some_and(|call| call.time < time)
+    /// What `bail!` calls. It is out of line, since there are hundreds of calls.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn formatted(kind: ErrorKind, message: fmt::Arguments) -> Error {
+        Error::with_message(kind, fmt::format(message))
+    }
+
+    #[inline(never)]
+    fn with_message(kind: ErrorKind, message: String) -> Error {
+        Error(Arc::new(Details { kind, message, call: None }))
+    }
+
+    /// Whether an op failed with this before the node with this id was made.
+    pub(crate) fn predates(&self, node_id: u64) -> bool {
+        self.0.call.as_ref().is_some_and(|call| call.node_id < node_id)
     }
 
     /// The same error as that of a call to `op`. It replaces any inner call, which the caller never made.
     pub(crate) fn in_call(&self, op: &'static str, operands: String, location: &'static Location<'static>) -> Error {
-        let call = Some(Call { op, operands, location, time: Node::next_id() });
+        let call = Some(Call { op, operands, location, node_id: Node::next_id() });
         Error(Arc::new(Details { kind: self.0.kind, message: self.0.message.clone(), call }))
     }
 
@@ -105,7 +117,7 @@ impl Error {
         self.0.kind
     }
 
-    /// The cause, without the op and its place.
+    /// The cause, without the op and its location.
     pub fn message(&self) -> &str {
         &self.0.message
     }

@@ -14,13 +14,15 @@
 //! ```
 //!
 //! The features `cuda` and `wgpu` add the GPU back ends. Neither needs a toolkit to build. The feature `ndarray`
-//! adds conversions to and from the arrays of that crate, and `fft` and `linalg` add the modules of those names.
+//! adds conversions to and from the arrays of that crate, and `distributed`, `fft` and `linalg` add the modules of those
+//! names.
 
 #![deny(unsafe_code)]
 
 mod array;
 mod compiler;
 mod complex;
+#[cfg(feature = "distributed")]
 pub mod distributed;
 mod element;
 mod error;
@@ -30,6 +32,7 @@ pub mod fft;
 mod graph;
 pub mod io;
 pub mod kernel;
+mod launch;
 #[cfg(feature = "linalg")]
 pub mod linalg;
 #[cfg(feature = "ndarray")]

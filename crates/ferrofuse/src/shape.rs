@@ -94,7 +94,7 @@ macro_rules! shape {
     ($($size:expr),+ $(,)?) => { &[$($crate::Integer::to_i64($size)),+] };
 }
 
-/// The axes that an op works on: one (`-1`), several (`[0, 2]`) or all (`..`). Negative ones count from the back.
+/// The axes that an op works on: one (`-1`), several (`[0, 2]`) or all (`..`). Negative ones count from the end.
 pub trait Axes: ListAxes {}
 
 impl<T: Integer> Axes for T {}
@@ -149,12 +149,13 @@ pub(crate) fn sizes(shape: impl Shape) -> Result<Dims> {
     checked_sizes(&shape.integers())
 }
 
+#[inline(never)]
 fn checked_sizes(shape: &[i64]) -> Result<Dims> {
     ensure!(shape.iter().all(|&size| size >= 0), Shape, "the shape {shape:?} has a negative size");
     Ok(shape.iter().map(|&size| size as usize).collect())
 }
 
-/// Checks that an array's bytes, and so every stride and offset in it, can be counted in a signed word.
+/// Checks that an array's bytes, and so every stride and offset in it, fit in an `isize`.
 pub(crate) fn check_size(shape: &[usize], dtype: DType) -> Result<()> {
     ensure!(shape.len() <= MAX_RANK, Size, "an array has at most {MAX_RANK} axes, not {}", shape.len());
     let bytes = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)));
@@ -174,12 +175,7 @@ fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
 }
 
 /// The positions of distinct axes among `rank` of them, in the order given.
-pub(crate) fn axes(axes: impl Axes, rank: usize) -> Result<Dims> {
-    listed_axes(&axes, rank)
-}
-
-/// [`axes`] for callers that are not generic.
-pub(crate) fn listed_axes(axes: &dyn Axes, rank: usize) -> Result<Dims> {
+pub(crate) fn axes(axes: &dyn Axes, rank: usize) -> Result<Dims> {
     let Some(listed) = axes.listed() else { return Ok((0..rank).collect()) };
     let mut positions = Dims::new();
     for written in listed {
@@ -192,19 +188,27 @@ pub(crate) fn listed_axes(axes: &dyn Axes, rank: usize) -> Result<Dims> {
 
 /// The shape that all of `shapes` broadcast to.
 pub(crate) fn broadcast<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Result<Dims> {
-    let mut shapes = shapes.into_iter();
-    let mut common = Dims::from_slice(shapes.next().unwrap_or_default());
+    let mut common = Dims::new();
     for shape in shapes {
-        if shape.len() > common.len() {
-            common.insert_from_slice(0, &shape[..shape.len() - common.len()]);
-        }
-        for (ours, &theirs) in common.iter_mut().rev().zip(shape.iter().rev()) {
-            match (*ours, theirs) {
-                (1, _) => *ours = theirs,
-                (size, _) if theirs == size || theirs == 1 => {}
-                (size, _) => bail!(Shape, "the sizes {size} and {theirs} do not broadcast"),
-            }
-        }
+        broadcast_with(&mut common, shape)?;
     }
     Ok(common)
+}
+
+#[inline(never)]
+fn broadcast_with(common: &mut Dims, shape: &[usize]) -> Result<()> {
+    if common.as_slice() == shape {
+        return Ok(());
+    }
+    if shape.len() > common.len() {
+        common.insert_from_slice(0, &shape[..shape.len() - common.len()]);
+    }
+    for (ours, &theirs) in common.iter_mut().rev().zip(shape.iter().rev()) {
+        match (*ours, theirs) {
+            (1, _) => *ours = theirs,
+            (size, _) if theirs == size || theirs == 1 => {}
+            (size, _) => bail!(Shape, "the sizes {size} and {theirs} do not broadcast"),
+        }
+    }
+    Ok(())
 }

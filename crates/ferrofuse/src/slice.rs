@@ -24,7 +24,7 @@ enum Part {
 
 /// Slices for [`Array::slice`](crate::Array::slice), one for each leading axis: `s![1..4, .., -1, ..;2]`.
 ///
-/// Negative ends count from the back, and ranges are cut to the axis as in NumPy. A step applies to the range, so
+/// Negative ends count from the end, and ranges are clamped to the axis as in NumPy. A step applies to the range, so
 /// `s![1..4;-1]` is 3, 2, 1. Any integer types can be mixed.
 #[macro_export]
 macro_rules! s {
@@ -82,7 +82,7 @@ from_ranges! {
     RangeToInclusive: |range| Slice::through(0, range.end.to_i64());
 }
 
-/// Part of an array: along each axis, the first position and the step to the next. Its sizes are kept beside it.
+/// Part of an array: along each axis, the first position and the step to the next. Its sizes are stored separately.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Window {
     pub starts: Dims,

@@ -8,7 +8,7 @@ use crate::graph::{Op, Recipe, Trace};
 use crate::ops::along;
 use crate::{Array, DType, Device, Result, shape};
 
-/// What stands for a node with a complex input or a complex result.
+/// The replacement for a node with a complex input or a complex result.
 pub(crate) fn lower(
     Recipe { op, inputs }: Recipe,
     shape: &[usize],
@@ -35,7 +35,7 @@ pub(crate) fn lower(
     };
     let is_view = matches!(op, Op::Reshape | Op::Broadcast | Op::Transpose(_) | Op::Slice(_));
     match op {
-        _ if is_view && inputs[0].unjoined().is_some() => on_each_part(&op),
+        _ if is_view && inputs[0].separate_parts().is_some() => on_each_part(&op),
         Op::Placeholder | Op::Host(_) | Op::Mark(_) | Op::Transfer | Op::Copy | Op::Reshape | Op::Broadcast => {
             on_pairs(op)
         }

@@ -1,4 +1,4 @@
-//! Complex arrays. Each only stands for an `f32` array of pairs, and is never the input of a node.
+//! Complex arrays. Each is only a handle to an `f32` array of (real, imaginary) pairs, and is never a node's input.
 //!
 //! So the transforms, the compiler and the back ends see real arrays alone.
 
@@ -14,11 +14,11 @@ use crate::graph::{GraphLock, Node};
 use crate::ops::{along, example};
 use crate::{Array, DType, Result, shape, stack};
 
-/// What a complex array stands for.
+/// The real arrays behind a complex one.
 pub(crate) struct Pairs {
     /// `[.., 2]`: each real part and then its imaginary part.
     array: Array,
-    /// The arrays that it was joined from, so that a chain of ops joins only its last result.
+    /// The real and the imaginary array that it was stacked from, so that a chain of ops interleaves only its last result.
     parts: Option<[Weak<Node>; 2]>,
 }
 
@@ -66,17 +66,16 @@ impl Array {
     #[doc = example!("assert_eq!(Array::scalar(Complex32::I).conj().item::<Complex32>()?, -Complex32::I);")]
     #[track_caller]
     pub fn conj(&self) -> Array {
-        Array::op("conj", &[self], || match self.is_complex() {
-            true => join([self.part(0)?, -self.part(1)?]),
-            false => Ok(self.clone()),
+        Array::op("conj", &[self], || {
+            if self.is_complex() { join([self.part(0)?, -self.part(1)?]) } else { Ok(self.clone()) }
         })
     }
 
-    /// The angle of each element from the positive real axis, from `-π` to `π`.
+    /// The angle of each element from the positive real axis, from `-π` to `π`. At 0 its gradient is 0.
     #[doc = example!("assert!(Array::scalar(Complex32::I).angle().degrees().allclose(90.0).item::<bool>()?);")]
     #[track_caller]
     pub fn angle(&self) -> Array {
-        Array::op("angle", &[self], || Ok(self.imag().arctan2(self.real())))
+        Array::op("angle", &[self], || Ok(functions::angle(&self.real(), &self.imag())))
     }
 
     /// A complex array as `f32`, with a new last axis of each element's real and imaginary part. Nothing is copied.
@@ -109,7 +108,7 @@ impl Array {
         self.0.pairs.as_ref().map_or(self, |pairs| &pairs.array)
     }
 
-    /// Undoes [`Array::lowered`] for an array that takes the place of one that `was_complex`.
+    /// Undoes [`Array::lowered`] for an array that replaces one that `was_complex`.
     pub(crate) fn raised(self, was_complex: bool) -> Array {
         if was_complex && !self.is_complex() { self.view_as_complex() } else { self }
     }
@@ -119,8 +118,8 @@ impl Array {
         if self.is_complex() { self.real().square() + self.imag().square() } else { self.square() }
     }
 
-    /// The arrays that a complex one was joined from, for as long as it has no value.
-    fn unjoined(&self) -> Option<[Array; 2]> {
+    /// The arrays that a complex one was stacked from, unless it has been evaluated.
+    fn separate_parts(&self) -> Option<[Array; 2]> {
         let [real, imag] = self.0.pairs.as_ref()?.parts.as_ref()?;
         let _lock = GraphLock::take();
         if self.lowered().0.state.lock().storage.is_some() {
@@ -129,9 +128,9 @@ impl Array {
         Some([Array(real.upgrade()?), Array(imag.upgrade()?)])
     }
 
-    /// Part 0 or 1 of a complex array.
+    /// The real (0) or the imaginary (1) part of a complex array.
     fn part(&self, index: usize) -> Result<Array> {
-        match self.unjoined() {
+        match self.separate_parts() {
             Some(parts) => Ok(parts[index].clone()),
             None => self.lowered().slice(&along(self.ndim(), index)).checked(),
         }

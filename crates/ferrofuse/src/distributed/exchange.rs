@@ -1,26 +1,29 @@
 //! The one primitive that crosses ranks.
 
+use std::sync::Arc;
+
 use ferrofuse_ir::Param;
 
 use super::Group;
 use super::group::next_length;
 use super::mpi::Tag;
-use super::ops::{all_sum, collective, recv_like, send, stacked, summed_part};
+use super::ops::{all_sum, collective, recv_like, reduce_scatter, send, stacked};
 use crate::error::ensure;
 use crate::graph::QueuedCustom;
+use crate::ops::literal;
 use crate::runtime::Routine;
-use crate::{Array, Custom, DType, Device, HostArray, Result, s};
+use crate::{Array, Custom, DType, Device, HostArray, Result, s, r#where};
 
 /// How the result on each rank follows from the inputs of all.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Kind {
-    /// The inputs along a new first axis.
+    /// All-gather: the inputs along a new first axis.
     Gather,
     /// Part `i` of the first axis is this rank's part of the input of rank `i`. Only MPI has it.
     AllToAll,
-    /// Only NCCL has it.
+    /// All-reduce by a sum. Only NCCL has it.
     Sum,
-    /// The sum of this rank's parts of the first axis, without that axis. Only NCCL has it.
+    /// Reduce-scatter: the sum of this rank's parts of the first axis, without that axis. Only NCCL has it.
     SumScatter,
     /// The input of this rank. That of any other is not read, and may have any shape.
     Broadcast(usize),
@@ -28,6 +31,24 @@ pub(super) enum Kind {
     Send(usize),
     /// What this rank sends. The input is not read: it only ties the result to a transform.
     Receive(usize),
+}
+
+/// A sequence of exchanges that the ranks match up by their order.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Channel {
+    Collectives,
+    To(usize),
+    From(usize),
+}
+
+impl Kind {
+    fn channel(self) -> Channel {
+        match self {
+            Kind::Send(to) => Channel::To(to),
+            Kind::Receive(from) => Channel::From(from),
+            _ => Channel::Collectives,
+        }
+    }
 }
 
 /// An op of one input, with a result of this shape and type.
@@ -43,14 +64,42 @@ impl Exchange {
         Exchange { kind, shape: shape.to_vec(), dtype, group: group.clone() }
     }
 
-    pub fn apply(self, input: &Array) -> Result<Array> {
+    pub fn apply(mut self, input: &Array) -> Result<Array> {
         if self.shape.contains(&0) {
             return input.device().scope(|| Array::zeros(self.shape, self.dtype)).checked();
         }
         let is_complex = self.dtype == DType::C64;
-        let pairs = || Exchange::new(self.kind, &[&self.shape[..], &[2]].concat(), DType::F32, &self.group);
-        let exchange = if is_complex { pairs() } else { self };
-        Ok(Array::custom_on_queue(exchange, &[input.lowered()])?.remove(0).raised(is_complex))
+        if is_complex {
+            self.shape.push(2);
+            self.dtype = DType::F32;
+        }
+        Ok(Array::custom_on_queue(self, &[input.lowered()])?.remove(0).raised(is_complex))
+    }
+
+    /// [`Exchange::apply`], such that evaluating the result first runs what is pending on its channel, and the pending
+    /// collectives. Under a transform only the graph itself gives the order.
+    ///
+    /// A receive does not wait for an earlier send, so two ranks can swap arrays by evaluating them in opposite orders.
+    pub fn apply_in_order(self, input: &Array) -> Result<Array> {
+        if input.0.trace().is_some() || self.shape.contains(&0) {
+            return self.apply(input);
+        }
+        let (group, channel) = (self.group.clone(), self.kind.channel());
+        let mut pending = Vec::new();
+        for (other, node) in group.0.latest.lock().iter() {
+            if [channel, Channel::Collectives].contains(other) {
+                pending.extend(node.upgrade().map(Array));
+            }
+        }
+        pending.retain(|array| array.0.storage().is_none());
+        let result = self.apply(&input.depends(&pending))?;
+        if result.0.trace().is_none() {
+            let mut latest = group.0.latest.lock();
+            latest.retain(|(other, _)| *other != channel);
+            // The handle of a complex array may be dropped while its pairs are still pending.
+            latest.push((channel, Arc::downgrade(&result.lowered().0)));
+        }
+        Ok(result)
     }
 
     fn reads_input(&self) -> bool {
@@ -130,16 +179,20 @@ impl Custom for Exchange {
         let (input, group) = (&inputs[0], &self.group);
         let Some(cotangent) = &cotangents[0] else { return Ok(vec![None]) };
         let pulled = match self.kind {
-            Kind::Gather => summed_part(cotangent, group)?,
+            Kind::Gather => reduce_scatter(cotangent, group)?,
             Kind::AllToAll => collective(Kind::AllToAll, cotangent, cotangent.shape(), group)?,
             Kind::Sum | Kind::Broadcast(_) => all_sum(cotangent, group),
             Kind::SumScatter => stacked(cotangent, group)?,
             Kind::Send(to) => cotangent + recv_like(cotangent, to, group),
             Kind::Receive(from) => send(cotangent, from, group),
         };
-        // An input that is not read has no gradient, but the other ranks wait for this one's part in theirs.
-        let zeros = || (first_element(&pulled) * 0.0).astype(input.dtype()).sum(..).broadcast_to(input.shape());
-        Ok(vec![Some(if self.reads_input() { pulled.clone() } else { zeros() }.checked()?)])
+        if self.reads_input() {
+            return Ok(vec![Some(pulled.checked()?)]);
+        }
+        // The gradient is zero, but must depend on the exchange, which the other ranks wait for. A product with 0 would
+        // turn an infinite cotangent into NaN.
+        let zero = r#where(&Array::scalar(false), first_element(&pulled), literal(0));
+        Ok(vec![Some(zero.astype(input.dtype()).sum(..).broadcast_to(input.shape()).checked()?)])
     }
 
     fn vmap(&self, inputs: &[Array], _: &[bool]) -> Result<Vec<Array>> {
@@ -154,7 +207,7 @@ impl Custom for Exchange {
     }
 }
 
-/// As a vector, which is empty if the array is.
+/// The first element as a vector, which is empty if the array is.
 pub(super) fn first_element(x: &Array) -> Array {
     x.flatten().slice(s![..1])
 }

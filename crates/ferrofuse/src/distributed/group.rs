@@ -7,15 +7,17 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::exchange::Channel;
 use super::mpi::{Comm, Pause, Tag};
 use super::nccl::{self, Nccl};
 use super::{Launch, abort, watchdog};
 use crate::error::ensure;
 use crate::graph::Node;
+use crate::ordering::argsort;
 use crate::{Device, Result};
 
-/// For so long a waiting rank only yields its core. After that it sleeps, for a hundredth of the time so far.
-const EAGER_WAIT: Duration = Duration::from_millis(5);
+/// A waiting rank spins for this long, yielding its core. After that it sleeps, for a hundredth of the time so far.
+const SPIN_TIME: Duration = Duration::from_millis(5);
 const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 
 /// Some processes that work together, numbered from 0. It is cheap to clone, and lasts as long as the process.
@@ -30,8 +32,8 @@ pub(super) struct Inner {
     timeout: Duration,
     pub nccl: Option<Nccl>,
     pub traffic: Mutex<Traffic>,
-    /// The collective that was made last outside any transform.
-    pub latest: Mutex<Weak<Node>>,
+    /// The last exchange that was made on each channel, outside any transform.
+    pub latest: Mutex<Vec<(Channel, Weak<Node>)>>,
 }
 
 /// A rank of the world, and what it runs on.
@@ -65,10 +67,10 @@ pub fn init() -> Result<Group> {
 impl Group {
     fn alone() -> Group {
         let member = Member { world_rank: 0, hardware: String::new(), is_nvidia: false };
-        Group::of(None, vec![member], Device::current(), Duration::MAX, None)
+        Group::new(None, vec![member], Device::current(), Duration::MAX, None)
     }
 
-    fn of(comm: Option<Comm>, members: Vec<Member>, device: Device, timeout: Duration, nccl: Option<Nccl>) -> Group {
+    fn new(comm: Option<Comm>, members: Vec<Member>, device: Device, timeout: Duration, nccl: Option<Nccl>) -> Group {
         let (traffic, latest) = Default::default();
         Group(Arc::new(Inner { comm, members, device, timeout, nccl, traffic, latest }))
     }
@@ -88,7 +90,7 @@ impl Group {
         watchdog::start(comm, timeout)?;
 
         let unknown = |world_rank| Member { world_rank, hardware: String::new(), is_nvidia: false };
-        let world = Group::of(Some(comm), (0..comm.size).map(unknown).collect(), device.clone(), timeout, None);
+        let world = Group::new(Some(comm), (0..comm.size).map(unknown).collect(), device.clone(), timeout, None);
         let host = comm.host_name();
         let cores = world.all_gather_bytes(format!("{host} {}", allowed_cores()).as_bytes());
         let sharers = cores.iter().filter(|&other| *other == cores[comm.rank]).count();
@@ -96,20 +98,22 @@ impl Group {
             crate::set_threads((ferrofuse_cpu::cores() / sharers).max(1));
         }
 
-        let hardware =
-            nccl::card_address(&device).map_or(format!("{device} {host}"), |card| format!("pci {card} {host}"));
+        let hardware = match nccl::card_address(&device) {
+            Some(address) => format!("pci {address} {host}"),
+            None => format!("{device} {host}"),
+        };
         let member = |(world_rank, hardware): (usize, Vec<u8>)| {
             let hardware = String::from_utf8_lossy(&hardware).into_owned();
             Member { world_rank, is_nvidia: hardware.starts_with("pci"), hardware }
         };
-        world.with(comm, world.all_gather_bytes(hardware.as_bytes()).into_iter().enumerate().map(member).collect())
+        world.connect(comm, world.all_gather_bytes(hardware.as_bytes()).into_iter().enumerate().map(member).collect())
     }
 
-    /// A group like this of other ranks, with NCCL if that can connect them.
-    fn with(&self, comm: Comm, members: Vec<Member>) -> Result<Group> {
+    /// A group of these members with this one's settings, over NCCL if that can connect them.
+    fn connect(&self, comm: Comm, members: Vec<Member>) -> Result<Group> {
         let is_alone = |member: &Member| members.iter().filter(|other| other.hardware == member.hardware).count() == 1;
         let have_own_cards = members.iter().all(|member| member.is_nvidia && is_alone(member));
-        let group = |nccl| Group::of(Some(comm), members.clone(), self.0.device.clone(), self.0.timeout, nccl);
+        let group = |nccl| Group::new(Some(comm), members.clone(), self.0.device.clone(), self.0.timeout, nccl);
         Nccl::connect(&group(None), &self.0.device, have_own_cards).map(group)
     }
 
@@ -130,10 +134,10 @@ impl Group {
         let Some(comm) = self.0.comm else { return Ok(self.clone()) };
         let given = self.all_gather_bytes(bytemuck::bytes_of(&[color, key]));
         let given: Vec<[usize; 2]> = given.iter().map(|bytes| bytemuck::pod_read_unaligned(bytes)).collect();
-        let mut ranks: Vec<usize> = (0..self.size()).filter(|&rank| given[rank][0] == color).collect();
-        ranks.sort_by_key(|&rank| given[rank][1]);
-        let place = ranks.iter().take_while(|&&rank| rank != comm.rank).count();
-        self.with(comm.split(ranks[0], place)?, ranks.iter().map(|&rank| self.0.members[rank].clone()).collect())
+        let mut ranks = argsort(&given.iter().map(|&[_, key]| key as u64).collect::<Vec<_>>());
+        ranks.retain(|&rank| given[rank][0] == color);
+        let new_rank = ranks.iter().take_while(|&&rank| rank != comm.rank).count();
+        self.connect(comm.split(ranks[0], new_rank)?, ranks.iter().map(|&rank| self.0.members[rank].clone()).collect())
     }
 
     /// How many of the ranks run on the same device as this one, itself included.
@@ -184,16 +188,17 @@ impl Group {
     pub(super) fn with_mpi<T>(&self, peer: Option<usize>, transfer: impl FnOnce(Comm, Pause) -> Result<T>) -> T {
         let comm = self.0.comm.expect("only a launched process has others to talk to");
         let awaited = peer.map_or(&self.0.members[..], |peer| &self.0.members[peer..=peer]);
-        let (start, mut deserted) = (Instant::now(), None);
+        let start = Instant::now();
+        let mut peer_ended_at = None;
         let mut pause = || {
             let waited = start.elapsed();
-            if waited < EAGER_WAIT {
+            if waited < SPIN_TIME {
                 return thread::yield_now();
             }
             thread::sleep((waited / 100).min(LONGEST_SLEEP));
             // What a rank sent before it ended may still be on its way.
             if let Some(member) = awaited.iter().find(|member| watchdog::is_leaving(member.world_rank))
-                && deserted.get_or_insert_with(Instant::now).elapsed() > self.0.timeout
+                && peer_ended_at.get_or_insert_with(Instant::now).elapsed() > self.0.timeout
             {
                 abort(format_args!("rank {} has ended, and this one still waits for it", member.world_rank));
             }

@@ -14,11 +14,11 @@ const MPICH_FILES: &[&str] = &["libmpi.so.12", "libmpich.so.12", "libmpi.12.dyli
 const HOW_TO_GET: &str = "install Open MPI (`apt install openmpi-bin`, `brew install open-mpi`), load your cluster's \
                           module, or set FERROFUSE_MPI_LIB to the path of libmpi.so";
 
-/// It stays loaded for the rest of the process.
+/// A handle from `dlopen`. It stays loaded for the rest of the process.
 pub(super) struct Library(*mut c_void);
 
 impl Library {
-    /// The one that `FERROFUSE_MPI_LIB` names, or else the launcher's kind: beside `mpirun`, or where the system has it.
+    /// The one that `FERROFUSE_MPI_LIB` names, or else the launcher's kind: next to `mpirun`, or on the system's path.
     pub fn find() -> Result<Library> {
         let missing = |problem: String| Error::new(ErrorKind::Device, format!("{problem}; {HOW_TO_GET}"));
         if let Some(path) = env::var_os("FERROFUSE_MPI_LIB").filter(|path| !path.is_empty()) {
@@ -27,8 +27,8 @@ impl Library {
         let is_mpich = env::var_os("PMI_SIZE").is_some() && env::var_os("OMPI_COMM_WORLD_SIZE").is_none();
         let files = if is_mpich { [MPICH_FILES, OPEN_MPI_FILES] } else { [OPEN_MPI_FILES, MPICH_FILES] }.concat();
         let programs = env::var_os("PATH").unwrap_or_default();
-        let beside = env::split_paths(&programs).find(|folder| folder.is_absolute() && folder.join("mpirun").exists());
-        let folders: Vec<PathBuf> = beside.map(|bin| bin.join("../lib")).into_iter().chain([PathBuf::new()]).collect();
+        let bin = env::split_paths(&programs).find(|folder| folder.is_absolute() && folder.join("mpirun").exists());
+        let folders: Vec<PathBuf> = bin.map(|bin| bin.join("../lib")).into_iter().chain([PathBuf::new()]).collect();
         let mut paths = files.into_iter().flat_map(|file| folders.iter().map(move |folder| folder.join(file)));
         paths.find_map(|path| Library::open(&path)).ok_or_else(|| missing("no MPI library was found".to_owned()))
     }

@@ -92,11 +92,11 @@ pub(super) enum Tag {
     Watchdog,
 }
 
-/// What is done between two polls. It must not unwind.
+/// Called between two polls. It must not unwind.
 pub(super) type Pause<'a> = &'a mut dyn FnMut();
 
-/// A message on its way. Its bytes leak unless it is seen to have left.
-pub(super) struct Posted {
+/// A non-blocking send. Its buffer is leaked unless the send is seen to complete, since MPI may still read it.
+pub(super) struct PendingSend {
     request: Handle,
     bytes: Vec<u8>,
 }
@@ -147,7 +147,8 @@ impl Comm {
             [Some(world), Some(byte), Some(errors_return)] => [world, byte, errors_return],
             _ => MPICH_HANDLES,
         };
-        let (mpi, mut level): (&Mpi, _) = (Box::leak(Box::new(Mpi { api: Mutex::new(api), byte })), 0);
+        let mpi: &Mpi = Box::leak(Box::new(Mpi { api: Mutex::new(api), byte }));
+        let mut level = 0;
         // SAFETY: the standard lets the program's arguments be null.
         mpi.call(|api| unsafe { (api.MPI_Init_thread)(null_mut(), null_mut(), THREAD_SERIALIZED, &mut level) })?;
         ensure!(level >= THREAD_SERIALIZED, Device, "this MPI library was built without support for threads");
@@ -164,9 +165,9 @@ impl Comm {
         std::mem::forget(api);
     }
 
-    /// Whether no other thread is inside MPI, or it comes out within `patience`.
-    pub fn is_free_within(&self, patience: Duration) -> bool {
-        self.mpi.api.try_lock_for(patience).is_some()
+    /// Whether no other thread is inside MPI, or it comes out within `timeout`.
+    pub fn is_free_within(&self, timeout: Duration) -> bool {
+        self.mpi.api.try_lock_for(timeout).is_some()
     }
 
     pub fn host_name(&self) -> String {
@@ -175,7 +176,7 @@ impl Comm {
         text(|name, length| unsafe { (api.MPI_Get_processor_name)(name, length) })
     }
 
-    /// It holds the lock until all ranks have called it, so they should have met just before.
+    /// It holds the lock until all ranks have called it, so they should synchronise just before.
     pub fn split(&self, color: usize, key: usize) -> Result<Comm> {
         let mut handle = 0;
         // SAFETY: the communicator is alive, and the pointer is to a live handle.
@@ -219,22 +220,22 @@ impl Comm {
         })
     }
 
-    /// Starts to send.
-    pub fn post(&self, bytes: Vec<u8>, to: usize, tag: Tag) -> Result<Posted> {
+    /// A non-blocking send.
+    pub fn start_send(&self, bytes: Vec<u8>, to: usize, tag: Tag) -> Result<PendingSend> {
         let (count, byte, mut request) = (count(bytes.len())?, self.mpi.byte, 0);
         // SAFETY: the buffer has this length, and is freed only once the transfer has ended.
         self.mpi.call(|api| unsafe {
             (api.MPI_Isend)(bytes.as_ptr(), count, byte, to as c_int, tag as c_int, self.handle, &mut request)
         })?;
-        Ok(Posted { request, bytes })
+        Ok(PendingSend { request, bytes })
     }
 
-    pub fn has_left(&self, posted: &mut Posted) -> Result<bool> {
-        let has_left = self.mpi.is_done(&mut posted.request)?;
-        if has_left {
-            posted.bytes = Vec::new();
+    pub fn is_sent(&self, pending: &mut PendingSend) -> Result<bool> {
+        let is_sent = self.mpi.is_done(&mut pending.request)?;
+        if is_sent {
+            pending.bytes = Vec::new();
         }
-        Ok(has_left)
+        Ok(is_sent)
     }
 
     /// The length of the next message from a rank, if one has arrived.
@@ -260,7 +261,7 @@ impl Comm {
     }
 }
 
-impl Drop for Posted {
+impl Drop for PendingSend {
     fn drop(&mut self) {
         std::mem::forget(std::mem::take(&mut self.bytes));
     }

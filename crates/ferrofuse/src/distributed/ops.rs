@@ -3,37 +3,38 @@
 //! Over MPI only bytes are moved, and each rank combines them in the order of the ranks. So every type works, half types
 //! are summed in `f32`, and all ranks get the same bits.
 
-use std::sync::Arc;
-
 use super::Group;
 use super::exchange::{Exchange, Kind, first_element};
 use crate::error::ensure;
 use crate::{Array, DType, Result, Shape, s, shape};
 
-/// Up to so many bytes, each rank gets every array whole, which takes one round and not two.
+/// Up to this size an all-reduce is one all-gather. A larger one is a reduce-scatter and then an all-gather.
 const SMALL_BYTES: usize = 64 << 10;
 
-/// The sum of all ranks' arrays, on every rank. Integers wrap, and for `Bool` it is a logical or.
+/// An all-reduce: the sum of all ranks' arrays, on every rank. Integers wrap, and for `Bool` it is a logical or.
 ///
 /// The gradient is the sum of all ranks' cotangents.
 #[track_caller]
 pub fn all_sum(x: &Array, group: &Group) -> Array {
-    Array::op("all_sum", &[x], || match group.sums_natively(x) {
-        true => collective(Kind::Sum, x, x.shape(), group),
-        false => all_reduce(x, group, sum_in_order),
+    Array::op("all_sum", &[x], || {
+        if group.sums_natively(x) {
+            collective(Kind::Sum, x, x.shape(), group)
+        } else {
+            all_reduce(x, group, sum_in_order)
+        }
     })
 }
 
 /// The element-wise maximum of all ranks' arrays, on every rank.
 #[track_caller]
 pub fn all_max(x: &Array, group: &Group) -> Array {
-    Array::op("all_max", &[x], || all_reduce(x, group, |parts| parts.max(0)))
+    Array::op("all_max", &[x], || all_extreme(x, group, |parts| parts.max(0)))
 }
 
 /// The element-wise minimum of all ranks' arrays, on every rank.
 #[track_caller]
 pub fn all_min(x: &Array, group: &Group) -> Array {
-    Array::op("all_min", &[x], || all_reduce(x, group, |parts| parts.min(0)))
+    Array::op("all_min", &[x], || all_extreme(x, group, |parts| parts.min(0)))
 }
 
 /// All ranks' arrays joined along the first axis, in the order of the ranks. Scalars become a vector.
@@ -45,14 +46,14 @@ pub fn all_gather(x: &Array, group: &Group) -> Array {
     })
 }
 
-/// This rank's equal part of the first axis of [`all_sum`].
+/// A reduce-scatter: this rank's equal part of the first axis of [`all_sum`].
 #[track_caller]
 pub fn sum_scatter(x: &Array, group: &Group) -> Array {
     Array::op("sum_scatter", &[x], || {
         let size = group.size();
         let divides = x.ndim() > 0 && x.dim(0).is_multiple_of(size);
         ensure!(divides, Shape, "the first axis must divide among the {size} ranks");
-        summed_part(&x.reshape([&[size, x.dim(0) / size], &x.shape()[1..]].concat()), group)
+        reduce_scatter(&x.reshape([&[size, x.dim(0) / size], &x.shape()[1..]].concat()), group)
     })
 }
 
@@ -61,7 +62,7 @@ pub fn sum_scatter(x: &Array, group: &Group) -> Array {
 pub fn broadcast(x: &Array, root: usize, group: &Group) -> Array {
     Array::op("broadcast", &[x], || {
         ensure!(root < group.size(), Value, "a group of {} has no rank {root}", group.size());
-        if group.is_idle_for(x) { Ok(x.clone()) } else { collective(Kind::Broadcast(root), x, x.shape(), group) }
+        if group.is_local_for(x) { Ok(x.clone()) } else { collective(Kind::Broadcast(root), x, x.shape(), group) }
     })
 }
 
@@ -72,7 +73,7 @@ pub fn broadcast(x: &Array, root: usize, group: &Group) -> Array {
 pub fn send(x: &Array, to: usize, group: &Group) -> Array {
     Array::op("send", &[x], || {
         check_peer(to, group)?;
-        Exchange::new(Kind::Send(to), x.shape(), x.dtype(), group).apply(&after_latest(x, group))
+        Exchange::new(Kind::Send(to), x.shape(), x.dtype(), group).apply_in_order(x)
     })
 }
 
@@ -88,7 +89,7 @@ pub fn recv_like(like: &Array, from: usize, group: &Group) -> Array {
     Array::op("recv_like", &[like], || {
         check_peer(from, group)?;
         let exchange = Exchange::new(Kind::Receive(from), like.shape(), like.dtype(), group);
-        exchange.apply(&after_latest(&first_element(like), group))
+        exchange.apply_in_order(&first_element(like))
     })
 }
 
@@ -98,10 +99,16 @@ fn check_peer(peer: usize, group: &Group) -> Result<()> {
     Ok(())
 }
 
+fn all_extreme(x: &Array, group: &Group, combine: fn(&Array) -> Array) -> Result<Array> {
+    // Checked here, so that a group of one refuses what a larger group would.
+    ensure!(!x.is_complex(), DType, "complex numbers have no order");
+    all_reduce(x, group, combine)
+}
+
 /// `combine` takes one array for each rank along a first axis.
 fn all_reduce(x: &Array, group: &Group, combine: fn(&Array) -> Array) -> Result<Array> {
     let size = group.size();
-    if group.is_idle_for(x) {
+    if group.is_local_for(x) {
         return Ok(x.clone());
     }
     if size <= 2 || x.nbytes() <= SMALL_BYTES || group.nccl_for(x.device()).is_some() {
@@ -117,12 +124,12 @@ fn all_reduce(x: &Array, group: &Group, combine: fn(&Array) -> Array) -> Result<
 /// All ranks' arrays along a new first axis.
 pub(super) fn stacked(x: &Array, group: &Group) -> Result<Array> {
     let shape = [&[group.size()], x.shape()].concat();
-    if group.is_idle_for(x) { x.broadcast_to(shape).checked() } else { collective(Kind::Gather, x, &shape, group) }
+    if group.is_local_for(x) { x.broadcast_to(shape).checked() } else { collective(Kind::Gather, x, &shape, group) }
 }
 
-/// The sum over the ranks of this rank's own one of `parts`, which has one for each along its first axis.
-pub(super) fn summed_part(parts: &Array, group: &Group) -> Result<Array> {
-    if group.is_idle_for(parts) {
+/// A reduce-scatter: the sum of all ranks' `parts[rank]`, where the first axis has one part for each rank.
+pub(super) fn reduce_scatter(parts: &Array, group: &Group) -> Result<Array> {
+    if group.is_local_for(parts) {
         parts.slice(s![0]).checked()
     } else if group.sums_natively(parts) {
         collective(Kind::SumScatter, parts, &parts.shape()[1..], group)
@@ -133,32 +140,27 @@ pub(super) fn summed_part(parts: &Array, group: &Group) -> Result<Array> {
     }
 }
 
-/// A reduction would leave the order of its terms to the kernel that it is fused into.
+/// The sum along the first axis, term by term. A reduction would leave the order of its terms to the kernel that it is fused into.
 fn sum_in_order(parts: &Array) -> Array {
     if parts.dtype() == DType::Bool {
         return parts.any(0);
     }
     let wide = if parts.dtype().is_half() { parts.astype(DType::F32) } else { parts.clone() };
-    (1..parts.dim(0)).fold(wide.slice(s![0]), |sum, rank| sum + wide.slice(s![rank])).astype(parts.dtype())
-}
-
-/// An exchange among all ranks. Outside a transform, evaluating it first runs the earlier ones that still wait.
-pub(super) fn collective(kind: Kind, x: &Array, shape: &[usize], group: &Group) -> Result<Array> {
-    let result = Exchange::new(kind, shape, x.dtype(), group).apply(&after_latest(x, group))?;
-    if result.0.trace().is_none() {
-        *group.0.latest.lock() = Arc::downgrade(&result.0);
+    let mut sum = wide.slice(s![0]);
+    for rank in 1..parts.dim(0) {
+        sum += wide.slice(s![rank]);
     }
-    Ok(result)
+    sum.astype(parts.dtype())
 }
 
-fn after_latest(x: &Array, group: &Group) -> Array {
-    let latest = group.0.latest.lock().upgrade().filter(|node| node.storage().is_none() && x.0.trace().is_none());
-    x.depends(&latest.map(Array))
+/// An exchange among all ranks.
+pub(super) fn collective(kind: Kind, x: &Array, shape: &[usize], group: &Group) -> Result<Array> {
+    Exchange::new(kind, shape, x.dtype(), group).apply_in_order(x)
 }
 
 impl Group {
     /// Whether nothing has to move. NCCL runs a group of one only where it was asked to.
-    fn is_idle_for(&self, x: &Array) -> bool {
+    fn is_local_for(&self, x: &Array) -> bool {
         x.size() == 0 || (self.size() == 1 && self.nccl_for(x.device()).is_none())
     }
 

@@ -1,4 +1,4 @@
-//! Ends all ranks together: when one fails, when one falls silent, and when all are done.
+//! Ends all ranks together: when one fails, when one misses its heartbeats, and when all are done.
 //!
 //! A thread of each rank sends the others a heartbeat, so a rank may compute or idle for any time. Only one that is dead,
 //! stopped or cut off is silent. That also ends the ranks which wait inside NCCL.
@@ -15,20 +15,20 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::mpi::{Comm, Posted, Tag};
+use super::mpi::{Comm, PendingSend, Tag};
 use crate::error::bail;
 use crate::{Error, ErrorKind, Result};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const TICK: Duration = Duration::from_millis(100);
 const HEARTBEAT: Duration = Duration::from_millis(500);
-/// The other ranks wait so much longer than rank 0, so that its message is the only one where it can reach them.
+/// The other ranks wait this much longer than rank 0, so that only rank 0 reports a failure if it can reach them.
 const GRACE: Duration = Duration::from_secs(2);
 /// Short enough for MPI to send without waiting for the receiver.
 const MAX_MESSAGE_CHARS: usize = 1000;
 
 /// The first byte of a message.
-mod signal {
+mod kind {
     pub const ALIVE: u8 = 0;
     /// Alive, but the program is done.
     pub const LEAVING: u8 = 1;
@@ -54,7 +54,7 @@ struct Watchdog {
 struct Peer {
     silence: Duration,
     is_gone: bool,
-    heartbeat: Option<Posted>,
+    heartbeat: Option<PendingSend>,
 }
 
 unsafe extern "C" {
@@ -72,7 +72,7 @@ pub fn abort(message: impl Display) -> ! {
         fail(message);
     }
     let message: String = format!("rank {rank}: {message}").chars().take(MAX_MESSAGE_CHARS).collect();
-    watchdog.send_now(&[&[signal::FAILED], message.as_bytes()].concat(), 0..1);
+    watchdog.send_now(&[&[kind::FAILED], message.as_bytes()].concat(), 0..1);
     thread::sleep(watchdog.timeout);
     fail(message)
 }
@@ -121,26 +121,27 @@ impl Watchdog {
 
     fn watch(&self) -> Result<()> {
         let mut peers: Vec<(usize, Peer)> = self.others().map(|rank| (rank, Peer::default())).collect();
-        let patience = if self.world.rank == 0 { self.timeout } else { self.timeout + GRACE };
-        let (mut said, mut last_said, mut last_round) = (signal::ALIVE, Instant::now(), Instant::now());
-        while said != signal::GONE || peers.iter().any(|(_, peer)| !peer.is_gone) {
-            thread::park_timeout(if said == signal::ALIVE { TICK } else { TICK / 10 });
-            // The time in which this process did not run itself says nothing of the others.
+        let timeout = if self.world.rank == 0 { self.timeout } else { self.timeout + GRACE };
+        let mut announced = kind::ALIVE;
+        let (mut last_heartbeat, mut last_round) = (Instant::now(), Instant::now());
+        while announced != kind::GONE || peers.iter().any(|(_, peer)| !peer.is_gone) {
+            thread::park_timeout(if announced == kind::ALIVE { TICK } else { TICK / 10 });
+            // Time in which this process was itself suspended does not count as the others' silence.
             let passed = std::mem::replace(&mut last_round, Instant::now()).elapsed().min(3 * TICK);
             peers.iter_mut().for_each(|(_, peer)| peer.silence += passed);
             if self.world.is_free_within(TICK) {
                 peers.iter_mut().try_for_each(|(rank, peer)| self.listen(*rank, peer))?;
-                let state = self.state(said);
-                if state != said {
+                let state = self.state(announced);
+                if state != announced {
                     self.send_now(&[state], self.others());
-                    said = state;
-                } else if state != signal::GONE && last_said.elapsed() > HEARTBEAT {
-                    peers.iter_mut().try_for_each(|(rank, peer)| self.beat(*rank, peer, state))?;
-                    last_said = Instant::now();
+                    announced = state;
+                } else if state != kind::GONE && last_heartbeat.elapsed() > HEARTBEAT {
+                    peers.iter_mut().try_for_each(|(rank, peer)| self.send_heartbeat(*rank, peer, state))?;
+                    last_heartbeat = Instant::now();
                 }
             }
-            if let Some((rank, _)) = peers.iter().find(|(_, peer)| !peer.is_gone && peer.silence > patience) {
-                let (own, seconds) = (self.world.rank, patience.as_secs());
+            if let Some((rank, _)) = peers.iter().find(|(_, peer)| !peer.is_gone && peer.silence > timeout) {
+                let (own, seconds) = (self.world.rank, timeout.as_secs());
                 bail!(
                     Device,
                     "rank {own} has not heard from rank {rank} for {seconds} s: it has died, or the link is down"
@@ -154,12 +155,12 @@ impl Watchdog {
         _exit(0)
     }
 
-    /// What to tell the others, after what was `said` last.
-    fn state(&self, said: u8) -> u8 {
-        match said {
-            signal::ALIVE if self.is_leaving[self.world.rank].load(SeqCst) => signal::LEAVING,
-            signal::LEAVING if self.is_leaving.iter().all(|is_leaving| is_leaving.load(SeqCst)) => signal::GONE,
-            _ => said,
+    /// The state that follows the one that was `announced` last.
+    fn state(&self, announced: u8) -> u8 {
+        match announced {
+            kind::ALIVE if self.is_leaving[self.world.rank].load(SeqCst) => kind::LEAVING,
+            kind::LEAVING if self.is_leaving.iter().all(|is_leaving| is_leaving.load(SeqCst)) => kind::GONE,
+            _ => announced,
         }
     }
 
@@ -169,38 +170,42 @@ impl Watchdog {
             self.world.receive(&mut message, rank, Tag::Watchdog, &mut thread::yield_now)?;
             peer.silence = Duration::ZERO;
             match message[0] {
-                signal::LEAVING => self.is_leaving[rank].store(true, SeqCst),
-                signal::GONE => peer.is_gone = true,
-                signal::FAILED => fail(String::from_utf8_lossy(&message[1..])),
-                signal::END => _exit(1),
+                kind::LEAVING => self.is_leaving[rank].store(true, SeqCst),
+                kind::GONE => {
+                    // This implies `LEAVING`, which the peer skips if its MPI was busy.
+                    self.is_leaving[rank].store(true, SeqCst);
+                    peer.is_gone = true;
+                }
+                kind::FAILED => fail(String::from_utf8_lossy(&message[1..])),
+                kind::END => _exit(1),
                 _ => {}
             }
         }
         Ok(())
     }
 
-    fn beat(&self, rank: usize, peer: &mut Peer, state: u8) -> Result<()> {
-        if peer.heartbeat.as_mut().map_or(Ok(true), |last| self.world.has_left(last))? {
-            peer.heartbeat = Some(self.world.post(vec![state], rank, Tag::Watchdog)?);
+    fn send_heartbeat(&self, rank: usize, peer: &mut Peer, state: u8) -> Result<()> {
+        if peer.heartbeat.as_mut().map_or(Ok(true), |last| self.world.is_sent(last))? {
+            peer.heartbeat = Some(self.world.start_send(vec![state], rank, Tag::Watchdog)?);
         }
         Ok(())
     }
 
-    /// Sends a message to those of some ranks that can be reached.
+    /// Sends a message to some ranks, and gives up on any that cannot be reached in time.
     fn send_now(&self, message: &[u8], ranks: impl Iterator<Item = usize>) {
         if !self.world.is_free_within(HEARTBEAT) {
             return;
         }
-        let post = |rank| self.world.post(message.to_vec(), rank, Tag::Watchdog).ok();
-        let (mut posted, start): (Vec<Posted>, _) = (ranks.filter_map(post).collect(), Instant::now());
-        while !posted.is_empty() && start.elapsed() < HEARTBEAT {
-            posted.retain_mut(|message| !self.world.has_left(message).unwrap_or(true));
+        let start_send = |rank| self.world.start_send(message.to_vec(), rank, Tag::Watchdog).ok();
+        let (mut pending, start): (Vec<PendingSend>, _) = (ranks.filter_map(start_send).collect(), Instant::now());
+        while !pending.is_empty() && start.elapsed() < HEARTBEAT {
+            pending.retain_mut(|message| !self.world.is_sent(message).unwrap_or(true));
             thread::yield_now();
         }
     }
 
     fn end_others(&self) {
-        self.send_now(&[signal::END], self.others());
+        self.send_now(&[kind::END], self.others());
     }
 }
 

@@ -10,7 +10,7 @@ use crate::kernel::score::{Score, ScoreMod};
 use crate::ops::{as_float, is_tuned, working_type};
 use crate::{Array, DType, Device, Error, Result, promote_types};
 
-/// Which keys each query of [`scaled_dot_product_attention`] sees, where they lie, and how they are scored.
+/// Which keys each query of [`scaled_dot_product_attention`] sees, where they are stored, and how they are scored.
 ///
 /// ```
 /// use ferrofuse::Array;
@@ -35,7 +35,7 @@ pub struct AttentionOptions {
 }
 
 impl AttentionOptions {
-    /// Every query sees every key, and scores are divided by the root of the head size.
+    /// Every query sees every key, and scores are divided by the square root of the head size.
     pub fn new() -> Self {
         Self::default()
     }
@@ -45,12 +45,12 @@ impl AttentionOptions {
         Self { scale: Some(scale), ..self }
     }
 
-    /// A query sees only keys up to its own position. The last query stands at the last key.
+    /// A query sees only keys up to its own position. The last query is aligned with the last key.
     pub fn causal(self) -> Self {
         Self { causal: true, ..self }
     }
 
-    /// A query sees no key that is `size` or more positions before it.
+    /// Sliding-window attention: a query sees no key that is `size` or more positions before it.
     pub fn window(self, size: impl Into<Option<usize>>) -> Self {
         Self { window: size.into(), ..self }
     }
@@ -66,20 +66,20 @@ impl AttentionOptions {
         Self { lengths: Some(lengths.clone()), ..self }
     }
 
-    /// Integers `[batch, pages_each]`: the pages of each sequence, in order. Keys and values are then
-    /// `[pages, kv_heads, page_size, size]`.
+    /// For a paged KV cache, integers `[batch, pages_each]`: the pages of each sequence, in order. Keys and values
+    /// are then `[pages, kv_heads, page_size, size]`.
     pub fn page_table(self, page_table: &Array) -> Self {
         Self { page_table: Some(page_table.clone()), ..self }
     }
 
-    /// Floats of the shape of `k` without its last axis, for keys and values that are quantised to `i8`. Each key and
-    /// each value stands for its integers times its scale, and the result has the type of `q`.
+    /// For a KV cache that is quantised to `i8`: floats of the shape of `k` without its last axis. Each key and each value
+    /// is its integers times its scale, and the result has the type of `q`.
     pub fn scales(self, key_scales: &Array, value_scales: &Array) -> Self {
         Self { scales: Some([key_scales.clone(), value_scales.clone()]), ..self }
     }
 
-    /// One more score for each query, which takes its share of the softmax and has no value. They are `[heads]`, or
-    /// broadcast to `[batch, heads, queries]`.
+    /// Attention sinks: one more logit for each query, which counts in the softmax and has no value. They are `[heads]`,
+    /// or broadcast to `[batch, heads, queries]`.
     pub fn sinks(self, sinks: &Array) -> Self {
         Self { sinks: Some(sinks.clone()), ..self }
     }
@@ -106,8 +106,15 @@ impl AttentionOptions {
 
     /// All arrays of a call.
     fn arrays<'a>(&'a self, qkv: [&'a Array; 3]) -> Vec<&'a Array> {
-        let optional = [&self.page_table, &self.lengths, &self.mask, &self.sinks].into_iter().flatten();
-        qkv.into_iter().chain(self.scales.iter().flatten()).chain(optional).chain(self.tables()).collect()
+        let mut arrays = qkv.to_vec();
+        if let Some(scales) = &self.scales {
+            arrays.extend(scales);
+        }
+        for optional in [&self.page_table, &self.lengths, &self.mask, &self.sinks] {
+            arrays.extend(optional.as_ref());
+        }
+        arrays.extend(self.tables());
+        arrays
     }
 
     fn settings(&self, size: usize, dtype: DType, gives_log_sum_exp: bool) -> Result<graph::AttentionParams> {
@@ -147,7 +154,7 @@ impl AttentionOptions {
             let sinks = if sinks.ndim() == 1 { sinks.expand_dims(1) } else { sinks.clone() };
             floats("the sinks", &sinks, by_query, if sinks.dtype() == dtype { dtype } else { wide })
         };
-        let table = |table: &Array| spread("a table", table, &[by_query, &[table.dim(-1)]].concat());
+        let table = |table: &Array| broadcast_named("a table", table, &[by_query, &[table.dim(-1)]].concat());
         let AttentionOptions { page_table, lengths, mask, .. } = self;
         Ok(AttentionInputs {
             scales: self.scales.as_ref().map(scales).transpose()?,
@@ -159,18 +166,18 @@ impl AttentionOptions {
                 .map(|table| integers("the page table", table, table.shape()))
                 .transpose()?,
             lengths: lengths.as_ref().map(|lengths| integers("the lengths", lengths, &scores[..1])).transpose()?,
-            mask: mask.as_ref().map(|mask| spread_mask(mask, scores, dtype)).transpose()?,
+            mask: mask.as_ref().map(|mask| broadcast_mask(mask, scores, dtype)).transpose()?,
             sinks: self.sinks.as_ref().map(sinks).transpose()?,
             tables: self.tables().iter().map(table).collect::<Result<_>>()?,
         })
     }
 }
 
-/// `softmax(scale · q kᵀ + mask) v`, without ever storing the scores.
+/// `softmax(scale · q kᵀ + mask) v`, without ever storing the scores, as in FlashAttention.
 ///
 /// `q` is `[batch, heads, queries, size]`, and `k` and `v` are `[batch, kv_heads, keys, size]`, where `kv_heads` divides
-/// `heads`. The result is `[batch, heads, queries, value size]`. A query that sees no key gives zeros. Sizes over 576 and
-/// `f64` run as ordinary ops on a block of queries at a time, as the gradient does.
+/// `heads` (GQA). The result is `[batch, heads, queries, value size]`. A query that sees no key gives zeros. Sizes over
+/// 576 and `f64` run as ordinary ops on a block of queries at a time, as the gradient does.
 ///
 /// ```
 /// use ferrofuse::fast::{AttentionOptions, scaled_dot_product_attention};
@@ -235,9 +242,10 @@ fn attend([q, k, v]: [&Array; 3], options: &AttentionOptions, gives_log_sum_exp:
         return rules::attention_decomposed(&settings, &inputs);
     }
     let (op, inputs) = (Op::Attention(Box::new(settings)), inputs.iter().collect::<Vec<_>>());
-    match gives_log_sum_exp {
-        true => Array::primitives(op, &inputs, &[(&shape, dtype), (&shape[..3], DType::F32)]),
-        false => Ok(vec![Array::primitive(op, &inputs, &shape, dtype)?]),
+    if gives_log_sum_exp {
+        Array::primitives(op, &inputs, &[(&shape, dtype), (&shape[..3], DType::F32)])
+    } else {
+        Ok(vec![Array::primitive(op, &inputs, &shape, dtype)?])
     }
 }
 
@@ -259,24 +267,25 @@ fn scores_shape(q: &Array, k: &Array, v: &Array, page_table: Option<&Array>) -> 
     Ok([batch, heads, queries, table.dim(1).saturating_mul(page_size)])
 }
 
-/// Integers of any type as `i32` of this shape. Those that do not fit become the nearest that does.
+/// Integers of any type as `i32` of this shape. Those of a wider type are clamped to `0..=i32::MAX`.
 fn integers(name: &str, array: &Array, shape: &[usize]) -> Result<Array> {
     ensure!(array.dtype().is_integer(), DType, "{name} must be integers, not {}", array.dtype());
     let fits = promote_types(array.dtype(), DType::I32) == DType::I32;
     let within = if fits { array.clone() } else { array.maximum(0).minimum(i32::MAX) };
-    spread(name, &within.cast(DType::I32)?, shape)
+    broadcast_named(name, &within.cast(DType::I32)?, shape)
 }
 
 fn floats(name: &str, array: &Array, shape: &[usize], dtype: DType) -> Result<Array> {
     ensure!(array.dtype().is_float(), DType, "{name} must be floats, not {}", array.dtype());
-    spread(name, &array.cast(dtype)?, shape)
+    broadcast_named(name, &array.cast(dtype)?, shape)
 }
 
-fn spread_mask(mask: &Array, scores: &[usize], dtype: DType) -> Result<Array> {
+fn broadcast_mask(mask: &Array, scores: &[usize], dtype: DType) -> Result<Array> {
     ensure!(!mask.dtype().is_integer(), DType, "the mask must be bools or floats, not {}", mask.dtype());
-    spread("the mask", &mask.cast(if mask.dtype() == DType::Bool { DType::Bool } else { dtype })?, scores)
+    broadcast_named("the mask", &mask.cast(if mask.dtype() == DType::Bool { DType::Bool } else { dtype })?, scores)
 }
 
-fn spread(name: &str, array: &Array, shape: &[usize]) -> Result<Array> {
+/// The array broadcast to a shape, with an error that names it.
+fn broadcast_named(name: &str, array: &Array, shape: &[usize]) -> Result<Array> {
     array.spread(shape).map_err(|error| Error::new(error.kind(), format!("{name}: {}", error.message())))
 }

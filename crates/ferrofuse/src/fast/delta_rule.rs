@@ -8,8 +8,8 @@ use crate::graph::Op;
 use crate::ops::{is_tuned, working_type};
 use crate::{Array, Result};
 
-/// More tokens are normalised once beforehand, and may then go through a GPU's tensor cores in chunks.
-const MOST_NORMALIZED_TOKENS: usize = 15;
+/// Longer inputs are normalised once beforehand, and may then go through a GPU's tensor cores in chunks.
+const MAX_TOKENS_NORMALIZED_IN_KERNEL: usize = 15;
 
 /// For each token in turn: `S ← eᵍ S`, `S ← S + k (β (v - Sᵀk))ᵀ`, `o = Sᵀq`. Returns the outputs and the last state.
 ///
@@ -81,7 +81,7 @@ fn apply(name: &'static str, inputs: [&Array; 6], normalizes: bool) -> (Array, A
             return Ok([Array::zeros(v.shape(), dtype), state]);
         }
         let has_kernel = is_tuned(dtype) && q.dim(3).max(v.dim(3)) <= DeltaRule::MAX_HEAD_SIZE;
-        let in_kernel = normalizes && has_kernel && q.dim(1) <= MOST_NORMALIZED_TOKENS;
+        let in_kernel = normalizes && has_kernel && q.dim(1) <= MAX_TOKENS_NORMALIZED_IN_KERNEL;
         let [q, k] = [q, k].map(|x| if normalizes && !in_kernel { rules::normalized(&x) } else { x });
         if !has_kernel {
             return rules::delta_rule_decomposed(&[q, k, v, g, beta, state]);

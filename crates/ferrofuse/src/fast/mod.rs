@@ -16,7 +16,7 @@ pub use crate::kernel::score::Score;
 use crate::ops::as_float;
 use crate::{Array, DType, promote_types};
 
-/// The type that queries, keys and values are brought to.
+/// The type that queries, keys and values are promoted to.
 fn common_float([q, k, v]: [&Array; 3]) -> DType {
     as_float(promote_types(promote_types(q.dtype(), k.dtype()), v.dtype()))
 }

@@ -1,8 +1,8 @@
-//! Normalisation along the last axis.
+//! RMSNorm and LayerNorm.
 
+use crate::Array;
 use crate::error::ensure;
 use crate::ops::{as_float, working_type};
-use crate::{Array, Result};
 
 /// `x / √(mean(x²) + eps) · weight` along the last axis, computed in `f32` or wider and rounded to the type of `x` once.
 ///
@@ -17,8 +17,7 @@ use crate::{Array, Result};
 /// ```
 #[track_caller]
 pub fn rms_norm<'a>(x: &Array, weight: impl Into<Option<&'a Array>>, eps: f32) -> Array {
-    let weight = weight.into();
-    Array::op("rms_norm", &[x].into_iter().chain(weight).collect::<Vec<_>>(), || normalize(x, weight, None, eps, |x| x))
+    normalize("rms_norm", x, weight.into(), None, eps, false)
 }
 
 /// `(x - mean(x)) / √(var(x) + eps) · weight + bias` along the last axis, computed as [`rms_norm`] is.
@@ -39,27 +38,41 @@ pub fn layer_norm<'a>(
     bias: impl Into<Option<&'a Array>>,
     eps: f32,
 ) -> Array {
-    let (weight, bias) = (weight.into(), bias.into());
-    Array::op("layer_norm", &[x].into_iter().chain(weight).chain(bias).collect::<Vec<_>>(), || {
-        normalize(x, weight, bias, eps, |x| &x - x.mean_keepdims(-1))
-    })
+    normalize("layer_norm", x, weight.into(), bias.into(), eps, true)
 }
 
+#[track_caller]
 fn normalize(
+    name: &'static str,
     x: &Array,
     weight: Option<&Array>,
     bias: Option<&Array>,
     eps: f32,
-    center: fn(Array) -> Array,
-) -> Result<Array> {
-    ensure!(x.ndim() > 0, Shape, "x needs at least one axis");
-    ensure!(eps >= 0.0, Value, "eps must be at least 0, not {eps}");
-    let (size, dtype) = (x.dim(-1), as_float(x.dtype()));
-    for (name, array) in [("weight", weight), ("bias", bias)] {
-        ensure!(array.is_none_or(|a| a.shape() == [size]), Shape, "the {name} must be [{size}], as the last axis is");
-    }
-    let x = center(x.cast(working_type(dtype))?);
-    let normal = &x * (x.square().mean_keepdims(-1) + eps).rsqrt();
-    let scaled = weight.iter().fold(normal, |normal, weight| normal * weight);
-    bias.iter().fold(scaled, |scaled, bias| scaled + bias).cast(dtype)
+    subtracts_mean: bool,
+) -> Array {
+    let inputs = [&[x], weight.as_slice(), bias.as_slice()].concat();
+    Array::op(name, &inputs, || {
+        ensure!(x.ndim() > 0, Shape, "x needs at least one axis");
+        ensure!(eps >= 0.0, Value, "eps must be at least 0, not {eps}");
+        let (size, dtype) = (x.dim(-1), as_float(x.dtype()));
+        for (name, array) in [("weight", weight), ("bias", bias)] {
+            ensure!(
+                array.is_none_or(|a| a.shape() == [size]),
+                Shape,
+                "the {name} must be [{size}], as the last axis is"
+            );
+        }
+        let mut y = x.cast(working_type(dtype))?;
+        if subtracts_mean {
+            y -= y.mean_keepdims(-1);
+        }
+        y *= (y.square().mean_keepdims(-1) + eps).rsqrt();
+        if let Some(weight) = weight {
+            y *= weight;
+        }
+        if let Some(bias) = bias {
+            y += bias;
+        }
+        y.cast(dtype)
+    })
 }

@@ -25,13 +25,15 @@ use crate::error::ensure;
 use crate::ops::{along, example};
 use crate::{Array, Axes, DType, Integer, Result, Shape, shape, r#where};
 
-/// Which direction is divided by the number of points.
+const NO_POINTS: &str = "a transform needs at least one point";
+
+/// NumPy's `norm`: which direction is divided by the number of points.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Norm {
     /// The inverse transform.
     #[default]
     Backward,
-    /// Both, each by the square root, so that they keep the energy.
+    /// Both, each by the square root, which makes the transform unitary.
     Ortho,
     /// The forward transform.
     Forward,
@@ -52,7 +54,7 @@ impl FftOptions {
         FftOptions::default()
     }
 
-    /// The number of points along each transformed axis: NumPy's `s`. The input is cut or padded with zeros to fit.
+    /// The number of points along each transformed axis: NumPy's `s`. The input is truncated or zero-padded to fit.
     ///
     /// For an inverse real transform the last is that of the result, which is otherwise even.
     pub fn lengths(self, lengths: impl Shape) -> FftOptions {
@@ -133,6 +135,7 @@ transforms! {
 #[track_caller]
 pub fn fftfreq(n: usize, spacing: f64) -> Array {
     Array::op("fftfreq", &[], || {
+        ensure!(n > 0, Shape, "{NO_POINTS}");
         let cycles = Array::positions(&[n])?;
         Ok(r#where(&cycles.less(n.div_ceil(2)), &cycles, &cycles - n) / (n as f64 * spacing))
     })
@@ -142,7 +145,10 @@ pub fn fftfreq(n: usize, spacing: f64) -> Array {
 #[doc = example!("assert_eq!(fft::rfftfreq(4, 0.25).to_vec::<f32>()?, [0.0, 1.0, 2.0]);")]
 #[track_caller]
 pub fn rfftfreq(n: usize, spacing: f64) -> Array {
-    Array::op("rfftfreq", &[], || Ok(Array::positions(&[n / 2 + 1])? / (n as f64 * spacing)))
+    Array::op("rfftfreq", &[], || {
+        ensure!(n > 0, Shape, "{NO_POINTS}");
+        Ok(Array::positions(&[n / 2 + 1])? / (n as f64 * spacing))
+    })
 }
 
 /// A spectrum with the frequency 0 moved to the middle of each axis.
@@ -160,25 +166,29 @@ pub fn ifftshift(x: &Array, axes: impl Axes) -> Array {
 }
 
 fn rolled_by_half(x: &Array, axes: &dyn Axes, direction: i64) -> Result<Array> {
-    let roll = |rolled: Array, &axis: &usize| rolled.roll(direction * (x.dim(axis) / 2) as i64, axis);
-    Ok(shape::listed_axes(axes, x.ndim())?.iter().fold(x.clone(), roll))
+    let mut rolled = x.clone();
+    for axis in shape::axes(axes, x.ndim())? {
+        rolled = rolled.roll(direction * (x.dim(axis) / 2) as i64, axis);
+    }
+    Ok(rolled)
 }
 
 /// Applies `last` along the last of `axes`, and the complex transform of its direction along the others.
 #[track_caller]
 fn transform(name: &'static str, last: Transform, x: &Array, axes: &dyn Axes, options: FftOptions) -> Array {
     Array::op(name, &[x], || {
-        let axes = shape::listed_axes(axes, x.ndim())?;
+        let axes = shape::axes(axes, x.ndim())?;
         ensure!(!axes.is_empty(), Index, "there is no axis to transform");
         let lengths = lengths(last, x, &axes, options.lengths)?;
         let is_inverse = matches!(last, Transform::Inverse | Transform::RealInverse);
         let complex = if is_inverse { Transform::Inverse } else { Transform::Forward };
-        let mut steps: Vec<_> = axes.iter().zip(&lengths).map(|(&axis, &n)| (complex, axis, n)).collect();
-        steps[axes.len() - 1].0 = last;
-        if last != Transform::RealInverse {
-            steps.reverse();
+        let mut y = x.clone();
+        for step in 0..axes.len() {
+            // A real transform is the first step forward, and the last step back.
+            let index = if last == Transform::RealInverse { step } else { axes.len() - 1 - step };
+            let kind = if index == axes.len() - 1 { last } else { complex };
+            y = along_axis(kind, &y, axes[index], lengths[index])?;
         }
-        let y = steps.into_iter().try_fold(x.clone(), |x, (kind, axis, n)| along_axis(kind, &x, axis, n))?;
         let points: f64 = lengths.iter().map(|&n| n as f64).product();
         Ok(match (options.norm, is_inverse) {
             (Norm::Ortho, _) => scaled(&y, points.sqrt().recip()),
@@ -197,7 +207,7 @@ fn lengths(last: Transform, x: &Array, axes: &[usize], given: Option<Vec<i64>>) 
     } else if last == Transform::RealInverse {
         lengths[axes.len() - 1] = 2 * lengths[axes.len() - 1].saturating_sub(1);
     }
-    ensure!(!lengths.contains(&0), Shape, "a transform needs at least one point");
+    ensure!(!lengths.contains(&0), Shape, "{NO_POINTS}");
     Ok(lengths)
 }
 
@@ -207,7 +217,7 @@ fn along_axis(kind: Transform, x: &Array, axis: usize, n: usize) -> Result<Array
     rows::transform(kind, n, &x.swapaxes(axis, -1).checked()?)?.swapaxes(axis, -1).checked()
 }
 
-/// The array cut to a size along an axis, or padded to it with zeros.
+/// The array truncated or zero-padded to a size along an axis.
 fn resized(x: &Array, axis: usize, size: usize) -> Array {
     let mut widths = vec![(0, 0); x.ndim()];
     match widths.get_mut(axis) {
@@ -219,7 +229,7 @@ fn resized(x: &Array, axis: usize, size: usize) -> Array {
     }
 }
 
-/// A multiple, in one pass over the pairs of a complex array.
+/// `x · factor`, in one pass over the pairs of a complex array.
 fn scaled(x: &Array, factor: f64) -> Array {
     (x.lowered() * factor).raised(x.is_complex())
 }

@@ -23,11 +23,11 @@ impl Rows {
         pairs.clone().raised(self.kind != RealForward)
     }
 
-    /// For each of the first `n / 2 + 1` frequencies of a real signal, how many of all `n` it stands for.
+    /// For each of the first `n / 2 + 1` frequencies of a real signal, how often it or its conjugate occurs among all `n`.
     fn multiplicities(self) -> Result<Array> {
         let frequencies = Array::positions(&[self.n / 2 + 1])?;
-        let is_own_mirror = (frequencies * literal(2) % self.n).equal(literal(0));
-        r#where(&is_own_mirror, 1.0, 2.0).checked()
+        let is_dc_or_nyquist = (frequencies * literal(2) % self.n).equal(literal(0));
+        r#where(&is_dc_or_nyquist, 1.0, 2.0).checked()
     }
 }
 

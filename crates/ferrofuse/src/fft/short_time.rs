@@ -1,4 +1,4 @@
-//! The transforms of a signal's overlapping frames, and the signal back from them.
+//! The short-time Fourier transform (STFT) and its inverse.
 
 use super::{FftOptions, Norm, fft_with, ifft_with, irfft_with, resized, rfft_with};
 use crate::error::ensure;
@@ -40,7 +40,7 @@ impl StftOptions {
         StftOptions { hop_length, ..self }
     }
 
-    /// The vector that multiplies each frame. A shorter one lies in the middle, between zeros.
+    /// The vector that multiplies each frame. A shorter one is centred and zero-padded.
     pub fn window(self, window: &Array) -> StftOptions {
         StftOptions { window: Some(window.clone()), ..self }
     }
@@ -50,7 +50,7 @@ impl StftOptions {
         StftOptions { center, ..self }
     }
 
-    /// What that padding holds: [`PadMode::Reflect`] at first, and zeros with `None`.
+    /// What that padding holds: [`PadMode::Reflect`] by default, and zeros with `None`.
     pub fn pad_mode(self, pad_mode: Option<PadMode>) -> StftOptions {
         StftOptions { pad_mode, ..self }
     }
@@ -65,27 +65,27 @@ impl StftOptions {
         StftOptions { norm, ..self }
     }
 
-    /// The samples that [`istft`] gives, cut or padded with zeros to fit.
+    /// The samples that [`istft`] gives, truncated or zero-padded to fit.
     pub fn length(self, length: usize) -> StftOptions {
         StftOptions { length: Some(length), ..self }
     }
 
     /// The window at the length of a frame. This also checks the settings.
-    fn whole_window(&self) -> Result<Array> {
+    fn padded_window(&self) -> Result<Array> {
         ensure!(self.n_fft > 0 && self.hop_length > 0, Value, "the lengths of a frame and of a hop must be positive");
         let Some(window) = &self.window else { return Array::literal(1, &[self.n_fft], DType::F32) };
         window.check()?;
         let fits = window.ndim() == 1 && window.size() <= self.n_fft;
         ensure!(fits, Shape, "the window must be a vector of at most {} samples", self.n_fft);
-        let spare = self.n_fft - window.size();
-        window.cast(DType::F32)?.pad(&[(spare / 2, spare.div_ceil(2))]).checked()
+        let padding = self.n_fft - window.size();
+        window.cast(DType::F32)?.pad(&[(padding / 2, padding.div_ceil(2))]).checked()
     }
 
     fn padding(&self) -> usize {
         if self.center { self.n_fft / 2 } else { 0 }
     }
 
-    fn of_frame(&self) -> FftOptions {
+    fn frame_options(&self) -> FftOptions {
         FftOptions::new().length(self.n_fft).norm(self.norm)
     }
 }
@@ -98,7 +98,7 @@ impl StftOptions {
 #[track_caller]
 pub fn stft(x: &Array, options: &StftOptions) -> Array {
     Array::op("stft", &[x], || {
-        let (window, StftOptions { n_fft, hop_length, .. }) = (options.whole_window()?, options);
+        let (window, StftOptions { n_fft, hop_length, .. }) = (options.padded_window()?, options);
         ensure!(x.dim(-1) > 0, Shape, "the signal needs an axis with at least one sample");
         let mut widths = vec![(0, 0); x.ndim()];
         widths[x.ndim() - 1] = (options.padding(), options.padding());
@@ -108,7 +108,7 @@ pub fn stft(x: &Array, options: &StftOptions) -> Array {
         let starts = starts.slice(&[Slice::from(..).step(*hop_length)]);
         let frames = padded.take(&(starts.expand_dims(1) + Array::arange(*n_fft)), -1) * window;
         let transform = if options.onesided { rfft_with } else { fft_with };
-        Ok(transform(&frames, -1, options.of_frame()).matrix_transpose())
+        Ok(transform(&frames, -1, options.frame_options()).matrix_transpose())
     })
 }
 
@@ -120,16 +120,16 @@ pub fn stft(x: &Array, options: &StftOptions) -> Array {
 #[track_caller]
 pub fn istft(spectra: &Array, options: &StftOptions) -> Array {
     Array::op("istft", &[spectra], || {
-        let (window, &StftOptions { n_fft, hop_length, onesided, .. }) = (options.whole_window()?, options);
+        let (window, &StftOptions { n_fft, hop_length, onesided, .. }) = (options.padded_window()?, options);
         let frequencies = if onesided { n_fft / 2 + 1 } else { n_fft };
         let fits = spectra.dim(-2) == frequencies && spectra.dim(-1) > 0;
         ensure!(fits, Shape, "the last axes must be {frequencies} frequencies and at least one frame");
         let transform = if onesided { irfft_with } else { ifft_with };
-        let frames = (transform(&spectra.matrix_transpose(), -1, options.of_frame()) * &window).checked()?;
-        let coverage = overlap_add(&window.square().spread(&[spectra.dim(-1), n_fft])?, hop_length)?;
-        let signal = overlap_add(&frames, hop_length)? / r#where(&coverage.equal(literal(0)), literal(1), &coverage);
+        let frames = (transform(&spectra.matrix_transpose(), -1, options.frame_options()) * &window).checked()?;
+        let envelope = overlap_add(&window.square().spread(&[spectra.dim(-1), n_fft])?, hop_length)?;
+        let signal = overlap_add(&frames, hop_length)? / r#where(&envelope.equal(literal(0)), literal(1), &envelope);
         let (last, start) = (spectra.ndim() - 2, options.padding());
-        let length = options.length.unwrap_or(coverage.size() - 2 * start);
+        let length = options.length.unwrap_or(envelope.size() - 2 * start);
         Ok(resized(&signal.slice(&along(last, start..)), last, length))
     })
 }

@@ -20,22 +20,23 @@ pub(super) fn transform(x: &Array, sign: f64) -> Result<Array> {
     x.check()?;
     let n = x.dim(-1);
     ensure!(n <= MAX_LENGTH, Size, "a transform on {} has at most 2²⁸ points", x.device());
-    of_matrix(&x.reshaped(&[x.size() / n, n])?, sign)?.reshaped(x.shape())
+    transform_rows(&x.reshaped(&[x.size() / n, n])?, sign)?.reshaped(x.shape())
 }
 
-fn of_matrix(x: &Array, sign: f64) -> Result<Array> {
+fn transform_rows(x: &Array, sign: f64) -> Result<Array> {
     x.check()?;
     let n = x.dim(1);
     match (2..=MAX_RADIX).rev().find(|&radix| n.is_multiple_of(radix)) {
-        _ if n <= MAX_RADIX => by_product(x, sign),
+        _ if n <= MAX_RADIX => by_matmul(x, sign),
         Some(radix) => cooley_tukey(x, radix, sign),
         None => bluestein(x, sign),
     }
 }
 
-/// Multiplies the pairs by the transform's matrix, with each of its elements as a rotation of 2 × 2.
-fn by_product(x: &Array, sign: f64) -> Result<Array> {
-    let (n, matrix) = (x.dim(-1), twiddles(x.dim(-1), x.dim(-1), x.dim(-1), sign)?);
+/// Multiplies the pairs by the DFT matrix, with each of its elements as a real 2 × 2 rotation.
+fn by_matmul(x: &Array, sign: f64) -> Result<Array> {
+    let n = x.dim(-1);
+    let matrix = twiddles(n, n, n, sign)?;
     let (cos, sin) = (matrix.real(), matrix.imag());
     let rotations = stack(&[stack(&[&cos, &sin], -1), stack(&[&-&sin, &cos], -1)], 1).reshaped(&[2 * n, 2 * n])?;
     let product = x.lowered().reshaped(&[x.size() / n, 2 * n])?.matmul(&rotations);
@@ -44,9 +45,9 @@ fn by_product(x: &Array, sign: f64) -> Result<Array> {
 
 fn cooley_tukey(x: &Array, radix: usize, sign: f64) -> Result<Array> {
     let (rows, n, rest) = (x.dim(0), x.dim(1), x.dim(1) / radix);
-    let columns = by_product(&x.reshaped(&[rows, radix, rest])?.matrix_transpose(), sign)?;
-    let turned = (columns * twiddles(rest, radix, n, sign)?).matrix_transpose();
-    let transformed = of_matrix(&turned.reshaped(&[rows * radix, rest])?, sign)?;
+    let columns = by_matmul(&x.reshaped(&[rows, radix, rest])?.matrix_transpose(), sign)?;
+    let twiddled = (columns * twiddles(rest, radix, n, sign)?).matrix_transpose();
+    let transformed = transform_rows(&twiddled.reshaped(&[rows * radix, rest])?, sign)?;
     transformed.reshaped(&[rows, radix, rest])?.matrix_transpose().reshaped(&[rows, n])
 }
 
@@ -55,10 +56,10 @@ fn bluestein(x: &Array, sign: f64) -> Result<Array> {
     let (n, padded) = (x.dim(1), (2 * x.dim(1) - 1).next_power_of_two());
     let chirp = |steps: &Array, sign: f64| phases(&squares_modulo(steps, 2 * n), 2 * n, sign);
     let (weights, offsets) = (chirp(&Array::positions(&[n])?, sign), Array::positions(&[1, padded])?);
-    // The filter wraps around. No result that is kept meets its middle.
-    let filter = of_matrix(&chirp(&offsets.minimum(-&offsets + padded).minimum(n), -sign), -1.0)?;
-    let spectrum = of_matrix(&resized(&(x * &weights), 1, padded), -1.0)?;
-    let convolved = resized(&of_matrix(&(spectrum * filter), 1.0)?, 1, n);
+    // The filter wraps around. No result that is kept depends on its middle.
+    let filter = transform_rows(&chirp(&offsets.minimum(-&offsets + padded).minimum(n), -sign), -1.0)?;
+    let spectrum = transform_rows(&resized(&(x * &weights), 1, padded), -1.0)?;
+    let convolved = resized(&transform_rows(&(spectrum * filter), 1.0)?, 1, n);
     (convolved * scaled(&weights, 1.0 / padded as f64)).checked()
 }
 
@@ -66,10 +67,12 @@ fn bluestein(x: &Array, sign: f64) -> Result<Array> {
 fn squares_modulo(x: &Array, modulus: usize) -> Array {
     let bits = modulus.ilog2() + 1;
     let digit_bits = 31 - bits;
-    (0..bits.div_ceil(digit_bits)).rev().fold(x.zeros_like(), |sum, place| {
-        let digit = (x >> (place * digit_bits)) & ((1 << digit_bits) - 1);
-        ((sum << digit_bits) % modulus + x * digit % modulus) % modulus
-    })
+    let mut sum = x.zeros_like();
+    for index in (0..bits.div_ceil(digit_bits)).rev() {
+        let digit = (x >> (index * digit_bits)) & ((1 << digit_bits) - 1);
+        sum = ((sum << digit_bits) % modulus + x * digit % modulus) % modulus;
+    }
+    sum
 }
 
 /// The matrix of `exp(sign · 2πi jk/n)`.
@@ -77,7 +80,7 @@ fn twiddles(rows: usize, columns: usize, n: usize, sign: f64) -> Result<Array> {
     phases(&(Array::positions(&[rows, 1])? * Array::positions(&[columns])? % n), n, sign).checked()
 }
 
-/// `exp(sign · 2πi k/n)` for each `k` below `n`, from the angle of the least size.
+/// `exp(sign · 2πi k/n)` for each `k` below `n`, with the angle reduced to `[-π, π]`.
 fn phases(k: &Array, n: usize, sign: f64) -> Array {
     let angle = r#where(&(k * literal(2)).greater(n), k - n, k) * (sign * TAU / n as f64);
     complex(&angle.cos(), &angle.sin())

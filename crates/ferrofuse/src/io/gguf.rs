@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::file::{self, within};
-use super::gguf_header::{Entry, GgufValue, Header, Reader};
+use super::gguf_header::{Entry, GgufValue, Header};
 use super::tensor_file::TensorFile;
 use crate::error::{bail, ensure};
 use crate::{Array, Arrays, DType, Format, Quantized, Result};
@@ -37,25 +37,28 @@ pub struct Gguf {
 /// The metadata and the tensors of a GGUF file, as lazy arrays on the current device, with their axes in NumPy's order.
 ///
 /// Tensors are read as by [`load_safetensors`](super::load_safetensors). If it is one part of a split file, such as
-/// `model-00001-of-00003.gguf`, all parts are read. A tensor `X.scale` beside an NVFP4 tensor `X.weight` becomes part of
-/// that.
+/// `model-00001-of-00003.gguf`, all parts are read. A tensor `X.scale` is joined to the NVFP4 tensor `X.weight`.
 ///
 /// A file is refused if it has more than 65,536 keys or tensors, a list of more than 2²⁴ values, lists nested more than
 /// 4 deep, a string of more than 64 MiB, a tensor with more than 4 axes, or more than 4,096 parts.
 pub fn load_gguf(path: impl AsRef<Path>) -> Result<Gguf> {
-    let mut paths = gguf_parts(path.as_ref()).into_iter();
+    load(path.as_ref())
+}
+
+fn load(path: &Path) -> Result<Gguf> {
+    let parts = gguf_parts(path);
     let mut gguf = Gguf { metadata: BTreeMap::new(), arrays: BTreeMap::new(), quantized: BTreeMap::new() };
-    let (count, first) = (paths.len(), paths.next().unwrap_or_default());
-    gguf.metadata = gguf.add_part(&first, count)?;
-    paths.try_for_each(|path| gguf.add_part(&path, count).map(drop))?;
-    gguf.join_scales().map_err(|error| within(first.display(), &error))?;
+    gguf.metadata = gguf.add_part(&parts[0], parts.len())?;
+    for part in &parts[1..] {
+        gguf.add_part(part, parts.len())?;
+    }
+    gguf.join_scales().map_err(|error| within(&parts[0].display(), &error))?;
     Ok(gguf)
 }
 
 /// The metadata of a GGUF file alone, which needs no device.
 pub fn load_gguf_metadata(path: impl AsRef<Path>) -> Result<BTreeMap<String, GgufValue>> {
-    let first = gguf_parts(path.as_ref()).swap_remove(0);
-    file::read(&first, |file, _| Ok(Reader::new(file).header()?.metadata))
+    file::read(&gguf_parts(path.as_ref())[0], |mut file, _| Ok(Header::read(&mut file)?.metadata))
 }
 
 /// The paths of all parts of a split file, in order, by the name of any of them; or else the path alone.
@@ -79,8 +82,8 @@ pub fn gguf_parts(path: &Path) -> Vec<PathBuf> {
 ///
 /// `start` is the beginning of the file, so a remote file can be inspected before it is downloaded. It is an error if
 /// that does not hold the whole header.
-pub fn gguf_tensor_ranges(start: &[u8], size: u64) -> Result<Vec<(String, Range<u64>)>> {
-    let Header { metadata, entries, end } = Reader::new(start).header()?;
+pub fn gguf_tensor_ranges(mut start: &[u8], size: u64) -> Result<Vec<(String, Range<u64>)>> {
+    let Header { metadata, entries, end } = Header::read(&mut start)?;
     let alignment = metadata.get("general.alignment").and_then(GgufValue::as_integer).unwrap_or(DEFAULT_ALIGNMENT);
     let data = (end as u64).next_multiple_of(alignment.max(1) as u64);
     let starts: Vec<u64> = entries.iter().map(|entry| data.saturating_add(entry.offset as u64).min(size)).collect();
@@ -93,7 +96,7 @@ impl Gguf {
     fn add_part(&mut self, path: &Path, count: usize) -> Result<BTreeMap<String, GgufValue>> {
         file::read(path, |file, _| {
             let file = TensorFile::new(path, file)?;
-            let Header { metadata, entries, end } = Reader::new(&*file.file.lock()).header()?;
+            let Header { metadata, entries, end } = Header::read(&mut &*file.file.lock())?;
             let integer = |key: &str| metadata.get(key).and_then(GgufValue::as_integer);
             let parts = integer("split.count").unwrap_or(1).max(1);
             let hint = "their names must end like -00001-of-00002.gguf";
@@ -105,8 +108,8 @@ impl Gguf {
             let data = end.next_multiple_of(alignment as usize)..file.length;
             let mut free = data.clone();
             for entry in entries {
-                let place = format!("tensor `{}`", entry.name);
-                self.add(path, &file, entry, data.start, &mut free).map_err(|error| within(place, &error))?;
+                let context = format!("tensor `{}`", entry.name);
+                self.add(path, &file, entry, data.start, &mut free).map_err(|error| within(&context, &error))?;
             }
             Ok(metadata)
         })
@@ -118,8 +121,8 @@ impl Gguf {
             let Some(name) = name.strip_suffix(".weight").map(|stem| format!("{stem}.scale")) else { continue };
             let Some(scale) = self.arrays.remove(&name) else { continue };
             let blocks = packed.arrays()[0].clone();
-            let (rows, matrices) =
-                (blocks.shape_with(blocks.ndim() - 1, 1), &blocks.shape()[..blocks.ndim().saturating_sub(2)]);
+            let rows = blocks.shape_with(blocks.ndim() - 1, 1);
+            let matrices = &blocks.shape()[..blocks.ndim().saturating_sub(2)];
             let fits =
                 scale.dtype().is_float() && (scale.size() == 1 || (!matrices.is_empty() && scale.shape() == matrices));
             scale.check()?;
@@ -132,7 +135,7 @@ impl Gguf {
         Ok(())
     }
 
-    /// Adds a tensor, which must lie in the `free` bytes after those before it.
+    /// Adds a tensor, which must be within the `free` bytes after those before it.
     fn add(
         &mut self,
         path: &Path,
@@ -167,14 +170,14 @@ impl Gguf {
 
         let array = file.array(from..to, &shape, dtype);
         match format {
-            Some(format) => drop(self.quantized.insert(name, Quantized::from_blocks(array, format))),
-            None => drop(self.arrays.insert(name, array)),
+            Some(format) => _ = self.quantized.insert(name, Quantized::from_blocks(array, format)),
+            None => _ = self.arrays.insert(name, array),
         }
         Ok(())
     }
 }
 
-/// What the number of a tensor's type stands for.
+/// The storage of a `ggml_type`.
 fn storage(kind: u32) -> Result<Storage> {
     use Storage::{Packed, Plain, Unsupported};
     Ok(match kind {

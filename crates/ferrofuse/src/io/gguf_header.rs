@@ -1,4 +1,4 @@
-//! Reads the header of a GGUF file. No count is believed before the bytes that it needs are known to be there.
+//! Reads the header of a GGUF file. Memory is allocated for a list only as its values are read.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind::UnexpectedEof;
@@ -7,6 +7,7 @@ use std::io::{BufRead, BufReader, Read, Take};
 use super::file::{io_error, within};
 use crate::Result;
 use crate::error::{bail, ensure};
+use crate::ordering::argsort;
 
 const MAX_KEYS: u64 = 1 << 16;
 const MAX_TENSORS: u64 = 1 << 16;
@@ -25,7 +26,7 @@ const FLOAT64: u32 = 12;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum GgufValue {
-    /// A truth value.
+    /// A bool.
     Bool(bool),
     /// An integer of any width. One beyond `i64` is read as its largest.
     Integer(i64),
@@ -33,11 +34,11 @@ pub enum GgufValue {
     Float(f64),
     /// Text. What is not UTF-8 is replaced.
     String(String),
-    /// A list of integers, or of truth values as 0 and 1.
+    /// A list of integers, or of bools as 0 and 1.
     Integers(Vec<i64>),
     /// A list of floats.
     Floats(Vec<f64>),
-    /// A list of texts.
+    /// A list of strings.
     Strings(Vec<String>),
     /// A list of lists.
     Lists(Vec<GgufValue>),
@@ -64,6 +65,7 @@ pub(super) struct Header {
 }
 
 /// A row of the table of tensors.
+#[derive(Clone)]
 pub(super) struct Entry {
     pub name: String,
     /// The outermost axis first.
@@ -74,14 +76,16 @@ pub(super) struct Entry {
 }
 
 /// A file from its start. The limit counts the bytes that have been read.
-pub(super) struct Reader<R>(Take<BufReader<R>>);
+struct Reader<'a>(Take<BufReader<&'a mut dyn Read>>);
 
-impl<R: Read> Reader<R> {
-    pub fn new(file: R) -> Reader<R> {
-        Reader(BufReader::new(file).take(u64::MAX))
+impl Header {
+    pub fn read(file: &mut dyn Read) -> Result<Header> {
+        Reader(BufReader::new(file).take(u64::MAX)).header()
     }
+}
 
-    pub fn header(mut self) -> Result<Header> {
+impl Reader<'_> {
+    fn header(mut self) -> Result<Header> {
         let pointer = self.0.fill_buf().map_err(io_error)?.starts_with(b"version https://git-lfs");
         ensure!(!pointer, Format, "it is a Git LFS pointer: fetch the real file with `git lfs pull`");
         ensure!(self.bytes().is_ok_and(|magic| magic == *b"GGUF"), Format, "it is not a GGUF file");
@@ -93,12 +97,13 @@ impl<R: Read> Reader<R> {
         let mut metadata = BTreeMap::new();
         for _ in 0..keys {
             let (key, kind) = (self.string()?, self.u32()?);
-            let value = self.value(kind, 0).map_err(|error| within(format_args!("`{key}`"), &error))?;
+            let value = self.value(kind, 0).map_err(|error| within(&format_args!("`{key}`"), &error))?;
             ensure!(!metadata.contains_key(&key), Format, "the key `{key}` is there twice");
             metadata.insert(key, value);
         }
-        let mut entries = self.repeat(tensors, Reader::entry)?;
-        entries.sort_by_key(|entry| entry.offset);
+        let listed = self.repeat(tensors, Reader::entry)?;
+        let offsets: Vec<u64> = listed.iter().map(|entry| entry.offset as u64).collect();
+        let entries = argsort(&offsets).into_iter().map(|index| listed[index].clone()).collect();
         Ok(Header { metadata, entries, end: (u64::MAX - self.0.limit()) as usize })
     }
 
@@ -156,9 +161,13 @@ impl<R: Read> Reader<R> {
         Ok(String::from_utf8(text).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
     }
 
-    /// Reads `count` things. Room is made for each only once it has been read.
+    /// Reads `count` values. The count may be damaged, so no memory is reserved for it.
     fn repeat<T>(&mut self, count: usize, mut read: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
-        (0..count).map(|_| read(self)).collect()
+        let mut values = Vec::new();
+        for _ in 0..count {
+            values.push(read(self)?);
+        }
+        Ok(values)
     }
 
     fn count(&mut self, things: &str, limit: u64) -> Result<usize> {

@@ -1,6 +1,6 @@
 //! Arrays in NumPy's `.npy` and `.npz` files, in safetensors, and in GGUF.
 //!
-//! A file is replaced only once its new contents are whole, so a failed write loses nothing. Errors name the file and,
+//! A file is replaced atomically, so a failed write loses nothing. Errors name the file and,
 //! where there is one, the array.
 
 mod file;

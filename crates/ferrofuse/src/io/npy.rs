@@ -23,7 +23,7 @@ use crate::{Array, DType, Result};
 /// # Ok::<(), ferrofuse::Error>(())
 /// ```
 pub fn load_npy(path: impl AsRef<Path>) -> Result<Array> {
-    file::read(path.as_ref(), |mut file, length| decode(&mut file, length))
+    load(path.as_ref())
 }
 
 /// Computes an array and writes it to a `.npy` file.
@@ -37,8 +37,16 @@ pub fn load_npy(path: impl AsRef<Path>) -> Result<Array> {
 /// # Ok::<(), ferrofuse::Error>(())
 /// ```
 pub fn save_npy(path: impl AsRef<Path>, array: &Array) -> Result<()> {
+    save(path.as_ref(), array)
+}
+
+fn load(path: &Path) -> Result<Array> {
+    file::read(path, |mut file, length| decode(&mut file, length))
+}
+
+fn save(path: &Path, array: &Array) -> Result<()> {
     array.check()?;
-    file::write(path.as_ref(), |out| encode(out, array))
+    file::write(path, &mut |out| encode(out, array).map(drop))
 }
 
 /// Reads an array from a source of at most `length` bytes.
@@ -63,7 +71,10 @@ pub(super) fn decode(source: &mut dyn Read, length: u64) -> Result<Array> {
     Ok(if fortran_order { stored.t() } else { stored })
 }
 
-pub(super) fn encode(out: &mut dyn Write, array: &Array) -> Result<()> {
-    out.write_all(&Header::describe(array)).map_err(io_error)?;
-    out.write_all(&array.to_bytes()?).map_err(io_error)
+/// Writes an array, and returns the number of bytes.
+pub(super) fn encode(out: &mut dyn Write, array: &Array) -> Result<u64> {
+    let header = Header::encode(array);
+    out.write_all(&header).map_err(io_error)?;
+    out.write_all(&array.to_bytes()?).map_err(io_error)?;
+    Ok((header.len() + array.nbytes()) as u64)
 }

@@ -58,7 +58,7 @@ impl Header {
     }
 
     /// The bytes that come before an array's row-major elements, in version 1.0.
-    pub fn describe(array: &Array) -> Vec<u8> {
+    pub fn encode(array: &Array) -> Vec<u8> {
         let sizes: Vec<String> = array.shape().iter().map(usize::to_string).collect();
         let shape = sizes.join(", ") + if sizes.len() == 1 { "," } else { "" };
         let (order, code) = (if array.dtype().size() == 1 { '|' } else { '<' }, type_code(array.dtype()));
@@ -85,7 +85,7 @@ fn type_code(dtype: DType) -> String {
     format!("{letter}{}", dtype.size())
 }
 
-/// What stands between `open`, with which the text must start, and the next `close`.
+/// The text between a leading `open` and the next `close`.
 fn enclosed(text: &str, open: char, close: char) -> Option<&str> {
     text.strip_prefix(open)?.split_once(close).map(|(inside, _)| inside)
 }

@@ -1,4 +1,4 @@
-//! Looks rows up in a table that stays in its files.
+//! Reads rows from a table that stays in its files.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -26,18 +26,9 @@ use crate::{Array, Custom, DType, HostArray, Result, Tree};
 /// ```
 pub fn read_rows<T: Tree + Clone>(shards: &[T], ids: &Array) -> Result<T> {
     let Some(first) = shards.first() else { bail!(Value, "a table needs at least one shard") };
-    let row_of = |array: &&Array| (array.shape().iter().skip(1).copied().collect::<Vec<_>>(), array.dtype());
-    let mut table = Table { row: first.arrays().iter().map(row_of).collect(), starts: vec![0], shards: Vec::new() };
-    for shard in shards {
-        let arrays = shard.arrays();
-        table.shards.push(arrays.iter().map(|array| source(array)).collect::<Result<_>>()?);
-        let rows = arrays.first().map_or(0, |array| array.dim(0));
-        let is_alike = arrays.iter().map(row_of).eq(table.row.iter().cloned());
-        ensure!(is_alike, Shape, "the rows of a table's shards differ in shape or type");
-        ensure!(arrays.iter().all(|array| array.dim(0) == rows), Shape, "the arrays of a shard differ in their rows");
-        table.starts.push(table.len() + rows);
-    }
-    let (mut rows, mut results) = (first.clone(), Array::custom(table, &[ids])?.into_iter());
+    let shards: Vec<Vec<&Array>> = shards.iter().map(|shard| shard.arrays()).collect();
+    let mut results = Array::custom(Table::new(&shards)?, &[ids])?.into_iter();
+    let mut rows = first.clone();
     rows.visit_mut(&mut |array| *array = results.next().expect("there is a result for each array"));
     Ok(rows)
 }
@@ -68,6 +59,25 @@ struct Run {
 }
 
 impl Table {
+    /// From the arrays of each shard, of which there is at least one.
+    fn new(shards: &[Vec<&Array>]) -> Result<Table> {
+        let row_of = |array: &&Array| (array.shape().get(1..).unwrap_or_default().to_vec(), array.dtype());
+        let mut table = Table { row: shards[0].iter().map(row_of).collect(), starts: vec![0], shards: Vec::new() };
+        for arrays in shards {
+            table.shards.push(arrays.iter().map(|array| source(array)).collect::<Result<_>>()?);
+            let rows = arrays.first().map_or(0, |array| array.dim(0));
+            let is_alike = arrays.iter().map(row_of).collect::<Vec<_>>() == table.row;
+            ensure!(is_alike, Shape, "the rows of a table's shards differ in shape or type");
+            ensure!(
+                arrays.iter().all(|array| array.dim(0) == rows),
+                Shape,
+                "the arrays of a shard differ in their rows"
+            );
+            table.starts.push(table.len() + rows);
+        }
+        Ok(table)
+    }
+
     fn len(&self) -> usize {
         self.starts[self.starts.len() - 1]
     }
@@ -99,14 +109,23 @@ impl Custom for Table {
         Ok(self.row.iter().map(|(shape, dtype)| ([inputs[0].shape(), shape].concat(), *dtype)).collect())
     }
 
+    fn decompose(&self, inputs: &[&Array]) -> Result<Option<Vec<Array>>> {
+        if inputs[0].size() > 0 {
+            return Ok(None);
+        }
+        Ok(Some(self.results(inputs)?.into_iter().map(|(shape, dtype)| Array::zeros(shape, dtype)).collect()))
+    }
+
     fn run(&self, inputs: &[HostArray<&[u8]>], results: &mut [HostArray<&mut [u8]>]) -> Result<()> {
         let ids = inputs[0].values::<i32>();
         let runs = self.runs(ids)?;
         for (part, result) in results.iter_mut().enumerate() {
             let row_bytes = result.bytes.len() / ids.len();
-            let (mut rest, mut by_shard) = (&mut *result.bytes, BTreeMap::<usize, Vec<_>>::new());
+            let mut rest = &mut *result.bytes;
+            let mut by_shard = BTreeMap::<usize, Vec<_>>::new();
             for &Run { shard, first, count } in &runs {
-                let (start, (piece, after)) = (first * row_bytes, rest.split_at_mut(count * row_bytes));
+                let start = first * row_bytes;
+                let (piece, after) = rest.split_at_mut(count * row_bytes);
                 // A disk then fetches all rows at once, rather than one after another.
                 self.shards[shard][part].prefetch(start..start + piece.len());
                 by_shard.entry(shard).or_default().push((start, piece));

@@ -1,20 +1,18 @@
 //! The safetensors format: the length of a JSON header, that header, and then the bytes of each tensor.
 
 use std::borrow::Borrow;
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use safetensors::Dtype;
-use safetensors::tensor::TensorInfo;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::file::{self, io_error, within};
 use super::tensor_file::TensorFile;
 use crate::error::{bail, ensure};
+use crate::ordering::argsort;
 use crate::{Array, DType, Error, ErrorKind, Result};
 
 type Metadata = BTreeMap<String, String>;
@@ -22,22 +20,54 @@ type Metadata = BTreeMap<String, String>;
 const METADATA_KEY: &str = "__metadata__";
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-const DTYPES: [(DType, Dtype); 14] = [
-    (DType::Bool, Dtype::BOOL),
-    (DType::U8, Dtype::U8),
-    (DType::U16, Dtype::U16),
-    (DType::U32, Dtype::U32),
-    (DType::U64, Dtype::U64),
-    (DType::I8, Dtype::I8),
-    (DType::I16, Dtype::I16),
-    (DType::I32, Dtype::I32),
-    (DType::I64, Dtype::I64),
-    (DType::F16, Dtype::F16),
-    (DType::BF16, Dtype::BF16),
-    (DType::F32, Dtype::F32),
-    (DType::F64, Dtype::F64),
-    (DType::C64, Dtype::C64),
+
+/// An element type of the format.
+struct StoredType {
+    name: &'static str,
+    bits: usize,
+    /// `None` if arrays cannot hold it.
+    dtype: Option<DType>,
+}
+
+impl StoredType {
+    const fn new(name: &'static str, bits: usize, dtype: Option<DType>) -> StoredType {
+        StoredType { name, bits, dtype }
+    }
+}
+
+static TYPES: [StoredType; 22] = [
+    StoredType::new("BOOL", 8, Some(DType::Bool)),
+    StoredType::new("U8", 8, Some(DType::U8)),
+    StoredType::new("U16", 16, Some(DType::U16)),
+    StoredType::new("U32", 32, Some(DType::U32)),
+    StoredType::new("U64", 64, Some(DType::U64)),
+    StoredType::new("I8", 8, Some(DType::I8)),
+    StoredType::new("I16", 16, Some(DType::I16)),
+    StoredType::new("I32", 32, Some(DType::I32)),
+    StoredType::new("I64", 64, Some(DType::I64)),
+    StoredType::new("F16", 16, Some(DType::F16)),
+    StoredType::new("BF16", 16, Some(DType::BF16)),
+    StoredType::new("F32", 32, Some(DType::F32)),
+    StoredType::new("F64", 64, Some(DType::F64)),
+    StoredType::new("C64", 64, Some(DType::C64)),
+    StoredType::new("F4", 4, None),
+    StoredType::new("F6_E2M3", 6, None),
+    StoredType::new("F6_E3M2", 6, None),
+    StoredType::new("F8_E4M3", 8, None),
+    StoredType::new("F8_E4M3FNUZ", 8, None),
+    StoredType::new("F8_E5M2", 8, None),
+    StoredType::new("F8_E5M2FNUZ", 8, None),
+    StoredType::new("F8_E8M0", 8, None),
 ];
+
+/// A tensor's entry in the header.
+struct Entry {
+    name: String,
+    stored_type: &'static StoredType,
+    shape: Vec<usize>,
+    /// Counted from the end of the header.
+    bytes: Range<usize>,
+}
 
 /// The tensors of a safetensors file, as lazy arrays on the current device.
 ///
@@ -62,10 +92,10 @@ pub fn load_safetensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Array
 ///
 /// They are the codes and the scales of [`Quantized::from_scaled`](crate::Quantized::from_scaled).
 pub fn load_safetensors_with_float8(path: impl AsRef<Path>) -> Result<BTreeMap<String, Array>> {
-    load(path.as_ref(), &[Dtype::F8_E4M3, Dtype::F8_E8M0]).map(|(arrays, _)| arrays)
+    load(path.as_ref(), &["F8_E4M3", "F8_E8M0"]).map(|(arrays, _)| arrays)
 }
 
-/// [`load_safetensors`], and the strings that the file holds beside its tensors.
+/// [`load_safetensors`], and the metadata in the header.
 ///
 /// ```
 /// # use ferrofuse::{Array, io};
@@ -118,102 +148,155 @@ pub fn save_safetensors_with_metadata(
 }
 
 /// Tensors of the types `as_bytes` are read as `u8`.
-fn load(path: &Path, as_bytes: &[Dtype]) -> Result<(BTreeMap<String, Array>, Metadata)> {
+fn load(path: &Path, as_bytes: &[&str]) -> Result<(BTreeMap<String, Array>, Metadata)> {
     file::read(path, |file, _| {
         let file = TensorFile::new(path, file)?;
-        let (mut header, start) = read_header((&*file.file.lock()).take(file.length as u64))?;
-        let metadata: Option<Metadata> = serde_json::from_value(header.remove(METADATA_KEY).unwrap_or_default())
-            .map_err(|error| within("the metadata", &json_error(error)))?;
-        let mut arrays = BTreeMap::new();
-        for (name, mut info) in read_entries(header, file.length - start)? {
-            if as_bytes.contains(&info.dtype) {
-                info.dtype = Dtype::U8;
+        let (header, start) = read_header(&mut (&*file.file.lock()).take(file.length as u64))?;
+        let mut metadata = Metadata::new();
+        let mut entries = Vec::new();
+        for (name, value) in &header {
+            if name == METADATA_KEY {
+                metadata = parse_metadata(value)?;
+            } else {
+                entries
+                    .push(parse_entry(name, value).map_err(|error| within(&format_args!("tensor `{name}`"), &error))?);
             }
-            let (from, to) = info.data_offsets;
-            let failed = |error| Array::failed(within(format_args!("tensor `{name}` of {}", path.display()), &error));
-            let array = tensor(&file, start + from..start + to, &info).unwrap_or_else(failed);
-            arrays.insert(name, array);
         }
-        Ok((arrays, metadata.unwrap_or_default()))
+        check_layout(&entries, file.length - start)?;
+
+        let mut arrays = BTreeMap::new();
+        for entry in entries {
+            let array = tensor(&file, start, &entry, as_bytes).unwrap_or_else(|error| {
+                Array::failed(within(&format_args!("tensor `{}` of {}", entry.name, path.display()), &error))
+            });
+            arrays.insert(entry.name, array);
+        }
+        Ok((arrays, metadata))
     })
 }
 
 /// The header, and where the data starts.
-fn read_header(mut file: impl Read) -> Result<(Map<String, Value>, usize)> {
-    let mut next = |length: u64| {
-        let mut bytes = Vec::new();
-        file.by_ref().take(length).read_to_end(&mut bytes).map_err(io_error)?;
-        ensure!(bytes.len() as u64 == length, Format, "the file is cut short in its header");
-        Ok(bytes)
-    };
-    let start = next(8)?;
+fn read_header(file: &mut dyn Read) -> Result<(Map<String, Value>, usize)> {
+    let start = read_bytes(file, 8)?;
     ensure!(start != b"version ", Format, "it is a Git LFS pointer: fetch the real file with `git lfs pull`");
     let length = u64::from_le_bytes(bytemuck::pod_read_unaligned(&start));
     ensure!(length <= MAX_HEADER_BYTES, Format, "it is not a safetensors file");
-    let header = next(length)?;
-    let entries = serde_json::from_slice(&header).map_err(|error| within("the header", &json_error(error)))?;
-    Ok((entries, start.len() + header.len()))
+    let header = read_bytes(file, length)?;
+    let Ok(text) = str::from_utf8(&header) else { bail!(Format, "the header is not UTF-8") };
+    match text.parse() {
+        Ok(Value::Object(entries)) => Ok((entries, start.len() + header.len())),
+        Ok(_) => bail!(Format, "the header is not a JSON object"),
+        Err(error) => bail!(Format, "the header: {error}"),
+    }
 }
 
-/// The tensors in the order of their data, which must fill `available` bytes with no gap and no overlap.
-fn read_entries(header: Map<String, Value>, available: usize) -> Result<Vec<(String, TensorInfo)>> {
-    let entry = |(name, value)| match serde_json::from_value::<TensorInfo>(value) {
-        Ok(info) => Ok((name, info)),
-        Err(error) => Err(within(format_args!("tensor `{name}`"), &json_error(error))),
+fn read_bytes(file: &mut dyn Read, length: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.take(length).read_to_end(&mut bytes).map_err(io_error)?;
+    ensure!(bytes.len() as u64 == length, Format, "the file is cut short in its header");
+    Ok(bytes)
+}
+
+fn parse_metadata(value: &Value) -> Result<Metadata> {
+    ensure!(value.is_object() || value.is_null(), Format, "the metadata is not a JSON object");
+    let mut metadata = Metadata::new();
+    for (key, value) in value.as_object().into_iter().flatten() {
+        let Value::String(text) = value else { bail!(Format, "the metadata `{key}` is not a string") };
+        metadata.insert(key.clone(), text.clone());
+    }
+    Ok(metadata)
+}
+
+fn parse_entry(name: &str, entry: &Value) -> Result<Entry> {
+    let Some(stored_type) = TYPES.iter().find(|known| entry["dtype"] == known.name) else {
+        bail!(Format, "its `dtype` is {}, which is not known", entry["dtype"])
     };
-    let mut entries: Vec<(String, TensorInfo)> = header.into_iter().map(entry).collect::<Result<_>>()?;
-    entries.sort_by_key(|(_, info)| info.data_offsets);
+    let shape = parse_sizes(entry, "shape")?;
+    let [from, to] = parse_sizes(entry, "data_offsets")?[..] else { bail!(Format, "it needs two `data_offsets`") };
+    let bits = shape.iter().try_fold(stored_type.bits, |bits, &size| bits.checked_mul(size));
+    let fits = bits.is_some_and(|bits| Some(bits.div_ceil(8)) == to.checked_sub(from));
+    ensure!(fits, Format, "it is {}{shape:?}, which does not match its bytes {from}..{to}", stored_type.name);
+    Ok(Entry { name: name.to_owned(), stored_type, shape, bytes: from..to })
+}
+
+fn parse_sizes(entry: &Value, key: &str) -> Result<Vec<usize>> {
+    let Value::Array(values) = &entry[key] else { bail!(Format, "it has no list `{key}`") };
+    let mut sizes = Vec::new();
+    for value in values {
+        let size = value.as_u64().and_then(|size| usize::try_from(size).ok());
+        sizes.push(size.ok_or_else(|| Error::new(ErrorKind::Format, format!("its `{key}` cannot hold {value}")))?);
+    }
+    Ok(sizes)
+}
+
+/// Checks that the tensors fill `available` bytes, with no gap and no overlap.
+fn check_layout(entries: &[Entry], available: usize) -> Result<()> {
+    // An empty tensor comes before another that starts at the same byte.
+    let key = |Entry { bytes, .. }: &Entry| (bytes.start as u64).saturating_mul(2) | u64::from(!bytes.is_empty());
     let mut end = 0;
-    for (name, TensorInfo { dtype, shape, data_offsets: (from, to) }) in &entries {
-        let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &size| bits.checked_mul(size));
-        let fits = bits.is_some_and(|bits| Some(bits.div_ceil(8)) == to.checked_sub(*from));
-        ensure!(fits, Format, "tensor `{name}` is {dtype}{shape:?}, which does not match its bytes {from}..{to}");
-        ensure!(*from == end, Format, "tensor `{name}` starts at byte {from}, but the data before it ends at {end}");
-        ensure!(*to <= available, Format, "the file is cut short: tensor `{name}` lacks {} bytes", to - available);
-        end = *to;
+    for index in argsort(&entries.iter().map(key).collect::<Vec<_>>()) {
+        let Entry { name, bytes, .. } = &entries[index];
+        let Range { start: from, end: to } = *bytes;
+        ensure!(from == end, Format, "tensor `{name}` starts at byte {from}, but the data before it ends at {end}");
+        ensure!(to <= available, Format, "the file is cut short: tensor `{name}` lacks {} bytes", to - available);
+        end = to;
     }
     ensure!(end == available, Format, "{} bytes follow the last tensor", available - end);
-    Ok(entries)
+    Ok(())
 }
 
-fn tensor(file: &Arc<TensorFile>, range: Range<usize>, info: &TensorInfo) -> Result<Array> {
-    let Some(&(dtype, _)) = DTYPES.iter().find(|(_, theirs)| *theirs == info.dtype) else {
-        bail!(DType, "arrays cannot hold {}", info.dtype)
+/// The array of an entry, in a file whose data begins at `start`.
+fn tensor(file: &Arc<TensorFile>, start: usize, entry: &Entry, as_bytes: &[&str]) -> Result<Array> {
+    let dtype = match entry.stored_type {
+        StoredType { dtype: Some(dtype), .. } => *dtype,
+        StoredType { name, .. } if as_bytes.contains(name) => DType::U8,
+        StoredType { name, .. } => bail!(DType, "arrays cannot hold {name}"),
     };
-    let array = file.array(range, &info.shape, dtype);
-    array.check().map(|()| array)
-}
-
-fn json_error(error: serde_json::Error) -> Error {
-    Error::new(ErrorKind::Format, error.to_string())
+    file.array(start + entry.bytes.start..start + entry.bytes.end, &entry.shape, dtype).checked()
 }
 
 fn save(path: &Path, arrays: BTreeMap<String, Array>, metadata: &Metadata) -> Result<()> {
     // With the widest types first, every tensor is aligned to its elements.
-    let mut arrays = Vec::from_iter(arrays);
-    arrays.sort_by_key(|(_, array)| Reverse(array.dtype().size()));
-    file::write(path, |out| {
-        let header = write_header(&arrays, metadata)?;
+    let mut ordered = Vec::new();
+    for width in [8, 4, 2, 1] {
+        let of_width = arrays.iter().filter(|(_, array)| array.dtype().size() == width);
+        ordered.extend(of_width.map(|(name, array)| (name.clone(), array.clone())));
+    }
+    // Each array is dropped once it is written, which frees its memory unless the caller holds it.
+    drop(arrays);
+    file::write(path, &mut |out| {
+        let header = write_header(&ordered, metadata)?;
         out.write_all(&(header.len() as u64).to_le_bytes()).map_err(io_error)?;
         out.write_all(&header).map_err(io_error)?;
-        arrays.into_iter().try_for_each(|(_, array)| out.write_all(&array.to_bytes()?).map_err(io_error))
+        for (_, array) in ordered.drain(..) {
+            out.write_all(&array.to_bytes()?).map_err(io_error)?;
+        }
+        Ok(())
     })
 }
 
 fn write_header(arrays: &[(String, Array)], metadata: &Metadata) -> Result<Vec<u8>> {
     let mut header = Map::new();
     if !metadata.is_empty() {
-        header.insert(METADATA_KEY.into(), json!(metadata));
+        let mut strings = Map::new();
+        for (key, text) in metadata {
+            strings.insert(key.clone(), text.as_str().into());
+        }
+        header.insert(METADATA_KEY.into(), strings.into());
     }
-    let mut end = 0usize;
+    let mut start = 0usize;
     for (name, array) in arrays {
         ensure!(name != METADATA_KEY, Value, "the name `{name}` is reserved");
-        let Some(&(_, dtype)) = DTYPES.iter().find(|(ours, _)| *ours == array.dtype()) else {
+        let Some(stored_type) = TYPES.iter().find(|known| known.dtype == Some(array.dtype())) else {
             bail!(DType, "safetensors cannot hold {}", array.dtype())
         };
-        let data_offsets = (end, end.saturating_add(array.nbytes()));
-        header.insert(name.clone(), json!(TensorInfo { dtype, shape: array.shape().to_vec(), data_offsets }));
-        end = data_offsets.1;
+        let end = start.saturating_add(array.nbytes());
+        let mut entry = Map::new();
+        entry.insert("dtype".into(), stored_type.name.into());
+        entry.insert("shape".into(), array.shape().into());
+        entry.insert("data_offsets".into(), [start, end][..].into());
+        header.insert(name.clone(), entry.into());
+        start = end;
     }
     let mut bytes = Value::Object(header).to_string().into_bytes();
     bytes.resize(bytes.len().next_multiple_of(8), b' ');

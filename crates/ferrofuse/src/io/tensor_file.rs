@@ -1,6 +1,6 @@
 //! An open file whose tensors are fetched when they are first needed, and never change afterwards.
 //!
-//! A tensor is mapped only where the system lets that be safe from writers, and is read into memory elsewhere.
+//! A tensor is mapped only where the system can protect the mapping from writers, and is read into memory elsewhere.
 
 use std::fs::File;
 use std::io;
@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use memmap2::MmapMut;
 use parking_lot::Mutex;
 
-use super::file::{io_error, within};
+use super::file::{io_error, read_error};
 use super::mapping::Mapper;
 use crate::graph::HostSource;
 use crate::{Array, DType, Error, HostBytes, Result};
@@ -20,7 +20,7 @@ use crate::{Array, DType, Error, HostBytes, Result};
 /// A file up to this size is read at once, so that a program may hold more of them than it may keep open.
 const SMALL_FILE_BYTES: usize = 1 << 20;
 /// A smaller tensor is not worth pages of its own.
-const LEAST_MAPPED_BYTES: usize = 64 << 10;
+const MIN_MAPPED_BYTES: usize = 64 << 10;
 
 pub(super) struct TensorFile {
     pub path: PathBuf,
@@ -39,7 +39,7 @@ struct Tensor {
 
 impl Tensor {
     fn failure(&self, error: io::Error) -> Error {
-        within(format_args!("cannot read {}", self.file.path.display()), &io_error(error))
+        read_error(&self.file.path, &io_error(error))
     }
 }
 
@@ -73,7 +73,7 @@ impl TensorFile {
         }))
     }
 
-    /// A lazy array of a range that lies within the file, and has the size of its elements.
+    /// A lazy array of a range that is within the file, and has the size of its elements.
     pub fn array(self: &Arc<Self>, range: Range<usize>, shape: &[usize], dtype: DType) -> Array {
         let tensor = Tensor { file: self.clone(), range };
         match self.length {
@@ -96,14 +96,14 @@ impl TensorFile {
     /// Reads a range that is not empty into pages of its own.
     pub fn read_pages(&self, range: Range<usize>) -> io::Result<MmapMut> {
         let mut pages = MmapMut::map_anon(range.len())?;
-        // Huge pages make the first touch quicker. Without them the memory works all the same.
+        // Huge pages mean fewer page faults. This is only advice, so an error is ignored.
         #[cfg(target_os = "linux")]
         let _ = pages.advise(memmap2::Advice::HugePage);
         self.read_into(range.start, &mut pages).map(|()| pages)
     }
 
     fn fetch(self: &Arc<Self>, range: Range<usize>) -> io::Result<HostBytes> {
-        let bytes = if range.len() < LEAST_MAPPED_BYTES || self.length <= SMALL_FILE_BYTES {
+        let bytes = if range.len() < MIN_MAPPED_BYTES || self.length <= SMALL_FILE_BYTES {
             let mut bytes = vec![0; range.len()];
             self.read_into(range.start, &mut bytes).map(|()| Arc::new(bytes) as HostBytes)
         } else if let Some(mapped) = self.mapper.map(self, range.clone())? {

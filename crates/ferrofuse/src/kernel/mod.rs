@@ -19,7 +19,7 @@ use crate::{Array, DType, Device, Element, Error, Integer, Result, Shape, elemen
 /// Runs `program` at each point of `shape` in one kernel, and returns an array of each value that it gives.
 ///
 /// A result has that shape. If it is the same along the last axis because it comes from a reduction, that axis has
-/// size 1. Like an op, this is lazy, and a mistake comes back as failed arrays.
+/// size 1. Like an op, this is lazy, and an error comes back as failed arrays.
 ///
 /// ```
 /// # use ferrofuse::{Array, kernel};
@@ -36,42 +36,42 @@ use crate::{Array, DType, Device, Element, Error, Integer, Result, Shape, elemen
 #[track_caller]
 pub fn run<const N: usize>(shape: impl Shape, program: impl FnOnce(&Point) -> [Value<'_>; N]) -> [Array; N] {
     let point = Point(RefCell::default());
-    point.attempt(|draft| shape::sizes(shape).map(|dims| draft.body.dims = dims));
-    let results = program(&point).map(|value| (value.id, value.per_row));
-    let draft = point.0.into_inner();
-    let inputs = draft.inputs.clone();
+    point.set_shape(&shape);
+    let results = program(&point).map(|value| (value.id, value.is_row_invariant));
+    let builder = point.0.into_inner();
+    let inputs = builder.inputs.clone();
     Array::ops("kernel::run", &inputs.iter().collect::<Vec<_>>(), || {
-        let arrays = draft.finish(&results)?;
+        let arrays = builder.finish(&results)?;
         Ok(std::array::from_fn(|index| arrays[index].clone()))
     })
 }
 
 /// One point of a kernel's index space, from which its values start.
-pub struct Point(RefCell<Draft>);
+pub struct Point(RefCell<Builder>);
 
-/// A body whose parameters are its inputs and then its results. The compiler fills in where their elements lie.
+/// A body whose parameters are its inputs and then its results. The compiler fills in their strides and offsets.
 #[derive(Default)]
-struct Draft {
+struct Builder {
     body: Body,
     inputs: Vec<Array>,
-    /// The first mistake.
+    /// The first error.
     error: Option<Error>,
 }
 
 impl Point {
-    /// This point's element of an array, which broadcasts to the kernel's shape. A view is read where it lies.
+    /// This point's element of an array, which broadcasts to the kernel's shape. A view is read without a copy.
     pub fn load(&self, array: &Array) -> Value<'_> {
-        self.value(array.dim(-1) <= 1, |draft| {
-            let spread = if array.check().is_ok() { array.spread(&draft.body.dims)? } else { array.clone() };
-            Ok(draft.load(&spread, Vec::new()))
+        self.value(array.dim(-1) <= 1, &|builder| {
+            let broadcast = if array.check().is_ok() { array.spread(&builder.body.dims)? } else { array.clone() };
+            Ok(builder.load(&broadcast, Vec::new()))
         })
     }
 
     /// The element of an array at `indices`, one `i32` or `i64` for each axis. One that is out of range is clamped.
     pub fn gather<'a>(&'a self, array: &Array, indices: &[Value<'a>]) -> Value<'a> {
         let part = |(index, &extent): (&Value, &usize)| Indirect { index: index.id, stride: 0, extent };
-        let load = |draft: &mut Draft| {
-            let load = draft.load(array, indices.iter().zip(array.shape()).map(part).collect());
+        let load = |builder: &mut Builder| {
+            let load = builder.load(array, indices.iter().zip(array.shape()).map(part).collect());
             let rank = array.ndim();
             ensure!(indices.len() == rank, Index, "{} indices for {rank} axes", indices.len());
             ensure!(array.size() > 0, Index, "an empty array has no element to gather");
@@ -82,16 +82,16 @@ impl Point {
         if array.ndim() == 0 && indices.is_empty() {
             return self.load(array);
         }
-        self.derived(indices, load)
+        self.derived(indices, &load)
     }
 
     /// This point's position along an axis, as `i32`.
     pub fn index(&self, axis: impl Integer) -> Value<'_> {
         let rank = self.0.borrow().body.dims.len();
         let axis = shape::axis(axis, rank);
-        self.value(axis.as_ref().is_ok_and(|axis| axis + 1 < rank), |draft| {
-            let axis = axis?;
-            ensure!(draft.body.dims[axis] <= i32::MAX as usize, Size, "axis {axis} is too long for i32 positions");
+        self.value(axis.as_ref().is_ok_and(|axis| axis + 1 < rank), &|builder| {
+            let axis = axis.clone()?;
+            ensure!(builder.body.dims[axis] <= i32::MAX as usize, Size, "axis {axis} is too long for i32 positions");
             let strides = (0..rank).map(|other| i64::from(other == axis)).collect();
             Ok((DType::I32, Expr::Index(Affine { offset: 0, strides })))
         })
@@ -99,57 +99,74 @@ impl Point {
 
     /// A number. Kernels that differ only in such numbers share their code.
     pub fn scalar<T: Element>(&self, value: T) -> Value<'_> {
-        self.value(true, |_| Ok((T::DTYPE, Expr::Arg(element::scalar(value)))))
+        self.value(true, &|_| Ok((T::DTYPE, Expr::Arg(element::scalar(value)))))
     }
 
-    /// Runs a step of the draft, and keeps its error if that is the first.
-    fn attempt<T>(&self, step: impl FnOnce(&mut Draft) -> Result<T>) -> Option<T> {
-        let draft = &mut *self.0.borrow_mut();
-        step(draft).map_err(|error| _ = draft.error.get_or_insert(error)).ok()
+    fn set_shape(&self, shape: &dyn Shape) {
+        match shape::sizes(shape) {
+            Ok(dims) => self.0.borrow_mut().body.dims = dims,
+            Err(error) => self.fail(error),
+        }
     }
 
-    /// Adds an instruction. After a mistake the value is a stand-in, since the kernel will never run.
-    fn value(&self, per_row: bool, describe: impl FnOnce(&mut Draft) -> Result<(DType, Expr)>) -> Value<'_> {
-        let added = self.attempt(|draft| {
-            let (dtype, expr) = describe(draft)?;
-            ensure!(dtype != DType::C64, DType, "a kernel has no complex values: give it `real` and `imag`");
-            Ok((draft.body.push(dtype, expr), dtype))
+    /// Records an error, unless there is one already.
+    fn fail(&self, error: Error) {
+        self.0.borrow_mut().error.get_or_insert(error);
+    }
+
+    /// Adds an instruction. After an error the value is a dummy, since the kernel will never run.
+    fn value(&self, is_row_invariant: bool, describe: Describe) -> Value<'_> {
+        let added = self.0.borrow_mut().push(describe);
+        let (id, dtype) = added.unwrap_or_else(|error| {
+            self.fail(error);
+            (ferrofuse_ir::Value(0), DType::F32)
         });
-        let (id, dtype) = added.unwrap_or((ferrofuse_ir::Value(0), DType::F32));
-        Value { point: self, id, dtype, per_row }
+        Value { point: self, id, dtype, is_row_invariant }
     }
 
     /// Adds an instruction that uses `operands`.
-    fn derived(&self, operands: &[Value], describe: impl FnOnce(&mut Draft) -> Result<(DType, Expr)>) -> Value<'_> {
-        self.value(operands.iter().all(|operand| operand.per_row), |draft| {
-            let own = operands.iter().all(|operand| std::ptr::eq(operand.point, self));
-            ensure!(own, Value, "a value of another kernel is used");
-            describe(draft)
+    fn derived(&self, operands: &[Value], describe: Describe) -> Value<'_> {
+        self.value(operands.iter().all(|operand| operand.is_row_invariant), &|builder| {
+            let are_own = operands.iter().all(|operand| std::ptr::eq(operand.point, self));
+            ensure!(are_own, Value, "a value of another kernel is used");
+            describe(builder)
         })
     }
 }
 
-impl Draft {
-    fn unplaced(&self, param: usize, indirect: Vec<Indirect>) -> Access {
+/// Gives the type and the expression of a new instruction.
+type Describe<'a> = &'a dyn Fn(&mut Builder) -> Result<(DType, Expr)>;
+
+impl Builder {
+    fn push(&mut self, describe: Describe) -> Result<(ferrofuse_ir::Value, DType)> {
+        let (dtype, expr) = describe(self)?;
+        ensure!(dtype != DType::C64, DType, "a kernel has no complex values: give it `real` and `imag`");
+        Ok((self.body.push(dtype, expr), dtype))
+    }
+
+    /// An access whose strides and offset the compiler has yet to fill in.
+    fn access(&self, param: usize, indirect: Vec<Indirect>) -> Access {
         Access { param, at: Affine { offset: 0, strides: Strides::from_elem(0, self.body.dims.len()) }, indirect }
     }
 
     fn load(&mut self, array: &Array, indirect: Vec<Indirect>) -> (DType, Expr) {
         self.inputs.push(array.clone());
-        (array.dtype(), Expr::Load(self.unplaced(self.inputs.len() - 1, indirect)))
+        (array.dtype(), Expr::Load(self.access(self.inputs.len() - 1, indirect)))
     }
 
     /// The arrays of `results`: values, each with whether it is the same along a row.
     fn finish(mut self, results: &[(ferrofuse_ir::Value, bool)]) -> Result<Vec<Array>> {
-        self.error.take().map_or(Ok(()), Err)?;
+        if let Some(error) = self.error.take() {
+            return Err(error);
+        }
         self.check_against(&Device::current(), results.len())?;
         let mut described: Vec<(Dims, DType)> = Vec::new();
-        for &(value, per_row) in results {
+        for &(value, is_row_invariant) in results {
             let mut shape = self.body.dims.clone();
-            if per_row && self.body.row_axes > 0 {
+            if is_row_invariant && self.body.row_axes > 0 {
                 shape[self.body.dims.len() - 1] = 1;
             }
-            let to = self.unplaced(self.inputs.len() + described.len(), Vec::new());
+            let to = self.access(self.inputs.len() + described.len(), Vec::new());
             self.body.stores.push(Store { to, value });
             described.push((shape, self.body.dtype(value)));
         }

@@ -4,11 +4,11 @@ use std::cell::RefCell;
 
 use ferrofuse_ir::{Expr, Indirect, Instr, Scalar, ScoreBody, ScoreExpr};
 
-use super::{Draft, Point, Value};
+use super::{Builder, Point, Value};
 use crate::error::ensure;
-use crate::{Array, DType, Result};
+use crate::{Array, DType, Error, ErrorKind, Result};
 
-/// The first instructions of the draft are constants that stand for these.
+/// The first instructions of the builder are placeholders for these.
 const INPUTS: [(DType, ScoreExpr); 3] =
     [(DType::F32, ScoreExpr::Score), (DType::I32, ScoreExpr::QueryPosition), (DType::I32, ScoreExpr::KeyPosition)];
 
@@ -18,14 +18,20 @@ const INPUTS: [(DType, ScoreExpr); 3] =
 pub struct Score<'a> {
     /// The scaled product of the query and the key, as `f32`.
     pub value: Value<'a>,
-    /// The query's position in its sequence, as `i32`. The last query stands at the last key.
+    /// The query's position in its sequence, as `i32`. The last query is aligned with the last key.
     pub query_position: Value<'a>,
     /// The key's position, as `i32`.
     pub key_position: Value<'a>,
 }
 
 impl<'a> Score<'a> {
-    /// How many positions the key lies before the query.
+    fn placeholder(point: &'a Point) -> Score<'a> {
+        let [value, query_position, key_position] =
+            INPUTS.map(|(dtype, _)| point.value(true, &|_| Ok((dtype, Expr::Const(Scalar::from_bits(dtype, 0))))));
+        Score { value, query_position, key_position }
+    }
+
+    /// How many positions the key is before the query.
     pub fn distance(self) -> Value<'a> {
         self.query_position - self.key_position
     }
@@ -35,8 +41,8 @@ impl<'a> Score<'a> {
     /// The index is an `i32`, and is clamped to the entries there are. A float comes as `f32`.
     pub fn look_up(self, table: &Array, index: impl super::IntoValue<'a>) -> Value<'a> {
         let index = index.coerce(self.key_position);
-        let entry = self.value.point.derived(&[index], |draft| {
-            let load = draft.load(table, vec![Indirect { index: index.id, stride: 0, extent: 1 }]);
+        let entry = self.value.point.derived(&[index], &|builder| {
+            let load = builder.load(table, vec![Indirect { index: index.id, stride: 0, extent: 1 }]);
             ensure!(table.ndim() > 0 && table.dim(-1) > 0, Shape, "a table needs a last axis with at least one entry");
             ensure!(index.dtype == DType::I32, DType, "the index into a table must be i32, not {}", index.dtype);
             Ok(load)
@@ -45,7 +51,7 @@ impl<'a> Score<'a> {
     }
 }
 
-/// A score body or the first mistake in it, and the tables that it looks up.
+/// A score body or the first error in it, and the tables that it looks up.
 #[derive(Clone, Debug)]
 pub(crate) struct ScoreMod {
     pub body: Result<ScoreBody>,
@@ -55,20 +61,23 @@ pub(crate) struct ScoreMod {
 impl ScoreMod {
     pub fn trace(function: impl FnOnce(Score<'_>) -> Value<'_>) -> ScoreMod {
         let point = Point(RefCell::default());
-        let [value, query_position, key_position] =
-            INPUTS.map(|(dtype, _)| point.value(true, |_| Ok((dtype, Expr::Const(Scalar::from_bits(dtype, 0))))));
-        let Value { id: result, dtype, .. } = function(Score { value, query_position, key_position });
-        point.attempt(|_| {
-            ensure!(dtype == DType::F32, DType, "a score must be f32, not {dtype}");
-            Ok(())
-        });
+        let Value { id, dtype, .. } = function(Score::placeholder(&point));
+        ScoreMod::finish(point, id, dtype)
+    }
 
-        let Draft { body, inputs: tables, error } = point.0.into_inner();
-        let convert = |Instr { dtype, expr }| match expr {
-            Expr::Load(access) => (dtype, ScoreExpr::Lookup { table: access.param, index: access.indirect[0].index }),
-            expr => (dtype, ScoreExpr::Arithmetic(expr)),
-        };
-        let instrs = INPUTS.into_iter().chain(body.instrs.into_iter().skip(INPUTS.len()).map(convert)).collect();
+    fn finish(point: Point, result: ferrofuse_ir::Value, dtype: DType) -> ScoreMod {
+        if dtype != DType::F32 {
+            point.fail(Error::new(ErrorKind::DType, format!("a score must be f32, not {dtype}")));
+        }
+        let Builder { body, inputs: tables, error } = point.0.into_inner();
+        let mut instrs = INPUTS.to_vec();
+        for Instr { dtype, expr } in body.instrs.into_iter().skip(INPUTS.len()) {
+            let expr = match expr {
+                Expr::Load(access) => ScoreExpr::Lookup { table: access.param, index: access.indirect[0].index },
+                expr => ScoreExpr::Arithmetic(expr),
+            };
+            instrs.push((dtype, expr));
+        }
         ScoreMod { body: error.map_or(Ok(ScoreBody { instrs, result }), Err), tables }
     }
 }

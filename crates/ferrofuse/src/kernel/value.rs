@@ -16,7 +16,7 @@ pub struct Value<'a> {
     pub(super) id: ferrofuse_ir::Value,
     pub(super) dtype: DType,
     /// Whether it is known to be the same along the last axis.
-    pub(super) per_row: bool,
+    pub(super) is_row_invariant: bool,
 }
 
 /// A [`Value`], an `f64` or an `i32`.
@@ -40,7 +40,7 @@ impl<'a> Coerce<'a> for Value<'a> {
 
 impl<'a> Coerce<'a> for f64 {
     fn coerce(self, Value { point, dtype, .. }: Value<'a>) -> Value<'a> {
-        point.value(true, |_| {
+        point.value(true, &|_| {
             let scalar = Scalar::from_f64(dtype, self);
             ensure!(dtype.is_float() || scalar.to_i128() as f64 == self, Value, "{self} does not fit in {dtype}");
             Ok((dtype, Expr::Arg(scalar)))
@@ -61,7 +61,7 @@ macro_rules! functions {
     (@one $method:ident, $name:ident, $op:expr, ($($other:ident)?)) => {
         #[doc = concat!("As [`Array::", stringify!($name), "`](crate::Array::", stringify!($name), ").")]
         pub fn $name(self $(, $other: impl IntoValue<'a>)?) -> Value<'a> {
-            self.$method($op $(, $other)?)
+            self.$method($op $(, $other.coerce(self))?)
         }
     };
 }
@@ -74,19 +74,19 @@ impl<'a> Value<'a> {
 
     /// As [`Array::astype`](crate::Array::astype).
     pub fn astype(self, dtype: DType) -> Value<'a> {
-        if dtype == self.dtype { self } else { self.point.derived(&[self], |_| Ok((dtype, Expr::Cast(self.id)))) }
+        if dtype == self.dtype { self } else { self.point.derived(&[self], &|_| Ok((dtype, Expr::Cast(self.id)))) }
     }
 
     /// `a` where this bool is true, and `b` elsewhere.
     pub fn select(self, a: Value<'a>, b: impl IntoValue<'a>) -> Value<'a> {
         let b = b.coerce(a);
-        self.point.derived(&[self, a, b], |_| {
+        self.point.derived(&[self, a, b], &|_| {
             ensure!(self.dtype == DType::Bool, DType, "a condition must be a bool, not {}", self.dtype);
             Ok((a.shared_type(b)?, Expr::Select(self.id, a.id, b.id)))
         })
     }
 
-    /// The sum along the last axis. Half types add up in `f32`.
+    /// The sum along the last axis. Half types accumulate in `f32`.
     pub fn row_sum(self) -> Value<'a> {
         self.reduce(ReduceOp::Sum)
     }
@@ -123,15 +123,14 @@ impl<'a> Value<'a> {
     }
 
     fn unary(self, op: UnaryOp) -> Value<'a> {
-        self.point.derived(&[self], |_| {
+        self.point.derived(&[self], &|_| {
             ensure!(op.accepts(self.dtype), DType, "{op:?} is not defined for {}", self.dtype);
             Ok((self.dtype, Expr::Unary(op, self.id)))
         })
     }
 
-    fn binary(self, op: BinaryOp, other: impl IntoValue<'a>) -> Value<'a> {
-        let other = other.coerce(self);
-        self.point.derived(&[self, other], |_| {
+    fn binary(self, op: BinaryOp, other: Value<'a>) -> Value<'a> {
+        self.point.derived(&[self, other], &|_| {
             let dtype = self.shared_type(other)?;
             ensure!(op.accepts(dtype), DType, "{op:?} is not defined for {dtype}");
             Ok((if op.is_comparison() { DType::Bool } else { dtype }, Expr::Binary(op, self.id, other.id)))
@@ -140,10 +139,10 @@ impl<'a> Value<'a> {
 
     fn reduce(self, op: ReduceOp) -> Value<'a> {
         let wide = self.astype(working_type(self.dtype));
-        let reduced = self.point.value(true, |draft| {
-            ensure!(!draft.body.dims.is_empty(), Shape, "a kernel without axes has no rows");
+        let reduced = self.point.value(true, &|builder| {
+            ensure!(!builder.body.dims.is_empty(), Shape, "a kernel without axes has no rows");
             ensure!(op.binary().accepts(wide.dtype), DType, "{op:?} is not defined for {}", wide.dtype);
-            draft.body.row_axes = 1;
+            builder.body.row_axes = 1;
             Ok((wide.dtype, Expr::Reduce(op, wide.id)))
         });
         reduced.astype(self.dtype)
@@ -156,7 +155,7 @@ macro_rules! operators {
             type Output = Value<'a>;
 
             fn $method(self, other: T) -> Value<'a> {
-                self.binary(BinaryOp::$op, other)
+                self.binary(BinaryOp::$op, other.coerce(self))
             }
         }
 

@@ -7,7 +7,7 @@ use ferrofuse_linalg::{Method, Vectors};
 use super::Triangle::{self, Lower, Upper};
 use super::factors::unit_lower;
 use super::host::factorize;
-use super::solutions::{general, triangular};
+use super::solve::{general, triangular};
 use super::{adjoint, block, diagonal};
 use crate::ops::literal;
 use crate::{Array, DType, Result, concatenate, r#where};
@@ -21,8 +21,8 @@ pub(super) fn pull_back(
 ) -> Result<Vec<Array>> {
     let (a, given) = (&inputs[0], |at: usize| cotangents.get(at).and_then(Option::as_ref));
     let g = |at: usize| given(at).cloned().unwrap_or_else(|| results[at].zeros_like());
-    let pulled = match method {
-        Method::SolveTriangular { upper } => return solution(a, &results[0], &g(0), upper),
+    let g_a = match method {
+        Method::SolveTriangular { upper } => return triangular_solve(a, &results[0], &g(0), upper),
         Method::Cholesky => cholesky(&results[0], &g(0))?,
         Method::Lu => lu(&results[0], &g(0))?.take_along_axis(&results[1].argsort(-1).expand_dims(-1), -2),
         Method::Qr => qr(a, [&results[0], &results[1]], [&g(0), &g(1)])?,
@@ -33,10 +33,10 @@ pub(super) fn pull_back(
         Method::Eig(Vectors::None) => eig(&factorize::<2>(Method::Eig(Vectors::Full), &[a])?, &g(0), None)?,
         Method::Eig(_) => eig(results, &g(0), given(1))?,
     };
-    Ok(vec![if a.is_complex() { pulled } else { pulled.real() }])
+    Ok(vec![if a.is_complex() { g_a } else { g_a.real() }])
 }
 
-fn solution(a: &Array, x: &Array, g_x: &Array, upper: bool) -> Result<Vec<Array>> {
+fn triangular_solve(a: &Array, x: &Array, g_x: &Array, upper: bool) -> Result<Vec<Array>> {
     let g_b = triangular(&a.matrix_transpose(), g_x, if upper { Lower } else { Upper })?;
     let g_a = -g_b.matmul(&x.matrix_transpose());
     Ok(vec![if upper { g_a.triu(0) } else { g_a.tril(0) }, g_b])
@@ -57,7 +57,7 @@ fn cholesky(l: &Array, g_l: &Array) -> Result<Array> {
     over_transpose(&triangular(&l_t, &(mirrored(&l_t.matmul(g_l)) * 0.5), Upper)?, &l_t, Upper)
 }
 
-/// For the matrix with its rows reordered. What lies beyond the leading square follows from it by a solution.
+/// For the matrix with its rows reordered. The part beyond the leading square follows from it by a triangular solve.
 fn lu(factors: &Array, g: &Array) -> Result<Array> {
     let k = factors.dim(-2).min(factors.dim(-1));
     let (square, g_square) = (block(factors, ..k, ..k), block(g, ..k, ..k));
@@ -96,31 +96,31 @@ fn skew(x: &Array) -> Array {
 fn svd(results: &[Array], g_s: &Array, [g_u, g_v]: [Option<&Array>; 2]) -> Result<Array> {
     let (s, thin) = (&results[0], |x: &Array| block(x, .., ..results[0].dim(-1)));
     let (u, v) = (thin(&results[1]), thin(&results[2]));
-    // What one side's vectors add, as the factor before the adjoint of the other side's.
+    // The term of `U` or of `V`, to be multiplied by the adjoint of the other.
     let side = |all: &Array, g_all: &Array| -> Result<Array> {
         let (vectors, mut g, by_column) = (&thin(all), thin(g_all), s.expand_dims(-2));
         if all.dim(-1) > s.dim(-1) {
-            // The further vectors of a full decomposition turn just enough to stay orthogonal to the others.
-            let further = |x: &Array| block(x, .., s.dim(-1)..);
-            g -= further(all).matmul(&adjoint(&further(g_all)).matmul(vectors));
+            // The extra vectors of a full decomposition rotate just enough to stay orthogonal to the others.
+            let extra = |x: &Array| block(x, .., s.dim(-1)..);
+            g -= extra(all).matmul(&adjoint(&extra(g_all)).matmul(vectors));
         }
         let inside = adjoint(vectors).matmul(&g);
-        let mut turned = over_gaps(&(skew(&inside) * &by_column), &s.square());
+        let mut rotation = over_gaps(&(skew(&inside) * &by_column), &s.square());
         if vectors.is_complex() {
-            turned += (diagonal(&skew(&inside)) / (s * 4)).on_diagonal()?;
+            rotation += (diagonal(&skew(&inside)) / (s * 4)).on_diagonal()?;
         }
         let is_square = vectors.dim(-2) == vectors.dim(-1);
-        let turned = vectors.matmul(&turned);
-        Ok(if is_square { turned } else { turned + (g - vectors.matmul(&inside)) / by_column })
+        let in_span = vectors.matmul(&rotation);
+        Ok(if is_square { in_span } else { in_span + (g - vectors.matmul(&inside)) / by_column })
     };
     let mut left = &u * g_s.expand_dims(-2);
     if let Some(g_u) = g_u {
         left += side(&results[1], g_u)?;
     }
-    let pulled = left.matmul(&adjoint(&v));
+    let g_a = left.matmul(&adjoint(&v));
     Ok(match g_v {
-        Some(g_v) => pulled + u.matmul(&adjoint(&side(&results[2], g_v)?)),
-        None => pulled,
+        Some(g_v) => g_a + u.matmul(&adjoint(&side(&results[2], g_v)?)),
+        None => g_a,
     })
 }
 

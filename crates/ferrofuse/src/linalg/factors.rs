@@ -3,7 +3,7 @@
 use ferrofuse_linalg::Method;
 
 use super::host::factorize;
-use super::{Triangle, block, diagonal, op, order, single};
+use super::{Triangle, block, diagonal, op, single, square_size};
 use crate::ops::{example, literal};
 use crate::{Array, Result, r#where};
 
@@ -43,7 +43,7 @@ pub fn lu(a: &Array) -> (Array, Array, Array) {
     results.into()
 }
 
-/// [`lu`] as LAPACK keeps it: `l` below the diagonal of `u`, and the rows that rows 0, 1, .. were exchanged with.
+/// [`lu`] as LAPACK stores it: `l` below the diagonal of `u`, and the rows that rows 0, 1, .. were exchanged with.
 #[doc = example!(
     "let (factors, pivots) = linalg::lu_factor(&Array::from([[1, 3], [2, 4]]));",
     "assert_eq!((factors.to_vec::<f32>()?, pivots.to_vec::<i32>()?), (vec![2.0, 4.0, 0.5, 1.0], vec![1, 1]));",
@@ -70,7 +70,7 @@ pub fn det(a: &Array) -> Array {
     single("det", [a], |[a]| Ok(signed_pivots(a)?.prod(-1)))
 }
 
-/// The sign of the determinant and the logarithm of its size, which stays in range where [`det`] does not.
+/// The sign of the determinant and the logarithm of its absolute value, which stays in range where [`det`] does not.
 #[doc = example!(
     "let (sign, log) = linalg::slogdet(&Array::from([[0, 1], [1, 0]]));",
     "assert_eq!((sign.item::<f32>()?, log.item::<f32>()?), (-1.0, 0.0));",
@@ -82,12 +82,12 @@ pub fn slogdet(a: &Array) -> (Array, Array) {
 
 /// The diagonal of `U`, negated wherever two rows were exchanged.
 fn signed_pivots(a: &Array) -> Result<Array> {
-    let steps = Array::positions(&[order(a)?])?;
+    let steps = Array::positions(&[square_size(a)?])?;
     let [factors, _, exchanges] = factorize(Method::Lu, &[a])?;
     r#where(&exchanges.equal(steps), diagonal(&factors), -diagonal(&factors)).checked()
 }
 
-/// What lies below the diagonal, with ones on it.
+/// The strictly lower triangle, with ones on the diagonal.
 pub(super) fn unit_lower(factors: &Array) -> Result<Array> {
     let is_diagonal = Array::positions(&[factors.dim(-2), 1])?.equal(Array::positions(&[factors.dim(-1)])?);
     r#where(&is_diagonal, literal(1), factors.tril(-1)).checked()

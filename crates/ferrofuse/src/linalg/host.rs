@@ -1,8 +1,8 @@
 //! The methods of `ferrofuse-linalg` as one primitive on batches of matrices.
 
-use ferrofuse_linalg::{Method, Number, Vectors};
+use ferrofuse_linalg::{ElementType, Method, Vectors};
 
-use super::{Triangle, batch_axes, derivatives, order, solutions};
+use super::{Triangle, batch_axes, derivatives, solve, square_size};
 use crate::error::ensure;
 use crate::{Array, Custom, DType, HostArray, Result};
 
@@ -13,14 +13,14 @@ pub(super) fn factorize<const N: usize>(method: Method, inputs: &[&Array]) -> Re
     ensure!(is_spectral || !a.is_complex(), DType, "it is not defined for c64");
     ensure!(a.dim(-2).max(a.dim(-1)) <= i32::MAX as usize, Size, "a matrix has fewer than 2³¹ rows and columns");
     if !matches!(method, Method::Lu | Method::Qr | Method::Svd(_)) {
-        order(a)?;
+        square_size(a)?;
     }
     let width = inputs[inputs.len() - 1].dim(-1);
     let op = Factorization { method, dtype: a.dtype(), shape: [a.dim(-2), a.dim(-1)], width };
-    let stored: Vec<Array> = inputs.iter().zip(op.inputs()).map(|(input, form)| form.store(input)).collect();
+    let stored: Vec<Array> = inputs.iter().zip(op.inputs()).map(|(input, operand)| operand.store(input)).collect();
     let results = Array::custom(op, &stored.iter().collect::<Vec<_>>())?;
-    let forms = op.outputs();
-    let results: [Array; N] = std::array::from_fn(|at| forms[at].load(&results[at]));
+    let operands = op.outputs();
+    let results: [Array; N] = std::array::from_fn(|at| operands[at].load(&results[at]));
     results.iter().try_for_each(Array::check).map(|()| results)
 }
 
@@ -34,15 +34,15 @@ struct Factorization {
     width: usize,
 }
 
-/// A vector or a matrix of a batch. The primitive stores a matrix transposed, and complex numbers as pairs.
-struct Form {
+/// One vector or matrix of a batch. The primitive stores a matrix column-major, and complex numbers as pairs.
+struct Operand {
     shape: Vec<usize>,
     dtype: DType,
 }
 
-impl Form {
-    fn new(shape: &[usize], dtype: DType) -> Form {
-        Form { shape: shape.to_vec(), dtype }
+impl Operand {
+    fn new(shape: &[usize], dtype: DType) -> Operand {
+        Operand { shape: shape.to_vec(), dtype }
     }
 
     fn transposed(&self, x: Array) -> Array {
@@ -63,32 +63,32 @@ impl Form {
 }
 
 impl Factorization {
-    fn inputs(self) -> Vec<Form> {
-        let is_solution = matches!(self.method, Method::SolveTriangular { .. });
-        let right_side = is_solution.then(|| Form::new(&[self.shape[0], self.width], self.dtype));
-        [Form::new(&self.shape, self.dtype)].into_iter().chain(right_side).collect()
+    fn inputs(self) -> Vec<Operand> {
+        let is_solve = matches!(self.method, Method::SolveTriangular { .. });
+        let right_hand_side = is_solve.then(|| Operand::new(&[self.shape[0], self.width], self.dtype));
+        [Operand::new(&self.shape, self.dtype)].into_iter().chain(right_hand_side).collect()
     }
 
-    fn outputs(self) -> Vec<Form> {
+    fn outputs(self) -> Vec<Operand> {
         let ([m, n], k) = (self.shape, self.shape[0].min(self.shape[1]));
-        let matrix = |rows: usize, columns: usize| Form::new(&[rows, columns], self.dtype);
-        let values = Form::new(&[k], if self.dtype == DType::C64 { DType::F32 } else { self.dtype });
+        let matrix = |rows: usize, columns: usize| Operand::new(&[rows, columns], self.dtype);
+        let values = Operand::new(&[k], if self.dtype == DType::C64 { DType::F32 } else { self.dtype });
         match self.method {
             Method::Cholesky | Method::SolveTriangular { .. } => vec![matrix(m, self.width)],
-            Method::Lu => vec![matrix(m, n), Form::new(&[m], DType::I32), Form::new(&[k], DType::I32)],
+            Method::Lu => vec![matrix(m, n), Operand::new(&[m], DType::I32), Operand::new(&[k], DType::I32)],
             Method::Qr => vec![matrix(m, k), matrix(k, n)],
             Method::Svd(Vectors::None) | Method::Eigh(Vectors::None) => vec![values],
             Method::Svd(Vectors::Thin) => vec![values, matrix(m, k), matrix(n, k)],
             Method::Svd(Vectors::Full) => vec![values, matrix(m, m), matrix(n, n)],
             Method::Eigh(_) => vec![values, matrix(n, n)],
-            Method::Eig(Vectors::None) => vec![Form::new(&[n], DType::C64)],
-            Method::Eig(_) => vec![Form::new(&[n], DType::C64), Form::new(&[n, n], DType::C64)],
+            Method::Eig(Vectors::None) => vec![Operand::new(&[n], DType::C64)],
+            Method::Eig(_) => vec![Operand::new(&[n], DType::C64), Operand::new(&[n, n], DType::C64)],
         }
     }
 }
 
-fn loaded(forms: &[Form], stored: &[Array]) -> Vec<Array> {
-    forms.iter().zip(stored).map(|(form, stored)| form.load(stored)).collect()
+fn loaded(operands: &[Operand], stored: &[Array]) -> Vec<Array> {
+    operands.iter().zip(stored).map(|(operand, stored)| operand.load(stored)).collect()
 }
 
 impl Custom for Factorization {
@@ -106,45 +106,44 @@ impl Custom for Factorization {
 
     fn results(&self, inputs: &[&Array]) -> Result<Vec<(Vec<usize>, DType)>> {
         let a = self.inputs()[0].load(inputs[0]);
-        let stored = |Form { shape, dtype }: Form| {
+        let stored = |Operand { shape, dtype }: Operand| {
             let shape = batch_axes(&a).iter().chain(shape.iter().rev()).copied();
             if dtype == DType::C64 { (shape.chain([2]).collect(), DType::F32) } else { (shape.collect(), dtype) }
         };
         Ok(self.outputs().into_iter().map(stored).collect())
     }
 
-    /// The only results of an empty input that have elements are whole bases and the order of the rows.
+    /// For an empty input, the only results that have elements are full bases and the row permutation: identities.
     fn decompose(&self, inputs: &[&Array]) -> Result<Option<Vec<Array>>> {
         if inputs.iter().all(|input| input.size() > 0) {
             return Ok(None);
         }
-        let result = |(form, (shape, dtype)): (Form, (Vec<usize>, DType))| match form.shape[..] {
+        let result = |(operand, (shape, dtype)): (Operand, (Vec<usize>, DType))| match operand.shape[..] {
             _ if shape.contains(&0) => Array::literal(0, &shape, dtype),
             [count] => Array::positions(&[count])?.spread(&shape),
-            _ => form.store(&Array::eye(form.shape[0], form.dtype)).checked()?.spread(&shape),
+            _ => operand.store(&Array::eye(operand.shape[0], operand.dtype)).checked()?.spread(&shape),
         };
         self.outputs().into_iter().zip(self.results(inputs)?).map(result).collect::<Result<_>>().map(Some)
     }
 
     fn run(&self, inputs: &[HostArray<&[u8]>], results: &mut [HostArray<&mut [u8]>]) -> Result<()> {
-        let number = match self.dtype {
-            DType::F32 => Number::Single,
-            DType::F64 => Number::Double,
-            _ => Number::Complex,
+        let element_type = match self.dtype {
+            DType::F32 => ElementType::F32,
+            DType::F64 => ElementType::F64,
+            _ => ElementType::C64,
         };
         let outputs = self.outputs();
         let mut inputs: Vec<_> =
-            inputs.iter().zip(self.inputs()).map(|(x, form)| x.bytes.chunks(form.bytes())).collect();
+            inputs.iter().zip(self.inputs()).map(|(x, operand)| x.bytes.chunks(operand.bytes())).collect();
         let mut results: Vec<_> =
-            results.iter_mut().zip(&outputs).map(|(x, form)| x.bytes.chunks_mut(form.bytes())).collect();
+            results.iter_mut().zip(&outputs).map(|(x, operand)| x.bytes.chunks_mut(operand.bytes())).collect();
         while let Some(read) = inputs.iter_mut().map(Iterator::next).collect::<Option<Vec<_>>>() {
             let mut written: Vec<&mut [u8]> = results.iter_mut().filter_map(Iterator::next).collect();
-            if ferrofuse_linalg::run(self.method, number, self.shape, &read, &mut written).is_err() {
+            if ferrofuse_linalg::run(self.method, element_type, self.shape, &read, &mut written).is_err() {
                 // With all bits set, a float is a NaN.
-                written
-                    .iter_mut()
-                    .zip(&outputs)
-                    .for_each(|(bytes, form)| bytes.fill(if form.dtype == DType::I32 { 0 } else { 0xff }));
+                for (bytes, operand) in written.iter_mut().zip(&outputs) {
+                    bytes.fill(if operand.dtype == DType::I32 { 0 } else { 0xff });
+                }
             }
         }
         Ok(())
@@ -157,18 +156,19 @@ impl Custom for Factorization {
         cotangents: &[Option<Array>],
         _: &[bool],
     ) -> Result<Vec<Option<Array>>> {
-        let (forms, outputs) = (self.inputs(), self.outputs());
-        let cotangents: Vec<_> = outputs.iter().zip(cotangents).map(|(form, g)| Some(form.load(g.as_ref()?))).collect();
+        let (operands, outputs) = (self.inputs(), self.outputs());
+        let cotangents: Vec<_> =
+            outputs.iter().zip(cotangents).map(|(operand, g)| Some(operand.load(g.as_ref()?))).collect();
         let pulled =
-            derivatives::pull_back(self.method, &loaded(&forms, inputs), &loaded(&outputs, results), &cotangents)?;
-        Ok(forms.iter().zip(pulled).map(|(form, g)| Some(form.store(&g))).collect())
+            derivatives::pull_back(self.method, &loaded(&operands, inputs), &loaded(&outputs, results), &cotangents)?;
+        Ok(operands.iter().zip(pulled).map(|(operand, g)| Some(operand.store(&g))).collect())
     }
 
     fn vmap(&self, inputs: &[Array], _: &[bool]) -> Result<Vec<Array>> {
         let (Method::SolveTriangular { upper }, [a, b]) = (self.method, &loaded(&self.inputs(), inputs)[..]) else {
             return Array::custom(*self, &[&inputs[0]]);
         };
-        let x = solutions::triangular(a, b, if upper { Triangle::Upper } else { Triangle::Lower })?;
+        let x = solve::triangular(a, b, if upper { Triangle::Upper } else { Triangle::Lower })?;
         Ok(vec![self.outputs()[0].store(&x)])
     }
 }

@@ -1,10 +1,10 @@
 //! Linear algebra, with NumPy's and MLX's names. It needs the feature `linalg`.
 //!
-//! Matrices lie in the last two axes, and any others are a batch. `f32` and `f64` keep their type, half types are
+//! Matrices are the last two axes, and any others are a batch. `f32` and `f64` keep their type, half types are
 //! computed in `f32`, and integers give `f32`. A function takes complex matrices only if it says so.
 //!
-//! Factorisations and triangular solutions run on one core of the host, also for arrays on a GPU. A matrix that is not
-//! finite, or that has no such factorisation or inverse, gives NaN, and leaves the others of its batch alone.
+//! Factorisations and triangular solves run on one core of the host, also for arrays on a GPU. A matrix that is not
+//! finite, or that has no such factorisation or inverse, gives NaN, without affecting the rest of its batch.
 //!
 //! ```
 //! use ferrofuse::{Array, grad, linalg};
@@ -19,13 +19,13 @@ mod derivatives;
 mod factors;
 mod host;
 mod norms;
-mod solutions;
-mod spectra;
+mod solve;
+mod spectral;
 
 pub use factors::{cholesky, cholesky_with, det, lu, lu_factor, qr, slogdet};
 pub use norms::{NormOptions, cross, norm, norm_with};
-pub use solutions::{cholesky_inv, cholesky_inv_with, inv, pinv, solve, solve_triangular, tri_inv};
-pub use spectra::{eig, eigh, eigh_with, eigvals, eigvalsh, eigvalsh_with, svd, svd_thin, svdvals};
+pub use solve::{cholesky_inv, cholesky_inv_with, inv, pinv, solve, solve_triangular, tri_inv};
+pub use spectral::{eig, eigh, eigh_with, eigvals, eigvalsh, eigvalsh_with, svd, svd_thin, svdvals};
 
 use crate::error::ensure;
 use crate::ops::{along, as_float, working_type};
@@ -73,8 +73,8 @@ fn single<const I: usize>(
     result
 }
 
-/// The number of rows of square matrices.
-fn order(a: &Array) -> Result<usize> {
+/// The number of rows, if the matrices are square.
+fn square_size(a: &Array) -> Result<usize> {
     a.check()?;
     ensure!(a.dim(-2) == a.dim(-1), Shape, "the matrices must be square");
     Ok(a.dim(-1))

@@ -32,11 +32,11 @@ impl NormOptions {
     ///
     /// | order | of a vector | of a matrix |
     /// | --- | --- | --- |
-    /// | ∞, -∞ | the largest or smallest size | the largest or smallest sum of sizes in a row |
+    /// | ∞, -∞ | the largest or smallest magnitude | the largest or smallest sum of magnitudes in a row |
     /// | 1, -1 | as any other | the same for a column |
     /// | 2, -2 | as any other | the largest or smallest singular value |
     /// | 0 | how many elements are not zero | |
-    /// | any other `p` | the sum of sizes to the power `p`, to the power `1/p` | |
+    /// | any other `p` | the sum of magnitudes to the power `p`, to the power `1/p` | |
     pub fn order(self, order: f64) -> NormOptions {
         NormOptions { kind: Kind::Order(order), ..self }
     }
@@ -52,7 +52,7 @@ impl NormOptions {
     }
 }
 
-/// The square root of the sum of squared sizes along the axes: the length of a vector, and the Frobenius norm of a
+/// The square root of the sum of squared magnitudes along the axes: the length of a vector, and the Frobenius norm of a
 /// matrix. It takes complex arrays. At 0 its gradient is 0.
 #[doc = example!("assert_eq!(linalg::norm(&Array::from([3, 4]), ..).item::<f32>()?, 5.0);")]
 #[track_caller]
@@ -65,7 +65,7 @@ pub fn norm(x: &Array, axes: impl Axes) -> Array {
 #[track_caller]
 pub fn norm_with(x: &Array, axes: impl Axes, options: NormOptions) -> Array {
     Array::op("norm_with", &[x], || {
-        let axes = shape::axes(axes, x.ndim())?;
+        let axes = shape::axes(&axes, x.ndim())?;
         let norms = x.in_working_float(|x| match (options.kind, axes.len()) {
             (Kind::Euclidean, _) | (Kind::Order(2.0), 1) => Ok(root(&x.abs_squared().sum(&axes[..]), Array::sqrt)),
             (Kind::Order(order), 1) => Ok(of_vectors(&x.with_last(&axes)?.abs(), order)),
@@ -78,18 +78,20 @@ pub fn norm_with(x: &Array, axes: impl Axes, options: NormOptions) -> Array {
 }
 
 /// A root whose gradient at 0 is 0.
-fn root(sums: &Array, take_root: impl Fn(&Array) -> Array) -> Array {
-    let is_zero = sums.equal(literal(0));
-    r#where(&is_zero, literal(0), take_root(&r#where(&is_zero, literal(1), sums)))
+fn root(x: &Array, take_root: impl Fn(&Array) -> Array) -> Array {
+    let is_zero = x.equal(literal(0));
+    r#where(&is_zero, literal(0), take_root(&r#where(&is_zero, literal(1), x)))
 }
 
-fn of_vectors(sizes: &Array, order: f64) -> Array {
+fn of_vectors(magnitudes: &Array, order: f64) -> Array {
     match order {
-        f64::INFINITY => sizes.max(-1),
-        f64::NEG_INFINITY => sizes.min(-1),
-        0.0 => sizes.count_nonzero(-1).astype(sizes.dtype()),
-        1.0 => sizes.sum(-1),
-        _ => root(&sizes.power(order).sum(-1), |sums| sums.power(order.recip())),
+        f64::INFINITY => magnitudes.max(-1),
+        f64::NEG_INFINITY => magnitudes.min(-1),
+        0.0 => magnitudes.count_nonzero(-1).astype(magnitudes.dtype()),
+        1.0 => magnitudes.sum(-1),
+        // Below 1 the power has an infinite slope at 0. As in PyTorch, such an element gets the gradient 0.
+        0.0..1.0 => root(&root(magnitudes, |x| x.power(order)).sum(-1), |sums| sums.power(order.recip())),
+        _ => root(&magnitudes.power(order).sum(-1), |sums| sums.power(order.recip())),
     }
 }
 
@@ -109,13 +111,13 @@ fn of_matrices(x: &Array, order: f64) -> Result<Array> {
 pub fn cross(a: &Array, b: &Array, axis: impl Integer) -> Array {
     Array::op("cross", &[a, b], || {
         let dtype = promote_types(a.dtype(), b.dtype());
-        let in_space = |x: &Array| {
+        let as_3d = |x: &Array| {
             let vectors = x.cast(working_type(dtype))?.moveaxis(axis, -1).checked()?;
             ensure!(matches!(vectors.dim(-1), 2 | 3), Shape, "the vectors must have 2 or 3 elements");
             let zeros = Array::literal(0, &vectors.shape_with(x.ndim() - 1, 3), vectors.dtype())?;
             zeros.slice_update(&along(x.ndim() - 1, ..vectors.dim(-1)), &vectors).checked()
         };
-        let [a, b] = broadcast_arrays([&in_space(a)?, &in_space(b)?]);
+        let [a, b] = broadcast_arrays([&as_3d(a)?, &as_3d(b)?]);
         (a.roll(-1, -1) * b.roll(1, -1) - a.roll(1, -1) * b.roll(-1, -1)).moveaxis(-1, axis).cast(dtype)
     })
 }

@@ -17,13 +17,13 @@ impl Array {
         square => |x| Ok(x * x), "[-2, 3]" gives i32 "[4, 9]";
         /// `1 / x`, as a float.
         reciprocal => |x| Ok(literal(1) / x), "[2, -4]" gives f32 "[0.5, -0.25]";
-        /// The largest whole number not above each element.
+        /// The largest integer not above each element.
         floor => |x| x.rounded(UnaryOp::Floor), "[-1.5f32, 1.5]" gives f32 "[-2.0, 1.0]";
-        /// The smallest whole number not below each element.
+        /// The smallest integer not below each element.
         ceil => |x| x.rounded(UnaryOp::Ceil), "[-1.5f32, 1.5]" gives f32 "[-1.0, 2.0]";
-        /// The nearest whole number; of two, the even one.
+        /// The nearest integer, with ties to even.
         round => |x| x.rounded(UnaryOp::Round), "[0.7f32, 1.5, 2.5]" gives f32 "[1.0, 2.0, 2.0]";
-        /// The whole part, without the fraction.
+        /// Each element rounded toward zero.
         trunc => |x| Ok(r#where(&x.less(literal(0)), x.ceil(), x.floor())), "[-1.5f32, 1.5]" gives f32 "[-1.0, 1.0]";
     }
 
@@ -34,39 +34,61 @@ impl Array {
         minimum => Min(0, 1) in same, "[-2, 3]" with 0 gives i32 "[-2, 0]";
     }
 
-    /// Each element brought into `low..=high`. Where `low` is above `high`, it is `high`.
+    /// Each element clamped to `low..=high`. Where `low` is above `high`, it is `high`.
     #[doc = example!("assert_eq!(Array::from([-2, 1, 5]).clip(0, 3).to_vec::<i32>()?, [0, 1, 3]);")]
     #[track_caller]
     pub fn clip(&self, low: impl Operand, high: impl Operand) -> Array {
-        let inputs = arrays_among(&[self.term(), low.term(), high.term()]);
-        Array::op("clip", &inputs, || Ok(self.maximum(&low).minimum(&high)))
+        #[track_caller]
+        #[inline(never)]
+        fn inner(x: &Array, low: Term, high: Term) -> Array {
+            let inputs = arrays_among(&[x.term(), low, high]);
+            Array::op("clip", &inputs, || {
+                let at_least_low = binary("maximum", BinaryOp::Max, [x.term(), low], same);
+                Ok(binary("minimum", BinaryOp::Min, [at_least_low.term(), high], same))
+            })
+        }
+        inner(self, low.term(), high.term())
     }
 
-    /// The quotient, rounded toward minus infinity, which goes with the remainder of `%`.
+    /// The quotient, rounded toward minus infinity, which matches the remainder of `%`.
     ///
     /// An integer divided by 0 gives 0, and the smallest one divided by -1 gives itself.
     #[doc = example!("assert_eq!(Array::from([-7, 7]).floor_divide(2).to_vec::<i32>()?, [-4, 3]);")]
     #[track_caller]
     pub fn floor_divide(&self, other: impl Operand) -> Array {
-        let terms = [self.term(), other.term()];
-        if Kind::of(Term::common_type(&terms)) == Kind::Float {
-            float_formula("floor_divide", terms, floor_quotient)
-        } else {
-            binary("floor_divide", BinaryOp::Div, terms, same)
+        #[track_caller]
+        #[inline(never)]
+        fn inner(x: &Array, other: Term) -> Array {
+            let terms = [x.term(), other];
+            if Kind::of(Term::common_type(&terms)) == Kind::Float {
+                float_formula("floor_divide", terms, floor_quotient)
+            } else {
+                binary("floor_divide", BinaryOp::Div, terms, same)
+            }
         }
+        inner(self, other.term())
     }
 
     /// Each element to a power. An integer to a negative power is 0, unless it is 1 or -1.
     #[doc = example!("assert_eq!(Array::from([2, -3]).power(5).to_vec::<i32>()?, [32, -243]);")]
     #[track_caller]
     pub fn power(&self, exponent: impl Operand) -> Array {
-        let terms = [self.term(), exponent.term()];
-        // Squares and cubes are common, and far cheaper as products.
-        match (Kind::of(self.dtype()) == Kind::Float, terms[1]) {
-            (true, Term::Integer(2) | Term::Float(2.0)) => float_formula("power", [terms[0]; 2], |x, _| x * x),
-            (true, Term::Integer(3) | Term::Float(3.0)) => float_formula("power", [terms[0]; 2], |x, _| x * x * x),
-            _ => binary("power", BinaryOp::Pow, terms, same),
+        #[track_caller]
+        #[inline(never)]
+        fn inner(x: &Array, exponent: Term) -> Array {
+            let terms = [x.term(), exponent];
+            // Squares and cubes are common, and far cheaper as products.
+            match (Kind::of(x.dtype()) == Kind::Float, terms[1]) {
+                (true, Term::Integer(2) | Term::Float(2.0)) => {
+                    float_formula("power", [terms[0]; 2], |base, _| base * base)
+                }
+                (true, Term::Integer(3) | Term::Float(3.0)) => {
+                    float_formula("power", [terms[0]; 2], |base, _| base * base * base)
+                }
+                _ => binary("power", BinaryOp::Pow, terms, same),
+            }
         }
+        inner(self, exponent.term())
     }
 
     /// Each NaN as 0, and each infinity as the finite number nearest to it.
@@ -95,7 +117,7 @@ fn sign(x: &Array) -> Array {
     r#where(&x.greater(literal(0)), literal(1), r#where(&x.less(literal(0)), literal(-1), x))
 }
 
-/// Goes by the exact remainder, since `a / b` may round up to a whole number that the true quotient is below.
+/// Uses the exact remainder, since `a / b` may round up to an integer above the true quotient.
 fn floor_quotient(a: &Array, b: &Array) -> Array {
     let remainder = a % b;
     let quotient = r#where(&b.equal(literal(0)), a, a - &remainder) / b;

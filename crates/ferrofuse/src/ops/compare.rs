@@ -23,12 +23,12 @@ impl CloseOptions {
         CloseOptions { rtol: 1e-5, atol: 1e-8, equal_nan: false }
     }
 
-    /// The distance allowed for each unit of the second operand's size.
+    /// The relative tolerance, which is multiplied by the second operand's magnitude.
     pub fn rtol(self, rtol: f64) -> CloseOptions {
         CloseOptions { rtol, ..self }
     }
 
-    /// The distance allowed besides that.
+    /// The absolute tolerance.
     pub fn atol(self, atol: f64) -> CloseOptions {
         CloseOptions { atol, ..self }
     }
@@ -73,7 +73,7 @@ impl Array {
         /// Whether each element is a NaN.
         isnan => |x| Ok(x.not_equal(x)), "[1.0, f32::NAN]" gives bool "[false, true]";
         /// Whether each element is infinite, with either sign.
-        isinf => |x| Ok(x.as_floats()?.abs().isposinf()), "[1.0, -f32::INFINITY]" gives bool "[false, true]";
+        isinf => |x| is_infinite(x), "[1.0, -f32::INFINITY]" gives bool "[false, true]";
         /// Whether each element is plus infinity.
         isposinf => |x| Ok(x.as_floats()?.equal(literal(f64::INFINITY))),
             "[f32::INFINITY, -f32::INFINITY]" gives bool "[true, false]";
@@ -81,7 +81,7 @@ impl Array {
         isneginf => |x| Ok(x.as_floats()?.equal(literal(f64::NEG_INFINITY))),
             "[f32::INFINITY, -f32::INFINITY]" gives bool "[false, true]";
         /// Whether each element is neither infinite nor a NaN.
-        isfinite => |x| Ok(x.as_floats()?.abs().less(literal(f64::INFINITY))),
+        isfinite => |x| is_finite(x),
             "[1.0, f32::INFINITY, f32::NAN]" gives bool "[true, false, false]";
     }
 
@@ -131,6 +131,20 @@ impl Array {
     pub(super) fn as_floats(&self) -> Result<Array> {
         self.cast(as_float(self.dtype()))
     }
+}
+
+fn is_infinite(x: &Array) -> Result<Array> {
+    if x.is_complex() {
+        return Ok(x.real().isinf() | x.imag().isinf());
+    }
+    Ok(x.as_floats()?.abs().isposinf())
+}
+
+fn is_finite(x: &Array) -> Result<Array> {
+    if x.is_complex() {
+        return Ok(x.real().isfinite() & x.imag().isfinite());
+    }
+    Ok(x.as_floats()?.abs().less(literal(f64::INFINITY)))
 }
 
 fn as_bool(_: DType) -> DType {

@@ -1,4 +1,4 @@
-//! Arrays made from nothing.
+//! Creation ops: constants, ranges and grids.
 
 use ferrofuse_ir::Scalar;
 
@@ -13,50 +13,42 @@ impl Array {
     #[doc = example!("assert_eq!(Array::zeros(&[2], DType::F32).to_vec::<f32>()?, [0.0, 0.0]);")]
     #[track_caller]
     pub fn zeros(shape: impl Shape, dtype: DType) -> Array {
-        Array::op("zeros", &[], || Array::literal(0, &shape::sizes(shape)?, dtype))
+        filled_with_literal("zeros", 0, &shape, dtype)
     }
 
     /// An array of ones.
     #[doc = example!("assert_eq!(Array::ones(&[2], DType::U8).to_vec::<u8>()?, [1, 1]);")]
     #[track_caller]
     pub fn ones(shape: impl Shape, dtype: DType) -> Array {
-        Array::op("ones", &[], || Array::literal(1, &shape::sizes(shape)?, dtype))
+        filled_with_literal("ones", 1, &shape, dtype)
     }
 
     /// An array with one value everywhere, of that value's type.
     #[doc = example!("assert_eq!(Array::full(&[2], 7.0f32).to_vec::<f32>()?, [7.0, 7.0]);")]
     #[track_caller]
     pub fn full<T: Element>(shape: impl Shape, value: T) -> Array {
-        let value = element::scalar(value);
-        Array::op("full", &[], || Array::primitive(Op::Constant(value), &[], &shape::sizes(shape)?, T::DTYPE))
+        filled_with_constant("full", element::scalar(value), &shape)
     }
 
     /// An array with no axes.
     #[doc = example!("assert_eq!(Array::scalar(7).item::<i32>()?, 7);")]
     #[track_caller]
     pub fn scalar<T: Element>(value: T) -> Array {
-        Array::op("scalar", &[], || Ok(Array::full(&[], value)))
+        filled_with_constant("scalar", element::scalar(value), &&[0usize; 0])
     }
 
-    /// The integers from 0 up to, but without, `count`: as `i32`, or as `i64` if there are 2³¹ or more.
+    /// The integers from 0 up to, but excluding, `count`: as `i32`, or as `i64` if there are 2³¹ or more.
     #[doc = example!("assert_eq!(Array::arange(3).to_vec::<i32>()?, [0, 1, 2]);")]
     #[track_caller]
     pub fn arange(count: usize) -> Array {
         Array::op("arange", &[], || Array::indices_along(&[count], 0))
     }
 
-    /// The numbers from `start` up to, but without, `stop`, `step` apart.
+    /// The numbers from `start` up to, but excluding, `stop`, `step` apart.
     #[doc = example!("assert_eq!(Array::arange_step(5, 0, -2).to_vec::<i32>()?, [5, 3, 1]);")]
     #[track_caller]
     pub fn arange_step<T: Element>(start: T, stop: T, step: T) -> Array {
-        let [start, stop, step] = [start, stop, step].map(element::scalar);
-        Array::op("arange_step", &[], || {
-            ensure!(T::DTYPE != DType::C64, DType, "complex numbers have no order");
-            let dtype = working_type(T::DTYPE);
-            let constant = |value: Scalar| Array::primitive(Op::Constant(value.cast(dtype)), &[], &[], dtype);
-            let steps = Array::positions(&[count_steps(start, stop, step)?])?.cast(dtype)?;
-            (steps * constant(step)? + constant(start)?).cast(T::DTYPE)
-        })
+        Array::op("arange_step", &[], || range(element::scalar(start), element::scalar(stop), element::scalar(step)))
     }
 
     /// `count` evenly spaced floats from `start` to `stop`, both included.
@@ -96,28 +88,52 @@ impl Array {
     }
 
     #[track_caller]
+    #[inline(never)]
     fn filled(&self, name: &'static str, value: Term) -> Array {
         let inputs = arrays_among(&[self.term(), value]);
         Array::op(name, &inputs, || Ok(value.spread(self.shape(), self.dtype())?.into_owned()))
     }
 
-    /// A whole number that kernels may hold in their code.
+    /// An integer that kernels may embed in their code.
+    #[inline(never)]
     pub(crate) fn literal(value: i64, shape: &[usize], dtype: DType) -> Result<Array> {
         Array::primitive(Op::Literal(Scalar::from_i128(dtype, value.into())), &[], shape, dtype)
     }
 
     /// Each element's row-major position, as `i32` if that holds their count and else as `i64`.
+    #[inline(never)]
     pub(crate) fn positions(shape: &[usize]) -> Result<Array> {
         let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
         Array::primitive(Op::Iota, &[], shape, if count <= i32::MAX as usize { DType::I32 } else { DType::I64 })
     }
 
     /// Each element's index along one axis, of the type that [`Array::positions`] gives that axis.
+    #[inline(never)]
     pub(crate) fn indices_along(shape: &[usize], axis: usize) -> Result<Array> {
         let mut column = vec![1; shape.len() - axis];
         column[0] = shape[axis];
         Array::positions(&column)?.spread(shape)
     }
+}
+
+#[track_caller]
+#[inline(never)]
+fn filled_with_literal(name: &'static str, value: i64, shape: &dyn Shape, dtype: DType) -> Array {
+    Array::op(name, &[], || Array::literal(value, &shape::sizes(shape)?, dtype))
+}
+
+#[track_caller]
+#[inline(never)]
+fn filled_with_constant(name: &'static str, value: Scalar, shape: &dyn Shape) -> Array {
+    Array::op(name, &[], || Array::primitive(Op::Constant(value), &[], &shape::sizes(shape)?, value.dtype()))
+}
+
+fn range(start: Scalar, stop: Scalar, step: Scalar) -> Result<Array> {
+    ensure!(start.dtype() != DType::C64, DType, "complex numbers have no order");
+    let dtype = working_type(start.dtype());
+    let constant = |value: Scalar| Array::primitive(Op::Constant(value.cast(dtype)), &[], &[], dtype);
+    let steps = Array::positions(&[count_steps(start, stop, step)?])?.cast(dtype)?;
+    (steps * constant(step)? + constant(start)?).cast(start.dtype())
 }
 
 /// How many steps from `start` stay before `stop`.
@@ -131,7 +147,7 @@ fn count_steps(start: Scalar, stop: Scalar, step: Scalar) -> Result<usize> {
     Ok(usize::try_from(distance.max(0).unsigned_abs().div_ceil(step.to_i128().unsigned_abs())).unwrap_or(usize::MAX))
 }
 
-/// Views of each array, counted as flat, on the grid that all of them span. As in NumPy, the first runs along the
+/// Views of each array, flattened, on the grid that all of them span. As in NumPy, the first runs along the
 /// columns, axis 1, and the second along the rows.
 #[doc = example!(
     "let [x, y] = meshgrid([&Array::arange(3), &Array::arange(2)]);",
@@ -139,8 +155,8 @@ fn count_steps(start: Scalar, stop: Scalar, step: Scalar) -> Result<usize> {
 )]
 #[track_caller]
 pub fn meshgrid<const N: usize>(arrays: [&Array; N]) -> [Array; N] {
-    let turn = |grid: Array| if N > 1 { grid.swapaxes(0, 1) } else { grid };
-    Array::ops("meshgrid", &arrays, || Ok(meshgrid_ij(arrays).map(turn)))
+    let swap = |grid: Array| if N > 1 { grid.swapaxes(0, 1) } else { grid };
+    Array::ops("meshgrid", &arrays, || Ok(meshgrid_ij(arrays).map(swap)))
 }
 
 /// [`meshgrid`] with array `i` along axis `i`: NumPy's `indexing="ij"`.

@@ -1,4 +1,4 @@
-//! The diagonals and triangles of matrices. Diagonal 0 is the main one, and those above it count up.
+//! The diagonals and triangles of matrices. Diagonal 0 is the main one, and those above it are positive.
 
 use super::helpers::example;
 use super::promote::literal;
@@ -46,7 +46,7 @@ impl Array {
     #[track_caller]
     pub fn diagonal_with(&self, k: impl Integer, axes: [impl Integer; 2]) -> Array {
         Array::op("diagonal_with", &[self], || {
-            let matrices = self.with_last(&shape::axes(axes, self.ndim())?)?;
+            let matrices = self.with_last(&shape::axes(&axes, self.ndim())?)?;
             let (rows, columns) = (matrices.dim(-2) as i64, matrices.dim(-1) as i64);
             let k = k.to_i64().clamp(-rows, columns);
             let (row, column) = ((-k).max(0), k.max(0));
@@ -91,7 +91,7 @@ impl Array {
     }
 }
 
-/// The diagonal that each element of a matrix lies on.
+/// The diagonal that each element of a matrix is on.
 fn diagonal_numbers(rows: usize, columns: usize) -> Result<Array> {
     Ok(Array::positions(&[columns])? - Array::positions(&[rows, 1])?)
 }

@@ -58,7 +58,7 @@ impl Array {
         Array::op("unique", &[self], || Ok(self.unique_all().0))
     }
 
-    /// [`Array::unique`], the flat index at which each value first occurs, the place of each element among the
+    /// [`Array::unique`], the flat index at which each value first occurs, the index of each element among the
     /// values, and how often each value occurs.
     #[doc = example!(
         "let (_, first, inverse, counts) = Array::from([3, 1, 3]).unique_all();",
@@ -82,20 +82,20 @@ impl Array {
         results.into()
     }
 
-    /// The row-major positions of the elements that are not zero. Only their count comes to the host.
+    /// The row-major positions of the elements that are not zero. Only their count is copied to the host.
     fn flat_nonzero(&self) -> Result<Array> {
         let (mask, positions) = (self.cast(DType::Bool)?.flatten(), Array::positions(&[self.size()])?);
         if mask.size() == 0 {
             return Ok(positions);
         }
-        let ranks = mask.cast(positions.dtype())?.cumsum(0);
-        eval(&[&mask, &ranks])?;
-        let count = match ranks.slice(s![-1]) {
+        let counts = mask.cast(positions.dtype())?.cumsum(0);
+        eval(&[&mask, &counts])?;
+        let count = match counts.slice(s![-1]) {
             last if last.dtype() == DType::I32 => last.item::<i32>()? as usize,
             last => last.item::<i64>()? as usize,
         };
-        // A place past the end drops the write.
-        let places = r#where(&mask, ranks - literal(1), count);
-        Array::literal(0, &[count], positions.dtype())?.put(0, &[&places], &positions).checked()
+        // An index past the end drops the write.
+        let targets = r#where(&mask, counts - literal(1), count);
+        Array::literal(0, &[count], positions.dtype())?.put(0, &[&targets], &positions).checked()
     }
 }

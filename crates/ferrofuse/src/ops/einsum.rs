@@ -1,13 +1,13 @@
 //! Einstein summation, as a sequence of matrix products.
 
 use std::borrow::Borrow;
-use std::collections::BTreeMap;
 
 use ferrofuse_ir::ReduceOp;
 
 use super::helpers::example;
 use super::promote::{promote_types, working_type};
 use crate::error::{bail, ensure};
+use crate::shape::MAX_RANK;
 use crate::{Array, DType, Result};
 
 /// Sums products of arrays, whose axes `subscripts` names with letters, as NumPy's `einsum` does.
@@ -29,13 +29,14 @@ pub fn einsum(subscripts: &str, operands: &[impl Borrow<Array>]) -> Array {
     })
 }
 
-/// The name of an axis.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Label {
-    /// One of the axes behind `...`, by its negative distance from their end.
-    Unnamed(isize),
-    Letter(char),
-}
+/// The name of an axis: the ASCII code of its letter, or for the axes of `...`, the numbers just below [`MAX_RANK`].
+type Label = usize;
+
+/// All labels are below this.
+const LABELS: usize = 128;
+
+/// The size of the axes with each label.
+type Sizes = [usize; LABELS];
 
 /// An array with a label for each axis.
 struct Factor {
@@ -56,26 +57,29 @@ fn parse(subscripts: &str, operands: &[&Array]) -> Result<(Vec<Factor>, Vec<Labe
         factors.push(Factor { array: array.clone(), labels });
     }
 
-    let mut counts = BTreeMap::<Label, usize>::new();
-    factors.iter().flat_map(|factor| &factor.labels).for_each(|&label| *counts.entry(label).or_default() += 1);
-    let is_unnamed = |label: &Label| matches!(label, Label::Unnamed(_));
+    let mut counts = [0usize; LABELS];
+    for factor in &factors {
+        for &label in &factor.labels {
+            counts[label] += 1;
+        }
+    }
     let Some(output) = output else {
-        return Ok((factors, counts.keys().copied().filter(|label| is_unnamed(label) || counts[label] == 1).collect()));
+        let is_kept = |&label: &Label| counts[label] == 1 || (label < MAX_RANK && counts[label] > 0);
+        return Ok((factors, (0..LABELS).filter(is_kept).collect()));
     };
-    let result = labels(output, counts.keys().copied().filter(is_unnamed).count())?;
-    let valid =
-        (0..result.len()).all(|axis| counts.contains_key(&result[axis]) && !result[..axis].contains(&result[axis]));
+    let result = labels(output, counts[..MAX_RANK].iter().filter(|&&count| count > 0).count())?;
+    let valid = (0..result.len()).all(|axis| counts[result[axis]] > 0 && !result[..axis].contains(&result[axis]));
     ensure!(valid, Value, "each letter of {output:?} must occur there once, and in an operand");
     Ok((factors, result))
 }
 
 /// The labels of one subscript, where `...` stands for `unnamed` axes.
 fn labels(term: &str, unnamed: usize) -> Result<Vec<Label>> {
-    let (before, after, unnamed) = term.split_once("...").map_or((term, "", 0), |(a, b)| (a, b, unnamed as isize));
+    let (before, after, unnamed) = term.split_once("...").map_or((term, "", 0), |(a, b)| (a, b, unnamed));
     let valid = before.chars().chain(after.chars()).all(|letter| letter.is_ascii_alphabetic());
     ensure!(valid, Value, "{term:?} may hold only letters and one `...`");
-    let middle = (-unnamed..0).map(Label::Unnamed);
-    Ok(before.chars().map(Label::Letter).chain(middle).chain(after.chars().map(Label::Letter)).collect())
+    let letters = |text: &str| text.bytes().map(Label::from).collect::<Vec<_>>();
+    Ok([letters(before), (MAX_RANK - unnamed..MAX_RANK).collect(), letters(after)].concat())
 }
 
 fn contract(factors: Vec<Factor>, output: &[Label]) -> Result<Array> {
@@ -83,36 +87,38 @@ fn contract(factors: Vec<Factor>, output: &[Label]) -> Result<Array> {
     let sizes = sizes(&factors)?;
     let mut factors: Vec<Factor> =
         factors.into_iter().map(|factor| factor.simplified(&sizes)).collect::<Result<_>>()?;
-    // Only a lone product can stay in a half type and still round once.
-    let lone_product = factors.len() == 2
+    // Only a single matmul can stay in a half type and still round once.
+    let is_single_matmul = factors.len() == 2
         && (0..2).all(|index| factors[index].labels.iter().all(|label| needed(label, &factors, &[index], output)));
     for factor in &mut factors {
-        factor.array = factor.array.cast(if lone_product { dtype } else { working_type(dtype) })?;
+        factor.array = factor.array.cast(if is_single_matmul { dtype } else { working_type(dtype) })?;
     }
     while let Some(pair @ [first, second]) = cheapest_pair(&factors, output, &sizes) {
         let kept = kept_labels(&factors, pair, output);
         let right = factors.remove(second);
         factors[first] = factors[first].times(&right, &kept)?;
     }
-    factors[0].summed(|label| output.contains(label))?.arranged(output).cast(dtype)
+    factors[0].summed(&|label| output.contains(label))?.arranged(output).cast(dtype)
 }
 
 /// The size that the axes of each label broadcast to.
-fn sizes(factors: &[Factor]) -> Result<BTreeMap<Label, usize>> {
-    let mut sizes = BTreeMap::new();
-    for (&label, &size) in factors.iter().flat_map(|factor| factor.labels.iter().zip(factor.array.shape())) {
-        match sizes.entry(label).or_insert(1) {
-            known if *known == 1 => *known = size,
-            known if *known == size || size == 1 => {}
-            known => bail!(Shape, "axes of one name have the sizes {known} and {size}"),
+fn sizes(factors: &[Factor]) -> Result<Sizes> {
+    let mut sizes = [1; LABELS];
+    for factor in factors {
+        for (&label, &size) in factor.labels.iter().zip(factor.array.shape()) {
+            match sizes[label] {
+                1 => sizes[label] = size,
+                known if known == size || size == 1 => {}
+                known => bail!(Shape, "axes of one name have the sizes {known} and {size}"),
+            }
         }
     }
     Ok(sizes)
 }
 
-/// Whether the result, or a factor other than those `besides`, has a label.
-fn needed(label: &Label, factors: &[Factor], besides: &[usize], output: &[Label]) -> bool {
-    let mut others = (0..factors.len()).filter(|index| !besides.contains(index));
+/// Whether the result, or a factor other than those `excluded`, has a label.
+fn needed(label: &Label, factors: &[Factor], excluded: &[usize], output: &[Label]) -> bool {
+    let mut others = (0..factors.len()).filter(|index| !excluded.contains(index));
     output.contains(label) || others.any(|index| factors[index].labels.contains(label))
 }
 
@@ -123,16 +129,24 @@ fn kept_labels(factors: &[Factor], pair: [usize; 2], output: &[Label]) -> Vec<La
     all.copied().filter(|label| needed(label, factors, &pair, output)).collect()
 }
 
-fn cheapest_pair(factors: &[Factor], output: &[Label], sizes: &BTreeMap<Label, usize>) -> Option<[usize; 2]> {
-    let pairs = (0..factors.len()).flat_map(|second| (0..second).map(move |first| [first, second]));
-    pairs.min_by_key(|&pair| {
-        kept_labels(factors, pair, output).iter().fold(1usize, |size, label| size.saturating_mul(sizes[label]))
-    })
+/// The two factors whose product is the smallest.
+fn cheapest_pair(factors: &[Factor], output: &[Label], sizes: &Sizes) -> Option<[usize; 2]> {
+    let mut cheapest: Option<(usize, [usize; 2])> = None;
+    for second in 0..factors.len() {
+        for first in 0..second {
+            let labels = kept_labels(factors, [first, second], output);
+            let size = labels.iter().fold(1usize, |size, &label| size.saturating_mul(sizes[label]));
+            if cheapest.is_none_or(|(least, _)| size < least) {
+                cheapest = Some((size, [first, second]));
+            }
+        }
+    }
+    cheapest.map(|(_, pair)| pair)
 }
 
 impl Factor {
     /// The factor with each label once, and without the axes that would only broadcast.
-    fn simplified(mut self, sizes: &BTreeMap<Label, usize>) -> Result<Factor> {
+    fn simplified(mut self, sizes: &Sizes) -> Result<Factor> {
         while let Some(axes @ [first, second]) = self.repeated_label() {
             ensure!(self.array.dim(first) == self.array.dim(second), Shape, "a diagonal needs axes of one size");
             self.array = self.array.diagonal_with(0, axes).checked()?;
@@ -140,7 +154,7 @@ impl Factor {
             let label = self.labels.remove(first);
             self.labels.push(label);
         }
-        self.summed(|label| self.size(&[*label]) == sizes[label])
+        self.summed(&|label| self.size(&[*label]) == sizes[*label])
     }
 
     fn repeated_label(&self) -> Option<[usize; 2]> {
@@ -148,8 +162,8 @@ impl Factor {
         firsts.enumerate().find(|(axis, first)| axis != first).map(|(axis, first)| [first, axis])
     }
 
-    /// The factor summed along the axes whose labels `keep` turns down.
-    fn summed(&self, keep: impl Fn(&Label) -> bool) -> Result<Factor> {
+    /// The factor summed along the axes whose labels `keep` rejects.
+    fn summed(&self, keep: &dyn Fn(&Label) -> bool) -> Result<Factor> {
         let axes: Vec<usize> = (0..self.labels.len()).filter(|&axis| !keep(&self.labels[axis])).collect();
         let sums = self.array.reduce(ReduceOp::Sum, &axes)?.cast(self.array.dtype())?;
         let array = sums.reshaped(&self.array.shape_without(&axes))?;
@@ -158,8 +172,8 @@ impl Factor {
 
     /// The product of two factors, summed over all but the `kept` labels.
     fn times(&self, other: &Factor, kept: &[Label]) -> Result<Factor> {
-        let left = self.summed(|label| kept.contains(label) || other.labels.contains(label))?;
-        let right = other.summed(|label| kept.contains(label) || self.labels.contains(label))?;
+        let left = self.summed(&|label| kept.contains(label) || other.labels.contains(label))?;
+        let right = other.summed(&|label| kept.contains(label) || self.labels.contains(label))?;
         let (shared, rows): (Vec<Label>, Vec<Label>) = left.labels.iter().partition(|l| right.labels.contains(l));
         let columns: Vec<Label> = right.labels.iter().copied().filter(|label| !shared.contains(label)).collect();
         let (batch, depth): (Vec<Label>, Vec<Label>) = shared.iter().partition(|label| kept.contains(label));

@@ -1,4 +1,4 @@
-//! What all element-wise ops are built from: conversion, choice, and primitives with broadcasting and promotion.
+//! What all element-wise ops are built from: casts, `where`, and primitives with broadcasting and promotion.
 
 use ferrofuse_ir::{BinaryOp, UnaryOp};
 
@@ -15,6 +15,7 @@ use crate::{Array, DType, Result};
     "assert_eq!(r#where(&x.greater(0), &x, 0).to_vec::<i32>()?, [0, 3]);",
 )]
 #[track_caller]
+#[inline(never)]
 pub fn r#where(condition: &Array, a: impl Operand, b: impl Operand) -> Array {
     select([condition.term(), a.term(), b.term()])
 }
@@ -92,6 +93,7 @@ macro_rules! unary_functions {
             concat!("assert_eq!(y.to_vec::<", stringify!($type), ">()?, ", $result, ");"),
         )]
         #[track_caller]
+        #[inline(never)]
         pub fn $name(&self) -> Array {
             let $x = self;
             Array::op(stringify!($name), &[self], || $body)
@@ -99,7 +101,7 @@ macro_rules! unary_functions {
     )+};
 }
 
-/// Methods of two operands that are one primitive, with the operands in the given order and the type so adjusted.
+/// Methods of two operands that are one primitive, with the order of its operands and a function that adjusts their type.
 macro_rules! binary_functions {
     ($(
         $(#[$doc:meta])* $name:ident => $op:ident($a:tt, $b:tt) in $adjust:expr,
@@ -111,6 +113,7 @@ macro_rules! binary_functions {
             concat!("assert_eq!(y.to_vec::<", stringify!($type), ">()?, ", $result, ");"),
         )]
         #[track_caller]
+        #[inline(never)]
         pub fn $name(&self, other: impl Operand) -> Array {
             let terms = (self.term(), other.term());
             binary(stringify!($name), BinaryOp::$op, [terms.$a, terms.$b], $adjust)
@@ -123,14 +126,16 @@ pub(super) use {binary_functions, unary_functions};
 impl Array {
     /// The elements converted to another type.
     ///
-    /// Floats round to the nearest even. To an integer they are cut toward zero and saturate, and NaN gives 0. Integers
+    /// Floats round to the nearest even. To an integer they are truncated and saturate, and NaN gives 0. Integers
     /// wrap. A complex number converts only to a bool.
     #[doc = example!("assert_eq!(Array::from([1.9f32, 300.0]).astype(DType::U8).to_vec::<u8>()?, [1, 255]);")]
     #[track_caller]
+    #[inline(never)]
     pub fn astype(&self, dtype: DType) -> Array {
         Array::op("astype", &[self], || self.cast(dtype))
     }
 
+    #[inline(never)]
     pub(crate) fn cast(&self, dtype: DType) -> Result<Array> {
         if self.dtype() == dtype { Ok(self.clone()) } else { Array::primitive(Op::Cast, &[self], self.shape(), dtype) }
     }
@@ -138,6 +143,7 @@ impl Array {
     /// The bits of each element as another type of the same size.
     #[doc = example!("assert_eq!(Array::scalar(1.0f32).bitcast(DType::U32).item::<u32>()?, 0x3f80_0000);")]
     #[track_caller]
+    #[inline(never)]
     pub fn bitcast(&self, dtype: DType) -> Array {
         Array::op("bitcast", &[self], || {
             let fits = self.dtype().size() == dtype.size() && ![self.dtype(), dtype].contains(&DType::Bool);

@@ -53,6 +53,9 @@ pub(super) fn erfinv(x: &Array) -> Array {
 
 fn polynomial(coefficients: &[f64], x: &Array, middle: f64) -> Array {
     let offset = x - literal(middle);
-    let highest = x.full_like(literal(coefficients[0]));
-    coefficients[1..].iter().fold(highest, |sum, &coefficient| sum * &offset + literal(coefficient))
+    let mut sum = x.full_like(literal(coefficients[0]));
+    for &coefficient in &coefficients[1..] {
+        sum = sum * &offset + literal(coefficient);
+    }
+    sum
 }

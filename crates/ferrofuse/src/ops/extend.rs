@@ -1,4 +1,4 @@
-//! Ops that lay an array's elements out again, some of them several times: padding, repeating and rolling.
+//! Padding, tiling, repeating and rolling.
 
 use super::helpers::example;
 use super::promote::{AsTerm, Operand, Term, arrays_among, literal};
@@ -24,14 +24,16 @@ impl Array {
     #[doc = example!("assert_eq!(Array::from([7, 8]).pad(&[(1, 2)]).to_vec::<i32>()?, [0, 7, 8, 0, 0]);")]
     #[track_caller]
     pub fn pad(&self, widths: &[(usize, usize)]) -> Array {
-        Array::op("pad", &[self], || self.surround(widths, literal(0).term()))
+        Array::op("pad", &[self], || self.pad_by_value(widths, literal(0).term()))
     }
 
     /// [`Array::pad`] with another value, which is converted to the array's type.
     #[doc = example!("assert_eq!(Array::from([7, 8]).pad_constant(&[(1, 0)], -1).to_vec::<i32>()?, [-1, 7, 8]);")]
     #[track_caller]
     pub fn pad_constant(&self, widths: &[(usize, usize)], value: impl Operand) -> Array {
-        Array::op("pad_constant", &arrays_among(&[self.term(), value.term()]), || self.surround(widths, value.term()))
+        Array::op("pad_constant", &arrays_among(&[self.term(), value.term()]), || {
+            self.pad_by_value(widths, value.term())
+        })
     }
 
     /// [`Array::pad`] with the array's own elements.
@@ -43,10 +45,12 @@ impl Array {
     pub fn pad_with(&self, widths: &[(usize, usize)], mode: PadMode) -> Array {
         Array::op("pad_with", &[self], || {
             let shape = self.padded_shape(widths)?;
-            (0..self.ndim()).filter(|&axis| widths[axis] != (0, 0)).try_fold(self.clone(), |padded, axis| {
+            let mut padded = self.clone();
+            for axis in (0..self.ndim()).filter(|&axis| widths[axis] != (0, 0)) {
                 let offsets = Array::positions(&[shape[axis]])? - widths[axis].0;
-                padded.take(&mode.sources(&offsets, self.dim(axis)), axis).checked()
-            })
+                padded = padded.take(&mode.sources(&offsets, self.dim(axis)), axis).checked()?;
+            }
+            Ok(padded)
         })
     }
 
@@ -57,9 +61,11 @@ impl Array {
         Array::op("tile", &[self], || {
             let counts = shape::sizes(counts)?;
             let added = vec![1; counts.len().saturating_sub(self.ndim())];
-            let whole = self.reshaped(&[&added, self.shape()].concat())?;
-            let mut pairs = (0..whole.ndim()).rev().zip(counts.into_iter().rev());
-            pairs.try_fold(whole, |tiled, (axis, count)| tiled.repeated(axis, axis, count))
+            let mut tiled = self.reshaped(&[&added, self.shape()].concat())?;
+            for (axis, &count) in (0..tiled.ndim()).rev().zip(counts.iter().rev()) {
+                tiled = tiled.repeated(axis, axis, count)?;
+            }
+            Ok(tiled)
         })
     }
 
@@ -84,17 +90,17 @@ impl Array {
         })
     }
 
-    /// The array broadcast along a new axis of size `count` at `place`, which then merges with `axis` beside it.
-    fn repeated(&self, axis: usize, place: usize, count: usize) -> Result<Array> {
+    /// The array broadcast along a new axis of size `count` at `new_axis`, which then merges with the adjacent `axis`.
+    fn repeated(&self, axis: usize, new_axis: usize, count: usize) -> Result<Array> {
         if count == 1 {
             return Ok(self.clone());
         }
-        let single = self.expand_dims(place).checked()?;
-        let copies = single.spread(&single.shape_with(place, count))?;
+        let single = self.expand_dims(new_axis).checked()?;
+        let copies = single.spread(&single.shape_with(new_axis, count))?;
         copies.reshaped(&self.shape_with(axis, self.dim(axis) * count))
     }
 
-    fn surround(&self, widths: &[(usize, usize)], value: Term) -> Result<Array> {
+    fn pad_by_value(&self, widths: &[(usize, usize)], value: Term) -> Result<Array> {
         let shape = self.padded_shape(widths)?;
         let filled = value.spread(&shape, self.dtype())?;
         if shape == self.shape() {
@@ -112,17 +118,17 @@ impl Array {
 }
 
 impl PadMode {
-    /// The position among `size` elements that stands in for each offset from the first of them.
+    /// The position among `size` elements that is read for each offset from the first of them.
     fn sources(self, offsets: &Array, size: usize) -> Array {
         let last = size.saturating_sub(1);
-        let fold = |period: usize, mirror: usize| {
+        let mirrored = |period: usize, mirror: usize| {
             let phase = offsets % period;
             r#where(&phase.less(size), &phase, -&phase + mirror)
         };
         match self {
             PadMode::Edge => offsets.clip(literal(0), last),
-            PadMode::Reflect => fold(2 * last, 2 * last),
-            PadMode::Symmetric => fold(2 * size, size + last),
+            PadMode::Reflect => mirrored(2 * last, 2 * last),
+            PadMode::Symmetric => mirrored(2 * size, size + last),
             PadMode::Wrap => offsets % size,
         }
     }

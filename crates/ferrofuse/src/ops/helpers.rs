@@ -1,4 +1,4 @@
-//! What the ops share: small steps on shapes, and the frame of their examples.
+//! What the ops share: helpers for shapes, and the macro for their examples.
 
 use ferrofuse_ir::Dims;
 
@@ -15,11 +15,13 @@ pub(crate) use example;
 
 impl Array {
     /// The array unless it has failed. An op needs this before it looks at the shape or type of an intermediate array.
+    #[inline(never)]
     pub(crate) fn checked(self) -> Result<Array> {
         self.check().map(|()| self)
     }
 
     /// The shape as three axes: all before `axis`, `axis` itself, and all after it.
+    #[inline(never)]
     pub(crate) fn around(&self, axis: usize) -> [usize; 3] {
         let shape = self.shape();
         [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()]
@@ -32,6 +34,7 @@ impl Array {
     }
 
     /// The shape with another size along one axis.
+    #[inline(never)]
     pub(crate) fn shape_with(&self, axis: usize, size: usize) -> Dims {
         let mut shape = Dims::from_slice(self.shape());
         shape[axis] = size;
@@ -39,6 +42,7 @@ impl Array {
     }
 
     /// The shape without some axes.
+    #[inline(never)]
     pub(super) fn shape_without(&self, axes: &[usize]) -> Dims {
         (0..self.ndim()).filter(|axis| !axes.contains(axis)).map(|axis| self.dim(axis)).collect()
     }
@@ -46,7 +50,20 @@ impl Array {
 
 /// The slices that take `part` of one axis and all of the others.
 pub(crate) fn along(axis: usize, part: impl Into<Slice>) -> Vec<Slice> {
-    let mut slices = vec![Slice::from(..); axis];
-    slices.push(part.into());
-    slices
+    #[inline(never)]
+    fn inner(axis: usize, part: Slice) -> Vec<Slice> {
+        let mut slices = vec![Slice::from(..); axis + 1];
+        slices[axis] = part;
+        slices
+    }
+    inner(axis, part.into())
+}
+
+/// The order of axes that undoes a transpose by `order`.
+pub(crate) fn inverse_permutation(order: &[usize]) -> Vec<usize> {
+    let mut inverse = vec![0; order.len()];
+    for (position, &axis) in order.iter().enumerate() {
+        inverse[axis] = position;
+    }
+    inverse
 }

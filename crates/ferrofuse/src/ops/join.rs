@@ -1,22 +1,26 @@
 //! Joining arrays, and splitting one.
 
 use std::borrow::Borrow;
-use std::cmp::Reverse;
 
 use super::helpers::{along, example};
 use super::promote::promote_types;
 use crate::error::{bail, ensure};
+use crate::ordering::argsort;
 use crate::{Array, Integer, Result, Shape, shape, r#where};
 
-/// Joins arrays along an axis that they have. Their other sizes must be equal.
+/// Joins arrays along an existing axis. Their other sizes must be equal.
 #[doc = example!(
     "let joined = concatenate(&[Array::from([1, 2]), Array::from([3])], 0);",
     "assert_eq!(joined.to_vec::<i32>()?, [1, 2, 3]);",
 )]
 #[track_caller]
 pub fn concatenate(arrays: &[impl Borrow<Array>], axis: impl Integer) -> Array {
-    let arrays: Vec<&Array> = arrays.iter().map(Borrow::borrow).collect();
-    Array::op("concatenate", &arrays, || join(&arrays, axis.to_i64()))
+    #[track_caller]
+    #[inline(never)]
+    fn inner(arrays: &[&Array], axis: i64) -> Array {
+        Array::op("concatenate", arrays, || join(arrays, axis))
+    }
+    inner(&borrowed(arrays), axis.to_i64())
 }
 
 /// Joins arrays of one shape along a new axis.
@@ -26,18 +30,26 @@ pub fn concatenate(arrays: &[impl Borrow<Array>], axis: impl Integer) -> Array {
 )]
 #[track_caller]
 pub fn stack(arrays: &[impl Borrow<Array>], axis: impl Integer) -> Array {
-    let arrays: Vec<&Array> = arrays.iter().map(Borrow::borrow).collect();
-    Array::op("stack", &arrays, || {
-        ensure!(arrays.windows(2).all(|pair| pair[0].shape() == pair[1].shape()), Shape, "the shapes differ");
-        Ok(concatenate(&arrays.iter().map(|array| array.expand_dims(axis)).collect::<Vec<_>>(), axis))
-    })
+    #[track_caller]
+    #[inline(never)]
+    fn inner(arrays: &[&Array], axis: i64) -> Array {
+        Array::op("stack", arrays, || {
+            ensure!(arrays.windows(2).all(|pair| pair[0].shape() == pair[1].shape()), Shape, "the shapes differ");
+            Ok(concatenate(&arrays.iter().map(|array| array.expand_dims(axis)).collect::<Vec<_>>(), axis))
+        })
+    }
+    inner(&borrowed(arrays), axis.to_i64())
+}
+
+fn borrowed(arrays: &[impl Borrow<Array>]) -> Vec<&Array> {
+    arrays.iter().map(Borrow::borrow).collect()
 }
 
 fn join(arrays: &[&Array], axis: i64) -> Result<Array> {
     let Some(first) = arrays.first() else { bail!(Value, "there are no arrays to join") };
     let (axis, rank) = (shape::axis(axis, first.ndim())?, first.ndim());
     let fits = |array: &&Array| array.ndim() == rank && array.shape_with(axis, 0) == first.shape_with(axis, 0);
-    ensure!(arrays.iter().all(fits), Shape, "the sizes differ besides axis {axis}");
+    ensure!(arrays.iter().all(fits), Shape, "the sizes differ outside axis {axis}");
     let total = arrays.iter().fold(0usize, |total, array| total.saturating_add(array.dim(axis)));
     let shape = first.shape_with(axis, total);
     match *arrays {
@@ -45,23 +57,22 @@ fn join(arrays: &[&Array], axis: i64) -> Result<Array> {
         [a, b] if a.shape() == b.shape() && rank < shape::MAX_RANK => join_halves(a, b, axis)?.reshaped(&shape),
         _ => {
             let dtype = arrays.iter().map(|array| array.dtype()).fold(first.dtype(), promote_types);
-            let (mut parts, mut start) = (Vec::with_capacity(arrays.len()), 0);
-            for &array in arrays {
-                parts.push((start..start + array.dim(axis), array));
-                start += array.dim(axis);
+            let mut joined = Array::literal(0, &shape, dtype)?;
+            let mut starts = vec![0];
+            for (index, array) in arrays.iter().enumerate() {
+                starts.push(starts[index] + array.dim(axis));
             }
             // The largest part is computed before the result takes memory, so that a chain of joins holds two at a time.
-            parts.sort_by_key(|(range, _)| Reverse(range.len()));
-            let mut joined = Array::literal(0, &shape, dtype)?;
-            for (range, array) in parts {
-                joined = joined.slice_update(&along(axis, range), array);
+            let largest_first: Vec<u64> = arrays.iter().map(|array| (total - array.dim(axis)) as u64).collect();
+            for index in argsort(&largest_first) {
+                joined = joined.slice_update(&along(axis, starts[index]..starts[index + 1]), arrays[index]);
             }
             Ok(joined)
         }
     }
 }
 
-/// Two arrays of one shape side by side along a new axis. As a choice by index, this fuses like element-wise work.
+/// Stacks two arrays of one shape. As a `where` on the index, this fuses like an element-wise op.
 fn join_halves(a: &Array, b: &Array, axis: usize) -> Result<Array> {
     let (a, b) = (a.expand_dims(axis).checked()?, b.expand_dims(axis));
     Ok(r#where(&Array::indices_along(&a.shape_with(axis, 2), axis)?, b, a))

@@ -1,4 +1,10 @@
 //! The public ops, as compositions of the primitives.
+//!
+//! An op that is generic over its axes, shape or operands is compiled again for each type that it is called with. So
+//! the common ones only convert their arguments, and leave the work to a function that is not generic.
+//!
+//! They are also `#[inline(never)]`. Building a node costs far more than a call, and inlining ops with the drops of their
+//! operands makes every formula several times larger to compile.
 
 mod arithmetic;
 mod compare;
@@ -13,7 +19,7 @@ mod extend;
 mod gather;
 mod helpers;
 mod join;
-mod linalg;
+mod matmul;
 mod operators;
 mod order;
 mod promote;
@@ -38,6 +44,8 @@ pub use rearrange::broadcast_arrays;
 pub use reduce::VarOptions;
 
 pub(crate) use conv::{convolve, convolve_transposed, filter_gradient};
+#[cfg(feature = "linalg")]
+pub(crate) use helpers::inverse_permutation;
 pub(crate) use helpers::{along, example};
-pub(crate) use linalg::is_tuned;
+pub(crate) use matmul::is_tuned;
 pub(crate) use promote::{AsTerm, Term, arrays_among, as_float, literal, working_type};

@@ -24,6 +24,7 @@ macro_rules! binary_operators {
 
         impl<T: Operand> ops::$assign<T> for Array {
             #[track_caller]
+            #[inline(never)]
             fn $assign_method(&mut self, other: T) {
                 *self = ops::$trait::$method(&*self, other);
             }
@@ -34,6 +35,7 @@ macro_rules! binary_operators {
             type Output = Array;
 
             #[track_caller]
+            #[inline(never)]
             fn $method(self, other: $right) -> Array {
                 binary($name, BinaryOp::$op, [self.term(), other.term()], $adjust)
             }
@@ -60,6 +62,7 @@ macro_rules! unary_operators {
             type Output = Array;
 
             #[track_caller]
+            #[inline(never)]
             fn $method(self) -> Array {
                 Array::op($name, &[&self], || self.unary(UnaryOp::$op))
             }

@@ -1,4 +1,4 @@
-//! What follows from the sorted order: medians, partitions, and the search of a sorted vector.
+//! Order statistics and binary search.
 
 use super::helpers::{along, example};
 use super::promote::literal;
@@ -11,7 +11,7 @@ impl Array {
     #[track_caller]
     pub fn median(&self, axes: impl Axes) -> Array {
         Array::op("median", &[self], || {
-            let axes = shape::axes(axes, self.ndim())?;
+            let axes = shape::axes(&axes, self.ndim())?;
             let (kept, count) = (self.shape_without(&axes), axes.iter().map(|&axis| self.dim(axis)).product::<usize>());
             ensure!(count > 0, Shape, "an empty axis has no median");
             self.with_last(&axes)?.reshaped(&[&kept[..], &[count]].concat())?.in_working_float(|rows| {
@@ -24,7 +24,7 @@ impl Array {
         })
     }
 
-    /// The elements reordered along an axis, so that none before place `kth` is larger than the one there, and none
+    /// The elements reordered along an axis, so that none before index `kth` is larger than the one there, and none
     /// after it smaller. It costs as much as [`Array::sort`]; for a few of the largest, [`Array::topk`] costs less.
     #[doc = example!("assert_eq!(Array::from([30, 10, 20]).partition(1, 0).to_vec::<i32>()?, [10, 20, 30]);")]
     #[track_caller]
@@ -38,19 +38,19 @@ impl Array {
     pub fn argpartition(&self, kth: impl Integer, axis: impl Integer) -> Array {
         Array::op("argpartition", &[self], || {
             let (kth, size) = (kth.to_i64(), self.dim(shape::axis(axis, self.ndim())?) as i64);
-            ensure!((-size..size).contains(&kth), Index, "there is no place {kth} among {size}");
+            ensure!((-size..size).contains(&kth), Index, "there is no index {kth} among {size}");
             Ok(self.argsort(axis))
         })
     }
 
-    /// For each of `values`, the first place in this ascending vector at which inserting it keeps the order.
+    /// For each of `values`, the first index in this ascending vector at which inserting it keeps the order.
     #[doc = example!("assert_eq!(Array::from([1, 2, 2]).searchsorted(&Array::from([2, 9])).to_vec::<i32>()?, [1, 3]);")]
     #[track_caller]
     pub fn searchsorted(&self, values: &Array) -> Array {
         Array::op("searchsorted", &[self, values], || self.count_leading(values, |x| precedes(x, values)))
     }
 
-    /// [`Array::searchsorted`] for the last such place: NumPy's `side="right"`.
+    /// [`Array::searchsorted`] for the last such index: NumPy's `side="right"`.
     #[doc = example!("assert_eq!(Array::from([1, 2, 2]).searchsorted_right(&Array::scalar(2)).item::<i32>()?, 3);")]
     #[track_caller]
     pub fn searchsorted_right(&self, values: &Array) -> Array {

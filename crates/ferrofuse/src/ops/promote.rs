@@ -1,4 +1,4 @@
-//! The operands of element-wise ops, and the type that they are brought to.
+//! The operands of element-wise ops, and type promotion.
 
 use std::borrow::Cow;
 
@@ -11,8 +11,8 @@ use crate::error::ensure;
 use crate::graph::Op;
 use crate::{Array, Complex32, DType, Result, element, shape};
 
-/// An array, a reference to one, or a Rust scalar. A scalar takes the type of the array beside it if it is of the same
-/// kind or a lower one, so it never widens an array.
+/// An array, a reference to one, or a Rust scalar. Scalars are weakly typed: one takes the type of the array that it
+/// meets if it is of the same kind or a lower one, so it never widens an array.
 ///
 /// The operators `+ - * / % & | ^ << >>` and their assigning forms take one on the right, and an array, an `f64` or an
 /// `i32` on the left. `/` always gives floats, and `%` has the sign of the divisor. `-` negates, and `!` inverts bits.
@@ -46,8 +46,8 @@ pub enum Term<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Literal(f64);
 
-/// An operand that never varies between calls, so that kernels may hold it in their code. It takes the type of the
-/// array beside it, whatever that is.
+/// An operand that never varies between calls, so that kernels may embed it in their code. It takes the type of the
+/// other operand, whatever that is.
 pub(crate) fn literal(value: impl Into<f64>) -> Literal {
     Literal(value.into())
 }
@@ -150,13 +150,16 @@ impl<'a> Term<'a> {
     /// The type that several terms promote to.
     pub(crate) fn common_type(terms: &[Term]) -> DType {
         let arrays = terms.iter().filter_map(|term| term.array());
-        let dtype = arrays.map(Array::dtype).reduce(promote_types).unwrap_or(DType::Bool);
-        terms.iter().fold(dtype, |dtype, term| match term {
-            Term::Integer(_) if dtype == DType::Bool => DType::I32,
-            Term::Float(_) => as_float(dtype),
-            Term::Complex(_) => DType::C64,
-            _ => dtype,
-        })
+        let mut dtype = arrays.map(Array::dtype).reduce(promote_types).unwrap_or(DType::Bool);
+        for term in terms {
+            dtype = match term {
+                Term::Integer(_) if dtype == DType::Bool => DType::I32,
+                Term::Float(_) => as_float(dtype),
+                Term::Complex(_) => DType::C64,
+                _ => dtype,
+            };
+        }
+        dtype
     }
 
     /// The shape that several terms broadcast to.
@@ -165,6 +168,7 @@ impl<'a> Term<'a> {
     }
 
     /// The term as an array of this shape and type.
+    #[inline(never)]
     pub(crate) fn spread(self, shape: &[usize], dtype: DType) -> Result<Cow<'a, Array>> {
         let op = match self {
             Term::Array(array) if array.dtype() == dtype && array.shape() == shape => return Ok(Cow::Borrowed(array)),

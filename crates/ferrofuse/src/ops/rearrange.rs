@@ -8,26 +8,34 @@ use crate::graph::Op;
 use crate::{Array, Axes, Integer, Result, Shape, Slice, shape};
 
 impl Array {
-    /// The same elements in another shape. One size may be -1, and is then worked out.
+    /// The same elements in another shape. One size may be -1, and is then inferred.
     #[doc = example!("assert_eq!(Array::arange(6).reshape(&[2, -1]).shape(), [2, 3]);")]
     #[track_caller]
     pub fn reshape(&self, shape: impl Shape) -> Array {
-        Array::op("reshape", &[self], || {
-            let written = shape.integers();
-            let open = written.iter().filter(|&&size| size == -1).count();
-            let valid = open <= 1 && written.iter().all(|&size| size >= -1);
-            ensure!(valid, Shape, "the shape {written:?} may have one -1 and no other negative size");
-            let known =
-                written.iter().try_fold(1usize, |product, size| product.checked_mul(size.unsigned_abs() as usize));
-            let rest = match known {
-                Some(known) if open == 0 && known == self.size() => 1,
-                Some(known) if open == 1 && known > 0 && self.size().is_multiple_of(known) => self.size() / known,
-                _ => bail!(Shape, "{} elements do not make the shape {written:?}", self.size()),
-            };
-            self.reshaped(&written.iter().map(|&size| usize::try_from(size).unwrap_or(rest)).collect::<Dims>())
-        })
+        #[track_caller]
+        #[inline(never)]
+        fn inner(x: &Array, shape: &dyn Shape) -> Array {
+            Array::op("reshape", &[x], || {
+                let written = shape.integers();
+                let inferred_axes = written.iter().filter(|&&size| size == -1).count();
+                let valid = inferred_axes <= 1 && written.iter().all(|&size| size >= -1);
+                ensure!(valid, Shape, "the shape {written:?} may have one -1 and no other negative size");
+                let known =
+                    written.iter().try_fold(1usize, |product, size| product.checked_mul(size.unsigned_abs() as usize));
+                let inferred = match known {
+                    Some(known) if inferred_axes == 0 && known == x.size() => 1,
+                    Some(known) if inferred_axes == 1 && known > 0 && x.size().is_multiple_of(known) => {
+                        x.size() / known
+                    }
+                    _ => bail!(Shape, "{} elements do not make the shape {written:?}", x.size()),
+                };
+                x.reshaped(&written.iter().map(|&size| usize::try_from(size).unwrap_or(inferred)).collect::<Dims>())
+            })
+        }
+        inner(self, &shape)
     }
 
+    #[inline(never)]
     pub(crate) fn reshaped(&self, shape: &[usize]) -> Result<Array> {
         if self.shape() == shape {
             Ok(self.clone())
@@ -43,12 +51,17 @@ impl Array {
     )]
     #[track_caller]
     pub fn transpose(&self, order: impl Axes) -> Array {
-        Array::op("transpose", &[self], || {
-            let order = shape::axes(order, self.ndim())?;
-            ensure!(order.len() == self.ndim(), Index, "the order names {} of {} axes", order.len(), self.ndim());
-            let shape: Dims = order.iter().map(|&axis| self.shape()[axis]).collect();
-            Array::primitive(Op::Transpose(order), &[self], &shape, self.dtype())
-        })
+        #[track_caller]
+        #[inline(never)]
+        fn inner(x: &Array, order: &dyn Axes) -> Array {
+            Array::op("transpose", &[x], || {
+                let order = shape::axes(order, x.ndim())?;
+                ensure!(order.len() == x.ndim(), Index, "the order names {} of {} axes", order.len(), x.ndim());
+                let shape: Dims = order.iter().map(|&axis| x.shape()[axis]).collect();
+                Array::primitive(Op::Transpose(order), &[x], &shape, x.dtype())
+            })
+        }
+        inner(self, &order)
     }
 
     /// The array with two axes exchanged.
@@ -58,11 +71,16 @@ impl Array {
     )]
     #[track_caller]
     pub fn swapaxes(&self, a: impl Integer, b: impl Integer) -> Array {
-        Array::op("swapaxes", &[self], || {
-            let mut order: Vec<usize> = (0..self.ndim()).collect();
-            order.swap(shape::axis(a, self.ndim())?, shape::axis(b, self.ndim())?);
-            Ok(self.transpose(order))
-        })
+        #[track_caller]
+        #[inline(never)]
+        fn inner(x: &Array, a: i64, b: i64) -> Array {
+            Array::op("swapaxes", &[x], || {
+                let mut order: Vec<usize> = (0..x.ndim()).collect();
+                order.swap(shape::axis(a, x.ndim())?, shape::axis(b, x.ndim())?);
+                Ok(x.transpose(order))
+            })
+        }
+        inner(self, a.to_i64(), b.to_i64())
     }
 
     /// The array with its axes in reverse order, as NumPy's `.T`.
@@ -79,24 +97,30 @@ impl Array {
         Array::op("matrix_transpose", &[self], || Ok(self.swapaxes(-2, -1)))
     }
 
-    /// The array with one axis moved to another place. The others keep their order.
+    /// The array with one axis moved to another position. The others keep their order.
     #[doc = example!(
         "let x = Array::zeros(&[2, 3, 4], DType::F32);",
         "assert_eq!(x.moveaxis(0, -1).shape(), [3, 4, 2]);",
     )]
     #[track_caller]
     pub fn moveaxis(&self, from: impl Integer, to: impl Integer) -> Array {
-        Array::op("moveaxis", &[self], || {
-            let mut order: Vec<usize> = (0..self.ndim()).collect();
-            let moved = order.remove(shape::axis(from, self.ndim())?);
-            order.insert(shape::axis(to, self.ndim())?, moved);
-            Ok(self.transpose(order))
-        })
+        #[track_caller]
+        #[inline(never)]
+        fn inner(x: &Array, from: i64, to: i64) -> Array {
+            Array::op("moveaxis", &[x], || {
+                let mut order: Vec<usize> = (0..x.ndim()).collect();
+                let moved = order.remove(shape::axis(from, x.ndim())?);
+                order.insert(shape::axis(to, x.ndim())?, moved);
+                Ok(x.transpose(order))
+            })
+        }
+        inner(self, from.to_i64(), to.to_i64())
     }
 
-    /// The elements along one axis, in row-major order.
+    /// All elements as a vector, in row-major order.
     #[doc = example!("assert_eq!(Array::zeros(&[2, 3, 4], DType::F32).flatten().shape(), [24]);")]
     #[track_caller]
+    #[inline(never)]
     pub fn flatten(&self) -> Array {
         Array::op("flatten", &[self], || self.reshaped(&[self.size()]))
     }
@@ -105,37 +129,54 @@ impl Array {
     #[doc = example!("assert_eq!(Array::zeros(&[2, 3, 4], DType::F32).flatten_axes(1, -1).shape(), [2, 12]);")]
     #[track_caller]
     pub fn flatten_axes(&self, first: impl Integer, last: impl Integer) -> Array {
-        Array::op("flatten_axes", &[self], || {
-            let (first, last) = (shape::axis(first, self.ndim())?, shape::axis(last, self.ndim())?);
-            ensure!(first <= last, Index, "axis {first} comes after axis {last}");
-            let merged = self.shape()[first..=last].iter().product();
-            self.reshaped(&[&self.shape()[..first], &[merged], &self.shape()[last + 1..]].concat())
-        })
+        #[track_caller]
+        #[inline(never)]
+        fn inner(x: &Array, first: i64, last: i64) -> Array {
+            Array::op("flatten_axes", &[x], || {
+                let (first, last) = (shape::axis(first, x.ndim())?, shape::axis(last, x.ndim())?);
+                ensure!(first <= last, Index, "axis {first} comes after axis {last}");
+                let merged = x.shape()[first..=last].iter().product();
+                x.reshaped(&[&x.shape()[..first], &[merged], &x.shape()[last + 1..]].concat())
+            })
+        }
+        inner(self, first.to_i64(), last.to_i64())
     }
 
-    /// The array with one axis split into axes of these sizes. One size may be -1, and is then worked out.
+    /// The array with one axis split into axes of these sizes. One size may be -1, and is then inferred.
     #[doc = example!("assert_eq!(Array::zeros(&[2, 12], DType::F32).unflatten(1, &[3, -1]).shape(), [2, 3, 4]);")]
     #[track_caller]
     pub fn unflatten(&self, axis: impl Integer, sizes: impl Shape) -> Array {
-        Array::op("unflatten", &[self], || {
-            let axis = shape::axis(axis, self.ndim())?;
-            let split = Array::positions(&[self.dim(axis)])?.reshape(sizes).checked()?;
-            self.reshaped(&[&self.shape()[..axis], split.shape(), &self.shape()[axis + 1..]].concat())
-        })
+        #[track_caller]
+        #[inline(never)]
+        fn inner(x: &Array, axis: i64, sizes: &dyn Shape) -> Array {
+            Array::op("unflatten", &[x], || {
+                let axis = shape::axis(axis, x.ndim())?;
+                let split = Array::positions(&[x.dim(axis)])?.reshape(sizes).checked()?;
+                x.reshaped(&[&x.shape()[..axis], split.shape(), &x.shape()[axis + 1..]].concat())
+            })
+        }
+        inner(self, axis.to_i64(), &sizes)
     }
 
-    /// The array with new axes of size 1 at these places of the result.
+    /// The array with new axes of size 1 at these positions of the result.
     #[doc = example!("assert_eq!(Array::arange(3).expand_dims([0, -1]).shape(), [1, 3, 1]);")]
     #[track_caller]
     pub fn expand_dims(&self, axes: impl Axes) -> Array {
-        Array::op("expand_dims", &[self], || {
-            let Some(added) = axes.listed() else { bail!(Index, "the new axes must be named") };
-            let mut places = shape::axes(axes, self.ndim() + added.len())?;
-            places.sort_unstable();
-            let mut shape = Dims::from_slice(self.shape());
-            places.into_iter().for_each(|place| shape.insert(place, 1));
-            self.reshaped(&shape)
-        })
+        #[track_caller]
+        #[inline(never)]
+        fn inner(x: &Array, axes: &dyn Axes) -> Array {
+            Array::op("expand_dims", &[x], || {
+                let Some(added) = axes.listed() else { bail!(Index, "the new axes must be named") };
+                let rank = x.ndim() + added.len();
+                let added = shape::axes(axes, rank)?;
+                let mut shape = Dims::from_slice(x.shape());
+                for axis in (0..rank).filter(|axis| added.contains(axis)) {
+                    shape.insert(axis, 1);
+                }
+                x.reshaped(&shape)
+            })
+        }
+        inner(self, &axes)
     }
 
     /// The array without these axes, which must have size 1. With `..`, without all axes of size 1.
@@ -145,35 +186,53 @@ impl Array {
     )]
     #[track_caller]
     pub fn squeeze(&self, axes: impl Axes) -> Array {
-        Array::op("squeeze", &[self], || {
-            let named = axes.listed().is_some();
-            let mut axes = shape::axes(axes, self.ndim())?;
-            if named && let Some(&axis) = axes.iter().find(|&&axis| self.dim(axis) != 1) {
-                bail!(Shape, "axis {axis} has size {}, not 1", self.dim(axis));
-            }
-            axes.retain(|axis| self.dim(*axis) == 1);
-            self.reshaped(&self.shape_without(&axes))
-        })
+        #[track_caller]
+        #[inline(never)]
+        fn inner(x: &Array, axes: &dyn Axes) -> Array {
+            Array::op("squeeze", &[x], || {
+                let named = axes.listed().is_some();
+                let mut axes = shape::axes(axes, x.ndim())?;
+                if named && let Some(&axis) = axes.iter().find(|&&axis| x.dim(axis) != 1) {
+                    bail!(Shape, "axis {axis} has size {}, not 1", x.dim(axis));
+                }
+                axes.retain(|axis| x.dim(*axis) == 1);
+                x.reshaped(&x.shape_without(&axes))
+            })
+        }
+        inner(self, &axes)
     }
 
     /// The elements in reverse order along the axes.
     #[doc = example!("assert_eq!(Array::arange(3).flip(0).to_vec::<i32>()?, [2, 1, 0]);")]
     #[track_caller]
     pub fn flip(&self, axes: impl Axes) -> Array {
-        Array::op("flip", &[self], || {
-            let mut slices = vec![Slice::from(..); self.ndim()];
-            shape::axes(axes, self.ndim())?.into_iter().for_each(|axis| slices[axis] = Slice::from(..).step(-1));
-            Ok(self.slice(&slices))
-        })
+        #[track_caller]
+        #[inline(never)]
+        fn inner(x: &Array, axes: &dyn Axes) -> Array {
+            Array::op("flip", &[x], || {
+                let mut slices = vec![Slice::from(..); x.ndim()];
+                for axis in shape::axes(axes, x.ndim())? {
+                    slices[axis] = Slice::from(..).step(-1);
+                }
+                Ok(x.slice(&slices))
+            })
+        }
+        inner(self, &axes)
     }
 
     /// The array repeated along its axes of size 1 and along new leading ones.
     #[doc = example!("assert_eq!(Array::arange(2).broadcast_to(&[2, 2]).to_vec::<i32>()?, [0, 1, 0, 1]);")]
     #[track_caller]
     pub fn broadcast_to(&self, shape: impl Shape) -> Array {
-        Array::op("broadcast_to", &[self], || self.spread(&shape::sizes(shape)?))
+        #[track_caller]
+        #[inline(never)]
+        fn inner(x: &Array, shape: &dyn Shape) -> Array {
+            Array::op("broadcast_to", &[x], || x.spread(&shape::sizes(shape)?))
+        }
+        inner(self, &shape)
     }
 
+    #[inline(never)]
     pub(crate) fn spread(&self, shape: &[usize]) -> Result<Array> {
         if self.shape() == shape {
             return Ok(self.clone());
@@ -184,9 +243,10 @@ impl Array {
         Array::primitive(Op::Broadcast, &[self], shape, self.dtype())
     }
 
-    /// The array in row-major memory of its own, which lets go of a larger array that it is a view of.
+    /// A contiguous, row-major copy. Unlike a view, it does not keep a larger array alive.
     #[doc = example!("assert_eq!(Array::arange(1000).slice(s![..2]).copy().to_vec::<i32>()?, [0, 1]);")]
     #[track_caller]
+    #[inline(never)]
     pub fn copy(&self) -> Array {
         Array::op("copy", &[self], || Array::primitive(Op::Copy, &[self], self.shape(), self.dtype()))
     }

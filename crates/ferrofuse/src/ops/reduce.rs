@@ -63,7 +63,7 @@ macro_rules! reductions {
 
 impl Array {
     reductions! {
-        /// The sum. Half types add up in `f32`. Bools and integers of under 32 bits give 32-bit integers.
+        /// The sum. Half types accumulate in `f32`. Bools and integers of under 32 bits give 32-bit integers.
         sum, sum_keepdims => |x, axes| x.reduce(ReduceOp::Sum, axes),
             "[[1, 2], [3, 4]]" gives i32 "[3, 7]";
         /// The product, of the type that [`Array::sum`] gives.
@@ -127,8 +127,8 @@ impl Array {
     pub fn softmax(&self, axes: impl Axes) -> Array {
         self.reduction("softmax", &axes, true, &|x, axes| {
             x.in_working_float(|x| {
-                let powers = (x - peak(x, axes)?).exp();
-                Ok(&powers * (literal(1) / powers.reduce(ReduceOp::Sum, axes)?))
+                let exponentials = (x - max_for_shift(x, axes)?).exp();
+                Ok(&exponentials * (literal(1) / exponentials.reduce(ReduceOp::Sum, axes)?))
             })
         })
     }
@@ -139,7 +139,7 @@ impl Array {
     pub fn log_softmax(&self, axes: impl Axes) -> Array {
         self.reduction("log_softmax", &axes, true, &|x, axes| {
             x.in_working_float(|x| {
-                let shifted = x - peak(x, axes)?;
+                let shifted = x - max_for_shift(x, axes)?;
                 Ok(&shifted - shifted.exp().reduce(ReduceOp::Sum, axes)?.log())
             })
         })
@@ -147,9 +147,10 @@ impl Array {
 
     /// Runs `reduce`, which keeps the axes, and then drops them unless `keep` is set.
     #[track_caller]
+    #[inline(never)]
     fn reduction(&self, name: &'static str, axes: &dyn Axes, keep: bool, reduce: &Reduction<'_>) -> Array {
         Array::op(name, &[self], || {
-            let axes = shape::listed_axes(axes, self.ndim())?;
+            let axes = shape::axes(axes, self.ndim())?;
             let reduced = reduce(self, &axes)?;
             if keep { Ok(reduced) } else { reduced.reshaped(&self.shape_without(&axes)) }
         })
@@ -157,9 +158,12 @@ impl Array {
 
     /// Runs `formula` on the elements as floats of at least 32 bits, and rounds its result once.
     pub(crate) fn in_working_float(&self, formula: impl FnOnce(&Array) -> Result<Array>) -> Result<Array> {
-        let dtype = as_float(self.dtype());
-        let result = formula(&self.cast(working_type(dtype))?)?;
-        if dtype.is_half() { result.cast(dtype) } else { Ok(result) }
+        self.round_like(formula(&self.cast(working_type(as_float(self.dtype())))?))
+    }
+
+    /// A result that was computed in `f32`, rounded to this array's type if that is a half type.
+    fn round_like(&self, result: Result<Array>) -> Result<Array> {
+        if self.dtype().is_half() { result?.cast(self.dtype()) } else { result }
     }
 
     /// Combines the elements along `axes`, which keep size 1.
@@ -167,18 +171,20 @@ impl Array {
         self.check()?;
         let dtype = combined_type(op, self.dtype());
         let mut shape = Dims::from_slice(self.shape());
-        axes.iter().for_each(|&axis| shape[axis] = 1);
+        for &axis in axes {
+            shape[axis] = 1;
+        }
         if count(self, axes) == 0 {
             let defined = matches!(op, ReduceOp::Sum | ReduceOp::Prod) || dtype == DType::Bool;
             ensure!(defined, Shape, "{NO_EXTREME}");
             return Array::primitive(Op::Literal(op.identity(dtype)), &[], &shape, dtype);
         }
-        let long: Dims = (0..self.ndim()).filter(|&axis| shape[axis] != self.dim(axis)).collect();
-        if long.is_empty() {
+        let reduced_axes: Dims = (0..self.ndim()).filter(|&axis| shape[axis] != self.dim(axis)).collect();
+        if reduced_axes.is_empty() {
             return self.cast(dtype);
         }
         let wide = self.cast(working_type(dtype))?;
-        Array::primitive(Op::Reduce(op, long), &[&wide], &shape, wide.dtype())?.cast(dtype)
+        Array::primitive(Op::Reduce(op, reduced_axes), &[&wide], &shape, wide.dtype())?.cast(dtype)
     }
 }
 
@@ -186,7 +192,7 @@ type Reduction<'a> = dyn Fn(&Array, &[usize]) -> Result<Array> + 'a;
 
 const NO_EXTREME: &str = "an empty axis has no smallest or largest element";
 
-/// The type of many values of `dtype` combined.
+/// The type of a reduction over elements of `dtype`.
 pub(super) fn combined_type(op: ReduceOp, dtype: DType) -> DType {
     match (op, dtype) {
         (ReduceOp::Sum | ReduceOp::Prod, DType::Bool | DType::I8 | DType::I16) => DType::I32,
@@ -195,7 +201,7 @@ pub(super) fn combined_type(op: ReduceOp, dtype: DType) -> DType {
     }
 }
 
-/// The elements behind each result.
+/// How many elements are reduced into each result.
 fn count(x: &Array, axes: &[usize]) -> usize {
     axes.iter().map(|&axis| x.dim(axis)).product()
 }
@@ -210,14 +216,14 @@ fn variance(x: &Array, axes: &[usize], ddof: usize) -> Result<Array> {
 }
 
 /// The largest element, for a shift that keeps exponentials in range. It cancels out, so it has no derivative.
-fn peak(x: &Array, axes: &[usize]) -> Result<Array> {
+fn max_for_shift(x: &Array, axes: &[usize]) -> Result<Array> {
     let op = if count(x, axes) == 0 { ReduceOp::Sum } else { ReduceOp::Max };
     Ok(x.reduce(op, axes)?.stop_gradient())
 }
 
 fn logsumexp(x: &Array, axes: &[usize]) -> Result<Array> {
-    let peak = peak(x, axes)?;
-    let shift = r#where(&peak.isfinite(), &peak, literal(0));
+    let max = max_for_shift(x, axes)?;
+    let shift = r#where(&max.isfinite(), &max, literal(0));
     Ok((x - &shift).exp().reduce(ReduceOp::Sum, axes)?.log() + shift)
 }
 

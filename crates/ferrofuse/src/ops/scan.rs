@@ -1,4 +1,4 @@
-//! Running combinations along an axis.
+//! Prefix scans along an axis.
 
 use ferrofuse_ir::ReduceOp;
 
@@ -17,7 +17,7 @@ macro_rules! scans {
         )]
         #[track_caller]
         pub fn $name(&self, axis: impl Integer) -> Array {
-            Array::op(stringify!($name), &[self], || self.scan(ReduceOp::$op, shape::axis(axis, self.ndim())?))
+            self.scan_op(stringify!($name), ReduceOp::$op, axis.to_i64())
         }
     )+};
 }
@@ -44,7 +44,7 @@ impl Array {
         })
     }
 
-    /// The running combination by any associative function, in linear work and a logarithmic number of ops.
+    /// The inclusive scan by any associative function, in linear work and a logarithmic number of ops.
     pub(crate) fn prefixes(&self, axis: usize, combine: &dyn Fn(&Array, &Array) -> Array) -> Result<Array> {
         let size = self.dim(axis);
         if size < 2 {
@@ -56,6 +56,12 @@ impl Array {
         let at_odd = pairs.prefixes(axis, combine)?;
         let at_even = combine(&at_odd.slice(&along(axis, ..(size - 1) / 2)), &self.slice(&even));
         self.slice_update(&odd, at_odd).slice_update(&even, at_even).checked()
+    }
+
+    #[track_caller]
+    #[inline(never)]
+    fn scan_op(&self, name: &'static str, op: ReduceOp, axis: i64) -> Array {
+        Array::op(name, &[self], || self.scan(op, shape::axis(axis, self.ndim())?))
     }
 
     pub(crate) fn scan(&self, op: ReduceOp, axis: usize) -> Result<Array> {

@@ -1,9 +1,9 @@
-//! Writing by arrays of indices. A negative index counts from the back; one still out of range writes nothing.
+//! Scatters. A negative index counts from the end, and an update whose index is still out of range is dropped.
 
 use ferrofuse_ir::ReduceOp;
 
-use super::gather::{Picks, indexed_axes};
-use super::helpers::example;
+use super::gather::{AdvancedIndex, indexed_axes};
+use super::helpers::{example, inverse_permutation};
 use super::promote::{AsTerm, Operand, Term, arrays_among, literal, working_type};
 use crate::error::ensure;
 use crate::graph::Op;
@@ -19,10 +19,7 @@ macro_rules! scatters {
         )]
         #[track_caller]
         pub fn $name(&self, axes: impl Axes, indices: &[&Array], updates: impl Operand) -> Array {
-            let inputs = [&[self], indices, updates.term().array().as_slice()].concat();
-            Array::op(stringify!($name), &inputs, || {
-                self.scatter_picks($combine, &Picks::new(self, axes, indices)?, updates.term())
-            })
+            self.scatter_op(stringify!($name), $combine, &axes, indices, updates.term())
         }
     )+};
 }
@@ -31,10 +28,10 @@ impl Array {
     scatters! {
         /// The array with the parts that [`Array::gather`] would read replaced: NumPy's `x[i, j] = updates`.
         ///
-        /// The updates are converted and broadcast to fit. Of several for one place, the last wins. One whose index is
+        /// The updates are converted and broadcast to fit. Of several for one element, the last wins. One whose index is
         /// out of range is dropped.
         scatter => None, "[2, 5, 1]";
-        /// [`Array::scatter`] that adds each update, in a fixed order: NumPy's `add.at`. Half types add up in `f32`.
+        /// [`Array::scatter`] that adds each update, in a fixed order: NumPy's `add.at`. Half types accumulate in `f32`.
         scatter_add => Some(ReduceOp::Sum), "[14, 5, 6]";
         /// [`Array::scatter`] that keeps the smallest of an element and its updates.
         scatter_min => Some(ReduceOp::Min), "[2, 5, 1]";
@@ -68,10 +65,10 @@ impl Array {
     /// The array with each element of `update` written where `indices` say, in place if nothing else holds the array.
     ///
     /// `update` has the array's rank. Along each of `axes`, an element goes to the position that the matching index
-    /// array, broadcast to `update`, names; along the others it keeps its own. A negative index counts from the back,
-    /// and an element whose index is out of range all the same is dropped.
+    /// array, broadcast to `update`, names; along the others it keeps its own. A negative index counts from the end,
+    /// and an element whose index is still out of range is dropped.
     ///
-    /// No two elements may go to one place. In return, unlike [`Array::scatter`], this fuses with the work that makes
+    /// No two elements may go to the same position. In return, unlike [`Array::scatter`], this fuses with the work that makes
     /// the update.
     #[doc = example!(
         "let cache = Array::zeros(&[3, 2], DType::I32).put(0, &[&Array::scalar(1)], &Array::from([[7, 8]]));",
@@ -79,15 +76,21 @@ impl Array {
     )]
     #[track_caller]
     pub fn put(&self, axes: impl Axes, indices: &[&Array], update: &Array) -> Array {
-        Array::op("put", &[&[self, update], indices].concat(), || {
-            let axes = indexed_axes(self, axes, indices)?;
-            let fits = update.ndim() == self.ndim() && update.shape_without(&axes) == self.shape_without(&axes);
-            ensure!(fits, Shape, "the update must match the array besides the axes {axes:?}");
-            let prepare =
-                |(indices, &axis): (&&Array, &usize)| indices.as_indices(self.dim(axis))?.spread(update.shape());
-            let positions: Vec<Array> = indices.iter().zip(&axes).map(prepare).collect::<Result<_>>()?;
-            self.put_positions(&axes, &positions, &update.cast(self.dtype())?)
-        })
+        #[track_caller]
+        #[inline(never)]
+        fn inner(x: &Array, axes: &dyn Axes, indices: &[&Array], update: &Array) -> Array {
+            Array::op("put", &[&[x, update], indices].concat(), || {
+                let axes = indexed_axes(x, axes, indices)?;
+                let fits = update.ndim() == x.ndim() && update.shape_without(&axes) == x.shape_without(&axes);
+                ensure!(fits, Shape, "the update must match the array except along the axes {axes:?}");
+                let mut positions = Vec::new();
+                for (indices, &axis) in indices.iter().zip(&axes) {
+                    positions.push(indices.as_indices(x.dim(axis))?.spread(update.shape())?);
+                }
+                x.put_positions(&axes, &positions, &update.cast(x.dtype())?)
+            })
+        }
+        inner(self, &axes, indices, update)
     }
 
     /// [`Op::Put`], with positions and an update that need no conversion or broadcast.
@@ -95,8 +98,22 @@ impl Array {
         if update.size() == 0 {
             return Ok(self.clone());
         }
-        let inputs: Vec<&Array> = [self, update].into_iter().chain(positions).collect();
+        let mut inputs = vec![self, update];
+        inputs.extend(positions);
         Array::primitive(Op::Put(axes.into()), &inputs, self.shape(), self.dtype())
+    }
+
+    #[track_caller]
+    fn scatter_op(
+        &self,
+        name: &'static str,
+        combine: Option<ReduceOp>,
+        axes: &dyn Axes,
+        indices: &[&Array],
+        updates: Term,
+    ) -> Array {
+        let inputs = [&[self], indices, updates.array().as_slice()].concat();
+        Array::op(name, &inputs, || self.scatter_indexed(combine, &AdvancedIndex::new(self, axes, indices)?, updates))
     }
 
     fn scatter_along(&self, combine: Option<ReduceOp>, indices: &Array, values: Term, axis: i64) -> Result<Array> {
@@ -108,30 +125,28 @@ impl Array {
         lines(self)?.scatter_lines(combine, &lines(&positions)?, &lines(&values)?)?.reshaped(self.shape())
     }
 
-    fn scatter_picks(&self, combine: Option<ReduceOp>, picks: &Picks, updates: Term) -> Result<Array> {
-        let mut order: Vec<usize> = (0..self.ndim()).filter(|axis| !picks.axes.contains(axis)).collect();
-        order.splice(picks.place..picks.place, picks.axes.iter().copied());
-        let turned = self.transpose(&order).checked()?;
-        let target = turned.flatten_axes(picks.place, picks.place + picks.axes.len() - 1).checked()?;
-        let [outer, extent, inner] = target.around(picks.place);
-        let flat = self.flat_positions(picks, extent)?;
+    fn scatter_indexed(&self, combine: Option<ReduceOp>, index: &AdvancedIndex, updates: Term) -> Result<Array> {
+        let others: Vec<usize> = (0..self.ndim()).filter(|axis| !index.axes.contains(axis)).collect();
+        let order = [&others[..index.result_axis], &index.axes, &others[index.result_axis..]].concat();
+        let permuted = self.transpose(&order).checked()?;
+        let target = permuted.flatten_axes(index.result_axis, index.result_axis + index.axes.len() - 1).checked()?;
+        let [outer, extent, inner] = target.around(index.result_axis);
+        let flat = self.flat_positions(index, extent)?;
         let lines = [outer, flat.size(), inner];
         let positions = flat.reshaped(&[flat.size(), 1])?.spread(&lines)?;
-        let updates = updates.spread(&picks.shape, self.dtype())?.reshaped(&lines)?;
+        let updates = updates.spread(&index.shape, self.dtype())?.reshaped(&lines)?;
         let result = target.reshaped(&[outer, extent, inner])?.scatter_lines(combine, &positions, &updates)?;
-        let mut back: Vec<usize> = (0..self.ndim()).collect();
-        back.sort_by_key(|&axis| order[axis]);
-        Ok(result.reshaped(turned.shape())?.transpose(back))
+        Ok(result.reshaped(permuted.shape())?.transpose(inverse_permutation(&order)))
     }
 
-    /// The positions along the picked axes merged into one of size `extent`; -1 where any is out of range.
-    fn flat_positions(&self, picks: &Picks, extent: usize) -> Result<Array> {
-        if let [only] = &picks.positions[..] {
+    /// The positions along the indexed axes merged into one of size `extent`; -1 where any is out of range.
+    fn flat_positions(&self, index: &AdvancedIndex, extent: usize) -> Result<Array> {
+        if let [only] = &index.positions[..] {
             return Ok(only.clone());
         }
         let mut flat = Array::literal(0, &[], Array::positions(&[extent])?.dtype())?;
         let mut inside = Array::literal(1, &[], DType::Bool)?;
-        for (positions, &axis) in picks.positions.iter().zip(&picks.axes) {
+        for (positions, &axis) in index.positions.iter().zip(&index.axes) {
             flat = flat * self.dim(axis) + positions;
             inside &= positions.greater_equal(literal(0)) & positions.less(self.dim(axis));
         }

@@ -42,15 +42,16 @@ impl Array {
     pub fn diff(&self, order: usize, axis: impl Integer) -> Array {
         Array::op("diff", &[self], || {
             let axis = shape::axis(axis, self.ndim())?;
-            let step = |x: Array, _| {
+            let mut x = self.cast(working_type(self.dtype()))?;
+            for _ in 0..order.min(self.dim(axis)) {
                 let (later, earlier) = (x.slice(&along(axis, 1..)), x.slice(&along(axis, ..x.dim(axis) - 1)));
-                if x.dtype() == DType::Bool { later ^ earlier } else { later - earlier }
-            };
-            (0..order.min(self.dim(axis))).fold(self.cast(working_type(self.dtype()))?, step).cast(self.dtype())
+                x = if x.dtype() == DType::Bool { later ^ earlier } else { later - earlier };
+            }
+            x.cast(self.dtype())
         })
     }
 
-    /// The full convolution of two vectors, with every place at which they overlap. NumPy's other modes are slices.
+    /// The full convolution of two vectors, at every offset at which they overlap. NumPy's other modes are slices.
     #[doc = example!("assert_eq!(Array::from([1, 2]).convolve(&Array::from([1, 10])).to_vec::<i32>()?, [1, 12, 20]);")]
     #[track_caller]
     pub fn convolve(&self, other: &Array) -> Array {

@@ -7,23 +7,28 @@ use crate::error::ensure;
 use crate::graph::Op;
 use crate::{Array, DType, Integer, Result, shape};
 
-/// Up to this many elements of rows up to this long are selected one by one, as a router's experts are.
-const MOST_SELECTED: usize = 16;
-const LONGEST_SELECTED: usize = 512;
+/// The limits on `k` and on the row length up to which top-k needs no sort. They cover the routers of MoE models.
+const MAX_SELECTION_K: usize = 16;
+const MAX_SELECTION_LENGTH: usize = 512;
 
 impl Array {
     /// The `i32` indices that put an axis in ascending order. Equal elements keep their order, and NaNs come last.
     #[doc = example!("assert_eq!(Array::from([30, 10, 20]).argsort(-1).to_vec::<i32>()?, [1, 2, 0]);")]
     #[track_caller]
     pub fn argsort(&self, axis: impl Integer) -> Array {
-        Array::op("argsort", &[self], || {
-            let axis = shape::axis(axis, self.ndim())?;
-            ensure!(self.dim(axis) <= i32::MAX as usize, Size, "an axis of 2³¹ or more elements cannot be sorted");
-            let last = self.swapaxes(axis, -1).checked()?;
-            let rows = last.reshaped(&last.around(self.ndim() - 1)[..2])?;
-            let order = Array::primitive(Op::ArgSort, &[&rows], rows.shape(), DType::I32)?;
-            Ok(order.reshaped(last.shape())?.swapaxes(axis, -1))
-        })
+        #[track_caller]
+        #[inline(never)]
+        fn inner(x: &Array, axis: i64) -> Array {
+            Array::op("argsort", &[x], || {
+                let axis = shape::axis(axis, x.ndim())?;
+                ensure!(x.dim(axis) <= i32::MAX as usize, Size, "an axis of 2³¹ or more elements cannot be sorted");
+                let last = x.swapaxes(axis, -1).checked()?;
+                let rows = last.reshaped(&last.around(x.ndim() - 1)[..2])?;
+                let order = Array::primitive(Op::ArgSort, &[&rows], rows.shape(), DType::I32)?;
+                Ok(order.reshaped(last.shape())?.swapaxes(axis, -1))
+            })
+        }
+        inner(self, axis.to_i64())
     }
 
     /// The elements in ascending order along an axis, with NaNs last.
@@ -45,8 +50,8 @@ impl Array {
         let results = Array::ops("topk", &[self], || {
             let axis = shape::axis(axis, self.ndim())?;
             ensure!(k <= self.dim(axis), Value, "axis {axis} has fewer than {k} elements");
-            if (2..=MOST_SELECTED).contains(&k)
-                && self.dim(axis) <= LONGEST_SELECTED
+            if (2..=MAX_SELECTION_K).contains(&k)
+                && self.dim(axis) <= MAX_SELECTION_LENGTH
                 && is_tuned(self.dtype())
                 && self.size() > 0
             {
@@ -56,8 +61,8 @@ impl Array {
                 self.argmax_keepdims(axis)
             } else {
                 // Sorting the reversed axis and reading that backwards keeps equal elements in order.
-                let from_back = self.flip(axis).argsort(axis).flip(axis).slice(&along(axis, ..k));
-                literal(self.dim(axis) as f64 - 1.0) - from_back
+                let from_end = self.flip(axis).argsort(axis).flip(axis).slice(&along(axis, ..k));
+                literal(self.dim(axis) as f64 - 1.0) - from_end
             };
             Ok([self.gather_along(&indices, axis)?, indices])
         });

@@ -20,11 +20,21 @@ macro_rules! float_functions {
         )]
         #[track_caller]
         pub fn $name(&self) -> Array {
-            Array::op(stringify!($name), &[self], || float_functions!(@$kind self, $how))
+            $kind(stringify!($name), self, $how)
         }
     )+};
-    (@primitive $x:ident, $op:expr) => { $x.as_floats()?.unary($op) };
-    (@formula $x:ident, $formula:expr) => { $x.in_working_float(|x| Ok(($formula as fn(&Array) -> Array)(x))) };
+}
+
+#[track_caller]
+#[inline(never)]
+fn primitive(name: &'static str, x: &Array, op: UnaryOp) -> Array {
+    Array::op(name, &[x], || x.as_floats()?.unary(op))
+}
+
+#[track_caller]
+#[inline(never)]
+fn formula(name: &'static str, x: &Array, formula: fn(&Array) -> Array) -> Array {
+    Array::op(name, &[x], || x.in_working_float(|x| Ok(formula(x))))
 }
 
 impl Array {
@@ -61,9 +71,9 @@ impl Array {
         /// The tangent of an angle in radians.
         tan => formula(|x| x.sin() / x.cos()), 1.0 gives 1.557408;
         /// The inverse sine, from `-π/2` to `π/2`.
-        arcsin => formula(|x| x.arctan2(other_leg(x))), 0.6 gives 0.643501;
+        arcsin => formula(|x| x.arctan2(sqrt_one_minus_square(x))), 0.6 gives 0.643501;
         /// The inverse cosine, from 0 to `π`.
-        arccos => formula(|x| other_leg(x).arctan2(x)), 0.6 gives 0.927295;
+        arccos => formula(|x| sqrt_one_minus_square(x).arctan2(x)), 0.6 gives 0.927295;
         /// The inverse tangent, from `-π/2` to `π/2`.
         arctan => formula(|x| x.arctan2(literal(1))), 2.0 gives 1.107149;
         /// Radians as degrees.
@@ -105,12 +115,15 @@ fn half(x: &Array) -> Array {
 }
 
 /// `√(1 - x²)`, accurate near 1 and -1.
-fn other_leg(x: &Array) -> Array {
+fn sqrt_one_minus_square(x: &Array) -> Array {
     ((literal(1) - x) * (literal(1) + x)).sqrt()
 }
 
-/// Takes the nearest power of 2 out of `x` first, by its bits.
+/// Extracts the nearest power of 2 from the exponent bits first, so that powers of 2 are exact.
 fn log2(x: &Array) -> Array {
+    if x.is_complex() {
+        return x.log() * literal(LOG2_E);
+    }
     let (integer, fraction_bits, bias) =
         if x.dtype() == DType::F64 { (DType::I64, 52, 1023) } else { (DType::I32, 23, 127) };
     let lowest = Scalar::from_f64(x.dtype(), FRAC_1_SQRT_2).bits() as f64;
@@ -133,17 +146,17 @@ fn cosh(x: &Array) -> Array {
 }
 
 fn arcsinh(x: &Array) -> Array {
-    // Unlike `abs`, a factor has a derivative at 0.
+    // Unlike `abs`, multiplying by a sign keeps the derivative at 0.
     let sign = r#where(&x.less(literal(0)), literal(-1), x.ones_like());
-    let size = x * &sign;
-    // Where the square would overflow, the result is ln(2 · size).
-    let huge = size.greater(literal(1e18));
-    let square = r#where(&huge, literal(0), &size).square();
-    let result = (size + &square / ((&square + literal(1)).sqrt() + literal(1))).log1p();
+    let magnitude = x * &sign;
+    // Where the square would overflow, the result is ln(2 |x|).
+    let huge = magnitude.greater(literal(1e18));
+    let square = r#where(&huge, literal(0), &magnitude).square();
+    let result = (magnitude + &square / ((&square + literal(1)).sqrt() + literal(1))).log1p();
     r#where(&huge, &result + literal(LN_2), &result) * sign
 }
 
-/// Orders each pair by a choice, which unlike `maximum` and `abs` leaves all derivatives right at a tie.
+/// Orders each pair with `where`, which unlike `maximum` and `abs` leaves all derivatives right at a tie.
 fn logaddexp(a: &Array, b: &Array) -> Array {
     let first = a.greater(b);
     let (high, low) = (r#where(&first, a, b), r#where(&first, b, a));

@@ -40,27 +40,27 @@ impl fmt::Display for Array {
 struct Axis {
     shown: usize,
     /// Whether entries are left out in the middle.
-    cut: bool,
+    is_elided: bool,
 }
 
 fn text(array: &Array, precision: Option<usize>) -> Result<String> {
     let axis = |&size: &usize| {
-        let cut = array.size() > THRESHOLD && size > 2 * EDGE;
-        Axis { shown: if cut { 2 * EDGE } else { size }, cut }
+        let is_elided = array.size() > THRESHOLD && size > 2 * EDGE;
+        Axis { shown: if is_elided { 2 * EDGE } else { size }, is_elided }
     };
     let axes: Vec<Axis> = array.shape().iter().map(axis).collect();
     let values = scalars(corners(array, &axes).lowered())?;
     Ok(match values[..] {
         [] => "[]".into(),
         _ if array.is_complex() => nested(&numbers::complex(&values, precision), &axes, 1),
-        [value] if axes.is_empty() => numbers::alone(value, precision),
+        [value] if axes.is_empty() => numbers::scalar(value, precision),
         _ => nested(&numbers::aligned(&values, precision), &axes, 1),
     })
 }
 
 fn corners(array: &Array, axes: &[Axis]) -> Array {
     let mut corners = array.clone();
-    for axis in (0..axes.len()).filter(|&axis| axes[axis].cut) {
+    for axis in (0..axes.len()).filter(|&axis| axes[axis].is_elided) {
         let part = |slice: Slice| corners.slice(&[vec![Slice::from(..); axis], vec![slice]].concat());
         corners = concatenate(&[part(Slice::from(..EDGE)), part(Slice::from(array.dim(axis) - EDGE..))], axis);
     }
@@ -73,12 +73,12 @@ fn scalars(array: &Array) -> Result<Vec<Scalar>> {
     Ok(array.to_bytes()?.chunks(dtype.size()).map(|bytes| Scalar::from_bits(dtype, bits(bytes))).collect())
 }
 
-/// The words of a block in brackets. `depth` counts its own bracket and those around it.
-fn nested(words: &[String], axes: &[Axis], depth: usize) -> String {
-    let Some((axis, inner)) = axes.split_first() else { return words[0].clone() };
-    let blocks = words.chunks(words.len() / axis.shown);
+/// The elements of a block in brackets. `depth` counts its own bracket and those around it.
+fn nested(items: &[String], axes: &[Axis], depth: usize) -> String {
+    let Some((axis, inner)) = axes.split_first() else { return items[0].clone() };
+    let blocks = items.chunks(items.len() / axis.shown);
     let mut entries: Vec<String> = blocks.map(|block| nested(block, inner, depth + 1)).collect();
-    if axis.cut {
+    if axis.is_elided {
         entries.insert(EDGE, ELLIPSIS.into());
     }
     if inner.is_empty() {
@@ -87,16 +87,16 @@ fn nested(words: &[String], axes: &[Axis], depth: usize) -> String {
     format!("[{}]", entries.join(&("\n".repeat(inner.len().max(1)) + &" ".repeat(depth))))
 }
 
-fn lines(words: Vec<String>, width: usize) -> Vec<String> {
+fn lines(items: Vec<String>, width: usize) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
-    for word in words {
+    for item in items {
         match lines.last_mut() {
-            Some(line) if line.len() + 1 + word.len() <= width => line.extend([" ", &word]),
+            Some(line) if line.len() + 1 + item.len() <= width => line.extend([" ", &item]),
             Some(line) => {
                 line.truncate(line.trim_end().len());
-                lines.push(word);
+                lines.push(item);
             }
-            None => lines.push(word),
+            None => lines.push(item),
         }
     }
     lines

@@ -13,43 +13,44 @@ const WIDEST_RATIO: f64 = 1000.0;
 const MAX_DECIMALS: usize = 16;
 
 /// The element of an array with no axes.
-pub(super) fn alone(value: Scalar, precision: Option<usize>) -> String {
-    if let Some(word) = plain_word(value) {
-        return word;
+pub(super) fn scalar(value: Scalar, precision: Option<usize>) -> String {
+    if let Some(text) = non_float_text(value) {
+        return text;
     }
     let large = if value.dtype() == DType::F64 { 1e16 } else { large(value.dtype()) };
-    let (size, precision) = (shortest(value).abs(), precision.unwrap_or(usize::MAX));
-    if size != 0.0 && !(SMALL..large).contains(&size) {
+    let (magnitude, precision) = (shortest(value).abs(), precision.unwrap_or(usize::MAX));
+    if magnitude != 0.0 && !(SMALL..large).contains(&magnitude) {
         return with_exponent(value, mantissa_decimals(value, precision), 2).replace(".e", "e");
     }
-    let word = positional(value, precision);
-    if word.ends_with('.') { word + "0" } else { word }
+    let text = positional(value, precision);
+    if text.ends_with('.') { text + "0" } else { text }
 }
 
 /// The elements of an array, all of one width and with their points in one column.
 pub(super) fn aligned(values: &[Scalar], precision: Option<usize>) -> Vec<String> {
-    let floats: Vec<Scalar> = values.iter().copied().filter(|&value| plain_word(value).is_none()).collect();
-    let mut floats = float_words(&floats, precision.unwrap_or(DEFAULT_PRECISION)).into_iter();
-    let words: Vec<String> = values.iter().filter_map(|&value| plain_word(value).or_else(|| floats.next())).collect();
+    let floats: Vec<Scalar> = values.iter().copied().filter(|&value| non_float_text(value).is_none()).collect();
+    let mut floats = float_texts(&floats, precision.unwrap_or(DEFAULT_PRECISION)).into_iter();
+    let texts: Vec<String> =
+        values.iter().filter_map(|&value| non_float_text(value).or_else(|| floats.next())).collect();
     let least = if values[0].dtype() == DType::Bool { "False".len() } else { 0 };
-    let width = words.iter().map(String::len).fold(least, usize::max);
-    words.into_iter().map(|word| format!("{word:>width$}")).collect()
+    let width = texts.iter().map(String::len).fold(least, usize::max);
+    texts.into_iter().map(|text| format!("{text:>width$}")).collect()
 }
 
 /// The elements of a complex array, from their pairs of parts.
 pub(super) fn complex(parts: &[Scalar], precision: Option<usize>) -> Vec<String> {
     let reals: Vec<Scalar> = parts.iter().copied().step_by(2).collect();
     let imags = || parts.iter().skip(1).step_by(2).map(|part| part.to_f64());
-    let sizes: Vec<Scalar> = imags().map(|imag| Scalar::from_f64(DType::F32, imag.abs())).collect();
-    let word = |((real, size), imag): ((String, String), f64)| {
+    let magnitudes: Vec<Scalar> = imags().map(|imag| Scalar::from_f64(DType::F32, imag.abs())).collect();
+    let text = |((real, magnitude), imag): ((String, String), f64)| {
         let sign = if imag.is_sign_negative() && !imag.is_nan() { '-' } else { '+' };
-        real + &size.replacen(size.trim(), &format!("{sign}{}j", size.trim()), 1)
+        real + &magnitude.replacen(magnitude.trim(), &format!("{sign}{}j", magnitude.trim()), 1)
     };
-    aligned(&reals, precision).into_iter().zip(aligned(&sizes, precision)).zip(imags()).map(word).collect()
+    aligned(&reals, precision).into_iter().zip(aligned(&magnitudes, precision)).zip(imags()).map(text).collect()
 }
 
 /// The text of anything but a finite float.
-fn plain_word(value: Scalar) -> Option<String> {
+fn non_float_text(value: Scalar) -> Option<String> {
     match value.dtype() {
         DType::Bool => Some(if value.bits() == 0 { "False" } else { "True" }.into()),
         dtype if dtype.is_integer() => Some(value.to_i128().to_string()),
@@ -58,26 +59,28 @@ fn plain_word(value: Scalar) -> Option<String> {
 }
 
 /// Finite floats, each with as many characters after its point as the others.
-fn float_words(values: &[Scalar], precision: usize) -> Vec<String> {
+fn float_texts(values: &[Scalar], precision: usize) -> Vec<String> {
     if needs_exponents(values) {
         let decimals = values.iter().map(|&value| mantissa_decimals(value, precision)).max().unwrap_or(0);
         let long = values.iter().any(|&value| parts(value.to_f64(), decimals).1.abs() >= 100);
         return values.iter().map(|&value| with_exponent(value, decimals, if long { 3 } else { 2 })).collect();
     }
-    let words: Vec<String> = values.iter().map(|&value| positional(value, precision)).collect();
-    let most = words.iter().map(|word| decimals(word)).max().unwrap_or(0);
-    words.iter().map(|word| format!("{word}{}", " ".repeat(most - decimals(word)))).collect()
+    let texts: Vec<String> = values.iter().map(|&value| positional(value, precision)).collect();
+    let most = texts.iter().map(|text| decimals(text)).max().unwrap_or(0);
+    texts.iter().map(|text| format!("{text}{}", " ".repeat(most - decimals(text)))).collect()
 }
 
 fn needs_exponents(values: &[Scalar]) -> bool {
-    let sizes = || values.iter().map(|value| value.to_f64().abs()).filter(|&size| size != 0.0);
-    let (Some(least), Some(most)) = (sizes().reduce(f64::min), sizes().reduce(f64::max)) else { return false };
+    let magnitudes = || values.iter().map(|value| value.to_f64().abs()).filter(|&magnitude| magnitude != 0.0);
+    let (Some(least), Some(most)) = (magnitudes().reduce(f64::min), magnitudes().reduce(f64::max)) else {
+        return false;
+    };
     let dtype = values[0].dtype();
     let rounded = |value: f64| Scalar::from_f64(dtype, value).to_f64();
     most >= large(dtype) || least < rounded(SMALL) || rounded(most / least) > WIDEST_RATIO
 }
 
-/// The size from which a float of this type gets an exponent.
+/// The magnitude from which a float of this type gets an exponent.
 fn large(dtype: DType) -> f64 {
     match dtype {
         DType::F64 => 1e8,
@@ -95,11 +98,11 @@ fn shortest(value: Scalar) -> f64 {
 
 /// Digits with a point and no zeros at the end.
 fn positional(value: Scalar, precision: usize) -> String {
-    let mut word = shortest(value).to_string();
-    if decimals(&word) > precision {
-        word = format!("{:.precision$}", value.to_f64());
+    let mut text = shortest(value).to_string();
+    if decimals(&text) > precision {
+        text = format!("{:.precision$}", value.to_f64());
     }
-    if word.contains('.') { word.trim_end_matches('0').into() } else { word + "." }
+    if text.contains('.') { text.trim_end_matches('0').into() } else { text + "." }
 }
 
 fn mantissa_decimals(value: Scalar, precision: usize) -> usize {
@@ -119,6 +122,6 @@ fn parts(value: f64, decimals: usize) -> (String, i32) {
     (format!("{mantissa}{}", if decimals == 0 { "." } else { "" }), exponent.parse().unwrap_or(0))
 }
 
-fn decimals(word: &str) -> usize {
-    word.split_once('.').map_or(0, |(_, fraction)| fraction.len())
+fn decimals(text: &str) -> usize {
+    text.split_once('.').map_or(0, |(_, fraction)| fraction.len())
 }

@@ -8,7 +8,7 @@ use super::Quantized;
 use crate::ops::literal;
 use crate::{Array, DType, Result, Slice, r#where};
 
-/// Packed data as `[outer, blocks, words of a block]`. All that comes of it has those two leading axes.
+/// Packed data as `[outer, blocks, words of a block]`. Every array that is derived from it has those two leading axes.
 struct Blocks<'a> {
     words: Array,
     /// Which parts of the first axis are wanted, as a vector; without it, all.
@@ -16,7 +16,7 @@ struct Blocks<'a> {
 }
 
 impl Quantized {
-    /// The numbers as `f32`: all, or the parts of the first axis that `indices` name.
+    /// The values as `f32`: all, or the parts of the first axis that `indices` name.
     pub(super) fn decode(&self, indices: Option<&Array>) -> Result<Array> {
         let (shape, block) = (self.checked_shape()?, Block::of(self.format));
         let (outer, rest) = if indices.is_some() { (shape[0], &shape[1..]) } else { (1, &shape[..]) };
@@ -28,7 +28,7 @@ impl Quantized {
         let codes = blocks.field(&block.codes)?;
         let codes = codes.reshaped(&[codes.dim(0), count, block.groups(), block.group])?;
         let term = |term: &Term, part: usize| {
-            let beside = || {
+            let external = || {
                 let each_block = self.parts[part].spread(&[&shape[..last], &[shape[last] / block.values]].concat())?;
                 blocks.pick(&each_block.reshaped(&[outer, count, 1])?)
             };
@@ -36,8 +36,8 @@ impl Quantized {
                 Factor::Half(byte) => half(&blocks.integer_at(byte, 2, &[Run { count: 1, stride: 0 }])?)?,
                 Factor::SplitHalf(pieces) => half(&blocks.joined(&pieces)?)?,
                 Factor::E8M0(byte) => e8m0(&blocks.words_at(byte, &[Run { count: 1, stride: 0 }])?),
-                Factor::External | Factor::ExternalPerRow => beside()?,
-                Factor::ExternalE8M0 => e8m0(&beside()?.cast(DType::U32)?),
+                Factor::External | Factor::ExternalPerRow => external()?,
+                Factor::ExternalE8M0 => e8m0(&external()?.cast(DType::U32)?),
             };
             blocks.term(term, factor.cast(DType::F32)?)
         };
@@ -65,7 +65,11 @@ impl Blocks<'_> {
             let bits = Bits { start: pieces.position(index), runs: [Run { count: 1, stride: 0 }; 3], ..*pieces };
             Ok::<_, crate::Error>(self.bits(&bits)? << literal((index * pieces.width) as u32))
         };
-        (1..pieces.count()).try_fold(piece(0)?, |all, index| Ok(all | piece(index)?))
+        let mut joined = piece(0)?;
+        for index in 1..pieces.count() {
+            joined |= piece(index)?;
+        }
+        Ok(joined)
     }
 
     /// The numbers of a field as `f32`, `[.., count]`.
@@ -87,18 +91,21 @@ impl Blocks<'_> {
         numbers.checked()?.cast(DType::F32)
     }
 
-    /// The codes that integers from a grid stand for, `[.., count]`.
+    /// The entries of a grid codebook with their signs applied, `[.., count]`.
     fn with_signs(&self, entries: &Array, signs: Signs) -> Result<Array> {
         let stored = self.bits(&signs.bits())?.expand_dims(-1);
         let eights = entries.reshaped(&stored.shape_with(3, 8))?;
         let negated_by = |bits: Array| {
-            let own = bits >> offsets(eights.shape(), 0, [0, 1])? & literal(1);
+            let own = bits >> offsets(eights.shape(), 0, &[0, 1])? & literal(1);
             Ok::<_, crate::Error>(r#where(&own.equal(literal(1)), -&eights, &eights))
         };
         let codes = match signs {
             Signs::Each(_) => negated_by(stored)?,
             Signs::EvenParity(_) => {
-                let parity = [4, 2, 1].into_iter().fold(stored.clone(), |bits, half| &bits ^ &bits >> literal(half));
+                let mut parity = stored.clone();
+                for half in [4, 2, 1] {
+                    parity ^= &parity >> literal(half);
+                }
                 negated_by(stored | parity << literal(7))?
             }
             Signs::Offset(_) => &eights + literal(1) - stored.bitcast(DType::I32) * literal(2),
@@ -117,8 +124,8 @@ impl Blocks<'_> {
         let shifted = if end <= 32 {
             let steps: Vec<Run> = runs.iter().map(|run| Run { stride: run.stride / word, ..*run }).collect();
             let words = self.integer_at(bits.start / word, end.div_ceil(word), &steps)?;
-            let within = runs.iter().map(|run| run.stride % word);
-            &words >> offsets(words.shape(), bits.start % word, within)?
+            let within: Vec<usize> = runs.iter().map(|run| run.stride % word).collect();
+            &words >> offsets(words.shape(), bits.start % word, &within)?
         } else {
             self.across_words(bits)?
         };
@@ -126,23 +133,30 @@ impl Blocks<'_> {
         masked.reshaped(&[masked.dim(0), masked.dim(1), bits.count()])
     }
 
-    /// [`Blocks::words_at`] for little-endian integers of so many words, which are bytes if there are several.
+    /// [`Blocks::words_at`] for little-endian integers of this many words, which are bytes if there are several.
     fn integer_at(&self, start: usize, words: usize, runs: &[Run]) -> Result<Array> {
-        let join = |low: Array, byte| Ok(low | self.words_at(start + byte, runs)? << literal(8 * byte as u32));
-        (1..words).try_fold(self.words_at(start, runs)?, join)
+        let mut integer = self.words_at(start, runs)?;
+        for byte in 1..words {
+            integer |= self.words_at(start + byte, runs)? << literal(8 * byte as u32);
+        }
+        Ok(integer)
     }
 
     /// Each code of a stream in the low bits of a word, where codes cross from word to word.
     ///
-    /// Every 32 codes fill `width` words. A shift by too much gives 0, so each code can take from all of those.
+    /// Every 32 codes fill `width` words. A shift by 32 or more gives 0, so each code can take from all of those.
     fn across_words(&self, bits: &Bits) -> Result<Array> {
         let steps = [Run { count: bits.count() / 32, stride: bits.width }, Run { count: 32, stride: 0 }];
         let share = |index: usize| {
             let word = self.words_at(index, &steps)?;
-            let past = offsets(word.shape(), 0, [0, bits.width])? - literal(32 * index as u32);
+            let past = offsets(word.shape(), 0, &[0, bits.width])? - literal(32 * index as u32);
             Ok::<_, crate::Error>(&word >> &past | &word << -&past)
         };
-        (1..bits.width).try_fold(share(0)?, |all, index| Ok(all | share(index)?))
+        let mut codes = share(0)?;
+        for index in 1..bits.width {
+            codes |= share(index)?;
+        }
+        Ok(codes)
     }
 
     /// The words that nested loops reach from word `start` of each block, as `u32 [.., counts..]`.
@@ -181,11 +195,14 @@ fn by_words(run: Run, word: usize) -> [Run; 2] {
 }
 
 /// `start` plus each index times its stride, along the axes of `shape` after the first two, as `u32`.
-fn offsets(shape: &[usize], start: usize, strides: impl IntoIterator<Item = usize>) -> Result<Array> {
-    let mut moving = (2..).zip(strides).filter(|&(_, stride)| stride != 0);
-    let first = Array::literal(start as i64, shape, DType::I32)?;
-    let step = |sum: Array, (axis, stride)| Ok(sum + Array::indices_along(shape, axis)? * literal(stride as u32));
-    moving.try_fold(first, step).map(|sum| sum.bitcast(DType::U32))
+fn offsets(shape: &[usize], start: usize, strides: &[usize]) -> Result<Array> {
+    let mut sum = Array::literal(start as i64, shape, DType::I32)?;
+    for (axis, &stride) in (2..).zip(strides) {
+        if stride != 0 {
+            sum += Array::indices_along(shape, axis)? * literal(stride as u32);
+        }
+    }
+    Ok(sum.bitcast(DType::U32))
 }
 
 /// The low `width` bits in two's complement.
@@ -198,12 +215,12 @@ fn half(bits: &Array) -> Result<Array> {
     Ok(bits.clone().checked()?.cast(DType::U16)?.bitcast(DType::F16))
 }
 
-/// The powers of two that E8M0 scales stand for. The least is subnormal.
+/// E8M0 scales as `f32` powers of two. The smallest is subnormal.
 fn e8m0(exponents: &Array) -> Array {
     (exponents << literal(23)).maximum(literal(1 << 22)).bitcast(DType::F32)
 }
 
-/// The `f32` that E4M3 floats stand for, with this in the place of their NaN.
+/// E4M3 floats as `f32`, with `nan` for their NaN.
 fn e4m3(bits: &Array, nan: f32) -> Result<Array> {
     let magnitude = bits & literal(0x7f);
     let normal = ((&magnitude << literal(20)) + literal((127 - 7) << 23)).bitcast(DType::F32);
@@ -213,11 +230,11 @@ fn e4m3(bits: &Array, nan: f32) -> Result<Array> {
     r#where(&bits.equal(&magnitude), &unsigned, -&unsigned).checked()
 }
 
-/// The vectors of a grid that `indices`, `[.., count]`, number, one after another as `i32`.
+/// The vectors of a grid codebook at `indices`, `[.., count]`, one after another as `i32`.
 fn vectors(grid: Grid, indices: &Array) -> Result<Array> {
     let table = Array::from_host(Arc::new(grid.bytes), &[grid.bytes.len()], DType::I8);
     let firsts = indices.expand_dims(-1).checked()? * literal(grid.length as u32);
-    let positions = &firsts + offsets(&firsts.shape_with(3, grid.length), 0, [0, 1])?;
+    let positions = &firsts + offsets(&firsts.shape_with(3, grid.length), 0, &[0, 1])?;
     let entries = table.take(&positions, 0).checked()?.cast(DType::I32)?;
     entries.reshaped(&indices.shape_with(2, indices.dim(2) * grid.length))
 }
@@ -226,8 +243,9 @@ fn vectors(grid: Grid, indices: &Array) -> Result<Array> {
 fn look_up(codebook: &[i8; 16], codes: &Array) -> Array {
     let words = codebook.as_chunks::<4>().0.iter().map(|four| u32::from_le_bytes(four.map(i8::cast_unsigned)));
     let quarter = codes >> literal(2);
-    let word = (0..)
-        .zip(words)
-        .fold(codes.zeros_like(), |rest, (index, word)| r#where(&quarter.equal(literal(index)), literal(word), rest));
+    let mut word = codes.zeros_like();
+    for (index, candidate) in (0..).zip(words) {
+        word = r#where(&quarter.equal(literal(index)), literal(candidate), word);
+    }
     word >> ((codes & literal(3)) << literal(3))
 }

@@ -16,7 +16,7 @@ use crate::{Array, Arrays, DType, Result, Tree};
 
 /// An array of floats `[.., depth]` whose rows are packed in a [`Format`].
 ///
-/// It is a [`Tree`] of the packed words, and then of any scales and biases that the format keeps beside them. These all
+/// It is a [`Tree`] of the packed words, and then of any scales and biases that the format stores in separate arrays. These all
 /// have the leading axes of the whole, so [`Tree::map_arrays`] can slice, reorder or move rows. Like an array, it
 /// carries an error rather than returning one.
 #[doc = example!(
@@ -30,7 +30,7 @@ use crate::{Array, Arrays, DType, Result, Tree};
 pub struct Quantized {
     format: Format,
     dtype: DType,
-    /// The words, and then what lies beside them.
+    /// The words, and then any separate scales and biases.
     parts: Vec<Array>,
 }
 
@@ -46,7 +46,7 @@ impl Quantized {
         Quantized { format, dtype: DType::F32, parts: vec![bytes] }
     }
 
-    /// Words with scales beside them. They decode to `f32`.
+    /// Packed words with a separate array of scales. They decode to `f32`.
     ///
     /// | format | words | scales |
     /// | --- | --- | --- |
@@ -74,7 +74,7 @@ impl Quantized {
         self.format
     }
 
-    /// The float type that the numbers decode to.
+    /// The float type that the values decode to.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -94,12 +94,12 @@ impl Quantized {
         self.parts.iter().map(Array::nbytes).sum()
     }
 
-    /// The error that a part carries, or that comes of parts which do not fit the format. This computes nothing.
+    /// The error that a part carries, or the mismatch between the parts and the format. This computes nothing.
     pub fn check(&self) -> Result<()> {
         self.checked_shape().map(drop)
     }
 
-    /// The numbers. They are decoded in `f32` and then rounded, inside the kernel that uses them where that pays.
+    /// The dequantised values. They are decoded in `f32` and then rounded, inside the kernel that uses them where that pays.
     #[doc = example!(
         "let x = (Array::arange(32) % 16).astype(DType::F32);",
         "assert_eq!(x.quantize(4, 32).dequantize().to_vec::<f32>()?, x.to_vec::<f32>()?);",
@@ -109,7 +109,7 @@ impl Quantized {
         Array::op("dequantize", &self.arrays(), || self.decode(None)?.cast(self.dtype))
     }
 
-    /// `dequantize().take(indices, 0)`, which decodes only what is taken: the look-up in an embedding.
+    /// `dequantize().take(indices, 0)`, which decodes only what is taken: an embedding lookup.
     #[doc = example!(
         "let table = Array::arange(3).astype(DType::F32).reshape(&[3, 1]).broadcast_to(&[3, 32]).quantize(8, 32);",
         "assert_eq!(table.take(&Array::from([2])).to_vec::<f32>()?, [2.0; 32]);",
@@ -129,10 +129,10 @@ impl Quantized {
 
     fn checked_shape(&self) -> Result<Dims> {
         self.parts.iter().try_for_each(Array::check)?;
-        let (format, words, beside) = (self.format, &self.parts[0], &self.parts[1..]);
+        let (format, words, external) = (self.format, &self.parts[0], &self.parts[1..]);
         check_format(format)?;
         let constructor = ["from_blocks", "from_scaled", "from_affine"][format.external_arrays()];
-        ensure!(beside.len() == format.external_arrays(), Value, "{format} has other parts: use `{constructor}`");
+        ensure!(external.len() == format.external_arrays(), Value, "{format} has other parts: use `{constructor}`");
         ensure!(
             words.dtype() == format.word(),
             DType,
@@ -141,22 +141,26 @@ impl Quantized {
             words.dtype()
         );
         ensure!(self.dtype.is_float(), DType, "packed numbers decode to a float type, not to {}", self.dtype);
-        let (length, each) = (words.dim(-1), format.block_words());
-        let whole = words.ndim() > 0 && length.is_multiple_of(each);
-        ensure!(whole, Shape, "a row of {length} words is no whole number of blocks of {format}, which have {each}");
+        let (length, block_words) = (words.dim(-1), format.block_words());
+        let whole = words.ndim() > 0 && length.is_multiple_of(block_words);
+        ensure!(
+            whole,
+            Shape,
+            "a row of {length} words is no whole number of blocks of {format}, which have {block_words}"
+        );
 
         let with_last = |size: usize| words.shape()[..words.ndim() - 1].iter().copied().chain([size]).collect::<Dims>();
-        for (part, factor) in beside.iter().zip(Block::of(format).external_factors()) {
-            let (shape, wanted) = (part.shape(), with_last(factor.per_row(length / each)));
+        for (part, factor) in external.iter().zip(Block::of(format).external_factors()) {
+            let (shape, wanted) = (part.shape(), with_last(factor.per_row(length / block_words)));
             ensure!(*shape == *wanted, Shape, "scales and biases of {format} must be {wanted:?}, not {shape:?}");
             if factor == Factor::ExternalE8M0 {
                 ensure!(part.dtype() == DType::U8, DType, "the scales of {format} must be u8, not {}", part.dtype());
             } else {
-                let same = part.dtype() == beside[0].dtype() && is_tuned(part.dtype());
+                let same = part.dtype() == external[0].dtype() && is_tuned(part.dtype());
                 ensure!(same, DType, "scales and biases must both be f32, bf16 or f16");
             }
         }
-        Ok(with_last(length / each * format.block_values()))
+        Ok(with_last(length / block_words * format.block_values()))
     }
 }
 

@@ -1,4 +1,5 @@
-//! Products with quantised weights: a primitive, or past the rows that the device multiplies packed, other ops.
+//! Matmuls with quantised weights: a primitive, or dequantise-then-multiply past the row count that the device's
+//! packed kernel takes.
 
 use super::Quantized;
 use crate::error::ensure;

@@ -7,24 +7,29 @@ use crate::error::ensure;
 use crate::ops::{example, literal, working_type};
 use crate::{Array, DType, Result, Shape, shape};
 
-/// Evenly spread values in `[0, 1)`. For another range, scale and shift them.
+/// Uniformly distributed values in `[0, 1)`. For another range, scale and shift them.
 #[doc = example!(
     "let x = random::uniform(&random::key(0), &[1000], DType::F32);",
     "assert!((x.greater_equal(0) & x.less(1)).all(..).item::<bool>()?);",
 )]
 #[track_caller]
 pub fn uniform(key: &Array, shape: impl Shape, dtype: DType) -> Array {
-    Array::op("random::uniform", &[key], || {
-        let word = word_type(dtype)?;
-        let digits = match dtype {
-            DType::BF16 => 8,
-            DType::F16 => 11,
-            DType::F32 => 23,
-            _ => 52,
-        };
-        let whole = Keys::new(key)?.words(&shape::sizes(shape)?, word)? >> literal(width(word) - digits);
-        (whole.cast(working_type(dtype))? * literal(0.5f64.powi(digits))).cast(dtype)
-    })
+    #[track_caller]
+    #[inline(never)]
+    fn inner(key: &Array, shape: &dyn Shape, dtype: DType) -> Array {
+        Array::op("random::uniform", &[key], || {
+            let word = word_type(dtype)?;
+            let digits = match dtype {
+                DType::BF16 => 8,
+                DType::F16 => 11,
+                DType::F32 => 23,
+                _ => 52,
+            };
+            let mantissa = Keys::new(key)?.words(&shape::sizes(shape)?, word)? >> literal(width(word) - digits);
+            (mantissa.cast(working_type(dtype))? * literal(0.5f64.powi(digits))).cast(dtype)
+        })
+    }
+    inner(key, &shape, dtype)
 }
 
 /// Values from the normal distribution with mean 0 and standard deviation 1.
@@ -34,12 +39,18 @@ pub fn uniform(key: &Array, shape: impl Shape, dtype: DType) -> Array {
 )]
 #[track_caller]
 pub fn normal(key: &Array, shape: impl Shape, dtype: DType) -> Array {
-    Array::op("random::normal", &[key], || {
-        let [first, second] = Keys::new(key)?.word_pairs(&shape::sizes(shape)?, word_type(dtype)?)?;
-        let radius = (open_unit(&first)?.log() * literal(-2)).sqrt();
-        let angle = open_unit(&second)? * literal(TAU);
-        (radius * angle.cos()).cast(dtype)
-    })
+    #[track_caller]
+    #[inline(never)]
+    fn inner(key: &Array, shape: &dyn Shape, dtype: DType) -> Array {
+        Array::op("random::normal", &[key], || {
+            // The Box-Muller transform.
+            let [first, second] = Keys::new(key)?.word_pairs(&shape::sizes(shape)?, word_type(dtype)?)?;
+            let radius = (open_unit(&first)?.log() * literal(-2)).sqrt();
+            let angle = open_unit(&second)? * literal(TAU);
+            (radius * angle.cos()).cast(dtype)
+        })
+    }
+    inner(key, &shape, dtype)
 }
 
 /// Values from the standard Gumbel distribution. All are finite.

@@ -15,7 +15,7 @@ pub fn bits(key: &Array, shape: impl Shape) -> Array {
     Array::op("random::bits", &[key], || Keys::new(key)?.words(&shape::sizes(shape)?, DType::U32))
 }
 
-/// Integers spread evenly over a range, of that range's type.
+/// Integers uniformly distributed over a range, of that range's type.
 #[doc = example!(
     "let dice = random::randint(&random::key(0), &[100], 1..7);",
     "assert_eq!((dice.min(..).item::<i32>()?, dice.max(..).item::<i32>()?), (1, 6));",
@@ -28,7 +28,7 @@ pub fn randint<T: Element + Integer>(key: &Array, shape: impl Shape, range: Rang
         let word = if T::DTYPE.size() == 8 { DType::U64 } else { DType::U32 };
         let [high, low] = Keys::new(key)?.word_pairs(&shape::sizes(shape)?, word)?;
         let span = Term::Integer(end - start).spread(&[], word)?;
-        // Two words as a fraction, times the span: with one, a large span would favour some values.
+        // Two words as a fraction, times the span: with only one word, a large span would be biased.
         let middle = &high * &*span;
         let carry = (&middle + multiply_high(&low, &span)).less(&middle);
         Ok((multiply_high(&high, &span) + carry).cast(T::DTYPE)? + Array::scalar(range.start))
@@ -62,8 +62,8 @@ pub fn bernoulli(key: &Array, shape: impl Shape, probability: impl Operand) -> A
 
 /// Indices along `axis`, each drawn with the probability that the softmax of `logits` gives it.
 ///
-/// A logit of minus infinity is never drawn while there is another. The axes of a batch of keys pair with the leading
-/// axes of `logits`. For several draws from one distribution, broadcast it.
+/// It samples by the Gumbel-max trick. A logit of minus infinity is never drawn while there is another. The axes of a
+/// batch of keys pair with the leading axes of `logits`. For several draws from one distribution, broadcast it.
 #[doc = example!(
     "let logits = Array::from([0.0f32, 30.0, f32::NEG_INFINITY]).broadcast_to(&[4, 3]);",
     "assert_eq!(random::categorical(&random::key(0), &logits, -1).to_vec::<i32>()?, [1; 4]);",
@@ -82,7 +82,7 @@ pub fn categorical(key: &Array, logits: &Array, axis: impl Integer) -> Array {
     })
 }
 
-/// The `i32` integers from 0 up to, but without, `count`, in random order. [`Array::take`] shuffles an array by them.
+/// The `i32` integers from 0 up to, but excluding, `count`, in random order. [`Array::take`] shuffles an array by them.
 #[doc = example!(
     "let order = random::permutation(&random::key(0), 4);",
     "assert_eq!(order.sort(0).to_vec::<i32>()?, [0, 1, 2, 3]);",

@@ -33,7 +33,7 @@ pub fn split_many(key: &Array, count: usize) -> Array {
     Array::op("random::split_many", &[key], || Ok(stack(&Keys::new(key)?.blocks(&[count])?, -1)))
 }
 
-/// The new key for an integer, such as a step or a position. It is the one at that place in [`split_many`].
+/// The new key for an integer, such as a step or a position. It is the one at that index in [`split_many`].
 ///
 /// An array of integers broadcasts against the batch axes of the key, and gives a key for each. A negative integer
 /// counts as the `u64` that it converts to.

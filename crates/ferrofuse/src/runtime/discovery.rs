@@ -6,8 +6,8 @@ use std::sync::{Arc, LazyLock};
 use ferrofuse_ir::{Backend, BackendError, Interpreter};
 use parking_lot::Mutex;
 
-use crate::distributed::Launch;
 use crate::error::bail;
+use crate::launch::Launch;
 use crate::{Device, Error, Result};
 
 /// What one back end found on this machine, from [`Device::backends`].

@@ -137,7 +137,7 @@ fn quantized(x: &[Array]) -> Array {
 }
 
 #[test]
-fn quantized_keys_and_values_stand_for_their_products_with_the_scales() {
+fn quantized_keys_and_values_equal_their_products_with_the_scales() {
     let dequantized = |x: &[Array]| {
         let [k, v] = [1, 2].map(|input| &x[input] * x[input + 2].expand_dims(3));
         scaled_dot_product_attention(&x[0], &k, &v, &paged_options(x))
@@ -187,7 +187,7 @@ fn without_keys_the_log_sum_exp_is_the_sink() {
 }
 
 #[test]
-fn mistakes_are_errors_that_name_the_cause() {
+fn bad_arguments_are_errors_that_name_the_cause() {
     let (x, new) = (noisy(&[1, 4, 2, 8], 1), AttentionOptions::new);
     let body = |function: fn(Score<'_>) -> Value<'_>| new().score_mod(function);
     let table = |shape: &[usize]| new().score_mod(|score| score.look_up(&noisy(shape, 1), 0));

@@ -33,8 +33,8 @@ fn derivatives_follow_pytorchs_convention() {
     assert_same(&grad(energy)(&z), &(&z * 2));
     assert_same(&grad(|z: &Array| checkpoint(Array::square)(z).real().sum(..))(&z), &(z.conj() * 2));
     assert_same(&jvp(Array::square, &z, &direction).1, &(&z * &direction * 2));
-    let turned = custom_vjp(Array::clone, |_, g, _| g * Complex32::I);
-    assert_same(&grad(|z: &Array| energy(&turned(z)))(&z), &(&z * Complex32::new(0.0, 2.0)));
+    let rotated = custom_vjp(Array::clone, |_, g, _| g * Complex32::I);
+    assert_same(&grad(|z: &Array| energy(&rotated(z)))(&z), &(&z * Complex32::new(0.0, 2.0)));
     assert_eq!(grad(|z: &Array| z.sum(..))(&z).check().unwrap_err().kind(), ErrorKind::DType);
 }
 
@@ -44,8 +44,8 @@ fn they_are_arguments_and_state_of_compiled_functions_loops_and_maps() {
     let (product, size) = compile(|z: &Array| (z * &w, z.abs())).call(&z);
     assert_same(&product, &(&z * &w));
     assert_close(&floats(&size), &floats(&z.abs()), 1e-6);
-    let (turn, mut state) = (compile_stateful(|state: &mut Array, z: &Array| *state *= z), z.real());
-    (0..3).for_each(|_| turn.call(&mut state, &w));
+    let (rotate, mut state) = (compile_stateful(|state: &mut Array, z: &Array| *state *= z), z.real());
+    (0..3).for_each(|_| rotate.call(&mut state, &w));
     assert_same(&state, &(z.real() * &w * &w * &w));
     let (_, products) = scan(|product: &Array, z: &Array| (product * z, product * z), &z.slice(s![0]).ones_like(), &z);
     assert_same(&products, &z.cumprod(0));
@@ -74,6 +74,28 @@ fn extreme_sizes_and_zeros_come_through() {
     assert_same(&on_the_cut.sqrt(), &(Array::from([2, -2, 0]) * Complex32::I));
     assert_same(&Array::zeros(&[2], DType::C64).power(Array::from([0, 3])), &Array::from([1, 0]).astype(DType::C64));
     eval(&(Array::zeros(&[0, 2], DType::C64).exp().sum(0))).unwrap();
+}
+
+/// The expected values are NumPy's and PyTorch's.
+#[test]
+fn overflow_and_underflow_stay_in_their_part() {
+    let real = |values: [f32; 2]| Array::from(values).astype(DType::C64);
+    assert_eq!(floats(&real([100.0, f32::INFINITY]).exp().view_as_real()), [f32::INFINITY, 0.0, f32::INFINITY, 0.0]);
+    assert_eq!(floats(&real([100.0, 0.0]).expm1().view_as_real()), [f32::INFINITY, 0.0, 0.0, 0.0]);
+    assert_close(
+        &floats(&(real([-20.0, 200.0]).sigmoid().real() / Array::from([2.061_153_7e-9f32, 1.0]))),
+        &[1.0; 2],
+        1e-5,
+    );
+    assert_same(&real([8.0, -1.0]).log2(), &Array::from([Complex32::new(3.0, 0.0), Complex32::new(0.0, 4.532_36)]));
+
+    let z = Array::from([Complex32::new(3e38, 3e38), Complex32::new(f32::NAN, f32::INFINITY)]);
+    assert_eq!(
+        (z.isfinite().to_vec::<bool>().unwrap(), z.isinf().to_vec::<bool>().unwrap()),
+        (vec![true, false], vec![false, true])
+    );
+    let at_zero_and_two = grad(|z: &Array| z.angle().sum(..))(&real([0.0, 2.0]));
+    assert_eq!(floats(&at_zero_and_two.view_as_real()), [0.0, 0.0, 0.0, 0.5]);
 }
 
 #[test]

@@ -57,6 +57,32 @@ fn no_patches_are_written_out() {
     });
 }
 
+/// Every small setting, with groups and an output padding. The expected values are the definition's sums.
+#[test]
+fn transposed_convolutions_of_every_small_setting() {
+    for number in 0..360usize {
+        let digit = |place: usize, base: usize| number / place % base;
+        let (taps, stride, dilation, count) = (1 + digit(1, 5), 1 + digit(5, 4), 1 + digit(20, 3), 1 + digit(60, 3));
+        let (before, after, extra) = (digit(180, 2) * (number % 7), number % 2, number % 11 % stride.max(dilation));
+        let full = (count - 1) * stride + (taps - 1) * dilation + 1 + extra;
+        let Some(size @ 1..) = full.checked_sub(before + after) else { continue };
+        let options = ConvOptions::new().stride([stride]).dilation([dilation]).groups(2).output_padding([extra]);
+        let (input, weight) = (noisy(&[1, count, 2], 1), noisy(&[4, taps, 1], 2));
+        let got = input.conv_transpose1d(&weight, options.uneven_padding([(before, after)]));
+
+        let (x, w, mut want) = (floats(&input), floats(&weight), vec![0.0; 4 * full]);
+        for window in 0..count {
+            for tap in 0..taps {
+                for output in 0..4 {
+                    want[4 * (window * stride + tap * dilation) + output] +=
+                        x[2 * window + output / 2] * w[output * taps + tap];
+                }
+            }
+        }
+        assert_close(&floats(&got), &want[4 * before..4 * (before + size)], 1e-5);
+    }
+}
+
 /// Each shape takes another set of phases. The expected values are the definition's sums.
 #[test]
 fn gradients_for_any_stride_dilation_and_padding() {

@@ -5,7 +5,9 @@
 use std::collections::BTreeMap;
 use std::process::{Command, Output};
 
-use ferrofuse::distributed::{self, Group, Launch, all_gather, all_max, all_min, all_sum, broadcast, sum_scatter};
+use ferrofuse::distributed::{
+    self, Group, Launch, Placement, Stages, all_gather, all_max, all_min, all_sum, broadcast, sum_scatter,
+};
 use ferrofuse::{Array, DType, Device, compile, complex, concatenate, eval, grad, io, jvp, s, stack, vmap};
 use ferrofuse_ir::Kind;
 
@@ -31,7 +33,7 @@ fn send_and_recv(x: &Array, group: &Group) -> Array {
     concatenate(&[sent, received], 0)
 }
 
-/// In a rank, the world. Otherwise it runs the calling test in so many ranks, and gives what they print.
+/// In a rank, the world. Otherwise it runs the calling test in this many ranks, and gives what they print.
 fn launch(ranks: usize, variables: &[(&str, &str)]) -> Result<Group, Output> {
     if Launch::current().is_some() {
         return Ok(distributed::init().unwrap());
@@ -144,6 +146,7 @@ fn a_process_by_itself_is_a_group_of_one_whose_collectives_cost_nothing() {
         let results: Vec<Array> = COLLECTIVES[..6].iter().map(|(_, collective)| collective(&x, &world)).collect();
         assert_eq!(crate::support::launches(&results), 0);
         assert!(distributed::send(&x, 0, &world).check().unwrap_err().to_string().contains("cannot send to itself"));
+        assert!(all_max(&x.astype(DType::C64), &world).check().unwrap_err().to_string().contains("no order"));
         assert!(broadcast(&x, 1, &world).check().unwrap_err().to_string().contains("has no rank 1"));
     });
 }
@@ -188,6 +191,57 @@ fn mpi_collectives_run_in_the_order_in_which_they_were_made() {
 }
 
 #[test]
+#[ignore = "needs Open MPI"]
+fn mpi_messages_to_one_rank_keep_their_order_whichever_is_evaluated_first() {
+    in_ranks(2, &[], |world| {
+        let message = |value: i32| match world.rank() {
+            0 => distributed::send(&Array::scalar(value), 1, world),
+            _ => distributed::recv(&[], DType::I32, 0, world),
+        };
+        for late_rank in 0..2 {
+            let messages = [message(10), message(20)];
+            if world.rank() == late_rank {
+                eval(&messages[1]).unwrap();
+            }
+            assert_eq!(messages.map(|message| message.item::<i32>().unwrap()), [10, 20]);
+        }
+
+        // The same for collectives on complex arrays, of which only a part is kept.
+        let sums = [1, 10].map(|value| all_sum(&Array::scalar(value).astype(DType::C64), world).real());
+        eval(&sums[world.rank()]).unwrap();
+        assert_eq!(sums.map(|sum| sum.item::<f32>().unwrap()), [2.0, 20.0]);
+    });
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn mpi_an_input_that_is_not_read_has_a_zero_gradient_even_if_the_cotangent_is_infinite() {
+    in_ranks(2, &[], |world| {
+        let gradient = grad(|x: &Array| broadcast(x, 0, world) * f64::INFINITY)(&Array::scalar(1.0f32));
+        assert_eq!(floats(&gradient), [[f32::INFINITY], [0.0]][world.rank()]);
+    });
+}
+
+#[test]
+fn bad_placements_are_errors() {
+    let (world, here) = (distributed::init().unwrap(), Placement::Rank(0));
+    let x = Array::scalar(3.0f32);
+    let refusal = |stages: &Stages, placements: &[Placement], results: &[(&Array, Vec<Placement>)]| {
+        stages.distribute(placements, results, &world).unwrap_err().to_string()
+    };
+    let mut stages = Stages::begin();
+    assert!(refusal(&stages, &[here], &[(&x, vec![here])]).contains("needs an input"));
+    let hidden = stages.input(&x) * 2;
+    stages.enter(1);
+    let output = hidden + 1;
+    let results = [(&output, vec![Placement::Everywhere])];
+    assert!(refusal(&stages, &[here, here], &[]).contains("needs a result"));
+    assert!(refusal(&stages, &[here], &results).contains("stage 1 has no placement"));
+    assert!(refusal(&stages, &[here, Placement::Rank(1)], &results).contains("has no rank 1"));
+    assert_eq!(floats(&stages.distribute(&[here, here], &results, &world).unwrap()[0]), [7.0]);
+}
+
+#[test]
 #[ignore = "needs an NVIDIA card, NCCL and Open MPI"]
 fn nccl_collectives_equal_numpys_in_a_communicator_of_one() {
     in_ranks(1, &[("FERROFUSE_COLLECTIVES", "nccl"), ("FERROFUSE_DEVICE", "cuda")], |world| {
@@ -198,27 +252,27 @@ fn nccl_collectives_equal_numpys_in_a_communicator_of_one() {
 }
 
 /// Rank 0 waits in a collective, while rank 1 does something else.
-fn desert(world: &Group, instead: impl FnOnce()) {
+fn wait_for_rank_1(world: &Group, instead: impl FnOnce()) {
     if world.rank() == 0 { eval(&all_sum(&Array::scalar(1), world)).unwrap() } else { instead() }
 }
 
 #[test]
 #[ignore = "needs Open MPI"]
 fn mpi_ranks_end_with_the_message_of_the_one_that_fails() {
-    assert_job_fails("error: rank 1: no good", |world| desert(world, || distributed::abort("no good")));
+    assert_job_fails("error: rank 1: no good", |world| wait_for_rank_1(world, || distributed::abort("no good")));
 }
 
 #[test]
 #[ignore = "needs Open MPI"]
 fn mpi_ranks_do_not_wait_for_one_that_has_ended() {
-    assert_job_fails("rank 1 has ended, and this one still waits for it", |world| desert(world, || ()));
+    assert_job_fails("rank 1 has ended, and this one still waits for it", |world| wait_for_rank_1(world, || ()));
 }
 
 #[test]
 #[ignore = "needs Open MPI"]
 fn mpi_ranks_do_not_wait_for_one_that_is_silent() {
     let stop = || drop(Command::new("sh").arg("-c").arg(format!("kill -STOP {}", std::process::id())).status());
-    assert_job_fails("rank 0 has not heard from rank 1 for 2 s", |world| desert(world, stop));
+    assert_job_fails("rank 0 has not heard from rank 1 for 2 s", |world| wait_for_rank_1(world, stop));
 }
 
 #[test]

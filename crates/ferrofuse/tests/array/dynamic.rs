@@ -23,7 +23,7 @@ fn a_mask_finds_and_selects_its_elements_in_order() {
 }
 
 #[test]
-fn unique_values_come_with_their_places_and_counts() {
+fn unique_values_come_with_their_indices_and_counts() {
     let x = Array::from([[2.0, f32::NAN, -0.0], [0.0, 2.0, f32::NAN], [-1.0, 2.0, 7.0]]);
     let (values, first, inverse, counts) = x.unique_all();
     assert_eq!(format!("{:?}", floats(&values)), "[-1.0, -0.0, 2.0, 7.0, NaN]");

@@ -69,11 +69,13 @@ fn singular_and_empty_matrices_have_what_can_be_defined() {
     let identity = Array::eye(3, DType::F32);
     assert_eq!(floats(&grad(|a: &Array| la::pinv(a).trace())(&identity)), floats(&-&identity));
     assert_eq!(floats(&grad(|a: &Array| la::norm(a, ..))(&identity.zeros_like())), [0.0; 9]);
+    let quasinorm = |x: &Array| la::norm_with(x, 0, la::NormOptions::new().order(0.5));
+    assert_close(&floats(&grad(quasinorm)(&Array::from([0.0f32, 1.0, 4.0]))), &[0.0, 3.0, 1.5], 1e-6);
 }
 
 /// The last left vector of a 3 x 2 matrix is the normalised cross product of its columns, up to a sign.
 #[test]
-fn the_further_vectors_of_a_full_svd_have_a_gradient() {
+fn the_extra_vectors_of_a_full_svd_have_a_gradient() {
     let a = Array::from_slice(&[1.0f32, 0.5, -0.3, 2.0, 0.7, -1.1], &[3, 2]);
     let weights = Array::from_slice(&[1.0f32, 2.0, 4.0], &[3]);
     let by_svd = grad(|a: &Array| (la::svd(a).0.slice(s![.., 2]).square() * &weights).sum(..))(&a);

@@ -34,6 +34,19 @@ fn lengths_of_one_stage_of_several_and_with_large_prime_factors() {
     }
 }
 
+/// Even and odd lengths take different paths, and those that 4 divides have a frequency without a partner.
+#[test]
+fn real_transforms_of_every_short_length() {
+    for n in (1..=20).chain([1024, 1026]) {
+        let (x, samples) = (noisy(&[2, n], n as u64), noise(2 * n, n as u64));
+        let pairs: Vec<f32> = samples.iter().flat_map(|&sample| [sample, 0.0]).collect();
+        let want: Vec<f32> = pairs.chunks(2 * n).flat_map(|row| (0..=n / 2).flat_map(|k| frequency(row, k))).collect();
+        assert_close(&floats(&fft::rfft(&x, -1).view_as_real()), &want, 1e-5);
+        let spectrum = Array::from_slice(&want, &[2, n / 2 + 1, 2]).view_as_complex();
+        assert_close(&floats(&fft::irfft_with(&spectrum, -1, FftOptions::new().length(n))), &samples, 1e-5);
+    }
+}
+
 #[test]
 fn a_signal_comes_back_from_its_frames() {
     let x = noisy(&[2, 100], 1);
@@ -45,6 +58,7 @@ fn a_signal_comes_back_from_its_frames() {
 fn bad_settings_are_errors() {
     let (x, kind) = (noisy(&[8], 1), |x: Array| x.check().unwrap_err().kind());
     assert_eq!(kind(fft::rfft(&x.astype(DType::C64), 0)), ErrorKind::DType);
+    assert_eq!([fft::fftfreq(0, 1.0), fft::rfftfreq(0, 1.0)].map(kind), [ErrorKind::Shape; 2]);
     assert_eq!(kind(fft::fft2(&x)), ErrorKind::Index);
     assert_eq!(kind(fft::fft_with(&x, 0, FftOptions::new().length(0))), ErrorKind::Shape);
     assert_eq!(kind(fft::fft_with(&x, 0, FftOptions::new().length(usize::MAX))), ErrorKind::Size);

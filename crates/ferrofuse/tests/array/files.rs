@@ -47,6 +47,7 @@ fn rows_are_read_from_shards_in_files_and_in_memory() {
         read(&[7, 8, 99_999, 100_000, 7]).unwrap(),
         [21, 22, 23, 24, 25, 26, 299_997, 299_998, 299_999, -1, -2, -3, 21, 22, 23]
     );
+    assert_eq!(io::read_rows(&shards, &Array::arange(0)).unwrap().shape(), [0, 3]);
     for (outcome, mention) in [(read(&[100_001]), "no row 100001"), (read(&[-1]), "no row -1")] {
         assert!(outcome.unwrap_err().to_string().contains(mention));
     }
@@ -129,6 +130,14 @@ fn what_is_saved_comes_back() {
             assert_same(loaded, array);
         }
     }
+}
+
+#[test]
+fn names_in_an_npz_file_are_not_paths() {
+    let (_folder, path) = scratch();
+    let names = ["../up", "/root", "a//b", "a\\b", "dense/kernel:0", "é:0"];
+    io::save_npz(&path, names.map(|name| (name, Array::scalar(1)))).unwrap();
+    assert!(io::load_npz(&path).unwrap().keys().eq(names));
 }
 
 #[test]
@@ -225,6 +234,8 @@ fn damage_is_an_error_that_names_the_file_and_the_array() {
         (r#""shape":[4294967296,4294967296],"data_offsets":[0,0]"#, "does not match"),
         (r#""shape":[1],"data_offsets":[4,8]"#, "starts at"),
         (r#""shape":[-2],"data_offsets":[0,8]"#, "-2"),
+        (r#""shape":[2],"data_offsets":[8]"#, "`data_offsets`"),
+        (r#""data_offsets":[0,8]"#, "`shape`"),
     ] {
         format(LOAD_SAFETENSORS, &tensors(entry), &["`w`", cause]);
     }

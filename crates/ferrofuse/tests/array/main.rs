@@ -9,7 +9,7 @@ mod custom;
 mod debug;
 mod delta_rule;
 mod devices;
-#[cfg(unix)]
+#[cfg(all(unix, feature = "distributed"))]
 mod distributed;
 mod donation;
 mod dynamic;

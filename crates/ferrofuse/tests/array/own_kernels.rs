@@ -54,7 +54,7 @@ fn a_kernel_compiles_and_takes_a_custom_gradient() {
 }
 
 #[test]
-fn mistakes_come_back_as_failed_arrays() {
+fn errors_come_back_as_failed_arrays() {
     let x = noisy(&[2, 3], 1);
     let kind = |[array]: [Array; 1]| array.check().unwrap_err().kind();
     assert_eq!(kind(kernel::run(&[2, 4], |point| [point.load(&x).exp()])), ErrorKind::Shape);

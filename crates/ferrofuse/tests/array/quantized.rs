@@ -37,7 +37,7 @@ impl Fixtures {
         }
     }
 
-    /// Packed rows `[rows.., depth]` of so many of the fixture's blocks in a scattered order, and their numbers.
+    /// Packed rows `[rows.., depth]` of this many of the fixture's blocks in a scattered order, and their numbers.
     fn shuffled(&self, format: Format, rows: &[usize], blocks: usize) -> (Quantized, Array) {
         let (stored, count) = (512 / format.block_values(), rows.iter().product::<usize>());
         let order: Vec<u32> = (0..count * blocks).map(|at| ((at * at / 3 + at / 5) % stored) as u32).collect();

@@ -5,7 +5,7 @@ use ferrofuse::{Array, DType, ErrorKind, compile, eval, grad, s, shape};
 
 use crate::support::{assert_close, floats, launches, noisy, on_own_stream};
 
-/// `x` turned in `f64`. `angle` takes the sequence, the token and the pair.
+/// `x` rotated in `f64`. `angle` takes the sequence, the token and the pair.
 fn rotated(x: &Array, dims: usize, adjacent: bool, angle: impl Fn(usize, usize, usize) -> f64) -> Vec<f32> {
     let mut values = floats(x);
     for (row, head) in values.chunks_mut(x.dim(3)).enumerate() {
@@ -66,7 +66,7 @@ fn every_pairing_and_part_of_a_strided_head() {
 }
 
 #[test]
-fn sections_deal_the_pairs_to_three_axes() {
+fn sections_assign_the_pairs_to_three_axes() {
     let (x, plain) = (noisy(&[1, 2, 2, 16], 1), RopeOptions::new(16, 50.0));
     let places = [[3, 4], [20, 21], [50, 40]];
     let positions = Array::from_slice(places.as_flattened(), &[3, 1, 2]);
@@ -122,7 +122,7 @@ fn many_threads_make_one_table_which_outlives_them() {
 }
 
 #[test]
-fn a_dropped_input_is_turned_in_place() {
+fn a_dropped_input_is_rotated_in_place() {
     for options in [RopeOptions::new(64, 1e4), RopeOptions::new(64, 1e4).adjacent_pairs(), RopeOptions::new(16, 1e4)] {
         on_own_stream(|stream| {
             let x = noisy(&[1, 64, 32, 64], 1);

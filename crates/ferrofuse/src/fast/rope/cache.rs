@@ -1,4 +1,4 @@
-//! The arrays that rotations take from the host, kept for each stream and set of options and shared by all threads.
+//! An LRU cache of the arrays that RoPE uploads, by stream and options. All threads share it.
 //!
 //! Sharing does more than save uploads. Layers that get the same arrays build equal graphs for their cosines and sines,
 //! which the compiler then computes once.
@@ -31,7 +31,7 @@ struct Entry {
 /// The most recently used come first.
 static ENTRIES: Mutex<VecDeque<Entry>> = Mutex::new(VecDeque::new());
 
-/// The arrays for the current device. If `make` has to run, other threads wait for it, so it must not come back here.
+/// The arrays for the current device. If `make` has to run, other threads wait for it, so it must not use the cache.
 pub(super) fn get<const N: usize>(
     options: &RopeOptions,
     contents: Contents,

@@ -1,4 +1,4 @@
-//! Rotary position embedding.
+//! Rotary position embedding (RoPE).
 
 mod cache;
 mod options;
@@ -15,7 +15,7 @@ use crate::error::{bail, ensure};
 use crate::ops::{Term, working_type};
 use crate::{Array, DType, Operand, Result, async_eval, s, shape, r#where};
 
-/// Turns pairs of channels of `x`, `[batch, heads, tokens, size]`, by their positions times a frequency for each pair.
+/// Rotates pairs of channels of `x`, `[batch, heads, tokens, size]`, by their positions times a frequency for each pair.
 ///
 /// | `positions` | meaning |
 /// | --- | --- |
@@ -32,25 +32,29 @@ use crate::{Array, DType, Operand, Result, async_eval, s, shape, r#where};
 /// use ferrofuse::fast::{RopeOptions, rope};
 ///
 /// let x = Array::from_slice(&[1.0f32, 0.0], &[1, 1, 1, 2]);
-/// let turned = rope(&x, 1_000_000, &RopeOptions::new(2, 10_000.0)).to_vec::<f32>()?;
-/// assert!((turned[1] - 1e6f64.sin() as f32).abs() < 2e-6);
+/// let rotated = rope(&x, 1_000_000, &RopeOptions::new(2, 10_000.0)).to_vec::<f32>()?;
+/// assert!((rotated[1] - 1e6f64.sin() as f32).abs() < 2e-6);
 /// # Ok::<(), ferrofuse::Error>(())
 /// ```
 #[track_caller]
 pub fn rope(x: &Array, positions: impl Operand, options: &RopeOptions) -> Array {
-    let positions = positions.term();
-    Array::op("rope", &[x].into_iter().chain(positions.array()).collect::<Vec<_>>(), || {
-        let positions = token_positions(x, positions, options)?;
-        if x.size() == 0 {
-            return options.check().map(|()| x.clone());
-        }
-        rotate(x, &positions, &positions.max_keepdims([1, 2]).squeeze(2), options)
-    })
+    #[track_caller]
+    #[inline(never)]
+    fn inner(x: &Array, positions: Term, options: &RopeOptions) -> Array {
+        Array::op("rope", &[&[x], positions.array().as_slice()].concat(), || {
+            let positions = token_positions(x, positions, options)?;
+            if x.size() == 0 {
+                return options.check().map(|()| x.clone());
+            }
+            rotate(x, &positions, &positions.max_keepdims([1, 2]).squeeze(2), options)
+        })
+    }
+    inner(x, positions.term(), options)
 }
 
 /// [`rope`], where dynamic NTK and LongRoPE take each token's frequencies from `lengths`, `[batch, tokens]`.
 ///
-/// A chunk of a prompt is then turned as it would be in one call over the whole prompt.
+/// A chunk of a prompt is then rotated as it would be in one call over the whole prompt.
 ///
 /// ```
 /// use ferrofuse::fast::{RopeOptions, RopeScaling, rope, rope_at_lengths};
@@ -65,7 +69,7 @@ pub fn rope(x: &Array, positions: impl Operand, options: &RopeOptions) -> Array 
 #[track_caller]
 pub fn rope_at_lengths(x: &Array, positions: impl Operand, lengths: &Array, options: &RopeOptions) -> Array {
     let positions = positions.term();
-    Array::op("rope_at_lengths", &[x, lengths].into_iter().chain(positions.array()).collect::<Vec<_>>(), || {
+    Array::op("rope_at_lengths", &[&[x, lengths], positions.array().as_slice()].concat(), || {
         let positions = token_positions(x, positions, options)?;
         ensure!(lengths.shape() == [x.dim(0), x.dim(2)], Shape, "lengths must be [{}, {}]", x.dim(0), x.dim(2));
         ensure!(lengths.dtype().is_integer(), DType, "lengths must be integers, not {}", lengths.dtype());
@@ -79,7 +83,7 @@ pub fn rope_at_lengths(x: &Array, positions: impl Operand, lengths: &Array, opti
 /// Rotates `x` in sequences that end at the positions `last`.
 fn rotate(x: &Array, positions: &Array, last: &Array, options: &RopeOptions) -> Result<Array> {
     let angles = Phases::new(options, last)?.angles(positions, working_type(x.dtype()));
-    turn(x, cos_and_sin(&angles, options), options)
+    apply_rotation(x, cos_and_sin(&angles, options), options)
 }
 
 /// The cosines and the sines of the first `length` positions, each `f32 [length, pairs]`, for [`rope_with_table`].
@@ -111,7 +115,7 @@ pub fn rope_table(length: usize, options: &RopeOptions) -> (Array, Array) {
 /// [`rope`] with the cosines and sines of each position read from a table, `[length, pairs]`, such as [`rope_table`]'s.
 ///
 /// The options give the rotated size, the pairing and the sections. An integer start that would leave the table is an
-/// error; a position in an array that lies outside it reads the nearest row.
+/// error; a position in an array is clamped to the table.
 ///
 /// ```
 /// use ferrofuse::fast::{RopeOptions, rope_table, rope_with_table};
@@ -126,7 +130,7 @@ pub fn rope_table(length: usize, options: &RopeOptions) -> (Array, Array) {
 #[track_caller]
 pub fn rope_with_table(x: &Array, positions: impl Operand, cos: &Array, sin: &Array, options: &RopeOptions) -> Array {
     let given = positions.term();
-    Array::op("rope_with_table", &[x, cos, sin].into_iter().chain(given.array()).collect::<Vec<_>>(), || {
+    Array::op("rope_with_table", &[&[x, cos, sin], given.array().as_slice()].concat(), || {
         options.check()?;
         let positions = token_positions(x, given, options)?.maximum(0);
         let (length, pairs, tokens) = (cos.dim(0), options.dims() / 2, x.dim(2));
@@ -137,7 +141,7 @@ pub fn rope_with_table(x: &Array, positions: impl Operand, cos: &Array, sin: &Ar
             ensure!(start >= 0 && end <= length as i128, Index, "positions {start}..{end} leave a table of {length}");
         }
         let rows = |table: &Array| table.expand_dims(0).take_along_axis(&positions, 1).astype(working_type(x.dtype()));
-        turn(x, [rows(cos), rows(sin)], options)
+        apply_rotation(x, [rows(cos), rows(sin)], options)
     })
 }
 
@@ -145,7 +149,7 @@ pub fn rope_with_table(x: &Array, positions: impl Operand, cos: &Array, sin: &Ar
 fn token_positions(x: &Array, positions: Term, options: &RopeOptions) -> Result<Array> {
     let &[batch, _, tokens, size] = x.shape() else { bail!(Shape, "x must be [batch, heads, tokens, size]") };
     ensure!(x.dtype().is_float(), DType, "x must hold floats, not {}", x.dtype());
-    ensure!(options.dims() <= size, Shape, "{} channels cannot be turned in a head of {size}", options.dims());
+    ensure!(options.dims() <= size, Shape, "{} channels cannot be rotated in a head of {size}", options.dims());
     let dtype = Term::common_type(&[positions]);
     ensure!(dtype.is_integer(), DType, "positions must be integers, not {dtype}");
     let given = positions.spread(positions.array().map_or(&[], Array::shape), DType::I32)?;
@@ -170,30 +174,30 @@ fn token_positions(x: &Array, positions: Term, options: &RopeOptions) -> Result<
 
 fn cos_and_sin(angles: &Array, options: &RopeOptions) -> [Array; 2] {
     let magnitude = options.magnitude();
-    [angles.cos(), angles.sin()].map(|wave| if magnitude == 1.0 { wave } else { wave * magnitude })
+    [angles.cos(), angles.sin()].map(|values| if magnitude == 1.0 { values } else { values * magnitude })
 }
 
 /// Rotates `x` by cosines and sines of `[batch or 1, tokens, pairs]`.
 ///
-/// Each channel meets its partner through a view that reverses an axis of size 2. The compiler unrolls the choice along
-/// that axis, so a kernel reads each pair once, in place or in a product's epilogue. Where the turned channels divide
-/// the head, the others pass through the same kernel by a second choice.
-fn turn(x: &Array, waves: [Array; 2], options: &RopeOptions) -> Result<Array> {
+/// Each channel meets its partner through a view that reverses an axis of size 2. The compiler unrolls the `where` along
+/// that axis, so a kernel reads each pair once, in place or in a product's epilogue. Where the rotated channels divide
+/// the head, the others pass through the same kernel by a second `where`.
+fn apply_rotation(x: &Array, cos_sin: [Array; 2], options: &RopeOptions) -> Result<Array> {
     let (dims, size, tokens) = (options.dims(), x.dim(3), x.dim(2));
     if !size.is_multiple_of(dims) {
         let part = s![.., .., .., ..dims];
-        return Ok(x.slice_update(part, turn(&x.slice(part), waves, options)?));
+        return Ok(x.slice_update(part, apply_rotation(&x.slice(part), cos_sin, options)?));
     }
     // The last three axes of a block of channels, of which the middle one runs through a pair.
     let (before, after) = if options.adjacent_pairs { (dims / 2, 1) } else { (1, dims / 2) };
     let blocks = x.reshaped(&[&x.shape()[..3], &[size / dims, before, 2, after]].concat())?;
-    let [cos, sin] = waves.map(|wave| wave.reshape(shape![wave.dim(0), 1, tokens, 1, before, 1, after]));
+    let [cos, sin] = cos_sin.map(|values| values.reshape(shape![values.dim(0), 1, tokens, 1, before, 1, after]));
     let own = blocks.cast(working_type(x.dtype()))?;
-    let (along, across) = (&own * cos, own.slice(s![.., .., .., .., .., ..;-1, ..]) * sin);
+    let (cos_term, sin_term) = (&own * cos, own.slice(s![.., .., .., .., .., ..;-1, ..]) * sin);
     let is_second = Array::indices_along(blocks.shape(), 5)?;
-    let mut turned = r#where(&is_second, &along + &across, &along - &across).cast(x.dtype())?;
+    let mut rotated = r#where(&is_second, &cos_term + &sin_term, &cos_term - &sin_term).cast(x.dtype())?;
     if size > dims {
-        turned = r#where(&Array::indices_along(blocks.shape(), 3)?, &blocks, turned);
+        rotated = r#where(&Array::indices_along(blocks.shape(), 3)?, &blocks, rotated);
     }
-    turned.reshaped(x.shape())
+    rotated.reshaped(x.shape())
 }

@@ -1,4 +1,4 @@
-//! The parameters of a rotation, which are checked and turned into frequencies on the host.
+//! The parameters of a rotation, which are checked and rotated into frequencies on the host.
 
 use super::scaling::{RopeScaling, Rule, period, positive};
 use crate::Result;
@@ -7,7 +7,7 @@ use crate::error::{bail, ensure};
 /// Far more channels than any head has. It keeps a bad size from becoming a huge table.
 const MAX_DIMS: usize = 1 << 16;
 
-/// How [`rope`](super::rope) turns the channels of a head.
+/// How [`rope`](super::rope) rotates the channels of a head.
 ///
 /// ```
 /// use ferrofuse::fast::{RopeOptions, RopeScaling};
@@ -33,7 +33,7 @@ pub(super) enum Source {
     Given(Vec<f32>),
 }
 
-/// How the pairs are dealt to three axes of position.
+/// How mRoPE assigns the pairs to the three axes of position.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Sections {
     counts: [usize; 3],
@@ -41,12 +41,12 @@ pub(super) struct Sections {
 }
 
 impl RopeOptions {
-    /// Turns the first `dims` channels, pairing `i` with `i + dims / 2` at the frequency `1 / base^(2i / dims)`.
+    /// Rotates the first `dims` channels, pairing `i` with `i + dims / 2` at the frequency `1 / base^(2i / dims)`.
     pub fn new(dims: usize, base: f32) -> Self {
         Self::from_source(Source::Base { dims, base })
     }
 
-    /// Turns one pair of channels for each of these frequencies, in radians a position. They take no scaling.
+    /// Rotates one pair of channels for each of these frequencies, in radians a position. They take no scaling.
     pub fn with_frequencies(frequencies: Vec<f32>) -> Self {
         Self::from_source(Source::Given(frequencies))
     }
@@ -55,7 +55,7 @@ impl RopeOptions {
         RopeOptions { source, scaling: None, adjacent_pairs: false, sections: None }
     }
 
-    /// Stretches the frequencies for a longer context.
+    /// Scales the frequencies for a longer context.
     pub fn scaling(self, scaling: impl Into<Option<RopeScaling>>) -> Self {
         Self { scaling: scaling.into(), ..self }
     }
@@ -65,17 +65,17 @@ impl RopeOptions {
         Self { adjacent_pairs: true, ..self }
     }
 
-    /// For positions with three axes (mRoPE): so many pairs follow time, the next ones height, and the last ones width.
+    /// For positions with three axes (mRoPE): how many pairs follow time, then height, then width.
     pub fn sections(self, counts: [usize; 3]) -> Self {
         Self { sections: Some(Sections { counts, interleaved: false }), ..self }
     }
 
-    /// [`sections`](Self::sections) that are dealt in turn, as in Qwen3-VL. What height and width leave goes to time.
+    /// [`sections`](Self::sections) that are interleaved, as in Qwen3-VL. The pairs that remain follow time.
     pub fn interleaved_sections(self, counts: [usize; 3]) -> Self {
         Self { sections: Some(Sections { counts, interleaved: true }), ..self }
     }
 
-    /// How many channels of a head are turned.
+    /// How many channels of a head are rotated.
     pub fn dims(&self) -> usize {
         match &self.source {
             Source::Base { dims, .. } => *dims,
@@ -112,7 +112,7 @@ impl RopeOptions {
 
     /// The shortest length with the same [frequencies](Self::frequencies) as `length`.
     ///
-    /// It is 0 unless dynamic NTK or LongRoPE is past its trained length. Keys that were turned for one length serve
+    /// It is 0 unless dynamic NTK or LongRoPE is past its trained length. Keys that were rotated for one length serve
     /// another only if this is the same for both.
     pub fn length_class(&self, length: usize) -> usize {
         match self.scaling.as_ref().map(|scaling| &scaling.rule) {

@@ -1,11 +1,11 @@
-//! The ways to stretch a rotation past the length that a model was trained on, and the frequencies that they give.
+//! RoPE scaling: the ways to extend a context past the length that a model was trained on, and their frequencies.
 
 use std::f64::consts::TAU;
 
 use crate::Result;
 use crate::error::ensure;
 
-/// How [`rope`](super::rope) stretches its frequencies, with the meanings that Hugging Face's transformers gives them.
+/// How [`rope`](super::rope) scales its frequencies, with the meanings that Hugging Face's transformers gives them.
 ///
 /// `factor` is the wanted length over the `trained` one. Each function whose name ends in `_for` takes those two
 /// lengths. A value out of range is an error of the op that uses it, or of [`RopeOptions::check`](super::RopeOptions).
@@ -84,7 +84,7 @@ impl YarnOptions {
         Self { truncate, ..self }
     }
 
-    /// How much of the slowing a pair gets, from 0 to 1.
+    /// How far a pair is interpolated, from 0 (kept) to 1 (divided by the factor).
     fn ramp(&self, pair: usize, dims: usize, base: f32, trained: usize) -> f32 {
         let pair_with =
             |turns: f32| dims as f64 * (trained as f64 / (f64::from(turns) * TAU)).ln() / (2.0 * f64::from(base).ln());
@@ -106,7 +106,7 @@ impl RopeScaling {
         Self::new(Rule::Linear, factor)
     }
 
-    /// [`linear`](Self::linear) for the fastest `fraction` of the pairs. The others do not turn.
+    /// [`linear`](Self::linear) for the fastest `fraction` of the pairs. The others do not rotate.
     pub fn proportional(factor: f32, fraction: f32) -> Self {
         Self::new(Rule::Proportional { fraction }, factor)
     }
@@ -142,30 +142,30 @@ impl RopeScaling {
 
     /// The [`linear`](Self::linear) scaling that reaches a wanted length.
     pub fn linear_for(trained: usize, wanted: usize) -> Self {
-        Self::linear(stretch(trained, wanted))
+        Self::linear(factor_for(trained, wanted))
     }
 
     /// The [`ntk`](Self::ntk) scaling that reaches a wanted length.
     pub fn ntk_for(trained: usize, wanted: usize) -> Self {
-        Self::ntk(stretch(trained, wanted))
+        Self::ntk(factor_for(trained, wanted))
     }
 
     /// The [`dynamic_ntk`](Self::dynamic_ntk) scaling for a wanted length.
     pub fn dynamic_ntk_for(trained: usize, wanted: usize) -> Self {
-        Self::dynamic_ntk(stretch(trained, wanted), trained)
+        Self::dynamic_ntk(factor_for(trained, wanted), trained)
     }
 
     /// The [`yarn`](Self::yarn) scaling that reaches a wanted length, with the settings of the paper.
     pub fn yarn_for(trained: usize, wanted: usize) -> Self {
-        Self::yarn(stretch(trained, wanted), trained, YarnOptions::new())
+        Self::yarn(factor_for(trained, wanted), trained, YarnOptions::new())
     }
 
     /// The [`llama3`](Self::llama3) scaling that reaches a wanted length, blending from 1 to 4 turns as Llama 3.1 does.
     pub fn llama3_for(trained: usize, wanted: usize) -> Self {
-        Self::llama3(stretch(trained, wanted), trained, 1.0, 4.0)
+        Self::llama3(factor_for(trained, wanted), trained, 1.0, 4.0)
     }
 
-    /// Multiplies the turned channels by this, and not by what YaRN or LongRoPE derive from their factor.
+    /// Multiplies the rotated channels by this, and not by what YaRN or LongRoPE derive from their factor.
     pub fn attention_factor(self, attention_factor: impl Into<Option<f32>>) -> Self {
         Self { attention_factor: attention_factor.into(), ..self }
     }
@@ -244,7 +244,7 @@ impl RopeScaling {
     }
 }
 
-/// The positions that a pair takes to turn by one radian, before any scaling.
+/// The positions that a pair takes to rotate by one radian, before any scaling.
 pub(super) fn period(pair: usize, dims: usize, base: f32) -> f32 {
     base.powf((2 * pair) as f32 / dims as f32)
 }
@@ -260,6 +260,6 @@ pub(super) fn positive(name: &str, value: f32) -> Result<()> {
 }
 
 /// A wanted length within the trained one needs no scaling.
-fn stretch(trained: usize, wanted: usize) -> f32 {
+fn factor_for(trained: usize, wanted: usize) -> f32 {
     (wanted.max(trained) as f64 / trained as f64) as f32
 }

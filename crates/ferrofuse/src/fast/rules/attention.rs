@@ -47,17 +47,20 @@ pub(crate) fn attention_vjp(
     let mut dsinks = given.sinks.map(Array::zeros_like);
     let mut dtables: Vec<Array> = given.tables.iter().map(|table| table.zeros_like()).collect();
     for block in problem.blocks() {
-        let earlier: Vec<&Array> = [&dq, &dk, &dv].into_iter().chain(&dmask).chain(&dsinks).chain(&dtables).collect();
+        let mut earlier = vec![&dq, &dk, &dv];
+        earlier.extend(dmask.as_ref());
+        earlier.extend(dsinks.as_ref());
+        earlier.extend(&dtables);
         let [q, dout] = [&problem.q, &of_out].map(|x| problem.rows(x, &block).depends(&earlier));
         let scores = problem.scores(&q, &block)?;
         let Softmax { weights, sink_weights, .. } = problem.softmax(&scores, &block)?;
         let dweights = dout.matmul(&transposed(&block.keys_of(&problem.v))).cast(wide)?;
-        // What each weight's cotangent is measured against.
-        let mut baseline = (&weights * &dweights).sum_keepdims(-1);
+        // FlashAttention's `delta`: the softmax's backward pass subtracts this row sum from each weight's cotangent.
+        let mut delta = (&weights * &dweights).sum_keepdims(-1);
         if let Some(cotangent) = &of_log_sum_exp {
-            baseline -= problem.rows(&cotangent.expand_dims(3), &block);
+            delta -= problem.rows(&cotangent.expand_dims(3), &block);
         }
-        let dmasked = problem.by_head(&(&weights * (&dweights - &baseline)), &block).checked()?;
+        let dmasked = problem.by_head(&(&weights * (&dweights - &delta)), &block).checked()?;
         let (dscores, dtable_parts) = problem.through_score_body(&scores, &dmasked, &block);
         let dproducts = (dscores * options.scale.to_f64()).cast(dtype)?.reshaped(weights.shape())?;
 
@@ -65,7 +68,7 @@ pub(crate) fn attention_vjp(
         dk = block.add_to_keys(&dk, transposed(&dproducts).matmul(&q));
         dv = block.add_to_keys(&dv, transposed(&weights.cast(dtype)?).matmul(&dout));
         dmask = dmask.map(|dmask| dmask.slice_update(s![.., .., block.queries.clone(), block.keys.clone()], &dmasked));
-        let dsink_part = sink_weights.map(|weights| (-weights * problem.by_head(&baseline, &block)).squeeze(3));
+        let dsink_part = sink_weights.map(|weights| (-weights * problem.by_head(&delta, &block)).squeeze(3));
         dsinks = dsinks.zip(dsink_part).map(|(dsinks, part)| block.with_queries(&dsinks, part));
         dtables = dtables.iter().zip(dtable_parts).map(|(dtable, part)| block.with_queries(dtable, part)).collect();
     }
@@ -86,7 +89,7 @@ pub(crate) fn attention_vjp(
     select(gradients.into_list(), needed)
 }
 
-/// The inputs, with each sequence's keys and values as floats in one run, and zeros past its length.
+/// The inputs, with each sequence's keys and values gathered from their pages, dequantised, and zero past its length.
 struct Problem<'a> {
     options: &'a AttentionParams,
     given: AttentionInputs<&'a Array>,
@@ -121,18 +124,18 @@ impl<'a> Problem<'a> {
         let capacity = k.dim(2) * page_table.as_ref().map_or(1, |table| table.dim(1));
         let lengths = given.lengths.map(|lengths| lengths.maximum(0).minimum(capacity).reshape(&[-1, 1, 1, 1]));
         let gather = |pages: &Array| {
-            let run = page_table.as_ref().map_or(pages.clone(), |table| pages.take(table, 0).swapaxes(1, 2));
-            run.reshaped(&[q.dim(0), pages.dim(1), capacity, pages.dim(3)])
+            let gathered = page_table.as_ref().map_or(pages.clone(), |table| pages.take(table, 0).swapaxes(1, 2));
+            gathered.reshaped(&[q.dim(0), pages.dim(1), capacity, pages.dim(3)])
         };
-        let run = |pages: &Array, which: usize| {
-            let run = match given.scales {
+        let dense = |pages: &Array, which: usize| {
+            let gathered = match given.scales {
                 Some(scales) => (gather(pages)? * gather(&scales[which].expand_dims(3))?).cast(dtype)?,
                 None => gather(pages)?.cast(dtype)?,
             };
-            let Some(lengths) = &lengths else { return run.checked() };
-            r#where(&Array::arange(capacity).expand_dims(-1).less(lengths), run, 0.0).cast(dtype)?.checked()
+            let Some(lengths) = &lengths else { return gathered.checked() };
+            r#where(&Array::arange(capacity).expand_dims(-1).less(lengths), gathered, 0.0).cast(dtype)?.checked()
         };
-        let (q, k, v) = (q.cast(dtype)?, run(k, 0)?, run(v, 1)?);
+        let (q, k, v) = (q.cast(dtype)?, dense(k, 0)?, dense(v, 1)?);
         Ok(Problem { options, given, q, k, v, page_table, lengths })
     }
 
@@ -166,10 +169,10 @@ impl<'a> Problem<'a> {
 
     /// The scaled products of a block's [rows](Problem::rows) of queries, by head and in the working type.
     fn scores(&self, q: &Array, block: &Block) -> Result<Array> {
-        // An exact head start on the scale keeps the products within the range of f16.
-        let (q, early) = if q.dtype() == DType::F16 { (q * 0.0625, 0.0625) } else { (q.clone(), 1.0) };
+        // Applying a power of two of the scale early is exact, and keeps the products within the range of f16.
+        let (q, prescale) = if q.dtype() == DType::F16 { (q * 0.0625, 0.0625) } else { (q.clone(), 1.0) };
         let products = q.matmul(&transposed(&block.keys_of(&self.k)));
-        let scaled = products.cast(working_type(q.dtype()))? * (self.options.scale.to_f64() / early);
+        let scaled = products.cast(working_type(q.dtype()))? * (self.options.scale.to_f64() / prescale);
         self.by_head(&scaled, block).checked()
     }
 
@@ -178,18 +181,30 @@ impl<'a> Problem<'a> {
         if let Some(bias) = self.bias() {
             scores += block.part_of(bias);
         }
-        let scores = self.seen(block).map_or(scores.clone(), |seen| r#where(&seen, scores, f64::NEG_INFINITY));
+        let scores = self.visible(block).map_or(scores.clone(), |visible| r#where(&visible, scores, f64::NEG_INFINITY));
         let sinks = self.given.sinks.map(|sinks| block.queries_of(sinks).expand_dims(3));
-        let largest =
-            sinks.iter().fold(scores.max_keepdims(-1), |largest, sinks| largest.maximum(sinks)).stop_gradient();
+        let mut largest = scores.max_keepdims(-1);
+        if let Some(sinks) = &sinks {
+            largest = largest.maximum(sinks);
+        }
+        let largest = largest.stop_gradient();
         let base = r#where(&largest.equal(f64::NEG_INFINITY), 0.0, &largest);
-        let (powers, sink_powers) = ((&scores - &base).exp(), sinks.map(|sinks| (sinks - &base).exp()));
-        let total = sink_powers.iter().fold(powers.sum_keepdims(-1), |total, powers| total + powers);
+        let (exps, sink_exps) = ((&scores - &base).exp(), sinks.map(|sinks| (sinks - &base).exp()));
+        let mut total = exps.sum_keepdims(-1);
+        if let Some(sink_exps) = &sink_exps {
+            total += sink_exps;
+        }
         let total = r#where(&total.equal(0.0), 1.0, &total);
-        let (share, rows) = (1.0 / &total, self.q.dim(1) / self.k.dim(1) * block.queries.len());
+        let reciprocal = 1.0 / &total;
+        let rows = self.q.dim(1) / self.k.dim(1) * block.queries.len();
         Ok(Softmax {
-            weights: (powers * &share).checked()?.reshaped(&[self.q.dim(0), self.k.dim(1), rows, block.keys.len()])?,
-            sink_weights: sink_powers.map(|powers| powers * &share),
+            weights: (exps * &reciprocal).checked()?.reshaped(&[
+                self.q.dim(0),
+                self.k.dim(1),
+                rows,
+                block.keys.len(),
+            ])?,
+            sink_weights: sink_exps.map(|exps| exps * &reciprocal),
             log_sum_exp: largest + total.log(),
         })
     }
@@ -202,17 +217,17 @@ impl<'a> Problem<'a> {
     }
 
     /// Which keys each query of a block sees, unless it sees all.
-    fn seen(&self, block: &Block) -> Option<Array> {
+    fn visible(&self, block: &Block) -> Option<Array> {
         let [query, key] = self.positions(block);
-        let age = query - &key;
-        let mut seen = Vec::from_iter(self.lengths.as_ref().map(|lengths| key.less(lengths)));
-        seen.extend(self.options.causal.then(|| age.greater_equal(0)));
-        seen.extend(self.options.window.map(|window| age.less(window.min(self.k.dim(2)))));
+        let distance = query - &key;
+        let mut visible = Vec::from_iter(self.lengths.as_ref().map(|lengths| key.less(lengths)));
+        visible.extend(self.options.causal.then(|| distance.greater_equal(0)));
+        visible.extend(self.options.window.map(|window| distance.less(window.min(self.k.dim(2)))));
         let mask = self.given.mask.map(|mask| block.part_of(mask));
-        seen.extend(
+        visible.extend(
             mask.map(|mask| if mask.dtype() == DType::Bool { mask } else { mask.not_equal(f64::NEG_INFINITY) }),
         );
-        seen.into_iter().reduce(|a, b| a & b)
+        visible.into_iter().reduce(|a, b| a & b)
     }
 
     /// A block's rows of the score body's tables.
@@ -225,8 +240,8 @@ impl<'a> Problem<'a> {
         // A hidden key is given a score of 0 and the query's own position. A body need not be finite at distances that no
         // query sees, and there a cotangent of 0 would not hide a NaN.
         let [query, key] = self.positions(block);
-        let (scores, key) = match self.seen(block) {
-            Some(seen) => (r#where(&seen, scores, 0.0), r#where(&seen, key, &query)),
+        let (scores, key) = match self.visible(block) {
+            Some(visible) => (r#where(&visible, scores, 0.0), r#where(&visible, key, &query)),
             None => (scores.clone(), key),
         };
         modified(body, &scores, &[query, key], tables).unwrap_or_else(Array::failed)
@@ -241,17 +256,17 @@ impl<'a> Problem<'a> {
         vjp(body, &(scores.clone(), self.tables(block)), cotangent).1
     }
 
-    /// The gradient of `pages` from that of the run that was gathered from them. Sequences may share a page.
-    fn to_pages(&self, run: &Array, pages: &Array) -> Result<Array> {
-        run.check()?;
-        let Some(table) = &self.page_table else { return Ok(run.clone()) };
+    /// The gradient of `pages` from that of the sequences that were gathered from them. Sequences may share a page.
+    fn to_pages(&self, gathered: &Array, pages: &Array) -> Result<Array> {
+        gathered.check()?;
+        let Some(table) = &self.page_table else { return Ok(gathered.clone()) };
         let (count, page) = (table.size(), pages.size() / pages.dim(0));
-        let by_page = run.reshaped(&[table.dim(0), pages.dim(1), table.dim(1), pages.dim(2), pages.dim(3)])?;
+        let by_page = gathered.reshaped(&[table.dim(0), pages.dim(1), table.dim(1), pages.dim(2), pages.dim(3)])?;
         let updates = by_page.swapaxes(1, 2).reshaped(&[1, count, page])?;
         let indices = table.reshaped(&[1, count, 1])?.spread(updates.shape())?;
-        let zeros = Array::literal(0, &[1, pages.dim(0), page], run.dtype())?;
+        let zeros = Array::literal(0, &[1, pages.dim(0), page], gathered.dtype())?;
         let add = Op::Scatter(Some(ReduceOp::Sum));
-        let sums = Array::primitive(add, &[&zeros, &indices, &updates], zeros.shape(), run.dtype())?;
+        let sums = Array::primitive(add, &[&zeros, &indices, &updates], zeros.shape(), gathered.dtype())?;
         sums.reshaped(pages.shape())
     }
 }
@@ -269,11 +284,11 @@ impl Block {
         mask.slice(s![.., .., self.queries.clone(), self.keys.clone()])
     }
 
-    fn keys_of(&self, run: &Array) -> Array {
-        run.slice(s![.., .., self.keys.clone()])
+    fn keys_of(&self, gathered: &Array) -> Array {
+        gathered.slice(s![.., .., self.keys.clone()])
     }
 
-    fn add_to_keys(&self, run: &Array, part: Array) -> Array {
-        run.slice_update(s![.., .., self.keys.clone()], self.keys_of(run) + part)
+    fn add_to_keys(&self, gathered: &Array, part: Array) -> Array {
+        gathered.slice_update(s![.., .., self.keys.clone()], self.keys_of(gathered) + part)
     }
 }

@@ -1,4 +1,4 @@
-//! The delta rule's inputs cut into chunks of tokens, and all that follows from each chunk before its state is known.
+//! The delta rule's inputs split into chunks of tokens, and all that follows from each chunk before its state is known.
 //!
 //! Arrays are `[chunks, batch, value_heads, rows, columns]`, in the state's type. With `S` the state before a chunk:
 //!
@@ -15,7 +15,7 @@ const CHUNK: usize = 64;
 
 /// How tokens are laid out as chunks, the last of which is padded with tokens that leave the state alone.
 #[derive(Clone, Copy)]
-pub(super) struct Grid {
+pub(super) struct ChunkLayout {
     tokens: usize,
     heads: usize,
     /// The tokens of a chunk: a power of two.
@@ -24,7 +24,7 @@ pub(super) struct Grid {
 }
 
 pub(super) struct Chunks {
-    pub grid: Grid,
+    pub layout: ChunkLayout,
     pub q: Array,
     pub k: Array,
     pub v: Array,
@@ -55,9 +55,9 @@ pub(super) struct Chunks {
     pub last_state: Array,
 }
 
-impl Grid {
+impl ChunkLayout {
     /// Chunks of `[batch, tokens, heads, size]`, with each key head repeated for its value heads.
-    pub fn cut(self, x: &Array) -> Array {
+    pub fn split(self, x: &Array) -> Array {
         let (batch, heads, width, count) = (x.dim(0), x.dim(2), x.dim(3), self.tokens.div_ceil(self.size));
         let mut x = x.astype(self.dtype);
         if !self.tokens.is_multiple_of(self.size) {
@@ -88,27 +88,27 @@ impl Chunks {
     pub fn new(inputs: &[Array]) -> Chunks {
         let (tokens, state) = (inputs[0].dim(1), &inputs[5]);
         let size = tokens.next_power_of_two().min(CHUNK);
-        let grid = Grid { tokens, heads: state.dim(1), size, dtype: state.dtype() };
-        let [q, k, v] = [0, 1, 2].map(|input| grid.cut(&inputs[input]));
-        let [g, beta] = [3, 4].map(|input| grid.cut(&inputs[input].expand_dims(-1)));
+        let layout = ChunkLayout { tokens, heads: state.dim(1), size, dtype: state.dtype() };
+        let [q, k, v] = [0, 1, 2].map(|input| layout.split(&inputs[input]));
+        let [g, beta] = [3, 4].map(|input| layout.split(&inputs[input].expand_dims(-1)));
 
         // Each span has a sum of its own. A difference of two running sums would cancel after a steep decay.
         let (row, column) = indices(size);
-        let between = r#where(&row.less(column), 0.0, grid.strictly_lower(&g).cumsum(-2).exp());
+        let between = r#where(&row.less(column), 0.0, layout.strictly_lower(&g).cumsum(-2).exp());
         let from_start = g.cumsum(-2).exp();
         let last_row = |matrices: &Array| matrices.slice(s![.., .., .., size - 1..]);
         let (to_end, across) = (transposed(&last_row(&between)), last_row(&from_start));
 
-        let overlaps = grid.strictly_lower(k.matmul(&transposed(&k)) * &between);
+        let overlaps = layout.strictly_lower(k.matmul(&transposed(&k)) * &between);
         let scores = q.matmul(&transposed(&k)) * &between;
         let inverse = unit_lower_inverse(&(&beta * &overlaps));
         let (erased, fresh) = (inverse.matmul(&(&beta * &from_start * &k)), inverse.matmul(&(&beta * &v)));
         let keys_at_end = transposed(&(&to_end * &k));
-        let transition = identity(k.dim(-1), grid.dtype) * &across - keys_at_end.matmul(&erased);
+        let transition = identity(k.dim(-1), layout.dtype) * &across - keys_at_end.matmul(&erased);
         let (states, last_state) = scan(state, &transition, &keys_at_end.matmul(&fresh));
         let written = fresh - erased.matmul(&states);
         Chunks {
-            grid,
+            layout,
             q,
             k,
             v,

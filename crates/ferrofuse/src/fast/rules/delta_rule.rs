@@ -16,8 +16,8 @@ pub(crate) fn delta_rule_decomposed(inputs: &[Array]) -> Result<[Array; 2]> {
     let (mut parts, mut state) = (Vec::<Array>::new(), inputs[5].clone());
     for start in (0..inputs[0].dim(1)).step_by(SEGMENT) {
         let part = segment(inputs, start, &state, &Vec::from_iter(parts.last().cloned()));
-        let Chunks { grid, q, from_start, scores, states, written, last_state, .. } = Chunks::new(&part);
-        parts.push(grid.join(&((from_start * q).matmul(&states) + scores.matmul(&written)), &part[2]));
+        let Chunks { layout, q, from_start, scores, states, written, last_state, .. } = Chunks::new(&part);
+        parts.push(layout.join(&((from_start * q).matmul(&states) + scores.matmul(&written)), &part[2]));
         state = last_state;
     }
     let out = concatenate(&parts, 1);
@@ -49,8 +49,8 @@ pub(crate) fn normalized_delta_rule_vjp(
     cotangents: [&Array; 2],
     needed: &[bool],
 ) -> Result<Vec<Option<Array>>> {
-    let units: Vec<Array> = inputs[..2].iter().map(normalized).chain(inputs[2..].iter().cloned()).collect();
-    let mut gradients = delta_rule_vjp(&units, cotangents, needed)?;
+    let normalized_inputs: Vec<Array> = inputs[..2].iter().map(normalized).chain(inputs[2..].iter().cloned()).collect();
+    let mut gradients = delta_rule_vjp(&normalized_inputs, cotangents, needed)?;
     for (gradient, x) in gradients.iter_mut().zip(&inputs[..2]) {
         let (wide, scale) = with_inverse_length(x);
         *gradient = gradient.take().map(|dunit| {
@@ -82,8 +82,8 @@ fn segment(inputs: &[Array], start: usize, state: &Array, earlier: &[Array]) -> 
 /// The gradients of a segment's `q`, `k`, `v`, `g` and `beta`, and that of its first state.
 fn segment_vjp(inputs: &[Array], dout: &Array, dlast_state: &Array) -> ([Array; 5], Array) {
     let chunks = Chunks::new(inputs);
-    let Chunks { grid, q, k, v, beta, from_start, between, to_end, overlaps, scores, states, written, .. } = &chunks;
-    let dout = grid.cut(dout);
+    let Chunks { layout, q, k, v, beta, from_start, between, to_end, overlaps, scores, states, written, .. } = &chunks;
+    let dout = layout.split(dout);
 
     // From the last chunk to the first, the gradient of the state that each one leaves.
     let dwritten_here = transposed(scores).matmul(&dout);
@@ -94,7 +94,7 @@ fn segment_vjp(inputs: &[Array], dout: &Array, dlast_state: &Array) -> ([Array; 
 
     // With `V' = T R`, the errors are `R = β (V - a K S)`.
     let derrors = transposed(&chunks.inverse).matmul(&(dwritten_here + (to_end * k).matmul(&dnext)));
-    let dlower = grid.strictly_lower(-derrors.matmul(&transposed(written)));
+    let dlower = layout.strictly_lower(-derrors.matmul(&transposed(written)));
     let dscores = dout.matmul(&transposed(written));
     let [dreading, drecalling] = [&dout, &derrors].map(|x| x.matmul(&transposed(states)));
     let dkeys_at_end = written.matmul(&transposed(&dnext));
@@ -107,15 +107,15 @@ fn segment_vjp(inputs: &[Array], dout: &Array, dlast_state: &Array) -> ([Array; 
     let dbeta = row_dots(&derrors, v) - &recalled + row_dots(&dlower, overlaps);
 
     // Each token's `g` gets the gradients of the logarithms of all decays whose span covers it.
-    let is_last = indices(grid.size).0.equal(grid.size - 1);
+    let is_last = indices(layout.size).0.equal(layout.size - 1);
     let dto_end = r#where(&is_last, transposed(&(to_end * row_dots(&dkeys_at_end, k))), 0.0);
     let dacross = r#where(&is_last, &chunks.across * (&dnext * states).sum_keepdims([-2, -1]), 0.0);
     let dbetween = dscores * scores + dlower * beta * overlaps + dto_end;
     let dfrom_start = from_start * row_dots(&dreading, q) - beta * recalled + dacross;
-    let dg = grid.strictly_lower(sum_from_below(&dbetween)).sum_keepdims(-1) + sum_from_below(&dfrom_start);
+    let dg = layout.strictly_lower(reverse_cumsum(&dbetween)).sum_keepdims(-1) + reverse_cumsum(&dfrom_start);
 
     let gradients = [dq, dk, beta * derrors, dg, dbeta];
-    (std::array::from_fn(|input| grid.join(&gradients[input], &inputs[input])), dstate)
+    (std::array::from_fn(|input| layout.join(&gradients[input], &inputs[input])), dstate)
 }
 
 fn row_dots(a: &Array, b: &Array) -> Array {
@@ -123,7 +123,7 @@ fn row_dots(a: &Array, b: &Array) -> Array {
 }
 
 /// The sum of each row of a chunk's matrix and all later rows.
-fn sum_from_below(matrices: &Array) -> Array {
-    let upside_down = s![.., .., .., ..;-1];
-    matrices.slice(upside_down).cumsum(-2).slice(upside_down)
+fn reverse_cumsum(matrices: &Array) -> Array {
+    let reversed_rows = s![.., .., .., ..;-1];
+    matrices.slice(reversed_rows).cumsum(-2).slice(reversed_rows)
 }

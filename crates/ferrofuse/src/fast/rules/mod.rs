@@ -1,4 +1,4 @@
-//! Attention and the delta rule in terms of other primitives: their meaning, and their backward passes.
+//! Attention and the delta rule in terms of other primitives: their decompositions, and their backward passes.
 //!
 //! Inputs and results have the layouts of [`Op::Attention`](crate::graph::Op) and `Op::DeltaRule`. Everything here is
 //! made of ops that have derivatives, so transforms nest through it.

@@ -1,4 +1,4 @@
-//! Linux maps a file under a read lease (see `fcntl(2)`), which makes a writer wait until the holder lets go.
+//! Linux maps a file under a read lease (see `fcntl(2)`), which makes a writer wait until the holder releases it.
 //!
 //! When one waits, each mapped part is replaced by a copy at the same address, and then the writer may go on.
 
@@ -16,9 +16,9 @@ use parking_lot::Mutex;
 use crate::HostBytes;
 use crate::io::tensor_file::TensorFile;
 
-/// How often leases are polled. A library cannot claim the signal that tells of a writer.
+/// How often leases are polled. A library must not install a handler for the signal that reports a writer.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// The kernel lets a writer through after 45 seconds (`fs.lease-break-time`), so a copy is given up well before.
+/// The kernel breaks the lease after 45 seconds (`fs.lease-break-time`), so a copy is given up well before.
 const COPY_TIMEOUT: Duration = Duration::from_secs(30);
 /// From `<fcntl.h>`: chooses that signal.
 const F_SETSIG: c_int = 10;
@@ -65,7 +65,7 @@ impl Mapper {
 }
 
 impl Part {
-    /// Puts private pages with the same bytes in the place of the file's, while other threads go on reading.
+    /// Replaces the file's pages by private ones with the same bytes, while other threads go on reading.
     fn detach(&self, file: &TensorFile) -> io::Result<()> {
         let length = self.map.len();
         let mut copy = file.read_pages(self.range.end - length..self.range.end)?;
@@ -95,7 +95,7 @@ pub(in crate::io) fn prefetch(file: &TensorFile, start: usize, length: usize) {
 }
 
 fn take_lease(file: &Arc<TensorFile>) -> io::Result<()> {
-    // A lease is granted there, but does not hold back those who write from the other side.
+    // A lease is granted there, but does not block writers on the server's side.
     if is_on_fuse(file) {
         return Err(io::ErrorKind::Unsupported.into());
     }
@@ -146,7 +146,7 @@ fn yield_to_writer(file: &TensorFile, polled: Instant, was_suspended: bool) -> i
     }
     let parts: Vec<Arc<Part>> = parts.iter().filter_map(Weak::upgrade).collect();
     if was_suspended && !parts.is_empty() {
-        // The writer may be through already, and other threads would compute with its bytes during the copy.
+        // The writer may have finished already, and other threads would compute with its bytes during the copy.
         file.check_unchanged()?;
     }
     for part in &parts {

@@ -1,6 +1,6 @@
 //! Maps parts of a file on the systems that can keep writers from changing the mapped bytes.
 //!
-//! Otherwise a write would show through in arrays, and a cut would kill the process with `SIGBUS`.
+//! Otherwise a write would show through in arrays, and truncation would kill the process with `SIGBUS`.
 
 #![allow(unsafe_code)]
 

@@ -11,13 +11,13 @@ use crate::{Array, Result, r#where};
 /// The image `[batch, windows.., groups, outputs]`, from operands of one type.
 pub(crate) fn convolve(image: &Array, filters: &Array, slides: &[Slide]) -> Result<Array> {
     let (groups, outputs, dtype) = (filters.dim(0), filters.dim(1), image.dtype());
-    let windows = slides.iter().map(|slide| slide.windows);
-    let shape: Vec<usize> = [image.dim(0)].into_iter().chain(windows).chain([groups, outputs]).collect();
+    let windows: Vec<usize> = slides.iter().map(|slide| slide.windows).collect();
+    let shape = [&[image.dim(0)], &windows[..], &[groups, outputs]].concat();
     if image.size() == 0 || filters.size() == 0 {
         return image.device().scope(|| Array::literal(0, &shape, dtype));
     }
     if !is_tuned(dtype) {
-        return as_sum(image, filters, slides)?.reshaped(&shape)?.cast(dtype);
+        return by_im2col(image, filters, slides)?.reshaped(&shape)?.cast(dtype);
     }
     // Depthwise kernels hold neighbouring groups in a vector.
     let is_depthwise = groups > 1 && filters.dim(-1) == 1;
@@ -27,14 +27,14 @@ pub(crate) fn convolve(image: &Array, filters: &Array, slides: &[Slide]) -> Resu
 
 /// The gradient of the filters of [`convolve`], given the `cotangent` of its result.
 pub(crate) fn filter_gradient(cotangent: &Array, image: &Array, slides: &[Slide]) -> Result<Array> {
-    let taps = slides.iter().map(|slide| slide.taps);
-    let shape: Vec<usize> = [cotangent.dim(-1), image.dim(-2)].into_iter().chain(taps).chain([image.dim(-1)]).collect();
+    let taps: Vec<usize> = slides.iter().map(|slide| slide.taps).collect();
+    let shape = [&[cotangent.dim(-1), image.dim(-2)], &taps[..], &[image.dim(-1)]].concat();
     let gradient = Array::primitive(Op::FilterGradient(slides.into()), &[cotangent, image], &shape, image.dtype())?;
     gradient.swapaxes(0, 1).checked()
 }
 
-/// [`convolve`] for the types that have no product kernel, as `[rows, groups, outputs, 1]`.
-fn as_sum(image: &Array, filters: &Array, slides: &[Slide]) -> Result<Array> {
+/// [`convolve`] for the types that have no matmul kernel, as `[rows, groups, outputs, 1]`.
+fn by_im2col(image: &Array, filters: &Array, slides: &[Slide]) -> Result<Array> {
     let (mut patches, zero) = (image.clone(), Array::literal(0, &[], image.dtype())?);
     for (slide, axis) in slides.iter().zip((1..).step_by(2)) {
         let steps =
@@ -48,10 +48,13 @@ fn as_sum(image: &Array, filters: &Array, slides: &[Slide]) -> Result<Array> {
     }
     // Each axis has become two, windows and taps. The windows go before the groups, and the taps after them.
     let (axes, groups) = (slides.len(), filters.dim(0));
-    let (windows, taps) = ((0..axes).map(|axis| 1 + 2 * axis), (0..axes).map(|axis| 2 + 2 * axis));
-    let order: Vec<usize> =
-        [0].into_iter().chain(windows).chain([2 * axes + 1]).chain(taps).chain([2 * axes + 2]).collect();
+    let order = [&[0], &every_other(1, axes)[..], &[2 * axes + 1], &every_other(2, axes), &[2 * axes + 2]].concat();
     let depth = filters.size() / (groups * filters.dim(1));
     let rows = patches.transpose(order).checked()?.reshaped(&[patches.size() / (groups * depth), groups, 1, depth])?;
     (rows * filters.reshaped(&[groups, filters.dim(1), depth])?).checked()?.reduce(ReduceOp::Sum, &[3])
+}
+
+/// The axes `first`, `first + 2`, and so on: one of each of `count` pairs.
+pub(super) fn every_other(first: usize, count: usize) -> Vec<usize> {
+    (0..count).map(|pair| first + 2 * pair).collect()
 }

@@ -50,7 +50,7 @@ impl<const N: usize> ConvOptions<N> {
         ConvOptions { dilation, ..self }
     }
 
-    /// Into how many groups the input and output channels fall. An output sees only the inputs of its group.
+    /// How many groups the input and output channels are divided into. An output sees only the inputs of its group.
     pub fn groups(self, groups: usize) -> Self {
         ConvOptions { groups, ..self }
     }
@@ -61,14 +61,9 @@ impl<const N: usize> ConvOptions<N> {
         ConvOptions { output_padding, ..self }
     }
 
-    /// The distance from the first tap of a window to its last.
-    fn reach(&self, axis: usize, taps: usize) -> usize {
-        (taps - 1).saturating_mul(self.dilation[axis])
-    }
-
-    fn slide(&self, axis: usize, windows: usize, taps: usize) -> Slide {
-        let (stride, dilation) = (self.stride[axis], self.dilation[axis]);
-        Slide { windows, taps, stride, dilation, padding: self.padding[axis].0 as i64 }
+    fn settings(&self) -> Settings<'_> {
+        let ConvOptions { stride, padding, dilation, groups, output_padding } = self;
+        Settings { stride, padding, dilation, groups: *groups, output_padding }
     }
 }
 
@@ -88,7 +83,7 @@ impl Array {
     )]
     #[track_caller]
     pub fn conv1d(&self, weight: &Array) -> Array {
-        Array::op("conv1d", &[self, weight], || forward(self, weight, ConvOptions::<1>::new()))
+        Array::op("conv1d", &[self, weight], || forward(self, weight, &ConvOptions::<1>::new().settings()))
     }
 
     /// [`Array::conv1d`] with settings. The weight's last axis has the channels of one group.
@@ -99,7 +94,7 @@ impl Array {
     )]
     #[track_caller]
     pub fn conv1d_with(&self, weight: &Array, options: ConvOptions<1>) -> Array {
-        Array::op("conv1d_with", &[self, weight], || forward(self, weight, options))
+        Array::op("conv1d_with", &[self, weight], || forward(self, weight, &options.settings()))
     }
 
     /// [`Array::conv1d`] over two axes: `[batch, height, width, channels]` with `[outputs, rows, columns, channels]`.
@@ -109,7 +104,7 @@ impl Array {
     )]
     #[track_caller]
     pub fn conv2d(&self, weight: &Array) -> Array {
-        Array::op("conv2d", &[self, weight], || forward(self, weight, ConvOptions::<2>::new()))
+        Array::op("conv2d", &[self, weight], || forward(self, weight, &ConvOptions::<2>::new().settings()))
     }
 
     /// [`Array::conv2d`] with settings. The weight's last axis has the channels of one group.
@@ -120,7 +115,7 @@ impl Array {
     )]
     #[track_caller]
     pub fn conv2d_with(&self, weight: &Array, options: ConvOptions<2>) -> Array {
-        Array::op("conv2d_with", &[self, weight], || forward(self, weight, options))
+        Array::op("conv2d_with", &[self, weight], || forward(self, weight, &options.settings()))
     }
 
     /// [`Array::conv1d`] over three axes: `[batch, depth, height, width, channels]` with `[outputs, layers, rows,
@@ -131,7 +126,7 @@ impl Array {
     )]
     #[track_caller]
     pub fn conv3d(&self, weight: &Array) -> Array {
-        Array::op("conv3d", &[self, weight], || forward(self, weight, ConvOptions::<3>::new()))
+        Array::op("conv3d", &[self, weight], || forward(self, weight, &ConvOptions::<3>::new().settings()))
     }
 
     /// [`Array::conv3d`] with settings. The weight's last axis has the channels of one group.
@@ -141,7 +136,7 @@ impl Array {
     )]
     #[track_caller]
     pub fn conv3d_with(&self, weight: &Array, options: ConvOptions<3>) -> Array {
-        Array::op("conv3d_with", &[self, weight], || forward(self, weight, options))
+        Array::op("conv3d_with", &[self, weight], || forward(self, weight, &options.settings()))
     }
 
     /// The transposed convolution: each position of `[batch, length, channels]` adds its product with `weight`,
@@ -153,7 +148,7 @@ impl Array {
     )]
     #[track_caller]
     pub fn conv_transpose1d(&self, weight: &Array, options: ConvOptions<1>) -> Array {
-        Array::op("conv_transpose1d", &[self, weight], || transposed(self, weight, options))
+        Array::op("conv_transpose1d", &[self, weight], || transposed(self, weight, &options.settings()))
     }
 
     /// [`Array::conv_transpose1d`] over two axes.
@@ -164,7 +159,7 @@ impl Array {
     )]
     #[track_caller]
     pub fn conv_transpose2d(&self, weight: &Array, options: ConvOptions<2>) -> Array {
-        Array::op("conv_transpose2d", &[self, weight], || transposed(self, weight, options))
+        Array::op("conv_transpose2d", &[self, weight], || transposed(self, weight, &options.settings()))
     }
 
     /// [`Array::conv_transpose1d`] over three axes.
@@ -174,64 +169,98 @@ impl Array {
     )]
     #[track_caller]
     pub fn conv_transpose3d(&self, weight: &Array, options: ConvOptions<3>) -> Array {
-        Array::op("conv_transpose3d", &[self, weight], || transposed(self, weight, options))
+        Array::op("conv_transpose3d", &[self, weight], || transposed(self, weight, &options.settings()))
     }
 }
 
-fn forward<const N: usize>(input: &Array, weight: &Array, options: ConvOptions<N>) -> Result<Array> {
-    let (image, filters) = in_groups(input, weight, options)?;
-    ensure!(options.output_padding == [0; N], Value, "only a transposed convolution has an output padding");
-    let (mut slides, mut padded) = (Vec::new(), input.shape().to_vec());
-    for axis in 0..N {
-        let ((before, after), taps, dilation) = (options.padding[axis], weight.dim(1 + axis), options.dilation[axis]);
-        let (size, reach) = (padded[1 + axis].saturating_add(before).saturating_add(after), options.reach(axis, taps));
-        ensure!(reach < size, Shape, "{taps} taps, {dilation} apart, do not fit in a padded axis of size {size}");
-        slides.push(options.slide(axis, (size - reach - 1) / options.stride[axis] + 1, taps));
+/// [`ConvOptions`] for any number of spatial axes.
+struct Settings<'a> {
+    stride: &'a [usize],
+    padding: &'a [(usize, usize)],
+    dilation: &'a [usize],
+    groups: usize,
+    output_padding: &'a [usize],
+}
+
+impl Settings<'_> {
+    fn spatial_axes(&self) -> usize {
+        self.stride.len()
+    }
+
+    /// The distance from the first tap of a window to its last.
+    fn span(&self, axis: usize, taps: usize) -> usize {
+        (taps - 1).saturating_mul(self.dilation[axis])
+    }
+
+    fn slide(&self, axis: usize, windows: usize, taps: usize) -> Slide {
+        let (stride, dilation) = (self.stride[axis], self.dilation[axis]);
+        Slide { windows, taps, stride, dilation, padding: self.padding[axis].0 as i64 }
+    }
+}
+
+fn forward(input: &Array, weight: &Array, settings: &Settings) -> Result<Array> {
+    let (image, filters) = in_groups(input, weight, settings)?;
+    let has_output_padding = settings.output_padding.iter().any(|&extra| extra > 0);
+    ensure!(!has_output_padding, Value, "only a transposed convolution has an output padding");
+    let mut slides = Vec::new();
+    let mut padded = input.shape().to_vec();
+    for axis in 0..settings.spatial_axes() {
+        let (before, after) = settings.padding[axis];
+        let size = input.dim(1 + axis).saturating_add(before).saturating_add(after);
+        let (taps, dilation) = (weight.dim(1 + axis), settings.dilation[axis]);
+        let span = settings.span(axis, taps);
+        ensure!(span < size, Shape, "{taps} taps, {dilation} apart, do not fit in a padded axis of size {size}");
+        slides.push(settings.slide(axis, (size - span - 1) / settings.stride[axis] + 1, taps));
         padded[1 + axis] = size;
     }
     check_padded(&padded)?;
-    Ok(input.device().scope(|| convolve(&image, &filters, &slides))?.flatten_axes(-2, -1))
+    Ok(convolve(&image, &filters, &slides)?.flatten_axes(-2, -1))
 }
 
-fn transposed<const N: usize>(input: &Array, weight: &Array, options: ConvOptions<N>) -> Result<Array> {
-    let (windows, filters) = in_groups(input, weight, options)?;
-    let (mut slides, mut sizes, mut padded) = (Vec::new(), Vec::new(), input.shape_with(N + 1, weight.dim(0)));
-    for axis in 0..N {
-        let (count, taps, extra) = (input.dim(1 + axis), weight.dim(1 + axis), options.output_padding[axis]);
-        let ((before, after), stride) = (options.padding[axis], options.stride[axis]);
-        let is_small = extra < stride.max(options.dilation[axis]);
+fn transposed(input: &Array, weight: &Array, settings: &Settings) -> Result<Array> {
+    let (windows, filters) = in_groups(input, weight, settings)?;
+    let (mut slides, mut sizes) = (Vec::new(), Vec::new());
+    let mut padded = input.shape_with(input.ndim() - 1, weight.dim(0));
+    for axis in 0..settings.spatial_axes() {
+        let (count, taps) = (input.dim(1 + axis), weight.dim(1 + axis));
+        let (stride, extra) = (settings.stride[axis], settings.output_padding[axis]);
+        let is_small = extra < stride.max(settings.dilation[axis]);
         ensure!(is_small, Value, "the output padding must be less than the stride or the dilation");
         ensure!(count > 0, Shape, "axis {} of the input is empty", 1 + axis);
-        let parts = [(count - 1).saturating_mul(stride), options.reach(axis, taps), extra, 1];
-        let (size, cut) = (parts.into_iter().fold(0, usize::saturating_add), before.saturating_add(after));
-        ensure!(cut < size, Shape, "a padding of {before} and {after} leaves nothing of an axis of size {size}");
-        slides.push(options.slide(axis, count, taps));
-        sizes.push(size - cut);
+        let last_tap = (count - 1).saturating_mul(stride).saturating_add(settings.span(axis, taps));
+        let size = last_tap.saturating_add(extra + 1);
+        let (before, after) = settings.padding[axis];
+        let cropped = before.saturating_add(after);
+        ensure!(cropped < size, Shape, "a padding of {before} and {after} leaves nothing of an axis of size {size}");
+        slides.push(settings.slide(axis, count, taps));
+        sizes.push(size - cropped);
         padded[1 + axis] = size;
     }
     check_padded(&padded)?;
     let filters = filters.swapaxes(1, -1).checked()?;
-    Ok(input.device().scope(|| convolve_transposed(&windows, &filters, &slides, &sizes))?.flatten_axes(-2, -1))
+    Ok(convolve_transposed(&windows, &filters, &slides, &sizes)?.flatten_axes(-2, -1))
 }
 
 /// Both operands in one type, each with an axis for the groups.
-fn in_groups<const N: usize>(input: &Array, weight: &Array, options: ConvOptions<N>) -> Result<(Array, Array)> {
-    let ConvOptions { stride, dilation, groups, .. } = options;
-    ensure!(input.ndim() == N + 2 && weight.ndim() == N + 2, Shape, "both arrays must have {} axes", N + 2);
+fn in_groups(input: &Array, weight: &Array, settings: &Settings) -> Result<(Array, Array)> {
+    let Settings { stride, dilation, groups, .. } = *settings;
+    let rank = settings.spatial_axes() + 2;
+    ensure!(input.ndim() == rank && weight.ndim() == rank, Shape, "both arrays must have {rank} axes");
     let positive = groups > 0 && !stride.contains(&0) && !dilation.contains(&0);
     ensure!(positive, Value, "the strides, the dilations and the number of groups must be at least 1");
     let (outputs, channels) = (weight.dim(0), weight.dim(-1));
     let fits = channels.checked_mul(groups) == Some(input.dim(-1));
     ensure!(fits, Shape, "the input has {} channels, and the weight takes {groups} × {channels}", input.dim(-1));
-    ensure!(outputs.is_multiple_of(groups), Shape, "{outputs} outputs do not fall into {groups} equal groups");
-    ensure!(!weight.shape()[1..=N].contains(&0), Shape, "the weight has no taps");
+    ensure!(outputs.is_multiple_of(groups), Shape, "{outputs} outputs do not divide into {groups} groups");
+    ensure!(!weight.shape()[1..rank - 1].contains(&0), Shape, "the weight has no taps");
 
     let dtype = promote_types(input.dtype(), weight.dtype());
-    let image = input.cast(dtype)?.reshaped(&[&input.shape()[..=N], &[groups, channels]].concat())?;
-    Ok((image, weight.cast(dtype)?.reshaped(&[&[groups, outputs / groups], &weight.shape()[1..]].concat())?))
+    let image = input.cast(dtype)?.reshaped(&[&input.shape()[..rank - 1], &[groups, channels]].concat())?;
+    let filters = weight.cast(dtype)?.reshaped(&[&[groups, outputs / groups], &weight.shape()[1..]].concat())?;
+    Ok((image, filters))
 }
 
-/// The padding is never stored, but kernels count through it.
+/// The padding is never stored, but kernels compute indices into it.
 fn check_padded(shape: &[usize]) -> Result<()> {
     let size = shape.iter().fold(1u64, |size, &axis| size.saturating_mul(axis.max(1) as u64));
     ensure!(size < 1 << 48, Shape, "with its padding the image would have the shape {shape:?}, which is too large");

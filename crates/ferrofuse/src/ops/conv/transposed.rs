@@ -1,19 +1,19 @@
 //! The transposed convolution, which is also the gradient of a convolution's image.
 //!
-//! Window `p` adds its tap `t` at `p · stride + t` of the padded image. Written as `q · stride + phase`, such a place is
-//! reached only by the taps `phase + j · stride`, from the windows `q - j`. So each phase is a convolution with a stride
-//! of 1, and no product is spent on zeros between the windows. Phases with equally many taps run as one convolution,
-//! with a set of outputs for each.
+//! It uses the polyphase decomposition. Window `p` adds its tap `t` at `p · stride + t` of the padded image. A position
+//! `q · stride + phase` is reached only by the taps `phase + j · stride`, from the windows `q - j`. So each phase is a
+//! convolution with a stride of 1, and no work is spent on zeros between the windows. Phases with equally many taps run
+//! as one convolution, with a set of output channels for each.
 
 use std::ops::Range;
 
 use ferrofuse_ir::Slide;
 
-use super::convolve;
+use super::grouped::{convolve, every_other};
 use crate::ops::helpers::along;
 use crate::{Array, Result, Slice};
 
-/// One axis of the result, as periods of `stride` places.
+/// One axis of the result, as periods of `stride` positions.
 struct Axis {
     slide: Slide,
     size: usize,
@@ -31,7 +31,7 @@ struct Phases {
     slide: Slide,
 }
 
-/// The image of `sizes` that `filters` spread `windows` over: the adjoint of [`convolve`] with the same `slides`.
+/// The adjoint of [`convolve`] with the same `slides`: from its `windows` to an image of these spatial `sizes`.
 pub(crate) fn convolve_transposed(
     windows: &Array,
     filters: &Array,
@@ -43,50 +43,74 @@ pub(crate) fn convolve_transposed(
     if windows.size() == 0 || filters.size() == 0 || sizes.contains(&0) {
         return zeros(sizes);
     }
-    let (mut windows, mut axes) = (windows.clone(), Vec::new());
+    let mut windows = windows.clone();
+    let mut axes = Vec::new();
     for (number, (&slide, &size)) in slides.iter().zip(sizes).enumerate() {
         let axis;
         (windows, axis) = Axis::new(&windows, 1 + number, slide, size)?;
         axes.push(axis);
     }
 
-    let mut canvas = zeros(&axes.iter().flat_map(|axis| [axis.periods(), axis.slide.stride]).collect::<Vec<_>>())?;
-    let mut choices: Vec<Vec<Phases>> = vec![Vec::new()];
-    for axis in &axes {
-        choices = axis
-            .phases()
-            .flat_map(|last| choices.iter().map(move |first| [&first[..], std::slice::from_ref(&last)].concat()))
-            .collect();
-    }
-    for choice in choices {
-        let part = convolve_phases(&windows, filters, &choice)?;
-        let place = choice.into_iter().flat_map(|each| [each.periods, each.phases].map(Slice::from));
-        let place: Vec<Slice> = [Slice::from(..)].into_iter().chain(place).collect();
-        canvas = if part.shape() == canvas.shape() { part } else { canvas.slice_update(&place, &part).checked()? };
+    // The image is assembled with two axes for each spatial one: its periods and its phases.
+    let split_sizes: Vec<[usize; 2]> = axes.iter().map(|axis| [axis.periods(), axis.slide.stride]).collect();
+    let mut image = zeros(split_sizes.as_flattened())?;
+    for combination in combinations(&axes) {
+        let part = convolve_phases(&windows, filters, &combination)?;
+        let mut slices = vec![Slice::from(..)];
+        for Phases { periods, phases, .. } in combination {
+            slices.push(periods.into());
+            slices.push(phases.into());
+        }
+        image = if part.shape() == image.shape() { part } else { image.slice_update(&slices, &part).checked()? };
     }
 
-    let whole = axes.iter().map(|axis| axis.periods() * axis.slide.stride);
-    let canvas = canvas.reshaped(&[batch].into_iter().chain(whole).chain([groups, channels]).collect::<Vec<_>>())?;
-    let crop: Vec<Slice> = [Slice::from(..)].into_iter().chain(axes.iter().map(|axis| axis.crop().into())).collect();
-    canvas.slice(&crop).checked()
+    let (mut shape, mut crop) = (vec![batch], vec![Slice::from(..)]);
+    for axis in &axes {
+        shape.push(axis.periods() * axis.slide.stride);
+        crop.push(axis.crop().into());
+    }
+    shape.extend([groups, channels]);
+    image.reshaped(&shape)?.slice(&crop).checked()
 }
 
-/// Some phases of each axis, as `[batch, (periods, phases).., groups, channels]`.
-fn convolve_phases(windows: &Array, filters: &Array, choice: &[Phases]) -> Result<Array> {
-    let (rank, groups, channels) = (choice.len(), filters.dim(0), filters.dim(-1));
-    let mut filters = filters.clone();
-    for (number, each) in choice.iter().enumerate() {
-        filters = each.taps(&filters, 2 + 2 * number)?;
+/// Every way to choose one set of phases from each axis.
+fn combinations(axes: &[Axis]) -> Vec<Vec<Phases>> {
+    let mut combinations = vec![Vec::new()];
+    for axis in axes {
+        let earlier = std::mem::take(&mut combinations);
+        for phases in axis.phases() {
+            for combination in &earlier {
+                let mut extended = combination.clone();
+                extended.push(phases.clone());
+                combinations.push(extended);
+            }
+        }
     }
-    let (taps, phases) = ((0..rank).map(|axis| 2 + 2 * axis), (0..rank).map(|axis| 3 + 2 * axis));
-    let order: Vec<usize> = [0].into_iter().chain(phases).chain([2 + 2 * rank]).chain(taps).chain([1]).collect();
-    let slides: Vec<Slide> = choice.iter().map(|each| each.slide).collect();
-    let result = convolve(windows, &filters.transpose(order).flatten_axes(1, 1 + rank).checked()?, &slides)?;
+    combinations
+}
 
-    let phases: Vec<usize> = choice.iter().map(|each| each.phases.len()).collect();
-    let result = result.reshaped(&[&result.shape()[..=rank], &[groups], &phases, &[channels]].concat())?;
-    let pairs = (0..rank).flat_map(|axis| [1 + axis, 2 + rank + axis]);
-    result.transpose([0].into_iter().chain(pairs).chain([1 + rank, 2 + 2 * rank]).collect::<Vec<_>>()).checked()
+/// One set of phases of each axis, as `[batch, (periods, phases).., groups, channels]`.
+fn convolve_phases(windows: &Array, filters: &Array, combination: &[Phases]) -> Result<Array> {
+    let (rank, groups, channels) = (combination.len(), filters.dim(0), filters.dim(-1));
+    let mut filters = filters.clone();
+    let (mut slides, mut phase_counts) = (Vec::new(), Vec::new());
+    for (number, phases) in combination.iter().enumerate() {
+        filters = phases.taps(&filters, 2 + 2 * number)?;
+        slides.push(phases.slide);
+        phase_counts.push(phases.phases.len());
+    }
+    // From `[groups, outputs, (taps, phases).., channels]` to `[groups, phases.. · channels, taps.., outputs]`.
+    let order = [&[0], &every_other(3, rank)[..], &[2 + 2 * rank], &every_other(2, rank), &[1]].concat();
+    let filters = filters.transpose(order).flatten_axes(1, 1 + rank).checked()?;
+    let result = convolve(windows, &filters, &slides)?;
+
+    let result = result.reshaped(&[&result.shape()[..=rank], &[groups], &phase_counts, &[channels]].concat())?;
+    let mut order = vec![0];
+    for axis in 0..rank {
+        order.extend([1 + axis, 2 + rank + axis]);
+    }
+    order.extend([1 + rank, 2 + 2 * rank]);
+    result.transpose(order).checked()
 }
 
 impl Phases {
@@ -120,7 +144,7 @@ impl Axis {
         Ok((windows, Axis { slide: spaced, size }))
     }
 
-    /// The places of the result among those of its periods.
+    /// The positions of the result within its whole periods.
     fn crop(&self) -> Range<usize> {
         let first = self.slide.padding.rem_euclid(self.slide.stride as i64) as usize;
         first..first + self.size
@@ -130,16 +154,23 @@ impl Axis {
         self.crop().end.div_ceil(self.slide.stride)
     }
 
-    /// Up to two sets of phases. The others have no tap, or no place in the result.
-    fn phases(&self) -> impl Iterator<Item = Phases> {
-        let (Slide { taps, stride, dilation, padding, .. }, crop) = (self.slide, self.crop());
-        let sets = [(0..taps % stride, taps / stride + 1), (taps % stride..stride, taps / stride)];
-        sets.into_iter().filter(|(phases, taps)| !phases.is_empty() && *taps > 0).filter_map(move |(phases, taps)| {
+    /// Up to two sets of phases. The others have no tap, or no position in the result.
+    fn phases(&self) -> Vec<Phases> {
+        let Slide { taps: all_taps, stride, dilation, padding, .. } = self.slide;
+        let crop = self.crop();
+        // The first `longer` phases have one tap more than the others.
+        let (longer, fewest_taps) = (all_taps % stride, all_taps / stride);
+        let mut sets = Vec::new();
+        for (phases, taps) in [(0..longer, fewest_taps + 1), (longer..stride, fewest_taps)] {
             let periods = usize::from(phases.end <= crop.start)..crop.end.saturating_sub(phases.start).div_ceil(stride);
+            if phases.is_empty() || taps == 0 || periods.is_empty() {
+                continue;
+            }
             let first = padding.div_euclid(stride as i64) + periods.start as i64;
             let padding = ((taps - 1) * dilation) as i64 - first;
             let slide = Slide { windows: periods.len(), taps, stride: 1, dilation, padding };
-            (!periods.is_empty()).then_some(Phases { phases, stride, periods, slide })
-        })
+            sets.push(Phases { phases, stride, periods, slide });
+        }
+        sets
     }
 }

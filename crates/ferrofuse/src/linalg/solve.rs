@@ -4,9 +4,9 @@ use ferrofuse_linalg::Method;
 
 use super::factors::unit_lower;
 use super::host::factorize;
-use super::{Triangle, adjoint, batch_axes, block, identity_for, order, single, svd_thin};
+use super::{Triangle, adjoint, batch_axes, block, identity_for, single, square_size, svd_thin};
 use crate::error::ensure;
-use crate::ops::{along, example, literal};
+use crate::ops::{along, example, inverse_permutation, literal};
 use crate::{Array, DType, Result, complex, concatenate, custom_vjp, shape, r#where};
 
 /// The `x` with `a x = b`, for real or complex square matrices. `b` is one vector or a batch of matrices, and the
@@ -17,7 +17,7 @@ pub fn solve(a: &Array, b: &Array) -> Array {
     single("solve", [a, b], |[a, b]| with_columns(a, b, |b| general(a, b)))
 }
 
-/// [`solve`] for one triangle of a real matrix. The other is not read.
+/// [`solve`] for one triangle of a real matrix. The other is not read. A zero on the diagonal gives NaN.
 #[doc = example!(
     "let x = linalg::solve_triangular(&Array::from([[2, 9], [1, 1]]), &Array::from([4, 5]), linalg::Triangle::Lower);",
     "assert_eq!(x.to_vec::<f32>()?, [2.0, 3.0]);",
@@ -88,7 +88,7 @@ fn pseudoinverse(a: &Array) -> Array {
 
 /// Checks a right-hand side, and gives it to `solve` as matrices.
 fn with_columns(a: &Array, b: &Array, solve: impl FnOnce(&Array) -> Result<Array>) -> Result<Array> {
-    let rows = order(a)?;
+    let rows = square_size(a)?;
     let columns = if b.ndim() == 1 { b.expand_dims(1) } else { b.clone() };
     ensure!(b.ndim() > 0 && columns.dim(-2) == rows, Shape, "the right-hand side must have {rows} rows");
     let x = solve(&columns)?;
@@ -115,15 +115,13 @@ pub(super) fn triangular(a: &Array, b: &Array, triangle: Triangle) -> Result<Arr
     a.check().and(b.check())?;
     let batch = shape::broadcast([batch_axes(a), batch_axes(b)])?;
     let (rank, n) = (batch.len(), a.dim(-1));
-    let own = [&vec![1; rank - batch_axes(a).len()], batch_axes(a)].concat();
-    let (kept, shared): (Vec<usize>, Vec<usize>) = (0..rank).partition(|&axis| own[axis] == batch[axis]);
+    let a_batch = [&vec![1; rank - batch_axes(a).len()], batch_axes(a)].concat();
+    let (kept, shared): (Vec<usize>, Vec<usize>) = (0..rank).partition(|&axis| a_batch[axis] == batch[axis]);
     let sizes: Vec<usize> = kept.iter().map(|&axis| batch[axis]).collect();
     let axes = [kept, vec![rank], shared, vec![rank + 1]].concat();
-    let turned = b.spread(&[&batch[..], &[n, b.dim(-1)]].concat())?.transpose(&axes).checked()?;
-    let columns = turned.flatten_axes(sizes.len() + 1, -1);
+    let permuted = b.spread(&[&batch[..], &[n, b.dim(-1)]].concat())?.transpose(&axes).checked()?;
+    let columns = permuted.flatten_axes(sizes.len() + 1, -1);
     let method = Method::SolveTriangular { upper: triangle == Triangle::Upper };
     let [x] = factorize(method, &[&a.reshaped(&[&sizes[..], &[n, n]].concat())?, &columns])?;
-    let mut back: Vec<usize> = (0..axes.len()).collect();
-    back.sort_by_key(|&axis| axes[axis]);
-    x.reshaped(turned.shape())?.transpose(back).checked()
+    x.reshaped(permuted.shape())?.transpose(inverse_permutation(&axes)).checked()
 }

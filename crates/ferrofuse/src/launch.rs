@@ -1,8 +1,9 @@
 //! What a launcher tells each of its processes through the environment.
 
-/// A process's place in a job, as its launcher gives it. Reading this loads no library.
+/// A process's rank in a job, as its launcher gives it. Reading this loads no library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[cfg_attr(not(feature = "distributed"), allow(dead_code, reason = "the choice of a GPU needs only the local rank"))]
 pub struct Launch {
     /// Its number among all processes.
     pub rank: usize,

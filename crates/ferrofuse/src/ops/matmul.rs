@@ -1,4 +1,4 @@
-//! Matrix products.
+//! Matrix products and other contractions.
 
 use ferrofuse_ir::ReduceOp;
 
@@ -10,12 +10,13 @@ use crate::{Array, Axes, DType, Result, complex, shape};
 
 impl Array {
     /// The matrix product over the last two axes, as in NumPy: leading axes broadcast, and a vector counts as a row on
-    /// the left and as a column on the right. Half types add up in `f32`.
+    /// the left and as a column on the right. Half types accumulate in `f32`.
     #[doc = example!(
         "let x = Array::from([[1.0f32, 2.0], [3.0, 4.0]]);",
         "assert_eq!(x.matmul(&x).to_vec::<f32>()?, [7.0, 10.0, 15.0, 22.0]);",
     )]
     #[track_caller]
+    #[inline(never)]
     pub fn matmul(&self, other: &Array) -> Array {
         Array::op("matmul", &[self, other], || {
             ensure!(self.ndim() > 0 && other.ndim() > 0, Shape, "both arrays need at least one axis");
@@ -33,7 +34,8 @@ impl Array {
                 let full = |matrix: [usize; 2]| [&batch[..], &matrix].concat();
                 product(&lhs.spread(&full([height, depth]))?, &rhs.spread(&full([depth, width]))?)?
             };
-            product.reshaped(&[&batch[..], rows, &[width][..usize::from(other.ndim() > 1)]].concat())
+            let columns = if other.ndim() > 1 { &[width][..] } else { &[] };
+            product.reshaped(&[&batch[..], rows, columns].concat())
         })
     }
 
@@ -65,7 +67,7 @@ impl Array {
         })
     }
 
-    /// The matrix of the products of each element of `self` with each of `other`. Both count as flat.
+    /// The matrix of the products of each element of `self` with each of `other`. Both are flattened first.
     #[doc = example!("assert_eq!(Array::from([1, 2]).outer(&Array::from([3, 4])).to_vec::<i32>()?, [3, 4, 6, 8]);")]
     #[track_caller]
     pub fn outer(&self, other: &Array) -> Array {
@@ -113,7 +115,7 @@ impl Array {
     #[track_caller]
     pub fn tensordot(&self, other: &Array, axes: impl Axes, other_axes: impl Axes) -> Array {
         Array::op("tensordot", &[self, other], || {
-            let (ours, theirs) = (shape::axes(axes, self.ndim())?, shape::axes(other_axes, other.ndim())?);
+            let (ours, theirs) = (shape::axes(&axes, self.ndim())?, shape::axes(&other_axes, other.ndim())?);
             let fits = ours.iter().map(|&axis| self.dim(axis)).eq(theirs.iter().map(|&axis| other.dim(axis)));
             ensure!(fits, Shape, "the axes {ours:?} and {theirs:?} must have the same sizes");
             let product = as_rows(self, &ours)?.matmul(&as_rows(other, &theirs)?.t());
@@ -128,7 +130,7 @@ fn as_rows(array: &Array, axes: &[usize]) -> Result<Array> {
     array.with_last(axes)?.reshaped(&shape)
 }
 
-/// Whether back ends have product and attention kernels for this type.
+/// Whether back ends have matmul and attention kernels for this type.
 pub(crate) fn is_tuned(dtype: DType) -> bool {
     matches!(dtype, DType::F32 | DType::BF16 | DType::F16)
 }

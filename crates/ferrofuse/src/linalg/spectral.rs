@@ -12,7 +12,8 @@ use crate::{Array, DType, Result};
 
 /// `(u, s, vt)`: the singular values, largest first, between two square unitary matrices. It takes complex matrices.
 ///
-/// As in PyTorch, no gradient passes through the vectors that [`svd_thin`] leaves out.
+/// The vectors that [`svd_thin`] leaves out are any basis of a subspace. Their gradient is right for a function that
+/// depends only on that subspace.
 #[doc = example!(
     "let (u, s, vt) = linalg::svd(&Array::ones(&[5, 2], DType::F32));",
     "assert_eq!([u.shape(), s.shape(), vt.shape()], [&[5, 5][..], &[2], &[2, 2]]);",
@@ -40,7 +41,7 @@ pub fn svdvals(a: &Array) -> Array {
     single("svdvals", [a], |[a]| factorize(Method::Svd(Vectors::None), &[a]).map(|[values]| values))
 }
 
-/// The eigenvalues of a symmetric or Hermitian matrix in rising order, and its eigenvectors as columns.
+/// The eigenvalues of a symmetric or Hermitian matrix in ascending order, and its eigenvectors as columns.
 ///
 /// Only the lower triangle is read. The gradient is symmetric, as in PyTorch.
 #[doc = example!(
@@ -74,13 +75,13 @@ pub fn eigvalsh_with(a: &Array, triangle: Triangle) -> Array {
     })
 }
 
-/// The eigenvalues of any real or complex square matrix in no set order, and its eigenvectors as columns of length 1.
+/// The eigenvalues of any real or complex square matrix in no particular order, and its eigenvectors as unit columns.
 ///
 /// Both are `c64`, and so are computed in single precision.
 #[doc = example!(
-    "let quarter_turn = Array::from([[0, -1], [1, 0]]);",
-    "let (values, vectors) = linalg::eig(&quarter_turn);",
-    "assert!(quarter_turn.matmul(&vectors).allclose(vectors * values).item::<bool>()?);",
+    "let rotation = Array::from([[0, -1], [1, 0]]);",
+    "let (values, vectors) = linalg::eig(&rotation);",
+    "assert!(rotation.matmul(&vectors).allclose(vectors * values).item::<bool>()?);",
 )]
 #[track_caller]
 pub fn eig(a: &Array) -> (Array, Array) {
