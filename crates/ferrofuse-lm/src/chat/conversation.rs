@@ -46,6 +46,66 @@ pub struct Conversation {
 }
 
 impl Conversation {
+    /// A conversation of these turns, with no tools and a free-form reply.
+    pub fn new(messages: Vec<Message>) -> Conversation {
+        Conversation { messages, ..Conversation::default() }
+    }
+
+    /// Sets [`tools`](field@Self::tools).
+    #[must_use]
+    pub fn tools(self, tools: Vec<Value>) -> Conversation {
+        Conversation { tools, ..self }
+    }
+
+    /// Sets [`tool_choice`](field@Self::tool_choice).
+    #[must_use]
+    pub fn tool_choice(self, tool_choice: ToolChoice) -> Conversation {
+        Conversation { tool_choice, ..self }
+    }
+
+    /// Sets [`allowed_tools`](field@Self::allowed_tools).
+    #[must_use]
+    pub fn allowed_tools(self, allowed_tools: impl Into<Option<Vec<String>>>) -> Conversation {
+        Conversation { allowed_tools: allowed_tools.into(), ..self }
+    }
+
+    /// Sets [`single_call`](field@Self::single_call).
+    #[must_use]
+    pub fn single_call(self, single_call: bool) -> Conversation {
+        Conversation { single_call, ..self }
+    }
+
+    /// Sets [`schema`](field@Self::schema).
+    #[must_use]
+    pub fn schema(self, schema: impl Into<Option<Value>>) -> Conversation {
+        Conversation { schema: schema.into(), ..self }
+    }
+
+    /// Sets [`stop`](field@Self::stop).
+    #[must_use]
+    pub fn stop(self, stop: Vec<String>) -> Conversation {
+        Conversation { stop, ..self }
+    }
+
+    /// Sets [`reasoning_effort`](field@Self::reasoning_effort).
+    #[must_use]
+    pub fn reasoning_effort(self, reasoning_effort: impl Into<Option<ReasoningEffort>>) -> Conversation {
+        Conversation { reasoning_effort: reasoning_effort.into(), ..self }
+    }
+
+    /// Sets [`continue_last_message`](field@Self::continue_last_message).
+    #[must_use]
+    pub fn continue_last_message(self, continue_last_message: bool) -> Conversation {
+        Conversation { continue_last_message, ..self }
+    }
+
+    /// Adds one of the template's [`variables`](field@Self::variables), such as `enable_thinking`.
+    #[must_use]
+    pub fn variable(mut self, name: impl Into<String>, value: impl Into<Value>) -> Conversation {
+        self.variables.insert(name.into(), value.into());
+        self
+    }
+
     /// The tools that the model is shown.
     pub(super) fn offered(&self) -> &[Value] {
         if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }

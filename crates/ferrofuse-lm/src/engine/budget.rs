@@ -34,6 +34,31 @@ pub struct EngineOptions {
     pub draft: Draft,
 }
 
+impl EngineOptions {
+    /// The defaults, which depend on the device.
+    pub fn new() -> EngineOptions {
+        EngineOptions::default()
+    }
+
+    /// Sets [`cache_bytes`](field@Self::cache_bytes).
+    #[must_use]
+    pub fn cache_bytes(self, cache_bytes: impl Into<Option<u64>>) -> EngineOptions {
+        EngineOptions { cache_bytes: cache_bytes.into(), ..self }
+    }
+
+    /// Sets [`max_sequences`](field@Self::max_sequences).
+    #[must_use]
+    pub fn max_sequences(self, max_sequences: impl Into<Option<usize>>) -> EngineOptions {
+        EngineOptions { max_sequences: max_sequences.into(), ..self }
+    }
+
+    /// Sets [`draft`](field@Self::draft).
+    #[must_use]
+    pub fn draft(self, draft: Draft) -> EngineOptions {
+        EngineOptions { draft, ..self }
+    }
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Budget {
     pub pages: usize,

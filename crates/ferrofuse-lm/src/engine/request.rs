@@ -60,6 +60,90 @@ impl Request {
         Request { prompt, ..Request::default() }
     }
 
+    /// Sets [`images`](field@Self::images).
+    #[must_use]
+    pub fn images(self, images: Vec<PlacedImage>) -> Request {
+        Request { images, ..self }
+    }
+
+    /// Sets [`sampling`](field@Self::sampling).
+    #[must_use]
+    pub fn sampling(self, sampling: Sampling) -> Request {
+        Request { sampling, ..self }
+    }
+
+    /// Sets [`max_tokens`](field@Self::max_tokens).
+    #[must_use]
+    pub fn max_tokens(self, max_tokens: impl Into<Option<usize>>) -> Request {
+        Request { max_tokens: max_tokens.into(), ..self }
+    }
+
+    /// Sets [`min_tokens`](field@Self::min_tokens).
+    #[must_use]
+    pub fn min_tokens(self, min_tokens: usize) -> Request {
+        Request { min_tokens, ..self }
+    }
+
+    /// Sets [`end_tokens`](field@Self::end_tokens).
+    #[must_use]
+    pub fn end_tokens(self, end_tokens: Vec<u32>) -> Request {
+        Request { end_tokens, ..self }
+    }
+
+    /// Sets [`frequency_penalty`](field@Self::frequency_penalty).
+    #[must_use]
+    pub fn frequency_penalty(self, frequency_penalty: f32) -> Request {
+        Request { frequency_penalty, ..self }
+    }
+
+    /// Sets [`presence_penalty`](field@Self::presence_penalty).
+    #[must_use]
+    pub fn presence_penalty(self, presence_penalty: f32) -> Request {
+        Request { presence_penalty, ..self }
+    }
+
+    /// Sets [`penalty_window`](field@Self::penalty_window).
+    #[must_use]
+    pub fn penalty_window(self, penalty_window: impl Into<Option<usize>>) -> Request {
+        Request { penalty_window: penalty_window.into(), ..self }
+    }
+
+    /// Sets [`logit_bias`](field@Self::logit_bias).
+    #[must_use]
+    pub fn logit_bias(self, logit_bias: impl Into<BTreeMap<u32, f32>>) -> Request {
+        Request { logit_bias: logit_bias.into(), ..self }
+    }
+
+    /// Sets [`logprobs`](field@Self::logprobs).
+    #[must_use]
+    pub fn logprobs(self, logprobs: impl Into<Option<usize>>) -> Request {
+        Request { logprobs: logprobs.into(), ..self }
+    }
+
+    /// Sets [`prompt_logprobs`](field@Self::prompt_logprobs).
+    #[must_use]
+    pub fn prompt_logprobs(self, prompt_logprobs: impl Into<Option<usize>>) -> Request {
+        Request { prompt_logprobs: prompt_logprobs.into(), ..self }
+    }
+
+    /// Sets [`grammar`](field@Self::grammar).
+    #[must_use]
+    pub fn grammar(self, grammar: impl Into<Option<Grammar>>) -> Request {
+        Request { grammar: grammar.into(), ..self }
+    }
+
+    /// Sets [`branches`](field@Self::branches).
+    #[must_use]
+    pub fn branches(self, branches: Vec<usize>) -> Request {
+        Request { branches, ..self }
+    }
+
+    /// Sets [`cache_salt`](field@Self::cache_salt).
+    #[must_use]
+    pub fn cache_salt(self, cache_salt: impl Into<String>) -> Request {
+        Request { cache_salt: cache_salt.into(), ..self }
+    }
+
     /// A request for the embedding of some tokens.
     pub(crate) fn pooled(tokens: Vec<u32>, pooling: Pooling) -> Request {
         Request { max_tokens: Some(0), pooling: Some(pooling), ..Request::new(tokens) }

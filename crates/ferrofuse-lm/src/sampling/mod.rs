@@ -48,6 +48,53 @@ impl Default for Sampling {
 }
 
 impl Sampling {
+    /// Greedy decoding, with no penalty and no filter.
+    pub fn new() -> Sampling {
+        Sampling::default()
+    }
+
+    /// Sets [`suppressed_tokens`](field@Self::suppressed_tokens).
+    #[must_use]
+    pub fn suppressed_tokens(self, suppressed_tokens: Vec<u32>) -> Sampling {
+        Sampling { suppressed_tokens, ..self }
+    }
+
+    /// Sets [`repetition_penalty`](field@Self::repetition_penalty).
+    #[must_use]
+    pub fn repetition_penalty(self, repetition_penalty: f32) -> Sampling {
+        Sampling { repetition_penalty, ..self }
+    }
+
+    /// Sets [`temperature`](field@Self::temperature).
+    #[must_use]
+    pub fn temperature(self, temperature: f32) -> Sampling {
+        Sampling { temperature, ..self }
+    }
+
+    /// Sets [`top_k`](field@Self::top_k).
+    #[must_use]
+    pub fn top_k(self, top_k: usize) -> Sampling {
+        Sampling { top_k, ..self }
+    }
+
+    /// Sets [`top_p`](field@Self::top_p).
+    #[must_use]
+    pub fn top_p(self, top_p: f32) -> Sampling {
+        Sampling { top_p, ..self }
+    }
+
+    /// Sets [`min_p`](field@Self::min_p).
+    #[must_use]
+    pub fn min_p(self, min_p: f32) -> Sampling {
+        Sampling { min_p, ..self }
+    }
+
+    /// Sets [`seed`](field@Self::seed).
+    #[must_use]
+    pub fn seed(self, seed: impl Into<Option<u64>>) -> Sampling {
+        Sampling { seed: seed.into(), ..self }
+    }
+
     /// Names the first setting that is out of its range.
     pub fn check(&self) -> Result<()> {
         let ranges = [

@@ -20,6 +20,50 @@ pub struct GenerateOptions {
     pub shown_tokens: Vec<u32>,
 }
 
+impl GenerateOptions {
+    /// Greedy decoding until the context is full. Most programs start from
+    /// [`Generator::default_options`](crate::Generator::default_options) instead, which has the model's end tokens.
+    pub fn new() -> GenerateOptions {
+        GenerateOptions::default()
+    }
+
+    /// Sets [`sampling`](field@Self::sampling).
+    #[must_use]
+    pub fn sampling(self, sampling: Sampling) -> GenerateOptions {
+        GenerateOptions { sampling, ..self }
+    }
+
+    /// Sets [`penalty_window`](field@Self::penalty_window).
+    #[must_use]
+    pub fn penalty_window(self, penalty_window: impl Into<Option<usize>>) -> GenerateOptions {
+        GenerateOptions { penalty_window: penalty_window.into(), ..self }
+    }
+
+    /// Sets [`max_tokens`](field@Self::max_tokens).
+    #[must_use]
+    pub fn max_tokens(self, max_tokens: impl Into<Option<usize>>) -> GenerateOptions {
+        GenerateOptions { max_tokens: max_tokens.into(), ..self }
+    }
+
+    /// Sets [`end_tokens`](field@Self::end_tokens).
+    #[must_use]
+    pub fn end_tokens(self, end_tokens: Vec<u32>) -> GenerateOptions {
+        GenerateOptions { end_tokens, ..self }
+    }
+
+    /// Sets [`stop`](field@Self::stop).
+    #[must_use]
+    pub fn stop(self, stop: Vec<String>) -> GenerateOptions {
+        GenerateOptions { stop, ..self }
+    }
+
+    /// Sets [`shown_tokens`](field@Self::shown_tokens).
+    #[must_use]
+    pub fn shown_tokens(self, shown_tokens: Vec<u32>) -> GenerateOptions {
+        GenerateOptions { shown_tokens, ..self }
+    }
+}
+
 /// Why a reply ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "snake_case")]

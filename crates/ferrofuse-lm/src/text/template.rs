@@ -37,6 +37,26 @@ impl Default for ChatOptions {
     }
 }
 
+impl ChatOptions {
+    /// The defaults: a generation prompt, and no further variables.
+    pub fn new() -> ChatOptions {
+        ChatOptions::default()
+    }
+
+    /// Sets [`add_generation_prompt`](field@Self::add_generation_prompt).
+    #[must_use]
+    pub fn add_generation_prompt(self, add_generation_prompt: bool) -> ChatOptions {
+        ChatOptions { add_generation_prompt, ..self }
+    }
+
+    /// Adds one of the template's [`variables`](field@Self::variables), such as `enable_thinking`.
+    #[must_use]
+    pub fn variable(mut self, name: impl Into<String>, value: impl Into<Value>) -> ChatOptions {
+        self.variables.insert(name.into(), value.into());
+        self
+    }
+}
+
 /// A model's chat template, with the special tokens that it may name. It renders as transformers does.
 #[derive(Clone, Debug, Default)]
 pub struct ChatTemplate {
