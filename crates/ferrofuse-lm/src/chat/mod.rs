@@ -121,7 +121,7 @@ impl ChatFormat {
         }
         if let Some(placeholder) = placeholder {
             let images = Message::all_images(&prompt.messages);
-            request.images = self.vision.place(&mut request.prompt, placeholder, &images, self.context)?;
+            request.images = self.vision.section(&mut request.prompt, placeholder, &images, self.context)?;
             for positions in request.images.iter().map(|image| image.positions()) {
                 let later = request.branches.iter_mut().filter(|branch| **branch > positions.start);
                 later.for_each(|branch| *branch += positions.len() - 1);

@@ -35,7 +35,7 @@ impl Encoder {
         let template = ChatTemplate::open(&files)?;
         let named_eos = template.special_token("eos_token").and_then(|token| tokenizer.token_id(token));
         let end_tokens: Vec<u32> = named_eos.into_iter().chain(files.end_tokens()?).collect();
-        let chat = template.exists().then(|| ChatWriter::new(template.timeless()));
+        let chat = template.exists().then(|| ChatWriter::new(template.with_fixed_time()));
         let closing = tokenizer.encode_verbatim(chat.as_ref().map_or("", |chat| &chat.closing))?;
         let is_marker = |token: &u32| tokenizer.is_special(*token) || end_tokens.contains(token);
         let markers: Vec<u32> =

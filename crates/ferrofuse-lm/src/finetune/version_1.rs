@@ -48,7 +48,7 @@ fn weights_digest(decoder: &Decoder) -> Result<u64> {
 /// `None` for data that version 1 could not read.
 fn data_digest(origin: &Origin) -> Option<u64> {
     let tokenizer = Tokenizer::load(&origin.model).ok()?;
-    let template = ChatTemplate::load(&origin.model).ok()?.timeless();
+    let template = ChatTemplate::load(&origin.model).ok()?.with_fixed_time();
     let encoder = Encoder { writer: PromptWriter::new(template.clone()), tokenizer, template };
     let mut all = Vec::new();
     for (_, record) in formats::json_records(&origin.data).ok()? {

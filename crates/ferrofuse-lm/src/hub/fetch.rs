@@ -141,7 +141,7 @@ impl<'a> Snapshot<'a> {
         let mut text: Vec<&str> = Vec::new();
         if options.text {
             self.names.iter().filter(|name| is_config_file(name)).try_for_each(|name| fetch(name))?;
-            text.extend(needed::among(&self.names));
+            text.extend(needed::text_files(&self.names));
         }
         let wants_all = options.update || !has_weights || text.last().is_some_and(|last| !self.has(last));
         let has_adapter = self.names.contains(adapter::CONFIG_FILE) && !self.names.contains(adapter::STATE_FILE);
@@ -150,7 +150,7 @@ impl<'a> Snapshot<'a> {
             let files = [adapter::WEIGHTS_FILE, adapter::CONFIG_FILE];
             files.into_iter().filter(|&name| self.names.contains(name)).try_for_each(fetch)?;
         }
-        text.into_iter().filter(|name| wants_all || needed::matters(name, &self.folder, load)).try_for_each(fetch)?;
+        text.into_iter().filter(|name| wants_all || needed::is_needed(name, &self.folder, load)).try_for_each(fetch)?;
         self.check_adapter(load)
     }
 
@@ -265,7 +265,7 @@ impl<'a> Snapshot<'a> {
     fn header_folder(&self, index: Option<&str>, weights: &[RemoteFile]) -> Result<HeaderFolder> {
         let header_folder = HeaderFolder::new(&self.cache)?;
         if let Choice::Checkpoint = self.choice {
-            let small = [CONFIG].into_iter().chain(index).chain(needed::among(&self.names));
+            let small = [CONFIG].into_iter().chain(index).chain(needed::text_files(&self.names));
             small.filter(|name| self.has(name)).try_for_each(|name| header_folder.copy(&self.folder, name))?;
         }
         for file in weights {

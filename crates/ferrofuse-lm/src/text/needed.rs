@@ -13,14 +13,14 @@ use crate::checkpoint::files::read_object;
 /// The text files among `names`, each after those that may take its place.
 ///
 /// The tokenizer is last, so that a fetch that broke off never leaves a model that runs without the others.
-pub(crate) fn among(names: &BTreeSet<String>) -> impl Iterator<Item = &str> {
+pub(crate) fn text_files(names: &BTreeSet<String>) -> impl Iterator<Item = &str> {
     let further = names.iter().map(String::as_str).filter(|name| further_template(name).is_some());
     let known = [TEMPLATE_FILE].into_iter().chain(JSON_FILES).chain(OLDER_FILES).chain([GENERATION_CONFIG, TOKENIZER]);
     further.chain(known.filter_map(|name| names.get(name).map(String::as_str)))
 }
 
 /// Whether a text file could change a result, now that those before it are in `folder`.
-pub(crate) fn matters(name: &str, folder: &Path, options: &LoadOptions) -> bool {
+pub(crate) fn is_needed(name: &str, folder: &Path, options: &LoadOptions) -> bool {
     let uses_own_template = options.chat_template.is_none();
     if let Some(template) = further_template(name) {
         return uses_own_template && [DEFAULT, TOOL_USE].contains(&template);

@@ -100,7 +100,7 @@ impl ChatTemplate {
     }
 
     /// The template with its clock stopped, so that it renders the same text on any day.
-    pub(crate) fn timeless(self) -> ChatTemplate {
+    pub(crate) fn with_fixed_time(self) -> ChatTemplate {
         ChatTemplate { time: Some(STOPPED_AT), ..self }
     }
 

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use ferrofuse_lm::dialect::{self, Call, Dialect, Lark, Mark, Miss, Place, Scan, Syntax, Tools};
+use ferrofuse_lm::dialect::{self, Call, Dialect, Lark, Markup, Miss, Scan, Section, Syntax, Tools};
 use ferrofuse_lm::{ChatFormat, ChatTemplate, Conversation, Generator, Message, ToolChoice};
 use serde_json::{Value, json};
 
@@ -414,10 +414,10 @@ impl Dialect for AtSigns {
         &AT_SIGNS
     }
 
-    fn read_mark<'a>(&self, text: &'a str, _: Place, tools: &Tools) -> Scan<(Mark, &'a str)> {
+    fn read_markup<'a>(&self, text: &'a str, _: Section, tools: &Tools) -> Scan<(Markup, &'a str)> {
         let (name, rest) = dialect::name(dialect::after(text, "@@")?, char::is_whitespace)?;
-        tools.find(name).ok_or(Miss::Never)?;
-        Ok((Mark::Call(Call::with_json_arguments(name, &AT_SIGNS)), dialect::after(rest, "{")?))
+        tools.find(name).ok_or(Miss::Mismatch)?;
+        Ok((Markup::Call(Call::with_json_arguments(name, &AT_SIGNS)), dialect::after(rest, "{")?))
     }
 
     fn calls_rule(&self, lark: &mut Lark) -> String {

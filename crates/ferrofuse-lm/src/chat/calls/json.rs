@@ -42,11 +42,11 @@ fn read<'a>(mut rest: &'a str, syntax: &'static Syntax, accepts: impl Fn(&Object
             return require(accepts(&call)).map(|()| (Call::open(name, Arguments::Json(arguments)), rest));
         }
     }
-    let outer: Object = serde_json::from_str(&json).map_err(|_| Miss::Never)?;
+    let outer: Object = serde_json::from_str(&json).map_err(|_| Miss::Mismatch)?;
     // OpenAI's API has the call within a `function`.
     let call = outer.get("function").and_then(Value::as_object).unwrap_or(&outer);
     require(accepts(call))?;
-    let (name, arguments) = name(call).zip(arguments(call)).ok_or(Miss::Never)?;
+    let (name, arguments) = name(call).zip(arguments(call)).ok_or(Miss::Mismatch)?;
     Ok((Call::whole(name, arguments), rest))
 }
 
@@ -97,7 +97,7 @@ impl JsonArguments {
         while self.reader.depth() > 0 {
             match self.reader.take(text, if self.are_closed { &mut passed_over } else { json }) {
                 Ok(rest) => *text = rest,
-                Err(miss) => return miss == Miss::Never,
+                Err(miss) => return miss == Miss::Mismatch,
             }
             self.are_closed |= self.reader.depth() == self.outer_depth;
         }

@@ -15,7 +15,7 @@ use self::json::JsonArguments;
 pub use self::tools::Tools;
 use self::xml::XmlArguments;
 pub(super) use self::xml::{END_KEY, END_VALUE, FUNCTION, KEY, VALUE, in_pairs};
-use super::dialect::{Mark, Place, Syntax};
+use super::dialect::{Markup, Section, Syntax};
 use super::scan::{Miss, Scan, after, first, require};
 
 /// The pattern of a text that [`bare_json`] may take for a call.
@@ -79,35 +79,35 @@ impl Arguments {
 }
 
 /// A call in JSON or XML, after a marker that has announced one. Its function may be any.
-pub(super) fn marked<'a>(text: &'a str, tools: &Tools, syntax: &'static Syntax) -> Scan<(Mark, &'a str)> {
+pub(super) fn marked<'a>(text: &'a str, tools: &Tools, syntax: &'static Syntax) -> Scan<(Markup, &'a str)> {
     require(!tools.is_empty())?;
     let (call, rest) = first([json::head(text, syntax), xml::head(text, tools, syntax)])?;
-    Ok((Mark::Call(call), rest))
+    Ok((Markup::Call(call), rest))
 }
 
 /// A call whose marker the model has left out: after another call, in XML anywhere, or as the start of the answer.
 pub(super) fn unmarked<'a>(
     text: &'a str,
-    place: Place,
+    section: Section,
     tools: &Tools,
     syntax: &'static Syntax,
-) -> Scan<(Mark, &'a str)> {
-    if place == Place::AfterCall {
+) -> Scan<(Markup, &'a str)> {
+    if section == Section::AfterCall {
         return marked(text, tools, syntax);
     }
-    require(tools.forgives_any())?;
+    require(tools.allows_any_unmarked())?;
     let in_xml = |text| xml::head(text, tools, syntax);
     let in_either = |text| first([json::bare_head(text, syntax), in_xml(text)]);
     let wrapped = WRAPPERS.into_iter().map(|(opener, closer)| {
         let (call, rest) = in_either(after(text, opener)?)?;
         Ok((Call { closer: Some(closer), ..call }, rest))
     });
-    let (call, rest) = match place {
-        Place::AnswerStart => first([in_either(text), first(wrapped)])?,
-        Place::Reasoning | Place::Content => in_xml(text)?,
-        _ => return Err(Miss::Never),
+    let (call, rest) = match section {
+        Section::AnswerStart => first([in_either(text), first(wrapped)])?,
+        Section::Reasoning | Section::Content => in_xml(text)?,
+        _ => return Err(Miss::Mismatch),
     };
-    require(tools.forgives(&call.name)).map(|()| (Mark::Call(call), rest))
+    require(tools.allows_unmarked(&call.name)).map(|()| (Markup::Call(call), rest))
 }
 
 /// A call that is only a JSON object, or the first of a list of them.
@@ -115,9 +115,9 @@ pub(super) fn bare_json<'a>(
     text: &'a str,
     syntax: &'static Syntax,
     accepts: impl Fn(&str) -> bool,
-) -> Scan<(Mark, &'a str)> {
+) -> Scan<(Markup, &'a str)> {
     let (call, rest) = json::bare_head(text, syntax)?;
-    require(accepts(&call.name)).map(|()| (Mark::Call(call), rest))
+    require(accepts(&call.name)).map(|()| (Markup::Call(call), rest))
 }
 
 /// A text as it is written between the quotes of a JSON string.

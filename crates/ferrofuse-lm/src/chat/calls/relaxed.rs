@@ -53,12 +53,12 @@ impl RelaxedJson {
 
     fn take_in_string<'a>(&mut self, text: &'a str, quote: &str, json: &mut String) -> Scan<&'a str> {
         let is_raw = Some(quote) == self.syntax.string_delimiter;
-        let before_closer = |last: &str| strip(strip(text, last)?, self.syntax.call_closer.ok_or(Miss::Never)?);
+        let before_closer = |last: &str| strip(strip(text, last)?, self.syntax.call_closer.ok_or(Miss::Mismatch)?);
         // A string may hold the call's closer. But after the last brace, or at the start of a line, that shows that
         // a quote is missing; and only in the first case is it plain where.
         let left_open = require(is_raw).and_then(|()| before_closer("}")).map(|_| text);
         match first([strip(text, quote), left_open]) {
-            Err(Miss::Never) => {}
+            Err(Miss::Mismatch) => {}
             end => {
                 let rest = end?;
                 (self.quote, self.next) = (None, Next::Punctuation);
@@ -67,8 +67,8 @@ impl RelaxedJson {
             }
         }
         match require(!is_raw).and_then(|()| before_closer("\n")) {
-            Err(Miss::Never) => {}
-            closer => return closer.and(Err(Miss::Never)),
+            Err(Miss::Mismatch) => {}
+            closer => return closer.and(Err(Miss::Mismatch)),
         }
         if !is_raw && let Some(escape) = text.strip_prefix('\\') {
             return take_escape(escape, quote, json);
@@ -81,9 +81,9 @@ impl RelaxedJson {
     }
 
     fn take_outside<'a>(&mut self, text: &'a str, json: &mut String) -> Scan<&'a str> {
-        let character = text.chars().next().ok_or(Miss::NotYet)?;
+        let character = text.chars().next().ok_or(Miss::Incomplete)?;
         match first(self.markers().map(|marker| strip(text, marker).map(|rest| (marker, rest)))) {
-            Err(Miss::Never) => {}
+            Err(Miss::Mismatch) => {}
             marker => return marker.and_then(|(marker, rest)| self.take_marker(marker, text, rest, json)),
         }
         let rest = &text[character.len_utf8()..];
@@ -111,7 +111,9 @@ impl RelaxedJson {
             }
             ':' => self.next = Next::Value,
             ',' => match first([after(rest, last_closer), after(rest, "]")]) {
-                Err(Miss::Never) => self.next = if self.closers.last() == Some(&']') { Next::Value } else { Next::Key },
+                Err(Miss::Mismatch) => {
+                    self.next = if self.closers.last() == Some(&']') { Next::Value } else { Next::Key }
+                }
                 trailing => return trailing.map(|_| rest),
             },
             _ if character.is_whitespace() => {}
@@ -152,8 +154,8 @@ impl RelaxedJson {
         let after_key = if self.is_in_keywords() { "=" } else { ":" };
         let own_ends = is_key.then_some(after_key).into_iter().chain(self.is_in_keywords().then_some(")"));
         let ends: Vec<&str> = self.markers().chain([",", "{", "}", "[", "]", "\"", "\n"]).chain(own_ends).collect();
-        let (length, end) = scan::find(text, &ends).ok_or(Miss::NotYet)?;
-        let (end, word) = (end.ok_or(Miss::NotYet)?, text[..length].trim_end());
+        let (length, end) = scan::find(text, &ends).ok_or(Miss::Incomplete)?;
+        let (end, word) = (end.ok_or(Miss::Incomplete)?, text[..length].trim_end());
         let literal = json_literal(word);
         let is_literal = ["null", "true", "false"].contains(&literal) || word.starts_with(|c: char| !c.is_alphabetic());
         let is_string = self.next == Next::Value && self.syntax.string_delimiter.is_some() && !is_literal;
@@ -174,13 +176,13 @@ impl RelaxedJson {
 /// Takes what follows a backslash. Unless that makes an escape, the backslash is meant as itself.
 fn take_escape<'a>(text: &'a str, quote: &str, json: &mut String) -> Scan<&'a str> {
     let mut characters = text.chars();
-    let is_escape = match characters.next().ok_or(Miss::NotYet)? {
+    let is_escape = match characters.next().ok_or(Miss::Incomplete)? {
         '\'' if quote == "'" => {
             json.push('\'');
             return Ok(&text[1..]);
         }
         'u' => match characters.take(4).position(|digit| !digit.is_ascii_hexdigit()) {
-            None if text.len() < "u0000".len() => return Err(Miss::NotYet),
+            None if text.len() < "u0000".len() => return Err(Miss::Incomplete),
             other => other.is_none(),
         },
         character => "\"\\/bfnrt".contains(character),

@@ -38,15 +38,15 @@ impl Tools {
     /// Whether a call of this name counts even where the model has not marked it as it should.
     ///
     /// No grammar guards such a call, so one to a strict function does not.
-    pub fn forgives(&self, name: &str) -> bool {
-        self.find(name).is_some_and(|function| self.is_forgiving(function))
+    pub fn allows_unmarked(&self, name: &str) -> bool {
+        self.find(name).is_some_and(|function| self.may_be_unmarked(function))
     }
 
-    pub(super) fn forgives_any(&self) -> bool {
-        self.functions.iter().any(|function| self.is_forgiving(function))
+    pub(super) fn allows_any_unmarked(&self) -> bool {
+        self.functions.iter().any(|function| self.may_be_unmarked(function))
     }
 
-    fn is_forgiving(&self, function: &Value) -> bool {
+    fn may_be_unmarked(&self, function: &Value) -> bool {
         !self.has_schema && function["strict"] != true
     }
 }

@@ -45,9 +45,9 @@ impl XmlArguments {
         while self.parameter.as_mut().is_none_or(|parameter| parameter.read(text, self.tags, json)) {
             self.parameter = None;
             let (key, rest) = match self.tags.key(text) {
-                Ok((_, "")) | Err(Miss::NotYet) => break,
+                Ok((_, "")) | Err(Miss::Incomplete) => break,
                 Ok(tag) => tag,
-                Err(Miss::Never) => return self.tags.close(text, json),
+                Err(Miss::Mismatch) => return self.tags.close(text, json),
             };
             *text = self.tags.unpadded(rest);
             json.push_str(&format!("{}\"{}\":", std::mem::replace(&mut self.separator, ","), escaped(key)));
@@ -71,7 +71,8 @@ impl Parameter {
     /// Says whether the value has ended.
     fn read(&mut self, text: &mut &str, tags: Tags, json: &mut String) -> bool {
         let mut ends = text.match_indices(['\n', '<']).map(|(at, _)| (at, tags.end_of_value(&text[at..])));
-        let (length, end) = ends.find(|(_, end)| *end != Err(Miss::Never)).unwrap_or((text.len(), Err(Miss::NotYet)));
+        let (length, end) =
+            ends.find(|(_, end)| *end != Err(Miss::Mismatch)).unwrap_or((text.len(), Err(Miss::Incomplete)));
         self.held.push_str(&text[..length]);
         *text = end.unwrap_or(&text[length..]);
         if !self.is_quoted && self.types.must_be_string(&self.held) {
@@ -144,6 +145,6 @@ impl Tags {
             *text = rest;
             json.push('}');
         }
-        end != Err(Miss::NotYet)
+        end != Err(Miss::Incomplete)
     }
 }

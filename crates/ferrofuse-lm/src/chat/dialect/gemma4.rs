@@ -6,8 +6,8 @@
 //! ```
 
 use super::{
-    Call, Dialect, Lark, Mark, Miss, Place, ReasoningTags, Repair, Scan, Syntax, Tools, after, first, name, require,
-    strip,
+    Call, Dialect, Lark, Markup, Miss, ReasoningTags, Repair, Scan, Section, Syntax, Tools, after, first, name,
+    require, strip,
 };
 use crate::ChatTemplate;
 use crate::chat::{calls, repair};
@@ -45,11 +45,11 @@ impl Dialect for Gemma4 {
         &SYNTAX
     }
 
-    fn read_mark<'a>(&self, text: &'a str, place: Place, tools: &Tools) -> Scan<(Mark, &'a str)> {
+    fn read_markup<'a>(&self, text: &'a str, section: Section, tools: &Tools) -> Scan<(Markup, &'a str)> {
         // The models open the channel again within an answer, and repeat tags, even when they are not to think.
         let thought = after(text, CHANNEL).and_then(|name| match strip(name, "thought") {
-            Err(Miss::NotYet) => Ok((Mark::Unfinished, "")),
-            reasoning => reasoning.map(|rest| (Mark::Enter(Place::Reasoning), rest)),
+            Err(Miss::Incomplete) => Ok((Markup::Unfinished, "")),
+            reasoning => reasoning.map(|rest| (Markup::Enter(Section::Reasoning), rest)),
         });
         let stray = first([CHANNEL, END_CHANNEL, END_CALL].map(|tag| after(text, tag)));
         let marked = after(text, CALL).and_then(|call| {
@@ -57,10 +57,10 @@ impl Dialect for Gemma4 {
             let call_proper = first([after(call, "call:"), Ok(call)]).and_then(|call| head(call, |_| true));
             first([calls::marked(call, tools, &SYNTAX), call_proper])
         });
-        let without_opener = require(place == Place::AnswerStart && !tools.is_empty())
-            .and_then(|()| head(after(text, "call:")?, |name| tools.forgives(name)));
-        let unmarked = calls::unmarked(text, place, tools, &SYNTAX);
-        first([thought, stray.map(|rest| (Mark::Enter(place), rest)), marked, without_opener, unmarked])
+        let without_opener = require(section == Section::AnswerStart && !tools.is_empty())
+            .and_then(|()| head(after(text, "call:")?, |name| tools.allows_unmarked(name)));
+        let unmarked = calls::unmarked(text, section, tools, &SYNTAX);
+        first([thought, stray.map(|rest| (Markup::Enter(section), rest)), marked, without_opener, unmarked])
     }
 
     fn calls_rule(&self, lark: &mut Lark) -> String {
@@ -82,11 +82,11 @@ impl Dialect for Gemma4 {
 }
 
 /// Reads `NAME{`, or a name alone before the closer.
-fn head(text: &str, accepts: impl Fn(&str) -> bool) -> Scan<(Mark, &str)> {
+fn head(text: &str, accepts: impl Fn(&str) -> bool) -> Scan<(Markup, &str)> {
     let is_end = |character: char| matches!(character, '{' | '<') || character.is_whitespace();
     let (function, rest) = name(text.trim_start(), is_end)?;
     require(accepts(function))?;
     let with_arguments = after(rest, "{").map(|rest| (Call::with_json_arguments(function, &SYNTAX), rest));
     let without = strip(rest, END_CALL).map(|_| (Call::whole(function, Default::default()), rest));
-    first([with_arguments, without]).map(|(call, rest)| (Mark::Call(call), rest))
+    first([with_arguments, without]).map(|(call, rest)| (Markup::Call(call), rest))
 }

@@ -5,7 +5,7 @@
 //! ```
 
 use super::{
-    Call, Dialect, Hermes, Lark, Mark, Place, ReasoningTags, Scan, Syntax, Tools, after, first, name, require,
+    Call, Dialect, Hermes, Lark, Markup, ReasoningTags, Scan, Section, Syntax, Tools, after, first, name, require,
 };
 use crate::ChatTemplate;
 use crate::chat::calls::{self, END_KEY, END_VALUE, KEY, VALUE};
@@ -29,10 +29,10 @@ impl Dialect for Glm {
         &SYNTAX
     }
 
-    fn read_mark<'a>(&self, text: &'a str, place: Place, tools: &Tools) -> Scan<(Mark, &'a str)> {
+    fn read_markup<'a>(&self, text: &'a str, section: Section, tools: &Tools) -> Scan<(Markup, &'a str)> {
         let marked =
             after(text, Hermes::CALL).and_then(|call| first([calls::marked(call, tools, &SYNTAX), head(call, tools)]));
-        first([marked, calls::unmarked(text, place, tools, &SYNTAX)])
+        first([marked, calls::unmarked(text, section, tools, &SYNTAX)])
     }
 
     fn calls_rule(&self, lark: &mut Lark) -> String {
@@ -44,10 +44,10 @@ impl Dialect for Glm {
 }
 
 /// Reads a name, before tagged arguments or before the JSON that a grammar enforces.
-fn head<'a>(text: &'a str, tools: &Tools) -> Scan<(Mark, &'a str)> {
+fn head<'a>(text: &'a str, tools: &Tools) -> Scan<(Markup, &'a str)> {
     require(!tools.is_empty())?;
     let (function, rest) = name(text.trim_start(), |next| matches!(next, '<' | '{') || next.is_whitespace())?;
     let tagged = calls::in_pairs(function, rest, tools, Hermes::END_CALL).map(|call| (call, rest));
     let in_json = after(rest, "{").map(|rest| (Call::with_json_arguments(function, &SYNTAX), rest));
-    first([tagged, in_json]).map(|(call, rest)| (Mark::Call(call), rest))
+    first([tagged, in_json]).map(|(call, rest)| (Markup::Call(call), rest))
 }

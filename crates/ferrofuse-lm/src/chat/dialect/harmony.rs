@@ -8,7 +8,7 @@
 use serde_json::Value;
 
 use super::{
-    Call, Dialect, Lark, Mark, Miss, Place, ReasoningTags, Repair, Scan, Syntax, Tools, after, first, require,
+    Call, Dialect, Lark, Markup, Miss, ReasoningTags, Repair, Scan, Section, Syntax, Tools, after, first, require,
 };
 use crate::{ChatTemplate, Conversation, ReasoningEffort};
 
@@ -50,14 +50,14 @@ impl Dialect for Harmony {
         &SYNTAX
     }
 
-    fn read_mark<'a>(&self, text: &'a str, place: Place, tools: &Tools) -> Scan<(Mark, &'a str)> {
+    fn read_markup<'a>(&self, text: &'a str, section: Section, tools: &Tools) -> Scan<(Markup, &'a str)> {
         let opening = first([START, CHANNEL, CONSTRAIN, MESSAGE, RECIPIENT].map(|tag| after(text, tag)));
         let next = opening.and_then(|_| header(text, tools)).map(|found| match found {
             // A header ends a message that lacks its own end, so such a call is no part of the reasoning.
-            (Mark::Call(_), _) if place == Place::Reasoning => (Mark::Enter(Place::Start), text),
+            (Markup::Call(_), _) if section == Section::Reasoning => (Markup::Enter(Section::Start), text),
             found => found,
         });
-        first([after(text, END).map(|rest| (Mark::Enter(Place::Start), rest)), next])
+        first([after(text, END).map(|rest| (Markup::Enter(Section::Start), rest)), next])
     }
 
     fn calls_rule(&self, lark: &mut Lark) -> String {
@@ -83,14 +83,14 @@ impl Dialect for Harmony {
 }
 
 /// Reads a header word by word, as models put the recipient before or after the channel, and name several channels.
-fn header<'a>(text: &'a str, tools: &Tools) -> Scan<(Mark, &'a str)> {
+fn header<'a>(text: &'a str, tools: &Tools) -> Scan<(Markup, &'a str)> {
     let (header, body) = text.split_once(MESSAGE).map_or((text, None), |(header, body)| (header, Some(body)));
     require(header.len() <= MAX_HEADER_BYTES && !header.trim_start().contains('\n'))?;
     let Some(body) = body else {
         return if header.trim_start().starts_with(RECIPIENT) && !header.contains("functions.") {
-            Err(Miss::NotYet)
+            Err(Miss::Incomplete)
         } else {
-            Ok((Mark::Unfinished, ""))
+            Ok((Markup::Unfinished, ""))
         };
     };
     let words = SYNTAX.markers.iter().fold(header.to_owned(), |words, marker| words.replace(marker, " "));
@@ -98,16 +98,16 @@ fn header<'a>(text: &'a str, tools: &Tools) -> Scan<(Mark, &'a str)> {
     let Some(recipient) = recipients.rfind(|&recipient| recipient != "assistant") else {
         let channel = words.split_whitespace().rfind(|word| ["analysis", "commentary", "final"].contains(word));
         return Ok((
-            Mark::Enter(if channel == Some("analysis") { Place::Reasoning } else { Place::AnswerStart }),
+            Markup::Enter(if channel == Some("analysis") { Section::Reasoning } else { Section::AnswerStart }),
             body,
         ));
     };
     let function = recipient.strip_prefix("functions.").or(tools.find(recipient).map(|_| recipient));
     match (function.filter(|_| !tools.is_empty()), after(body, "{")) {
-        (Some(function), Ok(rest)) => Ok((Mark::Call(Call::with_json_arguments(function, &SYNTAX)), rest)),
-        (Some(_), Err(Miss::NotYet)) => Ok((Mark::Unfinished, "")),
+        (Some(function), Ok(rest)) => Ok((Markup::Call(Call::with_json_arguments(function, &SYNTAX)), rest)),
+        (Some(_), Err(Miss::Incomplete)) => Ok((Markup::Unfinished, "")),
         // The models were trained with a browser and Python, and call them even when they are not offered.
-        _ => Ok((Mark::Enter(Place::Reasoning), body)),
+        _ => Ok((Markup::Enter(Section::Reasoning), body)),
     }
 }
 

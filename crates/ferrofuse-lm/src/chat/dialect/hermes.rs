@@ -1,6 +1,6 @@
 //! Each call between `<tool_call>` tags: JSON as Hermes, Qwen2 and Qwen3 write it, or XML as Qwen3.5 does.
 
-use super::{Dialect, Lark, Mark, Place, Scan, Syntax, Tools, after, first};
+use super::{Dialect, Lark, Markup, Scan, Section, Syntax, Tools, after, first};
 use crate::ChatTemplate;
 use crate::chat::calls;
 
@@ -26,9 +26,9 @@ impl Dialect for Hermes {
         &SYNTAX
     }
 
-    fn read_mark<'a>(&self, text: &'a str, place: Place, tools: &Tools) -> Scan<(Mark, &'a str)> {
+    fn read_markup<'a>(&self, text: &'a str, section: Section, tools: &Tools) -> Scan<(Markup, &'a str)> {
         let marked = after(text, Hermes::CALL).and_then(|call| calls::marked(call, tools, &SYNTAX));
-        first([marked, calls::unmarked(text, place, tools, &SYNTAX)])
+        first([marked, calls::unmarked(text, section, tools, &SYNTAX)])
     }
 
     fn calls_rule(&self, lark: &mut Lark) -> String {

@@ -7,7 +7,7 @@
 
 use serde_json::json;
 
-use super::{Dialect, Lark, Mark, Place, ReasoningTags, Scan, Syntax, Tools, after, first, name, require, strip};
+use super::{Dialect, Lark, Markup, ReasoningTags, Scan, Section, Syntax, Tools, after, first, name, require, strip};
 use crate::ChatTemplate;
 use crate::chat::calls;
 
@@ -38,11 +38,16 @@ impl Dialect for Inkling {
         &SYNTAX
     }
 
-    fn read_mark<'a>(&self, text: &'a str, place: Place, tools: &Tools) -> Scan<(Mark, &'a str)> {
-        let places =
-            [(END, Place::Start), (MESSAGE, Place::Start), (THINKING, Place::Reasoning), (TEXT, Place::AnswerStart)];
-        let entered = first(places.map(|(marker, place)| after(text, marker).map(|rest| (Mark::Enter(place), rest))));
-        let named = require(place == Place::Start && !tools.is_empty())
+    fn read_markup<'a>(&self, text: &'a str, section: Section, tools: &Tools) -> Scan<(Markup, &'a str)> {
+        let sections = [
+            (END, Section::Start),
+            (MESSAGE, Section::Start),
+            (THINKING, Section::Reasoning),
+            (TEXT, Section::AnswerStart),
+        ];
+        let entered =
+            first(sections.map(|(marker, section)| after(text, marker).map(|rest| (Markup::Enter(section), rest))));
+        let named = require(section == Section::Start && !tools.is_empty())
             .and_then(|()| name(text, |next| next == '<' || next.is_whitespace()))
             .and_then(|(_, rest)| strip(rest, CALL));
         first([entered, first([after(text, CALL), named]).and_then(|call| calls::marked(call, tools, &SYNTAX))])

@@ -4,7 +4,7 @@
 //! <|tool_call_start|>[weather(city="Oslo", days=2), now()]<|tool_call_end|>
 //! ```
 
-use super::{Dialect, Lark, Mark, Place, Repair, Scan, Syntax, Tools, after, first, require};
+use super::{Dialect, Lark, Markup, Repair, Scan, Section, Syntax, Tools, after, first, require};
 use crate::chat::calls::{self, python};
 use crate::{ChatTemplate, Conversation};
 
@@ -30,15 +30,15 @@ impl Dialect for Lfm2 {
         &SYNTAX
     }
 
-    fn read_mark<'a>(&self, text: &'a str, place: Place, tools: &Tools) -> Scan<(Mark, &'a str)> {
+    fn read_markup<'a>(&self, text: &'a str, section: Section, tools: &Tools) -> Scan<(Markup, &'a str)> {
         require(!tools.is_empty())?;
-        let in_python = |call| python::head(call, &SYNTAX).map(|(call, rest)| (Mark::Call(call), rest));
+        let in_python = |call| python::head(call, &SYNTAX).map(|(call, rest)| (Markup::Call(call), rest));
         // Told to, the models write JSON instead.
         let marked = after(text, CALLS).and_then(|list| {
             first([calls::marked(list, tools, &SYNTAX), after(list, "[").and_then(in_python), in_python(list)])
         });
-        let following = require(place == Place::AfterCall).and_then(|()| in_python(text));
-        first([marked, following, calls::unmarked(text, place, tools, &SYNTAX)])
+        let following = require(section == Section::AfterCall).and_then(|()| in_python(text));
+        first([marked, following, calls::unmarked(text, section, tools, &SYNTAX)])
     }
 
     fn calls_rule(&self, lark: &mut Lark) -> String {

@@ -1,6 +1,6 @@
 //! Llama 3's calls: JSON objects at the start of the answer, or after `<|python_tag|>`.
 
-use super::{Dialect, Lark, Mark, Place, Scan, Syntax, Tools, after, first, require};
+use super::{Dialect, Lark, Markup, Scan, Section, Syntax, Tools, after, first, require};
 use crate::ChatTemplate;
 use crate::chat::calls;
 
@@ -18,11 +18,11 @@ impl Dialect for Llama {
         &SYNTAX
     }
 
-    fn read_mark<'a>(&self, text: &'a str, place: Place, tools: &Tools) -> Scan<(Mark, &'a str)> {
+    fn read_markup<'a>(&self, text: &'a str, section: Section, tools: &Tools) -> Scan<(Markup, &'a str)> {
         let marked = after(text, PYTHON_TAG).and_then(|call| calls::marked(call, tools, &SYNTAX));
-        let bare = require(place == Place::AnswerStart && !tools.is_empty())
+        let bare = require(section == Section::AnswerStart && !tools.is_empty())
             .and_then(|()| calls::bare_json(text, &SYNTAX, |name| tools.find(name).is_some()));
-        first([marked, bare, calls::unmarked(text, place, tools, &SYNTAX)])
+        first([marked, bare, calls::unmarked(text, section, tools, &SYNTAX)])
     }
 
     fn calls_rule(&self, lark: &mut Lark) -> String {

@@ -1,6 +1,8 @@
 //! Mistral's calls, after `[TOOL_CALLS]`: a JSON list in the earlier models, and `NAME[ARGS]{...}` in the later ones.
 
-use super::{Call, Dialect, Lark, Mark, Place, ReasoningTags, Scan, Syntax, Tools, after, first, name, require, strip};
+use super::{
+    Call, Dialect, Lark, Markup, ReasoningTags, Scan, Section, Syntax, Tools, after, first, name, require, strip,
+};
 use crate::ChatTemplate;
 use crate::chat::calls;
 
@@ -25,8 +27,8 @@ impl Dialect for ListedCalls {
         &SYNTAX
     }
 
-    fn read_mark<'a>(&self, text: &'a str, place: Place, tools: &Tools) -> Scan<(Mark, &'a str)> {
-        either_form(text, place, tools)
+    fn read_markup<'a>(&self, text: &'a str, section: Section, tools: &Tools) -> Scan<(Markup, &'a str)> {
+        either_form(text, section, tools)
     }
 
     fn calls_rule(&self, lark: &mut Lark) -> String {
@@ -48,8 +50,8 @@ impl Dialect for NamedCalls {
         &SYNTAX
     }
 
-    fn read_mark<'a>(&self, text: &'a str, place: Place, tools: &Tools) -> Scan<(Mark, &'a str)> {
-        either_form(text, place, tools)
+    fn read_markup<'a>(&self, text: &'a str, section: Section, tools: &Tools) -> Scan<(Markup, &'a str)> {
+        either_form(text, section, tools)
     }
 
     fn calls_rule(&self, lark: &mut Lark) -> String {
@@ -63,19 +65,19 @@ impl Dialect for NamedCalls {
 }
 
 /// A model may fall back into the form of its forerunners.
-fn either_form<'a>(text: &'a str, place: Place, tools: &Tools) -> Scan<(Mark, &'a str)> {
+fn either_form<'a>(text: &'a str, section: Section, tools: &Tools) -> Scan<(Markup, &'a str)> {
     let marked =
         after(text, TOOL_CALLS).and_then(|call| first([calls::marked(call, tools, &SYNTAX), named(call, tools)]));
-    let following = require(place == Place::AfterCall).and_then(|()| named(text, tools));
-    first([marked, calls::unmarked(text, place, tools, &SYNTAX), following])
+    let following = require(section == Section::AfterCall).and_then(|()| named(text, tools));
+    first([marked, calls::unmarked(text, section, tools, &SYNTAX), following])
 }
 
 /// Reads `NAME[ARGS]{`, where an id may follow the name, and a known name may lack the marker.
-fn named<'a>(text: &'a str, tools: &Tools) -> Scan<(Mark, &'a str)> {
+fn named<'a>(text: &'a str, tools: &Tools) -> Scan<(Markup, &'a str)> {
     let is_end = |character: char| matches!(character, '[' | '{') || character.is_whitespace();
     let (function, rest) = name(text.trim_start(), is_end)?;
     let after_id = strip(rest, CALL_ID).and_then(|id| strip(name(id, is_end)?.1, ARGS));
     let without_marker = require(tools.find(function).is_some()).map(|()| rest);
     let rest = after(first([strip(rest, ARGS), after_id, without_marker])?, "{")?;
-    Ok((Mark::Call(Call::with_json_arguments(function, &SYNTAX)), rest))
+    Ok((Markup::Call(Call::with_json_arguments(function, &SYNTAX)), rest))
 }

@@ -63,7 +63,7 @@ pub trait Dialect: Sync {
     ///
     /// In reasoning and content, `text` starts with one of the syntax's markers. At the other places it is whatever
     /// comes next. The parser itself reads the tags around reasoning, and the closer of a call.
-    fn read_mark<'a>(&self, text: &'a str, place: Place, tools: &Tools) -> Scan<(Mark, &'a str)>;
+    fn read_markup<'a>(&self, text: &'a str, section: Section, tools: &Tools) -> Scan<(Markup, &'a str)>;
 
     /// The expression for an answer that calls tools, when a grammar enforces the calls.
     fn calls_rule(&self, lark: &mut Lark) -> String;
@@ -139,7 +139,7 @@ impl ReasoningTags {
 
 /// Where in a reply a text stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum Section {
     /// At its start, where reasoning may open.
     Start,
     /// Within the reasoning.
@@ -154,9 +154,9 @@ pub enum Place {
 
 /// What a piece of markup means.
 #[expect(clippy::large_enum_variant, reason = "a mark is followed at once, and never stored")]
-pub enum Mark {
+pub enum Markup {
     /// The text that follows is at this place. White space around the markup is dropped.
-    Enter(Place),
+    Enter(Section),
     /// A call begins.
     Call(Call),
     /// It is certainly markup, but has not all come. If the reply ends here, it is dropped.

@@ -2,7 +2,7 @@
 //!
 //! A call that a grammar enforces is written between Hermes' tags, which no other text is mistaken for.
 
-use super::{Dialect, Hermes, Lark, Mark, Place, Scan, Syntax, Tools, after};
+use super::{Dialect, Hermes, Lark, Markup, Scan, Section, Syntax, Tools, after};
 use crate::ChatTemplate;
 use crate::chat::calls;
 
@@ -17,7 +17,7 @@ impl Dialect for Unknown {
         Hermes.syntax()
     }
 
-    fn read_mark<'a>(&self, text: &'a str, _: Place, tools: &Tools) -> Scan<(Mark, &'a str)> {
+    fn read_markup<'a>(&self, text: &'a str, _: Section, tools: &Tools) -> Scan<(Markup, &'a str)> {
         calls::marked(after(text, Hermes::CALL)?, tools, self.syntax())
     }
 

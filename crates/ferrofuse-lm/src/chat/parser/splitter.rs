@@ -3,14 +3,14 @@
 use super::ReplyPart;
 use super::draft::Draft;
 use crate::chat::calls::{Arguments, Call, Tools};
-use crate::chat::dialect::{Mark, Place};
+use crate::chat::dialect::{Markup, Section};
 use crate::chat::prompt::{Opening, ReplyForm};
 use crate::chat::scan::{self, Miss, Scan, after, first};
 use crate::{Conversation, Tokenizer};
 
 #[derive(Clone)]
 enum State {
-    At(Place),
+    At(Section),
     /// The prompt has opened the reasoning, which some models then do again.
     Reopening,
     /// In reasoning, at a call that was only a thought.
@@ -51,10 +51,10 @@ impl Splitter {
         special_markers.retain(|marker| tokenizer.special_id(marker).is_some());
         Splitter {
             state: match form.opening {
-                Opening::Turn => State::At(Place::Start),
+                Opening::Turn => State::At(Section::Start),
                 Opening::Reasoning => State::Reopening,
-                Opening::WithinReasoning => State::At(Place::Reasoning),
-                Opening::Answer | Opening::WithinContent => State::At(Place::AnswerStart),
+                Opening::WithinReasoning => State::At(Section::Reasoning),
+                Opening::Answer | Opening::WithinContent => State::At(Section::AnswerStart),
             },
             held: String::new(),
             parts: Vec::new(),
@@ -107,7 +107,7 @@ impl Splitter {
     }
 
     pub fn is_reasoning(&self) -> bool {
-        self.draft.is_some() || matches!(self.state, State::At(Place::Reasoning) | State::Reopening)
+        self.draft.is_some() || matches!(self.state, State::At(Section::Reasoning) | State::Reopening)
     }
 
     pub fn is_done(&self) -> bool {
@@ -125,25 +125,25 @@ impl Splitter {
             self.after_markup = self.held.is_empty();
         }
         match &mut self.state {
-            State::At(Place::Start) => self.read_opening(Place::Start, State::At(Place::AnswerStart)),
-            State::At(Place::AnswerStart) => {
-                let text = if self.has_schema { State::Verbatim } else { State::At(Place::Content) };
-                self.read_opening(Place::AnswerStart, text)
+            State::At(Section::Start) => self.read_opening(Section::Start, State::At(Section::AnswerStart)),
+            State::At(Section::AnswerStart) => {
+                let text = if self.has_schema { State::Verbatim } else { State::At(Section::Content) };
+                self.read_opening(Section::AnswerStart, text)
             }
-            State::At(Place::AfterCall) => self.follow_call(Place::AfterCall),
-            State::AfterCloser => self.follow_call(Place::AnswerStart),
-            &mut State::At(place) => self.read_text(place, false),
+            State::At(Section::AfterCall) => self.follow_call(Section::AfterCall),
+            State::AfterCloser => self.follow_call(Section::AnswerStart),
+            &mut State::At(section) => self.read_text(section, false),
             State::RejectedDraft => {
-                self.state = State::At(Place::Reasoning);
-                self.read_text(Place::Reasoning, true)
+                self.state = State::At(Section::Reasoning);
+                self.read_text(Section::Reasoning, true)
             }
             State::Reopening => match after(&self.held, self.form.reasoning?.open).map(str::len) {
-                Ok(left) => Some(self.enter(Place::Reasoning, left)),
-                Err(miss) => self.unless_open(miss, State::At(Place::Reasoning)),
+                Ok(left) => Some(self.enter(Section::Reasoning, left)),
+                Err(miss) => self.unless_open(miss, State::At(Section::Reasoning)),
             },
             State::Verbatim => {
                 let closer = scan::find(&self.held, self.form.dialect.syntax().content_closer.as_slice());
-                self.give(Place::Content, closer.map_or(self.held.len(), |(at, _)| at));
+                self.give(Section::Content, closer.map_or(self.held.len(), |(at, _)| at));
                 closer?.1.map(|_| State::Done)
             }
             State::Arguments(reader) => {
@@ -160,51 +160,55 @@ impl Splitter {
     }
 
     /// The markup that the held text has at `start`, and how many bytes follow it.
-    fn read_mark(&self, start: usize, place: Place) -> Scan<(Mark, usize)> {
+    fn read_markup(&self, start: usize, section: Section) -> Scan<(Markup, usize)> {
         let text = &self.held[start..];
-        let tag = match (self.form.reasoning, place) {
-            (Some(tags), Place::Start) => after(text, tags.open).map(|rest| (Mark::Enter(Place::Reasoning), rest)),
-            (Some(tags), Place::Reasoning) => {
-                after(text, tags.close).map(|rest| (Mark::Enter(Place::AnswerStart), rest))
+        let tag = match (self.form.reasoning, section) {
+            (Some(tags), Section::Start) => {
+                after(text, tags.open).map(|rest| (Markup::Enter(Section::Reasoning), rest))
             }
-            _ => Err(Miss::Never),
+            (Some(tags), Section::Reasoning) => {
+                after(text, tags.close).map(|rest| (Markup::Enter(Section::AnswerStart), rest))
+            }
+            _ => Err(Miss::Mismatch),
         };
-        let (mark, rest) = first([tag, self.form.dialect.read_mark(text, place, &self.tools)])?;
-        match mark {
-            Mark::Call(call) if place == Place::Reasoning && !self.tools.forgives(&call.name) => Err(Miss::Never),
-            mark => Ok((mark, rest.len())),
+        let (markup, rest) = first([tag, self.form.dialect.read_markup(text, section, &self.tools)])?;
+        match markup {
+            Markup::Call(call) if section == Section::Reasoning && !self.tools.allows_unmarked(&call.name) => {
+                Err(Miss::Mismatch)
+            }
+            markup => Ok((markup, rest.len())),
         }
     }
 
     /// Follows the markup at a place where no text has come yet. Without any, the state is `otherwise`.
-    fn read_opening(&mut self, place: Place, otherwise: State) -> Option<State> {
-        match self.read_mark(0, place) {
-            Ok((mark, left)) => self.follow(mark, left),
+    fn read_opening(&mut self, section: Section, otherwise: State) -> Option<State> {
+        match self.read_markup(0, section) {
+            Ok((markup, left)) => self.follow(markup, left),
             Err(miss) => self.unless_open(miss, otherwise),
         }
     }
 
     /// Gives out reasoning or content up to the next markup, less the white space before that.
-    fn read_text(&mut self, place: Place, mut skips_marker: bool) -> Option<State> {
+    fn read_text(&mut self, section: Section, mut skips_marker: bool) -> Option<State> {
         let syntax = self.form.dialect.syntax();
-        let closer = self.form.reasoning.filter(|_| place == Place::Reasoning).map(|tags| tags.close);
+        let closer = self.form.reasoning.filter(|_| section == Section::Reasoning).map(|tags| tags.close);
         let of_calls = if self.tools.is_empty() { &[] } else { syntax.call_markers };
         let markers = [closer.as_slice(), syntax.markers, of_calls].concat();
         let mut searched = 0;
         while let Some((offset, marker)) = scan::find(&self.held[searched..], &markers) {
             let start = searched + offset;
             let is_markup = marker.is_some() && !std::mem::take(&mut skips_marker);
-            let miss = if marker.is_some() { Miss::Never } else { Miss::NotYet };
-            match if is_markup { self.read_mark(start, place) } else { Err(miss) } {
-                Ok((mark, left)) => {
-                    self.give(place, self.held[..start].trim_end().len());
-                    if place == Place::Reasoning && matches!(mark, Mark::Call(_)) {
+            let miss = if marker.is_some() { Miss::Mismatch } else { Miss::Incomplete };
+            match if is_markup { self.read_markup(start, section) } else { Err(miss) } {
+                Ok((markup, left)) => {
+                    self.give(section, self.held[..start].trim_end().len());
+                    if section == Section::Reasoning && matches!(markup, Markup::Call(_)) {
                         self.draft = Some(Draft::new(self.held.clone()));
                     }
-                    return self.follow(mark, left);
+                    return self.follow(markup, left);
                 }
-                Err(Miss::NotYet) if self.is_open => {
-                    self.give(place, self.held[..start].trim_end().len());
+                Err(Miss::Incomplete) if self.is_open => {
+                    self.give(section, self.held[..start].trim_end().len());
                     return None;
                 }
                 Err(_) => match marker.filter(|marker| self.special_markers.contains(marker)) {
@@ -217,29 +221,29 @@ impl Splitter {
             }
         }
         let may_meet_markup = self.is_open && !markers.is_empty();
-        self.give(place, if may_meet_markup { self.held.trim_end().len() } else { self.held.len() });
+        self.give(section, if may_meet_markup { self.held.trim_end().len() } else { self.held.len() });
         None
     }
 
-    fn follow(&mut self, mark: Mark, bytes_left: usize) -> Option<State> {
-        match mark {
-            Mark::Enter(place) => Some(self.enter(place, bytes_left)),
-            Mark::Call(call) => {
+    fn follow(&mut self, markup: Markup, bytes_left: usize) -> Option<State> {
+        match markup {
+            Markup::Enter(section) => Some(self.enter(section, bytes_left)),
+            Markup::Call(call) => {
                 self.keep_last(bytes_left);
                 Some(self.begin_call(call))
             }
-            Mark::Unfinished if self.is_open => None,
-            Mark::Unfinished => {
+            Markup::Unfinished if self.is_open => None,
+            Markup::Unfinished => {
                 self.held.clear();
                 None
             }
         }
     }
 
-    fn enter(&mut self, place: Place, bytes_left: usize) -> State {
+    fn enter(&mut self, section: Section, bytes_left: usize) -> State {
         self.keep_last(bytes_left);
         self.after_markup = true;
-        State::At(place)
+        State::At(section)
     }
 
     fn begin_call(&mut self, call: Call) -> State {
@@ -251,12 +255,12 @@ impl Splitter {
     }
 
     fn after_call(&self) -> State {
-        if self.single_call && self.draft.is_none() { State::Done } else { State::At(Place::AfterCall) }
+        if self.single_call && self.draft.is_none() { State::Done } else { State::At(Section::AfterCall) }
     }
 
     /// Passes over what closes a call, up to the next call or to text.
-    fn follow_call(&mut self, place: Place) -> Option<State> {
-        let separators = if place == Place::AfterCall { ",;]}" } else { "" };
+    fn follow_call(&mut self, section: Section) -> Option<State> {
+        let separators = if section == Section::AfterCall { ",;]}" } else { "" };
         let is_separator = |character: char| character.is_whitespace() || separators.contains(character);
         self.keep_last(self.held.trim_start_matches(is_separator).len());
         let of_reasoning = self.form.reasoning.filter(|_| self.draft.is_some()).map(|tags| tags.close);
@@ -271,16 +275,16 @@ impl Splitter {
                 return Some(State::AfterCloser);
             }
             // A closer that the end of the reply cuts short is no content either.
-            Err(Miss::NotYet) => return None,
-            Err(Miss::Never) if self.held.is_empty() => return None,
-            Err(Miss::Never) => {}
+            Err(Miss::Incomplete) => return None,
+            Err(Miss::Mismatch) if self.held.is_empty() => return None,
+            Err(Miss::Mismatch) => {}
         }
-        let Some(draft) = &self.draft else { return self.read_opening(place, State::At(Place::Content)) };
-        match self.read_mark(0, place) {
-            Ok((Mark::Call(call), left)) if !draft.is_closed && self.tools.forgives(&call.name) => {
-                self.follow(Mark::Call(call), left)
+        let Some(draft) = &self.draft else { return self.read_opening(section, State::At(Section::Content)) };
+        match self.read_markup(0, section) {
+            Ok((Markup::Call(call), left)) if !draft.is_closed && self.tools.allows_unmarked(&call.name) => {
+                self.follow(Markup::Call(call), left)
             }
-            Err(Miss::NotYet) if self.is_open => None,
+            Err(Miss::Incomplete) if self.is_open => None,
             _ => Some(self.reject_draft()),
         }
     }
@@ -293,7 +297,7 @@ impl Splitter {
 
     /// The state after a miss, unless more text may yet turn that into a match.
     fn unless_open(&self, miss: Miss, next: State) -> Option<State> {
-        (miss == Miss::Never || !self.is_open).then_some(next)
+        (miss == Miss::Mismatch || !self.is_open).then_some(next)
     }
 
     fn keep_last(&mut self, bytes: usize) {
@@ -301,8 +305,8 @@ impl Splitter {
     }
 
     /// Gives out the first bytes of the held text.
-    fn give(&mut self, place: Place, bytes: usize) {
-        let part = if place == Place::Reasoning { ReplyPart::Reasoning } else { ReplyPart::Content };
+    fn give(&mut self, section: Section, bytes: usize) {
+        let part = if section == Section::Reasoning { ReplyPart::Reasoning } else { ReplyPart::Content };
         if bytes > 0 {
             self.parts.push(part(self.held.drain(..bytes).collect()));
         }
