@@ -1,4 +1,5 @@
-//! The memory that a run needs, known before anything is allocated, and so where a model's weights go.
+//! Plans a run's memory before anything is allocated, and fits a model to its device by offloading weights and by
+//! shortening the context.
 
 use std::path::Path;
 
@@ -9,29 +10,33 @@ use crate::bytes::is_offloaded;
 use crate::engine::footprint;
 use crate::{Error, HostWeights, LoadOptions, Model, Result, source};
 
-/// Unless a context is asked for, weights go to the host rather than let the cache hold fewer tokens than this.
-const LEAST_TOKENS: usize = 8192;
-/// What a GPU's driver may yet take for code, recordings and rounding, besides a 64th of the memory.
+/// Unless a context is asked for, weights are offloaded until the KV cache can hold this many tokens.
+const MIN_CACHE_TOKENS: usize = 8192;
+/// What a GPU's driver may still allocate for code, graphs and alignment, in addition to a 64th of the memory.
 const DRIVER_BYTES: u64 = 256 << 20;
+/// Scratch memory that has not been measured is assumed to take at most this many times the weights and the cache.
+const MAX_SCRATCH_RATIO: u64 = 3;
+/// A small model's scratch can be far more than that, since kernels' workspaces and a prefill chunk do not shrink with it.
+const MIN_ASSUMED_SCRATCH: u64 = 256 << 20;
 
 /// The most bytes that a run holds on its device at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct MemoryPlan {
-    /// The parameters, wherever they lie.
+    /// The parameters, on the device and on the host together.
     pub weight_bytes: u64,
-    /// Those of them that a GPU has no room for.
+    /// The parameters that are offloaded to the host because the GPU has no room for them.
     pub host_weights: HostWeights,
-    /// Keys, values and recurrent state, at the full context, and the room that growing to it takes.
+    /// The KV cache and the recurrent state at the full context, plus the temporary copy made while the cache grows.
     pub cache_bytes: u64,
-    /// The values inside a pass, or what converting the weights holds beyond the other two parts, if that is more.
+    /// The temporaries of a forward pass, or those of converting the weights at load time if these need more.
     pub scratch_bytes: u64,
-    /// The tokens of each sequence.
+    /// The context length that the plan is for, in tokens per sequence.
     pub context: usize,
 }
 
 impl Model {
-    /// The plan of an unread model.
+    /// The plan of a model whose weights have not been read.
     pub(crate) fn planned(&self) -> Result<MemoryPlan> {
         match self.device().can_offload().then(|| fit(self.clone())) {
             Some(Ok(split)) if is_offloaded(split.decoder()) => {
@@ -42,7 +47,7 @@ impl Model {
         }
     }
 
-    /// An unread model, from the config alone if there are no weights.
+    /// Opens a model without reading its weights, from the config alone if it has no weight files.
     pub(crate) fn described(path: &Path, options: &LoadOptions) -> Result<Model> {
         Model::lazy(path, options, !options.random_weights && source::has_tensors(path)?)
     }
@@ -62,57 +67,77 @@ impl MemoryPlan {
         MemoryPlan { weight_bytes, host_weights, cache_bytes, scratch_bytes: scratch_bytes.max(converting), context }
     }
 
-    /// The sum of the parts on the device.
+    /// The bytes on the device, which excludes the offloaded weights.
     pub fn total_bytes(&self) -> u64 {
-        let weight_bytes = self.weight_bytes - self.host_weights.total_bytes();
+        let weight_bytes = self.weight_bytes.saturating_sub(self.host_weights.total_bytes());
         weight_bytes.saturating_add(self.cache_bytes).saturating_add(self.scratch_bytes)
     }
 }
 
-/// Makes an unread model fit on its device: by keeping weights on the host, and unless one was asked for, by a shorter
-/// context.
+/// Fits a model whose weights have not been read to its device. It offloads weights if it can, and shortens the context
+/// unless one was asked for.
 pub(crate) fn fit(mut model: Model) -> Result<Model> {
-    let Some(free) = model.device().available_memory().or(model.device().total_memory()) else { return Ok(model) };
+    let Some(mut free) = model.device().available_memory().or(model.device().total_memory()) else { return Ok(model) };
     let (batch, reserved) = (model.options.batch, model.options.reserved_bytes);
-    // Scratch is only known by compiling the passes, which a run with ample room need not wait for.
-    if total(&model, model.context(), 0) <= free.saturating_sub(reserved) / 4 {
+    // Measuring the scratch means compiling the passes, which a run with ample room need not wait for.
+    let without_scratch = total(&model, model.context(), 0);
+    let assumed_scratch = without_scratch.saturating_mul(MAX_SCRATCH_RATIO).max(MIN_ASSUMED_SCRATCH);
+    if without_scratch.saturating_add(assumed_scratch) <= free.saturating_sub(reserved) {
         return Ok(model);
     }
-    let (may_shrink, least) = (model.options.context.is_none(), least_context(&model));
-    let (mut free, mut measured) = (free, None);
-    if model.device().can_offload() {
-        free = free.saturating_sub(margin(&model, least, free));
-        measured = split(&mut model, least, free.saturating_sub(reserved))?;
-    }
-    // Beside whole weights the context is left as long as it can be, since the reserve may be the cache that holds it.
-    let free = if is_offloaded(model.decoder()) { free.saturating_sub(reserved) } else { free };
 
-    let longest = |scratch| longest_context(model.context(), |context| total(&model, context, scratch) <= free);
-    let measure = || longest(0).map_or(Ok(0), |context| footprint::scratch_bytes(&model, batch, context));
-    let scratch = measured.map_or_else(measure, Ok)?;
-    match longest(scratch) {
+    let min_context = least_context(&model);
+    let mut scratch_at_min_context = None;
+    if model.device().can_offload() {
+        free = free.saturating_sub(margin(&model, min_context, free));
+        scratch_at_min_context = offload_until_fit(&mut model, min_context, free.saturating_sub(reserved))?;
+    }
+    // If no weight is offloaded, the context may use the reserved bytes, since they may be meant for its cache.
+    if is_offloaded(model.decoder()) {
+        free = free.saturating_sub(reserved);
+    }
+
+    // Scratch grows with the context. So it is measured at the longest context that could fit, which bounds it for the
+    // shorter one that does.
+    let longest_with = |scratch| longest_context(model.context(), |context| total(&model, context, scratch) <= free);
+    let mut scratch = match (longest_with(scratch_at_min_context.unwrap_or(0)), scratch_at_min_context) {
+        (Some(context), Some(measured)) if context == min_context => measured,
+        (Some(context), _) => footprint::scratch_bytes(&model, batch, context)?,
+        (None, _) => 0,
+    };
+    let mut fits = longest_with(scratch);
+    if let Some(measured) = scratch_at_min_context
+        && fits < Some(min_context)
+    {
+        (fits, scratch) = (Some(min_context), measured);
+    }
+
+    let may_shrink = model.options.context.is_none();
+    match fits {
         Some(context) if context == model.context() || may_shrink => {
             (model.context, model.scratch_bytes) = (context, scratch);
             Ok(model)
         }
-        fits => {
+        _ => {
             let needed = total(&model, if may_shrink { 1 } else { model.context() }, scratch);
             Err(Error::TooLarge { needed, offloaded: model.host_weights().total_bytes(), free, fits })
         }
     }
 }
 
-/// The context that weights make way for.
+/// The context for which weights are offloaded to make room.
 pub(crate) fn least_context(model: &Model) -> usize {
-    model.options.context.unwrap_or(model.context().min(LEAST_TOKENS.div_ceil(model.options.batch)))
+    model.options.context.unwrap_or(model.context().min(MIN_CACHE_TOKENS.div_ceil(model.options.batch)))
 }
 
-/// Sends as few weights to the host as let a context fit, and returns the scratch then. If none do, it sends all it can.
-fn split(model: &mut Model, context: usize, room: u64) -> Result<Option<u64>> {
+/// Offloads the fewest weights that let a context fit in `room`, and returns the scratch bytes of that split.
+///
+/// If no split fits, it offloads all that it can and returns `None`.
+fn offload_until_fit(model: &mut Model, context: usize, room: u64) -> Result<Option<u64>> {
     // Pinned memory cannot be paged out, so the system is left an eighth of what it has.
     let host_room = Device::cpu().available_memory().map_or(u64::MAX, |bytes| bytes / 8 * 7);
     let (mut scratch, mut is_measured) = (0, false);
-    // Weights on the host need scratch to be fetched into, which may send more of them there.
+    // Offloaded weights are fetched into scratch memory, so offloading some may make it necessary to offload more.
     loop {
         let excess = total(model, context, scratch).saturating_sub(room);
         if excess > 0 {
@@ -125,12 +150,13 @@ fn split(model: &mut Model, context: usize, room: u64) -> Result<Option<u64>> {
         } else if is_measured {
             return Ok(Some(scratch));
         } else {
-            (scratch, is_measured) = (footprint::scratch_bytes(model, model.options.batch, context)?, true);
+            scratch = footprint::scratch_bytes(model, model.options.batch, context)?;
+            is_measured = true;
         }
     }
 }
 
-/// What a plan must leave of a GPU's `free` bytes, since a split fills all that it is given.
+/// The part of a GPU's `free` bytes that the plan must leave unused, since a split model fills all that it is given.
 fn margin(model: &Model, context: usize, free: u64) -> u64 {
     let device = model.device();
     let is_limited = device.memory_limit().is_some_and(|limit| free + device.memory().active as u64 >= limit as u64);

@@ -11,13 +11,13 @@ use crate::bytes::is_offloaded;
 use crate::checkpoint::layer_index;
 use crate::{Model, Result, bytes};
 
-/// The bytes of a model's weights that lie in the host's memory, by their kind.
+/// The bytes of a model's weights that are offloaded to host memory, by kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct HostWeights {
     /// Embedding tables, of which a token reads one row.
     pub table_bytes: u64,
-    /// Experts, of which a token reads those that it is sent to.
+    /// Experts, of which a token reads only those that it is routed to.
     pub expert_bytes: u64,
     /// The layers' other matrices, which every pass reads whole.
     pub layer_bytes: u64,
@@ -30,7 +30,7 @@ impl HostWeights {
     }
 }
 
-/// In the order in which they leave the GPU: the less of a weight a token reads, the sooner.
+/// The kinds of weights in the order in which they are offloaded: the less of one a token reads, the sooner.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Kind {
     Table,
@@ -39,7 +39,7 @@ enum Kind {
 }
 
 impl Kind {
-    /// Outside the layers, only tables ever leave.
+    /// Outside the layers, only embedding tables are ever offloaded.
     fn of(name: &str, weight: &Weight) -> Kind {
         match (layer_index(name), weight.shape().len()) {
             (None, _) => Kind::Table,
@@ -50,7 +50,7 @@ impl Kind {
 }
 
 impl Model {
-    /// The weights that the GPU had no room for.
+    /// The weights that are offloaded because the GPU had no room for them.
     pub fn host_weights(&self) -> HostWeights {
         let mut host = HostWeights::default();
         for (name, weight) in self.decoder().find::<Weight>().into_iter().filter(|(_, weight)| is_offloaded(*weight)) {
@@ -64,13 +64,15 @@ impl Model {
         host
     }
 
-    /// Sends at least `wanted` more bytes of an unread model to the host, as far as `room` for all of them allows.
-    pub(crate) fn offload(&mut self, wanted: u64, room: u64) -> Result<()> {
-        let (mut room, mut wanted) = (room.saturating_sub(self.host_weights().total_bytes()), wanted);
+    /// Offloads at least `wanted` more bytes of weights that have not been read, as long as all offloaded weights
+    /// together stay within `host_room`.
+    pub(crate) fn offload(&mut self, mut wanted: u64, host_room: u64) -> Result<()> {
+        let mut room = host_room.saturating_sub(self.host_weights().total_bytes());
         let mut chosen = HashSet::new();
         for (name, bytes) in self.candidates()? {
             if wanted > 0 && bytes <= room {
-                (wanted, room) = (wanted.saturating_sub(bytes), room - bytes);
+                wanted = wanted.saturating_sub(bytes);
+                room -= bytes;
                 chosen.insert(name);
             }
         }
@@ -82,14 +84,16 @@ impl Model {
         })
     }
 
-    /// The weights that may yet leave the GPU, with their bytes, in that order.
+    /// The names and bytes of the weights that can still be offloaded, in the order in which they should be.
     ///
-    /// One projection goes from all layers before the next does. Its copies then take turns in one buffer, and each is
-    /// fetched while the rest of its layer is computed.
+    /// One projection is offloaded from all layers before the next is. Its copies then share one staging buffer, and
+    /// each is fetched while the rest of its layer is computed.
     fn candidates(&self) -> Result<Vec<(String, u64)>> {
         let mut tables = HashSet::new();
         for (name, _) in self.decoder().find::<Embedding>() {
-            tables.extend((!self.serves_as_head(&name)?).then_some(name));
+            if !self.serves_as_head(&name)? {
+                tables.insert(name);
+            }
         }
         let mut weights = self.decoder().find::<Weight>();
         weights
@@ -100,7 +104,9 @@ impl Model {
         Ok(weights.into_iter().map(|(name, weight)| (name, bytes::total(weight))).collect())
     }
 
-    /// Whether the logits need a weight. A pass would fetch it whole, into as much memory as its leaving has freed.
+    /// Whether a table is tied to the LM head. Offloading it would free nothing, since each pass would fetch it whole.
+    ///
+    /// The test is whether the logits can still be traced with an error in the weight's place.
     fn serves_as_head(&self, name: &str) -> Result<bool> {
         let mut without = self.decoder().clone();
         without.try_update(|own, weight: &mut Weight| {

@@ -1,7 +1,8 @@
-//! Models that are split between a GPU and the host. Where the current device is none, the interpreter stands in.
+//! Models with weights offloaded to the host. If the current device cannot offload, the interpreter stands in.
 
 use ferrofuse::Device;
 use ferrofuse_lm::{Draft, DraftKind, Engine, EngineOptions, Error, LoadOptions, Model, Session};
+use serde_json::json;
 
 use crate::engine::{alone, prompt, request, run, tokens};
 use crate::fixtures::{assert_close, copy, edit, folder, in_f32, logits_of, read_json, reference};
@@ -50,7 +51,40 @@ fn every_split_gives_the_right_logits_within_its_limit() {
 }
 
 #[test]
-fn the_plan_says_what_lies_where_and_experts_leave_before_layers() {
+fn a_small_model_whose_scratch_does_not_fit_is_refused() {
+    // The MLP's activations for a prefill chunk take many times the weights and the cache.
+    let path = copy("llama");
+    edit(&path, "config.json", json!({"intermediate_size": 2048}));
+    let options = |limit| {
+        let mut options = limited(2048, limit);
+        options.random_weights = true;
+        options
+    };
+    let plan = Model::plan(&path, &options(None)).unwrap();
+    assert!(plan.scratch_bytes > 8 * (plan.weight_bytes + plan.cache_bytes), "{plan:?}");
+    let outcome = Model::load(&path, &options(Some(plan.total_bytes() / 2)));
+    assert!(matches!(outcome, Err(Error::TooLarge { .. })));
+    assert!(Model::load(&path, &options(Some(plan.total_bytes()))).is_ok());
+}
+
+#[test]
+fn a_shortened_context_leaves_room_for_its_own_scratch() {
+    // With this batch, weights are offloaded only for a context of 64, whose passes are shorter than a prefill chunk.
+    let path = copy("llama");
+    edit(&path, "config.json", json!({"intermediate_size": 2048}));
+    let options = |context, limit| {
+        let mut options = limited(1, limit);
+        (options.context, options.batch, options.random_weights) = (context, 128, true);
+        options
+    };
+    let needed = |context| Model::plan(&path, &options(Some(context), None)).unwrap().total_bytes();
+    let limit = needed(2048) - 1;
+    let context = Model::load(&path, &options(None, Some(limit))).unwrap().context();
+    assert!((1024..2048).contains(&context) && needed(context) <= limit, "a context of {context} in {limit} bytes");
+}
+
+#[test]
+fn the_plan_names_the_offloaded_weights_and_experts_go_before_layers() {
     let path = folder("qwen3.5-moe");
     let whole = Model::plan(&path, &limited(32, None)).unwrap();
     let limit = whole.total_bytes() - whole.weight_bytes / 20;
