@@ -4,10 +4,11 @@ use std::ops::ControlFlow;
 
 use ferrofuse::Array;
 
+use crate::engine::check_tokens;
 use crate::{Error, Model, Result, Session};
 
 /// The most tokens whose logits are held at once.
-const PASS: usize = 256;
+const CHUNK_TOKENS: usize = 256;
 
 /// The score of a text so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -17,7 +18,7 @@ pub struct Perplexity {
     pub windows: usize,
     /// The tokens that were predicted.
     pub tokens: usize,
-    /// The sum of their negative log-probabilities.
+    /// The sum of their negative log-likelihoods, in nats.
     pub surprise: f64,
 }
 
@@ -25,10 +26,11 @@ impl Perplexity {
     /// A shorter window has no token to score.
     pub const LEAST_WINDOW: usize = 3;
 
-    /// Cuts tokens into whole windows of the model's context, and scores what each token of a second half predicts.
+    /// Splits `tokens` into whole windows of the model's context, and scores the predictions in the second half of
+    /// each.
     ///
-    /// `start` takes the place of each window's first token. `progress` gets the score after each window, and
-    /// may break off, which gives [`Error::Stopped`].
+    /// `start`, usually the BOS token, replaces each window's first token. `progress` gets the score after each window,
+    /// and may break, which gives [`Error::Stopped`].
     pub fn measure(
         model: &Model,
         tokens: &[u32],
@@ -47,7 +49,9 @@ impl Perplexity {
         session.reserve(context)?;
         for window in tokens.chunks_exact(context) {
             let window = [&[start.unwrap_or(window[0])], &window[1..]].concat();
-            score.surprise += surprise(&mut session, &window)?;
+            // The last token is only a target, so the session never sees it.
+            check_tokens(&window, model.vocabulary())?;
+            score.surprise += negative_log_likelihood(&mut session, &window)?;
             score.tokens += context - context / 2 - 1;
             score.windows += 1;
             if progress(&score).is_break() {
@@ -66,16 +70,16 @@ impl Perplexity {
     }
 }
 
-fn surprise(session: &mut Session, window: &[u32]) -> Result<f64> {
+fn negative_log_likelihood(session: &mut Session, window: &[u32]) -> Result<f64> {
     let (first, second) = window.split_at(window.len() / 2);
     session.reset();
-    first.chunks(PASS).try_for_each(|pass| session.logits(&[pass]).map(drop))?;
+    first.chunks(CHUNK_TOKENS).try_for_each(|chunk| session.logits(&[chunk]).map(drop))?;
     let mut total = 0.0;
-    for (pass, next) in second[..second.len() - 1].chunks(PASS).zip(second[1..].chunks(PASS)) {
-        let logits = session.logits(&[pass])?;
+    for (chunk, next) in second[..second.len() - 1].chunks(CHUNK_TOKENS).zip(second[1..].chunks(CHUNK_TOKENS)) {
+        let logits = session.logits(&[chunk])?;
         let next = logits.device().scope(|| Array::from_slice(next, &[1, next.len(), 1]));
-        let each = logits.logsumexp(-1) - logits.take_along_axis(&next, -1).squeeze(-1);
-        total += each.to_vec::<f32>()?.into_iter().map(f64::from).sum::<f64>();
+        let losses = logits.logsumexp(-1) - logits.take_along_axis(&next, -1).squeeze(-1);
+        total += losses.to_vec::<f32>()?.into_iter().map(f64::from).sum::<f64>();
     }
     if total.is_finite() { Ok(total) } else { Err(Error::NotFinite) }
 }

@@ -43,7 +43,7 @@ use self::masks::{MaskThread, Masks};
 use self::policy::Policy;
 use self::readout::Reader;
 pub use self::request::{Logprobs, Output, Request, RequestId};
-pub(crate) use self::request::{Pooling, Reduction};
+pub(crate) use self::request::{Pooling, Reduction, check_tokens};
 use self::runner::Runner;
 use self::scheduler::Scheduler;
 use self::sequence::Sequence;
@@ -61,9 +61,7 @@ use crate::model::Model;
 /// let model = Model::load("SmolLM2-135M-Instruct", &LoadOptions::default())?;
 /// let mut engine = Engine::new(&model, &EngineOptions::default())?;
 /// for prompt in [vec![1, 2, 3], vec![4, 5]] {
-///     let mut request = Request::new(prompt);
-///     request.max_tokens = Some(20);
-///     engine.add(request)?;
+///     engine.add(Request::new(prompt).max_tokens(20))?;
 /// }
 /// while !engine.is_idle() {
 ///     for (id, output) in engine.step()? {

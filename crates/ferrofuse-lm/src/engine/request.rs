@@ -184,7 +184,7 @@ impl Request {
 }
 
 /// Fails unless there are tokens, all within the vocabulary.
-pub(super) fn check_tokens(tokens: &[u32], vocabulary: usize) -> Result<()> {
+pub(crate) fn check_tokens(tokens: &[u32], vocabulary: usize) -> Result<()> {
     if tokens.is_empty() {
         return Err(Error::Invalid("the prompt is empty".to_owned()));
     }

@@ -222,4 +222,7 @@ fn perplexity_scores_the_second_half_of_whole_windows() {
     assert_close(&[score.value() as f32], &[((20..40).map(surprise).sum::<f32>() / 20.0).exp()]);
     assert_fails(Perplexity::measure(&model, &tokens[..40], None, |_| ControlFlow::Continue(())), "40 tokens");
     assert_fails(Perplexity::measure(&model, &tokens, None, |_| ControlFlow::Break(())), "stopped");
+    let mut ends_outside = tokens[..model.context()].to_vec();
+    ends_outside[model.context() - 1] = model.vocabulary() as u32;
+    assert_fails(Perplexity::measure(&model, &ends_outside, None, |_| ControlFlow::Continue(())), "vocabulary");
 }
