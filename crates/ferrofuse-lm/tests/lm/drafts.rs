@@ -11,8 +11,7 @@ use crate::engine::{engine, prompt, request, run, run_one, tokens};
 use crate::fixtures::{self, assert_close, assert_fails, folder, in_f32, model, reference, spoilt_by};
 
 fn drafting(model: &Model, draft: &Draft, sequences: usize, cache_bytes: u64) -> Engine {
-    let mut options = EngineOptions::default();
-    (options.cache_bytes, options.max_sequences, options.draft) = (Some(cache_bytes), Some(sequences), draft.clone());
+    let options = EngineOptions::new().cache_bytes(cache_bytes).max_sequences(sequences).draft(draft.clone());
     Engine::new(model, &options).unwrap()
 }
 
@@ -76,10 +75,26 @@ fn replies_are_the_same_in_every_kind_of_model_alone_and_in_batches() {
     }
 }
 
+/// A reply's tokens, and whether a pass over its end token was queued before the host had read that token.
+///
+/// An accelerator does that in a plain step, but neither before nor in a round of drafts.
+fn run_to_end_token(model: &Model, engine: &mut Engine, request: &Request) -> (Vec<u32>, bool) {
+    engine.add(request.clone()).unwrap();
+    let (mut reply, mut has_run_ahead) = (Vec::new(), false);
+    while !engine.is_idle() {
+        let (launches, drafted) = (model.device().counters().launches, engine.stats().drafted_tokens);
+        reply.extend(engine.step().unwrap().into_iter().map(|(_, output)| output.unwrap().token));
+        has_run_ahead = model.device().counters().launches > launches && engine.stats().drafted_tokens == drafted;
+    }
+    (reply, has_run_ahead)
+}
+
 #[test]
 fn drafts_leave_a_cache_that_later_prompts_reuse_even_when_memory_is_short() {
     for (name, bytes) in [("llama", 80 << 10), ("qwen3.5", 124 << 10), ("qwen2", 90 << 10)] {
-        let (model, mut first) = (model(name), [0, 1, 2].map(|seed| repetitive(seed, 50, 140)));
+        // On a stream of its own, no other test's launches are counted.
+        let model = Device::current().new_stream().scope(|| model(name));
+        let mut first = [0, 1, 2].map(|seed| repetitive(seed, 50, 140));
         let mut plain = engine(&model, None);
         // This reply ends in the middle of a draft.
         (first[2].end_tokens, first[2].min_tokens) = (vec![3, 4, 5], 133);
@@ -92,10 +107,13 @@ fn drafts_leave_a_cache_that_later_prompts_reuse_even_when_memory_is_short() {
             assert!(engine.stats().preemptions > 0 && engine.stats().accepted_tokens > 0, "{:?}", engine.stats());
 
             let mut next = first[2].clone();
-            next.prompt = [next.prompt.clone(), tokens(&run_one(&mut engine, &next)), vec![7, 8]].concat();
+            let (earlier, has_run_ahead) = run_to_end_token(&model, &mut engine, &next);
+            assert!(!has_run_ahead || model.device().is_accelerator());
+            let computed = next.prompt.len() + earlier.len() - usize::from(!has_run_ahead);
+            next.prompt = [next.prompt.clone(), earlier, vec![7, 8]].concat();
             (next.max_tokens, next.min_tokens) = (Some(20), 10);
             let reply = run_one(&mut engine, &next);
-            assert_eq!(reply[0].cached_tokens, next.prompt.len() - 3);
+            assert_eq!(reply[0].cached_tokens, computed);
             assert_same(&[reply], &[run_one(&mut plain, &next)]);
         }
     }
@@ -126,6 +144,22 @@ fn penalties_and_grammars_apply_to_each_token_of_a_draft() {
             assert!(engine.stats().accepted_tokens > 0);
         }
     }
+}
+
+/// Dropping the rest of a draft because a mask is late would let timing decide how a reply is rounded.
+#[test]
+fn a_lone_group_waits_for_the_mask_after_every_token_of_a_draft() {
+    let (model, tokenizer) = (model("chat"), Tokenizer::load(folder("chat")).unwrap());
+    let grammar = GrammarCompiler::new(&tokenizer, model.vocabulary(), &[0]).unwrap().lark("start: /[ -~]*/").unwrap();
+    // The model drafts for itself and the grammar allows what it chooses, so no draft is wrong.
+    let mut engine = drafting(&model, &drafted_by("chat", &model), 2, 4 << 20);
+    // The masks of several choices are computed in the background.
+    engine.add_group(vec![repetitive(0, 20, 40).grammar(grammar); 2]).unwrap();
+    while !engine.is_idle() {
+        engine.step().unwrap();
+    }
+    let stats = engine.stats();
+    assert!(stats.accepted_tokens == stats.drafted_tokens && stats.drafted_tokens > 40, "{stats:?}");
 }
 
 #[test]

@@ -8,8 +8,7 @@ use ferrofuse_lm::{Engine, EngineOptions, FinishReason, Model, Output, Request, 
 use crate::fixtures::{assert_close, assert_fails, folder, in_f32, model, reference, spoilt_by};
 
 pub fn engine(model: &Model, cache_bytes: Option<u64>) -> Engine {
-    let mut options = EngineOptions::default();
-    (options.cache_bytes, options.max_sequences) = (cache_bytes.or(Some(4 << 20)), Some(16));
+    let options = EngineOptions::new().cache_bytes(cache_bytes.unwrap_or(4 << 20)).max_sequences(16);
     Engine::new(model, &options).unwrap()
 }
 
@@ -19,9 +18,7 @@ pub fn prompt(seed: u32, length: u32) -> Vec<u32> {
 }
 
 pub fn request(prompt: Vec<u32>, max_tokens: usize) -> Request {
-    let mut request = Request::new(prompt);
-    request.max_tokens = Some(max_tokens);
-    request
+    Request::new(prompt).max_tokens(max_tokens)
 }
 
 pub fn run(engine: &mut Engine, requests: &[Request]) -> Vec<Vec<Output>> {
@@ -106,6 +103,22 @@ fn overlapped_steps_give_the_same_replies() {
     let mut engine = engine(&Device::named("interpreter").scope(|| model("llama")), Some(62 << 10));
     assert_eq!(run(&mut engine, &requests).iter().map(|reply| tokens(reply)).collect::<Vec<_>>(), expected);
     assert!(engine.stats().preemptions > 0);
+}
+
+/// An overlapped step has already queued a pass over the end token by the time that the host reads it.
+#[test]
+fn an_end_token_is_cached_only_where_steps_overlap() {
+    let first = request(prompt(2, 5), 9).logit_bias([(7, 1000.0), (8, 750.0)]).end_tokens(vec![7]).min_tokens(2);
+    let next = request([&first.prompt[..], &[8, 8, 7, 1, 2]].concat(), 4);
+    for name in ["llama", "qwen3.5"] {
+        let expected = alone(&mut Session::new(&model(name), 1).unwrap(), &next);
+        for (device, cached) in [("cpu", 7), ("interpreter", 8)] {
+            let mut engine = engine(&Device::named(device).scope(|| model(name)), Some(240 << 10));
+            assert_eq!(tokens(&run_one(&mut engine, &first)), [8, 8, 7]);
+            let reply = run_one(&mut engine, &next);
+            assert_eq!((&tokens(&reply), reply[0].cached_tokens), (&expected, cached), "{name} on {device}");
+        }
+    }
 }
 
 #[test]

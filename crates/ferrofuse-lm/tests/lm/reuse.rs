@@ -10,9 +10,7 @@ use crate::engine::{alone, engine, prompt, request, run, run_one, tokens};
 use crate::fixtures::{self, assert_close, folder, model, with_template};
 
 fn scored(prompt: Vec<u32>, max_tokens: usize) -> Request {
-    let mut request = request(prompt, max_tokens);
-    request.logprobs = Some(3);
-    request
+    request(prompt, max_tokens).logprobs(3)
 }
 
 /// All of a reply that a client sees, to the bit.
@@ -183,12 +181,9 @@ fn a_chat_shares_part_of_a_page_only_with_one_that_has_all_its_messages() {
         let generator = with_template(&template, &[]);
         let (format, mut engine) = (ChatFormat::new(&generator), engine(generator.model(), None));
         let mut ask = |pin: &str, slowly: bool| {
-            let mut conversation = Conversation::default();
-            conversation.messages = vec![Message::user("Pin?"), Message::assistant(pin)];
-            conversation.variables.insert("slowly".to_owned(), slowly.into());
-            let mut request = format.request(&conversation).unwrap().0;
-            request.max_tokens = Some(1);
-            cached(&mut engine, &request)
+            let messages = vec![Message::user("Pin?"), Message::assistant(pin)];
+            let conversation = Conversation::new(messages).variable("slowly", slowly);
+            cached(&mut engine, &format.request(&conversation).unwrap().0.max_tokens(1))
         };
         assert_eq!(["4711", "9", "47", "4712", "47110"].map(|pin| ask(pin, false)), [0; 5]);
         assert_eq!(ask("4711", true) > 0, shares);

@@ -15,8 +15,7 @@ fn logits() -> Vec<f32> {
 }
 
 fn draw(logits: &[f32], allowed: Option<&Array>, change: impl Fn(&mut Sampling)) -> Vec<i32> {
-    let mut sampling = Sampling::default();
-    (sampling.temperature, sampling.seed) = (1.0, Some(1));
+    let mut sampling = Sampling::new().temperature(1.0).seed(1);
     change(&mut sampling);
     let sampler = Sampler::new(&vec![sampling; DRAWS], logits.len()).unwrap();
     let logits = Array::from_slice(logits, &[logits.len()]).broadcast_to(&[DRAWS, logits.len()]);
@@ -99,7 +98,6 @@ fn the_seed_decides_the_draws() {
 
 #[test]
 fn a_setting_out_of_range_is_named() {
-    let mut sampling = Sampling::default();
-    sampling.top_p = f32::NAN;
+    let sampling = Sampling::new().top_p(f32::NAN);
     crate::fixtures::assert_fails(Sampler::new(&[sampling], 4), "top-p is NaN");
 }

@@ -27,8 +27,7 @@ fn stop_strings_see_special_tokens_in_a_completion_and_in_a_chat() {
         [pieces, vec![stream.finish().unwrap()]].concat()
     };
     for (stop, expected) in CASES {
-        let mut conversation = Conversation::default();
-        (conversation.messages, conversation.stop) = (vec![Message::user("")], vec![stop.to_owned()]);
+        let conversation = Conversation::new(vec![Message::user("")]).stop(vec![stop.to_owned()]);
         let mut stream = TextStream::new(tokenizer, &conversation.stop);
         assert_eq!((&*pieces(&mut stream).concat(), stream.stopped()), (expected, expected.len() < 6), "{stop}");
 
