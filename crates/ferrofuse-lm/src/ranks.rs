@@ -1,4 +1,4 @@
-//! The messages between rank 0 and the others, as JSON.
+//! Control messages between rank 0 and the other ranks, as JSON.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -11,38 +11,38 @@ use crate::{Error, Result};
 /// The ranks that hold one model. When rank 0 drops this, the others stop following.
 pub(crate) struct Ranks {
     group: Group,
-    turn: Mutex<()>,
+    lock: Mutex<()>,
 }
 
 impl Ranks {
     pub const NO_DRAFTS: &str = "a model on several ranks cannot verify drafts; use --draft none";
 
     pub fn new(group: &Group) -> Ranks {
-        Ranks { group: group.clone(), turn: Mutex::new(()) }
+        Ranks { group: group.clone(), lock: Mutex::new(()) }
     }
 
     pub fn group(&self) -> &Group {
         &self.group
     }
 
-    /// Keeps other threads' messages and passes from coming between those of this one.
-    pub fn turn(&self) -> MutexGuard<'_, ()> {
-        self.turn.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Keeps other threads' messages and collectives from interleaving with this thread's.
+    pub fn lock(&self) -> MutexGuard<'_, ()> {
+        self.lock.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// On rank 0, sends the others a message. On those it does nothing.
-    pub fn tell(&self, message: &impl Serialize) {
+    /// On rank 0, sends a message to all other ranks. On those it does nothing.
+    pub fn broadcast(&self, message: &impl Serialize) {
         if self.group.rank() == 0 {
             self.group.broadcast_bytes(&encode(message), 0);
         }
     }
 
-    /// Waits for the next message of rank 0. It is [`Error::Stopped`] if none will come.
-    pub fn listen<T: DeserializeOwned>(&self) -> Result<T> {
+    /// Waits for rank 0's next message. An empty one means that no more will come, and gives [`Error::Stopped`].
+    pub fn receive<T: DeserializeOwned>(&self) -> Result<T> {
         decode(&self.group.broadcast_bytes(&[], 0))
     }
 
-    /// Each rank's value. All call it.
+    /// Every rank's value, in the order of the ranks. Every rank must call it.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, own: &T) -> Result<Vec<T>> {
         let own = encode(own);
         (0..self.group.size()).map(|root| decode(&self.group.broadcast_bytes(&own, root))).collect()

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
-use ferrofuse::io;
+use ferrofuse::{Array, io};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -219,6 +219,44 @@ fn mpi_ranks_that_differ_or_fail_end_with_one_message() {
     }
     assert_fails(&mut mpirun(&[(4, &bench("phi3", ""))]), 1, "as it has 3 heads; use at most 3 ranks");
     assert_fails(mpirun(&[(2, &bench("llama", ""))]).env("FERROFUSE_MPI_LIB", "/none"), 1, "apt install openmpi-bin");
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn mpi_ranks_compare_copies_of_the_weights_whole_unless_they_only_plan() {
+    // The embedding table makes the file so long that samples would leave gaps.
+    let copy_modified_at = |seconds: u64, change: fn(&mut [u8])| {
+        let model = changed("llama", json!({"vocab_size": 1 << 16}));
+        let path = model.path().join("model.safetensors");
+        let mut tensors = io::load_safetensors(fixture("llama/model.safetensors")).unwrap();
+        let table = tensors["model.embed_tokens.weight"].take(&(Array::arange(1 << 16) % 37), 0);
+        tensors.insert("model.embed_tokens.weight".to_owned(), table);
+        io::save_safetensors(&path, tensors).unwrap();
+        let mut bytes = std::fs::read(&path).unwrap();
+        change(&mut bytes);
+        std::fs::write(&path, bytes).unwrap();
+        let file = std::fs::File::options().write(true).open(&path).unwrap();
+        file.set_modified(UNIX_EPOCH + Duration::from_secs(seconds)).unwrap();
+        model
+    };
+    let pair = |arguments: &str, models: [&TempDir; 2]| {
+        let [first, second] = models.map(|model| {
+            let mut command = ferrofuse(&format!("{arguments} --parallel pipeline --context 16"));
+            command.arg(model.path());
+            command
+        });
+        mpirun(&[(1, &first), (1, &second)])
+    };
+    let bench = "bench --prompt-tokens 4 --new-tokens 2 --runs 1";
+    let (original, same) = (copy_modified_at(1, |_| {}), copy_modified_at(2, |_| {}));
+    text(&mut pair(bench, [&original, &same]));
+    // This byte comes just before the 129th of the 256 samples.
+    let damaged = copy_modified_at(2, |bytes| bytes[bytes.len() / 256 * 128 - 1] ^= 1);
+    assert_fails(&mut pair(bench, [&original, &damaged]), 1, "the digest of the weights is");
+
+    std::fs::remove_file(same.path().join("model.safetensors")).unwrap();
+    std::fs::remove_file(same.path().join("expected.safetensors")).unwrap();
+    text(&mut pair("plan", [&original, &same]));
 }
 
 #[test]

@@ -53,28 +53,28 @@ impl Followers {
         static OPENED: AtomicU64 = AtomicU64::new(0);
         let ranks = model.ranks.clone().filter(|ranks| ranks.group().rank() == 0)?;
         let runner = OPENED.fetch_add(1, Ordering::Relaxed);
-        in_turn(&ranks, &Command::Open(runner, budget, packer));
+        broadcast_locked(&ranks, &Command::Open(runner, budget, packer));
         Some(Followers { ranks, runner })
     }
 
     pub fn reserve(&self, end: usize) {
-        self.ranks.tell(&<Command>::Reserve(self.runner, end));
+        self.ranks.broadcast(&<Command>::Reserve(self.runner, end));
     }
 
     pub fn start(&self, work: &Work, is_steady: bool) {
-        self.ranks.tell(&Command::Start { runner: self.runner, work, is_steady });
+        self.ranks.broadcast(&Command::Start { runner: self.runner, work, is_steady });
     }
 }
 
 impl Drop for Followers {
     fn drop(&mut self) {
-        in_turn(&self.ranks, &Command::Close(self.runner));
+        broadcast_locked(&self.ranks, &Command::Close(self.runner));
     }
 }
 
-fn in_turn(ranks: &Ranks, command: &Command) {
-    let _turn = ranks.turn();
-    ranks.tell(command);
+fn broadcast_locked(ranks: &Ranks, command: &Command) {
+    let _lock = ranks.lock();
+    ranks.broadcast(command);
 }
 
 impl Model {
@@ -95,8 +95,8 @@ impl Model {
 
     fn gather<T: Serialize + serde::de::DeserializeOwned>(&self, command: &Command, own: T) -> Result<Vec<T>> {
         let Some(ranks) = &self.ranks else { return Ok(vec![own]) };
-        let _turn = ranks.turn();
-        ranks.tell(command);
+        let _lock = ranks.lock();
+        ranks.broadcast(command);
         ranks.gather(&own)
     }
 }
@@ -106,7 +106,7 @@ pub(crate) fn follow(model: &Model, ranks: &Ranks) -> Result<()> {
     const OPENED: &str = "rank 0 opens a runner before it uses it";
     let mut runners = BTreeMap::new();
     loop {
-        match ranks.listen::<Command>()? {
+        match ranks.receive::<Command>()? {
             Command::Open(id, budget, packer) => drop(runners.insert(id, Runner::with_packer(model, budget, packer)?)),
             Command::Reserve(id, end) => runners.get_mut(&id).expect(OPENED).reserve(end)?,
             Command::Start { runner, work, is_steady } => {

@@ -80,6 +80,8 @@ impl Session {
         if tokens > self.model().context() {
             return Err(Error::ContextFull { tokens, context: self.model().context() });
         }
+        let ranks = self.model().ranks.clone();
+        let _lock = ranks.as_ref().map(|ranks| ranks.lock());
         self.engine.runner.reserve(self.engine.budget.lanes * tokens.div_ceil(PAGE_SIZE))
     }
 

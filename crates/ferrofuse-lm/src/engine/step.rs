@@ -47,7 +47,7 @@ impl Engine {
     /// An error beside an id ends that request. An error of the step is the device's, and ends the engine's use.
     pub fn step(&mut self) -> Result<Vec<(RequestId, Result<Output>)>> {
         let ranks = self.model.ranks.clone();
-        let _turn = ranks.as_ref().map(|ranks| ranks.turn());
+        let _lock = ranks.as_ref().map(|ranks| ranks.lock());
         self.model.device().clone().scope(|| {
             let waits = self.unread.is_empty() || self.scheduler.only_awaits_masks();
             let mut outputs = self.scheduler.collect_masks(Instant::now() + MASK_WAIT * u32::from(waits));

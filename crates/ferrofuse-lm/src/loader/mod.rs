@@ -16,6 +16,7 @@ impl Model {
     /// [on the host](Model::host_weights). A run that cannot fit all the same is refused before any weight is read.
     pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Model> {
         if let Some(parallel) = options.parallelism() {
+            parallel::check_is_rank_0(parallel)?;
             return parallel::load(path.as_ref(), options, parallel);
         }
         memory::fit(Model::lazy(path.as_ref(), options, !options.random_weights)?)?.materialize()
@@ -27,7 +28,10 @@ impl Model {
     /// [`LoadOptions::parallel`], it is that of the rank which needs the most.
     pub fn plan(path: impl AsRef<Path>, options: &LoadOptions) -> Result<MemoryPlan> {
         match options.parallelism() {
-            Some(parallel) => parallel::plan(path.as_ref(), options, parallel),
+            Some(parallel) => {
+                parallel::check_is_rank_0(parallel)?;
+                parallel::plan(path.as_ref(), options, parallel)
+            }
             None => Model::described(path.as_ref(), options)?.planned(),
         }
     }
@@ -36,6 +40,9 @@ impl Model {
     /// [`LoadOptions::parallel`]. It takes part in all that rank 0 does with the model, and returns when that drops it.
     ///
     /// The context, the batch and whether the weights are random are those of rank 0.
+    ///
+    /// If it fails, the other ranks still wait for this one. End the job then, with
+    /// [`abort`](ferrofuse::distributed::abort).
     ///
     /// ```no_run
     /// use ferrofuse_lm::{Generator, LoadOptions, Model, Parallel};
@@ -53,10 +60,10 @@ impl Model {
             return Err(Error::Invalid("only a rank after the first can follow; set `parallel`".to_owned()));
         };
         let ranks = Ranks::new(parallel.group());
-        let outcome = ranks.listen().and_then(|task: Task| {
+        let outcome = ranks.receive().and_then(|task: Task| {
             if task.only_plans {
                 parallel::plan(path.as_ref(), &task.apply(options), parallel)?;
-                return ranks.listen();
+                return ranks.receive();
             }
             let model = parallel::load(path.as_ref(), &task.apply(options), parallel)?;
             model.device().scope(|| engine::follow(&model, &ranks))

@@ -1,4 +1,4 @@
-//! Finds, before any work, ranks that were given other models or settings than rank 0.
+//! Checks, before any work, that all ranks were given the same model and settings.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -16,10 +16,12 @@ use crate::file_version::FileVersion;
 use crate::ranks::Ranks;
 use crate::{Error, Model, Parallel, Result};
 
-/// A rank reads only its share of the weights, so files that have the same stamps on all ranks are compared at
-/// only so many places.
+/// A rank reads only its shard of the weights. So files whose lengths and modification times are the same on all ranks
+/// are compared by this many samples, and only the others whole.
 const SAMPLES: u64 = 256;
 const SAMPLE_BYTES: u64 = 4096;
+/// The size of the reads when a file is hashed whole.
+const BLOCK_BYTES: u64 = 1 << 20;
 
 /// Checks that all ranks of a group were started with the same settings, before a difference can hang a collective.
 ///
@@ -31,12 +33,14 @@ pub fn check_ranks_agree(group: &Group, facts: &Map<String, Value>) -> Result<()
     compare(&all.iter().map(|bytes| serde_json::from_slice(bytes).unwrap_or_default()).collect::<Vec<_>>())
 }
 
-pub(super) fn check_models(ranks: &Ranks, model: &Model, path: &Path, parallel: &Parallel) -> Result<()> {
+/// Checks that all ranks have opened the same model. Every rank must call it.
+///
+/// `weights` is the checkpoint's path, unless its weights will not be read.
+pub(super) fn check_models(ranks: &Ranks, model: &Model, weights: Option<&Path>, parallel: &Parallel) -> Result<()> {
     let mut layout = XxHash64::with_seed(0);
     for (name, parameter) in model.decoder().parameters() {
         layout.write(format!("{name} {} {:?}", parameter.dtype(), parameter.shape()).as_bytes());
     }
-    let reads_weights = !model.options.random_weights;
     let mut facts = Map::new();
     facts.insert("the kind of parallelism".into(), parallel.name().into());
     facts.insert("the float type".into(), model.dtype().name().into());
@@ -44,8 +48,13 @@ pub(super) fn check_models(ranks: &Ranks, model: &Model, path: &Path, parallel: 
     let config = model.config.fields().iter().filter(|(field, _)| *field != "_name_or_path");
     facts.extend(config.map(|(field, value)| (format!("the config's `{field}`"), value.clone())));
     facts.insert("the digest of the weights' shapes and formats".into(), hex(&layout));
-    facts.insert("the digest of the weights".into(), digest(ranks, Some(path).filter(|_| reads_weights))?);
-    facts.insert("the digest of the adapter".into(), digest(ranks, model.options.adapter.as_deref())?);
+    for (name, path) in [("weights", weights), ("adapter", model.options.adapter.as_deref())] {
+        // Every rank takes part in the digest's exchange, even one that has no such files.
+        let digest = digest(ranks, &path.map(weight_files).unwrap_or_default())?;
+        if path.is_some() {
+            facts.insert(format!("the digest of the {name}"), digest);
+        }
+    }
     compare(&ranks.gather(&facts)?)
 }
 
@@ -54,7 +63,7 @@ fn compare(all: &[Map<String, Value>]) -> Result<()> {
         if let Some(name) = all[0].keys().chain(facts.keys()).find(|&name| all[0].get(name) != facts.get(name)) {
             let [first, other] = [&all[0], facts].map(|facts| match facts.get(name) {
                 Some(Value::String(text)) => text.clone(),
-                None | Some(Value::Null) => "not given".to_owned(),
+                None => "not given".to_owned(),
                 Some(value) => value.to_string(),
             });
             return Err(Error::Invalid(format!(
@@ -65,31 +74,39 @@ fn compare(all: &[Map<String, Value>]) -> Result<()> {
     Ok(())
 }
 
-/// Of all parts of a GGUF file, or of the weights and an adapter's config in a folder. All ranks call it.
-fn digest(ranks: &Ranks, path: Option<&Path>) -> Result<Value> {
-    let counts = |file: &PathBuf| {
+/// All parts of a GGUF file, or the safetensors files and any adapter config in a folder.
+fn weight_files(path: &Path) -> BTreeSet<PathBuf> {
+    let is_compared = |file: &PathBuf| {
         file.extension().is_some_and(|extension| extension == "safetensors") || file.ends_with("adapter_config.json")
     };
-    let files: BTreeSet<PathBuf> = match path.map(|path| (path, fs::read_dir(path))) {
-        Some((_, Ok(entries))) => entries.flatten().map(|entry| entry.path()).filter(counts).collect(),
-        Some((file, Err(_))) => gguf_parts(file).into_iter().collect(),
-        None => BTreeSet::new(),
-    };
-    let stamps: Vec<_> = files.iter().map(|file| FileVersion::of(file)).collect();
-    let are_alike = ranks.gather(&stamps)?.iter().all(|others| *others == stamps);
-    let (samples, mut hasher) = (if are_alike { SAMPLES } else { u64::MAX }, XxHash64::with_seed(0));
-    files.iter().try_for_each(|file| sample(file, samples, &mut hasher).map_err(|error| Error::file(file, error)))?;
-    Ok(path.map_or(Value::Null, |_| hex(&hasher)))
+    match fs::read_dir(path) {
+        Ok(entries) => entries.flatten().map(|entry| entry.path()).filter(is_compared).collect(),
+        Err(_) => gguf_parts(path).into_iter().collect(),
+    }
 }
 
-fn sample(path: &Path, samples: u64, hasher: &mut XxHash64) -> std::io::Result<()> {
+/// A hash of the files' contents, taken in the same way on all ranks. Every rank must call it.
+fn digest(ranks: &Ranks, files: &BTreeSet<PathBuf>) -> Result<Value> {
+    let versions: Vec<_> = files.iter().map(|file| FileVersion::of(file)).collect();
+    let may_sample = ranks.gather(&versions)?.iter().all(|others| *others == versions);
+    let mut hasher = XxHash64::with_seed(0);
+    for file in files {
+        hash_file(file, may_sample, &mut hasher).map_err(|error| Error::file(file, error))?;
+    }
+    Ok(hex(&hasher))
+}
+
+fn hash_file(path: &Path, may_sample: bool, hasher: &mut XxHash64) -> std::io::Result<()> {
     let mut file = File::open(path)?;
     let length = file.metadata()?.len();
     hasher.write_u64(length);
-    for start in (0..length).step_by((length / samples).max(SAMPLE_BYTES) as usize) {
-        let mut bytes = Vec::with_capacity(SAMPLE_BYTES as usize);
+    let (stride, read_size) =
+        if may_sample { ((length / SAMPLES).max(SAMPLE_BYTES), SAMPLE_BYTES) } else { (BLOCK_BYTES, BLOCK_BYTES) };
+    let mut bytes = Vec::with_capacity(read_size as usize);
+    for start in (0..length).step_by(stride as usize) {
+        bytes.clear();
         file.seek(SeekFrom::Start(start))?;
-        (&file).take(SAMPLE_BYTES).read_to_end(&mut bytes)?;
+        (&file).take(read_size).read_to_end(&mut bytes)?;
         hasher.write(&bytes);
     }
     Ok(())

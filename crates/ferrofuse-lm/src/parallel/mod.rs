@@ -1,7 +1,7 @@
-//! One model on the ranks of a group.
+//! Tensor and pipeline parallelism: one model on the ranks of a group.
 //!
-//! Rank 0 holds the embedding and the head, and runs the engine. The others hold only their part of the layers and of
-//! the cache, and run the passes that rank 0 tells them of.
+//! Rank 0 holds the embedding and the LM head, and runs the engine. The others hold only their shard of the layers and
+//! of the cache, and run the passes that rank 0 broadcasts.
 
 mod agreement;
 mod pipeline;
@@ -23,7 +23,8 @@ use crate::checkpoint::layer_index;
 use crate::ranks::Ranks;
 use crate::{DraftKind, Error, LoadOptions, MemoryPlan, Model, Parallel, Result, memory, source};
 
-/// What rank 0 is about to do, with the options that follow from its work and not from the model.
+/// Rank 0's first message: whether it loads or only plans, and the options that depend on its job rather than on the
+/// model.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Task {
     pub only_plans: bool,
@@ -41,20 +42,34 @@ impl Task {
     }
 }
 
-/// This rank's part of an unread model. All ranks call it, and rank 0 first tells the others to.
-fn unread(path: &Path, options: &LoadOptions, parallel: &Parallel, only_plans: bool) -> Result<Model> {
+/// Refuses to load or plan on another rank, which would mistake rank 0's first message for a later one.
+pub(crate) fn check_is_rank_0(parallel: &Parallel) -> Result<()> {
+    match parallel.group().rank() {
+        0 => Ok(()),
+        rank => Err(Error::Invalid(format!(
+            "only rank 0 loads or plans a model that is spread over ranks; call `Model::follow` on rank {rank}"
+        ))),
+    }
+}
+
+/// Opens this rank's shard of a model without reading its weights. Every rank calls it, the others once they have
+/// received rank 0's [`Task`].
+fn open_shard(path: &Path, options: &LoadOptions, parallel: &Parallel, only_plans: bool) -> Result<Model> {
+    // This comes before anything that can fail, because dropping it on rank 0 is what releases the other ranks.
+    let group = parallel.group();
+    let ranks = Ranks::new(group);
     options.check()?;
     if !matches!(options.draft, DraftKind::None | DraftKind::Auto) {
         return Err(Error::Unsupported(Ranks::NO_DRAFTS.to_owned()));
     }
-    let (group, device) = (parallel.group(), options.device.clone().unwrap_or_else(Device::current));
+    let device = options.device.clone().unwrap_or_else(Device::current);
     device.check()?;
-    let (ranks, &LoadOptions { context, batch, random_weights, reserved_bytes, room_for_engine, .. }) =
-        (Ranks::new(group), options);
-    ranks.tell(&Task { only_plans, context, batch, random_weights, reserved_bytes, room_for_engine });
+    let &LoadOptions { context, batch, random_weights, reserved_bytes, room_for_engine, .. } = options;
+    ranks.broadcast(&Task { only_plans, context, batch, random_weights, reserved_bytes, room_for_engine });
     share_memory(&device, group);
 
-    // The host maps the files, so cutting a share there reads no other bytes, and the device gets only that share.
+    // The files are memory-mapped on the host, so slicing a shard there reads no other bytes, and only the shard is
+    // uploaded.
     let on_host = LoadOptions {
         device: Some(Device::cpu()),
         parallel: None,
@@ -64,14 +79,16 @@ fn unread(path: &Path, options: &LoadOptions, parallel: &Parallel, only_plans: b
     };
     let has_weights = !random_weights && (!only_plans || source::has_tensors(path)?);
     let mut model = Model::lazy(path, &on_host, has_weights)?;
-    agreement::check_models(&ranks, &model, path, parallel)?;
+    // A plan reads no weights, so it neither waits for their digest nor needs them on every machine.
+    let weights = (!random_weights && !only_plans).then_some(path);
+    agreement::check_models(&ranks, &model, weights, parallel)?;
 
-    let (stages, of_states) = Device::cpu().scope(|| stages(&model))?;
+    let (stages, state_stages) = Device::cpu().scope(|| stages(&model))?;
     let places = match parallel {
-        Parallel::Pipeline(_) => pipeline::places(&ranks, &model, &stages, of_states.len(), &device)?,
-        Parallel::Tensor(_) => tensor::split(&mut model, &source::family(path)?.0, group, of_states.len())?,
+        Parallel::Pipeline(_) => pipeline::places(&ranks, &model, &stages, state_stages.len(), &device)?,
+        Parallel::Tensor(_) => tensor::split(&mut model, &source::family(path)?.0, group, state_stages.len())?,
     };
-    let keepers = of_states.iter().map(|stages| stages.iter().map(|&stage| places[stage]).collect()).collect();
+    let keepers = state_stages.iter().map(|stages| stages.iter().map(|&stage| places[stage]).collect()).collect();
     let distribution = Distribution { group: group.clone(), places, keepers };
     let is_own =
         |stages: &BTreeSet<usize>| distribution.is_here(stages.iter().map(|&stage| distribution.places[stage]));
@@ -87,7 +104,7 @@ fn unread(path: &Path, options: &LoadOptions, parallel: &Parallel, only_plans: b
 
 /// [`Model::load`] on each rank. The context is the longest that fits on all.
 pub(crate) fn load(path: &Path, options: &LoadOptions, parallel: &Parallel) -> Result<Model> {
-    let mut model = memory::fit(unread(path, options, parallel, false)?)?;
+    let mut model = memory::fit(open_shard(path, options, parallel, false)?)?;
     model.context = gather(&model, model.context)?.into_iter().fold(model.context, usize::min);
     let model = model.materialize()?;
     Device::cpu().clear_cache();
@@ -96,7 +113,7 @@ pub(crate) fn load(path: &Path, options: &LoadOptions, parallel: &Parallel) -> R
 
 /// [`Model::plan`] on each rank, which gives the plan of the one that needs the most.
 pub(crate) fn plan(path: &Path, options: &LoadOptions, parallel: &Parallel) -> Result<MemoryPlan> {
-    let model = unread(path, options, parallel, true)?;
+    let model = open_shard(path, options, parallel, true)?;
     let own = model.planned()?;
     Ok(gather(&model, own)?.into_iter().max_by_key(MemoryPlan::total_bytes).unwrap_or(own))
 }
@@ -113,13 +130,13 @@ fn share_memory(device: &Device, group: &Group) {
     }
 }
 
-/// The stages that read each parameter, by its name, and those that read each layer's state.
-type Stages = BTreeMap<String, BTreeSet<usize>>;
+/// For each parameter's name, the stages that read it.
+type ParameterStages = BTreeMap<String, BTreeSet<usize>>;
 
-/// Traces a pass to find the [`Stages`].
-fn stages(model: &Model) -> Result<(Stages, Vec<BTreeSet<usize>>)> {
+/// Traces a forward pass to find the stages that read each parameter, and those that read each layer's state.
+fn stages(model: &Model) -> Result<(ParameterStages, Vec<BTreeSet<usize>>)> {
     const PAGE_SIZE: usize = 64;
-    // Layers may share one blank array, which would seem to be read in all of them.
+    // Layers may share one placeholder array, which would then seem to be read by all of them.
     let decoder = model.decoder().map_arrays(Array::copy);
     let zeros = |shape: &[usize]| Array::zeros(shape, DType::I32);
     let (names, arrays): (Vec<String>, Vec<&Array>) = decoder.parameters().into_iter().unzip();
@@ -130,29 +147,31 @@ fn stages(model: &Model) -> Result<(Stages, Vec<BTreeSet<usize>>)> {
         true => Pass::padded(&tokens, &batch.lengths),
         false => Pass::cached(&[(&tokens, &batch)], &mut cache),
     };
-    let Readers { of_arrays, mut of_states } = pass.readers(&arrays, |tokens, pass| decoder.run(tokens, pass))?;
-    of_states.resize(decoder.states().len(), BTreeSet::new());
+    let Readers { of_arrays, of_states: mut state_stages } =
+        pass.readers(&arrays, |tokens, pass| decoder.run(tokens, pass))?;
+    state_stages.resize(decoder.states().len(), BTreeSet::new());
     let head = |tokens: &Array, _: &mut Pass| {
         let hidden = tokens.astype(model.dtype()).broadcast_to(&[1, decoder.hidden_size()]);
         if decoder.has_lm_head() { decoder.logits(&hidden) } else { decoder.last_hidden_state(&hidden) }
     };
     let in_head = Pass::whole(&tokens).readers(&arrays, head)?.of_arrays;
     let readers = of_arrays.into_iter().zip(in_head).map(|(in_layers, in_head)| &in_layers | &in_head);
-    let mut stages: Stages = names.into_iter().zip(readers).collect();
+    let mut stages: ParameterStages = names.into_iter().zip(readers).collect();
 
-    // Another kind of pass may read what this one did not. That stays with the rest of its layer, or else on rank 0.
-    let mut of_layers: BTreeMap<usize, BTreeSet<usize>> = BTreeMap::new();
+    // Another kind of pass may read a parameter that this one did not. That is kept with the rest of its layer, or else
+    // on rank 0.
+    let mut layer_stages: BTreeMap<usize, BTreeSet<usize>> = BTreeMap::new();
     for (layer, stages) in stages.iter().filter_map(|(name, stages)| Some((layer_index(name)?, stages))) {
-        of_layers.entry(layer).or_default().extend(stages);
+        layer_stages.entry(layer).or_default().extend(stages);
     }
     for (name, stages) in stages.iter_mut().filter(|(_, stages)| stages.is_empty()) {
-        let of_layer = layer_index(name).map(|layer| &of_layers[&layer]).filter(|stages| !stages.is_empty());
-        *stages = of_layer.cloned().unwrap_or_else(|| [0].into());
+        let own_layer = layer_index(name).map(|layer| &layer_stages[&layer]).filter(|stages| !stages.is_empty());
+        *stages = own_layer.cloned().unwrap_or_else(|| [0].into());
     }
-    Ok((stages, of_states))
+    Ok((stages, state_stages))
 }
 
-/// The places of a pass whose first stage is on rank 0, given those of its layers.
+/// The place of every stage, given those of the layers. The first stage, the embedding, is always on rank 0.
 fn after_rank_0(layers: impl Iterator<Item = Placement>) -> Vec<Placement> {
     [Placement::Rank(0)].into_iter().chain(layers).collect()
 }

@@ -1,4 +1,4 @@
-//! Tensor parallelism: every rank runs every layer, on its share of the heads and channels.
+//! Tensor parallelism: every rank runs every layer, on its shard of the heads and channels.
 
 use ferrofuse::distributed::{Group, Placement};
 use ferrofuse::{Array, Arrays};
@@ -6,7 +6,7 @@ use ferrofuse::{Array, Arrays};
 use crate::blocks::{Attention, Experts, GatedDeltaNet, LatentAttention, Mlp, Sharder};
 use crate::{Family, Model, Result};
 
-/// Cuts all blocks down to this rank's shares, and gives the place of each stage of a model with so many `layers`.
+/// Slices all blocks to this rank's shards, and returns the place of each stage.
 pub(super) fn split(model: &mut Model, family: &Family, group: &Group, layers: usize) -> Result<Vec<Placement>> {
     let (decoder, mut shard) = (model.decoder_mut(), Sharder::new(group));
     decoder.shard_each(&mut shard, Attention::shard);
