@@ -54,7 +54,7 @@ impl Generator {
         &self.template
     }
 
-    /// The sampling that the model's makers chose, and every end token that any of its files names.
+    /// The sampling of the model's generation config, and every end token that any of its files names.
     pub fn default_options(&self) -> GenerateOptions {
         self.defaults.clone()
     }
@@ -142,12 +142,12 @@ impl Reply<'_> {
         self.finish_reason
     }
 
-    /// What the generator has done so far, over all of its replies.
+    /// The engine's counters, over all of the generator's replies.
     pub fn stats(&self) -> EngineStats {
         self.session.stats()
     }
 
-    /// Takes one more token, and returns the text that it brings.
+    /// Generates one more token, and returns the text that it completes.
     fn advance(&mut self) -> Result<String> {
         let Some(&[token]) = self.session.next_tokens()?.as_deref() else { return self.finish(FinishReason::Length) };
         self.tokens.push(token);

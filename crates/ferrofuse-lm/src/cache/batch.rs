@@ -1,32 +1,34 @@
-//! Where the sequences of a pass lie in the cache, and from that where each of its tokens does.
+//! The batch metadata of a pass: each sequence's length, page table and slot, and from those each token's position.
 
 use ferrofuse::{Array, Tree, s, r#where};
 
 use super::Pool;
 
-/// The sequences of one pass, and where each lies in the cache. All arrays but the embeddings are `I32`.
+/// The sequences of one forward pass, and where each is stored in the cache. All arrays but the embeddings are `I32`.
 #[derive(Clone, Debug, Tree)]
 #[non_exhaustive]
 pub struct Batch {
-    /// `[batch]`: each sequence's length with this pass's tokens.
+    /// `[batch]`: each sequence's length, including this pass's tokens.
     pub lengths: Array,
-    /// `[batch, pages]`: each sequence's pages, in order. Entries past its length are not used.
+    /// `[batch, pages]`: each sequence's pages in order, which vLLM calls its block table. Entries past its length are
+    /// not used.
     pub page_table: Array,
-    /// The same for layers with a window, if theirs are other pages. Entries before the window may name any page of
-    /// the sequence.
+    /// The same for sliding-window layers, if they use other pages. Entries before the window may name any page of the
+    /// sequence.
     pub window_page_table: Option<Array>,
     /// `[batch]`: how many of each row's tokens are real, if not all.
     ///
-    /// The real ones come last. The padding before them changes nothing in the cache, so a count of 0 idles a row.
+    /// Rows are padded on the left. Padding changes nothing in the cache, so a count of 0 idles a row.
     pub counts: Option<Array>,
-    /// `[batch]`: each sequence's recurrent slot. Without it row `i` has slot `i`, which spares copying the states.
+    /// `[batch]`: each sequence's slot of recurrent state. Without it row `i` has slot `i`, and the states are updated
+    /// in place.
     pub slots: Option<Array>,
     /// `[batch]`: the length of each sequence's whole prompt, if a pass may end elsewhere.
     ///
-    /// Dynamic NTK and LongRoPE then rotate a prompt by its length, and each later token by its own position, however
-    /// they are cut into passes. Without it they go by the last position of the pass.
+    /// Dynamic NTK and LongRoPE then scale a prompt by its length, and each later token by its own position, however
+    /// the prefill is chunked. Without it they use the last position of the pass.
     pub prompt_lengths: Option<Array>,
-    /// What is added to each token's position where it is rotated, if any sequence has an image.
+    /// What is added to each token's position for RoPE, if any sequence has an image.
     ///
     /// It is `[batch, 1, 1]` for text, and `[batch, tokens, 3]`, for time, row and column, where images are read.
     pub rotary_shifts: Option<Array>,
@@ -49,7 +51,7 @@ impl Batch {
         }
     }
 
-    /// Each row's own part of an array that has one for each slot.
+    /// Gathers each row's entry from an array that is indexed by slot.
     pub(crate) fn per_row(&self, slots: &Array) -> Array {
         self.slots.as_ref().map_or(slots.clone(), |chosen| slots.take(chosen, 0))
     }
@@ -57,7 +59,10 @@ impl Batch {
     pub(crate) fn set_per_row(&self, slots: &mut Array, new: Array) {
         *slots = match &self.slots {
             Some(chosen) => {
-                let column = (1..new.ndim()).fold(chosen.clone(), |column, _| column.expand_dims(1));
+                let mut column = chosen.clone();
+                for _ in 1..new.ndim() {
+                    column = column.expand_dims(1);
+                }
                 slots.put(0, &[&column], &new)
             }
             None => new,
@@ -65,11 +70,14 @@ impl Batch {
     }
 
     pub(super) fn table(&self, pool: Pool) -> &Array {
-        self.window_page_table.as_ref().filter(|_| pool == Pool::Window).unwrap_or(&self.page_table)
+        match (pool, &self.window_page_table) {
+            (Pool::Window, Some(table)) => table,
+            _ => &self.page_table,
+        }
     }
 }
 
-/// A rectangle of tokens in a pass: one row for each sequence of its batch.
+/// A rectangular part of a pass: one row of tokens for each sequence of its batch.
 pub(super) struct Segment {
     pub batch: Batch,
     /// `[batch, tokens]`, as is the field below.
@@ -103,33 +111,35 @@ impl Segment {
         self.positions.dim(1) == 1 && self.batch.counts.is_none()
     }
 
-    /// In a step: the ring with `x` in it, and which tap each of its rows then is, as `[batch, taps, 1]`.
+    /// For a decode step: the ring buffer with `x` written into it, and the filter tap of each of its rows, as `[batch,
+    /// taps, 1]`.
     ///
-    /// Each element comes from the same place in the old ring, so one kernel can read and update it where it lies.
+    /// Each element depends only on the same element of the old ring, so one kernel can read and update it in place.
     pub fn step_ring(&self, ring: &Array, x: &Array) -> (Array, Array) {
         let count = ring.dim(1);
         let taps = (indices(x, count).expand_dims(1) - self.batch.lengths.reshape(&[-1, 1, 1])) % count;
         (r#where(&taps.equal(count - 1), x, ring), taps)
     }
 
-    /// The rows of a ring that come before `x` and then those of `x`, and the ring with the last of them.
+    /// The convolution's input, which is the ring buffer's last `taps - 1` rows followed by `x`, and the updated ring.
     pub fn through_ring(&self, ring: &Array, x: &Array) -> (Array, Array) {
         let (tokens, taps) = (x.dim(1), ring.dim(1));
         let count = taps - 1 + tokens;
         let from_end = count as i32 - indices(x, count).expand_dims(1);
-        let places = (self.batch.lengths.reshape(&[-1, 1, 1]) - &from_end) % taps;
+        let ring_rows = (self.batch.lengths.reshape(&[-1, 1, 1]) - &from_end) % taps;
         // Rows from the ring stand in for the padding too, so the first real token sees the previous `taps - 1` inputs.
         let is_new = match &self.batch.counts {
             Some(counts) => from_end.less_equal(counts.reshape(&[-1, 1, 1])),
             None => from_end.less_equal(tokens),
         };
         let new = x.take(&(indices(x, count) - (taps - 1)).maximum(0), 1);
-        let rows = r#where(&is_new, new, ring.take_along_axis(&places, 1));
-        let updated = ring.put(1, &[&places.slice(s![.., tokens..])], &rows.slice(s![.., tokens..]));
+        let rows = r#where(&is_new, new, ring.take_along_axis(&ring_rows, 1));
+        let updated = ring.put(1, &[&ring_rows.slice(s![.., tokens..])], &rows.slice(s![.., tokens..]));
         (rows, updated)
     }
 }
 
-pub(super) fn indices(beside: &Array, count: usize) -> Array {
-    beside.device().scope(|| Array::arange(count))
+/// `0..count` on the device of `like`.
+pub(super) fn indices(like: &Array, count: usize) -> Array {
+    like.device().scope(|| Array::arange(count))
 }

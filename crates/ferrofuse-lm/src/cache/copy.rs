@@ -1,4 +1,4 @@
-//! Copies a page or a recurrent slot, so that two sequences can go on from one start; clears pages.
+//! Copies pages and recurrent states, so that two sequences can continue from one prefix, and zeroes pages.
 
 use ferrofuse::{Array, async_eval};
 
@@ -6,15 +6,16 @@ use super::{Cache, Pool};
 use crate::Result;
 
 impl Cache {
-    /// Starts to copy one page over another, in every layer of a pool.
+    /// Queues a copy of one page over another, in every layer of a pool.
     pub(crate) fn copy_page(&mut self, pool: Pool, from: usize, to: usize) -> Result<()> {
-        // The parts are read first, so that nothing else holds an array when it is written, and it stays where it is.
+        // The source is read first, so that nothing else references an array when it is written, and the write is in
+        // place.
         let parts = read(self.paged_arrays(pool), from)?;
         write(self.paged_arrays(pool), to, parts);
         Ok(async_eval(self)?)
     }
 
-    /// Starts to fill pages with zeros, in every layer of a pool.
+    /// Queues the zeroing of pages, in every layer of a pool.
     pub(crate) fn clear_pages(&mut self, pool: Pool, pages: &[usize]) -> Result<()> {
         for &page in pages {
             let blank = |array: &mut Array| Array::zeros([&[1], &array.shape()[1..]].concat(), array.dtype());
@@ -25,7 +26,7 @@ impl Cache {
         Ok(())
     }
 
-    /// Starts to copy a recurrent slot of another cache over one of this, in every layer.
+    /// Queues a copy of a slot of another cache over one of this, in every layer.
     pub(crate) fn copy_slot(&mut self, source: &mut Cache, from: usize, to: usize) -> Result<()> {
         write(self.slot_arrays(), to, read(source.slot_arrays(), from)?);
         Ok(async_eval(self)?)

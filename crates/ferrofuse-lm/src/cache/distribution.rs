@@ -11,9 +11,9 @@ use super::{Cache, CacheSize, Layer, Pass};
 /// layer `i`, in the numbering of [`Pass::layer`].
 pub(crate) struct Distribution {
     pub group: Group,
-    /// That of each stage.
+    /// The place of each stage.
     pub places: Vec<Placement>,
-    /// For each layer, where its state is kept: with the layer, and with those that share its keys and values.
+    /// For each layer, the places that keep its state: its own, and those of the layers that share its KV cache.
     pub keepers: Vec<Vec<Placement>>,
 }
 
@@ -24,14 +24,15 @@ pub(crate) struct Readers {
 }
 
 impl Distribution {
-    /// Whether this rank is among some places.
+    /// Whether any of these places includes this rank.
     pub fn is_here(&self, mut places: impl Iterator<Item = Placement>) -> bool {
         places.any(|place| [Placement::Everywhere, Placement::Rank(self.group.rank())].contains(&place))
     }
 }
 
 impl Cache {
-    /// This rank's layers of what `whole` makes. Those of other ranks stay lazy, and only give their shapes to a pass.
+    /// The cache that `whole` makes, with only this rank's layers. The others are lazy placeholders, which only give a
+    /// pass their shapes.
     pub(crate) fn on_this_rank(
         distribution: Option<&Distribution>,
         size: CacheSize,
@@ -39,11 +40,11 @@ impl Cache {
     ) -> Cache {
         let mut cache = whole(size);
         let Some(distribution) = distribution else { return cache };
-        let stand_ins = whole(CacheSize { pages: 1, window_pages: 1, ..size }).layers;
-        for (index, (stand_in, keepers)) in stand_ins.into_iter().zip(&distribution.keepers).enumerate() {
+        let placeholders = whole(CacheSize { pages: 1, window_pages: 1, ..size }).layers;
+        for (index, (placeholder, keepers)) in placeholders.into_iter().zip(&distribution.keepers).enumerate() {
             if !distribution.is_here(keepers.iter().copied()) {
                 cache.layers[index] = Layer::default();
-                cache.elsewhere.push((index, stand_in));
+                cache.remote_layers.push((index, placeholder));
             }
         }
         cache
@@ -63,7 +64,9 @@ impl Pass<'_> {
             return Err(ferrofuse::Error::new(ErrorKind::Value, problem));
         }
         if let Some(cache) = self.cache() {
-            cache.elsewhere.iter().for_each(|(index, layer)| cache.layers[*index] = layer.clone());
+            for (index, placeholder) in &cache.remote_layers {
+                cache.layers[*index] = placeholder.clone();
+            }
         }
         let (stages, hidden) = self.in_stages(tokens, forward);
         let layers = self.cache().map_or(Vec::new(), |cache| cache.layers.clone());
@@ -74,13 +77,20 @@ impl Pass<'_> {
         let own = stages.distribute(&distribution.places, &wanted, &distribution.group);
         if let Some(cache) = self.cache() {
             let mut states = own.iter().flatten().skip(1);
-            cache.layers.visit_mut(&mut |array| states.next().into_iter().for_each(|own| *array = own.clone()));
-            cache.elsewhere.iter().for_each(|(index, _)| cache.layers[*index] = Layer::default());
+            cache.layers.visit_mut(&mut |array| {
+                if let Some(updated) = states.next() {
+                    *array = updated.clone();
+                }
+            });
+            for (index, _) in &cache.remote_layers {
+                cache.layers[*index] = Layer::default();
+            }
         }
         Ok(own?.swap_remove(0))
     }
 
-    /// Finds out, without computing anything, where `forward` reads some arrays and the state.
+    /// Traces `forward`, without computing anything, to find the stages that read each of `arrays` and each layer's
+    /// state.
     pub(crate) fn readers(
         &mut self,
         arrays: &[&Array],

@@ -1,7 +1,8 @@
-//! Takes back the tokens of a pass that turn out to be wrong.
+//! Rollback of the drafted tokens that are rejected.
 //!
-//! Pages need nothing for that, as a sequence's length says how much of them counts. Recurrent state cannot go back, so
-//! a tentative pass leaves it alone and notes its inputs, and the tokens that are kept are replayed from those.
+//! The KV cache needs none, since a sequence's length says how much of its pages is valid. Recurrent state cannot be
+//! rolled back, so a *tentative* pass leaves it unchanged and records its inputs, and the accepted tokens are then
+//! replayed from those.
 
 use ferrofuse::{Array, Tree, async_eval, concatenate, fast, s, r#where};
 
@@ -18,28 +19,38 @@ pub(crate) struct Journal(pub(super) Vec<Entry>);
 #[derive(Clone, Default, Tree)]
 pub(super) struct Entry {
     pub convolution: Option<Array>,
-    /// The keys, the values, the log-decay and beta.
-    pub delta_rule: Option<(Array, Array, Array, Array)>,
+    pub delta_rule: Option<DeltaRuleInputs>,
+}
+
+#[derive(Clone, Tree)]
+pub(super) struct DeltaRuleInputs {
+    pub k: Array,
+    pub v: Array,
+    pub log_decay: Array,
+    pub beta: Array,
 }
 
 impl Cache {
-    /// Adds the `tokens` of a tentative pass to the recurrent state, but for the last so many of each row.
-    pub(crate) fn commit(&mut self, journal: &Journal, tokens: &Array, batch: &Batch, dropped: &Array) {
-        let (length, dropped) = (tokens.dim(1) as i32, dropped.expand_dims(1));
-        let kept = batch.counts.as_ref().map_or(length - &dropped, |counts| counts.expand_dims(1) - &dropped);
-        // A token is known by how far it comes before the last one that is kept.
-        let (last, is_kept) = (length - 1 - &dropped, |back: &Array| back.greater_equal(0) & back.less(&kept));
-        let stays = is_kept(&(&last - indices(tokens, tokens.dim(1)))).expand_dims(2);
+    /// Replays the `tokens` of a tentative pass on the recurrent state, except the last `rejected` of each row.
+    pub(crate) fn commit(&mut self, journal: &Journal, tokens: &Array, batch: &Batch, rejected: &Array) {
+        let (length, rejected) = (tokens.dim(1) as i32, rejected.expand_dims(1));
+        let kept = batch.counts.as_ref().map_or(length - &rejected, |counts| counts.expand_dims(1) - &rejected);
+        // `back` is a token's distance before the last accepted one.
+        let (last, is_kept) = (length - 1 - &rejected, |back: &Array| back.greater_equal(0) & back.less(&kept));
+        let is_accepted = is_kept(&(&last - indices(tokens, tokens.dim(1)))).expand_dims(2);
         for (layer, entry) in self.layers.iter_mut().zip(&journal.0) {
             if let Some((ring, x)) = layer.ring.as_mut().zip(entry.convolution.as_ref()) {
-                let back = (batch.lengths.expand_dims(1) - &dropped - 1 - indices(x, ring.dim(1))) % ring.dim(1);
+                let back = (batch.lengths.expand_dims(1) - &rejected - 1 - indices(x, ring.dim(1))) % ring.dim(1);
                 let new = x.take_along_axis(&(&last - &back).maximum(0).expand_dims(2), 1);
                 batch.set_per_row(ring, r#where(&is_kept(&back).expand_dims(2), new, batch.per_row(ring)));
             }
-            if let Some((state, (k, v, log_decay, beta))) = layer.recurrent.as_mut().zip(entry.delta_rule.as_ref()) {
-                // With zeros a token changes nothing, even if it has overflowed. Joined, the gates take one kernel.
-                let [k, v] = [k, v].map(|x| r#where(&stays.expand_dims(3), x, 0.0));
-                let gates = r#where(&stays, concatenate(&[log_decay, beta], 2), 0.0);
+            if let Some(state) = &mut layer.recurrent
+                && let Some(DeltaRuleInputs { k, v, log_decay, beta }) = &entry.delta_rule
+            {
+                // A zeroed token changes nothing, even if it has overflowed. Concatenated, the two gates take one
+                // kernel.
+                let [k, v] = [k, v].map(|x| r#where(&is_accepted.expand_dims(3), x, 0.0));
+                let gates = r#where(&is_accepted, concatenate(&[log_decay, beta], 2), 0.0);
                 let [log_decay, beta] = [0, v.dim(2)].map(|start| gates.slice(s![.., .., start..start + v.dim(2)]));
                 let (_, updated) =
                     fast::normalized_gated_delta_rule(&k, &k, &v, &log_decay, &beta, &batch.per_row(state));
@@ -48,7 +59,7 @@ impl Cache {
         }
     }
 
-    /// Starts to write zeros over the keys and values of a pass. A NaN would spread even from beyond a length.
+    /// Queues the zeroing of a pass's keys and values. A NaN would spread even from beyond a sequence's length.
     pub(crate) fn erase(&mut self, tokens: &Array, batch: &Batch) -> Result<()> {
         let placement = Placement::new(vec![Segment::new(tokens, batch)], self.size.page_size);
         for pool in [Pool::Full, Pool::Window] {

@@ -22,9 +22,9 @@ pub enum CacheType {
 #[derive(Clone, Tree)]
 pub struct KeyValues {
     pub(super) keys: Array,
-    /// Absent if each value is the start of its key.
+    /// Absent if each value is a prefix of its key, as in latent attention.
     values: Option<Array>,
-    /// For each of those two that is quantised, `F32` of its shape with a last size of 1.
+    /// The scales of quantised keys and values: `F32` in their shape, with a last size of 1.
     key_scales: Option<Array>,
     value_scales: Option<Array>,
     #[tree(skip)]
@@ -51,7 +51,7 @@ impl KeyValues {
         }
     }
 
-    /// Those of a pass without a cache.
+    /// The keys and values of a pass without a cache.
     pub(super) fn whole(k: &Array, v: &Array) -> KeyValues {
         let (keys, values) = (k.clone(), Some(v.clone()));
         KeyValues { keys, values, key_scales: None, value_scales: None, value_size: v.dim(3), pool: None }
@@ -82,7 +82,7 @@ impl KeyValues {
         }
     }
 
-    /// `options` must say where each sequence lies.
+    /// `options` must have the page table and the lengths.
     pub(super) fn attend(&self, q: &Array, mut options: AttentionOptions) -> Array {
         if let Some(key_scales) = &self.key_scales {
             let value_scales = self.value_scales.as_ref().unwrap_or(key_scales);

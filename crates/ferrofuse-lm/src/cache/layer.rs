@@ -1,10 +1,11 @@
-//! How a layer's tokens meet each other and those before them: through the cache, or with none, as in training.
+//! The ops that mix a layer's tokens with each other and with earlier ones: through the cache, or without one, as in
+//! training.
 
 use ferrofuse::fast::{self, AttentionOptions, RopeOptions};
 use ferrofuse::{Array, DType, concatenate, s};
 
 use super::batch::{Segment, indices};
-use super::journal::Entry;
+use super::journal::{DeltaRuleInputs, Entry};
 use super::pass::Placement;
 use super::{KeyValues, Layer};
 
@@ -18,7 +19,7 @@ pub struct LayerCache<'a> {
     pub(super) lengths: Option<&'a Array>,
     pub(super) placement: Option<&'a Placement>,
     pub(super) kept: Option<&'a mut Layer>,
-    /// In a tentative pass, this takes the inputs in place of the recurrent state.
+    /// In a tentative pass, the inputs are recorded here and the recurrent state is not updated.
     pub(super) journal: Option<&'a mut Entry>,
 }
 
@@ -28,7 +29,7 @@ impl<'a> LayerCache<'a> {
         self.positions
     }
 
-    /// Rotates `[batch, heads, tokens, size]` by each token's position in its sequence, as images have shifted it.
+    /// Applies RoPE to `[batch, heads, tokens, size]` at each token's position, including the shifts that images cause.
     pub fn rotate(&self, x: &Array, options: &RopeOptions) -> Array {
         let positions = &match self.placement.and_then(|placement| placement.rotary_shifts.as_ref()) {
             None => self.positions.clone(),
@@ -41,8 +42,8 @@ impl<'a> LayerCache<'a> {
         }
     }
 
-    /// The position that the token `distance` before each is rotated by: `[batch, tokens]`, or `[3, batch, tokens]` with
-    /// images. One before the start has 0.
+    /// The rotary position of the token `distance` before each: `[batch, tokens]`, or `[3, batch, tokens]` with images.
+    /// Before the start of a sequence it is 0.
     pub fn earlier_positions(&mut self, distance: usize) -> Array {
         let positions = (self.positions - distance).maximum(0);
         // Text alone has no shifts, and leaves the state at zero.
@@ -100,12 +101,13 @@ impl<'a> LayerCache<'a> {
     ) -> Array {
         let Some((placement, pool)) = self.placement.zip(key_values.pool) else {
             let options = options(per_token.map(Array::clone));
-            return key_values.attend(q, self.lengths.into_iter().fold(options, AttentionOptions::lengths));
+            let options = if let Some(lengths) = self.lengths { options.lengths(lengths) } else { options };
+            return key_values.attend(q, options);
         };
         let mixed = placement.join_segments(|segment, part_of| {
             let (own, table) = (|x: &Array| part_of(&x.swapaxes(1, 2)).swapaxes(1, 2), segment.batch.table(pool));
             let mut options = options(per_token.map(own)).page_table(table).lengths(&segment.batch.lengths);
-            if placement.hides_first {
+            if placement.masks_first_key {
                 options = options.mask(&indices(q, table.dim(1) * key_values.keys.dim(2)).greater(0));
             }
             key_values.attend(&own(q), options).swapaxes(1, 2)
@@ -124,7 +126,10 @@ impl<'a> LayerCache<'a> {
             let term = |tap: usize| rows.slice(s![.., tap..tap + tokens]).astype(DType::F32) * weights(tap);
             (1..taps).fold(term(0), |sum, tap| sum + term(tap)).astype(x.dtype())
         };
-        let is_final = self.journal.as_mut().map(|entry| entry.convolution = Some(x.clone())).is_none();
+        let is_final = self.journal.is_none();
+        if let Some(entry) = &mut self.journal {
+            entry.convolution = Some(x.clone());
+        }
         let Some((placement, ring)) = self.state("convolution", |layer| &mut layer.ring) else {
             return filter(concatenate(&[&zeros(x, &[x.dim(0), taps - 1, x.dim(2)], x.dtype()), x], 1), filters);
         };
@@ -152,8 +157,11 @@ impl<'a> LayerCache<'a> {
 
     /// [`fast::normalized_gated_delta_rule`], from the state that the earlier tokens left.
     pub fn delta_rule(&mut self, q: &Array, k: &Array, v: &Array, log_decay: &Array, beta: &Array) -> Array {
-        let inputs = || (k.clone(), v.clone(), log_decay.clone(), beta.clone());
-        let is_final = self.journal.as_mut().map(|entry| entry.delta_rule = Some(inputs())).is_none();
+        let is_final = self.journal.is_none();
+        if let Some(entry) = &mut self.journal {
+            let [k, v, log_decay, beta] = [k, v, log_decay, beta].map(Array::clone);
+            entry.delta_rule = Some(DeltaRuleInputs { k, v, log_decay, beta });
+        }
         let Some((placement, state)) = self.state("delta rule", |layer| &mut layer.recurrent) else {
             let empty = zeros(v, &[v.dim(0), v.dim(2), k.dim(3), v.dim(3)], DType::F32);
             return fast::normalized_gated_delta_rule(q, k, v, log_decay, beta, &empty).0;
@@ -169,7 +177,7 @@ impl<'a> LayerCache<'a> {
         })
     }
 
-    /// A part of what the layer keeps, if the pass has a cache.
+    /// One part of the layer's cached state, if the pass has a cache.
     fn state<T>(&mut self, name: &str, part: fn(&mut Layer) -> &mut Option<T>) -> Option<(&'a Placement, &mut T)> {
         let placement = self.placement?;
         let state = self.kept.as_deref_mut().and_then(|layer| part(layer).as_mut());
@@ -177,6 +185,6 @@ impl<'a> LayerCache<'a> {
     }
 }
 
-fn zeros(beside: &Array, shape: &[usize], dtype: DType) -> Array {
-    beside.device().scope(|| Array::zeros(shape, dtype))
+fn zeros(like: &Array, shape: &[usize], dtype: DType) -> Array {
+    like.device().scope(|| Array::zeros(shape, dtype))
 }

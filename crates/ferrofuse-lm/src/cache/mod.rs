@@ -33,7 +33,7 @@ use crate::Result;
 pub struct CacheSize {
     /// The pages of keys and values, which all sequences share.
     pub pages: usize,
-    /// The same for layers with a window. If these are fewer, each pass needs a [`Batch::window_page_table`].
+    /// The same for sliding-window layers. If these are fewer, each pass needs a [`Batch::window_page_table`].
     pub window_pages: usize,
     /// The tokens in a page.
     pub page_size: usize,
@@ -42,7 +42,7 @@ pub struct CacheSize {
 }
 
 impl CacheSize {
-    /// So many pages of `page_size` tokens in every layer, and so many slots.
+    /// A cache with `pages` pages of `page_size` tokens in every layer, and `slots` recurrent states.
     pub fn new(pages: usize, page_size: usize, slots: usize) -> CacheSize {
         CacheSize { pages, window_pages: pages, page_size, slots }
     }
@@ -55,7 +55,7 @@ impl CacheSize {
     }
 }
 
-/// The layers whose pages are numbered together.
+/// A pool of pages: the layers that share one page table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Pool {
     Full,
@@ -68,16 +68,16 @@ pub struct Cache {
     layers: Vec<Layer>,
     #[tree(skip)]
     size: CacheSize,
-    /// The layers that other ranks keep, by their indices.
+    /// Placeholders for the layers that other ranks keep, with their indices.
     #[tree(skip)]
-    elsewhere: Vec<(usize, Layer)>,
+    remote_layers: Vec<(usize, Layer)>,
 }
 
 #[derive(Clone, Default, Tree)]
 struct Layer {
     /// Each `[pages, heads, page_size, size]`.
     paged: Option<KeyValues>,
-    /// `[slots, taps, channels]`, where position `p` has row `p % taps`.
+    /// A convolution's ring buffer, `[slots, taps, channels]`, where position `p` has row `p % taps`.
     ring: Option<Array>,
     /// `[slots, heads, key_size, value_size]`.
     recurrent: Option<Array>,
@@ -92,7 +92,7 @@ impl Cache {
             ring: state.convolution.map(|shape| slots(&shape, if state.convolves_in_f32 { DType::F32 } else { dtype })),
             recurrent: state.delta_rule.map(|shape| slots(&shape, DType::F32)),
         };
-        Cache { layers: states.iter().map(layer).collect(), size, elsewhere: Vec::new() }
+        Cache { layers: states.iter().map(layer).collect(), size, remote_layers: Vec::new() }
     }
 
     /// How much it holds.
@@ -124,14 +124,14 @@ impl Cache {
         Ok(())
     }
 
-    /// Empties recurrent slots, which a new sequence needs. Pages need no clearing.
+    /// Zeroes the recurrent state in some slots, as a new sequence needs. Pages need no clearing.
     pub fn clear_slots(&mut self, cleared: Range<usize>) {
         for slots in self.slot_arrays() {
             *slots = slots.slice_update(s![cleared.clone()], 0);
         }
     }
 
-    /// The most that [`Cache::grow`] holds besides the grown cache.
+    /// The bytes of the largest paged array, which [`Cache::grow`] briefly holds twice.
     pub(crate) fn largest_paged_bytes(&self) -> usize {
         let paged = self.layers.iter().filter_map(|layer| layer.paged.as_ref());
         paged.flat_map(KeyValues::both).map(Array::nbytes).max().unwrap_or(0)

@@ -1,4 +1,4 @@
-//! One run of some tokens through a model's layers, with or without a cache.
+//! One forward pass through a model's layers, with or without a cache.
 
 use ferrofuse::distributed::Stages;
 use ferrofuse::{Array, Tree, checkpoint, concatenate, s, r#where};
@@ -9,8 +9,8 @@ use super::{Batch, Cache, LayerCache, Pool};
 
 /// What a model's forward pass gets besides its tokens: their positions, and each layer's part of the cache.
 ///
-/// A pass may be *ragged*: `[1, tokens]`, a flat run of tokens from many sequences. So tokens may meet only inside the
-/// methods of a [`LayerCache`], and all else in a model must treat each alone.
+/// A pass may be *ragged*: `[1, tokens]`, a flat run of tokens from many sequences. So tokens may be mixed only by the
+/// methods of a [`LayerCache`], and the rest of a model must treat each token independently.
 pub struct Pass<'a> {
     pub(super) tokens: Array,
     positions: Array,
@@ -39,7 +39,8 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Makes the gradient of a pass without a cache compute the inside of each layer again, instead of keeping it.
+    /// Turns on gradient checkpointing for a pass without a cache: the backward pass recomputes each layer's
+    /// activations.
     pub fn in_checkpoints(self) -> Pass<'a> {
         Pass { in_checkpoints: true, ..self }
     }
@@ -72,10 +73,12 @@ impl<'a> Pass<'a> {
         Pass { journal: vec![Entry::default(); cache.layers.len()], ..Pass::cached(&[(tokens, batch)], cache) }
     }
 
-    /// A tentative pass in which no token sees the first of its sequence, for which a draft head has no state.
+    /// A tentative pass in which no token attends to the first of its sequence, for which an MTP head has no state.
     pub(crate) fn of_draft_head(tokens: &Array, batch: &Batch, cache: &'a mut Cache) -> Pass<'a> {
         let mut pass = Pass::tentative(tokens, batch, cache);
-        pass.cached.iter_mut().for_each(|(placement, _)| placement.hides_first = true);
+        if let Some((placement, _)) = &mut pass.cached {
+            placement.masks_first_key = true;
+        }
         pass
     }
 
@@ -115,9 +118,11 @@ impl<'a> Pass<'a> {
         })
     }
 
-    /// Runs one layer on its input. `index` is its place among the model's [`LayerState`](super::LayerState)s.
+    /// Runs one layer on its input. `index` is its index among the model's [`LayerState`](super::LayerState)s.
     pub fn layer<I, O: Tree>(&mut self, index: usize, input: &I, layer: impl Fn(&I, &mut LayerCache) -> O) -> O {
-        self.stages.iter_mut().for_each(|stages| stages.enter(1 + index));
+        if let Some(stages) = &mut self.stages {
+            stages.enter(1 + index);
+        }
         let (positions, lengths) = (&self.positions, self.lengths.as_ref());
         let uncached = |input: &I| {
             layer(input, &mut LayerCache { positions, lengths, placement: None, kept: None, journal: None })
@@ -136,20 +141,21 @@ impl<'a> Pass<'a> {
     }
 }
 
-/// Where the tokens of a pass lie in the cache. All layers share it, and its arrays have the shape of the tokens.
+/// Where the tokens of a pass are written in the cache, which vLLM calls the slot mapping. All layers share it, and its
+/// arrays have the shape of the tokens.
 pub(super) struct Placement {
     segments: Vec<Segment>,
-    /// The page that each token is written to, in each pool. For padding there is no such page.
+    /// The page that each token is written to, in each pool. That of padding is out of bounds, so its write is dropped.
     full_pages: Array,
     window_pages: Array,
-    /// The place in that page.
+    /// The offset within that page.
     offsets: Array,
-    /// The length by which each token is rotated, if the batches give the lengths of their prompts.
+    /// The sequence length that scales each token's RoPE, if the batches give the lengths of their prompts.
     pub rotation_lengths: Option<Array>,
     /// The batches' rotary shifts, `[batch, tokens, 1 or 3]`, if any has them.
     pub rotary_shifts: Option<Array>,
     /// Whether attention leaves out each sequence's first key.
-    pub hides_first: bool,
+    pub masks_first_key: bool,
 }
 
 impl Placement {
@@ -175,7 +181,7 @@ impl Placement {
             offsets: join(segments.iter().map(|segment| &segment.positions - entries(segment) * page_size)),
             rotation_lengths: segments.iter().map(rotation_lengths).collect::<Option<Vec<_>>>().map(join),
             segments,
-            hides_first: false,
+            masks_first_key: false,
         }
     }
 

@@ -6,8 +6,8 @@ use ferrofuse::{Array, DType, concatenate, s, shape, r#where};
 use super::batch::indices;
 use super::{Batch, KeyValues, LayerCache};
 
-/// Gathering a key for one query costs about as much as scoring it for this many in a masked prefill.
-const MOST_MASKED: usize = 16;
+/// Gathering a key for one query costs about as much as scoring it for this many queries under a mask.
+const MAX_MASKED_QUERIES: usize = 16;
 /// The queries whose keys and values are gathered together, which bounds the scratch memory.
 const GATHERED_QUERIES: usize = 64;
 
@@ -50,8 +50,9 @@ impl LayerCache<'_> {
         let unfinished = (self.positions + 1).floor_divide(block).expand_dims(2);
         let arrays = [&q.swapaxes(1, 2), &concatenate(&[chosen, &unfinished], 2), self.positions];
         let mixed = self.by_sequence(&stored, arrays, |batch, [q, chosen, positions]| {
-            let (rows, tokens, each, all) = (q.dim(0), q.dim(1), chosen.dim(2) * block, capacity(&stored, batch));
-            if stored.pool.is_none() || all <= each * tokens.min(MOST_MASKED) {
+            let (rows, tokens, keys_per_query, all) =
+                (q.dim(0), q.dim(1), chosen.dim(2) * block, capacity(&stored, batch));
+            if stored.pool.is_none() || all <= keys_per_query * tokens.min(MAX_MASKED_QUERIES) {
                 let unmarked = q.device().scope(|| Array::zeros(&[rows, tokens, all.div_ceil(block)], DType::I32));
                 let marked = unmarked.put(2, &[&chosen], &(chosen.zeros_like() + 1));
                 let mask = marked.take(&indices(&q, all).floor_divide(block), 2).greater(0).expand_dims(1);
@@ -96,13 +97,18 @@ fn attend_to_gathered(
     block: usize,
     options: &AttentionOptions,
 ) -> Array {
-    let (rows, tokens, each) = (q.dim(0), q.dim(1), chosen.dim(2) * block);
-    let wanted = (chosen.expand_dims(3) * block + indices(&q, block)).reshape(shape![rows, tokens, each]);
-    let mask = wanted.less_equal(positions.expand_dims(2)).reshape(shape![-1, 1, 1, each]);
+    let (rows, tokens, keys_per_query) = (q.dim(0), q.dim(1), chosen.dim(2) * block);
+    let wanted = (chosen.expand_dims(3) * block + indices(&q, block)).reshape(shape![rows, tokens, keys_per_query]);
+    let mask = wanted.less_equal(positions.expand_dims(2)).reshape(shape![-1, 1, 1, keys_per_query]);
     let [k, v] = stored.both().map(|pool| {
         let (heads, size) = (pool.dim(1), pool.dim(3));
         let found = read(pool, batch, &wanted.reshape(shape![rows, -1]));
-        found.reshape(shape![rows, heads, tokens, each, size]).swapaxes(1, 2).reshape(shape![-1, heads, each, size])
+        found.reshape(shape![rows, heads, tokens, keys_per_query, size]).swapaxes(1, 2).reshape(shape![
+            -1,
+            heads,
+            keys_per_query,
+            size
+        ])
     });
     let alone = q.reshape(shape![-1, q.dim(2), 1, q.dim(3)]);
     let mixed = scaled_dot_product_attention(&alone, &k, &v, &options.clone().mask(&mask));
@@ -114,14 +120,14 @@ fn capacity(stored: &KeyValues, batch: &Batch) -> usize {
     batch.page_table.dim(1) * stored.keys.dim(2)
 }
 
-/// What each sequence has at `[batch, count]` positions, as `[batch, heads, count, size]`. A position past its end
-/// gives its last token's, since the rest of the cache may hold anything.
+/// Gathers each sequence's entries at `[batch, count]` positions, as `[batch, heads, count, size]`. A position past its
+/// end gives its last token's, since the rest of the cache may hold anything.
 fn read(pool: &Array, batch: &Batch, positions: &Array) -> Array {
     let (heads, page_size) = (pool.dim(1), pool.dim(2));
     let positions = positions.minimum(batch.lengths.expand_dims(1) - 1).maximum(0);
     let entries = positions.floor_divide(page_size);
     let pages = batch.page_table.take_along_axis(&entries, 1).expand_dims(1);
     let offsets = (positions - entries * page_size).expand_dims(1);
-    let slots = (pages * heads + indices(pool, heads).expand_dims(1)) * page_size + offsets;
-    pool.reshape(shape![-1, pool.dim(3)]).take(&slots, 0)
+    let flat_rows = (pages * heads + indices(pool, heads).expand_dims(1)) * page_size + offsets;
+    pool.reshape(shape![-1, pool.dim(3)]).take(&flat_rows, 0)
 }

@@ -25,7 +25,7 @@ pub(super) struct AttentionState {
     pub key_size: usize,
     pub value_size: usize,
     pub window: Option<usize>,
-    /// Whether each value is the start of its key.
+    /// Whether each value is a prefix of its key.
     pub keys_as_values: bool,
     pub may_quantize: bool,
 }
@@ -33,7 +33,7 @@ pub(super) struct AttentionState {
 impl LayerState {
     /// A paged KV cache, for [`LayerCache::attend`](super::LayerCache::attend).
     ///
-    /// With a `window`, pages that lie further back may be given up, so no query may look beyond it.
+    /// With a sliding `window`, earlier pages may be freed, so no query may attend beyond it.
     pub fn attention(self, kv_heads: usize, key_size: usize, value_size: usize, window: Option<usize>) -> LayerState {
         let attention =
             AttentionState { heads: kv_heads, key_size, value_size, window, keys_as_values: false, may_quantize: true };
@@ -71,7 +71,7 @@ impl LayerState {
         LayerState { delta_rule: Some([value_heads, key_size, value_size]), ..self }
     }
 
-    /// The window of its KV cache, if it has both.
+    /// The sliding window of its KV cache, if any.
     pub(crate) fn window(&self) -> Option<usize> {
         self.attention?.window
     }

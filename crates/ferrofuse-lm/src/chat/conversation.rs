@@ -19,7 +19,7 @@ pub enum ToolChoice {
     Named(String),
 }
 
-/// What the model is to reply to, and in which form.
+/// A chat request: the messages, the tools, and the form of the reply.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Conversation {
@@ -27,21 +27,22 @@ pub struct Conversation {
     pub messages: Vec<Message>,
     /// The functions that may be called, each as `{"type": "function", "function": {"name": .., "parameters": ..}}`.
     pub tools: Vec<Value>,
-    /// Whether they are.
+    /// Whether the reply may or must call them.
     pub tool_choice: ToolChoice,
     /// Only these may be called, though the model is shown all. The prompt then stays the same from turn to turn.
     pub allowed_tools: Option<Vec<String>>,
     /// Allows one call at most.
     pub single_call: bool,
-    /// The JSON schema of a reply that is no call.
+    /// The JSON schema of a reply that is not a tool call.
     pub schema: Option<Value>,
     /// The reply ends before the first of these in its content.
     pub stop: Vec<String>,
     /// How long the model is to think; by default the template decides.
     pub reasoning_effort: Option<ReasoningEffort>,
-    /// The reply goes on with the last message, which is the assistant's: with its content, or else its reasoning.
+    /// Continues the last message, which must be the assistant's, instead of opening a new turn: its content, or else
+    /// its reasoning.
     pub continue_last_message: bool,
-    /// Further variables for the template, such as `enable_thinking`. They win over `reasoning_effort`.
+    /// Further variables for the template, such as `enable_thinking`. They override `reasoning_effort`.
     pub variables: Map<String, Value>,
 }
 

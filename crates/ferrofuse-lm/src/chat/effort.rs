@@ -1,4 +1,4 @@
-//! How long a model is to think, and the nearest to that which its template can say.
+//! Reasoning effort, and its mapping to the nearest level that a chat template accepts.
 
 use std::fmt::{self, Display, Formatter};
 use std::str::FromStr;
@@ -53,7 +53,7 @@ impl ReasoningEffort {
         }
         let dialect = dialect::of(template);
         let mut levels = LEVELS.map(|(level, _)| level).to_vec();
-        // One who asks for some reasoning is not to get none.
+        // A request for some reasoning must not be rounded down to none.
         levels.retain(|&level| level != ReasoningEffort::None || self == level);
         levels.retain(|&level| dialect.is_none_or(|dialect| dialect.knows_effort(level)));
         levels.sort_by_key(|&level| ((level as u8).abs_diff(self as u8), level < self));

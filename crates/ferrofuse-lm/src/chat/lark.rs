@@ -8,7 +8,7 @@ use crate::{Conversation, Tokenizer};
 /// The terminal for any text.
 const TEXT: &str = "TEXT";
 
-/// A grammar while it is written. Its methods return expressions, which may be put side by side.
+/// A builder of a reply's grammar. Its methods return Lark expressions, which can be concatenated with spaces.
 pub struct Lark<'a> {
     /// The markers that are special tokens, with their ids.
     special_markers: Vec<(&'static str, u32)>,
@@ -16,13 +16,13 @@ pub struct Lark<'a> {
     allows_one_call: bool,
     /// The name of each function, and the rule for its arguments.
     functions: Vec<(&'a str, String)>,
-    /// The patterns of the texts that are no prose.
+    /// The regular expressions that prose must not match.
     exclusions: Vec<String>,
     rules: Vec<String>,
 }
 
 impl<'a> Lark<'a> {
-    /// The terminal for an answer in words.
+    /// The terminal for a free-text answer.
     pub(super) const PROSE: &'static str = "PROSE";
 
     pub(super) fn new(tokenizer: &Tokenizer, form: ReplyForm, conversation: &Conversation) -> Lark<'a> {
@@ -37,7 +37,7 @@ impl<'a> Lark<'a> {
         }
     }
 
-    /// A fixed text. No text matches a special token, so a marker in it that is one goes by its id.
+    /// A literal text. A special token matches no text, so a marker that is one is referred to by its id.
     pub fn literal(&self, text: &str) -> String {
         let found = self.special_markers.iter().filter_map(|&(marker, id)| Some((text.split_once(marker)?, id)));
         match found.min_by_key(|((before, _), _)| before.len()) {
@@ -47,7 +47,7 @@ impl<'a> Lark<'a> {
         }
     }
 
-    /// Prose, if the reply may have any, up to and with the first `marker`.
+    /// Free text, if the reply may have any, up to and including the first `marker`.
     pub fn prose_until(&mut self, marker: &str) -> String {
         if self.allows_prose { self.until(Lark::PROSE, marker) } else { self.rule(&self.literal(marker)) }
     }
@@ -93,7 +93,7 @@ impl<'a> Lark<'a> {
 
     /// Gives an expression a name.
     pub(super) fn rule(&mut self, expression: &str) -> String {
-        self.rule_in_manner("", expression)
+        self.rule_with_attribute("", expression)
     }
 
     /// The whole grammar.
@@ -104,13 +104,13 @@ impl<'a> Lark<'a> {
     }
 
     fn until(&mut self, terminal: &str, marker: &str) -> String {
-        let manner = if self.special_markers.iter().any(|&(special, _)| special == marker) { "" } else { "[lazy]" };
-        self.rule_in_manner(manner, &format!("{terminal} {}", self.literal(marker)))
+        let attribute = if self.special_markers.iter().any(|&(special, _)| special == marker) { "" } else { "[lazy]" };
+        self.rule_with_attribute(attribute, &format!("{terminal} {}", self.literal(marker)))
     }
 
-    fn rule_in_manner(&mut self, manner: &str, expression: &str) -> String {
+    fn rule_with_attribute(&mut self, attribute: &str, expression: &str) -> String {
         let name = format!("rule_{}", self.rules.len());
-        self.rules.push(format!("{name}{manner}: {expression}"));
+        self.rules.push(format!("{name}{attribute}: {expression}"));
         name
     }
 }

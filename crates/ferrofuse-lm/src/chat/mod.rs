@@ -73,7 +73,7 @@ impl ChatFormat {
         &self.stop_strings
     }
 
-    /// The special tokens that set reasoning apart. A reply's text that is not parsed needs them to be readable.
+    /// The special tokens that delimit reasoning. A reply that is shown without parsing needs them to be readable.
     pub fn reasoning_markers(&self) -> Vec<u32> {
         self.writer.reasoning_markers().into_iter().filter_map(|marker| self.tokenizer.special_id(marker)).collect()
     }
@@ -105,14 +105,15 @@ impl ChatFormat {
 
     /// The request for the next turn of a conversation, and the parser for the text of its reply.
     ///
-    /// A history that the template refuses is reshaped until it is taken: two user turns are joined, for example.
-    /// Each such repair is logged through `tracing`.
+    /// A history that the template rejects is repaired until it renders: two user turns are joined, for example. Each
+    /// repair is logged through `tracing`.
     pub fn request(&self, conversation: &Conversation) -> Result<(Request, ReplyParser)> {
         conversation.check_tools()?;
         let (placeholder, (prompt, form)) = (self.placeholder(conversation)?, self.writer.prompt(conversation)?);
         self.tokenizer.check_length(&prompt.text, self.context)?;
         let mut request = self.completion(self.tokenizer.encode_verbatim_in_pieces(&prompt.text)?);
-        // All of a message that is continued is the client's own, and so is private.
+        // A continued message is the client's own up to its end, so it gets no branch point that would share part of
+        // it.
         if !matches!(form.opening, Opening::WithinReasoning | Opening::WithinContent) {
             for rest in self.writer.rewritable_ends(&prompt) {
                 let tokens = self.tokenizer.encode_verbatim_in_pieces(rest)?.len();
@@ -121,7 +122,7 @@ impl ChatFormat {
         }
         if let Some(placeholder) = placeholder {
             let images = Message::all_images(&prompt.messages);
-            request.images = self.vision.section(&mut request.prompt, placeholder, &images, self.context)?;
+            request.images = self.vision.place(&mut request.prompt, placeholder, &images, self.context)?;
             for positions in request.images.iter().map(|image| image.positions()) {
                 let later = request.branches.iter_mut().filter(|branch| **branch > positions.start);
                 later.for_each(|branch| *branch += positions.len() - 1);
@@ -156,7 +157,7 @@ fn add_new(tokens: &mut Vec<u32>, more: impl IntoIterator<Item = u32>) {
 
 /// Logs one of a few fixed messages: as a warning the first time, and then only for debugging.
 fn warn_once(message: &str) {
-    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    let is_new = SAID.lock().unwrap_or_else(PoisonError::into_inner).insert(message.to_owned());
+    static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let is_new = LOGGED.lock().unwrap_or_else(PoisonError::into_inner).insert(message.to_owned());
     if is_new { tracing::warn!("{message}") } else { tracing::debug!("{message}") }
 }

@@ -5,8 +5,9 @@ use serde_json::{Map, Value, json};
 use crate::{Error, Message, Result};
 
 impl Message {
-    /// A message of OpenAI's API as templates expect it: with plain text, a `developer` as the `system`, and the
-    /// arguments of its calls as objects where they parse. An error reads on from the caller's name for the message.
+    /// Converts a message of OpenAI's API to what templates expect: plain text, `system` for `developer`, and the
+    /// arguments of calls as objects where they parse. An error's text is a predicate, such as "must have a content",
+    /// for the caller to put after its name for the message.
     pub fn from_openai(fields: Map<String, Value>) -> Result<Message> {
         message(fields).map_err(|problem| Error::Invalid(problem.to_owned()))
     }
@@ -48,7 +49,7 @@ fn parse_arguments(call: &mut Value) -> Result<(), &'static str> {
     *arguments = match arguments.take() {
         Value::Null => json!({}),
         Value::String(text) if text.trim().is_empty() => json!({}),
-        // A model may have written something else, which the client has then told it.
+        // Invalid JSON is kept as text: the model may have written it, and the client may have replied with an error.
         Value::String(text) => serde_json::from_str(&text).map_or(Value::String(text), Value::Object),
         object @ Value::Object(_) => object,
         _ => return Err("has a tool call whose arguments are neither a string nor an object"),

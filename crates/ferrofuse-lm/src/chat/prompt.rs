@@ -1,4 +1,4 @@
-//! Writes the text of a conversation through a model's template, and tells where that leaves the reply.
+//! Renders a conversation through a model's chat template, and finds the state in which that leaves the reply.
 
 use serde_json::json;
 
@@ -6,8 +6,9 @@ use super::dialect::{self, Dialect, Hermes, ReasoningTags, Repair, Unknown};
 use super::{Conversation, plain_tools, repair};
 use crate::{ChatOptions, ChatTemplate, Error, Message, Result};
 
-/// Ends the content of a message that is continued, so that its end can be found. The space shows if it is trimmed.
-const CUT: &str = "CONTINUE_FROM_HERE ";
+/// A sentinel that is appended to a continued message, so that its end can be found in the rendered text. The space
+/// shows whether the template trims it.
+const SENTINEL: &str = "CONTINUE_FROM_HERE ";
 
 /// Where a prompt leaves the reply.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -165,14 +166,15 @@ impl PromptWriter {
         }
     }
 
-    /// The ends of a prompt that later ones may write differently, as templates do to drop reasoning: the opening of
-    /// the reply, and all tool steps since the user last spoke.
+    /// The suffixes of a prompt that later turns may render differently, as templates do to drop reasoning: the
+    /// generation prompt, and all tool steps since the last user message.
     pub(super) fn rewritable_ends<'a>(&self, prompt: &'a Rendering) -> Vec<&'a str> {
         let Rendering { text, messages, options, .. } = prompt;
         let options = ChatOptions { add_generation_prompt: false, ..options.clone() };
         let asked = messages.iter().rposition(|message| message.role == "user").map(|last| last + 1);
         let end = |count: usize| text.strip_prefix(&self.template.render(&messages[..count], &options).ok()?);
-        // The last of them must not lie within the messages, since it also says how much of them is private.
+        // The last suffix must not start within the messages, since it also sets how much of them the prefix cache
+        // keeps private.
         let opening = end(messages.len()).unwrap_or_default();
         asked.filter(|&count| count < messages.len()).and_then(end).into_iter().chain([opening]).collect()
     }
@@ -196,12 +198,12 @@ impl PromptWriter {
         if last.content.is_empty() {
             return self.new_turn(&conversation);
         }
-        last.content += CUT;
+        last.content += SENTINEL;
         conversation.messages.push(last);
         let mut prompt = self.render(&conversation, false)?;
         let left_out = || Error::Template("it leaves out the last message, so that cannot be continued".to_owned());
-        let (kept, rest) = prompt.text.split_at(prompt.text.rfind(CUT.trim_end()).ok_or_else(left_out)?);
-        let length = if rest.starts_with(CUT) { kept.len() } else { kept.trim_end().len() };
+        let (kept, rest) = prompt.text.split_at(prompt.text.rfind(SENTINEL.trim_end()).ok_or_else(left_out)?);
+        let length = if rest.starts_with(SENTINEL) { kept.len() } else { kept.trim_end().len() };
         prompt.text.truncate(length);
         Ok((prompt, Opening::WithinContent))
     }

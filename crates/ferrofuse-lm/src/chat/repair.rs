@@ -1,4 +1,4 @@
-//! Reshapes a history that OpenAI's API allows until a model's template takes it too.
+//! Repairs a history that OpenAI's API allows, so that a model's chat template accepts it too.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{Conversation, Message};
 
-/// What stands in for a turn that a template misses. Some refuse an empty one.
+/// The content of a turn that is inserted for a template's sake. Some reject an empty one.
 const FILLER: &str = "...";
 /// The length of a call's id in Mistral's templates.
 const ID_LENGTH: usize = 9;

@@ -23,7 +23,7 @@ struct Function<'a> {
 }
 
 impl<'a> Rules<'a> {
-    /// The rules of a reply, or `None` if it is free.
+    /// The rules of a reply, or `None` if it is unconstrained.
     pub fn of(conversation: &'a Conversation, tokenizer: &'a Tokenizer, form: ReplyForm) -> Result<Option<Rules<'a>>> {
         let functions: Vec<&Value> = conversation.callable().collect();
         let allows_all = functions.len() == conversation.offered().len();

@@ -1,15 +1,15 @@
-//! Recognises markup at the start of a text that has not all come.
+//! Parser combinators for streamed text, which tell a mismatch from input that is still incomplete.
 
 /// Why a text does not start with what is looked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Miss {
-    /// More text may change that.
+    /// More text may still make it match.
     Incomplete,
-    /// No text that follows can.
+    /// No further text can make it match.
     Mismatch,
 }
 
-/// What a text starts with, or why that is not known.
+/// The result of matching the start of a text.
 pub type Scan<T> = Result<T, Miss>;
 
 /// What follows the tag that `text` starts with.
@@ -30,17 +30,21 @@ pub fn name(text: &str, is_end: fn(char) -> bool) -> Scan<(&str, &str)> {
     }
 }
 
-/// The first reading that is not ruled out.
-pub fn first<T>(readings: impl IntoIterator<Item = Scan<T>>) -> Scan<T> {
-    readings.into_iter().find(|reading| !matches!(reading, Err(Miss::Mismatch))).unwrap_or(Err(Miss::Mismatch))
+/// The first alternative that is not a [`Miss::Mismatch`].
+pub fn first<T>(alternatives: impl IntoIterator<Item = Scan<T>>) -> Scan<T> {
+    alternatives
+        .into_iter()
+        .find(|alternative| !matches!(alternative, Err(Miss::Mismatch)))
+        .unwrap_or(Err(Miss::Mismatch))
 }
 
-/// Rules out any reading unless a condition holds.
+/// A [`Miss::Mismatch`] unless the condition holds.
 pub fn require(condition: bool) -> Scan<()> {
     if condition { Ok(()) } else { Err(Miss::Mismatch) }
 }
 
-/// The first place in `text` where one of `markers` starts, or may once more has come; and that marker, if it is whole.
+/// The first offset in `text` at which one of `markers` starts, or may once more text has come; and that marker, if it
+/// is complete.
 pub(super) fn find<'a>(text: &str, markers: &[&'a str]) -> Option<(usize, Option<&'a str>)> {
     text.char_indices().find_map(|(at, _)| {
         match first(markers.iter().map(|&marker| strip(&text[at..], marker).map(|_| marker))) {

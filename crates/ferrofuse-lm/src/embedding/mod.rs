@@ -90,7 +90,7 @@ impl Embedder {
         &self.tokenizer
     }
 
-    /// The values of a vector.
+    /// The length of an embedding.
     pub fn width(&self) -> usize {
         self.model.decoder().hidden_size().min(self.config.prompts.truncate_dim.unwrap_or(usize::MAX))
     }
@@ -107,7 +107,7 @@ impl Embedder {
         self.check_length(&tokens).map(|()| tokens)
     }
 
-    /// The same, but a text that is too long loses its end, as in sentence-transformers. Also says whether it did.
+    /// The same, but a text that is too long is truncated, as in sentence-transformers. Also returns whether it was.
     pub fn truncated_tokens(&self, text: &str, max_tokens: usize) -> Result<(Vec<u32>, bool)> {
         let mut tokens = self.tokenizer.encode_in_pieces(&self.input(text))?;
         let excess = tokens.len().saturating_sub(max_tokens.min(self.max_tokens()));
@@ -121,7 +121,7 @@ impl Embedder {
         Ok((tokens, excess > 0))
     }
 
-    /// The request for the embedding of some tokens, cut to so many `dimensions` before it is normalised.
+    /// The request for the embedding of some tokens, truncated to `dimensions` before it is normalised.
     pub fn request(&self, tokens: Vec<u32>, dimensions: Option<usize>) -> Result<Request> {
         self.check_length(&tokens)?;
         let (width, dimensions) = (self.width(), dimensions.unwrap_or(self.width()));

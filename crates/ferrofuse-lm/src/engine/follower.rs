@@ -1,4 +1,4 @@
-//! The ranks after the first. Each keeps a runner for every engine of rank 0, and does the work that it is told of.
+//! The ranks after the first. Each keeps a runner for every engine of rank 0, and runs the work that rank 0 broadcasts.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
-use super::budget::{Budget, Prices};
+use super::budget::{Budget, UnitBytes};
 use super::packing::Packer;
 use super::runner::Runner;
 use super::work::Work;
@@ -25,7 +25,7 @@ pub struct RankUsage {
     pub peak_bytes: u64,
 }
 
-/// `W` is [`Work`], or a reference to it. A number names a runner.
+/// A message from rank 0. `W` is [`Work`] or a reference to it, and a `u64` is a runner's id.
 #[derive(Serialize, Deserialize)]
 enum Command<W = Work> {
     /// The packer is rank 0's, since all ranks must give a pass the same shape, whatever their devices.
@@ -37,7 +37,7 @@ enum Command<W = Work> {
         is_steady: bool,
     },
     Close(u64),
-    GatherPrices,
+    GatherUnitBytes,
     GatherUsage,
 }
 
@@ -85,12 +85,12 @@ impl Model {
         self.gather(&Command::GatherUsage, own)
     }
 
-    /// The highest prices of any rank's cache, and the fewest free bytes of any rank's device.
-    pub(super) fn prices_and_free_bytes(&self) -> Result<(Prices, Option<u64>)> {
+    /// The largest pages and states of any rank's cache, and the least free memory of any rank's device.
+    pub(super) fn unit_and_free_bytes(&self) -> Result<(UnitBytes, Option<u64>)> {
         let all =
-            self.gather(&Command::GatherPrices, (Prices::on_this_rank(self), self.device().available_memory()))?;
-        let prices = all.iter().fold(all[0].0, |most, (prices, _)| most.max(*prices));
-        Ok((prices, all.iter().filter_map(|&(_, free)| free).min()))
+            self.gather(&Command::GatherUnitBytes, (UnitBytes::on_this_rank(self), self.device().available_memory()))?;
+        let unit = all.iter().fold(all[0].0, |largest, (unit, _)| largest.max(*unit));
+        Ok((unit, all.iter().filter_map(|&(_, free)| free).min()))
     }
 
     fn gather<T: Serialize + serde::de::DeserializeOwned>(&self, command: &Command, own: T) -> Result<Vec<T>> {
@@ -113,21 +113,21 @@ pub(crate) fn follow(model: &Model, ranks: &Ranks) -> Result<()> {
                 start(runners.get_mut(&runner).expect(OPENED), work, is_steady)?
             }
             Command::Close(id) => drop(runners.remove(&id)),
-            Command::GatherPrices => drop(model.prices_and_free_bytes()?),
+            Command::GatherUnitBytes => drop(model.unit_and_free_bytes()?),
             Command::GatherUsage => drop(model.usage()?),
         }
     }
 }
 
-/// The part of some work that touches the layers or the cache.
+/// Queues the part of some work that touches the layers or the cache. Sampling is rank 0's alone.
 fn start(runner: &mut Runner, work: Work, is_steady: bool) -> Result<()> {
     match work {
         Work::CopyPage { pool, from, to } => runner.memory().cache.copy_page(pool, from, to),
         Work::ClearPages(pool, pages) => runner.memory().cache.clear_pages(pool, &pages),
-        Work::Resume { lane, snapshot } => runner.resume(lane, snapshot),
-        Work::Snapshot { lane, snapshot } => runner.snapshot(lane, snapshot),
-        Work::Read { replies, .. } if is_steady => runner.read_unpadded(&replies),
-        Work::Read { replies, prompts } => runner.read(replies, prompts).map(drop),
+        Work::Resume { slot, snapshot } => runner.resume(slot, snapshot),
+        Work::Snapshot { slot, snapshot } => runner.snapshot(slot, snapshot),
+        Work::Forward { decodes, .. } if is_steady => runner.decode_unpadded(&decodes),
+        Work::Forward { decodes, prefills } => runner.forward(decodes, prefills).map(drop),
         Work::Recall { .. } => Ok(()),
         Work::Verify(_) => Err(Error::Unsupported(Ranks::NO_DRAFTS.to_owned())),
     }

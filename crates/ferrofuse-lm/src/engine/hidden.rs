@@ -1,15 +1,15 @@
-//! Keeps the last hidden state of each cached prompt, by the page in which the prompt ends.
+//! Caches the last hidden state of each cached prompt, indexed by the page in which the prompt ends.
 //!
-//! A pass over the last token alone rounds differently from the chunk that first held it. With the state kept, a prompt
-//! that comes again needs no pass, and its reply starts from the same bits.
+//! A pass over the last token alone rounds differently from the prefill chunk that first computed it. With the state
+//! cached, a repeated prompt needs no pass, and its reply starts from the same bits.
 
 use ferrofuse::{Array, async_eval, eval};
 
-use super::packing::Placed;
+use super::packing::PackedRow;
 use crate::Result;
 use crate::model::Model;
 
-/// `[pages, width]`.
+/// `[pages, hidden_size]`.
 pub(super) struct HiddenStates(Array);
 
 impl HiddenStates {
@@ -23,19 +23,19 @@ impl HiddenStates {
         (model.decoder().hidden_size() * model.dtype().size()) as u64
     }
 
-    /// Starts to store the states after those rows of a pass that end their prompts. `last` is `[rows, width]`.
-    pub fn keep(&mut self, rows: &[Placed], last: &Array) -> Result<()> {
+    /// Queues a store of the states of the rows that end their prompts. `last` is `[rows, hidden_size]`.
+    pub fn keep(&mut self, rows: &[PackedRow], last: &Array) -> Result<()> {
         let ends = rows.iter().filter_map(|placed| Some((placed.row.prompt_end()? as i32, placed.last as i32)));
-        let (pages, places): (Vec<i32>, Vec<i32>) = ends.unzip();
+        let (pages, indices): (Vec<i32>, Vec<i32>) = ends.unzip();
         if pages.is_empty() || self.0.size() == 0 {
             return Ok(());
         }
-        let states = last.take(&Array::from_slice(&places, &[places.len()]), 0);
+        let states = last.take(&Array::from_slice(&indices, &[indices.len()]), 0);
         self.0 = self.0.put(0, &[&Array::from_slice(&pages, &[pages.len(), 1])], &states);
         Ok(async_eval(&self.0)?)
     }
 
-    /// Starts to copy a state out, so that nothing else holds the others when one is next written.
+    /// Queues a copy of one state, so that nothing else references the table when it is next written in place.
     pub fn recall(&self, page: usize) -> Result<Array> {
         let hidden = self.0.take(&Array::from([page as i32]), 0);
         async_eval(&hidden)?;

@@ -1,7 +1,8 @@
-//! The images of a sequence: their embeddings, their positions on three axes, and what tells them apart in the cache.
+//! The images of a sequence: their embeddings, their M-RoPE positions, and their identity in the prefix cache.
 //!
-//! In a sequence's tokens, each image's are replaced by fingerprints of its pixels. So prefixes are found as for text,
-//! and no lookup draft proposes them. An image is encoded when a pass first reads one of its tokens, if any does.
+//! In a sequence's tokens, an image's placeholders are replaced by fingerprints of its pixels. Prefixes are then
+//! matched as for text, and lookup never drafts them. An image is encoded only when a pass first computes one of its
+//! tokens.
 //!
 //! An image of 2 × 3 tokens between two texts has these positions, and shifts all that follows by −3:
 //!
@@ -23,10 +24,10 @@ use crate::cache::Batch;
 use crate::model::Model;
 use crate::{Error, PlacedImage};
 
-/// An image, and the shift of the text before it.
+/// An image, and the rotary shift of the text before it.
 struct Span {
     image: PlacedImage,
-    /// The id that its tokens had.
+    /// The placeholder token that its fingerprints replaced.
     token: u32,
     shift: i32,
 }
@@ -35,7 +36,7 @@ struct Span {
 #[derive(Default)]
 pub(super) struct Images {
     spans: Arc<[Span]>,
-    /// The start and the embeddings of the image that has been read in part.
+    /// The start and the embeddings of an image that chunked prefill has only partly computed.
     unfinished: Option<(usize, Array)>,
     /// Why an image could not be encoded. Its embeddings are NaN then, which ends the sequence and clears its pages.
     pub failure: Option<Error>,
@@ -45,7 +46,7 @@ pub(super) struct Images {
 #[derive(Clone, Default)]
 pub(super) struct RowImages {
     spans: Arc<[Span]>,
-    /// The positions and the embeddings of those that it reads.
+    /// The positions and the embeddings of those that overlap the row.
     encoded: Vec<(Range<usize>, Array)>,
 }
 
@@ -66,11 +67,11 @@ impl Images {
         RowImages { spans: self.spans.clone(), encoded: Vec::new() }
     }
 
-    /// Gives a row the embeddings that it reads, and its tokens their ids again.
+    /// Gives a row the embeddings that it needs, and restores its placeholder tokens.
     fn attach(&mut self, row: &mut Row, model: &Model) {
-        let read = row.length - row.tokens.len()..row.length;
+        let computed = row.length - row.tokens.len()..row.length;
         for Span { image, token, .. } in self.spans.iter() {
-            let (positions, shared) = (image.positions(), overlap(&image.positions(), &read));
+            let (positions, shared) = (image.positions(), overlap(&image.positions(), &computed));
             if shared.is_empty() {
                 continue;
             }
@@ -80,15 +81,15 @@ impl Images {
                 self.failure = Some(error);
                 Array::full(&[positions.len(), model.decoder().hidden_size()], f32::NAN).astype(model.dtype())
             });
-            self.unfinished = (read.end < positions.end).then(|| (positions.start, embeddings.clone()));
-            row.tokens[shared.start - read.start..shared.end - read.start].fill(*token);
+            self.unfinished = (computed.end < positions.end).then(|| (positions.start, embeddings.clone()));
+            row.tokens[shared.start - computed.start..shared.end - computed.start].fill(*token);
             row.images.encoded.push((positions, embeddings));
         }
     }
 }
 
 impl Engine {
-    /// Starts to encode the images in some rows of prompts.
+    /// Queues the encoding of the images in some prefill rows.
     pub(super) fn attach_images(&mut self, rows: &mut [Row]) {
         for row in rows {
             if let Some(sequence) = self.scheduler.get_mut(row.id) {
@@ -118,15 +119,15 @@ impl RowImages {
     }
 }
 
-/// Adds what images need to a batch whose rows hold `length` tokens. Each row that is no padding comes with the
-/// positions that it reads, which are its last tokens. A batch of text alone stays as it is.
+/// Adds rotary shifts and image embeddings to a batch whose rows are left-padded to `length` tokens. Each row that is
+/// not padding comes with the positions that it computes. A batch of text alone is unchanged.
 pub(super) fn add_to_batch(batch: &mut Batch, rows: &[Option<(&RowImages, Range<usize>)>], length: usize) {
     if rows.iter().flatten().all(|(images, _)| images.spans.is_empty()) {
         return;
     }
     let Some((_, any)) = rows.iter().flatten().flat_map(|(images, _)| &images.encoded).next() else {
         let shift = |row: &Option<(&RowImages, Range<usize>)>| {
-            row.as_ref().map_or(0, |(images, read)| images.shifts(read.start)[0])
+            row.as_ref().map_or(0, |(images, computed)| images.shifts(computed.start)[0])
         };
         batch.rotary_shifts = Some(Array::from_slice(&rows.iter().map(shift).collect::<Vec<_>>(), &[rows.len(), 1, 1]));
         return;
@@ -135,15 +136,15 @@ pub(super) fn add_to_batch(batch: &mut Batch, rows: &[Option<(&RowImages, Range<
     let (mut shifts, mut is_image) = (vec![[0; 3]; count], vec![false; count]);
     let mut embeddings = Array::zeros(&[count, any.dim(1)], any.dtype());
     for (index, row) in rows.iter().enumerate() {
-        let Some((images, read)) = row else { continue };
-        let place = |position: usize| (index + 1) * length - (read.end - position);
-        read.clone().for_each(|position| shifts[place(position)] = images.shifts(position));
+        let Some((images, computed)) = row else { continue };
+        let flat_index = |position: usize| (index + 1) * length - (computed.end - position);
+        computed.clone().for_each(|position| shifts[flat_index(position)] = images.shifts(position));
         for (positions, encoded) in &images.encoded {
-            let shared = overlap(positions, read);
+            let shared = overlap(positions, computed);
             if !shared.is_empty() {
                 let part = encoded.slice(s![shared.start - positions.start..shared.end - positions.start]);
-                embeddings = embeddings.slice_update(s![place(shared.start)..place(shared.end)], part);
-                is_image[place(shared.start)..place(shared.end)].fill(true);
+                embeddings = embeddings.slice_update(s![flat_index(shared.start)..flat_index(shared.end)], part);
+                is_image[flat_index(shared.start)..flat_index(shared.end)].fill(true);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Computes a grammar's masks on the engine's thread while they are cheap, and otherwise in the background.
 //!
-//! A sequence sits out the steps in which its mask is not ready, so a slow grammar delays only its own group.
+//! A sequence skips the steps in which its mask is not ready, so a slow grammar delays only its own group.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, OnceLock, Weak};
@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use crate::{Error, Grammar, Result};
 
-/// What a mask may take of the engine's thread on average.
+/// How long a mask may take on the engine's thread, on average.
 const ALLOWANCE: Duration = Duration::from_millis(1);
-/// How far a sequence may get ahead of that. The first masks in a new state of the lexer are slower than the rest.
+/// How far a sequence's masks may exceed that in total. The first masks in a new state of the lexer are slower than the
+/// rest.
 const MAX_OVERRUN: Duration = Duration::from_millis(20);
 /// The lexer recurses over a pattern.
 const STACK_BYTES: usize = 16 << 20;
@@ -46,7 +47,7 @@ impl MaskThread {
 
 /// A sequence's grammar, if it has one.
 pub(super) struct Masks {
-    /// Absent while the thread has it.
+    /// Absent while the background thread has it.
     grammar: Option<Grammar>,
     pending: Option<Receiver<Result<Grammar>>>,
     in_background: bool,
@@ -56,7 +57,7 @@ pub(super) struct Masks {
 }
 
 impl Masks {
-    /// The masks of a group's several sequences add up, so those are in the background from the start.
+    /// The cost of masks adds up over a group's sequences, so a group of several starts in the background.
     pub fn new(grammar: Option<Grammar>, thread: MaskThread, group_size: usize) -> Masks {
         let in_background = grammar.is_some() && group_size > 1;
         Masks { grammar, pending: None, in_background, overrun: Duration::ZERO, thread, alive: Arc::new(()) }
@@ -80,9 +81,9 @@ impl Masks {
         self.pending.is_some()
     }
 
-    /// Whether a pass that starts now, with so many tokens `unread`, would end without its mask.
-    pub fn would_be_late(&self, unread: usize) -> bool {
-        self.is_pending() || (self.in_background && unread > 0)
+    /// Whether a pass that starts now, with `in_flight` tokens in flight, would end before its mask is ready.
+    pub fn would_be_late(&self, in_flight: usize) -> bool {
+        self.is_pending() || (self.in_background && in_flight > 0)
     }
 
     /// Takes the next token of the reply, and computes the mask after it or starts to.
@@ -100,10 +101,15 @@ impl Masks {
         Ok(())
     }
 
-    /// Takes the grammar back from the thread, if its mask is ready by the `deadline`.
-    pub fn collect(&mut self, deadline: Instant) -> Result<()> {
+    /// Takes the grammar back from the thread, if its mask is ready by the `deadline`. Without one, it waits for the
+    /// mask.
+    pub fn collect(&mut self, deadline: Option<Instant>) -> Result<()> {
         let Some(pending) = &self.pending else { return Ok(()) };
-        match pending.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+        let received = match deadline {
+            Some(deadline) => pending.recv_timeout(deadline.saturating_duration_since(Instant::now())),
+            None => pending.recv().map_err(RecvTimeoutError::from),
+        };
+        match received {
             Ok(grammar) => (self.grammar, self.pending) = (Some(grammar?), None),
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => {

@@ -1,11 +1,15 @@
-//! The one runner: continuous batching over a paged KV cache, with prefixes reused.
+//! The generation loop: continuous batching over a paged KV cache, with prefix caching, chunked prefill, preemption and
+//! speculative decoding.
 //!
-//! In each step the scheduler decides what is read, the packer lays that out as passes, the runner queues those on the
-//! device, and the chooser draws the next tokens. The host waits only for the results of the step before. A step that
-//! verifies drafts is the exception: its results decide where the next one starts.
+//! In each step the scheduler picks the tokens to compute, the packer lays them out as forward passes, the runner
+//! queues those on the device, and the sampler picks the next tokens. The host waits only for the results of the step
+//! before. A step that verifies drafts is the exception, since its results decide where the next one starts.
+//!
+//! A *page* is what vLLM calls a block of the KV cache, and a page table is its block table. A *slot* is one of the
+//! `max_sequences` entries of the arrays that are kept per running sequence, such as its recurrent state. A *row* is
+//! one sequence's share of a step.
 
 mod budget;
-mod choose;
 mod draft;
 mod follower;
 pub(crate) mod footprint;
@@ -19,6 +23,7 @@ mod readout;
 mod request;
 mod round;
 mod runner;
+mod sample;
 mod scheduler;
 mod sequence;
 mod session;
@@ -33,23 +38,23 @@ mod work;
 
 use self::budget::Budget;
 pub use self::budget::EngineOptions;
-use self::choose::Chooser;
-use self::draft::Drafter;
+use self::draft::Proposer;
 pub use self::draft::{Draft, DraftModel};
 pub use self::follower::RankUsage;
 pub(crate) use self::follower::follow;
 use self::hidden::HiddenStates;
 use self::masks::{MaskThread, Masks};
 use self::policy::Policy;
-use self::readout::Reader;
+use self::readout::ReadoutRunner;
 pub use self::request::{Logprobs, Output, Request, RequestId};
 pub(crate) use self::request::{Pooling, Reduction, check_tokens};
 use self::runner::Runner;
+use self::sample::TokenSampler;
 use self::scheduler::Scheduler;
 use self::sequence::Sequence;
 pub use self::session::Session;
 pub use self::stats::EngineStats;
-use self::step::Unread;
+use self::step::InFlight;
 use crate::Result;
 use crate::model::Model;
 
@@ -77,22 +82,22 @@ pub struct Engine {
     scheduler: Scheduler,
     runner: Runner,
     hidden_states: HiddenStates,
-    chooser: Chooser,
-    drafter: Option<Drafter>,
-    /// Chooses from the logits of a round whose replies need the host between tokens.
-    draft_chooser: Chooser,
-    reader: Reader,
-    /// The results of the last step, in the order in which they are taken. The device may still be computing them.
-    unread: Vec<Unread>,
-    /// Whether a step is queued before the last one is read. On the CPU that would compete with the threads that want
-    /// the tokens, which would only get them later.
+    sampler: TokenSampler,
+    proposer: Option<Proposer>,
+    /// Samples from the logits of a round of speculation whose sequences need the host between tokens.
+    draft_sampler: TokenSampler,
+    readout_runner: ReadoutRunner,
+    /// The results of the last step, in the order in which they must be read. The device may still be computing them.
+    in_flight: Vec<InFlight>,
+    /// Whether a step is queued before the results of the last one are read. On the CPU that would compete with the
+    /// threads that consume the tokens, and so only delay them.
     runs_ahead: bool,
     /// Whether a request was cancelled since the last step.
     has_cancelled: bool,
 }
 
 impl Engine {
-    /// An idle engine. It takes the memory of its cache at once, unless it runs one sequence at a time and has no
+    /// An idle engine. It allocates its whole cache at once, unless it runs one sequence at a time and has no
     /// `cache_bytes`: then the cache grows as it is used, up to the model's context.
     pub fn new(model: &Model, options: &EngineOptions) -> Result<Engine> {
         let mut engine = Engine::with_budget(model, Budget::new(model, options)?)?;
@@ -101,12 +106,14 @@ impl Engine {
     }
 
     fn set_draft(&mut self, draft: &Draft) -> Result<()> {
-        self.drafter = Drafter::new(draft, &self.model, self.budget)?;
+        self.proposer = Proposer::new(draft, &self.model, self.budget)?;
         Ok(())
     }
 
     fn fix_draft_depth(&mut self, depth: Option<usize>) {
-        self.drafter.iter_mut().for_each(|drafter| drafter.fixed_depth = depth);
+        if let Some(proposer) = &mut self.proposer {
+            proposer.fixed_depth = depth;
+        }
     }
 
     fn with_budget(model: &Model, budget: Budget) -> Result<Engine> {
@@ -117,12 +124,12 @@ impl Engine {
             policy,
             scheduler: Scheduler::new(model, budget, RequestId::default()),
             runner: Runner::new(model, budget)?,
-            hidden_states: HiddenStates::new(model, if budget.reuses { budget.pages } else { 0 })?,
-            chooser: Chooser::new(model),
-            drafter: None,
-            draft_chooser: Chooser::after_head(),
-            reader: Reader::new(model),
-            unread: Vec::new(),
+            hidden_states: HiddenStates::new(model, if budget.caches_prefixes { budget.pages } else { 0 })?,
+            sampler: TokenSampler::new(model),
+            proposer: None,
+            draft_sampler: TokenSampler::after_head(),
+            readout_runner: ReadoutRunner::new(model),
+            in_flight: Vec::new(),
             runs_ahead: policy.is_accelerator,
             has_cancelled: false,
         })
@@ -135,23 +142,25 @@ impl Engine {
 
     /// The most sequences that run at once.
     pub fn max_sequences(&self) -> usize {
-        self.budget.lanes
+        self.budget.max_sequences
     }
 
-    /// Queues a request. Those that came first get a place first.
+    /// Queues a request. Requests are admitted in their order of arrival.
     pub fn add(&mut self, request: Request) -> Result<RequestId> {
         Ok(self.add_group(vec![request])?[0])
     }
 
     /// Queues all of one client's requests, such as several choices for a prompt, or none if one is refused.
     ///
-    /// A group takes any places that are free, and gives up those over an equal share when others wait.
+    /// A group may use all free slots. When other requests wait, its sequences beyond an equal share are preempted.
     pub fn add_group(&mut self, requests: Vec<Request>) -> Result<Vec<RequestId>> {
         if requests.iter().any(|request| request.pooling.is_none()) {
             self.model.check_generates()?;
         }
         requests.iter().try_for_each(|request| request.check(self.model.vocabulary(), self.context()))?;
-        requests.iter().filter(|request| !request.images.is_empty()).try_for_each(|_| self.model.check_images())?;
+        if requests.iter().any(|request| !request.images.is_empty()) {
+            self.model.check_images()?;
+        }
         let (thread, size) = (MaskThread::default(), requests.len());
         let sequence = |mut request: Request| {
             let masks = Masks::new(request.grammar.take(), thread.clone(), size);
@@ -161,7 +170,7 @@ impl Engine {
         Ok(self.scheduler.add_group(sequences))
     }
 
-    /// Ends a request, if it has not ended. What was computed for it stays for later prompts to reuse.
+    /// Ends a request, if it has not ended. What was computed for it stays in the prefix cache.
     pub fn cancel(&mut self, id: RequestId) {
         self.has_cancelled |= self.scheduler.get(id).is_some();
         self.scheduler.remove(id);
@@ -172,7 +181,7 @@ impl Engine {
         self.scheduler.is_empty()
     }
 
-    /// What it holds now, and what it has done so far.
+    /// The current load, and the totals so far.
     pub fn stats(&self) -> EngineStats {
         self.scheduler.stats()
     }

@@ -1,8 +1,9 @@
-//! Hands out the cache's pages, and remembers their tokens so that a later prompt can find its prefix.
+//! The page manager, which vLLM calls the block manager: allocates the pages of the KV cache, and indexes their tokens
+//! for prefix caching.
 //!
-//! The pages form a tree: each continues its parent. A page that no sequence uses stays in the tree until it is the
-//! one that has been idle longest and its memory is needed. Whoever uses a page uses its ancestors too, and gives them
-//! back last, so that page is always a leaf.
+//! The pages form a prefix tree, in which each continues its parent. A page that no sequence references stays in the
+//! tree until it is evicted, in LRU order. A sequence references all ancestors of its pages, and releases those last,
+//! so the evicted page is always a leaf.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,17 +15,18 @@ use super::windows::WindowPages;
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Scope {
     pub salt: Arc<str>,
-    /// Of the prompt's length, since dynamic NTK and LongRoPE rotate all of a prompt's keys by that.
+    /// The class of the prompt's length, since dynamic NTK and LongRoPE rotate all of a prompt's keys by that length.
     pub length_class: usize,
 }
 
-/// On what terms the pages that a sequence writes are shared.
+/// Which later prompts may reuse the pages that a sequence writes.
 #[derive(Clone, Default)]
 pub(super) struct Sharing {
     pub scope: Scope,
     /// How many tokens a prompt must have in common with the sequence to reuse part of a page.
     ///
-    /// Short of that it gets whole pages alone, so that the length of its prefix confirms no guess of a single token.
+    /// A prompt with fewer reuses only whole pages, so that its count of cached tokens cannot confirm a guess at a
+    /// single token.
     pub partial_from: usize,
 }
 
@@ -36,9 +38,9 @@ struct Page {
     prompt_end: Option<PromptEnd>,
     parent: Option<usize>,
     children: Vec<usize>,
-    users: usize,
-    /// Its key among the idle pages.
-    idle_since: u64,
+    ref_count: usize,
+    /// Its key in the LRU order of unreferenced pages.
+    last_used: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -47,7 +49,7 @@ struct PromptEnd {
     time: u64,
 }
 
-/// The longest start of a prompt that the cache holds.
+/// A cached prefix of a prompt.
 pub(super) struct Prefix {
     pages: Vec<usize>,
     pub length: usize,
@@ -67,53 +69,53 @@ impl Prefix {
         self.pages.last().copied()
     }
 
-    /// The pages that can be shared as they are.
+    /// The full pages, which can be shared without a copy.
     fn whole(&self) -> &[usize] {
         &self.pages[..self.length / PAGE_SIZE]
     }
 }
 
-pub(super) struct Pages {
+pub(super) struct PageManager {
     count: usize,
-    /// Those that have been handed out so far, which happens in their order.
+    /// The pages that have ever been allocated. They come into use in the order of their indices.
     pages: Vec<Page>,
     /// The pages that start a sequence.
     roots: Vec<usize>,
-    /// Those that hold nothing again.
+    /// The pages that were freed and hold nothing.
     free: Vec<usize>,
-    idle: BTreeMap<u64, usize>,
+    /// The cached pages that no sequence references, least recently used first.
+    evictable: BTreeMap<u64, usize>,
     clock: u64,
     overwrites: bool,
     /// If any layer has a window.
     pub windows: Option<WindowPages>,
 }
 
-impl Pages {
-    pub fn new(budget: Budget) -> Pages {
-        let (pages, roots, free, idle) = Default::default();
-        Pages {
+impl PageManager {
+    pub fn new(budget: Budget) -> PageManager {
+        PageManager {
             count: budget.pages,
-            pages,
-            roots,
-            free,
-            idle,
+            pages: Vec::new(),
+            roots: Vec::new(),
+            free: Vec::new(),
+            evictable: BTreeMap::new(),
             clock: 0,
             overwrites: budget.overwrites,
             windows: WindowPages::new(budget),
         }
     }
 
-    /// How many pages no sequence uses.
+    /// How many pages are free or evictable.
     pub fn available(&self) -> usize {
-        self.count - self.pages.len() + self.free.len() + self.idle.len()
+        self.count - self.pages.len() + self.free.len() + self.evictable.len()
     }
 
-    /// No page from this one on has been handed out.
+    /// The high-water mark: no page from this index on has ever been allocated.
     pub fn touched(&self) -> usize {
         self.pages.len()
     }
 
-    /// The longest start of `tokens` that may be reused.
+    /// The longest cached prefix of `tokens` that may be reused.
     pub fn find(&self, scope: &Scope, tokens: &[u32]) -> Prefix {
         let (whole, next) = self.descend(scope, tokens);
         let reach = |index: usize| {
@@ -126,7 +128,7 @@ impl Pages {
         longest.map_or(whole, |(length, page)| self.prefix(Some(page), length))
     }
 
-    /// The very pages that this prompt had when it last came, if the cache still holds them.
+    /// The same pages that this prompt had the last time, if they are still cached.
     pub fn find_prompt(&self, scope: &Scope, prompt: &[u32]) -> Option<Prefix> {
         let (whole, next) = self.descend(scope, &prompt[..prompt.len() - 1]);
         let ended_at = |index: usize| {
@@ -143,7 +145,7 @@ impl Pages {
         let roots = self.roots.iter().copied().filter(|&page| self.pages[page].sharing.scope == *scope);
         let (mut next, mut last, mut length) = (roots.collect::<Vec<_>>(), None, 0);
         for chunk in tokens.chunks_exact(PAGE_SIZE) {
-            // Sequences that ran side by side may have made equal pages, so several can match at one depth.
+            // Concurrent sequences may have computed equal pages, so several can match at one depth.
             let equal: Vec<usize> = next.iter().copied().filter(|&page| self.pages[page].tokens == chunk).collect();
             let Some(&page) = equal.last() else { break };
             (last, length) = (Some(page), length + PAGE_SIZE);
@@ -160,19 +162,25 @@ impl Pages {
 
     /// How many of the available pages a sequence of `tokens` takes if it starts with `prefix`.
     pub fn needed(&self, prefix: &Prefix, tokens: usize) -> usize {
-        tokens.div_ceil(PAGE_SIZE) - prefix.whole().iter().filter(|&&page| self.pages[page].users > 0).count()
+        tokens.div_ceil(PAGE_SIZE) - prefix.whole().iter().filter(|&&page| self.pages[page].ref_count > 0).count()
     }
 
-    /// The pages of such a sequence, and the page to copy from and to if the prefix ends inside one.
+    /// Allocates the pages of such a sequence. If the prefix ends inside a page, it also returns the source and the
+    /// destination of a copy on write.
     ///
-    /// The caller has made sure that enough are available, and makes the copy before any page is written.
-    pub fn take(&mut self, prefix: &Prefix, tokens: usize, sharing: &Sharing) -> (Vec<usize>, Option<(usize, usize)>) {
+    /// The caller must have checked that enough pages are available, and must make the copy before any page is written.
+    pub fn allocate(
+        &mut self,
+        prefix: &Prefix,
+        tokens: usize,
+        sharing: &Sharing,
+    ) -> (Vec<usize>, Option<(usize, usize)>) {
         let mut owned = prefix.whole().to_vec();
         let mut partial = prefix.pages.get(owned.len()).copied();
-        // A page that holds nothing else and has no writer is simply continued.
+        // A page that holds nothing beyond the prefix and that nobody references is continued without a copy.
         let is_spare = |page: &Page| {
             let holds_more = page.prompt_end.is_some() || page.tokens.len() > prefix.length % PAGE_SIZE;
-            page.users == 0 && (!holds_more || (self.overwrites && page.children.is_empty()))
+            page.ref_count == 0 && (!holds_more || (self.overwrites && page.children.is_empty()))
         };
         if let Some(page) = partial.take_if(|page| is_spare(&self.pages[*page])) {
             let spare = &mut self.pages[page];
@@ -195,7 +203,7 @@ impl Pages {
                 return false;
             };
             let parent = owned.last().copied();
-            self.pages[page] = Page { sharing: sharing.clone(), parent, users: 1, ..Page::default() };
+            self.pages[page] = Page { sharing: sharing.clone(), parent, ref_count: 1, ..Page::default() };
             self.children(parent).push(page);
             owned.push(page);
         }
@@ -219,7 +227,7 @@ impl Pages {
         self.pages[page].prompt_end = Some(PromptEnd { length, time: self.clock });
     }
 
-    /// Makes the pages that `tokens` would reuse count as used last.
+    /// Marks the pages that `tokens` would reuse as most recently used.
     pub fn refresh(&mut self, scope: &Scope, tokens: &[u32]) {
         let pages = self.find(scope, tokens).pages;
         self.acquire(&pages);
@@ -232,15 +240,16 @@ impl Pages {
         (&self.pages[pages[0]].sharing.scope, tokens)
     }
 
-    /// Frees the pages that a sequence has released, as far back as nothing else relies on them, and returns those.
+    /// Drops a sequence's released pages from the prefix cache, from its end back to the first that is shared, and
+    /// returns those.
     pub fn forget(&mut self, released: &[usize]) -> Vec<usize> {
         let mut forgotten = Vec::new();
         for &index in released.iter().rev() {
             let page = &self.pages[index];
-            if page.users > 0 || !page.children.is_empty() {
+            if page.ref_count > 0 || !page.children.is_empty() {
                 break;
             }
-            if self.idle.remove(&page.idle_since).is_some() {
+            if self.evictable.remove(&page.last_used).is_some() {
                 self.unlink(index);
                 self.free.push(index);
             }
@@ -251,22 +260,22 @@ impl Pages {
 
     fn acquire(&mut self, pages: &[usize]) {
         for &page in pages {
-            self.pages[page].users += 1;
-            self.idle.remove(&self.pages[page].idle_since);
+            self.pages[page].ref_count += 1;
+            self.evictable.remove(&self.pages[page].last_used);
         }
     }
 
     pub fn release(&mut self, owned: &[usize]) {
         for &index in owned.iter().rev() {
             let page = &mut self.pages[index];
-            page.users -= 1;
-            if page.users == 0 && page.tokens.is_empty() {
+            page.ref_count -= 1;
+            if page.ref_count == 0 && page.tokens.is_empty() {
                 self.unlink(index);
                 self.free.push(index);
-            } else if page.users == 0 {
+            } else if page.ref_count == 0 {
                 self.clock += 1;
-                page.idle_since = self.clock;
-                self.idle.insert(self.clock, index);
+                page.last_used = self.clock;
+                self.evictable.insert(self.clock, index);
             }
         }
     }
@@ -279,7 +288,7 @@ impl Pages {
     }
 
     fn evict(&mut self) -> Option<usize> {
-        let (_, page) = self.idle.pop_first()?;
+        let (_, page) = self.evictable.pop_first()?;
         self.unlink(page);
         Some(page)
     }
@@ -287,7 +296,9 @@ impl Pages {
     fn unlink(&mut self, page: usize) {
         debug_assert!(self.pages[page].children.is_empty(), "only a leaf leaves the tree");
         self.children(self.pages[page].parent).retain(|&sibling| sibling != page);
-        self.windows.iter_mut().for_each(|windows| windows.detach(page));
+        if let Some(windows) = &mut self.windows {
+            windows.detach(page);
+        }
     }
 
     fn children(&mut self, parent: Option<usize>) -> &mut Vec<usize> {

@@ -1,29 +1,30 @@
-//! What a request may want of its prompt's hidden states: the log-probabilities of its tokens, an embedding, or logits.
+//! Readouts: what a request computes from its prompt's hidden states, such as log-probabilities, an embedding or
+//! logits.
 //!
-//! They are worked out chunk by chunk, so nothing on the device grows with the prompt.
+//! They are computed chunk by chunk, so no temporary on the device grows with the prompt.
 
 use std::iter::repeat;
 use std::ops::Range;
 
 use ferrofuse::{Array, Compiled, DType, async_eval, compile, concatenate, s};
 
-use super::choose::{Chosen, Report};
 use super::request::{Logprobs, Output, Pooling, Reduction, Request};
+use super::sample::{Report, Sampled};
 use crate::model::Model;
 use crate::{Error, Result};
 
 /// The most tokens whose logits are held at once for their log-probabilities.
 const SCORED_AT_ONCE: usize = 64;
 
-type Score = Box<dyn Fn(&(Array, Array, Report)) -> Chosen + Send + Sync>;
+type Score = Box<dyn Fn(&(Array, Array, Report)) -> Sampled + Send + Sync>;
 type Head = Box<dyn Fn(&Array) -> Array + Send + Sync>;
 
-/// What a sequence has gathered so far.
+/// A sequence's readout so far.
 #[derive(Default)]
 pub(super) enum Readout {
     #[default]
     Nothing,
-    /// With so many of the likeliest tokens.
+    /// The first field is how many of the likeliest tokens each entry lists.
     Logprobs(usize, Vec<Logprobs>),
     Embedding(Pooling, Vec<f32>),
     /// Each `F32 [tokens, vocabulary]`. They stay on the device.
@@ -32,29 +33,29 @@ pub(super) enum Readout {
 
 /// The readout of some tokens, which the device may still be computing.
 pub(super) enum Part {
-    /// The first so many rows.
-    Logprobs(Chosen, usize),
+    /// The second field is how many of the rows are not padding.
+    Logprobs(Sampled, usize),
     Pooled(Array),
     Logits(Array),
 }
 
-/// Starts readouts on the device.
-pub(super) struct Reader {
+/// Queues readouts on the device.
+pub(super) struct ReadoutRunner {
     model: Model,
-    score: Compiled<Score, Chosen>,
+    score: Compiled<Score, Sampled>,
     head: Compiled<Head, Array>,
 }
 
-impl Reader {
-    pub fn new(model: &Model) -> Reader {
+impl ReadoutRunner {
+    pub fn new(model: &Model) -> ReadoutRunner {
         let logits = |model: Model| move |hidden: &Array| model.decoder().logits(hidden).astype(DType::F32);
         let scored = logits(model.clone());
-        let score: Score = Box::new(move |(hidden, next, report)| Chosen::new(next.clone(), &scored(hidden), *report));
+        let score: Score = Box::new(move |(hidden, next, report)| Sampled::new(next.clone(), &scored(hidden), *report));
         let head: Head = Box::new(logits(model.clone()));
-        Reader { model: model.clone(), score: compile(score), head: compile(head) }
+        ReadoutRunner { model: model.clone(), score: compile(score), head: compile(head) }
     }
 
-    /// `hidden` is `[tokens, width]`, and `next` starts with the token after the first of those.
+    /// `hidden` is `[tokens, hidden_size]`. `next` has the target of each: the token that follows it.
     pub fn start(&self, readout: &Readout, hidden: &Array, next: &[u32]) -> Result<Vec<Part>> {
         match readout {
             Readout::Nothing => Ok(Vec::new()),
@@ -91,7 +92,7 @@ impl Reader {
 }
 
 impl Readout {
-    /// What a request wants, and of which positions.
+    /// A request's empty readout, and the positions whose hidden states it needs.
     pub fn of(request: &Request) -> (Readout, Range<usize>) {
         match (&request.pooling, request.prompt_logprobs) {
             (Some(pooling), _) => (Readout::Embedding(pooling.clone(), Vec::new()), pooling.positions.clone()),
@@ -121,7 +122,7 @@ impl Readout {
         Ok(())
     }
 
-    /// Hands what was gathered to a request's first output.
+    /// Moves the readout into a request's first output.
     pub fn finish(self, output: &mut Output) -> Result<()> {
         match self {
             Readout::Logprobs(_, all) => output.prompt_logprobs = all,
@@ -132,7 +133,7 @@ impl Readout {
         if has_nan || !output.embedding.iter().all(|x| x.is_finite()) { Err(Error::NotFinite) } else { Ok(()) }
     }
 
-    /// The logits so far, which it forgets.
+    /// Takes the logits so far, and leaves no readout.
     pub fn take_logits(&mut self) -> Option<Array> {
         let Readout::Logits(parts) = std::mem::take(self) else { return None };
         Some(concatenate(&parts, 0))

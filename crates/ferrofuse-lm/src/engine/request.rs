@@ -1,4 +1,4 @@
-//! What goes into the engine, and what comes out.
+//! The engine's requests and outputs.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -9,7 +9,7 @@ use crate::{Error, FinishReason, Grammar, PlacedImage, Result, vision};
 /// The most alternatives that come with a token.
 pub(super) const MAX_LOGPROBS: usize = 20;
 
-/// Names a request of one engine. A later request has a greater id.
+/// Identifies a request within one engine. A later request has a greater id.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub(super) u64);
 
@@ -21,34 +21,37 @@ pub struct Request {
     pub prompt: Vec<u32>,
     /// The images in the prompt, from [`Model::place_images`](crate::Model::place_images).
     pub images: Vec<PlacedImage>,
-    /// How each token is chosen.
+    /// How each token is sampled.
     pub sampling: Sampling,
-    /// The most tokens of the reply; by default as many as the context holds. With 0 only the prompt is read.
+    /// The most tokens of the reply; by default as many as the context holds. With 0 the prompt is only prefilled.
     pub max_tokens: Option<usize>,
-    /// No end token is chosen until the reply has so many tokens, unless a grammar allows nothing else.
+    /// End tokens are suppressed until the reply has this many tokens, unless a grammar allows nothing else.
     pub min_tokens: usize,
     /// The reply ends with any of these tokens.
     pub end_tokens: Vec<u32>,
-    /// Taken off a token's logit for each time that the reply holds it.
+    /// Subtracted from a token's logit once for each time that it occurs in the reply.
     pub frequency_penalty: f32,
-    /// Taken off the logit of each token that the reply holds.
+    /// Subtracted from the logit of each token that occurs in the reply.
     pub presence_penalty: f32,
-    /// These two and the repetition penalty see only so many of the latest tokens; by default all.
+    /// Limits the frequency, presence and repetition penalties to this many of the latest tokens; by default they see
+    /// all.
     pub penalty_window: Option<usize>,
     /// Added to the logits of some tokens.
     pub logit_bias: BTreeMap<u32, f32>,
-    /// Asks for each token's log-probability, and for those of so many of the likeliest, at most 20.
+    /// Asks for each token's log-probability, and for those of this many of the likeliest tokens, at most 20.
     pub logprobs: Option<usize>,
-    /// The same for the tokens of the prompt. Then all of it is computed, whatever the cache holds.
+    /// The same for the tokens of the prompt. The whole prompt is then computed, whatever the prefix cache holds.
     pub prompt_logprobs: Option<usize>,
     /// What the reply must match.
     pub grammar: Option<Grammar>,
-    /// The lengths at which later prompts are expected to part from this one, such as the end of a chat's messages.
+    /// Branch points: the prefix lengths at which later prompts are expected to diverge from this one, such as the end
+    /// of a chat's messages.
     ///
-    /// A later prompt reuses only whole pages of this one, unless it holds all up to the greatest of these, or without
-    /// any the whole prompt. A hybrid model can resume only where its recurrent state was kept, and keeps it at these.
+    /// A later prompt reuses only whole pages of this one, unless it matches up to the last branch point, or the whole
+    /// prompt if there is none. A hybrid model can resume only from a snapshot of its recurrent state, and takes one at
+    /// each branch point.
     pub branches: Vec<usize>,
-    /// Requests share nothing in the cache unless this is the same.
+    /// Requests share cached prefixes only if their salts are equal.
     pub cache_salt: String,
     /// Asks for an embedding in place of a reply.
     pub(crate) pooling: Option<Pooling>,
@@ -155,7 +158,7 @@ impl Request {
         Request::pooled(tokens, Pooling { positions, reduction, dimensions: usize::MAX, normalises: false })
     }
 
-    /// Says why an engine with this vocabulary and context would refuse the request.
+    /// Checks the request as an engine with this vocabulary size and context would.
     pub fn check(&self, vocabulary: usize, context: usize) -> Result<()> {
         let invalid = |message: &str| Err(Error::Invalid(message.to_owned()));
         self.sampling.check()?;
@@ -204,7 +207,7 @@ pub(crate) struct Pooling {
     /// The tokens that count; at least one.
     pub positions: Range<usize>,
     pub reduction: Reduction,
-    /// The vector is cut to so many values, and after that scaled to length 1 if it `normalises`.
+    /// The vector is truncated to this many values, and then scaled to length 1 if `normalises` is set.
     pub dimensions: usize,
     pub normalises: bool,
 }
@@ -218,7 +221,7 @@ pub(crate) enum Reduction {
 }
 
 impl Pooling {
-    /// From the sum or the maximum of the hidden states.
+    /// Makes the embedding from the sum or the maximum of the hidden states.
     pub(super) fn finish(&self, mut vector: Vec<f32>) -> Vec<f32> {
         vector.truncate(self.dimensions);
         let divisor = match self.reduction {
@@ -241,9 +244,10 @@ pub struct Output {
     pub logprobs: Option<Logprobs>,
     /// Set on a reply's last token. With [`FinishReason::Stop`], that is an end token.
     pub finish_reason: Option<FinishReason>,
-    /// How many of the prompt's tokens the cache already held.
+    /// How many of the prompt's tokens came from the prefix cache.
     pub cached_tokens: usize,
-    /// In a request's first output, if it asked for them: those of each token of the prompt but the first.
+    /// The log-probabilities of every token of the prompt but the first. They come in a request's first output, if it
+    /// asked for them.
     pub prompt_logprobs: Vec<Logprobs>,
     /// Empty unless the request came from an [`Embedder`](crate::Embedder).
     pub embedding: Vec<f32>,
@@ -258,9 +262,9 @@ impl Output {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Logprobs {
-    /// That of the token that was chosen.
+    /// The log-probability of the sampled token.
     pub chosen: f32,
-    /// The likeliest tokens with theirs, in order.
+    /// The likeliest tokens and their log-probabilities, in descending order.
     pub top: Vec<(u32, f32)>,
 }
 

@@ -1,4 +1,4 @@
-//! A request on its way through the engine: its tokens, its place in the cache, and its penalties and logit biases.
+//! A request's state inside the engine: its tokens, its slot and pages, and its penalties and logit biases.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
@@ -18,21 +18,21 @@ use crate::{Error, FinishReason, Result, sampling};
 /// Added to the logit of an end token that comes too early. It is finite, in case a grammar allows nothing else.
 const TOO_EARLY: f32 = -1e30;
 
-/// Where a running sequence lies.
-pub(super) struct Place {
-    pub lane: usize,
+/// What a running sequence holds of the cache.
+pub(super) struct Allocation {
+    pub slot: usize,
     pub pages: Vec<usize>,
-    /// Which of those have a page beside them that it holds in the layers with a window.
+    /// The range of `pages` for which it also holds pages in the sliding-window pool.
     pub window: Range<usize>,
-    /// The tokens that have gone into a pass.
+    /// The tokens that are computed, or that queued passes will compute.
     pub length: usize,
-    /// The lengths at which later prompts may resume, for which its recurrent state and its window are kept.
+    /// The branch points, at which its recurrent state and its sliding window are cached for later prompts.
     pub branches: Vec<usize>,
     /// Whether one of its passes gave a result that is not finite.
     pub has_overflowed: bool,
 }
 
-/// A change to one logit: the repetition penalty's factor, and then a sum.
+/// A change to one logit: first the repetition penalty's factor, then an additive shift.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Adjustment {
     pub factor: f32,
@@ -41,7 +41,7 @@ pub(super) struct Adjustment {
 
 pub(super) const NO_ADJUSTMENT: Adjustment = Adjustment { factor: 1.0, shift: 0.0 };
 
-/// How often a token is among those that the penalties see.
+/// How often a token occurs within the penalty window.
 #[derive(Clone, Copy, Default)]
 struct Count {
     in_prompt: usize,
@@ -55,23 +55,23 @@ pub(super) struct Sequence {
     pub masks: Masks,
     /// The same for the sequences that were added together.
     pub group: u64,
-    /// How many of its group are ahead of it and have not ended. A lower rank has the first claim to a place.
-    pub rank: usize,
+    /// How many unfinished sequences of its group are ahead of it. Lower values are admitted first and preempted last.
+    pub priority: usize,
     /// The prompt, and the reply as far as the host has read it.
     pub tokens: Vec<u32>,
     pub prompt_length: usize,
     pub sharing: Sharing,
-    /// The tokens that are chosen on the device, or about to be, and not yet in `tokens`.
-    pub unread: usize,
-    pub place: Option<Place>,
-    /// Known once it has first been given a place.
+    /// How many tokens are sampled on the device, or scheduled to be, and not yet in `tokens`.
+    pub in_flight: usize,
+    pub allocation: Option<Allocation>,
+    /// The length of its cached prefix when it was first admitted.
     pub cached_tokens: Option<usize>,
     pub readout: Readout,
     pub speculation: Speculation,
     /// The positions whose hidden states the readout still needs.
-    pub unreported: Range<usize>,
-    /// Whether it keeps its place when its reply ends or overflows, as in a session.
-    pub stays: bool,
+    pub readout_left: Range<usize>,
+    /// Whether it stays allocated when its reply ends or overflows, as in a [`Session`](super::Session).
+    pub stays_allocated: bool,
     pub adjustments: BTreeMap<u32, Adjustment>,
     /// Empty without a penalty.
     counts: BTreeMap<u32, Count>,
@@ -81,12 +81,13 @@ pub(super) struct Sequence {
 
 impl Sequence {
     pub fn new(mut request: Request, masks: Masks, model: &Model, context: usize) -> Sequence {
-        let (readout, unreported) = Readout::of(&request);
+        let (readout, readout_left) = Readout::of(&request);
         let mut tokens = std::mem::take(&mut request.prompt);
         let length_class = model.decoder().length_class(tokens.len());
         let scope = Scope { salt: request.cache_salt.as_str().into(), length_class };
         let partial_from = request.branches.iter().max().map_or(tokens.len(), |&last| last.min(tokens.len()));
-        // A draw depends on the seed and the length alone, so recomputing a sequence does not change its reply.
+        // Sampling depends only on the seed and the position, so recomputing a preempted sequence does not change its
+        // reply.
         request.sampling.seed.get_or_insert_with(|| RandomState::new().hash_one(0));
         let mut counts = BTreeMap::<u32, Count>::new();
         if request.sampling.repetition_penalty != 1.0 {
@@ -101,17 +102,17 @@ impl Sequence {
             request,
             masks,
             group: 0,
-            rank: 0,
+            priority: 0,
             prompt_length: tokens.len(),
             sharing: Sharing { scope, partial_from },
             tokens,
-            unread: 0,
-            place: None,
+            in_flight: 0,
+            allocation: None,
             cached_tokens: None,
             readout,
             speculation: Speculation::default(),
-            unreported,
-            stays: false,
+            readout_left,
+            stays_allocated: false,
             adjustments: BTreeMap::new(),
             counts,
         };
@@ -119,51 +120,55 @@ impl Sequence {
         sequence
     }
 
-    /// Its length with the unread tokens.
+    /// Its length, including the tokens in flight.
     pub fn length(&self) -> usize {
-        self.tokens.len() + self.unread
+        self.tokens.len() + self.in_flight
     }
 
-    /// How many more tokens it may get after the unread ones.
+    /// How many more tokens it may generate after those in flight.
     pub fn tokens_left(&self) -> usize {
         self.limit.saturating_sub(self.length())
     }
 
-    /// The tokens that have gone into a pass since it got its place.
+    /// How many of its tokens are computed or queued; 0 while it waits.
     pub fn cached_length(&self) -> usize {
-        self.place.as_ref().map_or(0, |place| place.length)
+        self.allocation.as_ref().map_or(0, |allocation| allocation.length)
     }
 
-    /// How many tokens must go into passes before its next output: none if it waits or has all of its own.
+    /// How many tokens must be computed before its next output. It is 0 if the sequence waits or has reached its limit.
     pub fn backlog(&self) -> usize {
         let is_due = self.length() < self.limit || self.length() == self.prompt_length;
-        let goes_on = is_due && !self.masks.would_be_late(self.unread);
-        self.place.as_ref().filter(|_| goes_on).map_or(0, |place| self.length() - place.length)
-    }
-
-    /// What follows when so many more tokens have been read.
-    pub fn after(&self, count: usize) -> Then {
-        match count == self.backlog() {
-            true if self.length() < self.limit => Then::Choose,
-            true if !self.stays => Then::Finish,
-            _ => Then::Read,
+        let goes_on = is_due && !self.masks.would_be_late(self.in_flight);
+        match &self.allocation {
+            Some(allocation) if goes_on => self.length() - allocation.length,
+            _ => 0,
         }
     }
 
-    /// Whether its tokens can be chosen with no word from the host between them.
+    /// What follows once `count` more tokens are computed.
+    pub fn after(&self, count: usize) -> Then {
+        match count == self.backlog() {
+            true if self.length() < self.limit => Then::Sample,
+            true if !self.stays_allocated => Then::Finish,
+            _ => Then::Continue,
+        }
+    }
+
+    /// Whether the device can sample its tokens with no input from the host between them.
     pub fn is_self_contained(&self) -> bool {
         let Request { sampling, frequency_penalty, presence_penalty, penalty_window, logit_bias, .. } = &self.request;
         let shifts = *frequency_penalty != 0.0 || *presence_penalty != 0.0 || !logit_bias.is_empty();
-        let forgets = sampling.repetition_penalty != 1.0 && penalty_window.is_some_and(|window| window < self.limit);
-        !shifts && !forgets && !self.is_too_short() && !self.masks.has_grammar()
+        let window_slides =
+            sampling.repetition_penalty != 1.0 && penalty_window.is_some_and(|window| window < self.limit);
+        !shifts && !window_slides && !self.is_too_short() && !self.masks.has_grammar()
     }
 
-    /// Whether the device cannot tell by itself how the next so many tokens change the way in which they are chosen.
+    /// Whether sampling its next `count` tokens needs the host between them, even in a round of speculation.
     pub fn needs_host_within(&self, count: usize) -> bool {
         let (Request { penalty_window, min_tokens, .. }, end) = (&self.request, self.tokens.len() + count);
-        let forgets = self.has_penalty() && penalty_window.is_some_and(|window| window < end);
+        let window_slides = self.has_penalty() && penalty_window.is_some_and(|window| window < end);
         let may_soon_end = self.is_too_short() && end - self.prompt_length > *min_tokens;
-        forgets || may_soon_end || self.masks.has_grammar()
+        window_slides || may_soon_end || self.masks.has_grammar()
     }
 
     pub fn has_penalty(&self) -> bool {
@@ -176,40 +181,41 @@ impl Sequence {
         self.counts.iter().filter(|(_, count)| count.in_reply > 0).map(|(&token, _)| token)
     }
 
-    /// Makes it a prompt of what the cache holds and some more tokens, and asks for their logits.
+    /// Turns it into a prompt of its computed tokens followed by `tokens`, and asks for the logits of those.
     pub fn append(&mut self, tokens: &[u32]) {
         self.tokens.truncate(self.cached_length());
-        self.unreported = self.tokens.len()..self.tokens.len() + tokens.len();
+        self.readout_left = self.tokens.len()..self.tokens.len() + tokens.len();
         self.tokens.extend(tokens);
         (self.prompt_length, self.limit) = (self.tokens.len(), self.tokens.len());
         self.readout = Readout::Logits(Vec::new());
     }
 
-    /// Whether it is past its prompt, and one more token in a pass gives it the next.
+    /// Whether it is past its prompt, with exactly one token to compute before the next is sampled.
     pub fn is_decoding(&self) -> bool {
         self.backlog() == 1 && self.length() > self.prompt_length
     }
 
-    /// Whether it is still reading its prompt, and will soon have cached more of `other` than the first `cached` tokens.
+    /// Whether it is still prefilling, and will soon have cached a longer prefix of `other` than `cached` tokens.
     pub fn leads(&self, other: &Sequence, cached: usize) -> bool {
-        let Some(Place { length, .. }) = self.place else { return false };
-        // Only lengths that can be reused count, or the wait would tell what the prefix does not.
+        let Some(Allocation { length, .. }) = self.allocation else { return false };
+        // Only reusable lengths count, or the wait would leak what the count of cached tokens hides.
         let ends = [(length + 1).next_multiple_of(PAGE_SIZE), self.sharing.partial_from, self.prompt_length];
         let next = ends.into_iter().filter(|&end| end > length && end <= self.prompt_length).min();
         let is_shared = |end: usize| end > cached && other.tokens.starts_with(&self.tokens[..end]);
         self.sharing.scope == other.sharing.scope && next.is_some_and(is_shared)
     }
 
-    /// Takes the first unread token.
-    pub fn accept(&mut self, token: u32, logprobs: Option<Logprobs>) -> Result<Output> {
+    /// Appends the oldest token in flight, which the host has now read.
+    pub fn append_token(&mut self, token: u32, logprobs: Option<Logprobs>) -> Result<Output> {
         self.tokens.push(token);
-        self.unread -= 1;
-        self.speculation.record.note_token();
+        self.in_flight -= 1;
+        self.speculation.acceptance.note_token();
         sampling::check_token(token).map_err(|error| self.images.failure.take().unwrap_or(error))?;
         self.penalise(token);
-        let finish_reason = match self.request.end_tokens.contains(&token) {
-            true => Some(FinishReason::Stop),
-            false => (self.tokens.len() == self.limit).then_some(FinishReason::Length),
+        let finish_reason = if self.request.end_tokens.contains(&token) {
+            Some(FinishReason::Stop)
+        } else {
+            (self.tokens.len() == self.limit).then_some(FinishReason::Length)
         };
         if finish_reason.is_none() {
             self.masks.advance(token)?;
@@ -217,9 +223,9 @@ impl Sequence {
         self.output(token, logprobs.zip(self.request.logprobs).map(|(all, top)| all.keeping(top)), finish_reason)
     }
 
-    /// The output of a request that allows no token, once its prompt has been read.
+    /// The output of a request that allows no token, once its prompt is prefilled.
     pub fn finish(&mut self) -> Result<Output> {
-        if self.place.as_ref().is_some_and(|place| place.has_overflowed) {
+        if self.allocation.as_ref().is_some_and(|allocation| allocation.has_overflowed) {
             return Err(self.images.failure.take().unwrap_or(Error::NotFinite));
         }
         self.output(Output::NO_TOKEN, None, Some(FinishReason::Length))
@@ -278,9 +284,10 @@ impl Sequence {
         if self.is_too_short() && end_tokens.contains(&token) {
             adjustment.shift = TOO_EARLY;
         }
-        match adjustment == NO_ADJUSTMENT {
-            true => self.adjustments.remove(&token),
-            false => self.adjustments.insert(token, adjustment),
-        };
+        if adjustment == NO_ADJUSTMENT {
+            self.adjustments.remove(&token);
+        } else {
+            self.adjustments.insert(token, adjustment);
+        }
     }
 }

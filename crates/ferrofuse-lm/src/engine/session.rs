@@ -1,4 +1,4 @@
-//! A batch of sequences that start together and advance in step, on an engine that runs nothing else.
+//! Static batching: sequences that start together and advance in lockstep, on an engine that runs nothing else.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -14,18 +14,18 @@ use crate::model::Model;
 use crate::sampling::Sampling;
 use crate::{Error, PlacedImage, Result, vision};
 
-/// A batch of sequences that start together. It reuses no prefix, and takes no more memory than
-/// [`Model::plan`] says.
+/// A batch of sequences that start together. It has no prefix cache, and takes no more memory than [`Model::plan`]
+/// says.
 pub struct Session {
     engine: Engine,
-    /// None until there are tokens.
+    /// Empty until the sequences have tokens.
     ids: Vec<RequestId>,
-    /// Tokens that have been read and not yet returned.
+    /// Outputs that the engine has produced and the caller has not yet taken.
     outputs: BTreeMap<RequestId, VecDeque<Result<Output>>>,
     tokens_left: usize,
-    /// Those of each sequence that starts next.
+    /// The images of each sequence that starts next.
     images: Vec<Vec<PlacedImage>>,
-    /// That of the sequences that start next.
+    /// The penalty window of the sequences that start next.
     pub(crate) penalty_window: Option<usize>,
 }
 
@@ -34,7 +34,7 @@ impl Session {
     pub fn new(model: &Model, batch: usize) -> Result<Session> {
         check_batch(batch)?;
         let mut engine = Engine::with_budget(model, Budget::exact(model, batch, model.context()))?;
-        // No other thread wants the CPU's cores for these tokens.
+        // No other thread competes for the CPU to consume these tokens.
         engine.runs_ahead = true;
         Ok(Session {
             engine,
@@ -58,7 +58,7 @@ impl Session {
         self.engine.set_draft(draft)
     }
 
-    /// Makes every draft so many tokens deep, as far as the batch allows, however few are accepted.
+    /// Makes every draft `depth` tokens long, as far as the batch size allows, however few are accepted.
     ///
     /// It serves to time a round with random weights, and holds until the next [`Session::set_draft`].
     pub fn fix_draft_depth(&mut self, depth: usize) {
@@ -70,7 +70,7 @@ impl Session {
         self.images = images;
     }
 
-    /// What it has done so far.
+    /// The engine's counters.
     pub fn stats(&self) -> EngineStats {
         self.engine.stats()
     }
@@ -82,7 +82,7 @@ impl Session {
         }
         let ranks = self.model().ranks.clone();
         let _lock = ranks.as_ref().map(|ranks| ranks.lock());
-        self.engine.runner.reserve(self.engine.budget.lanes * tokens.div_ceil(PAGE_SIZE))
+        self.engine.runner.reserve(self.engine.budget.max_sequences * tokens.div_ceil(PAGE_SIZE))
     }
 
     /// Starts each sequence afresh from its prompt. [`Session::next_tokens`] then gives up to `max_tokens` for each.
@@ -92,7 +92,7 @@ impl Session {
         sampling.iter().try_for_each(Sampling::check)?;
         self.reset();
         self.reserve(longest)?;
-        // The last token is never read, so it needs no room.
+        // The last token never goes through the model, so it needs no room in the cache.
         let tokens_left = max_tokens.min(self.model().context() - longest + 1);
         if tokens_left == 0 {
             return Ok(());
@@ -106,7 +106,7 @@ impl Session {
         };
         self.add(prompts.iter().zip(sampling).map(request), images)?;
         self.tokens_left = tokens_left;
-        self.read_prompts()
+        self.prefill()
     }
 
     /// The next token of each sequence; `None` after `max_tokens`, or when the context is full.
@@ -119,7 +119,7 @@ impl Session {
         while self.ids.iter().any(|id| self.outputs.get(id).is_none_or(VecDeque::is_empty)) {
             self.step()?;
         }
-        self.engine.scheduler.holds_replies = false;
+        self.engine.scheduler.pauses_decodes = false;
         self.tokens_left -= 1;
         let next: Vec<_> = self.outputs.values_mut().filter_map(VecDeque::pop_front).collect();
         next.into_iter().map(|output| Ok(output?.token)).collect::<Result<_>>().map(Some)
@@ -130,8 +130,8 @@ impl Session {
     /// Where rows differ in length, the logits of a shorter one come last, after values that mean nothing.
     pub fn logits(&mut self, rows: &[&[u32]]) -> Result<Array> {
         let (images, longest) = (std::mem::take(&mut self.images), self.check(rows)?);
-        let read = |&id: &RequestId| self.engine.scheduler.get(id).map_or(0, Sequence::cached_length);
-        self.reserve(self.ids.iter().map(read).max().unwrap_or(0) + longest)?;
+        let computed = |&id: &RequestId| self.engine.scheduler.get(id).map_or(0, Sequence::cached_length);
+        self.reserve(self.ids.iter().map(computed).max().unwrap_or(0) + longest)?;
         if self.ids.is_empty() {
             self.add(rows.iter().map(|row| Request::new(row.to_vec())), images)?;
         } else if images.iter().any(|images| !images.is_empty()) {
@@ -140,7 +140,7 @@ impl Session {
         self.engine.collect()?;
         (self.outputs, self.tokens_left) = (BTreeMap::new(), 0);
         self.ids.iter().zip(rows).for_each(|(&id, row)| self.engine.scheduler.append(id, row));
-        self.read_prompts()?;
+        self.prefill()?;
         self.engine.collect()?;
 
         let device = self.model().device().clone();
@@ -153,9 +153,9 @@ impl Session {
 
     /// Empties the sequences. The cache keeps its size.
     pub fn reset(&mut self) {
-        // From the last, so that each gets its lane again.
+        // In reverse, so that each row gets the same slot again.
         self.ids.drain(..).rev().for_each(|id| self.engine.cancel(id));
-        self.engine.unread.clear();
+        self.engine.in_flight.clear();
         (self.outputs, self.tokens_left) = (BTreeMap::new(), 0);
     }
 
@@ -165,7 +165,7 @@ impl Session {
             let request = Request { images: images.next().unwrap_or_default(), ..request };
             vision::check_places(&request.images, request.prompt.len())?;
             let mut sequence = Sequence::new(request, Masks::none(), self.model(), usize::MAX);
-            sequence.stays = true;
+            sequence.stays_allocated = true;
             Ok(sequence)
         };
         let sequences = requests.map(sequence).collect::<Result<_>>()?;
@@ -173,10 +173,10 @@ impl Session {
         Ok(())
     }
 
-    /// Queues all passes over the prompts. No reply goes on until the first tokens have been returned.
-    fn read_prompts(&mut self) -> Result<()> {
-        self.engine.scheduler.holds_replies = true;
-        while self.engine.scheduler.has_prompts_to_read() {
+    /// Queues the prefill of all prompts. Decoding is paused until the first tokens have been returned.
+    fn prefill(&mut self) -> Result<()> {
+        self.engine.scheduler.pauses_decodes = true;
+        while self.engine.scheduler.has_prompts_to_prefill() {
             self.step()?;
         }
         Ok(())
@@ -198,7 +198,7 @@ impl Session {
     }
 
     fn check_rows(&self, rows: usize) -> Result<()> {
-        let batch = self.engine.budget.lanes;
+        let batch = self.engine.budget.max_sequences;
         if rows != batch {
             return Err(Error::Invalid(format!("{rows} rows were given to a batch of {batch}")));
         }

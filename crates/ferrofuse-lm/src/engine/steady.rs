@@ -1,30 +1,31 @@
-//! The steady decode step: layers, head and draw in one compiled function, whose inputs stay on the device.
+//! The steady-state decode step: the layers, the LM head and the sampler in one compiled function, whose inputs stay on
+//! the device.
 //!
-//! It advances its own lengths and takes its own last tokens. So the host uploads nothing until a sequence needs
+//! It increments its own lengths and feeds back its own tokens. So the host uploads nothing until a sequence needs
 //! another page or the batch changes, and on CUDA a token is one graph launch.
 
 use ferrofuse::{Arrays, CompiledStateful, Tree, async_eval, compile_stateful, s};
 
-use super::choose::{Choice, Chosen};
-use super::packing::Segment;
-use super::runner::Memory;
+use super::packing::SegmentInput;
+use super::runner::DeviceState;
+use super::sample::{BatchSampling, Sampled};
 use super::work::Row;
 use crate::Result;
 use crate::cache::Batch;
 use crate::model::Model;
 
-type State = (Memory, Option<Resident>);
-type Step = Box<dyn Fn(&mut State, &()) -> Chosen + Send + Sync>;
+type State = (DeviceState, Option<Resident>);
+type Step = Box<dyn Fn(&mut State, &()) -> Sampled + Send + Sync>;
 
-/// The inputs of the next step, but for the token that it adds to each length.
+/// The inputs that stay on the device. Each step first adds 1 to the lengths.
 #[derive(Clone, Tree)]
 pub(super) struct Resident {
     pub batch: Batch,
-    pub choice: Choice,
+    pub sampling: BatchSampling,
 }
 
 pub(super) struct Steady {
-    pub step: CompiledStateful<Step, Chosen>,
+    pub step: CompiledStateful<Step, Sampled>,
     /// The rows of the last pass, if it was a steady step.
     rows: Vec<Row>,
 }
@@ -47,25 +48,26 @@ impl Steady {
         self.rows.clear();
     }
 
-    pub fn step(&mut self, state: &mut State, rows: &[Row]) -> Result<Chosen> {
-        let chosen = self.step.call(state, &());
-        async_eval(&chosen)?;
+    pub fn step(&mut self, state: &mut State, rows: &[Row]) -> Result<Sampled> {
+        let sampled = self.step.call(state, &());
+        async_eval(&sampled)?;
         self.rows = rows.to_vec();
-        Ok(chosen)
+        Ok(sampled)
     }
 }
 
 impl Resident {
-    /// Starts to write the inputs over the last ones: a compiled step replays only while its state stays where it is.
-    pub fn upload(state: &mut State, segment: Segment, choice: Choice) -> Result<()> {
-        let tokens = segment.tokens_with(&state.0.latest).squeeze(1);
+    /// Queues a write of the inputs over the previous ones, since a recorded step replays only while its buffers keep
+    /// their addresses.
+    pub fn upload(state: &mut State, segment: SegmentInput, sampling: BatchSampling) -> Result<()> {
+        let tokens = segment.tokens_with(&state.0.last_tokens).squeeze(1);
         async_eval(&tokens)?;
-        let (batch, latest) = (segment.batch, &mut state.0.latest);
-        *latest = match &batch.slots {
-            Some(lanes) => latest.put(0, &[lanes], &tokens),
-            None => latest.slice_update(s![..], tokens),
+        let (batch, last_tokens) = (segment.batch, &mut state.0.last_tokens);
+        *last_tokens = match &batch.slots {
+            Some(slots) => last_tokens.put(0, &[slots], &tokens),
+            None => last_tokens.slice_update(s![..], tokens),
         };
-        let mut new = Resident { batch: Batch { lengths: &batch.lengths - 1, ..batch }, choice };
+        let mut new = Resident { batch: Batch { lengths: &batch.lengths - 1, ..batch }, sampling };
         if let Some(old) = state.1.take() {
             let mut old = old.arrays().into_iter();
             new.visit_mut(&mut |new| {
@@ -74,16 +76,16 @@ impl Resident {
                 }
             });
         }
-        Ok(async_eval(&(&state.0.latest, &*state.1.insert(new)))?)
+        Ok(async_eval(&(&state.0.last_tokens, &*state.1.insert(new)))?)
     }
 
-    fn step(&mut self, model: &Model, Memory { cache, latest }: &mut Memory) -> Chosen {
+    fn step(&mut self, model: &Model, DeviceState { cache, last_tokens }: &mut DeviceState) -> Sampled {
         self.batch.lengths = &self.batch.lengths + 1;
-        let tokens = self.batch.per_row(latest).expand_dims(1);
+        let tokens = self.batch.per_row(last_tokens).expand_dims(1);
         let hidden = model.decoder().forward_cached(&tokens, &self.batch, cache);
-        self.choice.sampler.observe(&tokens);
-        let chosen = self.choice.make(&model.decoder().logits(&hidden.squeeze(1)), &self.batch.lengths);
-        self.batch.set_per_row(latest, chosen.tokens.squeeze(1));
-        chosen
+        self.sampling.sampler.observe(&tokens);
+        let sampled = self.sampling.sample(&model.decoder().logits(&hidden.squeeze(1)), &self.batch.lengths);
+        self.batch.set_per_row(last_tokens, sampled.tokens.squeeze(1));
+        sampled
     }
 }

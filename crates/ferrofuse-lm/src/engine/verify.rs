@@ -1,29 +1,26 @@
-//! Verifies drafts: one pass gives the logits after each of their tokens, and the replies choose from those in turn.
+//! Verifies drafts: one forward pass gives the logits after each drafted token, and each sequence samples from those in
+//! order.
 //!
-//! Each choice is the one that a plain step would make, with the same penalties, mask and noise. A reply goes on to the
-//! next only while it has chosen the very token that was drafted, so no draft can change what it says. The device makes
-//! all choices within the [`Round`], unless a reply needs the host between tokens.
-
-use std::time::{Duration, Instant};
+//! Each sample is the one that a plain decode step would make, with the same penalties, mask and noise. A drafted token
+//! is accepted only if it equals the sampled one, so no draft can change a reply. The device samples within the
+//! [`Round`], unless a sequence needs the host between tokens.
 
 use ferrofuse::{Array, async_eval};
 
 use super::Engine;
-use super::choose::{Choice, padded};
 use super::request::Logprobs;
-use super::round::{Outcome, Round, Rules, Verified};
+use super::round::{AcceptanceRules, Outcome, Round, Verified};
+use super::sample::{BatchSampling, padded};
 use super::sequence::Sequence;
 use super::step::Outputs;
 use super::work::Row;
 use crate::Result;
 
-/// How long a group that is alone waits for its masks at a time.
-const MASK_WAIT: Duration = Duration::from_millis(100);
-
-type Choices = Vec<(u32, Option<Logprobs>)>;
+type SampledTokens = Vec<(u32, Option<Logprobs>)>;
+type SampleAt<'a> = dyn Fn(&mut Engine, &[Row], &[usize]) -> Result<SampledTokens> + 'a;
 
 impl Engine {
-    /// Reads rows of a reply's last token and its draft, and waits for the tokens that they give.
+    /// Runs a round over rows of a sequence's last token and its draft, and waits for the tokens that they give.
     pub(super) fn verify(&mut self, rows: &[Row]) -> Result<Outputs> {
         let round = self.round(rows)?;
         let (verifier, memory) = self.runner.verifier();
@@ -33,30 +30,32 @@ impl Engine {
 
         let overflowed: Vec<_> = rows.iter().zip(is_finite.to_vec::<bool>()?).filter(|(_, finite)| !finite).collect();
         if !overflowed.is_empty() {
-            // A token that the reply would never hold may be the cause, so plain steps decide.
+            // A token that would have been rejected may be the cause, so these sequences fall back to plain steps.
             for (row, _) in overflowed {
-                self.scheduler.get_mut(row.id).into_iter().for_each(|sequence| sequence.speculation.record.give_up());
+                if let Some(sequence) = self.scheduler.get_mut(row.id) {
+                    sequence.speculation.acceptance.disable();
+                }
             }
             return memory.cache.erase(&segment.tokens, &segment.batch).map(|()| Vec::new());
         }
 
-        let (read, length) = (tokens.to_vec::<i32>()?, tokens.dim(1));
+        let (verified_tokens, length) = (tokens.to_vec::<i32>()?, tokens.dim(1));
         match outcome {
-            Outcome::Chosen(chosen) => {
-                let all = chosen.read()?;
-                let look_up = |_: &mut Engine, _: &[Row], places: &[usize]| {
-                    Ok(places.iter().map(|&place| all[place].clone()).collect())
+            Outcome::Sampled(sampled) => {
+                let all = sampled.read()?;
+                let look_up = |_: &mut Engine, _: &[Row], indices: &[usize]| {
+                    Ok(indices.iter().map(|&index| all[index].clone()).collect())
                 };
-                Ok(self.accept_in_turn(rows, &read, length, look_up)?.0)
+                Ok(self.accept_drafts(rows, &verified_tokens, length, &look_up)?.0)
             }
             Outcome::Logits(logits, journal) => {
-                let choose =
-                    |engine: &mut Engine, steps: &[Row], places: &[usize]| engine.choose_from(&logits, steps, places);
-                let (outputs, mut dropped) = self.accept_in_turn(rows, &read, length, choose)?;
+                let sample =
+                    |engine: &mut Engine, steps: &[Row], indices: &[usize]| engine.sample_from(&logits, steps, indices);
+                let (outputs, mut rejected) = self.accept_drafts(rows, &verified_tokens, length, &sample)?;
                 if self.budget.is_hybrid {
-                    dropped.resize(tokens.dim(0), 0);
+                    rejected.resize(tokens.dim(0), 0);
                     let (verifier, memory) = self.runner.verifier();
-                    verifier.commit.call(memory, &(segment, journal, Array::from_slice(&dropped, &[dropped.len()])));
+                    verifier.commit.call(memory, &(segment, journal, Array::from_slice(&rejected, &[rejected.len()])));
                     async_eval(memory)?;
                 }
                 Ok(outputs)
@@ -69,54 +68,58 @@ impl Engine {
         let sequences: Vec<&Sequence> = rows.iter().filter_map(|row| self.scheduler.get(row.id)).collect();
         let needs_host = sequences.iter().zip(rows).any(|(sequence, row)| sequence.needs_host_within(row.tokens.len()));
         let sequences = padded(&sequences, segment.tokens.dim(0));
-        let candidates = self.drafter.as_ref().and_then(|drafter| drafter.candidates(&self.model, &sequences));
-        let choice = match candidates.is_some() || !needs_host {
-            true => Choice::new(&sequences, sequences.len(), self.model.vocabulary())?,
-            false => Choice::default(),
+        let candidates = self.proposer.as_ref().and_then(|proposer| proposer.candidates(&self.model, &sequences));
+        let sampling = if candidates.is_some() || !needs_host {
+            BatchSampling::new(&sequences, sequences.len(), self.model.vocabulary())?
+        } else {
+            BatchSampling::default()
         };
-        Ok(Round { segment, candidates, choice, rules: (!needs_host).then(|| Rules::new(&sequences)) })
+        Ok(Round { segment, candidates, sampling, rules: (!needs_host).then(|| AcceptanceRules::new(&sequences)) })
     }
 
-    /// Waits for a token for each of the `steps`, from its row of `logits`.
-    fn choose_from(&mut self, logits: &Array, steps: &[Row], places: &[usize]) -> Result<Choices> {
-        let places: Vec<i32> = places.iter().map(|&place| place as i32).collect();
-        let own = logits.take(&Array::from_slice(&places, &[places.len()]), 0);
+    /// Samples a token for each of the `steps` from its row of `logits`, and waits for them.
+    fn sample_from(&mut self, logits: &Array, steps: &[Row], indices: &[usize]) -> Result<SampledTokens> {
+        let indices: Vec<i32> = indices.iter().map(|&index| index as i32).collect();
+        let own = logits.take(&Array::from_slice(&indices, &[indices.len()]), 0);
         let sequences: Vec<&Sequence> = steps.iter().filter_map(|row| self.scheduler.get(row.id)).collect();
-        let choice = Choice::new(&sequences, steps.len(), self.model.vocabulary())?;
-        self.draft_chooser.choose(&mut self.runner.memory().latest, own, steps, choice)?.read()
+        let sampling = BatchSampling::new(&sequences, steps.len(), self.model.vocabulary())?;
+        self.draft_sampler.sample(&mut self.runner.memory().last_tokens, own, steps, sampling)?.read()
     }
 
-    /// The outputs, and how many tokens at the end of each row do not count as read.
+    /// Accepts drafted tokens until each row's first mismatch. Returns the outputs, and how many tokens at the end of
+    /// each row were rejected.
     ///
-    /// The rows were `read` as rows of `length`. `choose` gives the tokens that follow some places among all of those.
-    fn accept_in_turn(
+    /// `verified_tokens` has them in rows that are padded to `length`. `sample` gives the token that is sampled
+    /// after each of some indices into it.
+    fn accept_drafts(
         &mut self,
         rows: &[Row],
-        read: &[i32],
+        verified_tokens: &[i32],
         length: usize,
-        choose: impl Fn(&mut Engine, &[Row], &[usize]) -> Result<Choices>,
+        sample: &SampleAt,
     ) -> Result<(Outputs, Vec<i32>)> {
         let mut left: Vec<usize> = rows.iter().map(|row| row.tokens.len()).collect();
         let (mut outputs, mut accepted) = (Vec::new(), vec![0; rows.len()]);
-        let mut right_so_far: Vec<usize> = (0..rows.len()).collect();
-        while !right_so_far.is_empty() {
-            // Dropping the rest of the draft would let timing decide how its reply is rounded.
-            while self.scheduler.only_awaits_masks() {
-                outputs.extend(self.scheduler.collect_masks(Instant::now() + MASK_WAIT));
+        let mut matching: Vec<usize> = (0..rows.len()).collect();
+        while !matching.is_empty() {
+            // A lone group waits for its masks. Dropping the rest of the draft would let timing decide how its reply is
+            // rounded.
+            if self.scheduler.only_awaits_masks() {
+                outputs.extend(self.scheduler.collect_masks(None));
             }
-            let step = |at: usize| Some((at, self.scheduler.pass_verified(rows[at].id)?));
-            let (due, steps): (Vec<usize>, Vec<Row>) = right_so_far.drain(..).filter_map(step).unzip();
+            let step = |at: usize| Some((at, self.scheduler.advance_verified(rows[at].id)?));
+            let (due, steps): (Vec<usize>, Vec<Row>) = matching.drain(..).filter_map(step).unzip();
             if due.is_empty() {
                 break;
             }
-            let places: Vec<usize> = due.iter().map(|&at| (at + 1) * length - left[at]).collect();
-            for (index, (token, logprobs)) in choose(self, &steps, &places)?.into_iter().enumerate() {
+            let indices: Vec<usize> = due.iter().map(|&at| (at + 1) * length - left[at]).collect();
+            for (index, (token, logprobs)) in sample(self, &steps, &indices)?.into_iter().enumerate() {
                 let at = due[index];
-                outputs.extend(self.accept(&steps[index], token, logprobs));
+                outputs.extend(self.append_token(&steps[index], token, logprobs));
                 left[at] -= 1;
-                if left[at] > 0 && read[places[index] + 1] == token.cast_signed() {
+                if left[at] > 0 && verified_tokens[indices[index] + 1] == token.cast_signed() {
                     accepted[at] += 1;
-                    right_so_far.push(at);
+                    matching.push(at);
                 }
             }
         }

@@ -1,7 +1,7 @@
-//! Compiles the kernels of a server's first requests, by running made-up ones.
+//! Compiles the kernels that a server's first requests need, by running synthetic requests.
 
 use super::Engine;
-use super::draft::{Drafter, longest_draft};
+use super::draft::{Proposer, longest_draft};
 use super::request::Request;
 use super::scheduler::Scheduler;
 use crate::Result;
@@ -13,17 +13,20 @@ const STEPS: usize = 3;
 impl Engine {
     /// Compiles the kernels for prompts of any length and batches of any size, greedy and with the sampling `defaults`.
     ///
-    /// That includes drafts, and without those what clients usually change: the temperature and top-p.
-    /// It empties the cache and the stats, and does nothing unless the engine is idle. The CPU compiles no kernels.
+    /// That includes rounds of speculation, and for plain steps the settings that clients usually change: the
+    /// temperature and top-p. It empties the cache and the stats, and does nothing unless the engine is idle. The CPU
+    /// compiles no kernels.
     pub fn warm_up(&mut self, defaults: &[Sampling]) -> Result<()> {
         if !self.policy.is_accelerator || !self.is_idle() || self.context() < 4 {
             return Ok(());
         }
-        self.drafter.iter_mut().try_for_each(|drafter| drafter.warm_up(defaults))?;
+        if let Some(proposer) = &mut self.proposer {
+            proposer.warm_up(defaults)?;
+        }
         // Drafts would take the place of the steps that are to be compiled.
         self.fix_draft_depth(Some(0));
         let mut warm_up = WarmUp { engine: self, requests: 0 };
-        warm_up.prompts()?;
+        warm_up.prefills()?;
         if warm_up.engine.model.generates() {
             let greedy = Sampling::default();
             warm_up.batches(&[&greedy], true)?;
@@ -35,7 +38,7 @@ impl Engine {
                 warm_up.drafts(sampling)?;
             }
         }
-        // The last step clears what a request may have spoilt.
+        // These steps zero any pages in which a synthetic request has left NaN.
         self.step()?;
         self.step()?;
         self.scheduler = Scheduler::new(&self.model, self.budget, self.scheduler.last_id());
@@ -56,8 +59,8 @@ struct WarmUp<'a> {
 }
 
 impl WarmUp<'_> {
-    /// A prompt of each octave alone, and then several together. Each comes again, and finds itself in the cache.
-    fn prompts(&mut self) -> Result<()> {
+    /// A prompt of each power-of-two length alone, and then several together. Each runs twice, to hit the prefix cache.
+    fn prefills(&mut self) -> Result<()> {
         let lengths: Vec<usize> = self.lengths().collect();
         let short = lengths[lengths.len() - 1];
         let alone = lengths.iter().map(|&length| vec![length]);
@@ -77,22 +80,22 @@ impl WarmUp<'_> {
         Ok(())
     }
 
-    /// Replies in batches of each size, which take turns in their sampling; if asked, also with prompts beside them.
-    fn batches(&mut self, samplings: &[&Sampling], with_prompts: bool) -> Result<()> {
-        let (policy, lanes, mut replies) = (self.engine.policy, self.engine.budget.lanes, Vec::new());
-        let mut last_beside_prompts = 0;
-        while replies.len() < lanes {
-            let rows = policy.decode_rows(replies.len() + 1).min(lanes);
-            let steps_to_read = (rows - replies.len()).div_ceil(policy.chunk / policy.tile);
-            while replies.len() < rows {
-                let sampling = samplings[replies.len() % samplings.len()].clone();
+    /// Decode batches of each size, whose rows cycle through `samplings`; with `with_prefills`, mixed passes too.
+    fn batches(&mut self, samplings: &[&Sampling], with_prefills: bool) -> Result<()> {
+        let (policy, max_sequences, mut decodes) = (self.engine.policy, self.engine.budget.max_sequences, Vec::new());
+        let mut last_mixed_rows = 0;
+        while decodes.len() < max_sequences {
+            let rows = policy.decode_rows(decodes.len() + 1).min(max_sequences);
+            let prefill_steps = (rows - decodes.len()).div_ceil(policy.prefill_chunk / policy.tile);
+            while decodes.len() < rows {
+                let sampling = samplings[decodes.len() % samplings.len()].clone();
                 let request = Request { sampling, ..self.request(2, usize::MAX) };
-                replies.push(self.engine.add(request)?);
+                decodes.push(self.engine.add(request)?);
             }
-            self.steps(steps_to_read + STEPS)?;
-            let beside_prompts = policy.decode_rows_beside_prompts(rows);
-            if with_prompts && rows < lanes && beside_prompts > last_beside_prompts {
-                last_beside_prompts = beside_prompts;
+            self.steps(prefill_steps + STEPS)?;
+            let mixed_rows = policy.mixed_decode_rows(rows);
+            if with_prefills && rows < max_sequences && mixed_rows > last_mixed_rows {
+                last_mixed_rows = mixed_rows;
                 for length in self.lengths().filter(|&length| length >= policy.tile) {
                     let request = self.request(length, 1);
                     let id = self.engine.add(request)?;
@@ -101,31 +104,31 @@ impl WarmUp<'_> {
                 }
             }
         }
-        replies.into_iter().for_each(|id| self.engine.cancel(id));
+        decodes.into_iter().for_each(|id| self.engine.cancel(id));
         Ok(())
     }
 
     /// Rounds of each shape that verifies drafts.
     fn drafts(&mut self, sampling: &Sampling) -> Result<()> {
-        let Some(uses_head) = self.engine.drafter.as_ref().map(Drafter::uses_head) else { return Ok(()) };
-        let (policy, lanes) = (self.engine.policy, self.engine.budget.lanes);
-        for rows in (0..=lanes.next_power_of_two().ilog2()).map(|power| lanes.min(1 << power)) {
+        let Some(uses_head) = self.engine.proposer.as_ref().map(Proposer::uses_head) else { return Ok(()) };
+        let (policy, max_sequences) = (self.engine.policy, self.engine.budget.max_sequences);
+        for rows in (0..=max_sequences.next_power_of_two().ilog2()).map(|power| max_sequences.min(1 << power)) {
             let longest = longest_draft(policy, uses_head, rows);
             for depth in (1..=longest).filter(|&depth| policy.verified_length(depth + 1) == depth + 1) {
                 let request = |_| Request { sampling: sampling.clone(), ..self.request(2, usize::MAX) };
                 let requests = (0..rows).map(request).collect();
-                let replies = self.engine.add_group(requests)?;
+                let decodes = self.engine.add_group(requests)?;
                 self.engine.fix_draft_depth(Some(depth));
                 self.steps(2 + STEPS)?;
-                replies.into_iter().for_each(|id| self.engine.cancel(id));
+                decodes.into_iter().for_each(|id| self.engine.cancel(id));
             }
         }
         Ok(())
     }
 
-    /// One of each octave up to a chunk.
+    /// Prompt lengths: a whole prefill chunk, and the powers of two below it.
     fn lengths(&self) -> impl Iterator<Item = usize> + use<> {
-        let longest = self.engine.policy.chunk.min(self.engine.context() - 1);
+        let longest = self.engine.policy.prefill_chunk.min(self.engine.context() - 1);
         std::iter::successors(Some(longest), |&length| (length > 32).then_some(length.next_power_of_two() / 2))
     }
 

@@ -1,4 +1,4 @@
-//! What the scheduler asks of the device.
+//! The scheduler's output: the work that the device does in a step.
 
 use std::ops::Range;
 
@@ -16,38 +16,40 @@ pub(super) enum Work {
         to: usize,
     },
     ClearPages(Pool, Vec<usize>),
-    /// Gives a lane the recurrent state of a snapshot, or an empty one.
+    /// Resets a slot's recurrent state to a snapshot, or to zeros.
     Resume {
-        lane: usize,
+        slot: usize,
         snapshot: Option<usize>,
     },
     Snapshot {
-        lane: usize,
+        slot: usize,
         snapshot: usize,
     },
-    /// One token for each of the `replies`, and any number for each of the `prompts`. No sequence is in it twice.
-    Read {
-        replies: Vec<Row>,
-        prompts: Vec<Row>,
+    /// Forward passes: one token for each of the `decodes`, and any number for each of the `prefills`. No sequence
+    /// occurs twice.
+    Forward {
+        decodes: Vec<Row>,
+        prefills: Vec<Row>,
     },
-    /// The last token and the draft of each reply. Their sequences move on only as those are accepted.
+    /// A round of speculation over each sequence's last token and its draft. Sequences advance only as tokens are
+    /// accepted.
     Verify(Vec<Row>),
-    /// In place of a pass, for a prompt that is cached whole: the hidden state that was kept with `page`.
+    /// Replaces the pass of a prompt that is cached whole: the hidden state that is stored for `page`.
     Recall {
         row: Row,
         page: usize,
     },
 }
 
-/// One sequence's part in a step.
+/// One sequence's share of a step.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Row {
     #[serde(skip)]
     pub id: RequestId,
-    pub lane: usize,
-    /// Empty for the token that the device chose last in this lane.
+    pub slot: usize,
+    /// Empty for a decode whose token is still in flight: the device then takes the last one sampled in this slot.
     pub tokens: Vec<u32>,
-    /// The sequence's length with them.
+    /// The sequence's length including these tokens.
     pub length: usize,
     pub prompt_length: usize,
     pub pages: Vec<usize>,
@@ -63,11 +65,11 @@ pub(super) struct Row {
 /// What follows a row.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub(super) enum Then {
-    /// More of its sequence is read.
+    /// More of its sequence is prefilled.
     #[default]
-    Read,
-    /// The next token is chosen.
-    Choose,
+    Continue,
+    /// The next token is sampled.
+    Sample,
     /// Its request ends without a token.
     Finish,
 }
@@ -75,12 +77,12 @@ pub(super) enum Then {
 impl Row {
     /// If the prompt ends with this row, the page in which it does.
     pub fn prompt_end(&self) -> Option<usize> {
-        self.pages.last().copied().filter(|_| self.then != Then::Read && self.length == self.prompt_length)
+        self.pages.last().copied().filter(|_| self.then != Then::Continue && self.length == self.prompt_length)
     }
 
     /// Whether this is `before` with one more token, on the same pages.
     pub fn follows(&self, before: &Row) -> bool {
-        (self.id, self.lane, self.length) == (before.id, before.lane, before.length + 1)
+        (self.id, self.slot, self.length) == (before.id, before.slot, before.length + 1)
             && (&self.pages, &self.window_pages) == (&before.pages, &before.window_pages)
     }
 }

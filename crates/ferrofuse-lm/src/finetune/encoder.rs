@@ -45,7 +45,7 @@ impl Encoder {
 
         let with_text = |token: u32| (token, String::from_utf8_lossy(&tokenizer.token_bytes(token)).into_owned());
         let stops = end_tokens.iter().copied().chain(new_end_token).map(with_text).filter(|(_, text)| !text.is_empty());
-        let (stops, start): (Vec<_>, _) = (stops.collect(), tokenizer.frame()?.0);
+        let (stops, start): (Vec<_>, _) = (stops.collect(), tokenizer.special_affixes()?.0);
         Ok(Encoder {
             eos: stops.first().map(|&(token, _)| token),
             tokenizer,

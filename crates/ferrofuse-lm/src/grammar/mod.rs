@@ -1,4 +1,4 @@
-//! Grammars that a reply must match, as masks over the vocabulary. llguidance does the matching.
+//! Constrained decoding: grammars that a reply must match, as masks over the vocabulary. llguidance does the matching.
 
 mod schema;
 
@@ -15,25 +15,25 @@ use crate::{Error, Result, Tokenizer};
 
 /// Well over the items that an optional property or an alternative adds to a row of the Earley parser.
 const ITEMS_PER_BRANCH: usize = 16;
-/// As many such rows may be made for one mask as llguidance allows by default.
+/// How many such rows one mask may take, as in llguidance's defaults.
 const ROWS_PER_MASK: usize = 25;
 
 /// Makes grammars for one vocabulary.
 pub struct GrammarCompiler(ParserFactory);
 
 impl GrammarCompiler {
-    /// A compiler for a model with `vocabulary` token ids. A reply that is complete goes on with one of `end_tokens`.
+    /// A compiler for a model with `vocabulary` token ids. Once a reply matches its grammar, `end_tokens` are allowed.
     pub fn new(tokenizer: &Tokenizer, vocabulary: usize, end_tokens: &[u32]) -> Result<GrammarCompiler> {
         let end_tokens: Vec<u32> = end_tokens.iter().copied().filter(|&end| (end as usize) < vocabulary).collect();
         let &end = end_tokens.first().ok_or_else(|| failure("the model has no end token"))?;
-        let spelling = |token: u32| {
+        let bytes_of = |token: u32| {
             // No text matches a token that starts with the marker.
             let is_text = !tokenizer.is_special(token) && !end_tokens.contains(&token);
             let marker = (!is_text).then_some(TokTrie::SPECIAL_TOKEN_MARKER);
             marker.into_iter().chain(tokenizer.token_bytes(token)).collect()
         };
-        let spellings: Vec<Vec<u8>> = (0..vocabulary as u32).map(spelling).collect();
-        let trie = TokTrie::from(&TokRxInfo::new(vocabulary as u32, end), &spellings).with_eos_tokens(&end_tokens);
+        let token_bytes: Vec<Vec<u8>> = (0..vocabulary as u32).map(bytes_of).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(vocabulary as u32, end), &token_bytes).with_eos_tokens(&end_tokens);
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(failure)?;
         let limits = factory.quiet().limits_mut();
@@ -56,7 +56,7 @@ impl GrammarCompiler {
     }
 }
 
-/// A grammar, and how far a reply has come in it.
+/// A compiled grammar, with the matcher's state for one reply.
 pub struct Grammar {
     matcher: Matcher,
     allowed: SimpleVob,
@@ -92,7 +92,7 @@ impl Clone for Grammar {
 pub(crate) enum Enforcement {
     /// They are errors.
     Exact,
-    /// They are passed over.
+    /// They are ignored.
     Lenient,
 }
 

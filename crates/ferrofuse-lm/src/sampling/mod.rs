@@ -1,4 +1,4 @@
-//! Chooses the next token from logits, on the device.
+//! Samples the next token from logits, on the device.
 
 mod cutoff;
 mod reply;
@@ -10,10 +10,10 @@ use ferrofuse::{Array, DType, Element, Tree, concatenate, random, s, r#where};
 pub use self::reply::{FinishReason, GenerateOptions};
 use crate::{Error, Result};
 
-/// The tokens of a group. A draw picks a group and then one of its tokens, which takes few random numbers.
+/// Sampling has two levels: first a group of this many tokens, then a token in it. That takes few random numbers.
 const GROUP: usize = 256;
 
-/// How one sequence's tokens are chosen. The filters apply in the order of the fields, as in transformers.
+/// How one sequence's tokens are sampled. The filters apply in the order of the fields, as in transformers.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -29,7 +29,7 @@ pub struct Sampling {
     pub top_p: f32,
     /// Keeps the tokens that are at least this fraction as likely as the likeliest.
     pub min_p: f32,
-    /// Makes the draws repeatable.
+    /// Makes the sampling repeatable; by default each request gets a random seed.
     pub seed: Option<u64>,
 }
 
@@ -114,10 +114,10 @@ impl Sampling {
     }
 }
 
-/// The sampling of a batch, as arrays: in a compiled step other values need no new trace.
+/// The sampling settings of a batch, held as arrays, so that a compiled step is not traced again for other values.
 ///
-/// A stage that no sequence uses is left out, and costs nothing. A draw depends on the sequence's seed and length
-/// alone, not on the rest of the batch. The default is greedy, for a batch of any size.
+/// A stage that no sequence uses is left out, and costs nothing. The random numbers depend only on a sequence's seed
+/// and length, not on the rest of the batch. The default is greedy, for a batch of any size.
 #[derive(Clone, Default, Tree)]
 pub struct Sampler {
     /// `[batch, tokens]`, padded with [`Sampler::NO_TOKEN`].
@@ -133,7 +133,7 @@ struct Penalty {
     seen: Array,
 }
 
-/// Each setting is `[batch, 1]`.
+/// The settings of random sampling. Each is `[batch, 1]`.
 #[derive(Clone, Tree)]
 struct Draw {
     /// `[batch, 2]`.
@@ -172,7 +172,7 @@ impl Sampler {
 
     /// One token for each row of `logits`, `[batch, vocabulary]`, as `I32 [batch, 1]`. It may be [`Sampler::NO_TOKEN`].
     ///
-    /// `lengths`, `[batch]`, counts the random draws. Where `allowed` is false, a token is never chosen.
+    /// `lengths`, `[batch]`, is the counter of the random numbers. Where `allowed` is false, a token is never sampled.
     pub fn sample(&self, logits: &Array, lengths: &Array, allowed: Option<&Array>) -> Array {
         let mut logits = logits.astype(DType::F32);
         if let Some(tokens) = &self.suppressed {
@@ -191,7 +191,7 @@ impl Sampler {
                 r#where(is_greedy, likeliest(&logits), draw.token(&logits, lengths))
             }
         };
-        // Either way of choosing finds this maximum already.
+        // Greedy and random sampling both compute this maximum already.
         r#where(&logits.max_keepdims(-1).isfinite(), tokens, Sampler::NO_TOKEN)
     }
 }
@@ -214,7 +214,7 @@ impl Draw {
             let seed = row.seed.unwrap_or_else(|| RandomState::new().hash_one(0));
             [(seed >> 32) as u32, seed as u32]
         };
-        // A row without a filter sets it a goal that is never reached.
+        // A row without the filter gets a goal that is never reached, and so keeps every token.
         let goals = |goal: fn(&Sampling) -> Option<f32>| {
             rows.iter().any(|row| goal(row).is_some()).then(|| column(rows, |row| goal(row).unwrap_or(f32::INFINITY)))
         };
@@ -234,7 +234,8 @@ impl Draw {
         let padding = logits.device().scope(|| Array::zeros(&[batch, groups * GROUP - weights.dim(1)], DType::F32));
         let grouped = concatenate(&[&weights, &padding], 1).reshape(&[batch, groups, GROUP]);
 
-        // Of weights divided by exponential noise, each is the largest with a chance in proportion to it.
+        // Gumbel-max sampling, in its exponential form: the argmax of weight / Exp(1), first of a group and then of a
+        // token in it.
         let uniform = random::uniform(&random::fold_in(&self.keys, lengths), &[groups + GROUP], DType::F32);
         let noise = 1e-20 - (-uniform).log1p();
         let group = likeliest(&(grouped.sum(-1) / noise.slice(s![.., ..groups])));
@@ -242,7 +243,7 @@ impl Draw {
         group * GROUP as i32 + likeliest(&(members / noise.slice(s![.., groups..])))
     }
 
-    /// Each token's probability over that of the likeliest, and 0 for those that a filter removes.
+    /// Each token's probability relative to the likeliest, and 0 for those that a filter removes.
     fn weights(&self, logits: &Array) -> Array {
         let highest = logits.max_keepdims(-1);
         let mut weights = ((logits - &highest) / &self.temperature).exp();

@@ -1,4 +1,4 @@
-//! How a whole reply is made, and why it ends.
+//! The options of a whole reply, and why one ends.
 
 use super::Sampling;
 
@@ -6,9 +6,9 @@ use super::Sampling;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct GenerateOptions {
-    /// How each token is chosen.
+    /// How each token is sampled.
     pub sampling: Sampling,
-    /// The repetition penalty sees only so many of the latest tokens; by default all.
+    /// Limits the repetition penalty to this many of the latest tokens; by default it sees all.
     pub penalty_window: Option<usize>,
     /// The most tokens of the reply; by default as many as the context holds.
     pub max_tokens: Option<usize>,
@@ -16,7 +16,7 @@ pub struct GenerateOptions {
     pub end_tokens: Vec<u32>,
     /// The reply ends before any of these texts.
     pub stop: Vec<String>,
-    /// The special tokens that the reply's text spells out, such as the markers around reasoning.
+    /// The special tokens that are kept in the reply's text, such as the markers around reasoning.
     pub shown_tokens: Vec<u32>,
 }
 

@@ -1,11 +1,12 @@
-//! The text files of a new folder, which give transformers and ferrofuse what their sources did.
+//! Exports the tokenizer, the templates and the generation config to a new folder, in a form that transformers reads
+//! too.
 
 use serde_json::Value;
 
 use super::files::{TOKENIZER, TOKENIZER_CONFIG, TextFiles};
 use super::generation_config::GENERATION_CONFIG;
 use super::template_files::{DEFAULT, TEMPLATE_FILE, TEMPLATE_FOLDER};
-use super::tokenizer_config::OLDER_FILES;
+use super::tokenizer_config::LEGACY_FILES;
 use crate::{ChatTemplate, Error, Result, Tokenizer, gguf};
 
 /// Other forms of the vocabulary in `tokenizer.json`, for the programs that read those.
@@ -14,11 +15,11 @@ const VOCABULARY_FILES: [&str; 3] = ["tokenizer.model", "vocab.json", "merges.tx
 impl TextFiles {
     /// The contents of each file, by its path within the folder.
     pub fn export(&self) -> Result<Vec<(String, Vec<u8>)>> {
-        let (vocabulary_home, config_home) = (self.home_of(TOKENIZER), self.home_of(TOKENIZER_CONFIG));
-        let configs = [TOKENIZER_CONFIG].into_iter().chain(OLDER_FILES).map(|name| (config_home, name));
+        let (vocabulary_origin, config_origin) = (self.source_of(TOKENIZER), self.source_of(TOKENIZER_CONFIG));
+        let configs = [TOKENIZER_CONFIG].into_iter().chain(LEGACY_FILES).map(|name| (config_origin, name));
         let mut texts = Vec::new();
-        for (home, name) in [(vocabulary_home, TOKENIZER)].into_iter().chain(configs) {
-            texts.extend(TextFiles::text(home, name)?.map(|text| (name.to_owned(), text)));
+        for (origin, name) in [(vocabulary_origin, TOKENIZER)].into_iter().chain(configs) {
+            texts.extend(TextFiles::text(origin, name)?.map(|text| (name.to_owned(), text)));
         }
         let has_tokenizer = texts.iter().any(|(name, _)| name == TOKENIZER);
 
@@ -47,8 +48,8 @@ impl TextFiles {
         }
 
         let mut files: Vec<_> = texts.into_iter().map(|(name, text)| (name, text.into_bytes())).collect();
-        for name in VOCABULARY_FILES.into_iter().filter(|_| !gguf::is_file(vocabulary_home)) {
-            let path = vocabulary_home.join(name);
+        for name in VOCABULARY_FILES.into_iter().filter(|_| !gguf::is_file(vocabulary_origin)) {
+            let path = vocabulary_origin.join(name);
             if path.is_file() {
                 files.push((name.to_owned(), std::fs::read(&path).map_err(|error| Error::file(&path, error))?));
             }

@@ -1,4 +1,4 @@
-//! How a model's makers would have it generate: its default sampling, its end tokens and its stop strings.
+//! Reads a model's generation config: its default sampling, its end tokens and its stop strings.
 
 use std::path::PathBuf;
 
@@ -96,9 +96,9 @@ fn parse(config: &Config) -> Result<GenerateOptions> {
     let (samples, plain) = (config.flag("do_sample")?, Sampling::default());
     for (field, off) in UNSUPPORTED.into_iter().chain(UNSUPPORTED_FILTERS.into_iter().filter(|_| samples)) {
         // A prompt counts towards `min_length`, and has a token at least.
-        let is_moot = |value: &Value| field == "min_length" && value == 1;
+        let has_no_effect = |value: &Value| field == "min_length" && value == 1;
         let is_on =
-            |value: &&Value| !files::is_off(value) && (off.is_none() || value.as_f64() != off) && !is_moot(value);
+            |value: &&Value| !files::is_off(value) && (off.is_none() || value.as_f64() != off) && !has_no_effect(value);
         if let Some(value) = config.get(field).filter(is_on) {
             return Err(Error::config(field, format!("is {value}, which is not supported; remove it to do without")));
         }

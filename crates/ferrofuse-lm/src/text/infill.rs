@@ -9,13 +9,13 @@ pub(crate) struct InfillTokens {
     prefix: u32,
     suffix: u32,
     middle: u32,
-    /// Those with which a model leaves the middle. The generation config of a chat model does not list them.
+    /// The tokens that end the middle. The generation config of a chat model does not list them.
     pub ends: Vec<u32>,
 }
 
 impl InfillTokens {
     pub fn of(tokenizer: &Tokenizer) -> Option<InfillTokens> {
-        let find = |spellings: &[&str]| spellings.iter().find_map(|spelling| tokenizer.token_id(spelling));
+        let find = |names: &[&str]| names.iter().find_map(|name| tokenizer.token_id(name));
         let ends = [PREFIX, SUFFIX, MIDDLE, PADDING, REPOSITORY, FILE_SEPARATOR, END].into_iter().filter_map(find);
         Some(InfillTokens { prefix: find(PREFIX)?, suffix: find(SUFFIX)?, middle: find(MIDDLE)?, ends: ends.collect() })
     }
@@ -24,6 +24,7 @@ impl InfillTokens {
     pub fn prompt(&self, tokenizer: &Tokenizer, prefix: &str, suffix: &str) -> Result<Vec<u32>> {
         let (before, after) =
             (tokenizer.encode_verbatim_in_pieces(prefix)?, tokenizer.encode_verbatim_in_pieces(suffix)?);
-        Ok([tokenizer.frame()?.0, vec![self.prefix], before, vec![self.suffix], after, vec![self.middle]].concat())
+        Ok([tokenizer.special_affixes()?.0, vec![self.prefix], before, vec![self.suffix], after, vec![self.middle]]
+            .concat())
     }
 }

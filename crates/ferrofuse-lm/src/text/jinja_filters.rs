@@ -7,7 +7,7 @@ use minijinja::{Environment, Error, ErrorKind, State, Value, context};
 use regex::Regex;
 
 use super::operators;
-use super::python_str::{has_exponent, spell};
+use super::python_str::{has_exponent, python_text};
 
 const ADD: &str = "jinja_add";
 const CONCATENATE: &str = "jinja_concatenate";
@@ -21,7 +21,8 @@ pub(super) fn install(environment: &mut Environment) {
     environment.add_filter("escape", escape);
     environment.add_filter("e", escape);
     environment.add_filter(ADD, add);
-    environment.add_filter(CONCATENATE, |left: &Value, right: &Value| format!("{}{}", spell(left), spell(right)));
+    environment
+        .add_filter(CONCATENATE, |left: &Value, right: &Value| format!("{}{}", python_text(left), python_text(right)));
 }
 
 /// The source with Jinja's operators in place of minijinja's, if they could differ in this context.
@@ -54,7 +55,7 @@ fn escape(value: &Value) -> Value {
     if value.is_safe() {
         return value.clone();
     }
-    let mut text = spell(value).to_string();
+    let mut text = python_text(value).to_string();
     for (letter, entity) in ENTITIES {
         text = text.replace(letter, entity);
     }

@@ -12,11 +12,11 @@ mod operators;
 mod pieces;
 mod python_json;
 mod python_str;
-mod spelling;
 mod stops;
 mod stream;
 mod template;
 mod template_files;
+mod token_bytes;
 mod tokenizer;
 mod tokenizer_config;
 

@@ -6,16 +6,16 @@ use std::path::Path;
 use super::files::{TOKENIZER, TOKENIZER_CONFIG};
 use super::generation_config::GENERATION_CONFIG;
 use super::template_files::{DEFAULT, JSON_FILES, TEMPLATE_FILE, TEMPLATE_FOLDER, TOOL_USE, templates_in};
-use super::tokenizer_config::{LISTED_TOKENS, OLDER_FILES};
+use super::tokenizer_config::{LEGACY_FILES, LISTED_TOKENS};
 use crate::LoadOptions;
 use crate::checkpoint::files::read_object;
 
-/// The text files among `names`, each after those that may take its place.
+/// The text files among `names`, each after those that may override it.
 ///
 /// The tokenizer is last, so that a fetch that broke off never leaves a model that runs without the others.
 pub(crate) fn text_files(names: &BTreeSet<String>) -> impl Iterator<Item = &str> {
     let further = names.iter().map(String::as_str).filter(|name| further_template(name).is_some());
-    let known = [TEMPLATE_FILE].into_iter().chain(JSON_FILES).chain(OLDER_FILES).chain([GENERATION_CONFIG, TOKENIZER]);
+    let known = [TEMPLATE_FILE].into_iter().chain(JSON_FILES).chain(LEGACY_FILES).chain([GENERATION_CONFIG, TOKENIZER]);
     further.chain(known.filter_map(|name| names.get(name).map(String::as_str)))
 }
 
@@ -28,7 +28,7 @@ pub(crate) fn is_needed(name: &str, folder: &Path, options: &LoadOptions) -> boo
     match name {
         TOKENIZER | TOKENIZER_CONFIG | GENERATION_CONFIG => true,
         TEMPLATE_FILE => uses_own_template,
-        _ if OLDER_FILES.contains(&name) => {
+        _ if LEGACY_FILES.contains(&name) => {
             let config = read_object(&folder.join(TOKENIZER_CONFIG)).ok().flatten();
             !config.is_some_and(|config| config.contains_key(LISTED_TOKENS))
         }

@@ -8,16 +8,16 @@ use regex::Regex;
 /// These bind less tightly than `+` and `-`.
 const LOOSEST: [&str; 14] = [",", ":", "=", "!", "<", ">", "if", "else", "and", "or", "not", "in", "recursive", "as"];
 
-/// A word, a literal or a sign, with its position in the source.
+/// A word, a literal or an operator, with its offset in the source.
 type Token<'a> = (usize, &'a str);
 
-/// How tightly a token holds what is on either side of it.
+/// How tightly a token binds its operands.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Precedence {
     Loosest,
     Sum,
     Concatenation,
-    /// Any other operator, and what is none.
+    /// Any other operator, and every token that is not an operator.
     Tightest,
 }
 
@@ -32,7 +32,7 @@ pub(super) fn to_filter(source: &str, operator: &str, filter: &str) -> String {
             let (left, right) =
                 (left_operand(&tokens, index, |own| own <= level), right_operand(&tokens, index, level));
             if left.is_empty() || right.is_empty() {
-                // The parser will name this fault.
+                // The template's parser will report this syntax error.
                 return source.to_owned();
             }
             // In `a + b + c` the second filter simply follows the first.
@@ -58,7 +58,7 @@ pub(super) fn to_filter(source: &str, operator: &str, filter: &str) -> String {
 
 fn precedence(tokens: &[Token], index: usize) -> Precedence {
     let before = |distance: usize| index.checked_sub(distance).map_or("", |index| tokens[index].1);
-    // An attribute or a test may be spelled as a keyword is.
+    // An attribute or a test may have the name of a keyword.
     let is_name = matches!((before(2), before(1)), (_, "." | "is") | ("is", "not"));
     let follows_operand = || {
         before(1).ends_with(|last: char| last.is_alphanumeric() || "_'\")]}".contains(last))

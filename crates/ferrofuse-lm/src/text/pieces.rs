@@ -1,4 +1,4 @@
-//! Encodes a long text piece by piece. At once, the tokenizer takes 200 bytes of memory for each byte of it.
+//! Encodes a long text piece by piece. Encoding it at once takes 200 bytes of memory for each byte of text.
 //!
 //! Pieces overlap, and are spliced in the middle of the overlap, where neither is disturbed by having been cut:
 //!
@@ -19,7 +19,7 @@ const STARTS: usize = 256;
 impl Tokenizer {
     /// The tokens of [`Tokenizer::encode`], with little more memory than they take themselves.
     pub fn encode_in_pieces(&self, text: &str) -> Result<Vec<u32>> {
-        let (mut tokens, after) = self.frame()?;
+        let (mut tokens, after) = self.special_affixes()?;
         self.append_pieces(text, &mut tokens)?;
         tokens.extend(after);
         Ok(tokens)
@@ -32,10 +32,10 @@ impl Tokenizer {
     }
 
     /// The tokens that [`Tokenizer::encode`] puts before and after a text's own.
-    pub(crate) fn frame(&self) -> Result<(Vec<u32>, Vec<u32>)> {
-        let (framed, own) = (self.encode("a")?, self.encode_verbatim("a")?);
-        let start = (0..framed.len()).find(|&at| framed[at..].starts_with(&own)).unwrap_or(0);
-        Ok((framed[..start].to_vec(), framed[framed.len().min(start + own.len())..].to_vec()))
+    pub(crate) fn special_affixes(&self) -> Result<(Vec<u32>, Vec<u32>)> {
+        let (with_affixes, own) = (self.encode("a")?, self.encode_verbatim("a")?);
+        let start = (0..with_affixes.len()).find(|&at| with_affixes[at..].starts_with(&own)).unwrap_or(0);
+        Ok((with_affixes[..start].to_vec(), with_affixes[with_affixes.len().min(start + own.len())..].to_vec()))
     }
 
     fn append_pieces(&self, text: &str, tokens: &mut Vec<u32>) -> Result<()> {
@@ -76,6 +76,6 @@ struct Piece {
     /// Where it starts in the text.
     start: usize,
     tokens: Vec<u32>,
-    /// How many of them the piece before has accounted for.
+    /// How many of its tokens the previous piece has already covered.
     appended: usize,
 }

@@ -1,4 +1,4 @@
-//! The `tojson` filter, spelled as Python's `json.dumps` spells it: models were trained on exactly that text.
+//! The `tojson` filter, formatted as by Python's `json.dumps`: models were trained on exactly that text.
 
 use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind, Value};

@@ -8,9 +8,9 @@ const MAX_DEPTH: usize = 128;
 
 /// Makes `{{ x }}` and the filters `string` and `join` print as Python does.
 pub(super) fn install(environment: &mut Environment) {
-    environment.set_formatter(|out, state, value| minijinja::escape_formatter(out, state, &spell(value)));
+    environment.set_formatter(|out, state, value| minijinja::escape_formatter(out, state, &python_text(value)));
     environment.add_filter("string", |state: &minijinja::State, value: &Value| {
-        minijinja::filters::string(state, &spell(value))
+        minijinja::filters::string(state, &python_text(value))
     });
     environment.add_filter("join_items", minijinja::filters::join);
     environment.add_filter("join", |state: &mut minijinja::State, arguments: &[Value]| {
@@ -18,15 +18,15 @@ pub(super) fn install(environment: &mut Environment) {
         if let Some(items) = arguments.first_mut().filter(|items| has_exponent(items, 0)) {
             let has_objects = items.try_iter()?.any(|item| item.kind() == ValueKind::Map);
             if !has_objects {
-                *items = items.try_iter()?.map(|item| spell(&item)).collect();
+                *items = items.try_iter()?.map(|item| python_text(&item)).collect();
             }
         }
         state.apply_filter("join_items", &arguments)
     });
 }
 
-/// Turns a value into its text if minijinja would spell it differently, and leaves any other as it is.
-pub(super) fn spell(value: &Value) -> Value {
+/// Replaces a value with Python's text for it if minijinja would print it differently, and leaves any other as it is.
+pub(super) fn python_text(value: &Value) -> Value {
     if has_exponent(value, 0) { repr(value, 0).into() } else { value.clone() }
 }
 

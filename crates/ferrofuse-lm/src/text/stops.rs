@@ -1,4 +1,4 @@
-//! Ends a text before the first of some stop strings.
+//! Finds stop strings in streamed text.
 
 /// Holds back any text that may be the start of a stop string.
 #[derive(Clone)]
@@ -6,7 +6,7 @@ pub(crate) struct StopStrings {
     stops: Vec<String>,
     /// Once a stop string is found, that and all after it.
     held: String,
-    /// Which one that is.
+    /// The index of the stop string that was found.
     found: Option<usize>,
 }
 
@@ -42,18 +42,18 @@ impl StopStrings {
         self.found.map(|index| self.stops[index].as_str())
     }
 
-    /// How many characters have come in and not gone out.
+    /// How many characters are held back.
     pub fn withheld(&self) -> usize {
         self.held.chars().count()
     }
 }
 
-/// Drops special tokens from a text, but spells them out where they take part in a stop string.
+/// Drops special tokens from a text, but keeps the text of those that are part of a stop string.
 ///
 /// [`StopStrings`] then finds that like any other.
 pub(super) struct SpecialTokenFilter {
     stops: Vec<String>,
-    /// The end of the text that may be the start of a stop string, with all special tokens spelled out.
+    /// The suffix that may be the start of a stop string, including the text of its special tokens.
     tail: String,
     /// For each byte of it, whether that is to be dropped.
     is_hidden: Vec<bool>,
@@ -70,15 +70,15 @@ impl SpecialTokenFilter {
         self.push(text, false)
     }
 
-    pub fn push_special(&mut self, spelling: &str) -> String {
-        self.push(spelling, true)
+    pub fn push_special(&mut self, token_text: &str) -> String {
+        self.push(token_text, true)
     }
 
     pub fn flush(&mut self) -> String {
         self.send(self.tail.len())
     }
 
-    /// How many characters of text have come in and not gone out.
+    /// How many characters of ordinary text are held back.
     pub fn withheld(&self) -> usize {
         self.unsent(self.tail.len()).count()
     }

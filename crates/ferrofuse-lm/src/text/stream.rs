@@ -1,4 +1,4 @@
-//! Turns tokens into text as they come: whole characters only, and nothing of a stop string.
+//! Incremental detokenization: emits only whole characters, and nothing of a stop string.
 
 use std::char::REPLACEMENT_CHARACTER;
 
@@ -18,7 +18,7 @@ pub struct TextStream {
 impl TextStream {
     /// A stream that ends before the first of `stops`. Empty stop strings are ignored.
     ///
-    /// Special tokens give no text, but a stop string also matches their spelling.
+    /// Special tokens give no text, but a stop string can still match them.
     pub fn new(tokenizer: &Tokenizer, stops: &[String]) -> TextStream {
         let tokenizer = tokenizer.clone();
         TextStream {
@@ -28,19 +28,20 @@ impl TextStream {
         }
     }
 
-    /// A stream that spells out the special tokens among `tags`, and leaves the stop strings in its text to a parser.
+    /// A stream that keeps the special tokens among `tags`, and leaves the stop strings in its text for a parser to
+    /// find.
     pub(crate) fn for_parser(tokenizer: &Tokenizer, stops: &[String], tags: &[&str]) -> TextStream {
         let kept: Vec<u32> = tags.iter().filter_map(|tag| tokenizer.special_id(tag)).collect();
         TextStream { stops: StopStrings::new(&[]), ..TextStream::new(tokenizer, stops) }.keeping(&kept)
     }
 
-    /// Makes the stream spell out these special tokens.
+    /// Keeps the text of these special tokens.
     pub fn keeping(mut self, tokens: &[u32]) -> TextStream {
         self.decoder.kept.extend(tokens);
         self
     }
 
-    /// Makes the stream spell out every special token.
+    /// Keeps the text of every special token.
     pub fn keeping_special_tokens(self) -> TextStream {
         let all = self.decoder.tokenizer.special_ids();
         self.keeping(&all)
@@ -93,7 +94,7 @@ struct Detokenizer {
     window: Vec<u32>,
     /// How many tokens at the start of the window are only there as context.
     settled: usize,
-    /// The start of the window's text, which has been given out.
+    /// The prefix of the window's text that has been emitted.
     sent: String,
 }
 
@@ -111,12 +112,12 @@ impl Detokenizer {
         Ok(fresh.to_owned())
     }
 
-    /// Gives out the rest of the window's text.
+    /// Emits the rest of the window's text.
     fn flush(&mut self) -> Result<String> {
         let recent = self.window[self.settled..].to_vec();
         let fresh = match self.decode(&self.window)?.strip_prefix(&self.sent) {
             Some(fresh) => fresh.to_owned(),
-            // A stray byte can spoil the whole run of byte tokens before it.
+            // An invalid byte can change the decoding of the whole run of byte tokens before it.
             None => self.decode(&recent)?,
         };
         self.settle(recent)?;

@@ -19,7 +19,7 @@ use crate::{Error, LoadOptions, Result, gguf};
 /// The instructions that one rendering may run. Templates come from strangers, and must not hang the program.
 const FUEL: u64 = 50_000_000;
 /// 26 July 2024, which Llama 3's templates print where they have no clock.
-const STOPPED_AT: Timestamp = Timestamp::constant(1_721_952_000, 0);
+const FIXED_TIME: Timestamp = Timestamp::constant(1_721_952_000, 0);
 
 /// What a template is told besides the messages.
 #[derive(Clone, Debug)]
@@ -90,18 +90,18 @@ impl ChatTemplate {
     }
 
     pub(crate) fn open(source: &TextFiles) -> Result<ChatTemplate> {
-        let tokenizer_home = source.home_of(super::files::TOKENIZER);
+        let tokenizer_origin = source.source_of(super::files::TOKENIZER);
         Ok(ChatTemplate {
             sources: source.templates()?,
             special_tokens: TokenizerConfig::load(source)?.named_tokens(),
-            start_token: if gguf::is_file(tokenizer_home) { gguf::start_token(tokenizer_home)? } else { None },
+            start_token: if gguf::is_file(tokenizer_origin) { gguf::start_token(tokenizer_origin)? } else { None },
             time: None,
         })
     }
 
-    /// The template with its clock stopped, so that it renders the same text on any day.
+    /// Fixes the time of `strftime_now`, so that the template renders the same text on any day.
     pub(crate) fn with_fixed_time(self) -> ChatTemplate {
-        ChatTemplate { time: Some(STOPPED_AT), ..self }
+        ChatTemplate { time: Some(FIXED_TIME), ..self }
     }
 
     /// Whether the model has a template at all.
@@ -109,7 +109,7 @@ impl ChatTemplate {
         self.source(DEFAULT).is_some()
     }
 
-    /// The spelling of a special token, by a name such as `eos_token`.
+    /// The text of a special token, by a name such as `eos_token`.
     pub fn special_token(&self, name: &str) -> Option<&str> {
         self.special_tokens.get(name)?.as_str()
     }
@@ -123,7 +123,7 @@ impl ChatTemplate {
     pub fn render(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
         let has_tools = options.variables.get("tools").is_some_and(|tools| !tools.is_null());
         let source = self.source(TOOL_USE).filter(|_| has_tools).or(self.source(DEFAULT));
-        let mut text = self.render_source(source.ok_or_else(|| self.lacking())?, messages, options)?;
+        let mut text = self.render_source(source.ok_or_else(|| self.missing_template())?, messages, options)?;
         if let Some(start) = self.start_token.as_ref().filter(|&start| !text.starts_with(start)) {
             text.insert_str(0, start);
         }
@@ -146,7 +146,7 @@ impl ChatTemplate {
         self.sources.get(name).map(String::as_str).filter(|source| !source.trim().is_empty())
     }
 
-    fn lacking(&self) -> Error {
+    fn missing_template(&self) -> Error {
         let others: Vec<&String> = self.sources.keys().filter(|&name| name != DEFAULT).collect();
         let problem = if others.is_empty() { String::new() } else { format!(" named `{DEFAULT}`, only {others:?}") };
         Error::Template(format!("this model has none{problem}; give it one with --chat-template, or a raw prompt"))

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::files::{TOKENIZER, TOKENIZER_CONFIG, TextFiles};
-use super::spelling;
+use super::token_bytes;
 use super::tokenizer_config::TokenizerConfig;
 use crate::checkpoint::files;
 use crate::{Error, LoadOptions, Result, gguf, source};
@@ -32,11 +32,11 @@ impl Tokenizer {
     }
 
     pub(crate) fn open(source: &TextFiles) -> Result<Tokenizer> {
-        let home = source.home_of(TOKENIZER);
-        let path = source::json_path(home, TOKENIZER);
-        let json = TextFiles::text(home, TOKENIZER)?.ok_or_else(|| missing(&path))?;
+        let origin = source.source_of(TOKENIZER);
+        let path = source::json_path(origin, TOKENIZER);
+        let json = TextFiles::text(origin, TOKENIZER)?.ok_or_else(|| missing(&path))?;
         let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| Error::file(&path, error))?;
-        if !gguf::is_file(source.home_of(TOKENIZER_CONFIG)) {
+        if !gguf::is_file(source.source_of(TOKENIZER_CONFIG)) {
             TokenizerConfig::load(source)?.apply(&mut inner)?;
         }
         // Some files carry the settings of a training run, which would silently cut or pad a prompt.
@@ -75,7 +75,7 @@ impl Tokenizer {
         self.0.decode(tokens, true).map_err(failure)
     }
 
-    /// The text of some tokens, with the special ones spelled out.
+    /// The text of some tokens, including the special ones.
     pub fn decode_verbatim(&self, tokens: &[u32]) -> Result<String> {
         self.0.decode(tokens, false).map_err(failure)
     }
@@ -86,19 +86,15 @@ impl Tokenizer {
         self.decode_verbatim(&shown.collect::<Vec<_>>())
     }
 
-    /// The id of the token that is spelled `token`.
+    /// The id of the vocabulary's entry `token`.
     pub fn token_id(&self, token: &str) -> Option<u32> {
         self.0.token_to_id(token)
     }
 
     /// The bytes that a token stands for, which may be part of a character. An unused id has none.
     pub fn token_bytes(&self, token: u32) -> Vec<u8> {
-        let spelling = self.0.id_to_token(token).unwrap_or_default();
-        if self.added(token).is_some() {
-            spelling.into_bytes()
-        } else {
-            spelling::bytes(&spelling, self.0.get_decoder())
-        }
+        let entry = self.0.id_to_token(token).unwrap_or_default();
+        if self.added(token).is_some() { entry.into_bytes() } else { token_bytes::decode(&entry, self.0.get_decoder()) }
     }
 
     /// Whether [`Tokenizer::decode`] leaves a token out.
@@ -106,7 +102,7 @@ impl Tokenizer {
         self.added(token).is_some_and(|added| added.special)
     }
 
-    /// The id of the special token that is spelled `token`.
+    /// The same, if that is a special token.
     pub(crate) fn special_id(&self, token: &str) -> Option<u32> {
         self.token_id(token).filter(|&id| self.is_special(id))
     }

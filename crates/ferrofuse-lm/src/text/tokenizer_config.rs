@@ -1,4 +1,4 @@
-//! What `tokenizer_config.json` and the older files beside it add to a `tokenizer.json`, as transformers reads them.
+//! What `tokenizer_config.json` and its legacy companions add to a `tokenizer.json`, as transformers reads them.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::files::{TOKENIZER_CONFIG, TextFiles};
-use super::spelling::is_byte_level;
+use super::token_bytes::is_byte_level;
 use crate::checkpoint::Config;
 use crate::checkpoint::files::{self, Object};
 use crate::vocabularies::{bert_normalizer, sentence_piece_decoder};
@@ -15,7 +15,7 @@ use crate::{Error, Result, source};
 
 pub(super) const LISTED_TOKENS: &str = "added_tokens_decoder";
 /// The files that count only where the config has no [`LISTED_TOKENS`].
-pub(super) const OLDER_FILES: [&str; 2] = ["special_tokens_map.json", "added_tokens.json"];
+pub(super) const LEGACY_FILES: [&str; 2] = ["special_tokens_map.json", "added_tokens.json"];
 /// Each of these is a list of special tokens, or an object of named ones.
 const EXTRA_TOKENS: [&str; 2] = ["extra_special_tokens", "additional_special_tokens"];
 const END_OF_TEXT: &str = "<|endoftext|>";
@@ -32,19 +32,19 @@ pub(super) struct TokenizerConfig {
     /// Without `Fast`, and empty where transformers takes `tokenizer.json` as it is.
     class: String,
     /// The tokens of `added_tokens.json`, by id.
-    older_tokens: BTreeMap<u64, String>,
+    legacy_tokens: BTreeMap<u64, String>,
 }
 
 impl TokenizerConfig {
     pub fn load(source: &TextFiles) -> Result<TokenizerConfig> {
-        let (path, mut fields) = source.beside_config(TOKENIZER_CONFIG)?;
-        let mut older_tokens = BTreeMap::new();
+        let (path, mut fields) = source.config_companion(TOKENIZER_CONFIG)?;
+        let mut legacy_tokens = BTreeMap::new();
         if !fields.contains_key(LISTED_TOKENS) {
-            let [token_map, added_tokens] = OLDER_FILES.map(|name| source.beside_config(name));
+            let [token_map, added_tokens] = LEGACY_FILES.map(|name| source.config_companion(name));
             fields.extend(token_map?.1);
             let (path, added_tokens) = added_tokens?;
             for (token, id) in added_tokens {
-                older_tokens.insert(id.as_u64().ok_or_else(|| Error::file(&path, format!("{id} is no id")))?, token);
+                legacy_tokens.insert(id.as_u64().ok_or_else(|| Error::file(&path, format!("{id} is no id")))?, token);
             }
         }
         let class = fields.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
@@ -55,13 +55,13 @@ impl TokenizerConfig {
         for &(name, token) in default_tokens(&class) {
             fields.entry(name).or_insert(token.into());
         }
-        Ok(TokenizerConfig { path, fields, class, older_tokens })
+        Ok(TokenizerConfig { path, fields, class, legacy_tokens })
     }
 
-    /// The spellings of the special tokens that have names, such as `eos_token`.
+    /// The text of the special tokens that have names, such as `eos_token`.
     pub fn named_tokens(&self) -> Object {
-        let spell = |(name, token): (&String, &Value)| Some((name.clone(), content(token)?.into()));
-        self.named_entries().filter_map(spell).collect()
+        let with_text = |(name, token): (&String, &Value)| Some((name.clone(), content(token)?.into()));
+        self.named_entries().filter_map(with_text).collect()
     }
 
     fn named_entries(&self) -> impl Iterator<Item = (&String, &Value)> {
@@ -134,7 +134,7 @@ impl TokenizerConfig {
             tokenizer.get_added_vocabulary().get_vocab().contains_key(token)
         };
 
-        let older = self.older_tokens.iter().filter(|(_, token)| !is_added(tokenizer, token));
+        let older = self.legacy_tokens.iter().filter(|(_, token)| !is_added(tokenizer, token));
         let mut listed: BTreeMap<u64, AddedToken> =
             older.map(|(&id, token)| (id, AddedToken::from(token, is_special(token)))).collect();
         for (id, entry) in config.optional::<Object>(LISTED_TOKENS)?.unwrap_or_default() {
@@ -153,7 +153,7 @@ impl TokenizerConfig {
     }
 }
 
-/// transformers passes over the class that a Mistral's files name.
+/// transformers ignores the tokenizer class that a Mistral's files name.
 fn is_mistral(model: &Path) -> Result<bool> {
     let config = source::json_file(model, "config.json")?.unwrap_or_default();
     Ok(config.get("model_type").and_then(Value::as_str).is_some_and(|name| name.starts_with("mistral")))

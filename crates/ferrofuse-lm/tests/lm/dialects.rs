@@ -284,7 +284,7 @@ fn a_call_in_open_reasoning_counts_only_if_the_reply_ends_with_it() {
 }
 
 #[test]
-fn slips_count_where_they_name_an_offered_tool() {
+fn unmarked_calls_count_where_they_name_an_offered_tool() {
     let object = format!(r#"{{"name": "weather", "arguments": {ARGUMENTS}}}"#);
     let xml = "<function=weather><parameter=city>Oslo</parameter><parameter=days>2</parameter></function>";
     let unmarked = [
@@ -315,7 +315,7 @@ fn slips_count_where_they_name_an_offered_tool() {
 }
 
 #[test]
-fn json_that_has_one_meaning_is_mended() {
+fn unambiguous_json_is_repaired() {
     let cases = [
         (
             "{'name': 'functions.weather', 'arguments': {'a': 'it\\'s \"so\"', 'b': True}}",

@@ -94,7 +94,7 @@ fn the_cache_of_an_engine_for_one_sequence_grows_as_it_is_used() {
     }
 }
 
-/// On any device but the CPU, a step is planned while the tokens of the last one are still unread.
+/// On any device but the CPU, a step is scheduled while the tokens of the last one are still in flight.
 #[test]
 fn overlapped_steps_give_the_same_replies() {
     let requests: Vec<Request> = (0..3).map(|index| request(prompt(index, 60 + index), 8)).collect();
@@ -188,7 +188,7 @@ fn a_branch_outlasts_the_steps_of_a_tool_loop() {
 }
 
 #[test]
-fn cancelling_at_any_step_frees_the_place_and_leaves_the_others_alone() {
+fn cancelling_at_any_step_frees_the_slot_and_leaves_the_others_alone() {
     let (model, requests) = (model("qwen3.5"), crowd());
     let (mut engine, mut session) = (engine(&model, Some(240 << 10)), Session::new(&model, 1).unwrap());
     for steps in 0..8 {
@@ -237,13 +237,13 @@ fn a_cancelled_request_leaves_no_nan_behind() {
         // It is cancelled after its whole prompt, and after the first and the second chunk of a long one.
         for (length, steps) in [(9, 1), (400, 1), (400, 2)] {
             let mut engine = engine(&model, None);
-            // Prompts are read in short chunks beside a reply.
-            let beside = engine.add(request(vec![5, 6, 7], 9)).unwrap();
+            // Prefill chunks are short in steps that also decode.
+            let other_request = engine.add(request(vec![5, 6, 7], 9)).unwrap();
             engine.step().unwrap();
             let id = engine.add(request([start.clone(), vec![36; length]].concat(), 9)).unwrap();
             (0..steps).for_each(|_| drop(engine.step().unwrap()));
             engine.cancel(id);
-            engine.cancel(beside);
+            engine.cancel(other_request);
             for later in [request([&start[..], &[1]].concat(), 1), request(vec![9, 8, 7], 2)] {
                 let reply = run_one(&mut engine, &later);
                 assert_eq!((tokens(&reply), reply[0].cached_tokens), (alone(&mut session, &later), 0), "{name}");
@@ -253,10 +253,10 @@ fn a_cancelled_request_leaves_no_nan_behind() {
 }
 
 #[test]
-fn a_nan_that_is_still_unread_reaches_no_newcomer() {
+fn a_nan_that_is_still_in_flight_reaches_no_later_request() {
     let (spoilt, later) = (request(vec![1, 2, 3, 4, 5, 36], 2), request(vec![9, 8], 2));
     let expected = alone(&mut Session::new(&spoilt_by(36, "llama"), 1).unwrap(), &later);
-    // The cache has one page, and a step is planned while the last one is unread.
+    // The cache has one page, and a step is scheduled while the last one is in flight.
     let mut engine = engine(&Device::named("interpreter").scope(|| spoilt_by(36, "llama")), Some(20 << 10));
     assert_eq!(engine.stats().pages, 1);
     let id = engine.add(spoilt).unwrap();
@@ -271,9 +271,9 @@ fn logits_that_are_not_finite_end_only_their_request() {
         let model = spoilt_by(36, name);
         let (mut engine, mut session) = (engine(&model, None), Session::new(&model, 1).unwrap());
         let start: Vec<u32> = (0..70).map(|at| at % 36).collect();
-        let beside = request(vec![5, 6, 7], 2);
-        let ids =
-            [request([&start[..], &[36; 9]].concat(), 9), beside.clone()].map(|request| engine.add(request).unwrap());
+        let other_request = request(vec![5, 6, 7], 2);
+        let ids = [request([&start[..], &[36; 9]].concat(), 9), other_request.clone()]
+            .map(|request| engine.add(request).unwrap());
         let mut outputs = Vec::new();
         while !engine.is_idle() {
             outputs.extend(engine.step().unwrap());
@@ -282,7 +282,7 @@ fn logits_that_are_not_finite_end_only_their_request() {
         assert_eq!((failed.len(), engine.stats().pages_in_use), (1, 0));
         assert_fails(failed.remove(0).1, "--dtype bf16 or f32");
         let others: Vec<u32> = others.into_iter().map(|(_, output)| output.unwrap().token).collect();
-        assert_eq!(others, alone(&mut session, &beside));
+        assert_eq!(others, alone(&mut session, &other_request));
 
         // What it left in the cache harms neither a request that gets its pages, nor one that starts as it did.
         for later in [request(vec![9, 8, 7], 2), request([&start[..], &[1]].concat(), 1)] {

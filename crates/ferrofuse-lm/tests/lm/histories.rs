@@ -30,7 +30,7 @@ fn tool_step(ids: &[&str], arguments: Value) -> Vec<Message> {
 }
 
 #[test]
-fn a_history_is_mended_only_as_far_as_its_template_needs() {
+fn a_history_is_repaired_only_as_far_as_its_template_needs() {
     let (system, user, assistant) = (Message::system("s"), Message::user("q"), Message::assistant("a"));
     let (one, two) = (tool_step(&["aaaaaaaaa"], json!("{oops")), tool_step(&["aaaaaaaaa", "bbbbbbbbb"], json!({})));
     let cases = [

@@ -1,4 +1,4 @@
-//! What the engine's cache holds changes no reply, and tells nothing of another request's prompt.
+//! Prefix caching changes no reply, and leaks nothing of another request's prompt.
 
 use std::collections::BTreeMap;
 
@@ -64,9 +64,9 @@ fn a_repeat_is_the_same_after_later_turns_and_in_a_cache_that_each_reply_fills()
     }
 }
 
-/// The interpreter plans a step while the last one is unread, as a GPU does.
+/// The interpreter schedules a step while the last one is in flight, as a GPU does.
 #[test]
-fn choices_read_their_prompt_once_and_come_again_the_same() {
+fn choices_prefill_their_prompt_once_and_repeat_exactly() {
     for (name, device, length) in [("llama", "cpu", 700), ("qwen3.5", "cpu", 700), ("llama", "interpreter", 70)] {
         let mut engine = engine(&Device::named(device).scope(|| in_dtype(name, DType::BF16)), None);
         let choices = [1, 2, 3].map(|seed| {
@@ -122,7 +122,7 @@ fn rotations_that_switch_depend_on_neither_chunks_nor_the_cache() {
             assert_eq!(reply[0].cached_tokens, reused);
         }
 
-        // The second gives up its place past the trained length, and its reply is then recomputed in chunks.
+        // The second is preempted past the trained length, and its reply is then recomputed in chunks.
         let mut tight = engine(&model, Some(22 * (4 << 20) / roomy.stats().pages as u64));
         let requests = [scored(prompt(2, 580), 300), scored(prompt(3, 580), 140)];
         let replies = run(&mut tight, &requests);

@@ -34,7 +34,7 @@ fn a_short_request_passes_long_prompts() {
         let mut engine = long_engine(name);
         let turn = request(prompt(9, 1500), 1);
         run_one(&mut engine, &turn);
-        // More choices than there are places, and another prompt behind them that has not started.
+        // More requests than there are slots, and another prompt behind them that has not started.
         for seed in [1; 20].into_iter().chain([2]) {
             engine.add(request(prompt(seed, 10_000), 1)).unwrap();
         }
@@ -59,7 +59,7 @@ fn choices(request: &Request, count: u64) -> Vec<Request> {
 }
 
 /// Runs a group, with `other` added after some steps. Returns the group's replies, and the steps that `other` waited.
-fn run_beside(engine: &mut Engine, group: &[Request], other: &Request, after: usize) -> (Vec<Vec<u32>>, usize) {
+fn run_with_latecomer(engine: &mut Engine, group: &[Request], other: &Request, after: usize) -> (Vec<Vec<u32>>, usize) {
     let ids = engine.add_group(group.to_vec()).unwrap();
     let mut replies: BTreeMap<_, _> = ids.into_iter().map(|id| (id, Vec::new())).collect();
     let (mut step, mut waited) = (0, None);
@@ -80,8 +80,9 @@ fn run_beside(engine: &mut Engine, group: &[Request], other: &Request, after: us
 }
 
 #[test]
-fn many_choices_make_way_for_another_request() {
-    // The lanes run out, or else the pages. The interpreter plans a step while the last one is unread, as a GPU does.
+fn a_large_group_is_preempted_for_another_request() {
+    // The slots run out, or else the pages. The interpreter schedules a step while the last one is in flight, as a GPU
+    // does.
     let (roomy, short) = (None, Some(80 << 10));
     for (name, device, bytes, length) in [
         ("llama", "cpu", roomy, 70),
@@ -92,7 +93,7 @@ fn many_choices_make_way_for_another_request() {
         let group = choices(&request(prompt(1, 9), length), if bytes == roomy { 20 } else { 6 });
         let expected: Vec<_> = run(&mut engine(&model(name), None), &group).iter().map(|reply| tokens(reply)).collect();
         let mut engine = engine(&Device::named(device).scope(|| model(name)), bytes);
-        let (replies, waited) = run_beside(&mut engine, &group, &request(vec![5], 3), 3);
+        let (replies, waited) = run_with_latecomer(&mut engine, &group, &request(vec![5], 3), 3);
         assert!(waited <= 6 && engine.stats().preemptions > 0, "{name} on {device} in {bytes:?}: {waited} steps");
         assert_eq!(replies, expected, "{name} on {device} in {bytes:?}");
     }
@@ -109,7 +110,7 @@ fn masks_from_the_background_give_the_same_replies() {
         let expected: Vec<_> = run(&mut engine(&on_cpu, None), &group).iter().map(|reply| tokens(reply)).collect();
         assert!(expected.iter().all(|reply| reply.len() == 7 && reply[6] == 1), "{expected:?}");
         let mut engine = engine(&Device::named(device).scope(|| model("chat")), Some(1 << 20));
-        assert_eq!(run_beside(&mut engine, &group, &request(vec![7], 6), 6).0, expected, "{device}");
+        assert_eq!(run_with_latecomer(&mut engine, &group, &request(vec![7], 6), 6).0, expected, "{device}");
     }
 }
 
@@ -128,7 +129,7 @@ fn a_long_prompt_is_not_starved_by_a_stream_of_short_ones() {
 }
 
 #[test]
-fn prompts_that_arrive_together_read_their_common_start_once() {
+fn prompts_that_arrive_together_prefill_their_common_prefix_once() {
     let requests: Vec<Request> = (1..6).map(|seed| request([prompt(9, 1300), prompt(seed, 40)].concat(), 2)).collect();
     // A hybrid model learns from the second prompt where to keep its state.
     for (name, expected) in [("llama", [0, 1280, 1280, 1280, 1280]), ("qwen3.5", [0, 0, 1280, 1280, 1280])] {

@@ -59,12 +59,12 @@ fn ragged_passes_score_each_prompt_as_one_pass_without_a_cache_does() {
         ("qwen2", "interpreter", 140),
     ] {
         let mut engine = engine(&Device::named(device).scope(|| model(name)), None);
-        let beside = engine.add(request(vec![5, 6], 400)).unwrap();
+        let decoding = engine.add(request(vec![5, 6], 400)).unwrap();
         let requests = [3, 17, 17, 40, longest, 64].map(|length| scoring(prompt(length % 30, length), 0, 0));
         engine.step().unwrap();
         let mut ids = engine.add_group(requests.to_vec()).unwrap().into_iter().zip(&requests).collect::<Vec<_>>();
         while !ids.is_empty() {
-            for (id, output) in engine.step().unwrap().into_iter().filter(|&(id, _)| id != beside) {
+            for (id, output) in engine.step().unwrap().into_iter().filter(|&(id, _)| id != decoding) {
                 let (_, request) = ids.remove(ids.iter().position(|&(own, _)| own == id).unwrap());
                 assert_close(&scores(&output.unwrap()), &scores_without_cache(&model(name), &request.prompt));
             }
@@ -73,14 +73,14 @@ fn ragged_passes_score_each_prompt_as_one_pass_without_a_cache_does() {
 }
 
 #[test]
-fn a_prompt_that_gives_up_its_place_is_scored_once_and_whole() {
+fn a_preempted_prompt_is_scored_once_and_whole() {
     let mut load = in_f32();
     (load.device, load.context) = (Some(Device::cpu()), Some(4096));
     for name in ["llama", "qwen2", "qwen3.5"] {
         let (model, mut options) = (Model::load(folder(name), &load).unwrap(), EngineOptions::default());
         (options.cache_bytes, options.max_sequences) = (Some(4 << 20), Some(2));
         let mut engine = Engine::new(&model, &options).unwrap();
-        // The second of the group has its first chunk read, and then makes way for a newcomer.
+        // The second of the group has its first chunk prefilled, and is then preempted for a new request.
         let shorter = scoring(prompt(2, 700), 0, 0);
         let ids = engine.add_group(vec![request(prompt(1, 2000), 20), shorter.clone()]).unwrap();
         engine.step().unwrap();
@@ -116,7 +116,7 @@ fn scores_that_are_not_finite_are_an_error() {
 }
 
 #[test]
-fn an_end_token_waits_for_the_least_length() {
+fn an_end_token_waits_for_min_tokens() {
     let mut ending = request(prompt(2, 5), 9);
     (ending.logit_bias, ending.end_tokens, ending.min_tokens) = ([(7, 1000.0), (8, 750.0)].into(), vec![7], 3);
     for device in ["cpu", "interpreter"] {

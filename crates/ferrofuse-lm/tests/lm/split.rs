@@ -122,7 +122,7 @@ fn a_split_leaves_room_for_an_engine_that_drafts_and_reuses_prefixes() {
 }
 
 #[test]
-fn the_plan_covers_prompts_that_are_read_beside_replies() {
+fn the_plan_covers_passes_that_mix_prefill_and_decode() {
     let mut options = limited(130, None);
     options.batch = 3;
     let (plan, model) =

@@ -72,7 +72,7 @@ fn arguments(call: &Object) -> Option<Object> {
 #[derive(Clone)]
 pub(in crate::chat) struct JsonArguments {
     reader: RelaxedJson,
-    /// The depth of what holds the arguments. What is left of that after them is passed over.
+    /// The depth of the object that holds the arguments. The rest of that object is skipped.
     outer_depth: usize,
     are_closed: bool,
 }
@@ -93,9 +93,9 @@ impl JsonArguments {
     }
 
     pub(super) fn read(&mut self, text: &mut &str, json: &mut String) -> bool {
-        let mut passed_over = String::new();
+        let mut skipped = String::new();
         while self.reader.depth() > 0 {
-            match self.reader.take(text, if self.are_closed { &mut passed_over } else { json }) {
+            match self.reader.take(text, if self.are_closed { &mut skipped } else { json }) {
                 Ok(rest) => *text = rest,
                 Err(miss) => return miss == Miss::Mismatch,
             }

@@ -1,4 +1,5 @@
-//! Reads a tool call while it is written: first its head, which makes it certain, and then its arguments, as JSON.
+//! Parses a tool call incrementally: first its head, which makes it certain, and then its arguments, which are streamed
+//! as JSON.
 //!
 //! These are the forms that several dialects share.
 
@@ -33,7 +34,7 @@ const WRAPPERS: [(&str, &str); 9] = [
     ("<json>", "</json>"),
 ];
 
-/// A call up to where it can no longer be mistaken for other text.
+/// A tool call that has been parsed far enough not to be mistaken for other text.
 pub struct Call {
     pub(super) name: String,
     /// The start of the arguments, or all of them.
@@ -126,7 +127,7 @@ fn escaped(text: &str) -> String {
     quoted[1..quoted.len() - 1].to_owned()
 }
 
-/// JSON's spelling of Python's `None`, `True` and `False`. Any other word stays as it is.
+/// The JSON for Python's `None`, `True` and `False`. Any other word is unchanged.
 fn json_literal(word: &str) -> &str {
     match word {
         "None" => "null",

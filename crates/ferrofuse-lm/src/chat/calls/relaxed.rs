@@ -1,6 +1,6 @@
-//! Turns what models write for JSON into JSON, as it comes. Valid JSON passes unchanged.
+//! Repairs the malformed JSON that models write, as it streams. Valid JSON passes unchanged.
 //!
-//! Only what has one meaning is mended. The rest stays invalid, so that a client does not run a guess.
+//! Only unambiguous errors are repaired. The rest stays invalid, so that a client does not run a guess.
 
 use super::{escaped, json_literal};
 use crate::chat::dialect::Syntax;
@@ -30,7 +30,7 @@ impl RelaxedJson {
         RelaxedJson::within(syntax, &['}'])
     }
 
-    /// A reader before a key, within what these close.
+    /// A reader before a key, inside brackets that `closers` will close.
     pub fn within(syntax: &'static Syntax, closers: &[char]) -> RelaxedJson {
         RelaxedJson { syntax, closers: closers.to_vec(), quote: None, next: Next::Key }
     }
@@ -54,8 +54,8 @@ impl RelaxedJson {
     fn take_in_string<'a>(&mut self, text: &'a str, quote: &str, json: &mut String) -> Scan<&'a str> {
         let is_raw = Some(quote) == self.syntax.string_delimiter;
         let before_closer = |last: &str| strip(strip(text, last)?, self.syntax.call_closer.ok_or(Miss::Mismatch)?);
-        // A string may hold the call's closer. But after the last brace, or at the start of a line, that shows that
-        // a quote is missing; and only in the first case is it plain where.
+        // A string may contain the call's closer. But after the last brace, or at the start of a line, the closer shows
+        // that a quote is missing. Only in the first case is it clear where, so only that is repaired.
         let left_open = require(is_raw).and_then(|()| before_closer("}")).map(|_| text);
         match first([strip(text, quote), left_open]) {
             Err(Miss::Mismatch) => {}

@@ -13,7 +13,7 @@ const NAMESPACES: [&str; 4] = ["functions.", "tools.", "default_api.", "default_
 #[derive(Clone)]
 pub struct Tools {
     functions: Arc<[Value]>,
-    /// The answer may be a JSON value that was asked for, which no slip must be read into.
+    /// The answer may be a requested JSON value, which must not be mistaken for an unmarked call.
     has_schema: bool,
 }
 
@@ -35,9 +35,9 @@ impl Tools {
         named(name).or_else(|| named(bare))
     }
 
-    /// Whether a call of this name counts even where the model has not marked it as it should.
+    /// Whether a call of this function is recognised even without its proper marker.
     ///
-    /// No grammar guards such a call, so one to a strict function does not.
+    /// No grammar constrains such a call, so it is not allowed for a strict function.
     pub fn allows_unmarked(&self, name: &str) -> bool {
         self.find(name).is_some_and(|function| self.may_be_unmarked(function))
     }

@@ -28,7 +28,7 @@ const SYNTAX: Syntax = Syntax {
     ..Syntax::PLAIN
 };
 
-/// The template closes the turn after the first, and opens none for the second.
+/// Of two adjacent assistant messages, the template closes the turn after the first and opens none for the second.
 const JOIN_REPLIES: Repair = Repair {
     description: "neighbouring replies are joined",
     apply: |conversation| repair::join_neighbours(&mut conversation.messages, |role| role == "assistant"),

@@ -36,7 +36,7 @@ const REPAIRS: [Repair; 5] = [
     Repair { description: "text beside calls is added to their reasoning", apply: join_text_to_reasoning },
     Repair::SINGLE_CALLS,
     Repair::COMPLETE_TOOLS,
-    Repair { description: "the defaults of a tool's choices become text", apply: spell_defaults },
+    Repair { description: "the defaults of a tool's choices become text", apply: stringify_defaults },
 ];
 
 pub(super) struct Harmony;
@@ -124,7 +124,7 @@ fn join_text_to_reasoning(conversation: &mut Conversation) {
 }
 
 /// The template adds the default of an `enum` or a `oneOf` to a text, and fails on any other value.
-fn spell_defaults(conversation: &mut Conversation) {
+fn stringify_defaults(conversation: &mut Conversation) {
     let tools = conversation.tools.iter_mut();
     let properties = tools.filter_map(|tool| tool.pointer_mut("/function/parameters/properties")?.as_object_mut());
     for property in properties.flat_map(|properties| properties.values_mut()) {

@@ -64,7 +64,7 @@ impl Dialect for NamedCalls {
     }
 }
 
-/// A model may fall back into the form of its forerunners.
+/// A later model may fall back to the earlier models' form.
 fn either_form<'a>(text: &'a str, section: Section, tools: &Tools) -> Scan<(Markup, &'a str)> {
     let marked =
         after(text, TOOL_CALLS).and_then(|call| first([calls::marked(call, tools, &SYNTAX), named(call, tools)]));

@@ -22,7 +22,7 @@ pub use super::repair::Repair;
 pub use super::scan::{Miss, Scan, after, first, name, require, strip};
 use crate::{ChatTemplate, ReasoningEffort};
 
-/// The more particular ones come first.
+/// The more specific ones come first.
 const BUILT_IN: &[&dyn Dialect] = &[
     &harmony::Harmony,
     &gemma4::Gemma4,
@@ -61,14 +61,14 @@ pub trait Dialect: Sync {
 
     /// The markup that `text` starts with, and what follows that.
     ///
-    /// In reasoning and content, `text` starts with one of the syntax's markers. At the other places it is whatever
-    /// comes next. The parser itself reads the tags around reasoning, and the closer of a call.
+    /// In reasoning and content, `text` starts with one of the syntax's markers. In the other sections it is whatever
+    /// comes next. The parser itself handles the tags around reasoning, and the closer of a call.
     fn read_markup<'a>(&self, text: &'a str, section: Section, tools: &Tools) -> Scan<(Markup, &'a str)>;
 
     /// The expression for an answer that calls tools, when a grammar enforces the calls.
     fn calls_rule(&self, lark: &mut Lark) -> String;
 
-    /// The changes that every history needs, because the template would leave something out or spoil it.
+    /// The changes that every history needs, because the template would drop or garble part of it.
     fn repairs(&self) -> &'static [Repair] {
         &[]
     }
@@ -87,7 +87,7 @@ pub trait Dialect: Sync {
 /// The fixed texts of a dialect. Start from [`Syntax::PLAIN`].
 #[derive(Clone, Copy, Debug)]
 pub struct Syntax {
-    /// The tags that reasoning may have. Those count whose closing tag the template mentions.
+    /// The tags that reasoning may have. The first pair that the template mentions is used.
     pub reasoning: &'static [ReasoningTags],
     /// What comes before the content of a reply.
     pub content_opener: &'static str,
@@ -137,7 +137,7 @@ impl ReasoningTags {
     pub const THINK: ReasoningTags = ReasoningTags { open: "<think>", close: "</think>", padding: "\n", gap: "\n\n" };
 }
 
-/// Where in a reply a text stands.
+/// The section of a reply that the parser is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Section {
     /// At its start, where reasoning may open.
@@ -153,12 +153,12 @@ pub enum Section {
 }
 
 /// What a piece of markup means.
-#[expect(clippy::large_enum_variant, reason = "a mark is followed at once, and never stored")]
+#[expect(clippy::large_enum_variant, reason = "markup is consumed at once, and never stored")]
 pub enum Markup {
-    /// The text that follows is at this place. White space around the markup is dropped.
+    /// The text that follows is in this section. White space around the markup is dropped.
     Enter(Section),
     /// A call begins.
     Call(Call),
-    /// It is certainly markup, but has not all come. If the reply ends here, it is dropped.
+    /// It is certainly markup, but incomplete. If the reply ends here, it is dropped.
     Unfinished,
 }

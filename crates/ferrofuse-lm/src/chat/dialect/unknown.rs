@@ -1,4 +1,4 @@
-//! What stands in for a dialect that is not known. It guesses nothing, and so leaves the model's own calls as content.
+//! The fallback for an unknown dialect. It guesses nothing, and so leaves the model's own calls as content.
 //!
 //! A call that a grammar enforces is written between Hermes' tags, which no other text is mistaken for.
 

@@ -1,7 +1,7 @@
 //! Splits the text of a reply into reasoning, content and tool calls as it comes.
 
-mod draft;
 mod splitter;
+mod tentative;
 
 use self::splitter::Splitter;
 use super::Conversation;

@@ -1,7 +1,7 @@
-//! Follows a reply from place to place, by what its dialect says of each marker.
+//! The parser's state machine: follows a reply from section to section, by what its dialect says of each marker.
 
 use super::ReplyPart;
-use super::draft::Draft;
+use super::tentative::TentativeCalls;
 use crate::chat::calls::{Arguments, Call, Tools};
 use crate::chat::dialect::{Markup, Section};
 use crate::chat::prompt::{Opening, ReplyForm};
@@ -13,8 +13,8 @@ enum State {
     At(Section),
     /// The prompt has opened the reasoning, which some models then do again.
     Reopening,
-    /// In reasoning, at a call that was only a thought.
-    RejectedDraft,
+    /// In reasoning, at a tentative call that has been rejected.
+    RejectedCall,
     /// The answer is the JSON value that was asked for, in which a marker is only text.
     Verbatim,
     Arguments(Box<Arguments>),
@@ -26,11 +26,11 @@ enum State {
 #[derive(Clone)]
 pub(super) struct Splitter {
     state: State,
-    /// Text that cannot be given out yet.
+    /// Text that cannot be emitted yet.
     held: String,
     /// The parts that are ready.
     parts: Vec<ReplyPart>,
-    draft: Option<Draft>,
+    tentative: Option<TentativeCalls>,
     /// Whether white space that comes now follows markup, and so is only layout.
     after_markup: bool,
     /// Whether more text may come.
@@ -58,7 +58,7 @@ impl Splitter {
             },
             held: String::new(),
             parts: Vec::new(),
-            draft: None,
+            tentative: None,
             after_markup: form.opening == Opening::Reasoning,
             is_open: true,
             wrapper_closer: None,
@@ -77,8 +77,8 @@ impl Splitter {
 
     pub fn push(&mut self, text: &str) -> Vec<ReplyPart> {
         self.held.push_str(text);
-        if let Some(draft) = &mut self.draft {
-            draft.text.push_str(text);
+        if let Some(tentative) = &mut self.tentative {
+            tentative.text.push_str(text);
         }
         while let Some(next) = self.advance() {
             self.state = next;
@@ -89,25 +89,25 @@ impl Splitter {
     pub fn finish(&mut self) -> Vec<ReplyPart> {
         self.is_open = false;
         let mut parts = self.push("");
-        while let Some(draft) = &self.draft {
-            if let Some(calls) = draft.confirmed(if self.single_call { 1 } else { usize::MAX }) {
+        while let Some(tentative) = &self.tentative {
+            if let Some(calls) = tentative.confirmed(if self.single_call { 1 } else { usize::MAX }) {
                 parts.extend(calls);
-                self.draft = None;
+                self.tentative = None;
             } else {
-                self.state = self.reject_draft();
+                self.state = self.reject_tentative();
                 parts.extend(self.push(""));
             }
         }
         parts
     }
 
-    /// Gives out nothing more.
+    /// Emits nothing more.
     pub fn stop(&mut self) {
-        (self.state, self.draft) = (State::Done, None);
+        (self.state, self.tentative) = (State::Done, None);
     }
 
     pub fn is_reasoning(&self) -> bool {
-        self.draft.is_some() || matches!(self.state, State::At(Section::Reasoning) | State::Reopening)
+        self.tentative.is_some() || matches!(self.state, State::At(Section::Reasoning) | State::Reopening)
     }
 
     pub fn is_done(&self) -> bool {
@@ -115,10 +115,10 @@ impl Splitter {
     }
 
     pub fn withheld(&self) -> usize {
-        self.draft.as_ref().map_or(&self.held, |draft| &draft.text).chars().count()
+        self.tentative.as_ref().map_or(&self.held, |tentative| &tentative.text).chars().count()
     }
 
-    /// Gives out what the present state can, and returns the next if that is known.
+    /// Emits what the current state can, and returns the next state if that is known.
     fn advance(&mut self) -> Option<State> {
         if self.after_markup {
             self.keep_last(self.held.trim_start().len());
@@ -133,7 +133,7 @@ impl Splitter {
             State::At(Section::AfterCall) => self.follow_call(Section::AfterCall),
             State::AfterCloser => self.follow_call(Section::AnswerStart),
             &mut State::At(section) => self.read_text(section, false),
-            State::RejectedDraft => {
+            State::RejectedCall => {
                 self.state = State::At(Section::Reasoning);
                 self.read_text(Section::Reasoning, true)
             }
@@ -143,7 +143,7 @@ impl Splitter {
             },
             State::Verbatim => {
                 let closer = scan::find(&self.held, self.form.dialect.syntax().content_closer.as_slice());
-                self.give(Section::Content, closer.map_or(self.held.len(), |(at, _)| at));
+                self.emit(Section::Content, closer.map_or(self.held.len(), |(at, _)| at));
                 closer?.1.map(|_| State::Done)
             }
             State::Arguments(reader) => {
@@ -180,7 +180,7 @@ impl Splitter {
         }
     }
 
-    /// Follows the markup at a place where no text has come yet. Without any, the state is `otherwise`.
+    /// Follows the markup at the start of a section. Without any, the next state is `otherwise`.
     fn read_opening(&mut self, section: Section, otherwise: State) -> Option<State> {
         match self.read_markup(0, section) {
             Ok((markup, left)) => self.follow(markup, left),
@@ -188,7 +188,7 @@ impl Splitter {
         }
     }
 
-    /// Gives out reasoning or content up to the next markup, less the white space before that.
+    /// Emits reasoning or content up to the next markup, without the white space before that.
     fn read_text(&mut self, section: Section, mut skips_marker: bool) -> Option<State> {
         let syntax = self.form.dialect.syntax();
         let closer = self.form.reasoning.filter(|_| section == Section::Reasoning).map(|tags| tags.close);
@@ -201,14 +201,14 @@ impl Splitter {
             let miss = if marker.is_some() { Miss::Mismatch } else { Miss::Incomplete };
             match if is_markup { self.read_markup(start, section) } else { Err(miss) } {
                 Ok((markup, left)) => {
-                    self.give(section, self.held[..start].trim_end().len());
+                    self.emit(section, self.held[..start].trim_end().len());
                     if section == Section::Reasoning && matches!(markup, Markup::Call(_)) {
-                        self.draft = Some(Draft::new(self.held.clone()));
+                        self.tentative = Some(TentativeCalls::new(self.held.clone()));
                     }
                     return self.follow(markup, left);
                 }
                 Err(Miss::Incomplete) if self.is_open => {
-                    self.give(section, self.held[..start].trim_end().len());
+                    self.emit(section, self.held[..start].trim_end().len());
                     return None;
                 }
                 Err(_) => match marker.filter(|marker| self.special_markers.contains(marker)) {
@@ -221,7 +221,7 @@ impl Splitter {
             }
         }
         let may_meet_markup = self.is_open && !markers.is_empty();
-        self.give(section, if may_meet_markup { self.held.trim_end().len() } else { self.held.len() });
+        self.emit(section, if may_meet_markup { self.held.trim_end().len() } else { self.held.len() });
         None
     }
 
@@ -255,22 +255,22 @@ impl Splitter {
     }
 
     fn after_call(&self) -> State {
-        if self.single_call && self.draft.is_none() { State::Done } else { State::At(Section::AfterCall) }
+        if self.single_call && self.tentative.is_none() { State::Done } else { State::At(Section::AfterCall) }
     }
 
-    /// Passes over what closes a call, up to the next call or to text.
+    /// Skips what closes a call, up to the next call or to text.
     fn follow_call(&mut self, section: Section) -> Option<State> {
         let separators = if section == Section::AfterCall { ",;]}" } else { "" };
         let is_separator = |character: char| character.is_whitespace() || separators.contains(character);
         self.keep_last(self.held.trim_start_matches(is_separator).len());
-        let of_reasoning = self.form.reasoning.filter(|_| self.draft.is_some()).map(|tags| tags.close);
+        let of_reasoning = self.form.reasoning.filter(|_| self.tentative.is_some()).map(|tags| tags.close);
         let closers = [self.wrapper_closer, self.form.dialect.syntax().call_closer, of_reasoning];
         match first(closers.into_iter().flatten().map(|closer| after(&self.held, closer).map(|_| closer))) {
             Ok(closer) => {
                 self.keep_last(self.held.len() - closer.len());
                 self.wrapper_closer.take_if(|wrapper| *wrapper == closer);
-                if let Some(draft) = &mut self.draft {
-                    draft.is_closed |= Some(closer) == of_reasoning;
+                if let Some(tentative) = &mut self.tentative {
+                    tentative.is_closed |= Some(closer) == of_reasoning;
                 }
                 return Some(State::AfterCloser);
             }
@@ -279,20 +279,20 @@ impl Splitter {
             Err(Miss::Mismatch) if self.held.is_empty() => return None,
             Err(Miss::Mismatch) => {}
         }
-        let Some(draft) = &self.draft else { return self.read_opening(section, State::At(Section::Content)) };
+        let Some(tentative) = &self.tentative else { return self.read_opening(section, State::At(Section::Content)) };
         match self.read_markup(0, section) {
-            Ok((Markup::Call(call), left)) if !draft.is_closed && self.tools.allows_unmarked(&call.name) => {
+            Ok((Markup::Call(call), left)) if !tentative.is_closed && self.tools.allows_unmarked(&call.name) => {
                 self.follow(Markup::Call(call), left)
             }
             Err(Miss::Incomplete) if self.is_open => None,
-            _ => Some(self.reject_draft()),
+            _ => Some(self.reject_tentative()),
         }
     }
 
-    fn reject_draft(&mut self) -> State {
-        self.held = self.draft.take().map(|draft| draft.text).unwrap_or_default();
+    fn reject_tentative(&mut self) -> State {
+        self.held = self.tentative.take().map(|tentative| tentative.text).unwrap_or_default();
         self.wrapper_closer = None;
-        State::RejectedDraft
+        State::RejectedCall
     }
 
     /// The state after a miss, unless more text may yet turn that into a match.
@@ -304,8 +304,8 @@ impl Splitter {
         self.held.drain(..self.held.len() - bytes);
     }
 
-    /// Gives out the first bytes of the held text.
-    fn give(&mut self, section: Section, bytes: usize) {
+    /// Emits the first bytes of the held text.
+    fn emit(&mut self, section: Section, bytes: usize) {
         let part = if section == Section::Reasoning { ReplyPart::Reasoning } else { ReplyPart::Content };
         if bytes > 0 {
             self.parts.push(part(self.held.drain(..bytes).collect()));
@@ -313,8 +313,8 @@ impl Splitter {
     }
 
     fn add(&mut self, part: ReplyPart) {
-        match &mut self.draft {
-            Some(draft) => draft.add(part),
+        match &mut self.tentative {
+            Some(tentative) => tentative.add(part),
             None => self.parts.push(part),
         }
     }

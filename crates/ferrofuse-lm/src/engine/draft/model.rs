@@ -1,7 +1,7 @@
-//! Drafts with a smaller model, on an engine of its own.
+//! Proposes drafts with a smaller model, which runs on an engine of its own.
 //!
-//! Each draft is a short request to that engine. Its prefix reuse finds where the last draft went wrong, whatever the
-//! model keeps, and with the same seed it draws from the same noise as the reply.
+//! Each draft is a short request to that engine. Its prefix cache rolls back to where the last draft was rejected,
+//! whatever state the model keeps. With the same seed it samples with the same noise as the target.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -17,7 +17,7 @@ use crate::model::Model;
 pub struct DraftModel(pub(crate) Box<Model>);
 
 impl DraftModel {
-    /// An engine for so many drafts at once.
+    /// An engine that drafts for up to `sequences` at once.
     pub(super) fn engine(&self, sequences: usize) -> Result<Engine> {
         let options = EngineOptions { max_sequences: Some(sequences), ..EngineOptions::default() };
         Engine::with_budget(&self.0, Budget { overwrites: true, ..Budget::new(&self.0, &options)? })
@@ -30,10 +30,11 @@ impl fmt::Debug for DraftModel {
     }
 }
 
-/// Up to so many tokens to follow each sequence. One that the model cannot take, as past its context, gets none.
+/// A draft of at most the given depth for each sequence. One that the draft model refuses, as past its context, gets
+/// none.
 pub(super) fn propose(engine: &mut Engine, wanted: &[(&mut Sequence, usize)]) -> Result<Vec<Vec<u32>>> {
-    let (mut drafts, mut places) = (vec![Vec::new(); wanted.len()], BTreeMap::new());
-    for (place, (sequence, depth)) in wanted.iter().enumerate().filter(|(_, (_, depth))| *depth > 0) {
+    let (mut drafts, mut indices) = (vec![Vec::new(); wanted.len()], BTreeMap::new());
+    for (index, (sequence, depth)) in wanted.iter().enumerate().filter(|(_, (_, depth))| *depth > 0) {
         let Request { sampling, logit_bias, cache_salt, .. } = &sequence.request;
         let request = Request {
             sampling: sampling.clone(),
@@ -42,11 +43,11 @@ pub(super) fn propose(engine: &mut Engine, wanted: &[(&mut Sequence, usize)]) ->
             max_tokens: Some(*depth),
             ..Request::new(sequence.tokens.clone())
         };
-        places.extend(engine.add(request).map(|id| (id, place)));
+        indices.extend(engine.add(request).map(|id| (id, index)));
     }
     while !engine.is_idle() {
         for (id, output) in engine.step()? {
-            drafts[places[&id]].extend(output.map(|output| output.token));
+            drafts[indices[&id]].extend(output.map(|output| output.token));
         }
     }
     Ok(drafts)

@@ -1,20 +1,20 @@
-//! Gives a waiting sequence a place, with as much of it as the cache holds already.
+//! Admission: allocates a slot and pages for a waiting sequence, reusing its longest cached prefix.
 
 use super::Scheduler;
 use crate::cache::Pool;
 use crate::engine::budget::PAGE_SIZE;
 use crate::engine::pages::Prefix;
 use crate::engine::request::RequestId;
-use crate::engine::sequence::{Place, Sequence};
+use crate::engine::sequence::{Allocation, Sequence};
 use crate::engine::work::Work;
 
-/// A shorter stretch of tokens is read again rather than given a snapshot, which costs a pass of its own.
-const LEAST_SNAPSHOT_GAIN: usize = 16;
+/// Fewer tokens than this are recomputed rather than given a snapshot, which splits the prefill into two passes.
+const MIN_SNAPSHOT_GAIN: usize = 16;
 
-/// What became of a waiting sequence.
+/// The outcome of trying to admit a sequence.
 pub(super) enum Admission {
     Admitted,
-    /// It waits for a running sequence, which is reading a prefix that they share.
+    /// It waits for a running sequence that is prefilling a prefix which they share.
     Follows(RequestId),
     NoRoom,
 }
@@ -22,15 +22,15 @@ pub(super) enum Admission {
 impl Scheduler {
     pub(super) fn admit(&mut self, id: RequestId) -> Admission {
         let sequence = &self.sequences[&id];
-        // Without a free lane, only a sequence that may preempt another needs to know whether it has to yet.
-        let is_hopeless =
-            self.free_lanes.is_empty() && self.last_running().is_some_and(|(rank, _)| rank <= sequence.rank);
-        if is_hopeless || sequence.unread > 0 {
+        // Without a free slot, the prefix lookup is skipped unless this sequence could preempt another.
+        let cannot_run = self.free_slots.is_empty()
+            && self.last_running().is_some_and(|(priority, _)| priority <= sequence.priority);
+        if cannot_run || sequence.in_flight > 0 {
             return Admission::NoRoom;
         }
         let (prefix, branches) = self.cached_prefix(sequence);
-        if self.budget.reuses {
-            let may_follow = sequence.unreported.is_empty() || sequence.unreported.start > prefix.length;
+        if self.budget.caches_prefixes {
+            let may_follow = sequence.readout_left.is_empty() || sequence.readout_left.start > prefix.length;
             let mut others = self.sequences.iter().filter(|_| may_follow);
             if let Some((&leader, _)) = others.find(|(_, other)| other.leads(sequence, prefix.length)) {
                 return Admission::Follows(leader);
@@ -39,8 +39,8 @@ impl Scheduler {
                 return Admission::NoRoom;
             }
         }
-        let Some(lane) = self.free_lanes.pop() else { return Admission::NoRoom };
-        self.give_place(id, lane, &prefix, branches);
+        let Some(slot) = self.free_slots.pop() else { return Admission::NoRoom };
+        self.allocate(id, slot, &prefix, branches);
         if let Some(page) = prefix.last_page().filter(|_| prefix.length == self.sequences[&id].tokens.len()) {
             let row = self.advance(id, 0);
             self.work.push(Work::Recall { row, page });
@@ -48,20 +48,21 @@ impl Scheduler {
         Admission::Admitted
     }
 
-    /// Each running sequence is left a page to grow into, so that the newcomer is not thrown out again at once.
+    /// Each running sequence is left a page to grow into, so that the new one is not preempted at once.
     fn has_room(&self, sequence: &Sequence, prefix: &Prefix) -> bool {
         let window = |sequence: &Sequence| self.budget.pages_of_window().min(sequence.length() / PAGE_SIZE + 1);
-        let running = self.sequences.values().filter(|other| other.place.is_some());
+        let running = self.sequences.values().filter(|other| other.allocation.is_some());
         self.pages.needed(prefix, sequence.tokens.len()) + self.running() <= self.pages.available()
             && running.chain([sequence]).map(window).sum::<usize>() <= self.budget.window_pages
     }
 
-    fn give_place(&mut self, id: RequestId, lane: usize, prefix: &Prefix, branches: Vec<usize>) {
+    fn allocate(&mut self, id: RequestId, slot: usize, prefix: &Prefix, branches: Vec<usize>) {
         let sequence = self.sequences.get_mut(&id).expect("a queued sequence");
         let (tokens, scope) = (&sequence.tokens, &sequence.sharing.scope);
-        // Taking pages may evict the one that the prefix ends in, though not write to it.
-        let beside_last = self.pages.windows.as_ref().and_then(|windows| windows.beside(prefix.last_page()?));
-        let (pages, copy) = self.pages.take(prefix, tokens.len(), &sequence.sharing);
+        // Allocating may evict the page that the prefix ends in, though not write to it.
+        let last_window_page =
+            self.pages.windows.as_ref().and_then(|windows| windows.window_page_of(prefix.last_page()?));
+        let (pages, copy) = self.pages.allocate(prefix, tokens.len(), &sequence.sharing);
         self.work.extend(copy.map(|(from, to)| Work::CopyPage { pool: Pool::Full, from, to }));
         let mut window = 0..0;
         if let Some(windows) = &mut self.pages.windows {
@@ -69,13 +70,14 @@ impl Scheduler {
             window = first..first;
             let reached = windows.hold(&pages, &mut window, prefix.length);
             assert!(reached == prefix.length, "the window of an admitted sequence has room");
-            let own = beside_last.and_then(|_| windows.beside(pages[(prefix.length - 1) / PAGE_SIZE]));
-            let copy = beside_last.zip(own).filter(|(from, to)| from != to);
+            let own = last_window_page.and_then(|_| windows.window_page_of(pages[(prefix.length - 1) / PAGE_SIZE]));
+            let copy = last_window_page.zip(own).filter(|(from, to)| from != to);
             self.work.extend(copy.map(|(from, to)| Work::CopyPage { pool: Pool::Window, from, to }));
         }
         if self.budget.is_hybrid {
-            self.work.push(Work::Resume { lane, snapshot: self.snapshots.touch(scope, &tokens[..prefix.length]) });
-            // A branch that lies behind is needed only later, and must outlast what is cached until then.
+            self.work.push(Work::Resume { slot, snapshot: self.snapshots.touch(scope, &tokens[..prefix.length]) });
+            // A branch point inside the prefix is needed only by later prompts, so it must outlive what is cached until
+            // then.
             for &branch in sequence.request.branches.iter().filter(|&&branch| branch < prefix.length) {
                 self.snapshots.refresh(scope, &tokens[..branch]);
                 self.pages.refresh(scope, &tokens[..branch]);
@@ -86,34 +88,35 @@ impl Scheduler {
             self.totals.prompt_tokens += tokens.len() as u64;
             self.totals.cached_tokens += prefix.length as u64;
         }
-        sequence.place = Some(Place { lane, pages, window, length: prefix.length, branches, has_overflowed: false });
+        sequence.allocation =
+            Some(Allocation { slot, pages, window, length: prefix.length, branches, has_overflowed: false });
     }
 
-    /// Where a waiting sequence can resume, and the lengths after that at which later prompts may.
+    /// The cached prefix that a waiting sequence can resume from, and the branch points after it.
     fn cached_prefix(&self, sequence: &Sequence) -> (Prefix, Vec<usize>) {
         let (tokens, scope) = (&sequence.tokens, &sequence.sharing.scope);
         if tokens.len() == sequence.prompt_length
-            && sequence.unreported.is_empty()
+            && sequence.readout_left.is_empty()
             && let Some(whole) = self.pages.find_prompt(scope, tokens)
             && self.resumable(sequence, &whole) == tokens.len()
         {
             return (whole, vec![tokens.len()]);
         }
         // The last token goes through the model for its logits, as do all whose hidden states are wanted.
-        let end = if sequence.unreported.is_empty() { tokens.len() - 1 } else { sequence.unreported.start };
+        let end = if sequence.readout_left.is_empty() { tokens.len() - 1 } else { sequence.readout_left.start };
         let mut prefix = self.pages.find(scope, &tokens[..end]);
-        // Where this prompt parts from an earlier one, as after a shared system message, the next may too.
+        // Where this prompt diverges from an earlier one, as after a shared system message, the next may too.
         let mut branches = [&[prefix.length], &sequence.request.branches[..]].concat();
         prefix.truncate(self.resumable(sequence, &prefix));
         if self.budget.is_hybrid {
-            branches.retain(|&branch| branch >= prefix.length + LEAST_SNAPSHOT_GAIN);
+            branches.retain(|&branch| branch >= prefix.length + MIN_SNAPSHOT_GAIN);
         }
         branches.retain(|&branch| branch < tokens.len());
         branches.push(tokens.len());
         (prefix, branches)
     }
 
-    /// The most tokens of a prefix after which the cache also holds the recurrent state and the window.
+    /// The longest part of a prefix for which the recurrent state and the sliding window are cached too.
     fn resumable(&self, sequence: &Sequence, prefix: &Prefix) -> usize {
         let mut length = prefix.length;
         loop {

@@ -1,4 +1,4 @@
-//! Bounds how many ways a schema can go on at one point, which sets the cost of a token's mask.
+//! Bounds a schema's branching factor, the number of ways it can continue at one point, which sets the cost of a mask.
 
 use std::collections::{HashMap, HashSet};
 
@@ -27,7 +27,8 @@ struct Branching<'a> {
 }
 
 impl<'a> Branching<'a> {
-    /// Alternatives and parts of a schema are followed side by side, and the values within it one after another.
+    /// The parser follows alternatives and `allOf` parts at the same time, so their counts add. It follows nested
+    /// values one after another, so only the largest counts.
     fn of(&mut self, schema: &'a Value) -> usize {
         let named = |keyword: &str| schema[keyword].as_object().into_iter().flat_map(|named| named.values());
         let listed = |keyword: &str| schema[keyword].as_array().into_iter().flatten();

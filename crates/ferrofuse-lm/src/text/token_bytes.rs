@@ -1,16 +1,16 @@
-//! From a token as a vocabulary spells it to the bytes that it stands for.
+//! Decodes a token's entry in the vocabulary to the bytes that it stands for.
 
 use tokenizers::DecoderWrapper;
 
-pub(super) fn bytes(spelling: &str, decoder: Option<&DecoderWrapper>) -> Vec<u8> {
+pub(super) fn decode(entry: &str, decoder: Option<&DecoderWrapper>) -> Vec<u8> {
     if decoder.is_some_and(is_byte_level) {
-        return spelling.chars().filter_map(byte_of).collect();
+        return entry.chars().filter_map(byte_of).collect();
     }
     // SentencePiece writes a space as a low bar, and a lone byte in hexadecimal.
-    let hex = spelling.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+    let hex = entry.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
     match hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
         Some(byte) => vec![byte],
-        None => spelling.replace('▁', " ").into_bytes(),
+        None => entry.replace('▁', " ").into_bytes(),
     }
 }
 
