@@ -218,8 +218,11 @@ impl Placement {
 
 /// The `[batch, tokens, ..]` of one segment as it is, or those of several as one flat run.
 fn join(parts: impl IntoIterator<Item = Array>) -> Array {
-    let parts: Vec<Array> = parts.into_iter().collect();
-    if let [part] = &parts[..] {
+    join_slice(&parts.into_iter().collect::<Vec<_>>())
+}
+
+fn join_slice(parts: &[Array]) -> Array {
+    if let [part] = parts {
         return part.clone();
     }
     let flat = |part: &Array| part.reshape(with_leading(&[1, part.dim(0) * part.dim(1)], part));

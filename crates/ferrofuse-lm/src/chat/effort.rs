@@ -56,14 +56,16 @@ impl ReasoningEffort {
         // A request for some reasoning must not be rounded down to none.
         levels.retain(|&level| level != ReasoningEffort::None || self == level);
         levels.retain(|&level| dialect.is_none_or(|dialect| dialect.knows_effort(level)));
-        levels.sort_by_key(|&level| ((level as u8).abs_diff(self as u8), level < self));
         let mut options = ChatOptions { variables: variables.clone(), ..ChatOptions::default() };
-        let is_taken = |level: &String| {
-            options.variables.insert(EFFORT.to_owned(), level.as_str().into());
-            template.render(&[Message::user("?")], &options).is_ok()
-        };
-        let nearest = levels.iter().map(ToString::to_string).find(is_taken);
-        variables.extend(nearest.map(|level| (EFFORT.to_owned(), level.into())));
+        let distance = |level: &ReasoningEffort| ((*level as u8).abs_diff(self as u8), *level < self);
+        while let Some(nearest) = levels.iter().copied().min_by_key(distance) {
+            options.variables.insert(EFFORT.to_owned(), nearest.to_string().into());
+            if template.render(&[Message::user("?")], &options).is_ok() {
+                variables.insert(EFFORT.to_owned(), nearest.to_string().into());
+                return;
+            }
+            levels.retain(|&level| level != nearest);
+        }
     }
 }
 

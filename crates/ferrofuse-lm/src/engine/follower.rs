@@ -1,6 +1,6 @@
 //! The ranks after the first. Each keeps a runner for every engine of rank 0, and runs the work that rank 0 broadcasts.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -104,7 +104,7 @@ impl Model {
 /// Runs the commands of rank 0, until that drops the model.
 pub(crate) fn follow(model: &Model, ranks: &Ranks) -> Result<()> {
     const OPENED: &str = "rank 0 opens a runner before it uses it";
-    let mut runners = BTreeMap::new();
+    let mut runners = HashMap::new();
     loop {
         match ranks.receive::<Command>()? {
             Command::Open(id, budget, packer) => drop(runners.insert(id, Runner::with_packer(model, budget, packer)?)),

@@ -5,7 +5,6 @@
 //! before attention reads any, so a tile sees the tiles before it as if they had come in an earlier pass. That does not
 //! work for recurrent state or for an encoder, so there only prompts of the same rounded length share a pass.
 
-use std::collections::BTreeMap;
 use std::iter::{repeat, repeat_n};
 use std::ops::Range;
 
@@ -87,16 +86,20 @@ impl Packer {
 
     /// The passes of a step, with page tables of `width` entries. The decodes join the first pass.
     pub fn pack(&self, mut decodes: Vec<Row>, prefills: Vec<Row>, width: usize) -> Vec<(PassInput, Vec<PackedRow>)> {
-        let mut by_length: BTreeMap<usize, Vec<Row>> = BTreeMap::new();
+        // The rows of each padded length, from the shortest to the longest.
+        let mut by_length: Vec<(usize, Vec<Row>)> = Vec::new();
         for row in prefills {
             let granule = if decodes.is_empty() { 1 } else { self.policy.tile };
             let length = self.policy.row_length(row.tokens.len().next_multiple_of(granule));
             // An encoder's padding has positions too, which must exist.
             let length = if self.is_encoder { length.min(self.budget.context) } else { length };
-            by_length.entry(length).or_default().push(row);
+            match by_length.binary_search_by_key(&length, |&(length, _)| length) {
+                Ok(at) => by_length[at].1.push(row),
+                Err(at) => by_length.insert(at, (length, vec![row])),
+            }
         }
         if by_length.is_empty() || (self.can_tile() && (by_length.len() > 1 || !decodes.is_empty())) {
-            by_length = [(self.policy.tile, by_length.into_values().flatten().collect())].into();
+            by_length = vec![(self.policy.tile, by_length.into_iter().flat_map(|(_, rows)| rows).collect())];
         }
         let pass = |(length, prefills)| self.pass(std::mem::take(&mut decodes), prefills, length, width);
         by_length.into_iter().map(pass).collect()

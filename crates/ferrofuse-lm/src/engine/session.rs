@@ -1,6 +1,6 @@
 //! Static batching: sequences that start together and advance in lockstep, on an engine that runs nothing else.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
 use ferrofuse::{Array, DType, concatenate, stack};
 
@@ -20,8 +20,8 @@ pub struct Session {
     engine: Engine,
     /// Empty until the sequences have tokens.
     ids: Vec<RequestId>,
-    /// Outputs that the engine has produced and the caller has not yet taken.
-    outputs: BTreeMap<RequestId, VecDeque<Result<Output>>>,
+    /// For each of `ids`, the outputs that the engine has produced and the caller has not yet taken.
+    outputs: Vec<VecDeque<Result<Output>>>,
     tokens_left: usize,
     /// The images of each sequence that starts next.
     images: Vec<Vec<PlacedImage>>,
@@ -39,7 +39,7 @@ impl Session {
         Ok(Session {
             engine,
             ids: Vec::new(),
-            outputs: BTreeMap::new(),
+            outputs: (0..batch).map(|_| VecDeque::new()).collect(),
             tokens_left: 0,
             images: Vec::new(),
             penalty_window: None,
@@ -116,12 +116,12 @@ impl Session {
         if self.tokens_left == 0 {
             return Ok(None);
         }
-        while self.ids.iter().any(|id| self.outputs.get(id).is_none_or(VecDeque::is_empty)) {
+        while self.outputs.iter().any(VecDeque::is_empty) {
             self.step()?;
         }
         self.engine.scheduler.pauses_decodes = false;
         self.tokens_left -= 1;
-        let next: Vec<_> = self.outputs.values_mut().filter_map(VecDeque::pop_front).collect();
+        let next: Vec<_> = self.outputs.iter_mut().filter_map(VecDeque::pop_front).collect();
         next.into_iter().map(|output| Ok(output?.token)).collect::<Result<_>>().map(Some)
     }
 
@@ -138,7 +138,8 @@ impl Session {
             return Err(Error::Invalid("images can only be in a sequence's first tokens".to_owned()));
         }
         self.engine.collect()?;
-        (self.outputs, self.tokens_left) = (BTreeMap::new(), 0);
+        self.outputs.iter_mut().for_each(VecDeque::clear);
+        self.tokens_left = 0;
         self.ids.iter().zip(rows).for_each(|(&id, row)| self.engine.scheduler.append(id, row));
         self.prefill()?;
         self.engine.collect()?;
@@ -156,7 +157,8 @@ impl Session {
         // In reverse, so that each row gets the same slot again.
         self.ids.drain(..).rev().for_each(|id| self.engine.cancel(id));
         self.engine.in_flight.clear();
-        (self.outputs, self.tokens_left) = (BTreeMap::new(), 0);
+        self.outputs.iter_mut().for_each(VecDeque::clear);
+        self.tokens_left = 0;
     }
 
     fn add(&mut self, requests: impl Iterator<Item = Request>, images: Vec<Vec<PlacedImage>>) -> Result<()> {
@@ -184,7 +186,8 @@ impl Session {
 
     fn step(&mut self) -> Result<()> {
         for (id, output) in self.engine.step()? {
-            self.outputs.entry(id).or_default().push_back(output);
+            let row = self.ids.binary_search(&id).expect("the engine runs only these sequences");
+            self.outputs[row].push_back(output);
         }
         Ok(())
     }

@@ -1,6 +1,5 @@
 //! Checks, before any work, that all ranks were given the same model and settings.
 
-use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::hash::Hasher;
 use std::io::{Read, Seek, SeekFrom};
@@ -75,18 +74,18 @@ fn compare(all: &[Map<String, Value>]) -> Result<()> {
 }
 
 /// All parts of a GGUF file, or the safetensors files and any adapter config in a folder.
-fn weight_files(path: &Path) -> BTreeSet<PathBuf> {
+fn weight_files(path: &Path) -> Vec<PathBuf> {
     let is_compared = |file: &PathBuf| {
         file.extension().is_some_and(|extension| extension == "safetensors") || file.ends_with("adapter_config.json")
     };
-    match fs::read_dir(path) {
-        Ok(entries) => entries.flatten().map(|entry| entry.path()).filter(is_compared).collect(),
-        Err(_) => gguf_parts(path).into_iter().collect(),
-    }
+    let Ok(entries) = fs::read_dir(path) else { return gguf_parts(path) };
+    let mut files: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).filter(is_compared).collect();
+    files.sort();
+    files
 }
 
 /// A hash of the files' contents, taken in the same way on all ranks. Every rank must call it.
-fn digest(ranks: &Ranks, files: &BTreeSet<PathBuf>) -> Result<Value> {
+fn digest(ranks: &Ranks, files: &[PathBuf]) -> Result<Value> {
     let versions: Vec<_> = files.iter().map(|file| FileVersion::of(file)).collect();
     let may_sample = ranks.gather(&versions)?.iter().all(|others| *others == versions);
     let mut hasher = XxHash64::with_seed(0);

@@ -7,7 +7,7 @@ mod agreement;
 mod pipeline;
 mod tensor;
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -131,7 +131,7 @@ fn share_memory(device: &Device, group: &Group) {
 }
 
 /// For each parameter's name, the stages that read it.
-type ParameterStages = BTreeMap<String, BTreeSet<usize>>;
+type ParameterStages = HashMap<String, BTreeSet<usize>>;
 
 /// Traces a forward pass to find the stages that read each parameter, and those that read each layer's state.
 fn stages(model: &Model) -> Result<(ParameterStages, Vec<BTreeSet<usize>>)> {
@@ -143,9 +143,10 @@ fn stages(model: &Model) -> Result<(ParameterStages, Vec<BTreeSet<usize>>)> {
     let (tokens, pages) = (zeros(&[1, 1]), model.context().div_ceil(PAGE_SIZE));
     let (batch, mut cache) =
         (Batch::new(zeros(&[1]), zeros(&[1, pages])), Cache::new(model, CacheSize::new(pages, PAGE_SIZE, 1)));
-    let mut pass = match model.is_encoder() {
-        true => Pass::padded(&tokens, &batch.lengths),
-        false => Pass::cached(&[(&tokens, &batch)], &mut cache),
+    let mut pass = if model.is_encoder() {
+        Pass::padded(&tokens, &batch.lengths)
+    } else {
+        Pass::cached(&[(&tokens, &batch)], &mut cache)
     };
     let Readers { of_arrays, of_states: mut state_stages } =
         pass.readers(&arrays, |tokens, pass| decoder.run(tokens, pass))?;
@@ -155,12 +156,15 @@ fn stages(model: &Model) -> Result<(ParameterStages, Vec<BTreeSet<usize>>)> {
         if decoder.has_lm_head() { decoder.logits(&hidden) } else { decoder.last_hidden_state(&hidden) }
     };
     let in_head = Pass::whole(&tokens).readers(&arrays, head)?.of_arrays;
-    let readers = of_arrays.into_iter().zip(in_head).map(|(in_layers, in_head)| &in_layers | &in_head);
-    let mut stages: ParameterStages = names.into_iter().zip(readers).collect();
+    let mut stages = ParameterStages::new();
+    for ((name, mut readers), in_head) in names.into_iter().zip(of_arrays).zip(in_head) {
+        readers.extend(in_head);
+        stages.insert(name, readers);
+    }
 
     // Another kind of pass may read a parameter that this one did not. That is kept with the rest of its layer, or else
     // on rank 0.
-    let mut layer_stages: BTreeMap<usize, BTreeSet<usize>> = BTreeMap::new();
+    let mut layer_stages: HashMap<usize, BTreeSet<usize>> = HashMap::new();
     for (layer, stages) in stages.iter().filter_map(|(name, stages)| Some((layer_index(name)?, stages))) {
         layer_stages.entry(layer).or_default().extend(stages);
     }

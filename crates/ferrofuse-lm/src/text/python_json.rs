@@ -39,7 +39,7 @@ impl Style {
             Json::Object(fields) => {
                 let mut fields: Vec<_> = fields.iter().collect();
                 if self.sort_keys {
-                    fields.sort_by_key(|&(key, _)| key);
+                    fields.sort_unstable_by_key(|&(key, _)| key);
                 }
                 let field =
                     |(key, value): (&String, _)| self.string(key) + &self.key_separator + &self.value(value, depth + 1);

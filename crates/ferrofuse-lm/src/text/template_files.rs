@@ -71,14 +71,18 @@ fn jinja_files(folder: &Path) -> Result<Templates> {
 
 /// A `chat_template` field holds the default template, or named ones as a list or an object.
 fn from_field(field: Option<&Value>, path: &Path) -> Result<Templates> {
-    let entry = |name: Option<&str>, source: &Value| Some((name?.to_owned(), source.as_str()?.to_owned()));
-    let templates: Option<Templates> = match field {
-        None | Some(Value::Null) => Some(Templates::new()),
-        Some(Value::Array(list)) => {
-            list.iter().map(|named| entry(named["name"].as_str(), &named["template"])).collect()
-        }
-        Some(Value::Object(named)) => named.iter().map(|(name, source)| entry(Some(name), source)).collect(),
-        Some(source) => entry(Some(DEFAULT), source).map(|default| [default].into()),
+    let entries: Vec<(Option<&str>, &Value)> = match field {
+        None | Some(Value::Null) => Vec::new(),
+        Some(Value::Array(list)) => list.iter().map(|named| (named["name"].as_str(), &named["template"])).collect(),
+        Some(Value::Object(named)) => named.iter().map(|(name, source)| (Some(name.as_str()), source)).collect(),
+        Some(source) => vec![(Some(DEFAULT), source)],
     };
-    templates.ok_or_else(|| Error::file(path, "`chat_template` must be a text, or a list of `name` and `template`"))
+    let mut templates = Templates::new();
+    for (name, source) in entries {
+        let (Some(name), Some(source)) = (name, source.as_str()) else {
+            return Err(Error::file(path, "`chat_template` must be a text, or a list of `name` and `template`"));
+        };
+        templates.insert(name.to_owned(), source.to_owned());
+    }
+    Ok(templates)
 }

@@ -46,12 +46,16 @@ impl Tokenizer {
 
     /// The tokens of a plain text, with those that the model expects around one, such as a start token.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.0.encode_fast(text, true).map_err(failure)?.get_ids().to_vec())
+        self.encode_with(text, true)
     }
 
     /// The tokens of a text and no others. A rendered chat template already holds its special tokens.
     pub fn encode_verbatim(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.0.encode_fast(text, false).map_err(failure)?.get_ids().to_vec())
+        self.encode_with(text, false)
+    }
+
+    fn encode_with(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        Ok(self.0.encode_fast(text, add_special_tokens).map_err(failure)?.get_ids().to_vec())
     }
 
     /// Refuses a text that is far too long for a context, without the time and memory that encoding it would take.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper};
+use tokenizers::{AddedToken, NormalizerWrapper};
 
 use super::files::{TOKENIZER_CONFIG, TextFiles};
 use super::token_bytes::is_byte_level;
@@ -96,7 +96,9 @@ impl TokenizerConfig {
                 let strip_accents = config.optional("strip_accents")?;
                 let normalizer =
                     bert_normalizer(is_on("do_lower_case")?, strip_accents, is_on("tokenize_chinese_chars")?);
-                tokenizer.with_normalizer(Some(component::<NormalizerWrapper>(&normalizer)?)).map_err(invalid)?;
+                tokenizer
+                    .with_normalizer(with_only("normalizer", &normalizer)?.get_normalizer().cloned())
+                    .map_err(invalid)?;
             }
             return Ok(());
         }
@@ -120,7 +122,7 @@ impl TokenizerConfig {
             }
         }
         if steps != before {
-            tokenizer.with_pre_tokenizer(Some(component::<PreTokenizerWrapper>(&steps)?));
+            tokenizer.with_pre_tokenizer(with_only("pre_tokenizer", &steps)?.get_pre_tokenizer().cloned());
         }
         Ok(())
     }
@@ -134,9 +136,10 @@ impl TokenizerConfig {
             tokenizer.get_added_vocabulary().get_vocab().contains_key(token)
         };
 
-        let older = self.legacy_tokens.iter().filter(|(_, token)| !is_added(tokenizer, token));
-        let mut listed: BTreeMap<u64, AddedToken> =
-            older.map(|(&id, token)| (id, AddedToken::from(token, is_special(token)))).collect();
+        let mut listed = BTreeMap::new();
+        for (&id, token) in self.legacy_tokens.iter().filter(|(_, token)| !is_added(tokenizer, token)) {
+            listed.insert(id, AddedToken::from(token, is_special(token)));
+        }
         for (id, entry) in config.optional::<Object>(LISTED_TOKENS)?.unwrap_or_default() {
             let invalid = || Error::config(LISTED_TOKENS, format!("has an invalid entry for `{id}`"));
             let token = added_token(&entry, entry["special"] == true).ok_or_else(invalid)?;
@@ -186,14 +189,17 @@ fn set_metaspace(tokenizer: &mut tokenizers::Tokenizer, add_prefix_space: bool, 
     let metaspace = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
     let decoder = sentence_piece_decoder(add_prefix_space);
     tokenizer.with_normalizer(None::<NormalizerWrapper>).map_err(invalid)?;
-    tokenizer.with_pre_tokenizer(Some(component::<PreTokenizerWrapper>(&metaspace)?));
-    tokenizer.with_decoder(Some(component::<DecoderWrapper>(&decoder)?));
+    tokenizer.with_pre_tokenizer(with_only("pre_tokenizer", &metaspace)?.get_pre_tokenizer().cloned());
+    tokenizer.with_decoder(with_only("decoder", &decoder)?.get_decoder().cloned());
     Ok(())
 }
 
-/// One step of a tokenizer, from its description.
-fn component<T: serde::de::DeserializeOwned>(description: &Value) -> Result<T> {
-    serde_json::from_str(&description.to_string()).map_err(invalid)
+/// An empty tokenizer that has one step, such as its `normalizer`, from that step's JSON.
+///
+/// The library has compiled the parser of a whole tokenizer. That of a single step is generic, and is very large.
+fn with_only(step: &str, description: &Value) -> Result<tokenizers::Tokenizer> {
+    let model = r#"{"type": "BPE", "vocab": {}, "merges": []}"#;
+    format!(r#"{{"{step}": {description}, "model": {model}}}"#).parse().map_err(invalid)
 }
 
 /// A token is stored as text, or as an object with a `content`.

@@ -3,7 +3,6 @@
 //! Each draft is a short request to that engine. Its prefix cache rolls back to where the last draft was rejected,
 //! whatever state the model keeps. With the same seed it samples with the same noise as the target.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
 use crate::Result;
@@ -33,7 +32,7 @@ impl fmt::Debug for DraftModel {
 /// A draft of at most the given depth for each sequence. One that the draft model refuses, as past its context, gets
 /// none.
 pub(super) fn propose(engine: &mut Engine, wanted: &[(&mut Sequence, usize)]) -> Result<Vec<Vec<u32>>> {
-    let (mut drafts, mut indices) = (vec![Vec::new(); wanted.len()], BTreeMap::new());
+    let (mut drafts, mut ids) = (vec![Vec::new(); wanted.len()], vec![None; wanted.len()]);
     for (index, (sequence, depth)) in wanted.iter().enumerate().filter(|(_, (_, depth))| *depth > 0) {
         let Request { sampling, logit_bias, cache_salt, .. } = &sequence.request;
         let request = Request {
@@ -43,11 +42,12 @@ pub(super) fn propose(engine: &mut Engine, wanted: &[(&mut Sequence, usize)]) ->
             max_tokens: Some(*depth),
             ..Request::new(sequence.tokens.clone())
         };
-        indices.extend(engine.add(request).map(|id| (id, index)));
+        ids[index] = engine.add(request).ok();
     }
     while !engine.is_idle() {
         for (id, output) in engine.step()? {
-            drafts[indices[&id]].extend(output.map(|output| output.token));
+            let index = ids.iter().position(|&own| own == Some(id)).expect("the engine runs only these requests");
+            drafts[index].extend(output.map(|output| output.token));
         }
     }
     Ok(drafts)
