@@ -62,7 +62,7 @@ fn a_small_model_whose_scratch_does_not_fit_is_refused() {
     };
     let plan = Model::plan(&path, &options(None)).unwrap();
     assert!(plan.scratch_bytes > 8 * (plan.weight_bytes + plan.cache_bytes), "{plan:?}");
-    let outcome = Model::load(&path, &options(Some(plan.total_bytes() / 2)));
+    let outcome = Model::load(&path, &options(Some(5 * (plan.weight_bytes + plan.cache_bytes))));
     assert!(matches!(outcome, Err(Error::TooLarge { .. })));
     assert!(Model::load(&path, &options(Some(plan.total_bytes()))).is_ok());
 }
