@@ -11,9 +11,10 @@ use crate::memory::{Address, Allocation, resolve};
 use crate::pool::Cost;
 use crate::program::{Call, Compiled};
 use crate::queue::Queue;
-use crate::{InstructionSet, machine, matvec};
+use crate::simd::InstructionSet;
+use crate::{dense, system};
 
-/// Work below this is done sooner than the queue's thread can be woken.
+/// Work that costs less than this finishes before the queue's thread could be woken.
 const WORTH_QUEUEING: Cost = 20_000;
 /// About how many bytes a core copies in a nanosecond.
 const COPY_RATE: usize = 8;
@@ -25,7 +26,7 @@ pub(crate) struct Cpu {
 }
 
 /// The object behind a [`Fence`].
-struct Position {
+struct QueuePosition {
     queue: Arc<Queue>,
     jobs: u64,
 }
@@ -38,10 +39,10 @@ struct Calls {
 
 impl Cpu {
     pub fn new(set: InstructionSet) -> Cpu {
-        let memory_bytes = machine::ram().map(|ram| ram.total);
+        let memory_bytes = system::ram().map(|ram| ram.total);
         let addressable = isize::MAX as usize;
         let capabilities = Capabilities {
-            description: format!("{} CPU, {} cores, {set}", std::env::consts::ARCH, machine::cores()),
+            description: format!("{} CPU, {} cores, {set}", std::env::consts::ARCH, system::cores()),
             dtypes: DType::ALL.to_vec(),
             memory_bytes,
             is_accelerator: false,
@@ -49,10 +50,10 @@ impl Cpu {
             max_allocation: memory_bytes.map_or(addressable, |bytes| bytes.min(addressable as u64) as usize),
             max_params: 64,
             fused_rows: FusedRows {
-                dense: matvec::MAX_ROWS,
-                transposed: matvec::MAX_ROWS,
-                packed: matvec::MAX_ROWS,
-                routed: 8 * matvec::MAX_ROWS,
+                dense: dense::MAX_ROWS,
+                transposed: dense::MAX_ROWS,
+                packed: dense::MAX_ROWS,
+                routed: 8 * dense::MAX_ROWS,
                 tiled: usize::MAX,
                 convolution: usize::MAX,
             },
@@ -65,7 +66,7 @@ impl Cpu {
 
     /// Runs a small job at once if the queue is idle, and else queues it.
     fn submit(&self, cost: Cost, job: impl Fn() + Send + 'static) -> Result<()> {
-        if cost < WORTH_QUEUEING && self.queue.run_if_idle(&job) { Ok(()) } else { self.queue.push(job) }
+        if cost < WORTH_QUEUEING && self.queue.run_if_idle(&job) { Ok(()) } else { self.queue.push(Box::new(job)) }
     }
 }
 
@@ -81,7 +82,7 @@ impl Backend for Cpu {
     }
 
     fn free_bytes(&self) -> Option<u64> {
-        machine::ram().map(|ram| ram.free)
+        system::ram().map(|ram| ram.free)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Memory> {
@@ -101,17 +102,17 @@ impl Backend for Cpu {
         let target = resolve(to, bytes.len(), true)?;
         // SAFETY: the range was checked, its memory is held, and the queue runs nothing else meanwhile.
         let write = move |bytes: &[u8]| unsafe { copy(Address(bytes.as_ptr().cast_mut()), target, bytes.len()) };
-        if self.queue.run_if_idle(|| write(bytes)) {
+        if self.queue.run_if_idle(&|| write(bytes)) {
             return Ok(());
         }
         let mut staged = Vec::new();
         staged.try_reserve_exact(bytes.len()).map_err(|_| BackendError::OutOfMemory(bytes.len()))?;
         staged.extend_from_slice(bytes);
         let held = to.memory.clone();
-        self.queue.push(move || {
+        self.queue.push(Box::new(move || {
             write(&staged);
             drop(held);
-        })
+        }))
     }
 
     fn read(&self, from: &Binding, after: &Fence, into: &mut [u8]) -> Result<()> {
@@ -182,11 +183,11 @@ impl Backend for Cpu {
     }
 
     fn fence(&self) -> Result<Fence> {
-        Ok(Fence(Handle::new(Position { queue: Arc::clone(&self.queue), jobs: self.queue.position() })))
+        Ok(Fence(Handle::new(QueuePosition { queue: Arc::clone(&self.queue), jobs: self.queue.position() })))
     }
 
     fn wait(&self, fence: &Fence) -> Result<()> {
-        let position = fence.0.get::<Position>()?;
+        let position = fence.0.get::<QueuePosition>()?;
         position.queue.wait(position.jobs)
     }
 

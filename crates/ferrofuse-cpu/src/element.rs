@@ -134,6 +134,9 @@ pub(crate) use with_element;
 
 /// An element that vectors load and store.
 pub(crate) trait Float: Element<Lane = f32> {
+    /// Whether converting a single element needs an instruction that only some instruction sets have.
+    const NEEDS_FEATURES: bool;
+
     unsafe fn load<V: Vector>(from: *const Self) -> V;
     /// Stores lanes that are values of this type already.
     unsafe fn store<V: Vector>(lanes: V, to: *mut Self);
@@ -144,7 +147,15 @@ pub(crate) trait Float: Element<Lane = f32> {
     #[inline(always)]
     unsafe fn load_up_to<V: Vector>(from: *const Self, count: usize) -> V {
         // SAFETY: the caller vouches for `count` elements, and the copy holds the widest vector.
-        unsafe { if count >= V::LANES { Self::load(from) } else { Self::load(padded(from, count).as_ptr()) } }
+        unsafe {
+            let copy;
+            Self::load(if count >= V::LANES {
+                from
+            } else {
+                copy = padded(from, count);
+                copy.as_ptr()
+            })
+        }
     }
 }
 
@@ -158,8 +169,10 @@ pub(crate) unsafe fn padded<E: Element>(from: *const E, count: usize) -> [E; 2 *
 }
 
 macro_rules! floats {
-    ($($element:ty: $load:ident, $store:ident, $round:path;)+) => {$(
+    ($($element:ty: $load:ident, $store:ident, $round:path, $needs_features:literal;)+) => {$(
         impl Float for $element {
+            const NEEDS_FEATURES: bool = $needs_features;
+
             #[inline(always)]
             unsafe fn load<V: Vector>(from: *const Self) -> V {
                 // SAFETY: the caller vouches for the pointer.
@@ -181,7 +194,7 @@ macro_rules! floats {
 }
 
 floats! {
-    f32: load, store, std::convert::identity;
-    f16: load_f16, store_f16, std::convert::identity;
-    bf16: load_bf16, store_upper, Vector::round_bf16;
+    f32: load, store, std::convert::identity, false;
+    f16: load_f16, store_f16, std::convert::identity, true;
+    bf16: load_bf16, store_upper, Vector::round_bf16, false;
 }

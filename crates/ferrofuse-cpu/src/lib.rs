@@ -1,18 +1,16 @@
 //! The CPU back end of ferrofuse.
 //!
 //! It needs no C compiler and no build flags: fused bodies run as bytecode over blocks that fit in the L1 cache,
-//! products and attention are tuned by hand, and the SIMD instructions are chosen at run time. Programs use it through
-//! `ferrofuse`.
+//! products and attention have hand-tuned inner loops, and the SIMD instructions are chosen at run time. Programs use
+//! it through `ferrofuse`.
 
 mod attention;
 mod backend;
 mod body;
 mod convolution;
 mod delta_rule;
+mod dense;
 mod element;
-mod fused;
-mod instruction_set;
-mod machine;
 mod matmul;
 mod matvec;
 mod memory;
@@ -22,18 +20,20 @@ mod pool;
 mod product;
 mod program;
 mod queue;
+mod routine;
 mod scan;
 mod scatter;
 mod simd;
 mod sort;
+mod system;
 mod view;
 
 use std::sync::Arc;
 
 use ferrofuse_ir::{Backend, BackendError, Result};
 
-pub use instruction_set::InstructionSet;
-pub use machine::cores;
+pub use simd::InstructionSet;
+pub use system::cores;
 
 /// A new queue on the CPU, with the widest instruction set there is or the one that `FERROFUSE_CPU` names.
 ///

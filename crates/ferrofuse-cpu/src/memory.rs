@@ -2,15 +2,16 @@
 
 use std::alloc::{self, Layout};
 use std::cell::RefCell;
+use std::mem::ManuallyDrop;
 
 use ferrofuse_ir::{BackendError, Binding, HostBytes, Result};
 use memmap2::MmapMut;
 
 const HUGE_PAGE: usize = 2 << 20;
 /// From this size on an allocation is mapped, so that freeing it gives it back to the system.
-const MAPPED: usize = 256 << 10;
+const MIN_MAPPED_BYTES: usize = 256 << 10;
 
-/// An address that the tasks of a kernel share. They write disjoint parts of what lies there.
+/// An address that the tasks of a kernel share. They write disjoint parts of its memory.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Address(pub *mut u8);
 
@@ -49,7 +50,7 @@ enum Owner {
 impl Allocation {
     /// Zeroed memory, aligned to [`Binding::ALIGNMENT`].
     pub fn new(bytes: usize) -> Result<Allocation> {
-        let allocation = if bytes < MAPPED { Allocation::on_heap(bytes) } else { Allocation::mapped(bytes) };
+        let allocation = if bytes < MIN_MAPPED_BYTES { Allocation::on_heap(bytes) } else { Allocation::mapped(bytes) };
         allocation.ok_or(BackendError::OutOfMemory(bytes))
     }
 
@@ -95,7 +96,7 @@ impl Drop for Allocation {
     }
 }
 
-/// The address of a binding, after checking that `bytes` lie there and may be used as asked.
+/// The address of a binding, after checking that it holds `bytes` bytes, and that those are writable if `written`.
 pub(crate) fn resolve(binding: &Binding, bytes: usize, written: bool) -> Result<Address> {
     let allocation = binding.memory.handle.get::<Allocation>()?;
     let (offset, size) = (binding.offset, allocation.bytes);
@@ -112,19 +113,20 @@ pub(crate) fn resolve(binding: &Binding, bytes: usize, written: bool) -> Result<
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-struct Line([f32; Line::WORDS]);
+struct CacheLine([f32; CacheLine::WORDS]);
 
-impl Line {
+impl CacheLine {
     const WORDS: usize = 16;
 }
 
 thread_local! {
-    static SPARE: RefCell<Vec<Vec<Line>>> = const { RefCell::new(Vec::new()) };
+    static FREE_LIST: RefCell<Vec<Vec<CacheLine>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Memory for one task, with unspecified contents. Each thread reuses its own, so it tends to be in the cache.
 pub(crate) struct Scratch {
-    lines: Vec<Line>,
+    /// Never dropped in place, which keeps the cleanup code out of every user.
+    lines: ManuallyDrop<Vec<CacheLine>>,
     start: Address,
 }
 
@@ -132,26 +134,36 @@ impl Scratch {
     /// Larger scratch memory is not kept.
     const KEPT_BYTES: usize = 4 << 20;
 
+    #[inline(never)]
     pub fn new(bytes: usize) -> Scratch {
-        let mut lines = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten().unwrap_or_default();
-        let count = bytes.div_ceil(size_of::<Line>());
+        let mut lines = FREE_LIST.try_with(|free| free.borrow_mut().pop()).ok().flatten().unwrap_or_default();
+        let count = bytes.div_ceil(size_of::<CacheLine>());
         if lines.len() < count {
-            lines = vec![Line([0.0; Line::WORDS]); count];
+            lines = vec![CacheLine([0.0; CacheLine::WORDS]); count];
         }
-        Scratch { start: Address(lines.as_mut_ptr().cast()), lines }
+        Scratch { start: Address(lines.as_mut_ptr().cast()), lines: ManuallyDrop::new(lines) }
     }
 
-    /// Scratch memory, and the starts of parts of it that hold these numbers of words. Each starts a cache line.
+    /// Scratch memory, and the starts of parts of it with these lengths in 32-bit words. Each starts a cache line.
     pub fn with_parts<const N: usize>(words: [usize; N]) -> (Scratch, [*mut f32; N]) {
-        let words = words.map(|count| count.next_multiple_of(Line::WORDS));
-        let scratch = Scratch::new(words.iter().sum::<usize>() * size_of::<f32>());
-        let mut next = scratch.start.at::<f32>(0);
-        let starts = words.map(|count| {
-            let start = next;
-            next = next.wrapping_add(count);
-            start
-        });
+        let mut starts = [std::ptr::null_mut(); N];
+        let scratch = Scratch::split(&words, &mut starts);
         (scratch, starts)
+    }
+
+    #[inline(never)]
+    fn split(words: &[usize], starts: &mut [*mut f32]) -> Scratch {
+        let mut total = 0;
+        for count in words {
+            total += count.next_multiple_of(CacheLine::WORDS);
+        }
+        let scratch = Scratch::new(total * size_of::<f32>());
+        let mut next = scratch.start.at::<f32>(0);
+        for (start, count) in starts.iter_mut().zip(words) {
+            *start = next;
+            next = next.wrapping_add(count.next_multiple_of(CacheLine::WORDS));
+        }
+        scratch
     }
 
     pub fn start(&self) -> Address {
@@ -160,10 +172,12 @@ impl Scratch {
 }
 
 impl Drop for Scratch {
+    #[inline(never)]
     fn drop(&mut self) {
-        if size_of_val(&self.lines[..]) <= Scratch::KEPT_BYTES {
+        let lines = std::mem::take(&mut *self.lines);
+        if size_of_val(&lines[..]) <= Scratch::KEPT_BYTES {
             // A thread that is ending has nowhere to keep it.
-            let _ = SPARE.try_with(|spare| spare.borrow_mut().push(std::mem::take(&mut self.lines)));
+            let _ = FREE_LIST.try_with(|free| free.borrow_mut().push(lines));
         }
     }
 }

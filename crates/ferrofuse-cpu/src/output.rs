@@ -3,11 +3,10 @@
 use std::ops::Range;
 
 use ferrofuse_ir::{Body, Layout, Param, ParamId, Product, Weight};
-use smallvec::SmallVec;
 
-use crate::InstructionSet;
 use crate::body::RowBytecode;
 use crate::memory::{Address, Scratch};
+use crate::simd::InstructionSet;
 
 pub(crate) struct Output {
     result: ParamId,
@@ -17,6 +16,16 @@ pub(crate) struct Output {
     /// An element-wise epilogue. The result is then the only local parameter, and has no memory.
     epilogue: Option<Body>,
     set: InstructionSet,
+}
+
+/// The memory for one task's results.
+pub(crate) struct OutputTile {
+    /// The address of each row's results.
+    pub rows: Vec<Address>,
+    numbers: Range<usize>,
+    columns: Range<usize>,
+    /// What `rows` point into if there is an epilogue.
+    scratch: Option<Scratch>,
 }
 
 impl Output {
@@ -32,28 +41,27 @@ impl Output {
         Output { width: op.width(), epilogue: op.epilogues.first().cloned(), ..stored }
     }
 
-    /// Has `compute` write these columns of some rows, given the address of each row's part. With an epilogue the rows
-    /// must be consecutive.
-    pub unsafe fn write(
-        &self,
-        params: &[Address],
-        rows: impl Iterator<Item = usize>,
-        columns: Range<usize>,
-        compute: impl FnOnce(Vec<Address>),
-    ) {
-        let Some(epilogue) = &self.epilogue else {
-            let start = |row| params[self.result].element((row * self.width + columns.start) as i64, self.size);
-            return compute(rows.map(start).collect());
-        };
-        let mut rows = rows.peekable();
-        let (first, count) = (rows.peek().copied().unwrap_or(0), rows.count());
-        let tile = Scratch::new(count * columns.len() * self.size);
-        compute((0..count).map(|row| tile.start().element((row * columns.len()) as i64, self.size)).collect());
+    /// Memory for these columns of the rows with these numbers. With an epilogue the rows must be consecutive.
+    pub fn start_tile(&self, params: &[Address], numbers: &[usize], columns: Range<usize>) -> OutputTile {
+        let scratch = self.epilogue.is_some().then(|| Scratch::new(numbers.len() * columns.len() * self.size));
+        let mut rows = Vec::with_capacity(numbers.len());
+        for (index, number) in numbers.iter().enumerate() {
+            rows.push(match &scratch {
+                Some(scratch) => scratch.start().element((index * columns.len()) as i64, self.size),
+                None => params[self.result].element((number * self.width + columns.start) as i64, self.size),
+            });
+        }
+        let first = numbers.first().copied().unwrap_or(0);
+        OutputTile { rows, numbers: first..first + numbers.len(), columns, scratch }
+    }
 
-        let params: SmallVec<[Address; 16]> = params.iter().copied().chain([tile.start()]).collect();
-        let bytecode = RowBytecode::new(&self.over_tile(epilogue, first, columns), self.set);
+    /// Runs the epilogue, if there is one, on a tile whose results have been written.
+    pub unsafe fn finish_tile(&self, params: &[Address], tile: OutputTile) {
+        let (Some(epilogue), Some(scratch)) = (&self.epilogue, &tile.scratch) else { return };
+        let params = [params, &[scratch.start()]].concat();
+        let bytecode = RowBytecode::new(&self.over_tile(epilogue, tile.numbers.start, tile.columns), self.set);
         // SAFETY: the caller vouches for the bound parameters, and the tile holds these rows of the result.
-        unsafe { bytecode.run(&params, first..first + count) };
+        unsafe { bytecode.run(&params, tile.numbers) };
     }
 
     /// The epilogue over some columns, with the result in a row-major tile of those that starts at a row.

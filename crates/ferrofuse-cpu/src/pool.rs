@@ -1,7 +1,7 @@
-//! The threads that share the tasks of a kernel.
+//! The thread pool that shares the tasks of a kernel.
 //!
-//! The thread that runs a kernel leads: it opens a job, works on it, and then waits only for workers that joined in
-//! time. So a worker that is asleep, or has lost its core to another program, delays nothing.
+//! The thread that runs a kernel is the *leader*: it opens a job, works on it, and then waits only for workers that
+//! joined in time. So a worker that is asleep, or has lost its core to another program, delays nothing.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -14,18 +14,18 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use crate::machine;
+use crate::system;
 
 /// Rough nanoseconds of one core. It decides where work runs, never what comes out.
 pub(crate) type Cost = usize;
 
-/// Work below this is done sooner alone.
+/// Work that costs less than this finishes sooner on one thread.
 const WORTH_SHARING: Cost = 6_000;
 /// How long a worker looks for the next job before it sleeps.
 const SPIN: Duration = Duration::from_micros(500);
 const MAX_THREADS: usize = 1024;
 
-/// The parts of [`Pool::state`]: the workers inside the job, whether more may join, and the job's number.
+/// The bit fields of [`Pool::state`]: the count of workers inside the job, whether more may join, and the job's number.
 const INSIDE: u64 = OPEN - 1;
 const OPEN: u64 = 1 << 16;
 const NUMBER: u64 = OPEN << 1;
@@ -38,7 +38,7 @@ static POOL: Pool =
 struct Pool {
     state: AtomicU64,
     job: AtomicPtr<Job<'static>>,
-    /// Locked by the thread that leads.
+    /// Locked by the leader.
     workers: Mutex<Vec<Worker>>,
 }
 
@@ -49,7 +49,7 @@ struct Worker {
 
 struct Job<'a> {
     task: &'a (dyn Fn(usize) + Sync),
-    /// One for each thread, which takes from the others when its own is empty.
+    /// One for each thread, which steals from the others when its own is empty.
     shares: SmallVec<[Share; 4]>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
@@ -68,7 +68,7 @@ pub(crate) fn set_threads(threads: usize) {
 /// How many threads share a kernel.
 pub(crate) fn threads() -> usize {
     match THREADS.load(Relaxed) {
-        0 => machine::cores(),
+        0 => system::cores(),
         threads => threads,
     }
 }
@@ -82,10 +82,12 @@ pub(crate) fn wanted_tasks() -> usize {
 }
 
 /// Calls `task` with each number below `tasks`, on several threads if that pays.
+#[inline(never)]
 pub(crate) fn for_each(tasks: usize, cost: Cost, task: &(dyn Fn(usize) + Sync)) {
     let threads = if cost < WORTH_SHARING { 1 } else { threads().min(tasks) };
     // While another queue has the workers, this one works alone.
-    let Some(mut workers) = (threads > 1).then(|| POOL.workers.try_lock()).flatten() else {
+    let workers = if threads > 1 { POOL.workers.try_lock() } else { None };
+    let Some(mut workers) = workers else {
         return (0..tasks).for_each(task);
     };
     while workers.len() + 1 < threads {
@@ -130,8 +132,13 @@ impl Job<'_> {
         let (before, after) = self.shares.split_at(thread);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             for share in after.iter().chain(before) {
-                let claims = std::iter::repeat_with(|| share.next.fetch_add(1, Relaxed));
-                claims.take_while(|&task| task < share.end).for_each(self.task);
+                loop {
+                    let task = share.next.fetch_add(1, Relaxed);
+                    if task >= share.end {
+                        break;
+                    }
+                    (self.task)(task);
+                }
             }
         }));
         if let Err(panic) = outcome {
@@ -155,7 +162,7 @@ impl Worker {
     }
 }
 
-/// The life of the worker with this number.
+/// The main loop of the worker with this number.
 fn serve(number: usize, asleep: &AtomicBool) {
     let mut last = 0;
     loop {

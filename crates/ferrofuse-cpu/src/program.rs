@@ -5,27 +5,23 @@ use std::sync::Arc;
 use ferrofuse_ir::{Anchor, BackendError, Kernel, Launch, Memory, Param, ParamId, Result};
 use smallvec::SmallVec;
 
+use crate::attention::AttentionRoutine;
+use crate::body::Bytecode;
+use crate::delta_rule::DeltaRuleRoutine;
 use crate::memory::{Address, resolve};
 use crate::pool::Cost;
-use crate::{InstructionSet, attention, body, delta_rule, fused, scan, scatter, sort};
-
-/// The code for one anchor.
-pub(crate) trait Routine: Send + Sync {
-    fn cost(&self) -> Cost;
-
-    /// Does the work of a verified kernel.
-    ///
-    /// # Safety
-    ///
-    /// `params` holds the address of each of the kernel's bound parameters, and nothing else uses those that it writes.
-    unsafe fn run(&self, params: &[Address]);
-}
+use crate::product;
+use crate::routine::Routine;
+use crate::scan::ScanRoutine;
+use crate::scatter::ScatterRoutine;
+use crate::simd::InstructionSet;
+use crate::sort::SortRoutine;
 
 /// The object behind a [`Program`](ferrofuse_ir::Program).
 pub(crate) struct Compiled {
     routine: Box<dyn Routine>,
-    /// The bound parameters, and the numbers of those that are written.
-    params: SmallVec<[Param; 4]>,
+    /// The bound parameters, and the ids of those that are written.
+    params: Vec<Param>,
     writes: Vec<ParamId>,
 }
 
@@ -34,13 +30,13 @@ impl Compiled {
         kernel.verify()?;
         let params = &kernel.params[..];
         let routine: Box<dyn Routine> = match &kernel.anchor {
-            Anchor::Map(body) => Box::new(body::Bytecode::new(body, set)),
-            Anchor::Product(op) => fused::routine(op, params, set)?,
-            Anchor::Attention(op) => Box::new(attention::Plan::new(op, params, set)),
-            Anchor::DeltaRule(op) => Box::new(delta_rule::Plan::new(op, params, set)),
-            Anchor::Scan(op) => Box::new(scan::Plan::new(op, params)),
-            Anchor::Sort(op) => Box::new(sort::Plan::new(op, params)),
-            Anchor::Scatter(op) => Box::new(scatter::Plan::new(op, params)),
+            Anchor::Map(body) => Box::new(Bytecode::new(body, set)),
+            Anchor::Product(op) => product::routine(op, params, set)?,
+            Anchor::Attention(op) => Box::new(AttentionRoutine::new(op, params, set)),
+            Anchor::DeltaRule(op) => Box::new(DeltaRuleRoutine::new(op, params, set)),
+            Anchor::Scan(op) => Box::new(ScanRoutine::new(op, params)),
+            Anchor::Sort(op) => Box::new(SortRoutine::new(op, params)),
+            Anchor::Scatter(op) => Box::new(ScatterRoutine::new(op, params)),
         };
         Ok(Compiled { routine, params: kernel.bound_params().into(), writes: kernel.anchor.writes() })
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ferrofuse_ir::{BackendError, Result};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-/// The most jobs that wait. Whoever adds one more first waits for half of them.
+/// The most jobs that can be pending. A thread that adds one more first waits until half of them are done.
 const DEPTH: usize = 512;
 
 type Job = Box<dyn FnOnce() + Send>;
@@ -53,7 +53,7 @@ impl Queue {
     }
 
     /// Runs `job` on this thread if nothing is before it. Says whether it did.
-    pub fn run_if_idle(&self, job: impl FnOnce()) -> bool {
+    pub fn run_if_idle(&self, job: &dyn Fn()) -> bool {
         let mut state = self.state.lock();
         let idle = state.submitted() == state.done;
         if idle {
@@ -63,7 +63,7 @@ impl Queue {
         idle
     }
 
-    pub fn push(self: &Arc<Self>, job: impl FnOnce() + Send + 'static) -> Result<()> {
+    pub fn push(self: &Arc<Self>, job: Job) -> Result<()> {
         let mut state = self.state.lock();
         if !state.has_thread {
             let queue = Arc::clone(self);
@@ -75,7 +75,7 @@ impl Queue {
             let half = state.done + DEPTH as u64 / 2;
             self.reach(&mut state, half);
         }
-        state.jobs.push_back(Box::new(job));
+        state.jobs.push_back(job);
         self.hand_over(&state);
         Ok(())
     }
@@ -155,8 +155,10 @@ mod tests {
     #[test]
     fn a_panic_in_a_task_fails_later_waits_only() {
         let queue = Arc::new(Queue::default());
-        queue.push(|| ()).unwrap();
-        queue.push(|| crate::pool::for_each(64, usize::MAX, &|task| assert!(task != 63, "task {task} broke"))).unwrap();
+        queue.push(Box::new(|| ())).unwrap();
+        queue
+            .push(Box::new(|| crate::pool::for_each(64, usize::MAX, &|task| assert!(task != 63, "task {task} broke"))))
+            .unwrap();
         assert_eq!(queue.wait(2), Err(BackendError::Failed("a CPU kernel failed: task 63 broke".into())));
         assert_eq!(queue.wait(1), Ok(()));
         queue.close();
@@ -168,7 +170,7 @@ mod tests {
         let count = Arc::new(AtomicUsize::new(0));
         for job in 0..8 * DEPTH {
             let counter = Arc::clone(&count);
-            queue.push(move || assert_eq!(counter.fetch_add(1, Ordering::SeqCst), job)).unwrap();
+            queue.push(Box::new(move || assert_eq!(counter.fetch_add(1, Ordering::SeqCst), job))).unwrap();
             assert!(job <= count.load(Ordering::SeqCst) + DEPTH + 1);
         }
         queue.wait(queue.position()).unwrap();

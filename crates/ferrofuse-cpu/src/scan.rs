@@ -1,4 +1,4 @@
-//! Running combinations along an axis.
+//! Scans (cumulative sums, products, minima and maxima) along an axis.
 
 use std::ops::Range;
 
@@ -7,24 +7,24 @@ use ferrofuse_ir::{DType, Param, ReduceOp, Scan};
 use crate::element::{Element, Lane, with_element};
 use crate::memory::Address;
 use crate::pool::{self, Cost};
-use crate::program::Routine;
+use crate::routine::Routine;
 use crate::view::View;
 
-/// The most columns that run side by side.
+/// The most columns of a task.
 const COLUMNS: usize = 256;
 
-pub(crate) struct Plan {
+pub(crate) struct ScanRoutine {
     op: Scan,
     dtype: DType,
 }
 
-impl Plan {
-    pub fn new(op: &Scan, params: &[Param]) -> Plan {
-        Plan { op: op.clone(), dtype: params[op.out].dtype }
+impl ScanRoutine {
+    pub fn new(op: &Scan, params: &[Param]) -> ScanRoutine {
+        ScanRoutine { op: op.clone(), dtype: params[op.out].dtype }
     }
 }
 
-impl Routine for Plan {
+impl Routine for ScanRoutine {
     fn cost(&self) -> Cost {
         self.op.input.layout.size()
     }
@@ -32,12 +32,14 @@ impl Routine for Plan {
     unsafe fn run(&self, params: &[Address]) {
         let input = View::<3>::new(&self.op.input, params, self.dtype.size());
         let [outer, length, inner] = input.dims;
-        let scan = with_element!(self.dtype, E => scan::<E> as unsafe fn(_, &_, _, _, _));
+        // A verified scan is not of a half type.
+        let scan = with_element!(self.dtype, E => scan::<E> as unsafe fn(_, &_, _, _, _);
+            U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64, F32 f32, F64 f64);
         let blocks = inner.div_ceil(COLUMNS);
         pool::for_each(outer * blocks, self.cost(), &|task| {
             let (outer, first) = (task / blocks, task % blocks * COLUMNS);
             let out = params[self.op.out].element((outer * length * inner) as i64, self.dtype.size());
-            // SAFETY: these columns lie in the input, and their results belong to this task.
+            // SAFETY: these columns are in the input, and their results belong to this task.
             unsafe { scan(self.op.op, &input, outer, first..inner.min(first + COLUMNS), out) }
         });
     }
@@ -55,11 +57,16 @@ unsafe fn scan<E: Element>(op: ReduceOp, input: &View<3>, outer: usize, columns:
         }
     };
     if columns.len() == 1 {
-        (0..length).fold(Default::default(), |total, step| advance(total, step, columns.start));
+        let mut total = Default::default();
+        for step in 0..length {
+            total = advance(total, step, columns.start);
+        }
         return;
     }
-    let mut totals = vec![Default::default(); columns.len()];
+    let mut totals = [Default::default(); COLUMNS];
     for step in 0..length {
-        totals.iter_mut().zip(columns.clone()).for_each(|(total, column)| *total = advance(*total, step, column));
+        for (i, total) in totals[..columns.len()].iter_mut().enumerate() {
+            *total = advance(*total, step, columns.start + i);
+        }
     }
 }

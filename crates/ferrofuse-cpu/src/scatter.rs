@@ -7,21 +7,25 @@ use ferrofuse_ir::{DType, Param, Scatter};
 use crate::element::{Element, Lane, with_element};
 use crate::memory::Address;
 use crate::pool::{self, Cost};
-use crate::program::Routine;
+use crate::routine::Routine;
 use crate::view::View;
 
 /// The most columns of a task.
 const COLUMNS: usize = 256;
 
-pub(crate) struct Plan {
+pub(crate) struct ScatterRoutine {
     op: Scatter,
     dtype: DType,
     index_size: usize,
 }
 
-impl Plan {
-    pub fn new(op: &Scatter, params: &[Param]) -> Plan {
-        Plan { op: op.clone(), dtype: params[op.target].dtype, index_size: params[op.indices.param].dtype.size() }
+impl ScatterRoutine {
+    pub fn new(op: &Scatter, params: &[Param]) -> ScatterRoutine {
+        ScatterRoutine {
+            op: op.clone(),
+            dtype: params[op.target].dtype,
+            index_size: params[op.indices.param].dtype.size(),
+        }
     }
 
     unsafe fn update<E: Element>(&self, params: &[Address], outer: usize, columns: Range<usize>) {
@@ -47,7 +51,7 @@ impl Plan {
     }
 }
 
-impl Routine for Plan {
+impl Routine for ScatterRoutine {
     fn cost(&self) -> Cost {
         self.op.updates.layout.size().saturating_mul(2)
     }

@@ -1,23 +1,23 @@
-//! The sorted order of rows. Each element becomes an integer key with its position in the low bits.
+//! Argsort of rows. Each element becomes an integer key, with its position to break ties.
 
 use ferrofuse_ir::{DType, Kind, Param, Scalar, Sort};
 
 use crate::memory::Address;
 use crate::pool::{self, Cost};
-use crate::program::Routine;
+use crate::routine::Routine;
 use crate::view::View;
 
-pub(crate) struct Plan {
+pub(crate) struct SortRoutine {
     op: Sort,
     dtype: DType,
     /// The bits of infinity, for a float type.
     infinity: u64,
 }
 
-impl Plan {
-    pub fn new(op: &Sort, params: &[Param]) -> Plan {
+impl SortRoutine {
+    pub fn new(op: &Sort, params: &[Param]) -> SortRoutine {
         let dtype = params[op.input.param].dtype;
-        Plan { op: op.clone(), dtype, infinity: Scalar::from_f64(dtype, f64::INFINITY).bits() }
+        SortRoutine { op: op.clone(), dtype, infinity: Scalar::from_f64(dtype, f64::INFINITY).bits() }
     }
 
     /// An integer of the element's size that sorts as the element does.
@@ -44,7 +44,7 @@ impl Plan {
     }
 }
 
-impl Routine for Plan {
+impl Routine for SortRoutine {
     fn cost(&self) -> Cost {
         self.op.input.layout.size().saturating_mul(12)
     }
@@ -53,22 +53,22 @@ impl Routine for Plan {
         let input = View::<2>::new(&self.op.input, params, self.dtype.size());
         let [rows, length] = input.dims;
         pool::for_each(rows, self.cost(), &|row| {
-            // SAFETY: the row lies in the input.
-            let keys = (0..length).map(|i| (unsafe { self.key(input.at([row, i])) }, i as u32));
+            // SAFETY: the row is in the input.
+            let key = |i: usize| unsafe { self.key(input.at([row, i])) };
             // SAFETY: this row of the result belongs to this task.
-            let order =
-                unsafe { std::slice::from_raw_parts_mut(params[self.op.order].at((row * length) as i64), length) };
+            let order = unsafe {
+                std::slice::from_raw_parts_mut(params[self.op.order].at::<u32>((row * length) as i64), length)
+            };
             if self.dtype.size() == 8 {
-                write_order(keys, |(_, position)| position, order);
+                // Signed, so that the code of this sort is shared with that of the products in `matmul`.
+                let mut keys: Vec<(i64, usize)> = (0..length).map(|i| (key(i) as i64 ^ i64::MIN, i)).collect();
+                keys.sort_unstable();
+                order.iter_mut().zip(&keys).for_each(|(to, &(_, position))| *to = position as u32);
             } else {
-                write_order(keys.map(|(key, position)| key << 32 | u64::from(position)), |key| key as u32, order);
+                let mut keys: Vec<u64> = (0..length).map(|i| key(i) << 32 | i as u64).collect();
+                keys.sort_unstable();
+                order.iter_mut().zip(&keys).for_each(|(to, &key)| *to = key as u32);
             }
         });
     }
-}
-
-fn write_order<K: Ord>(keys: impl Iterator<Item = K>, position: impl Fn(K) -> u32, order: &mut [u32]) {
-    let mut keys: Vec<K> = keys.collect();
-    keys.sort_unstable();
-    order.iter_mut().zip(keys).for_each(|(place, key)| *place = position(key));
 }

@@ -3,6 +3,7 @@
 use ferrofuse_ir::Tensor;
 
 use crate::memory::Address;
+use crate::simd::unrolled;
 
 #[derive(Clone, Copy)]
 pub(crate) struct View<const N: usize> {
@@ -14,6 +15,7 @@ pub(crate) struct View<const N: usize> {
 
 impl<const N: usize> View<N> {
     /// `size` is the bytes of an element.
+    #[inline(never)]
     pub fn new(tensor: &Tensor, params: &[Address], size: usize) -> View<N> {
         let start = params[tensor.param].element(tensor.layout.offset, size);
         View { start, size, dims: tensor.dims(), strides: tensor.strides() }
@@ -22,7 +24,8 @@ impl<const N: usize> View<N> {
     /// The address of an element.
     #[inline(always)]
     pub fn at(&self, index: [usize; N]) -> Address {
-        let position = index.into_iter().zip(self.strides).map(|(along, stride)| along as i64 * stride).sum();
+        let mut position = 0;
+        unrolled!(axis < N, max 4, position += index[axis] as i64 * self.strides[axis]);
         self.start.element(position, self.size)
     }
 

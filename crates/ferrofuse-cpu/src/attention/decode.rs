@@ -1,22 +1,26 @@
-//! Attention for a few rows: each task takes a fixed range of keys, and the ranges' results are merged in order.
+//! Attention for a few rows (flash decoding): each task takes a fixed range of keys, and the partial results are merged
+//! in order.
 
 use std::ops::Range;
 
-use super::{Head, Problem};
-use crate::matvec::Rows;
+use super::problem::{KvHead, Problem};
+use super::softmax::SoftmaxState;
+use crate::dense::{Rows, WeightedSum};
 use crate::memory::{Address, Scratch};
 use crate::pool;
-use crate::product::Mix;
 use crate::simd::MAX_LANES;
 
-/// The keys of a task: at least the first number, and so many that a head has at most the second number of tasks.
+/// A task's keys are the least multiple of this that keeps a KV head within [`MAX_TASKS`].
 const TASK_KEYS: usize = 128;
-const MOST_TASKS: usize = 64;
+const MAX_TASKS: usize = 64;
+
+/// The prefetch distance in the values, in bytes.
+const VALUES_AHEAD: isize = 2048;
 
 /// The keys or values that are dequantised at a time.
 const DEQUANTIZED_KEYS: usize = 32;
 
-/// The results of each task: for each row its weighted sum of values, then its peak and the total of its weights.
+/// The partial results of each task for each row: its weighted sum of values, and then its [`SoftmaxState`].
 #[derive(Clone, Copy)]
 struct Partials {
     start: Address,
@@ -31,20 +35,20 @@ impl Partials {
     }
 
     /// The caller must be the only user of this row of this task.
-    unsafe fn row<'a>(self, task: usize, row: usize) -> &'a mut [f32] {
-        let start = self.start.at(((task * self.rows + row) * self.stride()) as i64);
-        // SAFETY: the caller's promise.
-        unsafe { std::slice::from_raw_parts_mut(start, self.stride()) }
+    unsafe fn row<'a>(self, task: usize, row: usize) -> (&'a mut [f32], &'a mut SoftmaxState) {
+        let start = self.start.at::<f32>(((task * self.rows + row) * self.stride()) as i64);
+        // SAFETY: the caller's promise, and the stride leaves room for the state.
+        unsafe { (std::slice::from_raw_parts_mut(start, self.width), &mut *start.add(self.width).cast()) }
     }
 }
 
 pub(super) fn run(problem: &Problem) {
-    let (heads, rows) = (problem.heads().collect::<Vec<Head>>(), problem.rows());
-    let mut tasks: Vec<(&Head, Range<usize>)> = Vec::new();
+    let (heads, rows) = (problem.heads(), problem.rows());
+    let mut tasks: Vec<(&KvHead, Range<usize>)> = Vec::new();
     let mut ranges = Vec::with_capacity(heads.len());
     for head in &heads {
         let (keys, before) = (head.visible_to_any(&(0..rows)), tasks.len());
-        let each = keys.len().div_ceil(MOST_TASKS).max(1).next_multiple_of(TASK_KEYS);
+        let each = keys.len().div_ceil(MAX_TASKS).max(1).next_multiple_of(TASK_KEYS);
         tasks.extend(keys.clone().step_by(each).map(|first| (head, first..keys.end.min(first + each))));
         ranges.push(before..tasks.len());
     }
@@ -59,17 +63,17 @@ pub(super) fn run(problem: &Problem) {
     });
 }
 
-unsafe fn attend(head: &Head, keys: &Range<usize>, partials: Partials, task: usize) {
-    let Problem { op, products, softmax, k, v, scale, .. } = *head.problem;
+unsafe fn attend(head: &KvHead, keys: &Range<usize>, partials: Partials, task: usize) {
+    let Problem { op, loops, softmax, k, v, scale, .. } = *head.problem;
     let (rows, stride) = (partials.rows, keys.len().next_multiple_of(MAX_LANES));
     let longest = if op.scales.is_some() { DEQUANTIZED_KEYS } else { keys.len() };
-    let (_scratch, [scores, spare]) =
-        Scratch::with_parts([rows * stride, k.spare_words(longest).max(v.spare_words(longest))]);
-    // SAFETY: the keys lie within the sequence's length, and the scores and partial results belong to this task.
+    let (_scratch, [scores, buffer]) =
+        Scratch::with_parts([rows * stride, k.scratch_words(longest).max(v.scratch_words(longest))]);
+    // SAFETY: the keys are within the sequence's length, and the scores and partial results belong to this task.
     unsafe {
-        let queries = Rows::new(products, (0..rows).map(|row| head.query(row)), k.length());
+        let queries = Rows::new(loops, rows, k.length(), &|row| head.query(row));
         for span in head.spans(keys.clone(), longest) {
-            let (lines, line_stride) = k.lines(&span, spare);
+            let (lines, line_stride) = k.lines(&span, buffer);
             queries.dots(lines, line_stride, span.keys.len(), scores.add(span.keys.start - keys.start), stride);
         }
         for row in 0..rows {
@@ -81,13 +85,13 @@ unsafe fn attend(head: &Head, keys: &Range<usize>, partials: Partials, task: usi
             }
             let scores = std::slice::from_raw_parts_mut(scores.add(row * stride), stride);
             scores[keys.len()..].fill(f32::NEG_INFINITY);
-            let (sum, state) = partials.row(task, row).split_at_mut(partials.width);
-            (state[0], state[1]) = (softmax.weigh_row)(scores, if adjusted { 1.0 } else { scale });
+            let (sum, state) = partials.row(task, row);
+            *state = (softmax.exponentiate_row)(scores, if adjusted { 1.0 } else { scale });
             sum.fill(0.0);
         }
         for span in head.spans(keys.clone(), longest) {
-            let (matrix, matrix_stride) = v.lines(&span, spare);
-            (products.mix)(&Mix {
+            let (matrix, matrix_stride) = v.lines(&span, buffer);
+            (loops.weighted_sum)(&WeightedSum {
                 weights: scores.add(span.keys.start - keys.start),
                 weights_stride: stride,
                 rows,
@@ -95,7 +99,7 @@ unsafe fn attend(head: &Head, keys: &Range<usize>, partials: Partials, task: usi
                 matrix_stride,
                 lines: span.keys.len(),
                 length: v.length(),
-                ahead: 2048,
+                ahead: VALUES_AHEAD,
                 sums: partials.start.at((task * rows * partials.stride()) as i64),
                 sums_stride: partials.stride(),
             });
@@ -103,20 +107,29 @@ unsafe fn attend(head: &Head, keys: &Range<usize>, partials: Partials, task: usi
     }
 }
 
-unsafe fn merge(head: &Head, row: usize, partials: Partials, tasks: Range<usize>) {
+unsafe fn merge(head: &KvHead, row: usize, partials: Partials, tasks: Range<usize>) {
     // SAFETY: the caller is the only user of these tasks' results.
-    let parts = tasks.map(|task| unsafe { partials.row(task, row) }.split_at(partials.width));
-    let states = parts.clone().map(|(_, state)| (state[0], state[1])).chain([head.before_keys(row)]);
-    let peak = states.clone().map(|(peak, _)| peak).fold(f32::MIN, f32::max);
-    let total: f32 = states.map(|(own_peak, total)| total * (own_peak - peak).exp()).sum();
+    let partial = |task| unsafe { partials.row(task, row) };
+    let initial = head.initial_state(row);
+    let max = tasks.clone().map(|task| partial(task).1.max).fold(initial.max, f32::max).max(f32::MIN);
+    let mut total = 0.0;
+    for task in tasks.clone() {
+        total += partial(task).1.total_relative_to(max);
+    }
+    total += initial.total_relative_to(max);
     let mut merged = [0.0; ferrofuse_ir::Attention::MAX_HEAD_SIZE];
-    for (sum, state) in parts.filter(|(_, state)| state[1] != 0.0) {
-        let share = (state[0] - peak).exp() / total;
-        merged.iter_mut().zip(sum).for_each(|(merged, part)| *merged += share * part);
+    for task in tasks {
+        let (sum, state) = partial(task);
+        if state.total != 0.0 {
+            let share = (state.max - max).exp() / total;
+            for (merged, part) in merged.iter_mut().zip(sum) {
+                *merged += share * *part;
+            }
+        }
     }
     // SAFETY: the merged sum is padded to whole vectors, and this row's results belong to the caller.
     unsafe {
-        (head.problem.products.narrow)(merged.as_ptr(), head.problem.v.length(), head.out(row));
-        head.write_log_sum_exp(row, peak, total);
+        (head.problem.loops.narrow)(merged.as_ptr(), head.problem.v.length(), head.out(row));
+        head.write_log_sum_exp(row, max, total);
     }
 }

@@ -6,9 +6,9 @@ use ferrofuse_ir::{
     Access, Affine, Attention, BinaryOp, Body, DType, Expr, Indirect, Param, ScoreBody, ScoreExpr, Store, Value,
 };
 
-use crate::InstructionSet;
 use crate::body::Bytecode;
 use crate::memory::Address;
+use crate::simd::InstructionSet;
 use crate::view::View;
 
 /// The most scores of one run.
@@ -20,7 +20,7 @@ const POSITIONS: usize = 1;
 const TABLES: usize = 2;
 
 /// Scales products and applies a score body to them, in place.
-pub(super) struct Modifier {
+pub(super) struct ScoreModifier {
     code: Bytecode,
     /// The distance between the scores of neighbouring keys.
     stride: usize,
@@ -28,15 +28,21 @@ pub(super) struct Modifier {
     sizes: Vec<usize>,
 }
 
-impl Modifier {
-    pub fn new(op: &Attention, score: &ScoreBody, params: &[Param], stride: usize, set: InstructionSet) -> Modifier {
-        let along = |offset, step| Affine { offset, strides: [step].into_iter().collect() };
+impl ScoreModifier {
+    pub fn new(
+        op: &Attention,
+        score: &ScoreBody,
+        params: &[Param],
+        stride: usize,
+        set: InstructionSet,
+    ) -> ScoreModifier {
+        let along = |offset, step| Affine { offset, strides: [step][..].into() };
         let scores = Access::direct(SCORES, along(0, stride as i64));
-        let mut body = Body { dims: [POINTS].into_iter().collect(), ..Body::default() };
-        let [product, scale] =
-            [Expr::Load(scores.clone()), Expr::Arg(op.scale)].map(|expr| body.push(DType::F32, expr));
-        let [query, first_key] =
-            [0, 1].map(|at| body.push(DType::I32, Expr::Load(Access::direct(POSITIONS, along(at, 0)))));
+        let mut body = Body { dims: [POINTS][..].into(), ..Body::default() };
+        let product = body.push(DType::F32, Expr::Load(scores.clone()));
+        let scale = body.push(DType::F32, Expr::Arg(op.scale));
+        let query = body.push(DType::I32, Expr::Load(Access::direct(POSITIONS, along(0, 0))));
+        let first_key = body.push(DType::I32, Expr::Load(Access::direct(POSITIONS, along(1, 0))));
         let step = body.push(DType::I32, Expr::Index(along(0, 1)));
 
         let mut values: Vec<Value> = Vec::new();
@@ -60,7 +66,7 @@ impl Modifier {
         }
         body.stores.push(Store { to: scores, value: values[score.result.index()] });
         let sizes = op.tables.iter().map(|table| params[table.param].dtype.size()).collect();
-        Modifier { code: Bytecode::new(&body, set), stride, sizes }
+        ScoreModifier { code: Bytecode::new(&body, set), stride, sizes }
     }
 
     /// The tables of one launch.

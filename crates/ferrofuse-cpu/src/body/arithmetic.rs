@@ -2,12 +2,12 @@
 
 use ferrofuse_ir::{BinaryOp, DType, ReduceOp, UnaryOp};
 
-use super::machine::{CHUNK, Frame, Run, Step, lanewise, with_lane};
+use super::step::{Frame, Step, StepFn, call_each, iteration_lanes, lanewise};
 use crate::element::Lane;
 use crate::simd::portable::Portable;
-use crate::simd::{Vector, math, vectorized};
+use crate::simd::{SIGN, Vector, math, vectorized};
 
-/// The [`Run`] that sets each vector to an expression of one or two operands.
+/// The [`StepFn`] that sets each vector to an expression of one or two operands.
 macro_rules! vectors {
     ($V:ty, |$a:ident| $result:expr) => {
         vectors!($V, |$a, _b| $result)
@@ -23,26 +23,22 @@ macro_rules! vectors {
                     |$a, $b| $result
                 )
             )
-        }) as Run
+        }) as StepFn
     };
 }
 
 #[inline(always)]
 fn each_vector<V: Vector>(step: &Step, frame: &Frame, work: impl Fn(V, V) -> V) {
-    frame.for_each_chunk(
-        step,
-        #[inline(always)]
-        |to, [a, b, _]| {
-            for i in 0..CHUNK / V::LANES {
-                let lane = i * V::LANES;
-                // SAFETY: each address is that of a chunk of `f32`. An unused operand is the first register.
-                unsafe {
-                    let (a, b) = (V::load(a.cast::<f32>().add(lane)), V::load(b.cast::<f32>().add(lane)));
-                    work(a, b).store(to.cast::<f32>().add(lane));
-                }
-            }
-        },
-    );
+    let (mut operands, iterations) = frame.operands::<V>(step);
+    for _ in 0..iterations {
+        let (to, a, b) = (operands.out.cast::<f32>(), operands.args[0].cast::<f32>(), operands.args[1].cast::<f32>());
+        for vector in 0..const { iteration_lanes::<V>() / V::LANES } {
+            let lane = vector * V::LANES;
+            // SAFETY: each address is within a chunk of `f32`. An unused operand is the first register.
+            unsafe { work(V::load(a.add(lane)), V::load(b.add(lane))).store(to.add(lane)) };
+        }
+        operands.advance();
+    }
 }
 
 /// 1 as a bool where the mask is set, and else 0.
@@ -52,19 +48,17 @@ fn truth<V: Vector>(mask: V::Mask) -> V {
 }
 
 /// The step for an operation on the lanes that hold `dtype`. Its result may still need narrowing.
-pub(super) fn unary<V: Vector>(op: UnaryOp, dtype: DType) -> Run {
+pub(super) fn unary<V: Vector>(op: UnaryOp, dtype: DType) -> StepFn {
     use UnaryOp::*;
     match (op, dtype) {
         (_, DType::F64) => unary_f64(op),
         (Not, DType::Bool) => lanewise!(V, |x: u32| x ^ 1),
-        (Not, DType::U64 | DType::I64) => lanewise!(Portable, |x: u64| !x),
+        (Not | Neg, DType::U64 | DType::I64) | (Abs, DType::I64) => unary_64_bit(op),
         (Not, _) => lanewise!(V, |x: u32| !x),
-        (Neg, DType::U64 | DType::I64) => lanewise!(Portable, |x: u64| x.wrapping_neg()),
         (Neg, _) if dtype.is_integer() => lanewise!(V, |x: u32| x.wrapping_neg()),
-        (Abs, DType::I64) => lanewise!(Portable, |x: i64| x.wrapping_abs()),
         (Abs, DType::I8 | DType::I16 | DType::I32) => lanewise!(V, |x: i32| x.wrapping_abs()),
         (Abs, _) if dtype.is_integer() => copy::<V>(dtype),
-        (Neg, _) => vectors!(V, |x| x ^ V::bits(math::SIGN)),
+        (Neg, _) => vectors!(V, |x| x ^ V::bits(SIGN)),
         (Abs, _) => vectors!(V, |x| x.abs()),
         (Floor, _) => vectors!(V, |x| x.floor()),
         (Ceil, _) => vectors!(V, |x| x.ceil()),
@@ -83,42 +77,46 @@ pub(super) fn unary<V: Vector>(op: UnaryOp, dtype: DType) -> Run {
     }
 }
 
-fn unary_f64(op: UnaryOp) -> Run {
-    macro_rules! each {
-        ($($ops:pat => $function:expr,)+) => {
-            match op { $($ops => lanewise!(Portable, |x: f64| $function(x)),)+ }
-        };
+fn unary_64_bit(op: UnaryOp) -> StepFn {
+    match op {
+        UnaryOp::Not => lanewise!(Portable, |x: u64| !x),
+        UnaryOp::Neg => lanewise!(Portable, |x: u64| x.wrapping_neg()),
+        _ => lanewise!(Portable, |x: i64| x.wrapping_abs()),
     }
+}
+
+fn unary_f64(op: UnaryOp) -> StepFn {
     use UnaryOp::*;
-    each! {
-        Neg | Not => std::ops::Neg::neg,
-        Abs => f64::abs,
-        Floor => f64::floor,
-        Ceil => f64::ceil,
-        Round => f64::round_ties_even,
-        Sqrt => f64::sqrt,
-        Rsqrt => |x: f64| 1.0 / x.sqrt(),
-        Exp => f64::exp,
-        Expm1 => f64::exp_m1,
-        Log => f64::ln,
-        Log1p => f64::ln_1p,
-        Sin => f64::sin,
-        Cos => f64::cos,
-        Tanh => f64::tanh,
-        Sigmoid => |x: f64| 1.0 / (1.0 + (-x).exp()),
-        Erf => libm::erf,
+    match op {
+        Neg | Not => lanewise!(Portable, |x: f64| -x),
+        Abs => lanewise!(Portable, |x: f64| x.abs()),
+        Floor => lanewise!(Portable, |x: f64| x.floor()),
+        Ceil => lanewise!(Portable, |x: f64| x.ceil()),
+        Round => lanewise!(Portable, |x: f64| x.round_ties_even()),
+        Sqrt => lanewise!(Portable, |x: f64| x.sqrt()),
+        Rsqrt => lanewise!(Portable, |x: f64| 1.0 / x.sqrt()),
+        Exp => call_each!(|x: f64| x.exp()),
+        Expm1 => call_each!(|x: f64| x.exp_m1()),
+        Log => call_each!(|x: f64| x.ln()),
+        Log1p => call_each!(|x: f64| x.ln_1p()),
+        Sin => call_each!(|x: f64| x.sin()),
+        Cos => call_each!(|x: f64| x.cos()),
+        Tanh => call_each!(|x: f64| x.tanh()),
+        Sigmoid => call_each!(|x: f64| 1.0 / (1.0 + (-x).exp())),
+        Erf => call_each!(|x: f64| libm::erf(x)),
     }
 }
 
 /// The step for an operation on the lanes that hold `dtype`. Its result may still need narrowing.
-pub(super) fn binary<V: Vector>(op: BinaryOp, dtype: DType) -> Run {
+pub(super) fn binary<V: Vector>(op: BinaryOp, dtype: DType) -> StepFn {
     use BinaryOp::*;
     match (op, dtype) {
         (Add, DType::F64) => lanewise!(V, |a: f64, b: f64| a + b),
         (_, DType::F64) => binary_f64(op),
-        (_, DType::I64) => i64::binary::<Portable>(op),
-        (_, DType::U64) => u64::binary::<Portable>(op),
-        (_, DType::I8 | DType::I16 | DType::I32) => i32::binary::<V>(op),
+        // Signed integers share the loops of unsigned ones where the bits of the result are the same.
+        (Div | Rem | Pow | Shr | Min | Max | Lt | Le, DType::I64) => i64::by_sign::<Portable>(op),
+        (Div | Rem | Pow | Shr | Min | Max | Lt | Le, DType::I8 | DType::I16 | DType::I32) => i32::by_sign::<V>(op),
+        (_, DType::I64 | DType::U64) => u64::binary::<Portable>(op),
         _ if !dtype.is_float() => u32::binary::<V>(op),
         (Add, _) => vectors!(V, |a, b| a + b),
         (Sub, _) => vectors!(V, |a, b| a - b),
@@ -135,39 +133,38 @@ pub(super) fn binary<V: Vector>(op: BinaryOp, dtype: DType) -> Run {
     }
 }
 
-fn scalar_f32(op: BinaryOp) -> Run {
+fn scalar_f32(op: BinaryOp) -> StepFn {
     match op {
-        BinaryOp::Atan2 => lanewise!(Portable, |a: f32, b: f32| a.atan2(b)),
-        _ => lanewise!(Portable, |a: f32, b: f32| remainder(a.into(), b.into()) as f32),
+        BinaryOp::Atan2 => call_each!(|a: f32, b| a.atan2(b)),
+        _ => call_each!(|a: f32, b| remainder(a.into(), b.into()) as f32),
     }
 }
 
-/// The comparisons, and the smaller or larger, of lanes of any type.
-fn order<V: Vector, T: Lane>(op: BinaryOp) -> Run {
+/// The operations that depend on the order of a type.
+fn order<V: Vector, T: Lane>(op: BinaryOp) -> StepFn {
     match op {
         BinaryOp::Min => lanewise!(V, |a: T, b: T| a.combine(ReduceOp::Min, b)),
         BinaryOp::Max => lanewise!(V, |a: T, b: T| a.combine(ReduceOp::Max, b)),
-        BinaryOp::Eq => lanewise!(V, |a: T, b: T| u32::from(a == b)),
-        BinaryOp::Ne => lanewise!(V, |a: T, b: T| u32::from(a != b)),
         BinaryOp::Lt => lanewise!(V, |a: T, b: T| u32::from(a < b)),
         _ => lanewise!(V, |a: T, b: T| u32::from(a <= b)),
     }
 }
 
-fn binary_f64(op: BinaryOp) -> Run {
+fn binary_f64(op: BinaryOp) -> StepFn {
     match op {
         BinaryOp::Sub => lanewise!(Portable, |a: f64, b: f64| a - b),
         BinaryOp::Mul => lanewise!(Portable, |a: f64, b: f64| a * b),
         BinaryOp::Div => lanewise!(Portable, |a: f64, b: f64| a / b),
-        BinaryOp::Rem => lanewise!(Portable, |a: f64, b: f64| remainder(a, b)),
-        BinaryOp::Pow => lanewise!(Portable, |a: f64, b: f64| a.powf(b)),
-        BinaryOp::Atan2 => lanewise!(Portable, |a: f64, b: f64| a.atan2(b)),
+        BinaryOp::Rem => call_each!(|a: f64, b| remainder(a, b)),
+        BinaryOp::Pow => call_each!(|a: f64, b| a.powf(b)),
+        BinaryOp::Atan2 => call_each!(|a: f64, b| a.atan2(b)),
+        BinaryOp::Eq => lanewise!(Portable, |a: f64, b: f64| u32::from(a == b)),
+        BinaryOp::Ne => lanewise!(Portable, |a: f64, b: f64| u32::from(a != b)),
         _ => order::<Portable, f64>(op),
     }
 }
 
 /// The remainder with the sign of `b`.
-#[inline(never)]
 fn remainder(a: f64, b: f64) -> f64 {
     match a % b {
         0.0 => 0f64.copysign(b),
@@ -180,13 +177,17 @@ trait Integer: Lane {
     /// The quotient, rounded down, and the remainder. Both are 0 for a divisor of 0.
     fn divide(self, divisor: Self) -> (Self, Self);
     fn power(self, exponent: Self) -> Self;
-    fn binary<V: Vector>(op: BinaryOp) -> Run;
+    /// The step for an operation whose result depends on whether the type is signed.
+    fn by_sign<V: Vector>(op: BinaryOp) -> StepFn;
+}
+
+trait Unsigned: Integer {
+    fn binary<V: Vector>(op: BinaryOp) -> StepFn;
 }
 
 macro_rules! integers {
     ($($T:ty),+) => {$(
         impl Integer for $T {
-            #[inline(never)]
             fn divide(self, divisor: $T) -> ($T, $T) {
                 if divisor == 0 {
                     return (0, 0);
@@ -195,7 +196,6 @@ macro_rules! integers {
                 if rest != 0 && (rest > 0) != (divisor > 0) { (quotient - 1, rest + divisor) } else { (quotient, rest) }
             }
 
-            #[inline(never)]
             fn power(mut self, exponent: $T) -> $T {
                 if i128::from(exponent) < 0 && i128::from(self).abs() != 1 {
                     return 0;
@@ -208,16 +208,9 @@ macro_rules! integers {
                 result
             }
 
-            fn binary<V: Vector>(op: BinaryOp) -> Run {
+            fn by_sign<V: Vector>(op: BinaryOp) -> StepFn {
                 const BITS: u64 = <$T>::BITS as u64;
                 match op {
-                    BinaryOp::Add => lanewise!(V, |a: $T, b: $T| a.plus(b)),
-                    BinaryOp::Sub => lanewise!(V, |a: $T, b: $T| a.wrapping_sub(b)),
-                    BinaryOp::Mul => lanewise!(V, |a: $T, b: $T| a.times(b)),
-                    BinaryOp::And => lanewise!(V, |a: $T, b: $T| a & b),
-                    BinaryOp::Or => lanewise!(V, |a: $T, b: $T| a | b),
-                    BinaryOp::Xor => lanewise!(V, |a: $T, b: $T| a ^ b),
-                    BinaryOp::Shl => lanewise!(V, |a: $T, b: $T| if (b as u64) < BITS { a << b } else { 0 }),
                     BinaryOp::Shr => {
                         lanewise!(V, |a: $T, b: $T| if (b as u64) < BITS { a >> b } else { a >> (BITS - 1) >> 1 })
                     }
@@ -231,16 +224,39 @@ macro_rules! integers {
 
 integers!(u32, i32, u64, i64);
 
-fn scalar_integer<T: Integer>(op: BinaryOp) -> Run {
+macro_rules! unsigned {
+    ($($T:ty),+) => {$(
+        impl Unsigned for $T {
+            fn binary<V: Vector>(op: BinaryOp) -> StepFn {
+                match op {
+                    BinaryOp::Add => lanewise!(V, |a: $T, b: $T| a.wrapping_add(b)),
+                    BinaryOp::Sub => lanewise!(V, |a: $T, b: $T| a.wrapping_sub(b)),
+                    BinaryOp::Mul => lanewise!(V, |a: $T, b: $T| a.wrapping_mul(b)),
+                    BinaryOp::And => lanewise!(V, |a: $T, b: $T| a & b),
+                    BinaryOp::Or => lanewise!(V, |a: $T, b: $T| a | b),
+                    BinaryOp::Xor => lanewise!(V, |a: $T, b: $T| a ^ b),
+                    BinaryOp::Shl => lanewise!(V, |a: $T, b: $T| if b < <$T>::BITS as $T { a << b } else { 0 }),
+                    BinaryOp::Eq => lanewise!(V, |a: $T, b: $T| u32::from(a == b)),
+                    BinaryOp::Ne => lanewise!(V, |a: $T, b: $T| u32::from(a != b)),
+                    _ => Self::by_sign::<V>(op),
+                }
+            }
+        }
+    )+};
+}
+
+unsigned!(u32, u64);
+
+fn scalar_integer<T: Integer>(op: BinaryOp) -> StepFn {
     match op {
-        BinaryOp::Div => lanewise!(Portable, |a: T, b: T| a.divide(b).0),
-        BinaryOp::Rem => lanewise!(Portable, |a: T, b: T| a.divide(b).1),
-        _ => lanewise!(Portable, |a: T, b: T| a.power(b)),
+        BinaryOp::Div => call_each!(|a: T, b| a.divide(b).0),
+        BinaryOp::Rem => call_each!(|a: T, b| a.divide(b).1),
+        _ => call_each!(|a: T, b| a.power(b)),
     }
 }
 
 /// The step that adds values of a type to their running sums.
-pub(super) fn add_to_total<V: Vector>(dtype: DType) -> Run {
+pub(super) fn add_to_sum<V: Vector>(dtype: DType) -> StepFn {
     match dtype {
         DType::F32 => lanewise!(V, |total: f64, x: f32| total + f64::from(x)),
         _ => binary::<V>(BinaryOp::Add, dtype),
@@ -248,121 +264,35 @@ pub(super) fn add_to_total<V: Vector>(dtype: DType) -> Run {
 }
 
 /// The step that rounds lanes to a half type.
-pub(super) fn round<V: Vector>(dtype: DType) -> Run {
+pub(super) fn round<V: Vector>(dtype: DType) -> StepFn {
     if dtype == DType::F16 { vectors!(V, |x| x.round_f16()) } else { vectors!(V, |x| x.round_bf16()) }
 }
 
-pub(super) fn select<V: Vector>(dtype: DType) -> Run {
+pub(super) fn select<V: Vector>(dtype: DType) -> StepFn {
     match dtype.size() {
-        8 => lanewise!(Portable, |condition: u32, a: u64, b: u64| if condition != 0 { a } else { b }),
+        8 => select_64_bit(),
         _ => lanewise!(V, |condition: u32, a: u32, b: u32| if condition != 0 { a } else { b }),
     }
 }
 
-pub(super) fn copy<V: Vector>(dtype: DType) -> Run {
-    if dtype.size() == 8 { lanewise!(Portable, |x: u64| x) } else { vectors!(V, |x| x) }
+pub(super) fn copy<V: Vector>(dtype: DType) -> StepFn {
+    if dtype.size() == 8 { copy_64_bit() } else { vectors!(V, |x| x) }
+}
+
+// Like the other choosers of portable loops, these two are not generic: a closure in a generic function is compiled
+// again for each instance of that function.
+fn select_64_bit() -> StepFn {
+    lanewise!(Portable, |condition: u32, a: u64, b: u64| if condition != 0 { a } else { b })
+}
+
+fn copy_64_bit() -> StepFn {
+    lanewise!(Portable, |x: u64| x)
 }
 
 /// The step that fills a register, which is not wide, with the step's data.
-pub(super) fn constant(dtype: DType) -> Run {
+pub(super) fn constant(dtype: DType) -> StepFn {
     match dtype.size() {
         8 => |step, frame| frame.splat(step, step.data),
         _ => |step, frame| frame.splat(step, step.data as u32),
     }
-}
-
-/// The step that combines all lanes of a wide register. Its data is the identity of `op`.
-pub(super) fn fold<V: Vector>(op: ReduceOp, dtype: DType) -> Run {
-    macro_rules! floats {
-        ($combine:path) => {
-            |step, frame| vectorized!(V, fold_floats::<V>(step, frame, $combine))
-        };
-    }
-    match (op, dtype) {
-        (ReduceOp::Sum, DType::F32) => floats!(V::add),
-        (ReduceOp::Prod, DType::F32) => floats!(V::mul),
-        (ReduceOp::Min, DType::F32) => floats!(V::min),
-        (ReduceOp::Max, DType::F32) => floats!(V::max),
-        _ => fold_any(op, dtype),
-    }
-}
-
-fn fold_any(op: ReduceOp, dtype: DType) -> Run {
-    with_lane!(dtype, T => match op {
-        ReduceOp::Sum => |step, frame| fold_lanes::<T>(step, frame, ReduceOp::Sum),
-        ReduceOp::Prod => |step, frame| fold_lanes::<T>(step, frame, ReduceOp::Prod),
-        ReduceOp::Min => |step, frame| fold_lanes::<T>(step, frame, ReduceOp::Min),
-        ReduceOp::Max => |step, frame| fold_lanes::<T>(step, frame, ReduceOp::Max),
-    })
-}
-
-/// The step that combines the lanes that lie the step's data apart, and gives each of them the result.
-pub(super) fn unstack(op: ReduceOp, dtype: DType) -> Run {
-    with_lane!(dtype, T => match op {
-        ReduceOp::Sum => |step, frame| unstack_lanes::<T>(step, frame, ReduceOp::Sum),
-        ReduceOp::Prod => |step, frame| unstack_lanes::<T>(step, frame, ReduceOp::Prod),
-        ReduceOp::Min => |step, frame| unstack_lanes::<T>(step, frame, ReduceOp::Min),
-        ReduceOp::Max => |step, frame| unstack_lanes::<T>(step, frame, ReduceOp::Max),
-    })
-}
-
-fn unstack_lanes<T: Lane>(step: &Step, frame: &Frame, op: ReduceOp) {
-    let (from, to, rows) = (frame.address::<T>(step.args[0]), frame.address::<T>(step.out), step.data as usize);
-    for row in 0..rows {
-        let lanes = (row..frame.lanes).step_by(rows);
-        // SAFETY: both registers are wide, and hold lanes of this type.
-        unsafe {
-            let total = lanes.clone().skip(1).fold(*from.add(row), |total, lane| total.combine(op, *from.add(lane)));
-            lanes.for_each(|lane| *to.add(lane) = total);
-        }
-    }
-}
-
-/// The chunks of a fold's operand, with the identity in the lanes past the block's end.
-#[inline(always)]
-fn padded_chunks<'a, T: Lane>(step: &Step, frame: &'a Frame) -> &'a [[T; CHUNK]] {
-    let (lanes, start) = (frame.lanes, frame.address::<T>(step.args[0]));
-    // SAFETY: a wide register has a spare chunk, and the lanes past the block's end mean nothing.
-    unsafe {
-        if !lanes.is_multiple_of(CHUNK) {
-            start.add(lanes).cast::<[T; CHUNK]>().write([T::from_word(step.data); CHUNK]);
-        }
-        std::slice::from_raw_parts(start.cast(), lanes.div_ceil(CHUNK))
-    }
-}
-
-#[inline(always)]
-fn fold_lanes<T: Lane>(step: &Step, frame: &Frame, op: ReduceOp) {
-    let identity = T::from_word(step.data);
-    let mut totals = [identity; CHUNK];
-    for chunk in padded_chunks::<T>(step, frame) {
-        for (total, &lane) in totals.iter_mut().zip(chunk) {
-            *total = total.combine(op, lane);
-        }
-    }
-    frame.splat(step, totals.into_iter().fold(identity, |a, b| a.combine(op, b)));
-}
-
-#[inline(always)]
-fn fold_floats<V: Vector>(step: &Step, frame: &Frame, combine: impl Fn(V, V) -> V) {
-    const CHAINS: usize = 4;
-    let groups = padded_chunks::<f32>(step, frame).as_flattened().chunks_exact(CHAINS * V::LANES);
-    let mut totals = [V::bits(step.data as u32); CHAINS];
-    // SAFETY: each load lies in the slice that it is taken from.
-    unsafe {
-        for vector in groups.remainder().chunks_exact(V::LANES) {
-            totals[0] = combine(totals[0], V::load(vector.as_ptr()));
-        }
-        for group in groups {
-            for (chain, total) in totals.iter_mut().enumerate() {
-                *total = combine(*total, V::load(group.as_ptr().add(chain * V::LANES)));
-            }
-        }
-    }
-    let mut total = combine(combine(totals[0], totals[1]), combine(totals[2], totals[3]));
-    for _ in 0..V::LANES.ilog2() {
-        let [low, high] = total.zip(total);
-        total = combine(low, high);
-    }
-    frame.splat(step, total.to_array()[0]);
 }

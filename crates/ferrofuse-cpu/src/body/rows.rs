@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use ferrofuse_ir::{Body, Dims};
 
-use super::{Bytecode, lower};
-use crate::InstructionSet;
+use super::bytecode::Bytecode;
+use super::lower;
 use crate::memory::Address;
+use crate::simd::InstructionSet;
 
 /// A compiled body without a reduction, whose last axis runs along a row and whose others number the rows.
 pub(crate) struct RowBytecode {
@@ -17,27 +18,26 @@ pub(crate) struct RowBytecode {
 impl RowBytecode {
     /// The body has at least two axes.
     pub fn new(body: &Body, set: InstructionSet) -> RowBytecode {
-        RowBytecode { bytecode: lower::lower(body, true, set), row_dims: body.dims[..body.dims.len() - 1].into() }
+        RowBytecode { bytecode: lower::by_rows(body, set), row_dims: body.dims[..body.dims.len() - 1].into() }
     }
 
-    /// Runs some rows on this thread. Their accesses must lie in `params`, and no other thread may use what they write.
+    /// Runs some rows on this thread. Their accesses must are in `params`, and no other thread may use what they write.
     pub unsafe fn run(&self, params: &[Address], mut rows: Range<usize>) {
         let (bytecode, last) = (&self.bytecode, self.row_dims.len() - 1);
-        let (stage, height, columns) =
-            (&bytecode.stages[0], bytecode.space.lane_axes[0].1, bytecode.space.lane_axes[1].1);
-        bytecode.with_frame(params, |frame| {
-            frame.lanes = height * columns;
-            bytecode.execute(&stage.once, frame);
-            while !rows.is_empty() {
-                let mut rest = rows.start;
-                for (axis, &size) in self.row_dims.iter().enumerate().rev() {
-                    (rest, frame.point[axis]) = (rest / size, (rest % size) as i64);
-                }
-                let count = height.min(rows.len()).min(self.row_dims[last] - frame.point[last] as usize);
-                frame.lanes = count * columns;
-                bytecode.execute(&stage.each, frame);
-                rows.start += count;
+        let (pass, height, columns) =
+            (&bytecode.passes[0], bytecode.space.lane_axes[0].1, bytecode.space.lane_axes[1].1);
+        let (_registers, mut frame) = bytecode.frame(params);
+        frame.block.lanes = height * columns;
+        bytecode.execute(&pass.once, &frame);
+        while !rows.is_empty() {
+            let (point, mut rest) = (&mut frame.block.point[..], rows.start);
+            for (axis, &size) in self.row_dims.iter().enumerate().rev() {
+                (rest, point[axis]) = (rest / size, (rest % size) as i64);
             }
-        });
+            let count = height.min(rows.len()).min(self.row_dims[last] - point[last] as usize);
+            frame.block.lanes = count * columns;
+            bytecode.execute(&pass.each, &frame);
+            rows.start += count;
+        }
     }
 }

@@ -6,9 +6,9 @@
 use std::ops::Range;
 
 use ferrofuse_ir::Body;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
-use super::machine::{CHUNK, Frame};
+use super::register::CHUNK;
 
 /// The most points in a block.
 const BLOCK: usize = 1024;
@@ -16,7 +16,7 @@ const BLOCK: usize = 1024;
 const WHOLE_ROW: usize = 16 << 10;
 /// A block with this many points does not take in a further axis.
 const FULL_ENOUGH: usize = 256;
-/// Rows shorter than this are better run side by side.
+/// Rows shorter than this get a lane each.
 const SHORT_ROW: usize = 32;
 /// Rows are split into segments of at least this many points until there are [`ENOUGH_TASKS`].
 const SEGMENT: usize = 32 << 10;
@@ -25,13 +25,13 @@ const ENOUGH_TASKS: usize = 32;
 pub(super) struct Space {
     pub rank: usize,
     /// The axes that a block spans, with its size along each. That divides the axis, except for the first.
-    pub lane_axes: SmallVec<[(usize, usize); 4]>,
+    pub lane_axes: Vec<(usize, usize)>,
     /// The most points in a block.
     pub width: usize,
     /// Whether neighbouring lanes belong to different rows.
-    pub across: bool,
-    /// If so, how many points of each row a block holds. They lie `width / stacked` lanes apart.
-    pub stacked: usize,
+    pub across_rows: bool,
+    /// If so, how many points of each row a block holds. They are `width / points_per_row` lanes apart.
+    pub points_per_row: usize,
     /// The loops that number the rows, and those within a row.
     pub outer: Nest,
     pub inner: Nest,
@@ -39,9 +39,17 @@ pub(super) struct Space {
     pub segments: usize,
 }
 
+/// One block of a space.
+pub(super) struct Cursor {
+    /// Its first point.
+    pub point: SmallVec<[i64; 8]>,
+    /// The number of its points.
+    pub lanes: usize,
+}
+
 /// Loops that step from block to block, innermost first.
 pub(super) struct Nest {
-    loops: SmallVec<[Loop; 2]>,
+    loops: Vec<Loop>,
     pub count: usize,
 }
 
@@ -58,20 +66,21 @@ impl Space {
     pub fn new(body: &Body) -> Space {
         let rank = body.dims.len();
         let (outer_axes, row_axes) = (0..rank - body.row_axes, rank - body.row_axes..rank);
-        let across = runs_across(body);
+        let across_rows = runs_across(body);
         let row: usize = body.split_dims().1.iter().product();
-        let most = if !across && row <= WHOLE_ROW && wants_whole_rows(body) { row.max(BLOCK) } else { BLOCK };
-        let candidates = if across { outer_axes.clone() } else { row_axes.clone() };
-        let mut lane_axes = square(body).unwrap_or_else(|| span(&body.dims, candidates, most, across));
-        let stacked = if across { stacked_points(body) } else { 1 };
-        if stacked > 1 {
-            lane_axes.insert(0, (rank - 1, stacked));
+        let max_points =
+            if !across_rows && row <= WHOLE_ROW && wants_whole_rows(body) { row.max(BLOCK) } else { BLOCK };
+        let candidates = if across_rows { outer_axes.clone() } else { row_axes.clone() };
+        let mut lane_axes = square(body).unwrap_or_else(|| span(&body.dims, candidates, max_points, across_rows));
+        let points_per_row = if across_rows { row_points_per_block(body) } else { 1 };
+        if points_per_row > 1 {
+            lane_axes.insert(0, (rank - 1, points_per_row));
         }
         let width = lane_axes.iter().map(|&(_, size)| size).product();
         let (outer, inner) =
             (Nest::new(&body.dims, outer_axes, &lane_axes), Nest::new(&body.dims, row_axes, &lane_axes));
         let segments = (inner.count.saturating_mul(width) / SEGMENT).clamp(1, ENOUGH_TASKS.div_ceil(outer.count));
-        Space { rank, lane_axes, width, across, stacked, outer, inner, segments }
+        Space { rank, lane_axes, width, across_rows, points_per_row, outer, inner, segments }
     }
 
     /// For a body without a reduction: blocks of whole runs along the last axis, and a few along the one before.
@@ -79,9 +88,18 @@ impl Space {
         let rank = body.dims.len();
         let (rows, columns) = (body.dims[rank - 2], body.dims[rank - 1]);
         let height = (BLOCK / 2).div_ceil(columns).min(rows);
-        let lane_axes = smallvec![(rank - 2, height), (rank - 1, columns)];
+        let lane_axes = vec![(rank - 2, height), (rank - 1, columns)];
         let (outer, inner) = (Nest::new(&body.dims, 0..rank, &lane_axes), Nest::new(&body.dims, rank..rank, &[]));
-        Space { rank, lane_axes, width: height * columns, across: true, stacked: 1, outer, inner, segments: 1 }
+        Space {
+            rank,
+            lane_axes,
+            width: height * columns,
+            across_rows: true,
+            points_per_row: 1,
+            outer,
+            inner,
+            segments: 1,
+        }
     }
 
     /// The axes that a block spans, one bit each.
@@ -95,10 +113,10 @@ impl Space {
         next.map_or(0, |each| strides[each.axis] * each.step as i64)
     }
 
-    /// Moves a frame to the first block of the rows with this number.
-    pub fn enter(&self, block: usize, frame: &mut Frame) {
-        self.outer.seek(block, frame);
-        self.inner.seek(0, frame);
+    /// Moves a cursor to the first block of the rows with this number.
+    pub fn start_rows(&self, block: usize, cursor: &mut Cursor) {
+        self.outer.seek(block, cursor);
+        self.inner.seek(0, cursor);
     }
 }
 
@@ -115,15 +133,16 @@ fn runs_across(body: &Body) -> bool {
     strided(outer_axis) < strided(outer.len() + row_axis)
 }
 
-/// The points of each row that fill a block, where there are too few rows for that, as in a sum over pixels.
-fn stacked_points(body: &Body) -> usize {
+/// How many points of each row a block holds. It is more than 1 where the rows are too few to fill a block, as in a sum
+/// over pixels.
+fn row_points_per_block(body: &Body) -> usize {
     let (outer, row) = body.split_dims();
     let (rows, length) = (outer.iter().product::<usize>(), row.iter().product::<usize>());
     if !(2..FULL_ENOUGH).contains(&rows) || length < FULL_ENOUGH {
         return 1;
     }
-    let most = (BLOCK / 2 / rows).min(length / 8);
-    (1..=most).rfind(|&points| row[row.len() - 1].is_multiple_of(points)).unwrap_or(1)
+    let max_points = (BLOCK / 2 / rows).min(length / 8);
+    (1..=max_points).rfind(|&points| row[row.len() - 1].is_multiple_of(points)).unwrap_or(1)
 }
 
 /// Whether a body passes over its rows more than once, and is short enough for registers of a whole row.
@@ -134,21 +153,22 @@ fn wants_whole_rows(body: &Body) -> bool {
 }
 
 /// The axes of a square block, for a map that transposes. Such a block uses all of each cache line that it touches.
-fn square(body: &Body) -> Option<SmallVec<[(usize, usize); 4]>> {
+fn square(body: &Body) -> Option<Vec<(usize, usize)>> {
     let last = body.dims.len().checked_sub(1).filter(|&last| body.row_axes == 0 && body.dims[last] >= FULL_ENOUGH)?;
     let accesses = body.loads().chain(body.stores.iter().map(|store| &store.to));
     let mut strided = accesses.filter(|access| access.at.strides[last].unsigned_abs() >= CHUNK as u64);
     let other =
         strided.find_map(|access| (0..last).find(|&axis| access.at.strides[axis] == 1 && body.dims[axis] > 1))?;
     let side = (CHUNK..=4 * CHUNK).find(|&side| body.dims[last].is_multiple_of(side))?;
-    Some(smallvec![(other, body.dims[other].min(BLOCK / side)), (last, side)])
+    Some(vec![(other, body.dims[other].min(BLOCK / side)), (last, side)])
 }
 
-/// The trailing ones of `axes` that a block of up to `most` points spans.
-fn span(dims: &[usize], axes: Range<usize>, most: usize, may_stop: bool) -> SmallVec<[(usize, usize); 4]> {
-    let (mut spanned, mut width) = (SmallVec::new(), 1);
+/// The trailing axes among `axes` that a block of up to `max_points` points spans. With `may_stop` it stops at
+/// [`FULL_ENOUGH`] points.
+fn span(dims: &[usize], axes: Range<usize>, max_points: usize, may_stop: bool) -> Vec<(usize, usize)> {
+    let (mut spanned, mut width) = (Vec::new(), 1);
     for axis in axes.rev().filter(|&axis| dims[axis] > 1) {
-        let (size, room) = (dims[axis], most / width);
+        let (size, room) = (dims[axis], max_points / width);
         if room < 2 || (may_stop && width >= FULL_ENOUGH) {
             break;
         }
@@ -165,7 +185,7 @@ fn span(dims: &[usize], axes: Range<usize>, most: usize, may_stop: bool) -> Smal
 
 impl Nest {
     fn new(dims: &[usize], axes: Range<usize>, lane_axes: &[(usize, usize)]) -> Nest {
-        let mut loops = SmallVec::<[Loop; 2]>::new();
+        let mut loops = Vec::new();
         for axis in axes.rev().filter(|&axis| dims[axis] > 1) {
             let (step, lanes) = match lane_axes.iter().position(|&(spanned, _)| spanned == axis) {
                 None => (1, 0),
@@ -178,15 +198,14 @@ impl Nest {
         Nest { count: loops.iter().map(|each| each.count).product(), loops }
     }
 
-    /// Moves a frame to the block with this number.
-    #[inline]
-    pub fn seek(&self, mut block: usize, frame: &mut Frame) {
+    /// Moves a cursor to the block with this number.
+    pub fn seek(&self, mut block: usize, cursor: &mut Cursor) {
         for each in &self.loops {
             let along;
             (block, along) = if block < each.count { (0, block) } else { (block / each.count, block % each.count) };
-            frame.point[each.axis] = (along * each.step) as i64;
+            cursor.point[each.axis] = (along * each.step) as i64;
             if each.lanes > 0 {
-                frame.lanes = each.lanes * each.step.min(each.size - along * each.step);
+                cursor.lanes = each.lanes * each.step.min(each.size - along * each.step);
             }
         }
     }

@@ -1,64 +1,62 @@
-//! Convolutions: the loops of a matrix product, fed with lines that are gathered a few at a time.
+//! Convolutions as implicit GEMM: the loops of a matrix product, fed with lines that are gathered a few at a time.
 
 mod depthwise;
 mod gather;
-
-use std::ops::Range;
+mod task;
 
 use ferrofuse_ir::{Addressing, Convolution, Param, Product};
 
-use crate::InstructionSet;
+use crate::dense::DenseLoops;
 use crate::matmul::Blocks;
 use crate::memory::Address;
 use crate::output::Output;
 use crate::pool::{self, Cost};
-use crate::product::Products;
-use crate::program::Routine;
+use crate::routine::Routine;
+use crate::simd::InstructionSet;
 use gather::{Lines, Operand};
+use task::Task;
 
-pub(crate) struct Plan {
+pub(crate) struct ConvolutionRoutine {
     /// The input and the matrix.
     operands: [Addressing; 2],
     groups: usize,
-    /// The rows, the columns of one group, and the depth.
-    sizes: [usize; 3],
+    rows: usize,
+    /// The columns of one group.
+    columns: usize,
+    depth: usize,
     is_depthwise: bool,
-    products: &'static Products,
+    loops: &'static DenseLoops,
     output: Output,
 }
 
-/// Some rows and columns of some groups: either one group, or all columns.
-struct Task {
-    groups: Range<usize>,
-    rows: Range<usize>,
-    columns: Range<usize>,
-}
-
-impl Plan {
-    pub fn new(op: &Product, convolution: &Convolution, params: &[Param], set: InstructionSet) -> Plan {
-        Plan {
+impl ConvolutionRoutine {
+    pub fn new(op: &Product, convolution: &Convolution, params: &[Param], set: InstructionSet) -> ConvolutionRoutine {
+        let [rows, columns, depth] = convolution.sizes();
+        ConvolutionRoutine {
             operands: convolution.addressing(op),
             groups: convolution.groups,
-            sizes: convolution.sizes(),
+            rows,
+            columns,
+            depth,
             is_depthwise: convolution.is_depthwise(op),
-            products: Products::new(set, params[op.input.param].dtype),
+            loops: DenseLoops::new(set, params[op.input.param].dtype),
             output: Output::of(op, params, set),
         }
     }
 
     fn blocks(&self) -> Blocks {
-        Blocks::new(self.products, self.sizes[2], 1)
+        Blocks::new(self.loops, self.depth, 1)
     }
 
     /// Whether the rows go into panels, rather than the columns.
     fn packs_rows(&self) -> bool {
-        let [rows, columns, _] = self.sizes;
-        self.operands.iter().all(Addressing::is_depth_major) && (rows <= columns || columns < self.products.lanes / 2)
+        let Self { rows, columns, .. } = *self;
+        self.operands.iter().all(Addressing::is_depth_major) && (rows <= columns || columns < self.loops.lanes / 2)
     }
 
     /// The groups, the rows and the columns of each task.
     fn task_size(&self) -> [usize; 3] {
-        let ([rows, columns, _], wanted) = (self.sizes, pool::wanted_tasks().div_ceil(self.groups));
+        let (rows, columns, wanted) = (self.rows, self.columns, pool::wanted_tasks().div_ceil(self.groups));
         if self.is_depthwise {
             depthwise::task_size(self.groups, rows, columns)
         } else if self.packs_rows() {
@@ -71,42 +69,45 @@ impl Plan {
     }
 
     unsafe fn run_task(&self, task: &Task, params: &[Address]) {
-        let (products, width) = (self.products, self.sizes[1]);
-        let operands =
-            self.operands.each_ref().map(|each| Operand::new(each, params, task.groups.start, products.size));
+        let (loops, width) = (self.loops, self.columns);
+        let bind = |operand| Operand::new(operand, params, task.groups.start, loops.size);
+        let operands = [bind(&self.operands[0]), bind(&self.operands[1])];
         let columns = task.groups.start * width + task.columns.start..(task.groups.end - 1) * width + task.columns.end;
+        let mut tile = self.output.start_tile(params, &Vec::from_iter(task.rows.clone()), columns);
         // SAFETY: the kernel is verified, and these results belong to this task.
         unsafe {
-            self.output.write(params, task.rows.clone(), columns, |out| {
-                if self.is_depthwise {
-                    return depthwise::multiply(products, &operands, task, self.sizes[2], &out);
-                }
+            if self.is_depthwise {
+                depthwise::multiply(loops, &operands, task, self.depth, &tile.rows);
+            } else {
                 let rows = Lines::new(&operands[0], task.rows.clone());
                 let columns = Lines::new(&operands[1], task.columns.clone());
                 if self.packs_rows() {
-                    self.blocks().by_rows(&rows, &columns, out)
+                    self.blocks().by_rows(&rows, &columns, &mut tile.rows)
                 } else {
-                    self.blocks().by_columns(&rows, &columns, &out)
+                    self.blocks().by_columns(&rows, &columns, &tile.rows)
                 }
-            })
+            }
+            self.output.finish_tile(params, tile);
         }
     }
 }
 
-impl Routine for Plan {
+impl Routine for ConvolutionRoutine {
     fn cost(&self) -> Cost {
-        let [rows, columns, depth] = self.sizes;
-        self.products.cost(depth.saturating_mul((self.groups * columns).max(self.products.lanes)), rows) + 200
+        let Self { rows, columns, depth, .. } = *self;
+        self.loops.cost(depth.saturating_mul((self.groups * columns).max(self.loops.lanes)), rows) + 200
     }
 
     unsafe fn run(&self, params: &[Address]) {
-        let (whole, each) = ([self.groups, self.sizes[0], self.sizes[1]], self.task_size());
-        let counts = [0, 1, 2].map(|axis| whole[axis].div_ceil(each[axis]));
-        pool::for_each(counts.iter().product(), self.cost(), &|task| {
-            let part = |axis: usize, number: usize| number * each[axis]..whole[axis].min((number + 1) * each[axis]);
-            let (rest, row) = (task / counts[1], task % counts[1]);
-            let task =
-                Task { groups: part(0, rest / counts[2]), rows: part(1, row), columns: part(2, rest % counts[2]) };
+        let [groups, rows, columns] = self.task_size();
+        let (row_tasks, column_tasks) = (self.rows.div_ceil(rows), self.columns.div_ceil(columns));
+        let part = |number: usize, length: usize, whole: usize| number * length..whole.min((number + 1) * length);
+        pool::for_each(self.groups.div_ceil(groups) * column_tasks * row_tasks, self.cost(), &|number| {
+            let task = Task {
+                groups: part(number / row_tasks / column_tasks, groups, self.groups),
+                rows: part(number % row_tasks, rows, self.rows),
+                columns: part(number / row_tasks % column_tasks, columns, self.columns),
+            };
             // SAFETY: the caller vouches for the parameters.
             unsafe { self.run_task(&task, params) }
         });

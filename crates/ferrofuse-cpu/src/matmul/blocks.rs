@@ -3,30 +3,32 @@
 use std::array::from_fn;
 use std::ops::Range;
 
+use crate::dense::{DenseLoops, Panels, STRIP, TILE_ROWS, Tile, add_to_totals};
 use crate::memory::{Address, Scratch};
 use crate::packed::{Matrix, Workspace};
-use crate::product::{Panels, Products, STRIP, TILE_ROWS, Tile};
 
 /// The most words of each line that are packed at a time.
 const DEPTH: usize = 768;
 /// The most lines that a task puts into panels.
 const PANEL_LINES: usize = 256;
 /// The most words in them, without and with AVX-512, whose processors have larger L2 caches.
-const PANEL_WORDS: [usize; 2] = [64 << 10, 96 << 10];
+const PANEL_WORDS: usize = 64 << 10;
+const PANEL_WORDS_AVX512: usize = 96 << 10;
 /// The most lines of the other operand in a task.
 const TASK_LINES: usize = 12 * STRIP;
 /// The most parts of the lines whose products are added up in `f32`. The sums of such runs are added in `f64`.
 const RUN_PARTS: usize = 128;
 
 pub(crate) struct Blocks {
-    products: &'static Products,
+    loops: &'static DenseLoops,
     /// The elements of a line.
     length: usize,
     /// The words of it that are taken at a time. They alone decide the order of the sums.
     pub depth: usize,
 }
 
-/// The first elements of some lines, and the stride along them. Unless that is 1, the lines lie side by side.
+/// The first elements of some lines, and the stride along them. Unless that is 1, the lines are interleaved: each
+/// starts one element after the last.
 pub(super) struct Lines {
     pub starts: Vec<Address>,
     pub step: i64,
@@ -44,62 +46,67 @@ pub(super) struct PackedLines<'a> {
 pub(crate) trait Broadcast {
     fn count(&self) -> usize;
 
-    /// Points a tile at a part of the lines from `line` on. Tiles come in order, and share `spare`, which holds a strip.
-    unsafe fn aim(&self, tile: &mut Tile, line: usize, part: &Range<usize>, spare: *mut f32, products: &Products);
+    /// Points a tile at a part of the lines from `line` on. Tiles come in order, and share `buffer`, which holds a
+    /// strip.
+    unsafe fn set_tile_rows(
+        &self,
+        tile: &mut Tile,
+        line: usize,
+        part: &Range<usize>,
+        buffer: *mut f32,
+        loops: &DenseLoops,
+    );
 }
 
 /// Lines that can also go into panels.
 pub(crate) trait Pack: Broadcast {
     /// Gives a part of each of `lines` one lane of the panels.
-    unsafe fn pack(&self, lines: Range<usize>, part: &Range<usize>, to: Panels, products: &Products);
+    unsafe fn pack(&self, lines: Range<usize>, part: &Range<usize>, to: Panels, loops: &DenseLoops);
 
-    /// [`Broadcast::aim`] for lines that lie side by side, which are packed a strip at a time.
-    unsafe fn aim_at_strip(
+    /// [`Broadcast::set_tile_rows`] for interleaved lines, which are packed a strip at a time.
+    unsafe fn set_interleaved_tile_rows(
         &self,
         tile: &mut Tile,
         line: usize,
         part: &Range<usize>,
-        spare: *mut f32,
-        products: &Products,
+        buffer: *mut f32,
+        loops: &DenseLoops,
     ) {
-        // SAFETY: the caller vouches for the lines and the spare memory.
+        // SAFETY: the caller vouches for the lines and the scratch memory.
         unsafe {
             if line.is_multiple_of(STRIP) {
-                self.pack(line..self.count().min(line + STRIP), part, Panels::one(spare, STRIP), products);
+                self.pack(line..self.count().min(line + STRIP), part, Panels::one(buffer, STRIP), loops);
             }
-            (tile.rows, tile.step) = (from_fn(|i| spare.add(line % STRIP + i).cast_const()), STRIP);
+            (tile.rows, tile.step) = (from_fn(|i| buffer.add(line % STRIP + i).cast_const()), STRIP);
         }
     }
 }
 
 impl Blocks {
     /// For lines of `length` elements, whose parts are multiples of `unit`.
-    pub fn new(products: &'static Products, length: usize, unit: usize) -> Blocks {
-        let words = products.words(length);
-        Blocks {
-            products,
-            length,
-            depth: words.div_ceil(words.div_ceil(DEPTH)).next_multiple_of(products.lanes.max(unit)),
-        }
+    pub fn new(loops: &'static DenseLoops, length: usize, unit: usize) -> Blocks {
+        let words = loops.words(length);
+        Blocks { loops, length, depth: words.div_ceil(words.div_ceil(DEPTH)).next_multiple_of(loops.lanes.max(unit)) }
     }
 
-    /// How many of the lines that go into panels, and of the others, make one of about `wanted` tasks or more.
+    /// The lines of each task: of the `packed` ones that go into panels, and of the `other` ones. It aims at `wanted`
+    /// tasks or more.
     pub fn task_size(&self, packed: usize, other: usize, wanted: usize) -> [usize; 2] {
-        let panel = self.products.panel;
-        let room = PANEL_WORDS[usize::from(self.products.lanes >= 16)] / self.depth;
+        let panel = self.loops.panel;
+        let room = if self.loops.lanes >= 16 { PANEL_WORDS_AVX512 } else { PANEL_WORDS } / self.depth;
         let blocks = packed.div_ceil(room.min(PANEL_LINES) / panel * panel);
         let parts = wanted.div_ceil(blocks).max(other.div_ceil(TASK_LINES));
         [packed.div_ceil(blocks).next_multiple_of(panel), other.div_ceil(parts).next_multiple_of(STRIP).max(2 * STRIP)]
     }
 
-    /// Puts the rows into panels. `out` has the address of each row's results.
-    pub unsafe fn by_rows(&self, rows: &dyn Pack, columns: &dyn Broadcast, mut out: Vec<Address>) {
-        let products = self.products;
+    /// Puts the rows into panels. `out` has the address of each row's results, which is advanced past them.
+    pub unsafe fn by_rows(&self, rows: &dyn Pack, columns: &dyn Broadcast, out: &mut [Address]) {
+        let loops = self.loops;
         // SAFETY: the caller vouches for the lines and the results.
         unsafe {
             self.multiply(rows, columns, &mut |sums, stride, strip| {
-                (products.narrow_columns)(sums, stride, strip.len(), &out);
-                out.iter_mut().for_each(|row| *row = row.element(strip.len() as i64, products.size));
+                (loops.narrow_columns)(sums, stride, strip.len(), out);
+                out.iter_mut().for_each(|row| *row = row.element(strip.len() as i64, loops.size));
             });
         }
     }
@@ -110,7 +117,7 @@ impl Blocks {
         unsafe {
             self.multiply(columns, rows, &mut |sums, stride, strip| {
                 for (i, &to) in out[strip].iter().enumerate() {
-                    (self.products.narrow)(sums.add(i * stride), columns.count(), to);
+                    (self.loops.narrow)(sums.add(i * stride), columns.count(), to);
                 }
             });
         }
@@ -123,28 +130,29 @@ impl Blocks {
         other: &dyn Broadcast,
         finish: &mut dyn FnMut(*const f32, usize, Range<usize>),
     ) {
-        let (Blocks { products, length, depth }, lanes, count) = (self, lines.count(), other.count());
-        let stride = lanes.next_multiple_of(products.panel);
-        let in_one_pass = products.words(*length) <= *depth;
+        let (Blocks { loops, length, depth }, lanes, count) = (self, lines.count(), other.count());
+        let stride = lanes.next_multiple_of(loops.panel);
+        let in_one_pass = loops.words(*length) <= *depth;
         let held = if in_one_pass { STRIP } else { count.next_multiple_of(STRIP) };
-        let (_scratch, [start, spare, sums]) = Scratch::with_parts([stride * depth, STRIP * depth, held * stride]);
-        let panels = Panels { start, width: products.panel, stride: products.panel * depth };
-        let is_long = products.words(*length) > RUN_PARTS * depth;
+        let (_scratch, [start, buffer, sums]) = Scratch::with_parts([stride * depth, STRIP * depth, held * stride]);
+        let panels = Panels { start, width: loops.panel, stride: loops.panel * depth };
+        let is_long = loops.words(*length) > RUN_PARTS * depth;
         let mut totals = vec![0f64; if is_long { count * lanes } else { 0 }];
-        for (number, first) in (0..*length).step_by(depth * products.per_word).enumerate() {
+        for (number, first) in (0..*length).step_by(depth * loops.per_word).enumerate() {
             let (add, ends_run) = (number % RUN_PARTS > 0, number % RUN_PARTS == RUN_PARTS - 1);
-            let part = first..(first + depth * products.per_word).min(*length);
-            let (rows, words, upcoming) = ([spare.cast_const(); TILE_ROWS], products.words(part.len()), spare.cast());
-            let mut tile = Tile { rows, step: 1, panels, lanes, words, sums, stride, add, upcoming };
+            let part = first..(first + depth * loops.per_word).min(*length);
+            let (rows, words, prefetch_from) =
+                ([buffer.cast_const(); TILE_ROWS], loops.words(part.len()), buffer.cast());
+            let mut tile = Tile { rows, step: 1, panels, lanes, words, sums, stride, add, prefetch_from };
             // SAFETY: the caller vouches for the lines, and the scratch memory has room for each use.
             unsafe {
-                lines.pack(0..lanes, &part, panels, products);
+                lines.pack(0..lanes, &part, panels, loops);
                 for strip in (0..count).step_by(STRIP).map(|line| line..count.min(line + STRIP)) {
                     let sums = if in_one_pass { sums } else { sums.add(strip.start * stride) };
                     for line in strip.clone().step_by(TILE_ROWS) {
-                        other.aim(&mut tile, line, &part, spare, products);
+                        other.set_tile_rows(&mut tile, line, &part, buffer, loops);
                         tile.sums = sums.add((line - strip.start) * stride);
-                        (products.tile)(&tile);
+                        (loops.tile)(&tile);
                     }
                     if is_long && (ends_run || part.end == *length) {
                         add_to_totals(sums, stride, lanes, &mut totals[strip.start * lanes..strip.end * lanes]);
@@ -158,35 +166,23 @@ impl Blocks {
     }
 }
 
-/// Adds rows of `lanes` sums, `stride` apart, to their totals, and replaces each sum by its rounded total.
-pub(crate) unsafe fn add_to_totals(sums: *mut f32, stride: usize, lanes: usize, totals: &mut [f64]) {
-    for (row, totals) in totals.chunks_mut(lanes).enumerate() {
-        // SAFETY: the caller vouches for a row of sums for each row of totals.
-        let sums = unsafe { std::slice::from_raw_parts_mut(sums.add(row * stride), lanes) };
-        for (sum, total) in sums.iter_mut().zip(totals) {
-            *total += f64::from(*sum);
-            *sum = *total as f32;
-        }
-    }
-}
-
 impl Lines {
     /// The address of an element of a line, or of the last line.
-    fn at(&self, line: usize, element: usize, products: &Products) -> Address {
-        self.starts[line.min(self.starts.len() - 1)].element(element as i64 * self.step, products.size)
+    fn at(&self, line: usize, element: usize, loops: &DenseLoops) -> Address {
+        self.starts[line.min(self.starts.len() - 1)].element(element as i64 * self.step, loops.size)
     }
 }
 
 impl Pack for Lines {
-    unsafe fn pack(&self, lines: Range<usize>, part: &Range<usize>, to: Panels, products: &Products) {
+    unsafe fn pack(&self, lines: Range<usize>, part: &Range<usize>, to: Panels, loops: &DenseLoops) {
         // SAFETY: the caller vouches for the lines and the panels.
         unsafe {
             if self.step == 1 {
-                let starts: Vec<Address> = lines.map(|line| self.at(line, part.start, products)).collect();
-                (products.pack_lines)(&starts, part.len(), to);
+                let starts: Vec<Address> = lines.map(|line| self.at(line, part.start, loops)).collect();
+                (loops.pack_lines)(&starts, part.len(), to);
             } else {
-                let steps: Vec<Address> = part.clone().map(|element| self.at(lines.start, element, products)).collect();
-                (products.pack_steps)(&steps, lines.len(), to);
+                let steps: Vec<Address> = part.clone().map(|element| self.at(lines.start, element, loops)).collect();
+                (loops.pack_steps)(&steps, lines.len(), to);
             }
         }
     }
@@ -197,14 +193,21 @@ impl Broadcast for Lines {
         self.starts.len()
     }
 
-    unsafe fn aim(&self, tile: &mut Tile, line: usize, part: &Range<usize>, spare: *mut f32, products: &Products) {
-        tile.upcoming = self.at(line + TILE_ROWS, part.start, products).0;
-        // SAFETY: the caller vouches for the lines and the spare memory.
+    unsafe fn set_tile_rows(
+        &self,
+        tile: &mut Tile,
+        line: usize,
+        part: &Range<usize>,
+        buffer: *mut f32,
+        loops: &DenseLoops,
+    ) {
+        tile.prefetch_from = self.at(line + TILE_ROWS, part.start, loops).0;
+        // SAFETY: the caller vouches for the lines and the scratch memory.
         unsafe {
             if self.step == 1 {
-                tile.rows = products.tile_rows(from_fn(|i| self.at(line + i, part.start, products)), part.len(), spare);
+                tile.rows = loops.tile_rows(from_fn(|i| self.at(line + i, part.start, loops)), part.len(), buffer);
             } else {
-                self.aim_at_strip(tile, line, part, spare, products);
+                self.set_interleaved_tile_rows(tile, line, part, buffer, loops);
             }
         }
     }
@@ -215,11 +218,18 @@ impl Broadcast for PackedLines<'_> {
         self.lines.len()
     }
 
-    unsafe fn aim(&self, tile: &mut Tile, line: usize, part: &Range<usize>, spare: *mut f32, _: &Products) {
+    unsafe fn set_tile_rows(
+        &self,
+        tile: &mut Tile,
+        line: usize,
+        part: &Range<usize>,
+        buffer: *mut f32,
+        _: &DenseLoops,
+    ) {
         for (i, line) in self.lines.clone().skip(line).take(TILE_ROWS).enumerate() {
-            let words = spare.wrapping_add(i * tile.words);
-            // SAFETY: the caller vouches for the lines and the spare memory, and the workspace has room for a part.
-            unsafe { self.matrix.decode(self.params, line, part.clone(), &self.workspace, words) };
+            let words = buffer.wrapping_add(i * tile.words);
+            // SAFETY: the caller vouches for the lines and the scratch memory, and the workspace has room for a part.
+            unsafe { self.matrix.dequantize(self.params, line, part.clone(), &self.workspace, words) };
             tile.rows[i] = words;
         }
     }

@@ -1,16 +1,18 @@
-//! Products of a few rows with a matrix that is stored as `[in, out]`, which is read once, where it lies.
+//! Products of a few rows with a matrix that is stored as `[in, out]`, which is read once, in place.
 
+use crate::dense::{DenseLoops, WeightedSum, add_to_totals};
 use crate::memory::{Address, Scratch};
 use crate::pool;
-use crate::product::{Mix, Products};
 use crate::simd::MAX_LANES;
 
-/// The rows of the matrix that are read side by side.
+/// The rows of the matrix that are read concurrently.
 const STREAMS: usize = 8;
 /// The most of its rows whose products are added up in `f32`. The sums of such runs are added in `f64`.
 const RUN: usize = 4096;
-/// The fewest and the most bytes that a task reads of each. Memory is slow in shorter runs, and sums must stay in cache.
-const TASK_BYTES: [usize; 2] = [1 << 10, 8 << 10];
+/// The fewest and the most bytes that a task reads of each. Memory is slow in shorter runs, and sums must stay in
+/// cache.
+const MIN_TASK_BYTES: usize = 1 << 10;
+const MAX_TASK_BYTES: usize = 8 << 10;
 
 /// Some neighbouring columns of a matrix.
 pub(super) struct Columns {
@@ -21,15 +23,15 @@ pub(super) struct Columns {
     pub depth: usize,
 }
 
-/// How many of some columns, of elements of this size, make one task.
+/// The columns of each task, for `columns` columns of elements of `size` bytes.
 pub(super) fn columns_per_task(columns: usize, size: usize) -> usize {
-    let [fewest, most] = TASK_BYTES.map(|bytes| bytes / size);
+    let (fewest, most) = (MIN_TASK_BYTES / size, MAX_TASK_BYTES / size);
     let tasks = pool::wanted_tasks().min(columns / fewest).max(columns.div_ceil(most));
     columns.div_ceil(tasks).next_multiple_of(4 * MAX_LANES)
 }
 
 /// Each of `rows` must hold the columns' depth, and each of `out` have room for their count.
-pub(super) unsafe fn multiply(products: &Products, rows: &[Address], columns: &Columns, out: &[Address]) {
+pub(super) unsafe fn multiply(loops: &DenseLoops, rows: &[Address], columns: &Columns, out: &[Address]) {
     let Columns { start, stride, count, depth } = *columns;
     let [input_stride, sums_stride] = [depth.min(RUN), count].map(|length| length.next_multiple_of(MAX_LANES));
     let all_sums = rows.len() * sums_stride;
@@ -40,27 +42,27 @@ pub(super) unsafe fn multiply(products: &Products, rows: &[Address], columns: &C
         for first in (0..depth).step_by(RUN) {
             let length = RUN.min(depth - first);
             for (number, row) in rows.iter().enumerate() {
-                (products.widen)(row.element(first as i64, products.size), length, input.add(number * input_stride));
+                (loops.widen)(row.element(first as i64, loops.size), length, input.add(number * input_stride));
             }
             sums.write_bytes(0, all_sums);
             for line in (0..length).step_by(STREAMS) {
-                (products.mix)(&Mix {
+                (loops.weighted_sum)(&WeightedSum {
                     weights: input.add(line),
                     weights_stride: input_stride,
                     rows: rows.len(),
-                    matrix: start.element((first + line) as i64 * stride, products.size),
+                    matrix: start.element((first + line) as i64 * stride, loops.size),
                     matrix_stride: stride,
                     lines: STREAMS.min(length - line),
                     length: count,
-                    ahead: stride as isize * (STREAMS * products.size) as isize,
+                    ahead: stride as isize * (STREAMS * loops.size) as isize,
                     sums,
                     sums_stride,
                 });
             }
-            super::blocks::add_to_totals(sums, sums_stride, sums_stride, &mut totals);
+            add_to_totals(sums, sums_stride, sums_stride, &mut totals);
         }
         for (number, &to) in out.iter().enumerate() {
-            (products.narrow)(sums.add(number * sums_stride), count, to);
+            (loops.narrow)(sums.add(number * sums_stride), count, to);
         }
     }
 }

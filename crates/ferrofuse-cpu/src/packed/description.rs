@@ -1,6 +1,6 @@
 //! Formats as types, so that the loops for each are built from its description at compile time.
 
-use ferrofuse_ir::{Bits, Block, Encoding, Factor, Field, Format};
+use ferrofuse_ir::{Bits, Block, Encoding, Factor, Field, Format, Term};
 
 use crate::simd::bytes::{ByteDot, Fields, QUAD, UNIT};
 
@@ -9,8 +9,12 @@ pub(super) const GRID_ZERO: i32 = 64;
 
 pub(super) trait Description {
     const BLOCK: Block;
+    /// Parts of the block as scalars, so that a loop does not copy the whole description to read one.
+    const VALUES: usize = Self::BLOCK.values;
+    const BYTES: usize = Self::BLOCK.bytes;
+    const GROUPS: usize = Self::BLOCK.groups();
     /// The units of a block.
-    const UNITS: usize = Self::BLOCK.values / UNIT;
+    const UNITS: usize = Self::VALUES / UNIT;
     /// The unpacked code that stands for 0.
     const ZERO: i32 = zero(Self::BLOCK.codes);
     /// The bits of an unpacked code.
@@ -18,38 +22,62 @@ pub(super) trait Description {
         Encoding::ZeroPoint(_) => Self::BLOCK.codes.width(),
         _ => Self::ZERO.ilog2() as usize + 1,
     };
-    /// Whether the terms of each group lie in arrays of their own.
-    const BESIDE: bool = matches!(Self::BLOCK.scale.factor, Factor::External | Factor::ExternalE8M0);
+    /// Whether the scale and the bias of each group are in external arrays.
+    const EXTERNAL_SCALES: bool = matches!(Self::BLOCK.scale.factor, Factor::External | Factor::ExternalE8M0);
     /// Whether a group may be larger than the block's.
     const GROUP_VARIES: bool = false;
     /// Each entry of the codebook as an unpacked code.
     const CODEBOOK: [i8; 16] = unpacked_codebook(Self::BLOCK.codes);
-    const CODES: Positions = Positions::new(Self::BLOCK.codes);
-    const SCALES: Window = Window::new(Self::BLOCK.scale.multiplier, Self::BLOCK.bytes);
-    const BIASES: Window =
-        Window::new(if let Some(bias) = Self::BLOCK.bias { bias.multiplier } else { None }, Self::BLOCK.bytes);
+    /// The low bits of the codes, and the high ones. Those have a width of 0 if there are none.
+    const CODE_BITS: [CodeBits; 2] = {
+        let Field { low, high, .. } = Self::BLOCK.codes;
+        [CodeBits::new(low), CodeBits::new(if let Some(high) = high { high } else { Bits { width: 0, ..low } })]
+    };
+    /// How to read the scales and the biases, if their factors are `f16`.
+    const TERMS: [F16Term; 2] =
+        [F16Term::new(Some(Self::BLOCK.scale), Self::BYTES), F16Term::new(Self::BLOCK.bias, Self::BYTES)];
 }
 
-/// Something to make from a description.
+/// Something that is built for each description. [`specialize`] picks the one for a format.
 pub(super) trait Specialize {
     fn of<D: Description>() -> Self;
 }
 
-/// Where each sixteenth code of a block lies: the low bits, and the high ones.
+/// Where some bits of each code of a block are.
 #[derive(Clone, Copy)]
-pub(super) struct Positions {
-    pub low: [usize; 16],
-    pub high: [usize; 16],
+pub(super) struct CodeBits {
+    pub width: usize,
+    pub arrangement: Arrangement,
+    /// The position in bits of every sixteenth code.
+    pub positions: [usize; 16],
 }
 
-/// The 16 bytes of a block that hold the multipliers of a term, and how to read each eight of them.
-pub(super) struct Window {
-    pub start: usize,
+/// How the bits of consecutive codes follow each other.
+#[derive(Clone, Copy)]
+pub(super) enum Arrangement {
+    /// Eight bytes hold eight codes in their low nibbles, and the next eight in their high ones.
+    SplitNibbles,
+    /// At the same place in consecutive bytes.
+    Layers,
+    /// One after another, without gaps.
+    Stream,
+}
+
+/// How to read a scale or a bias whose factor is an `f16` in the block.
+pub(super) struct F16Term {
+    pub factor_byte: usize,
+    /// XORed into the factor.
+    pub sign_bit: u16,
+    /// The first of the 16 bytes that hold the multipliers, and how to extract each eight of those.
+    pub window: usize,
     pub eights: [Fields; 2],
+    /// Whether the multipliers are signed, and their zero point once they are made unsigned.
+    pub signed: bool,
+    pub zero: i32,
 }
 
 /// The codes of an affine format are one stream, whatever its groups are.
-struct Affine<const BITS: usize>;
+pub(super) struct Affine<const BITS: usize>;
 
 impl<const BITS: usize> Description for Affine<BITS> {
     const BLOCK: Block = Block::of(Format::Affine { bits: BITS, group: UNIT });
@@ -133,31 +161,36 @@ const fn unpacked_codebook(codes: Field) -> [i8; 16] {
     unpacked
 }
 
-/// What must be taken from each unpacked code before a vector multiplies it: nothing, or its top bit.
+/// What must be subtracted from each unpacked code before a vector multiplies it: 128 if the instruction takes signed
+/// bytes and the codes fill them, and else 0.
 pub(super) const fn offset<V: ByteDot, D: Description>() -> u8 {
     if V::SIGNED && D::BITS == 8 { 128 } else { 0 }
 }
 
-impl Positions {
-    const fn new(field: Field) -> Positions {
-        let mut positions = Positions { low: [0; 16], high: [0; 16] };
-        let mut i = 0;
-        while 16 * i < field.low.count() {
-            positions.low[i] = field.low.position(16 * i);
-            if let Some(high) = field.high {
-                positions.high[i] = high.position(16 * i);
-            }
+impl CodeBits {
+    const fn new(bits: Bits) -> CodeBits {
+        let arrangement = match (bits.runs[2].stride, bits.runs[2].count, bits.width) {
+            (8, 8, 4) => Arrangement::SplitNibbles,
+            (8, ..) => Arrangement::Layers,
+            _ => Arrangement::Stream,
+        };
+        let (mut positions, mut i) = ([0; 16], 0);
+        while 16 * i < bits.count() {
+            positions[i] = bits.position(16 * i);
             i += 1;
         }
-        positions
+        CodeBits { width: bits.width, arrangement, positions }
     }
 }
 
-impl Window {
-    const fn new(field: Option<Field>, block_bytes: usize) -> Window {
+impl F16Term {
+    const fn new(term: Option<Term>, block_bytes: usize) -> F16Term {
         let none = Fields { bytes: [0; UNIT], masks: [0; UNIT], multipliers: [0; UNIT], shifts: [0; UNIT] };
-        let Some(Field { low, high, encoding: Encoding::ZeroPoint(_) | Encoding::Signed }) = field else {
-            return Window { start: 0, eights: [none; 2] };
+        let unused = F16Term { factor_byte: 0, sign_bit: 0, window: 0, eights: [none; 2], signed: false, zero: 0 };
+        let Some(Term { factor: Factor::Half(factor_byte), multiplier, negated, .. }) = term else { return unused };
+        let factor = F16Term { factor_byte, sign_bit: (negated as u16) << 15, ..unused };
+        let Some(field @ Field { low, high, encoding: Encoding::ZeroPoint(_) | Encoding::Signed }) = multiplier else {
+            return factor;
         };
         let high = if let Some(high) = high { high } else { Bits { width: 0, ..low } };
         let start = min(block_bytes - 16, min(low.start, high.start) / 8);
@@ -170,7 +203,7 @@ impl Window {
             (fields.multipliers[at], fields.shifts[at]) = (1, (below % 8) as u8);
             if high.width > 0 {
                 (fields.bytes[at + 1], fields.masks[at + 1]) = ((above / 8) as u8, mask(high.width, above));
-                // Whichever part lies too low for the other is moved up.
+                // Whichever part is too low for the other is moved up.
                 let lift = (above % 8).saturating_sub(below % 8 + low.width);
                 fields.multipliers[at] <<= lift;
                 fields.multipliers[at + 1] = 1 << (below % 8 + lift + low.width - above % 8);
@@ -179,11 +212,17 @@ impl Window {
             }
             code += 1;
         }
-        Window { start, eights }
+        F16Term {
+            window: start,
+            eights,
+            signed: matches!(field.encoding, Encoding::Signed),
+            zero: zero(field),
+            ..factor
+        }
     }
 }
 
-/// So many bits from a position on, within their byte.
+/// The mask of `width` bits from a bit position on, within their byte.
 const fn mask(width: usize, position: usize) -> u8 {
     u8::MAX >> (8 - width) << (position % 8)
 }

@@ -6,38 +6,38 @@
 use ferrofuse_ir::{Encoding, Field, Format, Grid, Signs};
 
 use super::description::{Description, GRID_ZERO, named};
-use super::unpack::{Unpack, Unpacked, fetch_ahead, write_each_term};
-use crate::memory::Address;
+use super::unpack::{AHEAD, UnpackCodes, UnpackScales, prefetch_block, unpack_each_scale};
 use crate::simd::unrolled;
 
 /// A 1 in each byte.
 const ONES: u64 = u64::MAX / 0xff;
 const ZEROS: u64 = GRID_ZERO as u64 * ONES;
 
-/// Gives eight integers of a grid their signs, and adds [`GRID_ZERO`] to each: `(bytes ^ flip) + add`.
+/// Applies signs to eight integers of a grid, and adds [`GRID_ZERO`] to each: `(bytes ^ flip) + add`.
 ///
 /// The results have seven bits, so no byte carries into the next.
 #[derive(Clone, Copy)]
-struct Change {
+struct SignChange {
     flip: u64,
     add: u64,
 }
 
 /// The change for each eight signs.
-static SIGNS: [Change; 256] = negations(false);
-/// The same for the first seven signs, where the count of all eight is even.
-static EVEN_SIGNS: [Change; 256] = negations(true);
+static SIGNS: [SignChange; 256] = negations(false);
+/// The same for seven stored signs, where the eighth makes the number of negative ones even.
+static EVEN_SIGNS: [SignChange; 256] = negations(true);
 /// The changes that add 1 and -1 to integers of either sign, whose lowest seven bits are given.
-static OFFSETS: [Change; 2] = [Change { flip: ZEROS, add: ONES }, Change { flip: ZEROS, add: ONES.wrapping_neg() }];
+static OFFSETS: [SignChange; 2] =
+    [SignChange { flip: ZEROS, add: ONES }, SignChange { flip: ZEROS, add: ONES.wrapping_neg() }];
 
 /// `None` for a format without a grid.
-pub(super) fn unpacker(format: Format) -> Option<Unpack> {
+pub(super) fn unpackers(format: Format) -> Option<(UnpackCodes, UnpackScales)> {
     macro_rules! choose {
         ($($name:ident)+) => {
             match format {
                 $(Format::$name => {
                     named!(Named = $name);
-                    Some(unpack::<Named>)
+                    Some((unpack_codes::<Named>, unpack_each_scale::<Named>))
                 })+
                 _ => None,
             }
@@ -46,20 +46,16 @@ pub(super) fn unpacker(format: Format) -> Option<Unpack> {
     choose!(IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S)
 }
 
-unsafe fn unpack<D: Description>(from: Address, values: usize, to: Unpacked) {
-    for number in 0..values / D::BLOCK.values {
-        let to = to.after(number * D::BLOCK.values, number * D::BLOCK.groups());
-        // SAFETY: the caller vouches for the blocks, and for room for their codes and scales.
+unsafe fn unpack_codes<D: Description>(blocks: *const u8, values: usize, to: *mut u8) {
+    for number in 0..values / D::VALUES {
+        // SAFETY: the caller vouches for the blocks, and for room for their codes.
         unsafe {
-            let block = std::slice::from_raw_parts(from.0.add(number * D::BLOCK.bytes), D::BLOCK.bytes);
-            fetch_ahead::<D>(block.as_ptr());
-            unrolled!(unit < D::UNITS, {
-                unrolled!(quarter < 4, {
-                    let eight = 4 * unit + quarter;
-                    *to.codes.add(8 * eight).cast() = eight_codes::<D>(block, eight).to_le_bytes();
-                });
-            });
-            write_each_term::<D>(block, &D::BLOCK.scale, to.scales);
+            let block = std::slice::from_raw_parts(blocks.add(number * D::BYTES), D::BYTES);
+            let to = to.add(number * D::VALUES).cast::<[u8; 8]>();
+            prefetch_block::<D>(block.as_ptr().wrapping_add(AHEAD));
+            for unit in 0..D::UNITS {
+                unrolled!(i < 4, max 4, *to.add(4 * unit + i) = eight_codes::<D>(block, 4 * unit + i).to_le_bytes());
+            }
         }
     }
 }
@@ -69,7 +65,7 @@ unsafe fn unpack<D: Description>(from: Address, values: usize, to: Unpacked) {
 fn eight_codes<D: Description>(block: &[u8], eight: usize) -> u64 {
     let Encoding::Grid(grid, signs) = D::BLOCK.codes.encoding else { return 0 };
     let (entries, stored) = (entries(block, &D::BLOCK.codes, grid, eight), signs.bits().read(block, eight) as usize);
-    let (entries, Change { flip, add }) = match signs {
+    let (entries, SignChange { flip, add }) = match signs {
         Signs::Each(_) => (entries, SIGNS[stored]),
         Signs::EvenParity(_) => (entries, EVEN_SIGNS[stored]),
         Signs::Offset(_) => (entries & (0x7f * ONES), OFFSETS[stored]),
@@ -89,8 +85,8 @@ fn entries(block: &[u8], codes: &Field, grid: Grid, eight: usize) -> u64 {
 }
 
 /// An integer is negated as in two's complement: its seven bits are flipped, and 1 is added.
-const fn negations(even: bool) -> [Change; 256] {
-    let (mut table, mut at) = ([Change { flip: ZEROS, add: 0 }; 256], 0);
+const fn negations(even: bool) -> [SignChange; 256] {
+    let (mut table, mut at) = ([SignChange { flip: ZEROS, add: 0 }; 256], 0);
     while at < 8 * 256 {
         let (stored, code) = (at / 8, at % 8);
         let sign = if even && code == 7 { usize::count_ones(stored) as usize } else { stored >> code };

@@ -1,19 +1,21 @@
-//! One task of a large product in integers: its rows are quantised into panels, and strips of lines pass by those.
+//! One task of a large product in integers: its rows are quantised into panels, which are multiplied by one strip of
+//! unpacked lines after another.
 
 use std::ops::Range;
 
-use super::quantize::QuantizedRow;
-use super::tile::{CODES_STRIDE, DEPTH, Panel, TERMS_STRIDE, Tiles};
-use super::{Matrix, Unpacked, Workspace};
+use super::matrix::{Matrix, Workspace};
+use super::tile::{CODES_STRIDE, DEPTH, Panel, TERMS_STRIDE, Tiles, VECTORS};
+use super::unpack::Unpacked;
+use crate::dense::{Panels, STRIP};
 use crate::memory::{Address, Scratch};
-use crate::product::{Panels, STRIP};
+use crate::simd::MAX_LANES;
 use crate::simd::bytes::{QUAD, UNIT};
 
 /// Whole rows, in panels.
 struct QuantizedRows {
     _scratch: Scratch,
     first: Panel,
-    /// The lanes of a panel, the numbers in a row, and the numbers of each sum.
+    /// The lanes of a panel, the values in a row, and the values in each of its sums.
     width: usize,
     length: usize,
     step: usize,
@@ -23,30 +25,32 @@ impl QuantizedRows {
     /// Each of `rows` must be as long as a line.
     unsafe fn new(matrix: &Matrix, rows: &[Address]) -> QuantizedRows {
         let (width, length, step) = (matrix.loops.panel, matrix.length, matrix.block.group.min(UNIT));
-        let words = [QUAD, UNIT, step].map(|numbers| length / numbers);
-        let (_scratch, [bytes, scales, sums]) =
-            Scratch::with_parts(words.map(|words| words * rows.len().next_multiple_of(width)));
+        let padded = rows.len().next_multiple_of(width) * length;
+        let (_scratch, [bytes, scales, sums]) = Scratch::with_parts([padded / QUAD, padded / UNIT, padded / step]);
         let panels = QuantizedRows { _scratch, first: Panel { bytes, scales, sums }, width, length, step };
         for (number, rows) in rows.chunks(width).enumerate() {
-            // SAFETY: the caller vouches for the rows, and the scratch memory has room for their words.
+            // SAFETY: the caller vouches for the rows.
+            let (rows, to) = (unsafe { matrix.quantize_rows(rows) }, panels.panel(number, 0));
+            let [mut bytes, mut scales, mut sums] = [[Address(std::ptr::null_mut()); VECTORS * MAX_LANES]; 3];
+            for lane in 0..width {
+                // The unused lanes repeat the last row.
+                let row = &rows[lane.min(rows.len() - 1)];
+                bytes[lane] = row.bytes;
+                scales[lane] = Address(row.scales_of(UNIT).cast());
+                sums[lane] = Address(row.sums_of(step).cast());
+            }
+            // SAFETY: the scratch memory has room for the words of each part.
             unsafe {
-                let quantize = |&row| QuantizedRow::new(matrix, row);
-                let (rows, to): (Vec<_>, _) = (rows.iter().map(quantize).collect(), panels.from(number, 0));
-                for (part, to) in [to.bytes, to.scales, to.sums].into_iter().enumerate() {
-                    let start = |row: &QuantizedRow| {
-                        Address([row.bytes.at(0), row.scales_of(UNIT), row.sums_of(step)][part].cast())
-                    };
-                    // Spare lanes repeat rows.
-                    let starts: Vec<Address> = rows.iter().cycle().take(width).map(start).collect();
-                    (matrix.words.pack_lines)(&starts, words[part], Panels::one(to, width));
-                }
+                (matrix.words.pack_lines)(&bytes[..width], length / QUAD, Panels::one(to.bytes, width));
+                (matrix.words.pack_lines)(&scales[..width], length / UNIT, Panels::one(to.scales, width));
+                (matrix.words.pack_lines)(&sums[..width], length / step, Panels::one(to.sums, width));
             }
         }
         panels
     }
 
-    /// A panel, from one of its numbers on.
-    fn from(&self, panel: usize, number: usize) -> Panel {
+    /// A panel, from one value of its rows on.
+    fn panel(&self, panel: usize, number: usize) -> Panel {
         let at =
             |start: *mut f32, numbers: usize| start.wrapping_add((panel * self.length + number) / numbers * self.width);
         let Panel { bytes, scales, sums } = self.first;
@@ -55,15 +59,17 @@ impl QuantizedRows {
 }
 
 impl Matrix {
-    /// Writes the products of many rows with some lines, rounded to elements. `out` has the address of each row's.
+    /// Writes the products of many rows with some lines, rounded to elements.
+    ///
+    /// `out` has the address of each row's results, which is advanced past them.
     pub unsafe fn multiply_in_panels(
         &self,
         params: &[Address],
         rows: &[Address],
         lines: Range<usize>,
-        mut out: Vec<Address>,
+        out: &mut [Address],
     ) {
-        let Matrix { length, block, loops, products, .. } = self;
+        let Matrix { length, block, loops, dense, .. } = self;
         let depth = length.div_ceil(length.div_ceil(DEPTH)).next_multiple_of(block.values);
         let stride = rows.len().next_multiple_of(loops.panel);
         let workspace = Workspace::new(STRIP * CODES_STRIDE, STRIP * TERMS_STRIDE);
@@ -96,14 +102,14 @@ impl Matrix {
                             count: strip.len(),
                             length: part.len(),
                             group: block.group,
-                            panel: panels.from(panel, part.start),
+                            panel: panels.panel(panel, part.start),
                             sums: sums.add(panel * loops.panel),
                             stride,
                         });
                     }
                 }
-                (products.narrow_columns)(sums, stride, strip.len(), &out);
-                out.iter_mut().for_each(|row| *row = row.element(strip.len() as i64, products.size));
+                (dense.narrow_columns)(sums, stride, strip.len(), out);
+                out.iter_mut().for_each(|row| *row = row.element(strip.len() as i64, dense.size));
             }
         }
     }

@@ -1,29 +1,31 @@
-//! Rows of an input as bytes, with one scale for every [`UNIT`] of them.
+//! Dynamic quantisation of input rows to signed bytes, with one scale for every [`UNIT`] values.
 
-use super::Matrix;
+use crate::dense::DenseLoops;
 use crate::memory::{Address, Scratch};
 use crate::simd::MAX_LANES;
 use crate::simd::bytes::{Codes, QUAD, UNIT};
 
-/// Groups have `1 << SMALLEST_GROUP` numbers, or twice that and so on, in `GROUP_SIZES` sizes.
+/// Sums are kept for `GROUP_SIZES` sizes of group: `1 << SMALLEST_GROUP` values, twice that, and so on.
 const SMALLEST_GROUP: u32 = 4;
 const GROUP_SIZES: usize = 4;
 
+/// [`QuantizedRow::fill`] for one instruction set.
+pub(super) type Quantize = unsafe fn(&QuantizedRow, &[[f32; UNIT]]);
+
 /// All parts are padded with zeros to whole vectors.
-pub(crate) struct QuantizedRow {
+pub(super) struct QuantizedRow {
     _scratch: Scratch,
     pub(super) bytes: Address,
     /// The scale of each half of a unit, and `stride` further that of each unit.
     scales: Address,
-    /// For each size of group in turn, `stride` apart, the sum of each group's numbers.
+    /// For each size of group in turn, `stride` apart, the sum of each group's values.
     sums: Address,
     stride: usize,
 }
 
 impl QuantizedRow {
-    /// `row` must be as long as a line of the matrix.
-    pub(super) unsafe fn new(matrix: &Matrix, row: Address) -> QuantizedRow {
-        let Matrix { length, products, .. } = *matrix;
+    /// `row` must hold `length` elements of the type of `dense`.
+    pub(super) unsafe fn new(row: Address, length: usize, dense: &DenseLoops, quantize: Quantize) -> QuantizedRow {
         let lanes = (length / QUAD).next_multiple_of(MAX_LANES);
         let stride = (length >> SMALLEST_GROUP).next_multiple_of(MAX_LANES);
         let (_scratch, [floats, parts @ ..]) = Scratch::with_parts([length, lanes, 2 * stride, GROUP_SIZES * stride]);
@@ -32,8 +34,8 @@ impl QuantizedRow {
         // SAFETY: the caller's promise. The parts have these sizes, and follow each other.
         unsafe {
             parts[0].write_bytes(0, lanes + (2 + GROUP_SIZES) * stride);
-            (products.widen)(row, length, floats);
-            (matrix.loops.quantize)(&quantized, std::slice::from_raw_parts(floats.cast(), length / UNIT));
+            (dense.widen)(row, length, floats);
+            quantize(&quantized, std::slice::from_raw_parts(floats.cast(), length / UNIT));
         }
         quantized
     }
@@ -54,17 +56,17 @@ impl QuantizedRow {
         ((group.ilog2() - SMALLEST_GROUP) as usize * self.stride) as i64
     }
 
-    /// Each unit gets the nearest multiples of a scale, which a NaN makes NaN. The parts must have room for them.
+    /// Rounds each unit to multiples of its scale, which is NaN if a value is. The row's parts must have room for them.
     pub(super) unsafe fn fill<C: Codes>(&self, units: &[[f32; UNIT]]) {
-        C::enter(
+        C::with_features(
             #[inline(always)]
             move || {
                 // SAFETY: the caller's promise.
                 let sums = unsafe { std::slice::from_raw_parts_mut(self.sums.at::<f32>(0), GROUP_SIZES * self.stride) };
                 for ((unit, floats), sums) in units.iter().enumerate().zip(sums.as_chunks_mut().0) {
-                    let largest = C::largest(floats);
+                    let max_abs = C::max_abs(floats);
                     let (scale, (bytes, halves)) =
-                        (largest / 127.0, C::rounded(floats, (127.0 / largest).min(f32::MAX)));
+                        (max_abs / 127.0, C::quantize(floats, (127.0 / max_abs).min(f32::MAX)));
                     *sums = halves.map(|sum| scale * sum as f32);
                     // SAFETY: the caller's promise.
                     unsafe {

@@ -1,29 +1,40 @@
-//! Takes blocks of any format apart.
+//! Unpacks the codes, scales and biases of any format without a grid.
 
-use ferrofuse_ir::{Bits, Encoding, Factor, Field, Term};
+use ferrofuse_ir::{Encoding, Factor};
 
-use super::description::{Description, Positions, Window, zero};
-use crate::memory::Address;
+use super::description::{Arrangement, Description};
 use crate::simd::bytes::{Codes, UNIT, spread_codes};
 use crate::simd::{CACHE_LINE, prefetch, unrolled};
 
-/// How far ahead of its use memory is asked for, in bytes.
-const AHEAD: usize = 3 << 10;
+/// The prefetch distance, in bytes.
+pub(super) const AHEAD: usize = 3 << 10;
 const LOW_NIBBLES: u64 = 0x0f0f_0f0f_0f0f_0f0f;
 
-/// Numbers in one form for all formats: each is `scale · (code - zero) + bias`, with the terms of its group.
+/// Values in one form for all formats: each is `scale · (code - zero) + bias`, with the scale and the bias of its
+/// group.
 #[derive(Clone, Copy)]
-pub(crate) struct Unpacked {
+pub(super) struct Unpacked {
     pub codes: *mut u8,
     pub scales: *mut f32,
     pub biases: *mut f32,
 }
 
-/// Unpacks the blocks that hold so many numbers. It writes only the terms that lie in them.
-pub(super) type Unpack = unsafe fn(from: Address, values: usize, to: Unpacked);
+/// The blocks of a line, and the scale and the bias of each of its groups.
+#[derive(Clone, Copy)]
+pub(super) struct PackedLine {
+    pub blocks: *const u8,
+    pub scales: *mut f32,
+    pub biases: *mut f32,
+}
+
+/// Writes the codes of the blocks that hold `values` values.
+pub(super) type UnpackCodes = unsafe fn(blocks: *const u8, values: usize, to: *mut u8);
+
+/// Writes the scales and biases that are stored in the blocks of the first `values` values of each line.
+pub(super) type UnpackScales = unsafe fn(lines: &[PackedLine], values: usize);
 
 impl Unpacked {
-    /// The same memory, from so many codes and terms on.
+    /// The same memory, advanced by `codes` codes and `terms` scales and biases.
     #[inline(always)]
     pub fn after(self, codes: usize, terms: usize) -> Unpacked {
         Unpacked {
@@ -34,144 +45,168 @@ impl Unpacked {
     }
 }
 
-pub(super) unsafe fn unpack<C: Codes, D: Description>(from: Address, values: usize, to: Unpacked) {
-    C::enter(
+pub(super) unsafe fn unpack_codes<C: Codes, D: Description>(blocks: *const u8, values: usize, to: *mut u8) {
+    C::with_features(
         #[inline(always)]
         move || {
-            let blocks = values / D::BLOCK.values;
-            // SAFETY: the caller vouches for the blocks, and for room for their codes and terms.
-            unsafe {
-                for block in 0..blocks {
-                    let (from, to) = (from.0.add(block * D::BLOCK.bytes), to.codes.add(block * D::BLOCK.values));
-                    fetch_ahead::<D>(from);
-                    unrolled!(unit < D::UNITS, *to.add(unit * UNIT).cast() = codes::<C, D>(from, unit).to_bytes());
+            for block in 0..values / D::VALUES {
+                // SAFETY: the caller vouches for the blocks, and for room for their codes.
+                unsafe {
+                    let (from, to) = (blocks.add(block * D::BYTES), to.add(block * D::VALUES).cast::<[u8; UNIT]>());
+                    prefetch_block::<D>(from.wrapping_add(AHEAD));
+                    unrolled!(unit < D::UNITS, max 8, *to.add(unit) = codes::<C, D>(from, unit).to_bytes());
                 }
-                terms::<C, D>(from.0, blocks, to);
             }
         },
     )
 }
 
-/// Asks for the memory of a block that lies some way after this one.
 #[inline(always)]
-pub(super) fn fetch_ahead<D: Description>(block: *const u8) {
-    for line in 0..D::BLOCK.bytes.div_ceil(CACHE_LINE) {
-        prefetch(block.wrapping_add(AHEAD + line * CACHE_LINE));
-    }
+pub(super) fn prefetch_block<D: Description>(block: *const u8) {
+    unrolled!(i < D::BYTES.div_ceil(CACHE_LINE), max 4, prefetch(block.wrapping_add(i * CACHE_LINE)));
 }
 
 /// One unit of a block's codes. `unit` should be a constant.
+///
+/// This is inlined hundreds of times, so it branches with `if const`: the branches not taken are then never compiled.
 #[inline(always)]
 pub(super) unsafe fn codes<C: Codes, D: Description>(block: *const u8, unit: usize) -> C {
-    let (field, Positions { low, high }) = (D::BLOCK.codes, &D::CODES);
     // SAFETY: the caller vouches for the block.
-    unsafe {
-        let mut codes: C = read_unit(block, field.low, [low[2 * unit], low[2 * unit + 1]]);
-        if let Some(bits) = field.high {
-            codes = codes.below(read_unit(block, bits, [high[2 * unit], high[2 * unit + 1]]), field.low.width);
-        }
-        if let Encoding::Codebook(_) = field.encoding { codes.look_up(&D::CODEBOOK) } else { unsigned(codes, field) }
+    let mut codes = unsafe { read_bits::<C, D, 0>(block, unit) };
+    if const { D::CODE_BITS[1].width > 0 } {
+        // SAFETY: as above.
+        codes = codes.with_high_bits(unsafe { read_bits::<C, D, 1>(block, unit) }, const { D::CODE_BITS[0].width });
+    }
+    if const { matches!(D::BLOCK.codes.encoding, Encoding::Codebook(_)) } {
+        codes.lookup(&D::CODEBOOK)
+    } else if const { matches!(D::BLOCK.codes.encoding, Encoding::Signed) } {
+        codes.flip_top_bit()
+    } else {
+        codes
     }
 }
 
-/// The integers that the bits of a field without a codebook stand for, plus its [`zero`].
+/// The low bits of a unit's codes if `PART` is 0, and the high ones if it is 1.
 #[inline(always)]
-fn unsigned<C: Codes>(bits: C, field: Field) -> C {
-    if let Encoding::Signed = field.encoding { bits.flip() } else { bits }
-}
-
-/// The bits of a unit whose halves start at these positions. They lie a byte apart, or else one after another.
-#[inline(always)]
-unsafe fn read_unit<C: Codes>(block: *const u8, bits: Bits, [first, second]: [usize; 2]) -> C {
-    // SAFETY: the caller vouches for the block, in which these bits lie.
+unsafe fn read_bits<C: Codes, D: Description, const PART: usize>(block: *const u8, unit: usize) -> C {
+    let (width, positions) = (const { D::CODE_BITS[PART].width }, const { &D::CODE_BITS[PART].positions });
+    let (first, second) = (positions[2 * unit % 16], positions[(2 * unit + 1) % 16]);
+    // SAFETY: the caller vouches for the block, which holds these bits.
     unsafe {
         let start = block.add(first / 8);
-        match (bits.runs[2].stride, bits.width) {
-            (8, 4) if bits.runs[2].count == 8 => {
-                let [a, b] = [start, block.add(second / 8)].map(|half| u64::from_le_bytes(*half.cast()));
-                C::from_words([a & LOW_NIBBLES, a >> 4 & LOW_NIBBLES, b & LOW_NIBBLES, b >> 4 & LOW_NIBBLES])
+        if const { matches!(D::CODE_BITS[PART].arrangement, Arrangement::SplitNibbles) } {
+            let (a, b) = (u64::from_le_bytes(*start.cast()), u64::from_le_bytes(*block.add(second / 8).cast()));
+            C::from_words([a & LOW_NIBBLES, a >> 4 & LOW_NIBBLES, b & LOW_NIBBLES, b >> 4 & LOW_NIBBLES])
+        } else if const { matches!(D::CODE_BITS[PART].arrangement, Arrangement::Layers) } {
+            C::from_layers([start, block.add(second / 8)], [first % 8, second % 8], width)
+        } else if const { D::CODE_BITS[PART].width == 4 } {
+            C::from_nibbles(start)
+        } else if const { D::CODE_BITS[PART].width == 1 } {
+            C::from_bits(u32::from_le_bytes(*start.cast()))
+        } else {
+            C::from_words([
+                eight_of_stream(start, width, 0),
+                eight_of_stream(start, width, 1),
+                eight_of_stream(start, width, 2),
+                eight_of_stream(start, width, 3),
+            ])
+        }
+    }
+}
+
+/// The codes `8 · eight..` of a unit that is a stream of `width` bits each, with a byte for each.
+#[inline(always)]
+unsafe fn eight_of_stream(unit: *const u8, width: usize, eight: usize) -> u64 {
+    // The read of eight bytes must stay within the unit.
+    let byte = (eight * width).min(4 * width - 8);
+    // SAFETY: the caller vouches for the unit.
+    let bits = u64::from_le_bytes(unsafe { *unit.add(byte).cast() });
+    spread_codes(bits >> (8 * (eight * width - byte)), width)
+}
+
+/// `None` if a format has no scales in its blocks.
+pub(super) const fn scales_unpacker<C: Codes, D: Description>() -> Option<UnpackScales> {
+    match D::BLOCK.scale.factor {
+        Factor::External | Factor::ExternalE8M0 => None,
+        Factor::Half(_) => Some(unpack_f16_scales::<C, D>),
+        _ => Some(unpack_each_scale::<D>),
+    }
+}
+
+/// Computes the scales one by one, so it serves every instruction set. A factor for the whole row counts as 1.
+pub(super) unsafe fn unpack_each_scale<D: Description>(lines: &[PackedLine], values: usize) {
+    for line in lines {
+        for number in 0..values / D::VALUES {
+            // SAFETY: the caller vouches for the blocks, and for room for their scales.
+            unsafe {
+                let block = std::slice::from_raw_parts(line.blocks.add(number * D::BYTES), D::BYTES);
+                let factor = const { &D::BLOCK.scale.factor }.read(block, 1.0) * const { D::BLOCK.scale.constant() };
+                let to = line.scales.add(number * D::GROUPS);
+                unrolled!(group < D::GROUPS, max 16, *to.add(group) = factor * multiplier::<D>(block, group));
             }
-            (8, width) => C::from_layers([start, block.add(second / 8)], [first % 8, second % 8], width),
-            (_, 4) => C::from_nibbles(start),
-            (_, 1) => C::from_bits(u32::from_le_bytes(*start.cast())),
-            (_, width) => {
-                let mut words = [0; 4];
-                for (i, word) in words.iter_mut().enumerate() {
-                    // Each read of eight bytes stays within the unit.
-                    let byte = (i * width).min(4 * width - 8);
-                    *word =
-                        spread_codes(u64::from_le_bytes(*start.add(byte).cast()) >> (8 * (i * width - byte)), width);
+        }
+    }
+}
+
+/// Not `inline(always)`, so that it is reduced to this format's case before it is copied for each group.
+#[inline]
+fn multiplier<D: Description>(block: &[u8], group: usize) -> f32 {
+    if let Some(field) = const { &D::BLOCK.scale.multiplier } { field.read(block, group) } else { 1.0 }
+}
+
+/// For formats whose factors are `f16`. Small blocks have one group each, and are converted four at a time.
+unsafe fn unpack_f16_scales<C: Codes, D: Description>(lines: &[PackedLine], values: usize) {
+    C::with_features(
+        #[inline(always)]
+        move || {
+            let blocks = values / D::VALUES;
+            let fours = if const { D::UNITS == 1 } { blocks / 4 } else { 0 };
+            for line in lines {
+                // SAFETY: the caller vouches for the blocks, and for room for their scales and biases.
+                unsafe {
+                    if const { D::UNITS == 1 } {
+                        for four in 0..fours {
+                            write_terms::<C, D, 4>(line, 4 * four);
+                        }
+                    }
+                    for block in 4 * fours..blocks {
+                        write_terms::<C, D, 1>(line, block);
+                    }
                 }
-                C::from_words(words)
             }
-        }
-    }
+        },
+    )
 }
 
-/// Writes the scales and biases that lie in some blocks.
+/// Writes the scales and biases of `N` blocks from `block` on.
 #[inline(always)]
-pub(super) unsafe fn terms<C: Codes, D: Description>(start: *const u8, blocks: usize, to: Unpacked) {
-    let (in_fours, groups) = (if const { D::UNITS == 1 } { blocks / 4 * 4 } else { 0 }, const { D::BLOCK.groups() });
-    // SAFETY: the caller vouches for the blocks, and for room for their terms.
-    unsafe {
-        for four in 0..in_fours / 4 {
-            terms_of::<C, D, 4>(start.add(4 * four * D::BLOCK.bytes), to.after(0, 4 * four));
-        }
-        for block in in_fours..blocks {
-            terms_of::<C, D, 1>(start.add(block * D::BLOCK.bytes), to.after(0, block * groups));
-        }
-    }
-}
-
-/// The same for `N` blocks: up to four with one group each, or else one.
-#[inline(always)]
-unsafe fn terms_of<C: Codes, D: Description, const N: usize>(start: *const u8, to: Unpacked) {
+unsafe fn write_terms<C: Codes, D: Description, const N: usize>(line: &PackedLine, block: usize) {
     // SAFETY: the caller's promise.
     unsafe {
-        if const { matches!(D::BLOCK.scale.factor, Factor::E8M0(_) | Factor::ExternalPerRow) } {
-            for number in 0..N {
-                let block = std::slice::from_raw_parts(start.add(number * D::BLOCK.bytes), D::BLOCK.bytes);
-                write_each_term::<D>(block, &D::BLOCK.scale, to.scales.add(number));
-            }
-            return;
-        }
-        write_term::<C, D, N>(start, D::BLOCK.scale, &D::SCALES, to.scales);
-        if let Some(bias) = D::BLOCK.bias {
-            write_term::<C, D, N>(start, bias, &D::BIASES, to.biases);
+        let start = line.blocks.add(block * D::BYTES);
+        write_term::<C, D, N, 0>(start, line.scales.add(block * D::GROUPS));
+        if const { D::BLOCK.bias.is_some() } {
+            write_term::<C, D, N, 1>(start, line.biases.add(block * D::GROUPS));
         }
     }
 }
 
-/// Writes a term of one block, group by group. A factor beside the row counts as 1.
+/// Writes the scales if `TERM` is 0, and the biases if it is 1.
 #[inline(always)]
-pub(super) unsafe fn write_each_term<D: Description>(block: &[u8], term: &Term, to: *mut f32) {
-    let factor = term.factor.read(block, 1.0) * term.constant();
-    unrolled!(group < D::BLOCK.groups(), {
-        let multiplier = if let Some(field) = &term.multiplier { field.read(block, group) } else { 1.0 };
-        // SAFETY: the caller vouches for room for the groups.
-        unsafe { *to.add(group) = factor * multiplier };
-    });
-}
-
-/// Writes a term whose factor is an `f16`, eight groups or four blocks at a time.
-#[inline(always)]
-unsafe fn write_term<C: Codes, D: Description, const N: usize>(
-    start: *const u8,
-    term: Term,
-    window: &Window,
-    to: *mut f32,
-) {
-    let Factor::Half(at) = term.factor else { return };
-    let mut bits = [0; 4];
+unsafe fn write_term<C: Codes, D: Description, const N: usize, const TERM: usize>(start: *const u8, to: *mut f32) {
+    let (byte, sign) = const { (D::TERMS[TERM].factor_byte, D::TERMS[TERM].sign_bit) };
+    let mut factors = [0; 4];
     // SAFETY: the caller vouches for the blocks, and for room for their groups.
     unsafe {
-        for (block, bits) in bits.iter_mut().enumerate().take(N) {
-            *bits = u16::from_le_bytes(*start.add(block * D::BLOCK.bytes + at).cast()) ^ u16::from(term.negated) << 15;
+        unrolled!(i < N, max 4, factors[i] = u16::from_le_bytes(*start.add(i * D::BYTES + byte).cast()) ^ sign);
+        if const { D::GROUPS == 1 } {
+            return to.copy_from_nonoverlapping(C::convert_f16(factors).as_ptr(), N);
         }
-        let Some(field) = term.multiplier else { return to.copy_from_nonoverlapping(C::halves(bits).as_ptr(), N) };
-        for (eight, &fields) in window.eights.iter().enumerate().take(D::BLOCK.groups() / 8) {
-            let multipliers = unsigned(C::from_fields(start.add(window.start), fields), field);
-            *to.add(8 * eight).cast() = multipliers.multiples(zero(field), bits[0]);
-        }
+        unrolled!(eight < D::GROUPS / 8, max 2, {
+            let fields = const { &D::TERMS[TERM].eights }[eight];
+            let bits = C::from_fields(start.add(const { D::TERMS[TERM].window }), fields);
+            let multipliers = if const { D::TERMS[TERM].signed } { bits.flip_top_bit() } else { bits };
+            *to.add(8 * eight).cast() = multipliers.dequantize(const { D::TERMS[TERM].zero }, factors[0]);
+        });
     }
 }

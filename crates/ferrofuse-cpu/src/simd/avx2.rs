@@ -2,8 +2,9 @@
 
 use std::arch::x86_64::*;
 
-use super::Vector;
-use super::bytes::{ByteDot, Codes, Fields, QUAD, UNIT};
+use super::bytes::{ByteDot, Codes, Fields, UNIT};
+use super::macros::{intrinsics, operators};
+use super::vector::Vector;
 
 /// Eight lanes.
 #[derive(Clone, Copy)]
@@ -36,7 +37,7 @@ impl Vector for Avx2 {
     type Mask = __m256;
 
     #[inline(always)]
-    fn enter<R>(work: impl FnOnce() -> R) -> R {
+    fn with_features<R>(work: impl FnOnce() -> R) -> R {
         // SAFETY: this type is only used where `is_available` holds.
         unsafe { enabled(work) }
     }
@@ -94,10 +95,11 @@ impl Vector for Avx2 {
 impl ByteDot for Avx2 {
     type Codes = __m256i;
     const SIGNED: bool = true;
+    const NARROW_SUMS: bool = true;
 
     #[inline(always)]
-    fn enter_dots<R>(work: impl FnOnce() -> R) -> R {
-        <Avx2 as Vector>::enter(work)
+    fn with_dot_features<R>(work: impl FnOnce() -> R) -> R {
+        <Avx2 as Vector>::with_features(work)
     }
 
     #[inline(always)]
@@ -116,9 +118,9 @@ impl ByteDot for Avx2 {
     }
 
     intrinsics! {
-        unsafe fn spread(groups: *const f32, shift: u32) -> Self = match shift {
+        unsafe fn broadcast_groups(groups: *const f32, shift: u32) -> Self = match shift {
             4 => {
-                let four = Self(_mm256_loadu2_m128(groups, groups)).pinned();
+                let four = Self(_mm256_loadu2_m128(groups, groups)).barrier();
                 Self(_mm256_permutevar_ps(four.0, _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1)))
             }
             _ => Self::splat(*groups),
@@ -126,23 +128,18 @@ impl ByteDot for Avx2 {
     }
 
     intrinsics! {
-        fn pinned(self) -> Self = Self(pinned(self.0));
+        fn barrier(self) -> Self = Self(barrier(self.0));
     }
 
     #[inline(always)]
-    fn capacity(bits: usize) -> usize {
-        if bits < 8 { (1 << 7 >> bits).min(UNIT / QUAD) } else { UNIT / QUAD }
-    }
-
-    #[inline(always)]
-    fn total(self, bits: usize) -> Self {
+    fn widen_sums(self, bits: usize) -> Self {
         if bits < 8 { Self::from_integers(add_pairs(self.integers())) } else { self }
     }
 }
 
 #[inline]
 #[target_feature(enable = "avx2")]
-fn pinned(mut vector: __m256) -> __m256 {
+fn barrier(mut vector: __m256) -> __m256 {
     // SAFETY: there is no instruction.
     unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) vector, options(nomem, nostack, preserves_flags)) };
     vector
@@ -154,8 +151,8 @@ intrinsics! {
 
 impl Codes for __m256i {
     #[inline(always)]
-    fn enter<R>(work: impl FnOnce() -> R) -> R {
-        <Avx2 as Vector>::enter(work)
+    fn with_features<R>(work: impl FnOnce() -> R) -> R {
+        <Avx2 as Vector>::with_features(work)
     }
 
     intrinsics! {
@@ -171,7 +168,7 @@ impl Codes for __m256i {
         unsafe fn from_fields(from: *const u8, fields: Fields) -> Self = {
             let [bytes, masks, multipliers, shifts]: [Self; 4] =
                 bytemuck::cast([fields.bytes, fields.masks, fields.multipliers, fields.shifts]);
-            let window = Avx2::from_integers(_mm256_loadu2_m128i(from.cast(), from.cast())).pinned().integers();
+            let window = Avx2::from_integers(_mm256_loadu2_m128i(from.cast(), from.cast())).barrier().integers();
             let parts = _mm256_and_si256(_mm256_shuffle_epi8(window, bytes), masks);
             _mm256_srlv_epi32(_mm256_maddubs_epi16(parts, multipliers), shifts)
         };
@@ -185,17 +182,17 @@ impl Codes for __m256i {
             _mm256_min_epu8(own, _mm256_set1_epi8(1))
         };
         fn from_words(words: [u64; 4]) -> Self = std::mem::transmute::<[u64; 4], Self>(words);
-        fn below(self, high: Self, width: usize) -> Self =
+        fn with_high_bits(self, high: Self, width: usize) -> Self =
             _mm256_or_si256(self, _mm256_sllv_epi32(high, _mm256_set1_epi32(width as i32)));
-        fn flip(self) -> Self = _mm256_xor_si256(self, _mm256_set1_epi8(i8::MIN));
-        fn look_up(self, book: &[i8; 16]) -> Self =
-            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(book.as_ptr().cast())), self);
+        fn flip_top_bit(self) -> Self = _mm256_xor_si256(self, _mm256_set1_epi8(i8::MIN));
+        fn lookup(self, codebook: &[i8; 16]) -> Self =
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(codebook.as_ptr().cast())), self);
         fn to_bytes(self) -> [u8; UNIT] = std::mem::transmute::<Self, [u8; UNIT]>(self);
-        fn multiples(self, zero: i32, factor: u16) -> [f32; 8] = {
+        fn dequantize(self, zero: i32, factor: u16) -> [f32; 8] = {
             let integers = _mm256_sub_epi32(_mm256_and_si256(self, _mm256_set1_epi32(0xff)), _mm256_set1_epi32(zero));
             bytemuck::cast(_mm256_mul_ps(_mm256_cvtepi32_ps(integers), _mm256_cvtph_ps(_mm_set1_epi16(factor as i16))))
         };
-        fn largest(floats: &[f32; UNIT]) -> f32 = {
+        fn max_abs(floats: &[f32; UNIT]) -> f32 = {
             let ([a, b, c, d], magnitude) = (bytemuck::cast::<_, [Self; 4]>(*floats), _mm256_set1_epi32(i32::MAX));
             let eight = _mm256_max_epi32(
                 _mm256_max_epi32(_mm256_and_si256(a, magnitude), _mm256_and_si256(b, magnitude)),
@@ -205,19 +202,19 @@ impl Codes for __m256i {
             let two = _mm_max_epi32(four, _mm_unpackhi_epi64(four, four));
             _mm_cvtss_f32(_mm_castsi128_ps(_mm_max_epi32(two, _mm_srli_epi64::<32>(two))))
         };
-        fn rounded(floats: &[f32; UNIT], factor: f32) -> (Self, [i32; 2]) = {
+        fn quantize(floats: &[f32; UNIT], factor: f32) -> (Self, [i32; 2]) = {
             let ([a, b, c, d], factor) = (bytemuck::cast::<_, [__m256; 4]>(*floats), _mm256_set1_ps(factor));
             let shuffled = _mm256_packs_epi16(
                 _mm256_packs_epi32(_mm256_cvtps_epi32(_mm256_mul_ps(a, factor)), _mm256_cvtps_epi32(_mm256_mul_ps(b, factor))),
                 _mm256_packs_epi32(_mm256_cvtps_epi32(_mm256_mul_ps(c, factor)), _mm256_cvtps_epi32(_mm256_mul_ps(d, factor))),
             );
             let bytes = _mm256_permutevar8x32_epi32(shuffled, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-            let quarters = _mm256_sad_epu8(bytes.flip(), _mm256_setzero_si256());
+            let quarters = _mm256_sad_epu8(bytes.flip_top_bit(), _mm256_setzero_si256());
             let halves = _mm256_add_epi32(quarters, _mm256_unpackhi_epi64(quarters, quarters));
             let sums: [i32; 8] = bytemuck::cast(_mm256_sub_epi32(halves, _mm256_set1_epi32(128 * 16)));
             (bytes, [sums[0], sums[4]])
         };
-        fn halves(bits: [u16; 4]) -> [f32; 4] = {
+        fn convert_f16(bits: [u16; 4]) -> [f32; 4] = {
             let [a, b, c, d] = bits;
             bytemuck::cast(_mm_cvtph_ps(_mm_setr_epi16(a as i16, b as i16, c as i16, d as i16, 0, 0, 0, 0)))
         };

@@ -2,12 +2,13 @@
 
 use std::arch::x86_64::*;
 
-use super::Vector;
 use super::bytes::ByteDot;
+use super::macros::{intrinsics, operators};
+use super::vector::Vector;
 
-/// Sixteen lanes. With `PAIRS`, products take two `bf16` in each lane.
+/// Sixteen lanes. With `BF16_DOT`, products take two `bf16` in each lane.
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512<const PAIRS: bool>(__m512);
+pub(crate) struct Avx512<const BF16_DOT: bool>(__m512);
 
 /// Whether the processor has everything that `Avx512<false>` uses.
 pub(crate) fn is_available() -> bool {
@@ -19,7 +20,7 @@ pub(crate) fn is_available() -> bool {
 }
 
 /// Whether the processor has everything that `Avx512<true>` uses.
-pub(crate) fn has_pairs() -> bool {
+pub(crate) fn has_bf16_dot() -> bool {
     is_available() && is_x86_feature_detected!("avx512bf16")
 }
 
@@ -29,15 +30,15 @@ fn enabled<R>(work: impl FnOnce() -> R) -> R {
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
-fn enabled_with_pairs<R>(work: impl FnOnce() -> R) -> R {
+fn enabled_with_bf16_dot<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
-operators!([const PAIRS: bool] Avx512<PAIRS>:
+operators!([const BF16_DOT: bool] Avx512<BF16_DOT>:
     Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps,
     BitAnd bitand _mm512_and_ps, BitOr bitor _mm512_or_ps, BitXor bitxor _mm512_xor_ps);
 
-impl<const PAIRS: bool> Avx512<PAIRS> {
+impl<const BF16_DOT: bool> Avx512<BF16_DOT> {
     intrinsics! {
         fn integers(self) -> __m512i = _mm512_castps_si512(self.0);
         fn from_integers(lanes: __m512i) -> Self = Self(_mm512_castsi512_ps(lanes));
@@ -46,16 +47,16 @@ impl<const PAIRS: bool> Avx512<PAIRS> {
     }
 }
 
-impl<const PAIRS: bool> Vector for Avx512<PAIRS> {
+impl<const BF16_DOT: bool> Vector for Avx512<BF16_DOT> {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
-    const PER_WORD: usize = if PAIRS { 2 } else { 1 };
+    const PER_WORD: usize = if BF16_DOT { 2 } else { 1 };
     type Mask = __mmask16;
 
     #[inline(always)]
-    fn enter<R>(work: impl FnOnce() -> R) -> R {
-        // SAFETY: this type is only used where `is_available` holds, and with `PAIRS` where `has_pairs` does.
-        unsafe { if PAIRS { enabled_with_pairs(work) } else { enabled(work) } }
+    fn with_features<R>(work: impl FnOnce() -> R) -> R {
+        // SAFETY: this type is only used where `is_available` holds, and with `BF16_DOT` where `has_bf16_dot` does.
+        unsafe { if const { BF16_DOT } { enabled_with_bf16_dot(work) } else { enabled(work) } }
     }
 
     intrinsics! {
@@ -74,8 +75,11 @@ impl<const PAIRS: bool> Vector for Avx512<PAIRS> {
     intrinsics! {
         fn splat(value: f32) -> Self = Self(_mm512_set1_ps(value));
         fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm512_fmadd_ps(self.0, factor.0, addend.0));
-        fn dot_add(self, other: Self, addend: Self) -> Self =
-            if PAIRS { Self(_mm512_dpbf16_ps(addend.0, self.pairs(), other.pairs())) } else { self.mul_add(other, addend) };
+        fn dot_add(self, other: Self, addend: Self) -> Self = if const { BF16_DOT } {
+            Self(_mm512_dpbf16_ps(addend.0, self.pairs(), other.pairs()))
+        } else {
+            self.mul_add(other, addend)
+        };
         fn scale(self, n: Self) -> Self = Self(_mm512_scalef_ps(self.0, n.0));
         fn sqrt(self) -> Self = Self(_mm512_sqrt_ps(self.0));
         fn floor(self) -> Self = Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(self.0));
@@ -122,7 +126,7 @@ fn enabled_with_byte_dots<R>(work: impl FnOnce() -> R) -> R {
 
 #[inline]
 #[target_feature(enable = "avx512f")]
-fn pinned(mut vector: __m512) -> __m512 {
+fn barrier(mut vector: __m512) -> __m512 {
     // SAFETY: there is no instruction.
     unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) vector, options(nomem, nostack, preserves_flags)) };
     vector
@@ -132,7 +136,7 @@ impl ByteDot for Avx512<false> {
     type Codes = __m256i;
 
     #[inline(always)]
-    fn enter_dots<R>(work: impl FnOnce() -> R) -> R {
+    fn with_dot_features<R>(work: impl FnOnce() -> R) -> R {
         // SAFETY: this trait is only used where `has_byte_dots` holds.
         unsafe { enabled_with_byte_dots(work) }
     }
@@ -142,11 +146,11 @@ impl ByteDot for Avx512<false> {
             Self::from_integers(_mm512_inserti64x4::<1>(_mm512_castsi256_si512(unit(2 * number)), unit(2 * number + 1)));
         fn add_products(self, codes: Self, input: Self, _bits: usize) -> Self =
             Self::from_integers(_mm512_dpbusd_epi32(self.integers(), codes.integers(), input.integers()));
-        fn pinned(self) -> Self = Self(pinned(self.0));
+        fn barrier(self) -> Self = Self(barrier(self.0));
     }
 
     intrinsics! {
-        unsafe fn spread(groups: *const f32, shift: u32) -> Self = {
+        unsafe fn broadcast_groups(groups: *const f32, shift: u32) -> Self = {
             let bytes = _mm512_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28, 32, 36, 40, 44, 48, 52, 56, 60);
             let group = _mm512_srlv_epi32(bytes, _mm512_set1_epi32(shift as i32));
             Self(_mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(groups)), group))

@@ -2,15 +2,10 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, FRAC_PI_2, LOG2_E};
 
-use super::{MAX_LANES, Vector};
+use super::macros::unrolled;
+use super::vector::{MANTISSA_BITS, MAX_LANES, ROUNDER, SIGN, Vector, power_of_two};
 
-/// The sign bit of an `f32`.
-pub(crate) const SIGN: u32 = 0x8000_0000;
-const MANTISSA_BITS: i32 = 23;
-
-/// Adding this rounds a small number to a whole one, which then stands in the lowest bits.
-pub(crate) const ROUNDER: f32 = 12_582_912.0;
-/// ln 2 in two parts. The first is so short that its multiples are exact.
+/// ln 2 in two parts, for Cody-Waite range reduction. The first has so few bits that its multiples are exact.
 const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 /// π/2 in three parts.
 const QUARTER_TURN: [f32; 3] = [FRAC_PI_2, -4.371_139e-8, -1.715_124_5e-15];
@@ -36,31 +31,23 @@ const LN_ERFC: [f32; 8] = [
     -2.057_275_2e-5,
 ];
 
-/// `2ⁿ` for whole `n` from -126 to 127.
-#[inline(always)]
-pub(crate) fn power_of_two<V: Vector>(n: V) -> V {
-    (n + V::splat(ROUNDER + 127.0)).shift_left(MANTISSA_BITS)
-}
-
-/// The polynomial with these coefficients, lowest power first.
+/// The polynomial with these coefficients, lowest power first, by Horner's rule.
 #[inline(always)]
 fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
     let mut sum = V::splat(coefficients[N - 1]);
-    for i in (0..N - 1).rev() {
-        sum = sum.mul_add(x, V::splat(coefficients[i]));
-    }
+    unrolled!(i < N - 1, max 8, sum = sum.mul_add(x, V::splat(coefficients[N - 2 - i])));
     sum
 }
 
 /// `magnitude`, which is not negative, with the sign of `x`.
 #[inline(always)]
-fn signed_like<V: Vector>(x: V, magnitude: V) -> V {
+fn copy_sign<V: Vector>(x: V, magnitude: V) -> V {
     magnitude | (x & V::bits(SIGN))
 }
 
-/// `n` and `p` such that `eˣ = 2ⁿ (1 + p)`.
+/// Range reduction: `n` and `p` such that `eˣ = 2ⁿ (1 + p)`.
 #[inline(always)]
-fn split_exp<V: Vector>(x: V) -> (V, V) {
+fn reduce_exp<V: Vector>(x: V) -> (V, V) {
     let n = x.mul_add(V::splat(LOG2_E), V::splat(ROUNDER)) - V::splat(ROUNDER);
     let r = n.mul_add(V::splat(-LN_2[1]), n.mul_add(V::splat(-LN_2[0]), x));
     (n, (r * r).mul_add(polynomial(r, EXP), r))
@@ -68,21 +55,21 @@ fn split_exp<V: Vector>(x: V) -> (V, V) {
 
 #[inline(always)]
 pub(crate) fn exp<V: Vector>(x: V) -> V {
-    let (n, p) = split_exp(x.at_least(V::splat(-104.5)).at_most(V::splat(89.0)));
+    let (n, p) = reduce_exp(x.at_least(V::splat(-104.5)).at_most(V::splat(89.0)));
     (p + V::splat(1.0)).scale(n)
 }
 
 /// `eˣ` for `x` up to 0, with 0 for results too small to count in a softmax.
 #[inline(always)]
-pub(crate) fn exp_of_score<V: Vector>(x: V) -> V {
-    let (n, p) = split_exp(x);
+pub(crate) fn exp_nonpositive<V: Vector>(x: V) -> V {
+    let (n, p) = reduce_exp(x);
     let scale = power_of_two(n);
     V::select(x.lt(V::splat(-80.0)), V::zero(), p.mul_add(scale, scale))
 }
 
 #[inline(always)]
 pub(crate) fn expm1<V: Vector>(x: V) -> V {
-    let (n, p) = split_exp(x.at_least(V::splat(-30.0)).at_most(V::splat(89.0)));
+    let (n, p) = reduce_exp(x.at_least(V::splat(-30.0)).at_most(V::splat(89.0)));
     // Half of the result is computed, because 2ⁿ itself may overflow.
     let scale = power_of_two(n - V::splat(1.0));
     let half = p.mul_add(scale, scale - V::splat(0.5));
@@ -91,11 +78,11 @@ pub(crate) fn expm1<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub(crate) fn tanh<V: Vector>(x: V) -> V {
-    let size = x.abs().at_most(V::splat(10.0));
-    let (n, p) = split_exp(size + size);
+    let magnitude = x.abs().at_most(V::splat(10.0));
+    let (n, p) = reduce_exp(magnitude + magnitude);
     let scale = power_of_two(n);
-    let grown = p.mul_add(scale, scale - V::splat(1.0));
-    signed_like(x, grown / (grown + V::splat(2.0)))
+    let exp_m1 = p.mul_add(scale, scale - V::splat(1.0));
+    copy_sign(x, exp_m1 / (exp_m1 + V::splat(2.0)))
 }
 
 #[inline(always)]
@@ -106,10 +93,10 @@ pub(crate) fn sigmoid<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub(crate) fn erf<V: Vector>(x: V) -> V {
-    let (one, size) = (V::splat(1.0), x.abs().at_most(V::splat(4.0)));
-    let near = size * polynomial(size * size, ERF);
-    let far = one - exp_of_score(polynomial(size - one, LN_ERFC));
-    signed_like(x, V::select(size.lt(one), near, far))
+    let (one, magnitude) = (V::splat(1.0), x.abs().at_most(V::splat(4.0)));
+    let near = magnitude * polynomial(magnitude * magnitude, ERF);
+    let far = one - exp_nonpositive(polynomial(magnitude - one, LN_ERFC));
+    copy_sign(x, V::select(magnitude.lt(one), near, far))
 }
 
 #[inline(always)]
@@ -140,44 +127,42 @@ pub(crate) fn log1p<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub(crate) fn sin<V: Vector>(x: V) -> V {
-    V::select(x.eq(V::zero()), x, turned_sin(x, 0, f32::sin))
+    V::select(x.eq(V::zero()), x, shifted_sin(x, 0, f32::sin))
 }
 
 #[inline(always)]
 pub(crate) fn cos<V: Vector>(x: V) -> V {
-    turned_sin(x, 1, f32::cos)
+    shifted_sin(x, 1, f32::cos)
 }
 
-/// The sine of `x` plus some quarter turns. `exact` serves the angles that are too large.
+/// The sine of `x` plus `quarters` times π/2. Angles too large for the range reduction go to `exact`, lane by lane.
 #[inline(always)]
-fn turned_sin<V: Vector>(x: V, quarters: u32, exact: fn(f32) -> f32) -> V {
+fn shifted_sin<V: Vector>(x: V, quarters: u32, exact: fn(f32) -> f32) -> V {
     let rounded = x.mul_add(V::splat(FRAC_2_PI), V::splat(ROUNDER));
     let back = V::splat(ROUNDER) - rounded;
-    let mut r = x;
-    for part in QUARTER_TURN {
-        r = back.mul_add(V::splat(part), r);
-    }
+    let [high, middle, low] = QUARTER_TURN;
+    let r = back.mul_add(V::splat(low), back.mul_add(V::splat(middle), back.mul_add(V::splat(high), x)));
     let square = r * r;
     let (sine, cosine) = ((r * square).mul_add(polynomial(square, SIN), r), polynomial(square, COS));
     let quadrant = rounded.add_bits(V::bits(quarters));
     let even = (quadrant & V::bits(1)).convert_bits().eq(V::zero());
     let result = V::select(even, sine, cosine) ^ (quadrant.shift_left(30) & V::bits(SIGN));
-    let served = x.abs().lt(V::splat(if V::FUSED { LARGEST_ANGLE } else { 0.0 }));
-    if V::all(served) {
+    let is_fast = x.abs().lt(V::splat(if V::HAS_FMA { LARGEST_ANGLE } else { 0.0 }));
+    if V::all(is_fast) {
         return result;
     }
-    V::select(served, result, V::from_array(each_lane([x.to_array(); 2], V::LANES, &|x, _| exact(x))))
+    V::select(is_fast, result, V::from_array(each_lane([x.to_array(); 2], V::LANES, &|x, _| exact(x))))
 }
 
 /// `aᵇ`. Squares and cubes are plain products.
 #[inline(always)]
 pub(crate) fn pow<V: Vector>(a: V, b: V) -> V {
     let product = V::select(b.eq(V::splat(2.0)), a * a, a * a * a);
-    let served = (b - V::splat(2.5)).abs().eq(V::splat(0.5));
-    if V::all(served) {
+    let is_fast = (b - V::splat(2.5)).abs().eq(V::splat(0.5));
+    if V::all(is_fast) {
         return product;
     }
-    V::select(served, product, V::from_array(each_lane([a.to_array(), b.to_array()], V::LANES, &f32::powf)))
+    V::select(is_fast, product, V::from_array(each_lane([a.to_array(), b.to_array()], V::LANES, &f32::powf)))
 }
 
 #[inline(never)]

@@ -2,8 +2,9 @@
 
 use std::arch::aarch64::*;
 
-use super::Vector;
 use super::bytes::{ByteDot, UNIT, half_unit};
+use super::macros::{intrinsics, operators};
+use super::vector::Vector;
 
 /// Four lanes.
 #[derive(Clone, Copy)]
@@ -36,7 +37,7 @@ impl Vector for Neon {
     type Mask = uint32x4_t;
 
     #[inline(always)]
-    fn enter<R>(work: impl FnOnce() -> R) -> R {
+    fn with_features<R>(work: impl FnOnce() -> R) -> R {
         work()
     }
 
@@ -109,7 +110,7 @@ impl ByteDot for Neon {
     const SIGNED: bool = true;
 
     #[inline(always)]
-    fn enter_dots<R>(work: impl FnOnce() -> R) -> R {
+    fn with_dot_features<R>(work: impl FnOnce() -> R) -> R {
         // SAFETY: this trait is only used where `has_byte_dots` holds.
         unsafe { enabled_with_byte_dots(work) }
     }
@@ -124,6 +125,6 @@ impl ByteDot for Neon {
     }
 
     intrinsics! {
-        unsafe fn spread(groups: *const f32, _shift: u32) -> Self = Self::splat(*groups);
+        unsafe fn broadcast_groups(groups: *const f32, _shift: u32) -> Self = Self::splat(*groups);
     }
 }

@@ -4,19 +4,32 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::Vector;
 use super::bytes::{ByteDot, QUAD, UNIT, half_unit};
+use super::vector::Vector;
 
 /// Four lanes.
 #[derive(Clone, Copy)]
 pub(crate) struct Portable([f32; 4]);
+
+/// The array of an expression for each of the four lanes `$i`.
+macro_rules! lanes {
+    ($i:ident => $lane:expr) => {
+        lanes!($i => $lane; 0 1 2 3)
+    };
+    ($i:ident => $lane:expr; $($number:literal)+) => {
+        [$({
+            let $i: usize = $number;
+            $lane
+        }),+]
+    };
+}
 
 /// Defines methods whose result is one expression of the lane `$i`.
 macro_rules! each_lane {
     ($i:ident; $(fn $name:ident($($args:tt)*) = $lane:expr;)+) => {$(
         #[inline]
         fn $name($($args)*) -> Self {
-            Self(from_fn(|$i| $lane))
+            Self(lanes!($i => $lane))
         }
     )+};
 }
@@ -43,11 +56,13 @@ lane_operators! {
 impl Vector for Portable {
     const LANES: usize = 4;
     const REGISTERS: usize = 16;
-    const FUSED: bool = false;
-    type Mask = [bool; 4];
+    const HAS_FMA: bool = false;
+    const IS_PORTABLE: bool = true;
+    /// All bits of a lane are set, or none.
+    type Mask = [u32; 4];
 
     #[inline(always)]
-    fn enter<R>(work: impl FnOnce() -> R) -> R {
+    fn with_features<R>(work: impl FnOnce() -> R) -> R {
         work()
     }
 
@@ -60,7 +75,8 @@ impl Vector for Portable {
     #[inline]
     unsafe fn load_bf16(from: *const u16) -> Self {
         // SAFETY: the caller vouches for the pointer.
-        Self(unsafe { from.cast::<[u16; 4]>().read() }.map(|bits| f32::from_bits(u32::from(bits) << 16)))
+        let bits = unsafe { from.cast::<[u16; 4]>().read() };
+        Self(lanes!(i => f32::from_bits(u32::from(bits[i]) << 16)))
     }
 
     #[inline(never)]
@@ -72,7 +88,8 @@ impl Vector for Portable {
     #[inline]
     unsafe fn load_u8(from: *const u8) -> Self {
         // SAFETY: the caller vouches for the pointer.
-        Self(unsafe { *from.cast::<[u8; 4]>() }.map(f32::from))
+        let bytes = unsafe { *from.cast::<[u8; 4]>() };
+        Self(lanes!(i => f32::from(bytes[i])))
     }
 
     #[inline]
@@ -84,7 +101,7 @@ impl Vector for Portable {
     #[inline]
     unsafe fn store_upper(self, to: *mut u16) {
         // SAFETY: the caller vouches for the pointer.
-        unsafe { to.cast::<[u16; 4]>().write(self.0.map(|lane| (lane.to_bits() >> 16) as u16)) }
+        unsafe { to.cast::<[u16; 4]>().write(lanes!(i => (self.0[i].to_bits() >> 16) as u16)) }
     }
 
     #[inline(never)]
@@ -98,16 +115,21 @@ impl Vector for Portable {
         Self([value; 4])
     }
 
+    #[inline(never)]
+    fn round_f16(self) -> Self {
+        Self(self.0.map(|lane| f16::from_f32(lane).to_f32()))
+    }
+
     each_lane! { i;
         fn mul_add(self, factor: Self, addend: Self) = self.0[i] * factor.0[i] + addend.0[i];
         fn sqrt(self) = self.0[i].sqrt();
         fn floor(self) = self.0[i].floor();
         fn ceil(self) = self.0[i].ceil();
         fn round(self) = self.0[i].round_ties_even();
-        fn round_f16(self) = f16::from_f32(self.0[i]).to_f32();
         fn at_least(self, bound: Self) = if bound.0[i] > self.0[i] { bound.0[i] } else { self.0[i] };
         fn at_most(self, bound: Self) = if bound.0[i] < self.0[i] { bound.0[i] } else { self.0[i] };
-        fn select(mask: [bool; 4], yes: Self, no: Self) = if mask[i] { yes.0[i] } else { no.0[i] };
+        fn select(mask: [u32; 4], yes: Self, no: Self) =
+            f32::from_bits(yes.0[i].to_bits() & mask[i] | no.0[i].to_bits() & !mask[i]);
         fn add_bits(self, other: Self) = f32::from_bits(self.0[i].to_bits().wrapping_add(other.0[i].to_bits()));
         fn shift_left(self, count: i32) = f32::from_bits(self.0[i].to_bits() << count);
         fn shift_right(self, count: i32) = f32::from_bits(self.0[i].to_bits() >> count);
@@ -115,23 +137,23 @@ impl Vector for Portable {
     }
 
     #[inline]
-    fn eq(self, other: Self) -> [bool; 4] {
-        from_fn(|i| self.0[i] == other.0[i])
+    fn eq(self, other: Self) -> [u32; 4] {
+        lanes!(i => u32::from(self.0[i] == other.0[i]).wrapping_neg())
     }
 
     #[inline]
-    fn lt(self, other: Self) -> [bool; 4] {
-        from_fn(|i| self.0[i] < other.0[i])
+    fn lt(self, other: Self) -> [u32; 4] {
+        lanes!(i => u32::from(self.0[i] < other.0[i]).wrapping_neg())
     }
 
     #[inline]
-    fn le(self, other: Self) -> [bool; 4] {
-        from_fn(|i| self.0[i] <= other.0[i])
+    fn le(self, other: Self) -> [u32; 4] {
+        lanes!(i => u32::from(self.0[i] <= other.0[i]).wrapping_neg())
     }
 
     #[inline]
-    fn all(mask: [bool; 4]) -> bool {
-        mask == [true; 4]
+    fn all(mask: [u32; 4]) -> bool {
+        mask[0] & mask[1] & mask[2] & mask[3] != 0
     }
 
     #[inline]
@@ -150,7 +172,7 @@ impl ByteDot for Portable {
     type Codes = [u8; UNIT];
 
     #[inline(always)]
-    fn enter_dots<R>(work: impl FnOnce() -> R) -> R {
+    fn with_dot_features<R>(work: impl FnOnce() -> R) -> R {
         work()
     }
 
@@ -159,7 +181,7 @@ impl ByteDot for Portable {
         half_unit(unit, number)
     }
 
-    /// Out of line, since the loops around it are unrolled for each format.
+    /// Out of line, since the loops around it are unrolled.
     #[inline(never)]
     fn add_products(self, codes: Self, input: Self, _bits: usize) -> Self {
         let (codes, input): ([u8; 16], [i8; 16]) = (bytemuck::cast(codes.0), bytemuck::cast(input.0));
@@ -169,7 +191,7 @@ impl ByteDot for Portable {
     }
 
     #[inline]
-    unsafe fn spread(groups: *const f32, _shift: u32) -> Self {
+    unsafe fn broadcast_groups(groups: *const f32, _shift: u32) -> Self {
         // SAFETY: the caller vouches for the pointer.
         Self::splat(unsafe { *groups })
     }

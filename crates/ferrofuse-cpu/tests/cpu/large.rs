@@ -58,7 +58,7 @@ fn packed_products() -> Vec<Case> {
     let formats = [Format::Q6_K, Format::Affine { bits: 4, group: 128 }];
     let deep =
         formats.into_iter().flat_map(|format| [DType::BF16, DType::F32].map(|dtype| case(dtype, format, [11, 1_792])));
-    // Among so many results, some lie where the noise of quantising would outweigh them. These rows lose nothing by it.
+    // Among so many results, some are small enough for quantisation noise to dominate. These rows quantise exactly.
     let mut tall = case(DType::BF16, Format::Q5_1, [150, 96]);
     let lhs = operands(&tall)[0];
     tall.fills[lhs] = Fill::each(|_, rng| rng.uniform(-1.0, 1.0).round());

@@ -1,6 +1,6 @@
-//! The inner loop of large products: a few lines, word by word, times panels of many.
+//! The GEMM microkernel: it broadcasts the words of a few lines, and multiplies them by panels of many.
 
-use super::Panels;
+use super::pack::Panels;
 use crate::simd::{Vector, prefetch, vectorized};
 
 /// The lines whose words are broadcast.
@@ -19,8 +19,8 @@ pub(crate) struct Tile {
     pub stride: usize,
     /// Whether to add to what `sums` holds.
     pub add: bool,
-    /// Memory that is needed next. As many bytes as the rows hold are fetched from there meanwhile.
-    pub upcoming: *const u8,
+    /// Memory that is needed next. As many bytes as the rows hold are prefetched from there.
+    pub prefetch_from: *const u8,
 }
 
 /// The vectors in each row of a tile.
@@ -32,25 +32,25 @@ pub(super) unsafe fn tile<V: Vector>(tile: &Tile) {
     vectorized!(V, {
         let width = V::LANES * vectors::<V>();
         let pace = (TILE_ROWS * size_of::<f32>()).div_ceil(tile.lanes.div_ceil(width));
-        let mut upcoming = tile.upcoming;
+        let mut prefetch_from = tile.prefetch_from;
         for lane in (0..tile.lanes).step_by(width) {
             // SAFETY: the caller's promise covers these lanes.
             unsafe {
                 match (tile.lanes - lane).div_ceil(V::LANES) {
-                    1 => panel::<V, 1>(tile, lane, upcoming, pace),
-                    4.. if const { vectors::<V>() == 4 } => panel::<V, 4>(tile, lane, upcoming, pace),
-                    3 if const { vectors::<V>() == 4 } => panel::<V, 3>(tile, lane, upcoming, pace),
-                    _ => panel::<V, 2>(tile, lane, upcoming, pace),
+                    1 => panel::<V, 1>(tile, lane, prefetch_from, pace),
+                    4.. if const { vectors::<V>() == 4 } => panel::<V, 4>(tile, lane, prefetch_from, pace),
+                    3 if const { vectors::<V>() == 4 } => panel::<V, 3>(tile, lane, prefetch_from, pace),
+                    _ => panel::<V, 2>(tile, lane, prefetch_from, pace),
                 }
             }
-            upcoming = upcoming.wrapping_add(pace * tile.words);
+            prefetch_from = prefetch_from.wrapping_add(pace * tile.words);
         }
     })
 }
 
-/// The sums of `N` vectors from `lane` on. With each word it fetches `pace` more bytes of `upcoming`.
+/// The sums of `N` vectors from `lane` on. With each word it prefetches `pace` more bytes of `prefetch_from`.
 #[inline(always)]
-unsafe fn panel<V: Vector, const N: usize>(tile: &Tile, lane: usize, mut upcoming: *const u8, pace: usize) {
+unsafe fn panel<V: Vector, const N: usize>(tile: &Tile, lane: usize, mut prefetch_from: *const u8, pace: usize) {
     let Tile { rows, step, panels, words, stride, add, .. } = *tile;
     let (mut packed, mut along) = (panels.lane(lane), 0);
     let mut sums = [[V::zero(); N]; TILE_ROWS];
@@ -67,8 +67,9 @@ unsafe fn panel<V: Vector, const N: usize>(tile: &Tile, lane: usize, mut upcomin
                     *sum = word.dot_add(column, *sum);
                 }
             }
-            prefetch(upcoming);
-            (packed, along, upcoming) = (packed.wrapping_add(panels.width), along + step, upcoming.wrapping_add(pace));
+            prefetch(prefetch_from);
+            (packed, along, prefetch_from) =
+                (packed.wrapping_add(panels.width), along + step, prefetch_from.wrapping_add(pace));
         }
         let first = tile.sums.add(lane);
         for (row, sums) in sums.iter().enumerate() {

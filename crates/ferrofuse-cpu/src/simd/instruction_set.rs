@@ -33,9 +33,9 @@ impl InstructionSet {
         match self {
             Self::Scalar => true,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => crate::simd::avx2::is_available(),
+            Self::Avx2 => super::avx2::is_available(),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => crate::simd::avx512::is_available(),
+            Self::Avx512 => super::avx512::is_available(),
             _ => self == Self::Neon && cfg!(target_arch = "aarch64"),
         }
     }
@@ -70,3 +70,31 @@ impl fmt::Display for InstructionSet {
         f.pad(self.name())
     }
 }
+
+/// Evaluates an expression with `$V` as the vector type of an instruction set.
+macro_rules! with_vector {
+    ($set:expr, $V:ident => $body:expr) => {
+        match $set {
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::InstructionSet::Avx512 => {
+                type $V = $crate::simd::avx512::Avx512<false>;
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::InstructionSet::Avx2 => {
+                type $V = $crate::simd::avx2::Avx2;
+                $body
+            }
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::InstructionSet::Neon => {
+                type $V = $crate::simd::neon::Neon;
+                $body
+            }
+            _ => {
+                type $V = $crate::simd::portable::Portable;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use with_vector;
