@@ -145,7 +145,7 @@ impl Custom for Exchange {
             traffic.bytes += if self.reads_input() { input.len() as u64 } else { 0 };
         }
         let peer = if let Kind::Send(peer) | Kind::Receive(peer) = self.kind { Some(peer) } else { None };
-        self.group.with_mpi(peer, |comm, pause| match self.kind {
+        self.group.with_mpi(peer, result.len(), |comm, pause| match self.kind {
             Kind::Gather => comm.all_gather(input, result, pause),
             Kind::AllToAll => comm.all_to_all(input, result, pause),
             Kind::Broadcast(root) => {

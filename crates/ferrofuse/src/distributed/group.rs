@@ -18,6 +18,9 @@ use crate::{Device, Result};
 
 /// A waiting rank spins for this long, yielding its core. After that it sleeps, for a hundredth of the time so far.
 const SPIN_TIME: Duration = Duration::from_millis(5);
+/// It spins this much longer for each KiB to transfer. MPI moves a large message in small fragments, and only while both
+/// ranks poll, so a rank that sleeps between polls holds the transfer to some tens of MB/s.
+const SPIN_TIME_PER_KIB: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 
 /// Some processes that work together, numbered from 0. It is cheap to clone, and lasts as long as the process.
@@ -174,28 +177,37 @@ impl Group {
         assert!(root < self.size(), "a group of {} has no rank {root}", self.size());
         if root == self.rank() {
             for to in (0..self.size()).filter(|&to| to != root) {
-                self.with_mpi(Some(to), |comm, pause| comm.send(bytes, to, Tag::Bytes, pause));
+                self.with_mpi(Some(to), bytes.len(), |comm, pause| comm.send(bytes, to, Tag::Bytes, pause));
             }
             return bytes.to_vec();
         }
-        self.with_mpi(Some(root), |comm, pause| {
+        self.with_mpi(Some(root), 0, |comm, pause| {
             let mut bytes = vec![0; next_length(comm, root, Tag::Bytes, pause)?];
             comm.receive(&mut bytes, root, Tag::Bytes, pause).map(|()| bytes)
         })
     }
 
-    /// Runs a transfer with one `peer`, or else with all ranks. A failure ends the job, as the others could only hang.
-    pub(super) fn with_mpi<T>(&self, peer: Option<usize>, transfer: impl FnOnce(Comm, Pause) -> Result<T>) -> T {
+    /// Runs a transfer of about `bytes` with one `peer`, or else with all ranks.
+    ///
+    /// A failure ends the job, as the others could only hang.
+    pub(super) fn with_mpi<T>(
+        &self,
+        peer: Option<usize>,
+        bytes: usize,
+        transfer: impl FnOnce(Comm, Pause) -> Result<T>,
+    ) -> T {
         let comm = self.0.comm.expect("only a launched process has others to talk to");
         let awaited = peer.map_or(&self.0.members[..], |peer| &self.0.members[peer..=peer]);
         let start = Instant::now();
         let mut peer_ended_at = None;
+        let spin_time = SPIN_TIME + SPIN_TIME_PER_KIB.mul_f64(bytes as f64 / 1024.0);
         let mut pause = || {
             let waited = start.elapsed();
-            if waited < SPIN_TIME {
-                return thread::yield_now();
+            if waited < spin_time {
+                thread::yield_now();
+            } else {
+                thread::sleep((waited / 100).min(LONGEST_SLEEP));
             }
-            thread::sleep((waited / 100).min(LONGEST_SLEEP));
             // What a rank sent before it ended may still be on its way.
             if let Some(member) = awaited.iter().find(|member| watchdog::is_leaving(member.world_rank))
                 && peer_ended_at.get_or_insert_with(Instant::now).elapsed() > self.0.timeout
