@@ -1,10 +1,11 @@
 //! Loads checkpoints that PyTorch wrote, and reports missing and unexpected tensors.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use ferrofuse::{Array, Error, ErrorKind, Result, io};
+use serde_json::Value;
 
 use crate::module::{find, join};
 use crate::numbers::require;
@@ -127,15 +128,15 @@ fn files(path: &Path) -> Result<Vec<PathBuf>> {
 }
 
 fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
-    let invalid = |error: serde_json::Error| Error::new(ErrorKind::Format, format!("no valid `weight_map`: {error}"));
+    let invalid = |cause: &dyn fmt::Display| Error::new(ErrorKind::Format, format!("no valid `weight_map`: {cause}"));
     let text = std::fs::read_to_string(index).map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?;
-    let mut fields: BTreeMap<String, serde_json::Value> =
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(invalid)?;
-    let shards: BTreeMap<String, String> =
-        serde_json::from_value(fields.remove("weight_map").unwrap_or_default()).map_err(invalid)?;
-    let checked_file_name = |name: String| {
-        let is_file_name = Path::new(&name).file_name().is_some_and(|last| *last == *name);
-        require(is_file_name, ErrorKind::Format, || format!("{name:?} is not a file in this folder")).map(|()| name)
-    };
-    shards.into_values().map(checked_file_name).collect()
+    let fields: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| invalid(&error))?;
+    let mut names = BTreeSet::new();
+    for shard in fields["weight_map"].as_object().ok_or_else(|| invalid(&"it is not an object"))?.values() {
+        let name = shard.as_str().ok_or_else(|| invalid(&"a file's name is not a string"))?;
+        let is_file_name = Path::new(name).file_name().is_some_and(|last| last == name);
+        require(is_file_name, ErrorKind::Format, || format!("{name:?} is not a file in this folder"))?;
+        names.insert(name.to_owned());
+    }
+    Ok(names)
 }

@@ -231,7 +231,7 @@ impl Workload {
 /// In seconds.
 fn median(times: impl Iterator<Item = Duration>) -> f64 {
     let mut times: Vec<Duration> = times.collect();
-    times.sort();
+    times.sort_unstable();
     (times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0
 }
 

@@ -277,7 +277,7 @@ impl Run<'_> {
     fn report(&self, model: &Model) -> Report {
         let losses = &self.trainer.history().losses;
         let mut rates: Vec<f64> = self.timings.chunks(1).map(rate).collect();
-        rates.sort_by(f64::total_cmp);
+        rates.sort_unstable_by(f64::total_cmp);
         Report {
             steps: losses.len(),
             first_loss: losses[0],

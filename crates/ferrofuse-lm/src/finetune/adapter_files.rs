@@ -1,6 +1,6 @@
 //! The tokenizer, template and generation files that are saved with an adapter, so that it is prompted and stopped as it was in training.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
@@ -33,7 +33,13 @@ impl AdapterFiles {
         if options.adapter.is_none() && options.chat_template.is_none() && new_end_token.is_none() {
             return Ok(AdapterFiles::default());
         }
-        let export = |options: &LoadOptions| TextFiles::new(model, options).export().map(BTreeMap::from_iter);
+        let export = |options: &LoadOptions| -> Result<BTreeMap<String, Vec<u8>>> {
+            let mut files = BTreeMap::new();
+            for (name, bytes) in TextFiles::new(model, options).export()? {
+                files.insert(name, bytes);
+            }
+            Ok(files)
+        };
         let mut files = export(options)?;
         let mut base_files = export(&LoadOptions::default())?;
         let parse =
@@ -58,10 +64,13 @@ impl AdapterFiles {
     pub fn foreign(&self, folder: &Path) -> Vec<String> {
         let templates = folder.join(TEMPLATE_FOLDER).read_dir().into_iter().flatten().flatten();
         let templates = templates.map(|entry| format!("{TEMPLATE_FOLDER}/{}", entry.file_name().to_string_lossy()));
-        let names: BTreeSet<String> =
-            NAMES.map(String::from).into_iter().chain(templates).chain(self.0.keys().cloned()).collect();
-        let is_foreign =
-            |name: &String| fs::read(folder.join(name)).is_ok_and(|bytes| self.0.get(name) != Some(&bytes));
-        names.into_iter().filter(is_foreign).collect()
+        let mut foreign = Vec::new();
+        for name in NAMES.map(String::from).into_iter().chain(templates).chain(self.0.keys().cloned()) {
+            let differs = fs::read(folder.join(&name)).is_ok_and(|bytes| self.0.get(&name) != Some(&bytes));
+            if differs && !foreign.contains(&name) {
+                foreign.push(name);
+            }
+        }
+        foreign
     }
 }

@@ -1,10 +1,9 @@
 //! A run's fingerprint: all that its result depends on. A checkpoint is resumed only by a run with the same one.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::hash::Hasher;
 
-use ferrofuse::{Array, s};
-use ferrofuse_nn::Module;
+use ferrofuse::s;
+use ferrofuse_nn::{Module, Parameters};
 use serde_json::{Value, json};
 use twox_hash::XxHash64;
 
@@ -59,17 +58,24 @@ pub(super) fn hex(digest: u64) -> Value {
 }
 
 fn differing_key<'a>(a: &'a Value, b: &'a Value) -> Option<&'a str> {
-    let keys: BTreeSet<&String> = [a, b].into_iter().filter_map(Value::as_object).flat_map(|all| all.keys()).collect();
+    let keys = [a, b].into_iter().filter_map(Value::as_object).flat_map(|all| all.keys());
     // JSON makes no difference between `10000` and `10000.0`.
     let is_same_number = |a: &Value, b: &Value| a.is_f64() != b.is_f64() && a.as_f64() == b.as_f64();
-    keys.into_iter().find(|&key| a[key] != b[key] && !is_same_number(&a[key], &b[key])).map(String::as_str)
+    keys.filter(|&key| a[key] != b[key] && !is_same_number(&a[key], &b[key])).min().map(String::as_str)
+}
+
+pub(super) fn sorted_parameters(decoder: &Decoder) -> Parameters {
+    let mut sorted = Parameters::new();
+    for (name, parameter) in decoder.parameters() {
+        sorted.insert(name, parameter.clone());
+    }
+    sorted
 }
 
 /// A hash of the name, type, shape and every byte of each parameter, wherever the model is kept.
 fn weights_digest(decoder: &Decoder) -> Result<u64> {
-    let parameters: BTreeMap<String, &Array> = decoder.parameters().into_iter().collect();
     let mut hasher = XxHash64::with_seed(0);
-    for (name, parameter) in parameters {
+    for (name, parameter) in sorted_parameters(decoder) {
         hasher.write(format!("{name} {} {:?}", parameter.dtype(), parameter.shape()).as_bytes());
         let flat = parameter.flatten();
         let step = CHUNK_BYTES / parameter.dtype().size();

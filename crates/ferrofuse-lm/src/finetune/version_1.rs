@@ -4,16 +4,13 @@
 //! rows were not the ones that are learnt now. Both digests are computed again in its way. Where they match, the base and
 //! the data are the ones that the run began with, as far as the checkpoint can tell.
 
-use std::collections::BTreeMap;
-
 use ferrofuse::{Array, eval, s};
-use ferrofuse_nn::Module;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::dataset::Origin;
 use super::examples::{self, Example};
-use super::fingerprint::hex;
+use super::fingerprint::{hex, sorted_parameters};
 use super::{Trainer, formats};
 use crate::chat::PromptWriter;
 use crate::{ChatOptions, ChatTemplate, Conversation, Decoder, Message, Result, Tokenizer};
@@ -34,7 +31,7 @@ pub(super) fn migrate(saved: &mut Value, trainer: &Trainer) -> Result<bool> {
 }
 
 fn weights_digest(decoder: &Decoder) -> Result<u64> {
-    let parameters: BTreeMap<String, &Array> = decoder.parameters().into_iter().collect();
+    let parameters = sorted_parameters(decoder);
     let starts: Vec<Array> = parameters.values().map(|parameter| parameter.flatten().slice(s![..256])).collect();
     eval(&starts)?;
     let mut bytes: Vec<u8> = Vec::new();
