@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use crate::element::{Float, padded};
 use crate::memory::Address;
-use crate::simd::{MAX_LANES, Vector, transpose, unrolled, vectorized};
+use crate::simd::{MAX_LANES, Vector, prefetch, transpose, unrolled, vectorized};
 
 /// Words of many lines, with a lane for each line. Lanes come in panels, and are padded to whole vectors.
 #[derive(Clone, Copy)]
@@ -108,11 +108,16 @@ unsafe fn pad_tails<E: Float>(
 }
 
 pub(super) unsafe fn pack_steps<V: Vector, E: Float>(steps: &[Address], lines: usize, to: Panels) {
+    // Steps may be a page or more apart, where no hardware prefetcher follows them.
+    const STEPS_AHEAD: usize = 16;
+    let upcoming = |word: usize| steps[(word * V::PER_WORD + STEPS_AHEAD).min(steps.len() - 1)];
     vectorized!(V, {
         for (word, steps) in steps.chunks(V::PER_WORD).enumerate() {
+            let upcoming = upcoming(word);
             let (mut panel, mut lane) = (to.start.wrapping_add(word * to.width), 0);
             for vector in 0..lines.div_ceil(V::LANES) {
                 let first = vector * V::LANES;
+                prefetch(upcoming.at::<E>(first as i64));
                 // SAFETY: each step has an element for each line, and the panels have room for whole vectors.
                 unsafe {
                     let mut words: V = E::load_up_to(steps[0].at(first as i64), lines - first);

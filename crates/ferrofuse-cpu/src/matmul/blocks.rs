@@ -18,6 +18,10 @@ const PANEL_WORDS_AVX512: usize = 96 << 10;
 const TASK_LINES: usize = 12 * STRIP;
 /// The most parts of the lines whose products are added up in `f32`. The sums of such runs are added in `f64`.
 const RUN_PARTS: usize = 128;
+/// With at most this many broadcast lines, packing the other operand costs a large part of the product.
+const MAX_LINES_IN_PLACE: usize = STRIP;
+/// The most words that a panel may span if it is read in place. With a wider stride it would not stay in the L2 cache.
+const MAX_SPAN_IN_PLACE: usize = 128 << 10;
 
 pub(crate) struct Blocks {
     loops: &'static DenseLoops,
@@ -62,6 +66,11 @@ pub(crate) trait Broadcast {
 pub(crate) trait Pack: Broadcast {
     /// Gives a part of each of `lines` one lane of the panels.
     unsafe fn pack(&self, lines: Range<usize>, part: &Range<usize>, to: Panels, loops: &DenseLoops);
+
+    /// A part of all lines as one panel in their own memory, if tiles can read them there without packing.
+    fn as_panel(&self, _part: &Range<usize>, _loops: &DenseLoops) -> Option<Panels> {
+        None
+    }
 
     /// [`Broadcast::set_tile_rows`] for interleaved lines, which are packed a strip at a time.
     unsafe fn set_interleaved_tile_rows(
@@ -146,7 +155,10 @@ impl Blocks {
             let mut tile = Tile { rows, step: 1, panels, lanes, words, sums, stride, add, prefetch_from };
             // SAFETY: the caller vouches for the lines, and the scratch memory has room for each use.
             unsafe {
-                lines.pack(0..lanes, &part, panels, loops);
+                match lines.as_panel(&part, loops).filter(|_| count <= MAX_LINES_IN_PLACE) {
+                    Some(in_place) => tile.panels = in_place,
+                    None => lines.pack(0..lanes, &part, panels, loops),
+                }
                 for strip in (0..count).step_by(STRIP).map(|line| line..count.min(line + STRIP)) {
                     let sums = if in_one_pass { sums } else { sums.add(strip.start * stride) };
                     for line in strip.clone().step_by(TILE_ROWS) {
@@ -174,6 +186,14 @@ impl Lines {
 }
 
 impl Pack for Lines {
+    fn as_panel(&self, part: &Range<usize>, loops: &DenseLoops) -> Option<Panels> {
+        let (step, count) = (usize::try_from(self.step).ok()?, self.count());
+        // Interleaved `f32` lines are a panel already, if they fill whole vectors so that no load passes their end.
+        let is_panel = loops.size == size_of::<f32>() && step > 1 && count <= step && count.is_multiple_of(loops.lanes);
+        let stays_in_cache = part.len().saturating_mul(step) <= MAX_SPAN_IN_PLACE;
+        (is_panel && stays_in_cache).then(|| Panels::one(self.at(0, part.start, loops).at(0), step))
+    }
+
     unsafe fn pack(&self, lines: Range<usize>, part: &Range<usize>, to: Panels, loops: &DenseLoops) {
         // SAFETY: the caller vouches for the lines and the panels.
         unsafe {

@@ -30,7 +30,8 @@ fn products(dtype: DType) -> Vec<Case> {
         false => Layout::contiguous(&[columns, rows]).select([1, 0]),
     };
     let mut cases = Vec::new();
-    for [m, k, n] in [[13, 1_601, 101], [270, 9, 600]] {
+    // The last has few rows and whole vectors of columns, which in `f32` are read without packing.
+    for [m, k, n] in [[13, 1_601, 101], [270, 9, 600], [13, 801, 112]] {
         for [lhs, rhs] in [[true, false], [true, true], [false, true]] {
             cases.push(matmul_case(dtype, &stored(m, k, lhs), &stored(k, n, rhs), false));
         }
