@@ -7,7 +7,6 @@ mod adapter;
 mod device;
 mod kernels;
 mod metal;
-#[cfg(any(feature = "msl", target_vendor = "apple"))]
 mod msl;
 mod plan;
 mod settings;

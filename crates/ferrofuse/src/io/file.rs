@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::path::Path;
 
 use crate::error::ensure;
 use crate::{Array, DType, Error, ErrorKind, Result, shape};
@@ -45,7 +44,7 @@ fn open(path: &Path) -> Result<(File, u64)> {
 }
 
 /// Writes the contents of a file.
-type Encode<'a> = &'a mut dyn FnMut(&mut dyn Write) -> Result<()>;
+type Encode<'a> = &'a mut dyn FnMut(&mut BufWriter<&File>) -> Result<()>;
 
 /// Lets `encode` fill a new file, which then replaces the one at `path`, or the target of a link there.
 pub(super) fn write(path: &Path, encode: Encode) -> Result<()> {
@@ -68,46 +67,15 @@ fn fill(file: &File, encode: Encode) -> Result<()> {
 }
 
 fn replace(path: &Path, permissions: Option<fs::Permissions>, encode: Encode) -> Result<()> {
-    let (mut temporary, file) = TemporaryPath::create_next_to(path).map_err(io_error)?;
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    // Unlike a temporary file of the usual kind, this gets the permissions of any new file.
+    let new = tempfile::Builder::new().make_in(folder, |path| File::create_new(path)).map_err(io_error)?;
     if let Some(permissions) = permissions {
-        file.set_permissions(permissions).map_err(io_error)?;
+        new.as_file().set_permissions(permissions).map_err(io_error)?;
     }
-    fill(&file, encode)?;
-    file.sync_all().map_err(io_error)?;
-    drop(file);
-    fs::rename(&temporary.path, path).map_err(io_error)?;
-    temporary.is_renamed = true;
-    Ok(())
-}
-
-/// A file that is removed on drop, unless it was renamed.
-struct TemporaryPath {
-    path: PathBuf,
-    is_renamed: bool,
-}
-
-impl TemporaryPath {
-    /// A new file in the folder of `path`, with the permissions of any new file.
-    fn create_next_to(path: &Path) -> io::Result<(TemporaryPath, File)> {
-        static COUNT: AtomicU64 = AtomicU64::new(0);
-        loop {
-            let name = format!(".tmp{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
-            let path = path.parent().unwrap_or(path).join(name);
-            match File::create_new(&path) {
-                // A killed process may have left it, or one with the same id in another container may be writing it.
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
-                file => return file.map(|file| (TemporaryPath { path, is_renamed: false }, file)),
-            }
-        }
-    }
-}
-
-impl Drop for TemporaryPath {
-    fn drop(&mut self) {
-        if !self.is_renamed {
-            _ = fs::remove_file(&self.path);
-        }
-    }
+    fill(new.as_file(), encode)?;
+    new.as_file().sync_all().map_err(io_error)?;
+    new.persist(path).map(drop).map_err(|failure| io_error(failure.error))
 }
 
 /// Arrays by name. It is an error if one has failed or a name repeats.

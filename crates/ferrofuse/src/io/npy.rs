@@ -46,7 +46,7 @@ fn load(path: &Path) -> Result<Array> {
 
 fn save(path: &Path, array: &Array) -> Result<()> {
     array.check()?;
-    file::write(path, &mut |out| encode(out, array).map(drop))
+    file::write(path, &mut |out| encode(out, array))
 }
 
 /// Reads an array from a source of at most `length` bytes.
@@ -72,9 +72,8 @@ pub(super) fn decode(source: &mut dyn Read, length: u64) -> Result<Array> {
 }
 
 /// Writes an array, and returns the number of bytes.
-pub(super) fn encode(out: &mut dyn Write, array: &Array) -> Result<u64> {
+pub(super) fn encode(out: &mut dyn Write, array: &Array) -> Result<()> {
     let header = Header::encode(array);
     out.write_all(&header).map_err(io_error)?;
-    out.write_all(&array.to_bytes()?).map_err(io_error)?;
-    Ok((header.len() + array.nbytes()) as u64)
+    out.write_all(&array.to_bytes()?).map_err(io_error)
 }
