@@ -79,7 +79,7 @@ pub fn run(args: Args) -> Result<()> {
     if context < model.context() {
         notice!("warning: the cache holds {context} tokens, less than the model's context; see --cache-memory");
     }
-    let access = Access { key: args.api_key, origins: args.allow_origin };
+    let access = Access { key: args.api_key, origins: args.allow_origin, is_loopback: address.ip().is_loopback() };
     let setup =
         Setup { name: name.clone(), model, engine, format, embedder, access, max_waiting: args.max_queue.into() };
     server::run(listener, setup, || match args.model.json {

@@ -1,6 +1,9 @@
-//! Access control: the API key, and CORS for the origins that were named.
+//! Access control: the API key, CORS for the origins that were named, and a guard against DNS rebinding.
+
+use std::net::Ipv4Addr;
 
 use axum::extract::Request;
+use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
@@ -9,14 +12,32 @@ use subtle::ConstantTimeEq;
 
 use super::error::ApiError;
 
+/// Top-level domains that public DNS does not serve, so no web page can come from them.
+const PRIVATE_DOMAINS: [&str; 3] = ["localhost", "local", "internal"];
+
 pub struct Access {
     pub key: Option<String>,
     pub origins: Vec<String>,
+    /// Whether the server listens on a loopback address, so that its user takes it to be private.
+    pub is_loopback: bool,
 }
 
 impl Access {
     fn allows_origin(&self, origin: &HeaderValue) -> bool {
         self.origins.iter().any(|allowed| allowed == "*" || origin == allowed.trim_end_matches('/'))
+    }
+
+    /// Whether a web page may have sent this request by pointing its own domain at the loopback address.
+    ///
+    /// To the browser such a request is same-origin, and a same-origin `GET` or `HEAD` carries no `Origin`.
+    fn may_be_rebound(&self, request: &Request) -> bool {
+        let is_guarded = self.is_loopback && self.key.is_none() && request.method().is_safe();
+        let Some(host) = request.headers().get(header::HOST).filter(|_| is_guarded) else { return false };
+        let is_allowed = |allowed: &String| {
+            allowed == "*" || allowed.trim_end_matches('/').split_once("://").is_some_and(|(_, named)| host == named)
+        };
+        let is_private = Authority::try_from(host.as_bytes()).is_ok_and(|authority| is_private_host(authority.host()));
+        !is_private && !self.origins.iter().any(is_allowed)
     }
 
     fn accepts_key(&self, headers: &HeaderMap) -> bool {
@@ -29,6 +50,13 @@ impl Access {
     }
 }
 
+/// Whether a host is an IP address, or a name that cannot be registered.
+fn is_private_host(host: &str) -> bool {
+    let Some((_, domain)) = host.rsplit_once('.') else { return true };
+    let is_address = host.starts_with('[') || host.parse::<Ipv4Addr>().is_ok();
+    is_address || PRIVATE_DOMAINS.iter().any(|private| domain.eq_ignore_ascii_case(private))
+}
+
 /// Refuses a request, answers its CORS preflight, or passes it on.
 pub async fn check(access: &Access, request: Request, next: Next) -> Response {
     let origin = request.headers().get(header::ORIGIN).cloned();
@@ -37,7 +65,12 @@ pub async fn check(access: &Access, request: Request, next: Next) -> Response {
         ApiError::new(StatusCode::FORBIDDEN, "requests from this origin need --allow-origin").into_response()
     } else if origin.is_some() && request.method() == Method::OPTIONS {
         preflight(request.headers())
-    } else if request.uri().path() == "/health" || access.accepts_key(request.headers()) {
+    } else if request.uri().path() == "/health" {
+        next.run(request).await
+    } else if access.may_be_rebound(&request) {
+        let message = "requests for this host need --api-key, or --allow-origin with the host's URL";
+        ApiError::new(StatusCode::FORBIDDEN, message).into_response()
+    } else if access.accepts_key(request.headers()) {
         next.run(request).await
     } else {
         let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";

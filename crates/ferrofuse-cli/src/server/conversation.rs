@@ -1,6 +1,7 @@
 //! What the three chat APIs have in common, once each has unpacked its own shapes: turns, tools, schemas, reasoning.
 
 use std::collections::HashMap;
+use std::sync::Once;
 
 use ferrofuse_lm::{Conversation, Image, Message, ReasoningEffort, ToolChoice};
 use serde_json::{Map, Value, json};
@@ -239,4 +240,11 @@ pub fn effort(name: &str, level: Value) -> Result<Option<ReasoningEffort>> {
         typed::<Option<String>>(name, level)?.filter(|level| !["", "auto", "default"].contains(&level.as_str()));
     let effort = level.map(|level| level.parse()).transpose();
     effort.map_err(|error| ApiError::field(name, format_args!("is not valid: {error}")))
+}
+
+/// Clients offer their provider's tools in every request, so this is logged once.
+pub fn report_skipped_tool() {
+    static REPORTED: Once = Once::new();
+    REPORTED
+        .call_once(|| tracing::warn!("hosted and built-in tools, such as web search, are not offered to the model"));
 }

@@ -251,7 +251,7 @@ fn mpi_ranks_compare_copies_of_the_weights_whole_unless_they_only_plan() {
     let (original, same) = (copy_modified_at(1, |_| {}), copy_modified_at(2, |_| {}));
     text(&mut pair(bench, [&original, &same]));
     // This byte comes just before the 129th of the 256 samples.
-    let damaged = copy_modified_at(2, |bytes| bytes[bytes.len() / 256 * 128 - 1] ^= 1);
+    let damaged = copy_modified_at(1, |bytes| bytes[bytes.len() / 256 * 128 - 1] ^= 1);
     assert_fails(&mut pair(bench, [&original, &damaged]), 1, "the digest of the weights is");
 
     std::fs::remove_file(same.path().join("model.safetensors")).unwrap();

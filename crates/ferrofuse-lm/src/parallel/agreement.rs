@@ -15,8 +15,8 @@ use crate::file_version::FileVersion;
 use crate::ranks::Ranks;
 use crate::{Error, Model, Parallel, Result};
 
-/// A rank reads only its shard of the weights. So files whose lengths and modification times are the same on all ranks
-/// are compared by this many samples, and only the others whole.
+/// A rank reads only its shard of the weights. So a file that all ranks share is compared by this many samples, and only
+/// copies whole.
 const SAMPLES: u64 = 256;
 const SAMPLE_BYTES: u64 = 4096;
 /// The size of the reads when a file is hashed whole.
@@ -86,13 +86,22 @@ fn weight_files(path: &Path) -> Vec<PathBuf> {
 
 /// A hash of the files' contents, taken in the same way on all ranks. Every rank must call it.
 fn digest(ranks: &Ranks, files: &[PathBuf]) -> Result<Value> {
-    let versions: Vec<_> = files.iter().map(|file| FileVersion::of(file)).collect();
-    let may_sample = ranks.gather(&versions)?.iter().all(|others| *others == versions);
+    let versions: Vec<_> = files.iter().map(|file| (inode(file), FileVersion::of(file))).collect();
+    let is_same_everywhere = ranks.gather(&versions)?.iter().all(|others| *others == versions);
+    let may_sample = is_same_everywhere && versions.iter().all(|(inode, _)| inode.is_some());
     let mut hasher = XxHash64::with_seed(0);
     for file in files {
         hash_file(file, may_sample, &mut hasher).map_err(|error| Error::file(file, error))?;
     }
     Ok(hex(&hasher))
+}
+
+/// Tells a shared file from a copy, whose modification time may have been preserved or reset.
+fn inode(path: &Path) -> Option<u64> {
+    #[cfg(unix)]
+    return path.metadata().ok().as_ref().map(std::os::unix::fs::MetadataExt::ino);
+    #[cfg(not(unix))]
+    return path.metadata().ok().and(None);
 }
 
 fn hash_file(path: &Path, may_sample: bool, hasher: &mut XxHash64) -> std::io::Result<()> {

@@ -34,6 +34,24 @@ fn keys_and_origins_are_checked() {
 }
 
 #[test]
+fn a_page_that_rebinds_its_domain_reads_nothing() {
+    let mut command =
+        crate::run::ferrofuse("serve chat --dtype f32 --port 0 --json --allow-origin https://proxy.example");
+    let server = Server::spawn_as_is(command.env_remove("FERROFUSE_API_KEY"));
+    let get = |path, host| server.send("GET", path, &[("host", host)], "").status().as_u16();
+    for host in ["page.example:8080", "localhost.page.example", "127.0.0.1.page.example", "page.example."] {
+        assert_eq!([get("/v1/models", host), get("/metrics", host), get("/health", host)], [403, 403, 200], "{host}");
+    }
+    for host in ["localhost:8080", "127.0.0.1:8080", "[::1]:8080", "host.docker.internal", "laptop", "proxy.example"] {
+        assert_eq!(get("/v1/models", host), 200, "{host}");
+    }
+
+    let with_key = Server::start("chat");
+    let headers = [("host", "page.example"), ("authorization", "Bearer secret")];
+    assert_eq!(with_key.send("GET", "/v1/models", &headers, "").status(), 200);
+}
+
+#[test]
 fn a_full_queue_refuses_until_a_client_leaves() {
     let server = Server::start("qwen3.5 --random-weights --max-sequences 1 --max-queue 0");
     let mut running = server.post(COMPLETIONS, &long_stream(250_000)).into_body().into_reader();

@@ -45,7 +45,11 @@ impl Server {
     }
 
     pub fn spawn(command: &mut Command) -> Server {
-        let mut child = command.env("FERROFUSE_API_KEY", "secret").stdout(Stdio::piped()).spawn().unwrap();
+        Server::spawn_as_is(command.env("FERROFUSE_API_KEY", "secret"))
+    }
+
+    fn spawn_as_is(command: &mut Command) -> Server {
+        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         let line = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
         let url = serde_json::from_str::<Value>(&line).unwrap()["url"].as_str().unwrap().replace("/v1", "");
         Server { child, url }

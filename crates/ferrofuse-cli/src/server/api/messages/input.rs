@@ -106,6 +106,8 @@ fn read_tools(conversation: &mut Conversation, fields: &mut Fields) -> Result<()
         if tool["type"].is_null() || tool["type"] == "custom" {
             let function = conversation::function(&tool, &tool["input_schema"]);
             conversation::add_tool(conversation, &format!("tools[{index}]"), function)?;
+        } else {
+            conversation::report_skipped_tool();
         }
     }
     conversation.single_call =

@@ -61,7 +61,10 @@ impl Tools {
             Some("custom") => conversation::function(tool, &custom_parameters(&tool["format"])),
             Some("namespace") if namespace.is_none() => return self.add_namespace(conversation, field, tool),
             // The others are hosted, or built into OpenAI's models.
-            Some(_) => return Ok(()),
+            Some(_) => {
+                conversation::report_skipped_tool();
+                return Ok(());
+            }
             None => return Err(ApiError::field(field, "must have a type")),
         };
         let flat = flat_name(namespace, name()?);
