@@ -5,7 +5,7 @@ use half::{bf16, f16};
 
 use crate::{Complex32, DType};
 
-/// A Rust type that matches a [`DType`]: `bool`, the sized integers, [`f16`], [`bf16`], `f32`, `f64` and
+/// A Rust type that matches a [`DType`]: `bool`, the sized integers, [`struct@f16`], [`bf16`], `f32`, `f64` and
 /// [`Complex32`].
 pub trait Element: Copy + Send + Sync + sealed::Bytes + 'static {
     /// The element type of an array of these.
