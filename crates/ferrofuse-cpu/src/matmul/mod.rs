@@ -14,7 +14,7 @@ use crate::dense::{DenseLoops, MAX_ROWS, Rows, STRIP};
 use crate::matvec;
 use crate::memory::Address;
 use crate::output::Output;
-use crate::packed;
+use crate::packed::{self, QuantizedRows};
 use crate::pool::{self, Cost};
 use crate::routine::Routine;
 use crate::simd::InstructionSet;
@@ -22,7 +22,7 @@ pub(crate) use blocks::{Blocks, Broadcast, Pack};
 use blocks::{Lines, PackedLines};
 use transposed::Columns;
 
-/// The most rows and columns of a task that quantises its rows. It unpacks each of its columns once.
+/// The most rows and columns of a task whose rows are quantised. It unpacks each of its columns once.
 const QUANTIZED_TASK_ROWS: usize = 128;
 const QUANTIZED_TASK_COLUMNS: usize = 32 * STRIP;
 
@@ -200,18 +200,37 @@ impl MatmulRoutine {
         (lhs, out)
     }
 
-    unsafe fn run_task(&self, task: &Task, params: &[Address]) {
+    /// Quantises the rows ahead of the tasks, if several need each row. The many groups of a routed product have few
+    /// tasks each, which quantise their own rows within the cache.
+    unsafe fn shared_rows(&self, groups: &[Group], params: &[Address]) -> Option<QuantizedRows> {
+        let ([group], Some(packed)) = (groups, &self.packed) else { return None };
+        if !packed.quantizes() || self.has_few_rows(group) || self.task_size(group, 1)[1] >= self.n {
+            return None;
+        }
+        let (rows, _) = self.rows(&Task { group, rows: 0..group.rows, columns: 0..self.n }, params);
+        // SAFETY: the caller vouches for the parameters.
+        Some(unsafe { QuantizedRows::new(packed, &rows) })
+    }
+
+    unsafe fn run_task(&self, task: &Task, params: &[Address], shared: Option<&QuantizedRows>) {
         let (rows, numbers) = self.rows(task, params);
         // SAFETY: the caller vouches for the parameters, and a product with an epilogue has one group.
         unsafe {
             let mut tile = self.output.start_tile(params, &numbers, task.columns.clone());
-            self.multiply(task, params, rows, &mut tile.rows);
+            self.multiply(task, params, rows, shared, &mut tile.rows);
             self.output.finish_tile(params, tile);
         }
     }
 
     /// `out` has the address of the results of each of `rows`.
-    unsafe fn multiply(&self, task: &Task, params: &[Address], rows: Vec<Address>, out: &mut [Address]) {
+    unsafe fn multiply(
+        &self,
+        task: &Task,
+        params: &[Address],
+        rows: Vec<Address>,
+        shared: Option<&QuantizedRows>,
+        out: &mut [Address],
+    ) {
         let (loops, length, LineStrides { line, step }) = (self.loops, self.k, self.rhs_strides);
         let (matrix, count) = (task.group.members[0].0, task.columns.len());
         let column = |column: usize| params[self.op.rhs.param].element(matrix + column as i64 * line, loops.size);
@@ -235,7 +254,11 @@ impl MatmulRoutine {
                 return transposed::multiply(loops, &rows, &columns, out);
             }
             if let Some((packed, first)) = packed.filter(|(packed, _)| packed.quantizes()) {
-                return packed.multiply_in_panels(params, &rows, first..first + count, out);
+                let lines = first..first + count;
+                return match shared {
+                    Some(all) => packed.multiply_in_panels(params, all, task.rows.start, lines, out),
+                    None => packed.multiply_in_panels(params, &QuantizedRows::new(packed, &rows), 0, lines, out),
+                };
             }
             let blocks = self.blocks();
             let rows = Lines { starts: rows, step: self.lhs_strides.step };
@@ -265,6 +288,9 @@ impl Routine for MatmulRoutine {
         let groups: Vec<Group> = shared.map(|members| Group { members, rows: members.len() * self.m }).collect();
         let tasks = self.tasks(&groups);
         // SAFETY: the caller vouches for the parameters.
-        pool::for_each(tasks.len(), self.cost(), &|task| unsafe { self.run_task(&tasks[task], params) });
+        unsafe {
+            let rows = self.shared_rows(&groups, params);
+            pool::for_each(tasks.len(), self.cost(), &|task| self.run_task(&tasks[task], params, rows.as_ref()));
+        }
     }
 }

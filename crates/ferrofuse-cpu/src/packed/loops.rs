@@ -8,7 +8,7 @@ use super::description::{Affine, Description, Specialize, offset, specialize};
 use super::dots::{BlockDots, Dots, block_dots, dots};
 use super::grid;
 use super::quantize::{Quantize, QuantizedRow};
-use super::tile::{self, Tiles};
+use super::tile::{self, TilesLoop};
 use super::unpack::{UnpackCodes, UnpackScales, scales_unpacker, unpack_codes};
 use crate::simd::bytes::ByteDot;
 use crate::simd::{self, InstructionSet, portable::Portable};
@@ -24,7 +24,7 @@ pub(super) struct PackedLoops {
     pub block_dots: BlockDots,
     /// Whether `block_dots` takes unpacked lines, so that one instance serves several formats.
     pub dots_unpacked: bool,
-    pub tiles: unsafe fn(&Tiles),
+    pub tiles: TilesLoop,
     /// The rows of a panel.
     pub panel: usize,
     /// What the vectors need subtracted from each unpacked code.

@@ -19,3 +19,4 @@ mod tile;
 mod unpack;
 
 pub(crate) use matrix::{Matrix, Workspace};
+pub(crate) use panels::QuantizedRows;

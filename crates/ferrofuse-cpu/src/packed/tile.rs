@@ -2,7 +2,7 @@
 
 use super::unpack::Unpacked;
 use crate::simd::bytes::{ByteDot, QUAD, UNIT};
-use crate::simd::{CACHE_LINE, unrolled};
+use crate::simd::{CACHE_LINE, prefetch, unrolled};
 
 /// The most values of each line that are unpacked at a time.
 pub(super) const DEPTH: usize = 768;
@@ -11,6 +11,8 @@ pub(super) const CODES_STRIDE: usize = DEPTH + CACHE_LINE;
 pub(super) const TERMS_STRIDE: usize = DEPTH / 16;
 /// The vectors of a panel.
 pub(super) const VECTORS: usize = 2;
+/// The lines of a tile, where there are 32 registers.
+pub(super) const MAX_TILE_LINES: usize = 6;
 
 /// Quantised rows, with a lane for each.
 #[derive(Clone, Copy)]
@@ -33,15 +35,21 @@ pub(super) struct Tiles {
     pub panel: Panel,
     pub sums: *mut f32,
     pub stride: usize,
+    /// Memory that is needed next, of which each step prefetches `pace` more bytes.
+    pub prefetch_from: *const u8,
+    pub pace: usize,
 }
 
+/// Gives the address at which it stopped prefetching.
+pub(super) type TilesLoop = unsafe fn(&Tiles) -> *const u8;
+
 /// The loop for codes of `bits` bits in groups of `group`.
-pub(super) const fn choose<V: ByteDot>(bits: usize, group: usize) -> unsafe fn(&Tiles) {
-    const fn with<V: ByteDot, const BITS: usize>(group: usize) -> unsafe fn(&Tiles) {
+pub(super) const fn choose<V: ByteDot>(bits: usize, group: usize) -> TilesLoop {
+    const fn with<V: ByteDot, const BITS: usize>(group: usize) -> TilesLoop {
         match (group < UNIT, V::REGISTERS >= 32) {
-            (true, true) => tiles::<V, BITS, { UNIT / 2 }, 6>,
+            (true, true) => tiles::<V, BITS, { UNIT / 2 }, MAX_TILE_LINES>,
             (true, false) => tiles::<V, BITS, { UNIT / 2 }, 4>,
-            (false, true) => tiles::<V, BITS, UNIT, 6>,
+            (false, true) => tiles::<V, BITS, UNIT, MAX_TILE_LINES>,
             (false, false) => tiles::<V, BITS, UNIT, 4>,
         }
     }
@@ -56,17 +64,19 @@ pub(super) const fn choose<V: ByteDot>(bits: usize, group: usize) -> unsafe fn(&
 }
 
 /// Tiles of `R` lines, in steps of `STEP` values.
-unsafe fn tiles<V: ByteDot, const BITS: usize, const STEP: usize, const R: usize>(tiles: &Tiles) {
+unsafe fn tiles<V: ByteDot, const BITS: usize, const STEP: usize, const R: usize>(tiles: &Tiles) -> *const u8 {
     V::with_dot_features(
         #[inline(always)]
         move || {
-            let Tiles { lines, count, length, group, panel, sums, stride } = *tiles;
+            let Tiles { lines, count, length, group, panel, sums, stride, mut prefetch_from, pace } = *tiles;
             let (shift, width) = (group.ilog2(), VECTORS * V::LANES);
             for tile in 0..count.div_ceil(R) {
                 let lines = lines.after(tile * R * CODES_STRIDE, tile * R * TERMS_STRIDE);
                 let sums = sums.wrapping_add(tile * R * stride);
                 for step in 0..length / STEP {
                     let first = step * STEP;
+                    prefetch(prefetch_from);
+                    prefetch_from = prefetch_from.wrapping_add(pace);
                     // SAFETY: the caller vouches for the lines, the panel and the sums.
                     unsafe {
                         let (codes, bytes) = (lines.codes.add(first), panel.bytes.add(first / QUAD * width));
@@ -80,6 +90,7 @@ unsafe fn tiles<V: ByteDot, const BITS: usize, const STEP: usize, const R: usize
                     }
                 }
             }
+            prefetch_from
         },
     )
 }
