@@ -181,10 +181,10 @@ impl Group {
             }
             return bytes.to_vec();
         }
-        self.with_mpi(Some(root), 0, |comm, pause| {
-            let mut bytes = vec![0; next_length(comm, root, Tag::Bytes, pause)?];
-            comm.receive(&mut bytes, root, Tag::Bytes, pause).map(|()| bytes)
-        })
+        let length = self.with_mpi(Some(root), 0, |comm, pause| next_length(comm, root, Tag::Bytes, pause));
+        let mut bytes = vec![0; length];
+        self.with_mpi(Some(root), length, |comm, pause| comm.receive(&mut bytes, root, Tag::Bytes, pause));
+        bytes
     }
 
     /// Runs a transfer of about `bytes` with one `peer`, or else with all ranks.
