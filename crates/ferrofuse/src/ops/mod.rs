@@ -44,8 +44,6 @@ pub use rearrange::broadcast_arrays;
 pub use reduce::VarOptions;
 
 pub(crate) use conv::{convolve, convolve_transposed, filter_gradient};
-#[cfg(feature = "linalg")]
-pub(crate) use helpers::inverse_permutation;
-pub(crate) use helpers::{along, example};
+pub(crate) use helpers::{along, example, inverse_permutation};
 pub(crate) use matmul::is_tuned;
 pub(crate) use promote::{AsTerm, Term, arrays_among, as_float, literal, working_type};

@@ -12,7 +12,7 @@ use super::queue::{Queue, Storage};
 use super::region::Inputs;
 use crate::compiler::{self, Constants, Dag, Id, Input, Ownership, Schedule, Update};
 use crate::graph::{GraphLock, Op, Visit};
-use crate::ordering::sort_indices;
+use crate::ops::inverse_permutation;
 use crate::{Array, Result};
 
 /// A function as a plan, whose inputs are the arguments, the captured buffers, and the results of `constants`.
@@ -132,12 +132,10 @@ impl Function {
         };
         // Without room for the move, the plan simply keeps its copy.
         let Some(Ok(new)) = is_movable(weight).then(|| self.device.scope(transposed)) else { return };
-        let mut axes: Vec<usize> = (0..order.len()).collect();
-        sort_indices(&mut axes, &|axis| order[axis] as u64);
         if let Some(old) = weight.0.storage() {
             old.buffer.retire();
         }
-        weight.0.set_storage(Storage { layout: new.layout.select(axes), ..new });
+        weight.0.set_storage(Storage { layout: new.layout.select(inverse_permutation(order)), ..new });
     }
 
     /// The sets of captured weights that multiply one input, and that can be moved without being held twice.

@@ -2,10 +2,10 @@
 
 use ferrofuse_ir::{Dims, ReduceOp};
 
+use super::TapeNode;
 use super::reduce::is_chosen;
-use super::{TapeNode, inverse};
 use crate::graph::{GraphLock, Op};
-use crate::ops::working_type;
+use crate::ops::{inverse_permutation, working_type};
 use crate::transforms::tape::zeros_for;
 use crate::{Array, DType, Result, r#where};
 
@@ -26,7 +26,7 @@ pub(super) fn gather(axes: &[usize], source: &Array, indices: &[Array], g: &Arra
     let zeros = Array::literal(0, &[outer, extent, inner], g.dtype())?;
     let sums = scatter_into(Some(ReduceOp::Sum), &zeros, &folded(&position.spread(g.shape())?)?, &folded(g)?)?;
     let moved: Dims = order.iter().map(|&axis| source.dim(axis)).collect();
-    Ok(sums.reshaped(&moved)?.transpose(&inverse(&order)[..]))
+    Ok(sums.reshaped(&moved)?.transpose(inverse_permutation(&order)))
 }
 
 /// The array that this one repeats, or else itself. Work on the indices of rows is then done once for each row.

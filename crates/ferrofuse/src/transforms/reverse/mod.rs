@@ -19,6 +19,7 @@ use super::tape::Tape;
 use crate::error::bail;
 use crate::fast::rules;
 use crate::graph::{Mark, Op, Pullback, Visit};
+use crate::ops::inverse_permutation;
 use crate::{Array, Result};
 
 /// The cotangent of each source, given `seeds`: results with their cotangents. `None` stands for zeros.
@@ -234,7 +235,7 @@ fn cotangent(node: TapeNode, op: &Op, index: usize, g: &Array) -> Result<Array> 
         Op::Binary(op) => elementwise::binary(*op, node, index, g),
         Op::Select => elementwise::select(node.input(0), index, g),
         Op::Reshape => g.reshaped(x.shape()),
-        Op::Transpose(order) => Ok(g.transpose(&inverse(order)[..])),
+        Op::Transpose(order) => Ok(g.transpose(inverse_permutation(order))),
         Op::Broadcast => g.reduce(ReduceOp::Sum, &repeated_axes(x.shape(), g.shape()))?.reshaped(x.shape()),
         Op::Reduce(op, axes) => reduce::reduction(*op, axes, x, node.array(), g),
         Op::Scan(op) => reduce::scan(*op, x, node.array(), g),
@@ -245,13 +246,6 @@ fn cotangent(node: TapeNode, op: &Op, index: usize, g: &Array) -> Result<Array> 
         Op::Scatter(combine) => index::scatter(*combine, node, index, g),
         _ => bail!(Transform, "{op:?} has no derivative"),
     }
-}
-
-/// The order of axes that undoes `order`.
-fn inverse(order: &[usize]) -> Dims {
-    let mut inverse = Dims::from_elem(0, order.len());
-    order.iter().enumerate().for_each(|(to, &from)| inverse[from] = to);
-    inverse
 }
 
 /// The axes of `to` along which broadcasting repeats an array of the shape `from`.

@@ -3,7 +3,7 @@
 use ferrofuse_ir::{Dims, ReduceOp};
 
 use super::index::scatter_into;
-use super::inverse;
+use crate::ops::inverse_permutation;
 use crate::transforms::tape::zeros_for;
 use crate::{Array, Result, s, r#where};
 
@@ -43,7 +43,7 @@ fn product_of_others(x: &Array, axes: &[usize]) -> Result<Array> {
     let rows = moved.reshaped(&[x.size() / length, length, 1])?;
     let before = |rows: &Array| shifted(&rows.scan(ReduceOp::Prod, 1)?, 1, 1);
     let others = before(&rows)? * reversed(&before(&reversed(&rows))?);
-    Ok(others.reshaped(moved.shape())?.transpose(&inverse(&order)[..]))
+    Ok(others.reshaped(moved.shape())?.transpose(inverse_permutation(&order)))
 }
 
 /// Solves `s[i] = terms[i] + factors[i] · s[i + 1]` along the middle axis, by a log-step scan that doubles the distance in each round.
