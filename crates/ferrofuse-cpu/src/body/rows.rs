@@ -21,7 +21,7 @@ impl RowBytecode {
         RowBytecode { bytecode: lower::by_rows(body, set), row_dims: body.dims[..body.dims.len() - 1].into() }
     }
 
-    /// Runs some rows on this thread. Their accesses must are in `params`, and no other thread may use what they write.
+    /// Runs some rows on this thread. Their accesses must be in `params`, and no other thread may use what they write.
     pub unsafe fn run(&self, params: &[Address], mut rows: Range<usize>) {
         let (bytecode, last) = (&self.bytecode, self.row_dims.len() - 1);
         let (pass, height, columns) =

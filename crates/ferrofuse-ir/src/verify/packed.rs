@@ -22,7 +22,7 @@ impl Verifier<'_> {
             Ok(())
         };
         whole("a packed matrix", words, format.word(), blocks, format.block_words())?;
-        ensure!(external.len() == format.external_arrays(), "{} tensors lie external {format}", external.len());
+        ensure!(external.len() == format.external_arrays(), "{format} is given {} external tensors", external.len());
         external.iter().zip(Block::of(*format).external_factors()).try_for_each(|(tensor, factor)| {
             if factor == Factor::ExternalE8M0 {
                 return whole("a scale", tensor, DType::U8, blocks, 1);
