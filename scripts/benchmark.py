@@ -18,8 +18,9 @@ SUITES = benchmark_gpu.SUITES | benchmark_cpu.SUITES
 def machine(args: argparse.Namespace, suite: str) -> str:
     if suite in benchmark_gpu.SUITES:
         return first_device(args, "cuda")
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    processor = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    import cpuinfo
+
+    processor = cpuinfo.get_cpu_info()["brand_raw"]
     return f"{processor} ({first_device(args, 'cpu')})"
 
 
