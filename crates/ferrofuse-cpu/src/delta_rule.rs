@@ -64,9 +64,21 @@ impl DeltaRuleRoutine {
         let (columns, padded) = (width.min(value_size - column), key_size.next_multiple_of(MAX_LANES));
         let (_scratch, [state, query, key, next_k, value, prediction]) =
             Scratch::with_parts([key_size * width, padded, padded, padded, width, width]);
+        let out = |token: usize| {
+            let position = ((sequence * tokens + token) * heads + head) * value_size + column;
+            params[op.out].element(position as i64, loops.size)
+        };
+        // SAFETY: there is a slot for each sequence.
+        let slot_in =
+            |slots| unsafe { View::<1>::new(slots, params, size_of::<i32>()).get::<u32>([sequence]) } as usize;
+        let slot = op.slots.as_ref().map_or(sequence, slot_in);
+        if slot >= op.states {
+            // SAFETY: these columns belong to this task.
+            return (0..tokens).for_each(|token| unsafe { out(token).0.write_bytes(0, columns * loops.size) });
+        }
         let stored = |row: usize| {
             params[op.state]
-                .element((((sequence * heads + head) * key_size + row) * value_size + column) as i64, floats.size)
+                .element((((slot * heads + head) * key_size + row) * value_size + column) as i64, floats.size)
         };
         // SAFETY: the callers below give a row of `q` or `k`, and scratch memory with room for it.
         let widen_key = |from, to: *mut f32| unsafe {
@@ -97,8 +109,7 @@ impl DeltaRuleRoutine {
                 (pass.decay, pass.beta) =
                     (g.get::<f32>([sequence, token, head]).exp(), beta.get([sequence, token, head]));
                 (self.advance)(&pass);
-                let position = ((sequence * tokens + token) * heads + head) * value_size + column;
-                (loops.narrow)(value, columns, params[op.out].element(position as i64, loops.size));
+                (loops.narrow)(value, columns, out(token));
             }
             (0..key_size).for_each(|row| (floats.narrow)(state.add(row * width), columns, stored(row)));
         }

@@ -78,7 +78,12 @@ pub struct DeltaRule {
     /// Whether each query and key `x` is L2-normalised to `x / √(x · x + ε)`, in `f32`, with ε =
     /// [`DeltaRule::NORM_EPS`].
     pub normalizes: bool,
-    /// `F32 [batch, value_heads, key_size, value_size]`, row-major, updated in place.
+    /// `I32 [batch]`: the number of each sequence's state, if that is not its own. No two are the same. A sequence
+    /// whose slot is out of range changes no state, and its output is zero.
+    pub slots: Option<Tensor>,
+    /// How many states there are: `batch`, unless there are slots.
+    pub states: usize,
+    /// `F32 [states, value_heads, key_size, value_size]`, row-major, updated in place.
     pub state: ParamId,
     /// `[batch, tokens, value_heads, value_size]`.
     pub out: ParamId,

@@ -100,7 +100,7 @@ impl Anchor {
                 [&op.input].into_iter().chain(op.weights.iter().flat_map(Weight::tensors)).chain(&op.routing).collect()
             }
             Anchor::Attention(op) => op.tensors().collect(),
-            Anchor::DeltaRule(op) => vec![&op.q, &op.k, &op.v, &op.g, &op.beta],
+            Anchor::DeltaRule(op) => [&op.q, &op.k, &op.v, &op.g, &op.beta].into_iter().chain(&op.slots).collect(),
             Anchor::Scan(op) => vec![&op.input],
             Anchor::Sort(op) => vec![&op.input],
             Anchor::Scatter(op) => vec![&op.indices, &op.updates],
@@ -149,7 +149,8 @@ impl Anchor {
                 [&mut op.out].into_iter().chain(&mut op.log_sum_exp).collect()
             }
             Anchor::DeltaRule(op) => {
-                let tensors = [&mut op.q, &mut op.k, &mut op.v, &mut op.g, &mut op.beta].into_iter();
+                let tensors =
+                    [&mut op.q, &mut op.k, &mut op.v, &mut op.g, &mut op.beta].into_iter().chain(&mut op.slots);
                 tensors.map(|tensor| &mut tensor.param).chain([&mut op.state, &mut op.out]).collect()
             }
             Anchor::Scan(op) => vec![&mut op.input.param, &mut op.out],

@@ -125,6 +125,9 @@ impl Display for Kernel {
             Anchor::Attention(op) => attention(f, op),
             Anchor::DeltaRule(op) => {
                 inputs(f, &[("q", &op.q), ("k", &op.k), ("v", &op.v), ("g", &op.g), ("beta", &op.beta)])?;
+                if let Some(slots) = &op.slots {
+                    inputs(f, &[("slots", slots)])?;
+                }
                 if op.normalizes {
                     line(f, "normalizes", "q and k")?;
                 }

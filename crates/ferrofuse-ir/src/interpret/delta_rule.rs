@@ -6,9 +6,15 @@ use crate::DeltaRule;
 pub(super) fn run(op: &DeltaRule, buffers: &mut [Buffer]) {
     let ([batch, tokens, key_heads, key_size], [_, _, heads, value_size]) = (op.q.dims(), op.v.dims());
     let state_size = key_size * value_size;
-    let mut states: Vec<f64> = (0..batch * heads * state_size).map(|at| buffers[op.state].get(at).to_f64()).collect();
+    let mut states: Vec<f64> =
+        (0..op.states * heads * state_size).map(|at| buffers[op.state].get(at).to_f64()).collect();
     let mut out = vec![0.0; batch * tokens * heads * value_size];
-    for ((sequence, head), state) in pairs(batch, heads).zip(states.chunks_mut(state_size)) {
+    for (sequence, head) in pairs(batch, heads) {
+        let slot = op.slots.as_ref().map_or(sequence as f64, |slots| slots.at(buffers, &[sequence]).to_f64());
+        if !(0.0..op.states as f64).contains(&slot) {
+            continue;
+        }
+        let state = &mut states[(slot as usize * heads + head) * state_size..][..state_size];
         for token in 0..tokens {
             let at = [sequence, token, head];
             let [q, k] = [&op.q, &op.k].map(|x| x.vector(buffers, &[sequence, token, head / (heads / key_heads)]));

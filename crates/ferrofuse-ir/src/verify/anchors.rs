@@ -63,7 +63,12 @@ impl Verifier<'_> {
         self.shaped("g", &op.g, DType::F32, &[batch, tokens, heads])?;
         self.shaped("beta", &op.beta, DType::F32, &[batch, tokens, heads])?;
         ensure!(op.state != op.out, "the state is also the output");
-        self.output("state", op.state, DType::F32, &[batch, heads, key_size, value_size])?;
+        if let Some(slots) = &op.slots {
+            self.shaped("slots", slots, DType::I32, &[batch])?;
+        } else {
+            ensure!(op.states == batch, "{} states for {batch} sequences need slots", op.states);
+        }
+        self.output("state", op.state, DType::F32, &[op.states, heads, key_size, value_size])?;
         self.output("out", op.out, dtype, &op.v.layout.shape)
     }
 

@@ -158,6 +158,8 @@ fn delta_rule_decays_and_then_corrects() {
         g: given(&b, F32, &[1, 2, 1], &[-LN_2, 0.0]),
         beta: given(&b, F32, &[1, 2, 1], &[0.5, 1.0]),
         normalizes: false,
+        slots: None,
+        states: 1,
         state: b.input(F32, 2, Fill::cycle([2.0, 4.0])),
         out: b.output(F32, 2),
     };

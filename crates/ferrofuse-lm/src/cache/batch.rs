@@ -20,8 +20,7 @@ pub struct Batch {
     ///
     /// Rows are padded on the left. Padding changes nothing in the cache, so a count of 0 idles a row.
     pub counts: Option<Array>,
-    /// `[batch]`: each sequence's slot of recurrent state. Without it row `i` has slot `i`, and the states are updated
-    /// in place.
+    /// `[batch]`: each sequence's slot of recurrent state. Without it row `i` has slot `i`.
     pub slots: Option<Array>,
     /// `[batch]`: the length of each sequence's whole prompt, if a pass may end elsewhere.
     ///
@@ -106,9 +105,9 @@ impl Segment {
         self.is_real.as_ref().map_or(x.clone(), |is_real| r#where(&is_real.expand_dims(2), x, 0.0))
     }
 
-    /// Whether each sequence gets exactly one token, as in a decode step.
+    /// Whether each row has one token, as in a decode step.
     pub fn is_step(&self) -> bool {
-        self.positions.dim(1) == 1 && self.batch.counts.is_none()
+        self.positions.dim(1) == 1
     }
 
     /// For a decode step: the ring buffer with `x` written into it, and the filter tap of each of its rows, as `[batch,
@@ -118,7 +117,9 @@ impl Segment {
     pub fn step_ring(&self, ring: &Array, x: &Array) -> (Array, Array) {
         let count = ring.dim(1);
         let taps = (indices(x, count).expand_dims(1) - self.batch.lengths.reshape(&[-1, 1, 1])) % count;
-        (r#where(&taps.equal(count - 1), x, ring), taps)
+        let is_newest = taps.equal(count - 1);
+        let is_written = self.is_real.as_ref().map_or(is_newest.clone(), |is_real| &is_newest & is_real.expand_dims(2));
+        (r#where(&is_written, x, ring), taps)
     }
 
     /// The convolution's input, which is the ring buffer's last `taps - 1` rows followed by `x`, and the updated ring.

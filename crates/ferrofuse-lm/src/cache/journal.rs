@@ -38,6 +38,9 @@ impl Cache {
         // `back` is a token's distance before the last accepted one.
         let (last, is_kept) = (length - 1 - &rejected, |back: &Array| back.greater_equal(0) & back.less(&kept));
         let is_accepted = is_kept(&(&last - indices(tokens, tokens.dim(1)))).expand_dims(2);
+        // A row that keeps nothing may have overflowed, so it gets no slot.
+        let slots = batch.slots.clone().unwrap_or_else(|| indices(tokens, tokens.dim(0)));
+        let slots = r#where(&kept.squeeze(1).greater(0), slots, -1);
         for (layer, entry) in self.layers.iter_mut().zip(&journal.0) {
             if let Some((ring, x)) = layer.ring.as_mut().zip(entry.convolution.as_ref()) {
                 let back = (batch.lengths.expand_dims(1) - &rejected - 1 - indices(x, ring.dim(1))) % ring.dim(1);
@@ -47,14 +50,10 @@ impl Cache {
             if let Some(state) = &mut layer.recurrent
                 && let Some(DeltaRuleInputs { k, v, log_decay, beta }) = &entry.delta_rule
             {
-                // A zeroed token changes nothing, even if it has overflowed. Concatenated, the two gates take one
-                // kernel.
-                let [k, v] = [k, v].map(|x| r#where(&is_accepted.expand_dims(3), x, 0.0));
+                // With zeros for its gates a token changes nothing. Concatenated, the two take one kernel.
                 let gates = r#where(&is_accepted, concatenate(&[log_decay, beta], 2), 0.0);
                 let [log_decay, beta] = [0, v.dim(2)].map(|start| gates.slice(s![.., .., start..start + v.dim(2)]));
-                let (_, updated) =
-                    fast::normalized_gated_delta_rule(&k, &k, &v, &log_decay, &beta, &batch.per_row(state));
-                batch.set_per_row(state, updated);
+                (_, *state) = fast::normalized_gated_delta_rule_in_slots(k, k, v, &log_decay, &beta, state, &slots);
             }
         }
     }

@@ -168,11 +168,12 @@ impl<'a> LayerCache<'a> {
         };
         placement.by_segment([q, k, v, log_decay, beta], |segment, [q, k, v, log_decay, beta]| {
             let (log_decay, beta) = (segment.zero_padding(&log_decay), segment.zero_padding(&beta));
-            let (out, updated) =
-                fast::normalized_gated_delta_rule(&q, &k, &v, &log_decay, &beta, &segment.batch.per_row(state));
-            if is_final {
-                segment.batch.set_per_row(state, updated);
+            let (inputs, batch) = ([&q, &k, &v, &log_decay, &beta], &segment.batch);
+            if !is_final {
+                return delta_rule(inputs, &batch.per_row(state), None).0;
             }
+            let out;
+            (out, *state) = delta_rule(inputs, state, batch.slots.as_ref());
             out
         })
     }
@@ -182,6 +183,14 @@ impl<'a> LayerCache<'a> {
         let placement = self.placement?;
         let state = self.kept.as_deref_mut().and_then(|layer| part(layer).as_mut());
         Some((placement, state.unwrap_or_else(|| panic!("the model has declared no state for this layer's {name}"))))
+    }
+}
+
+/// The outputs and the next states of sequences whose states lie in `slots`, or else in their own order.
+fn delta_rule([q, k, v, log_decay, beta]: [&Array; 5], states: &Array, slots: Option<&Array>) -> (Array, Array) {
+    match slots {
+        Some(slots) => fast::normalized_gated_delta_rule_in_slots(q, k, v, log_decay, beta, states, slots),
+        None => fast::normalized_gated_delta_rule(q, k, v, log_decay, beta, states),
     }
 }
 

@@ -155,14 +155,10 @@ impl Packer {
         (input, rows.map(|(row, (last, readout))| PackedRow { row, last, readout }).collect())
     }
 
-    /// The padded row count of a decode segment. With a row for every slot, recurrent state is updated in place;
-    /// otherwise it is gathered and scattered back.
+    /// The padded row count of a decode segment.
     fn padded_decode_rows(&self, decodes: usize, is_mixed: bool) -> usize {
-        let updates_in_place =
-            self.budget.is_hybrid && self.policy.is_accelerator && 3 * decodes >= self.budget.max_sequences;
         match decodes {
             0 => 0,
-            _ if updates_in_place => self.budget.max_sequences,
             _ if is_mixed => self.policy.mixed_decode_rows(decodes).min(self.budget.max_sequences),
             _ => self.policy.decode_rows(decodes).min(self.budget.max_sequences),
         }

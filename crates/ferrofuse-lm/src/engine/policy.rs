@@ -83,7 +83,10 @@ impl Policy {
     /// The same in a mixed pass. These buckets are coarser, since their number multiplies with that of the prefill's
     /// shapes, and the prefill hides the cost of the padding.
     pub fn mixed_decode_rows(&self, decodes: usize) -> usize {
-        if self.is_accelerator { power_of_four(decodes.max(16)) } else { decodes.next_power_of_two() }
+        match decodes {
+            ..=64 if self.is_accelerator => power_of_four(decodes.max(16)),
+            _ => decodes.next_power_of_two(),
+        }
     }
 }
 

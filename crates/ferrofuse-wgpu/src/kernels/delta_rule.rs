@@ -12,7 +12,8 @@ const THREADS: usize = 64;
 /// The tokens of one dispatch, which takes them one after the other.
 const MAX_TOKENS: usize = 2048;
 
-/// The common axes are the batch, the key heads, the value heads that share one, and the tokens.
+/// The common axes are the batch, the key heads, the value heads that share one, and the tokens. The
+/// state has one more, for the slots that a sequence can have.
 pub(crate) fn plan(planner: &mut Planner, op: &DeltaRule) -> Result<(), OverLimit> {
     let ([batch, tokens, key_heads, key_size], [_, _, value_heads, value_size]) = (op.q.dims(), op.v.dims());
     let members = value_heads / key_heads;
@@ -23,11 +24,15 @@ pub(crate) fn plan(planner: &mut Planner, op: &DeltaRule) -> Result<(), OverLimi
         Operand::new(name, role, tensor, common.into_iter().chain(tensor.layout.axes().skip(3)))
     };
     let out = Tensor { param: op.out, layout: Layout::contiguous(&op.v.layout.shape) };
-    let mut state =
-        Tensor { param: op.state, layout: Layout::contiguous(&[batch, 1, value_heads, key_size, value_size]) };
-    state.layout.strides[1] = 0;
+    let own = if op.slots.is_some() { [1, op.states] } else { [batch, 1] };
+    let mut state = Layout::contiguous(&[own[0], own[1], value_heads, key_size, value_size]).select([0, 0, 2, 1, 3, 4]);
+    (state.strides[0], state.strides[1]) = (if op.slots.is_some() { 0 } else { state.strides[0] }, 0);
+    let slots = op.slots.as_ref().map(|slots| {
+        let repeats = [(key_heads, 0), (members, 0), (tokens, 0)];
+        Operand::new("slots", Role::Read, slots, slots.layout.axes().chain(repeats))
+    });
     let operands = [
-        operand("state", Role::Update, &state),
+        operand("state", Role::Update, &Tensor { param: op.state, layout: state }),
         operand("out", Role::Write, &out),
         operand("q", Role::Read8, &op.q),
         operand("k", Role::Read8, &op.k),
@@ -35,19 +40,21 @@ pub(crate) fn plan(planner: &mut Planner, op: &DeltaRule) -> Result<(), OverLimi
         operand("g", Role::Read, &op.g),
         operand("beta", Role::Read, &op.beta),
     ];
-    planner.in_pieces(&Region::new(4, operands), 3, MAX_TOKENS, &|planner, region| {
+    planner.in_pieces(&Region::new(4, operands.into_iter().chain(slots)), 3, MAX_TOKENS, &|planner, region| {
         plan_region(planner, region, op.normalizes)
     })
 }
 
 fn plan_region(planner: &mut Planner, region: &Region, normalizes: bool) -> Result<(), OverLimit> {
-    let [batch, heads, members, tokens, key_size, value_size] = region.dims();
+    let [batch, heads, members, tokens, slots, key_size, value_size] = region.dims();
     let (team, teams) = (team_for(key_size, 8), batch * heads * members * value_size.div_ceil(4));
     let mut shader = region.shader(planner);
     shader.constants(&[("TEAM", team), ("KEY_SIZE", key_size), ("VALUE_SIZE", value_size)]);
     shader.flag("NORMALIZES", normalizes);
     shader.declare(&format!("const NORM_EPS = {:e}f;\n", DeltaRule::NORM_EPS));
-    shader.sizes(&[("teams", teams), ("heads", heads), ("members", members), ("tokens", tokens)]);
+    shader.sizes(&[("teams", teams), ("heads", heads), ("members", members), ("tokens", tokens), ("slots", slots)]);
+    let slot = region.find("slots").map_or("0u", |_| "encode_i32(load_slots(slots_at(batch, 0u, 0u, 0u)))");
+    shader.function("slot_of(batch: u32) -> u32", slot);
     shader.function("rounded(x: f32) -> f32", &narrowed(planner.dtype(region.operands[1].tensor.param), "x"));
     shader.team_function("team_sum", Combine::Sums, 1..team);
     let grid =

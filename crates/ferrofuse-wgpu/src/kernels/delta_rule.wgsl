@@ -36,11 +36,13 @@ fn run(group: u32, thread: u32) {
     let head = vec3(batch, key_head, member);
     let columns = min(first_column + vec4(0u, 1u, 2u, 3u), vec4(VALUE_SIZE - 1u));
     let row = thread % TEAM * 8u;
+    let slot = slot_of(batch);
+    let has_state = slot < args.slots;
 
     var state = array<mat4x4<f32>, 2>();
     for (var index = 0u; index < 8u; index++) {
-        if row + index < KEY_SIZE {
-            let at = state_at(batch, key_head, member, 0u, row + index, 0u) + columns;
+        if has_state && row + index < KEY_SIZE {
+            let at = state_at(batch, key_head, member, 0u, slot, row + index, 0u) + columns;
             let loaded = vec4(load_state(at.x), load_state(at.y), load_state(at.z), load_state(at.w));
             state[index / 4u][index % 4u] = loaded;
         }
@@ -61,7 +63,7 @@ fn run(group: u32, thread: u32) {
         let recalled = team_sum(thread, decayed[0] * token.k[0] + decayed[1] * token.k[1]);
         let change = token.beta * (token.v - recalled);
         state = array(updated(decayed[0], token.k[0], change), updated(decayed[1], token.k[1], change));
-        let result = team_sum(thread, state[0] * token.q[0] + state[1] * token.q[1]);
+        let result = select(vec4(0.0), team_sum(thread, state[0] * token.q[0] + state[1] * token.q[1]), has_state);
         for (var index = 0u; index < 4u; index++) {
             if is_active && row == 0u && first_column + index < VALUE_SIZE {
                 store_out(out_at(batch, key_head, member, number, first_column + index), rounded(result[index]));
@@ -71,8 +73,8 @@ fn run(group: u32, thread: u32) {
 
     for (var index = 0u; index < 32u; index++) {
         let place = vec2(row + index / 4u, first_column + index % 4u);
-        if is_active && place.x < KEY_SIZE && place.y < VALUE_SIZE {
-            let at = state_at(batch, key_head, member, 0u, place.x, place.y);
+        if is_active && has_state && place.x < KEY_SIZE && place.y < VALUE_SIZE {
+            let at = state_at(batch, key_head, member, 0u, slot, place.x, place.y);
             store_state(at, state[index / 16u][index / 4u % 4u][index % 4u]);
         }
     }

@@ -71,7 +71,8 @@ pub(super) fn step(dag: &Dag, id: Id, op: &Op, is_free_to_copy: &dyn Fn(Id) -> b
             let (out, state) = (id + 1, id + 2);
             update = Some(Update { old: dag.whole(inputs[5]), new: state });
             let (q, k, v, g, beta) = (rows(0), rows(1), rows(2), strided(3), strided(4));
-            Anchor::DeltaRule(Box::new(DeltaRule { q, k, v, g, beta, normalizes, state, out }))
+            let (slots, states) = ((inputs.len() > 6).then(|| strided(6)), dag[state].shape[0]);
+            Anchor::DeltaRule(Box::new(DeltaRule { q, k, v, g, beta, normalizes, slots, states, state, out }))
         }
         Op::Scan(op) => Anchor::Scan(Box::new(Scan { op, input: strided(0), out: id })),
         Op::ArgSort => Anchor::Sort(Box::new(Sort { input: strided(0), order: id })),

@@ -8,7 +8,7 @@ use crate::graph::{self, AttentionInputs, Op};
 use crate::kernel::Value;
 use crate::kernel::score::{Score, ScoreMod};
 use crate::ops::{as_float, is_tuned, working_type};
-use crate::{Array, DType, Device, Error, Result, promote_types};
+use crate::{Array, DType, Device, Error, Result, promote_types, r#where};
 
 /// Which keys each query of [`scaled_dot_product_attention`] sees, where they are stored, and how they are scored.
 ///
@@ -267,12 +267,12 @@ fn scores_shape(q: &Array, k: &Array, v: &Array, page_table: Option<&Array>) -> 
     Ok([batch, heads, queries, table.dim(1).saturating_mul(page_size)])
 }
 
-/// Integers of any type as `i32` of this shape. Those of a wider type are clamped to `0..=i32::MAX`.
-fn integers(name: &str, array: &Array, shape: &[usize]) -> Result<Array> {
+/// Integers of any type as `i32` of this shape. Those of a wider type are clamped to `-1..=i32::MAX`.
+pub(super) fn integers(name: &str, array: &Array, shape: &[usize]) -> Result<Array> {
     ensure!(array.dtype().is_integer(), DType, "{name} must be integers, not {}", array.dtype());
     let fits = promote_types(array.dtype(), DType::I32) == DType::I32;
-    let within = if fits { array.clone() } else { array.maximum(0).minimum(i32::MAX) };
-    broadcast_named(name, &within.cast(DType::I32)?, shape)
+    let saturated = || r#where(&array.less(0), -1, array.minimum(i32::MAX).astype(DType::I32));
+    broadcast_named(name, &if fits { array.cast(DType::I32)? } else { saturated().checked()? }, shape)
 }
 
 fn floats(name: &str, array: &Array, shape: &[usize], dtype: DType) -> Result<Array> {

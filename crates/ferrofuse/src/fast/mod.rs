@@ -7,7 +7,7 @@ mod rope;
 pub(crate) mod rules;
 
 pub use attention::{AttentionOptions, attention_with_logsumexp, scaled_dot_product_attention};
-pub use delta_rule::{gated_delta_rule, normalized_gated_delta_rule};
+pub use delta_rule::{gated_delta_rule, normalized_gated_delta_rule, normalized_gated_delta_rule_in_slots};
 pub use ferrofuse_ir::{DeltaRuleSizes, ScratchBuffer, ScratchError, ScratchPlan, ScratchRole};
 pub use norm::{layer_norm, rms_norm};
 pub use rope::{RopeOptions, RopeScaling, YarnOptions, rope, rope_at_lengths, rope_table, rope_with_table};

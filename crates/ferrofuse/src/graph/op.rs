@@ -83,7 +83,7 @@ pub(crate) enum Op {
     /// [`AttentionInputs`](super::AttentionInputs) to `out`, or to `[out, log_sum_exp]`, as [`ferrofuse_ir::Attention`]
     /// defines it.
     Attention(Box<AttentionParams>),
-    /// `[q, k, v, g, beta, state]` to `[out, state]`, as [`ferrofuse_ir::DeltaRule`] defines it.
+    /// `[q, k, v, g, beta, state]` and any slots to `[out, state]`, as [`ferrofuse_ir::DeltaRule`] defines it.
     DeltaRule { normalizes: bool },
     /// A kernel of the user's own, with several results. The body's parameters are the inputs and then the results. An
     /// input's first axes are those of the body, and its last are named by the indirect parts of its load.

@@ -100,6 +100,7 @@ impl MappedNode<'_> {
             Op::Convolution(_) | Op::FilterGradient(_) => Ok(smallvec![self.as_more_groups(op)?]),
             Op::PackedMatmul(format) => Ok(smallvec![self.packed_matmul(*format)?]),
             Op::Attention(options) if options.has_page_table => self.paged_attention(op, options.paged_inputs()),
+            Op::DeltaRule { .. } if self.inputs.len() > 6 => self.delta_rule_in_slots(op),
             Op::Scan(_) | Op::ArgSort | Op::TopK(_) | Op::Scatter(_) | Op::Attention(_) | Op::DeltaRule { .. } => {
                 self.with_batch_folded(op, &self.each_input(BatchValue::folded)?)
             }
@@ -225,6 +226,14 @@ impl MappedNode<'_> {
             inputs[table] =
                 self.offset_by_example(&self.inputs[table], pages[0].shape()[0])?.reshaped(inputs[table].shape())?;
         }
+        self.with_batch_folded(op, &inputs)
+    }
+
+    /// Each example has states of its own, and a slot that is out of range stays so.
+    fn delta_rule_in_slots(&self, op: &Op) -> Result<Values<Array>> {
+        let (mut inputs, count) = (self.each_input(BatchValue::folded)?, self.inputs[5].shape()[0]);
+        let offset = self.offset_by_example(&self.inputs[6], count)?.reshaped(inputs[6].shape())?;
+        inputs[6] = crate::r#where(&(inputs[6].greater_equal(0) & inputs[6].less(count)), offset, -1).checked()?;
         self.with_batch_folded(op, &inputs)
     }
 

@@ -1,6 +1,6 @@
 //! The gated delta rule and its gradient against a loop over the tokens in `f64`.
 
-use ferrofuse::fast::{gated_delta_rule, normalized_gated_delta_rule};
+use ferrofuse::fast::{gated_delta_rule, normalized_gated_delta_rule, normalized_gated_delta_rule_in_slots};
 use ferrofuse::{Array, DType, concatenate, eval, grad, s};
 
 use crate::oracle::{assert_near, check_gradients, doubles_of, float_types, second_derivative};
@@ -47,6 +47,11 @@ fn token_loop(inputs: &[Array], x: &[Vec<f64>]) -> Vec<f64> {
     [out, states].concat()
 }
 
+fn unit(x: &[f64]) -> Vec<f64> {
+    let length = (x.iter().map(|x| x * x).sum::<f64>() + 1e-6).sqrt();
+    x.iter().map(|x| x / length).collect()
+}
+
 #[track_caller]
 fn check(inputs: &[Array], tolerance: f64) {
     let (got, want) = (run(inputs), token_loop(inputs, &doubles_of(inputs)));
@@ -74,10 +79,6 @@ fn outputs_and_states_equal_the_token_loop() {
 #[test]
 fn the_normalized_form_and_its_gradient_equal_the_token_loop_over_unit_vectors() {
     const KEY_SIZE: usize = 11;
-    let unit = |x: &[f64]| {
-        let length = (x.iter().map(|x| x * x).sum::<f64>() + 1e-6).sqrt();
-        Vec::from_iter(x.iter().map(|x| x / length))
-    };
     let run = |x: &[Array]| {
         let (out, state) = normalized_gated_delta_rule(&x[0], &x[1], &x[2], &x[3], &x[4], &x[5]);
         vec![out, state]
@@ -88,6 +89,40 @@ fn the_normalized_form_and_its_gradient_equal_the_token_loop_over_unit_vectors()
         let expected = |x: &[Vec<f64>]| {
             let units = x[..2].iter().map(|keys| keys.chunks(KEY_SIZE).flat_map(unit).collect());
             token_loop(&inputs, &Vec::from_iter(units.chain(x[2..].iter().cloned())))
+        };
+        let (got, want) = (run(&inputs), expected(&doubles_of(&inputs)));
+        assert_near(&got[0], &want[..got[0].size()], 2e-5);
+        assert_near(&got[1], &want[got[0].size()..], 2e-5);
+        check_gradients(&inputs, run, expected, 1e-4);
+    }
+}
+
+#[test]
+fn states_in_slots_and_their_gradients_equal_the_token_loop_and_padding_changes_nothing() {
+    // The widest value is past the kernels' limit.
+    for (tokens, value_size, slots) in [(1, 5, [2, 0]), (5, 5, [-1, 1]), (20, 8, [0, 3]), (3, 260, [-1, 1])] {
+        let own = inputs(tokens, 4, value_size, DType::F32);
+        let inputs = [&own[..5], &[noisy(&[3, VALUE_HEADS, 4, value_size], 7)]].concat();
+        let run = |x: &[Array]| {
+            let slots = Array::from(slots).astype(if tokens == 5 { DType::I64 } else { DType::I32 });
+            let (out, states) = normalized_gated_delta_rule_in_slots(&x[0], &x[1], &x[2], &x[3], &x[4], &x[5], &slots);
+            vec![out, states]
+        };
+        let expected = |x: &[Vec<f64>]| {
+            let (out_size, state_size) = (x[2].len() / 2, x[5].len() / 3);
+            let state = |slot: usize| slot * state_size..(slot + 1) * state_size;
+            let gathered = slots.iter().flat_map(|&slot| x[5][state(slot.clamp(0, 2) as usize)].to_vec()).collect();
+            let units = x[..2].iter().map(|keys| keys.chunks(4).flat_map(unit).collect());
+            let plain = token_loop(&own, &Vec::from_iter(units.chain(x[2..5].iter().cloned()).chain([gathered])));
+            let ((mut out, updated), mut states) =
+                ((plain[..2 * out_size].to_vec(), &plain[2 * out_size..]), x[5].clone());
+            for (sequence, slot) in slots.into_iter().enumerate() {
+                match slot {
+                    0..3 => states[state(slot as usize)].copy_from_slice(&updated[state(sequence)]),
+                    _ => out[sequence * out_size..][..out_size].fill(0.0),
+                }
+            }
+            [out, states].concat()
         };
         let (got, want) = (run(&inputs), expected(&doubles_of(&inputs)));
         assert_near(&got[0], &want[..got[0].size()], 2e-5);

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use ferrofuse::fast::{AttentionOptions, gated_delta_rule, scaled_dot_product_attention};
+use ferrofuse::fast::{
+    AttentionOptions, gated_delta_rule, normalized_gated_delta_rule_in_slots, scaled_dot_product_attention,
+};
 use ferrofuse::{
     Array, DType, Device, ErrorKind, checkpoint, compile, custom_vjp, eval, grad, jvp, s, stack, value_and_grad, vjp,
     vmap, vmap_axes,
@@ -135,7 +137,15 @@ fn vmap_of_attention_and_the_delta_rule() {
         let (out, state) = gated_delta_rule(&x[0], &x[1], &x[2], &x[3], &x[4], &x[5]);
         out.sum(1) + state.sum(2)
     };
-    assert_maps(both, &[q, k, v, -g, beta, noisy(&[2, 1, 2, 4, 4], 6)]);
+    let tokens = [q, k, v, -g, beta];
+    assert_maps(both, &[&tokens[..], &[noisy(&[2, 1, 2, 4, 4], 6)]].concat());
+    let in_slots = |x: &Vec<Array>| {
+        let (out, states) = normalized_gated_delta_rule_in_slots(&x[0], &x[1], &x[2], &x[3], &x[4], &x[5], &x[6]);
+        out.sum(1) + states.sum(2)
+    };
+    for slots in [[[2], [0]], [[3], [1]], [[0], [-1]]] {
+        assert_maps(in_slots, &[&tokens[..], &[noisy(&[2, 3, 2, 4, 4], 6), Array::from(slots)]].concat());
+    }
 }
 
 #[test]

@@ -13,6 +13,9 @@ const CHUNK: usize = DeltaRuleSizes::CHUNK_SIZE;
 /// From this length on, two launches over a padded chunk take less time than the token loop.
 const MIN_CHUNKED_TOKENS: usize = 16;
 
+/// The rows of a state that a warp of `recurrent.cu` has registers for.
+const WARP_ROWS: usize = 64;
+
 /// A delta rule and its sizes.
 struct Problem<'a> {
     op: &'a DeltaRule,
@@ -21,7 +24,7 @@ struct Problem<'a> {
 
 pub fn plan(op: &DeltaRule, params: &[Param], target: &Target) -> Result<LaunchPlan> {
     let ([batch, tokens, key_heads, key_size], [_, _, value_heads, value_size]) = (op.q.dims(), op.v.dims());
-    sequence::check_counts("the delta rule", &[("values", batch * tokens * value_heads)])?;
+    sequence::check_counts("the delta rule", &[("values", batch * tokens * value_heads), ("states", op.states)])?;
     let dtype = params[op.q.param].dtype;
     let sizes = DeltaRuleSizes::new(batch, tokens).heads(key_heads, value_heads).head_sizes(key_size, value_size);
     let problem = Problem { op, sizes: sizes.dtype(dtype) };
@@ -51,9 +54,10 @@ impl Problem<'_> {
     }
 
     fn recurrent(&self) -> Dispatch {
-        // More warps shorten the loads of a lone token, but lengthen each token's sum over the block.
+        // More warps shorten the loads of a lone token, but each thread repeats the sum over the block.
         let one_token = self.sizes.length == 1;
-        let (warps, column_lanes) = (if one_token { 8 } else { 4 }, 8);
+        let is_alone = one_token && self.sizes.batch == 1;
+        let (warps, column_lanes) = (if is_alone { 8 } else { self.sizes.key_size.div_ceil(WARP_ROWS) }, 8);
         let columns = if self.sizes.value_size.is_multiple_of(4) { 4 } else { 1 };
         let slices = self.sizes.value_size.div_ceil(column_lanes * columns);
         let constants = [
@@ -102,6 +106,7 @@ impl Problem<'_> {
             ("VALUE_HEADS", value_heads),
             ("KEY_SIZE", key_size),
             ("VALUE_SIZE", value_size),
+            ("SLOTS", self.op.slots.is_some().into()),
         ];
         sequence::source(dtype, &[&common, constants].concat(), &[&[include_str!("problem.cu")], files].concat())
     }
@@ -113,7 +118,8 @@ impl Problem<'_> {
         let mut fields: Vec<_> =
             inputs.into_iter().flat_map(|(tensor, dtype)| view::<3>(Some(tensor), dtype)).collect();
         fields.extend([op.state, op.out].map(|param| Arg::from(Place::Param(param, 0))));
-        fields.push(Arg::int(self.sizes.length));
+        fields.extend(view::<1>(op.slots.as_ref(), DType::I32));
+        fields.extend([self.sizes.length, op.states].map(Arg::int));
         let args = vec![Arg::Struct(fields)];
         Dispatch { source, entry, grid: [blocks, 1, 1], threads: 32 * warps, shared_bytes: 0, args }
     }

@@ -7,6 +7,8 @@
 
 constexpr int COLUMN_LANES = 8, ROW_THREADS = 32 * WARPS / COLUMN_LANES, OWN_ROWS = divide_up(KEY_SIZE, ROW_THREADS);
 
+constexpr int SLICE = COLUMN_LANES * COLUMNS;
+
 typedef Pack<f32, COLUMNS> Columns;
 typedef Columns State[OWN_ROWS];
 
@@ -101,16 +103,20 @@ DEVICE Pack<T, COLUMNS> update_state(State& state, const Token& token, const Sum
 
 KERNEL(32 * WARPS, 1) delta_rule_recurrent(const Problem p) {
     Head head{blockIdx.x / SLICES};
-    int wanted = (blockIdx.x % SLICES * COLUMN_LANES + threadIdx.x % COLUMN_LANES) * COLUMNS;
+    int wanted = blockIdx.x % SLICES * SLICE + threadIdx.x % COLUMN_LANES * COLUMNS;
     // Lanes past the last column repeat it, and store nothing.
     int column = min(wanted, VALUE_SIZE - COLUMNS);
-    f32* stored = head.state(p) + column;
 
     pdl_launch_dependents();
-    UNROLL for (int i = 0; i < OWN_ROWS; i++) {
-        if (ARCH >= 90 && has_row(i) && column % 32 == 0) prefetch_line(stored + row_of(i) * VALUE_SIZE);
+    if (const f32* likely = ARCH >= 90 && column % 32 == 0 ? head.state(p) : nullptr) {
+        UNROLL for (int i = 0; i < OWN_ROWS; i++) {
+            if (has_row(i)) prefetch_line(likely + column + row_of(i) * VALUE_SIZE);
+        }
     }
     pdl_wait();
+    f32* stored = head.state(p);
+    if (SLOTS && !stored) return head.write_zeros<SLICE>(p, blockIdx.x % SLICES * SLICE);
+    stored += column;
     State state = {};
     UNROLL for (int i = 0; i < OWN_ROWS; i++) {
         if (has_row(i)) state[i] = load<COLUMNS>(stored + row_of(i) * VALUE_SIZE);

@@ -219,7 +219,8 @@ KERNEL(THREADS, 1) delta_rule_scan(const Problem p, const Scratch scratch) {
     Pair pair{head, warp % PAIRS, first_column + warp % PAIRS * 16};
     pdl_launch_dependents();
     pdl_wait();
-    if (warp < 0) run_producer(p, scratch, head, first_column, shared);
+    if (SLOTS && !head.state(p)) head.write_zeros<SLICE>(p, first_column);
+    else if (warp < 0) run_producer(p, scratch, head, first_column, shared);
     else if (warp < PAIRS) run_state_warp(p, shared, pair);
     else run_output_warp(p, shared, pair);
 }

@@ -4,6 +4,9 @@ use super::PRODUCT_TYPES;
 use crate::conformance::{Builder, Case, Fill};
 use crate::{Anchor, Capabilities, DType, DeltaRule, Layout, Scalar};
 
+/// The states of a case with slots.
+const STATES: usize = 5;
+
 /// A [`DeltaRule`] with a random state and values, and queries and keys of length 1.
 #[derive(Clone, Copy, Debug)]
 pub struct DeltaRuleShape {
@@ -23,9 +26,11 @@ pub struct DeltaRuleShape {
     pub sliced: bool,
     /// Whether the kernel normalises the queries and keys.
     pub normalizes: bool,
+    /// Each sequence's slot among five states, or none.
+    pub slots: &'static [f64],
 }
 
-/// Token counts around a chunk's size, extreme decays, grouped heads and odd sizes.
+/// Token counts around a chunk's size, extreme decays, grouped heads, odd sizes and slots.
 pub fn delta_rule(_: &Capabilities) -> Vec<Case> {
     let mut shapes = Vec::new();
     for dtype in PRODUCT_TYPES {
@@ -40,6 +45,8 @@ pub fn delta_rule(_: &Capabilities) -> Vec<Case> {
             DeltaRuleShape { heads: [1, 1], sizes: [256, 256], ..shape(5) },
             DeltaRuleShape { batch: 3, heads: [2, 6], sliced: true, normalizes: true, ..shape(1) },
             DeltaRuleShape { heads: [3, 3], sizes: [7, 19], normalizes: true, ..shape(20) },
+            DeltaRuleShape { batch: 4, slots: &[4.0, -1.0, 0.0, 5.0], normalizes: true, ..shape(1) },
+            DeltaRuleShape { batch: 3, slots: &[2e9, 3.0, 1.0], sizes: [64, 40], ..shape(70) },
         ]);
     }
     shapes.iter().map(DeltaRuleShape::case).collect()
@@ -49,7 +56,7 @@ impl DeltaRuleShape {
     /// One sequence, with one key head and two value heads of size 128.
     pub fn new(dtype: DType, tokens: usize) -> DeltaRuleShape {
         let (heads, sizes, decay) = ([1, 2], [128, 128], [0.9, 1.0]);
-        DeltaRuleShape { dtype, batch: 1, tokens, heads, sizes, decay, sliced: false, normalizes: false }
+        DeltaRuleShape { dtype, batch: 1, tokens, heads, sizes, decay, sliced: false, normalizes: false, slots: &[] }
     }
 
     /// The case of this shape.
@@ -64,6 +71,8 @@ impl DeltaRuleShape {
             b.tensor(dtype, layout, fill)
         };
         let keys = || if self.normalizes { Fill::uniform(-1.8, 3.0) } else { unit_vectors(key_size) };
+        let states = if self.slots.is_empty() { batch } else { STATES };
+        let slots = || b.dense(DType::I32, &[batch], Fill::cycle(self.slots));
         let op = DeltaRule {
             q: vectors(key_heads, key_size, keys()),
             k: vectors(key_heads, key_size, keys()),
@@ -71,7 +80,9 @@ impl DeltaRuleShape {
             g: b.dense(DType::F32, &[batch, tokens, heads], Fill::uniform(self.decay[0].ln(), self.decay[1].ln())),
             beta: b.dense(DType::F32, &[batch, tokens, heads], Fill::uniform(0.0, 1.0)),
             normalizes: self.normalizes,
-            state: b.input(DType::F32, batch * heads * key_size * value_size, Fill::random()),
+            slots: (!self.slots.is_empty()).then(slots),
+            states,
+            state: b.input(DType::F32, states * heads * key_size * value_size, Fill::random()),
             out: b.output(dtype, batch * tokens * heads * value_size),
         };
         b.finish(format!("{self:?}"), Anchor::DeltaRule(Box::new(op)))

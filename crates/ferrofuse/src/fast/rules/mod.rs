@@ -7,9 +7,11 @@ mod attention;
 mod chunks;
 mod delta_rule;
 mod score;
+mod slots;
 
 pub(crate) use attention::{attention_decomposed, attention_vjp};
 pub(crate) use delta_rule::{delta_rule_decomposed, delta_rule_vjp, normalized, normalized_delta_rule_vjp};
+pub(crate) use slots::Slots;
 
 use crate::{Array, Result};
 

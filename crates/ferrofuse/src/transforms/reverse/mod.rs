@@ -183,7 +183,11 @@ impl<'a> Pass<'a> {
                 cotangents.resize(2, None);
                 let whole = or_zeros(cotangents, &[inputs[2].clone(), inputs[5].clone()])?;
                 let vjp = if *normalizes { rules::normalized_delta_rule_vjp } else { rules::delta_rule_vjp };
-                vjp(&inputs, [&whole[0], &whole[1]], &needed)?
+                let vjp = |inputs: &[Array], cotangents: [&Array; 2]| vjp(inputs, cotangents, &needed[..6]);
+                match inputs.get(6) {
+                    Some(slots) => rules::Slots::new(slots, &inputs[5]).vjp(&inputs, [&whole[0], &whole[1]], vjp)?,
+                    None => vjp(&inputs, [&whole[0], &whole[1]])?,
+                }
             }
             (Op::Custom(op), _) => {
                 let results = node.array().results_of_custom();
