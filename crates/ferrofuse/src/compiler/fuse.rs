@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::anchors;
 use super::dag::{Dag, Id, Kind};
 use super::group::{Group, PendingAccess, PendingIndex, Source, UseId};
+use super::overwrites::Overwrites;
 use super::products::MAX_UNROLLED_ROW;
 use super::space::{IndexSpace, MapId};
 use super::step::{Schedule, Step};
@@ -34,6 +35,7 @@ struct Fuser<'a> {
     dag: &'a Dag,
     device: &'a Capabilities,
     ancestry: Vec<Ancestry>,
+    overwrites: Overwrites<'a>,
     groups: Vec<Group>,
     /// The steps that are not bodies, with their positions.
     anchors: Vec<(Id, Step)>,
@@ -61,6 +63,7 @@ pub(super) fn fuse(dag: &Dag, live_out: &[Id], device: &Capabilities) -> Schedul
         dag,
         device,
         ancestry: analyze_ancestry(dag, device),
+        overwrites: Overwrites::new(dag, live_out),
         groups: Vec::new(),
         anchors: Vec::new(),
         requests: vec![SmallVec::new(); count],
@@ -344,8 +347,10 @@ impl Fuser<'_> {
         let store =
             (access.expect("any layout is affine in its own order"), self.request(group, update, IndexSpace::IDENTITY));
         self.groups[group].stores.push(store);
-        self.groups[group].updated = Some(base);
-        self.need_in_memory(base, id);
+        if !(self.is_splat(base) && self.overwrites.cover_base_of(id)) {
+            self.groups[group].updated = Some(base);
+            self.need_in_memory(base, id);
+        }
     }
 
     fn add_group(&mut self, id: Id, size: usize) -> usize {

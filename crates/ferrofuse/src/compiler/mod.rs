@@ -17,6 +17,7 @@ mod dag;
 mod fuse;
 mod group;
 mod hoist;
+mod overwrites;
 mod products;
 mod siblings;
 mod simplify;

@@ -41,6 +41,25 @@ fn results_that_feed_each_other_share_a_kernel() {
 }
 
 #[test]
+fn zeros_are_not_written_where_updates_cover_them_before_anything_reads_them() {
+    on_own_stream(|_| {
+        let (a, b) = (noisy(&[2, 3], 1), noisy(&[2, 1], 2));
+        let (a_values, b_values) = (noise(6, 1), noise(2, 2));
+        let rows = |last: [f32; 2]| [&a_values[..3], &last[..1], &a_values[3..], &last[1..]].concat();
+        let joined = concatenate(&[&a, &b], 1);
+        assert_eq!((launches(&joined), floats(&joined)), (2, rows([b_values[0], b_values[1]])));
+
+        let first = || Array::zeros(&[2, 4], DType::F32).slice_update(s![.., ..3], &a);
+        let with_a_gap = first().slice_update(s![.., 2..3], a.slice(s![.., 2..]));
+        assert_eq!((launches(&with_a_gap), floats(&with_a_gap)), (3, rows([0.0; 2])));
+        let read_early = first();
+        let both = (read_early.slice_update(s![.., 3..], &b), read_early.slice(s![.., 3]) + 1.0);
+        eval(&both).unwrap();
+        assert_eq!(floats(&both.1), [1.0; 2]);
+    });
+}
+
+#[test]
 fn an_expression_over_many_arrays_is_split_at_the_limit() {
     let arrays: Vec<Array> = (0..64).map(|value| Array::from_slice(&[value; 7], &[7])).collect();
     let chain = arrays.iter().fold(Array::zeros(&[7], DType::I32), |sum, array| sum + array);
