@@ -7,17 +7,25 @@ typedef Pack<u32, 2 * sizeof(Stored)> Eight;
 // An operand is its integer divided by this. That keeps a weight times a scale clear of the subnormals of f16.
 constexpr f32 OPERAND_UNIT = IS_F16 ? 128.f : 1.f;
 
+// (x & MASK) ^ BITS. Written so, it would become two instructions, since one holds only one constant.
+template <u32 MASK, u32 BITS> DEVICE u32 mask_and_flip(u32 x) {
+    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "n"(MASK), "r"(BITS));
+    return x;
+}
+
 // The operands of bytes 0 and 2, exactly. Each byte is put into the mantissa of a float, from which a constant is
 // subtracted.
 DEVICE u32 operand_pair(u32 bytes) {
     u32 pair;
 #if IS_F16
     // (8 + (x + 128) / 128) - 9
-    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(bytes & 0x00ff00ff ^ 0x48804880), "r"(0x48804880));
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(mask_and_flip<0x00ff00ff, 0x48804880>(bytes)), "r"(0x48804880));
 #else
     // (128 + the low seven bits) - (128 + the sign bit)
     asm("fma.rn.bf16x2 %0, %1, %2, %3;"
-        : "=r"(pair) : "r"(bytes & 0x007f007f | 0x43004300), "r"(0x3f803f80), "r"(bytes & 0x00800080 | 0xc300c300));
+        : "=r"(pair)
+        : "r"(mask_and_flip<0x007f007f, 0x43004300>(bytes)), "r"(0x3f803f80),
+          "r"(mask_and_flip<0x00800080, 0xc300c300>(bytes)));
 #endif
     return pair;
 }

@@ -22,6 +22,9 @@ const MANY_ROUNDS: usize = 32;
 /// The largest thread block cluster that every sm_90a card can hold.
 const CLUSTER: usize = 8;
 
+/// The longest 8-bit cache whose blocks form clusters.
+const MAX_CLUSTERED_Q8_KEYS: usize = 8192;
+
 /// The launch configuration of one of the kernels.
 struct Config<'a> {
     entry: &'static str,
@@ -83,8 +86,10 @@ pub fn decode(problem: &Problem) -> LaunchPlan {
     // Clusters pack badly, so there is room to spare where the registers allow it.
     let (resident, busy_blocks) = if narrow && rows <= 8 { (4, 3) } else { (2, 2) };
 
-    let clustered =
-        problem.target.arch >= 90 && sets(problem, rows) * CLUSTER <= problem.target.multiprocessors * busy_blocks;
+    // Converting a long 8-bit cache is bound by arithmetic, which clusters spread unevenly over the multiprocessors.
+    let is_compute_bound = problem.op.scales.is_some() && problem.op.capacity() > MAX_CLUSTERED_Q8_KEYS;
+    let is_small = sets(problem, rows) * CLUSTER <= problem.target.multiprocessors * busy_blocks;
+    let clustered = problem.target.arch >= 90 && is_small && !is_compute_bound;
     let partial_bytes = partial_bytes(rows, widths[1]);
     let (cluster, inbox_bytes, cluster_files): (_, _, &[_]) = match clustered {
         true => (CLUSTER, CLUSTER * partial_bytes + 16, &[HOPPER, include_str!("cluster.cu")]),
