@@ -170,6 +170,18 @@ impl Body {
         Value(self.instrs.len() as u32 - 1)
     }
 
+    /// Stores the dot product of two loads over each row, summed in `f32`.
+    pub fn store_dot(&mut self, dtype: DType, factors: [Access; 2], to: Access) {
+        let [left, right] = factors.map(|access| {
+            let element = self.push(dtype, Expr::Load(access));
+            self.push(DType::F32, Expr::Cast(element))
+        });
+        let term = self.push(DType::F32, Expr::Binary(BinaryOp::Mul, left, right));
+        let sum = self.push(DType::F32, Expr::Reduce(ReduceOp::Sum, term));
+        let value = self.push(dtype, Expr::Cast(sum));
+        self.stores.push(Store { to, value });
+    }
+
     /// The type of a value.
     pub fn dtype(&self, value: Value) -> DType {
         self.instrs[value.index()].dtype

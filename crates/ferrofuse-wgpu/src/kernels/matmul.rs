@@ -1,6 +1,6 @@
 //! Batched matrix products.
 
-use ferrofuse_ir::{Access, BinaryOp, Body, DType, Expr, Format, Indirect, Matmul, Packing, ReduceOp, Store, Tensor};
+use ferrofuse_ir::{Access, Body, DType, Expr, Format, Indirect, Matmul, Packing, Tensor};
 
 use super::tiles::TileLoop;
 use super::{linear, matvec};
@@ -139,14 +139,7 @@ fn as_reduction(dtype: DType, region: &Region) -> Body {
         let index = body.push(DType::I32, Expr::Load(once_a_row(routing)));
         right.indirect.push(Indirect { index, stride: rhs.layout.strides[common], extent: rhs.layout.shape[common] });
     }
-    let [a, b] = [Access::direct(lhs.param, lhs.layout.clone()), right].map(|access| {
-        let element = body.push(dtype, Expr::Load(access));
-        body.push(DType::F32, Expr::Cast(element))
-    });
-    let term = body.push(DType::F32, Expr::Binary(BinaryOp::Mul, a, b));
-    let sum = body.push(DType::F32, Expr::Reduce(ReduceOp::Sum, term));
-    let value = body.push(dtype, Expr::Cast(sum));
-    body.stores.push(Store { to: once_a_row(out), value });
+    body.store_dot(dtype, [Access::direct(lhs.param, lhs.layout.clone()), right], once_a_row(out));
     body
 }
 

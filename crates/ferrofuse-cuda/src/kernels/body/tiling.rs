@@ -16,6 +16,9 @@ const MAX_REGISTER_ITEMS: usize = 16;
 const FEW_REDUCTIONS: usize = 4;
 /// Up to this many points, latency counts and bandwidth does not, so each thread takes as few as it can.
 const SMALL_POINTS: usize = 8192;
+/// Up to this many, the default would leave most multiprocessors without a block, so each thread takes fewer.
+const MEDIUM_POINTS: usize = 1 << 17;
+const MEDIUM_ELEMENTS: usize = 4;
 /// The most instructions that a body is unrolled to, which bounds the time to compile it.
 const UNROLLED_INSTRUCTIONS: usize = 1024;
 
@@ -68,9 +71,13 @@ impl Tiling {
         }
         let across = runs_across_rows(space, params);
         let axis = if across { space.outer - 1 } else { space.body.dims.len().saturating_sub(1) };
-        let small = space.body.size() <= SMALL_POINTS;
-        let vector = if small { Vector::SINGLE } else { Vector::widest(space, params, axis) };
-        let elements = if small { 1 } else { DEFAULT_ELEMENTS.min(unrolling(space)) };
+        let elements = match space.body.size() {
+            size if size <= SMALL_POINTS => 1,
+            size if size <= MEDIUM_POINTS => MEDIUM_ELEMENTS.min(unrolling(space)),
+            _ => DEFAULT_ELEMENTS.min(unrolling(space)),
+        };
+        let width = Vector::widest(space, params, axis).width.min(1 << elements.ilog2());
+        let vector = if space.body.size() <= SMALL_POINTS { Vector::SINGLE } else { Vector { axis, width } };
         let mut tiling = Tiling::new(space, vector, THREADS, (elements / vector.width).clamp(1, 4));
         if across {
             tiling.spread = (space.body.dims[axis] / vector.width).next_power_of_two().min(32);

@@ -1,10 +1,12 @@
 //! Plans a [`Matmul`]: as calls of cuBLASLt where it takes the operands, and else as a launch of our own.
 
 mod fallback;
+mod small;
 mod split_k;
 
 use ferrofuse_ir::{DType, Matmul, Param, Tensor};
 
+use super::body;
 use crate::plan::{Gemm, LaunchPlan, Operand, Place, Step, Target};
 
 /// The most calls of cuBLASLt for a batch that one stride does not describe.
@@ -38,7 +40,9 @@ const SINGLE: Axis = Axis { size: 1, left: 0, right: 0 };
 /// Appends the launches of a product. `use_cublas` is false once cuBLASLt has found no algorithm for it.
 pub fn append(plan: &mut LaunchPlan, op: &Matmul, params: &mut Vec<Param>, target: &Target, use_cublas: bool) {
     let ([_, depth], _) = matrix(&op.lhs);
-    if params[op.out].dtype == DType::F32 && depth > split_k::SPLIT_TERMS && op.routing.is_none() {
+    if let Some(reduction) = small::as_reduction(op, params[op.out].dtype) {
+        body::append(plan, &reduction, params, target);
+    } else if params[op.out].dtype == DType::F32 && depth > split_k::SPLIT_TERMS && op.routing.is_none() {
         split_k::append(plan, op, params, target, use_cublas);
     } else {
         plan.steps.extend(steps(op, params, target, use_cublas));
