@@ -96,6 +96,9 @@ pub enum Arg {
     /// How much to prefetch of a parameter: this, or 0 if it is offloaded to the host, whose bytes would cross the bus
     /// twice.
     Prefetch(ParamId, usize),
+    /// Whether the launch is in a recording that writes none of these parameters, so that it may read them before
+    /// `pdl_wait`.
+    AreConstant(Vec<ParamId>),
     /// A `const __grid_constant__ TensorMap`.
     TensorMap(Box<TensorMap>),
     /// A struct of pointers and scalars, each aligned to eight bytes.
@@ -211,7 +214,7 @@ impl Arg {
             Arg::Pointer(place) => visit(place),
             Arg::TensorMap(map) => visit(&mut map.base),
             Arg::Struct(fields) => fields.iter_mut().for_each(|field| field.for_each_place(visit)),
-            Arg::Bits(_) | Arg::Prefetch(..) => {}
+            Arg::Bits(_) | Arg::Prefetch(..) | Arg::AreConstant(_) => {}
         }
     }
 }

@@ -1,11 +1,12 @@
 //! A plan joined to its machine code, and how one run of it is queued.
 
+use std::collections::BTreeSet;
 use std::ffi::{CString, c_int, c_void};
 use std::ptr::{from_ref, null_mut};
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUtensorMapDataType, CUtensorMapSwizzle};
-use ferrofuse_ir::{BackendError, Binding, Handle, Kernel, Launch, Param, Program, Result};
+use ferrofuse_ir::{BackendError, Binding, Handle, Kernel, Launch, Param, ParamId, Program, Result};
 
 use super::Card;
 use super::communicator::Transfer;
@@ -22,12 +23,14 @@ pub struct Prepared {
     plan: LaunchPlan,
     products: Vec<Product>,
     params: Vec<Param>,
+    written: Vec<ParamId>,
 }
 
 /// What a [`Program`] of this back end holds.
 pub struct Linked {
     steps: Vec<LinkedStep>,
     params: Vec<Param>,
+    written: Vec<ParamId>,
 }
 
 enum LinkedStep {
@@ -42,11 +45,15 @@ pub struct LaunchContext {
     pub counters: Address,
     /// Set if any of the launches has a cuBLASLt call.
     pub cublas_workspace: Address,
+    /// In a recording, the starts and ends of all memory that its launches write.
+    pub written: Option<BTreeSet<[Address; 2]>>,
 }
 
 /// The address of each [`Place`] in one run.
-struct Addresses {
+struct Addresses<'a> {
     params: Vec<Address>,
+    ends: Vec<Address>,
+    written: Option<&'a BTreeSet<[Address; 2]>>,
     is_on_host: Vec<bool>,
     workspace: Address,
     counters: Address,
@@ -66,16 +73,20 @@ struct EncodedMap(sys::CUtensorMap);
 impl Prepared {
     pub fn new(card: &Card, kernel: &Kernel) -> Result<Prepared> {
         let params = kernel.bound_params().to_vec();
+        let written = kernel.anchor.writes().into_iter().filter(|&param| param < params.len()).collect();
         let plan = kernels::plan(kernel, &card.target)?;
         let gemms = plan.steps.iter().filter_map(|step| match step {
             Step::Gemm(gemm) => Some(card.cublas().and_then(|cublas| cublas.prepare(gemm))),
             Step::Dispatch(_) => None,
         });
         Ok(match gemms.collect::<Result<_>>()? {
-            Some(products) => Prepared { plan, products, params },
-            None => {
-                Prepared { plan: kernels::plan_without_cublas(kernel, &card.target)?, products: Vec::new(), params }
-            }
+            Some(products) => Prepared { plan, products, params, written },
+            None => Prepared {
+                plan: kernels::plan_without_cublas(kernel, &card.target)?,
+                products: Vec::new(),
+                params,
+                written,
+            },
         })
     }
 
@@ -99,7 +110,7 @@ impl Prepared {
         }
         Ok(Program {
             device_launches: steps.len(),
-            handle: Handle::new(Linked { steps, params: self.params }),
+            handle: Handle::new(Linked { steps, params: self.params, written: self.written }),
             workspace: self.plan.workspace,
             source,
         })
@@ -131,12 +142,20 @@ fn link(card: &Card, mut dispatch: Dispatch, module: Arc<Module>) -> Result<Link
 impl Linked {
     /// The program of a collective, whose parameters are its input and its result.
     pub fn transfer(transfer: Transfer, params: Vec<Param>) -> Program {
-        let handle = Handle::new(Linked { steps: vec![LinkedStep::Transfer(transfer)], params });
+        let handle = Handle::new(Linked { steps: vec![LinkedStep::Transfer(transfer)], params, written: vec![1] });
         Program { handle, workspace: 0, device_launches: 1, source: None }
     }
 
     pub fn uses_cublas(&self) -> bool {
         self.steps.iter().any(|step| matches!(step, LinkedStep::Gemm { .. }))
+    }
+
+    /// The starts and ends of the memory that a launch writes.
+    pub fn written(&self, launch: &Launch) -> Result<Vec<[Address; 2]>> {
+        launch.check(&self.params)?;
+        let params = self.written.iter().map(|&param| (&launch.bindings[param], self.params[param].bytes()));
+        let range = |(binding, bytes): (&Binding, usize)| address(binding).map(|start| [start, start + bytes as u64]);
+        params.chain(launch.workspace.iter().map(|binding| (binding, launch.program.workspace))).map(range).collect()
     }
 
     /// Queues one run.
@@ -175,13 +194,15 @@ impl Linked {
         })
     }
 
-    fn addresses(&self, launch: &Launch, launch_context: &LaunchContext) -> Result<Addresses> {
+    fn addresses<'a>(&self, launch: &Launch, launch_context: &'a LaunchContext) -> Result<Addresses<'a>> {
         launch.check(&self.params)?;
-        let params = launch.bindings.iter().map(address).collect::<Result<_>>()?;
+        let params: Vec<_> = launch.bindings.iter().map(address).collect::<Result<_>>()?;
         let is_on_host =
             launch.bindings.iter().map(|binding| Ok(on_host(binding)?.is_some())).collect::<Result<_>>()?;
         Ok(Addresses {
+            ends: params.iter().zip(&self.params).map(|(start, param)| start + param.bytes() as u64).collect(),
             params,
+            written: launch_context.written.as_ref(),
             is_on_host,
             workspace: launch.workspace.as_ref().map_or(Ok(0), address)?,
             counters: launch_context.counters,
@@ -207,7 +228,7 @@ pub fn on_host(binding: &Binding) -> Result<Option<*mut u8>> {
     Ok(pinned.map(|pinned| pinned.raw().cast::<u8>().wrapping_add(binding.offset)))
 }
 
-impl Addresses {
+impl Addresses<'_> {
     fn of(&self, place: Place) -> Address {
         match place {
             Place::Param(param, offset) => self.params[param].wrapping_add_signed(offset),
@@ -216,11 +237,17 @@ impl Addresses {
         }
     }
 
+    fn is_constant(&self, param: ParamId) -> bool {
+        let misses = |&[start, end]: &[Address; 2]| end <= self.params[param] || self.ends[param] <= start;
+        self.written.is_some_and(|written| written.iter().all(misses))
+    }
+
     fn encode(&self, driver: &Driver, arg: &Arg) -> Result<Encoded> {
         Ok(match arg {
             Arg::Pointer(place) => Encoded::Word(self.of(*place)),
             Arg::Bits(bits) => Encoded::Word(*bits),
             Arg::Prefetch(param, size) => Encoded::Word(if self.is_on_host[*param] { 0 } else { *size as u64 }),
+            Arg::AreConstant(params) => Encoded::Word(params.iter().all(|&param| self.is_constant(param)).into()),
             Arg::TensorMap(map) => Encoded::Map(self.encode_map(driver, map)?),
             Arg::Struct(fields) => {
                 let mut words = Vec::with_capacity(fields.len());

@@ -1,5 +1,6 @@
 //! The [`Backend`]: one stream of a card.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use cudarc::driver::sys;
@@ -58,7 +59,12 @@ impl Queue {
             }
         }
         let cublas_workspace = scratch.cublas.as_ref().map_or(0, |memory| memory.address);
-        Ok(LaunchContext { stream: self.stream.raw(), counters: scratch.counters.address, cublas_workspace })
+        Ok(LaunchContext {
+            stream: self.stream.raw(),
+            counters: scratch.counters.address,
+            cublas_workspace,
+            written: None,
+        })
     }
 
     fn run(&self, launch: &Launch, launch_context: &LaunchContext) -> Result<()> {
@@ -141,8 +147,12 @@ impl Backend for Queue {
     fn record(&self, launches: Vec<Launch>) -> Result<Recording> {
         let mut scratch = self.scratch.lock();
         let launch_context = self.launch_context(&mut scratch, &launches)?;
+        let mut written = BTreeSet::new();
+        for launch in &launches {
+            written.extend(launch.program.handle.get::<Linked>()?.written(launch)?);
+        }
         let instance = self.card.context.capture(|stream| {
-            let launch_context = LaunchContext { stream, ..launch_context };
+            let launch_context = LaunchContext { stream, written: Some(written), ..launch_context };
             launches.iter().try_for_each(|launch| self.run(launch, &launch_context))
         })?;
         Ok(Recording(Handle::new(Graph { instance, _held: (launches, scratch.clone()) })))

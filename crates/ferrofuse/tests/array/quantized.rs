@@ -216,6 +216,20 @@ fn a_gated_layer_is_two_kernels_where_the_device_has_them() {
 }
 
 #[test]
+fn a_replayed_product_reads_the_weights_that_the_kernel_before_it_wrote() {
+    let x = evaluated(noisy(&[1, 1024], 1));
+    let packed = |seed| noisy(&[512, 1024], seed).quantize(4, 64);
+    let product = compile(|dense: &Array| x.quantized_matmul(&dense.quantize(4, 64)));
+    let mut dense = evaluated(noisy(&[512, 1024], 0));
+    for seed in 2..8 {
+        // In place, so that the call finds the same memory and is replayed.
+        dense = dense.slice_update(s![..], noisy(&[512, 1024], seed));
+        let want = x.matmul(&packed(seed).dequantize().t());
+        assert_close(&floats(&product.call(&dense)), &floats(&want), 1e-3);
+    }
+}
+
+#[test]
 fn parts_that_do_not_fit_are_errors() {
     let kind = |packed: Quantized| packed.dequantize().check().unwrap_err().kind();
     let zeros = |length: usize, dtype| Array::zeros(&[2, length], dtype);

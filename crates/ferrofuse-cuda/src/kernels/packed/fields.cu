@@ -180,34 +180,57 @@ template <class F, bool STARTS_NEGATIVE, u32 A, u32 B, u32 C, u32 D> struct Code
     }
 };
 
-// A vector codebook in shared memory, whose entries have LENGTH codes.
-template <class F, class Table, int LENGTH, class Signs> struct Grid : SignedBytes {
-    static DEVICE u32 four(const u8* chunk, int fixed) {
-        const auto vector = ((const typename Word<LENGTH>::Type*)Table::words())[F::read(chunk, fixed)];
-        return Signs::apply(bitcast<Pack<u32, LENGTH / 4>>(vector).at[fixed % LENGTH / 4], chunk, fixed);
+// A vector codebook at START in shared memory, with COPIES of each entry of LENGTH codes side by side.
+template <int START, int LENGTH, int COPIES> struct Table {
+    static constexpr int WORDS = LENGTH / 4;
+
+    template <int N> static DEVICE void load(const u32 (&stored)[N]) {
+        _Pragma("unroll 4") for (u32 first = 4 * threadIdx.x; first < N * COPIES; first += 4 * blockDim.x) {
+            u32 words[4];
+            EACH(4, 1) words[i] = stored[(first + i) / (WORDS * COPIES) * WORDS + i % WORDS];
+            store_all((u32*)(shared_memory + START) + first, words);
+        }
+    }
+
+    // Four of an entry's codes.
+    static DEVICE u32 four(u32 index, int fixed) {
+        const auto* own = (const typename Word<LENGTH>::Type*)(shared_memory + START) + threadIdx.x % COPIES;
+        return bitcast<Pack<u32, WORDS>>(own[index * COPIES]).at[fixed % LENGTH / 4];
     }
 };
 
-// Four magnitudes as bytes around 128, each negated if its bit of `signs` is set. None is 0, so no sum carries.
-DEVICE u32 with_signs(u32 magnitudes, u32 signs) {
-    const u32 ones = (signs & 15) * 0x00204081 & 0x01010101;
-    return ((magnitudes | 0x80808080) ^ ones * 0xff) + ones;
+// Codes from such a table, which holds them with ZERO added.
+template <class F, class Entries, class Signs> struct Grid : SignedBytes {
+    static DEVICE u32 four(const u8* chunk, int fixed) {
+        return Signs::apply(Entries::four(F::read(chunk, fixed), fixed), chunk, fixed);
+    }
+};
+
+// Multipliers that move the bits 0 to 3, and 4 to 7, to the tops of four bytes. They add copies that are 7 bits apart,
+// so up to seven bits give no carry.
+constexpr u32 SPREAD_LOW = 0x10204080, SPREAD_HIGH = SPREAD_LOW >> 4;
+
+// Reflects each of four codes about 128 if the top bit of its byte of `signs` is set. None is 0, so none borrows.
+DEVICE u32 with_signs(u32 codes, u32 signs) {
+    const u32 is_negative = permute(signs, 0, 0xba98);
+    return (codes & ~is_negative) | ((0x01010100 - codes) & is_negative);
 }
 
 template <class B> struct Each {
-    static DEVICE u32 apply(u32 entries, const u8* chunk, int fixed) {
-        return with_signs(entries, B::read(chunk, fixed) >> fixed % 8);
+    static DEVICE u32 apply(u32 codes, const u8* chunk, int fixed) {
+        const u32 eight = B::read(chunk, fixed);
+        return with_signs(codes, fixed % 8 == 0 ? (eight & 0x0f) * SPREAD_LOW : (eight & 0xf0) * SPREAD_HIGH);
     }
 };
 template <class B> struct EvenParity {
-    static DEVICE u32 apply(u32 entries, const u8* chunk, int fixed) {
+    static DEVICE u32 apply(u32 codes, const u8* chunk, int fixed) {
         const u32 seven = B::read(chunk, fixed);
-        return with_signs(entries, (seven | __popc(seven) << 7) >> fixed % 8);
+        return with_signs(codes, fixed % 8 == 0 ? seven * SPREAD_LOW : seven * SPREAD_HIGH + (__popc(seven) << 31));
     }
 };
 template <class B> struct Offset {
-    static DEVICE u32 apply(u32 entries, const u8* chunk, int fixed) {
-        return (entries ^ 0x80808080) + (B::read(chunk, fixed) ? -0x01010101 : 0x01010101);
+    static DEVICE u32 apply(u32 codes, const u8* chunk, int fixed) {
+        return codes + 0x01010101 - B::read(chunk, fixed) * 0x02020202;
     }
 };
 

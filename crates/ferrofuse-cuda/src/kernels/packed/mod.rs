@@ -1,12 +1,14 @@
 //! Puts the decoder of a weight together from its format's description and the templates of the `.cu` files.
 
-use std::fmt::Write;
+mod grids;
 
 use ferrofuse_ir::{Bits, Block, DType, Encoding, Factor, Field, Grid, Param, Signs, Tensor, Term, Weight};
 
 use crate::plan::defines;
+pub use grids::Grids;
 
-/// The templates. They need `T`, `DEPTH`, `PLANES`, `FORMATS`, `SPAN`, `USE_TMA`, `WHOLE_TILES` and `TENSOR_CORES`.
+/// The templates. They need `shared_memory`, `T`, `DEPTH`, `PLANES`, `FORMATS`, `SPAN`, `COPY_ALIGNMENT`, `USE_TMA`,
+/// `WHOLE_TILES` and `TENSOR_CORES`.
 const TEMPLATES: &str = concat!(include_str!("fields.cu"), include_str!("decode.cu"), include_str!("stage.cu"));
 
 /// The lines of weights that a warp decodes together.
@@ -15,6 +17,9 @@ pub const TILE: usize = 16;
 pub const STEP: usize = 128;
 /// The numbers in the largest chunk, and so a multiple of any.
 pub const LARGEST_CHUNK: usize = 256;
+
+/// The bytes of a cache line, which stages start at a multiple of.
+pub const CACHE_LINE: usize = 128;
 
 /// How weights are copied to a stage in shared memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,6 +30,14 @@ pub enum CopyMethod {
     TmaLines,
     /// One TMA load for a tile of whole lines that are contiguous.
     TmaTile,
+}
+
+impl CopyMethod {
+    /// The bytes that a copy's source and destination are aligned to. A TMA load that starts within a cache line reads
+    /// the host's memory at half the rate, and a whole tile can afford the padding.
+    fn alignment(self) -> usize {
+        if self == CopyMethod::TmaTile { CACHE_LINE } else { 16 }
+    }
 }
 
 /// The chunks of each line that a stage holds, and how they get there.
@@ -85,7 +98,8 @@ impl Plane {
             _ if self.line_bytes > self.chunk_bytes => span.chunks * self.chunk_bytes,
             _ => self.chunk_bytes,
         };
-        (bytes + 16 - self.alignment).next_multiple_of(16)
+        let alignment = span.copy_method.alignment();
+        (bytes + alignment - self.alignment).next_multiple_of(alignment)
     }
 }
 
@@ -178,42 +192,30 @@ impl Decoders {
         self.all.iter().map(size).max().unwrap_or(0)
     }
 
-    /// The static shared memory for the grids and for the sources of so many lines.
-    pub fn shared_bytes(&self, lines: usize) -> usize {
-        self.grids().map(|grid| grid.bytes.len()).sum::<usize>()
-            + lines * 8 * (self.largest(|each| each.planes.len()) + 1)
+    /// The static shared memory for the sources of so many lines.
+    pub fn sources_bytes(&self, lines: usize) -> usize {
+        lines * 8 * (self.largest(Decoder::planes) + 1)
     }
 
-    fn grids(&self) -> impl Iterator<Item = Grid> {
-        Grid::ALL.into_iter().filter(|&grid| self.all.iter().any(|decoder| decoder.grid == Some(grid)))
+    /// The grids of all formats, with as many copies as fit in `room` bytes.
+    pub fn grids(&self, room: usize) -> Grids {
+        let is_used = |&grid: &Grid| self.all.iter().any(|decoder| decoder.grid == Some(grid));
+        Grids::new(Grid::ALL.into_iter().filter(is_used).collect(), room)
     }
 
-    /// The templates, `Format<0>`, `Format<1>` and so on, and `load_grids`, which needs a barrier after it.
-    pub fn source(&self, span: Span) -> String {
-        let (planes, formats) = (self.largest(|decoder| decoder.planes.len()), self.all.len());
+    /// The templates, the source of the `grids`, and `Format<0>`, `Format<1>` and so on.
+    pub fn source(&self, span: Span, grids: &str) -> String {
+        let (planes, formats) = (self.largest(Decoder::planes), self.all.len());
         let mut text = format!("constexpr int PLANES = {planes}, FORMATS = {formats}, SPAN = {};\n", span.chunks);
+        text += &format!("constexpr int COPY_ALIGNMENT = {};\n", span.copy_method.alignment());
         let (use_tma, whole_tiles) = (span.copy_method != CopyMethod::CpAsync, span.copy_method == CopyMethod::TmaTile);
         text += &defines(&[("USE_TMA", &u8::from(use_tma)), ("WHOLE_TILES", &u8::from(whole_tiles))]);
         text += TEMPLATES;
-        let mut loads = String::new();
-        for Grid { name, bytes, .. } in self.grids() {
-            let (count, mut words) = (bytes.len() / 4, String::new());
-            for &word in bytes.as_chunks().0 {
-                _ = write!(words, "{:#x},", u32::from_le_bytes(word));
-            }
-            text += &format!(
-                "__device__ const u32 stored_{name}[] = {{{words}}};
-struct Table_{name} {{ static DEVICE u32* words() {{ __shared__ __align__(8) u32 table[{count}]; return table; }} }};
-"
-            );
-            loads += &format!(
-                "    for (int at = threadIdx.x; at < {count}; at += blockDim.x) Table_{name}::words()[at] = stored_{name}[at];\n"
-            );
-        }
+        text += grids;
         for (number, decoder) in self.all.iter().enumerate() {
             text += &format!("template <> struct Format<{number}> : {} {{}};\n", decoder.definition(span));
         }
-        text + &format!("DEVICE void load_grids() {{\n{loads}}}\n")
+        text
     }
 }
 
@@ -256,13 +258,13 @@ impl TypeNames {
                 let words: Vec<_> = entries.as_chunks().0.iter().map(word).collect();
                 format!("Codebook<{bits}, {}, {}>", entries[0] < 0, words.join(", "))
             }
-            Encoding::Grid(Grid { name, length, .. }, signs) => {
+            Encoding::Grid(Grid { name, .. }, signs) => {
                 let kind = match signs {
                     Signs::Each(_) => "Each",
                     Signs::EvenParity(_) => "EvenParity",
                     Signs::Offset(_) => "Offset",
                 };
-                format!("Grid<{bits}, Table_{name}, {length}, {kind}<{}>>", self.bits(signs.bits(), 8))
+                format!("Grid<{bits}, Table_{name}, {kind}<{}>>", self.bits(signs.bits(), 8))
             }
             plain @ (Encoding::Signed | Encoding::Odd | Encoding::E4M3 | Encoding::UE4M3) => {
                 format!("{plain:?}<{bits}>")

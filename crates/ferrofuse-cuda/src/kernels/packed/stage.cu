@@ -1,7 +1,7 @@
 // Brings SPAN chunks of a tile of 16 lines of weights into a stage in shared memory, as they are stored.
 //
-// Copies are aligned to 16 bytes, so a span keeps its misalignment (its skew) within its window of the stage. With
-// USE_TMA, each line is one bulk load. The alternative, `cp.async`, makes several times as many requests of the L2
+// Copies start at a multiple of COPY_ALIGNMENT, so a span keeps its misalignment (its skew) in its window of the stage.
+// With USE_TMA, each line is one bulk load. The alternative, `cp.async`, makes several times as many requests of the L2
 // cache, because lines are staggered over the banks, and that limits a card with memory as fast as Hopper's. With
 // WHOLE_TILES too, the span is all of a line and the lines are contiguous, so one load takes a tile's whole plane.
 
@@ -62,7 +62,7 @@ template <int NUMBER, int START, int BYTES, int LINE_BYTES, int ALIGNMENT> struc
     static constexpr int PIECES = divide_up(SPAN_BYTES + 16 - ALIGNMENT, 16);
 
     static DEVICE int skew(const Source& source, int span) {
-        return ALIGNMENT == 16 ? 0 : (u32)(u64)(source.planes[NUMBER] + span * ADVANCE) % 16;
+        return ALIGNMENT == COPY_ALIGNMENT ? 0 : (u32)(u64)(source.planes[NUMBER] + span * ADVANCE) % COPY_ALIGNMENT;
     }
     static DEVICE const u8* window(const Source& source, int span) {
         return source.planes[NUMBER] + (span * ADVANCE - skew(source, span));
@@ -103,7 +103,12 @@ template <int NUMBER, int START, int BYTES, int LINE_BYTES, int ALIGNMENT> struc
         line.planes[NUMBER] = stage + START + start + within * ADVANCE;
     }
 
-    static DEVICE void prefetch_line(const Source& source) { prefetch(source.planes[NUMBER], LINE_BYTES); }
+    static DEVICE bool follows(const Source& line, const Source& before) {
+        return line.planes[NUMBER] == before.planes[NUMBER] + LINE_BYTES;
+    }
+    static DEVICE void prefetch_lines(const Source& first, int count) {
+        prefetch(first.planes[NUMBER], count * LINE_BYTES);
+    }
 };
 
 // A decoder and the planes that it reads. A chunk has CHUNK numbers, and a stage so many bytes.
@@ -133,7 +138,11 @@ template <class Decoder, int CHUNK_, int STAGE_BYTES_, class... Planes> struct S
         return line;
     }
 
-    static DEVICE void prefetch_line(const Source& source) { (Planes::prefetch_line(source), ...); }
+    // Whether a line starts where another ends, in all planes.
+    static DEVICE bool follows(const Source& line, const Source& before) {
+        return (Planes::follows(line, before) && ...);
+    }
+    static DEVICE void prefetch_lines(const Source& first, int count) { (Planes::prefetch_lines(first, count), ...); }
 };
 
 template <int NUMBER> struct Format;

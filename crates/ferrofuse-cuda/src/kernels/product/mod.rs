@@ -40,9 +40,10 @@ pub const TRANSPOSED_ROWS: usize = 4;
 /// The most blocks along a grid's second axis.
 const MAX_GRID_ROWS: usize = 65_535;
 
+const SHARED_MEMORY: &str = "extern __shared__ __align__(128) u8 shared_memory[];\n";
+
 /// What generated code needs declared before it.
-const DECLARATIONS: &str = "extern __shared__ __align__(16) u8 shared_memory[];
-DEVICE T* shared_input() { return (T*)shared_memory; }
+const DECLARATIONS: &str = "DEVICE T* shared_input() { return (T*)shared_memory; }
 template <int NUMBER> struct Epilogue;
 ";
 
@@ -167,8 +168,16 @@ fn launch(plan: &mut LaunchPlan, problem: &Problem, config: &Config, mut argumen
         ("SHARED_INPUT", &u8::from(config.input_bytes > 0)),
         ("SPLIT_K", &u8::from(config.k_splits > 1)),
     ]);
-    let generated =
-        [body::SUPPORT, &constants, &routing.constants(), &config.preamble, DECLARATIONS, &declaration, functions];
+    let generated = [
+        body::SUPPORT,
+        SHARED_MEMORY,
+        &constants,
+        &routing.constants(),
+        &config.preamble,
+        DECLARATIONS,
+        &declaration,
+        functions,
+    ];
     plan.dispatch(Dispatch {
         source: [&generated.concat(), include_str!("rows.cu"), include_str!("block.cu"), config.kernel].concat(),
         entry: "product",

@@ -3,7 +3,7 @@
 use super::config::{Config, Problem};
 use super::routing::{self, Routing};
 use super::{has_tensor_cores, streamed, tiled};
-use crate::kernels::packed::Decoders;
+use crate::kernels::packed::{Decoders, Grids};
 use crate::kernels::sequence::{self, FRAGMENTS, HOPPER};
 use crate::plan::defines;
 
@@ -16,9 +16,9 @@ const TILED_ROWS_OF_EXPERT: usize = 6;
 const SLACK_BYTES: usize = 512;
 
 /// The shared memory that a block of so many threads and channels needs besides its buffers and stages: for the driver,
-/// a prologue's reductions, a list of rows, and the decoders.
-pub fn reserved_bytes(decoders: &Decoders, threads: usize, channels: usize) -> usize {
-    2048 + 8 * threads + decoders.shared_bytes(channels) + SLACK_BYTES
+/// a prologue's reductions, a list of rows, the sources of its lines, and the grids.
+pub fn reserved_bytes(decoders: &Decoders, grids: &Grids, threads: usize, channels: usize) -> usize {
+    2048 + 8 * threads + decoders.sources_bytes(channels) + grids.bytes() + SLACK_BYTES
 }
 
 pub fn config(problem: &Problem, decoders: &Decoders) -> Config {
@@ -29,14 +29,15 @@ pub fn config(problem: &Problem, decoders: &Decoders) -> Config {
         Routing::Grouped => op.rows() >= TILED_ROWS_OF_EXPERT * routing::experts(op),
         Routing::ByToken { .. } | Routing::Scanned => false,
     };
-    let (mut config, span) = if tensor_cores && has_many_rows {
+    let (mut config, span, grids) = if tensor_cores && has_many_rows {
         tiled::config(problem, decoders)
     } else {
         streamed::config(problem, decoders)
     };
     config.preamble += &defines(&[("TENSOR_CORES", &u8::from(tensor_cores))]);
     config.preamble += &sequence::source(dtype, &[], &[FRAGMENTS, if target.arch >= 90 { HOPPER } else { "" }]);
-    config.preamble += &decoders.source(span);
-    config.shared_bytes += SLACK_BYTES;
+    let grids_start = (config.shared_bytes + SLACK_BYTES).next_multiple_of(16);
+    config.preamble += &decoders.source(span, &grids.source(grids_start));
+    config.shared_bytes = grids_start + grids.bytes();
     config
 }

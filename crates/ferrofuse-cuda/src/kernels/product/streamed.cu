@@ -106,6 +106,22 @@ struct Consumer {
 };
 #endif
 
+// Prefetches the first lines of a block into L2. A warp issues only one such instruction at a time, so a lane takes all
+// the lines after its own that follow each other in memory.
+DEVICE void prefetch_lines(const Source* sources, int count) {
+    for (int first = 32 * warp_index(); first < count; first += blockDim.x) {
+        const int line = first + lane_index();
+        const Source source = sources[min(line, count - 1)], before = sources[min(max(line - 1, first), count - 1)];
+        bool follows = false;
+        with_format(source.format, [&](auto format) { follows = format.follows(source, before); });
+        const u32 later_starts = __ballot_sync(ALL_LANES, !follows) >> 1 >> lane_index();
+        const int run = later_starts ? __ffs(later_starts) : 32 - lane_index();
+        const bool is_padding = lane_index() > 0 && source.planes[0] == before.planes[0];
+        if (follows || is_padding) continue;
+        with_format(source.format, [&](auto format) { format.prefetch_lines(source, run); });
+    }
+}
+
 // Multiplies this warp's chunks of a tile.
 template <class F, class Sums>
 DEVICE void multiply(const Args& a, const Rows& rows, const Rings& rings, Consumer& consumer, int tile, int load,
@@ -131,32 +147,35 @@ product(const __grid_constant__ Args a) {
     __shared__ Source sources[CHANNELS];
     f32* sums = (f32*)(shared_memory + INPUT_BYTES + DIGITS_BYTES + THREAD_GROUPS * RING_STAGES * RING_STAGE_BYTES);
     Rings rings(sources);
-    const auto prefetch_weights = [&](int channel, const Source& source) {
-        if (channel < a.prefetched_lines)
-            with_format(source.format, [&](auto format) { format.prefetch_line(source); });
-    };
-    const auto no_prefetch = [](int, const Source&) {};
+    const bool is_producer = threadIdx.x >= THREADS;
+    const auto no_visit = [](int, const Source&) {};
     load_grids();
 #if ROUTING == UNROUTED
     const Rows rows(a);
-    const Channels channels = find_sources(a, rows, sources, TILE, prefetch_weights);
+    const Channels channels = find_sources(a, rows, sources, TILE, no_visit);
 #if SHARED_INPUT
     if (blockIdx.x == 0 && threadIdx.x == THREADS - 1) prefetch_body(a);
 #endif
-    pdl_wait();
+    // Weights that no earlier kernel writes can fill the rings while that kernel runs.
+    const bool loads_early = USE_TMA && a.weights_are_constant;
+    if (!loads_early) prefetch_lines(sources, min(channels.count, a.prefetched_lines));
+    if (!(loads_early && is_producer)) pdl_wait();
 #else
     // A sum over experts follows another product with the same routing, which is therefore likely to be there already.
     // If it is not, this only prefetches the wrong lines.
-    if (SUMMED_EXPERTS > 1 && Rows(a).count > 0) find_sources(a, Rows(a), sources, TILE, prefetch_weights);
+    if (SUMMED_EXPERTS > 1 && Rows(a).count > 0) {
+        prefetch_lines(sources, min(find_sources(a, Rows(a), sources, TILE, no_visit).count, a.prefetched_lines));
+        __syncthreads();
+    }
     pdl_wait();
     const Rows rows(a);
     if (rows.count == 0) return;
-    const Channels channels = find_sources(a, rows, sources, TILE, no_prefetch);
+    const Channels channels = find_sources(a, rows, sources, TILE, no_visit);
 #endif
     rings.tiles = divide_up(channels.count, TILE);
 
-    pdl_launch_dependents();
-    if (threadIdx.x >= THREADS) run_producer(rings);
+    if (is_producer) run_producer(rings), pdl_wait();
+    else pdl_launch_dependents();
     multiply_then_epilogue(a, rows, sums, a.pitch, [&] {
         const int thread_group = THREAD_GROUPS == 1 ? 0 : uniform_warp() / K_SLICES,
                   k_slice = uniform_warp() % K_SLICES;

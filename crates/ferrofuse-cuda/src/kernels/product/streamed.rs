@@ -1,11 +1,13 @@
 //! The configuration of `streamed.cu`, the staged kernel for a few rows.
 
+use ferrofuse_ir::Weight;
+
 use super::config::{Config, Problem};
 use super::epilogue::Partition;
 use super::has_tensor_cores;
 use super::routing::{self, Routing};
 use super::staged::reserved_bytes;
-use crate::kernels::packed::{CopyMethod, Decoder, Decoders, LARGEST_CHUNK, STEP, Span, TILE};
+use crate::kernels::packed::{CACHE_LINE, CopyMethod, Decoder, Decoders, Grids, LARGEST_CHUNK, STEP, Span, TILE};
 use crate::plan::{Arg, defines};
 
 /// The most columns of a block. Where their sums would crowd out the stages, it has half as many.
@@ -32,6 +34,13 @@ const FEW_ROWS_OF_EXPERT: usize = 2;
 /// The most tiles of rows that one wave of blocks is divided among.
 const ONE_WAVE_ROW_TILES: usize = 8;
 
+/// A block of one tile of rows keeps to half of the warps only if each takes at most so many chunks, and its prologue
+/// gives fewer bytes than this.
+const SMALL_CHUNKS: usize = 2;
+const SMALL_PROLOGUE_BYTES: usize = 8 << 10;
+/// The shared memory that the stages and buffers need for speed. Copies of the grids get the rest.
+const WORKING_BYTES: usize = 128 << 10;
+
 /// How blocks occupy a multiprocessor.
 #[derive(Clone, Copy)]
 struct Occupancy {
@@ -40,6 +49,8 @@ struct Occupancy {
     resident: usize,
     /// The warps of a block that multiply.
     warps: usize,
+    /// The shared memory of a block that copies of the grids may take.
+    grids_room: usize,
 }
 
 /// The sizes that do not depend on the occupancy.
@@ -61,7 +72,7 @@ struct Ring {
     chunks: usize,
 }
 
-pub fn config(problem: &Problem, decoders: &Decoders) -> (Config, Span) {
+pub fn config(problem: &Problem, decoders: &Decoders) -> (Config, Span, Grids) {
     let Problem { op, dtype, routing, target, .. } = *problem;
     let max_rows = if has_tensor_cores(dtype, target.arch) { 8 } else { 4 };
     let (rows, row_tiles) = match routing {
@@ -86,12 +97,18 @@ pub fn config(problem: &Problem, decoders: &Decoders) -> (Config, Span) {
     // One block for each multiprocessor balances the tiles best. A small one leaves room for the next kernel's, which
     // PDL starts early.
     let blocks = if target.arch >= 90 && row_tiles <= ONE_WAVE_ROW_TILES { 1 } else { 2 };
-    let first = Occupancy { blocks, resident: 2, warps: 8 };
-    let alone = [16, 8, 4, 2, 1].map(|warps| Occupancy { blocks: 1, resident: 1, warps });
+    let small = Occupancy { blocks, resident: 2, warps: 8, grids_room: 0 };
+    let alone = [16, 8, 4, 2, 1].map(|warps| Occupancy { blocks: 1, resident: 1, warps, grids_room: 0 });
+    let grids_room = target.shared_bytes.saturating_sub(WORKING_BYTES);
+    let has_copies = routing == Routing::Unrouted && decoders.grids(grids_room).bytes() > decoders.grids(0).bytes();
+    let with_copies = has_copies.then_some(Occupancy { grids_room, ..alone[0] });
     let work = Work { problem, decoders, rows, row_tiles };
     let methods = methods.into_iter().filter_map(|(copy_method, suits)| suits.then_some(copy_method));
-    let mut choices =
-        [first].into_iter().chain(alone).flat_map(|occupancy| methods.clone().map(move |method| (occupancy, method)));
+    let mut choices = with_copies
+        .into_iter()
+        .chain([small])
+        .chain(alone)
+        .flat_map(|occupancy| methods.clone().map(move |method| (occupancy, method)));
     choices
         .find_map(|(occupancy, method)| work.config(occupancy, method))
         .expect("one warp and its stage fit with the buffers")
@@ -99,8 +116,9 @@ pub fn config(problem: &Problem, decoders: &Decoders) -> (Config, Span) {
 
 impl Work<'_> {
     /// The configuration, if its stages fit.
-    fn config(&self, occupancy: Occupancy, copy_method: CopyMethod) -> Option<(Config, Span)> {
-        let (&Work { problem, decoders, rows, row_tiles }, Occupancy { blocks, resident, warps }) = (self, occupancy);
+    fn config(&self, occupancy: Occupancy, copy_method: CopyMethod) -> Option<(Config, Span, Grids)> {
+        let (&Work { problem, decoders, rows, row_tiles }, Occupancy { blocks, resident, warps, .. }) =
+            (self, occupancy);
         let Problem { dtype, target, .. } = *problem;
         let wave = (blocks * target.multiprocessors / row_tiles).max(1);
         let width = if rows > 1 { 4 } else { 1 };
@@ -110,9 +128,11 @@ impl Work<'_> {
         let partition = problem.in_waves(wave, most);
         let channels = partition.channels.next_power_of_two().max(128);
 
-        let reserved_bytes = reserved_bytes(decoders, 32 * warps, channels);
-        let [input_bytes, digits_bytes] = self.buffers(target.shared_bytes - reserved_bytes);
-        let room = (target.shared_bytes / resident).checked_sub(reserved_bytes + input_bytes + digits_bytes)?;
+        let (grids, reserved) = (decoders.grids(occupancy.grids_room), |grids: &Grids| {
+            reserved_bytes(decoders, grids, 32 * warps, channels)
+        });
+        let [input_bytes, digits_bytes] = self.buffers(target.shared_bytes - reserved(&decoders.grids(0)));
+        let room = (target.shared_bytes / resident).checked_sub(reserved(&grids) + input_bytes + digits_bytes)?;
         // A pitch of 4 more than a multiple of 16 avoids bank conflicts.
         let pitch = partition.channels + 4;
         let sums_bytes = |k_slices: usize| k_slices * rows * pitch * 4;
@@ -121,7 +141,8 @@ impl Work<'_> {
             self.ring([warps, k_slices], partition.channels / TILE, copy_method, spare)
         });
         let ring = rings.min_by_key(|ring| ring.chunks)?;
-        let is_small = ring.stages == ring.spans && problem.blocks(partition) <= wave;
+        let is_quick = (ring.chunks <= SMALL_CHUNKS || row_tiles > 1) && input_bytes < SMALL_PROLOGUE_BYTES;
+        let is_small = is_quick && ring.stages == ring.spans && problem.blocks(partition) <= wave;
         if blocks < resident && !is_small {
             return None;
         }
@@ -139,6 +160,7 @@ impl Work<'_> {
         let prefetch_bytes = PREFETCH_BYTES * target.multiprocessors / (problem.blocks(partition) * row_tiles);
         let stage_bytes = decoders.largest(|decoder| decoder.stage_bytes(ring.span));
         let rings_bytes = warps / ring.k_slices * ring.stages * stage_bytes;
+        let weights = problem.op.weights.iter().flat_map(Weight::tensors);
         let config = Config {
             kernel: concat!(include_str!("sums.cu"), include_str!("digits.cu"), include_str!("streamed.cu")),
             preamble: defines(&[
@@ -151,6 +173,7 @@ impl Work<'_> {
             ]),
             sizes: vec![
                 ("pitch", Arg::int(pitch)),
+                ("weights_are_constant", Arg::AreConstant(weights.map(|tensor| tensor.param).collect())),
                 (
                     "prefetched_lines",
                     Arg::Prefetch(
@@ -173,7 +196,7 @@ impl Work<'_> {
             input_bytes,
             shared_bytes: input_bytes + digits_bytes + rings_bytes + sums_bytes(ring.k_slices),
         };
-        Some((config, ring.span))
+        Some((config, ring.span, grids))
     }
 
     /// The bytes for the result of the prologue and for the digits of the input. Each is 0 past its share of the room.
@@ -181,7 +204,7 @@ impl Work<'_> {
         let Problem { op, dtype, routing, .. } = *self.problem;
         let max_input_bytes = if self.rows == 1 { room / 5 } else { PROLOGUE_BYTES.min(room / 5) };
         let runs_prologue = op.prologue.is_some() && routing == Routing::Unrouted && op.rows() <= self.rows;
-        let input_bytes = self.problem.input_bytes();
+        let input_bytes = self.problem.input_bytes().next_multiple_of(CACHE_LINE);
         let digits_bytes = self.rows * routing.summed_experts() * op.depth().div_ceil(LARGEST_CHUNK) * DIGITS_BYTES;
         let has_digits =
             self.rows <= DIGIT_ROWS && dtype.is_half() && self.decoders.all.iter().any(|decoder| decoder.has_integers);

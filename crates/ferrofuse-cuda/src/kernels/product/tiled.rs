@@ -4,7 +4,7 @@ use super::config::{Config, Problem};
 use super::epilogue::Partition;
 use super::routing::{self, Routing};
 use super::staged::reserved_bytes;
-use crate::kernels::packed::{CopyMethod, Decoders, LARGEST_CHUNK, STEP, Span, TILE};
+use crate::kernels::packed::{CopyMethod, Decoders, Grids, LARGEST_CHUNK, STEP, Span, TILE};
 use crate::plan::{Arg, LaunchPlan, defines};
 
 /// The most rows of a block.
@@ -18,7 +18,7 @@ const SPLIT_WARPS: usize = 16;
 const WARPGROUP: usize = 4;
 const SPAN: Span = Span { chunks: 1, copy_method: CopyMethod::CpAsync };
 
-pub fn config(problem: &Problem, decoders: &Decoders) -> (Config, Span) {
+pub fn config(problem: &Problem, decoders: &Decoders) -> (Config, Span, Grids) {
     let Problem { op, routing, target, .. } = *problem;
     let typical_rows = if routing == Routing::Grouped { 3 * op.rows() / routing::experts(op) / 2 } else { op.rows() };
     let mut rows = typical_rows.next_power_of_two().clamp(8, MAX_ROWS);
@@ -34,7 +34,8 @@ pub fn config(problem: &Problem, decoders: &Decoders) -> (Config, Span) {
     // The sums take the place of the stages.
     let dynamic_bytes =
         |rows: usize| (2 * rows * STEP * 2 + warps * ring_bytes).max(rows * (partition.channels + 4) * 4);
-    let all_bytes = |rows| dynamic_bytes(rows) + reserved_bytes(decoders, 32 * warps, partition.channels);
+    let grids = decoders.grids(0);
+    let all_bytes = |rows| dynamic_bytes(rows) + reserved_bytes(decoders, &grids, 32 * warps, partition.channels);
     while all_bytes(rows) > target.shared_bytes && rows > 8 {
         rows /= 2;
     }
@@ -71,5 +72,5 @@ pub fn config(problem: &Problem, decoders: &Decoders) -> (Config, Span) {
         input_bytes: 0,
         shared_bytes: dynamic_bytes(rows),
     };
-    (config, SPAN)
+    (config, SPAN, grids)
 }
