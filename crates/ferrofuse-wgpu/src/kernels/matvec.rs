@@ -98,7 +98,7 @@ impl Partition<'_> {
             return team_for(depth, DEPTH_PER_THREAD).max(MATVEC_ROWS);
         }
         let teams: usize = self.op.epilogues.iter().map(|epilogue| self.teams(epilogue)).sum();
-        let to_fill = 1 << (2 * BUSY_THREADS / teams).max(1).ilog2();
+        let to_fill = 1 << (4 * BUSY_THREADS / teams).max(1).ilog2();
         let epilogue_threads = (2 * self.rows()).next_power_of_two().max(8);
         team_for(depth, 4 * RUN).min(32).max(to_fill).min(team_for(depth, RUN)).max(epilogue_threads)
     }
@@ -115,8 +115,8 @@ pub(super) fn step(planner: &Planner, op: &Product) -> Result<Step, OverLimit> {
     if teams * team > u32::MAX as usize / 2 {
         return Err(OverLimit::Bindings);
     }
-    let rounds =
-        if partition.by_row && op.prologue.is_none() { 1 } else { teams.div_ceil(teams_in_group * MAX_GROUPS) };
+    let takes_one_round = (partition.by_row || op.is_packed()) && op.prologue.is_none();
+    let rounds = if takes_one_round { 1 } else { teams.div_ceil(teams_in_group * MAX_GROUPS) };
 
     let mut shader = Shader::new(planner);
     shader.constants(&[("ROWS", rows), ("DEPTH", depth), ("UNIT", unit)]);

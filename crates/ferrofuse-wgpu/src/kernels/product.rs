@@ -5,6 +5,10 @@ use ferrofuse_ir::{Anchor, ParamId, Product};
 use super::{convolution, matmul, matvec};
 use crate::plan::{OverLimit, Planner};
 
+/// Every workgroup repeats a fused prologue. With more packed weights than this, that takes longer than one more
+/// dispatch.
+const MAX_PROLOGUE_WEIGHTS: usize = 1 << 23;
+
 pub(crate) fn plan(planner: &mut Planner, op: &Product) -> Result<(), OverLimit> {
     if is_matvec(op) && planner.scope(|planner| fused(planner, op)).is_ok() {
         return Ok(());
@@ -17,9 +21,11 @@ fn is_matvec(op: &Product) -> bool {
     (op.is_linear_layer() || op.is_transposed_layer()) && matvec::suits(op.rows(), experts)
 }
 
-/// One shader, but for a prologue that is large, and for epilogues that reduce over a head.
+/// One shader, but for a prologue that is large or often repeated, and for epilogues that reduce over a head.
 fn fused(planner: &mut Planner, op: &Product) -> Result<(), OverLimit> {
-    let keeps_prologue = op.input.layout.size() <= planner.target.max_prologue_elements();
+    let weights = op.depth() * op.weights.iter().map(|weight| planner.len(weight.result) / op.rows()).sum::<usize>();
+    let is_repeated_often = op.is_packed() && weights > MAX_PROLOGUE_WEIGHTS;
+    let keeps_prologue = op.input.layout.size() <= planner.target.max_prologue_elements() && !is_repeated_often;
     let sum = op.unrolled_sum().filter(|_| op.routing.is_some() && planner.is_local(op.weights[0].result));
     let consumed =
         op.weights.iter().filter(|weight| sum.is_some() || op.is_consumed(weight)).map(|weight| weight.result);

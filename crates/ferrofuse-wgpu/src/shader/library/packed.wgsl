@@ -32,9 +32,10 @@ fn from_e4m3(bits: vec4<u32>) -> vec4<f32> {
 
 // Four codes that lie `stride` bits apart, less their zero point. Each becomes part of the mantissa of a float in which
 // its lowest bit stands for 1. That takes a bitwise operation and a subtraction, where a conversion is often slower.
+// `args.zero` keeps the powers in registers: an instruction holds only one constant, and the mask is one.
 fn four_codes(word: u32, stride: u32, width: u32, zero: f32) -> vec4<f32> {
     let places = vec4(0u, stride, 0u, stride);
-    let powers = (vec4(150u) - places) << vec4(23u);
+    let powers = (vec4(150u + args.zero) - places) << vec4(23u);
     let codes = vec2(word, word >> (2u * stride)).xxyy & (vec4((1u << width) - 1u) << places);
     return bitcast<vec4<f32>>(codes | powers) - (bitcast<vec4<f32>>(powers) + zero);
 }
