@@ -183,8 +183,9 @@ fn few_tokens_are_drafted_where_they_are_wrong_or_the_batch_is_large() {
     let (model, mut request) = (model("llama"), request(prompt(1, 10), 200));
     // The draft model knows nothing of `min_tokens`, and so keeps to a token that the reply may not choose.
     (request.logit_bias, request.end_tokens, request.min_tokens) = ([(5, 50.0)].into(), vec![5], 200);
-    let mut engine = drafting(&model, &drafted_by("qwen3", &model), 8, 4 << 20);
-    run(&mut engine, &vec![request.clone(); 5]);
+    let mut engine = drafting(&model, &drafted_by("qwen3", &model), 16, 8 << 20);
+    // A GPU verifies more tokens in a pass than the CPU.
+    run(&mut engine, &vec![request.clone(); if model.device().is_accelerator() { 9 } else { 5 }]);
     assert_eq!(engine.stats().drafted_tokens, 0);
     run_one(&mut engine, &request);
     assert!((1..30).contains(&engine.stats().drafted_tokens), "{:?}", engine.stats());
