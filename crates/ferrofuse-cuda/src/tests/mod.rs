@@ -94,8 +94,9 @@ fn lengths_offsets_and_scalars_stay_out_of_the_source() {
         b.store(to.indexed(slot, 1, 2 * tokens), b.reduce(ReduceOp::Sum, scaled));
         b.map("lengths").kernel
     };
-    for tokens in [18, 101, 2048, 5999] {
-        assert_eq!(sources(&kernel(tokens)), sources(&kernel(17)));
+    // A thread takes more elements of a large body than of a medium one.
+    for [first, others @ ..] in [[17, 18, 101, 256], [257, 300, 2048, 5999]] {
+        others.into_iter().for_each(|tokens| assert_eq!(sources(&kernel(tokens)), sources(&kernel(first))));
     }
 }
 
