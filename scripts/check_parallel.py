@@ -55,7 +55,9 @@ class Checks:
         for reference in sorted(FIXTURES.glob("**/expected.safetensors")):
             folder, name = reference.parent, str(reference.parent.relative_to(FIXTURES))
             has_model = (folder / "config.json").exists() or (folder / "model.gguf").exists()
-            if not has_model or name == "bert" or (self.only and name not in self.only):
+            # These hold the results of an encoder, of a draft head, and of prompts with images.
+            has_other_results = name.endswith(("bert", "-mtp", "-vision"))
+            if not has_model or has_other_results or (self.only and name not in self.only):
                 continue
             is_packed = any(word in name for word in ("quantized", "mlx", "mxfp4", "packed", "/"))
             expected = self.logits(folder, []) if is_packed else read_tensor(reference, "logits", np.float32)
