@@ -19,7 +19,7 @@ const MANY_GROUPS: usize = 512;
 /// The most bytes of partial results that split-KV may use to fill it.
 const PARTIAL_BYTES: usize = 4 << 20;
 
-/// Up to this many trips through the keys take less time than the dispatch that merges splits.
+/// In decode, up to this many trips through the keys take less time than the dispatch that merges splits.
 const MAX_UNSPLIT_TRIPS: usize = 4;
 
 /// The fewest trips for which a workgroup with several rows to a team is started.
@@ -86,8 +86,8 @@ fn plan_region(planner: &mut Planner, op: &Attention, region: &Region) -> Result
     let blocks = batch * heads * (queries * gqa_group).div_ceil(THREADS / team / streams * rows);
     let reach = op.window.filter(|_| op.causal).map_or(usize::MAX, |window| window.saturating_add(queries));
     let trips = op.capacity().min(reach).div_ceil(4 * streams);
-    let min_trips = if rows == 1 { 1 } else { MIN_TRIPS };
-    let splits = if trips > MAX_UNSPLIT_TRIPS { (trips / min_trips).min(MANY_GROUPS / blocks) } else { 1 };
+    let (max_unsplit, min_trips) = if rows == 1 { (MAX_UNSPLIT_TRIPS, 1) } else { (2 * MIN_TRIPS, MIN_TRIPS) };
+    let splits = if trips > max_unsplit { (trips / min_trips).min(MANY_GROUPS / blocks) } else { 1 };
     let split_bytes = batch * heads * queries * gqa_group * (value_size + 2) * size_of::<f32>();
     let splits = splits.min(planner.target.binding_bytes.min(PARTIAL_BYTES) / split_bytes);
     let each_trip = 5 + rows * (1 + 4 * op.score.as_ref().map_or(0, score_trips));
