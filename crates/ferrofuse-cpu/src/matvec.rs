@@ -11,7 +11,7 @@ use crate::simd::{InstructionSet, MAX_LANES};
 use crate::view::View;
 
 /// About how many bytes of a matrix make one task.
-const TASK_BYTES: usize = 128 << 10;
+const TASK_BYTES: usize = 512 << 10;
 
 pub(crate) struct MatvecRoutine {
     input: Tensor,

@@ -143,8 +143,8 @@ fn load_sums<V: Vector>([a, b, c, d]: &[[f32; MAX_LANES]; STREAMS]) -> [V; STREA
     unsafe { [V::load(a.as_ptr()), V::load(b.as_ptr()), V::load(c.as_ptr()), V::load(d.as_ptr())] }
 }
 
-/// Takes one vector of each line in turn. That is unrolled, so that each load follows one stream at a constant stride,
-/// which the hardware prefetcher needs.
+/// Takes a run of vectors of each line in turn. That is unrolled, so that each load follows one stream at a constant
+/// stride, which the hardware prefetcher needs.
 pub(super) unsafe fn block_dots<V: ByteDot, D: Description>(
     operands: &Operands,
     partial: &mut [[f32; MAX_LANES]; STREAMS],
@@ -160,8 +160,8 @@ pub(super) unsafe fn block_dots<V: ByteDot, D: Description>(
                     let step = Step::new::<D>(operands, number * per_step);
                     let ahead = step.offsets[0] + operands.ahead;
                     unrolled!(i < STREAMS, max 4, prefetch_step::<D>(lines[i].blocks.wrapping_add(ahead)));
-                    unrolled!(vector < step_vectors::<V, D>(), max 16, {
-                        step.add_to_each::<V, D>(&mut sums, &lines, vector);
+                    unrolled!(run < step_vectors::<V, D>() / run_vectors::<V, D>(), max 16, {
+                        step.add_to_each::<V, D>(&mut sums, &lines, run);
                     });
                 }
                 unrolled!(i < STREAMS, max 4, sums[i].store(partial[i].as_mut_ptr()));
@@ -177,6 +177,12 @@ const fn step_units<D: Description>() -> usize {
 
 const fn step_vectors<V: Vector, D: Description>() -> usize {
     step_units::<D>() * UNIT / QUAD / V::LANES
+}
+
+/// The vectors of one line that are multiplied before the next line's. Up to four are unpacked from the same bytes,
+/// and 16 registers cannot hold those of every line.
+const fn run_vectors<V: Vector, D: Description>() -> usize {
+    if V::REGISTERS <= 16 && D::UNITS >= 4 { 4 } else { 1 }
 }
 
 #[inline(always)]
@@ -217,21 +223,27 @@ impl Step {
         &self,
         sums: &mut [V; STREAMS],
         lines: &[PackedLine; STREAMS],
-        vector: usize,
+        run: usize,
     ) {
         // SAFETY: the caller's promise.
-        unsafe {
-            let input = V::load(self.row_bytes.add(vector * QUAD * V::LANES).cast());
-            unrolled!(i < STREAMS, max 4, sums[i] = self.add_products::<V, D>(sums[i], &lines[i], vector, input));
-        }
+        unsafe { unrolled!(i < STREAMS, max 4, sums[i] = self.add_run::<V, D>(sums[i], &lines[i], run)) }
     }
 
-    /// Adds the products of one vector of a line's codes with the row's `input`.
     #[inline(always)]
-    unsafe fn add_products<V: ByteDot, D: Description>(&self, sum: V, line: &PackedLine, vector: usize, input: V) -> V {
+    unsafe fn add_run<V: ByteDot, D: Description>(&self, mut sum: V, line: &PackedLine, run: usize) -> V {
+        let first = run * const { run_vectors::<V, D>() };
+        // SAFETY: the caller's promise.
+        unsafe { unrolled!(i < run_vectors::<V, D>(), max 4, sum = self.add_products::<V, D>(sum, line, first + i)) };
+        sum
+    }
+
+    /// Adds the products of one vector of a line's codes with the row's.
+    #[inline(always)]
+    unsafe fn add_products<V: ByteDot, D: Description>(&self, sum: V, line: &PackedLine, vector: usize) -> V {
         let (at, blocks, offsets) = (vector * QUAD * V::LANES, line.blocks, self.offsets);
-        // SAFETY: the caller vouches for the line and its scales.
+        // SAFETY: the caller vouches for the row, the line and its scales.
         unsafe {
+            let input = V::load(self.row_bytes.add(at).cast());
             let mut codes = V::from_units(
                 #[inline(always)]
                 move |unit| codes::<V::Codes, D>(blocks.add(offsets[unit / D::UNITS % 2]), unit % D::UNITS),

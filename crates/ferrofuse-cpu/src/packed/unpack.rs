@@ -161,7 +161,7 @@ unsafe fn unpack_f16_scales<C: Codes, D: Description>(lines: &[PackedLine], valu
         move || {
             let blocks = values / D::VALUES;
             let fours = if const { D::UNITS == 1 } { blocks / 4 } else { 0 };
-            for line in lines {
+            for &line in lines {
                 // SAFETY: the caller vouches for the blocks, and for room for their scales and biases.
                 unsafe {
                     if const { D::UNITS == 1 } {
@@ -180,7 +180,7 @@ unsafe fn unpack_f16_scales<C: Codes, D: Description>(lines: &[PackedLine], valu
 
 /// Writes the scales and biases of `N` blocks from `block` on.
 #[inline(always)]
-unsafe fn write_terms<C: Codes, D: Description, const N: usize>(line: &PackedLine, block: usize) {
+unsafe fn write_terms<C: Codes, D: Description, const N: usize>(line: PackedLine, block: usize) {
     // SAFETY: the caller's promise.
     unsafe {
         let start = line.blocks.add(block * D::BYTES);
