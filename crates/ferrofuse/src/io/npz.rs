@@ -67,6 +67,8 @@ pub fn save_npz_compressed(
     save(path.as_ref(), file::by_name(arrays)?, CompressionMethod::Deflated)
 }
 
+// `inline` leaves the generic code of `zip` uncompiled unless a program calls this.
+#[inline]
 fn load(path: &Path) -> Result<BTreeMap<String, Array>> {
     file::read(path, |file, length| {
         let mut archive = ZipArchive::new(BufReader::new(file)).map_err(zip_error)?;
@@ -96,6 +98,7 @@ fn load(path: &Path) -> Result<BTreeMap<String, Array>> {
     })
 }
 
+#[inline]
 fn save(path: &Path, arrays: BTreeMap<String, Array>, method: CompressionMethod) -> Result<()> {
     let mut arrays = arrays.into_iter();
     file::write(path, &mut |out| {
