@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod direct;
+mod schur;
 mod spectral;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};

@@ -1,17 +1,22 @@
 //! Singular values and eigenvalues. Each iteration has a limit, and is given only finite numbers of ordinary size.
 
-use bytemuck::cast_slice_mut;
+use std::cmp::Ordering;
+
+use bytemuck::{cast_slice, cast_slice_mut};
 use faer::diag::Diag;
 use faer::dyn_stack::{MemBuffer, MemStack};
 use faer::linalg::evd::{self, ComputeEigenvectors};
 use faer::linalg::svd::{self, ComputeSvdVectors, SvdParams};
-use faer::traits::math_utils::{from_f64, min_positive, mul_real, one, real, recip, sqrt};
-use faer::{Mat, MatRef, Par, Spec, c32};
+use faer::traits::math_utils::{add, from_f64, from_real, min_positive, mul_real, one, real, recip, sqrt, sub};
+use faer::{Mat, MatRef, Par, Spec, c32, c64};
 
+use crate::schur::Schur;
 use crate::{Element, Undefined, Vectors, ensure, matrix_mut};
 
 /// A matrix is scaled unless its largest element is between this and its reciprocal, so that squares stay in range.
 const SMALLEST_UNSCALED: f64 = 1.0 / 16.0;
+/// A shift of the diagonal, relative to the largest element, that takes no common eigenvalue to 0.
+const SHIFT: f64 = std::f64::consts::LN_2;
 
 /// A finite matrix, divided by a scale that brings it to an ordinary size.
 struct Scaled<T: Element> {
@@ -58,20 +63,53 @@ pub fn svd<T: Element>(a: MatRef<T>, vectors: Vectors, results: &mut [&mut [u8]]
     let (u, v, stack) = (sides.next(), sides.next(), MemStack::new(&mut scratch));
     svd::svd(a.matrix.as_ref(), values.as_mut(), u, v, Par::Seq, stack, params).map_err(|_| Undefined)?;
     a.restore(&values, first[0]);
+    sort::<T>(results, &[m, n], Ordering::Greater);
     Ok(())
 }
 
 pub fn eigh<T: Element>(a: MatRef<T>, results: &mut [&mut [u8]]) -> Result<(), Undefined> {
     let (n, mut lower) = (a.nrows(), Mat::<T>::zeros(a.nrows(), a.nrows()));
     lower.copy_from_triangular_lower(a);
-    let (a, mut values) = (Scaled::new(lower)?, Diag::<T>::zeros(n));
+    let mut a = Scaled::new(lower)?;
+    // Deflation is relative to the diagonal, so the iteration may stall on eigenvalues of 0. A shift moves those away.
+    let values = hermitian_values(&a.matrix, results).or_else(|Undefined| {
+        let shift = mul_real(&from_real::<T>(&a.matrix.norm_max()), &from_f64(SHIFT));
+        (0..n).for_each(|at| a.matrix[(at, at)] = add(&a.matrix[(at, at)], &shift));
+        let mut values = hermitian_values(&a.matrix, results)?;
+        (0..n).for_each(|at| values[at] = sub(&values[at], &shift));
+        Ok(values)
+    })?;
+    a.restore(&values, results[0]);
+    sort::<T>(results, &[n], Ordering::Less);
+    Ok(())
+}
+
+/// The eigenvalues of a lower triangle. It writes any eigenvectors.
+fn hermitian_values<T: Element>(lower: &Mat<T>, results: &mut [&mut [u8]]) -> Result<Diag<T>, Undefined> {
+    let (n, mut values) = (lower.nrows(), Diag::<T>::zeros(lower.nrows()));
     let mut scratch =
         MemBuffer::new(evd::self_adjoint_evd_scratch::<T>(n, wanted(results), Par::Seq, Default::default()));
     let (vectors, stack) = (results.get_mut(1).map(|bytes| matrix_mut::<T>(bytes, n)), MemStack::new(&mut scratch));
-    evd::self_adjoint_evd(a.matrix.as_ref(), values.as_mut(), vectors, Par::Seq, stack, Default::default())
+    evd::self_adjoint_evd(lower.as_ref(), values.as_mut(), vectors, Par::Seq, stack, Default::default())
         .map_err(|_| Undefined)?;
-    a.restore(&values, results[0]);
-    Ok(())
+    Ok(values)
+}
+
+/// Sorts the values, with their vectors of these lengths, so that none compares with an earlier one as `earlier`.
+/// `faer`'s divide and conquer leaves repeated values out of order.
+fn sort<T: Element>(results: &mut [&mut [u8]], lengths: &[usize], earlier: Ordering) {
+    let [values, vectors @ ..] = results else { return };
+    let values = cast_slice_mut::<u8, T::Real>(values);
+    for at in 0..values.len() {
+        let precedes = |a: usize, b: usize| values[a].partial_cmp(&values[b]) == Some(earlier);
+        let next = (at..values.len()).fold(at, |best, other| if precedes(other, best) { other } else { best });
+        if next != at {
+            values.swap(at, next);
+            for (bytes, &length) in vectors.iter_mut().zip(lengths) {
+                faer::perm::swap_cols_idx(matrix_mut::<T>(bytes, length), at, next);
+            }
+        }
+    }
 }
 
 pub fn eig_of_real(a: MatRef<f32>, results: &mut [&mut [u8]]) -> Result<(), Undefined> {
@@ -97,8 +135,7 @@ pub fn eig_of_real(a: MatRef<f32>, results: &mut [&mut [u8]]) -> Result<(), Unde
         }
         column += signs.len();
     }
-    normalize(n, results);
-    Ok(())
+    finish_vectors(n, &|at| f64::from(a.matrix[at]).into(), a.scale, results)
 }
 
 pub fn eig_of_complex(a: MatRef<c32>, results: &mut [&mut [u8]]) -> Result<(), Undefined> {
@@ -108,8 +145,7 @@ pub fn eig_of_complex(a: MatRef<c32>, results: &mut [&mut [u8]]) -> Result<(), U
     evd::evd_cplx(a.matrix.as_ref(), values.as_mut(), None, right, Par::Seq, stack, Default::default())
         .map_err(|_| Undefined)?;
     (0..n).for_each(|at| cast_slice_mut(results[0])[at] = values[at] * a.scale);
-    normalize(n, results);
-    Ok(())
+    finish_vectors(n, &|at| c64::new(a.matrix[at].re.into(), a.matrix[at].im.into()), a.scale, results)
 }
 
 fn wanted(results: &[&mut [u8]]) -> ComputeEigenvectors {
@@ -120,10 +156,25 @@ fn eig_scratch<T: Element>(n: usize, results: &[&mut [u8]]) -> MemBuffer {
     MemBuffer::new(evd::evd_scratch::<T>(n, ComputeEigenvectors::No, wanted(results), Par::Seq, Default::default()))
 }
 
-/// Gives any eigenvectors the length 1.
-fn normalize(n: usize, results: &mut [&mut [u8]]) {
-    for vector in results[1..].iter_mut().flat_map(|bytes| cast_slice_mut::<u8, c32>(bytes).chunks_mut(n)) {
-        let length = vector.iter().map(|x| f64::from(x.re).powi(2) + f64::from(x.im).powi(2)).sum::<f64>().sqrt();
-        vector.iter_mut().for_each(|x| *x /= length as f32);
+/// Gives any eigenvectors the length 1. If one is not finite, all pairs are computed anew from the scaled matrix.
+fn finish_vectors(
+    n: usize,
+    element: &dyn Fn((usize, usize)) -> c64,
+    scale: f32,
+    results: &mut [&mut [u8]],
+) -> Result<(), Undefined> {
+    let [values, vectors] = results else { return Ok(()) };
+    let narrow = |x: c64| c32::new(x.re as f32, x.im as f32);
+    if !cast_slice::<u8, f32>(vectors).iter().all(|x| x.is_finite()) {
+        let schur = Schur::new(Mat::from_fn(n, n, |row, column| element((row, column))))?;
+        for (number, vector) in cast_slice_mut::<u8, c32>(vectors).chunks_mut(n).enumerate() {
+            cast_slice_mut(values)[number] = narrow(schur.eigenvalue(number)) * scale;
+            vector.iter_mut().zip(schur.eigenvector(number)).for_each(|(to, x)| *to = narrow(x));
+        }
     }
+    for vector in cast_slice_mut::<u8, f32>(vectors).chunks_mut(2 * n) {
+        let length = vector.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt();
+        vector.iter_mut().for_each(|x| *x = (f64::from(*x) / length) as f32);
+    }
+    Ok(())
 }

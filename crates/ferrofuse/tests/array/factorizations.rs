@@ -34,6 +34,39 @@ fn hard_matrices_come_back_from_their_factors() {
 }
 
 #[test]
+fn repeated_and_zero_values_come_out_finite_and_in_order() {
+    // Each block of ones has the one singular value 65.
+    let blocks = Array::eye(2, DType::F32).kron(&Array::ones(&[65, 65], DType::F32));
+    let (u, values, vt) = la::svd_thin(&blocks);
+    let leading = (u * &values).slice(s![.., ..2]).matmul(&vt.slice(s![..2]));
+    assert_close(&floats(&leading), &floats(&blocks), 1e-4);
+    assert!(floats(&-values).is_sorted() && floats(&-la::svdvals(&blocks)).is_sorted());
+
+    // A graph that is mostly isolated vertices. The squares of its eigenvalues sum to twice its edges.
+    let starts = [6, 10, 11, 15, 15, 17, 18, 19, 19, 22, 24, 24, 28, 28];
+    let ends = [1, 7, 9, 1, 6, 5, 0, 3, 4, 9, 11, 22, 18, 23];
+    let mut adjacent = [0f32; 32 * 32];
+    starts.into_iter().zip(ends).for_each(|(i, j)| (adjacent[32 * i + j], adjacent[32 * j + i]) = (1.0, 1.0));
+    let graph = Array::from_slice(&adjacent, &[32, 32]);
+    assert_close(&floats(&la::eigvalsh(&graph).square().sum(..)), &[28.0], 1e-5);
+
+    let ones = |n: usize| Array::ones(&[n, n], DType::F32);
+    let turn = la::qr(&noisy(&[20, 20], 5)).0;
+    let beside_jordan =
+        Array::eye(2, DType::F32).kron(&ones(10).triu(0)).slice_update(s![..10, ..10], noisy(&[10, 10], 6));
+    let defective =
+        [ones(20).triu(0), Array::ones(&[7], DType::F32).diag(1), turn.matmul(&ones(20).triu(0)).matmul(&turn.t())];
+    for a in [graph, ones(26), ones(61), beside_jordan].into_iter().chain(defective) {
+        rebuilt(&a).iter().for_each(|again| assert_close(&floats(again), &floats(&a), 1e-4));
+        for a in [a.astype(DType::C64), a.clone()] {
+            let (values, vectors) = la::eig(&a);
+            assert_close(&floats(&la::norm(&vectors, 0)), &vec![1.0; a.dim(0)], 1e-5);
+            assert!(floats(&(a.matmul(&vectors) - vectors * values).abs()).iter().all(|&error| error < 1e-4));
+        }
+    }
+}
+
+#[test]
 fn a_bad_matrix_gives_nan_and_leaves_the_rest_of_its_batch_alone() {
     let good = Array::eye(20, DType::F32) * 2;
     let all: [fn(&Array) -> Array; 9] = [
