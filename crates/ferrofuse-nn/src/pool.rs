@@ -30,6 +30,8 @@ pub struct Pool<const N: usize> {
 
 impl<const N: usize> Pool<N> {
     /// Max pooling. The stride starts as the window's size.
+    ///
+    /// Elements that tie share a window's gradient, not always evenly. PyTorch gives all of it to the first.
     pub fn max(window: [usize; N]) -> Self {
         Pool { takes_max: true, window, stride: window, padding: [0; N] }
     }

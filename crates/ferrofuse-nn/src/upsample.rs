@@ -82,6 +82,9 @@ impl<const N: usize> Upsample<N> {
         if self.mode == Mode::Nearest && factor.fract() == 0.0 {
             return x.repeat(factor as usize, 1 + axis);
         }
+        if self.mode == Mode::Linear && size == x.dim(1 + axis) {
+            return x.clone();
+        }
         // The source coordinate of each output index.
         let source = |index: f64| match self.mode {
             // PyTorch rounds this product to `f32`, which decides between two neighbours.

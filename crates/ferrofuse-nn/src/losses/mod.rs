@@ -39,8 +39,9 @@ pub fn huber(predictions: &Array, targets: &Array, delta: f64, reduction: Reduct
     Array::op("huber", &[predictions, targets], || {
         require(delta > 0.0, ErrorKind::Value, || format!("delta is {delta}, but must be above 0"))?;
         Ok(compare("huber", predictions, targets, reduction, |x, y| {
-            let distance = (x - y).abs();
-            r#where(&distance.less(delta), (x - y).square() * 0.5, (distance - 0.5 * delta) * delta)
+            let difference = x - y;
+            let slope = difference.clip(-delta, delta);
+            (difference - &slope * 0.5) * slope
         }))
     })
 }

@@ -63,5 +63,8 @@ fn upsampling() {
     for factor in [0.0, 0.3, -1.0, 1e30, f64::NAN] {
         assert_eq!(kind(Upsample::linear([factor])), ErrorKind::Value);
     }
+    // As in PyTorch, an axis that keeps its size is not resampled.
+    let ramp = Array::arange(5).astype(DType::F32).reshape(&[1, 5, 1]);
+    assert_eq!(Upsample::linear([1.1]).forward(&ramp).to_vec::<f32>().unwrap(), [0.0, 1.0, 2.0, 3.0, 4.0]);
     assert_eq!(kind(Upsample::nearest([2.0]).align_corners()), ErrorKind::Value);
 }
