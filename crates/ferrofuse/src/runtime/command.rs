@@ -44,6 +44,11 @@ pub(crate) trait Routine: Send + Sync {
         0
     }
 
+    /// The labels of the kernels inside it, if kernels are timed.
+    fn labels(&self) -> Vec<&str> {
+        Vec::new()
+    }
+
     /// One run on the inputs, which it only reads, and then the results. Each is row-major.
     fn commands(&self, bindings: Vec<Binding>, workspace: Option<Binding>) -> Vec<Command>;
 }

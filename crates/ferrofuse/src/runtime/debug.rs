@@ -2,9 +2,13 @@
 
 use std::fmt::Write;
 use std::sync::LazyLock;
+use std::time::Instant;
 
 use ferrofuse_ir::{Dims, Kernel};
 
+use super::command::{Command, Routine};
+use super::queue::Queue;
+use crate::Result;
 use crate::compiler::Task;
 use crate::graph::CallSite;
 
@@ -52,8 +56,18 @@ pub(crate) fn times_kernels() -> bool {
     DEBUG.time
 }
 
+/// Runs the commands of one kernel alone, and prints their time.
+pub(super) fn submit_timed(queue: &Queue, commands: &[Command], index: usize, label: &str) -> Result<()> {
+    queue.backend.wait(&queue.backend.fence()?)?;
+    let start = Instant::now();
+    queue.submit(commands)?;
+    queue.backend.wait(&queue.backend.fence()?)?;
+    eprintln!("{:10.1} µs  kernel {index}: {label}", start.elapsed().as_secs_f64() * 1e6);
+    Ok(())
+}
+
 /// The kind of a kernel, the shapes of its tensors and bodies, and the ops that it computes, line by line.
-pub(super) fn label(task: &Task, calls: &[&CallSite]) -> String {
+pub(super) fn label(task: &Task, routine: &dyn Routine, calls: &[&CallSite]) -> String {
     let (name, shapes): (&str, Vec<&Dims>) = match task {
         Task::Kernel(Kernel { anchor, .. }) => {
             let tensors = anchor.tensors().into_iter().map(|tensor| &tensor.layout.shape);
@@ -81,6 +95,9 @@ pub(super) fn label(task: &Task, calls: &[&CallSite]) -> String {
     }
     if lines.len() > SHOWN_LINES {
         _ = write!(label, "; and {} more lines", lines.len() - SHOWN_LINES);
+    }
+    for inner in routine.labels() {
+        _ = write!(label, "\n{:17}each step: {inner}", "");
     }
     label
 }

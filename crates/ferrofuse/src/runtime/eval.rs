@@ -6,9 +6,11 @@ use std::sync::{Arc, Weak};
 use ferrofuse_ir::Layout;
 
 use super::command::CustomCall;
+use super::debug::{DEBUG, label, submit_timed};
 use super::executable::starts;
 use super::queue::Storage;
 use super::{region, segments};
+use crate::compiler::Task;
 use crate::error::bail;
 use crate::graph::{CustomOp, GraphLock, Node, Op, Recipe, Shared, Visit};
 use crate::tree::lowered;
@@ -170,7 +172,13 @@ impl GraphLock {
         let mut buffers = read.chain(written).collect::<Result<Vec<_>>>()?;
         let workspace = (routine.workspace() > 0).then(|| queue.allocate(routine.workspace())).transpose()?;
         queue.launches.fetch_add(routine.launches() as u64, Ordering::Relaxed);
-        queue.submit(&routine.commands(starts(&buffers), workspace.as_ref().map(|buffer| buffer.at(0))))?;
+        let commands = routine.commands(starts(&buffers), workspace.as_ref().map(|buffer| buffer.at(0)));
+        if DEBUG.time {
+            let label = label(&Task::Custom(call), &*routine, node.origin.call().as_slice());
+            submit_timed(queue, &commands, 0, &label)?;
+        } else {
+            queue.submit(&commands)?;
+        }
         let fence = queue.backend.fence()?;
         for (result, buffer) in results.iter().zip(buffers.split_off(inputs.len())) {
             if let Some(node) = result.node.upgrade() {

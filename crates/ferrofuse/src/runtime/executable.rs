@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
 
 use ferrofuse_ir::{Binding, Kernel, Program};
 use smallvec::SmallVec;
 
 use super::command::{Command, Routine};
-use super::debug::{DEBUG, label};
+use super::debug::{DEBUG, label, submit_timed};
 use super::pool::Buffer;
 use super::prefetch::{self, Prefetch};
 use super::queue::Queue;
@@ -85,14 +84,14 @@ impl Executable {
                 workspace = Some(lifetimes.len());
                 lifetimes.push(Lifetime { bytes, first: now, last: now });
             }
-            let label = if DEBUG.time { label(&task, &dag.calls_between(&reads, &writes)) } else { String::new() };
+            let label = DEBUG.time.then(|| label(&task, &*routine, &dag.calls_between(&reads, &writes)));
             steps.push(CompiledStep {
                 routine,
                 buffers,
                 workspace,
                 prefetches: Vec::new(),
                 awaits_prefetches: false,
-                label,
+                label: label.unwrap_or_default(),
             });
         }
         for &prefetch in &prefetches {
@@ -141,18 +140,14 @@ impl Executable {
     /// Queues the kernels one by one.
     pub fn run(&self, queue: &Queue, externals: &[Arc<Buffer>], arenas: &[Arc<Buffer>]) -> Result<()> {
         self.count_launches(queue);
-        let (backend, externals, arenas) = (&queue.backend, starts(externals), starts(arenas));
+        let (externals, arenas) = (starts(externals), starts(arenas));
         if !DEBUG.time {
             return queue.submit(&self.commands(&externals, &arenas));
         }
-        backend.wait(&backend.fence()?)?;
         for (index, step) in self.steps.iter().enumerate() {
             let mut commands = Vec::new();
             self.push_commands(step, &externals, &arenas, &mut commands);
-            let start = Instant::now();
-            queue.submit(&commands)?;
-            backend.wait(&backend.fence()?)?;
-            eprintln!("{:10.1} µs  kernel {index}: {}", start.elapsed().as_secs_f64() * 1e6, step.label);
+            submit_timed(queue, &commands, index, &step.label)?;
         }
         Ok(())
     }
@@ -180,6 +175,10 @@ impl Routine for Executable {
 
     fn launches(&self) -> usize {
         self.steps.iter().map(|step| step.routine.launches()).sum()
+    }
+
+    fn labels(&self) -> Vec<&str> {
+        self.steps.iter().map(|step| step.label.as_str()).collect()
     }
 
     fn commands(&self, bindings: Vec<Binding>, workspace: Option<Binding>) -> Vec<Command> {

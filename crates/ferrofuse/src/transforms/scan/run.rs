@@ -92,6 +92,10 @@ impl Routine for LoopRoutine {
         self.length * self.step.launches()
     }
 
+    fn labels(&self) -> Vec<&str> {
+        self.step.labels()
+    }
+
     fn commands(&self, bindings: Vec<Binding>, workspace: Option<Binding>) -> Vec<Command> {
         let counter = workspace.expect("a workspace with the counter");
         let scratch = Binding { offset: counter.offset + COUNTER_BYTES, ..counter.clone() };
