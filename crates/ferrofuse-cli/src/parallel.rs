@@ -34,7 +34,13 @@ pub enum Mode {
 /// A failure on any rank ends all of them, with one message.
 pub fn run(cli: &clap::Command, matches: &ArgMatches, run: impl FnOnce() -> Result<()>) -> Result<()> {
     let Some((name, arguments)) = matches.subcommand() else { return run() };
-    let Ok(Some(&mode)) = arguments.try_get_one::<Mode>("parallel") else { return run() };
+    let Ok(mode) = arguments.try_get_one::<Mode>("parallel") else { return run() };
+    let Some(&mode) = mode else {
+        if Launch::current().is_some_and(|launch| launch.rank == 0 && launch.size > 1) {
+            notice!("warning: without --parallel, each rank runs by itself");
+        }
+        return run();
+    };
     let model = ModelArgs::from_arg_matches(arguments)?;
     let world = check_mode(name, mode).and_then(|()| Ok(model.device().scope(distributed::init)?));
     let world = world.inspect_err(|_| let_rank_0_report_first())?;

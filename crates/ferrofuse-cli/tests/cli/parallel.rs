@@ -217,6 +217,11 @@ fn mpi_ranks_that_differ_or_fail_end_with_one_message() {
     ] {
         assert_fails(&mut mpirun(&[(1, &bench("llama", "")), (1, &second)]), 1, mention);
     }
+    // A server that runs by itself never starts MPI.
+    let mut one_lacks_the_flag = mpirun(&[(1, &bench("llama", "")), (1, &ferrofuse("serve chat --port 0"))]);
+    let output = one_lacks_the_flag.env("FERROFUSE_TIMEOUT", "2").output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && message.contains("not all ranks have started MPI"), "{message}");
     assert_fails(&mut mpirun(&[(4, &bench("phi3", ""))]), 1, "as it has 3 heads; use at most 3 ranks");
     assert_fails(mpirun(&[(2, &bench("llama", ""))]).env("FERROFUSE_MPI_LIB", "/none"), 1, "apt install openmpi-bin");
 }

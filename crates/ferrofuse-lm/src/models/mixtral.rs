@@ -43,6 +43,9 @@ fn build(config: &Config, dtype: DType) -> Result<Decoder> {
 fn prepare_config(config: &mut Config) -> Result<()> {
     config.set_default("rms_norm_eps", 1e-5);
     config.set("moe_intermediate_size", config.size("intermediate_size")?);
+    if let Some(count) = config.optional_size("num_local_experts")? {
+        config.set("num_experts", count);
+    }
     config.set_default_rope_theta(1e6)
 }
 

@@ -81,7 +81,7 @@ impl Group {
     fn world(launch: Launch) -> Result<Group> {
         let (device, timeout) = (Device::current(), watchdog::timeout()?);
         device.check()?;
-        let comm = Comm::world()?;
+        let comm = watchdog::within_timeout(launch.rank, timeout, Comm::world)?;
         ensure!(
             comm.size == launch.size,
             Device,

@@ -10,6 +10,7 @@ use std::fmt::Display;
 use std::io::Write;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -24,6 +25,8 @@ const TICK: Duration = Duration::from_millis(100);
 const HEARTBEAT: Duration = Duration::from_millis(500);
 /// The other ranks wait this much longer than rank 0, so that only rank 0 reports a failure if it can reach them.
 const GRACE: Duration = Duration::from_secs(2);
+/// What the start of MPI may take in addition to the timeout.
+const START: Duration = Duration::from_secs(10);
 /// Short enough for MPI to send without waiting for the receiver.
 const MAX_MESSAGE_CHARS: usize = 1000;
 
@@ -96,6 +99,24 @@ pub(super) fn timeout() -> Result<Duration> {
     }
 }
 
+/// Runs the start of MPI, which waits for all ranks, and ends the job if one of them does not take part in time.
+pub(super) fn within_timeout(rank: usize, timeout: Duration, start: fn() -> Result<Comm>) -> Result<Comm> {
+    let (_waiting, started) = mpsc::channel::<()>();
+    let timeout = timeout + START;
+    let timer = move || {
+        if started.recv_timeout(if rank == 0 { timeout } else { timeout + GRACE }) == Err(RecvTimeoutError::Timeout) {
+            let seconds = timeout.as_secs();
+            fail(format_args!("not all ranks have started MPI within {seconds} s; do all run the same command?"));
+        }
+    };
+    thread::Builder::new().spawn(timer).map_err(spawn_error)?;
+    start()
+}
+
+fn spawn_error(error: std::io::Error) -> Error {
+    Error::new(ErrorKind::Device, format!("cannot start a thread: {error}"))
+}
+
 /// Whether the program of a rank of the world is done.
 pub(super) fn is_leaving(rank: usize) -> bool {
     WATCHDOG.get().is_some_and(|watchdog| watchdog.is_leaving[rank].load(SeqCst))
@@ -107,7 +128,7 @@ pub(super) fn start(world: Comm, timeout: Duration) -> Result<()> {
     let watchdog = WATCHDOG.get_or_init(|| Watchdog { world, timeout, is_leaving, are_all_gone, thread });
     let watch = || watchdog.watch().unwrap_or_else(|error| fail(error));
     let spawned = thread::Builder::new().name("ferrofuse-watchdog".into()).spawn(watch);
-    let spawned = spawned.map_err(|error| Error::new(ErrorKind::Device, format!("cannot start a thread: {error}")))?;
+    let spawned = spawned.map_err(spawn_error)?;
     watchdog.thread.get_or_init(|| spawned.thread().clone());
     leave_at_exit();
     Ok(())
