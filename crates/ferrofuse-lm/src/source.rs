@@ -58,6 +58,7 @@ pub(crate) fn tensors(model: &Path, family: &Family, config: &Config) -> Result<
         Some(layout) => gguf::read_tensors(model, config, layout)?,
         None => shards::read(model, config, method.has_float8())?,
     };
+    method.check_listed_parts(config, &stored)?;
     // llama.cpp takes a bias that is not stored to be zero.
     let mut tensors = Tensors::new(stored, method, family.embedding, layout.is_some());
     tensors.remove_if(|name| family.ignores(name) && !(config.wants_mtp_head() && name.starts_with("mtp.")));
@@ -68,6 +69,9 @@ pub(crate) fn tensors(model: &Path, family: &Family, config: &Config) -> Result<
 
 fn gguf_config(path: &Path) -> Result<Config> {
     let file = GgufFile::open(path)?;
+    if file.architecture == "clip" {
+        return Err(Error::file(path, "this is a vision tower; give the model's file, and this one with --mmproj"));
+    }
     let known: Vec<_> =
         models::families().iter().filter_map(|family| Some((family.model_type, family.gguf?))).collect();
     let Some((model_type, layout)) = known.iter().find(|(_, layout)| layout.architecture == file.architecture) else {

@@ -52,8 +52,10 @@ pub(crate) enum QuantMethod {
     Fp8 {
         block: [Option<usize>; 2],
     },
+    /// `has_zero_points` says that every layer of integers must.
     CompressedTensors {
         block: [Option<usize>; 2],
+        has_zero_points: bool,
     },
     /// Only the experts are quantised. Their parts come with the names that compressed-tensors gives them.
     Mxfp4,
@@ -114,6 +116,11 @@ impl QuantMethod {
         }
     }
 
+    /// Fails if the config lists an optional part of a layer, and the checkpoint lacks it.
+    pub fn check_listed_parts(self, config: &Config, stored: &HashMap<String, Weight>) -> Result<()> {
+        if self == QuantMethod::Mlx { mlx::check_global_scales(config, stored) } else { Ok(()) }
+    }
+
     /// If a weight of this shape is stored in parts, puts one lazy, packed weight called `name` in their place.
     pub fn join(self, stored: &mut HashMap<String, Weight>, name: &str, shape: &[usize]) -> Result<()> {
         let Some(mut parts) = Parts::new(stored, name, shape).filter(|parts| parts.has(self.scales())) else {
@@ -125,12 +132,14 @@ impl QuantMethod {
             QuantMethod::Gptq { group, symmetric, is_first_version } => {
                 integers::gptq(&mut parts, group, symmetric, is_first_version)?
             }
-            QuantMethod::CompressedTensors { .. } if parts.dtype("weight_packed") == Some(DType::I32) => {
-                integers::compressed_tensors(&mut parts)?
+            QuantMethod::CompressedTensors { has_zero_points, .. }
+                if parts.dtype("weight_packed") == Some(DType::I32) =>
+            {
+                integers::compressed_tensors(&mut parts, has_zero_points)?
             }
             QuantMethod::CompressedTensors { .. } if parts.has("weight_packed") => floats::compressed_fp4(&mut parts)?,
             QuantMethod::Mxfp4 => floats::compressed_fp4(&mut parts)?,
-            QuantMethod::Fp8 { block } | QuantMethod::CompressedTensors { block } => {
+            QuantMethod::Fp8 { block } | QuantMethod::CompressedTensors { block, .. } => {
                 floats::fp8(&mut parts, self.scales(), block)?
             }
         };
@@ -191,7 +200,7 @@ impl QuantMethod {
     }
 
     /// The part that every quantised weight has.
-    fn scales(self) -> &'static str {
+    pub fn scales(self) -> &'static str {
         match self {
             QuantMethod::Mlx | QuantMethod::Awq { .. } | QuantMethod::Gptq { .. } => "scales",
             QuantMethod::Fp8 { .. } => "weight_scale_inv",
@@ -206,8 +215,10 @@ fn compressed_tensors(section: &Config) -> Result<QuantMethod> {
     if section.optional::<Value>("transform_config")?.is_some_and(|transforms| transforms != serde_json::json!({})) {
         return Err(unsupported("a `transform_config`"));
     }
-    let mut block = [None; 2];
-    for weights in weight_schemes(section)? {
+    let (mut block, schemes) = ([None; 2], weight_schemes(section)?);
+    let mut has_zero_points = !schemes.is_empty();
+    for weights in schemes {
+        has_zero_points &= weights.optional("symmetric")? == Some(false);
         if let Some(bits) = weights.optional_size("num_bits")?.filter(|bits| ![4, 8].contains(bits)) {
             return Err(unsupported(&format!("codes of {bits} bits")));
         }
@@ -215,7 +226,7 @@ fn compressed_tensors(section: &Config) -> Result<QuantMethod> {
             block = block_size(&weights, "block_structure")?;
         }
     }
-    Ok(QuantMethod::CompressedTensors { block })
+    Ok(QuantMethod::CompressedTensors { block, has_zero_points })
 }
 
 /// What each of the `config_groups` of compressed-tensors says of its weights.

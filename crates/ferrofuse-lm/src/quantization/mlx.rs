@@ -1,11 +1,14 @@
 //! MLX's folders, in each of its modes.
 
+use std::collections::HashMap;
+
 use ferrofuse::{Array, DType, Format, Quantized};
+use ferrofuse_nn::Weight;
 use serde_json::Value;
 
 use super::parts::{FLOATS, Parts};
 use super::{Scheme, floats};
-use crate::checkpoint::Config;
+use crate::checkpoint::{Config, text_model_name};
 use crate::{Error, Result};
 
 /// The largest FP4 value times the largest FP8 one. A `global_scale` is the weight that this product stands for.
@@ -34,6 +37,17 @@ pub(super) fn configured(config: &Config, layer: &str) -> Result<Option<Format>>
         Some(Value::Bool(false)) => Ok(None),
         _ => format(&section),
     }
+}
+
+/// A layer without its `global_scale` would be read as one that has none.
+pub(super) fn check_global_scales(config: &Config, stored: &HashMap<String, Weight>) -> Result<()> {
+    for (layer, section) in config.nested("quantization")?.fields() {
+        let name = format!("{layer}.global_scale");
+        if section["global_scale"] == true && !stored.contains_key(&text_model_name(&name)) {
+            return Err(Error::tensor(&name, "is missing from the checkpoint"));
+        }
+    }
+    Ok(())
 }
 
 /// A weight in the format that the sizes and types of its parts tell.

@@ -127,6 +127,12 @@ impl Tensors {
         let tensor = self.stored.get(name).ok_or_else(|| missing(name))?;
         self.taken.insert(name.to_owned());
         tensor.check()?;
+        if are_floats && tensor.dtype() == DType::U8 && self.method.has_float8() {
+            return Err(Error::tensor(
+                name,
+                format!("holds 8-bit floats, but its `{}` is missing", self.method.scales()),
+            ));
+        }
         if tensor.dtype().is_float() != are_floats {
             let wanted = if are_floats { "floats" } else { "integers" };
             return Err(Error::tensor(name, format!("holds {}, not {wanted}", tensor.dtype())));

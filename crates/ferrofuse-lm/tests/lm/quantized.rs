@@ -156,6 +156,23 @@ fn parts_of_the_wrong_shape_or_type_are_errors() {
 }
 
 #[test]
+fn a_missing_part_is_named() {
+    let asymmetric = json!({"config_groups": {"all": {"weights": {"num_bits": 4, "symmetric": false}}}});
+    for (name, settings, part) in [
+        ("compressed-integers", asymmetric, "weight_zero_point"),
+        ("mlx", json!({}), "global_scale"),
+        ("fp8", json!({}), "weight_scale_inv"),
+    ] {
+        let copy = with_settings(name, settings);
+        let file = copy.path().join("model.safetensors");
+        let mut tensors = ferrofuse::io::load_safetensors_with_float8(&file).unwrap();
+        tensors.retain(|name, _| !name.ends_with(part));
+        ferrofuse::io::save_safetensors(&file, tensors).unwrap();
+        fixtures::assert_fails(Model::load(copy, &in_f32()), &format!("{part}` is missing"));
+    }
+}
+
+#[test]
 fn a_config_alone_tells_the_formats_for_a_plan_and_for_random_weights() {
     let mut random = in_f32();
     random.random_weights = true;
