@@ -58,7 +58,7 @@ pub enum Error {
         context: usize,
     },
     /// The run needs more memory than the device has, even with what can be kept on the host.
-    #[error("this run needs {} of memory{} and the device has {} free; {}", size(*needed), besides(*offloaded), size(*free), remedy(*fits))]
+    #[error("this run needs {} of memory{} and the device has {} free{}; {}", size(*needed), besides(*offloaded), size(*free), after(*reserved), remedy(*fits, *is_limited))]
     #[non_exhaustive]
     TooLarge {
         /// The bytes that the run needs on the device.
@@ -67,6 +67,10 @@ pub enum Error {
         offloaded: u64,
         /// The bytes that the device can give.
         free: u64,
+        /// The [reserved bytes](crate::LoadOptions::reserved_bytes) that `free` leaves out.
+        reserved: u64,
+        /// Whether the device has a [memory limit](ferrofuse::Device::set_memory_limit).
+        is_limited: bool,
         /// The longest context that would fit, if any does.
         fits: Option<usize>,
     },
@@ -113,16 +117,24 @@ impl Error {
 }
 
 fn size(bytes: u64) -> String {
-    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
+    let (shift, unit) =
+        [(30, "GiB"), (20, "MiB")].into_iter().find(|(shift, _)| bytes >> shift > 0).unwrap_or((10, "KiB"));
+    format!("{:.2} {unit}", bytes as f64 / f64::from(1 << shift))
+}
+
+fn after(reserved: u64) -> String {
+    let taken = format!(", after {} for a draft model or --cache-memory", size(reserved));
+    if reserved == 0 { String::new() } else { taken }
 }
 
 fn besides(offloaded: u64) -> String {
     if offloaded == 0 { String::new() } else { format!(", besides the {} that can go to the host,", size(offloaded)) }
 }
 
-fn remedy(fits: Option<usize>) -> String {
+fn remedy(fits: Option<usize>, is_limited: bool) -> String {
     match fits {
         Some(context) => format!("a context of {context} tokens would fit"),
+        None if is_limited => "raise --gpu-memory, or use a smaller or quantised model".to_owned(),
         None => "use a smaller or quantised model, or another device".to_owned(),
     }
 }

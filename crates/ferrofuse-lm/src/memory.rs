@@ -12,6 +12,8 @@ use crate::{Error, HostWeights, LoadOptions, Model, Result, source};
 
 /// Unless a context is asked for, weights are offloaded until the KV cache can hold this many tokens.
 const MIN_CACHE_TOKENS: usize = 8192;
+/// The context that is tried where the scratch memory of a long one does not fit.
+const SHORT_CONTEXT: usize = 256;
 /// What a GPU's driver may still allocate for code, graphs and alignment, in addition to a 64th of the memory.
 const DRIVER_BYTES: u64 = 256 << 20;
 /// Scratch memory that has not been measured is assumed to take at most this many times the weights and the cache.
@@ -42,7 +44,9 @@ impl Model {
             Some(Ok(split)) if is_offloaded(split.decoder()) => {
                 Ok(MemoryPlan::with_scratch(&split, split.context(), split.scratch_bytes))
             }
-            None | Some(Ok(_) | Err(Error::TooLarge { .. })) => MemoryPlan::new(self, self.context()),
+            None | Some(Ok(_)) => MemoryPlan::new(self, self.context()),
+            // Even the inputs of the passes that are measured may not fit.
+            Some(Err(refusal @ Error::TooLarge { .. })) => MemoryPlan::new(self, self.context()).or(Err(refusal)),
             Some(Err(error)) => Err(error),
         }
     }
@@ -93,14 +97,14 @@ pub(crate) fn fit(mut model: Model) -> Result<Model> {
         scratch_at_min_context = offload_until_fit(&mut model, min_context, free.saturating_sub(reserved))?;
     }
     // If no weight is offloaded, the context may use the reserved bytes, since they may be meant for its cache.
-    if is_offloaded(model.decoder()) {
-        free = free.saturating_sub(reserved);
-    }
+    let reserved = if is_offloaded(model.decoder()) { reserved } else { 0 };
+    free = free.saturating_sub(reserved);
 
     // Scratch grows with the context. So it is measured at the longest context that could fit, which bounds it for the
     // shorter one that does.
     let longest_with = |scratch| longest_context(model.context(), |context| total(&model, context, scratch) <= free);
-    let mut scratch = match (longest_with(scratch_at_min_context.unwrap_or(0)), scratch_at_min_context) {
+    let longest = longest_with(scratch_at_min_context.unwrap_or(0));
+    let mut scratch = match (longest, scratch_at_min_context) {
         (Some(context), Some(measured)) if context == min_context => measured,
         (Some(context), _) => footprint::scratch_bytes(&model, batch, context)?,
         (None, _) => 0,
@@ -113,14 +117,20 @@ pub(crate) fn fit(mut model: Model) -> Result<Model> {
     }
 
     let may_shrink = model.options.context.is_none();
+    let needed = total(&model, if may_shrink { 1 } else { model.context() }, scratch);
+    // If that scratch leaves no room, the scratch of a context below a prefill chunk may.
+    if fits.is_none() && longest.is_some_and(|context| context > SHORT_CONTEXT) {
+        scratch = footprint::scratch_bytes(&model, batch, SHORT_CONTEXT)?;
+        fits = longest_with(scratch).map(|context| context.min(SHORT_CONTEXT));
+    }
     match fits {
         Some(context) if context == model.context() || may_shrink => {
             (model.context, model.scratch_bytes) = (context, scratch);
             Ok(model)
         }
         _ => {
-            let needed = total(&model, if may_shrink { 1 } else { model.context() }, scratch);
-            Err(Error::TooLarge { needed, offloaded: model.host_weights().total_bytes(), free, fits })
+            let (offloaded, is_limited) = (model.host_weights().total_bytes(), model.device().memory_limit().is_some());
+            Err(Error::TooLarge { needed, offloaded, free, reserved, is_limited, fits })
         }
     }
 }

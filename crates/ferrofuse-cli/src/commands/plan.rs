@@ -28,7 +28,13 @@ pub fn run(args: Args) -> Result<()> {
     load.room_for_engine = false;
     let draft_bytes = if let DraftSource::Model { bytes, .. } = args.draft.prepare(&mut load)? { bytes } else { 0 };
     let plan = Model::plan(folder, &load)?;
-    let host = plan.host_weights;
+    let (host, total) = (plan.host_weights, plan.total_bytes().saturating_add(draft_bytes));
+    if let Some(free) = args.model.device().available_memory().filter(|&free| free < total) {
+        notice!(
+            "warning: the device has {} free, so a run would get a shorter context, or be refused",
+            HumanBytes(free)
+        );
+    }
     let parts = [
         ("weights", "weight_bytes", plan.weight_bytes),
         ("  tables on the host", "host_table_bytes", host.table_bytes),
@@ -37,11 +43,7 @@ pub fn run(args: Args) -> Result<()> {
         ("cache", "cache_bytes", plan.cache_bytes),
         ("scratch", "scratch_bytes", plan.scratch_bytes),
         ("draft model", "draft_bytes", draft_bytes),
-        (
-            if host.total_bytes() > 0 { "total on the GPU" } else { "total" },
-            "total_bytes",
-            plan.total_bytes().saturating_add(draft_bytes),
-        ),
+        (if host.total_bytes() > 0 { "total on the GPU" } else { "total" }, "total_bytes", total),
     ];
     if args.model.json {
         let fields = parts.map(|(_, key, bytes)| (key.to_owned(), Value::from(bytes)));

@@ -5,7 +5,7 @@ use ferrofuse_lm::{Draft, DraftKind, Engine, EngineOptions, Error, LoadOptions, 
 use serde_json::json;
 
 use crate::engine::{alone, prompt, request, run, tokens};
-use crate::fixtures::{assert_close, copy, edit, folder, in_f32, logits_of, read_json, reference};
+use crate::fixtures::{assert_close, assert_fails, copy, edit, folder, in_f32, logits_of, read_json, reference};
 
 /// Options for a stream of its own, on which nothing else counts against a limit.
 fn limited(context: usize, limit: Option<u64>) -> LoadOptions {
@@ -64,6 +64,10 @@ fn a_small_model_whose_scratch_does_not_fit_is_refused() {
     assert!(plan.scratch_bytes > 8 * (plan.weight_bytes + plan.cache_bytes), "{plan:?}");
     let outcome = Model::load(&path, &options(Some(5 * (plan.weight_bytes + plan.cache_bytes))));
     assert!(matches!(outcome, Err(Error::TooLarge { .. })));
+    let mut any_context = options(Some(plan.total_bytes() / 3));
+    any_context.context = None;
+    assert!(Model::load(&path, &any_context).unwrap().context() < 2048);
+    assert_fails(Model::plan(&path, &options(Some(12))), "0.01 KiB free; raise --gpu-memory");
     assert!(Model::load(&path, &options(Some(plan.total_bytes()))).is_ok());
 }
 
