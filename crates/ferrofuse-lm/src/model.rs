@@ -18,6 +18,8 @@ use crate::{Decoder, DraftKind, Error, Image, LoadOptions, PlacedImage, Result, 
 
 /// The context of a model whose config names none.
 const DEFAULT_CONTEXT: usize = 2048;
+/// A family that may have an MTP head ignores this tensor unless the head is asked for.
+const MTP_TENSOR: &str = "mtp.fc.weight";
 const TIED: &str = "tie_word_embeddings";
 
 /// A network with its weights on a device. Clones share them.
@@ -141,7 +143,7 @@ impl Model {
         let (family, config) = source::family(path)?;
         let open = |with_mtp| Model::open(path, family, config.clone(), options, with_tensors, with_mtp);
         // Some configs list an MTP head that the checkpoint has dropped, so the tensors decide if there are any.
-        let may_have_mtp = family.ignores("mtp.fc.weight") && (with_tensors || config.announces_mtp_head());
+        let may_have_mtp = family.ignores(MTP_TENSOR) && (with_tensors || config.announces_mtp_head());
         match options.draft {
             DraftKind::Head => open(true),
             DraftKind::Auto if may_have_mtp => open(true).or_else(|_| open(false)),
@@ -169,6 +171,9 @@ impl Model {
         let mut tensors = with_tensors.then(|| device.scope(|| map_tensors(&config))).transpose()?;
         let mut lacks_head = false;
         if let Some(tensors) = &mut tensors {
+            if with_mtp && family.ignores(MTP_TENSOR) && !tensors.names().any(|name| name.starts_with("mtp.")) {
+                return Err(Error::file(path, "this checkpoint has no multi-token prediction head that can draft"));
+            }
             tensors.resolve_head(&mut config, &map_tensors)?;
             // sentence-transformers saves a decoder without its LM head. Tying it keeps the network from asking for
             // one.
@@ -215,9 +220,13 @@ impl Model {
         if let Some(adapter) = adapter {
             adapter.attach(&mut decoder)?;
         }
+        let vision = Vision::new(path, family, options, &device, dtype, decoder.hidden_size());
+        if options.images && options.mmproj.is_some() {
+            vision.check()?;
+        }
         Ok(Model {
             vocabulary: config.size("vocab_size")?,
-            vision: Arc::new(Vision::new(path, family, options, &device, dtype, decoder.hidden_size())),
+            vision: Arc::new(vision),
             nests_adapters: family.export.nests_adapters && source::is_nested(path)?,
             decoder: Arc::new(decoder),
             device,

@@ -18,7 +18,7 @@ use crate::checkpoint::{Config, INDEX, SINGLE_FILE, nested_name, shard_name};
 use crate::quantization::Scheme;
 use crate::text::TextFiles;
 use crate::vision::PREPROCESSOR_FILE;
-use crate::{Decoder, Error, LoadOptions, Model, Result, models};
+use crate::{Decoder, DraftKind, Error, LoadOptions, Model, Result, models};
 
 /// A file is closed once it has this many bytes, so no more than that and one tensor is in memory.
 const SHARD_BYTES: usize = 1 << 29;
@@ -28,7 +28,7 @@ type TensorGroup = Vec<(String, Array)>;
 
 /// Writes the model at `source` to the folder `out`, in `options.bits` bits or, without that, with dense weights. An
 /// `options.adapter` is merged into them, and the folder gets the tokenizer and the template that would run. A vision
-/// tower is kept, and stays dense.
+/// tower is kept, and stays dense. An MTP head that can draft is kept too.
 ///
 /// `out` must be new or empty, and gets all of the model or nothing. `progress` gets the bytes done and their total,
 /// and may cancel, which gives [`Error::Stopped`]. Returns that total.
@@ -50,7 +50,7 @@ fn convert_dyn(
     let out = std::path::absolute(out).map_err(|error| Error::file(out, error))?;
     destination::check(&out)?;
     let scheme = options.quantization()?;
-    let model = Model::lazy(source, &LoadOptions { bits: None, ..options.clone() }, true)?;
+    let model = Model::lazy(source, &LoadOptions { bits: None, draft: DraftKind::Auto, ..options.clone() }, true)?;
     if !model.decoder().has_lm_head() {
         let problem = "an embedding model cannot be converted; to quantise it, give the bits when it is loaded";
         return Err(Error::Unsupported(problem.to_owned()));

@@ -324,7 +324,13 @@ fn with_head(name: &str) -> ferrofuse_lm::Result<Model> {
 #[test]
 fn the_heads_drafts_equal_those_of_transformers_layers() {
     let (tokens, expected) = reference("qwen3.5-mtp");
-    for name in ["qwen3.5-mtp", "qwen3.5-mtp.gguf"] {
+    let converted = ["qwen3.5-mtp", "qwen3.5-mtp.gguf"].map(|name| {
+        let out = tempfile::TempDir::new().unwrap();
+        ferrofuse_lm::convert(folder(name), &out, &in_f32(), fixtures::unwatched).unwrap();
+        out
+    });
+    let converted = converted.iter().map(|out| out.path().to_str().unwrap());
+    for name in ["qwen3.5-mtp", "qwen3.5-mtp.gguf"].into_iter().chain(converted) {
         let model = with_head(name).unwrap();
         let (mut cache, mut before, mut found) = (Cache::new(&model, CacheSize::new(3, 4, 1)), None, Vec::new());
         let batch = |length: usize| Batch::new(Array::from([length as i32]), Array::from_slice(&[2, 0, 1], &[1, 3]));
@@ -341,7 +347,7 @@ fn the_heads_drafts_equal_those_of_transformers_layers() {
         assert_close(&found, &expected);
     }
     assert_fails(with_head("llama"), "`llama` has no multi-token prediction head");
-    assert_fails(with_head("qwen3.5-moe"), "mtp.fc.weight");
+    assert_fails(with_head("qwen3.5-moe"), "this checkpoint has no multi-token prediction head");
 }
 
 #[test]
