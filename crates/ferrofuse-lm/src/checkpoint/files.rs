@@ -96,7 +96,13 @@ pub(crate) fn lacking(folder: &Path, part: &str) -> Error {
 }
 
 fn first_gguf_file(folder: &Path) -> Option<PathBuf> {
-    folder.read_dir().ok()?.flatten().map(|entry| entry.path()).filter(|path| has_gguf_extension(path)).min()
+    let models =
+        folder.read_dir().ok()?.flatten().filter(|entry| !is_mmproj_name(&entry.file_name().to_string_lossy()));
+    models.map(|entry| entry.path()).filter(|path| has_gguf_extension(path)).min()
+}
+
+pub(crate) fn is_mmproj_name(name: &str) -> bool {
+    name.ends_with(".gguf") && name.contains("mmproj")
 }
 
 pub(crate) fn has_gguf_extension(path: &Path) -> bool {

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use ferrofuse::io::gguf_parts;
 
+use crate::checkpoint::files::is_mmproj_name;
 use crate::vision::mmproj;
 use crate::{Error, Result};
 
@@ -50,15 +51,14 @@ pub(super) fn choose(names: &Names, tag: Option<&str>) -> Result<Choice> {
 
 /// The GGUF files that may be models, each by its first part. A vision projector is none.
 pub(super) fn gguf_files(names: &Names) -> Names {
-    let files = names.iter().filter(|name| name.ends_with(".gguf") && !mmproj::is_mmproj_name(name));
+    let files = names.iter().filter(|name| name.ends_with(".gguf") && !is_mmproj_name(name));
     files.map(|name| parts(name).swap_remove(0)).collect()
 }
 
 /// The vision tower for a GGUF file: the most precise `mmproj` in its folder, or else in the one above.
 pub(super) fn mmproj_file<'a>(names: &'a Names, model: &str) -> Option<&'a String> {
     let in_folder = |folder: &Path| {
-        let found =
-            names.iter().filter(|name| mmproj::is_mmproj_name(name) && Path::new(name).parent() == Some(folder));
+        let found = names.iter().filter(|name| is_mmproj_name(name) && Path::new(name).parent() == Some(folder));
         found.min_by_key(|name| mmproj::rank(name))
     };
     Path::new(model).ancestors().skip(1).take(2).find_map(in_folder)

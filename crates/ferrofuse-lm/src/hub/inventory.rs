@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::cache::{INCOMPLETE, RepoCache, entries, files_within};
 use super::choice::{self, Choice, Names};
 use super::{FetchOptions, Hub, ModelId, check};
-use crate::vision::mmproj;
+use crate::checkpoint::files::is_mmproj_name;
 use crate::{Error, LoadOptions, Result};
 
 /// A checkpoint or a GGUF file in the cache, or the unfinished downloads of a repository.
@@ -118,7 +118,7 @@ impl RepoCache {
                 let Ok(Choice::Gguf(first)) = choice::choose(&self.known_names(&commit), id.tag()) else { continue };
                 // The models of a repository share their vision tower, which goes with the last of them.
                 let (parts, is_last) = (choice::parts(&first), choice::gguf_files(&files).iter().eq([&first]));
-                files.retain(|name| parts.contains(name) || (is_last && mmproj::is_mmproj_name(name)));
+                files.retain(|name| parts.contains(name) || (is_last && is_mmproj_name(name)));
             }
             found |= !files.is_empty();
             files.iter().try_for_each(|name| fs::remove_file(snapshot.join(name)))?;

@@ -9,12 +9,12 @@ use zune_jpeg::zune_core::options::DecoderOptions;
 use zune_png::PngDecoder;
 use zune_png::zune_core::result::DecodingResult;
 
-use super::Pixels;
 use super::orientation::Orientation;
+use super::{Pixels, png_text};
 use crate::{Error, Result};
 
 const PNG_SIGNATURE: &[u8] = b"\x89PNG\r\n\x1a\n";
-/// The chunks that decide a PNG's pixels and orientation. Texts and profiles may inflate to any size.
+/// The chunks that the PNG decoder gets. It would inflate texts and profiles to any size.
 const PNG_CHUNKS: [&[u8]; 6] = [b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND"];
 /// Where a format that is not supported has its signature, that signature, and its name.
 const OTHER_FORMATS: [(usize, &[u8], &str); 8] = [
@@ -37,7 +37,7 @@ pub(super) enum Codec {
     WebP,
 }
 
-/// The size is as stored, before the EXIF orientation is applied.
+/// The size is as stored, before the orientation is applied.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Header {
     pub height: usize,
@@ -63,26 +63,34 @@ impl Codec {
     }
 
     pub fn header(self, bytes: &[u8]) -> Result<Header> {
-        let header = |(width, height), exif: Option<&Vec<u8>>| {
-            let orientation = exif.and_then(|exif| Orientation::from_exif(exif)).unwrap_or_default();
+        let header = |(width, height), exif: Option<Vec<u8>>, xmp: Option<Vec<u8>>| {
+            let orientation = Orientation::of(exif.as_deref(), xmp.as_deref());
             Header { height, width, orientation }
         };
         self.attempt(|| match self {
             Codec::Png => {
-                let decoder = png_decoder(&png_chunks(bytes)?)?;
+                let decoder = png_decoder(&png_chunks(bytes, &PNG_CHUNKS)?)?;
                 let info = decoder.info().ok_or("it has no header")?;
-                Ok(header((info.width, info.height), info.exif.as_ref()))
+                let texts = png_chunks(bytes, &png_text::CHUNKS)?;
+                let exif = info.exif.clone().or_else(|| png_text::exif(&texts));
+                Ok(header((info.width, info.height), exif, png_text::xmp(&texts)))
             }
             Codec::Jpeg => {
                 let decoder = jpeg_decoder(bytes)?;
-                Ok(header(decoder.output_dimensions().ok_or("it has no header")?, decoder.exif()))
+                let size = decoder.output_dimensions().ok_or("it has no header")?;
+                Ok(header(size, decoder.exif().cloned(), decoder.xmp().cloned()))
             }
             Codec::WebP => {
+                // The decoder reads only the first frame of an animation.
+                if u32::from_le_bytes([bytes[4], bytes[5], bytes[6], bytes[7]]) as usize > bytes.len() - 8 {
+                    return Err("the file is cut short".to_owned());
+                }
                 let mut decoder = WebPDecoder::new(Cursor::new(bytes)).map_err(cause)?;
                 decoder.set_memory_limit(bytes.len());
                 let (width, height) = decoder.dimensions();
                 check_webp_frames(&bytes[12..], [width, height])?;
-                Ok(header((width as usize, height as usize), decoder.exif_metadata().map_err(cause)?.as_ref()))
+                let (exif, xmp) = (decoder.exif_metadata().map_err(cause)?, decoder.xmp_metadata().map_err(cause)?);
+                Ok(header((width as usize, height as usize), exif, xmp))
             }
         })
     }
@@ -133,14 +141,14 @@ fn jpeg_decoder(bytes: &[u8]) -> Result<JpegDecoder<Bytes<'_>>, String> {
     Ok(decoder)
 }
 
-fn png_chunks(bytes: &[u8]) -> Result<Vec<&[u8]>, String> {
+fn png_chunks<'a>(bytes: &'a [u8], names: &[&[u8]]) -> Result<Vec<&'a [u8]>, String> {
     let (mut kept, mut rest) = (Vec::new(), &bytes[PNG_SIGNATURE.len()..]);
     loop {
         // A chunk is the length of its data, its name, the data, and a checksum.
         let size = rest.first_chunk().map(|&length| (u32::from_be_bytes(length) as usize).saturating_add(12));
         let chunk;
         (chunk, rest) = size.and_then(|size| rest.split_at_checked(size)).ok_or("the file is cut short")?;
-        if PNG_CHUNKS.contains(&&chunk[4..8]) {
+        if names.contains(&&chunk[4..8]) {
             kept.push(chunk);
         }
         if &chunk[4..8] == b"IEND" {
@@ -150,7 +158,7 @@ fn png_chunks(bytes: &[u8]) -> Result<Vec<&[u8]>, String> {
 }
 
 fn png_samples(bytes: &[u8]) -> Result<Vec<u8>, String> {
-    let chunks = png_chunks(bytes)?;
+    let chunks = png_chunks(bytes, &PNG_CHUNKS)?;
     let mut decoder = png_decoder(&chunks)?;
     let channels = decoder.colorspace().ok_or("it has no header")?.num_components();
     let mut samples = match decoder.decode().map_err(cause)? {

@@ -2,6 +2,7 @@
 
 mod codecs;
 mod orientation;
+mod png_text;
 mod resize;
 
 use std::fmt;

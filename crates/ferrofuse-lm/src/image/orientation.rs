@@ -1,4 +1,4 @@
-//! EXIF orientation: how a camera's pixels are turned to stand upright.
+//! EXIF or XMP orientation: how a camera's pixels are turned to stand upright.
 
 use super::Pixels;
 
@@ -14,8 +14,25 @@ pub(super) struct Orientation {
 }
 
 impl Orientation {
-    /// The orientation in the first directory of an EXIF block, which is a TIFF file.
-    pub fn from_exif(exif: &[u8]) -> Option<Orientation> {
+    /// EXIF overrides XMP.
+    pub fn of(exif: Option<&[u8]>, xmp: Option<&[u8]>) -> Orientation {
+        let value = exif.and_then(Orientation::exif_value).or_else(|| Orientation::xmp_value(xmp?)).unwrap_or(1);
+        Orientation {
+            reverses_rows: matches!(value, 3 | 4 | 6 | 7),
+            reverses_columns: matches!(value, 2 | 3 | 7 | 8),
+            transposes: matches!(value, 5..=8),
+        }
+    }
+
+    /// The property may be an attribute or an element.
+    fn xmp_value(xmp: &[u8]) -> Option<usize> {
+        let xmp = String::from_utf8_lossy(xmp);
+        let (_, value) = xmp.split_once("tiff:Orientation")?;
+        value.trim_start_matches(['=', '"', '\'', '>']).get(..1)?.parse().ok()
+    }
+
+    /// It is in the first directory of an EXIF block, which is a TIFF file.
+    fn exif_value(exif: &[u8]) -> Option<usize> {
         let tiff = exif.strip_prefix(b"Exif\0\0").unwrap_or(exif);
         let number = |at: usize, size: usize| {
             let bytes = tiff.get(at..)?.get(..size)?.iter();
@@ -27,12 +44,7 @@ impl Orientation {
         let mut entries = (0..number(directory, 2)?).map(|index| directory + 2 + index * ENTRY_BYTES);
         let entry = entries.find(|&entry| number(entry, 2) == Some(ORIENTATION_TAG))?;
         // The value is a 16-bit integer, but some programs write one of 32 bits, which is type 4.
-        let value = number(entry + 8, if number(entry + 2, 2)? == 4 { 4 } else { 2 })?;
-        Some(Orientation {
-            reverses_rows: matches!(value, 3 | 4 | 6 | 7),
-            reverses_columns: matches!(value, 2 | 3 | 7 | 8),
-            transposes: matches!(value, 5..=8),
-        })
+        number(entry + 8, if number(entry + 2, 2)? == 4 { 4 } else { 2 })
     }
 
     /// The upright height and width.

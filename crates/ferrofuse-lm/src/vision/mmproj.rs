@@ -8,6 +8,7 @@ use ferrofuse::io::{GgufValue, load_gguf_metadata};
 use super::no_tower;
 use crate::architecture::VisionLayout;
 use crate::checkpoint::Config;
+use crate::checkpoint::files::is_mmproj_name;
 use crate::{Error, Result};
 
 /// The types that such files come in, the most exact first. Towers are trained in the first.
@@ -22,11 +23,6 @@ struct Candidate {
     name: Option<String>,
     rank: usize,
     path: PathBuf,
-}
-
-/// Whether a file is named as an `mmproj` is.
-pub(crate) fn is_mmproj_name(name: &str) -> bool {
-    name.ends_with(".gguf") && name.contains("mmproj")
 }
 
 /// Of files that hold one tower in several types, that with the lowest rank is taken.

@@ -21,12 +21,13 @@ pub(crate) use self::placed::check_places;
 use self::preprocessor::Preprocessor;
 use crate::architecture::{Family, VisionLayout, VisionTower};
 use crate::checkpoint::Config;
+use crate::checkpoint::files::is_mmproj_name;
 use crate::file_version::FileVersion;
 use crate::{Error, LoadOptions, Result, Tokenizer, random_weights};
 
 const NO_TOWER: &str = "this model has no vision tower, so it takes no images";
 
-/// Reads nothing until an image comes, so a fault in the tower's files does not affect text.
+/// Reads nothing until it is asked to, so a fault in the tower's files does not affect text.
 pub(crate) struct Vision {
     model: PathBuf,
     family: Family,
@@ -217,7 +218,7 @@ fn possible_files(model: &Path, options: &LoadOptions) -> Vec<PathBuf> {
     let folders: Vec<&Path> = if is_folder { vec![&model] } else { model.ancestors().skip(1).take(2).collect() };
     let may_hold_tower = |name: &str| {
         if !is_folder {
-            return mmproj::is_mmproj_name(name);
+            return is_mmproj_name(name);
         }
         name.ends_with(".safetensors") || name == "config.json" || files::PREPROCESSOR_FILES.contains(&name)
     };

@@ -80,16 +80,17 @@ impl Vision {
         placeholder: u32,
         images: &[Image],
     ) -> Result<Vec<(usize, [usize; 2])>> {
-        let preprocessor = self.setup()?.preprocessor;
+        let setup = self.setup()?;
+        let (preprocessor, token) = (setup.preprocessor, setup.layout.image_token);
         let (placeholders, count) = (tokens.iter().filter(|&&token| token == placeholder).count(), images.len());
         if placeholders != count {
             let cause = if placeholders > count {
                 "its text spells that token"
             } else {
-                "the chat template must write one for each"
+                "the chat template must write one for each, and so must a raw prompt"
             };
             return Err(Error::Invalid(format!(
-                "the prompt has {placeholders} image tokens for {count} images; {cause}"
+                "the prompt has {placeholders} image tokens, {token}, for {count} images; {cause}"
             )));
         }
         let pixels: usize = images.iter().map(|image| image.size().iter().product::<usize>()).sum();

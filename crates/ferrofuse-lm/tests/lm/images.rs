@@ -105,7 +105,9 @@ fn a_gguf_file_finds_its_mmproj_and_converting_keeps_the_tower() {
     fs::rename(apart.path().join("mmproj-BF16.gguf"), &tower).unwrap();
     assert_fails(Model::load(&model, &options).unwrap().check_images(), "--mmproj");
     options.mmproj = Some(model.clone());
-    assert_fails(Model::load(&model, &options).unwrap().check_images(), "no mmproj file");
+    assert_fails(Model::load(&model, &options), "no mmproj file");
+    assert_fails(Model::load(folder(GGUF), &in_f32()), "model-BF16.gguf");
+    assert_fails(Model::load(folder(GGUF).join("mmproj-BF16.gguf"), &in_f32()), "this is a vision tower");
     (options.mmproj, options.max_image_tokens) = (Some(tower), Some(50));
     let reply = |generator: &Generator| {
         let request = request(generator, &[Message::user("?").with_image(image("rgb.png"))]).unwrap();
@@ -231,7 +233,7 @@ fn a_damaged_or_oversized_image_is_refused() {
     let model = Model::load(folder(MODEL), &in_f32()).unwrap();
     let attempt = |bytes: &[u8]| pixel_values(&model, Image::from_bytes(bytes.to_vec())?);
     let read = |name: &str| fs::read(folder("images").join(name)).unwrap();
-    for name in ["rgba.png", "rgb.jpg", "progressive.jpg", "lossy.webp", "lossless.webp"] {
+    for name in ["rgba.png", "rgb.jpg", "progressive.jpg", "lossy.webp", "lossless.webp", "animated.webp"] {
         let bytes = read(name);
         [20, bytes.len() / 2, bytes.len() - 20]
             .into_iter()
@@ -255,6 +257,31 @@ fn a_damaged_or_oversized_image_is_refused() {
     assert_fails(model.place_images(&mut vec![IMAGE_TOKEN; 5], IMAGE_TOKEN, &large), "pixels together");
     // Some cameras leave bytes between the segments, and phones put a video after the end.
     attempt(&[&jpeg[..frame], b"\0\0\x01", &jpeg[frame..], b"more"].concat()).unwrap().check().unwrap();
+}
+
+#[test]
+fn an_orientation_in_xmp_or_in_a_png_text_is_applied() {
+    let read = |name: &str| fs::read(folder("images").join(name)).unwrap();
+    let (png, jpeg) = (read("rgb.png"), read("rgb.jpg"));
+    // After the signature and the header. Only the chunks of the pixels have their checksums compared.
+    let with_chunk = |name: &[u8], data: &[u8]| {
+        [&png[..33], &(data.len() as u32).to_be_bytes(), name, data, &[0; 4], &png[33..]].concat()
+    };
+    let profile = b"\nexif\n  22\n4d4d002a000000080001011200030000\n000100060000\n";
+    // By Python's zlib.compress.
+    let compressed = b"\x78\x9c\xe3\x4a\xad\xc8\x4c\xe3\x52\x50\x30\x32\xe2\x32\x49\x31\x49\x31\x30\x30\
+        \x4a\x34\x80\x00\x0b\x20\x36\x34\x30\x34\x34\x02\xd2\xc6\x20\x01\x2e\xb0\x80\x81\x81\x19\x98\x03\x00\x66\x74\x0b\x7d";
+    let xmp = b"http://ns.adobe.com/xap/1.0/\0<rdf:Description tiff:Orientation=\"6\"/>";
+    for (name, turned) in [
+        ("rgb.png", with_chunk(b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0<tiff:Orientation>8</tiff:Orientation>")),
+        ("rgb.png", with_chunk(b"tEXt", &[b"Raw profile type exif\0", &profile[..]].concat())),
+        ("rgb.png", with_chunk(b"zTXt", &[b"Raw profile type exif\0\0", &compressed[..]].concat())),
+        ("rgb.jpg", [&jpeg[..2], b"\xff\xe1", &(xmp.len() as u16 + 2).to_be_bytes(), xmp, &jpeg[2..]].concat()),
+    ] {
+        let [a, b] = image(name).size();
+        assert_ne!(a, b);
+        assert_eq!(Image::from_bytes(turned).unwrap().size(), [b, a]);
+    }
 }
 
 #[test]
