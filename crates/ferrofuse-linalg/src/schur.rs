@@ -1,5 +1,5 @@
 //! Eigenvectors by a complex Schur form in double precision, for matrices on which `faer`'s back substitution overflows
-//! or divides by zero. `faer` keeps its own Schur form private.
+//! or loses its accuracy. `faer` keeps its own Schur form private.
 
 use faer::{Mat, c64};
 

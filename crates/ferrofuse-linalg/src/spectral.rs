@@ -2,21 +2,24 @@
 
 use std::cmp::Ordering;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice_mut;
 use faer::diag::Diag;
 use faer::dyn_stack::{MemBuffer, MemStack};
 use faer::linalg::evd::{self, ComputeEigenvectors};
+use faer::linalg::matmul::matmul;
 use faer::linalg::svd::{self, ComputeSvdVectors, SvdParams};
 use faer::traits::math_utils::{add, from_f64, from_real, min_positive, mul_real, one, real, recip, sqrt, sub};
-use faer::{Mat, MatRef, Par, Spec, c32, c64};
+use faer::{Accum, Mat, MatRef, Par, Spec, c32, c64};
 
 use crate::schur::Schur;
-use crate::{Element, Undefined, Vectors, ensure, matrix_mut};
+use crate::{Element, Undefined, Vectors, ensure, matrix, matrix_mut};
 
 /// A matrix is scaled unless its largest element is between this and its reciprocal, so that squares stay in range.
 const SMALLEST_UNSCALED: f64 = 1.0 / 16.0;
 /// A shift of the diagonal, relative to the largest element, that takes no common eigenvalue to 0.
 const SHIFT: f64 = std::f64::consts::LN_2;
+/// The largest element of `A v - λ v` that is accepted, relative to the Frobenius norm.
+const MAX_RESIDUAL: f32 = 8.0 * f32::EPSILON;
 
 /// A finite matrix, divided by a scale that brings it to an ordinary size.
 struct Scaled<T: Element> {
@@ -135,7 +138,8 @@ pub fn eig_of_real(a: MatRef<f32>, results: &mut [&mut [u8]]) -> Result<(), Unde
         }
         column += signs.len();
     }
-    finish_vectors(n, &|at| f64::from(a.matrix[at]).into(), a.scale, results)
+    let matrix = Mat::from_fn(n, n, |row, column| a.matrix[(row, column)].into());
+    finish_vectors(&Scaled { matrix, scale: a.scale }, results)
 }
 
 pub fn eig_of_complex(a: MatRef<c32>, results: &mut [&mut [u8]]) -> Result<(), Undefined> {
@@ -145,7 +149,7 @@ pub fn eig_of_complex(a: MatRef<c32>, results: &mut [&mut [u8]]) -> Result<(), U
     evd::evd_cplx(a.matrix.as_ref(), values.as_mut(), None, right, Par::Seq, stack, Default::default())
         .map_err(|_| Undefined)?;
     (0..n).for_each(|at| cast_slice_mut(results[0])[at] = values[at] * a.scale);
-    finish_vectors(n, &|at| c64::new(a.matrix[at].re.into(), a.matrix[at].im.into()), a.scale, results)
+    finish_vectors(&a, results)
 }
 
 fn wanted(results: &[&mut [u8]]) -> ComputeEigenvectors {
@@ -156,25 +160,30 @@ fn eig_scratch<T: Element>(n: usize, results: &[&mut [u8]]) -> MemBuffer {
     MemBuffer::new(evd::evd_scratch::<T>(n, ComputeEigenvectors::No, wanted(results), Par::Seq, Default::default()))
 }
 
-/// Gives any eigenvectors the length 1. If one is not finite, all pairs are computed anew from the scaled matrix.
-fn finish_vectors(
-    n: usize,
-    element: &dyn Fn((usize, usize)) -> c64,
-    scale: f32,
-    results: &mut [&mut [u8]],
-) -> Result<(), Undefined> {
+/// Gives any eigenvectors the length 1. If one has a large residual, all pairs are computed anew.
+fn finish_vectors(a: &Scaled<c32>, results: &mut [&mut [u8]]) -> Result<(), Undefined> {
     let [values, vectors] = results else { return Ok(()) };
-    let narrow = |x: c64| c32::new(x.re as f32, x.im as f32);
-    if !cast_slice::<u8, f32>(vectors).iter().all(|x| x.is_finite()) {
-        let schur = Schur::new(Mat::from_fn(n, n, |row, column| element((row, column))))?;
-        for (number, vector) in cast_slice_mut::<u8, c32>(vectors).chunks_mut(n).enumerate() {
-            cast_slice_mut(values)[number] = narrow(schur.eigenvalue(number)) * scale;
-            vector.iter_mut().zip(schur.eigenvector(number)).for_each(|(to, x)| *to = narrow(x));
-        }
+    let (n, values) = (a.matrix.nrows(), cast_slice_mut::<u8, c32>(values));
+    normalize(n, vectors);
+    let found = matrix::<c32>(vectors, [n, n]);
+    let mut residuals = Mat::from_fn(n, n, |row, column| found[(row, column)] * (-values[column] / a.scale));
+    matmul(&mut residuals, Accum::Add, &a.matrix, found, c32::ONE, Par::Seq);
+    if residuals.is_all_finite() && residuals.norm_max() <= MAX_RESIDUAL * a.matrix.norm_l2() {
+        return Ok(());
     }
+    let (widen, narrow) = (|x: c32| c64::new(x.re.into(), x.im.into()), |x: c64| c32::new(x.re as f32, x.im as f32));
+    let schur = Schur::new(Mat::from_fn(n, n, |row, column| widen(a.matrix[(row, column)])))?;
+    for (number, vector) in cast_slice_mut::<u8, c32>(vectors).chunks_mut(n).enumerate() {
+        values[number] = narrow(schur.eigenvalue(number)) * a.scale;
+        vector.iter_mut().zip(schur.eigenvector(number)).for_each(|(to, x)| *to = narrow(x));
+    }
+    normalize(n, vectors);
+    Ok(())
+}
+
+fn normalize(n: usize, vectors: &mut [u8]) {
     for vector in cast_slice_mut::<u8, f32>(vectors).chunks_mut(2 * n) {
         let length = vector.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt();
         vector.iter_mut().for_each(|x| *x = (f64::from(*x) / length) as f32);
     }
-    Ok(())
 }

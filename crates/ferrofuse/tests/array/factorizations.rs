@@ -67,6 +67,15 @@ fn repeated_and_zero_values_come_out_finite_and_in_order() {
 }
 
 #[test]
+fn sparse_matrices_have_small_residuals() {
+    // Many are defective.
+    let a = noisy(&[200, 24, 24], 7).greater(0.93).astype(DType::F32);
+    let (values, vectors) = la::eig(&a);
+    let residuals = (a.matmul(&vectors) - &vectors * values.expand_dims(-2)).abs();
+    assert!(floats(&residuals).iter().all(|&residual| residual < 1e-5));
+}
+
+#[test]
 fn a_bad_matrix_gives_nan_and_leaves_the_rest_of_its_batch_alone() {
     let good = Array::eye(20, DType::F32) * 2;
     let all: [fn(&Array) -> Array; 9] = [
