@@ -57,8 +57,7 @@ impl Layer for DecoderLayer {
             Mixer::Attention(attention) => attention.forward(&input, cache),
             Mixer::DeltaNet(delta_net) => delta_net.forward(&input, cache),
         };
-        let x = x + mixed;
-        &x + self.mlp.forward(&self.post_attention_layernorm.forward(&x))
+        cache.finish(&(x + mixed), |x| x + self.mlp.forward(&self.post_attention_layernorm.forward(x)))
     }
 
     fn state(&self) -> LayerState {

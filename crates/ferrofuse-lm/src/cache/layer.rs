@@ -21,6 +21,8 @@ pub struct LayerCache<'a> {
     pub(super) kept: Option<&'a mut Layer>,
     /// In a tentative pass, the inputs are recorded here and the recurrent state is not updated.
     pub(super) journal: Option<&'a mut Entry>,
+    /// In the last layer, the flat indices of the tokens whose hidden states will be read, if not all will be.
+    pub(super) outputs: Option<&'a Array>,
 }
 
 impl<'a> LayerCache<'a> {
@@ -176,6 +178,16 @@ impl<'a> LayerCache<'a> {
             (out, *state) = delta_rule(inputs, state, batch.slots.as_ref());
             out
         })
+    }
+
+    /// Applies a function that treats each token independently and keeps the shape, `[batch, tokens, width]`.
+    ///
+    /// It is for what ends a layer, such as its MLP. Of a prompt's last layer only the last token is read, so there the
+    /// other tokens are skipped, and stay as they are.
+    pub fn finish(&self, x: &Array, function: impl FnOnce(&Array) -> Array) -> Array {
+        let Some(outputs) = self.outputs else { return function(x) };
+        let flat = x.flatten_axes(0, 1).expand_dims(0);
+        flat.put(1, &[&outputs.reshape(&[1, -1, 1])], &function(&flat.take(outputs, 1))).reshape(x.shape())
     }
 
     /// One part of the layer's cached state, if the pass has a cache.

@@ -22,6 +22,8 @@ pub struct Pass<'a> {
     journal: Vec<Entry>,
     /// Present while the pass is traced to be spread over ranks.
     pub(super) stages: Option<Stages>,
+    /// The flat indices of the tokens whose hidden states will be read, if not all will be.
+    outputs: Option<Array>,
 }
 
 impl<'a> Pass<'a> {
@@ -36,6 +38,7 @@ impl<'a> Pass<'a> {
             in_checkpoints: false,
             journal: Vec::new(),
             stages: None,
+            outputs: None,
         }
     }
 
@@ -65,6 +68,7 @@ impl<'a> Pass<'a> {
             in_checkpoints: false,
             journal: Vec::new(),
             stages: None,
+            outputs: None,
         }
     }
 
@@ -80,6 +84,11 @@ impl<'a> Pass<'a> {
             placement.masks_first_key = true;
         }
         pass
+    }
+
+    /// Promises that only the hidden states at these flat indices will be read: see [`LayerCache::finish`].
+    pub(crate) fn read_only_at(&mut self, outputs: &Array) {
+        self.outputs = Some(outputs.clone());
     }
 
     pub(crate) fn into_journal(self) -> Journal {
@@ -125,15 +134,15 @@ impl<'a> Pass<'a> {
         }
         let (positions, lengths) = (&self.positions, self.lengths.as_ref());
         let uncached = |input: &I| {
-            layer(input, &mut LayerCache { positions, lengths, placement: None, kept: None, journal: None })
+            let (placement, kept, journal, outputs) = (None, None, None, None);
+            layer(input, &mut LayerCache { positions, lengths, placement, kept, journal, outputs })
         };
         match &mut self.cached {
             Some((placement, cache)) => {
+                let outputs = self.outputs.as_ref().filter(|_| index + 1 == cache.layers.len());
                 let (placement, kept) = (Some(&*placement), cache.layers.get_mut(index));
-                layer(
-                    input,
-                    &mut LayerCache { positions, lengths, placement, kept, journal: self.journal.get_mut(index) },
-                )
+                let journal = self.journal.get_mut(index);
+                layer(input, &mut LayerCache { positions, lengths, placement, kept, journal, outputs })
             }
             None if self.in_checkpoints => checkpoint(uncached)(input),
             None => uncached(input),

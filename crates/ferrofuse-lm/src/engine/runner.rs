@@ -1,8 +1,6 @@
 //! The model runner: runs forward passes as compiled functions, and owns the device memory that they update.
 
-use ferrofuse::{
-    Array, Arrays, CompiledStateful, DType, Tree, async_eval, compile_stateful, concatenate, eval, s, shape,
-};
+use ferrofuse::{Array, Arrays, CompiledStateful, DType, Tree, async_eval, compile_stateful, eval, s};
 
 use super::budget::{Budget, PAGE_SIZE};
 use super::follower::Followers;
@@ -205,11 +203,17 @@ fn forward(model: &Model, memory: &mut DeviceState, PassInput { decodes, prefill
         [(tokens, batch)] if model.is_encoder() => Pass::padded(tokens, &batch.lengths),
         _ => Pass::cached(&batches, &mut memory.cache),
     };
-    let flat = model.decoder().run(&pass.tokens(), &mut pass).flatten_axes(0, 1);
+    let run = |pass: &mut Pass| model.decoder().run(&pass.tokens(), pass).flatten_axes(0, 1);
+    let Some(prefills) = prefills else { return Hidden { last: run(&mut pass), all: None } };
 
     let first_prefill = decode_tokens.as_ref().map_or(0, Array::size);
-    let (of_decodes, of_prefills) = (flat.slice(s![..first_prefill]), flat.slice(s![first_prefill..]));
-    let Some(prefills) = prefills else { return Hidden { last: of_decodes, all: None } };
-    let ends = of_prefills.reshape(shape![prefills.tokens.dim(0), prefills.tokens.dim(1), -1]).slice(s![.., -1]);
-    Hidden { last: concatenate(&[of_decodes, ends], 0), all: keeps_all.then_some(of_prefills) }
+    let (rows, length) = (prefills.tokens.dim(0), prefills.tokens.dim(1));
+    // The flat index of each row's last token.
+    let row = model.device().scope(|| Array::arange(first_prefill + rows));
+    let ends = &row + (&row + 1 - first_prefill).maximum(0) * (length - 1);
+    if !keeps_all {
+        pass.read_only_at(&ends);
+    }
+    let flat = run(&mut pass);
+    Hidden { last: flat.take(&ends, 0), all: keeps_all.then(|| flat.slice(s![first_prefill..])) }
 }

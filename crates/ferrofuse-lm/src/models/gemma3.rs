@@ -88,7 +88,9 @@ impl Layer for DecoderLayer {
     fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
         let attended = self.self_attn.forward(&self.input_layernorm.forward(x), cache);
         let x = x + self.post_attention_layernorm.forward(&attended);
-        &x + self.post_feedforward_layernorm.forward(&self.mlp.forward(&self.pre_feedforward_layernorm.forward(&x)))
+        cache.finish(&x, |x| {
+            x + self.post_feedforward_layernorm.forward(&self.mlp.forward(&self.pre_feedforward_layernorm.forward(x)))
+        })
     }
 
     fn state(&self) -> LayerState {

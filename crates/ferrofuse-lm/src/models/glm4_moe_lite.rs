@@ -100,11 +100,13 @@ fn build(config: &Config, dtype: DType) -> Result<Decoder> {
 impl Layer for DecoderLayer {
     fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
         let x = x + self.self_attn.forward(&self.input_layernorm.forward(x), cache);
-        let input = self.post_attention_layernorm.forward(&x);
-        match &self.mlp {
-            FeedForward::Dense(mlp) => x + mlp.forward(&input),
-            FeedForward::Sparse(moe) => x + moe.forward(&input),
-        }
+        cache.finish(&x, |x| {
+            let input = self.post_attention_layernorm.forward(x);
+            match &self.mlp {
+                FeedForward::Dense(mlp) => x + mlp.forward(&input),
+                FeedForward::Sparse(moe) => x + moe.forward(&input),
+            }
+        })
     }
 
     fn state(&self) -> LayerState {

@@ -106,8 +106,10 @@ fn build(config: &Config, dtype: DType) -> Result<Decoder> {
 impl Layer for DecoderLayer {
     fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
         let x = x + self.self_attn.forward(&self.input_layernorm.forward(x), cache);
-        let input = self.post_attention_layernorm.forward(&x);
-        x + self.experts.forward(&input, &self.router.forward(&input))
+        cache.finish(&x, |x| {
+            let input = self.post_attention_layernorm.forward(x);
+            x + self.experts.forward(&input, &self.router.forward(&input))
+        })
     }
 
     fn state(&self) -> LayerState {

@@ -100,10 +100,12 @@ impl Layer for DecoderLayer {
         let attended = cache.attend(&q, &k, &v, &AttentionOptions::new().causal().window(self.sliding_window));
         let x = x + self.o_proj.forward(&merge_heads(&attended));
 
-        let both = self.gate_up_proj.forward(&self.post_attention_layernorm.forward(&x));
-        let intermediate_size = both.dim(2) / 2;
-        let (gate, up) = (both.slice(s![.., .., ..intermediate_size]), both.slice(s![.., .., intermediate_size..]));
-        x + self.down_proj.forward(&(hidden_act.apply(&gate) * up))
+        cache.finish(&x, |x| {
+            let both = self.gate_up_proj.forward(&self.post_attention_layernorm.forward(x));
+            let intermediate_size = both.dim(2) / 2;
+            let (gate, up) = (both.slice(s![.., .., ..intermediate_size]), both.slice(s![.., .., intermediate_size..]));
+            x + self.down_proj.forward(&(hidden_act.apply(&gate) * up))
+        })
     }
 
     fn state(&self) -> LayerState {

@@ -109,15 +109,17 @@ impl Layer for DecoderLayer {
             Operator::Convolution(convolution) => convolution.forward(&input, cache),
         };
         let x = x + after(&self.post_operator_norm, mixed);
-        let input = self.ffn_norm.forward(&x);
-        let output = match &self.feed_forward {
-            FeedForward::Dense(mlp) => mlp.forward(&input),
-            FeedForward::Sparse(Moe { gate, expert_bias, experts, routing }) => {
-                let (indices, weights) = routing.route(&gate.forward(&input), expert_bias.as_ref());
-                experts.forward(&input, &indices, &weights)
-            }
-        };
-        x + after(&self.post_ffn_norm, output)
+        cache.finish(&x, |x| {
+            let input = self.ffn_norm.forward(x);
+            let output = match &self.feed_forward {
+                FeedForward::Dense(mlp) => mlp.forward(&input),
+                FeedForward::Sparse(Moe { gate, expert_bias, experts, routing }) => {
+                    let (indices, weights) = routing.route(&gate.forward(&input), expert_bias.as_ref());
+                    experts.forward(&input, &indices, &weights)
+                }
+            };
+            x + after(&self.post_ffn_norm, output)
+        })
     }
 
     fn state(&self) -> LayerState {
