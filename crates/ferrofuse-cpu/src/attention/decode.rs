@@ -94,6 +94,7 @@ unsafe fn attend(head: &KvHead, keys: &Range<usize>, partials: Partials, task: u
             (loops.weighted_sum)(&WeightedSum {
                 weights: scores.add(span.keys.start - keys.start),
                 weights_stride: stride,
+                weights_step: 1,
                 rows,
                 matrix,
                 matrix_stride,

@@ -6,7 +6,7 @@ use crate::memory::Address;
 use crate::simd::{STREAMS, Vector, prefetch, sum_each, unrolled, vectorized};
 
 /// The prefetch distance, in bytes.
-const AHEAD: usize = 1024;
+const AHEAD: usize = 512;
 
 /// `sums[row][line] = Σ input[row][i] · matrix[line][i]`.
 pub(crate) struct Dots {

@@ -11,7 +11,9 @@ const VECTORS: usize = 4;
 /// `sums[row][i] += Σ weights[row][line] · matrix[line][i]`.
 pub(crate) struct WeightedSum {
     pub weights: *const f32,
+    /// The distances from one row of weights to the next, and from one line's weight to the next.
     pub weights_stride: usize,
+    pub weights_step: usize,
     pub rows: usize,
     pub matrix: Address,
     /// The distance between lines, in elements.
@@ -57,9 +59,9 @@ unsafe fn sum_columns<V: Vector, E: Float, const N: usize, const R: usize>(
     unsafe {
         for line in 0..args.lines {
             let from: *const E = args.matrix.at(line as i64 * args.matrix_stride + column as i64);
-            let mut weights = [V::zero(); R];
+            let (own, mut weights) = (args.weights.add(line * args.weights_step), [V::zero(); R]);
             unrolled!(row < R, max 4, {
-                weights[row] = V::splat(*args.weights.add((first_row + row) * args.weights_stride + line));
+                weights[row] = V::splat(*own.add((first_row + row) * args.weights_stride));
             });
             unrolled!(i < N, max 4, {
                 prefetch(from.wrapping_add(i * V::LANES).wrapping_byte_offset(args.ahead));

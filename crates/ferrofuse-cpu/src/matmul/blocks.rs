@@ -15,7 +15,7 @@ const PANEL_LINES: usize = 256;
 const PANEL_WORDS: usize = 64 << 10;
 const PANEL_WORDS_AVX512: usize = 96 << 10;
 /// The most lines of the other operand in a task.
-const TASK_LINES: usize = 12 * STRIP;
+const TASK_LINES: usize = 32 * STRIP;
 /// The most parts of the lines whose products are added up in `f32`. The sums of such runs are added in `f64`.
 const RUN_PARTS: usize = 128;
 /// With at most this many broadcast lines, packing the other operand costs a large part of the product.

@@ -5,14 +5,16 @@ use crate::memory::{Address, Scratch};
 use crate::pool;
 use crate::simd::MAX_LANES;
 
-/// The rows of the matrix that are read concurrently.
+/// The rows of the matrix that are read concurrently. They lie far apart, so that each stream runs on through memory.
 const STREAMS: usize = 8;
+/// The prefetch distance in a stream without gaps, in bytes.
+const AHEAD: isize = 384;
 /// The most of its rows whose products are added up in `f32`. The sums of such runs are added in `f64`.
 const RUN: usize = 4096;
 /// The fewest and the most bytes that a task reads of each. Memory is slow in shorter runs, and sums must stay in
 /// cache.
 const MIN_TASK_BYTES: usize = 1 << 10;
-const MAX_TASK_BYTES: usize = 8 << 10;
+const MAX_TASK_BYTES: usize = 16 << 10;
 
 /// Some neighbouring columns of a matrix.
 pub(super) struct Columns {
@@ -37,6 +39,7 @@ pub(super) unsafe fn multiply(loops: &DenseLoops, rows: &[Address], columns: &Co
     let all_sums = rows.len() * sums_stride;
     let (_scratch, [input, sums]) = Scratch::with_parts([rows.len() * input_stride, all_sums]);
     let mut totals = vec![0f64; if depth > RUN { all_sums } else { 0 }];
+    let ahead = if stride == count as i64 { AHEAD } else { stride as isize * loops.size as isize };
     // SAFETY: the caller's promise, and the scratch memory has room.
     unsafe {
         for first in (0..depth).step_by(RUN) {
@@ -45,16 +48,18 @@ pub(super) unsafe fn multiply(loops: &DenseLoops, rows: &[Address], columns: &Co
                 (loops.widen)(row.element(first as i64, loops.size), length, input.add(number * input_stride));
             }
             sums.write_bytes(0, all_sums);
-            for line in (0..length).step_by(STREAMS) {
+            let apart = length.div_ceil(STREAMS);
+            for line in 0..apart {
                 (loops.weighted_sum)(&WeightedSum {
                     weights: input.add(line),
                     weights_stride: input_stride,
+                    weights_step: apart,
                     rows: rows.len(),
                     matrix: start.element((first + line) as i64 * stride, loops.size),
-                    matrix_stride: stride,
-                    lines: STREAMS.min(length - line),
+                    matrix_stride: stride * apart as i64,
+                    lines: (length - line).div_ceil(apart),
                     length: count,
-                    ahead: stride as isize * (STREAMS * loops.size) as isize,
+                    ahead,
                     sums,
                     sums_stride,
                 });
