@@ -24,6 +24,8 @@ pub struct Pass<'a> {
     pub(super) stages: Option<Stages>,
     /// The flat indices of the tokens whose hidden states will be read, if not all will be.
     outputs: Option<Array>,
+    /// How many layers have run, in whatever order.
+    layers_run: usize,
 }
 
 impl<'a> Pass<'a> {
@@ -39,6 +41,7 @@ impl<'a> Pass<'a> {
             journal: Vec::new(),
             stages: None,
             outputs: None,
+            layers_run: 0,
         }
     }
 
@@ -69,6 +72,7 @@ impl<'a> Pass<'a> {
             journal: Vec::new(),
             stages: None,
             outputs: None,
+            layers_run: 0,
         }
     }
 
@@ -139,7 +143,8 @@ impl<'a> Pass<'a> {
         };
         match &mut self.cached {
             Some((placement, cache)) => {
-                let outputs = self.outputs.as_ref().filter(|_| index + 1 == cache.layers.len());
+                self.layers_run += 1;
+                let outputs = self.outputs.as_ref().filter(|_| self.layers_run == cache.layers.len());
                 let (placement, kept) = (Some(&*placement), cache.layers.get_mut(index));
                 let journal = self.journal.get_mut(index);
                 layer(input, &mut LayerCache { positions, lengths, placement, kept, journal, outputs })

@@ -2,12 +2,14 @@
 //! `scripts/make_family_fixtures.py` and `make_converted_fixtures.py` make the GGUF files and the MLX folders.
 
 use std::collections::BTreeMap;
+use std::sync::Mutex;
 
 use ferrofuse::io::{self, GgufValue};
 use ferrofuse::{Array, Arrays, DType, Format, s};
-use ferrofuse_lm::blocks::{Attention, DecoderLayer, Mlp, ModelArgs};
+use ferrofuse_lm::blocks::{Attention, DecoderLayer, Layer, Mlp, ModelArgs};
 use ferrofuse_lm::{
-    Cache, CacheSize, Config, Decoder, Family, LoadOptions, Model, Pass, Result, Transformer, convert, register,
+    Cache, CacheSize, Config, Decoder, Family, LayerCache, LayerState, LoadOptions, Model, Pass, Result, Sampling,
+    Session, Transformer, convert, register,
 };
 use ferrofuse_nn::{Module, Parameters};
 use serde_json::{Value, json};
@@ -325,4 +327,42 @@ fn a_registered_family_loads_by_its_model_type() {
     assert_fails(Model::load(&model, &in_f32()), "`with_biases` is not supported");
     register(Family::new("with_biases", build));
     assert_is("llama", &model);
+}
+
+#[test]
+fn the_last_layer_finishes_only_the_last_token_of_a_prompt() {
+    static FINISHED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+    #[derive(Clone, Module)]
+    struct Counting(#[module(flatten)] DecoderLayer);
+    impl Layer for Counting {
+        fn forward(&self, x: &Array, cache: &mut LayerCache) -> Array {
+            let x = self.0.forward(x, cache);
+            cache.finish(&x, |x| {
+                FINISHED.lock().unwrap().push(x.dim(1));
+                x.clone()
+            })
+        }
+
+        fn state(&self) -> LayerState {
+            self.0.state()
+        }
+    }
+    fn build(config: &Config, dtype: DType) -> Result<Decoder> {
+        let args = &ModelArgs::from_config(config, dtype)?;
+        let mlp = Mlp::new(args, config.size("intermediate_size")?, true);
+        let layer = DecoderLayer::new(args, Attention::new(args, true), mlp);
+        Ok(Transformer::new(args, |_| Ok(Counting(layer.clone())))?.into())
+    }
+    register(Family::new("counting", build));
+    let model = Model::load(with_config("llama", json!({"model_type": "counting"})), &in_f32()).unwrap();
+    let (tokens, logits) = reference("llama");
+    let last = &logits[logits.len() - logits.len() / tokens.len()..];
+    let likeliest = (0..last.len()).max_by(|&a, &b| last[a].total_cmp(&last[b])).unwrap();
+
+    let mut session = Session::new(&model, 1).unwrap();
+    FINISHED.lock().unwrap().clear();
+    session.start(&[&tokens], &[Sampling::default()], 1).unwrap();
+    assert_eq!(session.next_tokens().unwrap(), Some(vec![likeliest as u32]));
+    let finished = FINISHED.lock().unwrap();
+    assert!(matches!(finished[..], [of_first, 1, ..] if of_first >= tokens.len()), "{finished:?}");
 }
