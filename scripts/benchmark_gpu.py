@@ -8,6 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from matplotlib.image import imsave
+
 from benchmark_common import (
     ARRAY_WORK,
     RATES,
@@ -98,6 +101,16 @@ def vulkan(args: argparse.Namespace) -> Iterator[Figure]:
             yield from report_figures(f"{shape} Q4_K_M", bench(args, file, 512, 32, device="wgpu"))
 
 
+def image_figure(args: argparse.Namespace) -> Figure:
+    with shape_folder("qwen3.5-9b") as folder:
+        image = folder / "noise.png"
+        imsave(image, np.random.default_rng(0).random((1024, 1024, 3)))
+        text, both = (
+            bench(args, folder, 128, 4, "--bits", 4, *flags)["first_token_ms"] for flags in ((), ("--image", image))
+        )
+    return Figure("qwen3.5-9b with `--bits 4`, what a PNG of 1,024 × 1,024 adds to the first token", "ms", both - text)
+
+
 def engine(args: argparse.Namespace) -> Iterator[Figure]:
     with gguf_file("llama-3.1-8b") as file:
         for name, flags in (("", ()), (" with `--cache-type q8`", ("--cache-type", "q8"))):
@@ -113,6 +126,7 @@ def engine(args: argparse.Namespace) -> Iterator[Figure]:
         yield Figure(
             "qwen3.6-27b Q4_K_M, three drafts of its head and their verification", "plain steps", drafting / plain
         )
+    yield image_figure(args)
 
 
 def models(args: argparse.Namespace) -> Iterator[Figure]:
