@@ -27,9 +27,11 @@ pub fn run(args: Args) -> Result<()> {
     load.batch = args.batch;
     load.room_for_engine = false;
     let draft_bytes = if let DraftSource::Model { bytes, .. } = args.draft.prepare(&mut load)? { bytes } else { 0 };
+    // Planning itself holds a little memory.
+    let free = args.model.device().available_memory();
     let plan = Model::plan(folder, &load)?;
     let (host, total) = (plan.host_weights, plan.total_bytes().saturating_add(draft_bytes));
-    if let Some(free) = args.model.device().available_memory().filter(|&free| free < total) {
+    if let Some(free) = free.filter(|&free| free < total) {
         notice!(
             "warning: the device has {} free, so a run would get a shorter context, or be refused",
             HumanBytes(free)

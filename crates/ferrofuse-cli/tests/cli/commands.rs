@@ -133,6 +133,8 @@ fn gpu_memory_splits_a_model_as_planned_and_a_run_says_so() {
     let plan = json(&mut run("plan", limit));
     let on_host = ["table", "expert", "layer"].map(|kind| plan[format!("host_{kind}_bytes")].as_u64().unwrap());
     assert!(on_host[1] > 0 && whole["host_expert_bytes"] == 0, "{plan}");
+    let warns = |limit| String::from_utf8_lossy(&run("plan", limit).output().unwrap().stderr).contains("be refused");
+    assert!(!warns(plan["total_bytes"].as_u64().unwrap()) && warns(whole["weight_bytes"].as_u64().unwrap() / 4));
 
     let bench = "bench --runs 1 --prompt-tokens 6 --new-tokens 2 --json";
     let output = run(bench, limit).output().unwrap();

@@ -19,7 +19,8 @@ fn limited(context: usize, limit: Option<u64>) -> LoadOptions {
 #[test]
 fn every_split_gives_the_right_logits_within_its_limit() {
     let mut kinds = Vec::new();
-    for name in ["qwen3-moe", "llama", "gpt-oss-mxfp4.gguf", "qwen3.5-moe"] {
+    // Llama's weights are small beside the scratch that fetching them takes, so its limits lie closer together.
+    for (name, steps) in [("qwen3-moe", 5), ("llama", 10), ("gpt-oss-mxfp4.gguf", 5), ("qwen3.5-moe", 5)] {
         let (text, expected) = match name.ends_with(".gguf") {
             true => (prompt(1, 12), logits_of(folder(name), &in_f32(), &prompt(1, 12))),
             false => reference(name),
@@ -40,7 +41,7 @@ fn every_split_gives_the_right_logits_within_its_limit() {
             device.set_memory_limit(usize::MAX);
             assert_close(&Session::new(&model, 1).unwrap().logits(&[&text]).unwrap().to_vec().unwrap(), &expected);
             splits.push([host.table_bytes, host.expert_bytes, host.layer_bytes].map(|bytes| bytes > 0));
-            limit -= whole.weight_bytes / 5;
+            limit -= whole.weight_bytes / steps;
         };
         assert!(matches!(refusal, Error::TooLarge { offloaded: 1.., .. }), "{name}: {refusal}");
         assert!(splits.len() > 2, "{name}: {splits:?}");
