@@ -91,6 +91,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Promises that only the hidden states at these flat indices will be read: see [`LayerCache::finish`].
+    /// An index that is out of range is padding.
     pub(crate) fn read_only_at(&mut self, outputs: &Array) {
         self.outputs = Some(outputs.clone());
     }

@@ -61,6 +61,11 @@ impl Policy {
         if tokens == 1 { 1 } else { round_to_bucket(tokens).next_multiple_of(self.granule) }
     }
 
+    /// The padded count of the tokens that a prefill's last layer finishes. Each small count has its own GPU kernels.
+    pub fn output_rows(&self, rows: usize) -> usize {
+        if self.is_accelerator { rows.next_power_of_two().max(self.granule) } else { rows }
+    }
+
     /// The longest draft for each sequence of a batch of this size.
     pub fn draft_depth(&self, decodes: usize) -> usize {
         (self.max_verified_tokens / decodes.next_power_of_two()).saturating_sub(1).min(LONGEST_DRAFT)

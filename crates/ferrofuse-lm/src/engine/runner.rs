@@ -5,6 +5,7 @@ use ferrofuse::{Array, Arrays, CompiledStateful, DType, Tree, async_eval, compil
 use super::budget::{Budget, PAGE_SIZE};
 use super::follower::Followers;
 use super::packing::{PackedRow, Packer, PassInput, SegmentInput};
+use super::policy::Policy;
 use super::policy::power_of_four;
 use super::round::Verifier;
 use super::sample::{BatchSampling, Sampled};
@@ -208,12 +209,15 @@ fn forward(model: &Model, memory: &mut DeviceState, PassInput { decodes, prefill
 
     let first_prefill = decode_tokens.as_ref().map_or(0, Array::size);
     let (rows, length) = (prefills.tokens.dim(0), prefills.tokens.dim(1));
-    // The flat index of each row's last token.
-    let row = model.device().scope(|| Array::arange(first_prefill + rows));
-    let ends = &row + (&row + 1 - first_prefill).maximum(0) * (length - 1);
-    if !keeps_all {
-        pass.read_only_at(&ends);
+    // The flat index of each row's last token. Those of padding rows are out of range.
+    let ends = |count: usize| {
+        let row = model.device().scope(|| Array::arange(count));
+        &row + (&row + 1 - first_prefill).maximum(0) * (length - 1)
+    };
+    let outputs = Policy::of(model.device()).output_rows(first_prefill + rows);
+    if !keeps_all && outputs < first_prefill + rows * length {
+        pass.read_only_at(&ends(outputs));
     }
     let flat = run(&mut pass);
-    Hidden { last: flat.take(&ends, 0), all: keeps_all.then(|| flat.slice(s![first_prefill..])) }
+    Hidden { last: flat.take(&ends(first_prefill + rows), 0), all: keeps_all.then(|| flat.slice(s![first_prefill..])) }
 }

@@ -364,5 +364,6 @@ fn the_last_layer_finishes_only_the_last_token_of_a_prompt() {
     session.start(&[&tokens], &[Sampling::default()], 1).unwrap();
     assert_eq!(session.next_tokens().unwrap(), Some(vec![likeliest as u32]));
     let finished = FINISHED.lock().unwrap();
-    assert!(matches!(finished[..], [of_first, 1, ..] if of_first >= tokens.len()), "{finished:?}");
+    let padded = if model.device().is_accelerator() { 32 } else { 1 };
+    assert!(finished[0] >= tokens.len() && finished[1] == padded, "{finished:?}");
 }
