@@ -55,13 +55,13 @@ pub(super) fn gptq(
 }
 
 /// The words are the affine format's. Zero points, if there are any, are packed along the rows.
-pub(super) fn compressed_tensors(parts: &mut Parts, has_zero_points: bool) -> Result<Quantized> {
+pub(super) fn compressed_tensors(parts: &mut Parts) -> Result<Quantized> {
     let words = parts.take_matrix("weight_packed", &[DType::I32])?;
     let bits = bits_of(parts, "weight_packed", &words)?;
     let scales = parts.take_matrix("weight_scale", &FLOATS)?;
     let grid = parts.grid("weight_scale", &scales, [None; 2])?;
     check_order(parts, "weight_g_idx", &grid)?;
-    if !has_zero_points && !parts.has("weight_zero_point") {
+    if !parts.has("weight_zero_point") {
         return Ok(affine(words, bits, &scales, &(scales.zeros_like() + (1 << (bits - 1))), &grid));
     }
     let (rows, groups, each) = (parts.rows, scales.dim(-1), 32 / bits);

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::parts::{self, Parts, fitting_group};
 use super::scheme::is_router;
-use super::{floats, integers, mlx};
+use super::{floats, integers, mlx, zero_points};
 use crate::checkpoint::Config;
 use crate::{Error, Result};
 
@@ -52,10 +52,8 @@ pub(crate) enum QuantMethod {
     Fp8 {
         block: [Option<usize>; 2],
     },
-    /// `has_zero_points` says that every layer of integers must.
     CompressedTensors {
         block: [Option<usize>; 2],
-        has_zero_points: bool,
     },
     /// Only the experts are quantised. Their parts come with the names that compressed-tensors gives them.
     Mxfp4,
@@ -118,7 +116,13 @@ impl QuantMethod {
 
     /// Fails if the config lists an optional part of a layer, and the checkpoint lacks it.
     pub fn check_listed_parts(self, config: &Config, stored: &HashMap<String, Weight>) -> Result<()> {
-        if self == QuantMethod::Mlx { mlx::check_global_scales(config, stored) } else { Ok(()) }
+        match self {
+            QuantMethod::Mlx => mlx::check_global_scales(config, stored),
+            QuantMethod::CompressedTensors { .. } => {
+                zero_points::check(&config_groups(&config.nested(FIELD)?)?, stored)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// If a weight of this shape is stored in parts, puts one lazy, packed weight called `name` in their place.
@@ -132,14 +136,12 @@ impl QuantMethod {
             QuantMethod::Gptq { group, symmetric, is_first_version } => {
                 integers::gptq(&mut parts, group, symmetric, is_first_version)?
             }
-            QuantMethod::CompressedTensors { has_zero_points, .. }
-                if parts.dtype("weight_packed") == Some(DType::I32) =>
-            {
-                integers::compressed_tensors(&mut parts, has_zero_points)?
+            QuantMethod::CompressedTensors { .. } if parts.dtype("weight_packed") == Some(DType::I32) => {
+                integers::compressed_tensors(&mut parts)?
             }
             QuantMethod::CompressedTensors { .. } if parts.has("weight_packed") => floats::compressed_fp4(&mut parts)?,
             QuantMethod::Mxfp4 => floats::compressed_fp4(&mut parts)?,
-            QuantMethod::Fp8 { block } | QuantMethod::CompressedTensors { block, .. } => {
+            QuantMethod::Fp8 { block } | QuantMethod::CompressedTensors { block } => {
                 floats::fp8(&mut parts, self.scales(), block)?
             }
         };
@@ -186,7 +188,8 @@ impl QuantMethod {
             }
             QuantMethod::Fp8 { block } => fp8(block[1]),
             QuantMethod::CompressedTensors { .. } => {
-                let Some(weights) = weight_schemes(&section)?.into_iter().next() else { return Ok(None) };
+                let Some(first) = config_groups(&section)?.into_iter().next() else { return Ok(None) };
+                let weights = first.nested("weights")?;
                 let is_float = weights.optional::<String>("type")?.is_some_and(|kind| kind == "float");
                 match (is_float, weights.optional_size("num_bits")?, group_size(&weights)?) {
                     (true, Some(4), Some(16)) => Some(Format::NVFP4),
@@ -215,10 +218,10 @@ fn compressed_tensors(section: &Config) -> Result<QuantMethod> {
     if section.optional::<Value>("transform_config")?.is_some_and(|transforms| transforms != serde_json::json!({})) {
         return Err(unsupported("a `transform_config`"));
     }
-    let (mut block, schemes) = ([None; 2], weight_schemes(section)?);
-    let mut has_zero_points = !schemes.is_empty();
-    for weights in schemes {
-        has_zero_points &= weights.optional("symmetric")? == Some(false);
+    let mut block = [None; 2];
+    for group in config_groups(section)? {
+        one_of(&group, "format", &COMPRESSED_FORMATS)?;
+        let weights = group.nested("weights")?;
         if let Some(bits) = weights.optional_size("num_bits")?.filter(|bits| ![4, 8].contains(bits)) {
             return Err(unsupported(&format!("codes of {bits} bits")));
         }
@@ -226,18 +229,13 @@ fn compressed_tensors(section: &Config) -> Result<QuantMethod> {
             block = block_size(&weights, "block_structure")?;
         }
     }
-    Ok(QuantMethod::CompressedTensors { block, has_zero_points })
+    Ok(QuantMethod::CompressedTensors { block })
 }
 
-/// What each of the `config_groups` of compressed-tensors says of its weights.
-fn weight_schemes(section: &Config) -> Result<Vec<Config>> {
+/// The groups of layers that compressed-tensors has quantised alike.
+fn config_groups(section: &Config) -> Result<Vec<Config>> {
     let groups: serde_json::Map<String, Value> = section.optional("config_groups")?.unwrap_or_default();
-    let mut schemes = Vec::new();
-    for group in groups.values().filter_map(Value::as_object).map(|group| Config::from(group.clone())) {
-        one_of(&group, "format", &COMPRESSED_FORMATS)?;
-        schemes.push(group.nested("weights")?);
-    }
-    Ok(schemes)
+    Ok(groups.values().filter_map(Value::as_object).map(|group| Config::from(group.clone())).collect())
 }
 
 /// A field in lower case, which must be absent or have one of these values.

@@ -6,6 +6,7 @@ mod method;
 mod mlx;
 mod parts;
 mod scheme;
+mod zero_points;
 
 pub(crate) use method::QuantMethod;
 pub use scheme::Unquantized;

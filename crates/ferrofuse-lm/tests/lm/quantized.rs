@@ -160,6 +160,8 @@ fn a_missing_part_is_named() {
     let asymmetric = json!({"config_groups": {"all": {"weights": {"num_bits": 4, "symmetric": false}}}});
     for (name, settings, part) in [
         ("compressed-integers", asymmetric, "weight_zero_point"),
+        // Its own config has symmetric groups too.
+        ("compressed-integers", json!({}), "experts.1.down_proj.weight_zero_point"),
         ("mlx", json!({}), "global_scale"),
         ("fp8", json!({}), "weight_scale_inv"),
     ] {
