@@ -158,10 +158,13 @@ fn parts_of_the_wrong_shape_or_type_are_errors() {
 #[test]
 fn a_missing_part_is_named() {
     let asymmetric = json!({"config_groups": {"all": {"weights": {"num_bits": 4, "symmetric": false}}}});
+    let mixed = json!({"config_groups": {
+        "most": {"targets": ["Linear"], "weights": {"num_bits": 4, "symmetric": true}},
+        "some": {"targets": ["re:.*down_proj$"], "weights": {"num_bits": 4, "symmetric": false}},
+    }});
     for (name, settings, part) in [
         ("compressed-integers", asymmetric, "weight_zero_point"),
-        // Its own config has symmetric groups too.
-        ("compressed-integers", json!({}), "experts.1.down_proj.weight_zero_point"),
+        ("compressed-integers", mixed, "experts.1.down_proj.weight_zero_point"),
         ("mlx", json!({}), "global_scale"),
         ("fp8", json!({}), "weight_scale_inv"),
     ] {
