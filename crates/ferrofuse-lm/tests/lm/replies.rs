@@ -18,8 +18,8 @@ fn cramped(model: &Model, draft: Draft) -> Engine {
 }
 
 fn check(name: &str) {
-    // Each starts in one page and ends in a second.
-    let (model, requests) = (model(name), [0, 1, 2].map(|seed| repetitive(seed, 50 + 3 * seed, 30)));
+    // Each needs a second page so soon that no other has ended, however many of its drafts are right.
+    let (model, requests) = (model(name), [0, 1, 2].map(|seed| repetitive(seed, 58 + seed, 30)));
     let mut roomy = engine(&model, None);
     let alone = requests.each_ref().map(|request| run_one(&mut roomy, request));
     let mut next = requests[2].clone();
