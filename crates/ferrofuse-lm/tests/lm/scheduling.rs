@@ -10,8 +10,8 @@ use crate::fixtures::{folder, in_f32, model};
 
 fn long_engine(name: &str) -> Engine {
     let mut options = in_f32();
-    options.context = Some(16_384);
-    engine(&Model::load(folder(name), &options).unwrap(), Some(16 << 20))
+    options.context = Some(65_536);
+    engine(&Model::load(folder(name), &options).unwrap(), Some(64 << 20))
 }
 
 /// The steps until a request's first token, with `each_step` run before every one.
@@ -30,13 +30,15 @@ fn steps_for(engine: &mut Engine, request: Request) -> usize {
 
 #[test]
 fn a_short_request_passes_long_prompts() {
+    // Twenty chunks of prefill.
+    let long = if Device::current().is_accelerator() { 40_000 } else { 10_000 };
     for name in ["llama", "qwen3.5"] {
         let mut engine = long_engine(name);
         let turn = request(prompt(9, 1500), 1);
         run_one(&mut engine, &turn);
         // More requests than there are slots, and another prompt behind them that has not started.
         for seed in [1; 20].into_iter().chain([2]) {
-            engine.add(request(prompt(seed, 10_000), 1)).unwrap();
+            engine.add(request(prompt(seed, long), 1)).unwrap();
         }
         let next_turn = [&turn.prompt[..], &prompt(3, 30)].concat();
         let same_start = [prompt(2, 70), prompt(4, 9)].concat();
