@@ -212,13 +212,15 @@ def write_smollm2_replies() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=MODELS, metavar="NAME", help="write just these models")
     parser.add_argument("--smollm2", action="store_true")
     args = parser.parse_args()
-    for name, changes in MODELS.items():
-        write_model(name, changes)
-    write_bert()
-    write_scalings()
-    write_chat_model()
+    for name in args.only or MODELS:
+        write_model(name, MODELS[name])
+    if not args.only:
+        write_bert()
+        write_scalings()
+        write_chat_model()
     if args.smollm2:
         write_smollm2_replies()
 
