@@ -37,9 +37,10 @@ impl Target {
 
 /// Fails for a layer of integers that is in an asymmetric one of the `config_groups` and has no zero points.
 pub(super) fn check(groups: &[Config], stored: &HashMap<String, Weight>) -> Result<()> {
-    let mut targets = Vec::new();
+    let (mut targets, mut are_all_asymmetric) = (Vec::new(), !groups.is_empty());
     for group in groups {
         let is_asymmetric = group.nested("weights")?.optional("symmetric")? == Some(false);
+        are_all_asymmetric &= is_asymmetric;
         for text in group.optional("targets")?.unwrap_or(vec!["Linear".to_owned()]) {
             targets.push(Target::new(text, is_asymmetric)?);
         }
@@ -49,7 +50,8 @@ pub(super) fn check(groups: &[Config], stored: &HashMap<String, Weight>) -> Resu
     let needs_zero_points = |layer: &str| {
         let class = if layer.ends_with("embed_tokens") { "Embedding" } else { "Linear" };
         let named = targets.iter().find(|target| target.names(layer));
-        named.or(targets.iter().find(|target| target.text == class)).is_some_and(|target| target.is_asymmetric)
+        let target = named.or(targets.iter().find(|target| target.text == class));
+        target.map_or(are_all_asymmetric, |target| target.is_asymmetric)
     };
     let of_integers = stored.iter().filter(|(_, words)| words.dtype() == DType::I32);
     let layers = of_integers.filter_map(|(name, _)| name.strip_suffix(".weight_packed"));

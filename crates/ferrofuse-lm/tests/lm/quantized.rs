@@ -162,9 +162,13 @@ fn a_missing_part_is_named() {
         "most": {"targets": ["Linear"], "weights": {"num_bits": 4, "symmetric": true}},
         "some": {"targets": ["re:.*down_proj$"], "weights": {"num_bits": 4, "symmetric": false}},
     }});
+    let of_another_class = json!({"config_groups": {
+        "all": {"targets": ["ExpertLinear"], "weights": {"num_bits": 4, "symmetric": false}},
+    }});
     for (name, settings, part) in [
         ("compressed-integers", asymmetric, "weight_zero_point"),
         ("compressed-integers", mixed, "experts.1.down_proj.weight_zero_point"),
+        ("compressed-integers", of_another_class, "weight_zero_point"),
         ("mlx", json!({}), "global_scale"),
         ("fp8", json!({}), "weight_scale_inv"),
     ] {
